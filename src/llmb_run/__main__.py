@@ -1,0 +1,3 @@
+from llmb_run.cli.main import main
+
+main()

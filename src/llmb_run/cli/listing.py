@@ -1,0 +1,89 @@
+"""`llmb-run list`."""
+
+from itertools import groupby
+
+from llmb_run.cli import options
+from llmb_run.cli.context import load_cluster
+from llmb_run.cli.output import say, table, warn
+from llmb_run.config.catalog import Catalog
+from llmb_run.config.recipe import Offer, Recipe, size_order
+from llmb_run.config.resources import RESOURCE_NAMES
+from llmb_run.contract.errors import UserError
+
+
+def list_workloads(workload: options.Workload = None) -> None:
+    """Show the installed workloads, or all about one."""
+    catalog = Catalog(load_cluster(), warn)
+    if workload:
+        recipe, size = catalog.resolve(workload)
+        catalog.require_installed(recipe)
+        if size:
+            catalog.offers_of_size(recipe, size)
+        say(_summary(recipe, catalog))
+        say(f"  GPU types: {', '.join(recipe.metadata.run.gpu_configs)}\n  Folder: {recipe.folder}")
+        if recipe.native:
+            say(_parameters(recipe, catalog.gpu_type, size))
+        return
+    if not catalog.installed_keys:
+        warn("No workload is installed. Add some with `llmb-install`.")
+    say(f"Installed workloads on {catalog.gpu_type}:")
+    for recipe in catalog.installed():
+        try:
+            say("\n" + _summary(recipe, catalog))
+        except UserError as error:
+            warn(str(error))
+
+
+def _summary(recipe: Recipe, catalog: Catalog) -> str:
+    description = recipe.metadata.general.description
+    lines = [f"{recipe.key}: {description}" if description else recipe.key]
+    offers = sorted(
+        recipe.offers(catalog.gpu_type), key=lambda o: (o.by_name_only, size_order(o.size))
+    )
+    if all(offer.by_name_only for offer in offers):
+        lines.append(f"  {catalog.unsupported(recipe)}")
+    for (size, scales), group in groupby(offers, key=lambda offer: (offer.size, _scales(offer))):
+        lines.append(f"  {size:<8} {', '.join(offer.dtype for offer in group):<22} {scales}")
+    return "\n".join(lines)
+
+
+def _scales(offer: Offer) -> str:
+    proxy = (
+        f"; proxy scales {', '.join(map(str, offer.proxy_scales))}" if offer.proxy_scales else ""
+    )
+    return f"scales {offer.describe_scales()}{proxy}{'; smoke test' * offer.by_name_only}"
+
+
+def _parameters(recipe: Recipe, gpu_type: str, size: str | None) -> str:
+    first: dict[str, Offer] = {}
+    for offer in recipe.offers(gpu_type):
+        if offer.size == size or (size is None and not (offer.by_name_only and first)):
+            first.setdefault(offer.size, offer)
+    specs = [
+        recipe.definition.spec(o.size, o.dtype, max(o.scales[:1], default=1), gpu_type, {})
+        for o in first.values()
+    ]
+    rows = []
+    for name, param in recipe.definition.params.items():
+        defaults = [
+            str(spec.params[name]).lower() if param.type is bool else str(spec.params[name])
+            for spec in specs
+        ]
+        choices = f" ({', '.join(param.choices)})" if param.choices else ""
+        rows.append([name, *defaults, param.help + choices])
+    header = ["PARAMETER", *(f"{spec.model_size} {spec.dtype}" for spec in specs), "MEANING"]
+    variables = [
+        f"{variable} ({name})" for variable, name in recipe.definition.environment_params.items()
+    ]
+    return "\n".join(
+        [
+            "\nChange these defaults with --set NAME=VALUE:",
+            table(header, rows, indent="  "),
+            f"\n--set also takes the resources {', '.join(RESOURCE_NAMES)}.",
+            *(
+                [f"These variables set parameters too: {', '.join(variables)}."]
+                if variables
+                else []
+            ),
+        ]
+    )

@@ -1,0 +1,69 @@
+"""The `llmb-run` program."""
+
+import gc
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from llmb_run import __version__
+from llmb_run.cli import output
+from llmb_run.cli.running import new_app, run_app
+
+# Each command's module, and the function or the group of subcommands in it.
+_COMMANDS = {
+    "list": "listing.list_workloads",
+    "submit": "submit.submit",
+    "exemplar": "exemplar.exemplar",
+    "jobs": "jobs.app",
+    "single": "deprecated.single",
+    "bulk": "deprecated.bulk",
+    "submit-all": "deprecated.submit_all",
+}
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        output.say(f"llmb-run {__version__}")
+        raise typer.Exit
+
+
+def _global_options(
+    verbose: Annotated[
+        bool, typer.Option("-v", "--verbose", help="Show debugging detail.")
+    ] = False,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    if verbose:
+        logging.basicConfig(format="DEBUG: %(message)s")
+        logging.getLogger("llmb_run").setLevel(logging.DEBUG)
+
+
+def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
+    """Loading only the command that is asked for halves the start-up time."""
+    asked = next((word for word in arguments if word not in ("-v", "--verbose")), None)
+    app = new_app(
+        "Run LLM training benchmarks and judge the cluster by them.",
+        add_completion=asked not in _COMMANDS,
+    )
+    app.callback()(_global_options)
+    for name in [asked] if asked in _COMMANDS else _COMMANDS:
+        module, attribute = _COMMANDS[name].split(".")
+        command = getattr(import_module(f"llmb_run.cli.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def main() -> None:
+    # Thousands of records make the collector run all the time and find nothing.
+    gc.set_threshold(100_000)
+    run_app(build_app(sys.argv[1:]), "llmb-run", sys.argv[1:])

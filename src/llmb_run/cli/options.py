@@ -1,0 +1,62 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+from llmb_run.cli.context import complete_dtype, complete_size, complete_workload
+
+Workload = Annotated[
+    str | None,
+    Option(
+        "-w",
+        "--workload",
+        metavar="KEYS",
+        help="Workloads, as KEY or KEY_SIZE, with commas.",
+        autocompletion=complete_workload,
+    ),
+]
+ModelSize = Annotated[
+    str | None,
+    Option(
+        "-s",
+        "--model-size",
+        "--model_size",
+        metavar="SIZE",
+        help="Model size.",
+        autocompletion=complete_size,
+    ),
+]
+Dtype = Annotated[
+    str | None,
+    Option(
+        "-d",
+        "--dtype",
+        metavar="DTYPES",
+        help="Dtypes, with commas.",
+        autocompletion=complete_dtype,
+    ),
+]
+Scale = Annotated[str | None, Option("--scale", metavar="N,...", help="Numbers of devices.")]
+MaxScale = Annotated[
+    int | None, Option("--max-scale", min=1, metavar="N", help="Every scale up to N.")
+]
+MinScale = Annotated[bool, Option("--min-scale", help="Only the smallest scale of each.")]
+Repeats = Annotated[
+    int, Option("-r", "--repeats", min=1, metavar="N", help="Run each job N times.")
+]
+Profile = Annotated[bool, Option("-p", "--profile", help="Trace some steps of each job.")]
+Nice = Annotated[int | None, Option("--nice", metavar="N", help="Slurm: lower the priority by N.")]
+DryRun = Annotated[bool, Option("--dry-run", help="List the jobs and submit nothing.")]
+Wait = Annotated[bool, Option("--wait", help="Follow the jobs and print their results.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
+Resume = Annotated[bool, Option("--resume", help="Send only what the last batch lacks, or failed.")]
+Env = Annotated[
+    list[str] | None, Option("--env", metavar="NAME=VALUE", help="Set a variable in the jobs.")
+]
+Since = Annotated[
+    str | None,
+    Option(
+        "--since", metavar="TIME", help="Only jobs submitted from then on, as 2026-03-01T14:00."
+    ),
+]

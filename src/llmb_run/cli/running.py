@@ -1,0 +1,68 @@
+"""What both programs do around a command: exit codes, and errors without a traceback."""
+
+import errno
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import typer
+
+from llmb_run.cli import output
+from llmb_run.contract.errors import LlmbError
+
+_MAX_PROBLEMS_SHOWN = 200
+_DISK_ADVICE = {
+    errno.ENOSPC: "Free some space and try again. Earlier records are unharmed.",
+    errno.EDQUOT: "Free some space and try again. Earlier records are unharmed.",
+    errno.EROFS: "Use a writable file system. Earlier records are unharmed.",
+    errno.EACCES: "Check its owner and mode.",
+}
+
+
+def new_app(help: str, **settings: Any) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        **{"add_completion": False, **settings},
+    )
+
+
+def run_app(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        code = app(list(arguments), prog_name=name, standalone_mode=False)
+    except (KeyboardInterrupt, typer.Abort):
+        code = 130
+    except typer.TyperException as error:
+        output.error(f"{error.format_message()} `{name} -h` lists the commands and options.")
+        code = 1
+    except Exception as error:
+        code = report_error(error)
+    sys.exit(code or 0)
+
+
+def report_error(error: Exception) -> int:
+    logging.getLogger(__name__).debug("Where the error arose:", exc_info=error)
+    if isinstance(error, LlmbError):
+        for problem in error.problems[:_MAX_PROBLEMS_SHOWN]:
+            output.error(problem)
+        if (more := len(error.problems) - _MAX_PROBLEMS_SHOWN) > 0:
+            output.error(f"... and {more} more.")
+        return error.exit_code
+    if isinstance(error, BrokenPipeError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    elif isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        output.error(
+            f"{where}{error.strerror or error}. {_DISK_ADVICE.get(error.errno or 0, '')}".strip()
+        )
+    else:
+        output.error(
+            f"Unexpected {type(error).__name__}: {error}. Run `llmb-run -v ...` for details."
+        )
+    return 2

@@ -1,0 +1,1 @@
+"""Readers and models of the files that people write."""

@@ -1,0 +1,174 @@
+"""cluster_config.yaml. docs/configuration.md describes every key."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from llmb_run.config.models import (
+    Count,
+    Environment,
+    Listed,
+    Location,
+    Lower,
+    Model,
+    Name,
+    Warn,
+    validate,
+)
+from llmb_run.config.resources import Resources
+from llmb_run.config.slurm import SlurmSettings, read_slurm
+from llmb_run.config.yamlfile import Section, read_yaml
+from llmb_run.contract.errors import UserError
+
+CONFIG_FILE = "cluster_config.yaml"
+_LAUNCHER_KEYS = ("llmb_repo", "llmb_install", "gpu_type", "cluster_name")
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Container(Model):
+    image: str
+    runtime: Annotated[Literal["pyxis", "apptainer"], Lower] = "pyxis"
+    mounts: Annotated[list[str], Listed] = []
+    workdir: str | None = None
+    python: str = "python3"
+
+
+class Kubeflow(Model):
+    image: str | None = None
+    namespace: str | None = None
+    client: str | None = None
+    kubeconfig: Location | None = None
+    context: str | None = None
+    cpu: str = "8"
+    memory: str = "40Gi"
+    shared_memory: str = "16Gi"
+    gpu_resource: str = "nvidia.com/gpu"
+    secret: str | None = None
+    volume_claim: str | None = None
+    python: str = "python3"
+
+
+class WorkloadSettings(Model):
+    venv_path: Location | None = None
+    venv_type: Annotated[Literal["venv", "uv", "conda"], Lower] | None = None
+    environment: Environment = {}
+    resources: Resources = Field(default_factory=Resources)
+    container: Container | None = None
+
+
+class Workloads(Model):
+    installed: Annotated[list[str], Listed] | None = None
+    config: dict[str, WorkloadSettings | None] = {}
+
+
+class Install(Model):
+    open_ended = True
+    node_architecture: Name | None = None
+
+
+class ClusterConfig(Model):
+    """Schema version 2. A version 1 file is brought into this shape first."""
+
+    schema_version: Annotated[int, Field(ge=1, le=2)] = 1
+    llmb_install: Location
+    llmb_repo: Location | None = None
+    gpu_type: Name
+    cluster_name: str | None = None
+    scheduler: Annotated[Literal["slurm", "local", "kubeflow"], Lower] = "slurm"
+    gpus_per_node: Count | None = None
+    device_memory_gb: Positive | None = None
+    peak_tflops: dict[Name, Positive] = {}
+    master_addr: Annotated[str, Field(pattern=r"^([\w.:-]|\{host\})+$")] = "{host}"
+    mpi_launcher: Annotated[Literal["srun", "mpirun"], Lower] = "srun"
+    profiler: Annotated[Literal["torch", "nsys"], Lower] = "torch"
+    install: Install = Field(default_factory=Install)
+    environment: Environment = {}
+    secrets: Annotated[list[str], Listed] = []
+    slurm: dict[str, Any] = {}
+    resources: Resources = Field(default_factory=Resources)
+    container: Container | None = None
+    kubeflow: Kubeflow = Field(default_factory=Kubeflow)
+    workloads: Workloads = Field(default_factory=Workloads)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    path: Path
+    config: ClusterConfig
+    slurm: SlurmSettings
+    resources: dict[str, object]
+
+    def workload(self, key: str) -> WorkloadSettings:
+        return self.config.workloads.config.get(key) or WorkloadSettings()
+
+    def container(self, key: str) -> Container | None:
+        return self.workload(key).container or self.config.container
+
+
+def find_config() -> Path:
+    folders = [Path.cwd()]
+    if install := os.environ.get("LLMB_INSTALL"):
+        folders.append(Path(install).expanduser().absolute())
+    for folder in folders:
+        if (folder / CONFIG_FILE).exists():
+            return folder / CONFIG_FILE
+    raise UserError(
+        f"{CONFIG_FILE} not found in {' or '.join(map(str, folders))}. Change to your install "
+        "directory, set LLMB_INSTALL to it, or run `llmb-install` to make one."
+    )
+
+
+def read_cluster(path: Path, warn: Warn) -> Cluster:
+    written = read_yaml(path)
+    data = _flattened(written, path)
+    config = validate(ClusterConfig, data, path, warn)
+    slurm = read_slurm(data.get("slurm") or Section(), path, warn)
+    # A version 1 file may do without the section, and so use the default partition.
+    needs_partition = "slurm" in data or config.schema_version == 2
+    if config.scheduler == "slurm" and needs_partition and "SBATCH_PARTITION" not in slurm.gpu:
+        raise UserError(
+            f"{path}:{data.lines.get('slurm', 1)}: slurm names no GPU partition. "
+            "Add `gpu_partition: NAME` under `slurm:`, or set `scheduler: local`."
+        )
+    resources = validate(Resources, slurm.resources, path).given() | config.resources.given()
+    return Cluster(path, config, slurm, resources)
+
+
+def _flattened(data: Section, path: Path) -> Section:
+    """Version 1 keeps the top-level keys under `launcher`."""
+    version = data.get("schema_version") or "1"
+    flat = [key for key in _LAUNCHER_KEYS if key in data]
+    if version not in ("1", "2"):
+        raise UserError(f"{path}:{data.lines['schema_version']}: schema_version must be 1 or 2.")
+    if "launcher" in data and (flat or version == "2"):
+        raise UserError(
+            f"{path}:{data.lines['launcher']}: `launcher` belongs to schema version 1 and "
+            f"`{flat[0] if flat else 'schema_version: 2'}` to version 2. Use one of the two."
+        )
+    if version == "2":
+        return data
+    if flat:
+        raise UserError(
+            f"{path}:{data.lines[flat[0]]}: `{flat[0]}` at the top level needs `schema_version: 2`."
+            " Add that line, or move the key under `launcher:`."
+        )
+    if not isinstance(data.get("launcher"), Section):
+        raise UserError(
+            f"{path}:{data.lines.get('launcher', 1)}: llmb_install and gpu_type are missing. "
+            "Put them under `launcher:`, or at the top level with `schema_version: 2`."
+        )
+    flattened = Section(data.lines["launcher"])
+    for key, line, value in (*data.entries, *data["launcher"].entries):
+        if key in flattened:
+            raise UserError(
+                f"{path}:{line}: '{key}' is also on line {flattened.lines[key]}. Keep one."
+            )
+        if key == "node_architecture":
+            flattened.put("install", line, {key: value})
+        elif key != "launcher":
+            flattened.put(key, line, value)
+    return flattened

@@ -1,0 +1,83 @@
+"""Job files in plain text: a `KEY_SIZE:` header, then `(dtypes, scales, repeats[, profile])`."""
+
+import ast
+import re
+from pathlib import Path
+from typing import Any
+
+from llmb_run.config.entry import MAX_JOBS, Entry
+from llmb_run.config.yamlfile import read_text
+from llmb_run.contract.errors import UserError
+
+_MAX_LINE = 10_000
+_HEADER = re.compile(r"([\w.+-]+)\s*:")
+_FORM = "Write it as ('fp8', [64, 128], 2), with True as a fourth field to profile."
+_STRAIGHT_QUOTES = str.maketrans("‘’“”\xa0", "''\"\" ")
+
+
+def read_text_jobs(path: Path) -> tuple[list[Entry], list[str]]:
+    entries, problems = list[Entry](), list[str]()
+    header, header_at, unused = None, "", dict[str, str]()
+    for number, written in enumerate(read_text(path).split("\n"), 1):
+        line, where = (
+            written.partition("#")[0].translate(_STRAIGHT_QUOTES).strip(),
+            f"{path}:{number}: ",
+        )
+        if not line:
+            continue
+        if len(entries) + len(problems) + len(unused) > MAX_JOBS:
+            raise UserError(f"{where}more than {MAX_JOBS:,} jobs in one call. Split the file.")
+        if match := _HEADER.fullmatch(line):
+            header, header_at = match[1], where
+            unused[where] = header
+        elif header is None:
+            problems.append(f"{where}expected a header such as `pretrain_llama3.1_8b:` first.")
+        else:
+            unused.pop(header_at, None)
+            try:
+                entries.append(
+                    Entry(header, *_fields(line), where=where, where_is={"target": header_at})
+                )
+            except ValueError as error:
+                problems.append(f"{where}{error}. {_FORM}")
+    problems += [
+        f"{where}{name} has no job line. Add one, or remove the header."
+        for where, name in unused.items()
+    ]
+    if not entries and not problems:
+        raise UserError(f"{path}:1: the file is empty. Start with a header such as `KEY_SIZE:`.")
+    return entries, problems
+
+
+def _fields(line: str) -> tuple[list[str], list[int], int, bool]:
+    try:
+        fields = ast.literal_eval(line.rstrip(",")) if len(line) <= _MAX_LINE else None
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        fields = None
+    if not isinstance(fields, tuple) or len(fields) not in (3, 4):
+        raise ValueError("this is neither a header nor a job line")
+    dtypes, scales = _several(fields[0]), _several(fields[1])
+    profile = str(fields[3]).lower() if len(fields) == 4 else "false"
+    if not dtypes or not all(isinstance(dtype, str) for dtype in dtypes):
+        raise ValueError("the first field must be a dtype in quotes, or a list of them")
+    if not scales:
+        raise ValueError("the list of scales is empty")
+    if profile not in ("true", "false", "1", "0"):
+        raise ValueError("the fourth field must be True or False")
+    return (
+        [dtype.strip().lower() for dtype in dtypes],
+        [_count(scale, "a scale") for scale in scales],
+        _count(fields[2], "repeats"),
+        profile in ("true", "1"),
+    )
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _count(value: Any, what: str) -> int:
+    text = str(value).strip()
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"{what} must be a whole number of at least 1")
+    return int(text)

@@ -1,0 +1,157 @@
+"""What the models of all hand-written files share: field types, and errors that name a line."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from llmb_run.config.yamlfile import Section
+from llmb_run.contract.errors import UserError, suggest
+
+Warn = Callable[[str], None]
+M = TypeVar("M", bound="Model")
+
+
+@dataclass
+class _Reading:
+    path: Path | None
+    unknown_keys: list[str] = field(default_factory=list)
+
+    def at(self, line: int | None) -> str:
+        return f"{self.path}:{line}: " if self.path and line else ""
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    # True where the file belongs to another program, which knows more keys than we do.
+    open_ended: ClassVar[bool] = False
+    # Keys that are unknown here, and where each belongs.
+    misplaced: ClassVar[dict[str, str]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, data: Any, info: ValidationInfo) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = cls.model_fields
+        for key in data:
+            if key not in known and info.context and not cls.open_ended:
+                line = data.lines[key] if isinstance(data, Section) else None
+                hint = cls.misplaced.get(key) or suggest(key, known).strip()
+                hint = hint or f"Known here: {', '.join(known)}."
+                info.context.unknown_keys.append(
+                    f"{info.context.at(line)}unknown key '{key}'. {hint}"
+                )
+        # A key left without a value means its default.
+        return {key: value for key, value in data.items() if key in known and value is not None}
+
+
+def validate(model: type[M], data: Any, path: Path | None, warn: Warn | None = None) -> M:
+    """Unknown keys go to `warn`; without it they are errors."""
+    reading = _Reading(path)
+    try:
+        value = model.model_validate(data, context=reading)
+    except ValidationError as error:
+        problems = [_problem(reading, data, e["loc"], e["type"], e["msg"]) for e in error.errors()]
+        raise UserError(*problems, *reading.unknown_keys) from None
+    if reading.unknown_keys and warn is None:
+        raise UserError(*reading.unknown_keys)
+    for message in reading.unknown_keys:
+        assert warn
+        warn(message)
+    return value
+
+
+_PLAINLY = {
+    "missing": "is missing. Add it.",
+    "int_parsing": "must be a whole number.",
+    "int_type": "must be a whole number.",
+    "float_parsing": "must be a number.",
+    "bool_parsing": "must be true or false.",
+    "bool_type": "must be true or false.",
+    "string_type": "must be one value. Put quotes around text with brackets or braces.",
+    "dict_type": "must hold indented `name: value` lines.",
+    "model_type": "must hold indented `name: value` lines.",
+    "list_type": "must be a list.",
+    "too_short": "is empty. Give it at least one entry.",
+}
+
+
+def _problem(
+    reading: _Reading, data: Any, loc: Sequence[str | int], kind: str, message: str
+) -> str:
+    # The value is never quoted: it may be a secret.
+    line = getattr(data, "line", None)
+    for part in loc:
+        if part not in getattr(data, "lines", ()):
+            break
+        line, data = data.lines[part], data[part]
+    name = ".".join(part for part in loc if isinstance(part, str) and part != "[key]")
+    reason = _PLAINLY.get(kind) or message.removeprefix("Value error, ").replace(
+        "Input should", "must"
+    )
+    return f"{reading.at(line)}{name or 'this entry'} {reason.rstrip('.')}."
+
+
+def as_list(value: Any) -> Any:
+    """One value, or several with commas between them, where a list is expected."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _located(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, str):
+        return value
+    base = info.context.path.parent if info.context and info.context.path else Path.cwd()
+    return Path(os.path.normpath(base.absolute() / Path(os.path.expandvars(value)).expanduser()))
+
+
+def variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("is no variable name. Use letters, digits and underscores")
+    return name
+
+
+def _variable_value(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("holds a NUL character, which no variable can. Remove it")
+    return value
+
+
+def _as_typed(value: Any) -> Any:
+    if isinstance(value, Section):
+        return {k: value.null_spellings[k] if v is None else v for k, v in value.items()}
+    return value
+
+
+Lower = BeforeValidator(_lower)
+Listed = BeforeValidator(as_list)
+Name = Annotated[str, Lower]
+Count = Annotated[int, Field(ge=1)]
+# `~` and variables are expanded; a relative path starts at the folder of its file.
+Location = Annotated[Path, BeforeValidator(_located)]
+Environment = Annotated[
+    dict[
+        Annotated[str, AfterValidator(variable_name)],
+        Annotated[str, AfterValidator(_variable_value)],
+    ],
+    BeforeValidator(_as_typed),
+]

@@ -1,0 +1,114 @@
+"""The config's `slurm` section, in either style, as variables and as sbatch options."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llmb_run.config.models import Warn
+from llmb_run.config.resources import RESOURCE_NAMES
+from llmb_run.config.yamlfile import Section
+from llmb_run.contract.errors import UserError, suggest
+
+# Option names without their dashes; a flag has no value.
+Options = dict[str, str | None]
+
+GPU_REQUESTS = ("gpus-per-node", "gres", "typed-gres", "gpus", "none")
+GRES_VARIABLE = "SBATCH_GPUS_PER_NODE"
+
+_SBATCH_OPTIONS = """account acctg-freq batch begin clusters comment constraint core-spec cpu-freq
+    cpus-per-gpu deadline delay-boot distribution exclude exclusive gpu-bind gpu-freq gpus
+    gpus-per-node gpus-per-task gres gres-flags hint job-name licenses mail-type mail-user
+    mcs-label mem mem-bind mem-per-cpu mem-per-gpu network nice nodelist partition prefer priority
+    qos reservation segment switches threads-per-core time time-min tmp wait-all-nodes
+    wckey""".split()  # noqa: SIM905
+_SPELT_OTHERWISE = {"timelimit": "time", "mem-per-node": "mem", "segment-size": "segment"}
+_AS_RESOURCE = {"time": "time_limit", "mem": "memory"} | {
+    name.replace("_", "-"): name for name in RESOURCE_NAMES
+}
+_FLAT_STYLE = ("gpu_partition", "gpu_gres", "cpu_partition", "cpu_gres")
+
+
+@dataclass(frozen=True)
+class SlurmSettings:
+    """`gpu` and `cpu` are the variables that describe a job for each kind of partition."""
+
+    gpu: Mapping[str, str] = field(default_factory=dict)
+    cpu: Mapping[str, str] = field(default_factory=dict)
+    # None leaves the choice to whether a GPU count is configured.
+    gpu_request: str | None = None
+    resources: Section = field(default_factory=Section)
+
+    @property
+    def gres(self) -> tuple[str | None, int | None]:
+        """The GPU type and count in a value such as `8`, `h100:8` or `gpu:h100:8`."""
+        *kind, count = self.gpu.get(GRES_VARIABLE, "").removeprefix("gpu:").split(":")
+        return (kind[0] if kind else None), (int(count) if count.isdecimal() else None)
+
+
+def options_of(variables: Mapping[str, str]) -> Options:
+    """The sbatch options that SBATCH_* variables stand for."""
+    named = {option_of(v): text for v, text in variables.items() if v.startswith("SBATCH_")}
+    return {name: text or None for name, text in named.items() if name in _SBATCH_OPTIONS}
+
+
+def option_of(variable: str) -> str:
+    name = variable.removeprefix("SBATCH_").lower().replace("_", "-")
+    return _SPELT_OTHERWISE.get(name, name)
+
+
+def read_slurm(section: Section, path: Path, warn: Warn) -> SlurmSettings:
+    blocks = {kind: section.get(kind) or Section() for kind in ("gpu", "cpu")}
+    flat = [key for key in _FLAT_STYLE if key in section]
+    for kind, block in blocks.items():
+        if not isinstance(block, Section):
+            raise UserError(f"{path}:{section.lines[kind]}: slurm.{kind} must hold indented keys.")
+        if flat and kind in section:
+            raise UserError(
+                f"{path}:{section.lines[flat[0]]}: slurm mixes `{flat[0]}` with a `{kind}:` block. "
+                "Use flat keys or blocks, not both."
+            )
+    layers: dict[str, dict[str, Any]] = {"shared": {}, "gpu": {}, "cpu": {}}
+    resources = Section(section.line)
+    for layer, source in (("shared", section), *blocks.items()):
+        for key, line, value in source.entries:
+            if source is section and key in (*blocks, "gpu_request"):
+                continue
+            if not isinstance(value, str | None):
+                raise UserError(f"{path}:{line}: slurm.{key} must be one value.")
+            target, name = key.split("_") if key in _FLAT_STYLE else (layer, key)
+            variable = _variable(name)
+            option = option_of(variable)
+            if option in _AS_RESOURCE and target != "cpu":
+                resources.put(_AS_RESOURCE[option], line, value)
+            elif variable.startswith("SBATCH_") and option not in (*_SBATCH_OPTIONS, *_AS_RESOURCE):
+                hint = suggest(key, [*_SBATCH_OPTIONS, *_FLAT_STYLE, "gpu_request"])
+                warn(f"{path}:{line}: unknown key '{key}'; it is only set as {variable}.{hint}")
+            layers[target][variable] = value
+    gpu = layers["shared"] | layers["gpu"]
+    has_cpu = any(layers["cpu"].values())
+    cpu = layers["shared"] | layers["cpu"] if has_cpu else gpu | {GRES_VARIABLE: None}
+    no_gres = GRES_VARIABLE in gpu and gpu[GRES_VARIABLE] in (None, "", "0")
+    return SlurmSettings(
+        gpu={name: value for name, value in gpu.items() if value},
+        cpu={name: value for name, value in cpu.items() if value},
+        gpu_request=_gpu_request(section, path) or ("none" if no_gres else None),
+        resources=resources,
+    )
+
+
+def _variable(key: str) -> str:
+    name = "GPUS_PER_NODE" if key == "gres" else key.upper().replace("-", "_")
+    return name if name.startswith(("SBATCH_", "SLURM_")) else f"SBATCH_{name}"
+
+
+def _gpu_request(section: Section, path: Path) -> str | None:
+    if section.get("gpu_request") is None:
+        return None
+    style = str(section["gpu_request"]).lower().replace("_", "-").replace(" ", "-")
+    if style not in GPU_REQUESTS:
+        raise UserError(
+            f"{path}:{section.lines['gpu_request']}: slurm.gpu_request must be one of "
+            f"{', '.join(GPU_REQUESTS)}."
+        )
+    return style

@@ -1,0 +1,71 @@
+"""The only two ways in which records are written: atomic rename and append."""
+
+import json
+import math
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from llmb_run.contract.errors import UserError
+
+Json = dict[str, Any]
+
+
+def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
+    """Readers on any node see the old content or the new, even if the disk fills up."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        with os.fdopen(descriptor, "w", encoding="utf-8", errors="surrogateescape") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def append_line(path: Path, line: str) -> None:
+    """Append one line, first closing any that a killed writer left unfinished."""
+    with path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                line = "\n" + line
+        file.write(line.encode() + b"\n")
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity, which other parsers reject, become null."""
+    return json.dumps(_finite(value), indent=indent)
+
+
+def write_json(path: Path, value: Json) -> None:
+    write_atomically(path, to_json(value, indent=2) + "\n")
+
+
+def read_json(path: Path, schema_version: int) -> Json:
+    """Read a stored record, refusing one that is damaged or from a later release."""
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it or remove it.") from None
+    if not isinstance(value, dict) or not isinstance(value.get("schema_version"), int):
+        raise UserError(f"{path} is damaged (no schema_version). Restore it or remove it.")
+    if value["schema_version"] > schema_version:
+        raise UserError(f"{path} was written by a later llmb-run. Upgrade to read it.")
+    return value
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value

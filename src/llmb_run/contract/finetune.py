@@ -1,0 +1,91 @@
+"""The parameters of supervised fine-tuning."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llmb_run.contract.hardware import CPU
+from llmb_run.contract.params import RANDOM, Problem, param
+from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.training import TrainParams
+
+# FP8 matmuls need every dimension to be a multiple of this.
+FP8_MULTIPLE = 16
+
+
+@dataclass(frozen=True)
+class FinetuneParams(TrainParams):
+    model: str = param(RANDOM, "hub id or folder; 'random' is a stand-in", path=True)
+    dataset_config: str = param("default", "configuration of a hub data set")
+    num_examples: int = param(2048, "examples that a synthetic data set has", minimum=1)
+    max_examples: int = param(0, "read no more rows than this; 0 reads all", minimum=0)
+    max_steps: int = param(50, "optimizer steps; -1 runs for `epochs`", minimum=-1)
+    epochs: float = param(1.0, "passes over the data, if set or if max_steps is -1", minimum=1e-6)
+    batching: str = param(
+        "unpadded", "pad examples to seq_len, or join them", choices=("padded", "unpadded")
+    )
+    adapter: str = param("none", "what is trained", choices=("none", "lora", "qlora"))
+    lora_r: int = param(16, "rank of the adapters", minimum=1)
+    lora_alpha: float = param(32.0, "scale of the adapters, over lora_r", minimum=0)
+    lora_dropout: float = param(0.05, "dropout on the adapters' input", minimum=0, maximum=1)
+    lora_target_modules: str = param("q_proj,v_proj", "layers that get adapters")
+    fp8_library: str = param(
+        "auto",
+        "auto: transformer_engine for adapters on GPUs",
+        choices=("auto", "transformer_engine", "torchao"),
+    )
+    save_model: bool = param(True, "save the model or adapter", changes_work=False)
+
+    @classmethod
+    def derived(cls, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, Any]:
+        changed: dict[str, Any] = {"max_steps": -1} if "epochs" in given else {}
+        if spec.dtype == "fp8":
+            changed["disable_amp"] = "amp_precision_mode" not in given
+        return super().derived(spec, given) | changed
+
+    def resolved_fp8_library(self, spec: JobSpec) -> str:
+        if self.fp8_library != "auto":
+            return self.fp8_library
+        return "torchao" if spec.gpu_type == CPU or self.adapter == "none" else "transformer_engine"
+
+    def peak_dtype(self, dtype: str) -> str:
+        # FP8 on the adapters alone leaves nearly all of the work in the base dtype.
+        return super().peak_dtype(dtype) if self.adapter == "none" else self.compute_dtype(dtype)
+
+    def modules(self, spec: JobSpec) -> list[str]:
+        adapters = {"lora": ["peft"], "qlora": ["peft", "bitsandbytes"]}.get(self.adapter, [])
+        fp8 = [self.resolved_fp8_library(spec)] if spec.dtype == "fp8" else []
+        return [*super().modules(spec), "transformers", *adapters, *fp8]
+
+    def problems(self, spec: JobSpec) -> Iterator[Problem]:
+        yield from super().problems(spec)
+        if self.max_steps == 0:
+            yield Problem("max_steps=0 trains nothing. Give at least 1, or -1 to run for `epochs`.")
+        if self.model == RANDOM and spec.architecture is None:
+            yield Problem(f"Size {spec.model_size} has no architecture for model={RANDOM}.")
+        if self.resolved_backend(spec) in ("xla", "neuron"):
+            yield Problem("Fine-tunes run on CPUs and NVIDIA GPUs only.")
+        if spec.dtype == "fp8":
+            yield from self._fp8_problems(spec)
+
+    def _fp8_problems(self, spec: JobSpec) -> Iterator[Problem]:
+        sizes = {} if self.adapter == "none" else {"lora_r": self.lora_r}
+        if self.batching == "padded":
+            sizes["seq_len"] = self.seq_len
+        for name, value in sizes.items():
+            if value % FP8_MULTIPLE:
+                above = value + -value % FP8_MULTIPLE
+                yield Problem(
+                    f"With fp8, {name} must be a multiple of 16, not {value}. Try {above}."
+                )
+        if self.fp8_library == "transformer_engine" and (
+            spec.gpu_type == CPU or self.adapter == "none"
+        ):
+            yield Problem("Transformer Engine needs a GPU and an adapter. Use fp8_library=torchao.")
+        unstable = self.adapter == "qlora" or (self.adapter == "lora" and self.strategy == "ddp")
+        if unstable and not self.disable_amp:
+            yield Problem(
+                f"fp8 with AMP, adapter={self.adapter} and strategy={self.strategy} is known to "
+                "give NaN losses. Set disable_amp=true.",
+                forceable=True,
+            )

@@ -1,0 +1,124 @@
+"""Declaring and parsing parameters, for `--set`, job files and a train.py's flags alike."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.spec import JobSpec
+
+TYPES: dict[str, type] = {"int": int, "float": float, "bool": bool, "str": str}
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+Group = TypeVar("Group", bound="ParamGroup")
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str
+    type: type
+    default: Any
+    help: str
+    choices: tuple[str, ...] = ()
+    minimum: float | None = None
+    maximum: float | None = None
+    # May name a file, which the job must find from its own working directory.
+    path: bool = False
+    # False when the value cannot change a run's speed, so runs that differ in it compare.
+    changes_work: bool = True
+
+    def parse(self, value: object) -> Any:
+        text = str(value).strip()
+        if value is None or not text or isinstance(value, list | dict):
+            raise UserError(f"Parameter '{self.name}' needs one value.")
+        if self.type is bool:
+            if text.lower() not in _TRUE + _FALSE:
+                raise self._refusal(text, "true or false")
+            return text.lower() in _TRUE
+        if self.type is not str:
+            return self._number(text)
+        if self.choices:
+            if text.lower() not in self.choices:
+                expected = "one of " + ", ".join(self.choices)
+                raise self._refusal(text, expected, suggest(text, self.choices))
+            return text.lower()
+        return self._located(text) if self.path else text
+
+    def _number(self, text: str) -> float:
+        try:
+            number: float = self.type(text)
+        except ValueError:
+            number = math.nan
+        if isinstance(number, float) and not math.isfinite(number):
+            raise self._refusal(text, "a whole number" if self.type is int else "a number")
+        if self.minimum is not None and number < self.minimum:
+            raise self._refusal(text, f"at least {self.minimum:g}")
+        if self.maximum is not None and number > self.maximum:
+            raise self._refusal(text, f"at most {self.maximum:g}")
+        return number
+
+    def _located(self, text: str) -> str:
+        """An absolute path for what is a path; a hub id or a keyword as it stands."""
+        if text in (RANDOM, SYNTHETIC):
+            return text
+        path = Path(text).expanduser()
+        # Megatron data sets are named by the prefix that their .bin and .idx share.
+        if path.exists() or Path(f"{path}.idx").exists() or Path(f"{path}.bin").exists():
+            return str(path.resolve())
+        if text.startswith(("/", ".", "~")) or text.count("/") > 1 or path.suffix in _DATA_SUFFIXES:
+            raise UserError(
+                f"Parameter '{self.name}': {path.absolute()} does not exist. "
+                "Give a hub id, or a path that the compute nodes can read too."
+            )
+        return text
+
+    def _refusal(self, text: str, expected: str, hint: str = "") -> UserError:
+        return UserError(f"Parameter '{self.name}' must be {expected}, not '{text}'.{hint}")
+
+
+# Stand-ins are chosen by these names, as the value of `model` and of `dataset`.
+RANDOM, SYNTHETIC = "random", "synthetic"
+_DATA_SUFFIXES = (".jsonl", ".json", ".parquet", ".pgn", ".csv", ".txt", ".gz")
+
+
+def param(default: Any, help: str, **rules: Any) -> Any:
+    """Declare a field of a ParamGroup; `rules` are Param's remaining fields."""
+    return field(
+        default=default, metadata={"param": Param("", type(default), default, help, **rules)}
+    )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a combination of parameters is refused. `--force` overrides a forceable one."""
+
+    message: str
+    forceable: bool = False
+
+
+@dataclass(frozen=True)
+class ParamGroup:
+    """The parameters that every workload of one type has, as typed attributes."""
+
+    @classmethod
+    def declared(cls) -> dict[str, Param]:
+        return {f.name: replace(f.metadata["param"], name=f.name) for f in fields(cls)}
+
+    @classmethod
+    def of(cls: type[Group], values: Mapping[str, Any]) -> Group:
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+    @classmethod
+    def derived(cls, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Defaults that follow from other values. What the user has `given` still wins."""
+        return {}
+
+    def problems(self, spec: JobSpec) -> Iterator[Problem]:
+        """What would make this job fail or mislead, found before it waits in a queue."""
+        return iter(())
+
+    def modules(self, spec: JobSpec) -> list[str]:
+        """What the job's Python must be able to import."""
+        return ["torch"]

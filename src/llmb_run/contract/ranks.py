@@ -1,0 +1,50 @@
+"""The parameters of every native workload, training or not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.contract.params import ParamGroup, Problem, param
+from llmb_run.contract.spec import JobSpec
+
+DTYPES = ("fp32", "bf16", "fp16", "fp8")
+_OWN_BACKEND = {CPU: "gloo", "trn1": "xla", "trn2": "neuron"}
+
+
+@dataclass(frozen=True)
+class RankParams(ParamGroup):
+    backend: str = param(
+        "auto",
+        "collectives; auto is the device's own",
+        choices=("auto", "nccl", "gloo", "mpi", "xla", "neuron"),
+    )
+    hang_timeout_s: int = param(
+        900, "a step that takes longer ends the job", minimum=1, changes_work=False
+    )
+    setup_timeout_s: int = param(
+        3600, "the same for loading, saving and evaluating", minimum=1, changes_work=False
+    )
+
+    def resolved_backend(self, spec: JobSpec) -> str:
+        return _OWN_BACKEND.get(spec.gpu_type, "nccl") if self.backend == "auto" else self.backend
+
+    def modules(self, spec: JobSpec) -> list[str]:
+        needs = {"mpi": ["mpi4py"], "xla": ["torch_xla"], "neuron": ["torch_neuronx"]}
+        return ["torch", *needs.get(self.resolved_backend(spec), [])]
+
+    def problems(self, spec: JobSpec) -> Iterator[Problem]:
+        hardware = HARDWARE.get(spec.gpu_type)
+        if spec.dtype not in DTYPES:
+            yield Problem(f"There is no dtype '{spec.dtype}' here. Use {', '.join(DTYPES)}.")
+        elif hardware and hardware.compute_capability and spec.dtype not in hardware.peak_tflops:
+            needed = 8.9 if spec.dtype == "fp8" else 8.0
+            yield Problem(
+                f"{spec.dtype} needs compute capability {needed}, and the {hardware.name} has "
+                f"{hardware.compute_capability}. Use {' or '.join(hardware.peak_tflops)}."
+            )
+        own = _OWN_BACKEND.get(spec.gpu_type, "nccl")
+        usable = {"gloo": ("mpi", "xla"), "nccl": ("gloo", "mpi")}.get(own, ())
+        if self.resolved_backend(spec) not in (own, *usable):
+            yield Problem(f"backend={self.backend} does not run on {spec.gpu_type}. Use {own}.")
+        if self.backend == "xla" and spec.gpu_type == CPU and spec.scale > 1:
+            yield Problem("On CPUs, each XLA process sees a world of one. Use --scale 1.")

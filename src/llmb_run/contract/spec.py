@@ -1,0 +1,51 @@
+"""spec.json: everything that the ranks need to know about their job."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llmb_run.contract.files import Json, read_json, write_json
+
+SPEC_FILE = "spec.json"
+SCHEMA_VERSION = 1
+# The launcher type of workloads on our own core.
+NATIVE = "torchrun"
+# The job script puts a reason in this file of the run directory to make the ranks stop.
+STOP_FILE = "stop"
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    workload: str
+    model_size: str
+    dtype: str
+    scale: int
+    gpu_type: str
+    params: dict[str, Any]
+    # The transformers configuration of this size, for random weights and for estimates.
+    architecture: Json | None = None
+    stand_ins: list[str] = field(default_factory=list)
+    profile: bool = False
+    profiler: str = "torch"
+    # The cluster's own figures by dtype, for a device that the hardware table lacks.
+    peak_tflops: dict[str, float] = field(default_factory=dict)
+    # Names only. The ranks record the values that they see, except those of the secrets.
+    environment: list[str] = field(default_factory=list)
+    secrets: list[str] = field(default_factory=list)
+
+    def to_json(self) -> Json:
+        return {"schema_version": SCHEMA_VERSION, **asdict(self)}
+
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.to_json(), sort_keys=True).encode()).hexdigest()
+
+    def save(self, path: Path) -> None:
+        write_json(path, self.to_json())
+
+    @classmethod
+    def load(cls, path: Path) -> "JobSpec":
+        stored = read_json(path, SCHEMA_VERSION)
+        del stored["schema_version"]
+        return cls(**stored)

@@ -1,0 +1,100 @@
+"""The parameters of the shared training loop."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llmb_run.contract.hardware import HARDWARE
+from llmb_run.contract.params import SYNTHETIC, Problem, param
+from llmb_run.contract.ranks import RankParams
+from llmb_run.contract.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class TrainParams(RankParams):
+    dataset: str = param(SYNTHETIC, "hub id or path; 'synthetic' is a stand-in", path=True)
+    max_steps: int = param(50, "optimizer steps", minimum=1)
+    batch_size: int = param(1, "examples per device and micro-batch", minimum=1)
+    grad_accum: int = param(1, "micro-batches per optimizer step", minimum=1)
+    seq_len: int = param(512, "longest sequence, in tokens", minimum=2)
+    learning_rate: float = param(2e-5, "AdamW's peak rate", minimum=0)
+    lr_warmup_fraction: float = param(
+        0.0, "share of the schedule over which the rate rises", minimum=0, maximum=1
+    )
+    lr_schedule: str = param("constant", "after warm-up", choices=("constant", "linear", "cosine"))
+    lr_decay_steps: int = param(0, "length of the schedule; 0 is the whole run", minimum=0)
+    min_learning_rate: float = param(0.0, "where a decaying rate ends", minimum=0)
+    adam_beta1: float = param(0.9, "AdamW's first moment", minimum=0, maximum=0.999999)
+    adam_beta2: float = param(0.999, "AdamW's second moment", minimum=0, maximum=0.999999)
+    weight_decay: float = param(0.01, "AdamW's decay of matrices", minimum=0)
+    max_grad_norm: float = param(1.0, "gradient clipping; 0 turns it off", minimum=0)
+    seed: int = param(0, "for weights, data order and dropout", minimum=0, maximum=2**31)
+    timing_warmup_steps: int = param(5, "first steps, left out of the rates", minimum=0)
+    strategy: str = param("ddp", "data parallelism", choices=("ddp", "fsdp", "fsdp2"))
+    master_weights: bool = param(True, "keep trained weights and optimizer state in fp32")
+    disable_amp: bool = param(False, "compute in fp32, FP8 layers apart")
+    amp_precision_mode: str = param("bf16", "AMP's dtype around FP8", choices=("bf16", "fp16"))
+    gradient_checkpointing: bool = param(False, "recompute each block to save memory")
+    compile: bool = param(False, "torch.compile each block")
+    checkpoint_interval: int = param(
+        0, "steps between checkpoints; 0 writes none", minimum=0, changes_work=False
+    )
+    save_model: bool = param(False, "save the trained weights", changes_work=False)
+    log_interval: int = param(1, "steps between log lines", minimum=1, changes_work=False)
+    tensorboard: bool = param(False, "write TensorBoard logs", changes_work=False)
+    profile_steps: int = param(2, "with -p, the last steps to trace", minimum=1, changes_work=False)
+    profile_ranks: str = param("0", "with -p, ranks to trace, or 'all'", changes_work=False)
+
+    @classmethod
+    def derived(cls, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, Any]:
+        params = cls.of(spec.params)
+        changed: dict[str, Any] = {}
+        # A short trial should still have steps to time.
+        if 0 < params.max_steps <= params.timing_warmup_steps:
+            changed["timing_warmup_steps"] = params.max_steps // 2
+        if spec.dtype == "fp16":
+            changed["master_weights"] = True
+        return changed
+
+    @property
+    def tensor_parallel(self) -> int:
+        return 1
+
+    def compute_dtype(self, dtype: str) -> str:
+        """The dtype of everything but FP8 layers."""
+        if self.disable_amp:
+            return "fp32"
+        return self.amp_precision_mode if dtype == "fp8" else dtype
+
+    def peak_dtype(self, dtype: str) -> str:
+        """The dtype whose peak the run is held against."""
+        return "fp8" if dtype == "fp8" else self.compute_dtype(dtype)
+
+    def traced_ranks(self, scale: int) -> list[int]:
+        if self.profile_ranks == "all":
+            return list(range(scale))
+        return [
+            int(rank) if rank.strip().isdecimal() else -1 for rank in self.profile_ranks.split(",")
+        ]
+
+    def modules(self, spec: JobSpec) -> list[str]:
+        return super().modules(spec) + ["tensorboard"] * self.tensorboard
+
+    def problems(self, spec: JobSpec) -> Iterator[Problem]:
+        yield from super().problems(spec)
+        if 0 < self.max_steps <= self.timing_warmup_steps:
+            yield Problem(
+                f"timing_warmup_steps={self.timing_warmup_steps} leaves none of "
+                f"max_steps={self.max_steps} to time. Lower the first or raise the second."
+            )
+        elif spec.profile and self.max_steps == self.timing_warmup_steps + 1:
+            yield Problem("A profiled run needs a step to time and one to trace. Raise max_steps.")
+        if self.backend == "mpi" and self.strategy != "ddp":
+            yield Problem("backend=mpi carries DDP only. Set strategy=ddp or backend=auto.")
+        if not self.master_weights and self.compute_dtype(spec.dtype) == "fp16":
+            yield Problem("fp16 needs master_weights=true, or its gradients cannot be unscaled.")
+        hardware = HARDWARE.get(spec.gpu_type)
+        if spec.dtype == "fp8" and hardware and not hardware.compute_capability:
+            yield Problem(f"FP8 layers are not built for {spec.gpu_type}. Use bf16.")
+        if not all(0 <= rank < spec.scale for rank in self.traced_ranks(spec.scale)):
+            yield Problem(f"profile_ranks must be 'all', or ranks below {spec.scale} with commas.")

@@ -1,0 +1,1 @@
+"""From planned jobs to scripts, and the schedulers that run them."""

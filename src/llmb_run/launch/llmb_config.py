@@ -1,0 +1,93 @@
+"""llmb-config_<JOBID>.yaml: a job's settings in the layout that analysis scripts expect."""
+
+import os
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+
+import yaml
+
+from llmb_run import __version__
+from llmb_run.config.cluster import Cluster
+from llmb_run.config.yamlfile import read_yaml
+from llmb_run.contract.files import Json, write_atomically
+from llmb_run.contract.params import SYNTHETIC
+from llmb_run.planning.job import Job
+from llmb_run.runs.run import Run
+
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
+
+@cache
+def release_version(repo: Path | None) -> str | None:
+    if repo is None or not (repo / "release.yaml").exists():
+        return None
+    return read_yaml(repo / "release.yaml").get("llmb_version")
+
+
+def describe(cluster: Cluster, job: Job, cluster_name: str | None) -> Json:
+    """All but `job_info`, which only the submission can tell."""
+    config, general, slurm = cluster.config, job.recipe.metadata.general, cluster.slurm
+    container = cluster.container(job.recipe.key)
+    images = job.recipe.images(config.gpu_type)
+    if job.native:
+        images = [container.image] if container else []
+    version = (
+        __version__ if job.native else release_version(config.llmb_repo) or general.gsw_version
+    )
+    tag = images[0].rpartition("/")[2].partition(":")[2] if images else None
+    gpus_per_node = slurm.gres[1] or config.gpus_per_node
+    described = job.describe()
+    return {
+        "workload_info": {
+            "framework": general.framework or "unknown",
+            "gsw_version": version or "unknown",
+            "fw_version": tag or "unknown",
+            "workload_type": general.workload_type,
+            "synthetic_dataset": not job.native
+            or job.params.get("dataset", SYNTHETIC) == SYNTHETIC,
+        },
+        "model_info": {
+            "model_name": general.model or general.workload,
+            "model_size": job.model_size,
+            "dtype": job.dtype,
+            "scale": job.scale,
+            "gpu_type": config.gpu_type,
+        },
+        "cluster_info": {
+            "cluster_name": cluster_name,
+            "gpus_per_node": gpus_per_node and str(gpus_per_node),
+            "llmb_install": str(config.llmb_install),
+            "llmb_repo": config.llmb_repo and str(config.llmb_repo),
+            "slurm_account": slurm.gpu.get("SBATCH_ACCOUNT"),
+            "slurm_gpu_partition": slurm.gpu.get("SBATCH_PARTITION"),
+            "slurm_cpu_partition": slurm.cpu.get("SBATCH_PARTITION"),
+        },
+        "container_info": {"images": images},
+        "job_config": {
+            "profile_enabled": job.profile,
+            "proxy": job.proxy,
+            "strong_scaling": os.environ.get("STRONG_SCALING", "").lower() == "true",
+            "env_overrides": described["env"],
+            "model_overrides": described["overrides"],
+        },
+    }
+
+
+def write_llmb_config(run: Run) -> None:
+    record = run.record
+    job_info = {
+        "job_id": record.job_id,
+        "launcher_type": record.launcher_type,
+        "launch_time": datetime.fromtimestamp(record.submitted_at).isoformat(timespec="seconds"),
+        "experiment_id": None,
+        "scheduler": record.scheduler,
+    }
+    text = yaml.dump(
+        {"job_info": job_info, **record.settings},
+        Dumper=_DUMPER,
+        sort_keys=False,
+        allow_unicode=True,
+    )
+    run.output_dir.mkdir(parents=True, exist_ok=True)
+    write_atomically(run.output_dir / f"llmb-config_{record.job_id}.yaml", text)

@@ -1,0 +1,113 @@
+"""The certification suite: from the recipe tree's exemplar.yaml, or else by rule."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from llmb_run.config.catalog import BUNDLED, Catalog
+from llmb_run.config.entry import Entry
+from llmb_run.config.models import Count, Listed, Model, Name, Warn, validate
+from llmb_run.config.recipe import Recipe, size_order
+from llmb_run.config.yamlfile import read_yaml
+from llmb_run.contract.errors import UserError
+
+
+class SuiteConfig(Model):
+    scale: Count = 512
+    repeats: Count = 3
+    profile: bool = True
+
+
+class Member(Model):
+    dtypes: Annotated[list[Name], Listed, Field(min_length=1)]
+
+
+class Suite(Model):
+    config: SuiteConfig = Field(default_factory=SuiteConfig)
+    workloads: dict[str, list[dict[str, Member]] | None]
+
+
+_Choice = tuple[Recipe, str, str]  # with a size and a dtype
+
+
+def exemplar_entries(catalog: Catalog, repeats: int | None, warn: Warn) -> list[Entry]:
+    path = catalog.root / "exemplar.yaml"
+    config, chosen = (
+        _from_file(path, catalog, warn) if path.exists() else (SuiteConfig(), _by_rule(catalog))
+    )
+    if missing := sorted({recipe.key for recipe, _, _ in chosen} - set(catalog.installed_keys)):
+        raise UserError(
+            *(f"Workload '{key}' is not installed on this cluster." for key in missing),
+            "The suite runs whole or not at all. Add what is missing with `llmb-install`.",
+        )
+    chosen.sort(key=lambda choice: (choice[0].key, size_order(choice[1]), choice[2]))
+    return [
+        Entry(
+            f"{recipe.key}_{size}",
+            [dtype],
+            [config.scale],
+            repeats or config.repeats,
+            config.profile,
+        )
+        for recipe, size, dtype in chosen
+    ]
+
+
+def _by_rule(catalog: Catalog) -> list[_Choice]:
+    scale = SuiteConfig().scale
+    # Beside an outside recipe tree, a bundled workload takes part only once it is installed.
+    candidates = [
+        recipe
+        for recipe in catalog.readable(list(catalog.recipes.values()))
+        if recipe.key in catalog.installed_keys
+        or catalog.root == BUNDLED
+        or BUNDLED not in recipe.path.parents
+    ]
+    chosen = [
+        (recipe, offer.size, offer.dtype)
+        for recipe in candidates
+        for offer in recipe.offers(catalog.gpu_type)
+        if recipe.metadata.general.workload_type == "pretrain"
+        and scale in offer.scales
+        and not offer.by_name_only
+    ]
+    if not chosen:
+        raise UserError(f"No pretrain workload lists scale {scale} for {catalog.gpu_type}.")
+    return chosen
+
+
+def _from_file(path: Path, catalog: Catalog, warn: Warn) -> tuple[SuiteConfig, list[_Choice]]:
+    data = read_yaml(path)
+    suite, gpu = validate(Suite, data, path, warn), catalog.gpu_type
+    if not (members := suite.workloads.get(gpu)):
+        raise UserError(
+            f"{path}:{data.lines['workloads']}: no workloads for {gpu}. Add a `{gpu}:` list."
+        )
+    chosen, problems, seen = list[_Choice](), list[str](), set[str]()
+    for index, item in enumerate(members):
+        for name, member in item.items():
+            try:
+                if name.lower() in seen:
+                    raise UserError(f"{name} is listed twice. Keep one.")
+                seen.add(name.lower())
+                chosen += [
+                    _listed(catalog, name, d, suite.config.scale)
+                    for d in dict.fromkeys(member.dtypes)
+                ]
+            except UserError as error:
+                problems.append(f"{path}:{data['workloads'][gpu].lines[index]}: {error}")
+    if problems:
+        raise UserError(*problems)
+    return suite.config, chosen
+
+
+def _listed(catalog: Catalog, name: str, dtype: str, scale: int) -> _Choice:
+    recipe, size = catalog.resolve(name)
+    for offer in catalog.offers_of_size(recipe, size or ""):
+        if offer.dtype == dtype and scale in offer.scales:
+            return recipe, offer.size, dtype
+    raise UserError(
+        f"{name} does not list {dtype} at scale {scale} on {catalog.gpu_type}. Remove it or change "
+        "the scale."
+    )

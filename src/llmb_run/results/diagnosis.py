@@ -1,0 +1,161 @@
+"""The likely cause of a failure, from the job's state and its log."""
+
+import re
+from dataclasses import dataclass
+
+from llmb_run.runs import state
+from llmb_run.runs.logs import tail
+from llmb_run.runs.run import Run
+
+_LINES_READ = 5000
+_LINES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Cause:
+    summary: str
+    advice: str
+    lines: tuple[str, ...] = ()
+
+
+_MEMORY = Cause(
+    "out of memory",
+    "Lower batch_size or seq_len, turn on gradient_checkpointing, or raise `memory` if it is the "
+    "host's.",
+)
+_TIME = Cause(
+    "time limit", "Raise time_limit, or set checkpoint_interval and use `llmb-run jobs resume`."
+)
+_NODE = Cause(
+    "node failure", "Ask the administrator about the node, and leave it out with --exclude."
+)
+_PREEMPTED = Cause("preempted", "Set checkpoint_interval, so that a requeued job continues.")
+_BY_STATE = {
+    "OUT_OF_MEMORY": _MEMORY,
+    state.TIMEOUT: _TIME,
+    state.NODE_FAIL: _NODE,
+    state.PREEMPTED: _PREEMPTED,
+    state.CANCELLED: Cause("cancelled", "`llmb-run jobs resume` continues it."),
+}
+# Root causes come first: a rank that runs out of memory also makes the others time out.
+_BY_PATTERN = [
+    (r"out of memory|OutOfMemoryError|oom[-_]kill|can't allocate memory|std::bad_alloc", _MEMORY),
+    (
+        r"No space left on device|Disk quota exceeded|Read-only file system",
+        Cause("full or read-only disk", "Free some space in the install."),
+    ),
+    (
+        r"GatedRepoError|gated (repo|model)|Access to model .* is restricted",
+        Cause(
+            "gated model",
+            "Accept the model's licence on the hub, and set HF_TOKEN under `environment`.",
+        ),
+    ),
+    (
+        r"pyxis: .*(import|401|403)|401 Unauthorized|ErrImagePull|ImagePullBackOff|FATAL: .*image",
+        Cause(
+            "image pull",
+            "Check the image's name, and the registry's line in enroot's .credentials.",
+        ),
+    ),
+    (
+        r"pyxis: .*(couldn't start|failed)|FATAL: .*container",
+        Cause(
+            "container did not start", "Check that the source of every mount exists on the nodes."
+        ),
+    ),
+    (
+        r"ModuleNotFoundError|No module named|ImportError",
+        Cause(
+            "missing module",
+            "Install it in the job's environment or image; `llmb-run doctor` checks them.",
+        ),
+    ),
+    (
+        r"cannot be (reached|downloaded)|LocalEntryNotFoundError|OfflineModeIsEnabled",
+        Cause(
+            "download failed",
+            "Compute nodes are often offline: run `llmb-install` on the login node.",
+        ),
+    ),
+    (r"DUE TO TIME LIMIT", _TIME),
+    (r"DUE TO NODE FAILURE|Node failure on", _NODE),
+    (r"DUE TO PREEMPTION", _PREEMPTED),
+    (
+        r"requeued more often than",
+        Cause("requeued too often", "Raise max_requeues, or use `llmb-run jobs resume`."),
+    ),
+    (
+        r"CUDA (error|driver)|Found no NVIDIA driver|NVIDIA-SMI has failed|\bXid\b|sees \d+ GPU",
+        Cause(
+            "GPU or driver fault",
+            "Check the GPU request, and run nvidia-smi in a job on that node.",
+        ),
+    ),
+    (
+        r"^ERROR: .*\brank \d+ on \S+ (hangs|died)",
+        Cause("a rank hung or died", "Check that node, and leave it out with --exclude."),
+    ),
+    (
+        r"Watchdog caught collective|NCCL.*time(d )?out|ncclRemoteError|ncclSystemError|NCCL error",
+        Cause(
+            "NCCL time-out or error",
+            "Run again with --env NCCL_DEBUG=INFO, and check the fabric with microbenchmark_nodes.",
+        ),
+    ),
+    (
+        r"Rendezvous\w*Error|DistStoreError|DistNetworkError|client socket has (timed out|failed)|"
+        r"Timed out .* waiting for clients",
+        Cause(
+            "rendezvous time-out",
+            "The nodes cannot reach the first one by its name. Set master_addr in the config.",
+        ),
+    ),
+    (r"^ERROR: ", Cause("the trainer stopped with an error", "Its message says what to do.")),
+    (
+        r"^\S*\s*\w+(Error|Exception): (?!\s*$)",
+        Cause("an exception", "`llmb-run jobs log` shows its traceback."),
+    ),
+]
+_KILLED_RANK = [
+    r"Root Cause.*?host\s*: (?P<host>\S+)\s+rank\s*: (?P<rank>\d+).*?exitcode\s*: -(?P<signal>\d+)",
+    r"process rank (?P<rank>\d+) with PID \d+ on node (?P<host>\S+) exited on signal "
+    r"(?P<signal>\d+)",
+]
+
+
+def diagnose(run: Run) -> Cause | None:
+    lines = _last_attempt(tail(run.log, _LINES_READ))
+    by_state = _BY_STATE.get(run.status.state)
+    for pattern, cause in _BY_PATTERN:
+        if by_state in (None, cause) and (
+            hits := [line.strip()[:400] for line in lines if re.search(pattern, line)]
+        ):
+            if cause.summary in ("an exception", "the trainer stopped with an error") and (
+                killed := _killed_rank(lines)
+            ):
+                return killed
+            return Cause(cause.summary, cause.advice, tuple(dict.fromkeys(hits))[:_LINES_SHOWN])
+    return by_state or _killed_rank(lines)
+
+
+def _last_attempt(lines: list[str]) -> list[str]:
+    """A requeued job appends to its log. What ended an earlier attempt did not end this one."""
+    endings = [
+        i for i, line in enumerate(lines[:-1]) if re.match(r"INTERRUPT: |FAILURE: exit", line)
+    ]
+    restarts = [
+        i
+        for i in endings
+        if any(re.match(r"step \d|ERROR: |FAILURE", line) for line in lines[i + 1 :])
+    ]
+    return lines[restarts[-1] + 1 :] if restarts else lines
+
+
+def _killed_rank(lines: list[str]) -> Cause | None:
+    for pattern in _KILLED_RANK:
+        if found := re.search(pattern, "\n".join(lines), re.DOTALL):
+            summary = f"rank {found['rank']} on {found['host']} died of signal {found['signal']}"
+            advice = "Signal 9 is most often the kernel's answer to a host that is out of memory."
+            return Cause(summary, advice, tuple(found[0].splitlines()[-_LINES_SHOWN:]))
+    return None

@@ -1,0 +1,1 @@
+"""Run directories: the record of every job."""

@@ -1,0 +1,182 @@
+"""One run directory. Each file in it has one kind of writer, so none needs a lock."""
+
+import contextlib
+import shutil
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llmb_run.contract.files import Json, read_json, write_json
+from llmb_run.contract.spec import NATIVE
+from llmb_run.contract.summary import RESULT_FILE
+from llmb_run.contract.summary import SCHEMA_VERSION as RESULT_VERSION
+from llmb_run.runs.state import (
+    CANCELLED,
+    COMPLETED,
+    FAILED,
+    RUNNING,
+    SUBMITTING,
+    TIMEOUT,
+    UNKNOWN,
+    Status,
+)
+
+SCHEMA_VERSION = 1
+RECORD_FILE = "run.json"  # by the launcher that submits
+STATE_FILE = "state.json"  # a cache, by whoever sees the job end
+EXIT_FILE = "exit.json"  # by the job script, at its start and at its end
+
+
+@dataclass(frozen=True)
+class Record:
+    id: str
+    workload: str
+    model_size: str
+    dtype: str
+    scale: int
+    gpu_type: str
+    profile: bool
+    proxy: bool
+    scheduler: str
+    launcher_type: str
+    framework: str | None
+    name: str  # as the scheduler knows the job
+    # When the latest submission began, in seconds since the epoch.
+    submitted_at: float
+    params: Json = field(default_factory=dict)
+    # The names in `params` that cannot change the speed of a run.
+    incidental_params: list[str] = field(default_factory=list)
+    overrides: Json = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    secrets: list[str] = field(default_factory=list)
+    # The content of llmb-config_<JOBID>.yaml, but for its job_info.
+    settings: Json = field(default_factory=dict)
+    job_id: str | None = None
+    earlier_job_ids: list[str] = field(default_factory=list)
+    # What the scheduler needs, beside the id, to submit, find and watch the job.
+    handle: Json = field(default_factory=dict)
+    # Where an outside recipe writes, if not here.
+    output_dir: str | None = None
+
+
+class Run:
+    def __init__(self, folder: Path, record: Record) -> None:
+        self.dir = folder
+        self.record = record
+
+    @classmethod
+    def load(cls, folder: Path) -> "Run":
+        stored = read_json(folder / RECORD_FILE, SCHEMA_VERSION)
+        del stored["schema_version"]
+        return cls(folder, Record(**stored))
+
+    @property
+    def native(self) -> bool:
+        return self.record.launcher_type == NATIVE
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(self.record.output_dir) if self.record.output_dir else self.dir
+
+    @property
+    def label(self) -> str:
+        record = self.record
+        return f"{record.workload}_{record.model_size} {record.dtype} at scale {record.scale}"
+
+    def save(self, **changes: Any) -> None:
+        self.record = replace(self.record, **changes)
+        write_json(self.dir / RECORD_FILE, {"schema_version": SCHEMA_VERSION, **vars(self.record)})
+
+    def discard(self) -> None:
+        """For a run that the scheduler has certainly not taken."""
+        (self.dir / RECORD_FILE).unlink(missing_ok=True)
+        shutil.rmtree(self.dir, ignore_errors=True)
+
+    @cached_property
+    def status(self) -> Status:
+        """As last known. `launch.tracking.refresh` brings it up to date."""
+        stored = self._read(STATE_FILE, SCHEMA_VERSION)
+        if stored and self.record.job_id and stored["status"]["job_id"] == self.record.job_id:
+            return Status(**stored["status"])
+        return Status(UNKNOWN if self.record.job_id else SUBMITTING, self.record.job_id)
+
+    def remember_status(self) -> None:
+        stored = {"schema_version": SCHEMA_VERSION, "status": asdict(self.status)}
+        # Only a cache: someone who may read the install but not write to it can still look.
+        with contextlib.suppress(OSError):
+            write_json(self.dir / STATE_FILE, stored)
+
+    @cached_property
+    def result(self) -> Json | None:
+        return self._read(RESULT_FILE, RESULT_VERSION)
+
+    def own_status(self) -> Status | None:
+        """What the job script said of itself: RUNNING once started, then how it ended."""
+        said = self._read(EXIT_FILE, SCHEMA_VERSION)
+        if not said or said["job_id"] in self.record.earlier_job_ids:
+            return None
+        failure = {"time_limit": TIMEOUT, "cancelled": CANCELLED}.get(said["stop"], FAILED)
+        state = {None: RUNNING, 0: COMPLETED}.get(said["exit_code"], failure)
+        return Status(state, said["job_id"], said["elapsed_s"], said["stop"] or None)
+
+    @property
+    def fault(self) -> str | None:
+        """Why the run's numbers cannot be used; None for a good run."""
+        if self.result and not self.result["valid"]:
+            return str(self.result["invalid_reason"])
+        if self.status.state != COMPLETED:
+            return f"the job is {self.status.state}"
+        return None if self.result else "the job gave no result"
+
+    @property
+    def failed(self) -> bool:
+        """An outside recipe whose log we cannot read has no numbers, yet has not failed."""
+        unread = self.status.state == COMPLETED and self.result is None and not self.native
+        return self.status.ended and self.fault is not None and not unread
+
+    def logs(self) -> list[Path]:
+        """The main log of the current job comes last."""
+        job_id, folder = self.record.job_id, self.output_dir
+        retries = folder.glob(f"log-*_{job_id}_*.out") if not self.native else ()
+        numbered = [path for path in retries if path.stem.rpartition("_")[2].isdecimal()]
+        return [
+            *(sorted(folder.glob("node-*.log")) if self.native else ()),
+            *(
+                path
+                for id_ in (*self.record.earlier_job_ids, job_id)
+                if (path := self.log_of(id_)).exists()
+            ),
+            *sorted(numbered, key=lambda path: int(path.stem.rpartition("_")[2])),
+        ]
+
+    @property
+    def log(self) -> Path:
+        logs = [] if self.native else self.logs()
+        return logs[-1] if logs else self.log_of(self.record.job_id)
+
+    def log_of(self, job_id: str | None) -> Path:
+        return self.output_dir / f"{self.record.scheduler}-{job_id}.out"
+
+    def to_json(self) -> Json:
+        record = self.record
+        return {
+            "job_id": record.job_id,
+            "workload": record.workload,
+            "model_size": record.model_size,
+            "dtype": record.dtype,
+            "scale": record.scale,
+            "profile": record.profile,
+            "params": record.params,
+            "state": self.status.state,
+            "run_dir": str(self.output_dir),
+            "result": self.result,
+            "submitted_at": record.submitted_at,
+            "elapsed_s": self.status.elapsed_s,
+        }
+
+    def _read(self, name: str, version: int) -> Json | None:
+        try:
+            return read_json(self.dir / name, version)
+        except FileNotFoundError:
+            return None

@@ -1,0 +1,81 @@
+"""The run directories of an install."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from llmb_run.contract.errors import UserError, suggest
+from llmb_run.runs.run import RECORD_FILE, Record, Run
+
+
+class Store:
+    def __init__(self, install: Path) -> None:
+        self.install = install
+        self.private = install / ".llmb"
+        self._last_number: dict[Path, int] = {}
+
+    def workload_dir(self, key: str) -> Path:
+        return self.install / "workloads" / key
+
+    def free_dirs(self, key: str, experiment: str, first: int = 1) -> Iterator[Path]:
+        """Unused run directories, in the order in which they get used. Creates nothing."""
+        parent = self.workload_dir(key) / "experiments" / experiment
+        if parent not in self._last_number:
+            numbers = [int(entry.name) for entry in _folders(parent) if entry.name.isdecimal()]
+            self._last_number[parent] = max(numbers, default=0)
+        for number in itertools.count(max(first, self._last_number[parent] + 1)):
+            self._last_number[parent] = number
+            yield parent / f"{number:04}"
+
+    def create(self, record: Record, first: int = 1) -> Run:
+        """The directory is new even if another launcher is at work: mkdir lets only one win."""
+        for folder in self.free_dirs(record.workload, f"{record.name}_gpus{record.scale}", first):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            break
+        return Run(folder, record)
+
+    def load(self, warn: Callable[[str], None]) -> list[Run]:
+        """Oldest first. A damaged run is reported and hides no other."""
+        runs = []
+        for workload in _folders(self.install / "workloads"):
+            for experiment in _folders(Path(workload.path, "experiments")):
+                for entry in _folders(Path(experiment.path)):
+                    if run := load_run(Path(entry.path), warn):
+                        runs.append(run)
+        return sorted(runs, key=lambda run: run.record.submitted_at)
+
+
+def load_run(folder: Path, warn: Callable[[str], None]) -> Run | None:
+    try:
+        return Run.load(folder)
+    except FileNotFoundError:
+        return None
+    except (UserError, OSError) as error:
+        warn(f"Skipped a run: {error}")
+    except TypeError:
+        warn(f"Skipped a run: {folder / RECORD_FILE} lacks a field. Restore it or remove it.")
+    return None
+
+
+def find(runs: Sequence[Run], job_id: str) -> Run:
+    """The latest run with this id, since schedulers reuse them."""
+    for run in reversed(runs):
+        if job_id == run.record.job_id or job_id in run.record.earlier_job_ids:
+            return run
+    hint = (
+        suggest(job_id, [run.record.job_id or "" for run in runs]) if not job_id.isdecimal() else ""
+    )
+    raise UserError(f"No job has the id {job_id}.{hint} `llmb-run jobs` lists them.")
+
+
+def _folders(parent: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(parent) as entries:
+            return [entry for entry in entries if entry.is_dir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []

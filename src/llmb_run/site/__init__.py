@@ -1,0 +1,1 @@
+"""Setting a cluster up and checking it."""

@@ -1,0 +1,167 @@
+"""Writing cluster_config.yaml, and adding to one without touching the user's edits."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmb_run.config.yamlfile import Items, Section, read_text, read_yaml
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import write_atomically
+
+_PRIVATE = 0o600  # it may come to hold a token
+
+
+@dataclass(frozen=True)
+class Answers:
+    install: Path
+    scheduler: str
+    gpu_type: str
+    gpus_per_node: int | None = None
+    account: str | None = None
+    gpu_partition: str | None = None
+    cpu_partition: str | None = None
+    request_gpus: bool = False
+    repo: Path | None = None
+    image: str | None = None
+    hf_token: str | None = None
+
+
+def render_config(answers: Answers, workloads: Sequence[str]) -> str:
+    def setting(name: str, value: object, example: str, meaning: str = "") -> str:
+        indent = name[: len(name) - len(name.lstrip())]
+        line = (
+            f"{indent}# {name.strip()}: {example}" if value is None else f"{name}: {_scalar(value)}"
+        )
+        return f"{line:<44}  # {meaning}" if meaning else line
+
+    slurm = [
+        "slurm:",
+        setting("  account", answers.account, "my-account"),
+        setting(
+            "  gpu_partition",
+            answers.gpu_partition or "gpu",
+            "",
+            "" if answers.gpu_partition else "a guess: no Slurm answered",
+        ),
+        setting("  cpu_partition", answers.cpu_partition, "cpu", "for post-processing"),
+        setting(
+            "  gpu_request",
+            "gpus-per-node" if answers.request_gpus else "none",
+            "",
+            "gpus-per-node, gres, typed-gres, gpus or none",
+        ),
+        "",
+    ]
+    kubeflow = [
+        "kubeflow:",
+        setting(
+            "  image", answers.image, "registry.example.org/llmb:1", "has the workloads' libraries"
+        ),
+        setting("  namespace", None, "benchmarks", "default: the current one"),
+        "",
+    ]
+    lines = [
+        "# llmb-run's settings. docs/configuration.md describes every key.",
+        "schema_version: 2",
+        setting(
+            "llmb_install", answers.install, "", "runs, code and caches; the nodes must see it"
+        ),
+        setting("llmb_repo", answers.repo, "~/recipes", "more recipes, beside the bundled ones"),
+        setting("scheduler", answers.scheduler, "", "slurm, local or kubeflow"),
+        setting("gpu_type", answers.gpu_type, "", "cpu runs the ranks on CPUs"),
+        setting("gpus_per_node", answers.gpus_per_node, "8"),
+        "",
+        *{"slurm": slurm, "kubeflow": kubeflow}.get(answers.scheduler, []),
+        "# Variables for every job. Secret ones never appear in scripts or records.",
+        "environment:",
+        setting("  HF_TOKEN", answers.hf_token, "hf_...", "for gated models"),
+        "",
+        "workloads:",
+        "  installed:" + " []" * (not workloads),
+        *(f"    - {_scalar(key)}" for key in workloads),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def write_config(path: Path, answers: Answers, workloads: Sequence[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, render_config(answers, workloads), _PRIVATE)
+
+
+def add_installed(path: Path, keys: Sequence[str]) -> None:
+    """Edits the text, so that comments and order stay. The result is read back before it counts."""
+    data, lines = read_yaml(path), read_text(path).rstrip("\n").split("\n")
+    section = data.get("workloads") or Section()
+    before = section.get("installed") or []
+    new = [key for key in keys if key not in before]
+    if not new:
+        return
+    draft = path.with_name(f".{path.name}.draft")
+    write_atomically(
+        draft, "\n".join(_with_items(lines, data, [_scalar(key) for key in new])) + "\n", _PRIVATE
+    )
+    try:
+        expected = {**data, "workloads": {**section, "installed": [*before, *new]}}
+        if _read_or_none(draft) != expected:
+            raise UserError(
+                f"{path}: add {', '.join(new)} to workloads.installed by hand; its layout is "
+                "unusual."
+            )
+        draft.replace(path.resolve())
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _with_items(lines: list[str], data: Section, items: list[str]) -> list[str]:
+    section = data.get("workloads")
+    if not section:
+        at = data.lines.get("workloads", len(lines) + 1) - 1
+        return [
+            *lines[:at],
+            "workloads:",
+            "  installed:",
+            *(f"    - {item}" for item in items),
+            *lines[at + 1 :],
+        ]
+    if "installed" not in section:
+        at = section.line - 1
+        return [*lines[:at], f"{_indent(lines[at])}installed: [{', '.join(items)}]", *lines[at:]]
+    listed, at = section["installed"], section.lines["installed"] - 1
+    last = listed.lines[len(listed) - 1] - 1 if isinstance(listed, Items) and listed else at
+    if last > at and lines[last].lstrip().startswith("- "):
+        return [
+            *lines[: last + 1],
+            *(f"{_indent(lines[last])}- {item}" for item in items),
+            *lines[last + 1 :],
+        ]
+    if listed is None:
+        return [
+            *lines[: at + 1],
+            *(f"{_indent(lines[at])}  - {item}" for item in items),
+            *lines[at + 1 :],
+        ]
+    added = ", " * bool(listed) + ", ".join(items)
+    return [
+        *lines[:last],
+        re.sub(r",?\s*\]", lambda _: added + "]", lines[last], count=1),
+        *lines[last + 1 :],
+    ]
+
+
+def _read_or_none(path: Path) -> Section | None:
+    try:
+        return read_yaml(path)
+    except UserError:
+        return None
+
+
+def _indent(line: str) -> str:
+    return line[: len(line) - len(line.lstrip())]
+
+
+def _scalar(value: object) -> str:
+    text = str(value)
+    is_plain = re.fullmatch(r"[\w/][\w./-]*", text) and text.lower() != "null"
+    return text if is_plain else json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,56 @@
+"""The settings that an install gets unless the user says otherwise."""
+
+from pathlib import Path
+
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.site import detect
+from llmb_run.site.config_file import Answers
+
+SCHEDULERS = ("slurm", "local", "kubeflow")
+
+
+def propose(
+    install: Path, scheduler: str | None, gpu_type: str | None, partition: str | None
+) -> Answers:
+    if scheduler not in (None, *SCHEDULERS):
+        raise UserError(f"The scheduler must be one of {', '.join(SCHEDULERS)}, not '{scheduler}'.")
+    partitions = detect.partitions() if scheduler in (None, "slurm") else []
+    scheduler = scheduler or ("slurm" if partitions or partition else "local")
+    if scheduler == "local":
+        found, count = detect.local_gpus()
+        return Answers(install, scheduler, gpu_type or found, None if gpu_type == CPU else count)
+    if scheduler == "kubeflow":
+        return Answers(install, scheduler, _required(gpu_type), _usual_size(gpu_type))
+    fitting = [
+        p for p in partitions if p.name == partition or (not partition and gpu_type == p.gpu_type)
+    ]
+    chosen = next(iter(fitting or ([] if partition else partitions)), None)
+    gpus = chosen.gpus_per_node if chosen else 0
+    gpu_type = _required(
+        gpu_type or (chosen and (chosen.gpu_type or (None if gpus else CPU))) or None
+    )
+    return Answers(
+        install,
+        scheduler,
+        gpu_type,
+        gpus_per_node=None if gpu_type == CPU else gpus or _usual_size(gpu_type),
+        account=next(iter(detect.accounts()), None),
+        gpu_partition=chosen.name if chosen else partition,
+        cpu_partition=next(
+            (p.name for p in partitions if not p.gpus_per_node or "cpu" in p.name), None
+        ),
+        request_gpus=gpu_type != CPU and (gpus > 0 or chosen is None),
+    )
+
+
+def _required(gpu_type: str | None) -> str:
+    if gpu_type is None:
+        raise UserError(
+            f"The GPU type cannot be detected. Give --gpu-type: {', '.join([*HARDWARE, CPU])}."
+        )
+    return gpu_type
+
+
+def _usual_size(gpu_type: str | None) -> int | None:
+    return HARDWARE[gpu_type].per_node if gpu_type in HARDWARE else None
