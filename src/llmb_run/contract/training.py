@@ -31,6 +31,9 @@ class TrainParams(RankParams):
     seed: int = param(0, "for weights, data order and dropout", minimum=0, maximum=2**31)
     timing_warmup_steps: int = param(5, "first steps, left out of the rates", minimum=0)
     strategy: str = param("ddp", "data parallelism", choices=("ddp", "fsdp", "fsdp2"))
+    keep_unsharded: bool = param(
+        False, "FSDP keeps whole weights and gradients through a step: less traffic, more memory"
+    )
     master_weights: bool = param(True, "keep trained weights and optimizer state in fp32")
     disable_amp: bool = param(False, "compute in fp32, FP8 layers apart")
     amp_precision_mode: str = param("bf16", "AMP's dtype around FP8", choices=("bf16", "fp16"))
@@ -59,6 +62,11 @@ class TrainParams(RankParams):
     @property
     def tensor_parallel(self) -> int:
         return 1
+
+    @property
+    def plain_collectives(self) -> bool:
+        """Whether the model is split and its gradients reduced without DTensor, DDP or FSDP."""
+        return False
 
     def compute_dtype(self, dtype: str) -> str:
         """The dtype of everything but FP8 layers."""

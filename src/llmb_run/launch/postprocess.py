@@ -28,6 +28,7 @@ def submit_postprocessing(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> 
         if name == "SLURM_JWT"
         or not (name.startswith("SBATCH_") or is_secret(name, cluster.config.secrets))
     }
+    refresh = shlex.join([sys.executable, "-m", "llmb_run", "jobs", "refresh", *ids])
     answer = commands.run(
         [
             *("sbatch", "--parsable", "--job-name=llmb-postprocess", "--ntasks=1", "--time=15"),
@@ -36,7 +37,7 @@ def submit_postprocessing(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> 
             f"--chdir={cluster.path.parent}",
         ],
         env | dict(cluster.slurm.cpu),
-        stdin=f"#!/bin/bash\n{shlex.join([sys.executable, '-m', 'llmb_run', 'jobs', 'refresh', *ids])}\n",
+        stdin=f"#!/bin/bash\n{refresh}\n",
     )
     if not answer.ok:
         warn(

@@ -1,0 +1,97 @@
+"""A train.py's command line: the launcher's spec, or the same parameters as flags."""
+
+import argparse
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from llmb_run.contract.definition import Definition
+from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.hardware import CPU
+from llmb_run.contract.spec import JobSpec
+from llmb_run.train.device import local_gpu_type
+from llmb_run.train.world import launched_size
+
+# Another script's flag: the parameter that it sets, or the values that it stands for.
+Aliases = Mapping[str, str | Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    spec: JobSpec
+    run_dir: Path
+    download_only: bool = False
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. --help lists the flags.")
+
+
+def parse_arguments(folder: Path, aliases: Aliases, words: Sequence[str]) -> Arguments:
+    metadata = yaml.safe_load((folder / "metadata.yaml").read_bytes())
+    definition = Definition(metadata)
+    flags = vars(_parser(definition, aliases).parse_args(words))
+    if path := flags.pop("spec", None):
+        if flags:
+            raise UserError(f"--spec holds every setting. Remove --{next(iter(flags))}.")
+        return Arguments(JobSpec.load(path), path.absolute().parent)
+    for implied in flags.pop("implied", ()):
+        flags = {**implied, **flags}
+    gpu_type = flags.pop("gpu_type", None) or local_gpu_type()
+    size, dtype = _size_and_dtype(metadata, gpu_type, flags.pop("model_size", None))
+    dtype = flags.pop("dtype", None) or flags.get("amp_precision_mode") or dtype
+    run_dir = flags.pop("output_dir", Path("llmb-output")).absolute()
+    download_only, profile = flags.pop("download_only", False), flags.pop("profile", False)
+    force = flags.pop("force", False)
+    given = definition.from_environment(os.environ) | definition.parse(flags)
+    spec = replace(definition.spec(size, dtype, launched_size(), gpu_type, given), profile=profile)
+    problems = [p.message for p in definition.problems(spec) if not (p.forceable and force)]
+    if problems and not download_only:
+        raise UserError(*problems)
+    return Arguments(spec, run_dir, download_only)
+
+
+def _parser(definition: Definition, aliases: Aliases) -> argparse.ArgumentParser:
+    parser = _Parser(
+        description=definition.key, argument_default=argparse.SUPPRESS, allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("--spec", type=Path, help="a spec.json that llmb-run wrote, in place of all other flags")
+    add("--model_size", "--model-size", help=", ".join(definition.sizes))
+    add("--dtype", type=str.lower, help="fp32, bf16, fp16 or fp8")
+    add("--gpu_type", "--gpu-type", type=str.lower, help="default: this machine's")
+    add("--output_dir", "--output-dir", type=Path, help="default: llmb-output")
+    add("--download_only", action="store_true", help="fetch the model and data, and stop")
+    add("--profile", action="store_true", help="trace the last steps")
+    add("--force", action="store_true", help="allow settings that are known to be unstable")
+    for name, param in definition.params.items():
+        others = [alias for alias, meaning in aliases.items() if meaning == name]
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}", *others])
+        optional: dict[str, Any] = {"nargs": "?", "const": "true"} if param.type is bool else {}
+        add(*spellings, dest=name, metavar="V", help=param.help.replace("%", "%%"), **optional)
+    for alias, meaning in aliases.items():
+        if not isinstance(meaning, str):
+            told = " ".join(f"--{name} {value}" for name, value in meaning.items())
+            add(alias, dest="implied", action="append_const", const=meaning, help=told)
+    return parser
+
+
+def _size_and_dtype(
+    metadata: Mapping[str, Any], gpu_type: str, asked: str | None
+) -> tuple[str, str]:
+    """What this device lists first, unless a size is asked for."""
+    gpus = metadata["run"]["gpu_configs"]
+    order = sorted(gpus, key=lambda name: (name != gpu_type, name == CPU))
+    entries = [entry for name in order for entry in gpus[name]["model_configs"]]
+    for entry in entries:
+        if asked is None or str(entry["model_size"]) == asked.lower():
+            return str(entry["model_size"]), next(iter(entry["dtypes"]))
+    sizes = list(dict.fromkeys(str(entry["model_size"]) for entry in entries))
+    raise UserError(
+        f"There is no size {asked}.{suggest(str(asked), sizes)} Use {', '.join(sizes)}."
+    )

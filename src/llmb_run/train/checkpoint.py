@@ -1,0 +1,158 @@
+"""Checkpoints. One counts only when it has its final name, and the old one goes only then."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import Json, read_json, write_json
+from llmb_run.train.collective_tp import split_of
+from llmb_run.train.optimizer import Optimizer
+from llmb_run.train.parallel import Parallel
+from llmb_run.train.session import Session
+
+SCHEMA_VERSION = 1
+_PROGRESS_FILE = "progress.json"
+# Frozen weights come from the base model again. Four-bit ones could not be restored anyway.
+_TRAINED_ONLY = StateDictOptions(ignore_frozen_params=True, strict=False)
+
+
+class Checkpoints:
+    def __init__(self, session: Session, parallel: Parallel, optimizer: Optimizer) -> None:
+        self._session, self._parallel, self._optimizer = session, parallel, optimizer
+        self._world = session.world
+        self._folder = session.run_dir / "checkpoints"
+
+    def save(self, step: int) -> None:
+        self._session.expect_setup(f"saving step {step}")
+        draft = self._folder / "incomplete"
+        self._world.on_first(lambda: shutil.rmtree(draft, ignore_errors=True))
+        try:
+            dcp.save(self._state(), checkpoint_id=draft, process_group=self._world.control)
+        except dcp.CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            raise UserError(
+                f"Cannot write {draft}: {cause.__context__ or cause}. Any earlier checkpoint is "
+                "unharmed."
+            ) from None
+        self._world.on_first(lambda: self._commit(draft, step))
+        self._session.record("checkpoint", step=step)
+
+    def restore(self) -> int:
+        """The number of steps already done."""
+        latest = self._world.on_first(self._latest)
+        if latest is None or self._session.compiling_only:
+            return 0
+        progress = read_json(latest / _PROGRESS_FILE, SCHEMA_VERSION)
+        for name, value in self._position().items():
+            if progress[name] != value:
+                raise UserError(
+                    f"{latest} was written with {name} {progress[name]}, and this run has {value}. "
+                    "Make them equal, or use another output directory."
+                )
+        state = self._state()
+        try:
+            dcp.load(state, checkpoint_id=latest, process_group=self._world.control)
+        except dcp.CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            raise UserError(f"Cannot load {latest}: {cause!r}. Remove it to start again.") from None
+        self._adopt(state)
+        self._optimizer.scaler.load_state_dict(progress["scaler"])
+        self._session.say(f"Continuing after step {progress['step']}, from {latest}.")
+        return int(progress["step"])
+
+    def _position(self) -> Json:
+        """With the step, these fix the rate, the dropout masks and the next examples."""
+        spec, params = self._session.spec, self._parallel.params
+        return {
+            "workload": f"{spec.workload}_{spec.model_size}",
+            "seed": params.seed,
+            "dataset": params.dataset,
+            "global_batch": params.batch_size * params.grad_accum * self._parallel.data_ranks,
+        }
+
+    def _latest(self) -> Path | None:
+        return max(self._folder.glob("step-*"), key=lambda path: int(path.name[5:]), default=None)
+
+    def _commit(self, draft: Path, step: int) -> None:
+        scaler = self._optimizer.scaler.state_dict()
+        progress = {"schema_version": SCHEMA_VERSION, "step": step, "scaler": scaler}
+        write_json(draft / _PROGRESS_FILE, progress | self._position())
+        older = list(self._folder.glob("step-*"))
+        draft.rename(self._folder / f"step-{step}")
+        descriptor = os.open(self._folder, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+        for folder in older:
+            shutil.rmtree(folder)
+
+    def _state(self) -> dict[str, Any]:
+        parallel = self._parallel
+        model, optimizer = get_state_dict(
+            parallel.model, self._optimizer.adamw, options=_TRAINED_ONLY
+        )
+        state = {"model": _tensors(model), "optimizer": optimizer}
+        if parallel.collectives:
+            state["model"] = _as_shards(parallel, state["model"])
+            moments = optimizer["state"]
+            assert isinstance(moments, dict)
+            optimizer["state"] = {
+                name: _as_shards(parallel, values, name) for name, values in moments.items()
+            }
+        return state
+
+    def _adopt(self, state: dict[str, Any]) -> None:
+        if self._parallel.collectives:
+            moments = state["optimizer"]["state"]
+            for values in (state["model"], *moments.values()):
+                values |= {k: v.to_local() for k, v in values.items() if isinstance(v, DTensor)}
+        set_state_dict(
+            self._parallel.model,
+            self._optimizer.adamw,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+            options=_TRAINED_ONLY,
+        )
+
+
+def save_sharded(parallel: Parallel, folder: Path) -> None:
+    """The weights alone, with no rank holding more than its own."""
+    weights = _tensors(get_model_state_dict(parallel.model))
+    weights = _as_shards(parallel, weights) if parallel.collectives else weights
+    dcp.save({"model": weights}, checkpoint_id=folder, process_group=parallel.world.control)
+
+
+def gather_trained(parallel: Parallel) -> dict[str, Any]:
+    """The trained weights, whole and on the host, for rank 0."""
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    return _tensors(get_model_state_dict(parallel.model, options=options))
+
+
+def _tensors(state: dict[str, Any]) -> dict[str, Any]:
+    # Transformer Engine adds an entry to each layer, which our stateless recipe leaves empty.
+    return {name: value for name, value in state.items() if not name.endswith("_extra_state")}
+
+
+def _as_shards(parallel: Parallel, values: Any, owner: str | None = None) -> dict[str, Any]:
+    """Tells the checkpoint which part of each weight a rank has, where no DTensor does."""
+    grid = torch.arange(parallel.world.size).view(-1, parallel.params.tensor_parallel)
+    mesh = DeviceMesh("cpu", grid, _init_backend=False)
+    parameters, shards = dict(parallel.model.named_parameters()), {}
+    for name, value in values.items():
+        split = split_of(parameters[owner or name])
+        shards[name] = value.cpu()
+        if split and value.dim():
+            shards[name] = DTensor.from_local(shards[name], mesh, [Replicate(), Shard(split.dim)])
+    return shards

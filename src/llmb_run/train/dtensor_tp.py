@@ -1,0 +1,52 @@
+"""Tensor, sequence and loss parallelism by DTensor."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+
+# Between blocks, each rank holds a slice of the sequence.
+#   gather    the module's first input becomes the whole sequence
+#   column    a linear layer, split by its outputs
+#   row       a linear layer, split by its inputs; its output is a slice of the sequence again
+#   lookup    an embedding, split by its entries; so is its output
+#   sequence  a norm, whole on every rank, working on that rank's slice
+Style = Literal["gather", "column", "row", "lookup", "sequence"]
+# Patterns of module names, with * as a wildcard.
+Plan = Mapping[str, Style]
+
+
+def planned(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Style]]:
+    modules = dict(model.named_modules())
+    for pattern, style in plan.items():
+        names = [name for name in modules if fnmatchcase(name, pattern)]
+        if not names:
+            raise ValueError(f"The plan's '{pattern}' matches no module.")
+        yield from ((modules[name], style) for name in names)
+
+
+def apply_plan(model: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
+    for module, style in planned(model, plan):
+        parallelize_module(module, mesh, _torch_style(module, style), src_data_rank=None)
+
+
+def _torch_style(module: nn.Module, style: Style) -> ParallelStyle:
+    if style == "gather":
+        return PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate())
+    if style == "column":
+        return ColwiseParallel()
+    if style == "sequence":
+        return SequenceParallel(use_local_output=True)
+    whole_input = Replicate() if style == "lookup" else None
+    return RowwiseParallel(input_layouts=whole_input, output_layouts=Shard(1))

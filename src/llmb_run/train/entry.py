@@ -1,0 +1,52 @@
+"""What every train.py calls."""
+
+import inspect
+import os
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from llmb_run.contract.errors import LlmbError
+from llmb_run.train.arguments import parse_arguments
+from llmb_run.train.session import Session
+from llmb_run.train.workload import Workload
+from llmb_run.train.world import join_world
+
+
+def main(workload: type[Workload]) -> NoReturn:
+    try:
+        folder = Path(inspect.getfile(workload)).parent
+        arguments = parse_arguments(folder, workload.flag_aliases, sys.argv[1:])
+        if arguments.download_only:
+            workload.download(arguments.spec)
+            sys.exit(0)
+        session = Session(arguments.spec, arguments.run_dir, join_world(arguments.spec))
+    except LlmbError as error:
+        sys.exit("\n".join(f"ERROR: {problem}" for problem in error.problems))
+    code = _run(workload, session)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Tearing down a process group can wait for ever on a peer that has gone.
+    os._exit(code)
+
+
+def _run(workload: type[Workload], session: Session) -> int:
+    try:
+        session.check_ranks()
+        code = workload(session).run()
+        # No rank may leave, and have the launcher end the others, before the record is written.
+        session.world.barrier()
+    except LlmbError as error:
+        session.fail(" ".join(error.problems))
+        session.watchdog.linger()
+        return 1
+    except Exception as error:
+        traceback.print_exc()
+        own = f"rank {session.world.rank} on {socket.gethostname()} raised {type(error).__name__}"
+        session.fail(session.watchdog.dead_ranks() or f"{own}: {str(error)[:500]}")
+        return 1
+    if session.world.backend == "mpi":
+        sys.modules["mpi4py.MPI"].Finalize()
+    return code

@@ -1,0 +1,163 @@
+"""A transformers model on its way to training: loaded, adapted, and placed block by block."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.nn.functional import cross_entropy
+
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.finetune import FinetuneParams
+from llmb_run.contract.flops import ModelCost
+from llmb_run.train.device import TORCH_DTYPES
+from llmb_run.train.dtensor_tp import Plan
+from llmb_run.train.finetune import attention, nf4
+from llmb_run.train.fp8 import convert_trained_linears
+from llmb_run.train.head import chunked_cross_entropy
+from llmb_run.train.hub import explained
+from llmb_run.train.session import Session
+
+# Models whose logits are just the head's output, but for Granite's divisor.
+_JOINABLE = ("llama", "qwen2", "qwen3", "granite", "mistral", "phi3", "gpt2", "smollm3", "olmo2")
+
+
+class SummedLoss(nn.Module):
+    def __init__(self, language_model: Any) -> None:
+        super().__init__()
+        self.lm = language_model
+
+    def forward(
+        self,
+        tokens: torch.Tensor,
+        labels: torch.Tensor,
+        predicting: torch.Tensor | None = None,
+        positions: torch.Tensor | None = None,
+        boundaries: torch.Tensor | None = None,
+        lengths: tuple[int, ...] = (),
+    ) -> torch.Tensor:
+        if predicting is None:
+            logits = self.lm(input_ids=tokens, use_cache=False).logits
+            return cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+        hidden = self.lm.base_model(
+            input_ids=tokens,
+            position_ids=positions,
+            use_cache=False,
+            example_lengths=lengths,
+            example_boundaries=boundaries,
+        ).last_hidden_state
+        hidden = hidden[0].index_select(0, predicting) / getattr(
+            self.lm.config, "logits_scaling", 1
+        )
+        return chunked_cross_entropy(hidden, self.lm.get_output_embeddings().weight, labels)
+
+
+class Pretrained:
+    """The weights stay mapped from their file, shared by a node's ranks, until they are placed."""
+
+    def __init__(
+        self, folder: Path, params: FinetuneParams, session: Session, joined: bool
+    ) -> None:
+        from transformers import AttentionInterface, AutoModelForCausalLM
+
+        self._params, self._session = params, session
+        self._compute = TORCH_DTYPES[params.compute_dtype(session.spec.dtype)]
+        AttentionInterface.register(attention.NAME, attention.joined_attention)
+        with explained("model", params.model):
+            self.lm = AutoModelForCausalLM.from_pretrained(
+                folder, dtype="auto", attn_implementation=attention.NAME if joined else None
+            )
+        config = self.lm.config
+        if joined and config.model_type not in _JOINABLE:
+            raise UserError(f"{config.model_type} models need batching=padded. Set that.")
+        if params.seq_len > (longest := getattr(config, "n_positions", params.seq_len)):
+            raise UserError(f"{params.model} has {longest} positions. Lower seq_len to that.")
+        self.plan: Plan = {}
+        self.model = SummedLoss(self.lm)
+        self.blocks: nn.ModuleList = max(
+            (module for module in self.lm.modules() if isinstance(module, nn.ModuleList)), key=len
+        )
+        self.saved_as = self.lm if params.adapter == "none" else self._adapted()
+        self.cost = self._cost()
+
+    def use_fp8(self) -> None:
+        library = self._params.resolved_fp8_library(self._session.spec)
+        convert_trained_linears(self.blocks, library, self._session)
+
+    def place(self, part: nn.Module) -> None:
+        device = self._session.world.device
+        if self._params.adapter == "qlora" and part is not self.model:
+            nf4.quantise_frozen_linears(part, device, self._compute)
+        trained = torch.float32 if self._params.master_weights else self._compute
+        for module in _unsharded_modules(part):
+            for parameter in module.parameters(recurse=False):
+                dtype = trained if parameter.requires_grad else self._compute
+                parameter.data = parameter.data.to(device, dtype)
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+
+    def initialise(self) -> None:
+        """The weights came from the file."""
+
+    def adopt(self, trained: dict[str, torch.Tensor]) -> None:
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad:
+                parameter.data = trained[name]
+
+    def for_generation(self) -> Any:
+        for part in (*self.blocks, self.model):
+            self.place(part)
+        for parameter in self.lm.parameters():
+            parameter.data = parameter.data.to(self._compute)
+        return self.lm.eval()
+
+    def _adapted(self) -> Any:
+        nf4.import_bitsandbytes()  # before peft does
+        from peft import LoraConfig, get_peft_model
+
+        params = self._params
+        linear = {
+            name.rpartition(".")[2]
+            for name, module in self.blocks.named_modules()
+            if getattr(module, "weight", torch.empty(0)).dim() == 2
+        }
+        targets = params.lora_target_modules.replace(",", " ").split()
+        targets = sorted(linear) if targets == ["all-linear"] else targets
+        if unknown := [name for name in targets if name not in linear]:
+            raise UserError(
+                f"The model's blocks have no layer named {unknown[0]}. Set lora_target_modules to "
+                f"all-linear, or to some of {','.join(sorted(linear))}."
+            )
+        config = LoraConfig(
+            r=params.lora_r,
+            lora_alpha=params.lora_alpha,
+            lora_dropout=params.lora_dropout,
+            target_modules=targets,
+            task_type="CAUSAL_LM",
+        )
+        torch.manual_seed(params.seed)
+        return get_peft_model(self.lm, config)
+
+    def _cost(self) -> ModelCost:
+        config, head = self.lm.config, self.lm.get_output_embeddings().weight
+        matrices = [parameter for parameter in self.blocks.parameters() if parameter.dim() > 1]
+        if getattr(config, "num_experts_per_tok", None):
+            raise UserError(
+                "The FLOPs of a mixture of experts cannot be counted. Use a dense model."
+            )
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return ModelCost(
+            trained_weights=sum(matrix.numel() for matrix in matrices if matrix.requires_grad),
+            frozen_weights=sum(matrix.numel() for matrix in matrices if not matrix.requires_grad),
+            head_weights=head.numel(),
+            head_is_trained=head.requires_grad,
+            layers=len(self.blocks),
+            attention_width=config.num_attention_heads * size,
+        )
+
+
+def _unsharded_modules(part: nn.Module) -> list[nn.Module]:
+    children = [child for child in part.children() if not isinstance(child, FSDP | FSDPModule)]
+    return [part, *(module for child in children for module in _unsharded_modules(child))]

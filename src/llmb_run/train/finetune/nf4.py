@@ -1,0 +1,55 @@
+"""Frozen linear layers in bitsandbytes' four-bit NormalFloat format."""
+
+import importlib.util
+import logging
+import sys
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@cache
+def import_bitsandbytes() -> Any:
+    """None if absent. Left alone, its import fetches an inference kernel from the hub and runs it."""
+    if not importlib.util.find_spec("bitsandbytes"):
+        return None
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+
+
+class Nf4Linear(nn.Module):
+    def __init__(self, layer: nn.Linear, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        # Packed into the dtype of its neighbours, since FSDP shards only floats and casts others.
+        packed, self._quantisation = import_bitsandbytes().functional.quantize_4bit(
+            layer.weight.detach().to(device, dtype),
+            quant_type="nf4",
+            compress_statistics=True,
+            quant_storage=dtype,
+        )
+        self.weight = nn.Parameter(packed.view(-1), requires_grad=False)
+        self.bias = layer.bias
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        dtype = self.weight.dtype
+        bias = None if self.bias is None else self.bias.to(dtype)
+        output: torch.Tensor = import_bitsandbytes().matmul_4bit(
+            x.to(dtype), self.weight, self._quantisation, bias=bias
+        )
+        return output
+
+
+def quantise_frozen_linears(block: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    for name, layer in list(block.named_modules()):
+        if type(layer) is nn.Linear and not layer.weight.requires_grad:
+            block.set_submodule(name, Nf4Linear(layer, device, dtype))

@@ -1,0 +1,205 @@
+"""A process group on mpi4py, for the torch builds that have no MPI backend of their own."""
+
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from mpi4py import MPI
+from torch._C._distributed_c10d import _create_work_from_future
+
+from llmb_run.contract.errors import UserError
+from llmb_run.train.world import launched_size
+
+# Pieces keep MPI's 32-bit counts in range, and its scratch buffers in the CPU's cache.
+HOST_PIECE_BYTES = 4 * 2**20
+_DEVICE_PIECE_BYTES = 256 * 2**20
+_TYPES = {
+    torch.float64: MPI.DOUBLE,
+    torch.float32: MPI.FLOAT,
+    torch.int64: MPI.INT64_T,
+    torch.int32: MPI.INT32_T,
+    torch.int8: MPI.INT8_T,
+    torch.uint8: MPI.UINT8_T,
+}
+_OPERATIONS = {
+    dist.ReduceOp.SUM: MPI.SUM,
+    dist.ReduceOp.AVG: MPI.SUM,
+    dist.ReduceOp.MAX: MPI.MAX,
+    dist.ReduceOp.MIN: MPI.MIN,
+    dist.ReduceOp.PRODUCT: MPI.PROD,
+}
+_HALF_OPERATIONS = {
+    dist.ReduceOp.SUM: torch.add,
+    dist.ReduceOp.AVG: torch.add,
+    dist.ReduceOp.MAX: torch.maximum,
+    dist.ReduceOp.MIN: torch.minimum,
+    dist.ReduceOp.PRODUCT: torch.mul,
+}
+
+
+def join_mpi(rendezvous: timedelta, timeout: timedelta) -> tuple[dist.Store, int, int, int]:
+    """Starts the default group. Gives a store, the rank, the world size and the local rank."""
+    comm = MPI.COMM_WORLD
+    if comm.size != launched_size():
+        raise UserError(
+            f"{launched_size()} ranks were started, but MPI sees {comm.size}. Start them with "
+            "mpirun or `srun --mpi=pmix`; under torchrun, set backend=auto."
+        )
+    # The store serves only the watchdog, which must work while MPI is stuck.
+    store, address = None, None
+    if comm.rank == 0:
+        host = os.environ.get("MASTER_ADDR") or socket.gethostbyname(socket.gethostname())
+        store = dist.TCPStore(host, 0, is_master=True, timeout=rendezvous, wait_for_workers=False)
+        address = host, store.port
+    host, port = comm.bcast(address)
+    store = store or dist.TCPStore(host, port, timeout=rendezvous)
+    if dist.is_mpi_available():
+        dist.init_process_group("mpi", timeout=timeout)
+    else:
+        dist.Backend.register_backend("mpi4py", _new_group, devices=["cpu", "cuda"])
+        dist.init_process_group(
+            "mpi4py", store=store, rank=comm.rank, world_size=comm.size, timeout=timeout
+        )
+    return store, comm.rank, comm.size, comm.Split_type(MPI.COMM_TYPE_SHARED).rank
+
+
+def reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A DDP hook for torch's own MPI backend, which may lack half types and has 32-bit counts."""
+    gradients = bucket.buffer().div_(dist.get_world_size())
+    for piece in gradients.split(_DEVICE_PIECE_BYTES // 4):
+        wide = piece.to(piece.device if _is_cuda_aware() else "cpu", torch.float32)
+        dist.all_reduce(wide)
+        piece.copy_(wide)
+    future = torch.futures.Future[torch.Tensor]()
+    future.set_result(gradients)
+    return future
+
+
+def _new_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
+    if size != MPI.COMM_WORLD.size:
+        raise UserError("The mpi4py backend has no subgroups. Set backend=auto.")
+    return MpiGroup(rank, size)
+
+
+class MpiGroup(dist.ProcessGroup):
+    """Method names and signatures are torch's. Every call is complete when it returns."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+        self._comm = MPI.COMM_WORLD
+
+    def getBackendName(self) -> str:
+        return "mpi4py"
+
+    def allreduce(self, tensors: Sequence[torch.Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
+        kind = opts.reduceOp.op if opts else dist.ReduceOp.SUM
+        for tensor in tensors:
+            native = tensor.dtype in _TYPES
+            datatype = _TYPES[tensor.dtype] if native else MPI.UINT16_T
+            operation = _OPERATIONS[kind] if native else _half_operation(tensor.dtype, kind)
+            # An operation of ours is run by the host, so its data must be there.
+            for buffer in _buffers(tensor, on_device=native):
+                self._comm.Allreduce(MPI.IN_PLACE, (buffer, datatype), operation)
+            if kind == dist.ReduceOp.AVG:
+                tensor.div_(self._comm.size)
+        return _done(tensors)
+
+    def broadcast(self, tensors: Sequence[torch.Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
+        for tensor in tensors:
+            self._broadcast(tensor, opts.rootRank)
+        return _done(tensors)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:  # type: ignore[override]
+        for parts, own in zip(outputs, inputs, strict=True):
+            sent = _bytes(own.cpu().contiguous())
+            for start in range(0, len(sent), HOST_PIECE_BYTES):
+                piece = sent[start : start + HOST_PIECE_BYTES]
+                received = piece.new_empty(len(parts), len(piece))
+                self._comm.Allgather(piece.numpy(), received.numpy())
+                for part, row in zip(parts, received, strict=True):
+                    _bytes(part)[start : start + len(piece)] = row
+        return _done(outputs)
+
+    def all_gather_single(self, output: torch.Tensor, own: Any, opts: Any = None) -> dist.Work:  # type: ignore[override]
+        return self.allgather([output.view(self._comm.size, -1).unbind()], [own])
+
+    # The same call, as earlier releases of torch name it.
+    _allgather_base = all_gather_single  # type: ignore[assignment]
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any) -> dist.Work:  # type: ignore[override]
+        received = self._comm.gather(inputs[0].cpu(), root=opts.rootRank)
+        for part, value in zip(outputs[0], received, strict=True) if received else ():
+            part.copy_(value)
+        return _done(outputs)
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> dist.Work:  # type: ignore[override]
+        parts = [part.cpu() for part in inputs[0]] if self._comm.rank == opts.rootRank else None
+        outputs[0].copy_(self._comm.scatter(parts, root=opts.rootRank))
+        return _done(outputs)
+
+    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+        self._comm.Barrier()
+        return _done([])
+
+    def _broadcast(self, tensor: torch.Tensor, root: int) -> None:
+        for buffer in _buffers(tensor, on_device=True):
+            self._comm.Bcast((buffer, MPI.BYTE), root)
+
+
+def _buffers(tensor: torch.Tensor, on_device: bool) -> Iterator[MPI.buffer]:
+    """The tensor's memory in pieces. What MPI writes into them ends up in the tensor."""
+    direct = tensor.is_cuda and on_device and _is_cuda_aware()
+    with _contiguous(tensor) as dense:
+        for piece in _bytes(dense).split(_DEVICE_PIECE_BYTES if direct else HOST_PIECE_BYTES):
+            staged = piece if direct else piece.cpu()
+            if direct:  # MPI knows nothing of CUDA's streams
+                torch.cuda.current_stream().synchronize()
+            yield MPI.buffer.fromaddress(staged.data_ptr(), len(staged))
+            if staged is not piece:
+                piece.copy_(staged)
+
+
+@contextmanager
+def _contiguous(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    dense = tensor.contiguous()
+    yield dense
+    if dense is not tensor:
+        tensor.copy_(dense)
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(-1).view(torch.uint8)
+
+
+@cache
+def _half_operation(dtype: torch.dtype, kind: Any) -> MPI.Op:
+    if dtype not in (torch.float16, torch.bfloat16):
+        raise TypeError(f"MPI cannot reduce {dtype}.")
+
+    def combine(incoming: Any, accumulated: Any, datatype: MPI.Datatype) -> None:
+        if len(accumulated):
+            total = torch.frombuffer(accumulated, dtype=dtype)
+            _HALF_OPERATIONS[kind](total, torch.frombuffer(incoming, dtype=dtype), out=total)  # type: ignore[operator]
+
+    return MPI.Op.Create(combine, commute=True)
+
+
+@cache
+def _is_cuda_aware() -> bool:
+    """Asks the MPI library that mpi4py has loaded. One without the query has no such support."""
+    import ctypes
+
+    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
+    return bool(query and query())
+
+
+def _done(result: Any) -> dist.Work:
+    future = torch.futures.Future[Any]()
+    future.set_result(result)
+    return _create_work_from_future(future)

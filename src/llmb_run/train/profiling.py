@@ -1,0 +1,35 @@
+"""Tracing the last steps of a run, which then stay out of its rates."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.training import TrainParams
+from llmb_run.train.session import Session
+
+
+def traced_steps(spec: JobSpec, params: TrainParams, first: int, last: int) -> range:
+    """At the end, so that no timed step feels the profiler. At least one step is left to time."""
+    count = params.profile_steps if spec.profile else 0
+    earliest = min(params.timing_warmup_steps + 2, last + 1)
+    return range(max(last + 1 - count, earliest, first), last + 1)
+
+
+@contextmanager
+def tracing(session: Session, params: TrainParams) -> Iterator[None]:
+    world = session.world
+    if world.rank not in params.traced_ranks(world.size):
+        yield
+    elif session.spec.profiler == "nsys":
+        with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx():
+            yield
+    else:
+        kinds = torch.profiler.ProfilerActivity
+        activities = [kinds.CPU, *[kinds.CUDA] * (world.device.type == "cuda")]
+        with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
+            yield
+        folder = session.run_dir / "torch_profile"
+        folder.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(folder / f"rank{world.rank}.pt.trace.json"))

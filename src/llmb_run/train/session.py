@@ -1,0 +1,171 @@
+"""One attempt at a job, as a workload sees it: its spec, its ranks and its record."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import socket
+import sys
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llmb_run import __version__
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.events import append_event
+from llmb_run.contract.files import Json
+from llmb_run.contract.flops import CONVENTION
+from llmb_run.contract.hardware import identify
+from llmb_run.contract.ranks import RankParams
+from llmb_run.contract.result_block import result_block
+from llmb_run.contract.secrets import masked, scrubbed, secret_values
+from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.summary import write_result
+from llmb_run.train.device import device_name, peak_memory_gb, usable_cores
+from llmb_run.train.watchdog import Watchdog
+from llmb_run.train.world import World
+
+_LIBRARIES = ("transformers", "peft", "bitsandbytes", "torchao", "transformer_engine", "mpi4py")
+# Variables that tune speed are recorded even if they came from the user's shell.
+_TUNING = re.compile(r"(NCCL|TORCH_NCCL|FI|UCX|NEURON|NVTE|PYTORCH)_.*|OMP_NUM_THREADS|MASTER_ADDR")
+
+
+class Session:
+    def __init__(self, spec: JobSpec, run_dir: Path, world: World) -> None:
+        self.spec, self.run_dir, self.world = spec, run_dir, world
+        self.stand_ins = list(spec.stand_ins)
+        # A compiler's dry run computes nothing, so nothing of it is kept.
+        self.compiling_only = os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") == "1"
+        self._records = world.rank == 0 and not self.compiling_only
+        run_dir.mkdir(parents=True, exist_ok=True)
+        self.ranks = world.share(world.gather(self._describe_rank()))
+        self.watchdog = Watchdog(world, self.ranks, self.fail)
+        self.expect_setup("setting up")
+
+    def check_ranks(self) -> None:
+        digests = self.world.gather(self.spec.digest())
+        others = self.world.share([n for n, digest in enumerate(digests) if digest != digests[0]])
+        if others:
+            raise UserError(
+                f"Rank {others[0]} has other settings than rank 0. Give every rank the same flags "
+                "and variables (mpirun needs -x NAME for each)."
+            )
+        if self.world.size != self.spec.scale:
+            raise UserError(f"The world size is {self.world.size}, not {self.spec.scale}.")
+
+    def expect_setup(self, activity: str) -> None:
+        self.watchdog.expect(activity, RankParams.of(self.spec.params).setup_timeout_s)
+
+    def say(self, text: str) -> None:
+        if self.world.rank == 0:
+            print(text, flush=True)
+
+    def record(self, event: str, **fields: Any) -> None:
+        if self._records:
+            append_event(self.run_dir, event, **fields)
+
+    def start(self, first_step: int, max_steps: int, peak_dtype: str, **fields: Any) -> None:
+        spec, name = self.spec, device_name(self.world.device, self.spec.gpu_type)
+        seen = {
+            k: v for k, v in os.environ.items() if k in spec.environment or _TUNING.fullmatch(k)
+        }
+        self.record(
+            "start",
+            ranks=self.ranks,
+            first_step=first_step,
+            max_steps=max_steps,
+            planned_world_size=spec.scale,
+            backend=self.world.backend,
+            device_name=name,
+            peak=_peak(spec, name, peak_dtype),
+            flops_convention=CONVENTION,
+            versions=_versions(self.world),
+            environment=masked(dict(sorted(seen.items())), spec.secrets),
+            stand_ins=self.stand_ins,
+            **fields,
+        )
+
+    def complete(self, **fields: Any) -> bool:
+        """Whether the result is valid."""
+        self.record("end", status="completed", **fields)
+        return self.world.on_first(self._conclude)
+
+    def stop(self, status: str, reason: str) -> None:
+        self.record("end", status=status, reason=reason)
+        self._conclude()
+
+    def fail(self, reason: str) -> None:
+        reason = scrubbed(reason, secret_values(os.environ, self.spec.secrets))
+        print(f"ERROR: {reason}", file=sys.stderr, flush=True)
+        try:
+            self.stop("failed", reason)
+        except OSError as error:
+            print(f"ERROR: The failure cannot be recorded: {error}", file=sys.stderr, flush=True)
+
+    def peak_memory_gb(self) -> float | None:
+        """The highest of any rank."""
+        own = peak_memory_gb(self.world.device, self.spec.gpu_type)
+        return None if own is None else max(self.world.numbers(own))
+
+    def _conclude(self) -> bool:
+        if not self._records:
+            return True
+        result, spec = write_result(self.run_dir), self.spec
+        title = f"{spec.workload}_{spec.model_size} {spec.dtype}"
+        self.say(result_block(title, result, spec.params))
+        return bool(result["valid"])
+
+    def _describe_rank(self) -> Json:
+        return {
+            "rank": self.world.rank,
+            "host": os.environ.get("LLMB_NODE_NAME")
+            or os.environ.get("SLURMD_NODENAME")
+            or socket.gethostname(),
+            "pid": os.getpid(),
+            "device": str(self.world.device),
+            "cpus": _ranges(usable_cores()),
+            "threads": torch.get_num_threads(),
+        }
+
+
+def _peak(spec: JobSpec, name: str, dtype: str) -> Json | None:
+    if dtype in spec.peak_tflops:
+        return {"tflops": spec.peak_tflops[dtype], "dtype": dtype, "source": "cluster_config.yaml"}
+    hardware = identify(name)
+    if hardware and dtype in hardware.peak_tflops:
+        return {"tflops": hardware.peak_tflops[dtype], "dtype": dtype, "source": hardware.name}
+    return None
+
+
+def _versions(world: World) -> dict[str, str]:
+    versions = {
+        "llmb-run": __version__,
+        "python": platform.python_version(),
+        "kernel": platform.release(),
+        "torch": str(torch.__version__),
+        **{
+            name: importlib.metadata.version(name)
+            for name in (*_LIBRARIES, "torch_xla", "torch_neuronx")
+            if name in sys.modules
+        },
+    }
+    if world.backend == "mpi":
+        versions["mpi"] = sys.modules["mpi4py.MPI"].Get_library_version().split(",")[0].strip()
+    if world.device.type == "cuda":
+        driver = Path("/proc/driver/nvidia/version")
+        number = re.search(r"\d+\.\d+(\.\d+)?", driver.read_text()) if driver.exists() else None
+        versions |= {
+            "cuda": str(torch.version.cuda),
+            "nccl": ".".join(map(str, torch.cuda.nccl.version())),
+            "driver": number[0] if number else "unknown",
+        }
+    return versions
+
+
+def _ranges(cores: list[int]) -> str:
+    runs = [
+        [core for _, core in run] for _, run in groupby(enumerate(cores), lambda p: p[1] - p[0])
+    ]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

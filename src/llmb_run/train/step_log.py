@@ -1,0 +1,46 @@
+"""Each step as an event, a line in the log and a point in TensorBoard."""
+
+from typing import Any
+
+from llmb_run.contract.training import TrainParams
+from llmb_run.train.session import Session
+from llmb_run.train.task import Step
+
+
+class StepLog:
+    def __init__(self, session: Session, params: TrainParams, first: int, max_steps: int) -> None:
+        self._session, self._interval, self._max_steps = session, params.log_interval, max_steps
+        self._board: Any = None
+        if params.tensorboard and session.world.rank == 0 and not session.compiling_only:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(session.run_dir / "tensorboard", purge_step=first)
+
+    def __enter__(self) -> "StepLog":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._board:
+            self._board.close()
+
+    def add(
+        self,
+        number: int,
+        step: Step,
+        loss: float,
+        norm: float,
+        rate: float,
+        seconds: float,
+        timed: bool,
+    ) -> None:
+        values = {"loss": loss, "lr": rate, "grad_norm": norm, "step_time_s": seconds}
+        counts = {name: count for name, count in vars(step).items() if name != "micro_batches"}
+        self._session.record("step", step=number, **values, **counts, timed=timed)
+        if number % self._interval == 0 and not self._session.compiling_only:
+            self._session.say(
+                f"step {number}/{self._max_steps}  loss {loss:.4f}  lr {rate:.3g}  {seconds:.3f} s"
+                f"  {step.samples / seconds:,.2f} samples/s  {step.tokens / seconds:,.0f} tokens/s"
+            )
+        if self._board:
+            for name, value in (values | {"samples_per_s": step.samples / seconds}).items():
+                self._board.add_scalar(name, value, number)

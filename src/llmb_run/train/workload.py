@@ -1,0 +1,24 @@
+"""What a workload's train.py defines."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from llmb_run.contract.spec import JobSpec
+from llmb_run.train.arguments import Aliases
+from llmb_run.train.session import Session
+
+
+class Workload(ABC):
+    flag_aliases: ClassVar[Aliases] = {}
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.spec, self.world = session.spec, session.world
+
+    @classmethod
+    def download(cls, spec: JobSpec) -> None:
+        """Fetch what the job needs, on a machine that is online."""
+
+    @abstractmethod
+    def run(self) -> int:
+        """Runs on every rank, and gives the exit status."""
