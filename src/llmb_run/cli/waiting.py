@@ -75,7 +75,7 @@ class _Progress:
             elif event["event"] == "step":
                 self.step = event["step"]
                 self._detail = f", step {self.step}/{self.total}"
-                if event["tokens"] and event["loss"] is not None:
+                if event.get("tokens") and event["loss"] is not None:
                     self._detail += (
                         f", loss {event['loss']:.4f}, "
                         f"{event['tokens'] / event['step_time_s']:,.0f} tokens/s"

@@ -60,6 +60,7 @@ class ModelConfig(_OpenModel):
     scales: Scales = []
     exact_scales: bool = False
     proxy_scales: Scales = []
+    by_name_only: bool = False
 
 
 class GpuConfig(_OpenModel):
@@ -97,7 +98,7 @@ class Offer:
     scales: tuple[int, ...]
     exact: bool
     proxy_scales: tuple[int, ...]
-    # A CPU size on another device: there for smoke tests, and never discovered.
+    # For smoke tests, as a CPU size on another device is, and so never discovered.
     by_name_only: bool = False
 
     def narrowed(self, proxy: bool, exact: bool) -> "Offer":
@@ -185,7 +186,7 @@ class Recipe:
                     entry.proxy_scales if not own or own.proxy_scales is None else own.proxy_scales
                 )
                 offers.append(
-                    Offer(entry.model_size, dtype, _ordered(scales), exact, _ordered(proxy))
+                    Offer(entry.model_size, dtype, _ordered(scales), exact, _ordered(proxy), entry.by_name_only)
                 )
         return offers
 

@@ -12,10 +12,11 @@ from typing import Any
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.finetune import FinetuneParams
 from llmb_run.contract.params import RANDOM, SYNTHETIC, TYPES, Param, Problem
+from llmb_run.contract.pretrain import PretrainParams
 from llmb_run.contract.ranks import RankParams
 from llmb_run.contract.spec import JobSpec
 
-GROUPS: dict[str, type[RankParams]] = {"finetune": FinetuneParams}
+GROUPS: dict[str, type[RankParams]] = {"finetune": FinetuneParams, "pretrain": PretrainParams}
 
 
 class Definition:

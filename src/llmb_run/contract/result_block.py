@@ -18,6 +18,28 @@ def describe_slow_ranks(result: Json) -> str:
     )
 
 
+def _node_checks(checks: Json) -> Json:
+    rates, pairs = checks["matmul_tflops"], [pair["gb_per_s"] for pair in checks["pairs"]]
+    return {
+        "Matmul": f"{min(rates):.4g} to {max(rates):.4g} TFLOPS a device",
+        **{
+            f"All-reduce {size_text(row['bytes'])}": (
+                f"{row['busbw_gb_per_s']:.3g} GB/s bus bandwidth"
+            )
+            for row in checks["all_reduce"]
+        },
+        "Node pairs": pairs and f"{min(pairs):.3g} to {max(pairs):.3g} GB/s",
+        "Slow links": ", ".join(" - ".join(link) for link in checks["slow_links"]),
+        "Slow nodes": f"--exclude {','.join(checks['slow_nodes'])}"
+        if checks["slow_nodes"]
+        else "none",
+    }
+
+
+def size_text(size: int) -> str:
+    return f"{size // 2**20} MiB" if size >= 2**20 else f"{size // 2**10} KiB"
+
+
 def _rows(result: Json, params: Json) -> Json:
     step_time, loss, peak = result["step_time_s"], result["loss"], result["peak"]
     mfu = "unknown: no peak is on record for this device and dtype"
@@ -45,5 +67,6 @@ def _rows(result: Json, params: Json) -> Json:
         "Evaluation": ", ".join(f"{k} {v:.4g}" for k, v in (result["evaluation"] or {}).items()),
         "Unusable rows": (result["data"] or {}).get("skipped"),
         "Slow ranks": describe_slow_ranks(result),
+        **(_node_checks(result["node_checks"]) if result["node_checks"] else {}),
         "Stand-ins": "; ".join(result["stand_ins"]),
     }

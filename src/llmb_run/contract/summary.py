@@ -36,8 +36,8 @@ def summarise(events: Sequence[Json]) -> Json:
         **rates,
         "peak_memory_gb": end.get("peak_memory_gb"),
         "loss": {
-            "first": steps[0]["loss"] if steps else None,
-            "last": steps[-1]["loss"] if steps else None,
+            "first": steps[0].get("loss") if steps else None,
+            "last": steps[-1].get("loss") if steps else None,
         },
         "slow_ranks": end.get("slow_ranks", []),
         "ranks": [
@@ -77,7 +77,7 @@ def _rates(timed: Sequence[Json], start: Json) -> Json:
     times = [step["step_time_s"] for step in timed]
 
     def per_second(name: str) -> float | None:
-        if not timed or any(step[name] is None for step in timed):
+        if not timed or any(step.get(name) is None for step in timed):
             return None
         return float(sum(step[name] for step in timed) / sum(times))
 
@@ -113,7 +113,7 @@ def _percentile(ordered: Sequence[float], share: float) -> float:
 
 def _invalid_reason(start: Json, steps: Sequence[Json], end: Json, mfu: float | None) -> str | None:
     for step in steps:
-        if step["loss"] is None:
+        if step.get("loss", 0) is None:
             return f"the loss is not finite at step {step['step']}"
     if end and end["status"] != "completed":
         return str(end["reason"])

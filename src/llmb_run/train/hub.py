@@ -1,5 +1,6 @@
 """Models and data sets from the Hugging Face hub, with errors that say what to do."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -80,8 +81,6 @@ def _is_complete(folder: Path, weights: bool) -> bool:
         return False
     if not weights:
         return True
-    import json
-
     for single in ("model.safetensors", "pytorch_model.bin"):
         index = folder / f"{single}.index.json"
         parts = (

@@ -1,5 +1,6 @@
 """A process group on mpi4py, for the torch builds that have no MPI backend of their own."""
 
+import ctypes
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -112,7 +113,8 @@ class MpiGroup(dist.ProcessGroup):
 
     def broadcast(self, tensors: Sequence[torch.Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
         for tensor in tensors:
-            self._broadcast(tensor, opts.rootRank)
+            for buffer in _buffers(tensor, on_device=True):
+                self._comm.Bcast((buffer, MPI.BYTE), opts.rootRank)
         return _done(tensors)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:  # type: ignore[override]
@@ -143,13 +145,19 @@ class MpiGroup(dist.ProcessGroup):
         outputs[0].copy_(self._comm.scatter(parts, root=opts.rootRank))
         return _done(outputs)
 
+    def send(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:  # type: ignore[override]
+        for buffer in _buffers(tensors[0], on_device=True):
+            self._comm.Send((buffer, MPI.BYTE), peer, tag)
+        return _done(tensors)
+
+    def recv(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:  # type: ignore[override]
+        for buffer in _buffers(tensors[0], on_device=True):
+            self._comm.Recv((buffer, MPI.BYTE), peer, tag)
+        return _done(tensors)
+
     def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
         self._comm.Barrier()
         return _done([])
-
-    def _broadcast(self, tensor: torch.Tensor, root: int) -> None:
-        for buffer in _buffers(tensor, on_device=True):
-            self._comm.Bcast((buffer, MPI.BYTE), root)
 
 
 def _buffers(tensor: torch.Tensor, on_device: bool) -> Iterator[MPI.buffer]:
@@ -193,8 +201,6 @@ def _half_operation(dtype: torch.dtype, kind: Any) -> MPI.Op:
 @cache
 def _is_cuda_aware() -> bool:
     """Asks the MPI library that mpi4py has loaded. One without the query has no such support."""
-    import ctypes
-
     query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
     return bool(query and query())
 

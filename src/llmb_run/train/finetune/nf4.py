@@ -12,7 +12,7 @@ from torch import nn
 
 @cache
 def import_bitsandbytes() -> Any:
-    """None if absent. Left alone, its import fetches an inference kernel from the hub and runs it."""
+    """None if absent. Left alone, its import fetches a kernel from the hub and runs it."""
     if not importlib.util.find_spec("bitsandbytes"):
         return None
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

@@ -1,0 +1,64 @@
+"""The layout of Megatron's .idx and .bin files, so that a bad pair is refused before submission."""
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmb_run.contract.errors import UserError
+
+MAGIC = b"MMIDIDX\0\0"
+# The magic, the version, the type of a token, the sequences, and the documents plus one.
+HEADER = struct.Struct("<9sQBQQ")
+TOKEN_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_REMAKE = "Copy the pair again, or make it anew with build_tokens.py."
+
+
+@dataclass(frozen=True)
+class Layout:
+    """After the header: int32 lengths, int64 byte offsets, int64 first sequences of documents."""
+
+    index: Path
+    tokens: Path
+    token_type: str
+    sequences: int
+    documents: int
+
+    @property
+    def token_bytes(self) -> int:
+        return int(self.token_type[-1])
+
+    @property
+    def offsets_at(self) -> int:
+        return HEADER.size + 4 * self.sequences
+
+    @property
+    def documents_at(self) -> int:
+        return HEADER.size + 12 * self.sequences
+
+
+def read_layout(dataset: str) -> Layout:
+    prefix = dataset.removesuffix(".idx").removesuffix(".bin")
+    index, tokens = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    for path in (index, tokens):
+        if not path.is_file():
+            raise UserError(
+                f"{path} is missing. Pretraining reads a Megatron .idx and .bin, which "
+                "pretrain_gpt3's build_tokens.py makes from JSONL."
+            )
+    with index.open("rb") as file:
+        magic, version, kind, sequences, bounds = HEADER.unpack(file.read(HEADER.size).ljust(34))
+        if magic != MAGIC or version != 1 or kind not in TOKEN_TYPES:
+            raise UserError(f"{index} is not a Megatron index of integer tokens. {_REMAKE}")
+        layout = Layout(index, tokens, TOKEN_TYPES[kind], sequences, bounds - 1)
+        if not sequences or index.stat().st_size < layout.documents_at + 8 * bounds:
+            raise UserError(f"{index} is truncated or empty. {_REMAKE}")
+        file.seek(layout.offsets_at - 4)
+        last_length = int.from_bytes(file.read(4), "little")
+        file.seek(layout.documents_at - 8)
+        expected = int.from_bytes(file.read(8), "little") + last_length * layout.token_bytes
+    if (size := tokens.stat().st_size) != expected or not size:
+        raise UserError(
+            f"{tokens} has {size} bytes, but {index.name} describes {expected}: it is truncated, "
+            f"or belongs to another index. {_REMAKE}"
+        )
+    return layout

@@ -1,0 +1,1 @@
+"""Pretraining from random weights, on a decoder of our own."""

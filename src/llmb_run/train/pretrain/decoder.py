@@ -1,0 +1,122 @@
+"""GPT and Llama as one decoder, written so that a tensor-parallel plan can split it."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
+
+from llmb_run.contract.files import Json
+from llmb_run.contract.shape import Shape
+from llmb_run.train.head import chunked_cross_entropy
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_size = shape.head_size
+        self.query = nn.Linear(shape.hidden, shape.hidden, shape.is_gpt)
+        self.key = nn.Linear(shape.hidden, shape.kv_width, shape.is_gpt)
+        self.value = nn.Linear(shape.hidden, shape.kv_width, shape.is_gpt)
+        self.out = nn.Linear(shape.hidden, shape.hidden, shape.is_gpt)
+
+    def forward(self, x: torch.Tensor, *, rotation: torch.Tensor | None) -> torch.Tensor:
+        # The number of heads is left open: a rank may have only some.
+        query, key, value = (
+            layer(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
+        )
+        if rotation is not None:
+            query, key = _rotated(query, rotation), _rotated(key, rotation)
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, enable_gqa=key.shape[1] != query.shape[1]
+        )
+        output: torch.Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return output
+
+
+class Mlp(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate = None if shape.is_gpt else nn.Linear(shape.hidden, shape.mlp, bias=False)
+        self.up = nn.Linear(shape.hidden, shape.mlp, shape.is_gpt)
+        self.out = nn.Linear(shape.mlp, shape.hidden, shape.is_gpt)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.gate is None:
+            inner = functional.gelu(self.up(x))
+        else:
+            inner = functional.silu(self.gate(x)) * self.up(x)
+        output: torch.Tensor = self.out(inner)
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape, epsilon: float) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = _norm(shape, epsilon), Attention(shape)
+        self.mlp_norm, self.mlp = _norm(shape, epsilon), Mlp(shape)
+
+    def forward(self, x: torch.Tensor, rotation: torch.Tensor | None) -> torch.Tensor:
+        x = x + self.attention(self.attention_norm(x), rotation=rotation)
+        output: torch.Tensor = x + self.mlp(self.mlp_norm(x))
+        return output
+
+
+class Decoder(nn.Module):
+    def __init__(self, architecture: Json) -> None:
+        super().__init__()
+        shape, epsilon = Shape.of(architecture), architecture["norm_eps"]
+        self.embedding = nn.Embedding(shape.vocabulary, shape.hidden)
+        self.positions = nn.Embedding(shape.positions, shape.hidden) if shape.is_gpt else None
+        self.blocks = nn.ModuleList(Block(shape, epsilon) for _ in range(shape.layers))
+        self.norm = _norm(shape, epsilon)
+        self.head_input = nn.Identity()  # where a plan gathers the sequence
+        # A tied head is no module at all, so nothing that copies modules can untie it.
+        self.head = None if shape.tied else nn.Linear(shape.hidden, shape.vocabulary, bias=False)
+        self.rotation: torch.Tensor | None = None
+        self.cross_entropy: Callable[..., torch.Tensor] = _cross_entropy
+
+    def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(tokens)
+        if self.positions is not None:
+            x = x + self.positions(torch.arange(tokens.shape[1], device=tokens.device)[None])
+        for block in self.blocks:
+            x = block(x, self.rotation)
+        weight = (self.embedding if self.head is None else self.head).weight
+        return self.cross_entropy(self.head_input(self.norm(x)), weight, labels)
+
+
+def rotation_table(architecture: Json, length: int) -> torch.Tensor:
+    """The cosine and sine for each position and pair of channels, with Llama 3.1's stretching."""
+    size = Shape.of(architecture).head_size
+    frequencies = architecture["rope_theta"] ** -(torch.arange(0, size, 2) / size)
+    if scaling := architecture.get("rope_scaling"):
+        turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / scaling["factor"])
+    angles = torch.outer(torch.arange(length), frequencies)
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def _rotated(x: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
+    (cos, sin), (first, second) = rotation.to(x.dtype), x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def _norm(shape: Shape, epsilon: float) -> nn.Module:
+    return (nn.LayerNorm if shape.is_gpt else nn.RMSNorm)(shape.hidden, epsilon)
+
+
+def _cross_entropy(
+    hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor
+) -> torch.Tensor:
+    if not isinstance(hidden, DTensor):
+        return chunked_cross_entropy(hidden, weight, labels)
+    logits = functional.linear(hidden, weight).flatten(0, 1).float()
+    loss = functional.cross_entropy(logits, labels.flatten(), reduction="sum")
+    assert isinstance(loss, DTensor)
+    return loss.full_tensor()

@@ -1,0 +1,93 @@
+"""A decoder built without memory, then split, then filled, with the same values in any layout."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from llmb_run.contract.pretrain import PretrainParams
+from llmb_run.train.collective_tp import split_of
+from llmb_run.train.device import TORCH_DTYPES, end_graph
+from llmb_run.train.dtensor_tp import Plan
+from llmb_run.train.fp8 import convert_trained_linears
+from llmb_run.train.order import derived_seed
+from llmb_run.train.pretrain.decoder import Decoder, rotation_table
+from llmb_run.train.session import Session
+
+# Each tile of a matrix has a seed of its own, so a rank draws only those that its shard touches.
+_TILE = (32, 2048)
+
+
+class Fresh:
+    def __init__(self, params: PretrainParams, plan: Plan, session: Session) -> None:
+        assert session.spec.architecture
+        self._architecture = session.spec.architecture
+        self._params, self._session, self._device = params, session, session.world.device
+        self._compute = TORCH_DTYPES[params.compute_dtype(session.spec.dtype)]
+        with torch.device("meta"):
+            self.model = Decoder(self._architecture)
+        self.model.to(torch.float32 if params.master_weights else self._compute)
+        self.blocks, self.plan = self.model.blocks, plan
+        self._names = {module: name for name, module in self.model.named_modules()}
+
+    def use_fp8(self) -> None:
+        convert_trained_linears(self.blocks, "torchao", self._session)
+        self._names = {module: name for name, module in self.model.named_modules()}
+
+    def place(self, part: nn.Module) -> None:
+        if self._params.strategy == "fsdp2":
+            return  # it can shard what is not there yet
+        for module in part.modules():
+            for leaf, empty in list(module.named_parameters(recurse=False)):
+                if empty.is_meta:
+                    corner = [0] * empty.dim()
+                    if split := split_of(empty):
+                        corner[split.dim] = split.index * empty.shape[split.dim]
+                    values = self._values(f"{self._names[module]}.{leaf}", corner, empty.shape)
+                    filled = nn.Parameter(values.to(empty.dtype).to(self._device))
+                    vars(filled).update(vars(empty))
+                    setattr(module, leaf, filled)
+
+    def initialise(self) -> None:
+        if self._params.strategy == "fsdp2":
+            self.model.to_empty(device=self._device)
+            for name, parameter in self.model.named_parameters():
+                assert isinstance(parameter, DTensor)
+                [shard] = parameter.__create_chunk_list__()
+                with torch.no_grad():
+                    parameter.to_local().copy_(self._values(name, shard.offsets, shard.sizes))
+        if self.model.positions is None:
+            table = rotation_table(self._architecture, self._params.seq_len)
+            self.model.rotation = table.to(self._compute).to(self._device)
+        end_graph(self._device)
+
+    def _values(self, name: str, corner: Sequence[int], size: Sequence[int]) -> torch.Tensor:
+        if len(size) == 1:
+            return torch.zeros(size) if name.endswith("bias") else torch.ones(size)
+        deviation: float = self._architecture["initializer_range"]
+        if name.endswith(".out.weight"):  # these add up along the residual stream
+            deviation /= math.sqrt(2 * len(self.blocks))
+        return normal_region(derived_seed(self._params.seed, name), corner, size).mul_(deviation)
+
+
+def normal_region(seed: int, corner: Sequence[int], size: Sequence[int]) -> torch.Tensor:
+    """A rectangle of the endless random matrix that this seed names."""
+    region, generator = torch.empty(size), torch.Generator()
+    spans = (_spans(*each) for each in zip(corner, size, _TILE, strict=True))
+    for (row, rows_in, rows_out), (column, columns_in, columns_out) in itertools.product(*spans):
+        generator.manual_seed(derived_seed(seed, row, column))
+        region[rows_out, columns_out] = torch.randn(_TILE, generator=generator)[rows_in, columns_in]
+    return region
+
+
+def _spans(start: int, length: int, tile: int) -> list[tuple[int, slice, slice]]:
+    """Each tile's number, and the overlap as the tile and as the region count it."""
+    spans = []
+    for number in range(start // tile, math.ceil((start + length) / tile)) if length else ():
+        low, high = max(start, number * tile), min(start + length, (number + 1) * tile)
+        inside = slice(low - number * tile, high - number * tile)
+        spans.append((number, inside, slice(low - start, high - start)))
+    return spans

@@ -1,0 +1,92 @@
+"""Fixtures, and the rule that in CI nothing may be skipped for want of a program."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.install import Install
+from support.slurm import Cluster, slurm_is_usable
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "LLMB_SKIP_PP": "1"}
+for _name in ("LLMB_INSTALL", "GPUS_PER_NODE", "SLURM_CONF"):
+    os.environ.pop(_name, None)
+
+_NEEDS = {
+    "train": (lambda: importlib.util.find_spec("torch"), "the train extra is not installed"),
+    "slurm": (slurm_is_usable, "Slurm's daemons and MariaDB are not installed, or we are not root"),
+    "mpi": (lambda: shutil.which("mpirun"), "Open MPI is not installed"),
+}
+collect_ignore = [] if _NEEDS["train"][0]() else ["training"]
+
+
+def pytest_runtest_setup(item):
+    for marker, (is_there, reason) in _NEEDS.items():
+        if item.get_closest_marker(marker) and not is_there():
+            pytest.skip(reason)
+    for marker in item.iter_markers("program"):
+        if not shutil.which(marker.args[0]):
+            pytest.skip(f"{marker.args[0]} is not installed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("CI") and "LLMB_TEST_DATA" not in str(report.longrepr):
+        report.outcome = "failed"
+        report.longrepr = f"CI must not skip this test: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if not os.environ.get("LLMB_TEST_DATA"):
+        pytest.skip("LLMB_TEST_DATA does not name the folder of third-party files")
+    return Path(os.environ["LLMB_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def install(tmp_path):
+    """Gives a function that writes a config and returns the install around it."""
+    made = []
+
+    def make(folder="install", **settings):
+        made.append(Install(tmp_path / folder, **settings))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.end_local_jobs()
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with Cluster(nodes=4, accounting=True) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    yield shared_cluster
+    shared_cluster.drain()
+
+
+@pytest.fixture(scope="session")
+def uv():
+    from uv import find_uv_bin
+
+    return lambda *words, **options: subprocess.run(
+        [find_uv_bin(), "--quiet", *map(str, words)], check=True, **options
+    )
+
+
+@pytest.fixture
+def short_tmp():
+    """Sockets and containers need a short path that other users can enter."""
+    with tempfile.TemporaryDirectory(prefix="llmb-", ignore_cleanup_errors=True) as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)

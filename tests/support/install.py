@@ -1,0 +1,135 @@
+"""An install directory, driven through the installed command."""
+
+import contextlib
+import io
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import yaml
+
+from llmb_run.cli import output
+from llmb_run.cli.main import build_app
+from llmb_run.cli.running import run_app
+from llmb_run.contract.events import read_events
+from support import eventually
+
+BIN = Path(sys.executable).parent
+
+
+class Install:
+    def __init__(self, folder, cluster=None, **settings):
+        self.dir = folder
+        (folder / "tmp").mkdir(parents=True, exist_ok=True)
+        self.env = {**os.environ, "TMPDIR": str(folder / "tmp")}
+        # Models are fetched once for all tests.
+        self.env.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
+        config = {"schema_version": 2, "llmb_install": str(folder), "gpu_type": "cpu"}
+        if cluster:
+            self.env |= cluster.variables
+            config |= {"gpus_per_node": 1, "slurm": {"gpu_partition": "gpu", "cpu_partition": "cpu"}}
+        elif "slurm" not in settings:
+            config["scheduler"] = "local"
+        self.config = folder / "cluster_config.yaml"
+        self.config.write_text(yaml.safe_dump(config | settings))
+
+    def start(self, line, *more, env=None, program="llmb-run"):
+        return subprocess.Popen(
+            [BIN / program, *shlex.split(line), *map(str, more)],
+            cwd=self.dir,
+            env=self.env | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def run(self, line, *more, code=0, **options):
+        process = self.start(line, *more, **options)
+        out, err = process.communicate()
+        return self._checked(process.returncode, out, err, code)
+
+    def call(self, line, *more, code=0, env=None):
+        """Like `run`, but in this process, which is ten times as quick."""
+        words = [*shlex.split(line), *map(str, more)]
+        out, err = (io.TextIOWrapper(io.BytesIO(), write_through=True) for _ in "12")
+        output._warned.clear()
+        before = Path.cwd()
+        os.chdir(self.dir)
+        try:
+            with (
+                mock.patch.dict(os.environ, self.env | (env or {})),
+                contextlib.redirect_stdout(out),
+                contextlib.redirect_stderr(err),
+            ):
+                run_app(build_app(words), "llmb-run", words)
+        except SystemExit as ending:
+            texts = (stream.buffer.getvalue().decode() for stream in (out, err))
+            return self._checked(ending.code, *texts, code)
+        finally:
+            os.chdir(before)
+
+    def json(self, line, *more, **options):
+        return json.loads(self.run(line, *more, "--json", **options).out)
+
+    def plan(self, line, *more, **options):
+        return json.loads(self.call(f"submit --dry-run --json {line}", *more, **options).out)
+
+    def submit(self, line, *more, **options):
+        [job] = self.json(f"submit {line}", *more, **options)
+        return job
+
+    def job(self, job_id):
+        return json.loads(self.call(f"jobs show {job_id} --json").out)
+
+    def finished(self, job, code=0):
+        return self.json(f"jobs wait {job['job_id']}", code=code)[0]
+
+    def write(self, name, text):
+        path = self.dir / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    def end_local_jobs(self):
+        for said in self.dir.glob("workloads/*/experiments/*/*/local-*.json"):
+            if json.loads(said.read_text())["ended_at"] is None:
+                said.with_suffix(".cancel").touch()
+
+    def _checked(self, status, out, err, code):
+        logs = sorted(self.dir.glob("workloads/*/experiments/*/*/*.out"), key=os.path.getmtime)
+        last_log = logs[-1].read_text(errors="replace")[-3000:] if logs else ""
+        assert code is None or status == code, f"exit {status}\n{out}\n{err}\n{last_log}"
+        assert "Traceback" not in err and "Unexpected" not in err, err
+        return SimpleNamespace(code=status, out=out, err=err)
+
+
+def events(job, kind):
+    folder = Path(job["run_dir"]) if isinstance(job, dict) else job
+    return [event for event in read_events(folder) if event["event"] == kind]
+
+
+def losses(job):
+    """By step, a later attempt's in place of an earlier one's."""
+    return list({event["step"]: event["loss"] for event in events(job, "step")}.values())
+
+
+def reach_step(job, number, attempt=1):
+    """Waits for it, and gives the ranks of that attempt."""
+
+    def reached():
+        starts, steps = events(job, "start"), events(job, "step")
+        later = [s for s in steps if len(starts) >= attempt and s["time"] >= starts[-1]["time"]]
+        return later and later[-1]["step"] >= number
+
+    eventually(reached, 180, 0.02)
+    return events(job, "start")[-1]["ranks"]
+
+
+def sets(**params):
+    return " ".join(f"--set {shlex.quote(f'{name}={value}')}" for name, value in params.items())

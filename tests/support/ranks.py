@@ -1,0 +1,94 @@
+"""Many training runs in one set of ranks, since importing torch takes longer than they do."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+WORKLOADS = Path(__file__).resolve().parents[2] / "workloads"
+MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
+
+
+def case(workload, **flags):
+    return {"workload": workload, "model_size": "tiny", "dtype": "fp32", "max_steps": 4, **flags}
+
+
+def launcher(ranks, mpi=False):
+    if mpi:
+        return [*MPIRUN, "-np", str(ranks), sys.executable]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+
+
+def run_cases(folder, ranks, cases, mpi=False, python=None, env=None):
+    """Gives each case's run directory. One that raised has the traceback in error.txt."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "cases.json").write_text(json.dumps(cases))
+    start = launcher(ranks, mpi) if ranks > 1 or mpi else [python or sys.executable]
+    variables = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", **(env or {})}
+    done = subprocess.run([*start, __file__, folder], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return {name: folder / name for name in cases}
+
+
+def result(run_dir):
+    assert not (run_dir / "error.txt").exists(), (run_dir / "error.txt").read_text()
+    return json.loads((run_dir / "result.json").read_text())
+
+
+def load_module(workload, name="train"):
+    folder = WORKLOADS / workload
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    spec = importlib.util.spec_from_file_location(f"{workload}_{name}", folder / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_workload(workload):
+    module = load_module(workload)
+    own = [v for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__]
+    return next(value for value in own if isinstance(value, type))
+
+
+def _run_all(folder):
+    from unittest import mock
+
+    from llmb_run.train import probe
+    from llmb_run.train.arguments import parse_arguments
+    from llmb_run.train.session import Session
+    from llmb_run.train.world import join_world
+
+    probe._WINDOW_S = probe._CONFIRMING_WINDOW_S = 0.005
+    world = None
+    for name, flags in json.loads((folder / "cases.json").read_text()).items():
+        key, stop_at = flags.pop("workload"), flags.pop("stop_at", None)
+        workload = load_workload(key)
+        words = [f"--{k}={v}" if v is not None else f"--{k}" for k, v in flags.items()]
+        words += ["--gpu_type=cpu", f"--output_dir={folder / name}"]
+        arguments = parse_arguments(WORKLOADS / key, workload.flag_aliases, words)
+        world = world or join_world(arguments.spec)
+        session = Session(arguments.spec, arguments.run_dir, world)
+        asked = iter(range(1, 10**6))
+        try:
+            with mock.patch(
+                "llmb_run.train.loop.StopRequest.is_made",
+                lambda self, asked=asked, stop_at=stop_at: next(asked) == stop_at,
+            ):
+                workload(session).run()
+        except Exception:
+            (arguments.run_dir / "error.txt").write_text(traceback.format_exc())
+        session.watchdog.rest()
+        world.barrier()
+    if world.backend == "mpi":
+        sys.modules["mpi4py.MPI"].Finalize()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # this folder's modules would hide others
+    _run_all(Path(sys.argv[1]))

@@ -1,0 +1,61 @@
+"""A private, real Slurm on loopback."""
+
+import os
+import random
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from support import eventually
+
+SCRIPT = Path(__file__).with_name("test-cluster")
+
+
+def slurm_is_usable():
+    path = os.environ["PATH"] + ":/usr/sbin:/sbin"
+    needed = ("munged", "slurmctld", "slurmd", "slurmdbd", "mariadbd", "sbatch", "ss", "unshare")
+    return os.geteuid() == 0 and all(shutil.which(name, path=path) for name in needed)
+
+
+class Cluster:
+    def __init__(self, nodes=2, accounting=False, **settings):
+        self.dir = Path(tempfile.mkdtemp(prefix="slurm-"))
+        self.dir.chmod(0o755)
+        self.variables = {"SLURM_CONF": str(self.dir / "slurm.conf")}
+        # A job's port follows from its id, and clusters on one machine share their ports.
+        settings = {"FirstJobId": random.SystemRandom().randrange(100, 2500), **settings}
+        self._options = ["--nodes", str(nodes), *["--accounting"] * accounting]
+        self._options += [word for k, v in settings.items() for word in ("--set", f"{k}={v}")]
+
+    def __enter__(self):
+        self.control("up", *self._options)
+        return self
+
+    def __exit__(self, *error):
+        self.control("down")
+        shutil.rmtree(self.dir, ignore_errors=True)
+
+    def control(self, verb, *words):
+        subprocess.run([SCRIPT, verb, self.dir, *words], check=True, stdout=subprocess.DEVNULL)
+
+    def ask(self, *command, check=True):
+        env = {**os.environ, **self.variables}
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=check)
+        return done.stdout.strip()
+
+    def pid(self, daemon):
+        return int((self.dir / "run" / f"{daemon}.id").read_text().split()[0])
+
+    def queued(self):
+        return self.ask("squeue", "--noheader", "--format=%A").split()
+
+    def start_now(self, job_id):
+        """Skips the two minutes that a requeued job waits."""
+        eventually(lambda: self.ask("squeue", "-h", "-j", job_id, "-o", "%T") == "PENDING")
+        self.ask("scontrol", "update", f"job={job_id}", "StartTime=now")
+
+    def drain(self):
+        if ids := self.queued():
+            self.ask("scancel", *ids, check=False)
+            eventually(lambda: not self.queued())

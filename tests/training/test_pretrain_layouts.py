@@ -1,0 +1,208 @@
+"""Pretraining gives the same losses in any layout, and those of transformers' own models."""
+
+import itertools
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+import yaml
+
+from llmb_run.train.pretrain.decoder import Decoder, rotation_table
+from support import ROOT, WORKLOADS
+from support.install import events, losses
+from support.ranks import case, result, run_cases
+
+pytestmark = pytest.mark.train
+
+MODELS = ("pretrain_gpt3", "pretrain_llama3.1")
+ON_TWO = {
+    "tp": {"tp": 2},
+    "tp-recomputed": {"tp": 2, "gradient_checkpointing": True, "keep_unsharded": False},
+    "collectives": {"tp": 2, "tp_engine": "collectives"},
+    "fsdp2": {},
+    "fsdp": {"strategy": "fsdp"},
+    "ddp": {"strategy": "ddp"},
+}
+ON_FOUR = {"tp-dp": {"tp": 2}, "collectives-dp": {"tp": 2, "tp_engine": "collectives"}}
+
+
+def tiny(model, **flags):
+    usual = {"global_batch_size": 4, "batch_size": 1, "split": "8,1,1", "eval_iters": 1}
+    return case(model, **usual | {"checkpoint_interval": 3, "seq_len": 32} | flags)
+
+
+def layouts(chosen):
+    return {f"{m}-{name}": tiny(m, **flags) for m in MODELS for name, flags in chosen.items()}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretrain")
+    found = run_cases(folder / "4", 4, layouts(ON_FOUR))
+    on_two, on_one = layouts(ON_TWO), {model: tiny(model) for model in MODELS}
+    on_two |= {d: tiny(MODELS[1], tp=2, dtype=d, save_model=True) for d in ("bf16", "fp16", "fp8")}
+    on_one["evaluated"] = tiny(MODELS[0], eval_interval=2)
+    for model in MODELS:
+        for source, target, cases, flags in (
+            ("tp-dp", "1", on_one, {}),
+            ("collectives-dp", "2", on_two, {"tp": 2, "tp_engine": "collectives"}),
+        ):
+            shutil.copytree(found[f"{model}-{source}"], folder / target / f"{model}-from-{source}")
+            cases[f"{model}-from-{source}"] = tiny(model, **flags)
+    return found | run_cases(folder / "2", 2, on_two) | run_cases(folder / "1", 1, on_one)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "layout"), list(itertools.product(MODELS, [*ON_TWO, *ON_FOUR])))
+def test_a_layout_matches_one_process(runs, model, layout):
+    run, alone = runs[f"{model}-{layout}"], runs[model]
+    assert result(run)["evaluation"] == pytest.approx(result(alone)["evaluation"], abs=1e-5)
+    assert losses(run) == pytest.approx(losses(alone), abs=1e-5)
+    norms = [[step["grad_norm"] for step in events(each, "step")] for each in (run, alone)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "source"), list(itertools.product(MODELS, ON_FOUR)))
+def test_a_checkpoint_loads_in_another_layout(runs, model, source):
+    run = runs[f"{model}-from-{source}"]
+    assert result(run)["evaluation"] == pytest.approx(result(runs[model])["evaluation"], abs=1e-5)
+    assert events(run, "start")[-1]["first_step"] == 4
+    assert losses(run) == pytest.approx(losses(runs[model]), abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp8"])
+def test_tensor_parallel_in_low_precision(runs, dtype):
+    assert result(runs[dtype])["valid"]
+    assert losses(runs[dtype]) == pytest.approx(losses(runs[MODELS[1]]), abs=0.03)
+    saved = dcp.FileSystemReader(runs[dtype] / "model").read_metadata().state_dict_metadata
+    assert saved["model.head.weight"].size == (1024, 128)
+
+
+@pytest.mark.slow
+def test_validation_leaves_training_alone_and_tensorboard_has_the_losses(runs):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = runs["evaluated"]
+    assert losses(run) == losses(runs[MODELS[0]])
+    evaluations = [(event["step"], event["split"]) for event in events(run, "evaluation")]
+    assert evaluations == [(2, "validation"), (4, "validation"), (4, "test")]
+    board = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [point.value for point in board.Scalars("loss")] == pytest.approx(losses(run))
+
+
+@pytest.mark.slow
+def test_the_xla_step_matches_eager_and_stops_compiling(runs, tmp_path):
+    python = os.environ.get("LLMB_TEST_XLA_PYTHON")
+    if not python:
+        pytest.skip("LLMB_TEST_XLA_PYTHON names no environment with torch-xla")
+    env = {
+        "PYTHONPATH": str(ROOT / "src"),
+        "PJRT_DEVICE": "CPU",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "NO_GCE_CHECK": "true",
+        "XLA_REGISTER_INSTALLED_PLUGINS": "0",
+        "PT_XLA_DEBUG_LEVEL": "2",
+        "PT_XLA_DEBUG_FILE": str(tmp_path / "xla.log"),
+    }
+    flags = {"backend": "xla", "tensorboard": False, "lr_decay_steps": 4}
+    cases = {"short": tiny(MODELS[0], **flags), "resumed": tiny(MODELS[0], **flags, stop_at=2)}
+    short = run_cases(tmp_path / "a", 1, cases, python=python, env=env)["short"]
+    assert result(short)["backend"] == "xla"
+    assert losses(short) == pytest.approx(losses(runs[MODELS[0]]), abs=1e-5)
+    resumed = run_cases(tmp_path / "a", 1, {"resumed": cases["short"]}, python=python, env=env)
+    assert losses(resumed["resumed"]) == pytest.approx(losses(short), abs=1e-6)
+
+    def compilations(steps):
+        (tmp_path / "xla.log").unlink()
+        plain = tiny(MODELS[0], **flags | {"lr_decay_steps": 99}, max_steps=steps, checkpoint_interval=0)
+        run_cases(tmp_path / str(steps), 1, {"run": plain}, python=python, env=env)
+        return (tmp_path / "xla.log").read_text().count("Compilation Cause")
+
+    assert 0 < compilations(3) == compilations(9)
+
+
+@pytest.mark.slow
+def test_a_compile_pass_takes_65_steps_and_records_nothing(tmp_path):
+    cases = {"pass": tiny(MODELS[1], max_steps=10**6, global_batch_size=1, tensorboard=True)}
+    run = run_cases(tmp_path, 1, cases, env={"NEURON_EXTRACT_GRAPHS_ONLY": "1"})["pass"]
+    assert list(run.iterdir()) == []
+
+
+def architecture(workload):
+    metadata = yaml.safe_load((WORKLOADS / workload / "metadata.yaml").read_text())
+    return json.loads(json.dumps(metadata["sizes"]["tiny"]["architecture"]))
+
+
+def randomised(model):
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, 1 if parameter.dim() == 1 else 0, 0.1)
+    return model.eval()
+
+
+def assert_same_loss(ours, theirs):
+    tokens = torch.randint(1024, (2, 201))
+    expected = theirs(input_ids=tokens, labels=tokens).loss
+    torch.testing.assert_close(ours(tokens[:, :-1], tokens[:, 1:]) / 400, expected)
+
+
+def test_the_decoder_is_transformers_llama():
+    own = architecture("pretrain_llama3.1")
+    config = transformers.LlamaConfig(**own, rms_norm_eps=1e-5, max_position_embeddings=131072)
+    theirs, ours = randomised(transformers.LlamaForCausalLM(config)), Decoder(own)
+    names = {
+        "model.": "",
+        "embed_tokens": "embedding",
+        "layers": "blocks",
+        "self_attn.q_proj": "attention.query",
+        "self_attn.k_proj": "attention.key",
+        "self_attn.v_proj": "attention.value",
+        "self_attn.o_proj": "attention.out",
+        "down_proj": "out",
+        "_proj": "",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "mlp_norm",
+        "lm_head": "head",
+    }
+    ours.load_state_dict({renamed(k, names): v for k, v in theirs.state_dict().items()})
+    ours.rotation = rotation_table(own, 200)
+    assert_same_loss(ours, theirs)
+
+
+def test_the_decoder_is_transformers_gpt2():
+    own = architecture("pretrain_gpt3") | {"vocab_size": 1024}
+    config = transformers.GPT2Config(
+        vocab_size=1024, n_positions=256, n_embd=64, n_layer=2, n_head=4, activation_function="gelu"
+    )
+    theirs, ours = randomised(transformers.GPT2LMHeadModel(config)), Decoder(own)
+    names = {
+        "wte": "embedding",
+        "wpe": "positions",
+        "h.": "blocks.",
+        "ln_1": "attention_norm",
+        "ln_2": "mlp_norm",
+        "ln_f": "norm",
+        "c_proj": "out",
+        "c_fc": "up",
+        ".attn.": ".attention.",
+    }
+    weights = {}
+    for name, value in theirs.transformer.state_dict().items():
+        value = value.t() if ".c_" in name else value
+        parts = ("query", "key", "value") if "c_attn" in name else ("",)
+        for part, piece in zip(parts, value.chunk(len(parts)), strict=True):
+            weights[renamed(name, names).replace("c_attn", part)] = piece
+    ours.load_state_dict(weights)
+    assert_same_loss(ours, theirs)
+
+
+def renamed(name, replacements):
+    for old, new in replacements.items():
+        name = name.replace(old, new)
+    return name

@@ -1,0 +1,55 @@
+general:
+  workload: chess
+  workload_type: finetune
+  framework: pytorch
+  description: CodeLlama on chess games, in full
+
+run:
+  resources: {time_limit: "1:00:00"}
+  gpu_configs:
+    a100: &gpus
+      model_configs:
+        - {model_size: 7b, dtypes: [bf16], scales: [1, 2, 4, 8, 16]}
+    h100: *gpus
+    h200: *gpus
+    b200: *gpus
+    gb200: *gpus
+    gb300: *gpus
+    cpu:
+      model_configs:
+        - {model_size: tiny, dtypes: [fp32, bf16, fp16, fp8], scales: [1, 2, 4]}
+        - {model_size: 135m, dtypes: [fp32, bf16, fp16], scales: [1, 2, 4]}
+
+extra_params:
+  eval_examples: {type: int, default: 0, minimum: 0, help: games held out to measure legal next moves}
+
+modules:
+  chess: {dataset: "synthetic|.*\\.(pgn|PGN)", eval_examples: "[1-9].*"}
+
+params:
+  learning_rate: 0.00001
+  lr_warmup_fraction: 0.1
+  seq_len: 1024
+  # With fp32 weights and optimizer state, 7b would need 108 GB.
+  master_weights: false
+
+sizes:
+  7b:
+    architecture:
+      model_type: llama
+      num_hidden_layers: 32
+      hidden_size: 4096
+      num_attention_heads: 32
+      intermediate_size: 11008
+      vocab_size: 32016
+    params: {model: codellama/CodeLlama-7b-hf, grad_accum: 8}
+  135m:
+    stand_in: SmolLM2-135M in place of CodeLlama
+    architecture: {model_type: llama, num_hidden_layers: 30, hidden_size: 576, num_attention_heads: 9, num_key_value_heads: 3, intermediate_size: 1536, vocab_size: 49152, tie_word_embeddings: true}
+    params: {model: HuggingFaceTB/SmolLM2-135M-Instruct, num_examples: 256, max_steps: 20, timing_warmup_steps: 2, learning_rate: 0.0001}
+    host_memory_gb_per_rank: 3.5
+  tiny:
+    architecture: {model_type: llama, num_hidden_layers: 2, hidden_size: 64, num_attention_heads: 4, intermediate_size: 128, vocab_size: 272}
+    params: {num_examples: 64, batch_size: 2, max_steps: 10, timing_warmup_steps: 2, learning_rate: 0.003}
+    host_memory_gb_per_rank: 2
+    resources: {time_limit: "20"}

@@ -1,0 +1,71 @@
+general:
+  workload: granite
+  workload_type: finetune
+  framework: pytorch
+  description: Granite 3.3 function calling, with QLoRA and FSDP
+
+run:
+  resources: {time_limit: "1:00:00"}
+  gpu_configs:
+    t4:
+      model_configs:
+        - {model_size: 2b, dtypes: [fp16], scales: [1, 2, 4, 8]}
+    a100:
+      model_configs:
+        - {model_size: 2b, dtypes: [bf16, fp16], scales: [1, 2, 4, 8, 16]}
+    l4: &with_fp8
+      model_configs:
+        - {model_size: 2b, dtypes: [bf16, fp16, fp8], scales: [1, 2, 4, 8, 16]}
+    h100: *with_fp8
+    h200: *with_fp8
+    b200: *with_fp8
+    gb200: *with_fp8
+    gb300: *with_fp8
+    cpu:
+      model_configs:
+        - {model_size: tiny, dtypes: [fp32, bf16, fp16, fp8], scales: [1, 2, 4]}
+        - {model_size: 135m, dtypes: [fp32, bf16, fp16], scales: [1, 2, 4]}
+        - {model_size: 2b, dtypes: [fp32, bf16], scales: [1], by_name_only: true}
+
+extra_params:
+  eval_examples: {type: int, default: 0, minimum: 0, help: rows held out to measure well-formed and exact calls}
+
+params:
+  learning_rate: 0.00006
+  lr_warmup_fraction: 0.1
+  epochs: 3
+
+sizes:
+  2b:
+    architecture:
+      model_type: granite
+      num_hidden_layers: 40
+      hidden_size: 2048
+      num_attention_heads: 32
+      num_key_value_heads: 8
+      intermediate_size: 8192
+      vocab_size: 49159
+      tie_word_embeddings: true
+    params:
+      model: ibm-granite/granite-3.3-2b-instruct
+      adapter: qlora
+      strategy: fsdp
+      batch_size: 16
+      grad_accum: 4
+      gradient_checkpointing: true
+    params_by_dtype:
+      fp8: {batch_size: 2}
+    params_by_gpu:
+      cpu: {batch_size: 1, grad_accum: 1, max_steps: 3, timing_warmup_steps: 1}
+    host_memory_gb_per_rank: 12
+  135m:
+    stand_in: SmolLM2-135M in place of Granite
+    architecture: {model_type: llama, num_hidden_layers: 30, hidden_size: 576, num_attention_heads: 9, num_key_value_heads: 3, intermediate_size: 1536, vocab_size: 49152, tie_word_embeddings: true}
+    params: {model: HuggingFaceTB/SmolLM2-135M-Instruct, adapter: lora, num_examples: 512, max_steps: 12, timing_warmup_steps: 2, learning_rate: 0.002}
+    host_memory_gb_per_rank: 3.5
+  tiny:
+    architecture: {model_type: granite, num_hidden_layers: 2, hidden_size: 64, num_attention_heads: 4, num_key_value_heads: 2, intermediate_size: 128, vocab_size: 272, tie_word_embeddings: true, attention_multiplier: 0.25, logits_scaling: 0.5}
+    # Its tokens are bytes, and the list of tools comes before anything to learn.
+    params: {adapter: lora, seq_len: 2048, num_examples: 64, max_steps: 10, timing_warmup_steps: 2, learning_rate: 0.005}
+    host_memory_gb_per_rank: 2
+    resources: {time_limit: "20"}

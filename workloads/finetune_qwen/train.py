@@ -1,0 +1,37 @@
+"""Supervised fine-tuning on GSM8K's questions and answers, with the question masked."""
+
+import random
+from collections.abc import Iterator
+
+from llmb_run.train.entry import main
+from llmb_run.train.finetune.encoding import chat_messages, encode_chat
+from llmb_run.train.finetune.examples import Example
+from llmb_run.train.finetune.task import Fields, Finetune
+from llmb_run.train.rows import text_field
+
+
+class Qwen(Finetune):
+    flag_aliases = {
+        "--max_seq_length": "seq_len",
+        "--warmup_steps": "timing_warmup_steps",
+        "--log_freq": "log_interval",
+    }
+
+    def encode(self, fields: Fields) -> Example:
+        if "messages" in fields:
+            return encode_chat(self.tokenizer, chat_messages(fields["messages"]))
+        question = {"role": "user", "content": text_field(fields, "question")}
+        answer = {"role": "assistant", "content": text_field(fields, "answer")}
+        return encode_chat(self.tokenizer, [question, answer])
+
+    def synthetic_rows(self) -> Iterator[Fields]:
+        dice = random.Random(self.params.seed)
+        while True:
+            numbers = [dice.randrange(100) for _ in range(dice.randint(2, 5))]
+            terms = " + ".join(map(str, numbers))
+            answer = f"{terms} = {sum(numbers)}\n#### {sum(numbers)}"
+            yield {"question": f"What is {terms}?", "answer": answer}
+
+
+if __name__ == "__main__":
+    main(Qwen)

@@ -1,0 +1,38 @@
+"""GPT-3 pretraining. It also takes those of Megatron-LM's flags that have a parameter here."""
+
+from llmb_run.train.entry import main
+from llmb_run.train.pretrain.task import Pretrain
+
+
+class Gpt3(Pretrain):
+    plan = {
+        "embedding": "lookup",
+        "positions": "lookup",
+        "*norm": "sequence",
+        "*.attention": "gather",
+        "*.query": "column",
+        "*.key": "column",
+        "*.value": "column",
+        "*.mlp": "gather",
+        "*.up": "column",
+        "*.out": "row",
+        "head_input": "gather",
+    }
+    flag_aliases = {
+        "--tensor-model-parallel-size": "tp",
+        "--micro-batch-size": "batch_size",
+        "--seq-length": "seq_len",
+        "--train-iters": "max_steps",
+        "--lr-decay-iters": "lr_decay_steps",
+        "--data-path": "dataset",
+        "--distributed-backend": "backend",
+        "--lr": "learning_rate",
+        "--lr-decay-style": "lr_schedule",
+        "--min-lr": "min_learning_rate",
+        "--clip-grad": "max_grad_norm",
+        "--save-interval": "checkpoint_interval",
+    }
+
+
+if __name__ == "__main__":
+    main(Gpt3)
