@@ -32,7 +32,10 @@ class Install:
         config = {"schema_version": 2, "llmb_install": str(folder), "gpu_type": "cpu"}
         if cluster:
             self.env |= cluster.variables
-            config |= {"gpus_per_node": 1, "slurm": {"gpu_partition": "gpu", "cpu_partition": "cpu"}}
+            config |= {
+                "gpus_per_node": 1,
+                "slurm": {"gpu_partition": "gpu", "cpu_partition": "cpu"},
+            }
         elif "slurm" not in settings:
             config["scheduler"] = "local"
         self.config = folder / "cluster_config.yaml"

@@ -55,7 +55,9 @@ def two(tmp_path_factory):
         cases[f"table-{number}"] = qwen(**params | small)
     for strategy, adapter in PAIRS:
         cases[f"whole-{strategy}-{adapter}"] = resumable(strategy, adapter, lora_dropout=0.1)
-        cases[f"cut-{strategy}-{adapter}"] = resumable(strategy, adapter, lora_dropout=0.1, stop_at=5)
+        cases[f"cut-{strategy}-{adapter}"] = resumable(
+            strategy, adapter, lora_dropout=0.1, stop_at=5
+        )
     cases["whole-fp16"] = resumable("fsdp2", "none", dtype="fp16")
     cases["cut-fp16"] = resumable("fsdp2", "none", dtype="fp16", stop_at=5)
     return run_cases(folder, 2, cases)

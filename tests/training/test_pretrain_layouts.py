@@ -120,7 +120,9 @@ def test_the_xla_step_matches_eager_and_stops_compiling(runs, tmp_path):
 
     def compilations(steps):
         (tmp_path / "xla.log").unlink()
-        plain = tiny(MODELS[0], **flags | {"lr_decay_steps": 99}, max_steps=steps, checkpoint_interval=0)
+        plain = tiny(
+            MODELS[0], **flags | {"lr_decay_steps": 99}, max_steps=steps, checkpoint_interval=0
+        )
         run_cases(tmp_path / str(steps), 1, {"run": plain}, python=python, env=env)
         return (tmp_path / "xla.log").read_text().count("Compilation Cause")
 

@@ -61,6 +61,7 @@ def planned_json(job: Job) -> Json:
         "run_dir": None,
         "result": None,
         "nodes": job.nodes,
+        "estimated_memory_gb": job.native and job.native.memory_gb,
         "time_limit_s": job.native and job.native.allocation.time_limit_s,
     }
 
@@ -90,8 +91,9 @@ def _resources(jobs: Sequence[Job]) -> str:
             limit = job.native.allocation.time_limit_s
             device_hours += job.scale * limit / 3600
             name = f"{job.recipe.key}_{job.model_size}"
-            rows[name, job.dtype, str(job.scale), str(job.nodes), clock(limit)] += 1
-    header = ["WORKLOAD", "DTYPE", "SCALE", "NODES", "TIME LIMIT", "JOBS"]
+            memory = "-" if job.native.memory_gb is None else f"{job.native.memory_gb:.1f} GB"
+            rows[name, job.dtype, str(job.scale), str(job.nodes), memory, clock(limit)] += 1
+    header = ["WORKLOAD", "DTYPE", "SCALE", "NODES", "MEMORY/DEVICE", "TIME LIMIT", "JOBS"]
     outside = " Outside recipes set their own limits and are not counted." * any(
         not job.native for job in jobs
     )

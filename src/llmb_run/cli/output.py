@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import typer
 
-from llmb_run.contract.files import to_json
+from llmb_run.contract.files import to_json, write_atomically
 
 _COLOURS = {
     **dict.fromkeys(("COMPLETED", "PASS", "ok"), "green"),
@@ -33,14 +34,32 @@ def error(text: str) -> None:
     note(f"ERROR: {text}")
 
 
+def deliver(text: str, path: Path | None) -> None:
+    """To a file if one is named, else to stdout."""
+    if path is None:
+        print(text, end="", flush=True)
+        return
+    path = path.expanduser()
+    if path.exists() and not path.is_file():  # such as /dev/stdout, which a rename would replace
+        path.write_text(text, "utf-8")
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path.resolve(), text)
+    note(f"Wrote {path}")
+
+
 def say_json(value: object) -> None:
     # Indenting is done in Python, and would take seconds for thousands of jobs.
     say(to_json(value, indent=None if isinstance(value, list) and len(value) > 200 else 2))
 
 
+def _on_one_line(text: str) -> str:
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], indent: str = "") -> str:
     """Plain columns, which no terminal width cuts short and which awk can read."""
-    lines = [header, *rows]
+    lines = [header, *([_on_one_line(text) for text in row] for row in rows)]
     widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
     colours = _COLOURS if sys.stdout.isatty() else {}
 

@@ -186,7 +186,14 @@ class Recipe:
                     entry.proxy_scales if not own or own.proxy_scales is None else own.proxy_scales
                 )
                 offers.append(
-                    Offer(entry.model_size, dtype, _ordered(scales), exact, _ordered(proxy), entry.by_name_only)
+                    Offer(
+                        entry.model_size,
+                        dtype,
+                        _ordered(scales),
+                        exact,
+                        _ordered(proxy),
+                        entry.by_name_only,
+                    )
                 )
         return offers
 

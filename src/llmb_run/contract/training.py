@@ -9,6 +9,9 @@ from llmb_run.contract.params import SYNTHETIC, Problem, param
 from llmb_run.contract.ranks import RankParams
 from llmb_run.contract.spec import JobSpec
 
+# The output layer works through its positions in chunks of this many logits.
+LOGITS_PER_CHUNK = 2**27
+
 
 @dataclass(frozen=True)
 class TrainParams(RankParams):

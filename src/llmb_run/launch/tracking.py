@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
-from llmb_run.contract.errors import UserError
 from llmb_run.launch.scheduler import Scheduler, scheduler_named
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import NOT_SUBMITTED, Status
@@ -19,7 +18,7 @@ _LONGEST_PAUSE_S = {"local": 0.5}
 
 def current_runs(cluster: Cluster, warn: Warn) -> list[Run]:
     """Every job of the install that can be read, oldest first."""
-    runs = [run for run in Store(cluster.config.llmb_install).load(warn) if _is_readable(run, warn)]
+    runs = [run for run in Store(cluster.config.llmb_install).load(warn) if run.is_readable(warn)]
     refresh(runs, cluster, warn)
     return [run for run in runs if run.status.state != NOT_SUBMITTED]
 
@@ -77,18 +76,3 @@ def _update(run: Run, status: Status, again: bool, warn: Warn) -> None:
         run.status = status
     if run.status.ended and run.record.job_id is not None and finalise(run, again, warn):
         run.remember_status()
-
-
-def _is_readable(run: Run, warn: Warn) -> bool:
-    try:
-        _ = run.status, run.result and (run.result["valid"], run.result["step_time_s"]["mean"])
-    except (UserError, OSError) as error:
-        warn(f"Skipped job {run.record.job_id}: {error}")
-    except (KeyError, TypeError):
-        warn(
-            f"Skipped job {run.record.job_id}: a record in {run.dir} lacks a field. `llmb-run jobs "
-            f"refresh {run.record.job_id}` rebuilds it."
-        )
-    else:
-        return True
-    return False

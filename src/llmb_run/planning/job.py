@@ -31,6 +31,8 @@ class Native:
     spec: JobSpec
     allocation: Allocation
     environment: Mapping[str, str]  # every layer, merged
+    # Estimated, on one device.
+    memory_gb: float | None
 
     @property
     def uses_mpi(self) -> bool:

@@ -12,11 +12,15 @@ from llmb_run.config.recipe import Recipe, Size
 from llmb_run.config.resources import RESOURCE_NAMES, Resources, seconds
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.contract.params import Problem
 from llmb_run.contract.secrets import is_secret
+from llmb_run.contract.spec import JobSpec
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Allocation, Native
+from llmb_run.planning.memory import estimate_gb, suggestion
 
 _CORES_PER_GPU = 4
+_ESTIMATE_MARGIN = 1.15
 # Bash or the rank launcher gives these a meaning, and evaluates some of them.
 _RESERVED = frozenset(
     [
@@ -102,14 +106,33 @@ class NativePlanner:
             environment=sorted(environment),
             secrets=sorted(name for name in environment if is_secret(name, config.secrets)),
         )
+        problems = definition.problems(spec)
+        # Another model than the size's own has a shape that only its folder can tell.
+        model = definition.downloads(spec).get("model")
+        is_known = model in (None, definition.defaults(size, dtype, config.gpu_type).get("model"))
+        needed_gb = estimate_gb(spec) if is_known and all(p.forceable for p in problems) else None
+        problems += self._memory_problems(spec, needed_gb or 0)
         refusals = [
             problem.message + " --force submits it anyway." * problem.forceable
-            for problem in definition.problems(spec)
+            for problem in problems
             if not (problem.forceable and self._flags.force)
         ]
         if refusals:
             raise UserError(*refusals)
-        return Native(spec, self._allocation(recipe, size, scale, overrides), environment)
+        return Native(
+            spec, self._allocation(recipe, size, scale, overrides), environment, needed_gb
+        )
+
+    def _memory_problems(self, spec: JobSpec, needed_gb: float) -> list[Problem]:
+        hardware = HARDWARE.get(spec.gpu_type)
+        limit_gb = self._config.device_memory_gb or (hardware and hardware.memory_gb)
+        if not limit_gb or needed_gb <= limit_gb:
+            return []
+        text = f"it needs about {needed_gb:.0f} GB on each device, which has {limit_gb:g} GB."
+        if needed_gb > limit_gb * _ESTIMATE_MARGIN:
+            return [Problem(f"{text} {suggestion(spec, limit_gb)}", forceable=True)]
+        self._warn(f"{spec.workload}_{spec.model_size} at scale {spec.scale} may not fit: {text}")
+        return []
 
     def _node_size(self) -> int | None:
         """None where all ranks share one machine, however many they are."""

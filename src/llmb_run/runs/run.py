@@ -2,14 +2,16 @@
 
 import contextlib
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, read_json, write_json
 from llmb_run.contract.spec import NATIVE
-from llmb_run.contract.summary import RESULT_FILE
+from llmb_run.contract.summary import RESULT_FILE, summarise
 from llmb_run.contract.summary import SCHEMA_VERSION as RESULT_VERSION
 from llmb_run.runs.state import (
     CANCELLED,
@@ -26,6 +28,7 @@ SCHEMA_VERSION = 1
 RECORD_FILE = "run.json"  # by the launcher that submits
 STATE_FILE = "state.json"  # a cache, by whoever sees the job end
 EXIT_FILE = "exit.json"  # by the job script, at its start and at its end
+_RESULT_FIELDS = summarise([]).keys()
 
 
 @dataclass(frozen=True)
@@ -96,9 +99,11 @@ class Run:
     @cached_property
     def status(self) -> Status:
         """As last known. `launch.tracking.refresh` brings it up to date."""
-        stored = self._read(STATE_FILE, SCHEMA_VERSION)
-        if stored and self.record.job_id and stored["status"]["job_id"] == self.record.job_id:
-            return Status(**stored["status"])
+        # Only a cache, so a damaged one is as good as none.
+        with contextlib.suppress(UserError, KeyError, TypeError):
+            stored = self._read(STATE_FILE, SCHEMA_VERSION)
+            if stored and self.record.job_id and stored["status"]["job_id"] == self.record.job_id:
+                return Status(**stored["status"])
         return Status(UNKNOWN if self.record.job_id else SUBMITTING, self.record.job_id)
 
     def remember_status(self) -> None:
@@ -110,6 +115,22 @@ class Run:
     @cached_property
     def result(self) -> Json | None:
         return self._read(RESULT_FILE, RESULT_VERSION)
+
+    def is_readable(self, warn: Callable[[str], None]) -> bool:
+        job_id = self.record.job_id
+        try:
+            if self.result and not self.result.keys() >= _RESULT_FIELDS:
+                raise KeyError
+        except (UserError, OSError) as error:
+            warn(f"Skipped job {job_id}: {error} `llmb-run jobs refresh {job_id}` rebuilds it.")
+        except (KeyError, TypeError):
+            warn(
+                f"Skipped job {job_id}: a record in {self.dir} lacks a field. "
+                f"`llmb-run jobs refresh {job_id}` rebuilds it."
+            )
+        else:
+            return True
+        return False
 
     def own_status(self) -> Status | None:
         """What the job script said of itself: RUNNING once started, then how it ended."""

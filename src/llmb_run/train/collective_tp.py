@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
-from llmb_run.train.dtensor_tp import Plan, planned
+from llmb_run.train.dtensor_tp import Plan, own_part_of, planned
 from llmb_run.train.world import World
 
 
@@ -42,7 +42,7 @@ def new_groups(world: World, size: int) -> Groups:
 
 
 def split_of(parameter: torch.Tensor) -> Split | None:
-    return getattr(parameter, "tensor_split", None)
+    return getattr(parameter, "own_part", None)
 
 
 def apply_plan(model: nn.Module, plan: Plan, groups: Groups) -> None:
@@ -76,7 +76,7 @@ def _split(module: nn.Module, groups: Groups, **dims: int) -> None:
     for name, dim in dims.items():
         if (whole := getattr(module, name, None)) is not None:
             part = nn.Parameter(whole.chunk(groups.size, dim)[groups.index].contiguous())
-            part.tensor_split = Split(dim, groups.index, groups.size)  # type: ignore[attr-defined]
+            part.own_part = Split(dim, groups.index, groups.size)  # type: ignore[attr-defined]
             setattr(module, name, part)
 
 
@@ -86,7 +86,7 @@ def _row_forward(layer: Any, groups: Groups, x: torch.Tensor) -> torch.Tensor:
 
 
 def _lookup_forward(table: Any, groups: Groups, ids: torch.Tensor) -> torch.Tensor:
-    own, is_here = _localised(ids, len(table.weight), groups)
+    own, is_here = own_part_of(ids, len(table.weight), groups.index)
     found: torch.Tensor = _Scatter.apply(
         functional.embedding(own, table.weight) * is_here.unsqueeze(-1), groups
     )
@@ -101,17 +101,11 @@ def _cross_entropy(
     highest = logits.detach().amax(-1, keepdim=True)
     dist.all_reduce(highest, dist.ReduceOp.MAX, groups.tensor)
     logits = logits - highest
-    own, is_here = _localised(labels, len(weight), groups)
+    own, is_here = own_part_of(labels, len(weight), groups.index)
     target = logits.gather(-1, own.unsqueeze(-1)).squeeze(-1) * is_here
     total, target = _Sum.apply(torch.stack([logits.exp().sum(-1), target]), groups)
     loss: torch.Tensor = (total.log() - target).sum()
     return loss
-
-
-def _localised(ids: torch.Tensor, count: int, groups: Groups) -> tuple[torch.Tensor, torch.Tensor]:
-    """Masks, not selections, so that every shape stays static."""
-    own = ids - groups.index * count
-    return own.clamp(0, count - 1), (own >= 0) & (own < count)
 
 
 def _gathered(x: torch.Tensor, groups: Groups) -> torch.Tensor:

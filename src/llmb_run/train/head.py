@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-_LOGITS_PER_CHUNK = 2**27
+from llmb_run.contract.training import LOGITS_PER_CHUNK
 
 
 def chunked_cross_entropy(
@@ -29,7 +29,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     ) -> torch.Tensor:
         loss = hidden.new_zeros((), dtype=torch.float32)
         of_hidden, of_weight = list[torch.Tensor](), None
-        rows = max(_LOGITS_PER_CHUNK // len(weight), 1)
+        rows = max(LOGITS_PER_CHUNK // len(weight), 1)
         for chunk, targets in zip(hidden.split(rows), labels[:, None].split(rows), strict=True):
             logs = (chunk @ weight.T).log_softmax(-1, dtype=torch.float32)
             chosen = logs.gather(1, targets)

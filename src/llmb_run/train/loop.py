@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -108,17 +109,7 @@ def run_step(
 ) -> tuple[float, float, bool]:
     """The mean loss, the gradient's norm and whether to stop. The device is idle afterwards."""
     device, watchdog = task.world.device, task.session.watchdog
-    # Gradients are averaged over ranks, but the mean that we want is over tokens.
-    weight = parallel.data_ranks / step.supervised_tokens
-    total = torch.zeros((), device=device)
-    for index, batch in enumerate(step.micro_batches, 1):
-        with parallel.micro_batch(is_last=index == len(step.micro_batches)):
-            loss = parallel.loss(on_device(batch, device))
-            watchdog.advance()
-            optimizer.scaler.scale(loss * weight).backward()
-        total += loss.detach()
-        end_graph(device)
-        watchdog.advance()
+    total = accumulate(parallel, optimizer, step, watchdog.advance)
     norm = optimizer.step(rate)
     flag = torch.tensor(float(stop.is_made())).to(device, non_blocking=True)
     shared = torch.stack([total / parallel.params.tensor_parallel, norm / task.world.size, flag])
@@ -127,6 +118,25 @@ def run_step(
     end_graph(device)
     loss_sum, norm_value, stops = shared.tolist()
     return loss_sum / step.supervised_tokens, norm_value, stops > 0
+
+
+def accumulate(
+    parallel: Parallel, optimizer: Optimizer, step: Step, mark: Callable[[], None]
+) -> torch.Tensor:
+    """Leaves the step's gradients in the model, and gives this rank's summed loss."""
+    device = parallel.world.device
+    # Gradients are averaged over ranks, but the mean that we want is over tokens.
+    weight = parallel.data_ranks / step.supervised_tokens
+    total = torch.zeros((), device=device)
+    for index, batch in enumerate(step.micro_batches, 1):
+        with parallel.micro_batch(is_last=index == len(step.micro_batches)):
+            loss = parallel.loss(on_device(batch, device))
+            mark()
+            optimizer.scaler.scale(loss * weight).backward()
+        total += loss.detach()
+        end_graph(device)
+        mark()
+    return total
 
 
 def _divergence(loss: float, norm: float, optimizer: Optimizer) -> str | None:

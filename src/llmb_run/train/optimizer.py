@@ -37,16 +37,18 @@ class Optimizer:
             {"params": decayed},
             {"params": exempt, "weight_decay": 0.0},
         ]
+        is_flat, is_scaled = isinstance(parallel.model, FSDP), params.compute_dtype(dtype) == "fp16"
+        scaler = ShardedGradScaler if is_flat else torch.amp.GradScaler
+        self.scaler = scaler(device, enabled=is_scaled)
         self.adamw = torch.optim.AdamW(
             [group for group in groups if group["params"]],
             betas=(params.adam_beta1, params.adam_beta2),
             weight_decay=params.weight_decay,
-            fused=device in ("cpu", "cuda"),
+            # The fused kernel rejects the sharded scaler's overflow flag.
+            fused=(device in ("cpu", "cuda") and not (is_flat and is_scaled)) or None,
             # On XLA a step count on the host would be a new constant, and graph, every step.
             capturable=device == "xla",
         )
-        scaler = ShardedGradScaler if isinstance(parallel.model, FSDP) else torch.amp.GradScaler
-        self.scaler = scaler(device, enabled=params.compute_dtype(dtype) == "fp16")
         self._parallel = parallel
         self._copies = {parameter: parallel.copies(parameter) for parameter in named.values()}
 

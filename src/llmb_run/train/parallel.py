@@ -142,7 +142,8 @@ def _sharder(
     # With one rank there is nothing to shard, and FSDP fails on tied, frozen weights.
     if params.strategy == "ddp" or world.size == 1:
         return None
-    precision = MixedPrecision(compute, reduce) if compute != torch.float32 else None
+    mixed = MixedPrecision(compute, reduce, cast_forward_inputs=True)
+    precision = mixed if compute != torch.float32 else None
     unit = partial(FSDP, device_id=world.device, use_orig_params=True, mixed_precision=precision)
 
     def shard(part: nn.Module) -> nn.Module:

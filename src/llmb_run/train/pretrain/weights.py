@@ -56,9 +56,9 @@ class Fresh:
             self.model.to_empty(device=self._device)
             for name, parameter in self.model.named_parameters():
                 assert isinstance(parameter, DTensor)
-                [shard] = parameter.__create_chunk_list__()
                 with torch.no_grad():
-                    parameter.to_local().copy_(self._values(name, shard.offsets, shard.sizes))
+                    shard = parameter.to_local()
+                    shard.copy_(self._values(name, _corner(parameter), shard.shape))
         if self.model.positions is None:
             table = rotation_table(self._architecture, self._params.seq_len)
             self.model.rotation = table.to(self._compute).to(self._device)
@@ -81,6 +81,16 @@ def normal_region(seed: int, corner: Sequence[int], size: Sequence[int]) -> torc
         generator.manual_seed(derived_seed(seed, row, column))
         region[rows_out, columns_out] = torch.randn(_TILE, generator=generator)[rows_in, columns_in]
     return region
+
+
+def _corner(parameter: DTensor) -> list[int]:
+    """Where this rank's shard starts. The plan cuts first, and FSDP cuts what that leaves."""
+    mesh, corner, size = parameter.device_mesh, [0] * parameter.dim(), list(parameter.shape)
+    for axis, placement in reversed(list(enumerate(parameter.placements))):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            size[dim] = math.ceil(size[dim] / mesh.size(axis))
+            corner[dim] += size[dim] * mesh.get_local_rank(axis)
+    return corner
 
 
 def _spans(start: int, length: int, tile: int) -> list[tuple[int, slice, slice]]:
