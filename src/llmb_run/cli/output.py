@@ -10,7 +10,7 @@ from llmb_run.contract.files import to_json, write_atomically
 
 _COLOURS = {
     **dict.fromkeys(("COMPLETED", "PASS", "ok"), "green"),
-    **dict.fromkeys(("FAILED", "FAIL", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY"), "red"),
+    **dict.fromkeys(("FAILED", "FAIL", "fail", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY"), "red"),
     **dict.fromkeys(("CANCELLED", "INCONCLUSIVE", "PURGED", "UNKNOWN", "warn"), "yellow"),
 }
 _warned: set[str] = set()
@@ -53,6 +53,15 @@ def say_json(value: object) -> None:
     say(to_json(value, indent=None if isinstance(value, list) and len(value) > 200 else 2))
 
 
+def coloured(text: str, width: int) -> str:
+    padded = text.ljust(width)
+    return (
+        typer.style(padded, fg=_COLOURS[text])
+        if text in _COLOURS and sys.stdout.isatty()
+        else padded
+    )
+
+
 def _on_one_line(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
 
@@ -61,10 +70,4 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], indent: str = ""
     """Plain columns, which no terminal width cuts short and which awk can read."""
     lines = [header, *([_on_one_line(text) for text in row] for row in rows)]
     widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
-    colours = _COLOURS if sys.stdout.isatty() else {}
-
-    def cell(text: str, width: int) -> str:
-        padded = text.ljust(width)
-        return typer.style(padded, fg=colours[text]) if text in colours else padded
-
-    return "\n".join(indent + "  ".join(map(cell, line, widths)).rstrip() for line in lines)
+    return "\n".join(indent + "  ".join(map(coloured, line, widths)).rstrip() for line in lines)

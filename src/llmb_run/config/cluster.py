@@ -1,11 +1,12 @@
 """cluster_config.yaml. docs/configuration.md describes every key."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from llmb_run.config.models import (
     Count,
@@ -37,15 +38,27 @@ class Container(Model):
     python: str = "python3"
 
 
+def _cores(text: str) -> str:
+    if not re.fullmatch(r"\d+(\.\d+|m)?", text):
+        raise ValueError("must be a number of cores, such as 8 or 500m")
+    return text
+
+
+def _quantity(text: str) -> str:
+    if not re.fullmatch(r"\d+(\.\d+)?[MGT]i?", text):
+        raise ValueError("must be a size as Kubernetes writes it, such as 40Gi")
+    return text
+
+
 class Kubeflow(Model):
     image: str | None = None
     namespace: str | None = None
     client: str | None = None
     kubeconfig: Location | None = None
     context: str | None = None
-    cpu: str = "8"
-    memory: str = "40Gi"
-    shared_memory: str = "16Gi"
+    cpu: Annotated[str, AfterValidator(_cores)] = "8"
+    memory: Annotated[str, AfterValidator(_quantity)] = "40Gi"
+    shared_memory: Annotated[str, AfterValidator(_quantity)] = "16Gi"
     gpu_resource: str = "nvidia.com/gpu"
     secret: str | None = None
     volume_claim: str | None = None

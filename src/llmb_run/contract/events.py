@@ -9,13 +9,24 @@ from llmb_run.contract.files import Json, append_line, to_json
 
 EVENTS_FILE = "events.jsonl"
 SCHEMA_VERSION = 1
+# Marks an event in the log of a job whose run directory the launcher cannot see.
+ECHO_PREFIX = "LLMB_EVENT "
 
 
-def append_event(run_dir: Path, event: str, **fields: Any) -> None:
-    record = {"event": event, **fields, "time": round(time.time(), 3)}
-    if event == "start":
-        record["schema_version"] = SCHEMA_VERSION
-    append_line(run_dir / EVENTS_FILE, to_json(record))
+class EventWriter:
+    def __init__(self, run_dir: Path, echo: bool = False) -> None:
+        self._path, self._echo, self._count = run_dir / EVENTS_FILE, echo, 0
+
+    def append(self, event: str, **fields: Any) -> None:
+        self._count += 1
+        record = {"event": event, **fields, "time": round(time.time(), 3)}
+        if event == "start":
+            record["schema_version"] = SCHEMA_VERSION
+        append_line(self._path, to_json(record))
+        if self._echo:  # numbered, so that a reader can tell if the log has lost one
+            print(
+                ECHO_PREFIX + to_json(record | {"number": self._count}) + "\n", end="", flush=True
+            )
 
 
 def read_events(run_dir: Path) -> list[Json]:

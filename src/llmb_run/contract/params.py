@@ -61,7 +61,7 @@ class Param:
 
     def _located(self, text: str) -> str:
         """An absolute path for what is a path; a hub id or a keyword as it stands."""
-        if text in (RANDOM, SYNTHETIC):
+        if text in (RANDOM, SYNTHETIC) or is_out_of_sight(text):
             return text
         path = Path(text).expanduser()
         # Megatron data sets are named by the prefix that their .bin and .idx share.
@@ -80,7 +80,14 @@ class Param:
 
 # Stand-ins are chosen by these names, as the value of `model` and of `dataset`.
 RANDOM, SYNTHETIC = "random", "synthetic"
+# Where a Kubeflow job has its volume claim.
+POD_VOLUME = "/llmb-volume"
 _DATA_SUFFIXES = (".jsonl", ".json", ".parquet", ".pgn", ".csv", ".txt", ".gz")
+
+
+def is_out_of_sight(path: str) -> bool:
+    """True on a launcher for a path that only a pod can check."""
+    return path.startswith(f"{POD_VOLUME}/") and not Path(POD_VOLUME).exists()
 
 
 def param(default: Any, help: str, **rules: Any) -> Any:

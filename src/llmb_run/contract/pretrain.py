@@ -9,7 +9,7 @@ from typing import Any
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.finetune import FP8_MULTIPLE
 from llmb_run.contract.megatron import read_layout
-from llmb_run.contract.params import SYNTHETIC, Problem, param
+from llmb_run.contract.params import SYNTHETIC, Problem, is_out_of_sight, param
 from llmb_run.contract.shape import Shape
 from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.training import TrainParams
@@ -67,7 +67,7 @@ class PretrainParams(TrainParams):
         yield from super().problems(spec)
         if not self.split_shares():
             yield Problem(f"split must be three weights such as 98,1,1, not '{self.split}'.")
-        if self.dataset != SYNTHETIC:
+        if self.dataset != SYNTHETIC and not is_out_of_sight(self.dataset):
             try:
                 read_layout(self.dataset)
             except UserError as error:

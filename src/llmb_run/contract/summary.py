@@ -21,7 +21,7 @@ def summarise(events: Sequence[Json]) -> Json:
     start, steps, end = _surviving(events)
     timed = [step for step in steps if step["timed"]]
     rates = _rates(timed, start)
-    reason = _invalid_reason(start, steps, end, rates["mfu"])
+    reason = _gap(events) or _invalid_reason(start, steps, end, rates["mfu"])
     ranks = start.get("ranks", [])
     return {
         "schema_version": SCHEMA_VERSION,
@@ -71,6 +71,16 @@ def _surviving(events: Sequence[Json]) -> tuple[Json, list[Json], Json]:
         elif event["event"] == "end":
             end = event
     return start, steps, end
+
+
+def _gap(events: Sequence[Json]) -> str | None:
+    """Among events that came home through a log."""
+    last: dict[int, int] = {}
+    for event in events:
+        if "number" in event and event["number"] != last.get(event["attempt"], 0) + 1:
+            return f"the log has a gap before event {event['number']}; it may have been rotated"
+        last[event.get("attempt", 0)] = event.get("number", 0)
+    return None
 
 
 def _rates(timed: Sequence[Json], start: Json) -> Json:

@@ -23,7 +23,8 @@ _LEFT_OUT_FOLDERS = {"code", "checkpoints", "nsys_profile", "torch_profile", "py
 _OWN_BULKY_FOLDERS = {"model", "random_base", "examples"}
 _LEFT_OUT_FILES = ("*.nsys-rep", "*_trace.json", "*.pt.trace.json", "*.tar.*")
 _ASSIGNMENT = re.compile(
-    r"""\b(?P<name>[A-Z][A-Z0-9_]*)(?P<sign>["']?(?:=|: +))(?P<value>"[^"\n]*"|'[^'\n]*'|[^\s,"']+)"""
+    r"""\b(?P<name>[A-Z][A-Z0-9_]*)(?P<sign>["']?(?:=|: +))"""
+    r"""(?P<value>"[^"\n]*"|'[^'\n]*'|[^\s,"']+)"""
 )
 
 

@@ -58,7 +58,7 @@ def ratio_interval(current: Estimate, reference: Estimate) -> tuple[float, float
 
 
 def repeats_needed(current: Estimate, reference: Estimate, threshold: float) -> int | None:
-    """On each side, for the interval to clear the threshold if means and spreads stay as they are."""
+    """On each side, for the interval to clear the threshold if means and spreads hold."""
     for count in range(3, _MOST_REPEATS + 1):
         low, high = ratio_interval(
             *(Estimate(s.mean, s.spread, count) for s in (current, reference))

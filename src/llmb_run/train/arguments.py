@@ -37,9 +37,10 @@ def parse_arguments(folder: Path, aliases: Aliases, words: Sequence[str]) -> Arg
     definition = Definition(metadata)
     flags = vars(_parser(definition, aliases).parse_args(words))
     if path := flags.pop("spec", None):
+        run_dir = flags.pop("output_dir", path.parent).absolute()
         if flags:
             raise UserError(f"--spec holds every setting. Remove --{next(iter(flags))}.")
-        return Arguments(JobSpec.load(path), path.absolute().parent)
+        return Arguments(JobSpec.load(path), run_dir)
     for implied in flags.pop("implied", ()):
         flags = {**implied, **flags}
     gpu_type = flags.pop("gpu_type", None) or local_gpu_type()

@@ -48,5 +48,6 @@ def _run(workload: type[Workload], session: Session) -> int:
         session.fail(session.watchdog.dead_ranks() or f"{own}: {str(error)[:500]}")
         return 1
     if session.world.backend == "mpi":
-        sys.modules["mpi4py.MPI"].Finalize()
+        session.watchdog.rest()
+        sys.exit(code)  # MPI takes a rank that leaves without finalising for one that died
     return code

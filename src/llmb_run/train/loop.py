@@ -114,6 +114,7 @@ def run_step(
     flag = torch.tensor(float(stop.is_made())).to(device, non_blocking=True)
     shared = torch.stack([total / parallel.params.tensor_parallel, norm / task.world.size, flag])
     watchdog.advance()
+    shared = shared.cpu() if task.world.backend == "mpi" else shared
     dist.all_reduce(shared)
     end_graph(device)
     loss_sum, norm_value, stops = shared.tolist()

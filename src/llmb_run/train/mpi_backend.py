@@ -1,8 +1,5 @@
 """A process group on mpi4py, for the torch builds that have no MPI backend of their own."""
 
-import ctypes
-import os
-import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,11 +12,10 @@ from mpi4py import MPI
 from torch._C._distributed_c10d import _create_work_from_future
 
 from llmb_run.contract.errors import UserError
-from llmb_run.train.world import launched_size
+from llmb_run.train.mpi import DEVICE_PIECE_BYTES, is_cuda_aware
 
 # Pieces keep MPI's 32-bit counts in range, and its scratch buffers in the CPU's cache.
 HOST_PIECE_BYTES = 4 * 2**20
-_DEVICE_PIECE_BYTES = 256 * 2**20
 _TYPES = {
     torch.float64: MPI.DOUBLE,
     torch.float32: MPI.FLOAT,
@@ -44,42 +40,12 @@ _HALF_OPERATIONS = {
 }
 
 
-def join_mpi(rendezvous: timedelta, timeout: timedelta) -> tuple[dist.Store, int, int, int]:
-    """Starts the default group. Gives a store, the rank, the world size and the local rank."""
-    comm = MPI.COMM_WORLD
-    if comm.size != launched_size():
-        raise UserError(
-            f"{launched_size()} ranks were started, but MPI sees {comm.size}. Start them with "
-            "mpirun or `srun --mpi=pmix`; under torchrun, set backend=auto."
-        )
-    # The store serves only the watchdog, which must work while MPI is stuck.
-    store, address = None, None
-    if comm.rank == 0:
-        host = os.environ.get("MASTER_ADDR") or socket.gethostbyname(socket.gethostname())
-        store = dist.TCPStore(host, 0, is_master=True, timeout=rendezvous, wait_for_workers=False)
-        address = host, store.port
-    host, port = comm.bcast(address)
-    store = store or dist.TCPStore(host, port, timeout=rendezvous)
-    if dist.is_mpi_available():
-        dist.init_process_group("mpi", timeout=timeout)
-    else:
-        dist.Backend.register_backend("mpi4py", _new_group, devices=["cpu", "cuda"])
-        dist.init_process_group(
-            "mpi4py", store=store, rank=comm.rank, world_size=comm.size, timeout=timeout
-        )
-    return store, comm.rank, comm.size, comm.Split_type(MPI.COMM_TYPE_SHARED).rank
-
-
-def reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """A DDP hook for torch's own MPI backend, which may lack half types and has 32-bit counts."""
-    gradients = bucket.buffer().div_(dist.get_world_size())
-    for piece in gradients.split(_DEVICE_PIECE_BYTES // 4):
-        wide = piece.to(piece.device if _is_cuda_aware() else "cpu", torch.float32)
-        dist.all_reduce(wide)
-        piece.copy_(wide)
-    future = torch.futures.Future[torch.Tensor]()
-    future.set_result(gradients)
-    return future
+def init_process_group(timeout: timedelta) -> None:
+    dist.Backend.register_backend("mpi4py", _new_group, devices=["cpu", "cuda"])
+    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+    dist.init_process_group(
+        "mpi4py", store=dist.HashStore(), rank=rank, world_size=size, timeout=timeout
+    )
 
 
 def _new_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
@@ -162,9 +128,9 @@ class MpiGroup(dist.ProcessGroup):
 
 def _buffers(tensor: torch.Tensor, on_device: bool) -> Iterator[MPI.buffer]:
     """The tensor's memory in pieces. What MPI writes into them ends up in the tensor."""
-    direct = tensor.is_cuda and on_device and _is_cuda_aware()
+    direct = tensor.is_cuda and on_device and is_cuda_aware(MPI.__file__)
     with _contiguous(tensor) as dense:
-        for piece in _bytes(dense).split(_DEVICE_PIECE_BYTES if direct else HOST_PIECE_BYTES):
+        for piece in _bytes(dense).split(DEVICE_PIECE_BYTES if direct else HOST_PIECE_BYTES):
             staged = piece if direct else piece.cpu()
             if direct:  # MPI knows nothing of CUDA's streams
                 torch.cuda.current_stream().synchronize()
@@ -196,13 +162,6 @@ def _half_operation(dtype: torch.dtype, kind: Any) -> MPI.Op:
             _HALF_OPERATIONS[kind](total, torch.frombuffer(incoming, dtype=dtype), out=total)  # type: ignore[operator]
 
     return MPI.Op.Create(combine, commute=True)
-
-
-@cache
-def _is_cuda_aware() -> bool:
-    """Asks the MPI library that mpi4py has loaded. One without the query has no such support."""
-    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
-    return bool(query and query())
 
 
 def _done(result: Any) -> dist.Work:

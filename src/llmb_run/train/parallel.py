@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from llmb_run.contract.training import TrainParams
 from llmb_run.train import collective_tp, dtensor_tp
 from llmb_run.train.device import TORCH_DTYPES
+from llmb_run.train.mpi import reduce_bucket
 from llmb_run.train.world import World
 
 
@@ -169,7 +170,5 @@ def _replicated(model: nn.Module, world: World) -> DDP:
     # Every rank has loaded or seeded the same weights, so none need be sent.
     replicated = DDP(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
     if world.backend == "mpi" and dist.is_mpi_available():
-        from llmb_run.train.mpi_backend import reduce_bucket
-
         replicated.register_comm_hook(None, reduce_bucket)
     return replicated

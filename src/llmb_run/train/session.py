@@ -14,7 +14,7 @@ import torch
 
 from llmb_run import __version__
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.events import append_event
+from llmb_run.contract.events import EventWriter
 from llmb_run.contract.files import Json
 from llmb_run.contract.flops import CONVENTION
 from llmb_run.contract.hardware import identify
@@ -39,6 +39,7 @@ class Session:
         # A compiler's dry run computes nothing, so nothing of it is kept.
         self.compiling_only = os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") == "1"
         self._records = world.rank == 0 and not self.compiling_only
+        self._events = EventWriter(run_dir, echo="LLMB_ECHO_EVENTS" in os.environ)
         run_dir.mkdir(parents=True, exist_ok=True)
         self.ranks = world.share(world.gather(self._describe_rank()))
         self.watchdog = Watchdog(world, self.ranks, self.fail)
@@ -64,7 +65,7 @@ class Session:
 
     def record(self, event: str, **fields: Any) -> None:
         if self._records:
-            append_event(self.run_dir, event, **fields)
+            self._events.append(event, **fields)
 
     def start(self, first_step: int, max_steps: int, peak_dtype: str, **fields: Any) -> None:
         spec, name = self.spec, device_name(self.world.device, self.spec.gpu_type)
@@ -151,7 +152,7 @@ def _versions(world: World) -> dict[str, str]:
             if name in sys.modules
         },
     }
-    if world.backend == "mpi":
+    if "mpi4py.MPI" in sys.modules:
         versions["mpi"] = sys.modules["mpi4py.MPI"].Get_library_version().split(",")[0].strip()
     if world.device.type == "cuda":
         driver = Path("/proc/driver/nvidia/version")

@@ -15,6 +15,7 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.ranks import RankParams
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.device import claim_device, usable_cores
+from llmb_run.train.mpi import join_mpi
 
 T = TypeVar("T")
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
@@ -40,7 +41,7 @@ class World:
     device: torch.device
     backend: str
     store: dist.Store
-    # For objects and checkpoints, where the device's own backend cannot carry them.
+    # For objects and checkpoints, on the host, where the device's memory may be out of reach.
     control: dist.ProcessGroup | None = None
 
     def gather(self, value: T) -> list[T]:
@@ -94,11 +95,10 @@ def join_world(spec: JobSpec) -> World:
     # Our watchdog can name the rank at fault, so the backend must not give up before it.
     timeout = timedelta(seconds=max(params.hang_timeout_s, params.setup_timeout_s) + 120)
     if backend == "mpi":
-        from llmb_run.train.mpi_backend import join_mpi
-
-        store, rank, size, local_rank = join_mpi(_RENDEZVOUS_TIMEOUT, timeout)
+        store, local_rank = join_mpi(launched_size(), timeout)
+        device = claim_device(spec.gpu_type, backend, local_rank)
         return World(
-            rank, size, local_rank, claim_device(spec.gpu_type, backend, local_rank), backend, store
+            dist.get_rank(), launched_size(), local_rank, device, backend, store, dist.group.WORLD
         )
     store, rank, size = _rendezvous()
     local_rank = int(os.environ.get("LOCAL_RANK", 0))

@@ -59,4 +59,5 @@ def joined_attention(
 
 def _has_varlen_kernel(value: torch.Tensor) -> bool:
     is_half = value.dtype in (torch.float16, torch.bfloat16)
-    return value.is_cuda and is_half and torch.cuda.get_device_capability(value.device) >= (8, 0)
+    usable = value.is_cuda and is_half and torch.__version__ >= "2.13"
+    return usable and torch.cuda.get_device_capability(value.device) >= (8, 0)

@@ -1,0 +1,55 @@
+"""`llmb-run cluster`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from llmb_run.cli.output import say
+from llmb_run.cli.running import new_app
+from llmb_run.site.gcp.files import write_files
+from llmb_run.site.gcp.request import parse_request
+
+app = new_app("Write the files that make a cluster in a cloud.")
+
+
+@app.command()
+def gcp(
+    project: Annotated[str, Option("--project", metavar="ID", help="The Google Cloud project.")],
+    bucket: Annotated[
+        str, Option("--bucket", metavar="PREFIX", help="Starts the data bucket's name.")
+    ],
+    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Where the files go.")],
+    name: Annotated[str, Option("--name", metavar="NAME", help="The deployment's name.")] = "llmb",
+    region: Annotated[
+        str | None,
+        Option("--region", metavar="REGION", help="Default: the zones', or us-central1."),
+    ] = None,
+    zones: Annotated[
+        str | None,
+        Option("--zones", metavar="ZONES", help="With commas. Default: three of the region."),
+    ] = None,
+    gpus: Annotated[
+        str, Option("--gpus", metavar="KINDS", help="A partition each: t4, l4, a100, h100, h200.")
+    ] = "t4,l4",
+    machine_types: Annotated[
+        list[str] | None,
+        Option(
+            "--machine-type",
+            metavar="TYPE",
+            help="Such as a2-highgpu-4g; sets or adds its partition.",
+        ),
+    ] = None,
+    nodes: Annotated[
+        list[str] | None,
+        Option(
+            "--nodes", metavar="[KIND=]N", help="Most nodes in a partition, or in all. Default: 2."
+        ),
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Overwrite files that differ.")] = False,
+) -> None:
+    """Write a Cluster Toolkit blueprint for Slurm on Google Cloud, and its cluster_config.yaml."""
+    request = parse_request(
+        project, bucket, name, region, zones, gpus, machine_types or [], nodes or []
+    )
+    say(write_files(request, output.expanduser().absolute(), force))

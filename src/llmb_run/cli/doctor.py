@@ -1,0 +1,29 @@
+"""`llmb-run doctor`."""
+
+import typer
+
+from llmb_run.cli import options
+from llmb_run.cli.output import coloured, say, say_json
+from llmb_run.planning.selection import parse_names
+from llmb_run.site.checks import FAIL, WARN
+from llmb_run.site.doctor import examine
+
+
+def doctor(workload: options.Workload = None, as_json: options.AsJson = False) -> None:
+    """Check the config, the scheduler, the nodes and the models, before any job waits for them."""
+    checks = []
+    for found in examine(parse_names(workload)):
+        checks.append(found)
+        if not as_json:
+            say(f"{coloured(found.status, 6)}{found.name:<13}{found.detail}")
+            if found.fix:
+                say(f"{'':<19}Fix: {found.fix}")
+    failures = [each for each in checks if each.status == FAIL]
+    if as_json:
+        say_json([{k: v for k, v in vars(each).items() if k != "system"} for each in checks])
+    else:
+        say(
+            f"\n{len(failures)} failure(s), {sum(each.status == WARN for each in checks)} "
+            "warning(s)."
+        )
+    raise typer.Exit(max((2 if each.system else 1 for each in failures), default=0))

@@ -1,0 +1,23 @@
+"""YAML for other programs to read, and people too."""
+
+import re
+
+import yaml
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # Go's YAML takes more words for numbers and booleans than PyYAML does.
+        is_plain = re.fullmatch(r"[A-Za-z/][\w./:-]+", text)
+        style = "|" if text.count("\n") > 3 else None if is_plain else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def yaml_text(*documents: object) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1000)

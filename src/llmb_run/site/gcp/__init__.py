@@ -1,0 +1,1 @@
+"""A Slurm cluster on Google Cloud, as a Cluster Toolkit blueprint."""

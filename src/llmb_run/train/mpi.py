@@ -1,0 +1,59 @@
+"""Joining a world over MPI: by torch's own backend where it is built in, else by ours."""
+
+import ctypes
+import os
+import socket
+from datetime import timedelta
+from functools import cache
+
+import torch
+import torch.distributed as dist
+
+from llmb_run.contract.errors import UserError
+
+DEVICE_PIECE_BYTES = 256 * 2**20
+_LOCAL_RANK = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+
+
+def join_mpi(expected_size: int, timeout: timedelta) -> tuple[dist.Store, int]:
+    """Starts the default group. Gives a store and the local rank."""
+    if dist.is_mpi_available():
+        dist.init_process_group("mpi", timeout=timeout)
+    else:
+        from llmb_run.train.mpi_backend import init_process_group
+
+        init_process_group(timeout)
+    if dist.get_world_size() != expected_size:
+        raise UserError(
+            f"{expected_size} ranks were started, but MPI sees {dist.get_world_size()}. Start them "
+            "with mpirun or `srun --mpi=pmix`; under torchrun, set backend=auto."
+        )
+    # The store serves only the watchdog, which must work while MPI is stuck.
+    store, address = None, [("", 0)]
+    if dist.get_rank() == 0:
+        host = os.environ.get("MASTER_ADDR") or socket.gethostbyname(socket.gethostname())
+        store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        address = [(host, store.port)]
+    dist.broadcast_object_list(address, device=torch.device("cpu"))
+    local_rank = next((int(os.environ[name]) for name in _LOCAL_RANK if name in os.environ), 0)
+    return store or dist.TCPStore(*address[0]), local_rank
+
+
+def reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A DDP hook for torch's own MPI backend, which may lack half types and has 32-bit counts."""
+    gradients = bucket.buffer().div_(dist.get_world_size())
+    place = gradients.device if is_cuda_aware(torch._C.__file__) else "cpu"
+    for piece in gradients.split(DEVICE_PIECE_BYTES // 4):
+        wide = piece.to(place, torch.float32)
+        dist.all_reduce(wide)
+        piece.copy_(wide)
+    future = torch.futures.Future[torch.Tensor]()
+    future.set_result(gradients)
+    return future
+
+
+@cache
+def is_cuda_aware(extension: str) -> bool:
+    """Asks the MPI library that this extension links. One without the query has no such support."""
+    query = getattr(ctypes.CDLL(extension), "MPIX_Query_cuda_support", None)
+    return bool(query and query())
