@@ -25,7 +25,7 @@ from llmb_run.config.yamlfile import Section, read_yaml
 from llmb_run.contract.errors import UserError
 
 CONFIG_FILE = "cluster_config.yaml"
-_LAUNCHER_KEYS = ("llmb_repo", "llmb_install", "gpu_type", "cluster_name")
+LAUNCHER_KEYS = ("llmb_repo", "llmb_install", "gpu_type", "cluster_name")
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -154,7 +154,7 @@ def read_cluster(path: Path, warn: Warn) -> Cluster:
 def _flattened(data: Section, path: Path) -> Section:
     """Version 1 keeps the top-level keys under `launcher`."""
     version = data.get("schema_version") or "1"
-    flat = [key for key in _LAUNCHER_KEYS if key in data]
+    flat = [key for key in LAUNCHER_KEYS if key in data]
     if version not in ("1", "2"):
         raise UserError(f"{path}:{data.lines['schema_version']}: schema_version must be 1 or 2.")
     if "launcher" in data and (flat or version == "2"):

@@ -41,6 +41,12 @@ class Model(BaseModel):
     # Keys that are unknown here, and where each belongs.
     misplaced: ClassVar[dict[str, str]] = {}
 
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> Any:
+        described = handler(schema)
+        handler.resolve_ref_schema(described)["additionalProperties"] = cls.open_ended
+        return described
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys_only(cls, data: Any, info: ValidationInfo) -> Any:

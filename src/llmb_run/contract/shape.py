@@ -25,7 +25,7 @@ class Shape:
             layers=architecture["num_hidden_layers"],
             hidden=architecture["hidden_size"],
             heads=architecture["num_attention_heads"],
-            kv_heads=architecture.get("num_key_value_heads", architecture["num_attention_heads"]),
+            kv_heads=architecture.get("num_key_value_heads") or architecture["num_attention_heads"],
             mlp=architecture["intermediate_size"],
             vocabulary=vocabulary + -vocabulary % architecture.get("pad_vocab_to", 1),
             tied=architecture.get("tie_word_embeddings", False),

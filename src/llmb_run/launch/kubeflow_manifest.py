@@ -32,7 +32,7 @@ _RESERVED = re.compile(
     r"LLMB_(RUN_DIR|SSH_DIR|NODE_NAME|ECHO_EVENTS)"
 )
 _TRANSFORMERS_IMAGE = "quay.io/opendatahub/odh-training-cuda130-torch210-py312-openmpi41:odh-stable"
-_TORCH_IMAGE = "nvcr.io/nvidia/pytorch:26.01-py3"
+_TORCH_IMAGE = "nvcr.io/nvidia/pytorch:26.08-py3"
 
 
 def object_name(job: Job, run_dir: Path) -> str:
@@ -204,7 +204,8 @@ def _environment(cluster: Cluster, job: Job, run_dir: Path) -> list[Json]:
     # The user's own Secret may hold more than the config names.
     optional = ["HF_TOKEN", *config.secrets] if config.kubeflow.secret else []
     holder = config.kubeflow.secret or object_name(job, run_dir)
-    secrets = {name: {"optional": True} for name in optional} | {name: {} for name in spec.secrets}
+    secrets: dict[str, Json] = {name: {"optional": True} for name in optional}
+    secrets |= {name: {} for name in spec.secrets}
     return [
         # Kubernetes expands $(NAME) and $$ in values.
         *(

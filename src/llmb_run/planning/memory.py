@@ -16,6 +16,7 @@ from llmb_run.contract.shape import Shape
 from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.training import LOGITS_PER_CHUNK, TrainParams
 
+_KINDS: dict[str, type[TrainParams]] = {"finetune": FinetuneParams, "pretrain": PretrainParams}
 _NF4_BYTES = 0.516  # four bits, and the twice-quantised scales
 
 
@@ -23,7 +24,7 @@ def estimate_gb(spec: JobSpec) -> float | None:
     """None where the job does not train, or its model's shape is not known here."""
     model = spec.params.get("model", RANDOM)
     architecture = _saved_configuration(model) if model.startswith("/") else spec.architecture
-    kind = {"finetune": FinetuneParams, "pretrain": PretrainParams}.get(spec.workload.split("_")[0])
+    kind = _KINDS.get(spec.workload.split("_")[0])
     try:
         shape = architecture and Shape.of(architecture)
     except KeyError:
@@ -43,7 +44,11 @@ def suggestion(spec: JobSpec, limit_gb: float) -> str:
 
 
 def _changes(spec: JobSpec) -> Iterator[tuple[str, JobSpec]]:
-    settings = [{"gradient_checkpointing": True}, {"batch_size": 1}, {"strategy": "fsdp2"}]
+    settings: list[dict[str, object]] = [
+        {"gradient_checkpointing": True},
+        {"batch_size": 1},
+        {"strategy": "fsdp2"},
+    ]
     settings += [{"adapter": "qlora"}] * ("adapter" in spec.params)
     together: dict[str, object] = {}
     for setting in settings:

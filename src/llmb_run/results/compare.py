@@ -124,10 +124,9 @@ def _by_metric(name: str, entry: Json, reference: Reference, threshold: float) -
     reasons = {
         PASS: None,
         FAIL: f"{ratio:.1%} of the baseline, below the threshold of {threshold:.1%}",
-        INCONCLUSIVE: (("the interval spans the " f"threshold; about {needed} ") "repeats on each side would ")
-        "decide it"
+        INCONCLUSIVE: f"the interval spans the threshold; run about {needed} repeats on each side"
         if needed
-        else ("too close to the threshold for any " "practical number of repeats"),
+        else "too close to the threshold for any practical number of repeats",
     }
     return _verdict(entry, word, reasons[word]) | {
         "metric": name,
@@ -154,7 +153,8 @@ def _absent(
     if _of_identity(report["unfinished"], reference):
         return _verdict(entry, INCONCLUSIVE, "its runs have no result yet")
     if differences := [own for other in unlike if (own := _unlike(other, reference))]:
-        told = "; ".join(min(differences, key=len))
+        closest = min(differences, key=len)
+        told = "; ".join(closest)
         return _verdict(entry, INCONCLUSIVE, f"not compared, as the work differs ({told})")
     if any(run.record.id in reference.run_ids for run in runs):
         return _verdict(entry, INCONCLUSIVE, "not run again since the baseline, as others were")

@@ -34,6 +34,8 @@ class Split:
 
 def new_groups(world: World, size: int) -> Groups:
     grid = torch.arange(world.size).view(-1, size)
+    tensor: Any
+    data: Any
     tensor, data = (
         dist.new_subgroups_by_enumeration(rows.tolist())[0] if rows.shape[1] > 1 else None
         for rows in (grid, grid.T)

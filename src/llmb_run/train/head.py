@@ -28,7 +28,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         context: Any, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor
     ) -> torch.Tensor:
         loss = hidden.new_zeros((), dtype=torch.float32)
-        of_hidden, of_weight = list[torch.Tensor](), None
+        of_hidden: list[torch.Tensor] = []
+        of_weight: torch.Tensor | None = None
         rows = max(LOGITS_PER_CHUNK // len(weight), 1)
         for chunk, targets in zip(hidden.split(rows), labels[:, None].split(rows), strict=True):
             logs = (chunk @ weight.T).log_softmax(-1, dtype=torch.float32)
@@ -37,9 +38,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             of_logits = logs.exp_().scatter_(1, targets, chosen.expm1()).to(weight.dtype)
             if context.needs_input_grad[0]:
                 of_hidden.append(of_logits @ weight)
-            if context.needs_input_grad[1]:
-                first = of_weight is None
-                of_weight = of_logits.T @ chunk if first else of_weight.addmm_(of_logits.T, chunk)  # type: ignore[union-attr]
+            if of_weight is not None:
+                of_weight.addmm_(of_logits.T, chunk)
+            elif context.needs_input_grad[1]:
+                of_weight = of_logits.T @ chunk
         context.gradients = torch.cat(of_hidden) if of_hidden else None, of_weight
         return loss
 

@@ -58,7 +58,7 @@ class MpiGroup(dist.ProcessGroup):
     """Method names and signatures are torch's. Every call is complete when it returns."""
 
     def __init__(self, rank: int, size: int) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+        super().__init__(rank, size)
         self._comm = MPI.COMM_WORLD
 
     def getBackendName(self) -> str:
@@ -83,7 +83,7 @@ class MpiGroup(dist.ProcessGroup):
                 self._comm.Bcast((buffer, MPI.BYTE), opts.rootRank)
         return _done(tensors)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
         for parts, own in zip(outputs, inputs, strict=True):
             sent = _bytes(own.cpu().contiguous())
             for start in range(0, len(sent), HOST_PIECE_BYTES):
@@ -94,7 +94,7 @@ class MpiGroup(dist.ProcessGroup):
                     _bytes(part)[start : start + len(piece)] = row
         return _done(outputs)
 
-    def all_gather_single(self, output: torch.Tensor, own: Any, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def all_gather_single(self, output: torch.Tensor, own: Any, opts: Any = None) -> dist.Work:
         return self.allgather([output.view(self._comm.size, -1).unbind()], [own])
 
     # The same call, as earlier releases of torch name it.
@@ -111,17 +111,17 @@ class MpiGroup(dist.ProcessGroup):
         outputs[0].copy_(self._comm.scatter(parts, root=opts.rootRank))
         return _done(outputs)
 
-    def send(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:  # type: ignore[override]
+    def send(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:
         for buffer in _buffers(tensors[0], on_device=True):
             self._comm.Send((buffer, MPI.BYTE), peer, tag)
         return _done(tensors)
 
-    def recv(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:  # type: ignore[override]
+    def recv(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:
         for buffer in _buffers(tensors[0], on_device=True):
             self._comm.Recv((buffer, MPI.BYTE), peer, tag)
         return _done(tensors)
 
-    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> dist.Work:
         self._comm.Barrier()
         return _done([])
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -135,7 +135,7 @@ def _sharder(
     reduce = torch.float32 if params.master_weights else compute
     if mesh:
         return partial(
-            fully_shard,
+            cast(Callable[..., nn.Module], fully_shard),
             mesh=mesh["dp"],
             mp_policy=MixedPrecisionPolicy(compute, reduce),
             reshard_after_forward=False if params.keep_unsharded else None,

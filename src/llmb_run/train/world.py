@@ -114,7 +114,7 @@ def join_world(spec: JobSpec) -> World:
         device_id=device if backend == "nccl" else None,
     )
     foreign = backend in ("xla", "neuron")
-    control = dist.new_group(backend="gloo", timeout=timeout) if foreign else None
+    control: Any = dist.new_group(backend="gloo", timeout=timeout) if foreign else None
     return World(rank, size, local_rank, device, backend, store, control)
 
 

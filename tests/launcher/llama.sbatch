@@ -1,0 +1,91 @@
+#!/bin/bash
+# pretrain_llama3.1 8b in bf16, 16 x h100. Rendered by llmb-run VERSION.
+#SBATCH --job-name=pretrain_llama3.1_8b_bf16
+#SBATCH --account=bench
+#SBATCH --partition=gpu
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --mincpus=8
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=01:00:00
+#SBATCH --signal=B:USR1@120
+#SBATCH --requeue
+#SBATCH --chdir=/install/workloads/pretrain_llama3.1/experiments/pretrain_llama3.1_8b_bf16_gpus16/0001
+#SBATCH --output=/install/workloads/pretrain_llama3.1/experiments/pretrain_llama3.1_8b_bf16_gpus16/0001/slurm-%j.out
+#SBATCH --open-mode=append
+#SBATCH --export=ALL
+
+cd /install/workloads/pretrain_llama3.1/experiments/pretrain_llama3.1_8b_bf16_gpus16/0001 || exit 1
+
+# How the job ended stays on record after the scheduler has forgotten it.
+record_exit() {
+    printf '{"schema_version": 1, "job_id": "%s", "exit_code": %s, "stop": "%s", "elapsed_s": %d}\n' \
+        "$SLURM_JOB_ID" "$1" "$(cat stop 2>/dev/null)" "$SECONDS" >.exit.json && mv .exit.json exit.json
+}
+
+# The ranks look for this file after each step, save a checkpoint if they keep any, and stop.
+request_stop() { [[ -e stop ]] || echo "$1" >stop; }
+
+rm -f stop result.json
+trap 'request_stop time_limit' USR1
+trap 'request_stop cancelled' USR2
+trap 'request_stop terminated' TERM
+trap 'record_exit $?' EXIT
+record_exit null
+
+if ((${SLURM_RESTART_COUNT:-0} > 2)); then
+    echo "FAILURE: requeued more often than max_requeues=2 allows"
+    exit 1
+fi
+
+# Resolved here, since a container has no scontrol. Jobs that share a node differ in the port.
+head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export MASTER_ADDR=${head_node:?scontrol named no node}
+export MASTER_PORT=$((29500 + SLURM_JOB_ID % 3000))
+while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp{,6}; do ((MASTER_PORT++)); done
+
+node_cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | sed 's/(.*//' | sort -n | sed -n 1p)
+
+export OMP_NUM_THREADS=$((node_cpus > 8 ? node_cpus / 8 : 1))
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120
+export PYTHONUNBUFFERED=1 HF_HUB_DISABLE_TELEMETRY=1
+export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-$HOME/.cache/huggingface}/token}
+[[ -n $HF_HOME ]] || export HF_HOME=/install/cache/huggingface
+export NCCL_IB_HCA='^mlx5_1'
+: "${HF_TOKEN?is secret, so it is not in this script; export it before you submit}"
+
+start_ranks() {
+    export PYTHONPATH=/install/.llmb/code/HASH${PYTHONPATH:+:$PYTHONPATH}
+    # Compiler caches stay on the node: their file locks are unsafe on a shared file system.
+    export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-${TMPDIR:-/tmp}/triton-$UID}
+    export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-${TMPDIR:-/tmp}/inductor-$UID}
+    local rank_command=(
+        python -m torch.distributed.run
+        --nnodes=2 --nproc-per-node=8
+        --node-rank="$SLURM_NODEID" --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT"
+        /install/.llmb/code/HASH/workload/train.py
+        --spec /install/workloads/pretrain_llama3.1/experiments/pretrain_llama3.1_8b_bf16_gpus16/0001/spec.json
+    )
+    exec "${rank_command[@]}"
+}
+
+# In the background, or the traps would have to wait until the ranks end.
+srun --ntasks-per-node=1 --cpus-per-task="$node_cpus" --export=ALL --kill-on-bad-exit=1 \
+    bash -c "$(declare -f start_ranks); start_ranks" &
+ranks_pid=$!
+while kill -0 "$ranks_pid" 2>/dev/null; do wait "$ranks_pid"; done
+wait "$ranks_pid"
+ranks_status=$?
+
+if ((ranks_status == 0)); then
+    echo SUCCESS
+elif [[ -e stop ]]; then
+    echo "INTERRUPT: $(<stop)"
+    # So that Slurm's own record says CANCELLED too.
+    [[ $(<stop) != cancelled ]] || { record_exit "$ranks_status"; scancel "$SLURM_JOB_ID"; }
+else
+    echo "FAILURE: exit status $ranks_status"
+fi
+exit "$ranks_status"

@@ -1,0 +1,103 @@
+"""Small recipe trees and run directories for tests."""
+
+import json
+import time
+import uuid
+
+import yaml
+
+from llmb_run.contract.events import EventWriter
+from llmb_run.contract.summary import write_result
+from llmb_run.runs.run import Record
+from llmb_run.runs.state import Status
+from llmb_run.runs.store import Store
+
+# A native workload that needs no model: it reports its environment, and ends as it is told to.
+_ECHO = """\
+import json, os, pathlib, sys, time
+pathlib.Path(f"seen-{os.environ['RANK']}.json").write_text(json.dumps(dict(os.environ)))
+print(os.environ.get("ECHO_SAY", ""), flush=True)
+time.sleep(float(os.environ.get("ECHO_SLEEP", 0)))
+sys.exit(int(os.environ.get("ECHO_EXIT", 0)))
+"""
+
+
+def recipe(repo, key, script="true", launcher="configured_sbatch", framework="other", **entry):
+    kind, name = key.split("_", 1)
+    configs = {
+        "model_configs": [{"model_size": "1b", "dtypes": ["bf16"], "scales": [1, 2], **entry}]
+    }
+    metadata = {
+        "general": {"workload": name, "workload_type": kind, "framework": framework},
+        "run": {"launcher_type": launcher, "gpu_configs": {"h100": configs, "cpu": configs}},
+        "sizes": {"1b": {"host_memory_gb_per_rank": 1}},
+    }
+    folder = repo / key
+    folder.mkdir(parents=True)
+    (folder / "metadata.yaml").write_text(yaml.safe_dump(metadata))
+    (folder / "launch.sh").write_text(f"#!/bin/bash\n{script}\n")
+    (folder / "launch.sh").chmod(0o755)
+    (folder / "train.py").write_text(_ECHO)
+    return {"llmb_repo": str(repo), "workloads": {"installed": [p.name for p in repo.iterdir()]}}
+
+
+def echo_recipe(repo):
+    return recipe(repo, "probe_echo", launcher="torchrun")
+
+
+def seen(run_dir, rank=0):
+    return json.loads((run_dir / f"seen-{rank}.json").read_text())
+
+
+def recorded_run(
+    install, rate, scale=8, state="COMPLETED", jitter=0.01, speeds=None, start=None, **record
+):
+    """A run of 20 steps at `rate` tokens/s, as the trainer and the launcher would leave it."""
+    fields = {
+        "id": uuid.uuid4().hex,
+        "workload": "pretrain_x",
+        "model_size": "8b",
+        "dtype": "bf16",
+        "scale": scale,
+        "gpu_type": "h100",
+        "profile": False,
+        "proxy": False,
+        "scheduler": "slurm",
+        "launcher_type": "torchrun",
+        "framework": "pytorch",
+        "name": "x",
+        "submitted_at": time.time(),
+        "params": {"seq_len": 1000},
+        "job_id": str(len(list(install.dir.glob("workloads/*/experiments/*/*"))) + 1),
+    }
+    run = Store(install.dir).create(Record(**fields | record))
+    run.save()
+    log = EventWriter(run.dir)
+    usual = {
+        "ranks": [
+            {"rank": n, "host": f"node{n // 4}", "device": f"cuda:{n % 4}"} for n in range(scale)
+        ],
+        "first_step": 1,
+        "max_steps": 20,
+        "planned_world_size": scale,
+        "backend": "nccl",
+        "device_name": "NVIDIA H100 80GB HBM3",
+        "peak": {"tflops": 989, "dtype": "bf16", "source": "H100 SXM"},
+        "flops_convention": "6W+A",
+        "versions": {"driver": "580.1"},
+    }
+    log.append("start", **usual | (start or {}))
+    for step in range(1, 21 if state == "COMPLETED" else 4):
+        seconds = 1 + jitter * (-1) ** step
+        counts = {"tokens": rate, "samples": rate / 1000, "flops": rate * 5e10}
+        log.append("step", step=step, loss=9 / step, step_time_s=seconds, timed=True, **counts)
+    if state == "COMPLETED":
+        speeds = speeds or [1.0] * scale
+        slow = [rank for rank, speed in enumerate(speeds) if speed < 0.75]
+        log.append(
+            "end", status="completed", peak_memory_gb=40.0, slow_ranks=slow, rank_speeds=speeds
+        )
+    write_result(run.dir)
+    run.status = Status(state, run.record.job_id, 60)
+    run.remember_status()
+    return run
