@@ -59,7 +59,7 @@ def test_the_questions_in_a_terminal_propose_what_slurm_has(install, cluster):
         ("GPU type", "h10"),
         ("Did you mean 'h100'", "a100"),
         ("GPUs per node [2]", ""),
-        ("(bench, other) [bench]", "other"),
+        ("Account (bench, other", "other"),
         ("Hugging Face token", "hf_made_up"),
         ("Workloads to add", "1 pretrain_gpt3"),
         ("now?", "n"),

@@ -202,13 +202,13 @@ def test_an_archive_has_no_bulk_or_secrets_and_reads_like_the_install(install):
     run = recorded_run(site, 1000)
     run.log.write_text("using hf_made_up_1\nWANDB_API_KEY=made_up_2\nstep 1  5 tokens/s\n")
     for name in ("checkpoints/step-1/a", "model/b", "torch_profile/c", "d.nsys-rep"):
-        site.write(run.dir / name, "bulk")
+        site.write(run.dir / name, "gigabytes")
     (run.dir / "link").symlink_to(site.config)
     site.call("archive")
     [path] = site.dir.glob("llmb-archive_*.tar.zst")
     with zstandard.open(path) as stream:
         content = stream.read()
-    assert not re.search(b"made_up|bulk", content) and b"step 1  5 tokens/s" in content
+    assert not re.search(b"made_up|gigabytes", content) and b"step 1  5 tokens/s" in content
     with tarfile.open(fileobj=io.BytesIO(content)) as tar:
         assert [member.issym() for member in tar if member.name.endswith("/link")] == [True]
     assert "exists already" in site.call("archive --output", path, code=1).err

@@ -1,0 +1,230 @@
+"""Kubeflow Trainer, against a real API server, with the pods' commands run for real."""
+
+import base64
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support import eventually
+from support.install import events
+from support.kubernetes import free_port, kubernetes
+
+QWEN = "-w finetune_qwen_tiny -d fp32 --scale 2 --set backend=mpi --set max_steps=4"
+LLAMA = "-w pretrain_llama3.1_tiny -d fp32 --scale 2 --set max_steps=4"
+needs_server = [pytest.mark.slow, pytest.mark.program("kube-apiserver")]
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(v, marks=needs_server) for v in ("v2.1.0", "v2.3.0")]
+)
+def server(request, test_data, tmp_path_factory):
+    definitions = test_data / "data/kubeflow-trainer-crds" / request.param
+    with kubernetes(tmp_path_factory.mktemp("kube"), definitions) as cluster:
+        yield cluster
+
+
+def on_kubeflow(install, server=None, gpus_per_node=1, kubeflow=None, **settings):
+    own = {
+        "python": sys.executable,
+        "cpu": "1",
+        **({"kubeconfig": str(server.config)} if server else {}),
+    }
+    site = install(
+        scheduler="kubeflow",
+        gpus_per_node=gpus_per_node,
+        kubeflow=own | (kubeflow or {}),
+        **settings,
+    )
+    site.env["KUBECACHEDIR"] = str(site.dir / "kube-cache")
+    return site
+
+
+def rendered(site, line):
+    return {
+        each["kind"]: each
+        for each in yaml.safe_load_all(site.call(f"submit --show-script {line}").out)
+    }
+
+
+def pod_of(server, job_id, folder, node):
+    """The command and variables that a kubelet would give the container, with mounts in `folder`."""
+    (folder / "tmp").mkdir(parents=True)
+    trainer, files = (
+        server.get("trainjob", job_id)["spec"]["trainer"],
+        server.get("configmap", job_id),
+    )
+    mounted = folder.parent / "llmb"
+    mounted.mkdir(exist_ok=True)
+    for name, text in files["data"].items():
+        (mounted / name).write_text(text)
+    (mounted / "code.zip").write_bytes(base64.b64decode(files["binaryData"]["code.zip"]))
+    env = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(folder),
+        "TMPDIR": str(folder / "tmp"),
+        "LLMB_NODE_NAME": node,
+    }
+    for entry in trainer["env"]:
+        if "value" in entry:
+            env[entry["name"]] = re.sub(
+                "^(?=/llmb|/home)", str(folder.parent), entry["value"].replace("$$", "$")
+            )
+        elif reference := entry["valueFrom"].get("secretKeyRef"):
+            env[entry["name"]] = base64.b64decode(
+                server.get("secret", reference["name"])["data"][reference["key"]]
+            ).decode()
+    return [word.replace("/llmb", str(mounted)) for word in trainer["command"]], env
+
+
+@contextlib.contextmanager
+def worker(command, env):
+    keys, port = Path(env["LLMB_SSH_DIR"]), free_port()
+    keys.mkdir(parents=True)
+    subprocess.run(["ssh-keygen", "-q", "-t", "ecdsa", "-N", "", "-f", keys / "id_rsa"], check=True)
+    (keys / "id_rsa.pub").rename(keys / "authorized_keys")
+    options = ["-o", "ListenAddress=127.0.0.2", "-o", f"SetEnv=TMPDIR={env['TMPDIR']}"]
+    with subprocess.Popen(
+        [*command, "sshd", *options], env=env | {"LLMB_SSH_PORT": str(port)}
+    ) as sshd:
+        try:
+            eventually(lambda: socket.socket().connect_ex(("127.0.0.2", port)) == 0, 10)
+            yield {"LLMB_SSH_PORT": str(port)}
+        finally:
+            sshd.kill()
+
+
+@pytest.mark.train
+@pytest.mark.mpi
+def test_an_mpi_job_from_manifest_to_result(install, server, short_tmp):
+    site = on_kubeflow(
+        install, server, environment={"HF_TOKEN": "hf_made_up", "NOTE": "$(HOME) $$ 1e3"}
+    )
+    job = site.submit(QWEN)
+    job_id = job["job_id"]
+    assert len(job_id) <= 44 and site.job(job_id)["state"] == "PENDING"
+    (short_tmp / "hosts").write_text("localhost slots=1\n127.0.0.2 slots=1\n")
+    command, env = pod_of(server, job_id, short_tmp / "launcher", "node-a")
+    env |= {"OMPI_MCA_orte_default_hostfile": str(short_tmp / "hosts")}
+    with worker(*pod_of(server, job_id, short_tmp / "worker", "node-b")) as reach:
+        ran = subprocess.run(
+            command,
+            env=env | reach,
+            cwd=short_tmp,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+    assert ran.returncode == 0, ran.stdout
+
+    lines = ran.stdout.splitlines(keepends=True)
+    middle = next(number for number, line in enumerate(lines) if line.startswith("step 2"))
+    server.start_pod(job_id, "".join(lines[: middle + 1]))
+    server.end(job_id, "Failed", truth="False")
+    assert site.job(job_id)["state"] == "RUNNING" and len(events(job, "step")) == 2
+    server.logs[job_id] = "".join(lines[middle:])  # rotated, but after we had seen the start
+    server.end(job_id, "Complete")
+    result = site.finished(job)["result"]
+    assert (result["valid"], result["backend"], result["nodes"]) == (
+        True,
+        "mpi",
+        ["node-a", "node-b"],
+    )
+    assert result["environment"]["NOTE"] == "$(HOME) $$ 1e3"
+    assert site.call(f"jobs log {job_id}").out.count("step 2/4") == 1
+    assert job_id not in server.kubectl("get", "trainjobs,trainingruntimes,configmaps,secrets")
+    assert not any(b"hf_made_up" in p.read_bytes() for p in Path(job["run_dir"]).iterdir())
+
+    late = site.submit(QWEN)
+    server.start_pod(late["job_id"], "".join(lines[middle:]))
+    server.end(late["job_id"], "Complete")
+    assert "the log has a gap" in site.finished(late, code=2)["result"]["invalid_reason"]
+
+
+@pytest.mark.train
+def test_a_torchrun_job_is_cancelled_and_resumed(install, server, short_tmp):
+    site = on_kubeflow(install, server, gpus_per_node=2, kubeflow={"volume_claim": "data"})
+    first = site.submit(f"{LLAMA} --set checkpoint_interval=2")["job_id"]
+    waiting = {"name": "node", "image": "none", "imageID": "", "ready": False, "restartCount": 0}
+    waiting["state"] = {"waiting": {"reason": "ImagePullBackOff"}}
+    server.start_pod(first, status={"phase": "Pending", "containerStatuses": [waiting]})
+    assert "ImagePullBackOff" in site.call("jobs").out
+    site.call(f"jobs cancel {first}")
+    assert site.job(first)["state"] == "CANCELLED" and first not in server.kubectl(
+        "get", "trainjobs"
+    )
+
+    [job] = site.json(f"jobs resume {first}")
+    command, env = pod_of(server, job["job_id"], short_tmp / "pod", "node-a")
+    env |= {"PET_NNODES": "1", "PET_NPROC_PER_NODE": "2", "PET_NODE_RANK": "0"}
+    env |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
+    server.start_pod(
+        job["job_id"],
+        subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout,
+    )
+    server.end(job["job_id"], "Complete")
+    assert site.finished(job)["result"]["world_size"] == 2
+
+
+def test_refusals_failures_and_the_doctor(install, server):
+    site = on_kubeflow(
+        install,
+        server,
+        kubeflow={"namespace": "nowhere"},
+        workloads={"installed": ["pretrain_gpt3"]},
+    )
+    assert (
+        '"nowhere" not found'
+        in site.call(f"submit {LLAMA.replace('llama3.1', 'gpt3')}", code=2).err
+    )
+    assert (
+        site.json("jobs") == []
+        and "there is no namespace nowhere" in site.call("doctor", code=1).out
+    )
+    site = on_kubeflow(install, server, gpu_type="h100", gpus_per_node=2)
+    failed, lost = site.json("submit -w finetune_qwen_1.5b -d fp32 --scale 2,4")
+    server.start_pod(failed["job_id"], "ModuleNotFoundError: No module named 'peft'\n")
+    server.end(failed["job_id"], "Failed")
+    server.kubectl("delete", "trainjob", lost["job_id"])
+    assert [job["state"] for job in site.json("jobs")] == ["FAILED", "PURGED"]
+    assert site.job(failed["job_id"])["cause"]["summary"] == "missing module"
+
+
+def test_one_node_of_mpi_gets_no_worker(install):
+    site = on_kubeflow(install, gpu_type="h100", gpus_per_node=2, kubeflow={"secret": "mine"})
+    for scale, policy, roles in ((2, "torch", ["node"]), (4, "mpi", ["node", "launcher"])):
+        objects = rendered(site, f"-w finetune_qwen_1.5b -d fp32 --scale {scale}")
+        runtime, trainer = (
+            objects["TrainingRuntime"]["spec"],
+            objects["TrainJob"]["spec"]["trainer"],
+        )
+        jobs = runtime["template"]["spec"]["replicatedJobs"]
+        assert policy in runtime["mlPolicy"] and [job["name"] for job in jobs] == roles
+        assert {
+            job["template"]["spec"]["template"]["spec"]["containers"][0]["image"] for job in jobs
+        } == {trainer["image"]}
+        assert trainer["resourcesPerNode"]["limits"] == {
+            "cpu": "1",
+            "memory": "40Gi",
+            "nvidia.com/gpu": "2",
+        }
+        assert {"name": "mine", "key": "HF_TOKEN", "optional": True} in [
+            e.get("valueFrom", {}).get("secretKeyRef") for e in trainer["env"]
+        ]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--env PET_NNODES=3", "reserved on Kubeflow"),
+        ("--set checkpoint_interval=1", "volume_claim"),
+    ],
+)
+def test_what_the_server_would_not_catch(install, more, message):
+    assert message in on_kubeflow(install).call(f"submit {LLAMA} {more}", code=1).err

@@ -1,0 +1,169 @@
+"""Real jobs on the embedded scheduler."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support import WORKLOADS, eventually, is_alive
+from support.install import events, losses, reach_step, sets
+from support.ranks import launcher
+from support.recipes import echo_recipe
+from support.slowing import slowed
+
+pytestmark = [pytest.mark.train, pytest.mark.slow]
+
+LLAMA = "-w pretrain_llama3.1_tiny -d fp32"
+ENDLESS = f"{LLAMA} --scale 2 --set max_steps=100000"
+ECHO = "-w probe_echo_1b --scale 1"
+
+
+def test_a_profiled_job_leaves_the_promised_records(install):
+    site = install(
+        environment={"HF_TOKEN": "hf_made_up", "NCCL_DEBUG": "WARN"}, peak_tflops={"fp32": 1}
+    )
+    job = site.submit("-w finetune_granite -s tiny --dtype fp32 --scale 2 -p --wait")
+    folder, result, steps = Path(job["run_dir"]), job["result"], events(job, "step")
+    assert (job["state"], result["valid"], result["world_size"]) == ("COMPLETED", True, 2)
+    timed = [step for step in steps if step["timed"]]
+    assert [step["step"] for step in timed] == [3, 4, 5, 6, 7, 8]
+    assert result["tokens_per_s"] == pytest.approx(
+        sum(s["tokens"] for s in timed) / sum(s["step_time_s"] for s in timed)
+    )
+    assert result["mfu"] == result["tflops_per_device"] > 0
+    assert result["environment"].items() >= {"HF_TOKEN": "***", "NCCL_DEBUG": "WARN"}.items()
+    assert all(rank["cpus"] for rank in events(job, "start")[0]["ranks"])
+    [trace] = (folder / "torch_profile").iterdir()
+    assert any(
+        event.get("name") == "aten::mm" for event in json.loads(trace.read_text())["traceEvents"]
+    )
+    config = yaml.safe_load((folder / "llmb-config_1.yaml").read_text())
+    assert list(config) == [
+        "job_info",
+        "workload_info",
+        "model_info",
+        "cluster_info",
+        "container_info",
+        "job_config",
+    ]
+    assert "BENCHMARK RESULTS" in site.call("jobs log 1").out
+    leaks = [p for p in site.dir.rglob("*") if p.is_file() and b"hf_made_up" in p.read_bytes()]
+    assert leaks == [site.config]
+
+
+def test_jobs_outlive_their_command_run_in_turn_and_keep_their_code(install, tmp_path):
+    site = install(**echo_recipe(tmp_path / "repo"))
+    site.run(f"submit {ECHO} -r 3 --env ECHO_SLEEP=1 --env ECHO_SAY=old")
+    (tmp_path / "repo/probe_echo/train.py").write_text("raise SystemExit('new')")
+    site.run("jobs cancel 2")
+    assert "old" in site.run("jobs log -f 3").out
+    first, second, third = (
+        json.loads(path.read_text()) for path in sorted(site.dir.rglob("local-?.json"))
+    )
+    assert first["ended_at"] <= third["started_at"] and second["started_at"] is None
+    assert [job["state"] for job in site.json("jobs")] == ["COMPLETED", "CANCELLED", "COMPLETED"]
+    assert "training never started" in site.run("jobs wait 3", code=2).err
+
+
+def test_after_a_reboot_a_running_job_is_not_running(install, tmp_path):
+    site = install(**echo_recipe(tmp_path / "repo"))
+    job = site.submit(f"{ECHO} --env ECHO_SLEEP=60")
+    eventually(Path(job["run_dir"], "seen-0.json").exists)
+    for process in Path("/proc").glob("[0-9]*"):
+        if os.path.realpath(process / "cwd") == job["run_dir"]:
+            os.kill(int(process.name), signal.SIGKILL)
+    assert site.finished(job, code=2)["state"] == "NODE_FAIL"
+
+
+def test_cancel_saves_and_resume_continues_with_fresh_secrets(install):
+    site = install()
+    line = f"{LLAMA} --scale 2 {sets(max_steps=60, checkpoint_interval=1000)}"
+    job = site.submit(f"{line} --env MY_TOKEN=made_up")
+    reach_step(job, 3)
+    site.call("jobs cancel 1")
+    assert site.finished(job, code=2)["state"] == "CANCELLED"
+    stopped_at = len(losses(job))
+    assert "needs the secret MY_TOKEN" in site.call("jobs resume 1", code=1).err
+    [resumed] = site.json("jobs resume 1 --wait", env={"MY_TOKEN": "made_up"})
+    assert resumed["run_dir"] == job["run_dir"]
+    assert events(job, "start")[-1]["first_step"] == stopped_at + 1 < 60
+    assert losses(job) == pytest.approx(losses(site.submit(f"{line} --wait")), abs=1e-6)
+
+
+@pytest.mark.parametrize(("fault", "told"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "hangs")])
+def test_a_dead_or_hung_rank_is_named_and_leaves_no_orphan(install, fault, told):
+    site = install()
+    job = site.submit(f"{ENDLESS} --set hang_timeout_s=3")
+    ranks = reach_step(job, 5)
+    os.kill(ranks[1]["pid"], fault)
+    reason = site.finished(job, code=2)["result"]["invalid_reason"]
+    assert f"rank 1 on {ranks[1]['host']} {told}" in reason
+    assert not any(is_alive(rank["pid"]) for rank in ranks)
+
+
+def test_the_time_limit(install):
+    job = install().submit(
+        f"{LLAMA} --scale 1 {sets(max_steps=10**6, time_limit='16s', checkpoint_interval=10**6)} "
+        "--wait",
+        code=2,
+    )
+    assert job["state"] == "TIMEOUT" and "time limit" in job["result"]["invalid_reason"]
+    assert Path(job["run_dir"], f"checkpoints/step-{len(losses(job))}").is_dir()
+
+
+@pytest.mark.parametrize("layout", ["strategy=ddp", "tp=2"])
+def test_a_slowed_rank_is_named(install, layout):
+    site = install()
+    job = site.submit(f"{LLAMA} --scale 2 --set {layout} --set max_steps=30")
+    with slowed(reach_step(job, 1)[1]["pid"]):
+        assert site.finished(job)["result"]["slow_ranks"] == [1]
+
+
+def test_the_gate_on_real_ranks(install):
+    site, line = install(), f"{LLAMA} --scale 1 --set max_steps=80"
+    site.submit(f"{line} --wait")
+    site.call("report --output base.json")
+    site.call("compare --baseline base.json")
+    job = site.submit(line)
+    with slowed(reach_step(job, 1)[0]["pid"], speed=2 / 3):
+        site.finished(job)
+    assert site.json("compare --baseline base.json", code=3)[0]["ratio"] < 0.95
+
+
+def test_a_train_script_runs_under_plain_torchrun_with_the_original_flags(tmp_path):
+    flags = (
+        "--model_size tiny --dtype fp32 --use_qlora --no_fsdp --batch_size_per_device 2 "
+        "--num_epochs 2 --num_examples 6"
+    )
+    command = [
+        *launcher(2),
+        WORKLOADS / "finetune_granite/train.py",
+        *flags.split(),
+        "--output_dir",
+        tmp_path,
+    ]
+    out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "gloo (via DDP)" in out and "step 3/3" in out
+    assert "bitsandbytes" in events(tmp_path, "start")[0]["versions"]
+
+
+def test_a_full_disk_gives_a_clear_error_and_harms_no_record(install, tmp_path):
+    small = tmp_path / "small"
+    small.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", small]).returncode:
+        pytest.skip("cannot mount a small file system")
+    try:
+        site = install(llmb_install=str(small))
+        job = site.submit(f"{LLAMA} --scale 1 --set checkpoint_interval=2 --wait", code=2)
+        assert "Cannot write" in job["result"]["invalid_reason"]
+        subprocess.run(["cp", "/dev/zero", small / "filler"], capture_output=True)
+        assert "No space left" in site.run(f"submit {LLAMA} --scale 1", code=2).err
+        subprocess.run(["mount", "-o", "remount,ro", small], check=True)
+        assert "Read-only" in site.run(f"submit {LLAMA} --scale 1", code=2).err
+        assert site.json("jobs") == [job]
+    finally:
+        subprocess.run(["umount", "--lazy", small], check=True)

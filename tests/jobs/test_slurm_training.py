@@ -1,0 +1,160 @@
+"""Real training across the nodes of a real Slurm."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import eventually, is_alive
+from support.install import Install, events, losses, reach_step, sets
+from support.slowing import slowed
+from support.slurm import Cluster
+
+pytestmark = [pytest.mark.train, pytest.mark.slurm]
+
+LLAMA = "-w pretrain_llama3.1_tiny -d fp32 --scale 2"
+RESUMABLE = f"{LLAMA} {sets(tp=2, max_steps=40, checkpoint_interval=10)}"
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(shared_cluster, tmp_path_factory):
+    return Install(tmp_path_factory.mktemp("whole"), shared_cluster).submit(f"{RESUMABLE} --wait")
+
+
+def test_tensor_parallel_across_two_nodes(uninterrupted):
+    result = uninterrupted["result"]
+    assert len(result["nodes"]) == 2 and result["loss"]["last"] < result["loss"]["first"]
+    assert result["environment"]["MASTER_ADDR"] == result["nodes"][0]
+
+
+def test_real_weights_learn_real_data_on_two_nodes(install, cluster, test_data):
+    site = install(cluster=cluster)
+    data = sets(
+        dataset=test_data / "data/gsm8k/train.jsonl",
+        max_steps=12,
+        batching="unpadded",
+        max_examples=16,
+        batch_size=1,
+    )
+    job = site.submit(f"-w finetune_qwen -s 135m --dtype fp32 --scale 2 {data} --wait")
+    assert len(job["result"]["nodes"]) == 2
+    assert sum(losses(job)[8:]) < 0.9 * sum(losses(job)[:4])
+    assert f"{job['result']['tokens_per_s']:.0f}" in site.call("jobs").out
+
+
+@pytest.mark.mpi
+def test_mpi_gives_the_losses_of_gloo(install, cluster):
+    line = (
+        "-w finetune_qwen_tiny -d fp32 --scale 2 --env BENCH_MAX_STEPS=4 --env BENCH_GRAD_ACCUM=2 "
+        "--wait"
+    )
+    expected = losses(install(cluster=cluster).submit(line))
+    for starter in ("srun", "mpirun"):
+        job = install(starter, cluster=cluster, mpi_launcher=starter).submit(
+            f"{line} --set backend=mpi"
+        )
+        assert (job["result"]["backend"], len(job["result"]["nodes"])) == ("mpi", 2)
+        assert losses(job) == pytest.approx(expected, abs=1e-5) and len(expected) == 4
+
+
+def test_the_warning_cancel_and_resume_lose_no_step(install, cluster, uninterrupted):
+    site = install(cluster=cluster)
+    job = site.submit(RESUMABLE)
+    reach_step(job, 2)
+    cluster.ask("scancel", "--batch", "--signal=USR1", job["job_id"])  # what --signal sends
+    assert site.finished(job, code=2)["state"] == "TIMEOUT"
+    [job] = site.json(f"jobs resume {job['job_id']}")
+    reach_step(job, 1, attempt=2)
+    site.call(f"jobs cancel {job['job_id']}")
+    assert site.finished(job, code=2)["state"] == "CANCELLED"
+    site.json(f"jobs resume {job['job_id']} --wait")
+    assert [step["step"] for step in events(job, "step")] == list(range(1, 41))
+    assert losses(job) == pytest.approx(losses(uninterrupted), abs=1e-6)
+    assert len(site.json("jobs")) == 1
+
+
+def test_preemption_and_a_dead_node_requeue_the_job(install, uninterrupted):
+    urgent = {
+        "PreemptType": "preempt/partition_prio",
+        "PreemptMode": "REQUEUE",
+        "PartitionName": "urgent Nodes=ALL PriorityTier=9",
+    }
+    with Cluster(nodes=3, SlurmdTimeout=5, **urgent) as cluster:
+        site = install(cluster=cluster)
+        job = site.submit(RESUMABLE)
+        reach_step(job, 3)
+        cluster.ask(
+            "sbatch",
+            "--partition=urgent",
+            "--nodes=3",
+            "--exclusive",
+            "--output=/dev/null",
+            "--wrap=true",
+        )
+        cluster.start_now(job["job_id"])
+        ranks = reach_step(job, 22, attempt=2)
+        cluster.control("stop", ranks[1]["host"])
+        cluster.start_now(job["job_id"])
+        assert site.finished(job)["result"]["valid"]
+    firsts = [start["first_step"] for start in events(job, "start")]
+    assert firsts[0] == 1 and 3 < firsts[1] < firsts[2] and len(firsts) == 3
+    assert losses(job) == pytest.approx(losses(uninterrupted), abs=1e-6)
+
+
+def test_a_dead_rank_ends_the_job_which_does_not_loop(install, cluster):
+    site = install(cluster=cluster)
+    job = site.submit(f"{LLAMA} --set max_steps=100000")
+    ranks = reach_step(job, 3)
+    os.kill(ranks[1]["pid"], signal.SIGKILL)
+    ended = site.finished(job, code=2)
+    assert (
+        ended["state"] == "FAILED"
+        and f"rank 1 on {ranks[1]['host']} died" in ended["result"]["invalid_reason"]
+    )
+    eventually(lambda: not any(is_alive(rank["pid"]) for rank in ranks), 30)
+    assert len(events(job, "start")) == 1
+
+
+def test_the_node_benchmark_names_a_slowed_node(install, cluster):
+    site = install(cluster=cluster)
+    job = site.submit(
+        "-w microbenchmark_nodes --scale 4 "
+        f"{sets(max_message_mb=1, pair_message_mb=1, iterations=4)}"
+    )
+    [start] = eventually(lambda: events(job, "start"), pause=0.02)
+    with slowed(start["ranks"][2]["pid"], speed=0.4):
+        checks = site.finished(job)["result"]["node_checks"]
+    assert checks["slow_nodes"] == ["n3"] and len(checks["pairs"]) == 6
+    largest = checks["all_reduce"][-1]
+    assert largest["busbw_gb_per_s"] == pytest.approx(2**20 / largest["time_s"] / 1e9 * 1.5)
+    assert "--exclude n3" in site.call(f"jobs show {job['job_id']}").out
+
+
+@pytest.mark.program("apptainer")
+def test_two_nodes_train_in_an_apptainer_sandbox(install, cluster, short_tmp):
+    sandbox = short_tmp / "sandbox"
+    for folder in ("usr", "etc", "tmp", "proc", "dev", "sys", "var/tmp", ".singularity.d/env"):
+        (sandbox / folder).mkdir(parents=True)
+    for name in ("bin", "lib", "lib64"):
+        (sandbox / name).symlink_to(f"usr/{name}")
+    (sandbox / ".singularity.d/env/90-environment.sh").write_text(
+        'export LAYER="${LAYER:-image}"\n'
+    )
+    mounts = ["/usr", "/etc/alternatives", sys.prefix, sys.base_prefix]
+    container = {
+        "runtime": "apptainer",
+        "image": str(sandbox),
+        "python": sys.executable,
+        "mounts": mounts,
+    }
+    site = install(cluster=cluster, container=container, environment={"LAYER": "$(config) two"})
+    job = site.submit(f"{LLAMA} --wait")
+    assert (
+        len(job["result"]["nodes"]) == 2
+        and job["result"]["environment"]["LAYER"] == "$(config) two"
+    )
+    assert "apptainer exec" in Path(job["run_dir"], "job.sbatch").read_text()
+    assert json.loads(site.call("jobs --json").out)[0]["result"]["valid"]

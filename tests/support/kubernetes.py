@@ -1,0 +1,141 @@
+"""A real API server with Trainer's definitions. The tests play its controllers and its kubelet."""
+
+import contextlib
+import json
+import socket
+import ssl
+import subprocess
+import time
+from http.server import BaseHTTPRequestHandler
+
+from support import eventually
+from support.hub import serving
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Kubernetes:
+    def __init__(self, folder):
+        self.dir, self.config = folder, folder / "kubeconfig"
+        self.logs = {}
+
+    def kubectl(self, *words, document=None, check=True):
+        command = [
+            "kubectl",
+            f"--kubeconfig={self.config}",
+            f"--cache-dir={self.dir / 'cache'}",
+            *map(str, words),
+        ]
+        done = subprocess.run(command, input=json.dumps(document), capture_output=True, text=True)
+        assert not (check and done.returncode), done.stderr
+        return done.stdout
+
+    def get(self, kind, *name):
+        return json.loads(self.kubectl("get", kind, *name, "--output=json"))
+
+    def start_pod(self, job_id, log="", status=None):
+        labels = {
+            "jobset.sigs.k8s.io/jobset-name": job_id,
+            "app.kubernetes.io/managed-by": "llmb-run",
+        }
+        spec = {"nodeName": "kubelet", "containers": [{"name": "node", "image": "none"}]}
+        pod = {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": job_id, "labels": labels},
+            "spec": spec,
+        }
+        self.kubectl("create", "--filename=-", document=pod)
+        self.set_status("pod", job_id, status or {"phase": "Running"})
+        self.logs[job_id] = log
+
+    def end(self, job_id, condition, truth="True"):
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        said = {
+            "type": condition,
+            "status": truth,
+            "reason": "Test",
+            "message": "told",
+            "lastTransitionTime": now,
+        }
+        self.set_status("trainjob", job_id, {"conditions": [said]})
+
+    def set_status(self, kind, name, status):
+        self.kubectl(
+            "patch",
+            kind,
+            name,
+            "--subresource=status",
+            "--type=merge",
+            "-p",
+            json.dumps({"status": status}),
+        )
+
+
+@contextlib.contextmanager
+def kubernetes(folder, definitions):
+    cluster, port = Kubernetes(folder), free_port()
+    client, peer = (f"http://127.0.0.1:{free_port()}" for _ in "12")
+    subprocess.run(
+        ["openssl", "genrsa", "-out", folder / "sa.key", "2048"], check=True, capture_output=True
+    )
+    (folder / "tokens.csv").write_text("made-up,tester,1,system:masters\n")
+    servers = [
+        f"etcd --data-dir=etcd --listen-client-urls={client} --advertise-client-urls={client} "
+        f"--listen-peer-urls={peer} --initial-advertise-peer-urls={peer} "
+        f"--initial-cluster=default={peer}",
+        f"kube-apiserver --etcd-servers={client} --bind-address=127.0.0.1 --secure-port={port} "
+        "--advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=certs "
+        "--token-auth-file=tokens.csv --authorization-mode=RBAC --service-account-key-file=sa.key "
+        "--service-account-signing-key-file=sa.key --service-account-issuer=https://127.0.0.1 "
+        "--service-cluster-ip-range=10.0.0.0/24 --disable-admission-plugins=ServiceAccount",
+    ]
+    server = {
+        "server": f"https://127.0.0.1:{port}",
+        "certificate-authority": str(folder / "certs/apiserver.crt"),
+    }
+    config = {
+        "clusters": [{"name": "test", "cluster": server}],
+        "users": [{"name": "test", "user": {"token": "made-up"}}],
+        "contexts": [
+            {"name": "test", "context": {"cluster": "test", "user": "test", "namespace": "bench"}}
+        ],
+        "current-context": "test",
+    }
+    cluster.config.write_text(json.dumps(config))
+
+    class Kubelet(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(cluster.logs[self.path.split("/")[3]].encode())
+
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context((folder / "servers.log").open("w"))
+        for line in servers:
+            process = stack.enter_context(
+                subprocess.Popen(line.split(), cwd=folder, stdout=log, stderr=log)
+            )
+            stack.callback(process.kill)
+        eventually(lambda: cluster.kubectl("get", "--raw=/readyz", check=False) == "ok", pause=0.3)
+        cluster.kubectl("create", "namespace", "bench")
+        cluster.kubectl("apply", "--server-side", f"--filename={definitions}")
+        cluster.kubectl("wait", "--for=condition=Established", "--timeout=90s", "crd", "--all")
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(folder / "certs/apiserver.crt", folder / "certs/apiserver.key")
+        endpoint = {"kubeletEndpoint": {"Port": stack.enter_context(serving(Kubelet, tls))}}
+        status = {
+            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+            "daemonEndpoints": endpoint,
+        }
+        node = {
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": "kubelet"},
+            "status": status,
+        }
+        cluster.kubectl("create", "--filename=-", document=node)
+        yield cluster

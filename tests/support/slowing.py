@@ -1,0 +1,27 @@
+"""Slowing a process from outside, as a throttled device would be."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+
+
+@contextlib.contextmanager
+def slowed(pid, speed=0.5, period_s=0.04):
+    done = threading.Event()
+
+    def throttle():
+        with contextlib.suppress(ProcessLookupError):
+            while not done.wait(period_s * speed):
+                os.kill(pid, signal.SIGSTOP)
+                time.sleep(period_s * (1 - speed))
+                os.kill(pid, signal.SIGCONT)
+
+    thread = threading.Thread(target=throttle)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
