@@ -54,7 +54,7 @@ def rendered(site, line):
 
 
 def pod_of(server, job_id, folder, node):
-    """The command and variables that a kubelet would give the container, with mounts in `folder`."""
+    """The command and variables that a kubelet would give, with the mounts beside `folder`."""
     (folder / "tmp").mkdir(parents=True)
     trainer, files = (
         server.get("trainjob", job_id)["spec"]["trainer"],

@@ -157,7 +157,7 @@ def test_a_frozen_or_absent_controller_and_purged_or_reused_ids(install, tmp_pat
         site = install(cluster=cluster, cluster_name="test", **recipe(repo, "pretrain_x"))
 
         def submit_during(fault, repair, warning):
-            # A stand-in for sbatch that breaks the controller, once, just before calling the real one.
+            # Breaks the controller, once, just before the real sbatch is called.
             shim = site.write(
                 "bin/sbatch", f'#!/bin/bash\nrm "$0"\n{fault}\nexec /usr/bin/sbatch "$@"\n'
             )

@@ -1,0 +1,162 @@
+"""Random faults against a batch of real training jobs on a real Slurm. Needs root.
+
+It ends by checking that no job was lost or doubled, and that every result called valid has the
+losses of an undisturbed run.
+
+    python benchmarks/faults.py [--faults 40] [--seed 0]
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import measure  # noqa: F401  (makes the tests' support importable)
+
+from support import eventually, is_alive
+from support.install import Install, events, losses
+from support.slurm import Cluster
+
+STEPS, JOBS_A_BATCH = 40, 2
+LINE = (
+    f"-w pretrain_llama3.1_tiny -d fp32 --scale 2 --set max_steps={STEPS} --set "
+    "checkpoint_interval=4 --set max_requeues=50 --set exclusive=true"
+)
+
+
+class Chaos:
+    def __init__(self, site, cluster, dice):
+        self.site, self.cluster, self.dice = site, cluster, dice
+        self.batches = 0
+
+    def jobs(self):
+        return json.loads(self.site.call("jobs --json").out)
+
+    def keep_going(self):
+        """What a user would do, and skipping the wait of a requeued job. True if work is left."""
+        for job_id in self.cluster.ask("squeue", "-h", "-t", "PD", "-o", "%A").split():
+            self.cluster.ask("scontrol", "update", f"job={job_id}", "StartTime=now", check=False)
+        left = [job for job in self.jobs() if job["state"] != "COMPLETED"]
+        for job in left:
+            if job["state"] in ("FAILED", "NODE_FAIL", "CANCELLED"):
+                self.site.call(f"jobs resume {job['job_id']}", code=None)
+        return bool(left)
+
+    def victim(self):
+        """A job whose ranks are training now."""
+
+        def training():
+            if not self.keep_going():
+                self.site.run(self.next_batch())
+            for job in self.jobs():
+                starts = events(job, "start")
+                if (
+                    starts
+                    and not job["result"]
+                    and all(is_alive(r["pid"]) for r in starts[-1]["ranks"])
+                ):
+                    return job, starts[-1]["ranks"]
+            return None
+
+        found = eventually(training, 300, 0.3)
+        time.sleep(self.dice.uniform(0, 1.5))
+        return found
+
+    def next_batch(self):
+        self.batches += 1
+        return f"submit {LINE} -r {JOBS_A_BATCH} --env BATCH={self.batches}"
+
+    def kill_rank(self):
+        return self._kill(self.victim()[1])
+
+    def kill_during_checkpoint(self):
+        job, ranks = self.victim()
+        while is_alive(ranks[0]["pid"]):
+            if Path(job["run_dir"], "checkpoints/incomplete").exists():
+                return self._kill(ranks)
+            time.sleep(0.001)
+        return False
+
+    def kill_node(self):
+        node = self.dice.choice(self.victim()[1])["host"]
+        self.cluster.control("stop", node)
+        self.cluster.control("start", node)
+        # As the controller would by itself, after SlurmdTimeout.
+        for state in ("DOWN", "RESUME"):
+            self.cluster.ask("scontrol", "update", f"node={node}", f"state={state}", "reason=fault")
+        return True
+
+    def kill_controller(self):
+        self.victim()
+        self.cluster.control("stop", "slurmctld")
+        self.jobs()
+        self.cluster.control("start", "slurmctld")
+        return True
+
+    def kill_launcher(self):
+        line = self.next_batch()
+        launcher = self.site.start(line)
+        launcher.stdout.readline()  # the list of jobs comes just before the first sbatch
+        time.sleep(self.dice.uniform(0, 0.06))
+        launcher.kill()
+        launcher.communicate()
+        self.site.run(f"{line} --resume")
+        return launcher.returncode == -signal.SIGKILL
+
+    def _kill(self, ranks):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.dice.choice(ranks)["pid"], signal.SIGKILL)
+            return True
+        return False
+
+
+def main(count, seed):
+    dice, done = random.Random(seed), Counter()
+    kinds = [name for name in vars(Chaos) if name.startswith("kill_")]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Cluster(2, accounting=True, MessageTimeout=3) as cluster,
+    ):
+        expected = losses(Install(Path(scratch, "reference")).submit(f"{LINE} --wait"))
+        chaos = Chaos(Install(Path(scratch, "install"), cluster), cluster, dice)
+        while done.total() < count:
+            kind = dice.choice(kinds)
+            done[kind] += getattr(chaos, kind)()
+            print(done.total(), kind, flush=True)
+            for job in chaos.jobs():
+                if job["result"] and job["result"]["valid"]:
+                    assert (
+                        max(abs(a - b) for a, b in zip(losses(job), expected, strict=True)) < 1e-6
+                    ), job
+        eventually(lambda: not chaos.keep_going(), 1800, 1)
+        jobs = chaos.jobs()
+        records = [json.loads(Path(job["run_dir"], "run.json").read_text()) for job in jobs]
+        ours = sorted(
+            id_ for record in records for id_ in (record["job_id"], *record["earlier_job_ids"])
+        )
+        slurms = sorted(set(cluster.ask("sacct", "-nXP", "-S", "now-1days", "-o", "JobID").split()))
+        assert ours == slurms, f"recorded {ours}, but Slurm ran {slurms}"
+        batches = Counter(record["env"]["BATCH"] for record in records)
+        assert batches == {str(number + 1): JOBS_A_BATCH for number in range(chaos.batches)}, (
+            batches
+        )
+        for job in jobs:
+            assert job["result"]["valid"], job
+            assert max(abs(a - b) for a, b in zip(losses(job), expected, strict=True)) < 1e-6, job
+    print(
+        f"{dict(done)}: {len(jobs)} jobs in {len(ours)} submissions, none lost, doubled or "
+        "wrongly valid."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=0)
+    main(*vars(parser.parse_args()).values())

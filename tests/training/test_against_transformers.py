@@ -1,0 +1,176 @@
+"""Our losses and saved models, against plain transformers and peft."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from llmb_run.train.finetune.nf4 import import_bitsandbytes
+from llmb_run.train.head import chunked_cross_entropy
+from support.install import events, losses
+
+pytestmark = pytest.mark.train
+
+ROWS = [
+    {"question": "Two and two?", "answer": "That makes 4.\n#### 4"},
+    {
+        "question": "A hall has 12 rows of 15 seats, and 20 are taken. How many are free?",
+        "answer": "#### 160",
+    },
+    {"question": "Half of 9?", "answer": "9 / 2 = <<9/2=4.5>>4.5, which is not whole.\n#### 4.5"},
+]
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    return path
+
+
+def plain_batch(tokenizer):
+    prompts, whole = [], []
+    for row in ROWS:
+        question, answer = (
+            {"role": "user", "content": row["question"]},
+            {"role": "assistant", "content": row["answer"]},
+        )
+        prompts.append(
+            tokenizer.apply_chat_template([question], add_generation_prompt=True)["input_ids"]
+        )
+        whole.append(tokenizer.apply_chat_template([question, answer], tokenize=False).rstrip())
+    batch = tokenizer(
+        whole, padding=True, padding_side="right", add_special_tokens=False, return_tensors="pt"
+    )
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    for row, prompt in enumerate(prompts):
+        labels[row, : len(prompt)] = -100
+    return {
+        "input_ids": batch["input_ids"],
+        "attention_mask": batch["attention_mask"],
+        "labels": labels,
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batching", ["padded", "unpadded"])
+def test_the_first_loss_of_real_weights(task, dataset, batching):
+    ours = task(
+        "finetune_qwen",
+        model_size="135m",
+        dataset=dataset,
+        batch_size=3,
+        max_steps=1,
+        seq_len=96,
+        batching=batching,
+        save_model=False,
+    )
+    assert ours.run() == 0
+    name = ours.params.model
+    batch = plain_batch(AutoTokenizer.from_pretrained(name))
+    expected = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(**batch).loss.item()
+    [step] = events(ours.session.run_dir, "step")
+    assert step["loss"] == pytest.approx(expected, abs=1e-5)
+    assert step["tokens"] == batch["attention_mask"].sum()
+
+
+@pytest.mark.parametrize("workload", ["finetune_qwen", "finetune_granite"])
+def test_whole_steps_and_the_saved_model(task, dataset, workload):
+    base = task(workload)
+    base.build()
+    folder = base.session.run_dir / "random_base"
+    ours = task(
+        "finetune_qwen",
+        model=folder,
+        dataset=dataset,
+        batch_size=3,
+        max_steps=4,
+        batching="unpadded",
+        max_grad_norm=0.5,
+        lr_warmup_fraction=0.5,
+        weight_decay=0,
+    )
+    assert ours.run() == 0
+    model, batch = (
+        AutoModelForCausalLM.from_pretrained(folder),
+        plain_batch(AutoTokenizer.from_pretrained(folder)),
+    )
+    optimizer, expected = torch.optim.AdamW(model.parameters(), weight_decay=0), []
+    for rate in (0.001, 0.002, 0.002, 0.002):
+        optimizer.param_groups[0]["lr"] = rate
+        loss = model(**batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    assert losses(ours.session.run_dir) == pytest.approx(expected, abs=1e-5)
+    saved = AutoModelForCausalLM.from_pretrained(ours.session.run_dir / "model")
+    assert saved(**batch).loss.item() == pytest.approx(model(**batch).loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("adapter", ["lora", "qlora"])
+def test_a_saved_adapter_loads_on_transformers_own_base(task, dataset, adapter):
+    import_bitsandbytes()
+    from peft import AutoPeftModelForCausalLM
+    from transformers import BitsAndBytesConfig
+
+    flags = {
+        "dataset": dataset,
+        "batch_size": 3,
+        "batching": "unpadded",
+        "adapter": adapter,
+        "lora_dropout": 0,
+    }
+    shorter, longer = (task("finetune_qwen", max_steps=steps, **flags) for steps in (3, 4))
+    assert shorter.run() == longer.run() == 0
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    folder, options = (
+        shorter.session.run_dir / "model",
+        {"quantization_config": nf4} if adapter == "qlora" else {},
+    )
+    model = AutoPeftModelForCausalLM.from_pretrained(folder, **options).train()
+    loss = model(**plain_batch(AutoTokenizer.from_pretrained(folder))).loss.item()
+    assert loss == pytest.approx(losses(longer.session.run_dir)[3], abs=1e-5)
+
+
+def test_the_flops_are_those_that_torch_counts(task, dataset):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    for adapter, within in (("none", 1e-3), ("lora", 0.05)):
+        ours = task(
+            "finetune_qwen", dataset=dataset, batch_size=3, batching="unpadded", adapter=adapter
+        )
+        parallel = ours.build()
+        step = ours.step(1)
+        with (
+            torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+            FlopCounterMode(display=False) as counter,
+        ):
+            parallel.loss(step.micro_batches[0]).backward()
+        assert step.flops == pytest.approx(counter.get_total_flops(), rel=within)
+
+
+def test_the_chunked_head(monkeypatch):
+    monkeypatch.setattr("llmb_run.train.head.LOGITS_PER_CHUNK", 200)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((11, 8), (50, 8))]
+    labels = torch.randint(50, (11,))
+    ours = chunked_cross_entropy(*inputs, labels) / 3
+    theirs = torch.nn.functional.cross_entropy(inputs[0] @ inputs[1].T, labels, reduction="sum") / 3
+    torch.testing.assert_close(
+        (ours, torch.autograd.grad(ours, inputs)), (theirs, torch.autograd.grad(theirs, inputs))
+    )
+
+
+@pytest.mark.slow
+def test_compiling_changes_no_loss(task):
+    plain, compiled = (
+        task("finetune_qwen", batching="unpadded", max_steps=3, compile=on) for on in (False, True)
+    )
+    assert plain.run() == compiled.run() == 0
+    assert losses(compiled.session.run_dir) == pytest.approx(
+        losses(plain.session.run_dir), abs=1e-5
+    )

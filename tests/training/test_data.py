@@ -1,0 +1,184 @@
+"""Reading, masking and ordering examples."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from llmb_run.contract.errors import UserError
+from llmb_run.train.finetune.encoding import encode_chat, encode_text, from_columns
+from llmb_run.train.finetune.examples import Example, Examples, write_examples
+from llmb_run.train.finetune.random_model import byte_tokenizer
+from llmb_run.train.order import balanced_share, samples_at
+from llmb_run.train.rows import read_rows
+from support import WORKLOADS
+from support.hub import hub
+from support.kubernetes import free_port
+
+pytestmark = pytest.mark.train
+
+ROWS = [{"question": f"Café {n}?\u2028", "answer": n} for n in range(3)]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CHAT = [
+    {"role": role, "content": text}
+    for role, text in (
+        ("user", "Hi"),
+        ("assistant", "Hello"),
+        ("user", "Hello"),
+        ("assistant", "Bye"),
+    )
+]
+
+
+def supervised_text(tokenizer, example):
+    return tokenizer.decode(
+        [t for t, flag in zip(example.tokens, example.supervised, strict=True) if flag]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", LINES.encode("utf-8-sig")),
+        ("a.JSONL", ("\r\n" + LINES.replace("\n", "\r\n\r\n")).encode()),
+        ("a.jsonl", LINES.rstrip().encode("utf-16")),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())),
+        ("a.json", json.dumps(ROWS, indent=2).encode()),
+    ],
+    ids=["bom", "crlf", "utf-16", "gzip", "list"],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    for source in (tmp_path / name, tmp_path):
+        assert [row.fields() for row in read_rows(str(source))] == ROWS
+
+
+def test_bad_rows_are_counted_and_reported_with_their_lines(task, tmp_path, capsys):
+    long = json.dumps({"question": "x" * 600, "answer": "y"})
+    (tmp_path / "a.jsonl").write_bytes(
+        f'{LINES}\n{{"question": \n{long}\n[1]\n{{"question": "q"}}\n'.encode() + b'"\xe9"\n'
+    )
+    ours = task("finetune_qwen", dataset=tmp_path / "a.jsonl")
+    ours.build()
+    assert (ours.data["examples"], ours.data["skipped"]) == (3, 5)
+    out = capsys.readouterr().out
+    for told in (
+        "5: it is not valid JSON",
+        "6: it has no token to learn within seq_len=512",
+        "7: it is not a JSON object",
+        "8: it has no text in `answer`",
+        "9: it is not UTF-8",
+    ):
+        assert f"a.jsonl:{told}" in out
+    with pytest.raises(UserError, match=r"no usable row.*a\.jsonl:1: .*seq_len=4"):
+        task("finetune_qwen", dataset=tmp_path / "a.jsonl", seq_len=4).build()
+
+
+@pytest.mark.slow
+def test_assistant_turns_and_their_end_tokens_are_supervised_though_the_end_is_the_padding(
+    tokenizers,
+):
+    for tokenizer in (*tokenizers.values(), byte_tokenizer()):
+        assert tokenizer.pad_token_id == tokenizer.eos_token_id
+        example = encode_chat(tokenizer, [{"role": "system", "content": "Be brief."}, *CHAT])
+        assert (
+            supervised_text(tokenizer, example)
+            == f"Hello{tokenizer.eos_token}Bye{tokenizer.eos_token}"
+        )
+
+
+def test_there_is_one_bos_at_most(task):
+    ours = task("finetune_llama2")
+    ours.tokenizer = tokenizer = byte_tokenizer()
+    tokenizer.add_bos_token, tokenizer.chat_template = True, None
+    ours.prepare_tokenizer()
+    example = ours.encode({"instruction": "Add", "context": "1 1", "response": "2"})
+    assert tokenizer.decode(example.tokens) == "<s>[INST] Add\n\n1 1 [/INST] 2</s>"
+    assert supervised_text(tokenizer, example) == "2</s>"
+    with_system = ours.encode({"messages": [{"role": "system", "content": "S"}, *CHAT[:2]]})
+    assert (
+        tokenizer.decode(with_system.tokens)
+        == "<s>[INST] <<SYS>>\nS\n<</SYS>>\n\nHi [/INST] Hello</s>"
+    )
+    for text in ("e4", "<s>e4</s>"):
+        assert tokenizer.decode(encode_text(tokenizer, text).tokens) == "<s>e4</s>"
+
+
+def test_padding_in_a_tokenised_row_is_found_by_its_mask():
+    row = {
+        "input_ids": [0, 0, 5, 6, 0],
+        "attention_mask": [0, 0, 1, 1, 1],
+        "labels": [-100, -100, -100, 6, 0],
+    }
+    assert from_columns(row, 10) == Example([5, 6, 0], [False, True, True])
+
+
+def test_memory_stays_flat_as_a_file_grows_tenfold(tmp_path):
+    peaks = []
+    for count in (1000, 10_000):
+        path = tmp_path / f"{count}.jsonl"
+        path.write_text((json.dumps({"input_ids": list(range(40))}) + "\n") * count)
+        tracemalloc.start()
+        write_examples(
+            tmp_path / str(count),
+            read_rows(str(path)),
+            lambda row: from_columns(row.fields(), 99),
+            64,
+        )
+        assert len(Examples(tmp_path / str(count))) == count
+        samples_at(0, count, 0, 8)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 64, 1000])
+def test_each_epoch_is_a_permutation_of_its_own(count):
+    first, second = samples_at(3, count, 0, 2 * count).reshape(2, count).tolist()
+    assert sorted(first) == sorted(second) == list(range(count))
+    assert count < 7 or first not in (
+        second,
+        sorted(first),
+        samples_at(4, count, 0, count).tolist(),
+    )
+    assert samples_at(3, count, count - 1, 2).tolist() == [first[-1], second[0]]
+
+
+def test_ranks_get_about_equal_tokens():
+    lengths = np.random.default_rng(0).integers(50, 500, 64)
+    shares = balanced_share(lengths, 8, range(8))
+    assert sorted(np.concatenate(shares)) == list(range(64))
+    assert max(lengths[share].sum() for share in shares) < 1.03 * lengths.sum() / 8
+
+
+@pytest.mark.slow
+def test_a_gated_model_and_an_offline_node_say_what_to_do(tmp_path):
+    def download(address):
+        env = {
+            **os.environ,
+            "HF_ENDPOINT": address,
+            "HF_HOME": str(tmp_path),
+            "HF_TOKEN": "hf_made_up",
+        }
+        command = [
+            sys.executable,
+            WORKLOADS / "finetune_llama2/train.py",
+            "--model_size=7b",
+            "--download_only",
+        ]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert (
+            done.returncode == 1
+            and "Traceback" not in done.stderr
+            and "hf_made_up" not in done.stderr
+        )
+        return done.stderr
+
+    with hub() as address:
+        assert "is a gated model. Accept its licence" in download(address)
+    assert "cannot be reached. Run `llmb-install`" in download(f"http://127.0.0.1:{free_port()}")
