@@ -1,0 +1,86 @@
+"""The manual stays true."""
+
+import re
+import shlex
+
+import pytest
+import typer.main
+
+from llmb_run.cli import install as installer
+from llmb_run.cli.main import build_app
+from llmb_run.config.cluster import ClusterConfig, Container, Kubeflow, WorkloadSettings
+from llmb_run.config.resources import Resources
+from support import ROOT, WORKLOADS
+from support.recipes import recorded_run
+
+PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *WORKLOADS.glob("*/README.md")])
+H100 = {"gpu_type": "h100", "slurm": {"gpu_partition": "gpu"}}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
+
+
+def text_of(*names):
+    return "".join((ROOT / "docs" / name).read_text() for name in names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere_and_commands_work(install, page):
+    for target, anchor in re.findall(r"\]\(([^):#]+)#?([\w-]*)\)", page.read_text()):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text().lower(), re.M)
+            assert anchor in [heading.replace(" ", "-") for heading in headings]
+    site = install(**H100)
+    (site.dir / "examples").symlink_to(ROOT / "examples")
+    recorded_run(site, 60_000)
+    for line in re.findall(r"^llmb-run (.*)", "".join(blocks(page, "sh")), re.M):
+        words = shlex.split(line, comments=True)
+        if words[0] == "doctor" or ".html" in line:  # these need Slurm and matplotlib
+            words = [*words, "--help"]
+        site.call("", *words, *["--dry-run"] * (words[0] == "submit"), env={"PATH": ""})
+
+
+def test_every_command_and_flag_is_described():
+    def names(command):
+        yield from (flag for param in command.params for flag in param.opts if flag.startswith("--"))
+        for name, child in getattr(command, "commands", {}).items():
+            if name not in ("single", "bulk", "submit-all"):
+                yield from (name, *names(child))
+
+    known = {name for app in (build_app(), installer.app) for name in names(typer.main.get_command(app))}
+    words = set(re.findall(r"[\w-]+", text_of("commands.md", "platforms.md")))
+    assert known - words == set()
+    assert {word for word in re.findall(r"--[\w-]+", text_of("commands.md")) if word.strip("-")} <= known
+
+
+def test_every_config_key_is_described():
+    words = set(re.findall(r"\w+", text_of("configuration.md", "platforms.md")))
+    for model in (ClusterConfig, Container, Kubeflow, WorkloadSettings, Resources):
+        assert model.model_fields.keys() <= words
+
+
+def test_the_sample_files(install):
+    site = install(**H100)
+    for language, name, count in (("text", "a.txt", 8), ("yaml", "a.yaml", 36)):
+        site.write(name, blocks("docs/job-files.md", language)[0])
+        assert len(site.plan(f"-f {name}")) == count
+    site.write("hand.json", blocks("docs/verdicts.md", "json")[0])
+    assert "missing" in site.call("compare --baseline hand.json", code=3).out
+    head = "schema_version: 2\nllmb_install: .\ngpu_type: h100\n"
+    site.config.write_text(head + "".join(blocks("docs/configuration.md", "yaml")))
+    assert site.call("list").err == ""
+
+
+@pytest.mark.slow
+@pytest.mark.train
+def test_adding_a_workload(install, tmp_path):
+    page, repo = "docs/adding-a-workload.md", tmp_path / "repo"
+    site = install(llmb_repo=str(repo), workloads={"installed": ["finetune_headlines"]})
+    files = {"metadata.yaml": blocks(page, "yaml")[0], "train.py": blocks(page, "python")[0]}
+    for name, text in files.items():
+        site.write(repo / "headlines" / name, text)
+    assert "".join(files.values()).count("\n") < 60
+    site.write("news.jsonl", '{"article": "It rained all day.", "headline": "Rain"}\n')
+    assert "tokens/s" in site.run(blocks(page, "console")[0].removeprefix("llmb-run")).out
