@@ -49,7 +49,7 @@ def test_a_sound_cluster(install, cluster):
         ),
         ({"slurm": SLURM | {"qos": "gold"}}, "request", "Invalid qos"),
         ({"resources": {"time_limit": "9:00:00"}}, "limits", "allows 04:00:00"),
-        ({"resources": {"memory": "900G"}}, "request", "Memory"),
+        ({"resources": {"memory": "900G"}}, "request", "configuration is not available"),
         ({"llmb_install": "/proc/llmb"}, "install", "cannot write"),
         (
             {"workloads": {"installed": list(NO_LIBRARIES), "config": NO_LIBRARIES}},

@@ -1,5 +1,6 @@
 """Real jobs on the embedded scheduler."""
 
+import contextlib
 import json
 import os
 import signal
@@ -74,8 +75,9 @@ def test_after_a_reboot_a_running_job_is_not_running(install, tmp_path):
     job = site.submit(f"{ECHO} --env ECHO_SLEEP=60")
     eventually(Path(job["run_dir"], "seen-0.json").exists)
     for process in Path("/proc").glob("[0-9]*"):
-        if os.path.realpath(process / "cwd") == job["run_dir"]:
-            os.kill(int(process.name), signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            if (process / "cwd").samefile(job["run_dir"]):
+                os.kill(int(process.name), signal.SIGKILL)
     assert site.finished(job, code=2)["state"] == "NODE_FAIL"
 
 

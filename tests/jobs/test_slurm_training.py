@@ -141,8 +141,9 @@ def test_two_nodes_train_in_an_apptainer_sandbox(install, cluster, short_tmp):
     for name in ("bin", "lib", "lib64"):
         (sandbox / name).symlink_to(f"usr/{name}")
     (sandbox / ".singularity.d/env/90-environment.sh").write_text(
-        'export LAYER="${LAYER:-image}"\n'
+        'export LAYER=image\n'
     )
+    (sandbox / ".singularity.d/env/99-base.sh").touch()  # every built image has one
     mounts = ["/usr", "/etc/alternatives", sys.prefix, sys.base_prefix]
     container = {
         "runtime": "apptainer",
@@ -151,7 +152,8 @@ def test_two_nodes_train_in_an_apptainer_sandbox(install, cluster, short_tmp):
         "mounts": mounts,
     }
     site = install(cluster=cluster, container=container, environment={"LAYER": "$(config) two"})
-    job = site.submit(f"{LLAMA} --wait")
+    # As for an ordinary user: root in a container lacks capabilities that Apptainer would ask for.
+    job = site.submit(f"{LLAMA} --wait", env={"APPTAINER_NO_PRIVS": "1"})
     assert (
         len(job["result"]["nodes"]) == 2
         and job["result"]["environment"]["LAYER"] == "$(config) two"

@@ -44,15 +44,21 @@ def test_links_lead_somewhere_and_commands_work(install, page):
 
 def test_every_command_and_flag_is_described():
     def names(command):
-        yield from (flag for param in command.params for flag in param.opts if flag.startswith("--"))
+        yield from (
+            flag for param in command.params for flag in param.opts if flag.startswith("--")
+        )
         for name, child in getattr(command, "commands", {}).items():
             if name not in ("single", "bulk", "submit-all"):
                 yield from (name, *names(child))
 
-    known = {name for app in (build_app(), installer.app) for name in names(typer.main.get_command(app))}
+    known = {
+        name for app in (build_app(), installer.app) for name in names(typer.main.get_command(app))
+    }
     words = set(re.findall(r"[\w-]+", text_of("commands.md", "platforms.md")))
     assert known - words == set()
-    assert {word for word in re.findall(r"--[\w-]+", text_of("commands.md")) if word.strip("-")} <= known
+    assert {
+        word for word in re.findall(r"--[\w-]+", text_of("commands.md")) if word.strip("-")
+    } <= known
 
 
 def test_every_config_key_is_described():

@@ -44,7 +44,7 @@ sizes:
       dataset: databricks/databricks-dolly-15k
       grad_accum: 4
       gradient_checkpointing: true
-    host_memory_gb_per_rank: 20
+    host_memory_gb_per_rank: 14
   135m:
     stand_in: SmolLM2-135M in place of Llama 2
     architecture: {model_type: llama, num_hidden_layers: 30, hidden_size: 576, num_attention_heads: 9, num_key_value_heads: 3, intermediate_size: 1536, vocab_size: 49152, tie_word_embeddings: true}

@@ -52,7 +52,7 @@ sizes:
       vocab_size: 151936
       tie_word_embeddings: true
     params: {model: Qwen/Qwen2.5-1.5B-Instruct, backend: mpi}
-    host_memory_gb_per_rank: 20
+    host_memory_gb_per_rank: 14
   135m:
     stand_in: SmolLM2-135M in place of Qwen
     architecture: {model_type: llama, num_hidden_layers: 30, hidden_size: 576, num_attention_heads: 9, num_key_value_heads: 3, intermediate_size: 1536, vocab_size: 49152, tie_word_embeddings: true}

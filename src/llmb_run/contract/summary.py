@@ -92,7 +92,7 @@ def _rates(timed: Sequence[Json], start: Json) -> Json:
         return float(sum(step[name] for step in timed) / sum(times))
 
     flops = per_second("flops")
-    tflops = flops / len(start["ranks"]) / 1e12 if flops else None
+    tflops = flops / len(start["ranks"]) / 1e12 if flops and start else None
     peak = start.get("peak")
     return {
         "step_time_s": step_time_statistics(times),

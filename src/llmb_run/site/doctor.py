@@ -9,6 +9,7 @@ from pathlib import Path
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster, find_config, read_cluster
 from llmb_run.config.entry import Entry
+from llmb_run.config.recipe import Size
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import CPU, HARDWARE
 from llmb_run.contract.secrets import is_secret
@@ -76,7 +77,12 @@ def _smallest_jobs(
             except UserError as error:
                 # A size that is too large for this cluster is no fault of its set-up.
                 (refusals if "Set gpus_per_node" in str(error) else warnings).extend(error.problems)
-    return sorted(jobs, key=lambda job: job.scale), refusals
+    return sorted(jobs, key=_demands), refusals
+
+
+def _demands(job: Job) -> tuple[int, float]:
+    size = job.recipe.metadata.sizes.get(job.model_size) or Size()
+    return job.scale, size.host_memory_gb_per_rank
 
 
 def _settings(cluster: Cluster) -> Iterator[Check]:
@@ -104,6 +110,7 @@ def _private(name: str, path: Path) -> Check:
 
 
 def _disk(install: Path) -> Iterator[Check]:
+    # The first job makes the folder if it is not there.
     nearest = next(path for path in (install, *install.parents) if os.path.exists(path))  # noqa: PTH110
     try:
         with tempfile.NamedTemporaryFile(dir=nearest, buffering=0) as trial:
@@ -111,15 +118,9 @@ def _disk(install: Path) -> Iterator[Check]:
     except OSError as error:
         fix = "Set llmb_install to a folder that you can write to and that the nodes see."
         yield Check("install", FAIL, f"cannot write to {install}: {error.strerror}", fix)
-    else:
-        fix = "Correct llmb_install, or make the folder."
-        yield check(
-            "install",
-            nearest == install,
-            f"{install} is writable",
-            f"{install} does not exist",
-            fix,
-        )
+        return
+    good, bad = f"{install} is writable", f"{install} does not exist yet"
+    yield check("install", nearest == install, good, bad, "Correct llmb_install, or make it.", WARN)
     free = shutil.disk_usage(nearest).free / 1e9
     text, fix = f"{free:,.1f} GB free in {nearest}", "Free some space: models take tens of GB."
     yield check("disk", free >= _ENOUGH_GB, text, text, fix, FAIL if free < _LEAST_GB else WARN)

@@ -31,7 +31,8 @@ def hub_checks(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
             if any(cache.glob("snapshots/*/*.safetensors" if kind == "model" else "snapshots/*/*")):
                 yield Check(kind, OK, f"{name} is in the cache")
                 continue
-            token = _token(env)
+            # A job can be given other data, but another model is another benchmark.
+            token, gravity = _token(env), FAIL if kind == "model" else WARN
             status = _ask_hub(kind, name, env, token) if is_reachable else None
             is_reachable = status is not None
             if status == 200:
@@ -44,7 +45,7 @@ def hub_checks(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
             elif status is None:
                 fix = f"Where the hub is in reach: {_FETCH.format(target)}"
                 yield Check(
-                    kind, FAIL, f"{name} is not in the cache, and the hub cannot be reached", fix
+                    kind, gravity, f"{name} is not in the cache, and the hub cannot be reached", fix
                 )
             else:
                 who = "this HF_TOKEN" if token else "a request with no HF_TOKEN"
@@ -52,7 +53,7 @@ def hub_checks(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
                     f"Accept its licence on the hub and set a valid HF_TOKEN, or give {target} a "
                     f"path as `{kind}`."
                 )
-                yield Check(kind, FAIL, f"the hub answers {status} for {name} to {who}", fix)
+                yield Check(kind, gravity, f"the hub answers {status} for {name} to {who}", fix)
 
 
 def _token(env: Mapping[str, str]) -> str:

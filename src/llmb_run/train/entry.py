@@ -1,21 +1,27 @@
 """What every train.py calls."""
 
 import inspect
+import logging
 import os
 import socket
 import sys
 import traceback
+import warnings
 from pathlib import Path
 from typing import NoReturn
 
 from llmb_run.contract.errors import LlmbError
 from llmb_run.train.arguments import parse_arguments
+from llmb_run.train.mpi import leave_mpi
 from llmb_run.train.session import Session
 from llmb_run.train.workload import Workload
 from llmb_run.train.world import join_world
 
 
 def main(workload: type[Workload]) -> NoReturn:
+    # Notices between the libraries, which every rank would repeat.
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
     try:
         folder = Path(inspect.getfile(workload)).parent
         arguments = parse_arguments(folder, workload.flag_aliases, sys.argv[1:])
@@ -48,6 +54,5 @@ def _run(workload: type[Workload], session: Session) -> int:
         session.fail(session.watchdog.dead_ranks() or f"{own}: {str(error)[:500]}")
         return 1
     if session.world.backend == "mpi":
-        session.watchdog.rest()
-        sys.exit(code)  # MPI takes a rank that leaves without finalising for one that died
+        leave_mpi()
     return code

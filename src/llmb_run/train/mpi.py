@@ -3,6 +3,7 @@
 import ctypes
 import os
 import socket
+import sys
 from datetime import timedelta
 from functools import cache
 
@@ -37,6 +38,14 @@ def join_mpi(expected_size: int, timeout: timedelta) -> tuple[dist.Store, int]:
     dist.broadcast_object_list(address, device=torch.device("cpu"))
     local_rank = next((int(os.environ[name]) for name in _LOCAL_RANK if name in os.environ), 0)
     return store or dist.TCPStore(*address[0]), local_rank
+
+
+def leave_mpi() -> None:
+    """MPI takes a rank that exits without this for one that died."""
+    if dist.is_mpi_available():
+        ctypes.CDLL(torch._C.__file__).MPI_Finalize()
+    else:
+        sys.modules["mpi4py.MPI"].Finalize()
 
 
 def reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
