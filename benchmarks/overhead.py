@@ -38,7 +38,7 @@ def clocked(owner, name, spans):
 
 def main():
     words = (
-        "--model_size=135m --adapter=lora --batch_size=4 --max_steps=220 --save_model=false "
+        "--model_size=135m --adapter=lora --batch_size=4 --max_steps=160 --save_model=false "
         "--log_interval=999"
     )
     spec = parse_arguments(WORKLOAD, {}, words.split()).spec

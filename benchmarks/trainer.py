@@ -35,7 +35,7 @@ def ours(flags, folder):
         "model_size": "135m",
         "dataset": flags.dataset,
         "max_examples": flags.steps * flags.batch,
-        "max_steps": min(flags.steps, WARM_UP + 3) if flags.one == "padded" else flags.steps,
+        "max_steps": min(flags.steps, WARM_UP + 1) if flags.one == "padded" else flags.steps,
         "batch_size": flags.batch,
         "batching": flags.one,
         "adapter": flags.adapter,
@@ -105,7 +105,7 @@ def trl(flags, folder):
         weight_decay=0.01,
         max_length=None,
         completion_only_loss=True,
-        padding_free=flags.one == "trl_joined",
+        padding_free=True,  # its fastest setting here, with the same losses
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
         bf16=False,
@@ -155,7 +155,7 @@ def rates(runs, name="tokens", last=None):
 
 
 def compare(flags, adapter):
-    names = ("unpadded", "trl", "trl_joined", "padded")
+    names = ("unpadded", "trl", "padded")
     runs = alternate(
         flags.rounds, **{name: partial(in_a_process, flags, adapter, name) for name in names}
     )
@@ -179,23 +179,21 @@ def compare(flags, adapter):
         [run["matmul"] for run in own],
         ">= 0.75",
     )
-    lightest = [
-        min(a["memory"], b["memory"]) for a, b in zip(runs["trl"], runs["trl_joined"], strict=True)
-    ]
-    report(f"{adapter}: peak GB against TRL", [run["memory"] for run in own], lightest, "<= 1")
+    theirs = [run["memory"] for run in runs["trl"]]
+    report(f"{adapter}: peak GB against TRL", [run["memory"] for run in own], theirs, "<= 1")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=7)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--adapter", choices=["none", "lora"])
     parser.add_argument("--one", help="run only this contender, and print its steps")
     given = parser.parse_args()
     if given.one:
         with tempfile.TemporaryDirectory() as scratch:
-            print(json.dumps((trl if given.one.startswith("trl") else ours)(given, Path(scratch))))
+            print(json.dumps((trl if given.one == "trl" else ours)(given, Path(scratch))))
     for kind in () if given.one else [given.adapter] if given.adapter else ("none", "lora"):
         compare(given, kind)

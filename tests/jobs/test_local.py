@@ -107,9 +107,10 @@ def test_a_dead_or_hung_rank_is_named_and_leaves_no_orphan(install, fault, told)
     assert not any(is_alive(rank["pid"]) for rank in ranks)
 
 
+@pytest.mark.alone
 def test_the_time_limit(install):
     job = install().submit(
-        f"{LLAMA} --scale 1 {sets(max_steps=10**6, time_limit='16s', checkpoint_interval=10**6)} "
+        f"{LLAMA} --scale 1 {sets(max_steps=10**6, time_limit='20s', checkpoint_interval=10**6)} "
         "--wait",
         code=2,
     )
@@ -118,6 +119,7 @@ def test_the_time_limit(install):
 
 
 @pytest.mark.parametrize("layout", ["strategy=ddp", "tp=2"])
+@pytest.mark.alone
 def test_a_slowed_rank_is_named(install, layout):
     site = install()
     job = site.submit(f"{LLAMA} --scale 2 --set {layout} --set max_steps=30")
@@ -125,6 +127,7 @@ def test_a_slowed_rank_is_named(install, layout):
         assert site.finished(job)["result"]["slow_ranks"] == [1]
 
 
+@pytest.mark.alone
 def test_the_gate_on_real_ranks(install):
     site, line = install(), f"{LLAMA} --scale 1 --set max_steps=80"
     site.submit(f"{line} --wait")

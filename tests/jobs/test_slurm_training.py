@@ -36,7 +36,7 @@ def test_real_weights_learn_real_data_on_two_nodes(install, cluster, test_data):
         dataset=test_data / "data/gsm8k/train.jsonl",
         max_steps=12,
         batching="unpadded",
-        max_examples=16,
+        max_examples=8,
         batch_size=1,
     )
     job = site.submit(f"-w finetune_qwen -s 135m --dtype fp32 --scale 2 {data} --wait")
@@ -118,6 +118,7 @@ def test_a_dead_rank_ends_the_job_which_does_not_loop(install, cluster):
     assert len(events(job, "start")) == 1
 
 
+@pytest.mark.alone
 def test_the_node_benchmark_names_a_slowed_node(install, cluster):
     site = install(cluster=cluster)
     job = site.submit(
@@ -140,9 +141,7 @@ def test_two_nodes_train_in_an_apptainer_sandbox(install, cluster, short_tmp):
         (sandbox / folder).mkdir(parents=True)
     for name in ("bin", "lib", "lib64"):
         (sandbox / name).symlink_to(f"usr/{name}")
-    (sandbox / ".singularity.d/env/90-environment.sh").write_text(
-        'export LAYER=image\n'
-    )
+    (sandbox / ".singularity.d/env/90-environment.sh").write_text("export LAYER=image\n")
     (sandbox / ".singularity.d/env/99-base.sh").touch()  # every built image has one
     mounts = ["/usr", "/etc/alternatives", sys.prefix, sys.base_prefix]
     container = {

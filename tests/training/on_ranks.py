@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 def collectives():
     from llmb_run.train.mpi import join_mpi, reduce_bucket
 
-    join_mpi(2, timedelta(minutes=1))
+    _store, _ = join_mpi(2, timedelta(minutes=1))
     rank = dist.get_rank()
     for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.int64):
         both = torch.randn(2, 1500, 1500, generator=torch.Generator().manual_seed(0)).to(dtype)

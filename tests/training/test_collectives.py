@@ -27,7 +27,7 @@ def test_collectives_in_half_precision_and_beyond_32_bit_counts():
 @pytest.mark.mpi
 def test_half_precision_and_checkpoints_over_mpi(tmp_path):
     def qwen(**flags):
-        return case("finetune_qwen", backend="mpi", seq_len=128, **flags)
+        return case("finetune_qwen", backend="mpi", seq_len=128, timing_warmup_steps=1, **flags)
 
     cases = {
         "fp32": qwen(),
@@ -64,7 +64,8 @@ def test_loading_keeps_no_whole_copy_of_the_model_on_a_rank(tmp_path):
     shares = [
         float(line.split()[1]) for line in done.stdout.splitlines() if line.startswith("share")
     ]
-    assert len(shares) == 2 and max(shares) < 0.8, done.stderr
+    # Half, and for a moment the embedding whole.
+    assert len(shares) == 2 and max(shares) < 0.9, done.stderr
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 8])

@@ -50,6 +50,7 @@ def test_a_pair_that_megatron_wrote(test_data):
 def test_megatron_core_writes_the_same_bytes_and_we_read_its_int32(prefix, tmp_path):
     script = """
 import sys, numpy, torch
+torch.jit.script = lambda function: function  # its import wants this, which torch has dropped
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 ours = IndexedDataset(sys.argv[1])
 for kind in ("uint16", "int32"):

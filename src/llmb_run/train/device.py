@@ -1,5 +1,6 @@
 """All that differs between a CPU, a GPU and a Trainium core."""
 
+import ctypes
 import os
 import platform
 import re
@@ -43,6 +44,14 @@ def claim_device(gpu_type: str, backend: str, local_rank: int) -> torch.device:
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def keep_freed_memory(device: torch.device) -> None:
+    """As CUDA's allocator does. glibc would return each large tensor and fault it in next step."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        libc, mmap_max, trim_threshold = ctypes.CDLL(None), -4, -1
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
 
 
 def end_graph(device: torch.device) -> None:

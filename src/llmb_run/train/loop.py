@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from llmb_run.contract.spec import STOP_FILE
 from llmb_run.train.checkpoint import Checkpoints
-from llmb_run.train.device import end_graph
+from llmb_run.train.device import end_graph, keep_freed_memory
 from llmb_run.train.optimizer import Optimizer, learning_rate
 from llmb_run.train.order import derived_seed
 from llmb_run.train.parallel import Parallel
@@ -56,6 +56,8 @@ def train(task: Task) -> int:
     traced = traced_steps(spec, params, first, last)
     session.start(first, task.max_steps, params.peak_dtype(spec.dtype), data=task.data)
     stop, probe = StopRequest(session.run_dir, world.rank), Probe(session)
+
+    keep_freed_memory(world.device)
 
     def prepare(number: int) -> Step:
         return task.step(number).pinned() if world.device.type == "cuda" else task.step(number)
