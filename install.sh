@@ -17,6 +17,7 @@ esac
 pushd "$root" >/dev/null
 source scripts/ensure-uv.sh
 "$UV" sync --inexact --no-default-groups ${extras[@]+"${extras[@]}"}
+"$bin/python" -m compileall -q src # uv compiles only the dependencies
 popd >/dev/null
 
 links=${XDG_BIN_HOME:-$HOME/.local/bin}

@@ -4,6 +4,7 @@ python benchmarks/launcher.py [--peer PATH/llmb-run --recipes ITS_RECIPE_TREE]
 """
 
 import argparse
+import compileall
 import shutil
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import yaml
-from measure import alternate, report, timed
+from measure import ROOT, alternate, report, timed
 
 from llmb_run.config.catalog import read_recipes
 from support.install import BIN, Install
@@ -22,6 +23,12 @@ H100 = {
     "gpu_type": "h100",
     "slurm": {"account": "a", "gpu_partition": "gpu", "cpu_partition": "cpu"},
 }
+FLOOR = """
+import pathlib, sys, pydantic, typer, yaml
+pydantic.create_model("Recipe", name=(str, ...))
+for path in pathlib.Path(sys.argv[1]).rglob("metadata.yaml"):
+    yaml.load(path.read_bytes(), yaml.CSafeLoader)
+"""
 
 
 def command(site, line, program=BIN / "llmb-run"):
@@ -38,6 +45,14 @@ def against_the_peer(folder, peer, recipes):
     launcher = {"llmb_repo": str(recipes), "llmb_install": str(folder), "gpu_type": "h100"}
     config = {"launcher": launcher, "slurm": H100["slurm"], "workloads": {"installed": keys}}
     site.config.write_text(yaml.safe_dump(config))
+    floor = partial(timed, [sys.executable, "-c", FLOOR, recipes])
+    times = alternate(15, floor=floor, peer=command(site, "list", peer))
+    report(
+        "our libraries alone, over the peer's `list`",
+        seconds(times["floor"]),
+        seconds(times["peer"]),
+        "none",
+    )
     for line in ("list", "submit --max-scale 512 --dry-run"):
         times = alternate(15, ours=command(site, line), peer=command(site, line, peer))
         report(
@@ -116,6 +131,7 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     if bool(flags.peer) != bool(flags.recipes):
         sys.exit("--peer and --recipes go together.")
+    compileall.compile_dir(ROOT / "src", quiet=1)  # as install.sh does
     with tempfile.TemporaryDirectory() as scratch:
         if flags.peer:
             against_the_peer(Path(scratch, "peer"), flags.peer.absolute(), flags.recipes.absolute())

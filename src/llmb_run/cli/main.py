@@ -1,5 +1,6 @@
 """The `llmb-run` program."""
 
+import atexit
 import gc
 import logging
 import sys
@@ -69,6 +70,7 @@ def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
 
 
 def main() -> None:
-    # Thousands of records make the collector run all the time and find nothing.
-    gc.set_threshold(100_000)
+    # Imports and thousands of records make the collector run all the time, and find nothing.
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
     run_app(build_app(sys.argv[1:]), "llmb-run", sys.argv[1:])

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -21,6 +22,7 @@ from pydantic import (
 from llmb_run.config.yamlfile import Section
 from llmb_run.contract.errors import UserError, suggest
 
+_PLUGIN_SWITCH = "PYDANTIC_DISABLE_PLUGINS"
 Warn = Callable[[str], None]
 M = TypeVar("M", bound="Model")
 
@@ -69,7 +71,8 @@ def validate(model: type[M], data: Any, path: Path | None, warn: Warn | None = N
     """Unknown keys go to `warn`; without it they are errors."""
     reading = _Reading(path)
     try:
-        value = model.model_validate(data, context=reading)
+        with _without_plugins():
+            value = model.model_validate(data, context=reading)
     except ValidationError as error:
         problems = [_problem(reading, data, e["loc"], e["type"], e["msg"]) for e in error.errors()]
         raise UserError(*problems, *reading.unknown_keys) from None
@@ -79,6 +82,18 @@ def validate(model: type[M], data: Any, path: Path | None, warn: Warn | None = N
         assert warn
         warn(message)
     return value
+
+
+@contextmanager
+def _without_plugins() -> Iterator[None]:
+    """pydantic would search every installed package for them. Jobs must not inherit the switch."""
+    was_unset = _PLUGIN_SWITCH not in os.environ
+    os.environ.setdefault(_PLUGIN_SWITCH, "1")
+    try:
+        yield
+    finally:
+        if was_unset:
+            del os.environ[_PLUGIN_SWITCH]
 
 
 _PLAINLY = {

@@ -12,15 +12,17 @@ from llmb_run.contract.errors import UserError
 Json = dict[str, Any]
 
 
-def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
+def write_atomically(path: Path, text: str, mode: int = 0o666, durable: bool = False) -> None:
     """Readers on any node see the old content or the new, even if the disk fills up."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         with os.fdopen(descriptor, "w", encoding="utf-8", errors="surrogateescape") as file:
             file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+            # Closing is enough for a shared file system. But a crash must not cost an old record.
+            if durable or path.exists():
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
@@ -44,8 +46,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_finite(value), indent=indent)
 
 
-def write_json(path: Path, value: Json) -> None:
-    write_atomically(path, to_json(value, indent=2) + "\n")
+def write_json(path: Path, value: Json, durable: bool = False) -> None:
+    write_atomically(path, to_json(value, indent=2) + "\n", durable=durable)
 
 
 def read_json(path: Path, schema_version: int) -> Json:

@@ -1,6 +1,7 @@
 """One run directory. Each file in it has one kind of writer, so none needs a lock."""
 
 import contextlib
+import json
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import Json, read_json, write_json
+from llmb_run.contract.files import Json, read_json, write_atomically, write_json
 from llmb_run.contract.spec import NATIVE
 from llmb_run.contract.summary import RESULT_FILE, summarise
 from llmb_run.contract.summary import SCHEMA_VERSION as RESULT_VERSION
@@ -89,7 +90,9 @@ class Run:
 
     def save(self, **changes: Any) -> None:
         self.record = replace(self.record, **changes)
-        write_json(self.dir / RECORD_FILE, {"schema_version": SCHEMA_VERSION, **vars(self.record)})
+        # On one line, since indenting is done in Python and would slow a large batch down.
+        stored = json.dumps({"schema_version": SCHEMA_VERSION, **vars(self.record)})
+        write_atomically(self.dir / RECORD_FILE, stored + "\n")
 
     def discard(self) -> None:
         """For a run that the scheduler has certainly not taken."""

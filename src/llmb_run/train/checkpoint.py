@@ -89,7 +89,7 @@ class Checkpoints:
     def _commit(self, draft: Path, step: int) -> None:
         scaler = self._optimizer.scaler.state_dict()
         progress = {"schema_version": SCHEMA_VERSION, "step": step, "scaler": scaler}
-        write_json(draft / _PROGRESS_FILE, progress | self._position())
+        write_json(draft / _PROGRESS_FILE, progress | self._position(), durable=True)
         older = list(self._folder.glob("step-*"))
         draft.rename(self._folder / f"step-{step}")
         descriptor = os.open(self._folder, os.O_RDONLY)
