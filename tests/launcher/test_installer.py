@@ -6,11 +6,12 @@ import select
 import shutil
 import subprocess
 import sys
+import termios
 
 import pytest
 import yaml
 
-from support import ROOT
+from support import ROOT, eventually
 from support.install import BIN
 
 
@@ -70,6 +71,8 @@ def test_the_questions_in_a_terminal_propose_what_slurm_has(install, cluster):
         while question not in shown:
             assert select.select([ours], [], [], 30)[0], shown
             shown += os.read(ours, 4096).decode()
+        if "token" in question:  # hiding the input discards what was typed before
+            eventually(lambda: not termios.tcgetattr(theirs)[3] & termios.ECHO)
         os.write(ours, f"{answer}\n".encode())
     assert process.wait() == 0 and "hf_made_up" not in shown
     config = yaml.safe_load((site.dir / "new/cluster_config.yaml").read_text())

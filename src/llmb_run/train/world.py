@@ -25,10 +25,6 @@ def launched_size() -> int:
     return _first_set("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS") or 1
 
 
-def launched_rank() -> int:
-    return _first_set("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID") or 0
-
-
 def _first_set(*names: str) -> int | None:
     return next((int(os.environ[name]) for name in names if name in os.environ), None)
 
