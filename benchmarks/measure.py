@@ -33,7 +33,7 @@ def report(title, tops, bottoms, target):
 
 
 def timed(command, **options):
-    """Seconds, and peak memory in MB."""
+    """Seconds, and peak memory in MB, which Linux gives as no less than this process's own."""
     began = time.perf_counter()
     process = subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options

@@ -10,7 +10,6 @@ torch's memory tracker.
 import argparse
 import contextlib
 import json
-import resource
 import runpy
 import subprocess
 import sys
@@ -24,6 +23,7 @@ import yaml
 
 from llmb_run.contract.definition import Definition
 from llmb_run.planning.memory import estimate_gb
+from llmb_run.train.device import peak_resident_gb
 
 WORKLOADS = Path(__file__).resolve().parents[1] / "workloads"
 CASES = [
@@ -107,7 +107,7 @@ def simulate(workload, size, scale, layers, settings):
     return {
         "tracked_gb": round(tracked, 2),
         "estimated_gb": round(estimate_gb(spec), 2),
-        "host_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2),
+        "host_gb": round(peak_resident_gb(), 2),
         "seconds": round(time.perf_counter() - began),
     }
 

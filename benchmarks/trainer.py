@@ -6,7 +6,6 @@ uv run --group benchmark python benchmarks/trainer.py GSM8K_TRAIN.jsonl
 import argparse
 import itertools
 import json
-import resource
 import runpy
 import subprocess
 import sys
@@ -16,6 +15,8 @@ from functools import partial
 from pathlib import Path
 
 from measure import ROOT, alternate, report
+
+from llmb_run.train.device import peak_resident_gb
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP, RATE = 2, 2e-5
@@ -51,7 +52,7 @@ def ours(flags, folder):
     measured = {
         name: [step[name] for step in steps] for name in ("loss", "tokens", "step_time_s", "flops")
     }
-    measured["memory"] = peak_gb()
+    measured["memory"] = peak_resident_gb()
     return measured | {"matmul": matmul_rate(session.world.device, torch.float32, 4096, 1)}
 
 
@@ -128,12 +129,8 @@ def trl(flags, folder):
         "loss": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
         "tokens": [sum(lengths[at : at + flags.batch]) for at in range(0, count, flags.batch)],
         "step_time_s": [0, *(later - earlier for earlier, later in itertools.pairwise(ends))],
-        "memory": peak_gb(),
+        "memory": peak_resident_gb(),
     }
-
-
-def peak_gb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 def in_a_process(flags, adapter, one):

@@ -68,6 +68,13 @@ def test_loading_keeps_no_whole_copy_of_the_model_on_a_rank(tmp_path):
     assert len(shares) == 2 and max(shares) < 0.9, done.stderr
 
 
+@pytest.mark.slow
+def test_peak_memory_leaves_out_that_of_the_parent():
+    ballast = b"x" * 2 * 10**9
+    script = "from llmb_run.train.device import peak_resident_gb; print(peak_resident_gb())"
+    assert 0.1 < float(subprocess.check_output([sys.executable, "-c", script])) < len(ballast) / 1e9
+
+
 @pytest.mark.parametrize("count", [1, 2, 5, 8])
 def test_every_pair_of_nodes_meets_once(count):
     rounds = list(load_module("microbenchmark_nodes", "transfers").pairings(count))

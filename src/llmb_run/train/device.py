@@ -81,10 +81,15 @@ def peak_memory_gb(device: torch.device, gpu_type: str) -> float | None:
     """None on Trainium, whose runtime keeps no peak."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e9
-    unit = 1 if sys.platform == "darwin" else 1024
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9 if gpu_type == CPU else None
-    )
+    return peak_resident_gb() if gpu_type == CPU else None
+
+
+def peak_resident_gb() -> float:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+    # Linux's getrusage would count the memory of the process that started this one.
+    [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024 / 1e9
 
 
 def usable_cores() -> list[int]:
