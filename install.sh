@@ -37,5 +37,6 @@ demo=$root/demo
 "$bin/llmb-install" express --dir "$demo" --workloads finetune_granite_135m >/dev/null
 cd "$demo"
 gpus=$(sed -n 's/^gpus_per_node: *\([0-9]*\).*/\1/p' cluster_config.yaml)
-"$bin/llmb-run" submit -w finetune_granite -s 135m --dtype fp32 --scale "$((${gpus:-2} > 1 ? 2 : 1))" --wait
+"$bin/llmb-run" submit -w finetune_granite -s 135m --dtype fp32 --scale "$((${gpus:-2} > 1 ? 2 : 1))" \
+    --set max_steps=8 --wait
 echo "Next: cd $(printf %q "$demo"), then llmb-run jobs, llmb-run report or llmb-run list"

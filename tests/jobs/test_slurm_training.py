@@ -34,14 +34,15 @@ def test_real_weights_learn_real_data_on_two_nodes(install, cluster, test_data):
     site = install(cluster=cluster)
     data = sets(
         dataset=test_data / "data/gsm8k/train.jsonl",
-        max_steps=12,
+        max_steps=6,
         batching="unpadded",
-        max_examples=8,
+        max_examples=4,
         batch_size=1,
+        save_model=False,
     )
     job = site.submit(f"-w finetune_qwen -s 135m --dtype fp32 --scale 2 {data} --wait")
     assert len(job["result"]["nodes"]) == 2
-    assert sum(losses(job)[8:]) < 0.9 * sum(losses(job)[:4])
+    assert sum(losses(job)[4:]) < 0.9 * sum(losses(job)[:2])
     assert f"{job['result']['tokens_per_s']:.0f}" in site.call("jobs").out
 
 

@@ -107,6 +107,7 @@ def test_the_xla_step_matches_eager_and_stops_compiling(runs, tmp_path):
         "TPU_SKIP_MDS_QUERY": "1",
         "NO_GCE_CHECK": "true",
         "XLA_REGISTER_INSTALLED_PLUGINS": "0",
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",  # compiles sooner
         "PT_XLA_DEBUG_LEVEL": "2",
         "PT_XLA_DEBUG_FILE": str(tmp_path / "xla.log"),
     }
