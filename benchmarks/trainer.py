@@ -36,7 +36,7 @@ def ours(flags, folder):
         "model_size": "135m",
         "dataset": flags.dataset,
         "max_examples": flags.steps * flags.batch,
-        "max_steps": min(flags.steps, WARM_UP + 1) if flags.one == "padded" else flags.steps,
+        "max_steps": flags.steps,
         "batch_size": flags.batch,
         "batching": flags.one,
         "adapter": flags.adapter,
@@ -147,8 +147,8 @@ def in_a_process(flags, adapter, one):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def rates(runs, name="tokens", last=None):
-    return [sum(run[name][WARM_UP:last]) / sum(run["step_time_s"][WARM_UP:last]) for run in runs]
+def rates(runs, name="tokens"):
+    return [sum(run[name][WARM_UP:]) / sum(run["step_time_s"][WARM_UP:]) for run in runs]
 
 
 def compare(flags, adapter):
@@ -158,15 +158,12 @@ def compare(flags, adapter):
     )
     own = runs["unpadded"]
     for name in names[1:]:
-        gap = max(abs(a - b) for a, b in zip(own[0]["loss"], runs[name][0]["loss"], strict=False))
-        last = len(runs[name][0]["tokens"])
-        assert gap < 1e-3 and own[0]["tokens"][:last] == runs[name][0]["tokens"], (
-            f"{name} does other work"
-        )
+        gap = max(abs(a - b) for a, b in zip(own[0]["loss"], runs[name][0]["loss"], strict=True))
+        assert gap < 1e-3 and own[0]["tokens"] == runs[name][0]["tokens"], f"{name} does other work"
         title = f"{adapter}: tokens/s against {name} (losses within {gap:.0e})"
         report(
             title,
-            rates(own, last=last),
+            rates(own),
             rates(runs[name]),
             ">= 3" if name == "padded" else ">= 1.5",
         )

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +51,13 @@ def write_json(path: Path, value: Json, durable: bool = False) -> None:
     write_atomically(path, to_json(value, indent=2) + "\n", durable=durable)
 
 
-def read_json(path: Path, schema_version: int) -> Json:
+def read_json(
+    path: Path | str, schema_version: int, parse: Callable[[bytes], Any] = json.loads
+) -> Json:
     """Read a stored record, refusing one that is damaged or from a later release."""
     try:
-        value = json.loads(path.read_bytes())
+        with open(path, "rb", buffering=0) as file:
+            value = parse(file.read())
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Restore it or remove it.") from None
     if not isinstance(value, dict) or not isinstance(value.get("schema_version"), int):

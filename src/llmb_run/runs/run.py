@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, read_json, write_atomically, write_json
 from llmb_run.contract.spec import NATIVE
@@ -71,7 +73,7 @@ class Run:
 
     @classmethod
     def load(cls, folder: Path) -> "Run":
-        stored = read_json(folder / RECORD_FILE, SCHEMA_VERSION)
+        stored = _read_record(folder, RECORD_FILE, SCHEMA_VERSION)
         del stored["schema_version"]
         return cls(folder, Record(**stored))
 
@@ -201,6 +203,18 @@ class Run:
 
     def _read(self, name: str, version: int) -> Json | None:
         try:
-            return read_json(self.dir / name, version)
+            return _read_record(self.dir, name, version)
         except FileNotFoundError:
             return None
+
+
+def _read_record(folder: Path, name: str, version: int) -> Json:
+    """`jobs` reads three for each run, where pathlib and json would take most of its time."""
+    return read_json(f"{folder}/{name}", version, _parse)
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return from_json(data)
+    except ValueError:
+        return json.loads(data)  # also takes a byte order mark, and bytes that were not UTF-8
