@@ -88,8 +88,9 @@ class Chaos:
         self.cluster.control("stop", node)
         self.cluster.control("start", node)
         # As the controller would by itself, after SlurmdTimeout.
-        for state in ("DOWN", "RESUME"):
-            self.cluster.ask("scontrol", "update", f"node={node}", f"state={state}", "reason=fault")
+        update = ("scontrol", "update", f"node={node}")
+        self.cluster.ask(*update, "state=DOWN", "reason=fault")
+        self.cluster.ask(*update, "state=RESUME", check=False)  # it may be back already
         return True
 
     def kill_controller(self):
@@ -103,7 +104,7 @@ class Chaos:
         line = self.next_batch()
         launcher = self.site.start(line)
         launcher.stdout.readline()  # the list of jobs comes just before the first sbatch
-        time.sleep(self.dice.uniform(0, 0.06))
+        time.sleep(self.dice.uniform(0, 0.03))
         launcher.kill()
         launcher.communicate()
         self.site.run(f"{line} --resume")
@@ -123,7 +124,9 @@ def main(count, seed):
         tempfile.TemporaryDirectory() as scratch,
         Cluster(2, accounting=True, MessageTimeout=3) as cluster,
     ):
-        expected = losses(Install(Path(scratch, "reference")).submit(f"{LINE} --wait"))
+        # On the same nodes, since the number of threads changes the rounding.
+        reference = Install(Path(scratch, "reference"), cluster).submit(f"{LINE} --wait")
+        expected = losses(reference)
         chaos = Chaos(Install(Path(scratch, "install"), cluster), cluster, dice)
         while done.total() < count:
             kind = dice.choice(kinds)
@@ -141,6 +144,7 @@ def main(count, seed):
             id_ for record in records for id_ in (record["job_id"], *record["earlier_job_ids"])
         )
         slurms = sorted(set(cluster.ask("sacct", "-nXP", "-S", "now-1days", "-o", "JobID").split()))
+        slurms.remove(reference["job_id"])
         assert ours == slurms, f"recorded {ours}, but Slurm ran {slurms}"
         batches = Counter(record["env"]["BATCH"] for record in records)
         assert batches == {str(number + 1): JOBS_A_BATCH for number in range(chaos.batches)}, (

@@ -192,7 +192,7 @@ def test_the_page_in_a_browser(install, tmp_path):
         "Speed of each node",
         "Hardware and software",
     ]
-    assert page.count("<svg") == 3 and "--exclude node1" in page and "580.1" in page
+    assert page.count("<svg") == 3 and page.count("--exclude node1") == 1 and "580.1" in page
     assert "<script" not in page and "&lt;script&gt;" in page
     assert not re.findall(r"""(?:src|href)=["'](?!#|data:)""", page)
 

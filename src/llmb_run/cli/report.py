@@ -64,5 +64,5 @@ def _as_text(content: Json, verdicts: Sequence[Json]) -> str:
     parts += [
         f"{title}:\n{table(*rows)}" for title, rows in tables.left_out_tables(content).items()
     ]
-    parts.append("\n".join([*findings(content), *tables.remarks(verdicts)]))
+    parts.append("\n".join([*findings(content), *tables.changes(verdicts)]))
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -26,7 +26,7 @@ def as_html(report: Json, verdicts: Sequence[Json], runs: Sequence[Run]) -> str:
         report=report,
         tone=tone,
         headline=headline,
-        findings=[*findings(report), *tables.remarks(verdicts)],
+        findings=[*findings(report), *tables.changes(verdicts)],
         stand_ins=list(dict.fromkeys(text for entry in entries for text in entry["stand_ins"])),
         verdicts=tables.verdict_table(verdicts),
         configurations=tables.configuration_table(report),

@@ -84,10 +84,14 @@ def verdict_table(verdicts: Sequence[Json]) -> Table:
     ]
 
 
+def changes(verdicts: Sequence[Json]) -> list[str]:
+    texts = dict.fromkeys(text for verdict in verdicts for text in verdict["changes"])
+    return [f"Changed since the baseline: {text}" for text in texts]
+
+
 def remarks(verdicts: Sequence[Json]) -> list[str]:
-    changes = [f"Changed since the baseline: {text}" for v in verdicts for text in v["changes"]]
     slow = sorted({node for verdict in verdicts for node in verdict["slow_nodes"]})
-    return [*dict.fromkeys(changes), *[f"Slow nodes: --exclude {','.join(slow)}"] * bool(slow)]
+    return [*changes(verdicts), *[f"Slow nodes: --exclude {','.join(slow)}"] * bool(slow)]
 
 
 def as_csv(report: Json) -> str:
@@ -119,7 +123,7 @@ def as_markdown(report: Json, verdicts: Sequence[Json]) -> str:
     tables = {"Against the baseline": verdict_table(verdicts)} if verdicts else {}
     tables |= {"Configurations": configuration_table(report), **left_out_tables(report)}
     lines = ["# Benchmark report", ""]
-    lines += [f"- {_escaped(text)}" for text in (*findings(report), *remarks(verdicts))]
+    lines += [f"- {_escaped(text)}" for text in (*findings(report), *changes(verdicts))]
     for title, (header, rows) in tables.items():
         cells = [header, ["---"] * len(header), *([_escaped(cell) for cell in row] for row in rows)]
         lines += ["", f"## {title}", "", *(f"| {' | '.join(row)} |" for row in cells)]
