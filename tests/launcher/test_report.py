@@ -197,6 +197,12 @@ def test_the_page_in_a_browser(install, tmp_path):
     assert not re.findall(r"""(?:src|href)=["'](?!#|data:)""", page)
 
 
+def test_a_record_with_bytes_that_are_not_utf8_is_read(install):
+    site = install()
+    recorded_run(site, 1000, env={"NOTE": "caf\udce9"})
+    assert len(site.json("jobs")) == 1
+
+
 def test_an_archive_has_no_bulk_or_secrets_and_reads_like_the_install(install):
     site = install(environment={"HF_TOKEN": "hf_made_up_1"})
     run = recorded_run(site, 1000)

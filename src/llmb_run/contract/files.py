@@ -56,7 +56,7 @@ def read_json(
 ) -> Json:
     """Read a stored record, refusing one that is damaged or from a later release."""
     try:
-        with open(path, "rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (a Path is slow to make)
             value = parse(file.read())
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Restore it or remove it.") from None
