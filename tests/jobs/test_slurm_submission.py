@@ -174,11 +174,18 @@ def test_a_frozen_or_absent_controller_and_purged_or_reused_ids(install, tmp_pat
         submit_during(f"kill -STOP {pid}", lambda: os.kill(pid, signal.SIGCONT), "timed out")
         assert len(cluster.queued()) == 1
         submit_during(
-            f"sleep 3; kill -KILL {pid}",
+            f"sleep 3; kill -KILL {pid}; sleep 1",
             lambda: cluster.control("start", "slurmctld"),
             "Unable to contact",
         )
         assert len(cluster.queued()) == 2
+        pid = cluster.pid("slurmctld")
+        submit_during(  # it dies with the request on its socket
+            f"sleep 3; kill -STOP {pid}; (sleep 1.5; kill -KILL {pid}) &",
+            lambda: cluster.control("start", "slurmctld"),
+            "Looking for the job",
+        )
+        assert len(cluster.queued()) == 3
 
         cluster.control("stop", "slurmctld")
         assert {job["state"] for job in site.json("jobs")} == {"UNKNOWN"}

@@ -21,8 +21,15 @@ from llmb_run.runs.state import RUNNING, Status
 _BACKOFF_S = (1, 4, 10)
 _LOOKS_AFTER_TIMEOUT = 6
 # The request may have arrived although no answer did.
-_UNANSWERED = re.compile(r"timed out|Zero Bytes|Unexpected message|(send|receive) failure", re.I)
-_PASSING = re.compile(r"Unable to contact|temporarily un|try again|standby mode", re.I)
+_UNANSWERED = re.compile(
+    r"timed out|Zero Bytes|Unexpected (message|missing socket)|(send|receive|shutdown) failure"
+    r"|Connection (reset|abort)|Broken pipe|Transport endpoint|Interrupted system call"
+    r"|Insane message|Header lengths|No route to host|Network (is|dropped)",
+    re.I,
+)
+_PASSING = re.compile(
+    r"Unable to contact|connection (failure|refused)|temporarily un|try again|standby mode", re.I
+)
 _SUBMIT_LIMIT = re.compile(r"MaxSubmit|GrpSubmit", re.I)
 _ADVICE = (
     "Check the account, partition and GPU request in cluster_config.yaml; `llmb-run doctor` tests "
