@@ -38,7 +38,8 @@ def test_real_weights_learn_real_data_on_two_nodes(install, cluster, test_data):
         batching="unpadded",
         max_examples=4,
         batch_size=1,
-        save_model=False,
+        adapter="lora",
+        learning_rate=0.003,
     )
     job = site.submit(f"-w finetune_qwen -s 135m --dtype fp32 --scale 2 {data} --wait")
     assert len(job["result"]["nodes"]) == 2

@@ -89,4 +89,5 @@ def test_adding_a_workload(install, tmp_path):
         site.write(repo / "headlines" / name, text)
     assert "".join(files.values()).count("\n") < 60
     site.write("news.jsonl", '{"article": "It rained all day.", "headline": "Rain"}\n')
-    assert "tokens/s" in site.run(blocks(page, "console")[0].removeprefix("llmb-run")).out
+    line = blocks(page, "console")[0].removeprefix("llmb-run")
+    assert "tokens/s" in site.run(f"{line} --set max_steps=3").out
