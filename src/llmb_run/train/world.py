@@ -22,11 +22,8 @@ _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 
 
 def launched_size() -> int:
-    return _first_set("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS") or 1
-
-
-def _first_set(*names: str) -> int | None:
-    return next((int(os.environ[name]) for name in names if name in os.environ), None)
+    names = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+    return next((int(os.environ[name]) for name in names if name in os.environ), 0) or 1
 
 
 @dataclass(frozen=True)
