@@ -5,6 +5,7 @@ import random
 import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from support import eventually
@@ -53,6 +54,8 @@ class Cluster:
     def start_now(self, job_id):
         """Skips the two minutes that a requeued job waits."""
         eventually(lambda: self.ask("squeue", "-h", "-j", job_id, "-o", "%T") == "PENDING")
+        # slurmd fails a launch that bears the same second as the last attempt's kill.
+        time.sleep(1.1)
         self.ask("scontrol", "update", f"job={job_id}", "StartTime=now")
 
     def drain(self):
