@@ -117,6 +117,11 @@ def test_jobs_filters(install):
             "NCCL time-out",
         ),
         ("torch.distributed.DistStoreError: Timed out after 901 seconds", "rendezvous time-out"),
+        (
+            "torch.distributed.DistNetworkError: The server socket has failed to listen on any "
+            "local network address. port: 31575, useIpv6: false, code: -98, name: EADDRINUSE",
+            "port in use",
+        ),
         ("slurmstepd: error: pyxis: failed to import docker image", "image pull"),
         ("ModuleNotFoundError: No module named 'peft'", "missing module"),
         ("ERROR: a/b is a gated model. Accept its licence", "gated model"),

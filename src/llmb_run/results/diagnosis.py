@@ -104,6 +104,10 @@ _BY_PATTERN = [
         ),
     ),
     (
+        r"server socket has failed to listen.*(EADDRINUSE|ddress already in use)",
+        Cause("port in use", "Another process on the first node took it. Run the job again."),
+    ),
+    (
         r"Rendezvous\w*Error|DistStoreError|DistNetworkError|client socket has (timed out|failed)|"
         r"Timed out .* waiting for clients",
         Cause(
