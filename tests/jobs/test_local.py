@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from support import WORKLOADS, eventually, is_alive
-from support.install import events, losses, reach_step, sets
+from support.install import events, losses, reach_step, sets, stopping_at
 from support.ranks import launcher
 from support.recipes import echo_recipe
 from support.slowing import slowed
@@ -83,16 +83,16 @@ def test_after_a_reboot_a_running_job_is_not_running(install, tmp_path):
 
 def test_cancel_saves_and_resume_continues_with_fresh_secrets(install):
     site = install()
-    line = f"{LLAMA} --scale 2 {sets(max_steps=60, checkpoint_interval=1000)}"
+    line = f"{LLAMA} --scale 2 {sets(max_steps=30, checkpoint_interval=1000)}"
     job = site.submit(f"{line} --env MY_TOKEN=made_up")
-    reach_step(job, 3)
-    site.call("jobs cancel 1")
+    with stopping_at(job, 3):
+        site.call("jobs cancel 1")
     assert site.finished(job, code=2)["state"] == "CANCELLED"
     stopped_at = len(losses(job))
     assert "needs the secret MY_TOKEN" in site.call("jobs resume 1", code=1).err
     [resumed] = site.json("jobs resume 1 --wait", env={"MY_TOKEN": "made_up"})
     assert resumed["run_dir"] == job["run_dir"]
-    assert events(job, "start")[-1]["first_step"] == stopped_at + 1 < 60
+    assert events(job, "start")[-1]["first_step"] == stopped_at + 1 < 30
     assert losses(job) == pytest.approx(losses(site.submit(f"{line} --wait")), abs=1e-6)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from support import eventually
 from support.recipes import echo_recipe, recipe, seen
-from support.slurm import Cluster
+from support.slurm import SCRIPT, Cluster
 
 pytestmark = pytest.mark.slurm
 
@@ -169,20 +169,22 @@ def test_a_frozen_or_absent_controller_and_purged_or_reused_ids(install, tmp_pat
             repair()
             launcher.communicate()
             assert launcher.returncode == 0 and recorded(site) == sorted(cluster.queued())
+            jobs = site.json("jobs")
+            eventually(lambda: all(map(cluster.has_saved, jobs)))
 
         pid = cluster.pid("slurmctld")
         submit_during(f"kill -STOP {pid}", lambda: os.kill(pid, signal.SIGCONT), "timed out")
         assert len(cluster.queued()) == 1
         submit_during(
-            f"sleep 3; kill -KILL {pid}; sleep 1",
-            lambda: cluster.control("start", "slurmctld"),
+            f"{SCRIPT} stop {cluster.dir} slurmctld",
+            cluster.restart_controller,
             "Unable to contact",
         )
         assert len(cluster.queued()) == 2
         pid = cluster.pid("slurmctld")
         submit_during(  # it dies with the request on its socket
-            f"sleep 3; kill -STOP {pid}; (sleep 1.5; kill -KILL {pid}) &",
-            lambda: cluster.control("start", "slurmctld"),
+            f"kill -STOP {pid}; (sleep 1.5; kill -KILL {pid}) &",
+            cluster.restart_controller,
             "Looking for the job",
         )
         assert len(cluster.queued()) == 3

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from support import eventually, is_alive
-from support.install import Install, events, losses, reach_step, sets
-from support.slowing import slowed
+from support.install import Install, events, losses, reach_step, sets, stopping_at
+from support.slowing import held, slowed
 from support.slurm import Cluster
 
 pytestmark = [pytest.mark.train, pytest.mark.slurm]
@@ -65,12 +65,14 @@ def test_mpi_gives_the_losses_of_gloo(install, cluster):
 def test_the_warning_cancel_and_resume_lose_no_step(install, cluster, uninterrupted):
     site = install(cluster=cluster)
     job = site.submit(RESUMABLE)
-    reach_step(job, 2)
-    cluster.ask("scancel", "--batch", "--signal=USR1", job["job_id"])  # what --signal sends
+    with stopping_at(job, 2):
+        cluster.ask("scancel", "--batch", "--signal=USR1", job["job_id"])  # what --signal sends
     assert site.finished(job, code=2)["state"] == "TIMEOUT"
     [job] = site.json(f"jobs resume {job['job_id']}")
-    reach_step(job, 1, attempt=2)
-    site.call(f"jobs cancel {job['job_id']}")
+    with stopping_at(job, 1, attempt=2):
+        cancelling = site.start(f"jobs cancel {job['job_id']}")
+    cancelling.communicate()
+    assert cancelling.returncode == 0
     assert site.finished(job, code=2)["state"] == "CANCELLED"
     site.json(f"jobs resume {job['job_id']} --wait")
     assert [step["step"] for step in events(job, "step")] == list(range(1, 41))
@@ -87,18 +89,13 @@ def test_preemption_and_a_dead_node_requeue_the_job(install, uninterrupted):
     with Cluster(nodes=3, SlurmdTimeout=5, **urgent) as cluster:
         site = install(cluster=cluster)
         job = site.submit(RESUMABLE)
-        reach_step(job, 3)
-        cluster.ask(
-            "sbatch",
-            "--partition=urgent",
-            "--nodes=3",
-            "--exclusive",
-            "--output=/dev/null",
-            "--wrap=true",
-        )
+        with stopping_at(job, 3):
+            whole_cluster = ("--partition=urgent", "--nodes=3", "--exclusive")
+            cluster.ask("sbatch", *whole_cluster, "--output=/dev/null", "--wrap=true")
         cluster.start_now(job["job_id"])
         ranks = reach_step(job, 22, attempt=2)
-        cluster.control("stop", ranks[1]["host"])
+        with held(ranks[1]["pid"]):
+            cluster.control("stop", ranks[1]["host"])
         cluster.start_now(job["job_id"])
         assert site.finished(job)["result"]["valid"]
     firsts = [start["first_step"] for start in events(job, "start")]

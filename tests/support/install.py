@@ -17,7 +17,9 @@ from llmb_run.cli import output
 from llmb_run.cli.main import build_app
 from llmb_run.cli.running import run_app
 from llmb_run.contract.events import read_events
+from llmb_run.contract.spec import STOP_FILE
 from support import eventually
+from support.slowing import held
 
 BIN = Path(sys.executable).parent
 
@@ -132,6 +134,14 @@ def reach_step(job, number, attempt=1):
 
     eventually(reached, 180, 0.02)
     return events(job, "start")[-1]["ranks"]
+
+
+@contextlib.contextmanager
+def stopping_at(job, number, attempt=1):
+    """Holds the job at that step until it is asked to stop, so that it cannot finish first."""
+    with held(reach_step(job, number, attempt)[0]["pid"]):
+        yield
+        eventually(Path(job["run_dir"], STOP_FILE).exists)
 
 
 def sets(**params):

@@ -1,4 +1,4 @@
-"""Slowing a process from outside, as a throttled device would be."""
+"""Slowing or holding a process from outside, as a throttled device would be."""
 
 import contextlib
 import os
@@ -8,15 +8,24 @@ import time
 
 
 @contextlib.contextmanager
+def held(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
 def slowed(pid, speed=0.5, period_s=0.04):
     done = threading.Event()
 
     def throttle():
         with contextlib.suppress(ProcessLookupError):
             while not done.wait(period_s * speed):
-                os.kill(pid, signal.SIGSTOP)
-                time.sleep(period_s * (1 - speed))
-                os.kill(pid, signal.SIGCONT)
+                with held(pid):
+                    time.sleep(period_s * (1 - speed))
 
     thread = threading.Thread(target=throttle)
     thread.start()

@@ -1,5 +1,6 @@
 """A private, real Slurm on loopback."""
 
+import contextlib
 import os
 import random
 import shutil
@@ -57,6 +58,16 @@ class Cluster:
         # slurmd fails a launch that bears the same second as the last attempt's kill.
         time.sleep(1.1)
         self.ask("scontrol", "update", f"job={job_id}", "StartTime=now")
+
+    def restart_controller(self):
+        self.control("stop", "slurmctld")
+        self.control("start", "slurmctld")
+
+    def has_saved(self, job):
+        """The controller writes its jobs to disk seconds after it takes them."""
+        with contextlib.suppress(FileNotFoundError):
+            return job["run_dir"].encode() in (self.dir / "state/job_state").read_bytes()
+        return False
 
     def drain(self):
         if ids := self.queued():
