@@ -144,8 +144,7 @@ def test_a_submit_limit_and_a_failed_job_are_made_good(site, cluster):
 
 def test_two_launchers_at_once(site, cluster):
     for launcher in [site.start(f"submit {HELD} -r 25") for _ in range(2)]:
-        launcher.communicate()
-        assert launcher.returncode == 0
+        site.wait(launcher)
     assert recorded(site) == sorted(cluster.queued())
     assert len({job["run_dir"] for job in site.json("jobs")}) == 50
 
@@ -167,9 +166,9 @@ def test_a_frozen_or_absent_controller_and_purged_or_reused_ids(install, tmp_pat
             )
             assert warning in launcher.stderr.readline()
             repair()
-            launcher.communicate()
-            assert launcher.returncode == 0 and recorded(site) == sorted(cluster.queued())
+            site.wait(launcher)
             jobs = site.json("jobs")
+            assert sorted(job["job_id"] for job in jobs) == sorted(cluster.queued())
             eventually(lambda: all(map(cluster.has_saved, jobs)))
 
         pid = cluster.pid("slurmctld")

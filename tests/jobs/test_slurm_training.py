@@ -71,8 +71,7 @@ def test_the_warning_cancel_and_resume_lose_no_step(install, cluster, uninterrup
     [job] = site.json(f"jobs resume {job['job_id']}")
     with stopping_at(job, 1, attempt=2):
         cancelling = site.start(f"jobs cancel {job['job_id']}")
-    cancelling.communicate()
-    assert cancelling.returncode == 0
+    site.wait(cancelling)
     assert site.finished(job, code=2)["state"] == "CANCELLED"
     site.json(f"jobs resume {job['job_id']} --wait")
     assert [step["step"] for step in events(job, "step")] == list(range(1, 41))

@@ -55,7 +55,9 @@ class Install:
         )
 
     def run(self, line, *more, code=0, **options):
-        process = self.start(line, *more, **options)
+        return self.wait(self.start(line, *more, **options), code)
+
+    def wait(self, process, code=0):
         out, err = process.communicate()
         return self._checked(process.returncode, out, err, code)
 
