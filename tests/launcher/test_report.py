@@ -92,6 +92,19 @@ def test_one_damaged_run_hides_no_other(install, name, content):
         assert str(damaged.dir) in answer.err and re.search("2,?000", answer.out)
 
 
+def test_a_field_that_a_result_lacks_is_filled_in(install):
+    site = install()
+    path = recorded_run(site, 1000).dir / "result.json"
+    whole = json.loads(path.read_text())
+    for name in whole.keys() - {"schema_version", "valid", "step_time_s"}:
+        path.write_text(json.dumps({key: whole[key] for key in whole.keys() - {name}}))
+        [job] = json.loads(site.call("jobs --json").out)
+        assert job["result"].keys() == whole.keys()
+        for line in ("jobs show 1", "report"):
+            answer = site.call(line)
+            assert "pretrain_x" in answer.out and answer.err == ""
+
+
 def test_jobs_filters(install):
     site = install()
     recorded_run(site, 1000)

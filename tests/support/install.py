@@ -116,6 +116,17 @@ class Install:
         return SimpleNamespace(code=status, out=out, err=err)
 
 
+def program_of(checkout, folder):
+    """Writes an `llmb-run` into the folder that runs this checkout's code, installed or not."""
+    program = folder / "llmb-run"
+    program.write_text(
+        f"#!/bin/sh\nPYTHONPATH={shlex.quote(str(checkout / 'src'))}${{PYTHONPATH:+:$PYTHONPATH}} "
+        f'exec {shlex.quote(sys.executable)} -m llmb_run "$@"\n'
+    )
+    program.chmod(0o755)
+    return program
+
+
 def events(job, kind):
     folder = Path(job["run_dir"]) if isinstance(job, dict) else job
     return [event for event in read_events(folder) if event["event"] == kind]

@@ -44,7 +44,9 @@ def _rows(result: Json, params: Json) -> Json:
     step_time, loss, peak = result["step_time_s"], result["loss"], result["peak"]
     mfu = "unknown: no peak is on record for this device and dtype"
     if result["mfu"] is not None:
-        mfu = f"{result['mfu']:.1%} of {peak['tflops']:g} dense {peak['dtype']} TFLOPS"
+        mfu = f"{result['mfu']:.1%}"
+        if peak:
+            mfu += f" of {peak['tflops']:g} dense {peak['dtype']} TFLOPS"
     rates = {"samples/s": result["samples_per_s"], "tokens/s": result["tokens_per_s"]}
     via = f" (via {params['strategy'].upper()})" if "strategy" in params else ""
     return {

@@ -31,7 +31,9 @@ SCHEMA_VERSION = 1
 RECORD_FILE = "run.json"  # by the launcher that submits
 STATE_FILE = "state.json"  # a cache, by whoever sees the job end
 EXIT_FILE = "exit.json"  # by the job script, at its start and at its end
-_RESULT_FIELDS = summarise([]).keys()
+# A result without these is damaged. Any other field may be newer than the run, and is filled in.
+_ESSENTIAL_FIELDS = {"valid", "step_time_s"}
+_EMPTY_RESULT = summarise([])
 
 
 @dataclass(frozen=True)
@@ -119,23 +121,21 @@ class Run:
 
     @cached_property
     def result(self) -> Json | None:
-        return self._read(RESULT_FILE, RESULT_VERSION)
+        stored = self._read(RESULT_FILE, RESULT_VERSION)
+        if stored is None:
+            return None
+        if not stored.keys() >= _ESSENTIAL_FIELDS:
+            raise UserError(f"{self.dir / RESULT_FILE} is damaged (it lacks a field).")
+        return _EMPTY_RESULT | stored
 
     def is_readable(self, warn: Callable[[str], None]) -> bool:
         job_id = self.record.job_id
         try:
-            if self.result and not self.result.keys() >= _RESULT_FIELDS:
-                raise KeyError
+            _ = self.result
         except (UserError, OSError) as error:
             warn(f"Skipped job {job_id}: {error} `llmb-run jobs refresh {job_id}` rebuilds it.")
-        except (KeyError, TypeError):
-            warn(
-                f"Skipped job {job_id}: a record in {self.dir} lacks a field. "
-                f"`llmb-run jobs refresh {job_id}` rebuilds it."
-            )
-        else:
-            return True
-        return False
+            return False
+        return True
 
     def own_status(self) -> Status | None:
         """What the job script said of itself: RUNNING once started, then how it ended."""
