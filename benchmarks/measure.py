@@ -10,6 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 # The tests' installs, clusters and recipes serve here too.
 sys.path.append(str(ROOT / "tests"))
+# The checkout's own code, installed or not.
+sys.path.insert(0, str(ROOT / "src"))
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "LLMB_SKIP_PP": "1"}
 
 

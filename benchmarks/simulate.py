@@ -1,7 +1,9 @@
-"""One full training step at cluster scale on fake ranks and fake tensors.
+"""One training step of the H100 defaults, at full size, on fake ranks and fake tensors.
 
-It shows that the layout works at that scale, and holds the launcher's memory estimate against
-torch's memory tracker.
+It shows that a layout works at its scale, and counts what the step does: the peak of its tensors
+beside the launcher's estimate, the FLOPs executed over the model's, the collectives of a
+micro-batch, and the blocks that ran compiled. With no arguments, it exits with 1 if a count misses
+its target.
 
     python benchmarks/simulate.py
     python benchmarks/simulate.py pretrain_llama3.1 70b 64 --layers 4 tp=4
@@ -10,122 +12,107 @@ torch's memory tracker.
 import argparse
 import contextlib
 import json
-import runpy
 import subprocess
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 import yaml
+from measure import ROOT
 
 from llmb_run.contract.definition import Definition
-from llmb_run.planning.memory import estimate_gb
-from llmb_run.train.device import peak_resident_gb
+from llmb_run.contract.fitting import with_params
+from llmb_run.contract.hardware import HARDWARE
+from llmb_run.contract.memory import estimate_gb, tensors_gb
 
-WORKLOADS = Path(__file__).resolve().parents[1] / "workloads"
-CASES = [
-    "pretrain_gpt3 5b 512",
-    "pretrain_llama3.1 8b 8",
-    "pretrain_llama3.1 8b 8 gradient_checkpointing=false",
-    "pretrain_llama3.1 70b 64",
-    "pretrain_llama3.1 405b 256",
-    "pretrain_llama3.1 405b 512",
-]
-
-
-def shape_inference_untracked():
-    """DTensor infers shapes on whole, fake tensors, which the tracker would count as real."""
-    from torch.distributed.tensor._sharding_prop import ShardingPropagator
-    from torch.utils._python_dispatch import _disable_current_modes
-
-    infer = ShardingPropagator._propagate_tensor_meta_non_cached
-
-    def untracked(*arguments):
-        with _disable_current_modes():
-            return infer(*arguments)
-
-    return mock.patch.object(ShardingPropagator, infer.__name__, untracked)
+# Each case's own limits.
+CASES = {
+    "pretrain_llama3.1 8b 8": {"executed_over_model_flops": 1.10},
+    "pretrain_llama3.1 8b 8 --dtype fp8": {},
+    "pretrain_llama3.1 8b 8 compile=false": {},
+    "pretrain_llama3.1 8b 64": {"executed_over_model_flops": 1.10},
+    "pretrain_llama3.1 1b 1": {},
+    "pretrain_llama3.1 70b 64": {},
+    "pretrain_llama3.1 405b 256": {},
+    "pretrain_gpt3 5b 8": {},
+    "pretrain_gpt3 5b 512": {},
+    "finetune_granite 2b 8": {"collectives": 721 // 4},
+    "finetune_llama2 7b 8": {},
+    "finetune_chess 7b 8": {},
+    "finetune_qwen 1.5b 8 --dtype fp32": {},
+}
 
 
-def tracked_gb(spec):
-    import torch
-    import torch.distributed as dist
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    from llmb_run.train.loop import accumulate
-    from llmb_run.train.optimizer import Optimizer
-    from llmb_run.train.pretrain.task import Pretrain
-    from llmb_run.train.pretrain.weights import Fresh
-    from llmb_run.train.world import World
-
-    defined = runpy.run_path(str(WORKLOADS / spec.workload / "train.py")).values()
-    [workload] = [kind for kind in defined if getattr(kind, "__bases__", ()) == (Pretrain,)]
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=spec.scale)
-    world = World(0, spec.scale, 0, torch.device("cpu"), "fake", dist.HashStore())
-    task = workload(SimpleNamespace(spec=spec, world=world, stand_ins=[]))
-    # The mesh needs real tensors, and until it is initialised the model takes no memory.
-    with mock.patch.object(Fresh, "initialise", autospec=True) as postponed:
-        parallel = task.build()
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        # The fake mode keeps a weak reference to each tensor, which would stop Module.to.
-        with mock.patch("weakref.getweakrefs", return_value=[]):
-            Fresh.initialise(*postponed.call_args.args)
-        optimizer = Optimizer(parallel, spec.dtype)
-        # Adam's state exists from the second step on, and so belongs in the peak.
-        for parameter in parallel.model.parameters():
-            parameter.grad = torch.zeros_like(parameter)
-        optimizer.step(0.0)
-        with (
-            shape_inference_untracked(),
-            FSDPMemTracker(parallel.model, optimizer.adamw) as tracker,
-        ):
-            passes = iter(range(2 * task.params.grad_accum))
-
-            def mark():
-                if next(passes) % 2:
-                    tracker.reset_mod_stats()
-
-            accumulate(parallel, optimizer, task.step(1), mark)
-            optimizer.step(1e-4)
-    return max(sizes["Total"] for sizes in tracker.get_tracker_snapshot("peak").values()) / 1e9
-
-
-def simulate(workload, size, scale, layers, settings):
-    definition = Definition(yaml.safe_load((WORKLOADS / workload / "metadata.yaml").read_text()))
+def planned(workload, size, scale, dtype, layers, settings):
+    metadata = yaml.safe_load((ROOT / "workloads" / workload / "metadata.yaml").read_text())
+    definition = Definition(metadata)
     given = definition.parse(dict(setting.split("=") for setting in settings))
-    spec = definition.spec(size, "bf16", scale, "h100", given)
-    if layers:
+    spec = definition.spec(size, dtype, scale, "h100", given)
+    if layers:  # with the same share of them recomputed
+        share = spec.params["recompute_layers"] / spec.architecture["num_hidden_layers"]
         spec = replace(spec, architecture=spec.architecture | {"num_hidden_layers": layers})
-    began = time.perf_counter()
+        spec = with_params(spec, recompute_layers=round(share * layers))
+    # Further micro-batches would repeat the second.
+    passes = min(spec.params["grad_accum"], 2)
+    if "global_batch_size" in spec.params:
+        batch = spec.params["global_batch_size"] // spec.params["grad_accum"] * passes
+        spec = with_params(spec, global_batch_size=batch)
+    return with_params(spec, grad_accum=passes)
+
+
+def simulate(**request):
+    from fake_step import count_step
+
+    from llmb_run.train.device import peak_resident_gb
+
+    spec, began = planned(**request), time.perf_counter()
     with contextlib.redirect_stdout(sys.stderr):
-        tracked = tracked_gb(spec)
-    return {
-        "tracked_gb": round(tracked, 2),
-        "estimated_gb": round(estimate_gb(spec), 2),
+        counts = count_step(spec)
+    return counts | {
+        "estimated_gb": round(tensors_gb(spec), 2),
+        "with_runtime_gb": round(estimate_gb(spec), 2),
+        "blocks": spec.architecture["num_hidden_layers"],
+        **{name: spec.params[name] for name in ("compile", "batch_size", "recompute_layers")},
         "host_gb": round(peak_resident_gb(), 2),
         "seconds": round(time.perf_counter() - began),
     }
 
 
-def main():
+def misses(counts, limits):
+    found = [f"{name} is above {limit}" for name, limit in limits.items() if counts[name] > limit]
+    if abs(counts["estimated_gb"] / counts["tracked_gb"] - 1) > 0.1:
+        found.append("the estimate is more than 10% off")
+    runtime_gb = counts["with_runtime_gb"] - counts["estimated_gb"]
+    if counts["tracked_gb"] + runtime_gb > HARDWARE["h100"].memory_gb:
+        found.append("it does not fit")
+    if counts["compile"] and (
+        counts["graph_breaks"] or counts["compiled_blocks"] < counts["blocks"]
+    ):
+        found.append("a block is not one compiled graph")
+    return found
+
+
+def run_all():
+    missed = False
+    for case, limits in CASES.items():
+        done = subprocess.run(
+            [sys.executable, __file__, *case.split()], stdout=subprocess.PIPE, text=True, check=True
+        )
+        print(f"{case}: {done.stdout.strip()}", flush=True)
+        for miss in misses(json.loads(done.stdout), limits):
+            print(f"  MISSED: {miss}", flush=True)
+            missed = True
+    return int(missed)
+
+
+if __name__ == "__main__":
     if len(sys.argv) == 1:
-        for case in CASES:
-            print(case, end=": ", flush=True)
-            subprocess.run([sys.executable, __file__, *case.split()], check=True)
-        return
+        sys.exit(run_all())
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload")
     parser.add_argument("size")
     parser.add_argument("scale", type=int)
+    parser.add_argument("--dtype", default="bf16")
     parser.add_argument("--layers", type=int, help="shorten the model")
     parser.add_argument("settings", nargs="*", metavar="NAME=VALUE")
     print(json.dumps(simulate(**vars(parser.parse_intermixed_args()))))
-
-
-if __name__ == "__main__":
-    main()

@@ -4,14 +4,14 @@ ARG BASE=nvcr.io/nvidia/pytorch:26.08-py3
 
 FROM ${BASE} AS base
 COPY install-libraries.sh /usr/local/bin/install-libraries
-RUN install-libraries 'transformers>=5.20' 'datasets>=4.0' 'peft>=0.21' 'tensorboard>=2.18'
+RUN install-libraries 'transformers>=4.57' 'datasets>=4.0' 'peft>=0.18' 'tensorboard>=2.18'
 WORKDIR /workspace
 
 FROM base AS chess
 RUN install-libraries 'chess>=1.11'
 
 FROM base AS function-calling
-RUN install-libraries 'bitsandbytes>=0.50'
+RUN install-libraries 'bitsandbytes>=0.49'
 
 FROM base AS mpi
 # Kubeflow starts the ranks of other nodes through sshd.

@@ -13,6 +13,11 @@ from support.install import Install
 from support.slurm import Cluster, slurm_is_usable
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "LLMB_SKIP_PP": "1"}
+# One cache for all jobs, though each has a TMPDIR of its own.
+for _name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+    os.environ.setdefault(
+        _name, f"{tempfile.gettempdir()}/llmb-tests-{os.getuid()}/{_name.lower()}"
+    )
 for _name in ("LLMB_INSTALL", "GPUS_PER_NODE", "SLURM_CONF"):
     os.environ.pop(_name, None)
 
@@ -21,7 +26,7 @@ _NEEDS = {
     "slurm": (slurm_is_usable, "Slurm's daemons and MariaDB are not installed, or we are not root"),
     "mpi": (lambda: shutil.which("mpirun"), "Open MPI is not installed"),
 }
-collect_ignore = [] if _NEEDS["train"][0]() else ["training"]
+collect_ignore = [] if _NEEDS["train"][0]() else ["gpu", "training"]
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import pickle
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -105,6 +107,34 @@ def test_a_dead_or_hung_rank_is_named_and_leaves_no_orphan(install, fault, told)
     reason = site.finished(job, code=2)["result"]["invalid_reason"]
     assert f"rank 1 on {ranks[1]['host']} {told}" in reason
     assert not any(is_alive(rank["pid"]) for rank in ranks)
+    if told == "hangs":
+        trace = pickle.loads(Path(job["run_dir"], "flight_recorder/rank_0").read_bytes())
+        assert trace["entries"][-1]["profiling_name"].startswith("gloo:")
+
+
+# As under NCCL, the survivor neither notices the death nor heeds torchrun's TERM.
+_DEAF = """
+import os, signal, time
+from llmb_run.train.entry import main
+from llmb_run.train.workload import Workload
+
+class Deaf(Workload):
+    def run(self):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self.world.barrier()
+        if self.world.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(1000)
+
+main(Deaf)
+"""
+
+
+def test_the_others_do_not_wait_out_the_grace_period_for_a_dead_rank(install, tmp_path):
+    site = install(**echo_recipe(tmp_path / "repo"))
+    (tmp_path / "repo/probe_echo/train.py").write_text(_DEAF)
+    job = site.submit("-w probe_echo_1b --scale 2 --set stop_grace_s=300 --wait", code=2)
+    assert re.fullmatch(r"rank 1 on \S+ died", job["result"]["invalid_reason"])
 
 
 @pytest.mark.alone

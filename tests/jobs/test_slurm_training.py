@@ -3,12 +3,13 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from support import eventually, is_alive
+from support import WORKLOADS, eventually, is_alive
 from support.install import Install, events, losses, reach_step, sets, stopping_at
 from support.slowing import held, slowed
 from support.slurm import Cluster
@@ -45,6 +46,25 @@ def test_real_weights_learn_real_data_on_two_nodes(install, cluster, test_data):
     assert len(job["result"]["nodes"]) == 2
     assert sum(losses(job)[4:]) < 0.9 * sum(losses(job)[:2])
     assert f"{job['result']['tokens_per_s']:.0f}" in site.call("jobs").out
+
+
+def test_the_main_job_compiled_on_two_nodes_has_eagers_losses(
+    install, cluster, test_data, tmp_path
+):
+    """GSM8K's text as Megatron files, in GPT-2's tokens, which the tiny GPT has room for."""
+    rows = (test_data / "data/gsm8k/train.jsonl").read_text().splitlines()[:500]
+    texts = [{"text": "{question}\n{answer}".format(**json.loads(row))} for row in rows]
+    site = install(cluster=cluster)
+    source = site.write("gsm8k.jsonl", "".join(json.dumps(text) + "\n" for text in texts))
+    build = [WORKLOADS / "pretrain_gpt3/build_tokens.py", "--input", source, "--output-prefix"]
+    subprocess.run([sys.executable, *build, tmp_path / "gsm8k"], env=site.env, check=True)
+    settings = sets(
+        dataset=tmp_path / "gsm8k", recompute_layers=1, tensorboard=False, compile="[no,yes]"
+    )
+    eager, compiled = site.json(f"submit -w pretrain_gpt3_tiny -d fp32 --scale 2 {settings} --wait")
+    assert compiled["params"]["compile"] and len(compiled["result"]["nodes"]) == 2
+    assert losses(compiled) == pytest.approx(losses(eager), abs=1e-4)
+    assert losses(eager)[-1] < losses(eager)[0] - 0.5 and compiled["result"]["timed_steps"] == 8
 
 
 @pytest.mark.mpi

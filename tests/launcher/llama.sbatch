@@ -53,10 +53,13 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120
 export PYTHONUNBUFFERED=1 HF_HUB_DISABLE_TELEMETRY=1
 export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-$HOME/.cache/huggingface}/token}
 [[ -n $HF_HOME ]] || export HF_HOME=/install/cache/huggingface
+export PYTORCH_ALLOC_CONF=expandable_segments:True
 export NCCL_IB_HCA='^mlx5_1'
 : "${HF_TOKEN?is secret, so it is not in this script; export it before you submit}"
 
 start_ranks() {
+    # The first node holds three sockets for every rank of the job.
+    ulimit -n "$(ulimit -Hn)"
     export PYTHONPATH=/install/.llmb/code/HASH${PYTHONPATH:+:$PYTHONPATH}
     # Compiler caches stay on the node: their file locks are unsafe on a shared file system.
     export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-${TMPDIR:-/tmp}/triton-$UID}

@@ -28,7 +28,7 @@ def summary(jobs):
             "ERROR: Workload 'finetune_qwen' is not installed on this cluster.",
         ),
         (f"{LLAMA} -s 8b -d fp4 --scale 8", "Did you mean 'fp8'?"),
-        (f"{LLAMA} -s 8b -d fp8 --scale 8,4", "does not run at scale 4"),
+        (f"{LLAMA} -s 8b -d fp8 --scale 8,4 --exact-scales", "does not run at scale 4"),
         (f"{LLAMA} -s 8b -d fp8 --scale 132", "Use scale 128 or 136"),
         (f"{LLAMA} -s 8b --scale 0", "whole numbers from 1"),
         (f"{LLAMA} -s 8b --scale 8 -r 0", "--repeats"),
@@ -103,7 +103,7 @@ def test_sweeps_force_and_skip_invalid(install):
         (2, 20),
     ]
     assert summary(site.plan(f"{LLAMA}_8b -d fp16 --scale 4 --force")) == [("8b", "fp16", 4)]
-    assert summary(site.plan(f"{LLAMA}_8b -d bf16 --scale 4,8 --skip-invalid")) == [
+    assert summary(site.plan(f"{LLAMA}_8b -d bf16 --scale 1,8 --skip-invalid")) == [
         ("8b", "bf16", 8)
     ]
 

@@ -7,7 +7,7 @@ from llmb_run.config.catalog import read_recipes
 from llmb_run.contract.flops import ModelCost
 from llmb_run.contract.hardware import HARDWARE, identify
 from llmb_run.contract.shape import Shape
-from llmb_run.planning.memory import estimate_gb
+from llmb_run.contract.memory import estimate_gb
 from support import WORKLOADS
 
 
@@ -44,6 +44,8 @@ def test_other_published_figures():
     )
     assert flops_per_token(gpt2, 1024) * 1024 == 874_944_921_600  # nanoGPT
     assert flops_per_token(gpt3, 2048) * 2048 == 2_204_555_173_429_248
+    # The number in Llama 3.2 1B's safetensors.
+    assert shape("pretrain_llama3.1", "1b").parameters == 1_235_814_400
     largest = shape("pretrain_llama3.1", "405b")
     assert largest.parameters == pytest.approx(405.9e9, rel=2e-4)
     assert flops_per_token(largest, 8192) * 8192 == pytest.approx(2.151e16, rel=3e-4)
@@ -62,8 +64,15 @@ def test_frozen_weights_cost_two_thirds():
         ("NVIDIA H100 80GB HBM3", 989),
         ("NVIDIA H100 PCIe", 756),
         ("NVIDIA GB200", 2450),
-        ("NVIDIA H100 NVL", None),
-        ("NVIDIA L40S", None),
+        ("NVIDIA H100 NVL", 835),
+        ("NVIDIA L40S", 362),
+        ("NVIDIA GH200 480GB", 989),
+        ("AMD Instinct MI300X VF", 1307),
+        ("NVIDIA H200 NVL", None),
+        ("NVIDIA H20", None),
+        ("NVIDIA H100", None),
+        ("GRID A100-4C", None),
+        ("NVIDIA L4-6Q", None),
         ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", None),
     ],
 )
@@ -71,18 +80,20 @@ def test_a_peak_is_never_guessed(name, peak):
     assert (identify(name) and identify(name).peak_tflops["bf16"]) == peak
 
 
-def test_every_listed_default_is_valid_and_fits():
+@pytest.mark.parametrize("gpu", ["cpu", *HARDWARE])
+def test_every_listed_default_is_valid_and_fits(gpu):
     checked = 0
     for recipe in read_recipes(None, pytest.fail).values():
-        for gpu in recipe.metadata.run.gpu_configs:
-            for offer in recipe.offers(gpu):
-                for scale in offer.scales if gpu == "cpu" or not offer.by_name_only else ():
-                    spec = recipe.definition.spec(offer.size, offer.dtype, scale, gpu, {})
-                    assert recipe.definition.problems(spec) == [], spec
-                    if gpu != "cpu" and "microbenchmark" not in recipe.key:
-                        assert 1 < estimate_gb(spec) < 0.92 * HARDWARE[gpu].memory_gb, spec
-                        checked += 1
-    assert checked > 400
+        for offer in recipe.offers(gpu):
+            for scale in offer.scales if gpu == "cpu" or offer.size not in ("tiny", "135m") else ():
+                spec = recipe.definition.spec(offer.size, offer.dtype, scale, gpu, {})
+                if gpu.startswith("trn") and offer.by_name_only:
+                    continue
+                assert recipe.definition.problems(spec) == [], spec
+                if gpu != "cpu" and "microbenchmark" not in recipe.key:
+                    assert 1 < estimate_gb(spec) <= 0.9 * HARDWARE[gpu].memory_gb, spec
+                checked += 1
+    assert checked >= 5
 
 
 @pytest.mark.parametrize(
@@ -105,12 +116,22 @@ def test_every_listed_default_is_valid_and_fits():
         ("h100", "finetune_qwen_1.5b -d fp32 --set strategy=fsdp2", "carries DDP only"),
         ("h100", "pretrain_llama3.1_8b -d bf16 --set tp=3", "Use tp=2 or 4."),
         ("h100", "pretrain_gpt3_5b -d bf16 --set tp=16", "Use scale 16, or tp=8."),
-        ("h100", "pretrain_gpt3_5b -d bf16 --set batch_size=3", "global_batch_size=1023 or 1026"),
-        ("h100", "pretrain_gpt3_5b -d bf16 --set seq_len=2047", "Use 2040 or 2048."),
+        ("h100", "pretrain_gpt3_5b -d bf16 --set batch_size=3", "global_batch_size=1008 or 1032"),
+        ("h100", "pretrain_gpt3_5b -d bf16 --set tp=8 --set seq_len=2047", "Use 2040 or 2048."),
+        ("h100", "pretrain_llama3.1_8b -d bf16 --set recompute_layers=33", "the 32 blocks"),
+        ("h100", "pretrain_llama3.1_8b -d bf16 --set recompute_layers=few", "number or auto"),
+        (
+            "h100",
+            "pretrain_llama3.1_8b -d bf16 --set recompute_layers=3 --set gradient_checkpointing=on",
+            "Set only one.",
+        ),
+        ("h100", "pretrain_llama3.1_8b -d bf16 --set async_tp=true", "tp above 1"),
+        ("h100", "finetune_granite_2b -d bf16 --set reshard_weights=false", "needs strategy=fsdp2"),
+        ("mi300x", "finetune_granite_2b -d fp8 --set fp8_library=transformer_engine", "NVIDIA GPU"),
         ("h100", "pretrain_gpt3_5b -d bf16 --set split=0,1", "split must be"),
         (
             "h100",
-            "finetune_chess_7b -d bf16 --set master_weights=true",
+            "finetune_chess_7b -d bf16 --set master_weights=true --set strategy=ddp",
             "which has 80 GB. Try --set strategy=fsdp2.",
         ),
         (

@@ -100,7 +100,7 @@ def test_trainium(install, gpu, ranks, more):
         "echo SUCCESS",
     ):
         assert expected in text
-    assert "XLA_USE_BF16" not in text
+    assert ("--model-type=transformer" in text) == (gpu == "trn1")
     assert ("neuron_parallel_compile" in text) == ("STOCHASTIC_ROUNDING" in text) == (gpu == "trn1")
 
 
@@ -139,7 +139,7 @@ def test_shellcheck_finds_nothing(install, settings):
             capture_output=True,
             text=True,
         )
-        assert done.stdout == ""
+        assert (done.returncode, done.stdout) == (0, "")
 
 
 def test_any_text_survives_quoting(tmp_path):

@@ -26,7 +26,7 @@ BIN = Path(sys.executable).parent
 
 class Install:
     def __init__(self, folder, cluster=None, **settings):
-        self.dir = folder
+        self.dir, self.program = folder, "llmb-run"
         (folder / "tmp").mkdir(parents=True, exist_ok=True)
         self.env = {**os.environ, "TMPDIR": str(folder / "tmp")}
         # Models are fetched once for all tests.
@@ -43,9 +43,9 @@ class Install:
         self.config = folder / "cluster_config.yaml"
         self.config.write_text(yaml.safe_dump(config | settings))
 
-    def start(self, line, *more, env=None, program="llmb-run"):
+    def start(self, line, *more, env=None, program=None):
         return subprocess.Popen(
-            [BIN / program, *shlex.split(line), *map(str, more)],
+            [BIN / (program or self.program), *shlex.split(line), *map(str, more)],
             cwd=self.dir,
             env=self.env | (env or {}),
             stdin=subprocess.DEVNULL,

@@ -10,24 +10,32 @@ from pathlib import Path
 
 WORKLOADS = Path(__file__).resolve().parents[2] / "workloads"
 MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
+# These also keep torch-xla from asking a cloud's metadata service.
+XLA_ON_THE_CPU = {
+    "PYTHONPATH": str(WORKLOADS.parent / "src"),
+    "PJRT_DEVICE": "CPU",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "NO_GCE_CHECK": "true",
+    "XLA_REGISTER_INSTALLED_PLUGINS": "0",
+}
 
 
 def case(workload, **flags):
     return {"workload": workload, "model_size": "tiny", "dtype": "fp32", "max_steps": 4, **flags}
 
 
-def launcher(ranks, mpi=False):
+def launcher(ranks, mpi=False, python=sys.executable):
     if mpi:
-        return [*MPIRUN, "-np", str(ranks), sys.executable]
+        return [*MPIRUN, "-np", str(ranks), python]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+    return [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
 
 
-def run_cases(folder, ranks, cases, mpi=False, python=None, env=None):
+def run_cases(folder, ranks, cases, mpi=False, python=sys.executable, env=None):
     """Gives each case's run directory. One that raised has the traceback in error.txt."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "cases.json").write_text(json.dumps(cases))
-    start = launcher(ranks, mpi) if ranks > 1 or mpi else [python or sys.executable]
+    start = launcher(ranks, mpi, python) if ranks > 1 or mpi else [python]
     variables = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", **(env or {})}
     done = subprocess.run([*start, __file__, folder], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
@@ -55,6 +63,19 @@ def load_workload(workload):
     return next(value for value in own if isinstance(value, type))
 
 
+def _copying_as_cuda_does():
+    """CUDA's foreach copy goes through fp32, where every NaN of a half type becomes the same."""
+    import torch
+
+    copy = torch._foreach_copy_
+
+    def through_fp32(targets, sources):
+        halves = (torch.float16, torch.bfloat16)
+        copy(targets, [x.where(~x.isnan(), torch.nan) if x.dtype in halves else x for x in sources])
+
+    torch._foreach_copy_ = through_fp32
+
+
 def _run_all(folder):
     from unittest import mock
 
@@ -64,6 +85,7 @@ def _run_all(folder):
     from llmb_run.train.world import join_world
 
     probe._WINDOW_S = probe._CONFIRMING_WINDOW_S = 0.005
+    _copying_as_cuda_does()
     world = None
     for name, flags in json.loads((folder / "cases.json").read_text()).items():
         key, stop_at = flags.pop("workload"), flags.pop("stop_at", None)

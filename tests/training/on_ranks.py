@@ -1,4 +1,4 @@
-"""The parts of test_collectives.py that run on each of two ranks."""
+"""The parts of tests that need processes of their own, mostly as each of two ranks."""
 
 import os
 import re
@@ -85,5 +85,101 @@ def loading(folder):
     os._exit(0)
 
 
+def xla_groups():
+    """Rank 9 of trn1's 32, with torch-xla's own process groups. No collective runs."""
+    import torch_xla.distributed.xla_backend  # noqa: F401
+
+    from llmb_run.train.collective_tp import new_groups
+    from llmb_run.train.world import World
+
+    dist.init_process_group("xla", store=dist.HashStore(), rank=9, world_size=32)
+    groups = new_groups(World(9, 32, 9, torch.device("cpu"), "xla", dist.HashStore()), 8)
+    assert groups.tensor._mesh == [list(range(first, first + 8)) for first in range(0, 32, 8)]
+    assert groups.data._mesh == [list(range(first, 32, 8)) for first in range(8)]
+    print("checked")
+
+
+def neuron():
+    """As torch-neuronx: any use of the device starts the runtime, which the backend must do."""
+    from types import SimpleNamespace
+
+    from llmb_run.contract.spec import JobSpec
+    from llmb_run.train.device import peak_memory_gb
+    from llmb_run.train.world import join_world
+
+    started = []
+
+    def backend(store, rank, size, timeout):
+        assert not started, "Neuron runtime should not be initialized before the process group"
+        started.append(True)
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    torch.utils.rename_privateuse1_backend("neuron")
+    dist.Backend.register_backend("neuron", backend, devices=["cpu"])
+    sys.modules["torch_neuronx"] = SimpleNamespace(
+        set_device=started.append, max_memory_allocated=lambda: 3 * 10**9
+    )
+    world = join_world(JobSpec("pretrain_gpt3", "5b", "bf16", 1, "trn2", {}))
+    assert (started, world.device.type) == ([True], "neuron")
+    assert peak_memory_gb(world.device, "trn2") == 3
+    print("checked")
+
+
+def layouts(folder):
+    import warnings
+
+    from llmb_run.train.arguments import parse_arguments
+    from llmb_run.train.loop import accumulate
+    from llmb_run.train.optimizer import Optimizer
+    from llmb_run.train.session import Session
+    from llmb_run.train.world import join_world
+    from support.ranks import WORKLOADS, load_workload
+
+    worlds = []
+
+    def built(key, words):
+        spec = parse_arguments(
+            WORKLOADS / key, {}, f"--model_size=tiny --gpu_type=cpu {words}".split()
+        ).spec
+        worlds[:] = worlds or [join_world(spec)]
+        task = load_workload(key)(Session(spec, Path(folder, key), worlds[0]))
+        parallel = task.build()
+        optimizer = Optimizer(parallel, "fp32")
+
+        def step():
+            """Gives the names of its passes' collectives."""
+            with torch.profiler.profile() as profiler:
+                accumulate(parallel, optimizer, task.step(1), lambda: None)
+            optimizer.step(0.001)
+            return [event.name for event in profiler.events() if event.name.startswith("c10d::")]
+
+        return parallel, step
+
+    # A mesh's groups would otherwise give up at their backend's time-out, before the watchdog.
+    warnings.filterwarnings("error", ".*returned a view tensor")
+    parallel, step = built("pretrain_llama3.1", "--tp=2 --setup_timeout_s=5000")
+    step()
+    for group in parallel.model.head.weight.device_mesh.get_all_groups():
+        assert group._get_backend(torch.device("cpu")).options._timeout == timedelta(seconds=5120)
+
+    # Two blocks and the root, gathered once for three micro-batches, and reduced for each.
+    names = built("pretrain_llama3.1", "--reshard_weights=false --grad_accum=3")[1]()
+    assert [sum(word in name for name in names) for word in ("gather", "scatter")] == [3, 9], names
+
+    # Each unit forward, each block backward, and one all-reduce for all adapters.
+    names = built("finetune_granite", "--adapter=qlora --strategy=fsdp")[1]()
+    assert len(names) <= 3 + 2 + 1 and sum("reduce" in name for name in names) == 1, names
+
+    # With accumulation too, DDP's buckets are the only gradients.
+    parallel, step = built("finetune_qwen", "--grad_accum=2 --seq_len=64")
+    step(), step()
+    assert (
+        len({each.grad.untyped_storage().data_ptr() for each in parallel.model.parameters()}) == 1
+    )
+    print("checked", flush=True)
+    parallel.world.barrier()
+    os._exit(0)
+
+
 if __name__ == "__main__":
-    {"collectives": collectives, "loading": loading}[sys.argv[1]](*sys.argv[2:])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -155,23 +155,45 @@ def test_the_flops_are_those_that_torch_counts(task, dataset):
         assert step.flops == pytest.approx(counter.get_total_flops(), rel=within)
 
 
-def test_the_chunked_head(monkeypatch):
+@pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-5), (torch.float16, 0.02)])
+def test_the_chunked_head(monkeypatch, dtype, within):
+    """In fp16, the vocabulary of 51 is padded."""
     monkeypatch.setattr("llmb_run.train.head.LOGITS_PER_CHUNK", 200)
-    inputs = [torch.randn(shape, requires_grad=True) for shape in ((11, 8), (50, 8))]
-    labels = torch.randint(50, (11,))
-    ours = chunked_cross_entropy(*inputs, labels) / 3
-    theirs = torch.nn.functional.cross_entropy(inputs[0] @ inputs[1].T, labels, reduction="sum") / 3
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((19, 8), (51, 8))]
+    labels = torch.randint(51, (19,))
+    ours = chunked_cross_entropy(*(x.to(dtype) for x in inputs), labels) / 19
+    theirs = torch.nn.functional.cross_entropy(inputs[0] @ inputs[1].T, labels)
     torch.testing.assert_close(
-        (ours, torch.autograd.grad(ours, inputs)), (theirs, torch.autograd.grad(theirs, inputs))
+        (ours, torch.autograd.grad(ours, inputs)),
+        (theirs, torch.autograd.grad(theirs, inputs)),
+        atol=within,
+        rtol=0,
     )
 
 
 @pytest.mark.slow
-def test_compiling_changes_no_loss(task):
-    plain, compiled = (
-        task("finetune_qwen", batching="unpadded", max_steps=3, compile=on) for on in (False, True)
-    )
+def test_compiling_an_unpadded_fine_tune_changes_no_loss_and_happens_once(task):
+    """With dropout, and with the first block recomputed, whose input needs no gradient."""
+    from torch._dynamo.utils import counters
+
+    flags = {"batching": "unpadded", "adapter": "lora", "lora_dropout": 0.3, "learning_rate": 0.02}
+    flags |= {"max_steps": 6, "timing_warmup_steps": 1, "recompute_layers": 1}
+    plain, compiled = (task("finetune_qwen", **flags, compile=on) for on in (False, True))
+    counters.clear()
     assert plain.run() == compiled.run() == 0
-    assert losses(compiled.session.run_dir) == pytest.approx(
+    steps = events(compiled.session.run_dir, "step")
+    assert [step["loss"] for step in steps] == pytest.approx(
         losses(plain.session.run_dir), abs=1e-5
     )
+    assert len({step["tokens"] for step in steps}) > 3 and all(step["timed"] for step in steps[1:])
+    # Each of the two blocks, and the loss.
+    assert counters["stats"]["unique_graphs"] == 3 and not counters["graph_break"]
+
+
+def test_a_step_that_compiles_is_not_timed(task, monkeypatch):
+    counts = iter([0, 2, 2, 2, 2, 3, 3, 3])
+    monkeypatch.setattr("llmb_run.train.loop.graphs_compiled", lambda: next(counts))
+    ours = task("finetune_qwen", max_steps=4, timing_warmup_steps=1, seq_len=64)
+    assert ours.run() == 0
+    timed = [step["timed"] for step in events(ours.session.run_dir, "step")]
+    assert timed == [False, True, False, True]

@@ -143,7 +143,14 @@ def test_every_precision_follows_fp32(two, one, strategy, adapter, dtype):
     assert_same(run, one[adapter], within=0.03)
     assert losses(run) != losses(two[f"{strategy}-{adapter}"])
     assert all(step["grad_norm"] != 0 for step in events(run, "step"))
+    in_fp32 = "fp32, with only the adapters in fp8" if adapter != "none" else "else fp32"
+    assert result(run)["precision"].endswith(in_fp32 if dtype == "fp8" else dtype)
     assert any("emulated" in text for text in result(run)["stand_ins"]) == (dtype == "fp8")
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_fsdp2_leaves_four_bit_weights_whole_though_it_copies_as_on_cuda(two, dtype):
+    assert_same(two[f"fsdp2-qlora-{dtype}"], two[f"ddp-qlora-{dtype}"], within=3e-4)
 
 
 @pytest.mark.parametrize("number", range(len(TABLE)))

@@ -12,9 +12,9 @@ import transformers
 import yaml
 
 from llmb_run.train.pretrain.decoder import Decoder, rotation_table
-from support import ROOT, WORKLOADS
+from support import WORKLOADS
 from support.install import events, losses
-from support.ranks import case, result, run_cases
+from support.ranks import XLA_ON_THE_CPU, case, result, run_cases
 
 pytestmark = pytest.mark.train
 
@@ -24,6 +24,7 @@ ON_TWO = {
     "tp-recomputed": {"tp": 2, "gradient_checkpointing": True, "keep_unsharded": False},
     "collectives": {"tp": 2, "tp_engine": "collectives"},
     "fsdp2": {},
+    "gathered-once": {"reshard_weights": False, "keep_unsharded": False, "recompute_layers": 1},
     "fsdp": {"strategy": "fsdp"},
     "ddp": {"strategy": "ddp"},
 }
@@ -101,12 +102,7 @@ def test_the_xla_step_matches_eager_and_stops_compiling(runs, tmp_path):
     python = os.environ.get("LLMB_TEST_XLA_PYTHON")
     if not python:
         pytest.skip("LLMB_TEST_XLA_PYTHON names no environment with torch-xla")
-    env = {
-        "PYTHONPATH": str(ROOT / "src"),
-        "PJRT_DEVICE": "CPU",
-        "TPU_SKIP_MDS_QUERY": "1",
-        "NO_GCE_CHECK": "true",
-        "XLA_REGISTER_INSTALLED_PLUGINS": "0",
+    env = XLA_ON_THE_CPU | {
         "XLA_FLAGS": "--xla_backend_optimization_level=0",  # compiles sooner
         "PT_XLA_DEBUG_LEVEL": "2",
         "PT_XLA_DEBUG_FILE": str(tmp_path / "xla.log"),

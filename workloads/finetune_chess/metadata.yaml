@@ -7,14 +7,10 @@ general:
 run:
   resources: {time_limit: "1:00:00"}
   gpu_configs:
-    a100: &gpus
+    any_gpu:
       model_configs:
         - {model_size: 7b, dtypes: [bf16], scales: [1, 2, 4, 8, 16]}
-    h100: *gpus
-    h200: *gpus
-    b200: *gpus
-    gb200: *gpus
-    gb300: *gpus
+      environment: {PYTORCH_ALLOC_CONF: "expandable_segments:True"}
     cpu:
       model_configs:
         - {model_size: tiny, dtypes: [fp32, bf16, fp16, fp8], scales: [1, 2, 4]}
@@ -30,7 +26,6 @@ params:
   learning_rate: 0.00001
   lr_warmup_fraction: 0.1
   seq_len: 1024
-  # With fp32 weights and optimizer state, 7b would need 108 GB.
   master_weights: false
 
 sizes:
@@ -43,6 +38,13 @@ sizes:
       intermediate_size: 11008
       vocab_size: 32016
     params: {model: codellama/CodeLlama-7b-hf, grad_accum: 8}
+    params_by_gpu:
+      any_gpu: {compile: true, recompute_layers: auto, merge_micro_batches: true}
+    # bf16 weights barely learn at this rate. fp32 ones and their optimizer state take 108 GB.
+    gpu_layouts:
+      - {strategy: fsdp2, master_weights: true}
+      - {master_weights: true}
+      - {strategy: fsdp2}
   135m:
     stand_in: SmolLM2-135M in place of CodeLlama
     architecture: {model_type: llama, num_hidden_layers: 30, hidden_size: 576, num_attention_heads: 9, num_key_value_heads: 3, intermediate_size: 1536, vocab_size: 49152, tie_word_embeddings: true}

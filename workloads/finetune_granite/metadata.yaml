@@ -7,20 +7,10 @@ general:
 run:
   resources: {time_limit: "1:00:00"}
   gpu_configs:
-    t4:
-      model_configs:
-        - {model_size: 2b, dtypes: [fp16], scales: [1, 2, 4, 8]}
-    a100:
-      model_configs:
-        - {model_size: 2b, dtypes: [bf16, fp16], scales: [1, 2, 4, 8, 16]}
-    l4: &with_fp8
+    any_gpu:
       model_configs:
         - {model_size: 2b, dtypes: [bf16, fp16, fp8], scales: [1, 2, 4, 8, 16]}
-    h100: *with_fp8
-    h200: *with_fp8
-    b200: *with_fp8
-    gb200: *with_fp8
-    gb300: *with_fp8
+      environment: {PYTORCH_ALLOC_CONF: "expandable_segments:True"}
     cpu:
       model_configs:
         - {model_size: tiny, dtypes: [fp32, bf16, fp16, fp8], scales: [1, 2, 4]}
@@ -52,11 +42,12 @@ sizes:
       strategy: fsdp
       batch_size: 16
       grad_accum: 4
-      gradient_checkpointing: true
     params_by_dtype:
-      fp8: {batch_size: 2}
+      # Transformer Engine's layers would break the graph at every adapter.
+      fp8: {batch_size: 2, merge_micro_batches: false, compile: false}
     params_by_gpu:
-      cpu: {batch_size: 1, grad_accum: 1, max_steps: 3, timing_warmup_steps: 1}
+      any_gpu: {compile: true, recompute_layers: auto, merge_micro_batches: true}
+      cpu: {batch_size: 1, grad_accum: 1, max_steps: 3, timing_warmup_steps: 1, gradient_checkpointing: true}
     host_memory_gb_per_rank: 12
   135m:
     stand_in: SmolLM2-135M in place of Granite

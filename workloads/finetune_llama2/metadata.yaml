@@ -7,18 +7,10 @@ general:
 run:
   resources: {time_limit: "1:00:00"}
   gpu_configs:
-    t4:
-      model_configs:
-        - {model_size: 7b, dtypes: [fp16], scales: [1, 2, 4, 8]}
-    l4: &gpus
+    any_gpu:
       model_configs:
         - {model_size: 7b, dtypes: [bf16, fp16], scales: [1, 2, 4, 8]}
-    a100: *gpus
-    h100: *gpus
-    h200: *gpus
-    b200: *gpus
-    gb200: *gpus
-    gb300: *gpus
+      environment: {PYTORCH_ALLOC_CONF: "expandable_segments:True"}
     cpu:
       model_configs:
         - {model_size: tiny, dtypes: [fp32, bf16, fp16, fp8], scales: [1, 2, 4]}
@@ -43,7 +35,8 @@ sizes:
       model: meta-llama/Llama-2-7b-hf
       dataset: databricks/databricks-dolly-15k
       grad_accum: 4
-      gradient_checkpointing: true
+    params_by_gpu:
+      any_gpu: {compile: true, recompute_layers: auto, merge_micro_batches: true}
     host_memory_gb_per_rank: 14
   135m:
     stand_in: SmolLM2-135M in place of Llama 2

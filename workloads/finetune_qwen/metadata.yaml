@@ -7,14 +7,9 @@ general:
 run:
   resources: {time_limit: "1:00:00"}
   gpu_configs:
-    a100: &gpus
+    any_gpu:
       model_configs:
         - {model_size: 1.5b, dtypes: [fp32, bf16, fp16], scales: [1, 2, 4, 8, 16]}
-    h100: *gpus
-    h200: *gpus
-    b200: *gpus
-    gb200: *gpus
-    gb300: *gpus
     cpu:
       model_configs:
         - {model_size: tiny, dtypes: [fp32, bf16, fp16, fp8], scales: [1, 2, 4]}

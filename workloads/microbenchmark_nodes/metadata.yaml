@@ -7,19 +7,9 @@ general:
 run:
   resources: {time_limit: "20"}
   gpu_configs:
-    t4:
+    any_gpu:
       model_configs:
-        - {model_size: default, dtypes: [fp16], scales: [1, 2, 4, 8]}
-    l4: &gpus
-      model_configs:
-        - {model_size: default, dtypes: [bf16], scales: [1, 2, 4, 8]}
-    a100: *gpus
-    h100: *gpus
-    h200: *gpus
-    b200: *gpus
-    b300: *gpus
-    gb200: *gpus
-    gb300: *gpus
+        - {model_size: default, dtypes: [bf16], fallback_dtype: fp16, scales: [1, 2, 4, 8]}
     cpu:
       model_configs:
         - {model_size: default, dtypes: [fp32], scales: [1, 2, 4]}

@@ -24,14 +24,10 @@ run:
       model_configs:
         - {model_size: 5b, dtypes: [bf16], scales: [32, 64, 128, 256, 512]}
       environment: *neuron
-    a100: &gpus
+    any_gpu:
       model_configs:
         - {model_size: 5b, dtypes: [bf16], scales: [8, 16, 32, 64, 128, 256, 512]}
-    h100: *gpus
-    h200: *gpus
-    b200: *gpus
-    gb200: *gpus
-    gb300: *gpus
+      environment: {PYTORCH_ALLOC_CONF: "expandable_segments:True"}
     cpu:
       model_configs:
         - {model_size: tiny, dtypes: [fp32, bf16, fp16, fp8], scales: [1, 2, 4]}
@@ -65,6 +61,11 @@ sizes:
     params_by_gpu:
       # Stochastic rounding stands in for master weights.
       trn1: {master_weights: false}
+      any_gpu: {tp: 1, compile: true, recompute_layers: auto, merge_micro_batches: true}
+    gpu_layouts:
+      - {batch_size: 2, recompute_layers: 0}
+      - {recompute_layers: 0}
+      - {keep_unsharded: false}
   tiny:
     stand_in: a tiny GPT in place of GPT-3
     architecture:

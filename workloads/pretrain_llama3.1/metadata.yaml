@@ -7,19 +7,13 @@ general:
 run:
   resources: {time_limit: "1:00:00"}
   gpu_configs:
-    a100:
-      model_configs:
-        - {model_size: 8b, dtypes: [bf16], scales: [8, 16, 32, 64, 128]}
-        - {model_size: 70b, dtypes: [bf16], scales: [32, 64, 128, 256, 512]}
-    h100: &with_fp8
+    any_gpu:
       model_configs:
         - {model_size: 8b, dtypes: [bf16, fp8], scales: [8, 16, 32, 64, 128]}
         - {model_size: 70b, dtypes: [bf16, fp8], scales: [32, 64, 128, 256, 512]}
         - {model_size: 405b, dtypes: [bf16, fp8], scales: [128, 256, 512, 1024]}
-    h200: *with_fp8
-    b200: *with_fp8
-    gb200: *with_fp8
-    gb300: *with_fp8
+        - {model_size: 1b, dtypes: [bf16, fp8], scales: [1, 2, 4, 8], by_name_only: true}
+      environment: {PYTORCH_ALLOC_CONF: "expandable_segments:True"}
     cpu:
       model_configs:
         - {model_size: tiny, dtypes: [fp32, bf16, fp16, fp8], scales: [1, 2, 4]}
@@ -33,9 +27,8 @@ params:
   lr_warmup_fraction: 0.2
   weight_decay: 0.1
   adam_beta2: 0.95
-params_by_dtype:
-  # Uncompiled, the casts cost more than FP8 saves.
-  fp8: {compile: true}
+params_by_gpu:
+  any_gpu: {compile: true, recompute_layers: auto, merge_micro_batches: true}
 
 sizes:
   8b:
@@ -50,16 +43,15 @@ sizes:
       norm_eps: 0.00001
       initializer_range: 0.02
       rope_theta: 500000.0
-      rope_scaling:
+      rope_scaling: &stretching
         rope_type: llama3
         factor: 8.0
         low_freq_factor: 1.0
         high_freq_factor: 4.0
         original_max_position_embeddings: 8192
     params: {grad_accum: 2}
-    params_by_gpu:
-      a100: &eighty_gb {gradient_checkpointing: true}
-      h100: *eighty_gb
+    gpu_layouts:
+      - {reshard_weights: false, recompute_layers: 0}
   70b:
     architecture:
       <<: *llama
@@ -67,10 +59,12 @@ sizes:
       hidden_size: 8192
       num_attention_heads: 64
       intermediate_size: 28672
-    params: {tp: 8, batch_size: 4, gradient_checkpointing: true, learning_rate: 0.00015}
+    params: {tp: 8, batch_size: 4, learning_rate: 0.00015}
     params_by_gpu: &four_a_node
       gb200: {tp: 4}
       gb300: {tp: 4}
+    gpu_layouts:
+      - {tp: 1, batch_size: 1}
   405b:
     architecture:
       <<: *llama
@@ -78,9 +72,25 @@ sizes:
       hidden_size: 16384
       num_attention_heads: 128
       intermediate_size: 53248
-    params: {tp: 8, grad_accum: 2, gradient_checkpointing: true, learning_rate: 0.00008}
+    params: {tp: 8, grad_accum: 2, learning_rate: 0.00008}
     params_by_gpu: *four_a_node
+    # The same work with half of FSDP's traffic, which is worth more recomputation.
+    gpu_layouts:
+      - {batch_size: 2, grad_accum: 1}
     resources: {time_limit: "2:00:00"}
+  # The shape of Llama 3.2 1B.
+  1b:
+    architecture:
+      <<: *llama
+      num_hidden_layers: 16
+      hidden_size: 2048
+      intermediate_size: 8192
+      tie_word_embeddings: true
+      rope_scaling: {<<: *stretching, factor: 32.0}
+    params: {grad_accum: 4}
+    gpu_layouts:
+      - {reshard_weights: false, recompute_layers: 0}
+    host_memory_gb_per_rank: 16
   tiny:
     stand_in: a tiny Llama in place of Llama 3.1
     architecture:
@@ -91,6 +101,6 @@ sizes:
       num_key_value_heads: 4
       intermediate_size: 256
       vocab_size: 1024
-    params: {seq_len: 64, batch_size: 2, max_steps: 10, timing_warmup_steps: 2, learning_rate: 0.003, compile: false}
+    params: {seq_len: 64, batch_size: 2, max_steps: 10, timing_warmup_steps: 2, learning_rate: 0.003, compile: false, recompute_layers: 0, merge_micro_batches: false}
     host_memory_gb_per_rank: 2
     resources: {time_limit: "20"}

@@ -41,7 +41,7 @@ def _offers(named: str | None) -> dict[str, list[Offer]]:
             if named
             else catalog.installed()
         )
-        return {recipe.key: recipe.offers(catalog.gpu_type) for recipe in recipes}
+        return {recipe.key: catalog.offers(recipe) for recipe in recipes}
     except LlmbError:
         return {}
 

@@ -88,7 +88,10 @@ def express(
     path = _config_path(folder or _usual_folder())
     gpu_type = gpu_type and gpu_type.lower()
     if gpu_type and gpu_type not in (CPU, *HARDWARE):
-        warn(f"No peak rates are on record for {gpu_type}.{suggest(gpu_type, [CPU, *HARDWARE])}")
+        warn(
+            f"No peak rates are on record for {gpu_type}.{suggest(gpu_type, [CPU, *HARDWARE])} "
+            "Set peak_tflops and device_memory_gb in the config."
+        )
     if not path.exists():
         answers = propose(path.parent, scheduler and scheduler.lower(), gpu_type, partition)
         given = {
@@ -115,7 +118,7 @@ def _finish(cluster: Cluster, catalog: Catalog, names: Sequence[str], fetch: boo
     targets = [catalog.resolve(name) for name in names]
     wanted: dict[tuple[Recipe, str], Offer] = {}
     for recipe, size in targets:
-        listed = [offer for offer in recipe.offers(catalog.gpu_type) if not offer.by_name_only]
+        listed = catalog.discoverable(recipe)
         for offer in catalog.offers_of_size(recipe, size) if size else listed:
             wanted.setdefault((recipe, offer.size), offer)
     add_installed(
@@ -148,9 +151,7 @@ def _finish(cluster: Cluster, catalog: Catalog, names: Sequence[str], fetch: boo
 
 
 def _supported(catalog: Catalog) -> list[Recipe]:
-    return [
-        r for r in catalog.readable(list(catalog.recipes.values())) if r.offers(catalog.gpu_type)
-    ]
+    return [r for r in catalog.readable(list(catalog.recipes.values())) if catalog.offers(r)]
 
 
 def _usual_folder() -> Path:

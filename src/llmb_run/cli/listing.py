@@ -22,7 +22,7 @@ def list_workloads(workload: options.Workload = None) -> None:
         say(_summary(recipe, catalog))
         say(f"  GPU types: {', '.join(recipe.metadata.run.gpu_configs)}\n  Folder: {recipe.folder}")
         if recipe.native:
-            say(_parameters(recipe, catalog.gpu_type, size))
+            say(_parameters(recipe, catalog, size))
         return
     if not catalog.installed_keys:
         warn("No workload is installed. Add some with `llmb-install`.")
@@ -37,10 +37,8 @@ def list_workloads(workload: options.Workload = None) -> None:
 def _summary(recipe: Recipe, catalog: Catalog) -> str:
     description = recipe.metadata.general.description
     lines = [f"{recipe.key}: {description}" if description else recipe.key]
-    offers = sorted(
-        recipe.offers(catalog.gpu_type), key=lambda o: (o.by_name_only, size_order(o.size))
-    )
-    if all(offer.by_name_only for offer in offers):
+    offers = sorted(catalog.offers(recipe), key=lambda o: (o.by_name_only, size_order(o.size)))
+    if not catalog.discoverable(recipe):
         lines.append(f"  {catalog.unsupported(recipe)}")
     for (size, scales), group in groupby(offers, key=lambda offer: (offer.size, _scales(offer))):
         lines.append(f"  {size:<8} {', '.join(offer.dtype for offer in group):<22} {scales}")
@@ -51,18 +49,19 @@ def _scales(offer: Offer) -> str:
     proxy = (
         f"; proxy scales {', '.join(map(str, offer.proxy_scales))}" if offer.proxy_scales else ""
     )
-    return f"scales {offer.describe_scales()}{proxy}{'; smoke test' * offer.by_name_only}"
+    if offer.any_scale and not offer.scales:
+        return "fits at no listed scale"
+    return (
+        f"scales {offer.describe_scales()}{proxy}{'; by name only' if offer.by_name_only else ''}"
+    )
 
 
-def _parameters(recipe: Recipe, gpu_type: str, size: str | None) -> str:
+def _parameters(recipe: Recipe, catalog: Catalog, size: str | None) -> str:
     first: dict[str, Offer] = {}
-    for offer in recipe.offers(gpu_type):
+    for offer in catalog.offers(recipe):
         if offer.size == size or (size is None and not (offer.by_name_only and first)):
             first.setdefault(offer.size, offer)
-    specs = [
-        recipe.definition.spec(o.size, o.dtype, max(o.scales[:1], default=1), gpu_type, {})
-        for o in first.values()
-    ]
+    specs = [recipe.smallest_spec(o, catalog.gpu_type, catalog.hardware) for o in first.values()]
     rows = []
     for name, param in recipe.definition.params.items():
         defaults = [

@@ -13,24 +13,39 @@ from llmb_run.contract.errors import suggest
 from llmb_run.contract.hardware import CPU, HARDWARE
 from llmb_run.site import detect
 from llmb_run.site.config_file import Answers
+from llmb_run.site.gpus import find_gpus
 from llmb_run.site.proposal import SCHEDULERS, propose
+
+_OTHER = "other"
 
 
 def ask_settings(install: Path) -> Answers:
     partitions = {partition.name: partition for partition in detect.partitions()}
     scheduler = _choose("Scheduler", SCHEDULERS, "slurm" if partitions else "local")
-    partition, (detected, _) = None, detect.local_gpus()
+    partition, found = None, find_gpus()
+    detected: str | None = found.gpu_type if found else CPU
     if scheduler == "slurm":
         partition = _choose("GPU partition", list(partitions), next(iter(partitions), None))
         known = partitions.get(partition)
-        detected = (known.gpu_type or ("h100" if known.gpus_per_node else CPU)) if known else "h100"
-    gpu_type = _choose("GPU type", list(dict.fromkeys([*HARDWARE, CPU, detected])), detected)
+        # GPUs that we cannot name get no proposal: Enter would take a wrong one.
+        detected = known.gpu_type if known else None
+        if known and not known.gpus_per_node:
+            detected = detected or CPU
+    choices = dict.fromkeys([*HARDWARE, CPU, detected or CPU, _OTHER])
+    gpu_type = _choose("GPU type", list(choices), detected)
+    if gpu_type == _OTHER:
+        gpu_type = str(typer.prompt("A name for it")).strip().lower()
     answers = propose(install, scheduler, gpu_type, partition)
     if gpu_type != CPU:
         count = 0
         while count < 1:
             count = typer.prompt("GPUs per node", answers.gpus_per_node, type=int)
         answers = replace(answers, gpus_per_node=count)
+    if gpu_type not in (CPU, *HARDWARE) and not answers.device_memory_gb:
+        memory_gb = 0
+        while memory_gb < 1:
+            memory_gb = typer.prompt("Memory of one GPU, in GB", type=int)
+        answers = replace(answers, device_memory_gb=memory_gb)
     if answers.account:
         answers = replace(answers, account=_choose("Account", detect.accounts(), answers.account))
     if scheduler == "kubeflow":

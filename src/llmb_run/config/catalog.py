@@ -6,16 +6,9 @@ from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
-from llmb_run.config.recipe import METADATA_FILE, Offer, Recipe
+from llmb_run.config.recipe import BUNDLED, METADATA_FILE, Offer, Recipe
 from llmb_run.contract.errors import UserError, suggest
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the workloads inside the package; a checkout keeps them beside src/.
-BUNDLED = (
-    _PACKAGE / "workloads"
-    if (_PACKAGE / "workloads").is_dir()
-    else _PACKAGE.parents[1] / "workloads"
-)
+from llmb_run.contract.hardware import ANY_GPU, HARDWARE
 
 
 def read_recipes(repo: Path | None, warn: Warn) -> dict[str, Recipe]:
@@ -52,13 +45,22 @@ class Catalog:
                 f"{cluster.path}: llmb_repo {config.llmb_repo} is not a folder. "
                 "Correct it, or remove the key to use only the bundled workloads."
             )
-        self.gpu_type = config.gpu_type
+        self.gpu_type, self.hardware = config.gpu_type, config.hardware
         self.root = config.llmb_repo or BUNDLED
         self.recipes = read_recipes(config.llmb_repo, warn)
         self.installed_keys = config.workloads.installed or []
         if config.workloads.installed is None and config.llmb_repo is None:
             self.installed_keys = list(self.recipes)
         self._warn = warn
+
+    def offers(self, recipe: Recipe) -> list[Offer]:
+        """Every size and dtype that this cluster's device has, even if no listed scale fits."""
+        return recipe.offers(self.gpu_type, self.hardware)
+
+    def discoverable(self, recipe: Recipe) -> list[Offer]:
+        """Those that run without being named."""
+        offers = [offer for offer in self.offers(recipe) if not offer.by_name_only]
+        return [offer for offer in offers if offer.scales or offer.proxy_scales]
 
     def installed(self) -> list[Recipe]:
         for key in self.installed_keys:
@@ -72,7 +74,7 @@ class Catalog:
         sound = []
         for recipe in recipes:
             try:
-                recipe.offers(self.gpu_type)
+                self.offers(recipe)
                 sound.append(recipe)
             except UserError as error:
                 self._warn(f"{error} {recipe.key} is skipped.")
@@ -100,13 +102,22 @@ class Catalog:
             )
 
     def unsupported(self, recipe: Recipe) -> str:
-        return (
-            f"GPU type '{self.gpu_type}' not supported for workload '{recipe.key}'. "
-            f"It runs on: {', '.join(recipe.metadata.run.gpu_configs) or 'nothing'}."
-        )
+        refusal = f"GPU type '{self.gpu_type}' not supported for workload '{recipe.key}'."
+        configs = recipe.metadata.run.gpu_configs
+        if ANY_GPU not in configs or not self.hardware.is_gpu:
+            return f"{refusal} It runs on: {', '.join(configs) or 'nothing'}."
+        if not self.hardware.is_described:
+            return (
+                f"{refusal}{suggest(self.gpu_type, HARDWARE)} For a GPU that llmb-run does not "
+                "know, set peak_tflops and device_memory_gb in the config."
+            )
+        if any(not offer.by_name_only for offer in self.offers(recipe)):
+            return f"{refusal} At no listed scale does it fit in {self.hardware.memory_gb:g} GB."
+        dtypes = (dtype for entry in configs[ANY_GPU].model_configs for dtype in entry.dtypes)
+        return f"{refusal} It needs {' or '.join(dict.fromkeys(dtypes))}."
 
     def offers_of_size(self, recipe: Recipe, size: str) -> list[Offer]:
-        offers = recipe.offers(self.gpu_type)
+        offers = self.offers(recipe)
         if found := [offer for offer in offers if offer.size.lower() == size.lower()]:
             return found
         known_elsewhere = size.lower() in (known.lower() for known in recipe.sizes())

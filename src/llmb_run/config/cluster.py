@@ -23,6 +23,7 @@ from llmb_run.config.resources import Resources
 from llmb_run.config.slurm import SlurmSettings, read_slurm
 from llmb_run.config.yamlfile import Section, read_yaml
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.hardware import Hardware, hardware_of
 
 CONFIG_FILE = "cluster_config.yaml"
 LAUNCHER_KEYS = ("llmb_repo", "llmb_install", "gpu_type", "cluster_name")
@@ -59,7 +60,7 @@ class Kubeflow(Model):
     cpu: Annotated[str, AfterValidator(_cores)] = "8"
     memory: Annotated[str, AfterValidator(_quantity)] = "40Gi"
     shared_memory: Annotated[str, AfterValidator(_quantity)] = "16Gi"
-    gpu_resource: str = "nvidia.com/gpu"
+    gpu_resource: str | None = None
     secret: str | None = None
     volume_claim: str | None = None
     python: str = "python3"
@@ -93,6 +94,7 @@ class ClusterConfig(Model):
     cluster_name: str | None = None
     scheduler: Annotated[Literal["slurm", "local", "kubeflow"], Lower] = "slurm"
     gpus_per_node: Count | None = None
+    gpu_vendor: Annotated[Literal["nvidia", "amd"], Lower] | None = None
     device_memory_gb: Positive | None = None
     peak_tflops: dict[Name, Positive] = {}
     master_addr: Annotated[str, Field(pattern=r"^([\w.:-]|\{host\})+$")] = "{host}"
@@ -107,6 +109,10 @@ class ClusterConfig(Model):
     kubeflow: Kubeflow = Field(default_factory=Kubeflow)
     workloads: Workloads = Field(default_factory=Workloads)
 
+    @property
+    def hardware(self) -> Hardware:
+        return hardware_of(self.gpu_type, self.gpu_vendor, self.device_memory_gb, self.peak_tflops)
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -120,6 +126,11 @@ class Cluster:
 
     def container(self, key: str) -> Container | None:
         return self.workload(key).container or self.config.container
+
+    def pod_image(self, key: str) -> str | None:
+        """On Kubeflow; None leaves the choice to us."""
+        own = self.workload(key).container
+        return own.image if own else self.config.kubeflow.image
 
 
 def find_config() -> Path:

@@ -1,8 +1,10 @@
 """One workload's metadata.yaml, be it a native workload or an outside recipe."""
 
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,10 +15,18 @@ from llmb_run.config.resources import Resources
 from llmb_run.config.yamlfile import MAX_DEPTH, Section, read_yaml
 from llmb_run.contract.definition import Definition
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.hardware import CPU
-from llmb_run.contract.spec import NATIVE
+from llmb_run.contract.fitting import fits
+from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
+from llmb_run.contract.spec import NATIVE, JobSpec
 
 METADATA_FILE = "metadata.yaml"
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the workloads inside the package; a checkout keeps them beside src/.
+BUNDLED = (
+    _PACKAGE / "workloads"
+    if (_PACKAGE / "workloads").is_dir()
+    else _PACKAGE.parents[1] / "workloads"
+)
 _MAPPED_DTYPES = ("fp8", "bf16", "nvfp4", "mxfp4")
 
 Scales = Annotated[list[Count], Listed]
@@ -61,6 +71,8 @@ class ModelConfig(_OpenModel):
     exact_scales: bool = False
     proxy_scales: Scales = []
     by_name_only: bool = False
+    # Under any_gpu, for a GPU that has none of `dtypes`.
+    fallback_dtype: Name | None = None
 
 
 class GpuConfig(_OpenModel):
@@ -79,6 +91,7 @@ class RunSettings(_OpenModel):
 class Size(_OpenModel):
     resources: Resources = Field(default_factory=Resources)
     host_memory_gb_per_rank: float = 32
+    gpu_layouts: list[dict[str, Any]] = []
 
 
 class Metadata(_OpenModel):
@@ -100,6 +113,8 @@ class Offer:
     proxy_scales: tuple[int, ...]
     # For smoke tests, as a CPU size on another device is, and so never discovered.
     by_name_only: bool = False
+    # Asked for by name, it runs at unlisted scales too, if they divide and it fits.
+    any_scale: bool = False
 
     def narrowed(self, proxy: bool, exact: bool) -> "Offer":
         if proxy:
@@ -110,6 +125,9 @@ class Offer:
         return scale in self.scales or (
             not self.exact and bool(self.scales) and scale > self.scales[-1]
         )
+
+    def allows_by_name(self, scale: int) -> bool:
+        return self.allows(scale) or (self.any_scale and not self.exact)
 
     def describe_scales(self) -> str:
         listed = ", ".join(map(str, self.scales))
@@ -122,7 +140,7 @@ class Recipe:
         self.folder = path.parent
         self.key = f"{data['general']['workload_type']}_{data['general']['workload']}"
         self._data = data
-        self._offers: dict[str, list[Offer]] = {}
+        self._offers: dict[Hashable, list[Offer]] = {}
 
     @classmethod
     def read(cls, path: Path) -> "Recipe":
@@ -153,16 +171,34 @@ class Recipe:
         except UserError as error:
             raise UserError(*(f"{self.path}: {problem}" for problem in error.problems)) from None
 
-    def offers(self, gpu_type: str) -> list[Offer]:
-        """In the order of the metadata."""
-        if gpu_type not in self._offers:
-            offers = self._listed(gpu_type)
+    @property
+    def bundled(self) -> bool:
+        return BUNDLED in self.path.parents
+
+    def gpu_config(self, gpu_type: str) -> GpuConfig:
+        """The device's own entry, or else the one for any GPU."""
+        configs = self.metadata.run.gpu_configs
+        return configs.get(ANY_GPU if self._is_generic(gpu_type) else gpu_type) or GpuConfig()
+
+    def offers(self, gpu_type: str, hardware: Hardware | None = None) -> list[Offer]:
+        """In the order of the metadata. `hardware` is the device as a cluster's config has it."""
+        hardware = hardware or hardware_of(gpu_type)
+        key = (gpu_type, hardware.memory_gb, hardware.dtypes, hardware.is_described)
+        if key not in self._offers:
+            offers = self._listed(self.gpu_config(gpu_type))
+            if self._is_generic(gpu_type):
+                offers = self._suited(gpu_type, hardware) if hardware.is_described else []
             sizes = {offer.size for offer in offers}
-            for offer in self._listed(CPU) if self.native else ():
+            for offer in self._listed(self.gpu_config(CPU)) if self.native else ():
                 if offer.size not in sizes:
                     offers.append(replace(offer, by_name_only=True))
-            self._offers[gpu_type] = offers
-        return self._offers[gpu_type]
+            self._offers[key] = offers
+        return self._offers[key]
+
+    def smallest_spec(self, offer: Offer, gpu_type: str, hardware: Hardware) -> JobSpec:
+        """The defaults, at the first listed scale."""
+        scale = offer.scales[0] if offer.scales else 1
+        return self.definition.spec(offer.size, offer.dtype, scale, gpu_type, {}, hardware)
 
     def sizes(self) -> list[str]:
         """On any device."""
@@ -173,10 +209,32 @@ class Recipe:
         listed = as_list(for_gpu(self.metadata.container.get("images"), gpu_type) or [])
         return [image.get("url", "") if isinstance(image, dict) else image for image in listed]
 
-    def _listed(self, gpu_type: str) -> list[Offer]:
-        gpu = self.metadata.run.gpu_configs.get(gpu_type)
+    def _is_generic(self, gpu_type: str) -> bool:
+        configs = self.metadata.run.gpu_configs
+        is_unlisted = ANY_GPU in configs and gpu_type not in configs
+        return is_unlisted and self.native and hardware_of(gpu_type).is_gpu
+
+    def _suited(self, gpu_type: str, hardware: Hardware) -> list[Offer]:
+        """What is listed for any GPU, in the dtypes that this one has, from the scale that fits."""
+        entries = []
+        for entry in self.gpu_config(gpu_type).model_configs:
+            dtypes = {name: own for name, own in entry.dtypes.items() if name in hardware.dtypes}
+            if not dtypes and entry.fallback_dtype in hardware.dtypes:
+                dtypes = {entry.fallback_dtype: None}
+            entries.append(entry.model_copy(update={"dtypes": dtypes}))
+
+        def is_too_few(offer: Offer, scale: int) -> bool:
+            spec = self.definition.spec(offer.size, offer.dtype, scale, gpu_type, {}, hardware)
+            return not fits(spec)
+
+        return [
+            replace(offer, scales=tuple(dropwhile(partial(is_too_few, offer), offer.scales)))
+            for offer in self._listed(GpuConfig.model_construct(model_configs=entries))
+        ]
+
+    def _listed(self, gpu: GpuConfig) -> list[Offer]:
         offers = []
-        for entry in gpu.model_configs if gpu else ():
+        for entry in gpu.model_configs:
             for dtype, own in entry.dtypes.items():
                 scales = own.scales if own else entry.scales
                 exact = (
@@ -193,6 +251,7 @@ class Recipe:
                         exact,
                         _ordered(proxy),
                         entry.by_name_only,
+                        any_scale=self.bundled,
                     )
                 )
         return offers

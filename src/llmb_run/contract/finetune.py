@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmb_run.contract.hardware import CPU
+from llmb_run.contract.hardware import NVIDIA
 from llmb_run.contract.params import RANDOM, Problem, param
 from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.training import TrainParams
 
 # FP8 matmuls need every dimension to be a multiple of this.
 FP8_MULTIPLE = 16
+# Half the step between bf16 numbers near 0.02, a typical weight. Adam moves one by about its rate.
+_SMALLEST_BF16_UPDATE = 6e-5
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class FinetuneParams(TrainParams):
     lora_target_modules: str = param("q_proj,v_proj", "layers that get adapters")
     fp8_library: str = param(
         "auto",
-        "auto: transformer_engine for adapters on GPUs",
+        "auto: transformer_engine for adapters on NVIDIA's GPUs",
         choices=("auto", "transformer_engine", "torchao"),
     )
     save_model: bool = param(True, "save the model or adapter", changes_work=False)
@@ -46,7 +48,12 @@ class FinetuneParams(TrainParams):
     def resolved_fp8_library(self, spec: JobSpec) -> str:
         if self.fp8_library != "auto":
             return self.fp8_library
-        return "torchao" if spec.gpu_type == CPU or self.adapter == "none" else "transformer_engine"
+        return "transformer_engine" if self._suits_transformer_engine(spec) else "torchao"
+
+    def precision(self, dtype: str) -> str:
+        if dtype == "fp8" and self.adapter != "none":
+            return f"{self.compute_dtype(dtype)}, with only the adapters in fp8"
+        return super().precision(dtype)
 
     def peak_dtype(self, dtype: str) -> str:
         # FP8 on the adapters alone leaves nearly all of the work in the base dtype.
@@ -64,9 +71,27 @@ class FinetuneParams(TrainParams):
         if self.model == RANDOM and spec.architecture is None:
             yield Problem(f"Size {spec.model_size} has no architecture for model={RANDOM}.")
         if self.resolved_backend(spec) in ("xla", "neuron"):
-            yield Problem("Fine-tunes run on CPUs and NVIDIA GPUs only.")
+            yield Problem("Fine-tunes run on CPUs and GPUs only.")
         if spec.dtype == "fp8":
             yield from self._fp8_problems(spec)
+
+    def warnings(self, spec: JobSpec) -> Iterator[str]:
+        computes_in = self.compute_dtype(spec.dtype)
+        if spec.dtype == "fp8" and computes_in == "fp32" and spec.hardware.is_gpu:
+            yield (
+                f"with AMP off, it computes in {self.precision(spec.dtype)}. Expect it to be "
+                "several times slower than bf16."
+            )
+        in_bf16 = computes_in == "bf16" and not self.master_weights and self.adapter == "none"
+        if in_bf16 and self.learning_rate < _SMALLEST_BF16_UPDATE:
+            yield (
+                f"with bf16 weights, most updates at a learning_rate of {self.learning_rate:g} "
+                "round away, so the model barely learns. master_weights=true mends that, given "
+                "the memory: more devices and strategy=fsdp2."
+            )
+
+    def _suits_transformer_engine(self, spec: JobSpec) -> bool:
+        return spec.hardware.vendor == NVIDIA and self.adapter != "none"
 
     def _fp8_problems(self, spec: JobSpec) -> Iterator[Problem]:
         sizes = {} if self.adapter == "none" else {"lora_r": self.lora_r}
@@ -78,10 +103,10 @@ class FinetuneParams(TrainParams):
                 yield Problem(
                     f"With fp8, {name} must be a multiple of 16, not {value}. Try {above}."
                 )
-        if self.fp8_library == "transformer_engine" and (
-            spec.gpu_type == CPU or self.adapter == "none"
-        ):
-            yield Problem("Transformer Engine needs a GPU and an adapter. Use fp8_library=torchao.")
+        if self.fp8_library == "transformer_engine" and not self._suits_transformer_engine(spec):
+            yield Problem(
+                "Transformer Engine needs an NVIDIA GPU and an adapter. Use fp8_library=torchao."
+            )
         unstable = self.adapter == "qlora" or (self.adapter == "lora" and self.strategy == "ddp")
         if unstable and not self.disable_amp:
             yield Problem(

@@ -2,9 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 CPU = "cpu"
+# In a workload's metadata, this stands for every GPU that has no entry of its own.
+ANY_GPU = "any_gpu"
+NVIDIA, AMD, AWS = "nvidia", "amd", "aws"
+DTYPES = ("fp32", "bf16", "fp16", "fp8")
+_WITHOUT_FP8 = ("fp32", "bf16", "fp16")
 
 
 @dataclass(frozen=True)
@@ -12,35 +17,127 @@ class Hardware:
     name: str
     # Matches the name that the driver reports. A variant with other peaks must not match.
     reported_as: str
+    # By dtype, and for `tf32`. A peak that is not confirmed is left out.
     peak_tflops: Mapping[str, float]
-    memory_gb: float
+    memory_gb: float | None
     per_node: int | None
     compute_capability: float | None = None
+    vendor: str = NVIDIA
+    dtypes: tuple[str, ...] = DTYPES
+    # The memory of a variant that has the same peaks.
+    variant_memory_gb: float | None = None
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.vendor in (NVIDIA, AMD)
+
+    @property
+    def is_described(self) -> bool:
+        """False for a bare name, which may well be a slip of the keyboard."""
+        return bool(self.memory_gb or self.peak_tflops)
 
 
-def _peaks(half: float, fp32: float, fp8: float | None = None) -> dict[str, float]:
-    return {"bf16": half, "fp16": half, "fp32": fp32} | ({"fp8": fp8} if fp8 else {})
+def _peaks(half: float, **others: float) -> dict[str, float]:
+    return {"bf16": half, "fp16": half, **others}
 
+
+_HOPPER = _peaks(989, fp32=67, tf32=494.5, fp8=1979)
+_BLACKWELL = _peaks(2250, fp32=80, tf32=1125, fp8=4500)
+_GRACE_BLACKWELL = _peaks(2450, fp32=80, tf32=1250, fp8=4900)
 
 HARDWARE = {
-    "t4": Hardware("T4", r"\bT4\b", {"fp16": 65, "fp32": 8.1}, 16, None, 7.5),
-    "l4": Hardware("L4", r"\bL4\b", _peaks(121, 30.3, 242), 24, None, 8.9),
-    "a100": Hardware("A100", r"\bA100\b", _peaks(312, 19.5), 80, 8, 8.0),
-    "h100": Hardware("H100 SXM", r"\bH100\b.*(HBM3|SXM)", _peaks(989, 67, 1979), 80, 8, 9.0),
-    "h100-pcie": Hardware("H100 PCIe", r"\bH100\b.*PCIe", _peaks(756, 51, 1513), 80, None, 9.0),
-    "h200": Hardware("H200 SXM", r"\bH200\b(?!.*NVL)", _peaks(989, 67, 1979), 141, 8, 9.0),
-    "b200": Hardware("B200", r"\bB200\b", _peaks(2250, 80, 4500), 180, 8, 10.0),
-    "b300": Hardware("B300", r"\bB300\b", _peaks(2250, 80, 4500), 270, 8, 10.3),
-    "gb200": Hardware("GB200", r"\bGB200\b", _peaks(2450, 80, 4900), 186, 4, 10.0),
-    "gb300": Hardware("GB300", r"\bGB300\b", _peaks(2450, 80, 4900), 279, 4, 10.3),
+    "t4": Hardware(
+        "T4", r"\bT4\b", {"fp16": 65, "fp32": 8.1}, 16, None, 7.5, dtypes=("fp32", "fp16")
+    ),
+    "l4": Hardware("L4", r"\bL4\b", _peaks(121, fp32=30.3, tf32=60, fp8=242), 24, None, 8.9),
+    "l40s": Hardware("L40S", r"\bL40S\b", _peaks(362, fp32=91.6, fp8=733), 48, None, 8.9),
+    "a100": Hardware(
+        "A100",
+        r"\bA100\b",
+        _peaks(312, fp32=19.5, tf32=156),
+        80,
+        8,
+        8.0,
+        dtypes=_WITHOUT_FP8,
+        variant_memory_gb=40,
+    ),
+    "h100": Hardware("H100 SXM", r"\bH100\b.*(HBM3|SXM)", _HOPPER, 80, 8, 9.0),
+    "h100-pcie": Hardware(
+        "H100 PCIe", r"\bH100\b.*PCIe", _peaks(756, fp32=51, tf32=378, fp8=1513), 80, None, 9.0
+    ),
+    "h100-nvl": Hardware("H100 NVL", r"\bH100 NVL\b", _peaks(835, fp8=1670), 94, None, 9.0),
+    "h200": Hardware("H200 SXM", r"\bH200\b(?!.*NVL)", _HOPPER, 141, 8, 9.0),
+    "gh200": Hardware("GH200", r"\bGH200\b", _HOPPER, 96, None, 9.0, variant_memory_gb=144),
+    "b200": Hardware("B200", r"\bB200\b", _BLACKWELL, 180, 8, 10.0),
+    "b300": Hardware("B300", r"\bB300\b", _BLACKWELL, 270, 8, 10.3),
+    "gb200": Hardware("GB200", r"\bGB200\b", _GRACE_BLACKWELL, 186, 4, 10.0),
+    "gb300": Hardware("GB300", r"\bGB300\b", _GRACE_BLACKWELL, 279, 4, 10.3),
+    "mi300x": Hardware(
+        "MI300X", r"\bMI300X\b", _peaks(1307, fp32=163.4, fp8=2610), 192, 8, vendor=AMD
+    ),
+    "mi325x": Hardware(
+        "MI325X", r"\bMI325X\b", _peaks(1300, fp32=163.4, fp8=2610), 256, 8, vendor=AMD
+    ),
+    "mi355x": Hardware(
+        "MI355X", r"\bMI355X\b", _peaks(2500, fp32=157.3, fp8=5000), 288, 8, vendor=AMD
+    ),
     # A Trainium rank is a half (trn1) or a quarter (trn2) of a chip.
-    "trn1": Hardware("Trainium1 core", r"\btrn1n?\b", _peaks(95, 23.75, 95), 17.18, 32),
-    "trn2": Hardware("Trainium2 core", r"\btrn2\b", _peaks(166.75, 45.25, 324.75), 25.77, 64),
+    "trn1": Hardware(
+        "Trainium1 core", r"\btrn1n?\b", _peaks(95, fp32=23.75, fp8=95), 17.18, 32, vendor=AWS
+    ),
+    "trn2": Hardware(
+        "Trainium2 core", r"\btrn2\b", _peaks(166.75, fp32=45.25, fp8=324.75), 25.77, 64, vendor=AWS
+    ),
 }
+# MIG instances, and virtual GPUs such as GRID A100-4C, L4-6Q or H100XM-1-10C.
+_SLICE = re.compile(r"\bMIG\b|\bGRID\b|-\d+[ABCQ]$")
 
 
 def identify(device_name: str) -> Hardware | None:
     """The table's entry for a device as its driver names it; never a guess."""
-    if "MIG" in device_name:  # a slice of a GPU has only part of its peak
+    return HARDWARE.get(gpu_type_of(device_name) or "")
+
+
+def gpu_type_of(device_name: str) -> str | None:
+    """The table's key for a device as its driver names it."""
+    if _SLICE.search(device_name):  # it has only part of its GPU's peak
         return None
-    return next((h for h in HARDWARE.values() if re.search(h.reported_as, device_name)), None)
+    matches = (key for key, own in HARDWARE.items() if re.search(own.reported_as, device_name))
+    return next(matches, None)
+
+
+def hardware_of(
+    gpu_type: str,
+    vendor: str | None = None,
+    memory_gb: float | None = None,
+    peak_tflops: Mapping[str, float] | None = None,
+) -> Hardware:
+    """A cluster's device: what its config says, over what the table knows."""
+    peaks = peak_tflops or {}
+    listed = HARDWARE.get(gpu_type) or _unlisted(gpu_type, peaks)
+    return replace(
+        listed,
+        vendor=vendor if vendor and listed.is_gpu else listed.vendor,
+        memory_gb=memory_gb or listed.memory_gb,
+        peak_tflops={**listed.peak_tflops, **peaks},
+    )
+
+
+def nominal_memory_gb(gpu_type: str, measured_gib: float) -> float:
+    """The table's figure if the device is of that size, since a driver keeps a little back."""
+    listed = hardware_of(gpu_type).memory_gb
+    if listed and abs(measured_gib / listed - 1) < 0.1:
+        return listed
+    return round(measured_gib)
+
+
+def _unlisted(gpu_type: str, peaks: Mapping[str, float]) -> Hardware:
+    if gpu_type == CPU:
+        return Hardware(CPU, CPU, {}, None, None, vendor=CPU)
+    # Its peaks tell its dtypes. Every GPU has fp32 and fp16, and a recent one bf16.
+    lacks = {"fp8"} - peaks.keys()
+    if "fp16" in peaks and "bf16" not in peaks:
+        lacks.add("bf16")
+    dtypes = tuple(dtype for dtype in DTYPES if dtype not in lacks)
+    vendor = AMD if re.match(r"mi\d", gpu_type) else NVIDIA
+    return Hardware(gpu_type, gpu_type, {}, None, None, vendor=vendor, dtypes=dtypes)

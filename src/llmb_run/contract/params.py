@@ -28,6 +28,8 @@ class Param:
     path: bool = False
     # False when the value cannot change a run's speed, so runs that differ in it compare.
     changes_work: bool = True
+    # A number that may also be `auto`, which planning turns into one.
+    auto: bool = False
 
     def parse(self, value: object) -> Any:
         text = str(value).strip()
@@ -37,6 +39,8 @@ class Param:
             if text.lower() not in _TRUE + _FALSE:
                 raise self._refusal(text, "true or false")
             return text.lower() in _TRUE
+        if self.auto and text.lower() == AUTO:
+            return AUTO
         if self.type is not str:
             return self._number(text)
         if self.choices:
@@ -52,7 +56,8 @@ class Param:
         except ValueError:
             number = math.nan
         if isinstance(number, float) and not math.isfinite(number):
-            raise self._refusal(text, "a whole number" if self.type is int else "a number")
+            expected = "a whole number" if self.type is int else "a number"
+            raise self._refusal(text, f"{expected} or {AUTO}" if self.auto else expected)
         if self.minimum is not None and number < self.minimum:
             raise self._refusal(text, f"at least {self.minimum:g}")
         if self.maximum is not None and number > self.maximum:
@@ -80,6 +85,7 @@ class Param:
 
 # Stand-ins are chosen by these names, as the value of `model` and of `dataset`.
 RANDOM, SYNTHETIC = "random", "synthetic"
+AUTO = "auto"
 # Where a Kubeflow job has its volume claim.
 POD_VOLUME = "/llmb-volume"
 _DATA_SUFFIXES = (".jsonl", ".json", ".parquet", ".pgn", ".csv", ".txt", ".gz")
@@ -124,6 +130,10 @@ class ParamGroup:
 
     def problems(self, spec: JobSpec) -> Iterator[Problem]:
         """What would make this job fail or mislead, found before it waits in a queue."""
+        return iter(())
+
+    def warnings(self, spec: JobSpec) -> Iterator[str]:
+        """What the user should know of a job that will run."""
         return iter(())
 
     def modules(self, spec: JobSpec) -> list[str]:

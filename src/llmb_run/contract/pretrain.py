@@ -8,6 +8,7 @@ from typing import Any
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.finetune import FP8_MULTIPLE
+from llmb_run.contract.hardware import NVIDIA
 from llmb_run.contract.megatron import read_layout
 from llmb_run.contract.params import SYNTHETIC, Problem, is_out_of_sight, param
 from llmb_run.contract.shape import Shape
@@ -22,6 +23,8 @@ class PretrainParams(TrainParams):
     tp_engine: str = param(
         "auto", "auto: collectives on XLA", choices=("auto", "dtensor", "collectives")
     )
+    async_tp: bool = param(False, "overlap tp's transfers with its matmuls, over NVLink")
+    fp8_all_gather: bool = param(False, "with fp8 and FSDP2, gather the weights in FP8")
     global_batch_size: int = param(0, "sequences a step; 0 follows from grad_accum", minimum=0)
     split: str = param("100,0,0", "shares of documents to train, validate and test on")
     eval_interval: int = param(
@@ -33,9 +36,15 @@ class PretrainParams(TrainParams):
     @classmethod
     def derived(cls, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, Any]:
         params, changed = cls.of(spec.params), super().derived(spec, given)
-        per_pass = params.batch_size * max(spec.scale // params.tp, 1)
+        data_ranks = max(spec.scale // params.tp, 1)
+        per_pass = params.batch_size * data_ranks
         if params.global_batch_size and "grad_accum" not in given:
             changed["grad_accum"] = max(params.global_batch_size // per_pass, 1)
+            # A default batch must not keep a rack of 72 GPUs from running.
+            is_uneven = params.global_batch_size % data_ranks != 0
+            if is_uneven and spec.hardware.is_gpu and "global_batch_size" not in given:
+                changed["grad_accum"] = max(round(params.global_batch_size / per_pass), 1)
+                changed["global_batch_size"] = per_pass * changed["grad_accum"]
         else:
             changed["global_batch_size"] = per_pass * params.grad_accum
         if params.resolved_backend(spec) == "xla":
@@ -51,6 +60,14 @@ class PretrainParams(TrainParams):
     @property
     def plain_collectives(self) -> bool:
         return self.tp_engine == "collectives"
+
+    @property
+    def overlaps_tensor_parallel(self) -> bool:
+        return self.async_tp
+
+    @property
+    def saves_shards(self) -> bool:
+        return super().saves_shards or self.save_model
 
     def split_shares(self) -> list[float]:
         """Empty if the text is not up to three weights, the first above zero."""
@@ -92,6 +109,12 @@ class PretrainParams(TrainParams):
             yield Problem(f"tp={self.tp} needs strategy=fsdp2, or tp_engine=collectives.")
         if self.tp > 1 and self.backend == "mpi":
             yield Problem("backend=mpi carries DDP only. Set tp=1 or backend=auto.")
+        on_nccl = spec.hardware.vendor == NVIDIA and self.resolved_backend(spec) == "nccl"
+        by_dtensor = self.tp > 1 and not self.plain_collectives
+        if self.async_tp and not (on_nccl and by_dtensor and self.compile):
+            yield Problem("async_tp needs NCCL on NVIDIA's GPUs, tp above 1 and compile=true.")
+        if self.fp8_all_gather and (spec.dtype != "fp8" or self.strategy != "fsdp2"):
+            yield Problem("fp8_all_gather needs --dtype fp8 and strategy=fsdp2. Unset it.")
 
     def _shape_problems(self, spec: JobSpec, shape: Shape) -> Iterator[Problem]:
         splittable = math.gcd(shape.heads, shape.kv_heads, shape.mlp, shape.vocabulary)

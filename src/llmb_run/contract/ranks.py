@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.contract.hardware import CPU, DTYPES, HARDWARE, NVIDIA
 from llmb_run.contract.params import ParamGroup, Problem, param
 from llmb_run.contract.spec import JobSpec
 
-DTYPES = ("fp32", "bf16", "fp16", "fp8")
 _OWN_BACKEND = {CPU: "gloo", "trn1": "xla", "trn2": "neuron"}
 
 
@@ -24,6 +23,7 @@ class RankParams(ParamGroup):
     setup_timeout_s: int = param(
         3600, "the same for loading, saving and evaluating", minimum=1, changes_work=False
     )
+    numa_binding: bool = param(True, "keep each rank on the cores nearest to its GPU")
 
     def resolved_backend(self, spec: JobSpec) -> str:
         return _OWN_BACKEND.get(spec.gpu_type, "nccl") if self.backend == "auto" else self.backend
@@ -36,11 +36,11 @@ class RankParams(ParamGroup):
         hardware = HARDWARE.get(spec.gpu_type)
         if spec.dtype not in DTYPES:
             yield Problem(f"There is no dtype '{spec.dtype}' here. Use {', '.join(DTYPES)}.")
-        elif hardware and hardware.compute_capability and spec.dtype not in hardware.peak_tflops:
+        elif hardware and spec.dtype not in hardware.dtypes:
             needed = 8.9 if spec.dtype == "fp8" else 8.0
             yield Problem(
                 f"{spec.dtype} needs compute capability {needed}, and the {hardware.name} has "
-                f"{hardware.compute_capability}. Use {' or '.join(hardware.peak_tflops)}."
+                f"{hardware.compute_capability}. Use {' or '.join(hardware.dtypes)}."
             )
         own = _OWN_BACKEND.get(spec.gpu_type, "nccl")
         usable = {"gloo": ("mpi", "xla"), "nccl": ("gloo", "mpi")}.get(own, ())
@@ -48,3 +48,5 @@ class RankParams(ParamGroup):
             yield Problem(f"backend={self.backend} does not run on {spec.gpu_type}. Use {own}.")
         if self.backend == "xla" and spec.gpu_type == CPU and spec.scale > 1:
             yield Problem("On CPUs, each XLA process sees a world of one. Use --scale 1.")
+        if spec.uses_nsys and spec.hardware.vendor != NVIDIA:
+            yield Problem(f"nsys traces NVIDIA's GPUs, not {spec.gpu_type}. Set profiler to torch.")

@@ -56,6 +56,7 @@ def _rows(result: Json, params: Json) -> Json:
         if result["nodes"]
         else None,
         "Device": result["device"],
+        "Precision": result["precision"],
         "Batch size/device": params.get("batch_size"),
         "Global batch": result["samples_per_s"]
         and round(result["samples_per_s"] * step_time["mean"]),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llmb_run.contract.files import Json, read_json, write_json
+from llmb_run.contract.hardware import Hardware, hardware_of
 
 SPEC_FILE = "spec.json"
 SCHEMA_VERSION = 1
@@ -34,6 +35,17 @@ class JobSpec:
     # Names only. The ranks record the values that they see, except those of the secrets.
     environment: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
+    # What the job was planned for. None is the hardware table's.
+    gpu_vendor: str | None = None
+    device_memory_gb: float | None = None
+
+    @property
+    def hardware(self) -> Hardware:
+        return hardware_of(self.gpu_type, self.gpu_vendor, self.device_memory_gb, self.peak_tflops)
+
+    @property
+    def uses_nsys(self) -> bool:
+        return self.profile and self.profiler == "nsys"
 
     def to_json(self) -> Json:
         return {"schema_version": SCHEMA_VERSION, **vars(self)}

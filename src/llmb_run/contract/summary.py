@@ -51,6 +51,7 @@ def summarise(events: Sequence[Json]) -> Json:
         "data": start.get("data"),
         "flops_convention": start.get("flops_convention"),
         "peak": start.get("peak"),
+        "precision": start.get("precision"),
         "versions": start.get("versions", {}),
         "environment": start.get("environment", {}),
         "stand_ins": start.get("stand_ins", []),

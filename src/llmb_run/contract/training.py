@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmb_run.contract.hardware import HARDWARE
+from llmb_run.contract.hardware import AWS
 from llmb_run.contract.params import SYNTHETIC, Problem, param
 from llmb_run.contract.ranks import RankParams
 from llmb_run.contract.spec import JobSpec
@@ -19,6 +19,11 @@ class TrainParams(RankParams):
     max_steps: int = param(50, "optimizer steps", minimum=1)
     batch_size: int = param(1, "examples per device and micro-batch", minimum=1)
     grad_accum: int = param(1, "micro-batches per optimizer step", minimum=1)
+    merge_micro_batches: bool = param(
+        False,
+        "unless either is set, trade grad_accum for batch_size as far as memory allows",
+        changes_work=False,
+    )
     seq_len: int = param(512, "longest sequence, in tokens", minimum=2)
     learning_rate: float = param(2e-5, "AdamW's peak rate", minimum=0)
     lr_warmup_fraction: float = param(
@@ -37,10 +42,16 @@ class TrainParams(RankParams):
     keep_unsharded: bool = param(
         False, "FSDP keeps whole weights and gradients through a step: less traffic, more memory"
     )
+    reshard_weights: bool = param(
+        True, "if off, FSDP2 gathers the weights once a step, but shards the gradients"
+    )
     master_weights: bool = param(True, "keep trained weights and optimizer state in fp32")
     disable_amp: bool = param(False, "compute in fp32, FP8 layers apart")
     amp_precision_mode: str = param("bf16", "AMP's dtype around FP8", choices=("bf16", "fp16"))
-    gradient_checkpointing: bool = param(False, "recompute each block to save memory")
+    gradient_checkpointing: bool = param(False, "recompute every block to save memory")
+    recompute_layers: int = param(
+        0, "blocks to recompute; auto: as few as memory allows", minimum=0, auto=True
+    )
     compile: bool = param(False, "torch.compile each block")
     checkpoint_interval: int = param(
         0, "steps between checkpoints; 0 writes none", minimum=0, changes_work=False
@@ -60,6 +71,11 @@ class TrainParams(RankParams):
             changed["timing_warmup_steps"] = params.max_steps // 2
         if spec.dtype == "fp16":
             changed["master_weights"] = True
+        # Of the two ways to set recomputation, the one that the user chose overrules the other.
+        if "gradient_checkpointing" in given:
+            changed["recompute_layers"] = 0
+        elif "recompute_layers" in given:
+            changed["gradient_checkpointing"] = False
         return changed
 
     @property
@@ -71,6 +87,24 @@ class TrainParams(RankParams):
         """Whether the model is split and its gradients reduced without DTensor, DDP or FSDP."""
         return False
 
+    @property
+    def overlaps_tensor_parallel(self) -> bool:
+        return False
+
+    @property
+    def saves_shards(self) -> bool:
+        """Whether all ranks will write through torch.distributed.checkpoint."""
+        return self.checkpoint_interval > 0
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether FSDP2 keeps the gathered weights through a step."""
+        return self.keep_unsharded or not self.reshard_weights
+
+    def recomputed(self, layers: int) -> int:
+        """How many of a model's blocks are computed again in the backward pass."""
+        return layers if self.gradient_checkpointing else min(self.recompute_layers, layers)
+
     def compute_dtype(self, dtype: str) -> str:
         """The dtype of everything but FP8 layers."""
         if self.disable_amp:
@@ -80,6 +114,11 @@ class TrainParams(RankParams):
     def peak_dtype(self, dtype: str) -> str:
         """The dtype whose peak the run is held against."""
         return "fp8" if dtype == "fp8" else self.compute_dtype(dtype)
+
+    def precision(self, dtype: str) -> str:
+        """What the run computes in, in words."""
+        around = self.compute_dtype(dtype)
+        return f"fp8 in the blocks' linear layers, else {around}" if dtype == "fp8" else around
 
     def traced_ranks(self, scale: int) -> list[int]:
         if self.profile_ranks == "all":
@@ -104,8 +143,9 @@ class TrainParams(RankParams):
             yield Problem("backend=mpi carries DDP only. Set strategy=ddp or backend=auto.")
         if not self.master_weights and self.compute_dtype(spec.dtype) == "fp16":
             yield Problem("fp16 needs master_weights=true, or its gradients cannot be unscaled.")
-        hardware = HARDWARE.get(spec.gpu_type)
-        if spec.dtype == "fp8" and hardware and not hardware.compute_capability:
+        if not self.reshard_weights and self.strategy != "fsdp2":
+            yield Problem("reshard_weights=false needs strategy=fsdp2. Set that, or unset it.")
+        if spec.dtype == "fp8" and spec.hardware.vendor == AWS:
             yield Problem(f"FP8 layers are not built for {spec.gpu_type}. Use bf16.")
         if not all(0 <= rank < spec.scale for rank in self.traced_ranks(spec.scale)):
             yield Problem(f"profile_ranks must be 'all', or ranks below {spec.scale} with commas.")

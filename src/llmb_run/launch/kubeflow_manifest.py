@@ -14,7 +14,7 @@ from pathlib import Path
 from llmb_run.config.cluster import Cluster
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, to_json
-from llmb_run.contract.hardware import CPU
+from llmb_run.contract.hardware import AMD, CPU
 from llmb_run.contract.params import POD_VOLUME
 from llmb_run.launch.yaml_text import yaml_text
 from llmb_run.planning.job import Job
@@ -53,6 +53,11 @@ def check(cluster: Cluster, job: Job) -> None:
         raise UserError(
             f"Checkpoints would go with the pods. Set kubeflow.volume_claim in {cluster.path}."
         )
+    if cluster.config.hardware.vendor == AMD and not cluster.pod_image(job.recipe.key):
+        raise UserError(
+            f"The default images are built for CUDA. Set kubeflow.image in {cluster.path} to one "
+            "with ROCm's torch."
+        )
 
 
 def manifest(cluster: Cluster, job: Job, run_dir: Path, code: Snapshot) -> str:
@@ -69,6 +74,7 @@ def manifest(cluster: Cluster, job: Job, run_dir: Path, code: Snapshot) -> str:
             job=job,
             python=settings.python,
             uses_mpi=job.native.uses_mpi,
+            uses_nsys=job.native.spec.uses_nsys,
             has_workers=has_workers(job),
             passed=[entry["name"] for entry in env if entry["name"] != "LLMB_NODE_NAME"],
         )
@@ -99,12 +105,12 @@ def manifest(cluster: Cluster, job: Job, run_dir: Path, code: Snapshot) -> str:
 
 def image_of(cluster: Cluster, job: Job) -> str:
     assert job.native
-    own = cluster.workload(job.recipe.key).container
     needs_more = job.native.uses_mpi or "transformers" in job.recipe.definition.modules(
         job.native.spec
     )
-    chosen = own.image if own else cluster.config.kubeflow.image
-    return chosen or (_TRANSFORMERS_IMAGE if needs_more else _TORCH_IMAGE)
+    return cluster.pod_image(job.recipe.key) or (
+        _TRANSFORMERS_IMAGE if needs_more else _TORCH_IMAGE
+    )
 
 
 def _runtime(cluster: Cluster, job: Job, name: str, trainer: Json) -> Json:
@@ -181,7 +187,8 @@ def _resources(cluster: Cluster, job: Job) -> Json:
         "memory": settings.memory if memory == "0" else f"{memory}i",
     }
     if cluster.config.gpu_type != CPU:
-        wanted[settings.gpu_resource] = str(job.ranks_per_node)
+        usual = "amd.com/gpu" if cluster.config.hardware.vendor == AMD else "nvidia.com/gpu"
+        wanted[settings.gpu_resource or usual] = str(job.ranks_per_node)
     return {"requests": wanted, "limits": wanted}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
+from llmb_run.contract import libraries
 from llmb_run.launch import commands
 from llmb_run.launch.script import job_python, mounts
 from llmb_run.planning.job import Job
@@ -39,6 +40,9 @@ def problems(cluster: Cluster, jobs: Sequence[Job]) -> list[str]:
             and not shutil.which("mpirun")
         ):
             found.append("backend=mpi needs mpirun. Install Open MPI, or --set backend=auto.")
+        is_here = cluster.config.scheduler == "local" and not cluster.container(job.recipe.key)
+        if is_here and job.native.spec.uses_nsys and not shutil.which("nsys"):
+            found.append("nsys is not on the PATH. Install it, or set profiler to torch.")
     for key, modules in needs.items():
         found += python_problems(cluster, key, sorted(modules))
     return list(dict.fromkeys(found))
@@ -64,6 +68,14 @@ def python_problems(cluster: Cluster, key: str, modules: Sequence[str]) -> Itera
                 else "Install it"
             )
             yield f"{key} needs {module}, which {python} lacks. {fix} there."
+        yield from _outdated(python, modules)
+
+
+def _outdated(python: str, modules: Sequence[str]) -> list[str]:
+    if python == sys.executable:
+        return libraries.outdated(modules)
+    script = Path(libraries.__file__).read_text()
+    return commands.run([python, "-c", script, *modules]).out.strip().splitlines()
 
 
 def extra_of(module: str) -> str | None:

@@ -13,6 +13,13 @@ from llmb_run.contract.spec import SPEC_FILE
 from llmb_run.launch.quoting import quote
 from llmb_run.planning.job import Job
 
+# Sampling the CPU and tracing the OS would slow every node, not only those that capture.
+_NSYS_OPTIONS = "-t cuda,nvtx -s none --capture-range=cudaProfilerApi --capture-range-end=stop"
+_REQUIRE_NSYS = (
+    'hash nsys || { echo "ERROR: $HOSTNAME has no nsys. Install it, or set profiler to torch."; '
+    "exit 1; }"
+)
+
 
 def job_python(cluster: Cluster, workload: str) -> str:
     if container := cluster.container(workload):
@@ -81,5 +88,6 @@ def templates() -> Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
+    environment.globals |= {"nsys_options": _NSYS_OPTIONS, "require_nsys": _REQUIRE_NSYS}
     environment.filters["q"] = quote
     return environment

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from llmb_run.config.catalog import BUNDLED, Catalog
+from llmb_run.config.catalog import Catalog
 from llmb_run.config.entry import Entry
 from llmb_run.config.models import Count, Listed, Model, Name, Warn, validate
-from llmb_run.config.recipe import Recipe, size_order
+from llmb_run.config.recipe import BUNDLED, Recipe, size_order
 from llmb_run.config.yamlfile import read_yaml
 from llmb_run.contract.errors import UserError
 
@@ -60,17 +60,13 @@ def _by_rule(catalog: Catalog) -> list[_Choice]:
     candidates = [
         recipe
         for recipe in catalog.readable(list(catalog.recipes.values()))
-        if recipe.key in catalog.installed_keys
-        or catalog.root == BUNDLED
-        or BUNDLED not in recipe.path.parents
+        if recipe.key in catalog.installed_keys or catalog.root == BUNDLED or not recipe.bundled
     ]
     chosen = [
         (recipe, offer.size, offer.dtype)
         for recipe in candidates
-        for offer in recipe.offers(catalog.gpu_type)
-        if recipe.metadata.general.workload_type == "pretrain"
-        and scale in offer.scales
-        and not offer.by_name_only
+        for offer in catalog.discoverable(recipe)
+        if recipe.metadata.general.workload_type == "pretrain" and scale in offer.scales
     ]
     if not chosen:
         raise UserError(f"No pretrain workload lists scale {scale} for {catalog.gpu_type}.")

@@ -11,13 +11,14 @@ from llmb_run.config.models import Warn, validate
 from llmb_run.config.recipe import Recipe, Size
 from llmb_run.config.resources import RESOURCE_NAMES, Resources, seconds
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.contract.hardware import CPU
+from llmb_run.contract.memory import estimate_gb
 from llmb_run.contract.params import Problem
 from llmb_run.contract.secrets import is_secret
 from llmb_run.contract.spec import JobSpec
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Allocation, Native
-from llmb_run.planning.memory import estimate_gb, suggestion
+from llmb_run.planning.memory import suggestion
 
 _CORES_PER_GPU = 4
 _ESTIMATE_MARGIN = 1.15
@@ -59,6 +60,7 @@ class NativePlanner:
     def __init__(self, cluster: Cluster, flags: Flags, warn: Warn) -> None:
         self._cluster = cluster
         self._config = cluster.config
+        self._hardware = cluster.config.hardware
         self._flags = flags
         self._warn = warn
 
@@ -98,8 +100,17 @@ class NativePlanner:
             | definition.from_environment(environment)
             | params
         )
+        spec = definition.spec(size, dtype, scale, config.gpu_type, given, self._hardware)
+        label = f"{recipe.key}_{size} {dtype} at scale {scale}"
+        if spec.params.get("compile") and "compile" not in given and self._lacks_compiler(recipe):
+            self._warn(
+                f"{recipe.key} runs uncompiled, since the default image has no C compiler. Set "
+                "kubeflow.image to one that has."
+            )
+            given["compile"] = False
+            spec = definition.spec(size, dtype, scale, config.gpu_type, given, self._hardware)
         spec = replace(
-            definition.spec(size, dtype, scale, config.gpu_type, given),
+            spec,
             profile=profile,
             profiler=config.profiler,
             peak_tflops=dict(config.peak_tflops),
@@ -107,10 +118,8 @@ class NativePlanner:
             secrets=sorted(name for name in environment if is_secret(name, config.secrets)),
         )
         problems = definition.problems(spec)
-        # Another model than the size's own has a shape that only its folder can tell.
-        model = definition.downloads(spec).get("model")
-        is_known = model in (None, definition.defaults(size, dtype, config.gpu_type).get("model"))
-        needed_gb = estimate_gb(spec) if is_known and all(p.forceable for p in problems) else None
+        is_known = definition.knows_model(spec) and all(p.forceable for p in problems)
+        needed_gb = estimate_gb(spec) if is_known else None
         problems += self._memory_problems(spec, needed_gb or 0)
         refusals = [
             problem.message + " --force submits it anyway." * problem.forceable
@@ -119,13 +128,14 @@ class NativePlanner:
         ]
         if refusals:
             raise UserError(*refusals)
+        for text in [*(p.message for p in problems), *definition.warnings(spec, given)]:
+            self._warn(f"{label}: {text}")
         return Native(
             spec, self._allocation(recipe, size, scale, overrides), environment, needed_gb
         )
 
     def _memory_problems(self, spec: JobSpec, needed_gb: float) -> list[Problem]:
-        hardware = HARDWARE.get(spec.gpu_type)
-        limit_gb = self._config.device_memory_gb or (hardware and hardware.memory_gb)
+        limit_gb = self._hardware.memory_gb
         if not limit_gb or needed_gb <= limit_gb:
             return []
         text = f"it needs about {needed_gb:.0f} GB on each device, which has {limit_gb:g} GB."
@@ -134,25 +144,29 @@ class NativePlanner:
         self._warn(f"{spec.workload}_{spec.model_size} at scale {spec.scale} may not fit: {text}")
         return []
 
+    def _lacks_compiler(self, recipe: Recipe) -> bool:
+        """True of the image that fine-tunes get on Kubeflow when the config names none."""
+        is_finetune = recipe.metadata.general.workload_type == "finetune"
+        on_kubeflow = self._config.scheduler == "kubeflow"
+        return is_finetune and on_kubeflow and not self._cluster.pod_image(recipe.key)
+
     def _node_size(self) -> int | None:
         """None where all ranks share one machine, however many they are."""
         config = self._config
         if config.scheduler == "local":
             return None if config.gpu_type == CPU else config.gpus_per_node
-        hardware = HARDWARE.get(config.gpu_type)
         if config.gpu_type == CPU:
             return config.gpus_per_node
         size = config.gpus_per_node or caller_gpus_per_node() or self._cluster.slurm.gres[1]
-        if not (size := size or (hardware.per_node if hardware else None)):
+        if not (size := size or self._hardware.per_node):
             raise UserError(
                 f"{config.gpu_type} nodes vary. Set gpus_per_node in {self._cluster.path}."
             )
         return size
 
     def _environment(self, recipe: Recipe, env: Mapping[str, str]) -> dict[str, str]:
-        of_gpu = recipe.metadata.run.gpu_configs.get(self._config.gpu_type)
         environment = {
-            **(of_gpu.environment if of_gpu else {}),
+            **recipe.gpu_config(self._config.gpu_type).environment,
             **self._config.environment,
             **self._cluster.workload(recipe.key).environment,
             **env,

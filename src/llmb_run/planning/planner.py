@@ -12,7 +12,6 @@ from llmb_run.config.entry import MAX_JOBS, Entry
 from llmb_run.config.models import Warn, variable_name
 from llmb_run.config.recipe import Offer, Recipe
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.contract.hardware import HARDWARE
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job
 from llmb_run.planning.native import NativePlanner, caller_gpus_per_node
@@ -102,6 +101,11 @@ class Planner:
         # With no list of installed workloads, a job file may name any.
         if self._catalog.installed_keys:
             self._catalog.require_installed(recipe)
+        if self._flags.force and recipe.bundled:
+            # Even on a device that has none of the size's listed dtypes.
+            for entry in recipe.gpu_config(self._catalog.gpu_type).model_configs:
+                if entry.model_size == size.lower():
+                    return recipe, [Offer(entry.model_size, "", (), False, ())]
         return recipe, self._catalog.offers_of_size(recipe, size)
 
     def _is_offered(
@@ -126,14 +130,14 @@ class Planner:
                 f"{suggest(dtype, dtypes)} Its dtypes are: {', '.join(dtypes)}."
             )
             return False
-        if not any(offer.allows(scale) for offer in of_dtype):
+        if not any(offer.allows_by_name(scale) for offer in of_dtype):
             problems.append(
                 f"{entry.at('scales')}{name} {dtype} does not run at scale {scale}. Its "
                 f"{'proxy ' * entry.proxy}scales are {of_dtype[0].describe_scales()}; --force "
                 "allows any."
             )
             return False
-        if not any(scale in offer.scales for offer in of_dtype):
+        if not any(scale in offer.scales or offer.any_scale for offer in of_dtype):
             self._warn(
                 f"{name} {dtype}: scales above {of_dtype[0].scales[-1]} are not listed in its "
                 "metadata."
@@ -188,12 +192,7 @@ class Planner:
 
     def _outside_gpus_per_node(self) -> int | None:
         config = self._cluster.config
-        hardware = HARDWARE.get(config.gpu_type)
-        return (
-            caller_gpus_per_node()
-            or config.gpus_per_node
-            or (hardware.per_node if hardware else None)
-        )
+        return caller_gpus_per_node() or config.gpus_per_node or config.hardware.per_node
 
 
 def _exportable(name: str, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Choosing jobs by flags: one explicit configuration, a list of targets, or all that fit."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -137,7 +138,8 @@ def _explicit(
     entries = []
     for offer in offers:
         for scale in selection.scales:
-            if offer.allows(scale) or not any(other.allows(scale) for other in offers):
+            is_elsewhere = any(other.allows_by_name(scale) for other in offers)
+            if offer.allows_by_name(scale) or not is_elsewhere:
                 entries.append(Entry(target, [offer.dtype], [scale]))
             else:
                 warn(f"Left out {target} {offer.dtype}: its scales are {offer.describe_scales()}.")
@@ -154,8 +156,8 @@ def _discover(
 ) -> Iterator[Entry]:
     seen: set[tuple[str, Offer]] = set()
     for recipe, size in targets:
-        offers = [offer for offer in recipe.offers(catalog.gpu_type) if not offer.by_name_only]
-        if size and recipe.offers(catalog.gpu_type):
+        offers = catalog.discoverable(recipe)
+        if size and catalog.offers(recipe):
             try:
                 offers = catalog.offers_of_size(recipe, size)
             except UserError as error:
@@ -179,7 +181,7 @@ def _discover(
                 f"{recipe.key}_{offer.size}",
                 offer.narrowed(flags.proxy, flags.exact_scales),
             )
-            scales = _scales(offer, selection)
+            scales = _scales(offer, selection, is_named=bool(size))
             if missed := [str(scale) for scale in selection.scales if scale not in scales]:
                 warn(
                     f"Left out {target} {offer.dtype} at {', '.join(missed)}: its scales are "
@@ -194,7 +196,11 @@ def _discover(
                 yield Entry(target, [offer.dtype], scales, discovered=True)
 
 
-def _scales(offer: Offer, selection: Selection) -> list[int]:
+def _scales(offer: Offer, selection: Selection, is_named: bool) -> list[int]:
+    if selection.scales and selection.workloads:
+        # Of a workload named without a size, each size runs from its smallest listed scale on.
+        smallest = 1 if is_named else min(offer.scales, default=math.inf)
+        return [s for s in selection.scales if s >= smallest and offer.allows_by_name(s)]
     if selection.scales:
         return [scale for scale in selection.scales if offer.allows(scale)]
     limit = selection.max_scale

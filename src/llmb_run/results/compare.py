@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from llmb_run.contract.definition import core_default
 from llmb_run.contract.files import Json
 from llmb_run.results.baseline import JUDGED, Baseline, Reference
 from llmb_run.results.intervals import Estimate, ratio_interval, repeats_needed
@@ -75,8 +76,11 @@ def _like(
 def _unlike(entry: Json, reference: Reference) -> list[str]:
     # A parameter that a later release added is compared only if the user set it.
     names = {*reference.params, *(entry["overrides"] if reference.run_ids else ())}
-    before = {name: reference.params.get(name) for name in names} | {"proxy": reference.proxy}
-    now = {name: entry["params"].get(name) for name in names} | {"proxy": entry["proxy"]}
+    if reference.params.get("gradient_checkpointing"):
+        names.discard("recompute_layers")  # all of them, which an older record does not count
+    before = {name: reference.params.get(name, core_default(name)) for name in names}
+    now = {name: entry["params"].get(name, core_default(name)) for name in names}
+    before["proxy"], now["proxy"] = reference.proxy, entry["proxy"]
     for name in ("stand_ins", "flops_convention"):
         if getattr(reference, name) is not None and name in entry:
             before[name], now[name] = getattr(reference, name), entry[name]

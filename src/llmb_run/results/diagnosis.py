@@ -20,8 +20,7 @@ class Cause:
 
 _MEMORY = Cause(
     "out of memory",
-    "Lower batch_size or seq_len, turn on gradient_checkpointing, or raise `memory` if it is the "
-    "host's.",
+    "Lower batch_size or seq_len, raise recompute_layers, or raise `memory` if it is the host's.",
 )
 _TIME = Cause(
     "time limit", "Raise time_limit, or set checkpoint_interval and use `llmb-run jobs resume`."
@@ -65,6 +64,14 @@ _BY_PATTERN = [
         ),
     ),
     (
+        r"is too old: llmb-run needs",
+        Cause("a library is too old", "Upgrade it in the job's environment or image."),
+    ),
+    (
+        r"compile=true needs|Failed to find C(\+\+)? compiler|InvalidCxxCompiler",
+        Cause("no compiler", "Install gcc and Python's headers, or --set compile=false."),
+    ),
+    (
         r"ModuleNotFoundError|No module named|ImportError",
         Cause(
             "missing module",
@@ -86,10 +93,11 @@ _BY_PATTERN = [
         Cause("requeued too often", "Raise max_requeues, or use `llmb-run jobs resume`."),
     ),
     (
-        r"CUDA (error|driver)|Found no NVIDIA driver|NVIDIA-SMI has failed|\bXid\b|sees \d+ GPU",
+        r"(CUDA|HIP) (error|driver)|Found no NVIDIA driver|NVIDIA-SMI has failed|\bXid\b|"
+        r"sees \d+ GPU|No HIP GPUs are available|Memory access fault by GPU|share a GPU on",
         Cause(
             "GPU or driver fault",
-            "Check the GPU request, and run nvidia-smi in a job on that node.",
+            "Check the GPU request, and run nvidia-smi or amd-smi in a job on that node.",
         ),
     ),
     (
@@ -97,7 +105,8 @@ _BY_PATTERN = [
         Cause("a rank hung or died", "Check that node, and leave it out with --exclude."),
     ),
     (
-        r"Watchdog caught collective|NCCL.*time(d )?out|ncclRemoteError|ncclSystemError|NCCL error",
+        r"Watchdog caught collective|NCCL.*time(d )?out|ncclRemoteError|ncclSystemError|NCCL error|"
+        r"NCCL communicator was aborted|aborting the NCCL communicator",
         Cause(
             "NCCL time-out or error",
             "Run again with --env NCCL_DEBUG=INFO, and check the fabric with microbenchmark_nodes.",

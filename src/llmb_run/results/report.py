@@ -6,7 +6,9 @@ from datetime import datetime, timezone
 from typing import Any, TypeVar
 
 from llmb_run import __version__
+from llmb_run.contract.definition import core_default
 from llmb_run.contract.files import Json
+from llmb_run.contract.fitting import FITTED_PARAMS
 from llmb_run.results.intervals import outliers, summary
 from llmb_run.runs.run import Run
 
@@ -61,9 +63,17 @@ def _work(run: Run) -> Json:
     return work
 
 
+def _distinctive(work: Json) -> Json:
+    """Without the core's defaults, so that a run older than a parameter keeps its group."""
+    distinctive = {name: value for name, value in work.items() if value != core_default(name)}
+    if work.get("gradient_checkpointing"):
+        distinctive.pop("recompute_layers", None)  # all of them, however many
+    return distinctive
+
+
 def _configuration_key(run: Run) -> Hashable:
     record, result = run.record, run.result or {}
-    work = sorted(_work(run).items())
+    work = sorted(_distinctive(_work(run)).items())
     return (
         (record.workload, record.model_size, record.dtype, record.scale, record.gpu_type),
         (record.proxy, result["flops_convention"], *result["stand_ins"]),
@@ -130,7 +140,7 @@ def _seen(mappings: Iterable[Json]) -> dict[str, str]:
 
 
 def family_key(entry: Json) -> Hashable:
-    """The same request at any scale. Derived parameters, such as grad_accum, may differ."""
+    """The same request at any scale. What is fitted to each, such as grad_accum, may differ."""
     names = (
         "workload",
         "model_size",
@@ -140,10 +150,7 @@ def family_key(entry: Json) -> Hashable:
         "stand_ins",
         "flops_convention",
     )
-    # A fixed batch is split by accumulation, and a fixed accumulation grows the batch.
-    work = {
-        k: v for k, v in entry["params"].items() if k not in ("grad_accum", "global_batch_size")
-    }
+    work = {k: v for k, v in _distinctive(entry["params"]).items() if k not in FITTED_PARAMS}
     work |= entry["overrides"]
     return repr(
         [[entry[name] for name in names], sorted(work.items()), sorted(entry["env"].items())]

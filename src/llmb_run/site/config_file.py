@@ -9,6 +9,7 @@ from pathlib import Path
 from llmb_run.config.yamlfile import Items, Section, read_text, read_yaml
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import write_atomically
+from llmb_run.contract.hardware import CPU, HARDWARE
 
 _PRIVATE = 0o600  # it may come to hold a token
 
@@ -26,6 +27,8 @@ class Answers:
     repo: Path | None = None
     image: str | None = None
     hf_token: str | None = None
+    gpu_vendor: str | None = None
+    device_memory_gb: float | None = None
 
 
 def render_config(answers: Answers, workloads: Sequence[str]) -> str:
@@ -62,6 +65,12 @@ def render_config(answers: Answers, workloads: Sequence[str]) -> str:
         setting("  namespace", None, "benchmarks", "default: the current one"),
         "",
     ]
+    device = [setting("device_memory_gb", answers.device_memory_gb, "40", "if it is not the usual")]
+    if answers.gpu_type not in HARDWARE:
+        device += [
+            setting("gpu_vendor", answers.gpu_vendor, "amd", "nvidia or amd"),
+            setting("peak_tflops", None, "{bf16: 362, fp8: 733}", "dense, for an MFU"),
+        ]
     lines = [
         "# llmb-run's settings. docs/configuration.md describes every key.",
         "schema_version: 2",
@@ -72,6 +81,7 @@ def render_config(answers: Answers, workloads: Sequence[str]) -> str:
         setting("scheduler", answers.scheduler, "", "slurm, local or kubeflow"),
         setting("gpu_type", answers.gpu_type, "", "cpu runs the ranks on CPUs"),
         setting("gpus_per_node", answers.gpus_per_node, "8"),
+        *(device if answers.gpu_type != CPU else []),
         "",
         *{"slurm": slurm, "kubeflow": kubeflow}.get(answers.scheduler, []),
         "# Variables for every job. Secret ones never appear in scripts or records.",

@@ -19,10 +19,10 @@ from llmb_run.launch.outside import OutsideJob
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job
 from llmb_run.planning.planner import Planner
-from llmb_run.site import detect
 from llmb_run.site.checks import FAIL, OK, WARN, Check, check
 from llmb_run.site.doctor_hub import hub_checks
-from llmb_run.site.doctor_slurm import slurm_checks
+from llmb_run.site.doctor_slurm import needed_programs, slurm_checks
+from llmb_run.site.gpus import agreement, find_gpus
 
 _ENOUGH_GB, _LEAST_GB = 50, 1
 
@@ -45,7 +45,9 @@ def examine(workloads: Sequence[str]) -> Iterator[Check]:
         jobs,
         f"{len(jobs)} size(s) are listed for {cluster.config.gpu_type}",
         f"none that is installed runs on {cluster.config.gpu_type}",
-        "Correct gpu_type, or add some with `llmb-install`.",
+        "Correct gpu_type, or add some with `llmb-install`."
+        if cluster.config.hardware.is_described or cluster.config.gpu_type == CPU
+        else "Correct gpu_type, or describe the GPU with peak_tflops and device_memory_gb.",
     )
     yield from _disk(cluster.config.llmb_install)
     native = [job for job in jobs if job.native]
@@ -68,8 +70,7 @@ def _smallest_jobs(
     jobs, refusals = list[Job](), list[str]()
     targets = [catalog.resolve(name) for name in names] or [(r, None) for r in catalog.installed()]
     for recipe, size in targets:
-        listed = [offer for offer in recipe.offers(catalog.gpu_type) if not offer.by_name_only]
-        offers = catalog.offers_of_size(recipe, size) if size else listed
+        offers = catalog.offers_of_size(recipe, size) if size else catalog.discoverable(recipe)
         for offer in {offer.size: offer for offer in reversed(offers) if offer.scales}.values():
             entry = Entry(f"{recipe.key}_{offer.size}", [offer.dtype], offer.scales[:1])
             try:
@@ -127,11 +128,21 @@ def _disk(install: Path) -> Iterator[Check]:
 
 
 def _local(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
-    config, (found, count) = cluster.config, detect.local_gpus()
-    if config.gpu_type != CPU and not config.gpu_type.startswith("trn"):
-        seen = f"nvidia-smi shows {count} {found}" if count else "nvidia-smi shows no GPU"
-        fix = "Install the driver, or correct gpu_type and gpus_per_node."
-        yield check("gpus", (count or 0) >= (config.gpus_per_node or 1), seen, seen, fix)
+    config = cluster.config
+    if not config.hardware.is_gpu:
+        return
+    found = find_gpus()
+    seen = (
+        f"{found.count} {found.gpu_type}" if found else "neither nvidia-smi nor amd-smi shows one"
+    )
+    is_enough = found and found.count >= (config.gpus_per_node or 1)
+    fix = "Install the driver, or correct gpu_type and gpus_per_node."
+    yield check("gpus", is_enough, seen, seen, fix)
+    if found:
+        yield agreement(config, found)
+    for program, fix in needed_programs(cluster, jobs).items():
+        path = shutil.which(program)
+        yield check("programs", path, f"{path}", f"{program} is not on the PATH", fix)
 
 
 def _kubeflow(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:

@@ -1,5 +1,6 @@
-"""The doctor's checks of Slurm. One of them runs a step of a second on a compute node."""
+"""The doctor's checks of Slurm. Some of them run a step of a second on a compute node."""
 
+import os
 import re
 import shutil
 import tempfile
@@ -18,8 +19,12 @@ from llmb_run.launch.slurm import Slurm
 from llmb_run.planning.job import Job
 from llmb_run.site import detect
 from llmb_run.site.checks import FAIL, OK, WARN, Check, check
+from llmb_run.site.gpus import agreement, find_gpus
 
-_LOOK_AROUND = 'hostname; for path; do test -e "$path" || echo "$path"; done'
+# Prints the paths and programs that are missing.
+_LOOK_AROUND = (
+    'hostname; for name; do test -e "$name" || command -v "$name" >/dev/null || echo "$name"; done'
+)
 
 
 def slurm_checks(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
@@ -152,28 +157,16 @@ def _seen_from_a_node(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
         name: site[name] for name in ("account", "partition", "qos", "reservation") if name in site
     }
     flags = [f"--{name}={value}" for name, value in (options | gpu_request(cluster, 1, 1)).items()]
+    programs = needed_programs(cluster, jobs)
+
+    def on_a_node(command: Sequence[str]) -> commands.Answer:
+        step = ("--immediate=15", "--nodes=1", "--ntasks=1", "--time=1", "--chdir=/")
+        return commands.ask_slurm("srun", *step, "--job-name=llmb-doctor", *flags, *command)
+
     try:
         with tempfile.NamedTemporaryFile(dir=install, prefix=".doctor-") as mark:
-            answer = commands.ask_slurm(
-                *(
-                    "srun",
-                    "--immediate=15",
-                    "--nodes=1",
-                    "--ntasks=1",
-                    "--time=1",
-                    "--chdir=/",
-                    "--job-name=llmb-doctor",
-                ),
-                *(
-                    *flags,
-                    "bash",
-                    "-c",
-                    _LOOK_AROUND,
-                    "-",
-                    mark.name,
-                    *sorted(p for p in pythons if Path(p).exists()),
-                ),
-            )
+            paths = [mark.name, *sorted(p for p in pythons if Path(p).exists())]
+            answer = on_a_node(["bash", "-c", _LOOK_AROUND, "-", *paths, *programs])
     except OSError:
         return  # the check of the install has said so
     if not answer.ok:
@@ -185,7 +178,8 @@ def _seen_from_a_node(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
             "Try again when one is free.",
         )
         return
-    node, *unseen = answer.out.replace(mark.name, str(install)).splitlines()
+    node, *missing = answer.out.replace(mark.name, str(install)).splitlines()
+    unseen = [name for name in missing if name not in programs]
     fix = "Move it to a file system that the compute nodes share."
     yield check(
         "nodes",
@@ -194,3 +188,26 @@ def _seen_from_a_node(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
         f"{node} does not see {' or '.join(unseen)}",
         fix,
     )
+    for program, fix in programs.items():
+        good, bad = f"{node} has {program}", f"{node} has no {program}"
+        yield check("programs", program not in missing, good, bad, fix)
+    hardware = cluster.config.hardware
+    if hardware.is_gpu and (found := find_gpus(on_a_node, [hardware.vendor])):
+        yield agreement(cluster.config, found)
+    elif hardware.is_gpu:
+        fix = "Check the driver and the GPU request."
+        yield Check(
+            "gpu memory", WARN, "the node's SMI tool showed no GPU, so it is unchecked", fix
+        )
+
+
+def needed_programs(cluster: Cluster, jobs: Sequence[Job]) -> dict[str, str]:
+    """What the jobs outside containers run on their nodes, and what to do if it is missing."""
+    config, programs = cluster.config, {}
+    on_host = [job for job in jobs if not cluster.container(job.recipe.key)]
+    if config.hardware.is_gpu and any(job.params.get("compile") for job in on_host):
+        compiler = config.environment.get("CC") or os.environ.get("CC") or "gcc"
+        programs[compiler] = "Install it with Python's headers, set CC, or use --set compile=false."
+    if on_host and config.profiler == "nsys":
+        programs["nsys"] = "Load Nsight Systems' module, or set profiler to torch."
+    return programs

@@ -22,7 +22,7 @@ def prepare(cluster: Cluster, recipe: Recipe, offer: Offer) -> None:
     config = cluster.config
     in_image = cluster.container(recipe.key) is not None
     python = sys.executable if in_image else job_python(cluster, recipe.key)
-    spec = recipe.definition.spec(offer.size, offer.dtype, offer.scales[0], config.gpu_type, {})
+    spec = recipe.smallest_spec(offer, config.gpu_type, config.hardware)
     needed = ["torch", "transformers"] if in_image else recipe.definition.modules(spec)
     extras = {extra for module in missing_modules(python, needed) if (extra := extra_of(module))}
     if extras:

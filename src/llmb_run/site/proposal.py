@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.contract.hardware import CPU, HARDWARE, hardware_of
 from llmb_run.site import detect
 from llmb_run.site.config_file import Answers
+from llmb_run.site.gpus import find_gpus
 
 SCHEDULERS = ("slurm", "local", "kubeflow")
 
@@ -18,8 +19,7 @@ def propose(
     partitions = detect.partitions() if scheduler in (None, "slurm") else []
     scheduler = scheduler or ("slurm" if partitions or partition else "local")
     if scheduler == "local":
-        found, count = detect.local_gpus()
-        return Answers(install, scheduler, gpu_type or found, None if gpu_type == CPU else count)
+        return _for_this_machine(install, gpu_type)
     if scheduler == "kubeflow":
         return Answers(install, scheduler, _required(gpu_type), _usual_size(gpu_type))
     fitting = [
@@ -35,12 +35,28 @@ def propose(
         scheduler,
         gpu_type,
         gpus_per_node=None if gpu_type == CPU else gpus or _usual_size(gpu_type),
+        device_memory_gb=chosen.memory_gb if chosen and chosen.gpu_type == gpu_type else None,
         account=next(iter(detect.accounts()), None),
         gpu_partition=chosen.name if chosen else partition,
         cpu_partition=next(
             (p.name for p in partitions if not p.gpus_per_node or "cpu" in p.name), None
         ),
         request_gpus=gpu_type != CPU and (gpus > 0 or chosen is None),
+    )
+
+
+def _for_this_machine(install: Path, gpu_type: str | None) -> Answers:
+    found = None if gpu_type == CPU else find_gpus()
+    if found is None:
+        return Answers(install, "local", gpu_type or CPU)
+    listed = hardware_of(gpu_type or found.gpu_type)
+    return Answers(
+        install,
+        "local",
+        gpu_type or found.gpu_type,
+        found.count,
+        gpu_vendor=None if found.vendor == listed.vendor else found.vendor,
+        device_memory_gb=None if found.memory_gb == listed.memory_gb else found.memory_gb,
     )
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,9 +12,9 @@ import yaml
 
 from llmb_run.contract.definition import Definition
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.contract.hardware import CPU
+from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware
 from llmb_run.contract.spec import JobSpec
-from llmb_run.train.device import local_gpu_type
+from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.world import launched_size
 
 # Another script's flag: the parameter that it sets, or the values that it stands for.
@@ -24,6 +25,8 @@ Aliases = Mapping[str, str | Mapping[str, Any]]
 class Arguments:
     spec: JobSpec
     run_dir: Path
+    # What the job will import.
+    libraries: Sequence[str]
     download_only: bool = False
 
 
@@ -40,21 +43,27 @@ def parse_arguments(folder: Path, aliases: Aliases, words: Sequence[str]) -> Arg
         run_dir = flags.pop("output_dir", path.parent).absolute()
         if flags:
             raise UserError(f"--spec holds every setting. Remove --{next(iter(flags))}.")
-        return Arguments(JobSpec.load(path), run_dir)
+        spec = JobSpec.load(path)
+        return Arguments(spec, run_dir, definition.modules(spec))
     for implied in flags.pop("implied", ()):
         flags = {**implied, **flags}
     gpu_type = flags.pop("gpu_type", None) or local_gpu_type()
-    size, dtype = _size_and_dtype(metadata, gpu_type, flags.pop("model_size", None))
+    hardware = local_hardware(gpu_type)
+    size, dtype = _size_and_dtype(metadata, gpu_type, hardware, flags.pop("model_size", None))
     dtype = flags.pop("dtype", None) or flags.get("amp_precision_mode") or dtype
     run_dir = flags.pop("output_dir", Path("llmb-output")).absolute()
     download_only, profile = flags.pop("download_only", False), flags.pop("profile", False)
     force = flags.pop("force", False)
     given = definition.from_environment(os.environ) | definition.parse(flags)
-    spec = replace(definition.spec(size, dtype, launched_size(), gpu_type, given), profile=profile)
+    spec = definition.spec(size, dtype, launched_size(), gpu_type, given, hardware)
+    spec = replace(spec, profile=profile)
     problems = [p.message for p in definition.problems(spec) if not (p.forceable and force)]
     if problems and not download_only:
         raise UserError(*problems)
-    return Arguments(spec, run_dir, download_only)
+    if os.environ.get("RANK", "0") == "0" and not download_only:
+        for warning in definition.warnings(spec, given):
+            print(f"WARNING: {spec.workload}_{size}: {warning}", file=sys.stderr)
+    return Arguments(spec, run_dir, definition.modules(spec), download_only)
 
 
 def _parser(definition: Definition, aliases: Aliases) -> argparse.ArgumentParser:
@@ -83,15 +92,18 @@ def _parser(definition: Definition, aliases: Aliases) -> argparse.ArgumentParser
 
 
 def _size_and_dtype(
-    metadata: Mapping[str, Any], gpu_type: str, asked: str | None
+    metadata: Mapping[str, Any], gpu_type: str, hardware: Hardware, asked: str | None
 ) -> tuple[str, str]:
     """What this device lists first, unless a size is asked for."""
     gpus = metadata["run"]["gpu_configs"]
-    order = sorted(gpus, key=lambda name: (name != gpu_type, name == CPU))
+    order = sorted(gpus, key=lambda name: (name != gpu_type, name != ANY_GPU, name == CPU))
     entries = [entry for name in order for entry in gpus[name]["model_configs"]]
     for entry in entries:
         if asked is None or str(entry["model_size"]) == asked.lower():
-            return str(entry["model_size"]), next(iter(entry["dtypes"]))
+            dtypes = [*entry["dtypes"], entry.get("fallback_dtype")]
+            return str(entry["model_size"]), next(
+                (dtype for dtype in dtypes if dtype in hardware.dtypes), dtypes[0]
+            )
     sizes = list(dict.fromkeys(str(entry["model_size"]) for entry in entries))
     raise UserError(
         f"There is no size {asked}.{suggest(str(asked), sizes)} Use {', '.join(sizes)}."

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, read_json, write_json
@@ -34,13 +35,15 @@ class Checkpoints:
         self._session, self._parallel, self._optimizer = session, parallel, optimizer
         self._world = session.world
         self._folder = session.run_dir / "checkpoints"
+        if parallel.params.saves_shards:
+            _ = self._world.checkpoint_group  # if it cannot connect, fail before any training
 
     def save(self, step: int) -> None:
         self._session.expect_setup(f"saving step {step}")
         draft = self._folder / "incomplete"
         self._world.on_first(lambda: shutil.rmtree(draft, ignore_errors=True))
         try:
-            dcp.save(self._state(), checkpoint_id=draft, process_group=self._world.control)
+            dcp.save(self._state(), checkpoint_id=draft, process_group=self._world.checkpoint_group)
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise UserError(
@@ -64,7 +67,7 @@ class Checkpoints:
                 )
         state = self._state()
         try:
-            dcp.load(state, checkpoint_id=latest, process_group=self._world.control)
+            dcp.load(state, checkpoint_id=latest, process_group=self._world.checkpoint_group)
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise UserError(f"Cannot load {latest}: {cause!r}. Remove it to start again.") from None
@@ -131,13 +134,27 @@ def save_sharded(parallel: Parallel, folder: Path) -> None:
     """The weights alone, with no rank holding more than its own."""
     weights = _tensors(get_model_state_dict(parallel.model))
     weights = _as_shards(parallel, weights) if parallel.collectives else weights
-    dcp.save({"model": weights}, checkpoint_id=folder, process_group=parallel.world.control)
+    dcp.save(
+        {"model": weights}, checkpoint_id=folder, process_group=parallel.world.checkpoint_group
+    )
 
 
 def gather_trained(parallel: Parallel) -> dict[str, Any]:
     """The trained weights, whole and on the host, for rank 0."""
-    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-    return _tensors(get_model_state_dict(parallel.model, options=options))
+    model, world = parallel.model, parallel.world
+    if parallel.has_flat_shards:
+        # Before torch 2.16, moving flat weights from the host to the host crashes.
+        options = StateDictOptions(full_state_dict=True, cpu_offload=world.device.type != "cpu")
+        return _tensors(get_model_state_dict(model, options=options))
+    trained = {}
+    # One at a time, and no frozen one.
+    for name, parameter in (model.module if isinstance(model, DDP) else model).named_parameters():
+        if parameter.requires_grad:
+            whole = parameter.detach()
+            whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+            if world.rank == 0:
+                trained[name.replace("_fsdp_wrapped_module.", "")] = whole.cpu()
+    return trained
 
 
 def _tensors(state: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -34,13 +34,23 @@ class Split:
 
 def new_groups(world: World, size: int) -> Groups:
     grid = torch.arange(world.size).view(-1, size)
-    tensor: Any
-    data: Any
-    tensor, data = (
-        dist.new_subgroups_by_enumeration(rows.tolist())[0] if rows.shape[1] > 1 else None
-        for rows in (grid, grid.T)
-    )
+    tensor, data = _own_group(world, grid.tolist()), _own_group(world, grid.T.tolist())
     return Groups(tensor, data, world.rank % size, size)
+
+
+def _own_group(world: World, rows: list[list[int]]) -> dist.ProcessGroup | None:
+    """Every rank takes part in making each row's group."""
+    if len(rows[0]) == 1:
+        return None
+    # XLA compiles one program for all ranks, which must name every group. Only torch_xla's own
+    # dist.new_group passes them on; without them, each collective runs over the whole world.
+    options = {"xla_pg_options": {"mesh": rows}} if world.backend == "xla" else None
+    own: Any = None
+    for row in rows:
+        group = dist.new_group(row, timeout=world.timeout, pg_options=options)
+        if world.rank in row:
+            own = group
+    return cast(dist.ProcessGroup, own)
 
 
 def split_of(parameter: torch.Tensor) -> Split | None:

@@ -10,9 +10,18 @@ import sys
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.hardware import CPU, HARDWARE, identify
+from llmb_run.contract.hardware import (
+    AMD,
+    CPU,
+    NVIDIA,
+    Hardware,
+    gpu_type_of,
+    hardware_of,
+    nominal_memory_gb,
+)
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -20,8 +29,19 @@ TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.flo
 def local_gpu_type() -> str:
     if not torch.cuda.is_available():
         return CPU
-    found = identify(torch.cuda.get_device_name(0))
-    return next((key for key, hardware in HARDWARE.items() if hardware is found), "gpu")
+    return gpu_type_of(torch.cuda.get_device_name(0)) or "gpu"
+
+
+def local_hardware(gpu_type: str) -> Hardware:
+    """For a job started by hand: the table's entry, with this machine's vendor and memory."""
+    if not hardware_of(gpu_type).is_gpu or not torch.cuda.is_available():
+        return hardware_of(gpu_type)
+    memory_gb = nominal_memory_gb(gpu_type, total_memory_gib(torch.device("cuda", 0)))
+    return hardware_of(gpu_type, AMD if torch.version.hip else NVIDIA, memory_gb)
+
+
+def total_memory_gib(device: torch.device) -> float:
+    return float(torch.cuda.get_device_properties(device).total_memory / 2**30)
 
 
 def claim_device(gpu_type: str, backend: str, local_rank: int) -> torch.device:
@@ -31,19 +51,38 @@ def claim_device(gpu_type: str, backend: str, local_rank: int) -> torch.device:
         device: torch.device = torch_xla.device()
         return device
     if backend == "neuron":
-        import torch_neuronx
+        import torch_neuronx  # noqa: F401  (registers the device and the backend)
 
-        torch_neuronx.set_device(local_rank)
-        return torch.device("neuron", local_rank)
+        # The process group picks the core, and refuses a runtime that has already started.
+        return torch.device("neuron")
     if gpu_type == CPU:
         return torch.device("cpu")
-    if local_rank >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    # srun and mpirun can show each rank only its own GPU. The session checks that none is shared.
+    index = 0 if count == 1 and not dist.is_torchelastic_launched() else local_rank
+    if index >= count:
         raise UserError(
             f"Local rank {local_rank} on {socket.gethostname()} sees {count} GPU(s). Check the "
             "GPU request and the driver, or set `gpu_type: cpu`."
         )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def gpu_id(device: torch.device) -> str | None:
+    """Tells one GPU from another. None for a MIG instance, which may report its parent's."""
+    if device.type != "cuda" or "MIG" in torch.cuda.get_device_name(device):
+        return None
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.uuid}@{gpu.pci_domain_id:x}:{gpu.pci_bus_id:x}"
+
+
+def uses_tf32(device: torch.device) -> bool:
+    """Whether fp32 matmuls run on tensor cores, as they do by default in NVIDIA's images."""
+    if device.type != "cuda" or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return False
+    is_allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return is_allowed and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def keep_freed_memory(device: torch.device) -> None:
@@ -78,7 +117,9 @@ def device_name(device: torch.device, gpu_type: str) -> str:
 
 
 def peak_memory_gb(device: torch.device, gpu_type: str) -> float | None:
-    """None on Trainium, whose runtime keeps no peak."""
+    """None on trn1, whose runtime keeps no peak."""
+    if device.type == "neuron":
+        return float(sys.modules["torch_neuronx"].max_memory_allocated() / 1e9)
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e9
     return peak_resident_gb() if gpu_type == CPU else None

@@ -7,10 +7,12 @@ import socket
 import sys
 import traceback
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from llmb_run.contract.errors import LlmbError
+from llmb_run.contract.errors import LlmbError, UserError
+from llmb_run.contract.libraries import outdated
 from llmb_run.train.arguments import parse_arguments
 from llmb_run.train.mpi import leave_mpi
 from llmb_run.train.session import Session
@@ -31,19 +33,22 @@ def main(workload: type[Workload]) -> NoReturn:
         session = Session(arguments.spec, arguments.run_dir, join_world(arguments.spec))
     except LlmbError as error:
         sys.exit("\n".join(f"ERROR: {problem}" for problem in error.problems))
-    code = _run(workload, session)
+    code = _run(workload, session, arguments.libraries)
     sys.stdout.flush()
     sys.stderr.flush()
     # Tearing down a process group can wait for ever on a peer that has gone.
     os._exit(code)
 
 
-def _run(workload: type[Workload], session: Session) -> int:
+def _run(workload: type[Workload], session: Session, libraries: Sequence[str]) -> int:
     try:
+        if too_old := outdated(libraries):
+            raise UserError(*too_old)
         session.check_ranks()
         code = workload(session).run()
         # No rank may leave, and have the launcher end the others, before the record is written.
         session.world.barrier()
+        session.watchdog.rest()
     except LlmbError as error:
         session.fail(" ".join(error.problems))
         session.watchdog.linger()

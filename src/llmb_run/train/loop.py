@@ -1,11 +1,12 @@
 """The one training loop."""
 
+import gc
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 from llmb_run.contract.spec import STOP_FILE
 from llmb_run.train.checkpoint import Checkpoints
+from llmb_run.train.compiling import graphs_compiled
 from llmb_run.train.device import end_graph, keep_freed_memory
 from llmb_run.train.optimizer import Optimizer, learning_rate
 from llmb_run.train.order import derived_seed
@@ -24,6 +26,7 @@ from llmb_run.train.task import Step, Task, on_device
 
 # Enough for Neuron's compiler to meet every graph of a run.
 _COMPILE_PASS_STEPS = 65
+_STEPS_PER_FULL_COLLECTION = 500
 
 
 class StopRequest:
@@ -54,7 +57,9 @@ def train(task: Task) -> int:
     last = min(task.max_steps, _COMPILE_PASS_STEPS) if session.compiling_only else task.max_steps
     first_timed = first + min(params.timing_warmup_steps, max(task.max_steps - 1, 0))
     traced = traced_steps(spec, params, first, last)
-    session.start(first, task.max_steps, params.peak_dtype(spec.dtype), data=task.data)
+    peak_dtype, precision = params.peak_dtype(spec.dtype), params.precision(spec.dtype)
+    session.start(first, task.max_steps, peak_dtype, data=task.data, precision=precision)
+    session.watchdog.progress.follow(parallel.blocks)
     stop, probe = StopRequest(session.run_dir, world.rank), Probe(session)
 
     keep_freed_memory(world.device)
@@ -64,6 +69,7 @@ def train(task: Task) -> int:
 
     with ExitStack() as stack:
         log = stack.enter_context(StepLog(session, params, first, task.max_steps))
+        stack.enter_context(_collecting_garbage_by_hand())
         loader = stack.enter_context(ThreadPoolExecutor(1))
         coming = loader.submit(prepare, first)
         for number in range(first, last + 1):
@@ -76,9 +82,13 @@ def train(task: Task) -> int:
             step, coming = coming.result(), loader.submit(prepare, min(number + 1, last))
             rate = learning_rate(params, number, task.max_steps)
             torch.manual_seed(derived_seed(params.seed, "dropout", number, world.rank))
-            loss, norm, stopping = run_step(task, parallel, optimizer, step, rate, stop)
+            loss, norm, stopping, compiled = run_step(task, parallel, optimizer, step, rate, stop)
             seconds = time.perf_counter() - began
-            log.add(number, step, loss, norm, rate, seconds, first_timed <= number < traced.start)
+            is_timed = first_timed <= number < traced.start
+            if is_timed and compiled and number > first:
+                session.say(f"Step {number} is not timed, since a rank compiled during it.")
+                is_timed = False
+            log.add(number, step, loss, norm, rate, seconds, is_timed)
             if session.compiling_only:
                 continue
             if fault := _divergence(loss, norm, optimizer):
@@ -93,6 +103,8 @@ def train(task: Task) -> int:
             if number < traced.start:
                 probe.after_step(seconds, force=number in (first_timed, traced.start - 1))
             task.after_step(number, parallel)
+            if number % _STEPS_PER_FULL_COLLECTION == 0:
+                gc.collect()
         session.expect_setup("finishing")
     if session.compiling_only:
         return 0
@@ -108,19 +120,35 @@ def train(task: Task) -> int:
 
 def run_step(
     task: Task, parallel: Parallel, optimizer: Optimizer, step: Step, rate: float, stop: StopRequest
-) -> tuple[float, float, bool]:
-    """The mean loss, the gradient's norm and whether to stop. The device is idle afterwards."""
-    device, watchdog = task.world.device, task.session.watchdog
+) -> tuple[float, float, bool, bool]:
+    """The mean loss, the gradient's norm, whether to stop, and whether any rank compiled.
+
+    The device is idle afterwards.
+    """
+    device, watchdog, graphs = task.world.device, task.session.watchdog, graphs_compiled()
     total = accumulate(parallel, optimizer, step, watchdog.advance)
     norm = optimizer.step(rate)
-    flag = torch.tensor(float(stop.is_made())).to(device, non_blocking=True)
-    shared = torch.stack([total / parallel.params.tensor_parallel, norm / task.world.size, flag])
+    flags = torch.tensor([stop.is_made(), graphs_compiled() > graphs], dtype=torch.float32)
+    sums = torch.stack([total / parallel.params.tensor_parallel, norm / task.world.size])
+    shared = torch.cat([sums, flags.to(device, non_blocking=True)])
     watchdog.advance()
     shared = shared.cpu() if task.world.backend == "mpi" else shared
     dist.all_reduce(shared)
     end_graph(device)
-    loss_sum, norm_value, stops = shared.tolist()
-    return loss_sum / step.supervised_tokens, norm_value, stops > 0
+    # Only what is young, and while the device is still busy.
+    gc.collect(1)
+    loss_sum, norm_value, stops, compilers = shared.tolist()
+    return loss_sum / step.supervised_tokens, norm_value, stops > 0, compilers > 0
+
+
+@contextmanager
+def _collecting_garbage_by_hand() -> Iterator[None]:
+    """Left alone, each rank would pause at a time of its own, and all the others would wait."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def accumulate(

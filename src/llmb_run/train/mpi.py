@@ -1,6 +1,7 @@
-"""Joining a world over MPI: by torch's own backend where it is built in, else by ours."""
+"""Joining a world over MPI: by our backend on mpi4py, or in an image without it by torch's own."""
 
 import ctypes
+import importlib.util
 import os
 import socket
 import sys
@@ -18,7 +19,7 @@ _LOCAL_RANK = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 def join_mpi(expected_size: int, timeout: timedelta) -> tuple[dist.Store, int]:
     """Starts the default group. Gives a store and the local rank."""
-    if dist.is_mpi_available():
+    if dist.is_mpi_available() and not importlib.util.find_spec("mpi4py"):
         dist.init_process_group("mpi", timeout=timeout)
     else:
         from llmb_run.train.mpi_backend import init_process_group
@@ -40,9 +41,18 @@ def join_mpi(expected_size: int, timeout: timedelta) -> tuple[dist.Store, int]:
     return store or dist.TCPStore(*address[0]), local_rank
 
 
+def require_cuda_support() -> None:
+    """DDP itself sends a few tensors from the GPU, which torch's backend cannot stage."""
+    if dist.get_backend() == "mpi" and not is_cuda_aware(torch._C.__file__):
+        raise UserError(
+            "This MPI is not CUDA-aware, so torch's MPI backend cannot train on GPUs. Install "
+            "mpi4py, or set backend=auto."
+        )
+
+
 def leave_mpi() -> None:
     """MPI takes a rank that exits without this for one that died."""
-    if dist.is_mpi_available():
+    if dist.get_backend() == "mpi":
         ctypes.CDLL(torch._C.__file__).MPI_Finalize()
     else:
         sys.modules["mpi4py.MPI"].Finalize()
@@ -51,9 +61,10 @@ def leave_mpi() -> None:
 def reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """A DDP hook for torch's own MPI backend, which may lack half types and has 32-bit counts."""
     gradients = bucket.buffer().div_(dist.get_world_size())
-    place = gradients.device if is_cuda_aware(torch._C.__file__) else "cpu"
     for piece in gradients.split(DEVICE_PIECE_BYTES // 4):
-        wide = piece.to(place, torch.float32)
+        wide = piece.float()
+        if wide.is_cuda:  # MPI knows nothing of CUDA's streams, and would read too soon
+            torch.cuda.current_stream().synchronize()
         dist.all_reduce(wide)
         piece.copy_(wide)
     future = torch.futures.Future[torch.Tensor]()

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.training import TrainParams
 from llmb_run.train.parallel import Parallel
@@ -37,7 +37,7 @@ class Optimizer:
             {"params": decayed},
             {"params": exempt, "weight_decay": 0.0},
         ]
-        is_flat, is_scaled = isinstance(parallel.model, FSDP), params.compute_dtype(dtype) == "fp16"
+        is_flat, is_scaled = parallel.has_flat_shards, params.compute_dtype(dtype) == "fp16"
         scaler = ShardedGradScaler if is_flat else torch.amp.GradScaler
         self.scaler = scaler(device, enabled=is_scaled)
         self.adamw = torch.optim.AdamW(
@@ -50,6 +50,8 @@ class Optimizer:
             capturable=device == "xla",
         )
         self._parallel = parallel
+        # DDP's buckets are the gradients. If those went, accumulation would make a second set.
+        self._keeps_gradients = isinstance(parallel.model, DDP) and params.grad_accum > 1
         self._copies = {parameter: parallel.copies(parameter) for parameter in named.values()}
 
     def step(self, rate: float) -> torch.Tensor:
@@ -60,7 +62,7 @@ class Optimizer:
         norm = self._clip()
         self.scaler.step(self.adamw)
         self.scaler.update()
-        self.adamw.zero_grad()
+        self.adamw.zero_grad(set_to_none=not self._keeps_gradients)
         return norm
 
     def _clip(self) -> torch.Tensor:

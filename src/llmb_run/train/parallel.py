@@ -1,6 +1,6 @@
 """Turning a plain model into the one that trains. The order of the steps matters."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,15 +13,17 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.checkpoint import checkpoint
 
+from llmb_run.contract.libraries import release
 from llmb_run.contract.training import TrainParams
-from llmb_run.train import collective_tp, dtensor_tp
+from llmb_run.train import collective_tp, compiling, dtensor_tp
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.mpi import reduce_bucket
 from llmb_run.train.world import World
+
+# An earlier FSDP2 takes every weight for a float, so there QLoRA's packed ones stay whole.
+_SHARDS_BYTES_SINCE = (2, 13)
 
 
 class Blueprint(Protocol):
@@ -38,6 +40,8 @@ class Blueprint(Protocol):
 
     def use_fp8(self) -> None: ...
 
+    def compile(self, block: nn.Module, recompute: bool) -> None: ...
+
     def place(self, part: nn.Module) -> None:
         """Bring a block, or at last the whole model, to the device. It is sharded next."""
 
@@ -53,6 +57,10 @@ class Parallel:
     # None where the weights already have the dtype to compute in.
     autocast: torch.dtype | None
     collectives: collective_tp.Groups | None
+    # As they were before any wrapper went around them.
+    blocks: Sequence[nn.Module]
+    # Trained weights that FSDP leaves whole on every rank, and whose gradients we reduce.
+    replicated: Sequence[nn.Parameter] = ()
 
     @contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
@@ -61,14 +69,15 @@ class Parallel:
         with ExitStack() as stack:
             if isinstance(self.model, FSDPModule):
                 self.model.set_requires_gradient_sync(not defer)
-                self.model.set_reshard_after_backward(not defer)
+                self.model.set_reshard_after_backward(is_last or not self.params.keeps_weights)
             elif defer and isinstance(self.model, DDP | FSDP):
                 stack.enter_context(self.model.no_sync())
-            if self.params.tensor_parallel > 1 and not self.collectives:
-                stack.enter_context(loss_parallel())
             yield
-        if is_last and self.collectives and torch.is_grad_enabled():
-            collective_tp.reduce_gradients(self.model, self.collectives)
+        if is_last and torch.is_grad_enabled():
+            if self.collectives:
+                collective_tp.reduce_gradients(self.model, self.collectives)
+            if self.replicated:
+                _average_gradients(self.replicated, self.world)
 
     def loss(self, batch: dict[str, Any]) -> torch.Tensor:
         with ExitStack() as stack:
@@ -81,6 +90,11 @@ class Parallel:
     def data_ranks(self) -> int:
         return self.world.size // self.params.tensor_parallel
 
+    @property
+    def has_flat_shards(self) -> bool:
+        """Whether the trained weights are slices of FSDP's flat tensors."""
+        return isinstance(self.model, FSDP) and not self.replicated
+
     def copies(self, parameter: nn.Parameter) -> int:
         """How many ranks hold the same values of this parameter as this one."""
         if isinstance(parameter, DTensor):
@@ -89,7 +103,7 @@ class Parallel:
                 mesh.size(n) for n, p in enumerate(parameter.placements) if not p.is_replicate()
             ]
             return self.world.size // int(torch.Size(shards).numel())
-        if isinstance(self.model, FSDP):
+        if self.has_flat_shards:
             return 1
         return self.data_ranks if collective_tp.split_of(parameter) else self.world.size
 
@@ -97,6 +111,8 @@ class Parallel:
 def parallelize(blueprint: Blueprint, params: TrainParams, dtype: str, world: World) -> Parallel:
     model, blocks = blueprint.model, blueprint.blocks
     compute = TORCH_DTYPES[params.compute_dtype(dtype)]
+    if params.compile:
+        compiling.check_compiler(world.device)
     if dtype == "fp8":
         blueprint.use_fp8()
 
@@ -105,19 +121,29 @@ def parallelize(blueprint: Blueprint, params: TrainParams, dtype: str, world: Wo
         groups = collective_tp.new_groups(world, params.tensor_parallel)
         collective_tp.apply_plan(model, blueprint.plan, groups)
     elif params.strategy == "fsdp2":
-        shape = (world.size // params.tensor_parallel, params.tensor_parallel)
-        mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("dp", "tp"))
+        mesh = _mesh(world, params.tensor_parallel)
         if params.tensor_parallel > 1:
             dtensor_tp.apply_plan(model, blueprint.plan, mesh["tp"])
+        if params.overlaps_tensor_parallel:
+            compiling.overlap_tensor_parallel(mesh["tp"])
 
+    shard, replicated, plain_blocks = None, [], list(blocks)
+    if mesh:
+        shard = partial(_shard_by_fsdp2, params=params, compute=compute, mesh=mesh["dp"])
+    # With one rank there is nothing to shard, and FSDP fails on tied, frozen weights.
+    elif params.strategy == "fsdp" and world.size > 1:
+        shard = partial(_shard_by_fsdp, params=params, compute=compute, world=world)
+        replicated = _adapters(model)
+
+    # The first blocks are recomputed, since they would hold their activations the longest.
+    recomputed = params.recomputed(len(blocks))
     # Block by block, so that no rank ever holds more than one of them whole.
-    shard = _sharder(params, compute, world, mesh)
     for index, block in enumerate(blocks):
         blueprint.place(block)
-        if params.gradient_checkpointing:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if params.compile:
-            block.forward = torch.compile(block.forward)
+            blueprint.compile(block, recompute=index < recomputed)
+        elif index < recomputed:
+            block.forward = compiling.recomputed(block.forward)
         blocks[index] = shard(block) if shard else block
     blueprint.place(model)
     model = shard(model) if shard else model
@@ -125,50 +151,72 @@ def parallelize(blueprint: Blueprint, params: TrainParams, dtype: str, world: Wo
 
     if params.strategy == "ddp" and world.size > 1 and not groups:
         model = _replicated(model, world)
-    mixed = compute != torch.float32 and params.master_weights and not shard
-    return Parallel(model.train(), params, world, compute if mixed else None, groups)
+    # FSDP casts the weights that it shards.
+    is_mixed = compute != torch.float32 and params.master_weights and (replicated or not shard)
+    autocast = compute if is_mixed else None
+    return Parallel(model.train(), params, world, autocast, groups, plain_blocks, replicated)
 
 
-def _sharder(
-    params: TrainParams, compute: torch.dtype, world: World, mesh: DeviceMesh | None
-) -> Callable[[nn.Module], nn.Module] | None:
-    reduce = torch.float32 if params.master_weights else compute
-    if mesh:
-        return partial(
-            cast(Callable[..., nn.Module], fully_shard),
-            mesh=mesh["dp"],
-            mp_policy=MixedPrecisionPolicy(compute, reduce),
-            reshard_after_forward=False if params.keep_unsharded else None,
-        )
-    # With one rank there is nothing to shard, and FSDP fails on tied, frozen weights.
-    if params.strategy == "ddp" or world.size == 1:
-        return None
-    mixed = MixedPrecision(compute, reduce, cast_forward_inputs=True)
-    precision = mixed if compute != torch.float32 else None
-    unit = partial(FSDP, device_id=world.device, use_orig_params=True, mixed_precision=precision)
-
-    def shard(part: nn.Module) -> nn.Module:
-        if not all(parameter.requires_grad for parameter in part.parameters()):
-            _wrap_adapters(part, unit)
-        return unit(part)
-
-    return shard
+def _mesh(world: World, tp: int) -> DeviceMesh:
+    mesh = init_device_mesh(world.device.type, (world.size // tp, tp), mesh_dim_names=("dp", "tp"))
+    for group in mesh.get_all_groups():
+        world.lend_timeout(group)
+    return mesh
 
 
-def _wrap_adapters(part: nn.Module, unit: Callable[[nn.Module], nn.Module]) -> None:
-    """An FSDP unit has one dtype, and keeps a gradient for all of itself if any of it trains."""
-    for name, child in part.named_children():
-        if isinstance(child, FSDP):
-            continue
-        if any(parameter.requires_grad for parameter in child.parameters(recurse=False)):
-            part.add_module(name, unit(child))
-        else:
-            _wrap_adapters(child, unit)
+def _shard_by_fsdp2(
+    part: nn.Module, params: TrainParams, compute: torch.dtype, mesh: DeviceMesh
+) -> nn.Module:
+    packed = {parameter for parameter in part.parameters() if not parameter.is_floating_point()}
+    sharded: nn.Module = cast(Callable[..., nn.Module], fully_shard)(
+        part,
+        mesh=mesh,
+        mp_policy=MixedPrecisionPolicy(
+            compute, torch.float32 if params.master_weights else compute
+        ),
+        reshard_after_forward=False if params.keeps_weights else None,
+        ignored_params=None if release(torch.__version__) >= _SHARDS_BYTES_SINCE else packed,
+    )
+    return sharded
+
+
+def _shard_by_fsdp(
+    part: nn.Module, params: TrainParams, compute: torch.dtype, world: World
+) -> nn.Module:
+    adapters, precision = _adapters(part), None
+    if compute != torch.float32:
+        reduce = torch.float32 if params.master_weights else compute
+        precision = MixedPrecision(compute, reduce, cast_forward_inputs=True)
+    return FSDP(
+        part,
+        device_id=world.device,
+        use_orig_params=True,
+        mixed_precision=precision,
+        ignored_states=adapters or None,
+    )
+
+
+def _adapters(part: nn.Module) -> list[nn.Parameter]:
+    """The trained weights of a model that is otherwise frozen.
+
+    An FSDP unit has one dtype, and a gradient for all of itself if any of it trains. A unit for
+    each adapter would mean hundreds of tiny collectives, so they stay out of FSDP.
+    """
+    trained = [parameter for parameter in part.parameters() if parameter.requires_grad]
+    return [] if len(trained) == len(list(part.parameters())) else trained
+
+
+def _average_gradients(parameters: Sequence[nn.Parameter], world: World) -> None:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    bucket = torch.cat([gradient.flatten() for gradient in gradients]).div_(world.size)
+    dist.all_reduce(bucket)
+    parts = bucket.split([gradient.numel() for gradient in gradients])
+    torch._foreach_copy_([gradient.view(-1) for gradient in gradients], parts)
 
 
 def _replicated(model: nn.Module, world: World) -> DDP:
     # Every rank has loaded or seeded the same weights, so none need be sent.
     replicated = DDP(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
-    if world.backend == "mpi" and dist.is_mpi_available():
+    if dist.get_backend() == "mpi":  # torch's own
         replicated.register_comm_hook(None, reduce_bucket)
     return replicated

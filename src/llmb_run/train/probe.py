@@ -24,7 +24,11 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, size: int, seconds: fl
     """FLOP/s over a fixed time, in which a rank that is paused or throttled gets less done."""
     # Random, since a GPU draws less power, and so throttles less, on constants.
     matrix = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    product = matrix @ matrix
+    product = torch.empty_like(matrix)
+    # Twice, as timed, since XLA compiles one graph with the inputs in it and one without.
+    for _ in range(2):
+        torch.mm(matrix, matrix, out=product)
+        end_graph(device)
     synchronize(device)
     began, count = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - began) < seconds:

@@ -1,9 +1,6 @@
 """One attempt at a job, as a workload sees it: its spec, its ranks and its record."""
 
-import importlib.metadata
 import os
-import platform
-import re
 import socket
 import sys
 from itertools import groupby
@@ -12,24 +9,27 @@ from typing import Any
 
 import torch
 
-from llmb_run import __version__
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.events import EventWriter
 from llmb_run.contract.files import Json
 from llmb_run.contract.flops import CONVENTION
-from llmb_run.contract.hardware import identify
+from llmb_run.contract.hardware import nominal_memory_gb
 from llmb_run.contract.ranks import RankParams
 from llmb_run.contract.result_block import result_block
-from llmb_run.contract.secrets import masked, scrubbed, secret_values
+from llmb_run.contract.secrets import scrubbed, secret_values
 from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.summary import write_result
-from llmb_run.train.device import device_name, peak_memory_gb, usable_cores
+from llmb_run.train import provenance
+from llmb_run.train.device import (
+    device_name,
+    gpu_id,
+    peak_memory_gb,
+    total_memory_gib,
+    usable_cores,
+    uses_tf32,
+)
 from llmb_run.train.watchdog import Watchdog
 from llmb_run.train.world import World
-
-_LIBRARIES = ("transformers", "peft", "bitsandbytes", "torchao", "transformer_engine", "mpi4py")
-# Variables that tune speed are recorded even if they came from the user's shell.
-_TUNING = re.compile(r"(NCCL|TORCH_NCCL|FI|UCX|NEURON|NVTE|PYTORCH)_.*|OMP_NUM_THREADS|MASTER_ADDR")
 
 
 class Session:
@@ -42,7 +42,7 @@ class Session:
         self._events = EventWriter(run_dir, echo="LLMB_ECHO_EVENTS" in os.environ)
         run_dir.mkdir(parents=True, exist_ok=True)
         self.ranks = world.share(world.gather(self._describe_rank()))
-        self.watchdog = Watchdog(world, self.ranks, self.fail)
+        self.watchdog = Watchdog(world, self.ranks, self.fail, run_dir)
         self.expect_setup("setting up")
 
     def check_ranks(self) -> None:
@@ -55,6 +55,8 @@ class Session:
             )
         if self.world.size != self.spec.scale:
             raise UserError(f"The world size is {self.world.size}, not {self.spec.scale}.")
+        if self.world.device.type == "cuda":
+            self._check_gpus()
 
     def expect_setup(self, activity: str) -> None:
         self.watchdog.expect(activity, RankParams.of(self.spec.params).setup_timeout_s)
@@ -69,9 +71,10 @@ class Session:
 
     def start(self, first_step: int, max_steps: int, peak_dtype: str, **fields: Any) -> None:
         spec, name = self.spec, device_name(self.world.device, self.spec.gpu_type)
-        seen = {
-            k: v for k, v in os.environ.items() if k in spec.environment or _TUNING.fullmatch(k)
-        }
+        if peak_dtype == "fp32" and uses_tf32(self.world.device):
+            # Several times as fast, so such runs get their own peak and compare only as such.
+            peak_dtype = "tf32"
+            self.stand_ins.append("TF32 matmuls in place of fp32")
         self.record(
             "start",
             ranks=self.ranks,
@@ -80,10 +83,10 @@ class Session:
             planned_world_size=spec.scale,
             backend=self.world.backend,
             device_name=name,
-            peak=_peak(spec, name, peak_dtype),
+            peak=provenance.peak(spec, name, peak_dtype),
             flops_convention=CONVENTION,
-            versions=_versions(self.world),
-            environment=masked(dict(sorted(seen.items())), spec.secrets),
+            versions=provenance.versions(self.world.device),
+            environment=provenance.environment(spec),
             stand_ins=self.stand_ins,
             **fields,
         )
@@ -110,6 +113,23 @@ class Session:
         own = peak_memory_gb(self.world.device, self.spec.gpu_type)
         return None if own is None else max(self.world.numbers(own))
 
+    def _check_gpus(self) -> None:
+        owners: dict[tuple[str, str], int] = {}
+        for rank in self.ranks:
+            first = owners.setdefault((rank["host"], rank["gpu"]), rank["rank"])
+            if rank["gpu"] and first != rank["rank"]:
+                raise UserError(
+                    f"Ranks {first} and {rank['rank']} share a GPU on {rank['host']}. Check the "
+                    "GPU request and the binding of GPUs to tasks."
+                )
+        planned_gb = self.spec.device_memory_gb or 0
+        real_gb = nominal_memory_gb(self.spec.gpu_type, total_memory_gib(self.world.device))
+        if real_gb < 0.9 * planned_gb:
+            self.say(
+                f"WARNING: The job is planned for {planned_gb:g} GB, but the GPU has {real_gb:g}. "
+                f"Set `device_memory_gb: {real_gb:g}` in cluster_config.yaml."
+            )
+
     def _conclude(self) -> bool:
         if not self._records:
             return True
@@ -126,43 +146,10 @@ class Session:
             or socket.gethostname(),
             "pid": os.getpid(),
             "device": str(self.world.device),
+            "gpu": gpu_id(self.world.device),
             "cpus": _ranges(usable_cores()),
             "threads": torch.get_num_threads(),
         }
-
-
-def _peak(spec: JobSpec, name: str, dtype: str) -> Json | None:
-    if dtype in spec.peak_tflops:
-        return {"tflops": spec.peak_tflops[dtype], "dtype": dtype, "source": "cluster_config.yaml"}
-    hardware = identify(name)
-    if hardware and dtype in hardware.peak_tflops:
-        return {"tflops": hardware.peak_tflops[dtype], "dtype": dtype, "source": hardware.name}
-    return None
-
-
-def _versions(world: World) -> dict[str, str]:
-    versions = {
-        "llmb-run": __version__,
-        "python": platform.python_version(),
-        "kernel": platform.release(),
-        "torch": str(torch.__version__),
-        **{
-            name: importlib.metadata.version(name)
-            for name in (*_LIBRARIES, "torch_xla", "torch_neuronx")
-            if name in sys.modules
-        },
-    }
-    if "mpi4py.MPI" in sys.modules:
-        versions["mpi"] = sys.modules["mpi4py.MPI"].Get_library_version().split(",")[0].strip()
-    if world.device.type == "cuda":
-        driver = Path("/proc/driver/nvidia/version")
-        number = re.search(r"\d+\.\d+(\.\d+)?", driver.read_text()) if driver.exists() else None
-        versions |= {
-            "cuda": str(torch.version.cuda),
-            "nccl": ".".join(map(str, torch.cuda.nccl.version())),
-            "driver": number[0] if number else "unknown",
-        }
-    return versions
 
 
 def _ranges(cores: list[int]) -> str:

@@ -2,33 +2,44 @@
 
 import contextlib
 import faulthandler
-import json
 import os
 import signal
-import socket
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
 from llmb_run.contract.files import Json
+from llmb_run.train.flight_recorder import save_last_collectives
+from llmb_run.train.progress import Progress
 from llmb_run.train.world import World
 
 _TIME_TO_ANSWER_S = 3
 _NAMED_AT_MOST = 8
+# Time for a backend to notice a dead rank by itself, as gloo does and NCCL does not.
+_TIME_TO_NOTICE_S = 5
 
 
 class Watchdog:
-    def __init__(self, world: World, ranks: Sequence[Json], on_hang: Callable[[str], None]) -> None:
+    def __init__(
+        self, world: World, ranks: Sequence[Json], on_hang: Callable[[str], None], run_dir: Path
+    ) -> None:
         self._world, self._ranks, self._on_hang = world, ranks, on_hang
+        self._run_dir = run_dir
+        self.progress = Progress(world.device)
         # A connection serves one request at a time, and the answering thread blocks its own.
-        self._store = world.store.clone()
+        self._store: Any = world.store.clone()  # its stubs lack `append`
         self._deadline: float | None = None
         self._activity, self._limit_s = "", 0
-        self._progress = 0
+        host = ranks[world.rank]["host"]
+        self._siblings = [
+            rank["rank"] for rank in ranks if rank["host"] == host and _is_sibling(rank["pid"])
+        ]
         threading.Thread(target=self._watch, args=[os.getppid()], daemon=True).start()
         threading.Thread(target=self._answer, args=[world.store.clone()], daemon=True).start()
 
@@ -40,8 +51,7 @@ class Watchdog:
         faulthandler.dump_traceback_later(within_s + 60, exit=True, file=sys.__stderr__ or 2)
 
     def advance(self) -> None:
-        """Every rank passes the same marks, so the one with the fewest is the one that lags."""
-        self._progress += 1
+        self.progress.advance()
 
     def rest(self) -> None:
         self._deadline = None
@@ -65,6 +75,7 @@ class Watchdog:
             if os.getppid() != parent and "RANK" in os.environ:
                 os._exit(1)  # torchrun was killed, and nothing else would end this rank
             time.sleep(0.5)
+            self._leave_if_a_sibling_died()
         if answers := self._call_roll():
             culprits = _laggards(answers)
             who = f"{self._named(culprits)} hangs" if culprits else "all ranks wait for a transfer"
@@ -72,21 +83,37 @@ class Watchdog:
             self._kill_local(culprits)
         os._exit(1)
 
-    def _answer(self, store: dist.Store) -> None:
+    def _leave_if_a_sibling_died(self) -> None:
+        """NCCL would wait for it, deaf to torchrun's TERM, through the whole grace period."""
+        dead = [rank for rank in self._siblings if not _is_sibling(self._ranks[rank]["pid"])]
+        if dead and self._deadline is not None:
+            time.sleep(_TIME_TO_NOTICE_S)
+            if self._deadline is not None:
+                self._on_hang(f"{self._named(dead)} died")
+                os._exit(1)
+
+    def _answer(self, store: Any) -> None:
         with contextlib.suppress(dist.DistError):  # the store goes when the job does
             store.wait(["roll-call"], timedelta(days=20))
-            store.set(f"answer/{self._world.rank}", json.dumps(self._progress))
+            store.append("answers", f" {self._world.rank}:{self.progress.reached()}")
+            if self._deadline is not None:
+                save_last_collectives(self._world, self._run_dir / "flight_recorder")
 
     def _call_roll(self) -> list[int | None] | None:
         """Each rank's progress, for the first rank to ask. The others give it time to report."""
         try:
             is_first = self._store.add("roll-call", 1) == 1
             time.sleep(_TIME_TO_ANSWER_S if is_first else _TIME_TO_ANSWER_S + 2)
-            keys = [f"answer/{rank}" for rank in range(self._world.size)] if is_first else []
-            return [int(self._store.get(k)) if self._store.check([k]) else None for k in keys]
+            if not is_first:
+                return []
+            self._store.append("answers", " ")  # reading a key that is not there would wait
+            words = self._store.get("answers").decode().split()
         except dist.DistError:
             # The store lives with rank 0.
-            return [None, *[self._progress] * (self._world.size - 1)] if self._world.rank else None
+            return [None, *[0] * (self._world.size - 1)] if self._world.rank else None
+        pairs = (word.split(":") for word in words)
+        answers = {int(rank): int(marks) for rank, marks in pairs}
+        return [answers.get(rank) for rank in range(self._world.size)]
 
     def _named(self, ranks: Sequence[int]) -> str:
         named = [f"rank {rank} on {self._ranks[rank]['host']}" for rank in ranks[:_NAMED_AT_MOST]]
@@ -96,10 +123,9 @@ class Watchdog:
     def _kill_local(self, ranks: Sequence[int]) -> None:
         """A stopped process would ignore torchrun's TERM for the whole grace period."""
         for rank in ranks:
-            if rank != self._world.rank and self._ranks[rank]["host"] == socket.gethostname():
+            if rank in self._siblings:
                 with contextlib.suppress(OSError):
-                    if _parent_of(self._ranks[rank]["pid"]) == os.getppid():
-                        os.kill(self._ranks[rank]["pid"], signal.SIGKILL)
+                    os.kill(self._ranks[rank]["pid"], signal.SIGKILL)
 
 
 def _laggards(answers: Sequence[int | None]) -> list[int]:
@@ -109,7 +135,13 @@ def _laggards(answers: Sequence[int | None]) -> list[int]:
     return [] if everyone_waits else [rank for rank, mark in enumerate(marks) if mark == least]
 
 
-def _parent_of(pid: int) -> int:
-    """Ranks in containers of their own may share a host name but not their process ids."""
-    with open(f"/proc/{pid}/stat") as stat:  # noqa: PTH123
-        return int(stat.read().rpartition(")")[2].split()[1])
+def _is_sibling(pid: int) -> bool:
+    """Whether a live process of our parent's has this id.
+
+    Ranks in containers of their own may share a host name but not their process ids.
+    """
+    try:
+        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+    except OSError:
+        return False
+    return pid != os.getpid() and state != "Z" and int(parent) == os.getppid()

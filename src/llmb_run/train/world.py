@@ -1,10 +1,13 @@
 """This process's place among the ranks, and the few things that they tell each other."""
 
+import itertools
 import os
+import pickle
 import socket
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +18,8 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.ranks import RankParams
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.device import claim_device, usable_cores
-from llmb_run.train.mpi import join_mpi
+from llmb_run.train.mpi import join_mpi, require_cuda_support
+from llmb_run.train.numa import bind_to_near_cores
 
 T = TypeVar("T")
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
@@ -34,14 +38,46 @@ class World:
     device: torch.device
     backend: str
     store: dist.Store
-    # For objects and checkpoints, on the host, where the device's memory may be out of reach.
+    # For objects, on the host, where the device's memory may be out of reach.
     control: dist.ProcessGroup | None = None
+    timeout: timedelta = timedelta(minutes=30)
+    _gathers: Iterator[int] = field(default_factory=itertools.count, repr=False)
 
     def gather(self, value: T) -> list[T]:
-        """Rank 0 gets every rank's value; the others get an empty list."""
-        values: list[Any] = [None] * self.size if self.rank == 0 else []
-        dist.gather_object(value, values or None, dst=0, group=self.control)
-        return values
+        """Rank 0 gets every rank's value; the others get an empty list.
+
+        Through the store, since for a gather NCCL keeps buffers for every peer on rank 0's GPU.
+        """
+        number = next(self._gathers)
+        self.store.set(f"gather/{number}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
+        self.barrier()
+        if self.rank != 0:
+            return []
+        keys = [f"gather/{number}/{rank}" for rank in range(self.size)]
+        return [pickle.loads(stored) for stored in self.store.multi_get(keys)]
+
+    @cached_property
+    def checkpoint_group(self) -> dist.ProcessGroup | None:
+        """A checkpoint's plan is gathered and scattered, so it too must keep off NCCL.
+
+        Every rank must ask for it. It is made only then, since gloo connects each pair of ranks.
+        """
+        if self.backend != "nccl":
+            return self.control
+        try:
+            group: Any = dist.new_group(backend="gloo", timeout=self.timeout)
+        except RuntimeError as error:
+            raise UserError(
+                f"Saving needs gloo, which cannot connect the ranks ({str(error)[:200]}). Set "
+                "GLOO_SOCKET_IFNAME to an interface that joins the nodes."
+            ) from None
+        return group  # type: ignore[no-any-return]
+
+    def lend_timeout(self, group: dist.ProcessGroup) -> None:
+        """A device mesh's groups do not inherit ours, and NCCL's own is ten minutes."""
+        if self.backend in ("nccl", "gloo"):
+            c10d = dist.distributed_c10d
+            (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(self.timeout, group)
 
     def share(self, value: T) -> T:
         """Rank 0's value, on every rank."""
@@ -84,18 +120,18 @@ class World:
 def join_world(spec: JobSpec) -> World:
     params = RankParams.of(spec.params)
     backend = params.resolved_backend(spec)
-    torch.set_num_threads(min(torch.get_num_threads(), len(usable_cores())))
     # Our watchdog can name the rank at fault, so the backend must not give up before it.
     timeout = timedelta(seconds=max(params.hang_timeout_s, params.setup_timeout_s) + 120)
     if backend == "mpi":
         store, local_rank = join_mpi(launched_size(), timeout)
-        device = claim_device(spec.gpu_type, backend, local_rank)
-        return World(
-            dist.get_rank(), launched_size(), local_rank, device, backend, store, dist.group.WORLD
-        )
+        device = _claim(spec, params, local_rank)
+        if device.type == "cuda":
+            require_cuda_support()
+        rank, size = dist.get_rank(), launched_size()
+        return World(rank, size, local_rank, device, backend, store, dist.group.WORLD, timeout)
     store, rank, size = _rendezvous()
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    device = claim_device(spec.gpu_type, backend, local_rank)
+    device = _claim(spec, params, local_rank)
     if backend == "xla":
         import torch_xla.distributed.xla_backend  # noqa: F401  (registers the backend)
     dist.init_process_group(
@@ -108,7 +144,15 @@ def join_world(spec: JobSpec) -> World:
     )
     foreign = backend in ("xla", "neuron")
     control: Any = dist.new_group(backend="gloo", timeout=timeout) if foreign else None
-    return World(rank, size, local_rank, device, backend, store, control)
+    return World(rank, size, local_rank, device, backend, store, control, timeout)
+
+
+def _claim(spec: JobSpec, params: RankParams, local_rank: int) -> torch.device:
+    device = claim_device(spec.gpu_type, params.resolved_backend(spec), local_rank)
+    if device.type == "cuda" and params.numa_binding:
+        bind_to_near_cores(device)
+    torch.set_num_threads(min(torch.get_num_threads(), len(usable_cores())))
+    return device
 
 
 def _rendezvous() -> tuple[dist.Store, int, int]:

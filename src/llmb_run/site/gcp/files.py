@@ -10,8 +10,8 @@ import zipfile
 from pathlib import Path
 
 import llmb_run
-from llmb_run.config.catalog import BUNDLED
 from llmb_run.config.cluster import CONFIG_FILE
+from llmb_run.config.recipe import BUNDLED
 from llmb_run.contract.errors import UserError
 from llmb_run.launch.yaml_text import yaml_text
 from llmb_run.site.gcp.blueprint import DATA_GROUP, blueprint

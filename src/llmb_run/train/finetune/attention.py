@@ -1,17 +1,51 @@
 """Causal attention over joined examples, each of which sees only itself."""
 
+import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from llmb_run.contract.errors import UserError
 
 NAME = "llmb_joined"
+# These came one by one after torch 2.10. Images' versions do not tell which they have.
+_KERNEL_TAKES = frozenset(inspect.signature(varlen_attn).parameters)
+_LARGEST_KERNEL_HEAD = 256
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@dataclass(frozen=True)
+class Packing:
+    """Where the examples lie in their row. Compiled code reads only the tensors."""
+
+    lengths: tuple[int, ...]
+    # The first token of each example, and the end of the row.
+    boundaries: torch.Tensor
+    # [examples, longest]: the row's token at each place of a padded batch.
+    slots: torch.Tensor
+    # [tokens]: each token's place in that batch, flattened.
+    places: torch.Tensor
+    has_kernel: bool
+
+    def __post_init__(self) -> None:
+        # One compiled graph is to serve batches of any size.
+        for tensor in (self.boundaries, self.slots, self.places):
+            torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim())))
+
+
+def prepare_kernel(device: torch.device) -> bool:
+    """Whether the device has flash attention, which is then the one in use."""
+    if device.type != "cuda":
+        return False
+    # cuDNN would build a plan for each new shape, some 50 ms, and nearly every batch has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    is_built = torch.backends.cuda.is_flash_attention_available()
+    return is_built and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def joined_attention(
     module: nn.Module,
     query: torch.Tensor,
@@ -19,45 +53,78 @@ def joined_attention(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    example_lengths: tuple[int, ...],
-    example_boundaries: torch.Tensor,
+    packing: Packing,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [1, heads, tokens, size] and gives [1, tokens, heads, size], as transformers asks."""
-    longest, grouped = max(example_lengths), query.shape[1] != key.shape[1]
-    if longest > (sliding_window or longest) or others.get("softcap"):
+    if (sliding_window and packing.slots.shape[1] > sliding_window) or others.get("softcap"):
         raise UserError("This model's attention is windowed or capped. Set batching=padded.")
-    query, key = query.to(value.dtype), key.to(value.dtype)  # rotation is in fp32 under autocast
-    if _has_varlen_kernel(value) and not dropout:
-        from torch.nn.attention.varlen import varlen_attn
-
-        output = varlen_attn(
-            query[0].transpose(0, 1),
-            key[0].transpose(0, 1),
-            value[0].transpose(0, 1),
-            example_boundaries,
-            example_boundaries,
-            longest,
-            longest,
-            scale=scaling,
-            window_size=(-1, 0),
-            enable_gqa=grouped,
+    # The rotation is in fp32 under autocast.
+    query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    size = query.shape[-1]
+    suits_kernel = value.dtype != torch.float32 and size % 8 == 0 and size <= _LARGEST_KERNEL_HEAD
+    if packing.has_kernel and suits_kernel and not dropout:
+        output = _by_kernel(query, key, value, packing, scaling)
+    elif value.is_cpu and not torch.compiler.is_compiling():
+        # Padding would cost a CPU more than the calls do.
+        examples = zip(
+            *(x[None].split(packing.lengths, 1) for x in (query, key, value)), strict=True
         )
-        assert isinstance(output, torch.Tensor)
-        return output[None], None
-    parts = [
-        scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout, is_causal=True, scale=scaling, enable_gqa=grouped
-        ).transpose(1, 2)
-        for q, k, v in zip(*(x.split(example_lengths, 2) for x in (query, key, value)), strict=True)
-    ]
-    return torch.cat(parts, 1), None
+        output = torch.cat([_causal(q, k, v, scaling, dropout)[0] for q, k, v in examples])
+    else:
+        # Padded on the right, for attention alone, so that no real token sees the padding.
+        query, key, value = (x[packing.slots] for x in (query, key, value))
+        output = _causal(query, key, value, scaling, dropout).flatten(0, 1)[packing.places]
+    return output[None], None
 
 
-def _has_varlen_kernel(value: torch.Tensor) -> bool:
-    is_half = value.dtype in (torch.float16, torch.bfloat16)
-    usable = value.is_cuda and is_half and torch.__version__ >= "2.13"
-    return usable and torch.cuda.get_device_capability(value.device) >= (8, 0)
+def _causal(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, dropout: float
+) -> torch.Tensor:
+    """Takes and gives [examples, tokens, heads, size]."""
+    if query.is_cuda:  # where flash attention cannot run, no fused kernel takes fewer key heads
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    return scaled_dot_product_attention(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        dropout_p=dropout,
+        is_causal=True,
+        scale=scale,
+        enable_gqa=True if query.shape[2] != key.shape[2] else False,  # noqa: SIM210  (not a SymBool)
+    ).transpose(1, 2)
+
+
+def _by_kernel(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    packing: Packing,
+    scale: float | None,
+) -> torch.Tensor:
+    """Takes and gives [tokens, heads, size]."""
+    options: dict[str, Any] = {}
+    if "window_size" in _KERNEL_TAKES:
+        options["window_size"] = (-1, 0)
+    else:
+        options["is_causal"] = True
+    if "scale" in _KERNEL_TAKES:
+        options["scale"] = scale
+    elif scale is not None:
+        query = query * (scale * query.shape[-1] ** 0.5)
+    if "enable_gqa" in _KERNEL_TAKES:
+        options["enable_gqa"] = True
+    else:
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    starts, longest = packing.boundaries, packing.slots.shape[1]
+    output = varlen_attn(query, key, value, starts, starts, longest, longest, **options)
+    assert isinstance(output, torch.Tensor)
+    return output
+
+
+def _for_each_head(shared: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    group = query.shape[-2] // shared.shape[-2]
+    return shared.repeat_interleave(group, -2) if group > 1 else shared

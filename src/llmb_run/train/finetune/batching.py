@@ -30,11 +30,18 @@ def joined(examples: Sequence[Stored], multiple: int) -> MicroBatch:
     tokens = np.concatenate([tokens for tokens, _ in examples], dtype=np.int64)
     # No example's first token is supervised, so no prediction crosses from one to the next.
     targets = np.flatnonzero(np.concatenate([supervised for _, supervised in examples]))
+    boundaries = np.cumsum([0, *lengths], dtype=np.int32)
+    positions = np.arange(len(tokens)) - np.repeat(boundaries[:-1], lengths)
+    # Beyond its end, an example's slots repeat its last token.
+    slots = np.minimum(boundaries[:-1, None] + np.arange(max(lengths)), boundaries[1:, None] - 1)
+    places = np.repeat(np.arange(len(lengths)) * max(lengths), lengths) + positions
     return {
         "tokens": torch.from_numpy(tokens)[None],
         "labels": torch.from_numpy(tokens[targets]),
         "predicting": torch.from_numpy(targets - 1),
-        "positions": torch.cat([torch.arange(length) for length in lengths])[None],
-        "boundaries": torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)),
+        "positions": torch.from_numpy(positions)[None],
+        "boundaries": torch.from_numpy(boundaries),
+        "slots": torch.from_numpy(slots),
+        "places": torch.from_numpy(places),
         "lengths": tuple(lengths),
     }

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.finetune import FinetuneParams
 from llmb_run.contract.flops import ModelCost
+from llmb_run.train.compiling import compile_foreign_block
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.dtensor_tp import Plan
 from llmb_run.train.finetune import attention, nf4
@@ -25,9 +26,10 @@ _JOINABLE = ("llama", "qwen2", "qwen3", "granite", "mistral", "phi3", "gpt2", "s
 
 
 class SummedLoss(nn.Module):
-    def __init__(self, language_model: Any) -> None:
+    def __init__(self, language_model: Any, has_kernel: bool, compiled: bool) -> None:
         super().__init__()
         self.lm = language_model
+        self._has_kernel, self._compiled = has_kernel, compiled
 
     def forward(
         self,
@@ -35,8 +37,7 @@ class SummedLoss(nn.Module):
         labels: torch.Tensor,
         predicting: torch.Tensor | None = None,
         positions: torch.Tensor | None = None,
-        boundaries: torch.Tensor | None = None,
-        lengths: tuple[int, ...] = (),
+        **packing: Any,
     ) -> torch.Tensor:
         if predicting is None:
             logits = self.lm(input_ids=tokens, use_cache=False).logits
@@ -45,13 +46,13 @@ class SummedLoss(nn.Module):
             input_ids=tokens,
             position_ids=positions,
             use_cache=False,
-            example_lengths=lengths,
-            example_boundaries=boundaries,
+            packing=attention.Packing(**packing, has_kernel=self._has_kernel),
         ).last_hidden_state
         hidden = hidden[0].index_select(0, predicting) / getattr(
             self.lm.config, "logits_scaling", 1
         )
-        return chunked_cross_entropy(hidden, self.lm.get_output_embeddings().weight, labels)
+        weight = self.lm.get_output_embeddings().weight
+        return chunked_cross_entropy(hidden, weight, labels, self._compiled)
 
 
 class Pretrained:
@@ -62,7 +63,7 @@ class Pretrained:
     ) -> None:
         from transformers import AttentionInterface, AutoModelForCausalLM
 
-        self._params, self._session = params, session
+        self._params, self._session, self._joined = params, session, joined
         self._compute = TORCH_DTYPES[params.compute_dtype(session.spec.dtype)]
         AttentionInterface.register(attention.NAME, attention.joined_attention)
         with explained("model", params.model):
@@ -75,7 +76,8 @@ class Pretrained:
         if params.seq_len > (longest := getattr(config, "n_positions", params.seq_len)):
             raise UserError(f"{params.model} has {longest} positions. Lower seq_len to that.")
         self.plan: Plan = {}
-        self.model = SummedLoss(self.lm)
+        has_kernel = joined and attention.prepare_kernel(session.world.device)
+        self.model = SummedLoss(self.lm, has_kernel, params.compile)
         self.blocks: nn.ModuleList = max(
             (module for module in self.lm.modules() if isinstance(module, nn.ModuleList)), key=len
         )
@@ -86,15 +88,22 @@ class Pretrained:
         library = self._params.resolved_fp8_library(self._session.spec)
         convert_trained_linears(self.blocks, library, self._session)
 
+    def compile(self, block: nn.Module, recompute: bool) -> None:
+        compile_foreign_block(block, recompute, varying_length=self._joined)
+
     def place(self, part: nn.Module) -> None:
         device = self._session.world.device
         if self._params.adapter == "qlora" and part is not self.model:
-            nf4.quantise_frozen_linears(part, device, self._compute)
+            # FSDP flattens a block into one tensor of floats. FSDP2 must not get floats: on a GPU
+            # it copies them through fp32, which changes every pair of bytes that reads as a NaN.
+            storage = self._compute if self._params.strategy == "fsdp" else torch.uint8
+            nf4.quantise_frozen_linears(part, device, self._compute, storage)
         trained = torch.float32 if self._params.master_weights else self._compute
         for module in _unsharded_modules(part):
             for parameter in module.parameters(recurse=False):
                 dtype = trained if parameter.requires_grad else self._compute
-                parameter.data = parameter.data.to(device, dtype)
+                if parameter.is_floating_point():
+                    parameter.data = parameter.data.to(device, dtype)
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
 
@@ -110,7 +119,8 @@ class Pretrained:
         for part in (*self.blocks, self.model):
             self.place(part)
         for parameter in self.lm.parameters():
-            parameter.data = parameter.data.to(self._compute)
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(self._compute)
         return self.lm.eval()
 
     def _adapted(self) -> Any:

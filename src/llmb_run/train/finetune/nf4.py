@@ -27,29 +27,37 @@ def import_bitsandbytes() -> Any:
 
 
 class Nf4Linear(nn.Module):
-    def __init__(self, layer: nn.Linear, device: torch.device, dtype: torch.dtype) -> None:
+    """`storage` is the dtype that the packed bytes pass for."""
+
+    def __init__(
+        self, layer: nn.Linear, device: torch.device, dtype: torch.dtype, storage: torch.dtype
+    ) -> None:
         super().__init__()
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        # Packed into the dtype of its neighbours, since FSDP shards only floats and casts others.
-        packed, self._quantisation = import_bitsandbytes().functional.quantize_4bit(
+        library = import_bitsandbytes()
+        packed, self._quantisation = library.functional.quantize_4bit(
             layer.weight.detach().to(device, dtype),
             quant_type="nf4",
             compress_statistics=True,
-            quant_storage=dtype,
+            quant_storage=storage,
         )
         self.weight = nn.Parameter(packed.view(-1), requires_grad=False)
         self.bias = layer.bias
+        self._dtype, self._matmul = dtype, library.matmul_4bit
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        dtype = self.weight.dtype
-        bias = None if self.bias is None else self.bias.to(dtype)
-        output: torch.Tensor = import_bitsandbytes().matmul_4bit(
-            x.to(dtype), self.weight, self._quantisation, bias=bias
+        bias = None if self.bias is None else self.bias.to(self._dtype)
+        # As one row, which bitsandbytes before 0.50 takes for the transposed matrix that it wants.
+        packed = self.weight.view(1, -1)
+        output: torch.Tensor = self._matmul(
+            x.to(self._dtype), packed, self._quantisation, bias=bias
         )
         return output
 
 
-def quantise_frozen_linears(block: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+def quantise_frozen_linears(
+    block: nn.Module, device: torch.device, dtype: torch.dtype, storage: torch.dtype
+) -> None:
     for name, layer in list(block.named_modules()):
         if type(layer) is nn.Linear and not layer.weight.requires_grad:
-            block.set_submodule(name, Nf4Linear(layer, device, dtype))
+            block.set_submodule(name, Nf4Linear(layer, device, dtype, storage))

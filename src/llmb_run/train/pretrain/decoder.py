@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from llmb_run.contract.files import Json
@@ -25,11 +24,13 @@ class Attention(nn.Module):
     def forward(self, x: torch.Tensor, *, rotation: torch.Tensor | None) -> torch.Tensor:
         # The number of heads is left open: a rank may have only some.
         query, key, value = (
-            layer(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+            layer(x).unflatten(-1, (-1, self.head_size))
             for layer in (self.query, self.key, self.value)
         )
+        # Rotating first keeps the tokens outermost in memory, so the output needs no copy.
         if rotation is not None:
             query, key = _rotated(query, rotation), _rotated(key, rotation)
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         mixed = functional.scaled_dot_product_attention(
             query, key, value, is_causal=True, enable_gqa=key.shape[1] != query.shape[1]
         )
@@ -77,7 +78,7 @@ class Decoder(nn.Module):
         # A tied head is no module at all, so nothing that copies modules can untie it.
         self.head = None if shape.tied else nn.Linear(shape.hidden, shape.vocabulary, bias=False)
         self.rotation: torch.Tensor | None = None
-        self.cross_entropy: Callable[..., torch.Tensor] = _cross_entropy
+        self.cross_entropy: Callable[..., torch.Tensor] = chunked_cross_entropy
 
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         x = self.embedding(tokens)
@@ -103,20 +104,10 @@ def rotation_table(architecture: Json, length: int) -> torch.Tensor:
 
 
 def _rotated(x: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
-    (cos, sin), (first, second) = rotation.to(x.dtype), x.chunk(2, -1)
+    cos, sin = rotation.to(x.dtype).unsqueeze(-2)
+    first, second = x.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 def _norm(shape: Shape, epsilon: float) -> nn.Module:
     return (nn.LayerNorm if shape.is_gpt else nn.RMSNorm)(shape.hidden, epsilon)
-
-
-def _cross_entropy(
-    hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor
-) -> torch.Tensor:
-    if not isinstance(hidden, DTensor):
-        return chunked_cross_entropy(hidden, weight, labels)
-    logits = functional.linear(hidden, weight).flatten(0, 1).float()
-    loss = functional.cross_entropy(logits, labels.flatten(), reduction="sum")
-    assert isinstance(loss, DTensor)
-    return loss.full_tensor()

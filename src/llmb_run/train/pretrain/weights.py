@@ -1,8 +1,9 @@
 """A decoder built without memory, then split, then filled, with the same values in any layout."""
 
-import itertools
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import nn
@@ -10,9 +11,11 @@ from torch.distributed.tensor import DTensor
 
 from llmb_run.contract.pretrain import PretrainParams
 from llmb_run.train.collective_tp import split_of
+from llmb_run.train.compiling import compile_own_block
 from llmb_run.train.device import TORCH_DTYPES, end_graph
 from llmb_run.train.dtensor_tp import Plan
 from llmb_run.train.fp8 import convert_trained_linears
+from llmb_run.train.head import chunked_cross_entropy
 from llmb_run.train.order import derived_seed
 from llmb_run.train.pretrain.decoder import Decoder, rotation_table
 from llmb_run.train.session import Session
@@ -30,12 +33,18 @@ class Fresh:
         with torch.device("meta"):
             self.model = Decoder(self._architecture)
         self.model.to(torch.float32 if params.master_weights else self._compute)
-        self.blocks, self.plan = self.model.blocks, plan
+        self.blocks, self.plan = self.model.blocks, dict(plan)
+        if self.model.head is None:  # it is tied, and split with the embedding
+            self.plan.pop("head", None)
+        self.model.cross_entropy = partial(chunked_cross_entropy, compiled=params.compile)
         self._names = {module: name for name, module in self.model.named_modules()}
 
     def use_fp8(self) -> None:
-        convert_trained_linears(self.blocks, "torchao", self._session)
+        convert_trained_linears(self.blocks, "torchao", self._session, self._params.fp8_all_gather)
         self._names = {module: name for name, module in self.model.named_modules()}
+
+    def compile(self, block: nn.Module, recompute: bool) -> None:
+        compile_own_block(block, recompute)
 
     def place(self, part: nn.Module) -> None:
         if self._params.strategy == "fsdp2":
@@ -75,11 +84,19 @@ class Fresh:
 
 def normal_region(seed: int, corner: Sequence[int], size: Sequence[int]) -> torch.Tensor:
     """A rectangle of the endless random matrix that this seed names."""
-    region, generator = torch.empty(size), torch.Generator()
-    spans = (_spans(*each) for each in zip(corner, size, _TILE, strict=True))
-    for (row, rows_in, rows_out), (column, columns_in, columns_out) in itertools.product(*spans):
-        generator.manual_seed(derived_seed(seed, row, column))
-        region[rows_out, columns_out] = torch.randn(_TILE, generator=generator)[rows_in, columns_in]
+    region = torch.empty(size)
+    rows, columns = (_spans(*each) for each in zip(corner, size, _TILE, strict=True))
+
+    def fill(row: int, rows_in: slice, rows_out: slice) -> None:
+        for column, columns_in, columns_out in columns:
+            generator = torch.Generator().manual_seed(derived_seed(seed, row, column))
+            tile = torch.randn(_TILE, generator=generator)
+            region[rows_out, columns_out] = tile[rows_in, columns_in]
+
+    # One core would take minutes over a large model's shard, while its GPU waits.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for filled in [pool.submit(fill, *span) for span in rows]:
+            filled.result()
     return region
 
 

@@ -1,0 +1,56 @@
+"""The oldest libraries that a job runs on.
+
+Run as a script, it prints what is wrong with the modules named in its arguments. The launcher does
+that in a job's own Python, so this file imports nothing of ours.
+"""
+
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from collections.abc import Iterable
+
+OLDEST = {
+    "torch": "2.10",
+    "transformers": "4.57",
+    "peft": "0.18",
+    "bitsandbytes": "0.49",
+    "torchao": "0.16",
+    "transformer_engine": "2.9",
+    "datasets": "4.0",
+}
+# The last torch that trains on trn1, where we use none of the later features.
+_OLDEST_TORCH_WITH_XLA = "2.9"
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The major and minor number. NVIDIA's builds, such as 2.10.0a0, count as their release."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
+def outdated(modules: Iterable[str]) -> list[str]:
+    """A sentence for each of these modules that is installed, but too old."""
+    found = []
+    for module in modules:
+        oldest = OLDEST.get(module)
+        if module == "torch" and importlib.util.find_spec("torch_xla"):
+            oldest = _OLDEST_TORCH_WITH_XLA
+        version = installed_version(module) if oldest else None
+        if oldest and version and release(version) < release(oldest):
+            found.append(
+                f"{module} {version} is too old: llmb-run needs {oldest} or later. Upgrade it for "
+                f"{sys.executable}, or use a newer image."
+            )
+    return found
+
+
+def installed_version(module: str) -> str | None:
+    """None also for a module that is only on the path, and so has no record of its version."""
+    try:
+        return importlib.metadata.version(module)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+if __name__ == "__main__":
+    print("\n".join(outdated(sys.argv[1:])))

@@ -1,0 +1,95 @@
+"""Compiling and recomputing a model's blocks."""
+
+import os
+import shutil
+import socket
+import sysconfig
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from llmb_run.contract.errors import UserError
+
+# Blocks share their code, and so the limit: with and without recomputation, gradients of the
+# input, and evaluation. Beyond it, a block would run uncompiled.
+_MOST_GRAPHS = 64
+
+
+def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return partial(checkpoint, forward, use_reentrant=False)
+
+
+def compile_own_block(block: nn.Module, recompute: bool) -> None:
+    """One of our decoder's blocks, as one graph, of which only what backward needs is redone."""
+    forward = recomputed(block.forward) if recompute else block.forward
+    block.forward = _compiled(forward, fullgraph=True)
+
+
+def compile_foreign_block(block: nn.Module, recompute: bool, varying_length: bool) -> None:
+    """A transformers block. Around a checkpoint, one graph break would leave all of it eager."""
+    forward = _compiled(block.forward, fullgraph=False)
+    if varying_length:
+        forward = partial(_for_any_length, forward)
+    block.forward = recomputed(forward) if recompute else forward
+
+
+def _for_any_length(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Marks the dimension of the tokens, so that the first graph serves every later batch."""
+    for value in tree_leaves((args, kwargs)):
+        if isinstance(value, torch.Tensor):
+            torch._dynamo.maybe_mark_dynamic(value, min(value.dim() - 1, 1))
+    return forward(*args, **kwargs)
+
+
+def _compiled(forward: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
+    torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+    # Inductor's own random numbers would give other dropout masks, and so other losses.
+    options: dict[str, Any] = {"fallback_random": True}
+    return torch.compile(forward, fullgraph=fullgraph, options=options)
+
+
+def graphs_compiled() -> int:
+    """So far, in this process."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+def overlap_tensor_parallel(mesh: DeviceMesh) -> None:
+    """Has Inductor split each transfer, and run its parts beside the matmul that needs them."""
+    from torch._inductor import config
+    from torch.distributed._symmetric_memory import enable_symm_mem_for_group
+
+    # Deprecated, yet Inductor's pass still skips a group that was not enabled.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        enable_symm_mem_for_group(mesh.get_group().group_name)
+    config._micro_pipeline_tp = True
+
+
+def check_compiler(device: torch.device) -> None:
+    """Triton builds its launchers with a C compiler, and Inductor its CPU kernels with C++."""
+    if device.type == "cuda":
+        names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    elif device.type == "cpu":
+        names = [torch._inductor.config.cpp.cxx[-1]]
+    else:
+        return
+    if not any(shutil.which(name) for name in names):
+        lacks = f"a compiler ({' or '.join(names)})"
+    elif not Path(sysconfig.get_path("include"), "Python.h").exists():
+        lacks = "Python's headers (Python.h)"
+    else:
+        return
+    raise UserError(
+        f"compile=true needs {lacks}, which {socket.gethostname()} lacks. Install that there or "
+        "in the image, or use --set compile=false."
+    )

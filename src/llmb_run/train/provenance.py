@@ -1,0 +1,85 @@
+"""What a run's numbers rest on: the peak, the libraries' versions and the tuning variables."""
+
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+from llmb_run import __version__
+from llmb_run.contract.files import Json
+from llmb_run.contract.hardware import identify
+from llmb_run.contract.libraries import installed_version
+from llmb_run.contract.secrets import masked
+from llmb_run.contract.spec import JobSpec
+
+_LIBRARIES = (
+    "transformers",
+    "peft",
+    "bitsandbytes",
+    "torchao",
+    "transformer_engine",
+    "triton",
+    "mpi4py",
+    "torch_xla",
+    "torch_neuronx",
+)
+# Variables that tune speed are recorded even if they came from the user's shell or the image.
+_TUNING = re.compile(
+    r"(NCCL|RCCL|TORCH_NCCL|TORCH_CUDNN|FI|UCX|NEURON|NVTE|PYTORCH)_.*"
+    r"|(CUDA|CUBLAS|CUBLASLT|CUDNN|HSA|HIP|HIPBLASLT)_.*"
+    r"|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE|NVIDIA_TF32_OVERRIDE|TORCH_DIST_USE_NCCL2"
+    r"|OMP_NUM_THREADS|MASTER_ADDR"
+)
+_NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
+_AMD_DRIVER = Path("/sys/module/amdgpu/version")
+
+
+def peak(spec: JobSpec, device_name: str, dtype: str) -> Json | None:
+    if dtype in spec.peak_tflops:
+        return {"tflops": spec.peak_tflops[dtype], "dtype": dtype, "source": "cluster_config.yaml"}
+    hardware = identify(device_name)
+    if hardware and dtype in hardware.peak_tflops:
+        return {"tflops": hardware.peak_tflops[dtype], "dtype": dtype, "source": hardware.name}
+    return None
+
+
+def environment(spec: JobSpec) -> dict[str, str]:
+    names = [name for name in os.environ if name in spec.environment or _TUNING.fullmatch(name)]
+    return masked({name: os.environ[name] for name in sorted(names)}, spec.secrets)
+
+
+def versions(device: torch.device) -> dict[str, str]:
+    found = {
+        "llmb-run": __version__,
+        "python": platform.python_version(),
+        "kernel": platform.release(),
+        "torch": str(torch.__version__),
+    }
+    for name in _LIBRARIES:
+        # Images rename some packages, as with pytorch-triton.
+        if (module := sys.modules.get(name)) and (name != "triton" or device.type == "cuda"):
+            found[name] = installed_version(name) or getattr(module, "__version__", "unknown")
+    if "mpi4py.MPI" in sys.modules:
+        found["mpi"] = sys.modules["mpi4py.MPI"].Get_library_version().split(",")[0].strip()
+    return found | _gpu_versions() if device.type == "cuda" else found
+
+
+def _gpu_versions() -> dict[str, str]:
+    """ROCm's torch presents AMD's GPUs and RCCL as `cuda` and `nccl`."""
+    collectives = ".".join(map(str, torch.cuda.nccl.version()))
+    if torch.version.hip:
+        return {"rocm": torch.version.hip, "rccl": collectives, "driver": _driver(_AMD_DRIVER)}
+    return {
+        "cuda": str(torch.version.cuda),
+        "cudnn": str(torch.backends.cudnn.version()),
+        "nccl": collectives,
+        "driver": _driver(_NVIDIA_DRIVER),
+    }
+
+
+def _driver(path: Path) -> str:
+    number = re.search(r"\d+\.\d+(\.\d+)?", path.read_text()) if path.exists() else None
+    return number[0] if number else "unknown"

@@ -1,0 +1,261 @@
+"""The first hour on a GPU: `tests/run --gpu`.
+
+Tiny jobs go through `llmb-run submit`, several at once, and are held against fp32 on the CPU.
+Without a GPU, a few of the same jobs run on the CPU, so that this file works when one comes.
+"""
+
+import importlib.util
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from llmb_run.contract.memory import tensors_gb
+from llmb_run.contract.spec import JobSpec
+from llmb_run.train.device import local_gpu_type, local_hardware
+from llmb_run.train.finetune.attention import prepare_kernel
+from support import ROOT
+from support.flash import check_packed_attention, register_flash_attention
+from support.install import Install, events, losses, program_of, sets, stopping_at
+from support.ranks import case, run_cases
+
+pytestmark = [pytest.mark.train, pytest.mark.slow]
+
+GPU_TYPE = local_gpu_type()
+HARDWARE = local_hardware(GPU_TYPE)
+ON_GPU = HARDWARE.is_gpu
+MOST_RANKS = min(torch.cuda.device_count(), 2) if ON_GPU else 2
+PRETRAINS = ("pretrain_gpt3", "pretrain_llama3.1")
+FINETUNES = ("finetune_chess", "finetune_granite", "finetune_llama2", "finetune_qwen")
+ADAPTERS = ("none", "lora", "qlora")
+# In the loss, and as a share of the gradient's norm.
+WITHIN = {"fp32": (1e-4, 0.01), "bf16": (0.03, 0.1), "fp16": (0.03, 0.1), "fp8": (0.06, 0.25)}
+
+
+def job(workload, dtype, scale=1, **params):
+    return {"workload": workload, "dtype": dtype, "scale": scale, "params": params}
+
+
+# The defaults' own paths come first, since compiling takes longest.
+QLORA = {"adapter": "qlora", "batching": "unpadded"}
+JOBS = [
+    job(
+        "finetune_granite",
+        "bf16",
+        MOST_RANKS,
+        **QLORA,
+        strategy="fsdp",
+        compile=True,
+        recompute_layers=1,
+    ),
+    job("pretrain_llama3.1", "bf16", MOST_RANKS, compile=True, recompute_layers=1),
+    job("pretrain_gpt3", "fp16"),
+    job("finetune_chess", "fp32", adapter="none"),
+    job("finetune_llama2", "fp16", **QLORA, strategy="fsdp2"),
+    job("finetune_qwen", "fp8", adapter="lora", fp8_library="torchao"),
+]
+if ON_GPU:
+    JOBS[2:2] = [
+        job("pretrain_llama3.1", "fp8", MOST_RANKS, compile=True),
+        job("pretrain_gpt3", "bf16", MOST_RANKS, compile=True),
+        job(
+            "finetune_chess",
+            "bf16",
+            MOST_RANKS,
+            compile=True,
+            strategy="fsdp2",
+            master_weights=True,
+        ),
+        job("finetune_llama2", "bf16", MOST_RANKS, **QLORA, compile=True),
+        job("finetune_llama2", "fp16", MOST_RANKS, **QLORA, strategy="fsdp2", master_weights=True),
+        job("finetune_qwen", "fp8", adapter="lora", fp8_library="transformer_engine"),
+        job("finetune_qwen", "fp32", MOST_RANKS, backend="mpi"),
+        *(job(name, dtype) for name in PRETRAINS for dtype in WITHIN),
+        *(
+            job(name, dtype, adapter=adapter, fp8_library="torchao")
+            for name in FINETUNES
+            for dtype in WITHIN
+            for adapter in ADAPTERS
+        ),
+    ]
+if ON_GPU and MOST_RANKS > 1:
+    JOBS[2:2] = [
+        job("pretrain_llama3.1", "bf16", 2, tp=2, compile=True, async_tp=on) for on in (False, True)
+    ]
+
+
+def name_of(each):
+    words = [each["workload"], each["dtype"], f"x{each['scale']}"]
+    return "-".join(words + [f"{name}={value}" for name, value in each["params"].items()])
+
+
+def lacking(each):
+    """Why the job cannot run here, or None."""
+    params, dtype = each["params"], each["dtype"]
+    if dtype not in HARDWARE.dtypes:
+        return f"the {HARDWARE.name} has no {dtype}"
+    needs = {"lora": ["peft"], "qlora": ["peft", "bitsandbytes"]}.get(params.get("adapter"), [])
+    if dtype == "fp8":
+        needs = [*needs, params.get("fp8_library", "torchao")]
+    if params.get("backend") == "mpi":
+        needs = [*needs, "mpi4py"]
+        if not shutil.which("mpirun"):
+            return "mpirun is not installed"
+    return next(
+        (f"{name} is not installed" for name in needs if not importlib.util.find_spec(name)), None
+    )
+
+
+class Machine:
+    """Gives each job an install of its own, and so a queue of its own."""
+
+    def __init__(self, folder):
+        self.folder, self.program = folder, program_of(ROOT, folder)
+        self._names = iter(range(10**6))
+        self.games = folder / "games.jsonl"  # the synthetic ones need python-chess
+        openings = (
+            "e2e4 e7e5 g1f3",
+            "d2d4 d7d5 c2c4 e7e6",
+            "c2c4 g8f6",
+            "g1f3 d7d5 g2g3 c7c5 f1g2",
+        )
+        self.games.write_text("".join(json.dumps({"text": moves}) + "\n" for moves in openings * 2))
+
+    def site(self):
+        settings = (
+            {"device_memory_gb": HARDWARE.memory_gb, "gpu_vendor": HARDWARE.vendor}
+            if ON_GPU
+            else {}
+        )
+        site = Install(self.folder / f"site{next(self._names)}", gpu_type=GPU_TYPE, **settings)
+        site.program = self.program
+        site.env["HF_HUB_OFFLINE"] = "1"
+        return site
+
+    def work(self, each, data_ranks):
+        """The parameters that a job and its reference share: four steps of four examples."""
+        params = {"max_steps": 4, "timing_warmup_steps": 1, "batch_size": 4 // data_ranks}
+        if each["workload"] in PRETRAINS:
+            return params | {"global_batch_size": 4, "tensorboard": False}
+        params |= {"adapter": each["params"].get("adapter", "none"), "lora_dropout": 0}
+        return params | ({"dataset": str(self.games)} if "chess" in each["workload"] else {})
+
+    def train(self, each):
+        data_ranks = each["scale"] // each["params"].get("tp", 1)
+        line = f"-w {each['workload']}_tiny -d {each['dtype']} --scale {each['scale']} --wait"
+        one_core = {"cpus_per_node": each["scale"]}
+        return self.site().submit(
+            f"{line} {sets(**self.work(each, data_ranks) | each['params'] | one_core)}"
+        )
+
+
+def reference_of(each):
+    return f"{each['workload']}-{each['params'].get('adapter', 'none')}"
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    return Machine(tmp_path_factory.mktemp("gpu"))
+
+
+@pytest.fixture(scope="module")
+def started(machine, request):
+    """The chosen tests' jobs and references, as futures."""
+    chosen = [
+        item.callspec.params["each"]
+        for item in request.session.items
+        if "each" in item.fixturenames
+    ]
+    chosen = [each for each in chosen if not lacking(each)]
+    cases = {reference_of(each): case(each["workload"], **machine.work(each, 1)) for each in chosen}
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) // 2, 8) or 1) as pool:
+        references = pool.submit(run_cases, machine.folder / "references", 1, cases)
+        yield references, {name_of(each): pool.submit(machine.train, each) for each in chosen}
+        pool.shutdown(cancel_futures=True)
+
+
+@pytest.mark.parametrize("each", JOBS, ids=name_of)
+def test_a_job_follows_fp32_on_the_cpu(started, each):
+    if reason := lacking(each):
+        pytest.skip(reason)
+    done = started[1][name_of(each)].result()
+    reference, result = started[0].result()[reference_of(each)], done["result"]
+    usual = "nccl" if ON_GPU else "gloo"
+    assert result["valid"] and result["backend"] == each["params"].get("backend", usual)
+    assert result["ranks"][0]["device"] == ("cuda:0" if ON_GPU else "cpu")
+    is_tf32 = any("TF32" in text for text in result["stand_ins"])
+    in_loss, in_norm = WITHIN["fp16" if is_tf32 and each["dtype"] == "fp32" else each["dtype"]]
+    assert losses(done) == pytest.approx(losses(reference), abs=in_loss)
+    norms = [events(run, "step")[0]["grad_norm"] for run in (done, reference)]
+    assert norms[0] == pytest.approx(norms[1], rel=in_norm)
+    assert result["timed_steps"] == 3, "a later step compiled again"
+
+
+def test_variable_length_attention():
+    device = torch.device("cuda" if ON_GPU else "cpu")
+    if ON_GPU:
+        check_packed_attention(device, has_kernel=False)
+        assert prepare_kernel(device) == (torch.cuda.get_device_capability() >= (8, 0))
+    else:
+        register_flash_attention()
+    check_packed_attention(device, has_kernel=not ON_GPU or prepare_kernel(device))
+
+
+def test_the_node_benchmark(machine):
+    quick = sets(matmul_rounds=2, matmul_seconds=0.2, max_message_mb=4, iterations=2)
+    line = f"-w microbenchmark_nodes --scale {MOST_RANKS} {quick} --wait"
+    result = machine.site().submit(line)["result"]
+    assert result["valid"] and min(result["node_checks"]["matmul_tflops"]) > 0
+
+
+def test_a_cancelled_job_resumes(machine):
+    site, steps = machine.site(), 300 if ON_GPU else 20
+    line = f"-w pretrain_llama3.1_tiny -d fp32 --scale 1 {sets(max_steps=steps, checkpoint_interval=999)}"
+    cut = site.submit(line)
+    with stopping_at(cut, 2):
+        site.call("jobs cancel 1")
+    site.finished(cut, code=2)
+    site.json("jobs resume 1 --wait")
+    assert 2 < events(cut, "start")[-1]["first_step"] <= steps
+    # Atomic additions make a GPU's runs drift apart.
+    assert losses(cut) == pytest.approx(
+        losses(site.submit(f"{line} --wait")), abs=0.01 if ON_GPU else 1e-6
+    )
+
+
+MEASURED = {
+    "pretraining": "-w pretrain_llama3.1_1b -d bf16",
+    "lora": "-w finetune_qwen_1.5b -d bf16 "
+    + sets(
+        model="random",
+        dataset="synthetic",
+        adapter="lora",
+        backend="auto",
+        batch_size=4,
+        save_model=False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MEASURED if ON_GPU else ["pretraining"])
+def test_the_memory_estimate_against_the_allocator(machine, name):
+    def estimated_and_peak(line):
+        done = machine.site().submit(f"{line} --scale 1 --set max_steps=3 --wait")
+        spec = JobSpec.load(Path(done["run_dir"], "spec.json"))
+        return tensors_gb(spec), done["result"]["peak_memory_gb"]
+
+    if ON_GPU:
+        needs = {"dtype": "bf16", "params": {"adapter": "lora" if name == "lora" else "none"}}
+        if reason := lacking(needs) or (HARDWARE.memory_gb < 32 and "it needs 32 GB"):
+            pytest.skip(reason)
+        estimated, peak = estimated_and_peak(MEASURED[name])
+        assert estimated == pytest.approx(peak, rel=0.1)
+    else:
+        # A host counts its libraries too, some 0.4 GB, and malloc's gaps.
+        large = sets(batch_size=256, seq_len=256)
+        estimated, peak = estimated_and_peak(f"-w pretrain_llama3.1_tiny -d fp32 {large}")
+        assert estimated < peak < 2 * estimated
