@@ -6,6 +6,7 @@ llmb_install: ~/llmb          # runs, code and caches; the nodes must see it
 scheduler: slurm              # slurm, local or kubeflow
 gpu_type: h100                # cpu runs the ranks on CPUs
 gpus_per_node: 8
+# device_memory_gb: 40        # for a variant, or a GPU that llmb-run does not know
 
 slurm:
   account: my-account

@@ -46,6 +46,8 @@ def planned(workload, size, dtype, **given):
 
 def run(command, **options):
     env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    if not ON_GPU:
+        env["OMP_NUM_THREADS"] = "1"
     env |= options.pop("env", {})
     env["PYTHONPATH"] = os.pathsep.join(
         filter(None, [str(ROOT / "src"), str(HERE), env.get("PYTHONPATH")])
@@ -146,7 +148,7 @@ def pretrain(flags, scratch):
         if top in runs and bottom in runs:
             rates = (column(runs, name, "tokens_per_s") for name in (top, bottom))
             report(f"{top} over {bottom}, tokens/s", *rates, target)
-    for dtype in runs.keys() & {"bf16", "fp8"}:
+    for dtype in sorted(runs.keys() & {"bf16", "fp8"}):
         estimates = [tensors_gb(llama_blocks(dtype))] * flags.rounds
         peaks = column(runs, dtype, "peak_memory_gb")
         report(f"{dtype} memory, estimate over peak", estimates, peaks, "0.9 to 1.1")

@@ -1,6 +1,5 @@
 """transformers' side of gpu.py: the work of a spec.json, done as transformers' users do it."""
 
-import itertools
 import json
 import sys
 import time

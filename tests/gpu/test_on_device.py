@@ -50,9 +50,9 @@ JOBS = [
         **QLORA,
         strategy="fsdp",
         compile=True,
-        recompute_layers=1,
+        gradient_checkpointing=True,
     ),
-    job("pretrain_llama3.1", "bf16", MOST_RANKS, compile=True, recompute_layers=1),
+    job("pretrain_llama3.1", "fp32", MOST_RANKS, compile=True),
     job("pretrain_gpt3", "fp16"),
     job("finetune_chess", "fp32", adapter="none"),
     job("finetune_llama2", "fp16", **QLORA, strategy="fsdp2"),
@@ -60,8 +60,9 @@ JOBS = [
 ]
 if ON_GPU:
     JOBS[2:2] = [
+        job("pretrain_llama3.1", "bf16", MOST_RANKS, compile=True),
         job("pretrain_llama3.1", "fp8", MOST_RANKS, compile=True),
-        job("pretrain_gpt3", "bf16", MOST_RANKS, compile=True),
+        job("pretrain_gpt3", "bf16", MOST_RANKS, compile=True, recompute_layers=1),
         job(
             "finetune_chess",
             "bf16",
@@ -134,6 +135,8 @@ class Machine:
         site = Install(self.folder / f"site{next(self._names)}", gpu_type=GPU_TYPE, **settings)
         site.program = self.program
         site.env["HF_HUB_OFFLINE"] = "1"
+        if not ON_GPU:  # halves the time to compile
+            site.env["ATEN_CPU_CAPABILITY"] = "default"
         return site
 
     def work(self, each, data_ranks):
@@ -214,7 +217,8 @@ def test_the_node_benchmark(machine):
 
 def test_a_cancelled_job_resumes(machine):
     site, steps = machine.site(), 300 if ON_GPU else 20
-    line = f"-w pretrain_llama3.1_tiny -d fp32 --scale 1 {sets(max_steps=steps, checkpoint_interval=999)}"
+    saving = sets(max_steps=steps, checkpoint_interval=999)
+    line = f"-w pretrain_llama3.1_tiny -d fp32 --scale 1 {saving}"
     cut = site.submit(line)
     with stopping_at(cut, 2):
         site.call("jobs cancel 1")

@@ -48,20 +48,20 @@ def test_real_weights_learn_real_data_on_two_nodes(install, cluster, test_data):
     assert f"{job['result']['tokens_per_s']:.0f}" in site.call("jobs").out
 
 
-def test_the_main_job_compiled_on_two_nodes_has_eagers_losses(
-    install, cluster, test_data, tmp_path
-):
-    """GSM8K's text as Megatron files, in GPT-2's tokens, which the tiny GPT has room for."""
-    rows = (test_data / "data/gsm8k/train.jsonl").read_text().splitlines()[:500]
-    texts = [{"text": "{question}\n{answer}".format(**json.loads(row))} for row in rows]
+def test_the_main_job_compiled_on_two_nodes_has_eagers_losses(install, cluster, test_data):
+    """On GSM8K's text as Megatron files, in bytes, for which the tiny vocabulary has room."""
+    from llmb_run.train.finetune.random_model import byte_tokenizer
+
     site = install(cluster=cluster)
-    source = site.write("gsm8k.jsonl", "".join(json.dumps(text) + "\n" for text in texts))
-    build = [WORKLOADS / "pretrain_gpt3/build_tokens.py", "--input", source, "--output-prefix"]
-    subprocess.run([sys.executable, *build, tmp_path / "gsm8k"], env=site.env, check=True)
-    settings = sets(
-        dataset=tmp_path / "gsm8k", recompute_layers=1, tensorboard=False, compile="[no,yes]"
-    )
-    eager, compiled = site.json(f"submit -w pretrain_gpt3_tiny -d fp32 --scale 2 {settings} --wait")
+    rows = map(json.loads, (test_data / "data/gsm8k/train.jsonl").read_text().splitlines()[:500])
+    texts = [json.dumps({"text": f"{row['question']}\n{row['answer']}"}) for row in rows]
+    site.write("gsm8k.jsonl", "\n".join(texts))
+    byte_tokenizer().save_pretrained(site.dir / "bytes")
+    flags = ["--input=gsm8k.jsonl", "--tokenizer=./bytes", "--output-prefix=gsm8k"]
+    build = [sys.executable, WORKLOADS / "pretrain_gpt3/build_tokens.py", *flags]
+    subprocess.run(build, cwd=site.dir, check=True)
+    settings = sets(dataset="./gsm8k", tp=2, recompute_layers=1, compile="[no,yes]")
+    eager, compiled = site.json(f"submit {LLAMA} {settings} --wait")
     assert compiled["params"]["compile"] and len(compiled["result"]["nodes"]) == 2
     assert losses(compiled) == pytest.approx(losses(eager), abs=1e-4)
     assert losses(eager)[-1] < losses(eager)[0] - 0.5 and compiled["result"]["timed_steps"] == 8

@@ -6,8 +6,8 @@ import yaml
 from llmb_run.config.catalog import read_recipes
 from llmb_run.contract.flops import ModelCost
 from llmb_run.contract.hardware import HARDWARE, identify
-from llmb_run.contract.shape import Shape
 from llmb_run.contract.memory import estimate_gb
+from llmb_run.contract.shape import Shape
 from support import WORKLOADS
 
 

@@ -1,10 +1,10 @@
 """The paths for GPUs and Trainium, with the runtime stubbed and all around it real."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -21,6 +21,7 @@ from llmb_run.train.finetune import attention
 from llmb_run.train.progress import Progress
 from llmb_run.train.session import Session
 from llmb_run.train.watchdog import _laggards
+from support import ROOT
 from support.install import events
 from support.ranks import XLA_ON_THE_CPU, launcher
 
@@ -79,7 +80,7 @@ def session(gpu, world, tmp_path):
 def test_tf32_is_held_against_its_own_peak(session, monkeypatch):
     session.start(1, 1, "fp32")
     # What TORCH_ALLOW_TF32_CUBLAS_OVERRIDE makes of it at start-up.
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    monkeypatch.setattr("torch.backends.cuda.matmul", SimpleNamespace(fp32_precision="tf32"))
     monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
     session.start(1, 1, "fp32")
     plain, in_image = events(session.run_dir, "start")
@@ -187,6 +188,32 @@ def test_compiling_without_a_compiler_is_explained(monkeypatch):
     monkeypatch.setenv("CC", "/no/gcc")
     with pytest.raises(UserError, match=r"needs a compiler \(/no/gcc\).*compile=false"):
         check_compiler(CUDA)
+
+
+def test_async_tensor_parallel_is_enabled_for_its_group(world):
+    from torch._inductor import config
+    from torch.distributed import _symmetric_memory
+
+    from llmb_run.train.compiling import overlap_tensor_parallel
+
+    mesh = dist.init_device_mesh("cpu", (1,))
+    with config.patch(_micro_pipeline_tp=False):
+        overlap_tensor_parallel(mesh)
+        assert config._micro_pipeline_tp
+    assert mesh.get_group().group_name in _symmetric_memory._group_name_to_store
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_rehearses_on_the_cpu():
+    """Uncompiled, which saves minutes. Other tests compile our side of it."""
+    env = os.environ | {"TORCH_COMPILE_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, ROOT / "benchmarks/gpu.py"], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    ratios = dict(re.findall(r"^(.*?)(?: \(losses.*)?: ([\d.e+-]+) \(from", done.stdout, re.M))
+    assert len(ratios) == 6 and all(float(ratio) > 0 for ratio in ratios.values()), done.stdout
+    assert "NO GPU" in done.stdout
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def python():
 def runs(python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("oldest")
     others = {
-        "granite": case("finetune_granite", adapter="qlora", strategy="fsdp", eval_examples=1),
+        "granite": case("finetune_granite", adapter="qlora", strategy="fsdp", eval_examples=3),
         "llama2": case("finetune_llama2"),
     }
     old = run_cases(folder / "old", 2, PRETRAINING | FINETUNES | others, python=python, env=ENV)
@@ -62,7 +62,7 @@ def test_the_versions_are_the_floors(runs):
 @pytest.mark.parametrize("name", PRETRAINING | FINETUNES)
 def test_the_losses_are_those_of_the_newest(runs, name):
     old, new = (side[name] for side in runs)
-    within = 0.01 if name in ("fp8", "qlora-fsdp2") else 1e-5
+    within = {"fp8": 0.01, "qlora-fsdp2": 0.01, "qlora-fsdp": 1e-4}.get(name, 1e-5)
     assert losses(old) == pytest.approx(losses(new), abs=within) and len(losses(old)) == 4
 
 

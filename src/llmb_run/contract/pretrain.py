@@ -24,7 +24,6 @@ class PretrainParams(TrainParams):
         "auto", "auto: collectives on XLA", choices=("auto", "dtensor", "collectives")
     )
     async_tp: bool = param(False, "overlap tp's transfers with its matmuls, over NVLink")
-    fp8_all_gather: bool = param(False, "with fp8 and FSDP2, gather the weights in FP8")
     global_batch_size: int = param(0, "sequences a step; 0 follows from grad_accum", minimum=0)
     split: str = param("100,0,0", "shares of documents to train, validate and test on")
     eval_interval: int = param(
@@ -113,8 +112,6 @@ class PretrainParams(TrainParams):
         by_dtensor = self.tp > 1 and not self.plain_collectives
         if self.async_tp and not (on_nccl and by_dtensor and self.compile):
             yield Problem("async_tp needs NCCL on NVIDIA's GPUs, tp above 1 and compile=true.")
-        if self.fp8_all_gather and (spec.dtype != "fp8" or self.strategy != "fsdp2"):
-            yield Problem("fp8_all_gather needs --dtype fp8 and strategy=fsdp2. Unset it.")
 
     def _shape_problems(self, spec: JobSpec, shape: Shape) -> Iterator[Problem]:
         splittable = math.gcd(shape.heads, shape.kv_heads, shape.mlp, shape.vocabulary)

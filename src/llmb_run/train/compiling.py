@@ -68,7 +68,7 @@ def overlap_tensor_parallel(mesh: DeviceMesh) -> None:
     from torch._inductor import config
     from torch.distributed._symmetric_memory import enable_symm_mem_for_group
 
-    # Deprecated, yet Inductor's pass still skips a group that was not enabled.
+    # Deprecated in torch 2.16, but an earlier Inductor skips a group that was not enabled.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         enable_symm_mem_for_group(mesh.get_group().group_name)

@@ -57,7 +57,8 @@ def _lookup_forward(table: Any, ids: DTensor) -> DTensor:
     mesh, weight = ids.device_mesh, table.weight.to_local()
     own, is_here = own_part_of(ids.to_local(), len(weight), mesh.get_local_rank())
     found = functional.embedding(own, weight) * is_here.unsqueeze(-1)
-    return DTensor.from_local(found, mesh, [Partial()])
+    # Finished here: a compiled block that is given a transfer under way drops its gradient.
+    return DTensor.from_local(found, mesh, [Partial()]).redistribute(placements=[Shard(1)])
 
 
 def _torch_style(style: Style) -> ParallelStyle:

@@ -11,11 +11,9 @@ from llmb_run.contract.finetune import FP8_MULTIPLE
 from llmb_run.train.session import Session
 
 
-def convert_trained_linears(
-    blocks: nn.Module, library: str, session: Session, all_gather: bool = False
-) -> None:
+def convert_trained_linears(blocks: nn.Module, library: str, session: Session) -> None:
     emulated = session.world.device.type == "cpu"
-    convert = _torchao(emulated, all_gather) if library == "torchao" else _transformer_engine()
+    convert = _torchao(emulated) if library == "torchao" else _transformer_engine()
     for name, layer in list(blocks.named_modules()):
         if type(layer) is not nn.Linear or not layer.weight.requires_grad:
             continue
@@ -30,10 +28,10 @@ def convert_trained_linears(
         session.stand_ins.append("FP8 emulated by torchao on the CPU")
 
 
-def _torchao(emulated: bool, all_gather: bool) -> Callable[[nn.Linear], nn.Module]:
+def _torchao(emulated: bool) -> Callable[[nn.Linear], nn.Module]:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    config = Float8LinearConfig(emulate=emulated, enable_fsdp_float8_all_gather=all_gather)
+    config = Float8LinearConfig(emulate=emulated)
     return lambda layer: convert_to_float8_training(layer, config=config)
 
 

@@ -40,7 +40,7 @@ class Fresh:
         self._names = {module: name for name, module in self.model.named_modules()}
 
     def use_fp8(self) -> None:
-        convert_trained_linears(self.blocks, "torchao", self._session, self._params.fp8_all_gather)
+        convert_trained_linears(self.blocks, "torchao", self._session)
         self._names = {module: name for name, module in self.model.named_modules()}
 
     def compile(self, block: nn.Module, recompute: bool) -> None:
