@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from llmb_run.contract.finetune import FinetuneParams
+from llmb_run.train import fp8
 from llmb_run.train import parallel as parallel_module
 from llmb_run.train.finetune import batching
 from llmb_run.train.finetune.model import Pretrained
@@ -141,14 +142,14 @@ class Compiler:
         self.graphs_run, self.per_block = 0, Counter()
         self.is_in_graph, self.on_outputs = False, None
         self._compile = torch.compile
-
-    def __call__(self, function, fullgraph, options=None):
-        backend = aot_autograd(
+        self._backend = aot_autograd(
             fw_compiler=self._runner,
             partition_fn=min_cut_rematerialization_partition,
             decompositions=select_decomp_table,
         )
-        return self._compile(function, fullgraph=fullgraph, backend=backend)
+
+    def __call__(self, function, fullgraph, options=None):
+        return self._compile(function, fullgraph=fullgraph, backend=self._backend)
 
     def _runner(self, graph, example_inputs):
         graph.graph.set_codegen(torch.fx.graph._BoxedCodeGen())  # frees each input after its use
@@ -200,6 +201,7 @@ def count_step(spec):
         "executed_over_model_flops": round(counting.flops * spec.scale / step.flops, 3),
         "collectives": round(collectives / passes),
         "compiled_blocks": sum(runs == passes for runs in compiler.per_block.values()),
+        "graphs": counters["stats"]["unique_graphs"],
         "graph_breaks": sum(counters["graph_break"].values()),
     }
 
@@ -243,6 +245,7 @@ def stand_ins(spec, compiler):
     patches = {
         "torch.compile": compiler,
         "llmb_run.train.parallel._replicated": with_buckets,
+        "llmb_run.train.fp8._torchao": lambda emulated, convert=fp8._torchao: convert(False),
         "llmb_run.train.finetune.attention.prepare_kernel": lambda _: True,
         "llmb_run.train.pretrain.weights.normal_region": lambda _, __, size: torch.empty(size),
         # The fake mode keeps a weak reference to each tensor, which would stop Module.to.

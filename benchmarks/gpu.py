@@ -82,8 +82,6 @@ def transformers(spec, scratch):
 def torchtitan(spec, scratch, checkout):
     """In the checkout's own .venv if it has one, since torchtitan follows torch's nightlies."""
     path, python = saved(spec, scratch), checkout / ".venv/bin/python"
-    # One long document, so that its attention within documents does the same work as ours.
-    path.with_name("text.jsonl").write_text(json.dumps({"text": "a b c d " * 10**5}) + "\n")
     torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     train = ["-m", "torchtitan.train", "--module=gpu_torchtitan", "--config=same_work"]
     done = run(

@@ -25,6 +25,8 @@ from llmb_run.contract.fitting import with_params
 from llmb_run.contract.hardware import HARDWARE
 from llmb_run.contract.memory import estimate_gb, tensors_gb
 
+# Two kinds of block, such as recomputed and not, and the loss in up to two parts.
+MOST_GRAPHS = 4
 # Each case's own limits.
 CASES = {
     "pretrain_llama3.1 8b 8": {"executed_over_model_flops": 1.10},
@@ -89,6 +91,8 @@ def misses(counts, limits):
         counts["graph_breaks"] or counts["compiled_blocks"] < counts["blocks"]
     ):
         found.append("a block is not one compiled graph")
+    if counts["graphs"] > MOST_GRAPHS:
+        found.append("blocks are compiled one by one")
     return found
 
 

@@ -147,7 +147,7 @@ def test_a_shard_is_a_slice_of_the_whole():
     ("case", "limits"),
     [
         ("pretrain_llama3.1 8b 8 --layers=8", {"executed_over_model_flops": 1.1}),
-        ("pretrain_llama3.1 405b 512 --layers=4", {}),
+        ("pretrain_llama3.1 405b 512 --layers=6", {}),
         ("pretrain_gpt3 5b 512 --layers=4", {}),
         # A quarter of what a unit for each adapter takes: 18 a block, and one for the root.
         ("finetune_granite 2b 8 --layers=4", {"collectives": (18 * 4 + 1) / 4}),
@@ -158,4 +158,6 @@ def test_a_step_at_scale_and_its_estimate(case, limits):
     counts = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert counts["estimated_gb"] == pytest.approx(counts["tracked_gb"], rel=0.1)
     assert (counts["compiled_blocks"], counts["graph_breaks"]) == (counts["blocks"], 0)
-    assert all(0 < counts[name] <= limit for name, limit in (limits | {"host_gb": 4}).items())
+    assert all(
+        0 < counts[name] <= limit for name, limit in (limits | {"host_gb": 4, "graphs": 4}).items()
+    )

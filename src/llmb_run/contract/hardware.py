@@ -115,6 +115,8 @@ def hardware_of(
     """A cluster's device: what its config says, over what the table knows."""
     peaks = peak_tflops or {}
     listed = HARDWARE.get(gpu_type) or _unlisted(gpu_type, peaks)
+    if vendor in (None, listed.vendor) and memory_gb in (None, listed.memory_gb) and not peaks:
+        return listed  # planning asks thousands of times
     return replace(
         listed,
         vendor=vendor if vendor and listed.is_gpu else listed.vendor,

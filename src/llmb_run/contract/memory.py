@@ -37,7 +37,10 @@ def tensors_gb(spec: JobSpec) -> float | None:
         return None
     params = kind.of(spec.params)
     width = 4 if params.compute_dtype(spec.dtype) == "fp32" else 2
-    return _Step(shape, params, spec.scale, width, spec.hardware.is_gpu).peak() / 1e9
+    return (
+        _Step(shape, params, spec.scale, width, spec.dtype == "fp8", spec.hardware.is_gpu).peak()
+        / 1e9
+    )
 
 
 def architecture_of(spec: JobSpec) -> Json | None:
@@ -71,10 +74,11 @@ class _Step:
     scale: int
     # Of a number in the dtype that is computed in.
     width: int
+    has_fp8: bool
     on_gpu: bool
 
     def peak(self) -> float:
-        """The highest of three moments, on top of what is there all the time."""
+        """The highest of a few moments, on top of what is there all the time."""
         params, shape = self.params, self.shape
         recomputed = params.recomputed(shape.layers)
         block = self._block_activations()
@@ -86,7 +90,11 @@ class _Step:
         work = self._head_gradient() + self._block_in_transit() + self._block_workspace()
         in_last_block = activations + work + (block if recomputed == shape.layers else 0)
         at_the_end = max(work + block, self._outer_in_transit())
-        return self._resident() + max(in_head, accumulated + in_last_block, gradients + at_the_end)
+        moments = [in_head, accumulated + in_last_block, gradients + at_the_end]
+        if self._has_buckets and params.grad_accum > 1:
+            # After the first step DDP makes its buckets anew, while the gradients hold the old.
+            moments.append(self._master_width * self._trained())
+        return self._resident() + max(moments)
 
     def _resident(self) -> float:
         """Weights, AdamW's two moments, and whole copies of weights in the compute dtype."""
@@ -171,6 +179,8 @@ class _Step:
             if adapter.lora_dropout:
                 mask = 1 if self.on_gpu or self.params.compile else 4
             return sum((width + mask) * inputs for inputs, _ in self._adapted_layers())
+        if self.has_fp8 and self.params.compile:
+            return shape.hidden  # one is kept in FP8, and the others are redone with their casts
         # Uncompiled, autocast makes a copy for each layer that reads the norm's output.
         copies = 5 if self._stream_width != width and not self.params.compile else 2
         return width * (copies * shape.hidden + shape.mlp / self.params.tensor_parallel)

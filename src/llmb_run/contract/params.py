@@ -121,7 +121,7 @@ class ParamGroup:
 
     @classmethod
     def of(cls: type[Group], values: Mapping[str, Any]) -> Group:
-        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+        return cls(**{name: values[name] for name in cls.__dataclass_fields__.keys() & values})
 
     @classmethod
     def derived(cls, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, Any]:

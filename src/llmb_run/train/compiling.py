@@ -29,8 +29,13 @@ def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def compile_own_block(block: nn.Module, recompute: bool) -> None:
     """One of our decoder's blocks, as one graph, of which only what backward needs is redone."""
-    forward = recomputed(block.forward) if recompute else block.forward
-    block.forward = _compiled(forward, fullgraph=True)
+    # As functions of the block, so that all blocks share a graph. Each partial would get its own.
+    function = _recomputing_forward if recompute else type(block).forward
+    block.forward = partial(_compiled(function, fullgraph=True), block)
+
+
+def _recomputing_forward(block: nn.Module, *args: Any) -> Any:
+    return checkpoint(type(block).forward, block, *args, use_reentrant=False)
 
 
 def compile_foreign_block(block: nn.Module, recompute: bool, varying_length: bool) -> None:
