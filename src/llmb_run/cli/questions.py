@@ -37,15 +37,10 @@ def ask_settings(install: Path) -> Answers:
         gpu_type = str(typer.prompt("A name for it")).strip().lower()
     answers = propose(install, scheduler, gpu_type, partition)
     if gpu_type != CPU:
-        count = 0
-        while count < 1:
-            count = typer.prompt("GPUs per node", answers.gpus_per_node, type=int)
+        count = _ask_count("GPUs per node", answers.gpus_per_node)
         answers = replace(answers, gpus_per_node=count)
     if gpu_type not in (CPU, *HARDWARE) and not answers.device_memory_gb:
-        memory_gb = 0
-        while memory_gb < 1:
-            memory_gb = typer.prompt("Memory of one GPU, in GB", type=int)
-        answers = replace(answers, device_memory_gb=memory_gb)
+        answers = replace(answers, device_memory_gb=_ask_count("Memory of one GPU, in GB", None))
     if answers.account:
         answers = replace(answers, account=_choose("Account", detect.accounts(), answers.account))
     if scheduler == "kubeflow":
@@ -90,6 +85,14 @@ def ask_workloads(recipes: Sequence[Recipe], installed: Sequence[str]) -> list[s
         if not unknown:
             return chosen
         say(f"There is no '{unknown[0]}'.{suggest(unknown[0], keys.values())}")
+
+
+def _ask_count(question: str, default: int | None) -> int:
+    """Asks until the answer is at least 1."""
+    count = 0
+    while count < 1:
+        count = typer.prompt(question, default, type=int)
+    return count
 
 
 def _choose(question: str, choices: Sequence[str], default: str | None) -> str:
