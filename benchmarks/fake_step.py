@@ -28,7 +28,7 @@ from torch.utils import flop_counter
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from llmb_run.contract.finetune import FinetuneParams
+from llmb_run.contract.params.finetune import FinetuneParams
 from llmb_run.train import fp8
 from llmb_run.train import parallel as parallel_module
 from llmb_run.train.finetune import batching

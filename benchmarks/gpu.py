@@ -23,10 +23,10 @@ import torch
 import yaml
 from measure import ROOT, alternate, report
 
-from llmb_run.contract.definition import Definition
 from llmb_run.contract.events import read_events
 from llmb_run.contract.fitting import USABLE_SHARE, with_params
 from llmb_run.contract.memory import estimate_gb, tensors_gb
+from llmb_run.contract.params.schema import ParamSchema
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.finetune.encoding import IGNORED
 from llmb_run.train.finetune.random_model import write_random_model
@@ -38,10 +38,10 @@ HERE = Path(__file__).resolve().parent
 
 
 def planned(workload, size, dtype, **given):
-    definition = Definition(
+    schema = ParamSchema(
         yaml.safe_load((ROOT / "workloads" / workload / "metadata.yaml").read_text())
     )
-    return definition.spec(size if ON_GPU else "tiny", dtype, 1, GPU_TYPE, given, HARDWARE)
+    return schema.spec(size if ON_GPU else "tiny", dtype, 1, GPU_TYPE, given, HARDWARE)
 
 
 def run(command, **options):

@@ -20,10 +20,10 @@ from dataclasses import replace
 import yaml
 from measure import ROOT
 
-from llmb_run.contract.definition import Definition
 from llmb_run.contract.fitting import with_params
 from llmb_run.contract.hardware import HARDWARE
 from llmb_run.contract.memory import estimate_gb, tensors_gb
+from llmb_run.contract.params.schema import ParamSchema
 
 # Two kinds of block, such as recomputed and not, and the loss in up to two parts.
 MOST_GRAPHS = 4
@@ -47,9 +47,9 @@ CASES = {
 
 def planned(workload, size, scale, dtype, layers, settings):
     metadata = yaml.safe_load((ROOT / "workloads" / workload / "metadata.yaml").read_text())
-    definition = Definition(metadata)
-    given = definition.parse(dict(setting.split("=") for setting in settings))
-    spec = definition.spec(size, dtype, scale, "h100", given)
+    schema = ParamSchema(metadata)
+    given = schema.parse(dict(setting.split("=") for setting in settings))
+    spec = schema.spec(size, dtype, scale, "h100", given)
     if layers:  # with the same share of them recomputed
         share = spec.params["recompute_layers"] / spec.architecture["num_hidden_layers"]
         spec = replace(spec, architecture=spec.architecture | {"num_hidden_layers": layers})

@@ -131,8 +131,8 @@ def test_trainium_keeps_tensor_parallel_8(install):
 
 @pytest.mark.parametrize(("size", "scale", "gpu"), [("8b", 8, "l40s"), ("70b", 64, "h100")])
 def test_auto_recomputes_no_more_than_memory_needs(size, scale, gpu):
-    definition = read_recipes(None, pytest.fail)["pretrain_llama3.1"].definition
-    spec = definition.spec(size, "bf16", scale, gpu, {})
+    schema = read_recipes(None, pytest.fail)["pretrain_llama3.1"].schema
+    spec = schema.spec(size, "bf16", scale, gpu, {})
     one_fewer = with_params(spec, recompute_layers=spec.params["recompute_layers"] - 1)
     assert estimate_gb(spec) <= 0.9 * spec.device_memory_gb < estimate_gb(one_fewer)
     assert estimate_gb(replace(spec, gpu_type="cpu")) < estimate_gb(spec) - 1  # no context, no NCCL

@@ -84,12 +84,14 @@ def test_a_peak_is_never_guessed(name, peak):
 def test_every_listed_default_is_valid_and_fits(gpu):
     checked = 0
     for recipe in read_recipes(None, pytest.fail).values():
-        for offer in recipe.offers(gpu):
-            for scale in offer.scales if gpu == "cpu" or offer.size not in ("tiny", "135m") else ():
-                spec = recipe.definition.spec(offer.size, offer.dtype, scale, gpu, {})
-                if gpu.startswith("trn") and offer.by_name_only:
+        for supported in recipe.supported_scales(gpu):
+            for scale in (
+                supported.scales if gpu == "cpu" or supported.size not in ("tiny", "135m") else ()
+            ):
+                spec = recipe.schema.spec(supported.size, supported.dtype, scale, gpu, {})
+                if gpu.startswith("trn") and supported.by_name_only:
                     continue
-                assert recipe.definition.problems(spec) == [], spec
+                assert recipe.schema.problems(spec) == [], spec
                 if gpu != "cpu" and "microbenchmark" not in recipe.key:
                     assert 1 < estimate_gb(spec) <= 0.9 * HARDWARE[gpu].memory_gb, spec
                 checked += 1

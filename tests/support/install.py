@@ -14,8 +14,8 @@ from unittest import mock
 import yaml
 
 from llmb_run.cli import output
+from llmb_run.cli.app import run_app
 from llmb_run.cli.main import build_app
-from llmb_run.cli.running import run_app
 from llmb_run.contract.events import read_events
 from llmb_run.contract.spec import STOP_FILE
 from support import eventually

@@ -7,7 +7,7 @@ import typer
 from llmb_run.cli.output import warn
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster, find_config, read_cluster
-from llmb_run.config.recipe import Offer
+from llmb_run.config.recipe import SupportedScales
 from llmb_run.contract.errors import LlmbError
 
 
@@ -16,23 +16,25 @@ def load_cluster() -> Cluster:
 
 
 def complete_workload(incomplete: str) -> list[str]:
-    return _completed(incomplete, _offers(None))
+    return _completed(incomplete, _supported_scales(None))
 
 
 def complete_size(context: typer.Context, incomplete: str) -> list[str]:
-    offers = _offers(context.params.get("workload")).values()
-    return _completed(incomplete, (offer.size for group in offers for offer in group))
+    supported_scales = _supported_scales(context.params.get("workload")).values()
+    return _completed(
+        incomplete, (supported.size for group in supported_scales for supported in group)
+    )
 
 
 def complete_dtype(context: typer.Context, incomplete: str) -> list[str]:
     size = context.params.get("model_size")
-    offers = _offers(context.params.get("workload")).values()
+    supported_scales = _supported_scales(context.params.get("workload")).values()
     return _completed(
-        incomplete, (o.dtype for group in offers for o in group if size in (None, o.size))
+        incomplete, (o.dtype for group in supported_scales for o in group if size in (None, o.size))
     )
 
 
-def _offers(named: str | None) -> dict[str, list[Offer]]:
+def _supported_scales(named: str | None) -> dict[str, list[SupportedScales]]:
     """Quietly: a message here would land in the middle of the user's command line."""
     try:
         catalog = Catalog(read_cluster(find_config(), _ignore), _ignore)
@@ -41,7 +43,7 @@ def _offers(named: str | None) -> dict[str, list[Offer]]:
             if named
             else catalog.installed()
         )
-        return {recipe.key: catalog.offers(recipe) for recipe in recipes}
+        return {recipe.key: catalog.supported_scales(recipe) for recipe in recipes}
     except LlmbError:
         return {}
 

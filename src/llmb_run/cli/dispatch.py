@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llmb_run.cli.output import note, say, say_json, table
+from llmb_run.cli.output import print_err, print_json, print_out, table
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.resources import clock
 from llmb_run.contract.files import Json
@@ -35,12 +35,12 @@ def dispatch(jobs: Sequence[Job], cluster: Cluster, mode: Mode) -> None:
 
 def show_plan(jobs: Sequence[Job], mode: Mode) -> None:
     if mode.as_json:
-        say_json([planned_json(job) for job in jobs])
+        print_json([planned_json(job) for job in jobs])
         return
-    say(job_list(jobs, mode.heading))
+    print_out(job_list(jobs, mode.heading))
     if any(job.native for job in jobs):
-        say("\n" + _resources(jobs))
-    note("Dry run: nothing was submitted.")
+        print_out("\n" + _resources(jobs))
+    print_err("Dry run: nothing was submitted.")
 
 
 def job_list(jobs: Sequence[Job], heading: str) -> str:

@@ -12,15 +12,16 @@ import typer
 from typer import Option
 
 from llmb_run.cli import questions
-from llmb_run.cli.output import error, note, say, warn
-from llmb_run.cli.running import new_app, run_app
+from llmb_run.cli.app import new_app, run_app
+from llmb_run.cli.output import error, print_err, print_out, warn
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import CONFIG_FILE, Cluster, read_cluster
 from llmb_run.config.models import as_list
-from llmb_run.config.recipe import Offer, Recipe
+from llmb_run.config.recipe import Recipe, SupportedScales
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import CPU, HARDWARE
-from llmb_run.site.config_file import add_installed, write_config
+from llmb_run.site.config_file import write_config
+from llmb_run.site.edit_config import add_installed
 from llmb_run.site.prepare import prepare
 from llmb_run.site.proposal import propose
 
@@ -37,7 +38,7 @@ def interactive(context: typer.Context, folder: Folder = None) -> None:
         raise UserError("There is no terminal to ask questions on. Use `llmb-install express`.")
     path = _config_path(folder or Path(typer.prompt("Install directory", str(_usual_folder()))))
     if path.exists():
-        say(f"Keeping {path} and adding to it.")
+        print_out(f"Keeping {path} and adding to it.")
     else:
         write_config(path, questions.ask_settings(path.parent), [])
     cluster = read_cluster(path, warn)
@@ -116,16 +117,16 @@ def express(
 
 def _finish(cluster: Cluster, catalog: Catalog, names: Sequence[str], fetch: bool) -> None:
     targets = [catalog.resolve(name) for name in names]
-    wanted: dict[tuple[Recipe, str], Offer] = {}
+    wanted: dict[tuple[Recipe, str], SupportedScales] = {}
     for recipe, size in targets:
         listed = catalog.discoverable(recipe)
-        for offer in catalog.offers_of_size(recipe, size) if size else listed:
-            wanted.setdefault((recipe, offer.size), offer)
+        for supported in catalog.scales_of_size(recipe, size) if size else listed:
+            wanted.setdefault((recipe, supported.size), supported)
     add_installed(
         cluster.path, list(dict.fromkeys([*catalog.installed_keys, *(r.key for r, _ in targets)]))
     )
     failed = False
-    for (recipe, size), offer in (
+    for (recipe, size), supported in (
         wanted.items() if fetch and cluster.config.scheduler != "kubeflow" else ()
     ):
         if not recipe.native:
@@ -134,24 +135,26 @@ def _finish(cluster: Cluster, catalog: Catalog, names: Sequence[str], fetch: boo
                 "if it needs one."
             )
             continue
-        note(f"Preparing {recipe.key}_{size}")
+        print_err(f"Preparing {recipe.key}_{size}")
         try:
-            prepare(cluster, recipe, offer)
+            prepare(cluster, recipe, supported)
         except UserError as failure:
             error(str(failure))
             failed = True
-    say(f"The config is {cluster.path}.")
+    print_out(f"The config is {cluster.path}.")
     if not fetch:
-        say(
+        print_out(
             "For offline nodes, fetch models and data first: llmb-install express --workloads "
             "KEY,..."
         )
-    say(f"Next: cd {shlex.quote(str(cluster.path.parent))} && llmb-run list")
+    print_out(f"Next: cd {shlex.quote(str(cluster.path.parent))} && llmb-run list")
     raise typer.Exit(int(failed))
 
 
 def _supported(catalog: Catalog) -> list[Recipe]:
-    return [r for r in catalog.readable(list(catalog.recipes.values())) if catalog.offers(r)]
+    return [
+        r for r in catalog.readable(list(catalog.recipes.values())) if catalog.supported_scales(r)
+    ]
 
 
 def _usual_folder() -> Path:

@@ -12,7 +12,7 @@ import typer
 
 from llmb_run import __version__
 from llmb_run.cli import output
-from llmb_run.cli.running import new_app, run_app
+from llmb_run.cli.app import new_app, run_app
 
 # Each command's module, and the function or the group of subcommands in it.
 _COMMANDS = {
@@ -33,7 +33,7 @@ _COMMANDS = {
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        output.say(f"llmb-run {__version__}")
+        output.print_out(f"llmb-run {__version__}")
         raise typer.Exit
 
 
@@ -61,7 +61,7 @@ def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
     app.callback()(_global_options)
     for name in [asked] if asked in _COMMANDS else _COMMANDS:
         module, attribute = _COMMANDS[name].split(".")
-        command = getattr(import_module(f"llmb_run.cli.{module}"), attribute)
+        command = getattr(import_module(f"llmb_run.cli.commands.{module}"), attribute)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

@@ -16,25 +16,25 @@ _COLOURS = {
 _warned: set[str] = set()
 
 
-def say(text: str = "") -> None:
+def print_out(text: str = "") -> None:
     print(text, flush=True)
 
 
-def note(text: str) -> None:
+def print_err(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:
     if text not in _warned:
         _warned.add(text)
-        note(f"WARNING: {text}")
+        print_err(f"WARNING: {text}")
 
 
 def error(text: str) -> None:
-    note(f"ERROR: {text}")
+    print_err(f"ERROR: {text}")
 
 
-def deliver(text: str, path: Path | None) -> None:
+def write_output(text: str, path: Path | None) -> None:
     """To a file if one is named, else to stdout."""
     if path is None:
         print(text, end="", flush=True)
@@ -45,12 +45,12 @@ def deliver(text: str, path: Path | None) -> None:
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path.resolve(), text)
-    note(f"Wrote {path}")
+    print_err(f"Wrote {path}")
 
 
-def say_json(value: object) -> None:
+def print_json(value: object) -> None:
     # Indenting is done in Python, and would take seconds for thousands of jobs.
-    say(to_json(value, indent=None if isinstance(value, list) and len(value) > 200 else 2))
+    print_out(to_json(value, indent=None if isinstance(value, list) and len(value) > 200 else 2))
 
 
 def coloured(text: str, width: int) -> str:

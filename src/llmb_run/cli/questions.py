@@ -6,20 +6,20 @@ from pathlib import Path
 
 import typer
 
-from llmb_run.cli.output import say, table
+from llmb_run.cli.output import print_out, table
 from llmb_run.config.models import as_list
 from llmb_run.config.recipe import Recipe
 from llmb_run.contract.errors import suggest
 from llmb_run.contract.hardware import CPU, HARDWARE
 from llmb_run.site import detect
-from llmb_run.site.config_file import Answers
+from llmb_run.site.config_file import InstallSettings
 from llmb_run.site.gpus import find_gpus
 from llmb_run.site.proposal import SCHEDULERS, propose
 
 _OTHER = "other"
 
 
-def ask_settings(install: Path) -> Answers:
+def ask_settings(install: Path) -> InstallSettings:
     partitions = {partition.name: partition for partition in detect.partitions()}
     scheduler = _choose("Scheduler", SCHEDULERS, "slurm" if partitions else "local")
     partition, found = None, find_gpus()
@@ -73,7 +73,7 @@ def ask_workloads(recipes: Sequence[Recipe], installed: Sequence[str]) -> list[s
         ]
         for number, recipe in zip(keys, recipes, strict=True)
     ]
-    say(table(["", "WORKLOAD", "INSTALLED", ""], rows))
+    print_out(table(["", "WORKLOAD", "INSTALLED", ""], rows))
     while True:
         reply = typer.prompt(
             "Workloads to add (numbers or names, all, none)", "none" if installed else "all"
@@ -84,7 +84,7 @@ def ask_workloads(recipes: Sequence[Recipe], installed: Sequence[str]) -> list[s
         unknown = [name for name in chosen if name not in keys.values()]
         if not unknown:
             return chosen
-        say(f"There is no '{unknown[0]}'.{suggest(unknown[0], keys.values())}")
+        print_out(f"There is no '{unknown[0]}'.{suggest(unknown[0], keys.values())}")
 
 
 def _ask_count(question: str, default: int | None) -> int:
@@ -103,4 +103,4 @@ def _choose(question: str, choices: Sequence[str], default: str | None) -> str:
         ).strip()
         if reply in choices or not choices:
             return reply
-        say(f"There is no '{reply}'.{suggest(reply, choices)}")
+        print_out(f"There is no '{reply}'.{suggest(reply, choices)}")

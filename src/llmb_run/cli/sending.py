@@ -7,9 +7,9 @@ from threading import Event
 
 import typer
 
+from llmb_run.cli.app import report_error
 from llmb_run.cli.dispatch import Mode, job_list, planned_json, show_plan
-from llmb_run.cli.output import error, note, say, say_json, warn
-from llmb_run.cli.running import report_error
+from llmb_run.cli.output import error, print_err, print_json, print_out, warn
 from llmb_run.cli.waiting import wait_for
 from llmb_run.config.cluster import Cluster
 from llmb_run.contract.errors import LlmbError, UserError
@@ -26,7 +26,7 @@ from llmb_run.runs.store import Store
 
 def send(planned: Sequence[Job], cluster: Cluster, mode: Mode) -> None:
     submitter, jobs = Submitter(cluster, warn, mode.dump_env), list(planned)
-    tell = note if mode.as_json or mode.show_script else say
+    tell = print_err if mode.as_json or mode.show_script else print_out
     batch, kept = None, list[Run]()
     if mode.resume:
         batch = Batch.latest(Store(cluster.config.llmb_install), {job.identity() for job in jobs})
@@ -44,18 +44,18 @@ def send(planned: Sequence[Job], cluster: Cluster, mode: Mode) -> None:
         tell(job_list(jobs, mode.heading))
         sent, code = _submit_all(jobs, submitter, submitter.open_batch(planned, batch), mode)
         if code != 130 and (job_id := submit_postprocessing(sent, cluster, warn)):
-            note(f"Job {job_id} will finalise the results.")
+            print_err(f"Job {job_id} will finalise the results.")
         if mode.wait and code != 130:
             code = wait_for([*kept, *sent], cluster, mode.as_json) or code
         elif mode.as_json:
-            say_json([run.to_json() for run in sent])
+            print_json([run.to_json() for run in sent])
         raise typer.Exit(code)
 
 
 def _show_scripts(jobs: Sequence[Job], submitter: Submitter, mode: Mode) -> None:
     scripts = list(submitter.scripts(jobs))
     if mode.as_json:
-        say_json(
+        print_json(
             [
                 planned_json(job) | {"script": script}
                 for job, script in zip(jobs, scripts, strict=True)
@@ -63,7 +63,7 @@ def _show_scripts(jobs: Sequence[Job], submitter: Submitter, mode: Mode) -> None
         )
     else:
         print("\n".join(scripts), end="")
-    note("Nothing was submitted.")
+    print_err("Nothing was submitted.")
 
 
 def _test_only(jobs: Sequence[Job], submitter: Submitter) -> None:
@@ -74,7 +74,7 @@ def _test_only(jobs: Sequence[Job], submitter: Submitter) -> None:
         )
     submitter.check(jobs)
     for job in {job.identity(): job for job in jobs}.values():
-        say(f"{job.name} at scale {job.scale}: {scheduler.test_only(job)}")
+        print_out(f"{job.name} at scale {job.scale}: {scheduler.test_only(job)}")
 
 
 def _submit_all(
@@ -96,7 +96,7 @@ def _submit_all(
                         warn("Another llmb-run is sending the same batch, and has taken some jobs.")
                     else:
                         sent.append(run)
-                        (note if mode.as_json else say)(
+                        (print_err if mode.as_json else print_out)(
                             f"Submitted job {run.record.job_id}: {run.label} in {run.output_dir}"
                         )
                 if interrupted.is_set():

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from llmb_run.cli.output import error, note, say, say_json, warn
+from llmb_run.cli.output import error, print_err, print_json, print_out, warn
 from llmb_run.config.cluster import Cluster
 from llmb_run.contract.events import EventReader
 from llmb_run.contract.result_block import result_block
@@ -25,13 +25,13 @@ def wait_for(runs: Sequence[Run], cluster: Cluster, as_json: bool) -> int:
         with (_bars if sys.stderr.isatty() else _lines)(progress) as tick:
             tracking.wait(runs, cluster, warn, tick)
     except KeyboardInterrupt:
-        note("The jobs go on. `llmb-run jobs wait` follows them, and `jobs cancel` ends them.")
+        print_err("The jobs go on. `llmb-run jobs wait` follows them, and `jobs cancel` ends them.")
         raise
     if as_json:
-        say_json([run.to_json() for run in runs])
+        print_json([run.to_json() for run in runs])
     for run in runs:
         if not run.failed and not as_json:
-            say(describe_outcome(run))
+            print_out(describe_outcome(run))
         elif run.failed:
             error(describe_outcome(run))
     return 2 if any(run.failed for run in runs) else 0
@@ -99,7 +99,7 @@ def _lines(progress: Sequence[_Progress]) -> Iterator[Callable[[], None]]:
                 state != one.run.status.state or time.monotonic() > when + _SECONDS_BETWEEN_LINES
             )
             if is_due and (new := one.text()) != text:
-                note(new)
+                print_err(new)
                 shown[one] = (one.run.status.state, new, time.monotonic())
 
     yield tick

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
-from llmb_run.config.recipe import BUNDLED, METADATA_FILE, Offer, Recipe
+from llmb_run.config.recipe import BUNDLED, METADATA_FILE, Recipe, SupportedScales
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import ANY_GPU, HARDWARE
 
@@ -53,14 +53,20 @@ class Catalog:
             self.installed_keys = list(self.recipes)
         self._warn = warn
 
-    def offers(self, recipe: Recipe) -> list[Offer]:
+    def supported_scales(self, recipe: Recipe) -> list[SupportedScales]:
         """Every size and dtype that this cluster's device has, even if no listed scale fits."""
-        return recipe.offers(self.gpu_type, self.hardware)
+        return recipe.supported_scales(self.gpu_type, self.hardware)
 
-    def discoverable(self, recipe: Recipe) -> list[Offer]:
+    def discoverable(self, recipe: Recipe) -> list[SupportedScales]:
         """Those that run without being named."""
-        offers = [offer for offer in self.offers(recipe) if not offer.by_name_only]
-        return [offer for offer in offers if offer.scales or offer.proxy_scales]
+        supported_scales = [
+            supported for supported in self.supported_scales(recipe) if not supported.by_name_only
+        ]
+        return [
+            supported
+            for supported in supported_scales
+            if supported.scales or supported.proxy_scales
+        ]
 
     def installed(self) -> list[Recipe]:
         for key in self.installed_keys:
@@ -74,7 +80,7 @@ class Catalog:
         sound = []
         for recipe in recipes:
             try:
-                self.offers(recipe)
+                self.supported_scales(recipe)
                 sound.append(recipe)
             except UserError as error:
                 self._warn(f"{error} {recipe.key} is skipped.")
@@ -111,19 +117,23 @@ class Catalog:
                 f"{refusal}{suggest(self.gpu_type, HARDWARE)} For a GPU that llmb-run does not "
                 "know, set peak_tflops and device_memory_gb in the config."
             )
-        if any(not offer.by_name_only for offer in self.offers(recipe)):
+        if any(not supported.by_name_only for supported in self.supported_scales(recipe)):
             return f"{refusal} At no listed scale does it fit in {self.hardware.memory_gb:g} GB."
         dtypes = (dtype for entry in configs[ANY_GPU].model_configs for dtype in entry.dtypes)
         return f"{refusal} It needs {' or '.join(dict.fromkeys(dtypes))}."
 
-    def offers_of_size(self, recipe: Recipe, size: str) -> list[Offer]:
-        offers = self.offers(recipe)
-        if found := [offer for offer in offers if offer.size.lower() == size.lower()]:
+    def scales_of_size(self, recipe: Recipe, size: str) -> list[SupportedScales]:
+        supported_scales = self.supported_scales(recipe)
+        if found := [
+            supported for supported in supported_scales if supported.size.lower() == size.lower()
+        ]:
             return found
         known_elsewhere = size.lower() in (known.lower() for known in recipe.sizes())
-        if not offers or (known_elsewhere and all(offer.by_name_only for offer in offers)):
+        if not supported_scales or (
+            known_elsewhere and all(supported.by_name_only for supported in supported_scales)
+        ):
             raise UserError(self.unsupported(recipe))
-        sizes = list(dict.fromkeys(offer.size for offer in offers))
+        sizes = list(dict.fromkeys(supported.size for supported in supported_scales))
         raise UserError(
             f"Invalid Workload / Model Size: {recipe.key}_{size}.{suggest(size, sizes)} "
             f"On {self.gpu_type} its sizes are: {', '.join(sizes)}."

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from llmb_run.config.entry import Entry
 from llmb_run.config.jobfile_text import read_text_jobs
 from llmb_run.config.models import Count, Environment, Listed, Model, Name, Warn, validate
+from llmb_run.config.request import JobRequest
 from llmb_run.config.yamlfile import Section, read_yaml
 from llmb_run.contract.errors import UserError
 
@@ -38,7 +38,7 @@ class JobSection(_Settings):
     tasks: list[Any]
 
 
-def read_job_file(path: Path, warn: Warn) -> tuple[list[Entry], list[str]]:
+def read_job_file(path: Path, warn: Warn) -> tuple[list[JobRequest], list[str]]:
     """The entries that could be read, and what is wrong with the others."""
     if path.suffix.lower() not in (".yaml", ".yml"):
         return read_text_jobs(path)
@@ -80,7 +80,7 @@ def _places(path: Path, section: Section, task: Section) -> Iterator[tuple[str, 
 
 def _entry(
     header: str, section: JobSection, task: Task, where: str, where_is: dict[str, str]
-) -> Entry:
+) -> JobRequest:
     settings: dict[str, Any] = {
         name: getattr(task if name in task.model_fields_set else section, name)
         for name in ("dtypes", "scales", "repeats", "add_profile")
@@ -101,4 +101,4 @@ def _entry(
         if not params[name]:
             raise UserError(f"{where_is[name]}{name} is an empty list. Give it a value.")
     env = section.defaults.env | task.overrides.env
-    return Entry(header, **settings, env=env, params=params, where=where, where_is=where_is)
+    return JobRequest(header, **settings, env=env, params=params, where=where, where_is=where_is)

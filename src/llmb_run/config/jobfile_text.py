@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from llmb_run.config.entry import MAX_JOBS, Entry
+from llmb_run.config.request import MAX_JOBS, JobRequest
 from llmb_run.config.yamlfile import read_text
 from llmb_run.contract.errors import UserError
 
@@ -15,8 +15,8 @@ _FORM = "Write it as ('fp8', [64, 128], 2), with True as a fourth field to profi
 _STRAIGHT_QUOTES = str.maketrans("‘’“”\xa0", "''\"\" ")
 
 
-def read_text_jobs(path: Path) -> tuple[list[Entry], list[str]]:
-    entries, problems = list[Entry](), list[str]()
+def read_text_jobs(path: Path) -> tuple[list[JobRequest], list[str]]:
+    entries, problems = list[JobRequest](), list[str]()
     header, header_at, unused = None, "", dict[str, str]()
     for number, written in enumerate(read_text(path).split("\n"), 1):
         line, where = (
@@ -36,7 +36,7 @@ def read_text_jobs(path: Path) -> tuple[list[Entry], list[str]]:
             unused.pop(header_at, None)
             try:
                 entries.append(
-                    Entry(header, *_fields(line), where=where, where_is={"target": header_at})
+                    JobRequest(header, *_fields(line), where=where, where_is={"target": header_at})
                 )
             except ValueError as error:
                 problems.append(f"{where}{error}. {_FORM}")

@@ -13,10 +13,10 @@ from pydantic import BeforeValidator, Field
 from llmb_run.config.models import Count, Environment, Listed, Model, Name, as_list, validate
 from llmb_run.config.resources import Resources
 from llmb_run.config.yamlfile import MAX_DEPTH, Section, read_yaml
-from llmb_run.contract.definition import Definition
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.fitting import fits
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
+from llmb_run.contract.params.schema import ParamSchema
 from llmb_run.contract.spec import NATIVE, JobSpec
 
 METADATA_FILE = "metadata.yaml"
@@ -103,7 +103,7 @@ class Metadata(_OpenModel):
 
 
 @dataclass(frozen=True)
-class Offer:
+class SupportedScales:
     """The scales at which one size runs in one dtype."""
 
     size: str
@@ -116,7 +116,7 @@ class Offer:
     # Asked for by name, it runs at unlisted scales too, if they divide and it fits.
     any_scale: bool = False
 
-    def narrowed(self, proxy: bool, exact: bool) -> "Offer":
+    def narrowed(self, proxy: bool, exact: bool) -> "SupportedScales":
         if proxy:
             return replace(self, scales=self.proxy_scales, exact=True)
         return replace(self, exact=True) if exact else self
@@ -140,7 +140,7 @@ class Recipe:
         self.folder = path.parent
         self.key = f"{data['general']['workload_type']}_{data['general']['workload']}"
         self._data = data
-        self._offers: dict[Hashable, list[Offer]] = {}
+        self._supported_scales: dict[Hashable, list[SupportedScales]] = {}
 
     @classmethod
     def read(cls, path: Path) -> "Recipe":
@@ -165,9 +165,9 @@ class Recipe:
         return self.metadata.run.launch_script or ("train.py" if self.native else "launch.sh")
 
     @cached_property
-    def definition(self) -> Definition:
+    def schema(self) -> ParamSchema:
         try:
-            return Definition(self._data)
+            return ParamSchema(self._data)
         except UserError as error:
             raise UserError(*(f"{self.path}: {problem}" for problem in error.problems)) from None
 
@@ -180,25 +180,29 @@ class Recipe:
         configs = self.metadata.run.gpu_configs
         return configs.get(ANY_GPU if self._is_generic(gpu_type) else gpu_type) or GpuConfig()
 
-    def offers(self, gpu_type: str, hardware: Hardware | None = None) -> list[Offer]:
+    def supported_scales(
+        self, gpu_type: str, hardware: Hardware | None = None
+    ) -> list[SupportedScales]:
         """In the order of the metadata. `hardware` is the device as a cluster's config has it."""
         hardware = hardware or hardware_of(gpu_type)
         key = (gpu_type, hardware.memory_gb, hardware.dtypes, hardware.is_described)
-        if key not in self._offers:
-            offers = self._listed(self.gpu_config(gpu_type))
+        if key not in self._supported_scales:
+            supported_scales = self._listed(self.gpu_config(gpu_type))
             if self._is_generic(gpu_type):
-                offers = self._suited(gpu_type, hardware) if hardware.is_described else []
-            sizes = {offer.size for offer in offers}
-            for offer in self._listed(self.gpu_config(CPU)) if self.native else ():
-                if offer.size not in sizes:
-                    offers.append(replace(offer, by_name_only=True))
-            self._offers[key] = offers
-        return self._offers[key]
+                supported_scales = self._suited(gpu_type, hardware) if hardware.is_described else []
+            sizes = {supported.size for supported in supported_scales}
+            for supported in self._listed(self.gpu_config(CPU)) if self.native else ():
+                if supported.size not in sizes:
+                    supported_scales.append(replace(supported, by_name_only=True))
+            self._supported_scales[key] = supported_scales
+        return self._supported_scales[key]
 
-    def smallest_spec(self, offer: Offer, gpu_type: str, hardware: Hardware) -> JobSpec:
+    def smallest_spec(
+        self, supported: SupportedScales, gpu_type: str, hardware: Hardware
+    ) -> JobSpec:
         """The defaults, at the first listed scale."""
-        scale = offer.scales[0] if offer.scales else 1
-        return self.definition.spec(offer.size, offer.dtype, scale, gpu_type, {}, hardware)
+        scale = supported.scales[0] if supported.scales else 1
+        return self.schema.spec(supported.size, supported.dtype, scale, gpu_type, {}, hardware)
 
     def sizes(self) -> list[str]:
         """On any device."""
@@ -214,7 +218,7 @@ class Recipe:
         is_unlisted = ANY_GPU in configs and gpu_type not in configs
         return is_unlisted and self.native and hardware_of(gpu_type).is_gpu
 
-    def _suited(self, gpu_type: str, hardware: Hardware) -> list[Offer]:
+    def _suited(self, gpu_type: str, hardware: Hardware) -> list[SupportedScales]:
         """What is listed for any GPU, in the dtypes that this one has, from the scale that fits."""
         entries = []
         for entry in self.gpu_config(gpu_type).model_configs:
@@ -223,17 +227,19 @@ class Recipe:
                 dtypes = {entry.fallback_dtype: None}
             entries.append(entry.model_copy(update={"dtypes": dtypes}))
 
-        def is_too_few(offer: Offer, scale: int) -> bool:
-            spec = self.definition.spec(offer.size, offer.dtype, scale, gpu_type, {}, hardware)
+        def is_too_few(supported: SupportedScales, scale: int) -> bool:
+            spec = self.schema.spec(supported.size, supported.dtype, scale, gpu_type, {}, hardware)
             return not fits(spec)
 
         return [
-            replace(offer, scales=tuple(dropwhile(partial(is_too_few, offer), offer.scales)))
-            for offer in self._listed(GpuConfig.model_construct(model_configs=entries))
+            replace(
+                supported, scales=tuple(dropwhile(partial(is_too_few, supported), supported.scales))
+            )
+            for supported in self._listed(GpuConfig.model_construct(model_configs=entries))
         ]
 
-    def _listed(self, gpu: GpuConfig) -> list[Offer]:
-        offers = []
+    def _listed(self, gpu: GpuConfig) -> list[SupportedScales]:
+        supported_scales = []
         for entry in gpu.model_configs:
             for dtype, own in entry.dtypes.items():
                 scales = own.scales if own else entry.scales
@@ -243,8 +249,8 @@ class Recipe:
                 proxy = (
                     entry.proxy_scales if not own or own.proxy_scales is None else own.proxy_scales
                 )
-                offers.append(
-                    Offer(
+                supported_scales.append(
+                    SupportedScales(
                         entry.model_size,
                         dtype,
                         _ordered(scales),
@@ -254,7 +260,7 @@ class Recipe:
                         any_scale=self.bundled,
                     )
                 )
-        return offers
+        return supported_scales
 
 
 def _ordered(scales: list[int]) -> tuple[int, ...]:

@@ -3,8 +3,10 @@
 import json
 import math
 import os
+import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,25 @@ def write_atomically(path: Path, text: str, mode: int = 0o666, durable: bool = F
     finally:
         if draft.exists():
             draft.unlink()
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Give an empty draft to fill, which then becomes `folder` whole or not at all.
+
+    If another process makes the same folder first, its copy stays.
+    """
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.exists():
+                raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def append_line(path: Path, line: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llmb_run.contract.memory import estimate_gb, shape_of
-from llmb_run.contract.params import AUTO
+from llmb_run.contract.params.base import AUTO
 from llmb_run.contract.spec import JobSpec
 
 # The rest is left for fragmentation, and for what the estimate misses.

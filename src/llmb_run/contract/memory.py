@@ -9,12 +9,12 @@ from functools import cache
 from pathlib import Path
 
 from llmb_run.contract.files import Json
-from llmb_run.contract.finetune import FinetuneParams
-from llmb_run.contract.params import RANDOM
-from llmb_run.contract.pretrain import PretrainParams
+from llmb_run.contract.params.base import RANDOM
+from llmb_run.contract.params.finetune import FinetuneParams
+from llmb_run.contract.params.pretrain import PretrainParams
+from llmb_run.contract.params.training import LOGITS_PER_CHUNK, TrainParams
 from llmb_run.contract.shape import Shape
 from llmb_run.contract.spec import JobSpec
-from llmb_run.contract.training import LOGITS_PER_CHUNK, TrainParams
 
 _KINDS: dict[str, type[TrainParams]] = {"finetune": FinetuneParams, "pretrain": PretrainParams}
 _NF4_BYTES = 0.516  # four bits, and the twice-quantised scales

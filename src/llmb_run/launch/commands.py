@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Answer:
+class CommandResult:
     code: int
     out: str
     error: str
@@ -36,7 +36,7 @@ def run(
     cwd: Path | None = None,
     stdin: str = "",
     timeout_s: float | None = 120,
-) -> Answer:
+) -> CommandResult:
     log.debug("Running %s", shlex.join(command)[:2000])
     try:
         done = subprocess.run(
@@ -53,10 +53,10 @@ def run(
             check=False,
         )
     except FileNotFoundError:
-        return Answer(NOT_FOUND, "", f"{command[0]} is not on the PATH.")
+        return CommandResult(NOT_FOUND, "", f"{command[0]} is not on the PATH.")
     except subprocess.TimeoutExpired:
-        return Answer(TIMED_OUT, "", f"{command[0]} timed out after {timeout_s:g} s.")
-    return Answer(done.returncode, done.stdout, done.stderr.strip())
+        return CommandResult(TIMED_OUT, "", f"{command[0]} timed out after {timeout_s:g} s.")
+    return CommandResult(done.returncode, done.stdout, done.stderr.strip())
 
 
 def outside_any_job() -> dict[str, str]:
@@ -69,6 +69,6 @@ def outside_any_job() -> dict[str, str]:
     }
 
 
-def ask_slurm(*command: str) -> Answer:
+def ask_slurm(*command: str) -> CommandResult:
     env = {k: v for k, v in outside_any_job().items() if not k.startswith(_QUERY_PREFIXES)}
     return run(command, env | {"SLURM_TIME_FORMAT": "%s"})

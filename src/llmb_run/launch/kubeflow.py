@@ -12,14 +12,14 @@ from pathlib import Path
 from llmb_run.config.cluster import Kubeflow as Settings
 from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.contract.files import Json, write_json
-from llmb_run.contract.params import POD_VOLUME
+from llmb_run.contract.params.base import POD_VOLUME
 from llmb_run.launch import commands, kubeflow_manifest
 from llmb_run.launch.kubeflow_manifest import MANAGED
 from llmb_run.launch.scheduler import Halted, InDoubt, Refused, Scheduler
 from llmb_run.launch.yaml_text import yaml_text
 from llmb_run.planning.job import Job
 from llmb_run.runs import state
-from llmb_run.runs.relay import take_in
+from llmb_run.runs.relay import ingest_log
 from llmb_run.runs.run import EXIT_FILE, SCHEMA_VERSION, Run
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.state import Status
@@ -29,7 +29,9 @@ _JOB_SET = "jobset.sigs.k8s.io/jobset-name"
 _SUBMISSION_SETTLES_S = 15
 
 
-def kubectl(settings: Settings, place: Json, *words: str, stdin: str = "") -> commands.Answer:
+def kubectl(
+    settings: Settings, place: Json, *words: str, stdin: str = ""
+) -> commands.CommandResult:
     """`place` holds a job's context and namespace, which outlast the user's switching to others."""
     client = settings.client or (
         "oc" if shutil.which("oc") and not shutil.which("kubectl") else "kubectl"
@@ -68,7 +70,7 @@ class Kubeflow(Scheduler):
             kubeflow_manifest.check(self.cluster, job)
             for name, value in job.params.items():
                 if (
-                    job.recipe.definition.params[name].path
+                    job.recipe.schema.params[name].path
                     and value.startswith("/")
                     and not value.startswith(POD_VOLUME)
                 ):
@@ -134,7 +136,9 @@ class Kubeflow(Scheduler):
                 raise SystemFailure(answer.error)
             _record_end(run, Status(state.CANCELLED, _name(run), run.status.elapsed_s))
 
-    def _after_failure(self, run: Run, name: str, answer: commands.Answer, may_exist: bool) -> None:
+    def _after_failure(
+        self, run: Run, name: str, answer: commands.CommandResult, may_exist: bool
+    ) -> None:
         """Returns only if the job went in after all."""
         if "AlreadyExists" in answer.error:
             raise Refused(
@@ -197,17 +201,17 @@ class Kubeflow(Scheduler):
     def _fetch_log(self, run: Run) -> bool:
         name = _name(run)
         answer = self._ask(run.record.handle, "logs", f"--selector={_JOB_SET}={name}", "--tail=-1")
-        take_in(run, name, answer.out)
+        ingest_log(run, name, answer.out)
         return answer.ok
 
-    def _delete(self, run: Run, name: str) -> commands.Answer:
+    def _delete(self, run: Run, name: str) -> commands.CommandResult:
         kinds = [TRAIN_JOBS, "trainingruntimes.trainer.kubeflow.org", "configmaps"]
         kinds += ["secrets"] * run.record.handle["owns_secret"]
         return self._ask(
             run.record.handle, "delete", ",".join(kinds), name, "--ignore-not-found", "--wait=false"
         )
 
-    def _ask(self, place: Json, *words: str, stdin: str = "") -> commands.Answer:
+    def _ask(self, place: Json, *words: str, stdin: str = "") -> commands.CommandResult:
         return kubectl(self.cluster.config.kubeflow, place, *words, stdin=stdin)
 
 

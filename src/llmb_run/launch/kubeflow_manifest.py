@@ -15,7 +15,7 @@ from llmb_run.config.cluster import Cluster
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, to_json
 from llmb_run.contract.hardware import AMD, CPU
-from llmb_run.contract.params import POD_VOLUME
+from llmb_run.contract.params.base import POD_VOLUME
 from llmb_run.launch.yaml_text import yaml_text
 from llmb_run.planning.job import Job
 from llmb_run.runs.snapshot import Snapshot
@@ -105,9 +105,7 @@ def manifest(cluster: Cluster, job: Job, run_dir: Path, code: Snapshot) -> str:
 
 def image_of(cluster: Cluster, job: Job) -> str:
     assert job.native
-    needs_more = job.native.uses_mpi or "transformers" in job.recipe.definition.modules(
-        job.native.spec
-    )
+    needs_more = job.native.uses_mpi or "transformers" in job.recipe.schema.modules(job.native.spec)
     return cluster.pod_image(job.recipe.key) or (
         _TRANSFORMERS_IMAGE if needs_more else _TORCH_IMAGE
     )

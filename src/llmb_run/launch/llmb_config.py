@@ -11,7 +11,7 @@ from llmb_run import __version__
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.yamlfile import read_yaml
 from llmb_run.contract.files import Json, write_atomically
-from llmb_run.contract.params import SYNTHETIC
+from llmb_run.contract.params.base import SYNTHETIC
 from llmb_run.planning.job import Job
 from llmb_run.runs.run import Run
 

@@ -32,7 +32,7 @@ def problems(cluster: Cluster, jobs: Sequence[Job]) -> list[str]:
             found += _container_problems(cluster, job)
         else:
             needs.setdefault(job.recipe.key, set()).update(
-                job.recipe.definition.modules(job.native.spec)
+                job.recipe.schema.modules(job.native.spec)
             )
         if (
             job.native.uses_mpi

@@ -8,8 +8,8 @@ from typing import Any
 
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.entry import Entry
 from llmb_run.config.models import Warn
+from llmb_run.config.request import JobRequest
 from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.contract.secrets import is_secret
 from llmb_run.contract.summary import RESULT_FILE
@@ -45,7 +45,7 @@ def last_batch_again(cluster: Cluster, catalog: Catalog, flags: Flags, warn: War
             }
             for values in (was["env"], was["overrides"])
         )
-        entry = Entry(
+        entry = JobRequest(
             f"{was['workload']}_{was['model_size']}",
             [was["dtype"]],
             [was["scale"]],

@@ -69,7 +69,7 @@ def mounts(cluster: Cluster, job: Job, run_dir: Path, code_dir: Path) -> list[st
     inputs = [
         Path(value)
         for name, value in job.params.items()
-        if job.recipe.definition.params[name].path and value.startswith("/")
+        if job.recipe.schema.params[name].path and value.startswith("/")
     ]
     # A Megatron data set is a prefix, which only its folder covers.
     read_only = dict.fromkeys([code_dir, *(p if p.exists() else p.parent for p in inputs)])

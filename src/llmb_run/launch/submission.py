@@ -115,7 +115,7 @@ class Submitter:
 
     def _record(self, job: Job) -> Record:
         config, described = self._cluster.config, job.describe()
-        declared = job.recipe.definition.params.values() if job.native else ()
+        declared = job.recipe.schema.params.values() if job.native else ()
         settings = llmb_config.describe(self._cluster, job, self._cluster_name)
         return Record(
             id=uuid.uuid4().hex,

@@ -6,9 +6,9 @@ from typing import Annotated
 from pydantic import Field
 
 from llmb_run.config.catalog import Catalog
-from llmb_run.config.entry import Entry
 from llmb_run.config.models import Count, Listed, Model, Name, Warn, validate
 from llmb_run.config.recipe import BUNDLED, Recipe, size_order
+from llmb_run.config.request import JobRequest
 from llmb_run.config.yamlfile import read_yaml
 from llmb_run.contract.errors import UserError
 
@@ -31,7 +31,7 @@ class Suite(Model):
 _Choice = tuple[Recipe, str, str]  # with a size and a dtype
 
 
-def exemplar_entries(catalog: Catalog, repeats: int | None, warn: Warn) -> list[Entry]:
+def exemplar_entries(catalog: Catalog, repeats: int | None, warn: Warn) -> list[JobRequest]:
     path = catalog.root / "exemplar.yaml"
     config, chosen = (
         _from_file(path, catalog, warn) if path.exists() else (SuiteConfig(), _by_rule(catalog))
@@ -43,7 +43,7 @@ def exemplar_entries(catalog: Catalog, repeats: int | None, warn: Warn) -> list[
         )
     chosen.sort(key=lambda choice: (choice[0].key, size_order(choice[1]), choice[2]))
     return [
-        Entry(
+        JobRequest(
             f"{recipe.key}_{size}",
             [dtype],
             [config.scale],
@@ -63,10 +63,10 @@ def _by_rule(catalog: Catalog) -> list[_Choice]:
         if recipe.key in catalog.installed_keys or catalog.root == BUNDLED or not recipe.bundled
     ]
     chosen = [
-        (recipe, offer.size, offer.dtype)
+        (recipe, supported.size, supported.dtype)
         for recipe in candidates
-        for offer in catalog.discoverable(recipe)
-        if recipe.metadata.general.workload_type == "pretrain" and scale in offer.scales
+        for supported in catalog.discoverable(recipe)
+        if recipe.metadata.general.workload_type == "pretrain" and scale in supported.scales
     ]
     if not chosen:
         raise UserError(f"No pretrain workload lists scale {scale} for {catalog.gpu_type}.")
@@ -100,9 +100,9 @@ def _from_file(path: Path, catalog: Catalog, warn: Warn) -> tuple[SuiteConfig, l
 
 def _listed(catalog: Catalog, name: str, dtype: str, scale: int) -> _Choice:
     recipe, size = catalog.resolve(name)
-    for offer in catalog.offers_of_size(recipe, size or ""):
-        if offer.dtype == dtype and scale in offer.scales:
-            return recipe, offer.size, dtype
+    for supported in catalog.scales_of_size(recipe, size or ""):
+        if supported.dtype == dtype and scale in supported.scales:
+            return recipe, supported.size, dtype
     raise UserError(
         f"{name} does not list {dtype} at scale {scale} on {catalog.gpu_type}. Remove it or change "
         "the scale."

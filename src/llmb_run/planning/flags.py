@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from llmb_run.config.entry import Entry
 from llmb_run.config.models import variable_name
+from llmb_run.config.request import JobRequest
 from llmb_run.config.slurm import Options
 from llmb_run.contract.errors import UserError
 
@@ -24,7 +24,7 @@ class Flags:
     params: Mapping[str, Sequence[str]] = field(default_factory=dict)
     slurm_extras: Options = field(default_factory=dict)
 
-    def applied_to(self, entry: Entry) -> Entry:
+    def applied_to(self, entry: JobRequest) -> JobRequest:
         return replace(
             entry,
             repeats=entry.repeats * self.repeats,

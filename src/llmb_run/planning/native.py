@@ -13,7 +13,7 @@ from llmb_run.config.resources import RESOURCE_NAMES, Resources, seconds
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import CPU
 from llmb_run.contract.memory import estimate_gb
-from llmb_run.contract.params import Problem
+from llmb_run.contract.params.base import Problem
 from llmb_run.contract.secrets import is_secret
 from llmb_run.contract.spec import JobSpec
 from llmb_run.planning.flags import Flags
@@ -67,7 +67,7 @@ class NativePlanner:
     def parse(self, recipe: Recipe, name: str, value: Any) -> Any:
         if name in RESOURCE_NAMES:
             return getattr(validate(Resources, {name: value}, None), name)
-        return recipe.definition.parse({name: value})[name]
+        return recipe.schema.parse({name: value})[name]
 
     def ranks_per_node(self, scale: int) -> int:
         per_node = self._node_size()
@@ -92,15 +92,11 @@ class NativePlanner:
         env: Mapping[str, str],
         overrides: Mapping[str, Any],
     ) -> Native:
-        config, definition = self._config, recipe.definition
+        config, schema = self._config, recipe.schema
         environment = self._environment(recipe, env)
         params = {name: value for name, value in overrides.items() if name not in RESOURCE_NAMES}
-        given = (
-            definition.from_environment(os.environ)
-            | definition.from_environment(environment)
-            | params
-        )
-        spec = definition.spec(size, dtype, scale, config.gpu_type, given, self._hardware)
+        given = schema.from_environment(os.environ) | schema.from_environment(environment) | params
+        spec = schema.spec(size, dtype, scale, config.gpu_type, given, self._hardware)
         label = f"{recipe.key}_{size} {dtype} at scale {scale}"
         if spec.params.get("compile") and "compile" not in given and self._lacks_compiler(recipe):
             self._warn(
@@ -108,7 +104,7 @@ class NativePlanner:
                 "kubeflow.image to one that has."
             )
             given["compile"] = False
-            spec = definition.spec(size, dtype, scale, config.gpu_type, given, self._hardware)
+            spec = schema.spec(size, dtype, scale, config.gpu_type, given, self._hardware)
         spec = replace(
             spec,
             profile=profile,
@@ -117,8 +113,8 @@ class NativePlanner:
             environment=sorted(environment),
             secrets=sorted(name for name in environment if is_secret(name, config.secrets)),
         )
-        problems = definition.problems(spec)
-        is_known = definition.knows_model(spec) and all(p.forceable for p in problems)
+        problems = schema.problems(spec)
+        is_known = schema.knows_model(spec) and all(p.forceable for p in problems)
         needed_gb = estimate_gb(spec) if is_known else None
         problems += self._memory_problems(spec, needed_gb or 0)
         refusals = [
@@ -128,7 +124,7 @@ class NativePlanner:
         ]
         if refusals:
             raise UserError(*refusals)
-        for text in [*(p.message for p in problems), *definition.warnings(spec, given)]:
+        for text in [*(p.message for p in problems), *schema.warnings(spec, given)]:
             self._warn(f"{label}: {text}")
         return Native(
             spec, self._allocation(recipe, size, scale, overrides), environment, needed_gb

@@ -8,9 +8,9 @@ from typing import Any
 
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.entry import MAX_JOBS, Entry
 from llmb_run.config.models import Warn, variable_name
-from llmb_run.config.recipe import Offer, Recipe
+from llmb_run.config.recipe import Recipe, SupportedScales
+from llmb_run.config.request import MAX_JOBS, JobRequest
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job
@@ -25,7 +25,7 @@ class Planner:
         self._warn = warn
         self._native = NativePlanner(cluster, flags, warn)
 
-    def plan(self, entries: Sequence[Entry], problems: Sequence[str] = ()) -> list[Job]:
+    def plan(self, entries: Sequence[JobRequest], problems: Sequence[str] = ()) -> list[Job]:
         """Largest first. Any problem refuses the whole batch, unless --skip-invalid is set."""
         entries = [self._flags.applied_to(entry) for entry in entries]
         total = 0
@@ -54,19 +54,19 @@ class Planner:
             )
         return sorted(jobs, key=lambda job: -job.scale)
 
-    def _expand(self, entry: Entry, problems: list[str]) -> Iterator[Job]:
+    def _expand(self, entry: JobRequest, problems: list[str]) -> Iterator[Job]:
         try:
-            recipe, offers = self._resolve(entry.target)
+            recipe, supported_scales = self._resolve(entry.target)
         except UserError as error:
             problems += [entry.at("target") + problem for problem in error.problems]
             return
         pairs = [
             (dtype, scale)
             for dtype, scale in itertools.product(entry.dtypes, entry.scales)
-            if self._is_offered(entry, recipe, offers, dtype, scale, problems)
+            if self._is_offered(entry, recipe, supported_scales, dtype, scale, problems)
         ]
         choices = {name: self._parsed(entry, recipe, name, problems) for name in entry.params}
-        size = offers[0].size
+        size = supported_scales[0].size
         for values, (dtype, scale) in itertools.product(
             itertools.product(*choices.values()), pairs
         ):
@@ -90,7 +90,7 @@ class Planner:
                 continue
             yield from [job] * entry.repeats + extra
 
-    def _resolve(self, target: str) -> tuple[Recipe, list[Offer]]:
+    def _resolve(self, target: str) -> tuple[Recipe, list[SupportedScales]]:
         recipe, size = self._catalog.resolve(target)
         if size is None:
             sizes = ", ".join(recipe.sizes())
@@ -105,46 +105,50 @@ class Planner:
             # Even on a device that has none of the size's listed dtypes.
             for entry in recipe.gpu_config(self._catalog.gpu_type).model_configs:
                 if entry.model_size == size.lower():
-                    return recipe, [Offer(entry.model_size, "", (), False, ())]
-        return recipe, self._catalog.offers_of_size(recipe, size)
+                    return recipe, [SupportedScales(entry.model_size, "", (), False, ())]
+        return recipe, self._catalog.scales_of_size(recipe, size)
 
     def _is_offered(
         self,
-        entry: Entry,
+        entry: JobRequest,
         recipe: Recipe,
-        offers: list[Offer],
+        supported_scales: list[SupportedScales],
         dtype: str,
         scale: int,
         problems: list[str],
     ) -> bool:
         if self._flags.force:
             return True
-        name = f"{recipe.key}_{offers[0].size}"
+        name = f"{recipe.key}_{supported_scales[0].size}"
         of_dtype = [
-            o.narrowed(entry.proxy, self._flags.exact_scales) for o in offers if o.dtype == dtype
+            o.narrowed(entry.proxy, self._flags.exact_scales)
+            for o in supported_scales
+            if o.dtype == dtype
         ]
         if not of_dtype:
-            dtypes = list(dict.fromkeys(offer.dtype for offer in offers))
+            dtypes = list(dict.fromkeys(supported.dtype for supported in supported_scales))
             problems.append(
                 f"{entry.at('dtypes')}{name} has no dtype '{dtype}' on {self._catalog.gpu_type}."
                 f"{suggest(dtype, dtypes)} Its dtypes are: {', '.join(dtypes)}."
             )
             return False
-        if not any(offer.allows_by_name(scale) for offer in of_dtype):
+        if not any(supported.allows_by_name(scale) for supported in of_dtype):
             problems.append(
                 f"{entry.at('scales')}{name} {dtype} does not run at scale {scale}. Its "
                 f"{'proxy ' * entry.proxy}scales are {of_dtype[0].describe_scales()}; --force "
                 "allows any."
             )
             return False
-        if not any(scale in offer.scales or offer.any_scale for offer in of_dtype):
+        if not any(scale in supported.scales or supported.any_scale for supported in of_dtype):
             self._warn(
                 f"{name} {dtype}: scales above {of_dtype[0].scales[-1]} are not listed in its "
                 "metadata."
             )
         return True
 
-    def _parsed(self, entry: Entry, recipe: Recipe, name: str, problems: list[str]) -> list[Any]:
+    def _parsed(
+        self, entry: JobRequest, recipe: Recipe, name: str, problems: list[str]
+    ) -> list[Any]:
         values = []
         for value in entry.params[name]:
             try:
@@ -159,7 +163,7 @@ class Planner:
 
     def _job(
         self,
-        entry: Entry,
+        entry: JobRequest,
         recipe: Recipe,
         size: str,
         dtype: str,

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmb_run.config.catalog import Catalog
-from llmb_run.config.entry import Entry
 from llmb_run.config.jobfile import read_job_file
 from llmb_run.config.models import Warn, as_list
-from llmb_run.config.recipe import Offer, Recipe
+from llmb_run.config.recipe import Recipe, SupportedScales
+from llmb_run.config.request import JobRequest
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.planning.flags import Flags
 
@@ -56,7 +56,7 @@ def parse_scales(text: str | None) -> list[int]:
 
 def select(
     selection: Selection, flags: Flags, catalog: Catalog, warn: Warn
-) -> tuple[list[Entry], list[str]]:
+) -> tuple[list[JobRequest], list[str]]:
     """The entries that the flags or the file ask for, and the problems with the rest."""
     selection.check()
     if selection.file:
@@ -87,7 +87,7 @@ def select(
 
 def _from_file(
     selection: Selection, file: Path, catalog: Catalog, warn: Warn
-) -> tuple[list[Entry], list[str]]:
+) -> tuple[list[JobRequest], list[str]]:
     entries, problems = read_job_file(file, warn)
     kept = [
         replace(
@@ -114,35 +114,37 @@ def _target(name: str, size_flag: str | None, catalog: Catalog) -> tuple[Recipe,
     return recipe, size or size_flag
 
 
-def _forced(selection: Selection, targets: list[tuple[Recipe, str | None]]) -> Entry:
+def _forced(selection: Selection, targets: list[tuple[Recipe, str | None]]) -> JobRequest:
     single = len(selection.workloads) == len(selection.dtypes) == len(selection.scales) == 1
     if not single or not targets[0][1]:
         raise UserError("--force takes exactly one workload, size, dtype and scale, or -f FILE.")
-    return Entry(f"{targets[0][0].key}_{targets[0][1]}", selection.dtypes, selection.scales)
+    return JobRequest(f"{targets[0][0].key}_{targets[0][1]}", selection.dtypes, selection.scales)
 
 
 def _explicit(
     selection: Selection, flags: Flags, catalog: Catalog, recipe: Recipe, size: str, warn: Warn
-) -> list[Entry]:
+) -> list[JobRequest]:
     """Every combination was asked for by name, so the planner refuses those that are invalid."""
     target = f"{recipe.key}_{size}"
-    offers = [
-        o.narrowed(flags.proxy, flags.exact_scales) for o in catalog.offers_of_size(recipe, size)
+    supported_scales = [
+        o.narrowed(flags.proxy, flags.exact_scales) for o in catalog.scales_of_size(recipe, size)
     ]
-    listed = list(dict.fromkeys(offer.dtype for offer in offers))
+    listed = list(dict.fromkeys(supported.dtype for supported in supported_scales))
     if selection.dtypes:
         dtypes = sorted(
             selection.dtypes, key=lambda d: listed.index(d) if d in listed else len(listed)
         )
-        return [Entry(target, dtypes, selection.scales)]
+        return [JobRequest(target, dtypes, selection.scales)]
     entries = []
-    for offer in offers:
+    for supported in supported_scales:
         for scale in selection.scales:
-            is_elsewhere = any(other.allows_by_name(scale) for other in offers)
-            if offer.allows_by_name(scale) or not is_elsewhere:
-                entries.append(Entry(target, [offer.dtype], [scale]))
+            is_elsewhere = any(other.allows_by_name(scale) for other in supported_scales)
+            if supported.allows_by_name(scale) or not is_elsewhere:
+                entries.append(JobRequest(target, [supported.dtype], [scale]))
             else:
-                warn(f"Left out {target} {offer.dtype}: its scales are {offer.describe_scales()}.")
+                warn(
+                    f"Left out {target} {supported.dtype}: its scales are {supported.describe_scales()}."
+                )
     return entries
 
 
@@ -153,59 +155,59 @@ def _discover(
     targets: list[tuple[Recipe, str | None]],
     problems: list[str],
     warn: Warn,
-) -> Iterator[Entry]:
-    seen: set[tuple[str, Offer]] = set()
+) -> Iterator[JobRequest]:
+    seen: set[tuple[str, SupportedScales]] = set()
     for recipe, size in targets:
-        offers = catalog.discoverable(recipe)
-        if size and catalog.offers(recipe):
+        supported_scales = catalog.discoverable(recipe)
+        if size and catalog.supported_scales(recipe):
             try:
-                offers = catalog.offers_of_size(recipe, size)
+                supported_scales = catalog.scales_of_size(recipe, size)
             except UserError as error:
                 problems += error.problems
                 continue
-        if not offers:
+        if not supported_scales:
             (problems.append if len(selection.workloads) == 1 else warn)(
                 catalog.unsupported(recipe)
             )
-        dtypes = list(dict.fromkeys(offer.dtype for offer in offers))
-        if offers and selection.dtypes and not set(dtypes) & set(selection.dtypes):
+        dtypes = list(dict.fromkeys(supported.dtype for supported in supported_scales))
+        if supported_scales and selection.dtypes and not set(dtypes) & set(selection.dtypes):
             hint = suggest(selection.dtypes[0], dtypes) if selection.workloads else ""
             warn(f"Left out {recipe.key}: its dtypes are {', '.join(dtypes)}.{hint}")
-        for offer in offers:
-            if (recipe.key, offer) in seen or (
-                selection.dtypes and offer.dtype not in selection.dtypes
+        for supported in supported_scales:
+            if (recipe.key, supported) in seen or (
+                selection.dtypes and supported.dtype not in selection.dtypes
             ):
                 continue
-            seen.add((recipe.key, offer))
-            target, offer = (
-                f"{recipe.key}_{offer.size}",
-                offer.narrowed(flags.proxy, flags.exact_scales),
+            seen.add((recipe.key, supported))
+            target, supported = (
+                f"{recipe.key}_{supported.size}",
+                supported.narrowed(flags.proxy, flags.exact_scales),
             )
-            scales = _scales(offer, selection, is_named=bool(size))
+            scales = _scales(supported, selection, is_named=bool(size))
             if missed := [str(scale) for scale in selection.scales if scale not in scales]:
                 warn(
-                    f"Left out {target} {offer.dtype} at {', '.join(missed)}: its scales are "
-                    f"{offer.describe_scales()}."
+                    f"Left out {target} {supported.dtype} at {', '.join(missed)}: its scales are "
+                    f"{supported.describe_scales()}."
                 )
             elif not scales:
                 warn(
-                    f"Left out {target} {offer.dtype}: its {'proxy ' * flags.proxy}scales are "
-                    f"{offer.describe_scales()}."
+                    f"Left out {target} {supported.dtype}: its {'proxy ' * flags.proxy}scales are "
+                    f"{supported.describe_scales()}."
                 )
             if scales:
-                yield Entry(target, [offer.dtype], scales, discovered=True)
+                yield JobRequest(target, [supported.dtype], scales, discovered=True)
 
 
-def _scales(offer: Offer, selection: Selection, is_named: bool) -> list[int]:
+def _scales(supported: SupportedScales, selection: Selection, is_named: bool) -> list[int]:
     if selection.scales and selection.workloads:
         # Of a workload named without a size, each size runs from its smallest listed scale on.
-        smallest = 1 if is_named else min(offer.scales, default=math.inf)
-        return [s for s in selection.scales if s >= smallest and offer.allows_by_name(s)]
+        smallest = 1 if is_named else min(supported.scales, default=math.inf)
+        return [s for s in selection.scales if s >= smallest and supported.allows_by_name(s)]
     if selection.scales:
-        return [scale for scale in selection.scales if offer.allows(scale)]
+        return [scale for scale in selection.scales if supported.allows(scale)]
     limit = selection.max_scale
-    listed = [scale for scale in offer.scales if limit is None or scale <= limit]
+    listed = [scale for scale in supported.scales if limit is None or scale <= limit]
     if selection.min_scale or limit is None:
         return listed[:1]
     powers = (1 << exponent for exponent in range(limit.bit_length()))
-    return listed + [power for power in powers if offer.allows(power) and power not in listed]
+    return listed + [power for power in powers if supported.allows(power) and power not in listed]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from llmb_run.contract.definition import core_default
 from llmb_run.contract.files import Json
+from llmb_run.contract.params.schema import core_default
 from llmb_run.results.baseline import JUDGED, Baseline, Reference
 from llmb_run.results.intervals import Estimate, ratio_interval, repeats_needed
 from llmb_run.results.report import BUS, IDENTITY, build_report, grouped

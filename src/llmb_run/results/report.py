@@ -6,9 +6,9 @@ from datetime import datetime, timezone
 from typing import Any, TypeVar
 
 from llmb_run import __version__
-from llmb_run.contract.definition import core_default
 from llmb_run.contract.files import Json
 from llmb_run.contract.fitting import FITTED_PARAMS
+from llmb_run.contract.params.schema import core_default
 from llmb_run.results.intervals import outliers, summary
 from llmb_run.runs.run import Run
 

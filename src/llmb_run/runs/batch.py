@@ -16,7 +16,9 @@ _PLAN_FILE = "batch.json"
 class Batch:
     """Each run is a link named IDENTITY.N. Only one launcher can make a link, and so send a job."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tag: str | None = None) -> None:
+        self.id = folder.name
+        self.tag = tag
         self._dir = folder
         self._links: dict[str, list[Path]] = {}
         for path in folder.glob("*.[0-9]*"):

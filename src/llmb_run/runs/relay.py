@@ -8,7 +8,7 @@ from llmb_run.contract.files import to_json, write_atomically
 from llmb_run.runs.run import Run
 
 
-def take_in(run: Run, job_id: str, output: str) -> None:
+def ingest_log(run: Run, job_id: str, output: str) -> None:
     """`output` is what is left of the pods' logs. Earlier calls may have seen what it has lost."""
     attempt, plain = len(run.record.earlier_job_ids), list[str]()
     events = {(event["attempt"], event["number"]): event for event in read_events(run.dir)}

@@ -66,6 +66,10 @@ class Record:
     handle: Json = field(default_factory=dict)
     # Where an outside recipe writes, if not here.
     output_dir: str | None = None
+    # The `submit` that made the run, who typed it, and its --tag. None in an older record.
+    batch: str | None = None
+    user: str | None = None
+    tag: str | None = None
 
 
 class Run:

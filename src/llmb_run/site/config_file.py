@@ -1,4 +1,4 @@
-"""Writing cluster_config.yaml, and adding to one without touching the user's edits."""
+"""Writing a new cluster_config.yaml."""
 
 import json
 import re
@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmb_run.config.yamlfile import Items, Section, read_text, read_yaml
-from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import write_atomically
 from llmb_run.contract.hardware import CPU, HARDWARE
 
@@ -15,7 +13,7 @@ _PRIVATE = 0o600  # it may come to hold a token
 
 
 @dataclass(frozen=True)
-class Answers:
+class InstallSettings:
     install: Path
     scheduler: str
     gpu_type: str
@@ -31,7 +29,7 @@ class Answers:
     device_memory_gb: float | None = None
 
 
-def render_config(answers: Answers, workloads: Sequence[str]) -> str:
+def render_config(answers: InstallSettings, workloads: Sequence[str]) -> str:
     def setting(name: str, value: object, example: str, meaning: str = "") -> str:
         indent = name[: len(name) - len(name.lstrip())]
         line = (
@@ -95,80 +93,9 @@ def render_config(answers: Answers, workloads: Sequence[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def write_config(path: Path, answers: Answers, workloads: Sequence[str]) -> None:
+def write_config(path: Path, answers: InstallSettings, workloads: Sequence[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, render_config(answers, workloads), _PRIVATE)
-
-
-def add_installed(path: Path, keys: Sequence[str]) -> None:
-    """Edits the text, so that comments and order stay. The result is read back before it counts."""
-    data, lines = read_yaml(path), read_text(path).rstrip("\n").split("\n")
-    section = data.get("workloads") or Section()
-    before = section.get("installed") or []
-    new = [key for key in keys if key not in before]
-    if not new:
-        return
-    draft = path.with_name(f".{path.name}.draft")
-    write_atomically(
-        draft, "\n".join(_with_items(lines, data, [_scalar(key) for key in new])) + "\n", _PRIVATE
-    )
-    try:
-        expected = {**data, "workloads": {**section, "installed": [*before, *new]}}
-        if _read_or_none(draft) != expected:
-            raise UserError(
-                f"{path}: add {', '.join(new)} to workloads.installed by hand; its layout is "
-                "unusual."
-            )
-        draft.replace(path.resolve())
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _with_items(lines: list[str], data: Section, items: list[str]) -> list[str]:
-    section = data.get("workloads")
-    if not section:
-        at = data.lines.get("workloads", len(lines) + 1) - 1
-        return [
-            *lines[:at],
-            "workloads:",
-            "  installed:",
-            *(f"    - {item}" for item in items),
-            *lines[at + 1 :],
-        ]
-    if "installed" not in section:
-        at = section.line - 1
-        return [*lines[:at], f"{_indent(lines[at])}installed: [{', '.join(items)}]", *lines[at:]]
-    listed, at = section["installed"], section.lines["installed"] - 1
-    last = listed.lines[len(listed) - 1] - 1 if isinstance(listed, Items) and listed else at
-    if last > at and lines[last].lstrip().startswith("- "):
-        return [
-            *lines[: last + 1],
-            *(f"{_indent(lines[last])}- {item}" for item in items),
-            *lines[last + 1 :],
-        ]
-    if listed is None:
-        return [
-            *lines[: at + 1],
-            *(f"{_indent(lines[at])}  - {item}" for item in items),
-            *lines[at + 1 :],
-        ]
-    added = ", " * bool(listed) + ", ".join(items)
-    return [
-        *lines[:last],
-        re.sub(r",?\s*\]", lambda _: added + "]", lines[last], count=1),
-        *lines[last + 1 :],
-    ]
-
-
-def _read_or_none(path: Path) -> Section | None:
-    try:
-        return read_yaml(path)
-    except UserError:
-        return None
-
-
-def _indent(line: str) -> str:
-    return line[: len(line) - len(line.lstrip())]
 
 
 def _scalar(value: object) -> str:

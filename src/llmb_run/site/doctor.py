@@ -8,8 +8,8 @@ from pathlib import Path
 
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster, find_config, read_cluster
-from llmb_run.config.entry import Entry
 from llmb_run.config.recipe import Size
+from llmb_run.config.request import JobRequest
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import CPU, HARDWARE
 from llmb_run.contract.secrets import is_secret
@@ -70,9 +70,17 @@ def _smallest_jobs(
     jobs, refusals = list[Job](), list[str]()
     targets = [catalog.resolve(name) for name in names] or [(r, None) for r in catalog.installed()]
     for recipe, size in targets:
-        offers = catalog.offers_of_size(recipe, size) if size else catalog.discoverable(recipe)
-        for offer in {offer.size: offer for offer in reversed(offers) if offer.scales}.values():
-            entry = Entry(f"{recipe.key}_{offer.size}", [offer.dtype], offer.scales[:1])
+        supported_scales = (
+            catalog.scales_of_size(recipe, size) if size else catalog.discoverable(recipe)
+        )
+        for supported in {
+            supported.size: supported
+            for supported in reversed(supported_scales)
+            if supported.scales
+        }.values():
+            entry = JobRequest(
+                f"{recipe.key}_{supported.size}", [supported.dtype], supported.scales[:1]
+            )
             try:
                 jobs += Planner(cluster, catalog, Flags(), warnings.append).plan([entry])
             except UserError as error:

@@ -20,7 +20,7 @@ def hub_checks(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
         assert job.native
         env = {"HF_HOME": str(hf_home(cluster)), **os.environ, **job.native.environment}
         target = f"{job.recipe.key}_{job.model_size}"
-        for kind, name in job.recipe.definition.downloads(job.native.spec).items():
+        for kind, name in job.recipe.schema.downloads(job.native.spec).items():
             if name in seen:
                 continue
             seen.add(name)

@@ -159,7 +159,7 @@ def _seen_from_a_node(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
     flags = [f"--{name}={value}" for name, value in (options | gpu_request(cluster, 1, 1)).items()]
     programs = needed_programs(cluster, jobs)
 
-    def on_a_node(command: Sequence[str]) -> commands.Answer:
+    def on_a_node(command: Sequence[str]) -> commands.CommandResult:
         step = ("--immediate=15", "--nodes=1", "--ntasks=1", "--time=1", "--chdir=/")
         return commands.ask_slurm("srun", *step, "--job-name=llmb-doctor", *flags, *command)
 

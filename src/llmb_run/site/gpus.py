@@ -10,7 +10,7 @@ from llmb_run.contract.hardware import AMD, HARDWARE, NVIDIA, gpu_type_of, nomin
 from llmb_run.launch import commands
 from llmb_run.site.checks import WARN, Check, check
 
-Runner = Callable[[Sequence[str]], commands.Answer]
+Runner = Callable[[Sequence[str]], commands.CommandResult]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.recipe import Offer, Recipe
+from llmb_run.config.recipe import Recipe, SupportedScales
 from llmb_run.contract.errors import UserError
 from llmb_run.launch.preflight import extra_of, missing_modules
 from llmb_run.launch.script import hf_home, job_python
@@ -17,17 +17,17 @@ from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.store import Store
 
 
-def prepare(cluster: Cluster, recipe: Recipe, offer: Offer) -> None:
+def prepare(cluster: Cluster, recipe: Recipe, supported: SupportedScales) -> None:
     """The installers and the hub's client draw their own progress bars on our terminal."""
     config = cluster.config
     in_image = cluster.container(recipe.key) is not None
     python = sys.executable if in_image else job_python(cluster, recipe.key)
-    spec = recipe.smallest_spec(offer, config.gpu_type, config.hardware)
-    needed = ["torch", "transformers"] if in_image else recipe.definition.modules(spec)
+    spec = recipe.smallest_spec(supported, config.gpu_type, config.hardware)
+    needed = ["torch", "transformers"] if in_image else recipe.schema.modules(spec)
     extras = {extra for module in missing_modules(python, needed) if (extra := extra_of(module))}
     if extras:
         _install(python, sorted(extras))
-    if not recipe.definition.downloads(spec):
+    if not recipe.schema.downloads(spec):
         return
     code = Snapshot(recipe.folder, Store(config.llmb_install).private)
     code.install()
@@ -46,11 +46,11 @@ def prepare(cluster: Cluster, recipe: Recipe, offer: Offer) -> None:
         python,
         str(code.dir / "workload" / recipe.script),
         "--model_size",
-        offer.size,
+        supported.size,
         "--download_only",
     ]
     if subprocess.run(command, env=env, check=False).returncode:
-        raise UserError(f"{recipe.key}_{offer.size} is not ready; the message above says why.")
+        raise UserError(f"{recipe.key}_{supported.size} is not ready; the message above says why.")
 
 
 def _install(python: str, extras: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import CPU, HARDWARE, hardware_of
 from llmb_run.site import detect
-from llmb_run.site.config_file import Answers
+from llmb_run.site.config_file import InstallSettings
 from llmb_run.site.gpus import find_gpus
 
 SCHEDULERS = ("slurm", "local", "kubeflow")
@@ -13,7 +13,7 @@ SCHEDULERS = ("slurm", "local", "kubeflow")
 
 def propose(
     install: Path, scheduler: str | None, gpu_type: str | None, partition: str | None
-) -> Answers:
+) -> InstallSettings:
     if scheduler not in (None, *SCHEDULERS):
         raise UserError(f"The scheduler must be one of {', '.join(SCHEDULERS)}, not '{scheduler}'.")
     partitions = detect.partitions() if scheduler in (None, "slurm") else []
@@ -21,7 +21,7 @@ def propose(
     if scheduler == "local":
         return _for_this_machine(install, gpu_type)
     if scheduler == "kubeflow":
-        return Answers(install, scheduler, _required(gpu_type), _usual_size(gpu_type))
+        return InstallSettings(install, scheduler, _required(gpu_type), _usual_size(gpu_type))
     fitting = [
         p for p in partitions if p.name == partition or (not partition and gpu_type == p.gpu_type)
     ]
@@ -30,7 +30,7 @@ def propose(
     gpu_type = _required(
         gpu_type or (chosen and (chosen.gpu_type or (None if gpus else CPU))) or None
     )
-    return Answers(
+    return InstallSettings(
         install,
         scheduler,
         gpu_type,
@@ -45,12 +45,12 @@ def propose(
     )
 
 
-def _for_this_machine(install: Path, gpu_type: str | None) -> Answers:
+def _for_this_machine(install: Path, gpu_type: str | None) -> InstallSettings:
     found = None if gpu_type == CPU else find_gpus()
     if found is None:
-        return Answers(install, "local", gpu_type or CPU)
+        return InstallSettings(install, "local", gpu_type or CPU)
     listed = hardware_of(gpu_type or found.gpu_type)
-    return Answers(
+    return InstallSettings(
         install,
         "local",
         gpu_type or found.gpu_type,

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import yaml
 
-from llmb_run.contract.definition import Definition
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware
+from llmb_run.contract.params.schema import ParamSchema
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.world import launched_size
@@ -37,14 +37,14 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_arguments(folder: Path, aliases: Aliases, words: Sequence[str]) -> Arguments:
     metadata = yaml.safe_load((folder / "metadata.yaml").read_bytes())
-    definition = Definition(metadata)
-    flags = vars(_parser(definition, aliases).parse_args(words))
+    schema = ParamSchema(metadata)
+    flags = vars(_parser(schema, aliases).parse_args(words))
     if path := flags.pop("spec", None):
         run_dir = flags.pop("output_dir", path.parent).absolute()
         if flags:
             raise UserError(f"--spec holds every setting. Remove --{next(iter(flags))}.")
         spec = JobSpec.load(path)
-        return Arguments(spec, run_dir, definition.modules(spec))
+        return Arguments(spec, run_dir, schema.modules(spec))
     for implied in flags.pop("implied", ()):
         flags = {**implied, **flags}
     gpu_type = flags.pop("gpu_type", None) or local_gpu_type()
@@ -54,32 +54,30 @@ def parse_arguments(folder: Path, aliases: Aliases, words: Sequence[str]) -> Arg
     run_dir = flags.pop("output_dir", Path("llmb-output")).absolute()
     download_only, profile = flags.pop("download_only", False), flags.pop("profile", False)
     force = flags.pop("force", False)
-    given = definition.from_environment(os.environ) | definition.parse(flags)
-    spec = definition.spec(size, dtype, launched_size(), gpu_type, given, hardware)
+    given = schema.from_environment(os.environ) | schema.parse(flags)
+    spec = schema.spec(size, dtype, launched_size(), gpu_type, given, hardware)
     spec = replace(spec, profile=profile)
-    problems = [p.message for p in definition.problems(spec) if not (p.forceable and force)]
+    problems = [p.message for p in schema.problems(spec) if not (p.forceable and force)]
     if problems and not download_only:
         raise UserError(*problems)
     if os.environ.get("RANK", "0") == "0" and not download_only:
-        for warning in definition.warnings(spec, given):
+        for warning in schema.warnings(spec, given):
             print(f"WARNING: {spec.workload}_{size}: {warning}", file=sys.stderr)
-    return Arguments(spec, run_dir, definition.modules(spec), download_only)
+    return Arguments(spec, run_dir, schema.modules(spec), download_only)
 
 
-def _parser(definition: Definition, aliases: Aliases) -> argparse.ArgumentParser:
-    parser = _Parser(
-        description=definition.key, argument_default=argparse.SUPPRESS, allow_abbrev=False
-    )
+def _parser(schema: ParamSchema, aliases: Aliases) -> argparse.ArgumentParser:
+    parser = _Parser(description=schema.key, argument_default=argparse.SUPPRESS, allow_abbrev=False)
     add = parser.add_argument
     add("--spec", type=Path, help="a spec.json that llmb-run wrote, in place of all other flags")
-    add("--model_size", "--model-size", help=", ".join(definition.sizes))
+    add("--model_size", "--model-size", help=", ".join(schema.sizes))
     add("--dtype", type=str.lower, help="fp32, bf16, fp16 or fp8")
     add("--gpu_type", "--gpu-type", type=str.lower, help="default: this machine's")
     add("--output_dir", "--output-dir", type=Path, help="default: llmb-output")
     add("--download_only", action="store_true", help="fetch the model and data, and stop")
     add("--profile", action="store_true", help="trace the last steps")
     add("--force", action="store_true", help="allow settings that are known to be unstable")
-    for name, param in definition.params.items():
+    for name, param in schema.params.items():
         others = [alias for alias, meaning in aliases.items() if meaning == name]
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}", *others])
         optional: dict[str, Any] = {"nargs": "?", "const": "true"} if param.type is bool else {}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.finetune import FP8_MULTIPLE
+from llmb_run.contract.params.finetune import FP8_MULTIPLE
 from llmb_run.train.session import Session
 
 

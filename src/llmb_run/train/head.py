@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial
 from torch.nn import functional
 
-from llmb_run.contract.training import LOGITS_PER_CHUNK
+from llmb_run.contract.params.training import LOGITS_PER_CHUNK
 from llmb_run.train.dtensor_tp import own_part_of
 
 # Tensor cores want the sides of a half-precision matrix to be multiples of this.

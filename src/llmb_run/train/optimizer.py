@@ -9,7 +9,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from llmb_run.contract.training import TrainParams
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.train.parallel import Parallel
 
 

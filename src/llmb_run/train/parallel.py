@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.libraries import release
-from llmb_run.contract.training import TrainParams
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.train import collective_tp, compiling, dtensor_tp
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.mpi import reduce_bucket

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.spec import JobSpec
-from llmb_run.contract.training import TrainParams
 from llmb_run.train.session import Session
 
 

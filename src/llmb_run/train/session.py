@@ -14,7 +14,7 @@ from llmb_run.contract.events import EventWriter
 from llmb_run.contract.files import Json
 from llmb_run.contract.flops import CONVENTION
 from llmb_run.contract.hardware import nominal_memory_gb
-from llmb_run.contract.ranks import RankParams
+from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.result_block import result_block
 from llmb_run.contract.secrets import scrubbed, secret_values
 from llmb_run.contract.spec import JobSpec

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llmb_run.contract.training import TrainParams
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.train.session import Session
 from llmb_run.train.task import Step
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from llmb_run.contract.files import Json
-from llmb_run.contract.training import TrainParams
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.train.parallel import Parallel
 from llmb_run.train.workload import Workload
 

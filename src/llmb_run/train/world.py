@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.ranks import RankParams
+from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.device import claim_device, usable_cores
 from llmb_run.train.mpi import join_mpi, require_cuda_support

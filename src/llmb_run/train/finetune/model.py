@@ -10,8 +10,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.nn.functional import cross_entropy
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.finetune import FinetuneParams
 from llmb_run.contract.flops import ModelCost
+from llmb_run.contract.params.finetune import FinetuneParams
 from llmb_run.train.compiling import compile_foreign_block
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.dtensor_tp import Plan

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.finetune import FP8_MULTIPLE, FinetuneParams
-from llmb_run.contract.params import RANDOM, SYNTHETIC
+from llmb_run.contract.params.base import RANDOM, SYNTHETIC
+from llmb_run.contract.params.finetune import FP8_MULTIPLE, FinetuneParams
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.checkpoint import gather_trained
 from llmb_run.train.finetune import batching

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.megatron import read_layout
-from llmb_run.contract.params import SYNTHETIC
-from llmb_run.contract.pretrain import PretrainParams
+from llmb_run.contract.params.base import SYNTHETIC
+from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.contract.shape import Shape
 from llmb_run.train.checkpoint import save_sharded
 from llmb_run.train.device import end_graph

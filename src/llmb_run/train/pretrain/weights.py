@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from llmb_run.contract.pretrain import PretrainParams
+from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.train.collective_tp import split_of
 from llmb_run.train.compiling import compile_own_block
 from llmb_run.train.device import TORCH_DTYPES, end_graph

@@ -3,7 +3,7 @@
 import typer
 
 from llmb_run.cli import options
-from llmb_run.cli.output import coloured, say, say_json
+from llmb_run.cli.output import coloured, print_json, print_out
 from llmb_run.planning.selection import parse_names
 from llmb_run.site.checks import FAIL, WARN
 from llmb_run.site.doctor import examine
@@ -15,14 +15,14 @@ def doctor(workload: options.Workload = None, as_json: options.AsJson = False) -
     for found in examine(parse_names(workload)):
         checks.append(found)
         if not as_json:
-            say(f"{coloured(found.status, 6)}{found.name:<13}{found.detail}")
+            print_out(f"{coloured(found.status, 6)}{found.name:<13}{found.detail}")
             if found.fix:
-                say(f"{'':<19}Fix: {found.fix}")
+                print_out(f"{'':<19}Fix: {found.fix}")
     failures = [each for each in checks if each.status == FAIL]
     if as_json:
-        say_json([{k: v for k, v in vars(each).items() if k != "system"} for each in checks])
+        print_json([{k: v for k, v in vars(each).items() if k != "system"} for each in checks])
     else:
-        say(
+        print_out(
             f"\n{len(failures)} failure(s), {sum(each.status == WARN for each in checks)} "
             "warning(s)."
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llmb_run.contract.hardware import CPU, DTYPES, HARDWARE, NVIDIA
-from llmb_run.contract.params import ParamGroup, Problem, param
+from llmb_run.contract.params.base import ParamGroup, Problem, param
 from llmb_run.contract.spec import JobSpec
 
 _OWN_BACKEND = {CPU: "gloo", "trn1": "xla", "trn2": "neuron"}

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from llmb_run.cli import options, sources
-from llmb_run.cli.output import deliver, table, warn
+from llmb_run.cli.output import table, warn, write_output
 from llmb_run.contract.files import Json, to_json
 from llmb_run.results import tables
 from llmb_run.results.filters import Filter
@@ -55,7 +55,7 @@ def report(
             text = tables.as_csv(content)
         else:
             text = (tables.as_markdown if form == "markdown" else _as_text)(content, verdicts)
-    deliver(text, output)
+    write_output(text, output)
 
 
 def _as_text(content: Json, verdicts: Sequence[Json]) -> str:

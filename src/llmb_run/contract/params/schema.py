@@ -10,15 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.contract.finetune import FinetuneParams
 from llmb_run.contract.fitting import first_that_fits, with_largest_micro_batch, with_params
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
 from llmb_run.contract.memory import architecture_of, shape_of
-from llmb_run.contract.params import AUTO, RANDOM, SYNTHETIC, TYPES, Param, Problem
-from llmb_run.contract.pretrain import PretrainParams
-from llmb_run.contract.ranks import RankParams
+from llmb_run.contract.params.base import AUTO, RANDOM, SYNTHETIC, TYPES, Param, Problem
+from llmb_run.contract.params.finetune import FinetuneParams
+from llmb_run.contract.params.pretrain import PretrainParams
+from llmb_run.contract.params.ranks import RankParams
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.spec import JobSpec
-from llmb_run.contract.training import TrainParams
 
 GROUPS: dict[str, type[RankParams]] = {"finetune": FinetuneParams, "pretrain": PretrainParams}
 
@@ -32,7 +32,7 @@ def core_default(name: str) -> Any:
     return _CORE_DEFAULTS.get(name)
 
 
-class Definition:
+class ParamSchema:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         general = metadata["general"]
         self.key = f"{general['workload_type']}_{general['workload']}"

@@ -9,9 +9,9 @@ import typer
 from typer import Argument, Option
 
 from llmb_run.cli import options
+from llmb_run.cli.app import new_app
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.output import note, say, say_json, table, warn
-from llmb_run.cli.running import new_app
+from llmb_run.cli.output import print_err, print_json, print_out, table, warn
 from llmb_run.cli.waiting import describe_outcome, wait_for
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.resources import clock
@@ -75,7 +75,7 @@ def show(job_id: JobId, as_json: options.AsJson = False) -> None:
     _, [run] = _named([job_id])
     if as_json:
         cause = diagnose(run) if run.failed else None
-        say_json(run.to_json() | {"cause": cause and vars(cause)})
+        print_json(run.to_json() | {"cause": cause and vars(cause)})
         return
     record = run.record
     facts = {
@@ -92,8 +92,8 @@ def show(job_id: JobId, as_json: options.AsJson = False) -> None:
         "Directory": run.output_dir,
         "Log": run.log,
     }
-    say("\n".join(f"{name + ':':<12}{value}" for name, value in facts.items() if value))
-    say("\n" + describe_outcome(run))
+    print_out("\n".join(f"{name + ':':<12}{value}" for name, value in facts.items() if value))
+    print_out("\n" + describe_outcome(run))
 
 
 @app.command()
@@ -110,7 +110,9 @@ def log(
     """Print the end of a job's log."""
     cluster, [run] = _named([job_id])
     if path or folder or every:
-        say("\n".join(map(str, [run.output_dir] if folder else run.logs() if every else [run.log])))
+        print_out(
+            "\n".join(map(str, [run.output_dir] if folder else run.logs() if every else [run.log]))
+        )
         return
     if not run.log.exists() and (run.status.ended or not follow):
         raise UserError(f"Job {job_id} is {run.status.state} and has no log at {run.log}.")
@@ -146,12 +148,12 @@ def cancel(job_ids: JobIds) -> None:
     cluster, runs = _named(job_ids)
     for run in runs:
         if run.status.ended:
-            note(f"Job {run.record.job_id} has already ended: it is {run.status.state}.")
+            print_err(f"Job {run.record.job_id} has already ended: it is {run.status.state}.")
     for scheduler, group in tracking.by_scheduler(
         [r for r in runs if not r.status.ended], cluster, warn
     ):
         scheduler.cancel(group)
-        say("\n".join(f"Cancelled job {run.record.job_id}." for run in group))
+        print_out("\n".join(f"Cancelled job {run.record.job_id}." for run in group))
 
 
 @app.command()
@@ -168,13 +170,13 @@ def resume(
     cluster, runs = _named(job_ids)
     for run in runs:
         resume_run(run, cluster, parse_env(env or []), warn)
-        (note if as_json else say)(
+        (print_err if as_json else print_out)(
             f"Submitted job {run.record.job_id} to continue job {run.record.earlier_job_ids[-1]}."
         )
     if wait:
         raise typer.Exit(wait_for(runs, cluster, as_json))
     if as_json:
-        say_json([run.to_json() for run in runs])
+        print_json([run.to_json() for run in runs])
 
 
 @app.command()
@@ -189,7 +191,7 @@ def rebuild() -> None:
     from llmb_run.launch.rebuild import rebuild as rebuild_records
 
     runs, adopted = rebuild_records(load_cluster(), warn)
-    say(f"{len(runs)} job(s) are on record, {len(adopted)} of them newly found.")
+    print_out(f"{len(runs)} job(s) are on record, {len(adopted)} of them newly found.")
 
 
 def _named(job_ids: Sequence[str], again: bool = False) -> tuple[Cluster, list[Run]]:
@@ -203,9 +205,9 @@ def _named(job_ids: Sequence[str], again: bool = False) -> tuple[Cluster, list[R
 
 def _show_list(runs: Sequence[Run], as_json: bool) -> None:
     if as_json:
-        say_json([run.to_json() for run in runs])
+        print_json([run.to_json() for run in runs])
     else:
-        say(table(_HEADER, [_row(run) for run in runs]) if runs else "No jobs.")
+        print_out(table(_HEADER, [_row(run) for run in runs]) if runs else "No jobs.")
 
 
 def _row(run: Run) -> list[str]:

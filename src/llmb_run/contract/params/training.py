@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmb_run.contract.hardware import AWS
-from llmb_run.contract.params import SYNTHETIC, Problem, param
-from llmb_run.contract.ranks import RankParams
+from llmb_run.contract.params.base import SYNTHETIC, Problem, param
+from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.spec import JobSpec
 
 # The output layer works through its positions in chunks of this many logits.

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from llmb_run.cli.output import say
-from llmb_run.cli.running import new_app
+from llmb_run.cli.app import new_app
+from llmb_run.cli.output import print_out
 from llmb_run.site.gcp.files import write_files
 from llmb_run.site.gcp.request import parse_request
 
@@ -52,4 +52,4 @@ def gcp(
     request = parse_request(
         project, bucket, name, region, zones, gpus, machine_types or [], nodes or []
     )
-    say(write_files(request, output.expanduser().absolute(), force))
+    print_out(write_files(request, output.expanduser().absolute(), force))

@@ -9,7 +9,7 @@ MAX_JOBS = 10_000
 
 
 @dataclass(frozen=True)
-class Entry:
+class JobRequest:
     target: str  # KEY_SIZE
     dtypes: Sequence[str]
     scales: Sequence[int]

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.finetune import FP8_MULTIPLE
 from llmb_run.contract.hardware import NVIDIA
 from llmb_run.contract.megatron import read_layout
-from llmb_run.contract.params import SYNTHETIC, Problem, is_out_of_sight, param
+from llmb_run.contract.params.base import SYNTHETIC, Problem, is_out_of_sight, param
+from llmb_run.contract.params.finetune import FP8_MULTIPLE
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.shape import Shape
 from llmb_run.contract.spec import JobSpec
-from llmb_run.contract.training import TrainParams
 
 
 @dataclass(frozen=True)

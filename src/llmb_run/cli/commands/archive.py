@@ -9,7 +9,7 @@ from typer import Option
 
 from llmb_run import __version__
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.output import say, warn
+from llmb_run.cli.output import print_out, warn
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.secrets import secret_values
 from llmb_run.launch.llmb_config import release_version
@@ -39,4 +39,4 @@ def archive(
     values = sorted({v for layer in layers for v in secret_values(layer, names)}, key=len)[::-1]
     target.parent.mkdir(parents=True, exist_ok=True)
     count = write_archive(config.llmb_install, target, f"llmb-archive-{stamp}", names, values)
-    say(f"Archived {count} files in {target}")
+    print_out(f"Archived {count} files in {target}")

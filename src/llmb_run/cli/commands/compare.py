@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from llmb_run.cli import options, sources
-from llmb_run.cli.output import deliver, say, say_json, table
+from llmb_run.cli.output import print_json, print_out, table, write_output
 from llmb_run.results import tables
 from llmb_run.results.compare import PASS
 from llmb_run.results.filters import Filter
@@ -35,12 +35,12 @@ def compare(
         verdicts = sources.verdicts_of(chosen.applied(runs), baseline, threshold, chosen)
     passed = sum(verdict["verdict"] == PASS for verdict in verdicts)
     if junit:
-        deliver(tables.as_junit(verdicts), junit)
+        write_output(tables.as_junit(verdicts), junit)
     if as_json:
-        say_json(verdicts)
+        print_json(verdicts)
     else:
         ending = f"{passed} of {len(verdicts)} pass at a threshold of {threshold:g}."
-        say(
+        print_out(
             "\n".join(
                 [table(*tables.verdict_table(verdicts)), "", *tables.remarks(verdicts), ending]
             )

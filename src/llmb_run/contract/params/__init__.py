@@ -1,0 +1,1 @@
+"""Parameters: how they are declared and parsed, and those of each type of workload."""

@@ -1,0 +1,1 @@
+"""Whole tasks, such as submitting or judging. They neither print nor exit."""
