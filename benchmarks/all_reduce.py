@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from measure import alternate, report
 
-from llmb_run.train.mpi import join_mpi
+from llmb_run.train.mpi.setup import join_mpi
 from llmb_run.train.world import launched_size
 
 

@@ -29,14 +29,14 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from llmb_run.contract.params.finetune import FinetuneParams
-from llmb_run.train import fp8
-from llmb_run.train import parallel as parallel_module
+from llmb_run.train.data.step import Step
 from llmb_run.train.finetune import batching
-from llmb_run.train.finetune.model import Pretrained
-from llmb_run.train.finetune.nf4 import import_bitsandbytes
 from llmb_run.train.loop import accumulate
+from llmb_run.train.models import fp8
+from llmb_run.train.models.nf4 import import_bitsandbytes
+from llmb_run.train.models.pretrained import Pretrained
 from llmb_run.train.optimizer import Optimizer
-from llmb_run.train.task import Step
+from llmb_run.train.parallel import parallelize as parallel_module
 from llmb_run.train.world import World
 from support.ranks import load_workload
 
@@ -244,10 +244,10 @@ def stand_ins(spec, compiler):
 
     patches = {
         "torch.compile": compiler,
-        "llmb_run.train.parallel._replicated": with_buckets,
-        "llmb_run.train.fp8._torchao": lambda emulated, convert=fp8._torchao: convert(False),
-        "llmb_run.train.finetune.attention.prepare_kernel": lambda _: True,
-        "llmb_run.train.pretrain.weights.normal_region": lambda _, __, size: torch.empty(size),
+        "llmb_run.train.parallel.parallelize._replicated": with_buckets,
+        "llmb_run.train.models.fp8._torchao": lambda emulated, convert=fp8._torchao: convert(False),
+        "llmb_run.train.models.attention.prepare_kernel": lambda _: True,
+        "llmb_run.train.models.random_init.normal_region": lambda _, __, size: torch.empty(size),
         # The fake mode keeps a weak reference to each tensor, which would stop Module.to.
         "weakref.getweakrefs": lambda _: [],
     }

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from llmb_run.contract.spec import JobSpec
+from llmb_run.train.data.order import samples_at
 from llmb_run.train.device import TORCH_DTYPES, peak_memory_gb, synchronize
-from llmb_run.train.finetune.nf4 import import_bitsandbytes
-from llmb_run.train.order import samples_at
+from llmb_run.train.models.nf4 import import_bitsandbytes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

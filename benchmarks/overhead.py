@@ -49,7 +49,7 @@ def main():
         clocked(loop.Optimizer, "step", updates),
         clocked(probe.Probe, "_round", probes),
     ):
-        session = Session(spec, Path(world.share(scratch)), world)
+        session = Session(spec, Path(world.broadcast(scratch)), world)
         runpy.run_path(str(WORKLOAD / "train.py"))["Llama2"](session).run()
         world.barrier()
     bare = [update[1] - start[0] for start, update in zip(passes, updates, strict=True)]

@@ -61,9 +61,9 @@ def trl(flags, folder):
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
+    from llmb_run.train.data.order import samples_at
     from llmb_run.train.finetune.encoding import encode_chat
-    from llmb_run.train.finetune.nf4 import import_bitsandbytes
-    from llmb_run.train.order import samples_at
+    from llmb_run.train.models.nf4 import import_bitsandbytes
 
     import_bitsandbytes()
     from peft import LoraConfig, get_peft_model

@@ -17,7 +17,7 @@ import torch
 from llmb_run.contract.memory import tensors_gb
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.device import local_gpu_type, local_hardware
-from llmb_run.train.finetune.attention import prepare_kernel
+from llmb_run.train.models.attention import prepare_kernel
 from support import ROOT
 from support.flash import check_packed_attention, register_flash_attention
 from support.install import Install, events, losses, program_of, sets, stopping_at

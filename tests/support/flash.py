@@ -56,7 +56,8 @@ def check_packed_attention(device, has_kernel, dtype=torch.float16):
     import numpy as np
     from torch.nn.functional import scaled_dot_product_attention
 
-    from llmb_run.train.finetune import attention, batching
+    from llmb_run.train.finetune import batching
+    from llmb_run.train.models import attention
 
     lengths, scale = [130, 1, 37, 64], 0.05
     batch = batching.joined([(np.zeros(n, np.int32), np.zeros(n, np.bool_)) for n in lengths], 1)

@@ -104,7 +104,7 @@ def _run_all(folder):
                 workload(session).run()
         except Exception:
             (arguments.run_dir / "error.txt").write_text(traceback.format_exc())
-        session.watchdog.rest()
+        session.watchdog.disarm()
         world.barrier()
     if world.backend == "mpi":
         sys.modules["mpi4py.MPI"].Finalize()

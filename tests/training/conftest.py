@@ -43,7 +43,7 @@ def task(world, tmp_path):
     yield make
     signal.signal(signal.SIGTERM, handler)
     for session in sessions:
-        session.watchdog.rest()
+        session.watchdog.disarm()
 
 
 @pytest.fixture(scope="session")

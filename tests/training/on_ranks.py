@@ -15,7 +15,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 
 def collectives():
-    from llmb_run.train.mpi import join_mpi, reduce_bucket
+    from llmb_run.train.mpi.setup import join_mpi, reduce_bucket
 
     _store, _ = join_mpi(2, timedelta(minutes=1))
     rank = dist.get_rank()
@@ -89,7 +89,7 @@ def xla_groups():
     """Rank 9 of trn1's 32, with torch-xla's own process groups. No collective runs."""
     import torch_xla.distributed.xla_backend  # noqa: F401
 
-    from llmb_run.train.collective_tp import new_groups
+    from llmb_run.train.parallel.collective_tp import new_groups
     from llmb_run.train.world import World
 
     dist.init_process_group("xla", store=dist.HashStore(), rank=9, world_size=32)

@@ -16,11 +16,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.spec import JobSpec
-from llmb_run.train import device, mpi, numa, provenance
-from llmb_run.train.finetune import attention
-from llmb_run.train.progress import Progress
+from llmb_run.train import device, numa
+from llmb_run.train.models import attention
+from llmb_run.train.monitoring import provenance
+from llmb_run.train.monitoring.progress import Progress
+from llmb_run.train.monitoring.watchdog import _laggards
+from llmb_run.train.mpi import setup as mpi
 from llmb_run.train.session import Session
-from llmb_run.train.watchdog import _laggards
 from support import ROOT
 from support.install import events
 from support.ranks import XLA_ON_THE_CPU, launcher
@@ -74,7 +76,7 @@ def session(gpu, world, tmp_path):
         made = Session(spec, tmp_path, on_gpu)
         made.check_ranks()
     yield made
-    made.watchdog.rest()
+    made.watchdog.disarm()
 
 
 def test_tf32_is_held_against_its_own_peak(session, monkeypatch):
@@ -183,7 +185,7 @@ def test_unpadded_batches_keep_cudnn_from_planning_each_shape(gpu):
 
 
 def test_compiling_without_a_compiler_is_explained(monkeypatch):
-    from llmb_run.train.compiling import check_compiler
+    from llmb_run.train.parallel.compiling import check_compiler
 
     monkeypatch.setenv("CC", "/no/gcc")
     with pytest.raises(UserError, match=r"needs a compiler \(/no/gcc\).*compile=false"):
@@ -194,7 +196,7 @@ def test_async_tensor_parallel_is_enabled_for_its_group(world):
     from torch._inductor import config
     from torch.distributed import _symmetric_memory
 
-    from llmb_run.train.compiling import overlap_tensor_parallel
+    from llmb_run.train.parallel.compiling import overlap_tensor_parallel
 
     mesh = dist.init_device_mesh("cpu", (1,))
     with config.patch(_micro_pipeline_tp=False):

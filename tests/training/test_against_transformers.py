@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llmb_run.train.finetune.nf4 import import_bitsandbytes
-from llmb_run.train.head import chunked_cross_entropy
+from llmb_run.train.models.head import chunked_cross_entropy
+from llmb_run.train.models.nf4 import import_bitsandbytes
 from support.install import events, losses
 
 pytestmark = pytest.mark.train
@@ -158,7 +158,7 @@ def test_the_flops_are_those_that_torch_counts(task, dataset):
 @pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-5), (torch.float16, 0.02)])
 def test_the_chunked_head(monkeypatch, dtype, within):
     """In fp16, the vocabulary of 51 is padded."""
-    monkeypatch.setattr("llmb_run.train.head.LOGITS_PER_CHUNK", 200)
+    monkeypatch.setattr("llmb_run.train.models.head.LOGITS_PER_CHUNK", 200)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((19, 8), (51, 8))]
     labels = torch.randint(51, (19,))
     ours = chunked_cross_entropy(*(x.to(dtype) for x in inputs), labels) / 19

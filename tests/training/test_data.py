@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from llmb_run.contract.errors import UserError
+from llmb_run.train.data.order import balanced_share, samples_at
 from llmb_run.train.finetune.encoding import encode_chat, encode_text, from_columns
 from llmb_run.train.finetune.examples import Example, Examples, write_examples
 from llmb_run.train.finetune.random_model import byte_tokenizer
-from llmb_run.train.order import balanced_share, samples_at
 from llmb_run.train.rows import read_rows
 from support import WORKLOADS
 from support.hub import hub

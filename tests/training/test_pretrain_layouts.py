@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 import yaml
 
-from llmb_run.train.pretrain.decoder import Decoder, rotation_table
+from llmb_run.train.models.decoder import Decoder, rotation_table
 from support import WORKLOADS
 from support.install import events, losses
 from support.ranks import XLA_ON_THE_CPU, case, result, run_cases

@@ -11,9 +11,9 @@ import torch
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.megatron import read_layout
+from llmb_run.train.data.corpus import MegatronCorpus, split_spans
+from llmb_run.train.models.random_init import normal_region
 from llmb_run.train.optimizer import Optimizer, learning_rate
-from llmb_run.train.pretrain.corpus import MegatronCorpus, split_spans
-from llmb_run.train.pretrain.weights import normal_region
 from support import ROOT
 from support.ranks import load_module
 

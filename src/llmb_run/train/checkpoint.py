@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, read_json, write_json
-from llmb_run.train.collective_tp import split_of
 from llmb_run.train.optimizer import Optimizer
-from llmb_run.train.parallel import Parallel
+from llmb_run.train.parallel.collective_tp import split_of
+from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.session import Session
 
 SCHEMA_VERSION = 1
@@ -31,7 +31,7 @@ _TRAINED_ONLY = StateDictOptions(ignore_frozen_params=True, strict=False)
 
 
 class Checkpoints:
-    def __init__(self, session: Session, parallel: Parallel, optimizer: Optimizer) -> None:
+    def __init__(self, session: Session, parallel: ParallelModel, optimizer: Optimizer) -> None:
         self._session, self._parallel, self._optimizer = session, parallel, optimizer
         self._world = session.world
         self._folder = session.run_dir / "checkpoints"
@@ -41,7 +41,7 @@ class Checkpoints:
     def save(self, step: int) -> None:
         self._session.expect_setup(f"saving step {step}")
         draft = self._folder / "incomplete"
-        self._world.on_first(lambda: shutil.rmtree(draft, ignore_errors=True))
+        self._world.on_rank0(lambda: shutil.rmtree(draft, ignore_errors=True))
         try:
             dcp.save(self._state(), checkpoint_id=draft, process_group=self._world.checkpoint_group)
         except dcp.CheckpointException as error:
@@ -50,12 +50,12 @@ class Checkpoints:
                 f"Cannot write {draft}: {cause.__context__ or cause}. Any earlier checkpoint is "
                 "unharmed."
             ) from None
-        self._world.on_first(lambda: self._commit(draft, step))
+        self._world.on_rank0(lambda: self._commit(draft, step))
         self._session.record("checkpoint", step=step)
 
     def restore(self) -> int:
         """The number of steps already done."""
-        latest = self._world.on_first(self._latest)
+        latest = self._world.on_rank0(self._latest)
         if latest is None or self._session.compiling_only:
             return 0
         progress = read_json(latest / _PROGRESS_FILE, SCHEMA_VERSION)
@@ -130,7 +130,7 @@ class Checkpoints:
         )
 
 
-def save_sharded(parallel: Parallel, folder: Path) -> None:
+def save_sharded(parallel: ParallelModel, folder: Path) -> None:
     """The weights alone, with no rank holding more than its own."""
     weights = _tensors(get_model_state_dict(parallel.model))
     weights = _as_shards(parallel, weights) if parallel.collectives else weights
@@ -139,7 +139,7 @@ def save_sharded(parallel: Parallel, folder: Path) -> None:
     )
 
 
-def gather_trained(parallel: Parallel) -> dict[str, Any]:
+def gather_trained(parallel: ParallelModel) -> dict[str, Any]:
     """The trained weights, whole and on the host, for rank 0."""
     model, world = parallel.model, parallel.world
     if parallel.has_flat_shards:
@@ -162,7 +162,7 @@ def _tensors(state: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in state.items() if not name.endswith("_extra_state")}
 
 
-def _as_shards(parallel: Parallel, values: Any, owner: str | None = None) -> dict[str, Any]:
+def _as_shards(parallel: ParallelModel, values: Any, owner: str | None = None) -> dict[str, Any]:
     """Tells the checkpoint which part of each weight a rank has, where no DTensor does."""
     grid = torch.arange(parallel.world.size).view(-1, parallel.params.tensor_parallel)
     mesh = DeviceMesh("cpu", grid, _init_backend=False)

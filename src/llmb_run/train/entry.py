@@ -14,7 +14,7 @@ from typing import NoReturn
 from llmb_run.contract.errors import LlmbError, UserError
 from llmb_run.contract.libraries import outdated
 from llmb_run.train.arguments import parse_arguments
-from llmb_run.train.mpi import leave_mpi
+from llmb_run.train.mpi.setup import leave_mpi
 from llmb_run.train.session import Session
 from llmb_run.train.workload import Workload
 from llmb_run.train.world import join_world
@@ -48,10 +48,10 @@ def _run(workload: type[Workload], session: Session, libraries: Sequence[str]) -
         code = workload(session).run()
         # No rank may leave, and have the launcher end the others, before the record is written.
         session.world.barrier()
-        session.watchdog.rest()
+        session.watchdog.disarm()
     except LlmbError as error:
         session.fail(" ".join(error.problems))
-        session.watchdog.linger()
+        session.watchdog.wait_for_rank0()
         return 1
     except Exception as error:
         traceback.print_exc()

@@ -14,15 +14,16 @@ import torch.distributed as dist
 
 from llmb_run.contract.spec import STOP_FILE
 from llmb_run.train.checkpoint import Checkpoints
-from llmb_run.train.compiling import graphs_compiled
+from llmb_run.train.data.order import derived_seed
+from llmb_run.train.data.step import Step, on_device
 from llmb_run.train.device import end_graph, keep_freed_memory
 from llmb_run.train.optimizer import Optimizer, learning_rate
-from llmb_run.train.order import derived_seed
-from llmb_run.train.parallel import Parallel
+from llmb_run.train.parallel.compiling import graphs_compiled
+from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.probe import Probe
 from llmb_run.train.profiling import traced_steps, tracing
 from llmb_run.train.step_log import StepLog
-from llmb_run.train.task import Step, Task, on_device
+from llmb_run.train.task import Task
 
 # Enough for Neuron's compiler to meet every graph of a run.
 _COMPILE_PASS_STEPS = 65
@@ -119,7 +120,12 @@ def train(task: Task) -> int:
 
 
 def run_step(
-    task: Task, parallel: Parallel, optimizer: Optimizer, step: Step, rate: float, stop: StopRequest
+    task: Task,
+    parallel: ParallelModel,
+    optimizer: Optimizer,
+    step: Step,
+    rate: float,
+    stop: StopRequest,
 ) -> tuple[float, float, bool, bool]:
     """The mean loss, the gradient's norm, whether to stop, and whether any rank compiled.
 
@@ -152,7 +158,7 @@ def _collecting_garbage_by_hand() -> Iterator[None]:
 
 
 def accumulate(
-    parallel: Parallel, optimizer: Optimizer, step: Step, mark: Callable[[], None]
+    parallel: ParallelModel, optimizer: Optimizer, step: Step, mark: Callable[[], None]
 ) -> torch.Tensor:
     """Leaves the step's gradients in the model, and gives this rank's summed loss."""
     device = parallel.world.device

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.params.training import TrainParams
-from llmb_run.train.parallel import Parallel
+from llmb_run.train.parallel.model import ParallelModel
 
 
 def learning_rate(params: TrainParams, step: int, max_steps: int) -> float:
@@ -27,7 +27,7 @@ def learning_rate(params: TrainParams, step: int, max_steps: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, parallel: Parallel, dtype: str) -> None:
+    def __init__(self, parallel: ParallelModel, dtype: str) -> None:
         params, device = parallel.params, parallel.world.device.type
         named = {n: p for n, p in parallel.model.named_parameters() if p.requires_grad}
         # By name, since FSDP shows every parameter as a flat slice.

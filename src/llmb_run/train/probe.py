@@ -69,7 +69,7 @@ class Probe:
             suspects = {rank for rank in suspects if seen[-1][rank] < SLOW_BELOW}
         self._slow |= {rank: statistics.fmean(speeds[rank] for speeds in seen) for rank in suspects}
         cost = time.perf_counter() - began
-        self._steps_to_wait = self._world.share(int(cost / _SHARE_OF_RUN / step_s) + 1)
+        self._steps_to_wait = self._world.broadcast(int(cost / _SHARE_OF_RUN / step_s) + 1)
 
     def verdict(self) -> Json:
         speeds = [
@@ -83,7 +83,7 @@ class Probe:
         half = torch.float16 if device.type == "cuda" else torch.bfloat16
         dtype, size = (torch.float32, 256) if self._session.spec.gpu_type == "cpu" else (half, 2048)
         self._world.barrier()
-        speeds = relative(self._world.numbers(matmul_rate(device, dtype, size, seconds)))
+        speeds = relative(self._world.all_gather_scalar(matmul_rate(device, dtype, size, seconds)))
         self._sums = [total + speed for total, speed in zip(self._sums, speeds, strict=True)]
         self._rounds += 1
         return speeds

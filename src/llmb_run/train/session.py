@@ -19,7 +19,6 @@ from llmb_run.contract.result_block import result_block
 from llmb_run.contract.secrets import scrubbed, secret_values
 from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.summary import write_result
-from llmb_run.train import provenance
 from llmb_run.train.device import (
     device_name,
     gpu_id,
@@ -28,7 +27,8 @@ from llmb_run.train.device import (
     usable_cores,
     uses_tf32,
 )
-from llmb_run.train.watchdog import Watchdog
+from llmb_run.train.monitoring import provenance
+from llmb_run.train.monitoring.watchdog import Watchdog
 from llmb_run.train.world import World
 
 
@@ -41,13 +41,15 @@ class Session:
         self._records = world.rank == 0 and not self.compiling_only
         self._events = EventWriter(run_dir, echo="LLMB_ECHO_EVENTS" in os.environ)
         run_dir.mkdir(parents=True, exist_ok=True)
-        self.ranks = world.share(world.gather(self._describe_rank()))
+        self.ranks = world.broadcast(world.gather(self._describe_rank()))
         self.watchdog = Watchdog(world, self.ranks, self.fail, run_dir)
         self.expect_setup("setting up")
 
     def check_ranks(self) -> None:
         digests = self.world.gather(self.spec.digest())
-        others = self.world.share([n for n, digest in enumerate(digests) if digest != digests[0]])
+        others = self.world.broadcast(
+            [n for n, digest in enumerate(digests) if digest != digests[0]]
+        )
         if others:
             raise UserError(
                 f"Rank {others[0]} has other settings than rank 0. Give every rank the same flags "
@@ -94,7 +96,7 @@ class Session:
     def complete(self, **fields: Any) -> bool:
         """Whether the result is valid."""
         self.record("end", status="completed", **fields)
-        return self.world.on_first(self._conclude)
+        return self.world.on_rank0(self._conclude)
 
     def stop(self, status: str, reason: str) -> None:
         self.record("end", status=status, reason=reason)
@@ -111,7 +113,7 @@ class Session:
     def peak_memory_gb(self) -> float | None:
         """The highest of any rank."""
         own = peak_memory_gb(self.world.device, self.spec.gpu_type)
-        return None if own is None else max(self.world.numbers(own))
+        return None if own is None else max(self.world.all_gather_scalar(own))
 
     def _check_gpus(self) -> None:
         owners: dict[tuple[str, str], int] = {}

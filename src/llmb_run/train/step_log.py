@@ -3,8 +3,8 @@
 from typing import Any
 
 from llmb_run.contract.params.training import TrainParams
+from llmb_run.train.data.step import Step
 from llmb_run.train.session import Session
-from llmb_run.train.task import Step
 
 
 class StepLog:

@@ -18,7 +18,7 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.device import claim_device, usable_cores
-from llmb_run.train.mpi import join_mpi, require_cuda_support
+from llmb_run.train.mpi.setup import join_mpi, require_cuda_support
 from llmb_run.train.numa import bind_to_near_cores
 
 T = TypeVar("T")
@@ -79,13 +79,13 @@ class World:
             c10d = dist.distributed_c10d
             (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(self.timeout, group)
 
-    def share(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's value, on every rank."""
         box = [value]
         dist.broadcast_object_list(box, src=0, group=self.control)
         return box[0]
 
-    def numbers(self, value: float) -> list[float]:
+    def all_gather_scalar(self, value: float) -> list[float]:
         """Every rank's number, on every rank, by one all-reduce."""
         values = torch.zeros(self.size, device="cpu" if self.control else self.device)
         values[self.rank] = value
@@ -93,9 +93,9 @@ class World:
         return values.tolist()
 
     def barrier(self) -> None:
-        self.numbers(0)
+        self.all_gather_scalar(0)
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_rank0(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. Its result, or its refusal, reaches every rank."""
         result: Any = None
         problems: tuple[str, ...] = ()
@@ -103,18 +103,24 @@ class World:
             result = work() if self.rank == 0 else None
         except UserError as error:
             problems = error.problems
-        shared, problems = self.share((result, problems))
+        shared, problems = self.broadcast((result, problems))
         if problems:
             raise UserError(*problems)
         return shared  # type: ignore[no-any-return]
 
-    def once(self, make: Callable[[], Path]) -> Path:
+    def once_per_filesystem(self, make: Callable[[], Path]) -> Path:
         """Make a file or folder once for each file system, before any other rank needs it."""
-        path = self.on_first(make)
+        path = self.on_rank0(make)
         if self.local_rank == 0 and not path.exists():
             make()
         self.barrier()
         return path
+
+    # The names under which these were released, which existing workloads use.
+    numbers = all_gather_scalar
+    share = broadcast
+    on_first = on_rank0
+    once = once_per_filesystem
 
 
 def join_world(spec: JobSpec) -> World:

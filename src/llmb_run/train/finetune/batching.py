@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from llmb_run.train.data.step import MicroBatch
 from llmb_run.train.finetune.encoding import IGNORED
-from llmb_run.train.task import MicroBatch
 
 Stored = tuple[NDArray[np.int32], NDArray[np.bool_]]
 

@@ -13,17 +13,20 @@ from llmb_run.contract.params.base import RANDOM, SYNTHETIC
 from llmb_run.contract.params.finetune import FP8_MULTIPLE, FinetuneParams
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.checkpoint import gather_trained
+from llmb_run.train.data.order import balanced_share, samples_at
+from llmb_run.train.data.step import Step
 from llmb_run.train.finetune import batching
 from llmb_run.train.finetune.encoding import from_columns
 from llmb_run.train.finetune.examples import Example, Examples, write_examples
-from llmb_run.train.finetune.model import Pretrained
 from llmb_run.train.finetune.random_model import write_random_model
 from llmb_run.train.hub import explained, fetch_model
-from llmb_run.train.order import balanced_share, samples_at
-from llmb_run.train.parallel import Parallel, parallelize
+from llmb_run.train.loop import train
+from llmb_run.train.models.pretrained import Pretrained
+from llmb_run.train.parallel.model import ParallelModel
+from llmb_run.train.parallel.parallelize import parallelize
 from llmb_run.train.rows import BadRow, Row, open_hub_dataset, read_rows
 from llmb_run.train.session import Session
-from llmb_run.train.task import Step, Task
+from llmb_run.train.task import Task
 
 Fields = dict[str, Any]
 
@@ -63,17 +66,20 @@ class Finetune(Task, ABC):
         if params.dataset != SYNTHETIC and not Path(params.dataset).exists():
             open_hub_dataset(params.dataset, params.dataset_config)
 
-    def build(self) -> Parallel:
+    def run(self) -> int:
+        return train(self)
+
+    def build(self) -> ParallelModel:
         from transformers import AutoTokenizer
         from transformers.utils import logging
 
         params, session = self.params, self.session
         logging.disable_progress_bar()
-        self._base = self.world.once(self._fetch_model)
+        self._base = self.world.once_per_filesystem(self._fetch_model)
         with explained("tokenizer of", params.model):
             self.tokenizer = AutoTokenizer.from_pretrained(self._base)
         self.prepare_tokenizer()
-        self._examples = Examples(self.world.once(self._tokenise))
+        self._examples = Examples(self.world.once_per_filesystem(self._tokenise))
         self.data = self._examples.report
         self._report_data()
         whole_run = math.ceil(params.epochs * len(self._examples) / self._global_batch)
@@ -100,12 +106,12 @@ class Finetune(Task, ABC):
         flops = self._cost.flops(tokens, predicted, int((lengths**2).sum()))
         return Step(batches, size, tokens, supervised, slots, flops)
 
-    def finish(self, parallel: Parallel) -> dict[str, float] | None:
+    def finish(self, parallel: ParallelModel) -> dict[str, float] | None:
         evaluation = None
         if self.params.save_model or self._held_out_count:
             trained = gather_trained(parallel)
             parallel.model.to_empty(device="meta")  # the evaluation needs its room
-            evaluation = self.world.on_first(lambda: self._save_and_evaluate(trained))
+            evaluation = self.world.on_rank0(lambda: self._save_and_evaluate(trained))
         self.world.barrier()
         if self.world.rank == 0:
             shutil.rmtree(self.session.run_dir / "examples")

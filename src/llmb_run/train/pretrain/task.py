@@ -12,14 +12,17 @@ from llmb_run.contract.params.base import SYNTHETIC
 from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.contract.shape import Shape
 from llmb_run.train.checkpoint import save_sharded
+from llmb_run.train.data.corpus import Corpus, MegatronCorpus, SyntheticCorpus, split_spans
+from llmb_run.train.data.order import samples_at
+from llmb_run.train.data.step import MicroBatch, Step, on_device
 from llmb_run.train.device import end_graph
-from llmb_run.train.dtensor_tp import Plan
-from llmb_run.train.order import samples_at
-from llmb_run.train.parallel import Parallel, parallelize
-from llmb_run.train.pretrain.corpus import Corpus, MegatronCorpus, SyntheticCorpus, split_spans
-from llmb_run.train.pretrain.weights import Fresh
+from llmb_run.train.loop import train
+from llmb_run.train.models.random_init import RandomInitModel
+from llmb_run.train.parallel.model import ParallelModel
+from llmb_run.train.parallel.parallelize import parallelize
+from llmb_run.train.parallel.plan import Plan
 from llmb_run.train.session import Session
-from llmb_run.train.task import MicroBatch, Step, Task, on_device
+from llmb_run.train.task import Task
 
 _PARTS = ("training", "validation", "test")
 
@@ -36,12 +39,15 @@ class Pretrain(Task):
         self._cost = Shape.of(self.spec.architecture).cost()
         self._vocabulary: int = self.spec.architecture["vocab_size"]
 
-    def build(self) -> Parallel:
+    def run(self) -> int:
+        return train(self)
+
+    def build(self) -> ParallelModel:
         self._corpora = self._open_corpora()
         self._batches(
             "training", 1
         )  # a corpus of another tokenizer fails before the model is built
-        fresh = Fresh(self.params, self.plan, self.session)
+        fresh = RandomInitModel(self.params, self.plan, self.session)
         return parallelize(fresh, self.params, self.spec.dtype, self.world)
 
     def step(self, number: int) -> Step:
@@ -50,12 +56,12 @@ class Pretrain(Task):
         flops = self._cost.flops(tokens, tokens, size * length**2)
         return Step(self._batches("training", number), size, tokens, tokens, tokens, flops)
 
-    def after_step(self, number: int, parallel: Parallel) -> None:
+    def after_step(self, number: int, parallel: ParallelModel) -> None:
         is_due = self.params.eval_interval and number % self.params.eval_interval == 0
         if is_due and number < self.max_steps and "validation" in self._corpora:
             self._evaluate("validation", number, parallel)
 
-    def finish(self, parallel: Parallel) -> dict[str, float] | None:
+    def finish(self, parallel: ParallelModel) -> dict[str, float] | None:
         if self.params.save_model:
             save_sharded(parallel, self.session.run_dir / "model")
         parts = [part for part in _PARTS[1:] if part in self._corpora]
@@ -71,7 +77,7 @@ class Pretrain(Task):
                 if shares[number]
             }
         layout, corpora = read_layout(params.dataset), dict[str, Corpus]()
-        spans = self.world.on_first(lambda: split_spans(layout, shares))
+        spans = self.world.on_rank0(lambda: split_spans(layout, shares))
         for part, share, span in zip(_PARTS, shares, spans, strict=True):
             if share and len(span) < 2:
                 raise UserError(
@@ -94,7 +100,7 @@ class Pretrain(Task):
             for batch in tokens.split(params.batch_size)
         ]
 
-    def _evaluate(self, part: str, step: int, parallel: Parallel) -> float:
+    def _evaluate(self, part: str, step: int, parallel: ParallelModel) -> float:
         params, device = self.params, self.world.device
         total = torch.zeros((), device=device)
         for number in range(1, params.eval_iters + 1):

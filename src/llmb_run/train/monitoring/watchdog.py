@@ -15,8 +15,8 @@ from typing import Any
 import torch.distributed as dist
 
 from llmb_run.contract.files import Json
-from llmb_run.train.flight_recorder import save_last_collectives
-from llmb_run.train.progress import Progress
+from llmb_run.train.monitoring.flight_recorder import save_last_collectives
+from llmb_run.train.monitoring.progress import Progress
 from llmb_run.train.world import World
 
 _TIME_TO_ANSWER_S = 3
@@ -53,20 +53,20 @@ class Watchdog:
     def advance(self) -> None:
         self.progress.advance()
 
-    def rest(self) -> None:
+    def disarm(self) -> None:
         self._deadline = None
         faulthandler.cancel_dump_traceback_later()
 
-    def linger(self) -> None:
+    def wait_for_rank0(self) -> None:
         """The first rank to exit has the others ended, and rank 0 may still be writing."""
-        self.rest()
+        self.disarm()
         if self._world.rank:
             time.sleep(1)
 
     def dead_ranks(self) -> str | None:
         """After an error here, which may only be the echo of another rank's death."""
-        self.rest()
-        answers = self._call_roll() if self._world.size > 1 else None
+        self.disarm()
+        answers = self._poll_ranks() if self._world.size > 1 else None
         silent = [rank for rank, answer in enumerate(answers or ()) if answer is None]
         return f"{self._named(silent)} died" if silent else None
 
@@ -76,7 +76,7 @@ class Watchdog:
                 os._exit(1)  # torchrun was killed, and nothing else would end this rank
             time.sleep(0.5)
             self._leave_if_a_sibling_died()
-        if answers := self._call_roll():
+        if answers := self._poll_ranks():
             culprits = _laggards(answers)
             who = f"{self._named(culprits)} hangs" if culprits else "all ranks wait for a transfer"
             self._on_hang(f"{self._activity} took over {self._limit_s} s: {who}")
@@ -99,7 +99,7 @@ class Watchdog:
             if self._deadline is not None:
                 save_last_collectives(self._world, self._run_dir / "flight_recorder")
 
-    def _call_roll(self) -> list[int | None] | None:
+    def _poll_ranks(self) -> list[int | None] | None:
         """Each rank's progress, for the first rank to ask. The others give it time to report."""
         try:
             is_first = self._store.add("roll-call", 1) == 1

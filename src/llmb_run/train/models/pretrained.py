@@ -12,13 +12,13 @@ from torch.nn.functional import cross_entropy
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.flops import ModelCost
 from llmb_run.contract.params.finetune import FinetuneParams
-from llmb_run.train.compiling import compile_foreign_block
 from llmb_run.train.device import TORCH_DTYPES
-from llmb_run.train.dtensor_tp import Plan
-from llmb_run.train.finetune import attention, nf4
-from llmb_run.train.fp8 import convert_trained_linears
-from llmb_run.train.head import chunked_cross_entropy
 from llmb_run.train.hub import explained
+from llmb_run.train.models import attention, nf4
+from llmb_run.train.models.fp8 import convert_trained_linears
+from llmb_run.train.models.head import chunked_cross_entropy
+from llmb_run.train.parallel.compiling import compile_foreign_block
+from llmb_run.train.parallel.plan import Plan
 from llmb_run.train.session import Session
 
 # Models whose logits are just the head's output, but for Granite's divisor.

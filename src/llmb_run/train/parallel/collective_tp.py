@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
-from llmb_run.train.dtensor_tp import Plan, own_part_of, planned
+from llmb_run.train.parallel.plan import Plan, local_ids, planned
 from llmb_run.train.world import World
 
 
@@ -98,7 +98,7 @@ def _row_forward(layer: Any, groups: Groups, x: torch.Tensor) -> torch.Tensor:
 
 
 def _lookup_forward(table: Any, groups: Groups, ids: torch.Tensor) -> torch.Tensor:
-    own, is_here = own_part_of(ids, len(table.weight), groups.index)
+    own, is_here = local_ids(ids, len(table.weight), groups.index)
     found: torch.Tensor = _Scatter.apply(
         functional.embedding(own, table.weight) * is_here.unsqueeze(-1), groups
     )
@@ -113,7 +113,7 @@ def _cross_entropy(
     highest = logits.detach().amax(-1, keepdim=True)
     dist.all_reduce(highest, dist.ReduceOp.MAX, groups.tensor)
     logits = logits - highest
-    own, is_here = own_part_of(labels, len(weight), groups.index)
+    own, is_here = local_ids(labels, len(weight), groups.index)
     target = logits.gather(-1, own.unsqueeze(-1)).squeeze(-1) * is_here
     total, target = _Sum.apply(torch.stack([logits.exp().sum(-1), target]), groups)
     loss: torch.Tensor = (total.log() - target).sum()

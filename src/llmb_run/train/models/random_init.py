@@ -10,21 +10,21 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from llmb_run.contract.params.pretrain import PretrainParams
-from llmb_run.train.collective_tp import split_of
-from llmb_run.train.compiling import compile_own_block
+from llmb_run.train.data.order import derived_seed
 from llmb_run.train.device import TORCH_DTYPES, end_graph
-from llmb_run.train.dtensor_tp import Plan
-from llmb_run.train.fp8 import convert_trained_linears
-from llmb_run.train.head import chunked_cross_entropy
-from llmb_run.train.order import derived_seed
-from llmb_run.train.pretrain.decoder import Decoder, rotation_table
+from llmb_run.train.models.decoder import Decoder, rotation_table
+from llmb_run.train.models.fp8 import convert_trained_linears
+from llmb_run.train.models.head import chunked_cross_entropy
+from llmb_run.train.parallel.collective_tp import split_of
+from llmb_run.train.parallel.compiling import compile_own_block
+from llmb_run.train.parallel.plan import Plan
 from llmb_run.train.session import Session
 
 # Each tile of a matrix has a seed of its own, so a rank draws only those that its shard touches.
 _TILE = (32, 2048)
 
 
-class Fresh:
+class RandomInitModel:
     def __init__(self, params: PretrainParams, plan: Plan, session: Session) -> None:
         assert session.spec.architecture
         self._architecture = session.spec.architecture

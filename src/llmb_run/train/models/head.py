@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.nn import functional
 
 from llmb_run.contract.params.training import LOGITS_PER_CHUNK
-from llmb_run.train.dtensor_tp import own_part_of
+from llmb_run.train.parallel.plan import local_ids
 
 # Tensor cores want the sides of a half-precision matrix to be multiples of this.
 _ALIGNMENT = 8
@@ -60,7 +60,7 @@ class _Softmax:
         parts = [torch.empty_like(own) for _ in range(self._group.size())]
         dist.all_gather(parts, own, self._group)
         log_total = torch.stack(parts).logsumexp(0)
-        local, is_here = own_part_of(targets, self._vocabulary, self._group.rank())
+        local, is_here = local_ids(targets, self._vocabulary, self._group.rank())
         loss, gradient = self._run(_part_of_vocabulary, logits, local, is_here, log_total)
         return loss, gradient
 

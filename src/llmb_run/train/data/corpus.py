@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.megatron import HEADER, Layout
-from llmb_run.train.order import derived_seed
+from llmb_run.train.data.order import derived_seed
 
 _ENTRIES_AT_ONCE = 1 << 20
 

@@ -6,14 +6,13 @@ import os
 import socket
 import sys
 from datetime import timedelta
-from functools import cache
 
 import torch
 import torch.distributed as dist
 
 from llmb_run.contract.errors import UserError
+from llmb_run.train.mpi.cuda import DEVICE_PIECE_BYTES, is_cuda_aware
 
-DEVICE_PIECE_BYTES = 256 * 2**20
 _LOCAL_RANK = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
@@ -22,7 +21,7 @@ def join_mpi(expected_size: int, timeout: timedelta) -> tuple[dist.Store, int]:
     if dist.is_mpi_available() and not importlib.util.find_spec("mpi4py"):
         dist.init_process_group("mpi", timeout=timeout)
     else:
-        from llmb_run.train.mpi_backend import init_process_group
+        from llmb_run.train.mpi.backend import init_process_group
 
         init_process_group(timeout)
     if dist.get_world_size() != expected_size:
@@ -70,10 +69,3 @@ def reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[
     future = torch.futures.Future[torch.Tensor]()
     future.set_result(gradients)
     return future
-
-
-@cache
-def is_cuda_aware(extension: str) -> bool:
-    """Asks the MPI library that this extension links. One without the query has no such support."""
-    query = getattr(ctypes.CDLL(extension), "MPIX_Query_cuda_support", None)
-    return bool(query and query())

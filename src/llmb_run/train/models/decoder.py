@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from llmb_run.contract.files import Json
 from llmb_run.contract.shape import Shape
-from llmb_run.train.head import chunked_cross_entropy
+from llmb_run.train.models.head import chunked_cross_entropy
 
 
 class Attention(nn.Module):

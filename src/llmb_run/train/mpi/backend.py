@@ -12,7 +12,7 @@ from mpi4py import MPI
 from torch._C._distributed_c10d import _create_work_from_future
 
 from llmb_run.contract.errors import UserError
-from llmb_run.train.mpi import DEVICE_PIECE_BYTES, is_cuda_aware
+from llmb_run.train.mpi.cuda import DEVICE_PIECE_BYTES, is_cuda_aware
 
 # Pieces keep MPI's 32-bit counts in range, and its scratch buffers in the CPU's cache.
 HOST_PIECE_BYTES = 4 * 2**20

@@ -1,0 +1,14 @@
+"""What both MPI backends must know to send from a GPU's memory."""
+
+import ctypes
+from functools import cache
+
+# Pieces keep MPI's 32-bit counts in range.
+DEVICE_PIECE_BYTES = 256 * 2**20
+
+
+@cache
+def is_cuda_aware(extension: str) -> bool:
+    """Asks the MPI library that this extension links. One without the query has no such support."""
+    query = getattr(ctypes.CDLL(extension), "MPIX_Query_cuda_support", None)
+    return bool(query and query())
