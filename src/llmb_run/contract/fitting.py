@@ -24,41 +24,47 @@ FITTED_PARAMS = (
 
 
 def fits(spec: JobSpec) -> bool:
-    """True also where that cannot be known."""
+    """Whether the job fits its device's memory. True also where that cannot be known."""
     memory_gb = spec.hardware.memory_gb
     return not memory_gb or (estimate_gb(spec) or 0) <= USABLE_SHARE * memory_gb
 
 
 def first_that_fits(layouts: Sequence[JobSpec]) -> JobSpec:
-    """Each is tried with the least recomputation that it needs. If none fits, the smallest."""
+    """The first layout that fits, with the least recomputation. If none fits, the smallest."""
     tried = []
     for layout in layouts:
-        tried.append(with_least_recomputation(layout))
-        if fits(tried[-1]):
-            return tried[-1]
+        candidate = with_least_recomputation(layout)
+        if fits(candidate):
+            return candidate
+        tried.append(candidate)
     return min(tried, key=lambda spec: estimate_gb(spec) or 0)
 
 
 def with_least_recomputation(spec: JobSpec) -> JobSpec:
-    """Turns recompute_layers=auto into a count."""
+    """Turn recompute_layers=auto into the fewest blocks with which the job fits, or else all."""
     shape = shape_of(spec)
     if spec.params["recompute_layers"] != AUTO or shape is None:
         return spec
-    if fits(without := with_params(spec, recompute_layers=0)):
-        return without
-    count = bisect.bisect_left(
-        range(shape.layers), True, 1, key=lambda n: fits(with_params(spec, recompute_layers=n))
-    )
+
+    def fits_with(count: int) -> bool:
+        return fits(with_params(spec, recompute_layers=count))
+
+    if fits_with(0):
+        return with_params(spec, recompute_layers=0)
+    count = bisect.bisect_left(range(shape.layers), True, lo=1, key=fits_with)
     return with_params(spec, recompute_layers=count)
 
 
 def with_largest_micro_batch(spec: JobSpec) -> JobSpec:
-    """Merges a step's micro-batches as far as memory allows. The global batch stays."""
-    size, passes = spec.params["batch_size"], spec.params["grad_accum"]
+    """Merge a step's micro-batches as far as memory allows. The global batch stays."""
+    batch_size = spec.params["batch_size"]
+    grad_accum = spec.params["grad_accum"]
     largest = spec
-    for factor in range(2, passes + 1):
-        if passes % factor == 0:
-            merged = with_params(spec, batch_size=size * factor, grad_accum=passes // factor)
+    for factor in range(2, grad_accum + 1):
+        if grad_accum % factor == 0:
+            merged = with_params(
+                spec, batch_size=batch_size * factor, grad_accum=grad_accum // factor
+            )
             if not fits(merged):
                 break
             largest = merged
@@ -66,4 +72,5 @@ def with_largest_micro_batch(spec: JobSpec) -> JobSpec:
 
 
 def with_params(spec: JobSpec, **changes: object) -> JobSpec:
+    """A copy of the spec with these parameters changed."""
     return replace(spec, params=spec.params | changes)

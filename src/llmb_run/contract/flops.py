@@ -17,8 +17,11 @@ class ModelCost:
     attention_width: int  # heads × head size
 
     def flops(self, tokens: int, head_tokens: int, squared_lengths: int) -> int:
-        """`squared_lengths` is the sum of length² over the sequences, padding left out."""
-        # A frozen weight needs no gradient of its own, which saves one matmul of three.
+        """The model FLOPs of training on `tokens`, of which `head_tokens` get logits.
+
+        `squared_lengths` is the sum of length² over the sequences, padding left out.
+        """
+        # A frozen weight needs no gradient, which saves one matmul of three.
         body = 6 * self.trained_weights + 4 * self.frozen_weights
         head = (6 if self.head_is_trained else 4) * self.head_weights
         attention = 12 * self.layers * self.attention_width

@@ -14,6 +14,8 @@ _WITHOUT_FP8 = ("fp32", "bf16", "fp16")
 
 @dataclass(frozen=True)
 class Hardware:
+    """One kind of device: its peak rates, its memory and the dtypes that it computes in."""
+
     name: str
     # Matches the name that the driver reports. A variant with other peaks must not match.
     reported_as: str
@@ -33,7 +35,7 @@ class Hardware:
 
     @property
     def is_described(self) -> bool:
-        """False for a bare name, which may well be a slip of the keyboard."""
+        """Whether its memory or a peak is known. A name with neither may well be a typo."""
         return bool(self.memory_gb or self.peak_tflops)
 
 
@@ -102,8 +104,10 @@ def gpu_type_of(device_name: str) -> str | None:
     """The table's key for a device as its driver names it."""
     if _SLICE.search(device_name):  # it has only part of its GPU's peak
         return None
-    matches = (key for key, own in HARDWARE.items() if re.search(own.reported_as, device_name))
-    return next(matches, None)
+    for gpu_type, hardware in HARDWARE.items():
+        if re.search(hardware.reported_as, device_name):
+            return gpu_type
+    return None
 
 
 def hardware_of(
@@ -112,7 +116,7 @@ def hardware_of(
     memory_gb: float | None = None,
     peak_tflops: Mapping[str, float] | None = None,
 ) -> Hardware:
-    """A cluster's device: what its config says, over what the table knows."""
+    """A cluster's device: the table's entry, overridden by what the cluster's config sets."""
     peaks = peak_tflops or {}
     listed = HARDWARE.get(gpu_type) or _unlisted(gpu_type, peaks)
     if vendor in (None, listed.vendor) and memory_gb in (None, listed.memory_gb) and not peaks:
@@ -126,7 +130,10 @@ def hardware_of(
 
 
 def nominal_memory_gb(gpu_type: str, measured_gib: float) -> float:
-    """The table's figure if the device is of that size, since a driver keeps a little back."""
+    """The memory to plan for, given what the driver reports.
+
+    It is the table's figure if the device is of that size, since a driver keeps a little back.
+    """
     listed = hardware_of(gpu_type).memory_gb
     if listed and abs(measured_gib / listed - 1) < 0.1:
         return listed
@@ -137,9 +144,11 @@ def _unlisted(gpu_type: str, peaks: Mapping[str, float]) -> Hardware:
     if gpu_type == CPU:
         return Hardware(CPU, CPU, {}, None, None, vendor=CPU)
     # Its peaks tell its dtypes. Every GPU has fp32 and fp16, and a recent one bf16.
-    lacks = {"fp8"} - peaks.keys()
+    missing = set()
+    if "fp8" not in peaks:
+        missing.add("fp8")
     if "fp16" in peaks and "bf16" not in peaks:
-        lacks.add("bf16")
-    dtypes = tuple(dtype for dtype in DTYPES if dtype not in lacks)
+        missing.add("bf16")
+    dtypes = tuple(dtype for dtype in DTYPES if dtype not in missing)
     vendor = AMD if re.match(r"mi\d", gpu_type) else NVIDIA
     return Hardware(gpu_type, gpu_type, {}, None, None, vendor=vendor, dtypes=dtypes)

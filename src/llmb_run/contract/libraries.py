@@ -1,7 +1,7 @@
 """The oldest libraries that a job runs on.
 
 Run as a script, it prints what is wrong with the modules named in its arguments. The launcher does
-that in a job's own Python, so this file imports nothing of ours.
+that in the job's Python, so this file imports nothing of ours.
 """
 
 import importlib.metadata
@@ -35,8 +35,10 @@ def outdated(modules: Iterable[str]) -> list[str]:
         oldest = OLDEST.get(module)
         if module == "torch" and importlib.util.find_spec("torch_xla"):
             oldest = _OLDEST_TORCH_WITH_XLA
-        version = installed_version(module) if oldest else None
-        if oldest and version and release(version) < release(oldest):
+        if oldest is None:
+            continue
+        version = installed_version(module)
+        if version and release(version) < release(oldest):
             found.append(
                 f"{module} {version} is too old: llmb-run needs {oldest} or later. Upgrade it for "
                 f"{sys.executable}, or use a newer image."
@@ -45,7 +47,7 @@ def outdated(modules: Iterable[str]) -> list[str]:
 
 
 def installed_version(module: str) -> str | None:
-    """None also for a module that is only on the path, and so has no record of its version."""
+    """A module's version. None if it is absent, or only on the path with no package metadata."""
     try:
         return importlib.metadata.version(module)
     except importlib.metadata.PackageNotFoundError:

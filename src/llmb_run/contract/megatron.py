@@ -10,12 +10,16 @@ MAGIC = b"MMIDIDX\0\0"
 # The magic, the version, the type of a token, the sequences, and the documents plus one.
 HEADER = struct.Struct("<9sQBQQ")
 TOKEN_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_REMAKE = "Copy the pair again, or make it anew with build_tokens.py."
+_REMAKE = "Copy the pair again, or rebuild it with build_tokens.py."
 
 
 @dataclass(frozen=True)
 class Layout:
-    """After the header: int32 lengths, int64 byte offsets, int64 first sequences of documents."""
+    """Where things are in a pair of Megatron files.
+
+    After its header, the index has each sequence's length (int32), each sequence's byte offset
+    (int64), and each document's first sequence (int64).
+    """
 
     index: Path
     tokens: Path
@@ -37,8 +41,10 @@ class Layout:
 
 
 def read_layout(dataset: str) -> Layout:
+    """Read the index's header, and check that both files have the sizes that it implies."""
     prefix = dataset.removesuffix(".idx").removesuffix(".bin")
-    index, tokens = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    index = Path(f"{prefix}.idx")
+    tokens = Path(f"{prefix}.bin")
     for path in (index, tokens):
         if not path.is_file():
             raise UserError(
@@ -46,17 +52,20 @@ def read_layout(dataset: str) -> Layout:
                 "pretrain_gpt3's build_tokens.py makes from JSONL."
             )
     with index.open("rb") as file:
-        magic, version, kind, sequences, bounds = HEADER.unpack(file.read(HEADER.size).ljust(34))
-        if magic != MAGIC or version != 1 or kind not in TOKEN_TYPES:
+        header = file.read(HEADER.size).ljust(HEADER.size)  # a short one fails the check below
+        magic, version, type_code, sequences, bounds = HEADER.unpack(header)
+        if magic != MAGIC or version != 1 or type_code not in TOKEN_TYPES:
             raise UserError(f"{index} is not a Megatron index of integer tokens. {_REMAKE}")
-        layout = Layout(index, tokens, TOKEN_TYPES[kind], sequences, bounds - 1)
+        layout = Layout(index, tokens, TOKEN_TYPES[type_code], sequences, bounds - 1)
         if not sequences or index.stat().st_size < layout.documents_at + 8 * bounds:
             raise UserError(f"{index} is truncated or empty. {_REMAKE}")
         file.seek(layout.offsets_at - 4)
         last_length = int.from_bytes(file.read(4), "little")
         file.seek(layout.documents_at - 8)
-        expected = int.from_bytes(file.read(8), "little") + last_length * layout.token_bytes
-    if (size := tokens.stat().st_size) != expected or not size:
+        last_offset = int.from_bytes(file.read(8), "little")
+    expected = last_offset + last_length * layout.token_bytes
+    size = tokens.stat().st_size
+    if size != expected or size == 0:
         raise UserError(
             f"{tokens} has {size} bytes, but {index.name} describes {expected}: it is truncated, "
             f"or belongs to another index. {_REMAKE}"

@@ -1,6 +1,6 @@
-"""The peak of a device's memory in a training step, worked out without torch.
+"""Estimating the peak of a device's memory in a training step, without torch.
 
-benchmarks/simulate.py holds it against torch's memory tracker.
+benchmarks/simulate.py checks the estimate against the tensors of a real step.
 """
 
 import json
@@ -16,10 +16,14 @@ from llmb_run.contract.params.training import LOGITS_PER_CHUNK, TrainParams
 from llmb_run.contract.shape import Shape
 from llmb_run.contract.spec import JobSpec
 
-_KINDS: dict[str, type[TrainParams]] = {"finetune": FinetuneParams, "pretrain": PretrainParams}
+_FP32_BYTES = 4
+_HALF_BYTES = 2
 _NF4_BYTES = 0.516  # four bits, and the twice-quantised scales
+# A trained weight and AdamW's two moments.
+_STATES_PER_WEIGHT = 3
 # Allowances, not measurements, for what a GPU holds outside torch's allocator.
-_CONTEXT_GB, _NCCL_GB = 0.6, 1.0
+_CONTEXT_GB = 0.6
+_NCCL_GB = 1.0
 
 
 def estimate_gb(spec: JobSpec) -> float | None:
@@ -27,34 +31,51 @@ def estimate_gb(spec: JobSpec) -> float | None:
     tensors = tensors_gb(spec)
     if tensors is None or not spec.hardware.is_gpu:
         return tensors
-    return tensors + _CONTEXT_GB + (_NCCL_GB if spec.scale > 1 else 0)
+    if spec.scale == 1:
+        return tensors + _CONTEXT_GB
+    return tensors + _CONTEXT_GB + _NCCL_GB
 
 
 def tensors_gb(spec: JobSpec) -> float | None:
-    """The live tensors alone, which is what torch's allocator counts."""
-    kind, shape = _KINDS.get(spec.workload.split("_")[0]), shape_of(spec)
-    if kind is None or shape is None:
+    """The peak of the live tensors alone, which is what torch's allocator counts."""
+    params = _training_params(spec)
+    if params is None:
         return None
-    params = kind.of(spec.params)
-    width = 4 if params.compute_dtype(spec.dtype) == "fp32" else 2
-    return (
-        _Step(shape, params, spec.scale, width, spec.dtype == "fp8", spec.hardware.is_gpu).peak()
-        / 1e9
+    shape = shape_of(spec)
+    if shape is None:
+        return None
+    step = _StepMemory(
+        shape,
+        params,
+        scale=spec.scale,
+        compute_bytes=_FP32_BYTES if params.compute_dtype(spec.dtype) == "fp32" else _HALF_BYTES,
+        has_fp8=spec.dtype == "fp8",
+        on_gpu=spec.hardware.is_gpu,
     )
+    return step.peak() / 1e9
 
 
 def architecture_of(spec: JobSpec) -> Json | None:
-    """That of the model's folder, or else the size's own."""
+    """The configuration of the model to train: that in its folder, or else the size's."""
     model = spec.params.get("model", RANDOM)
     return _saved_configuration(model) if model.startswith("/") else spec.architecture
 
 
 def shape_of(spec: JobSpec) -> Shape | None:
+    """The sizes of the model to train. None if its configuration is missing or lacks one."""
     architecture = architecture_of(spec)
     try:
         return Shape.of(architecture) if architecture else None
     except KeyError:
         return None
+
+
+def _training_params(spec: JobSpec) -> TrainParams | None:
+    """A planned spec has every parameter of its group, which tells what kind of job it is."""
+    for group in (FinetuneParams, PretrainParams):
+        if group.__dataclass_fields__.keys() <= spec.params.keys():
+            return group.of(spec.params)
+    return None
 
 
 @cache
@@ -66,168 +87,210 @@ def _saved_configuration(folder: str) -> Json | None:
 
 
 @dataclass(frozen=True)
-class _Step:
-    """All in bytes. Every sequence is taken to be seq_len long."""
+class _StepMemory:
+    """What one rank holds during a step, in bytes, if every sequence is seq_len long."""
 
     shape: Shape
     params: TrainParams
     scale: int
-    # Of a number in the dtype that is computed in.
-    width: int
+    # The size of one element in the compute dtype.
+    compute_bytes: int
     has_fp8: bool
     on_gpu: bool
 
     def peak(self) -> float:
-        """The highest of a few moments, on top of what is there all the time."""
-        params, shape = self.params, self.shape
-        recomputed = params.recomputed(shape.layers)
+        """What is resident throughout, plus the highest of the step's transient peaks."""
+        layers = self.shape.layers
+        recomputed = self.params.recomputed(layers)
         block = self._block_activations()
-        activations = (shape.layers - recomputed) * block + recomputed * self._block_input()
+        activations = (layers - recomputed) * block + recomputed * self._block_input()
         gradients = self._gradients()
-        accumulated = gradients if params.grad_accum > 1 else 0
-        in_head = accumulated + activations + self._head_gradient() + self._logits()
-        # The last block's backward pass, or that of the last recomputed one.
-        work = self._head_gradient() + self._block_in_transit() + self._block_workspace()
-        in_last_block = activations + work + (block if recomputed == shape.layers else 0)
-        at_the_end = max(work + block, self._outer_in_transit())
-        moments = [in_head, accumulated + in_last_block, gradients + at_the_end]
-        if self._has_buckets and params.grad_accum > 1:
-            # After the first step DDP makes its buckets anew, while the gradients hold the old.
-            moments.append(self._master_width * self._trained())
-        return self._resident() + max(moments)
+        accumulates = self.params.grad_accum > 1
+        earlier_gradients = gradients if accumulates else 0
+        head_gradient = self._head_gradient()
+        block_backward = head_gradient + self._block_in_transit() + self._block_workspace()
+
+        in_loss = earlier_gradients + activations + head_gradient + self._logits()
+        at_start_of_backward = earlier_gradients + activations + block_backward
+        if recomputed == layers:  # the last block's activations must be made again first
+            at_start_of_backward += block
+        at_end_of_backward = gradients + max(block_backward + block, self._outer_in_transit())
+
+        peaks = [in_loss, at_start_of_backward, at_end_of_backward]
+        if self._has_ddp_buckets and accumulates:
+            # After the first step DDP rebuilds its buckets, while the gradients hold the old ones.
+            peaks.append(self._master_bytes * self._trained_count())
+        return self._resident() + max(peaks)
+
+    # Weights, optimizer state and gradients
 
     def _resident(self) -> float:
-        """Weights, AdamW's two moments, and whole copies of weights in the compute dtype."""
-        shape, params, tp = self.shape, self.params, self.params.tensor_parallel
-        trained, frozen = self._trained(), self._frozen_bytes()
+        """Weights, AdamW's two moments, and unsharded copies of weights in the compute dtype."""
+        trained = self._trained_count()
+        frozen = self._frozen_weights()
+        states = _STATES_PER_WEIGHT * self._master_bytes * trained
         if not self._is_sharded:
-            # Autocast keeps its copies for the backward pass.
-            copies = self.width * trained if self._master_width != self.width else 0
-            buckets = self._master_width * trained if self._has_buckets else 0
-            return (3 * self._master_width * trained + frozen + copies + buckets) / tp
-        if params.keeps_weights:
-            gathered = (self.width * trained + frozen) / tp
+            total = states + frozen
+            if self._master_bytes != self.compute_bytes:
+                total += self.compute_bytes * trained  # autocast keeps its copies for backward
+            if self._has_ddp_buckets:
+                total += self._master_bytes * trained
+            return total / self._tp
+        if self.params.keeps_weights:
+            gathered = (self.compute_bytes * trained + frozen) / self._tp
         else:
-            gathered = self.width * shape.outer_parameters / tp + self._block_weights()
-        return (
-            3 * self._master_width * trained / self._trained_shards + frozen / self.scale + gathered
-        )
+            outer = self.compute_bytes * self.shape.outer_parameters / self._tp
+            gathered = outer + self._gathered_block()
+        return states / self._trained_shards + frozen / self.scale + gathered
 
     def _gradients(self) -> float:
-        if self._has_buckets:
-            return 0  # they are the buckets
+        if self._has_ddp_buckets:
+            return 0  # they are views of the buckets
         if self._is_sharded and self.params.keep_unsharded:
-            # The sharded gradients appear only as the whole ones go.
-            width = self._master_width if self.params.grad_accum > 1 else self.width
-            return width * self._trained() / self.params.tensor_parallel
-        return self._master_width * self._trained() / self._trained_shards
-
-    def _block_in_transit(self) -> float:
-        """FSDP fetches the next block while this one's gradient is cast and scattered."""
-        if not self._is_sharded or self.params.keep_unsharded:
-            return 0
-        fetched = 0 if self.params.keeps_weights else self._block_weights()
-        if self._adapter:
-            return fetched
-        numbers = self.shape.block_parameters / self.params.tensor_parallel
-        return fetched + (self.width + self._master_width) * numbers
-
-    def _outer_in_transit(self) -> float:
-        """The same for the embedding and the head, which come last."""
-        if not self._is_sharded or self._adapter:
-            return 0
-        numbers = self.shape.outer_parameters / self.params.tensor_parallel
-        return (self.width + self._master_width) * numbers
+            # The sharded gradients appear only as the unsharded ones are freed.
+            element = self._master_bytes if self.params.grad_accum > 1 else self.compute_bytes
+            return element * self._trained_count() / self._tp
+        return self._master_bytes * self._trained_count() / self._trained_shards
 
     def _head_gradient(self) -> float:
-        numbers = self.shape.vocabulary * self.shape.hidden / self.params.tensor_parallel
-        return 0 if self._adapter else self.width * numbers
+        if self._lora:
+            return 0
+        return self.compute_bytes * self.shape.vocabulary * self.shape.hidden / self._tp
+
+    def _gathered_block(self) -> float:
+        """One block's weights, as FSDP gathers them."""
+        return self._base_weight_bytes * (self.shape.block_parameters / self._tp)
+
+    def _block_in_transit(self) -> float:
+        """FSDP prefetches the next block while this one's gradient is cast and reduce-scattered."""
+        if not self._is_sharded or self.params.keep_unsharded:
+            return 0
+        prefetched = 0 if self.params.keeps_weights else self._gathered_block()
+        if self._lora:
+            return prefetched
+        return prefetched + self._gradient_in_transit(self.shape.block_parameters)
+
+    def _outer_in_transit(self) -> float:
+        """The gradients of the embedding and the head, which FSDP reduces last."""
+        if not self._is_sharded or self._lora:
+            return 0
+        return self._gradient_in_transit(self.shape.outer_parameters)
+
+    def _gradient_in_transit(self, parameter_count: int) -> float:
+        """An unsharded gradient, and its copy in the dtype in which it is reduced."""
+        return (self.compute_bytes + self._master_bytes) * (parameter_count / self._tp)
+
+    def _trained_count(self) -> int:
+        """The number of weights that train."""
+        if lora := self._lora:
+            features = sum(inputs + outputs for inputs, outputs in self._adapted_layers(lora))
+            return self.shape.layers * lora.lora_r * features
+        return self.shape.parameters
+
+    def _frozen_weights(self) -> float:
+        if not self._lora:
+            return 0
+        in_matrices = self.shape.layers * self.shape.block_matrices
+        others = self.shape.parameters - in_matrices
+        return in_matrices * self._base_weight_bytes + others * self.compute_bytes
+
+    def _adapted_layers(self, lora: FinetuneParams) -> list[tuple[int, int]]:
+        """The input and output features of each layer of a block that has an adapter."""
+        hidden = self.shape.hidden
+        features = {
+            "q_proj": (hidden, hidden),
+            "k_proj": (hidden, self.shape.kv_width),
+            "v_proj": (hidden, self.shape.kv_width),
+            "o_proj": (hidden, hidden),
+            "gate_proj": (hidden, self.shape.mlp),
+            "up_proj": (hidden, self.shape.mlp),
+            "down_proj": (self.shape.mlp, hidden),
+        }
+        names = lora.lora_target_modules.replace(",", " ").split()
+        if names == ["all-linear"]:
+            return list(features.values())
+        return [features.get(name, (hidden, hidden)) for name in names]
+
+    # Activations
 
     def _logits(self) -> float:
-        count = self._tokens * self.shape.vocabulary / self.params.tensor_parallel
-        if self.params.plain_collectives or getattr(self.params, "batching", "") == "padded":
-            return 12 * count  # with their logarithms and gradients, in fp32
-        logarithms = 0 if self.params.compile else 4
-        return (logarithms + 2 * self.width) * min(count, LOGITS_PER_CHUNK)
+        count = self._tokens * self.shape.vocabulary / self._tp
+        is_padded = isinstance(self.params, FinetuneParams) and self.params.batching == "padded"
+        if self.params.plain_collectives or is_padded:
+            # Not chunked: the logits, their log-softmax and their gradient.
+            return 3 * _FP32_BYTES * count
+        per_logit = 2 * self.compute_bytes  # the logit and its gradient
+        if not self.params.compile:
+            per_logit += _FP32_BYTES  # its log-softmax
+        return per_logit * min(count, LOGITS_PER_CHUNK)
 
     def _block_input(self) -> float:
-        return self._tokens * self.shape.hidden * self._stream_width / self.params.tensor_parallel
+        """All that a recomputed block saves."""
+        return self._tokens * self.shape.hidden * self._residual_bytes / self._tp
 
     def _block_activations(self) -> float:
         """What one block saves for its backward pass."""
-        shape, params, width = self.shape, self.params, self.width
-        attention = 2 * shape.hidden + 2 * shape.kv_width
-        # The inputs of the activation and of the product. Compiled code redoes the activation.
-        mlp = shape.mlp if shape.is_gpt else (2 if params.compile else 3) * shape.mlp
-        split = 2 * self._norm_width() * shape.hidden + width * (attention + mlp)
-        return self._tokens * (split / params.tensor_parallel + self._inputs_of_trained_layers())
+        shape = self.shape
+        attention = 2 * shape.hidden + 2 * shape.kv_width  # query and output, key and value
+        if shape.is_gpt:
+            mlp = shape.mlp  # GELU's input
+        elif self.params.compile:
+            mlp = 2 * shape.mlp  # gate and up; compiled code recomputes the activation
+        else:
+            mlp = 3 * shape.mlp  # gate, its activation, and up
+        norms = 2 * self._saved_by_norm() * shape.hidden
+        split_by_tp = norms + self.compute_bytes * (attention + mlp)
+        return self._tokens * (split_by_tp / self._tp + self._inputs_of_trained_layers())
 
-    def _norm_width(self) -> int:
-        """What a norm saves for each number. A GPU's own and compiled ones save only the input."""
-        is_ours = isinstance(self.params, PretrainParams)
-        if self.shape.is_gpt or self.params.compile or (is_ours and self.on_gpu):
-            return self._stream_width
-        if is_ours:
-            return 8
-        return 4 if self._adapter else 4 + self._stream_width
+    def _saved_by_norm(self) -> int:
+        """For each element of its input. A fused or compiled norm saves only that input."""
+        is_our_decoder = isinstance(self.params, PretrainParams)
+        if self.shape.is_gpt or self.params.compile or (is_our_decoder and self.on_gpu):
+            return self._residual_bytes
+        if is_our_decoder:
+            return 2 * _FP32_BYTES
+        if self._lora:
+            return _FP32_BYTES
+        return _FP32_BYTES + self._residual_bytes
 
     def _inputs_of_trained_layers(self) -> float:
-        """For each token. A frozen layer does not save its input."""
-        shape, width = self.shape, self.width
-        if adapter := self._adapter:
-            mask = 0
-            if adapter.lora_dropout:
-                mask = 1 if self.on_gpu or self.params.compile else 4
-            return sum((width + mask) * inputs for inputs, _ in self._adapted_layers())
-        if self.has_fp8 and self.params.compile:
-            return shape.hidden  # one is kept in FP8, and the others are redone with their casts
-        # Uncompiled, autocast makes a copy for each layer that reads the norm's output.
-        copies = 5 if self._stream_width != width and not self.params.compile else 2
-        return width * (copies * shape.hidden + shape.mlp / self.params.tensor_parallel)
+        """For each token of a block. A frozen layer does not save its input."""
+        shape = self.shape
+        compiled = self.params.compile
+        if lora := self._lora:
+            per_input = self.compute_bytes
+            if lora.lora_dropout:  # its mask is of bytes, but of floats in the CPU's eager kernel
+                per_input += 1 if self.on_gpu or compiled else _FP32_BYTES
+            return per_input * sum(inputs for inputs, _ in self._adapted_layers(lora))
+        if self.has_fp8 and compiled:
+            return shape.hidden  # one is kept in FP8; the others are recomputed with their casts
+        # Uncompiled, autocast makes a copy for each of the five layers that read a norm's output.
+        has_copies = self._residual_bytes != self.compute_bytes and not compiled
+        norm_outputs = 5 if has_copies else 2
+        return self.compute_bytes * (norm_outputs * shape.hidden + shape.mlp / self._tp)
 
     def _block_workspace(self) -> float:
-        """The gradients of the widest activations."""
+        """The gradients of the MLP's activations, which are the widest."""
         count = 2 if self.params.compile else 3
-        return count * self._tokens * self.width * self.shape.mlp / self.params.tensor_parallel
+        return count * self._tokens * self.compute_bytes * self.shape.mlp / self._tp
 
-    def _block_weights(self) -> float:
-        numbers = self.shape.block_parameters / self.params.tensor_parallel
-        return self._frozen_width * numbers
-
-    def _trained(self) -> float:
-        """The number of weights that train."""
-        if adapter := self._adapter:
-            return self.shape.layers * adapter.lora_r * sum(map(sum, self._adapted_layers()))
-        return self.shape.parameters
-
-    def _frozen_bytes(self) -> float:
-        if not self._adapter:
-            return 0
-        matrices = self.shape.layers * self.shape.block_matrices
-        return matrices * self._frozen_width + (self.shape.parameters - matrices) * self.width
-
-    def _adapted_layers(self) -> list[tuple[int, int]]:
-        """The inputs and outputs of each layer of a block that has an adapter."""
-        assert self._adapter
-        hidden, mlp, kv_width = self.shape.hidden, self.shape.mlp, self.shape.kv_width
-        sizes = {
-            "q_proj": (hidden, hidden),
-            "k_proj": (hidden, kv_width),
-            "v_proj": (hidden, kv_width),
-            "o_proj": (hidden, hidden),
-            "gate_proj": (hidden, mlp),
-            "up_proj": (hidden, mlp),
-            "down_proj": (mlp, hidden),
-        }
-        names = self._adapter.lora_target_modules.replace(",", " ").split()
-        if names == ["all-linear"]:
-            return list(sizes.values())
-        return [sizes.get(name, (hidden, hidden)) for name in names]
+    # The job's settings
 
     @property
-    def _adapter(self) -> FinetuneParams | None:
-        is_adapted = isinstance(self.params, FinetuneParams) and self.params.adapter != "none"
-        return self.params if is_adapted else None  # type: ignore[return-value]
+    def _lora(self) -> FinetuneParams | None:
+        """The parameters of a job that trains only adapters; None if it trains every weight."""
+        if isinstance(self.params, FinetuneParams) and self.params.adapter != "none":
+            return self.params
+        return None
+
+    @property
+    def _tp(self) -> int:
+        return self.params.tensor_parallel
+
+    @property
+    def _tokens(self) -> int:
+        """In one micro-batch."""
+        return self.params.batch_size * self.params.seq_len
 
     @property
     def _is_sharded(self) -> bool:
@@ -235,29 +298,34 @@ class _Step:
         return strategy == "fsdp2" or (strategy == "fsdp" and self.scale > 1)
 
     @property
-    def _has_buckets(self) -> bool:
+    def _has_ddp_buckets(self) -> bool:
         return self.params.strategy == "ddp" and self.scale > 1
 
     @property
     def _trained_shards(self) -> int:
-        if not self._is_sharded or (self._adapter and self.params.strategy == "fsdp"):
-            return self.params.tensor_parallel
+        """Over how many ranks a trained weight is split. FSDP1 leaves adapters unsharded."""
+        if not self._is_sharded or (self._lora and self.params.strategy == "fsdp"):
+            return self._tp
         return self.scale
 
     @property
-    def _master_width(self) -> int:
-        return 4 if self.params.master_weights else self.width
+    def _master_bytes(self) -> int:
+        """The size of a trained weight, and of each of its moments."""
+        return _FP32_BYTES if self.params.master_weights else self.compute_bytes
 
     @property
-    def _frozen_width(self) -> float:
-        is_packed = self._adapter and self._adapter.adapter == "qlora"
-        return _NF4_BYTES if is_packed else self.width
+    def _base_weight_bytes(self) -> float:
+        """The size of a weight of a block's matrices, as the forward pass reads it."""
+        if self._lora and self._lora.adapter == "qlora":
+            return _NF4_BYTES
+        return self.compute_bytes
 
     @property
-    def _stream_width(self) -> int:
-        """Under autocast, a trained embedding in fp32 leaves the residual stream in fp32."""
-        return self.width if self._is_sharded or self._adapter else self._master_width
+    def _residual_bytes(self) -> int:
+        """The size of an element of the residual stream.
 
-    @property
-    def _tokens(self) -> int:
-        return self.params.batch_size * self.params.seq_len
+        Under autocast, a trained embedding in fp32 leaves the stream in fp32.
+        """
+        if self._is_sharded or self._lora:
+            return self.compute_bytes
+        return self._master_bytes

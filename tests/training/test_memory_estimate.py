@@ -1,0 +1,28 @@
+"""Which jobs get an estimate of their memory."""
+
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from llmb_run.contract.memory import estimate_gb
+from llmb_run.contract.params.schema import ParamSchema
+from support import WORKLOADS
+
+
+def planned(workload, **general):
+    metadata = yaml.safe_load((WORKLOADS / workload / "metadata.yaml").read_text())
+    metadata["general"] |= general
+    tiny = {"architecture": metadata["sizes"]["tiny"]["architecture"]}
+    schema = ParamSchema({"general": metadata["general"], "sizes": {"tiny": tiny}})
+    return schema.spec("tiny", "bf16", 1, "h100", {})
+
+
+@pytest.mark.parametrize("workload", ["pretrain_llama3.1", "finetune_qwen"])
+def test_the_parameters_decide_and_not_the_name(workload):
+    spec = planned(workload)
+    assert estimate_gb(spec) > 0
+    assert estimate_gb(replace(spec, workload="other_name")) == estimate_gb(spec)
+
+    lookalike = planned(workload, workload_type=f"{workload.partition('_')[0]}_foo")
+    assert estimate_gb(lookalike) is None
