@@ -34,7 +34,7 @@ from llmb_run.train.finetune import batching
 from llmb_run.train.loop import accumulate
 from llmb_run.train.models import fp8
 from llmb_run.train.models.nf4 import import_bitsandbytes
-from llmb_run.train.models.pretrained import Pretrained
+from llmb_run.train.models.pretrained import PretrainedModel
 from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.parallel import parallelize as parallel_module
 from llmb_run.train.world import World
@@ -91,7 +91,8 @@ class Counting(TorchDispatchMode):
         is_transfer = any(word in operator.name() for word in ("gather", "reduce"))
         is_collective = "c10d" in operator.namespace and is_transfer
         self.flops += flops
-        self.collectives += is_collective
+        if is_collective:
+            self.collectives += 1
         if flops or is_collective or not self._compiler.is_in_graph:
             self.note_all((args, output))
         return output
@@ -104,7 +105,7 @@ class Counting(TorchDispatchMode):
 
 
 def flops_of(operator, args, kwargs, output):
-    """By torch's own formulas. Attention is unmasked there, as in the model's count."""
+    """An operator's FLOPs by torch's formulas, where attention is unmasked, as in our count."""
     if operator is aten._scaled_dot_product_flash_attention_for_cpu:
         return flop_counter.sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
     if operator is aten._scaled_dot_product_flash_attention_for_cpu_backward:
@@ -139,8 +140,10 @@ class Compiler:
     """In place of torch.compile. Counts the blocks whose forward pass ran a compiled graph."""
 
     def __init__(self):
-        self.graphs_run, self.per_block = 0, Counter()
-        self.is_in_graph, self.on_outputs = False, None
+        self.graphs_run = 0
+        self.per_block = Counter()
+        self.is_in_graph = False
+        self.on_outputs = None
         self._compile = torch.compile
         self._backend = aot_autograd(
             fw_compiler=self._runner,
@@ -183,7 +186,10 @@ def count_step(spec):
     session = SimpleNamespace(spec=spec, world=world, stand_ins=[])
     compiler = Compiler()
     with stand_ins(spec, compiler), FakeTensorMode(allow_non_fake_inputs=True):
-        parallel, step = (pretraining if "tp" in spec.params else fine_tune)(session)
+        if "tp" in spec.params:
+            parallel, step = pretraining(session)
+        else:
+            parallel, step = fine_tune(session)
         compiler.watch(parallel.blocks)
         optimizer = Optimizer(parallel, spec.dtype)
         # The first step makes Adam's state and compiles. The second is as all that follow.
@@ -191,7 +197,7 @@ def count_step(spec):
             compiler.per_block.clear()
             with Counting(compiler) as counting:
                 compiler.on_outputs = counting.note_all
-                counting.note_all(held(parallel, optimizer))
+                counting.note_all(resident_tensors(parallel, optimizer))
                 accumulate(parallel, optimizer, step, lambda: None)
                 collectives = counting.collectives
                 optimizer.step(1e-4)
@@ -206,7 +212,7 @@ def count_step(spec):
     }
 
 
-def held(parallel, optimizer):
+def resident_tensors(parallel, optimizer):
     """The tensors that exist before a step."""
     state = [value for values in optimizer.adamw.state.values() for value in values.values()]
     return [*state, *parallel.model.parameters(), *getattr(parallel.model, "buckets", ())]
@@ -218,14 +224,16 @@ def pretraining(session):
 
 
 def fine_tune(session):
-    """On examples of the full length, all supervised, as the estimate takes them."""
-    spec, params = session.spec, FinetuneParams.of(session.spec.params)
-    is_joined = params.batching == "unpadded"
-    model = Pretrained("random", params, session, is_joined)
+    """A model and a step of full-length examples, all supervised, as the estimate assumes."""
+    spec = session.spec
+    params = FinetuneParams.of(session.spec.params)
+    is_packed = params.batching == "unpadded"
+    model = PretrainedModel("random", params, session, is_packed)
     parallel = parallel_module.parallelize(model, params, spec.dtype, session.world)
-    length, count = params.seq_len, params.batch_size * params.grad_accum * spec.scale
+    length = params.seq_len
+    count = params.batch_size * params.grad_accum * spec.scale
     examples = [(np.zeros(length, np.int32), np.arange(length) > 0)] * params.batch_size
-    batch = batching.joined(examples, 1) if is_joined else batching.padded(examples, length)
+    batch = batching.packed(examples, 1) if is_packed else batching.padded(examples, length)
     tokens = count * length
     flops = model.cost.flops(tokens, tokens, count * length**2)
     return parallel, Step([batch] * params.grad_accum, count, tokens, tokens, tokens, flops)
@@ -233,7 +241,7 @@ def fine_tune(session):
 
 @contextlib.contextmanager
 def stand_ins(spec, compiler):
-    """For what needs real values, or differs on a GPU."""
+    """Patch what needs real values, or differs on a GPU."""
 
     def from_pretrained(folder, attn_implementation, **options):
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -244,7 +252,7 @@ def stand_ins(spec, compiler):
 
     patches = {
         "torch.compile": compiler,
-        "llmb_run.train.parallel.parallelize._replicated": with_buckets,
+        "llmb_run.train.parallel.parallelize._wrap_in_ddp": with_buckets,
         "llmb_run.train.models.fp8._torchao": lambda emulated, convert=fp8._torchao: convert(False),
         "llmb_run.train.models.attention.prepare_kernel": lambda _: True,
         "llmb_run.train.models.random_init.normal_region": lambda _, __, size: torch.empty(size),
@@ -254,7 +262,9 @@ def stand_ins(spec, compiler):
     if "tp" not in spec.params:
         patches["transformers.AutoModelForCausalLM.from_pretrained"] = from_pretrained
         # CUDA's dropout saves a mask of bytes, and the CPU's one of floats.
-        patches["torch.nn.Dropout.forward"] = lambda own, x: torch.native_dropout(x, own.p, True)[0]
+        patches["torch.nn.Dropout.forward"] = lambda layer, x: torch.native_dropout(
+            x, layer.p, True
+        )[0]
         if spec.params["adapter"] == "qlora":
             code = import_bitsandbytes().functional.create_dynamic_map()
             patches["bitsandbytes.functional.create_dynamic_map"] = lambda: code
@@ -268,13 +278,15 @@ def stand_ins(spec, compiler):
             (DeviceMesh, "_concatenate"),
             (ShardingPropagator, "_propagate_tensor_meta_non_cached"),
         ):
-            stack.enter_context(mock.patch.object(owner, name, unseen(getattr(owner, name))))
+            stack.enter_context(
+                mock.patch.object(owner, name, outside_fake_mode(getattr(owner, name)))
+            )
         for target, replacement in patches.items():
             stack.enter_context(mock.patch(target, replacement))
         yield
 
 
-def unseen(function):
+def outside_fake_mode(function):
     def call(*arguments):
         with _disable_current_modes():
             return function(*arguments)
@@ -285,9 +297,9 @@ def unseen(function):
 def with_buckets(model, world):
     """In place of DDP, whose reducer reads real memory. It moves each gradient into a bucket."""
     model.buckets = []
-    for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+    for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
         model.buckets.append(torch.zeros_like(parameter))
         parameter.register_post_accumulate_grad_hook(
-            lambda own, bucket=model.buckets[-1]: setattr(own, "grad", bucket)
+            lambda weight, bucket=model.buckets[-1]: setattr(weight, "grad", bucket)
         )
     return model

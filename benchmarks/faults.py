@@ -23,7 +23,8 @@ from support import eventually, is_alive
 from support.install import Install, events, losses
 from support.slurm import Cluster
 
-STEPS, JOBS_A_BATCH = 40, 2
+STEPS = 40
+JOBS_PER_BATCH = 2
 LINE = (
     f"-w pretrain_llama3.1_tiny -d fp32 --scale 2 --set max_steps={STEPS} --set "
     "checkpoint_interval=4 --set max_requeues=50 --set exclusive=true"
@@ -31,15 +32,19 @@ LINE = (
 
 
 class Chaos:
-    def __init__(self, site, cluster, dice):
-        self.site, self.cluster, self.dice = site, cluster, dice
+    """Keeps jobs running, and strikes them. Each `kill_` method returns whether it hit."""
+
+    def __init__(self, site, cluster, rng):
+        self.site = site
+        self.cluster = cluster
+        self.rng = rng
         self.batches = 0
 
     def jobs(self):
         return json.loads(self.site.call("jobs --json").out)
 
     def keep_going(self):
-        """What a user would do, and skipping the wait of a requeued job. True if work is left."""
+        """Resume failed jobs as a user would, and start requeued ones. True if work is left."""
         for job_id in self.cluster.ask("squeue", "-h", "-t", "PD", "-o", "%A").split():
             self.cluster.ask("scontrol", "update", f"job={job_id}", "StartTime=now", check=False)
         left = [job for job in self.jobs() if job["state"] != "COMPLETED"]
@@ -65,12 +70,12 @@ class Chaos:
             return None
 
         found = eventually(training, 300, 0.3)
-        time.sleep(self.dice.uniform(0, 1.5))
+        time.sleep(self.rng.uniform(0, 1.5))
         return found
 
     def next_batch(self):
         self.batches += 1
-        return f"submit {LINE} -r {JOBS_A_BATCH} --env BATCH={self.batches}"
+        return f"submit {LINE} -r {JOBS_PER_BATCH} --env BATCH={self.batches}"
 
     def kill_rank(self):
         return self._kill(self.victim()[1])
@@ -84,7 +89,7 @@ class Chaos:
         return False
 
     def kill_node(self):
-        node = self.dice.choice(self.victim()[1])["host"]
+        node = self.rng.choice(self.victim()[1])["host"]
         self.cluster.control("stop", node)
         self.cluster.control("start", node)
         # As the controller would by itself, after SlurmdTimeout.
@@ -104,7 +109,7 @@ class Chaos:
         line = self.next_batch()
         launcher = self.site.start(line)
         launcher.stdout.readline()  # the list of jobs comes just before the first sbatch
-        time.sleep(self.dice.uniform(0, 0.03))
+        time.sleep(self.rng.uniform(0, 0.03))
         launcher.kill()
         launcher.communicate()
         self.site.run(f"{line} --resume")
@@ -112,13 +117,14 @@ class Chaos:
 
     def _kill(self, ranks):
         with contextlib.suppress(ProcessLookupError):
-            os.kill(self.dice.choice(ranks)["pid"], signal.SIGKILL)
+            os.kill(self.rng.choice(ranks)["pid"], signal.SIGKILL)
             return True
         return False
 
 
 def main(count, seed):
-    dice, done = random.Random(seed), Counter()
+    rng = random.Random(seed)
+    done = Counter()
     kinds = [name for name in vars(Chaos) if name.startswith("kill_")]
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -127,10 +133,12 @@ def main(count, seed):
         # On the same nodes, since the number of threads changes the rounding.
         reference = Install(Path(scratch, "reference"), cluster).submit(f"{LINE} --wait")
         expected = losses(reference)
-        chaos = Chaos(Install(Path(scratch, "install"), cluster), cluster, dice)
+        chaos = Chaos(Install(Path(scratch, "install"), cluster), cluster, rng)
         while done.total() < count:
-            kind = dice.choice(kinds)
-            done[kind] += getattr(chaos, kind)()
+            kind = rng.choice(kinds)
+            strike = getattr(chaos, kind)
+            if strike():
+                done[kind] += 1
             print(done.total(), kind, flush=True)
             for job in chaos.jobs():
                 if job["result"] and job["result"]["valid"]:
@@ -147,7 +155,7 @@ def main(count, seed):
         slurms.remove(reference["job_id"])
         assert ours == slurms, f"recorded {ours}, but Slurm ran {slurms}"
         batches = Counter(record["env"]["BATCH"] for record in records)
-        assert batches == {str(number + 1): JOBS_A_BATCH for number in range(chaos.batches)}, (
+        assert batches == {str(number + 1): JOBS_PER_BATCH for number in range(chaos.batches)}, (
             batches
         )
         for job in jobs:
@@ -163,4 +171,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
-    main(*vars(parser.parse_args()).values())
+    flags = parser.parse_args()
+    main(flags.faults, flags.seed)

@@ -80,8 +80,9 @@ def transformers(spec, scratch):
 
 
 def torchtitan(spec, scratch, checkout):
-    """In the checkout's own .venv if it has one, since torchtitan follows torch's nightlies."""
-    path, python = saved(spec, scratch), checkout / ".venv/bin/python"
+    """Run torchtitan, in its checkout's .venv if there is one, since it needs torch's nightlies."""
+    path = saved(spec, scratch)
+    python = checkout / ".venv/bin/python"
     torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     train = ["-m", "torchtitan.train", "--module=gpu_torchtitan", "--config=same_work"]
     done = run(
@@ -127,16 +128,16 @@ def pretrain(flags, scratch):
     if "fp8" in HARDWARE.dtypes and importlib.util.find_spec("torchao"):
         contenders["fp8"] = partial(ours, llama_blocks("fp8"), scratch)
     else:
-        print("fp8 over bf16: not measured, for want of torchao or of FP8")
+        print("fp8 over bf16: not measured, since torchao or FP8 is missing")
     if flags.peer:
         contenders["torchtitan"] = partial(torchtitan, spec, scratch, flags.peer.resolve())
     else:
-        print("bf16 over torchtitan: not measured, for want of --peer")
+        print("bf16 over torchtitan: not measured, since --peer was not given")
     runs = alternate(flags.rounds, **contenders)
     if runs["bf16"][0]["mfu"] is None:
-        print("bf16 MFU: not measured, for want of this device's peak")
+        print("bf16 MFU: not measured, since this device's peak is unknown")
     else:
-        peaks = [own["peak"]["tflops"] for own in runs["bf16"]]
+        peaks = [result["peak"]["tflops"] for result in runs["bf16"]]
         report("bf16 MFU", column(runs, "bf16", "tflops_per_device"), peaks, ">= 0.55")
     for top, bottom, target in (
         ("bf16", "transformers", ">= 1.3"),
@@ -165,7 +166,8 @@ def write_examples(path, count, longest):
 
 
 def lora(flags, scratch):
-    model, dataset = scratch / "model", scratch / "examples.jsonl"
+    model = scratch / "model"
+    dataset = scratch / "examples.jsonl"
     steps, batch = (30, 16) if ON_GPU else (7, 2)
     dtype = "bf16" if ON_GPU else "fp32"
     given = {"adapter": "lora", "lora_dropout": 0.0, "batching": "unpadded", "compile": True}
@@ -193,7 +195,7 @@ def lora(flags, scratch):
 
 
 def column(runs, contender, name):
-    return [each[name] for each in runs[contender]]
+    return [result[name] for result in runs[contender]]
 
 
 if __name__ == "__main__":

@@ -37,7 +37,8 @@ class RandomDocument(SampleProcessor):
 def same_work():
     path = Path(os.environ["LLMB_SPEC"])
     spec = json.loads(path.read_text())
-    params, config = spec["params"], llama3_8b()
+    params = spec["params"]
+    config = llama3_8b()
     del config.model_spec.model.layers[spec["architecture"]["num_hidden_layers"] :]
     config.hf_assets_path = "tests/assets/tokenizer"
     config.dump_folder = str(path.parent)

@@ -52,7 +52,8 @@ def lora_by_trainer(spec, folder):
     import_bitsandbytes()
     from peft import LoraConfig, get_peft_model
 
-    params, ends = spec.params, []
+    params = spec.params
+    ends = []
     stored = [json.loads(line) for line in Path(params["dataset"]).read_text().splitlines()]
     rows = [stored[index] for index in samples_at(params["seed"], len(stored), 0, len(stored))]
     model = transformers.AutoModelForCausalLM.from_pretrained(

@@ -16,15 +16,19 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "LLMB_SKIP_PP": "1"}
 
 
 def alternate(rounds, **contenders):
-    """Each one's results. The order turns round each time, so that a drift favours none."""
+    """Collect each contender's results. The order reverses each round, so drift favours none."""
     results = {name: [] for name in contenders}
     for number in range(rounds):
-        for name in list(contenders)[:: -1 if number % 2 else 1]:
+        order = list(contenders)
+        if number % 2 == 1:
+            order.reverse()
+        for name in order:
             results[name].append(contenders[name]())
     return results
 
 
 def report(title, tops, bottoms, target):
+    """Print the median and range of the rounds' ratios, beside the target."""
     ratios = [top / bottom for top, bottom in zip(tops, bottoms, strict=True)]
     middle, top, bottom = map(statistics.median, (ratios, tops, bottoms))
     print(
@@ -35,7 +39,7 @@ def report(title, tops, bottoms, target):
 
 
 def timed(command, **options):
-    """Seconds, and peak memory in MB, which Linux gives as no less than this process's own."""
+    """Run a command, and return its seconds and its peak MB (never less than this process's)."""
     began = time.perf_counter()
     process = subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options

@@ -42,7 +42,10 @@ def main():
         "--log_interval=999"
     )
     spec = parse_arguments(WORKLOAD, {}, words.split()).spec
-    world, passes, updates, probes = join_world(spec), [], [], []
+    world = join_world(spec)
+    passes = []
+    updates = []
+    probes = []
     with (
         tempfile.TemporaryDirectory() as scratch,
         clocked(loop, "accumulate", passes),
@@ -54,7 +57,7 @@ def main():
         world.barrier()
     bare = [update[1] - start[0] for start, update in zip(passes, updates, strict=True)]
     whole = [later[0] - earlier[0] for earlier, later in itertools.pairwise(passes)]
-    extra = [total - own for total, own in zip(whole, bare, strict=False)]
+    extra = [total - work for total, work in zip(whole, bare, strict=False)]
     session.say(
         f"overhead against the bare loop: {sum(extra) / sum(bare):.2%} over {len(whole)} steps of "
         f"{statistics.median(bare):.2f} s, {len(probes)} probes included; median "

@@ -26,7 +26,7 @@ from llmb_run.contract.memory import estimate_gb, tensors_gb
 from llmb_run.contract.params.schema import ParamSchema
 
 # Two kinds of block, such as recomputed and not, and the loss in up to two parts.
-MOST_GRAPHS = 4
+MAX_GRAPHS = 4
 # Each case's own limits.
 CASES = {
     "pretrain_llama3.1 8b 8": {"executed_over_model_flops": 1.10},
@@ -67,7 +67,8 @@ def simulate(**request):
 
     from llmb_run.train.device import peak_resident_gb
 
-    spec, began = planned(**request), time.perf_counter()
+    spec = planned(**request)
+    began = time.perf_counter()
     with contextlib.redirect_stdout(sys.stderr):
         counts = count_step(spec)
     return counts | {
@@ -91,7 +92,7 @@ def misses(counts, limits):
         counts["graph_breaks"] or counts["compiled_blocks"] < counts["blocks"]
     ):
         found.append("a block is not one compiled graph")
-    if counts["graphs"] > MOST_GRAPHS:
+    if counts["graphs"] > MAX_GRAPHS:
         found.append("blocks are compiled one by one")
     return found
 
@@ -106,7 +107,7 @@ def run_all():
         for miss in misses(json.loads(done.stdout), limits):
             print(f"  MISSED: {miss}", flush=True)
             missed = True
-    return int(missed)
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ from measure import ROOT, alternate, report
 from llmb_run.train.device import peak_resident_gb
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WARM_UP, RATE = 2, 2e-5
+WARM_UP = 2
+RATE = 2e-5
 
 
 def ours(flags, folder):
@@ -38,7 +39,7 @@ def ours(flags, folder):
         "max_examples": flags.steps * flags.batch,
         "max_steps": flags.steps,
         "batch_size": flags.batch,
-        "batching": flags.one,
+        "batching": flags.contender,
         "adapter": flags.adapter,
         "lora_dropout": 0,
         "max_grad_norm": 1,
@@ -69,7 +70,9 @@ def trl(flags, folder):
     from peft import LoraConfig, get_peft_model
     from trl import SFTConfig, SFTTrainer
 
-    tokenizer, count, rows = AutoTokenizer.from_pretrained(MODEL), flags.steps * flags.batch, []
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    count = flags.steps * flags.batch
+    rows = []
     with flags.dataset.open() as lines:
         source = [json.loads(line) for line in itertools.islice(lines, count)]
     for index in samples_at(0, count, 0, count):
@@ -127,19 +130,21 @@ def trl(flags, folder):
     lengths = [len(row["input_ids"]) for row in rows]
     return {
         "loss": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
-        "tokens": [sum(lengths[at : at + flags.batch]) for at in range(0, count, flags.batch)],
+        "tokens": [
+            sum(lengths[start : start + flags.batch]) for start in range(0, count, flags.batch)
+        ],
         "step_time_s": [0, *(later - earlier for earlier, later in itertools.pairwise(ends))],
         "memory": peak_resident_gb(),
     }
 
 
-def in_a_process(flags, adapter, one):
+def in_a_process(flags, adapter, contender):
     words = [
         flags.dataset,
         f"--steps={flags.steps}",
         f"--batch={flags.batch}",
         f"--adapter={adapter}",
-        f"--one={one}",
+        f"--contender={contender}",
     ]
     done = subprocess.run([sys.executable, __file__, *words], capture_output=True, text=True)
     if done.returncode:
@@ -156,25 +161,29 @@ def compare(flags, adapter):
     runs = alternate(
         flags.rounds, **{name: partial(in_a_process, flags, adapter, name) for name in names}
     )
-    own = runs["unpadded"]
+    unpadded = runs["unpadded"]
     for name in names[1:]:
-        gap = max(abs(a - b) for a, b in zip(own[0]["loss"], runs[name][0]["loss"], strict=True))
-        assert gap < 1e-3 and own[0]["tokens"] == runs[name][0]["tokens"], f"{name} does other work"
+        gap = max(
+            abs(a - b) for a, b in zip(unpadded[0]["loss"], runs[name][0]["loss"], strict=True)
+        )
+        assert gap < 1e-3 and unpadded[0]["tokens"] == runs[name][0]["tokens"], (
+            f"{name} does other work"
+        )
         title = f"{adapter}: tokens/s against {name} (losses within {gap:.0e})"
         report(
             title,
-            rates(own),
+            rates(unpadded),
             rates(runs[name]),
             ">= 3" if name == "padded" else ">= 1.5",
         )
     report(
         f"{adapter}: FLOP/s against a matmul",
-        rates(own, "flops"),
-        [run["matmul"] for run in own],
+        rates(unpadded, "flops"),
+        [run["matmul"] for run in unpadded],
         ">= 0.75",
     )
     theirs = [run["memory"] for run in runs["trl"]]
-    report(f"{adapter}: peak GB against TRL", [run["memory"] for run in own], theirs, "<= 1")
+    report(f"{adapter}: peak GB against TRL", [run["memory"] for run in unpadded], theirs, "<= 1")
 
 
 if __name__ == "__main__":
@@ -184,10 +193,14 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=7)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--adapter", choices=["none", "lora"])
-    parser.add_argument("--one", help="run only this contender, and print its steps")
+    parser.add_argument("--contender", help="run only this contender, and print its steps")
     given = parser.parse_args()
-    if given.one:
+    if given.contender:
         with tempfile.TemporaryDirectory() as scratch:
-            print(json.dumps((trl if given.one == "trl" else ours)(given, Path(scratch))))
-    for kind in () if given.one else [given.adapter] if given.adapter else ("none", "lora"):
-        compare(given, kind)
+            train = trl if given.contender == "trl" else ours
+            print(json.dumps(train(given, Path(scratch))))
+    elif given.adapter:
+        compare(given, given.adapter)
+    else:
+        compare(given, "none")
+        compare(given, "lora")

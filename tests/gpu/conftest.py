@@ -1,3 +1,6 @@
+"""Says on which device the GPU tests ran."""
+
+
 def pytest_terminal_summary(terminalreporter):
     """A pass on the CPU must not be taken for one on a GPU."""
     if not any("tests/gpu" in report.nodeid for report in terminalreporter.getreports("passed")):

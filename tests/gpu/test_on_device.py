@@ -1,6 +1,6 @@
 """The first hour on a GPU: `tests/run --gpu`.
 
-Tiny jobs go through `llmb-run submit`, several at once, and are held against fp32 on the CPU.
+Tiny jobs go through `llmb-run submit`, several at once, and are compared with fp32 on the CPU.
 Without a GPU, a few of the same jobs run on the CPU, so that this file works when one comes.
 """
 
@@ -36,14 +36,14 @@ ADAPTERS = ("none", "lora", "qlora")
 WITHIN = {"fp32": (1e-4, 0.01), "bf16": (0.03, 0.1), "fp16": (0.03, 0.1), "fp8": (0.06, 0.25)}
 
 
-def job(workload, dtype, scale=1, **params):
+def job_case(workload, dtype, scale=1, **params):
     return {"workload": workload, "dtype": dtype, "scale": scale, "params": params}
 
 
 # The defaults' own paths come first, since compiling takes longest.
 QLORA = {"adapter": "qlora", "batching": "unpadded"}
 JOBS = [
-    job(
+    job_case(
         "finetune_granite",
         "bf16",
         MOST_RANKS,
@@ -52,18 +52,18 @@ JOBS = [
         compile=True,
         gradient_checkpointing=True,
     ),
-    job("pretrain_llama3.1", "fp32", MOST_RANKS, compile=True),
-    job("pretrain_gpt3", "fp16"),
-    job("finetune_chess", "fp32", adapter="none"),
-    job("finetune_llama2", "fp16", **QLORA, strategy="fsdp2"),
-    job("finetune_qwen", "fp8", adapter="lora", fp8_library="torchao"),
+    job_case("pretrain_llama3.1", "fp32", MOST_RANKS, compile=True),
+    job_case("pretrain_gpt3", "fp16"),
+    job_case("finetune_chess", "fp32", adapter="none"),
+    job_case("finetune_llama2", "fp16", **QLORA, strategy="fsdp2"),
+    job_case("finetune_qwen", "fp8", adapter="lora", fp8_library="torchao"),
 ]
 if ON_GPU:
     JOBS[2:2] = [
-        job("pretrain_llama3.1", "bf16", MOST_RANKS, compile=True),
-        job("pretrain_llama3.1", "fp8", MOST_RANKS, compile=True),
-        job("pretrain_gpt3", "bf16", MOST_RANKS, compile=True, recompute_layers=1),
-        job(
+        job_case("pretrain_llama3.1", "bf16", MOST_RANKS, compile=True),
+        job_case("pretrain_llama3.1", "fp8", MOST_RANKS, compile=True),
+        job_case("pretrain_gpt3", "bf16", MOST_RANKS, compile=True, recompute_layers=1),
+        job_case(
             "finetune_chess",
             "bf16",
             MOST_RANKS,
@@ -71,13 +71,15 @@ if ON_GPU:
             strategy="fsdp2",
             master_weights=True,
         ),
-        job("finetune_llama2", "bf16", MOST_RANKS, **QLORA, compile=True),
-        job("finetune_llama2", "fp16", MOST_RANKS, **QLORA, strategy="fsdp2", master_weights=True),
-        job("finetune_qwen", "fp8", adapter="lora", fp8_library="transformer_engine"),
-        job("finetune_qwen", "fp32", MOST_RANKS, backend="mpi"),
-        *(job(name, dtype) for name in PRETRAINS for dtype in WITHIN),
+        job_case("finetune_llama2", "bf16", MOST_RANKS, **QLORA, compile=True),
+        job_case(
+            "finetune_llama2", "fp16", MOST_RANKS, **QLORA, strategy="fsdp2", master_weights=True
+        ),
+        job_case("finetune_qwen", "fp8", adapter="lora", fp8_library="transformer_engine"),
+        job_case("finetune_qwen", "fp32", MOST_RANKS, backend="mpi"),
+        *(job_case(name, dtype) for name in PRETRAINS for dtype in WITHIN),
         *(
-            job(name, dtype, adapter=adapter, fp8_library="torchao")
+            job_case(name, dtype, adapter=adapter, fp8_library="torchao")
             for name in FINETUNES
             for dtype in WITHIN
             for adapter in ADAPTERS
@@ -85,18 +87,20 @@ if ON_GPU:
     ]
 if ON_GPU and MOST_RANKS > 1:
     JOBS[2:2] = [
-        job("pretrain_llama3.1", "bf16", 2, tp=2, compile=True, async_tp=on) for on in (False, True)
+        job_case("pretrain_llama3.1", "bf16", 2, tp=2, compile=True, async_tp=on)
+        for on in (False, True)
     ]
 
 
-def name_of(each):
-    words = [each["workload"], each["dtype"], f"x{each['scale']}"]
-    return "-".join(words + [f"{name}={value}" for name, value in each["params"].items()])
+def name_of(job):
+    words = [job["workload"], job["dtype"], f"x{job['scale']}"]
+    return "-".join(words + [f"{name}={value}" for name, value in job["params"].items()])
 
 
-def lacking(each):
+def skip_reason(job):
     """Why the job cannot run here, or None."""
-    params, dtype = each["params"], each["dtype"]
+    params = job["params"]
+    dtype = job["dtype"]
     if dtype not in HARDWARE.dtypes:
         return f"the {HARDWARE.name} has no {dtype}"
     needs = {"lora": ["peft"], "qlora": ["peft", "bitsandbytes"]}.get(params.get("adapter"), [])
@@ -106,16 +110,18 @@ def lacking(each):
         needs = [*needs, "mpi4py"]
         if not shutil.which("mpirun"):
             return "mpirun is not installed"
-    return next(
-        (f"{name} is not installed" for name in needs if not importlib.util.find_spec(name)), None
-    )
+    for name in needs:
+        if not importlib.util.find_spec(name):
+            return f"{name} is not installed"
+    return None
 
 
 class Machine:
-    """Gives each job an install of its own, and so a queue of its own."""
+    """Gives each job a separate install, and so a separate queue."""
 
     def __init__(self, folder):
-        self.folder, self.program = folder, program_of(ROOT, folder)
+        self.folder = folder
+        self.program = program_of(ROOT, folder)
         self._names = iter(range(10**6))
         self.games = folder / "games.jsonl"  # the synthetic ones need python-chess
         openings = (
@@ -139,25 +145,27 @@ class Machine:
             site.env["ATEN_CPU_CAPABILITY"] = "default"
         return site
 
-    def work(self, each, data_ranks):
+    def work(self, job, data_ranks):
         """The parameters that a job and its reference share: four steps of four examples."""
         params = {"max_steps": 4, "timing_warmup_steps": 1, "batch_size": 4 // data_ranks}
-        if each["workload"] in PRETRAINS:
+        if job["workload"] in PRETRAINS:
             return params | {"global_batch_size": 4, "tensorboard": False}
-        params |= {"adapter": each["params"].get("adapter", "none"), "lora_dropout": 0}
-        return params | ({"dataset": str(self.games)} if "chess" in each["workload"] else {})
+        params |= {"adapter": job["params"].get("adapter", "none"), "lora_dropout": 0}
+        if "chess" in job["workload"]:
+            params["dataset"] = str(self.games)
+        return params
 
-    def train(self, each):
-        data_ranks = each["scale"] // each["params"].get("tp", 1)
-        line = f"-w {each['workload']}_tiny -d {each['dtype']} --scale {each['scale']} --wait"
-        one_core = {"cpus_per_node": each["scale"]}
+    def train(self, job):
+        data_ranks = job["scale"] // job["params"].get("tp", 1)
+        line = f"-w {job['workload']}_tiny -d {job['dtype']} --scale {job['scale']} --wait"
+        one_core = {"cpus_per_node": job["scale"]}
         return self.site().submit(
-            f"{line} {sets(**self.work(each, data_ranks) | each['params'] | one_core)}"
+            f"{line} {sets(**self.work(job, data_ranks) | job['params'] | one_core)}"
         )
 
 
-def reference_of(each):
-    return f"{each['workload']}-{each['params'].get('adapter', 'none')}"
+def reference_of(job):
+    return f"{job['workload']}-{job['params'].get('adapter', 'none')}"
 
 
 @pytest.fixture(scope="module")
@@ -169,29 +177,29 @@ def machine(tmp_path_factory):
 def started(machine, request):
     """The chosen tests' jobs and references, as futures."""
     chosen = [
-        item.callspec.params["each"]
-        for item in request.session.items
-        if "each" in item.fixturenames
+        item.callspec.params["job"] for item in request.session.items if "job" in item.fixturenames
     ]
-    chosen = [each for each in chosen if not lacking(each)]
-    cases = {reference_of(each): case(each["workload"], **machine.work(each, 1)) for each in chosen}
+    chosen = [job for job in chosen if not skip_reason(job)]
+    cases = {reference_of(job): case(job["workload"], **machine.work(job, 1)) for job in chosen}
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) // 2, 8) or 1) as pool:
         references = pool.submit(run_cases, machine.folder / "references", 1, cases)
-        yield references, {name_of(each): pool.submit(machine.train, each) for each in chosen}
+        yield references, {name_of(job): pool.submit(machine.train, job) for job in chosen}
         pool.shutdown(cancel_futures=True)
 
 
-@pytest.mark.parametrize("each", JOBS, ids=name_of)
-def test_a_job_follows_fp32_on_the_cpu(started, each):
-    if reason := lacking(each):
+@pytest.mark.parametrize("job", JOBS, ids=name_of)
+def test_a_job_follows_fp32_on_the_cpu(started, job):
+    if reason := skip_reason(job):
         pytest.skip(reason)
-    done = started[1][name_of(each)].result()
-    reference, result = started[0].result()[reference_of(each)], done["result"]
+    references, jobs = started
+    done = jobs[name_of(job)].result()
+    reference = references.result()[reference_of(job)]
+    result = done["result"]
     usual = "nccl" if ON_GPU else "gloo"
-    assert result["valid"] and result["backend"] == each["params"].get("backend", usual)
+    assert result["valid"] and result["backend"] == job["params"].get("backend", usual)
     assert result["ranks"][0]["device"] == ("cuda:0" if ON_GPU else "cpu")
     is_tf32 = any("TF32" in text for text in result["stand_ins"])
-    in_loss, in_norm = WITHIN["fp16" if is_tf32 and each["dtype"] == "fp32" else each["dtype"]]
+    in_loss, in_norm = WITHIN["fp16" if is_tf32 and job["dtype"] == "fp32" else job["dtype"]]
     assert losses(done) == pytest.approx(losses(reference), abs=in_loss)
     norms = [events(run, "step")[0]["grad_norm"] for run in (done, reference)]
     assert norms[0] == pytest.approx(norms[1], rel=in_norm)
@@ -216,7 +224,8 @@ def test_the_node_benchmark(machine):
 
 
 def test_a_cancelled_job_resumes(machine):
-    site, steps = machine.site(), 300 if ON_GPU else 20
+    site = machine.site()
+    steps = 300 if ON_GPU else 20
     saving = sets(max_steps=steps, checkpoint_interval=999)
     line = f"-w pretrain_llama3.1_tiny -d fp32 --scale 1 {saving}"
     cut = site.submit(line)
@@ -254,8 +263,10 @@ def test_the_memory_estimate_against_the_allocator(machine, name):
 
     if ON_GPU:
         needs = {"dtype": "bf16", "params": {"adapter": "lora" if name == "lora" else "none"}}
-        if reason := lacking(needs) or (HARDWARE.memory_gb < 32 and "it needs 32 GB"):
+        if reason := skip_reason(needs):
             pytest.skip(reason)
+        if HARDWARE.memory_gb < 32:
+            pytest.skip("it needs 32 GB")
         estimated, peak = estimated_and_peak(MEASURED[name])
         assert estimated == pytest.approx(peak, rel=0.1)
     else:

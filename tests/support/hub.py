@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextlib.contextmanager
 def serving(handler, tls=None):
+    """Serve HTTP on loopback with this handler, and yield the port."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
     handler.log_message = lambda *arguments: None
     if tls:
@@ -21,6 +22,8 @@ def serving(handler, tls=None):
 
 @contextlib.contextmanager
 def hub():
+    """Yield the address of a hub that lets only the token `hf_good` in."""
+
     class Gate(BaseHTTPRequestHandler):
         def do_GET(self):
             is_let_in = self.headers.get("Authorization") == "Bearer hf_good"

@@ -21,10 +21,12 @@ XLA_ON_THE_CPU = {
 
 
 def case(workload, **flags):
+    """A short run of a workload's tiny size, for `run_cases`."""
     return {"workload": workload, "model_size": "tiny", "dtype": "fp32", "max_steps": 4, **flags}
 
 
 def launcher(ranks, mpi=False, python=sys.executable):
+    """The command that starts this many ranks on loopback, up to the script's name."""
     if mpi:
         return [*MPIRUN, "-np", str(ranks), python]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -32,7 +34,7 @@ def launcher(ranks, mpi=False, python=sys.executable):
 
 
 def run_cases(folder, ranks, cases, mpi=False, python=sys.executable, env=None):
-    """Gives each case's run directory. One that raised has the traceback in error.txt."""
+    """Run the cases, and return each one's run directory. An exception is saved in error.txt."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "cases.json").write_text(json.dumps(cases))
     start = launcher(ranks, mpi, python) if ranks > 1 or mpi else [python]
@@ -48,6 +50,7 @@ def result(run_dir):
 
 
 def load_module(workload, name="train"):
+    """Import one of a bundled workload's files."""
     folder = WORKLOADS / workload
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
@@ -58,9 +61,10 @@ def load_module(workload, name="train"):
 
 
 def load_workload(workload):
+    """The class that a bundled workload's train.py defines."""
     module = load_module(workload)
-    own = [v for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__]
-    return next(value for value in own if isinstance(value, type))
+    defined = [v for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__]
+    return next(value for value in defined if isinstance(value, type))
 
 
 def _copying_as_cuda_does():
@@ -88,18 +92,21 @@ def _run_all(folder):
     _copying_as_cuda_does()
     world = None
     for name, flags in json.loads((folder / "cases.json").read_text()).items():
-        key, stop_at = flags.pop("workload"), flags.pop("stop_at", None)
+        key = flags.pop("workload")
+        stop_at = flags.pop("stop_at", None)
         workload = load_workload(key)
         words = [f"--{k}={v}" if v is not None else f"--{k}" for k, v in flags.items()]
         words += ["--gpu_type=cpu", f"--output_dir={folder / name}"]
         arguments = parse_arguments(WORKLOADS / key, workload.flag_aliases, words)
         world = world or join_world(arguments.spec)
         session = Session(arguments.spec, arguments.run_dir, world)
-        asked = iter(range(1, 10**6))
+        step_numbers = iter(range(1, 10**6))
         try:
             with mock.patch(
                 "llmb_run.train.loop.StopRequest.is_made",
-                lambda self, asked=asked, stop_at=stop_at: next(asked) == stop_at,
+                lambda self, step_numbers=step_numbers, stop_at=stop_at: (
+                    next(step_numbers) == stop_at
+                ),
             ):
                 workload(session).run()
         except Exception:

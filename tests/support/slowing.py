@@ -9,6 +9,7 @@ import time
 
 @contextlib.contextmanager
 def held(pid):
+    """Stop the process, and let it continue afterwards."""
     os.kill(pid, signal.SIGSTOP)
     try:
         yield
@@ -19,6 +20,7 @@ def held(pid):
 
 @contextlib.contextmanager
 def slowed(pid, speed=0.5, period_s=0.04):
+    """Let the process run for only the share `speed` of each period."""
     done = threading.Event()
 
     def throttle():

@@ -1,3 +1,5 @@
+"""Fixtures for training in the test's process."""
+
 import signal
 
 import pytest
@@ -21,7 +23,7 @@ def world():
 
 @pytest.fixture
 def task(world, tmp_path):
-    """Gives a function that makes a workload's task, as its train.py would."""
+    """A function that makes a workload's task, as its train.py would."""
     from llmb_run.train.arguments import parse_arguments
     from llmb_run.train.session import Session
 

@@ -1,4 +1,4 @@
-"""The parts of tests that need processes of their own, mostly as each of two ranks."""
+"""The parts of tests that need separate processes, mostly as each of two ranks."""
 
 import os
 import re
@@ -25,9 +25,9 @@ def collectives():
             (dist.ReduceOp.SUM, both[0] + both[1]),
             (dist.ReduceOp.MAX, both.amax(0)),
         ):
-            own = both[rank].clone().T  # not contiguous
-            dist.all_reduce(own, op)
-            assert torch.equal(own.T, expected)
+            local = both[rank].clone().T  # not contiguous
+            dist.all_reduce(local, op)
+            assert torch.equal(local.T, expected)
     huge = torch.full((2**31 + 5,), rank + 1, dtype=torch.int8)
     dist.all_reduce(huge)
     assert huge.min() == huge.max() == 3
@@ -36,7 +36,7 @@ def collectives():
     dist.all_gather_object(names, "x" * (rank + 1))
     assert names == ["x", "xx"]
 
-    # The hook for torch's own MPI backend, which no stock wheel has.
+    # The hook for torch's MPI backend, which no stock wheel has.
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, dtype=torch.bfloat16))
     model.register_comm_hook(None, reduce_bucket)
     model(torch.tensor([1.0 + 2 * rank], dtype=torch.bfloat16)).sum().backward()
@@ -57,8 +57,9 @@ def loading(folder):
         return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
     def watch():
-        while not time.sleep(0.002):
-            seen.append(private_bytes())
+        while True:
+            time.sleep(0.002)
+            samples.append(private_bytes())
 
     words = [
         "--model_size=135m",
@@ -71,22 +72,23 @@ def loading(folder):
     task = load_workload("finetune_qwen")(Session(spec, Path(folder), join_world(spec)))
     from llmb_run.train.finetune import task as module
 
-    load, seen = module.Pretrained, []
+    load = module.PretrainedModel
+    samples = []
 
-    def measured(*arguments):
-        seen.append(private_bytes())
+    def measured(*arguments, **options):
+        samples.append(private_bytes())
         threading.Thread(target=watch, daemon=True).start()
-        return load(*arguments)
+        return load(*arguments, **options)
 
-    module.Pretrained = measured
+    module.PretrainedModel = measured
     size = 4 * sum(parameter.numel() for parameter in task.build().model.parameters())
-    print(f"share {(max(seen) - seen[0]) / size}\n", end="", flush=True)
+    print(f"share {(max(samples) - samples[0]) / size}\n", end="", flush=True)
     task.world.barrier()
     os._exit(0)
 
 
 def xla_groups():
-    """Rank 9 of trn1's 32, with torch-xla's own process groups. No collective runs."""
+    """Rank 9 of trn1's 32, with torch-xla's process groups. No collective runs."""
     import torch_xla.distributed.xla_backend  # noqa: F401
 
     from llmb_run.train.parallel.collective_tp import new_groups
@@ -147,7 +149,7 @@ def layouts(folder):
         optimizer = Optimizer(parallel, "fp32")
 
         def step():
-            """Gives the names of its passes' collectives."""
+            """Returns the names of its passes' collectives."""
             with torch.profiler.profile() as profiler:
                 accumulate(parallel, optimizer, task.step(1), lambda: None)
             optimizer.step(0.001)
@@ -172,9 +174,16 @@ def layouts(folder):
 
     # With accumulation too, DDP's buckets are the only gradients.
     parallel, step = built("finetune_qwen", "--grad_accum=2 --seq_len=64")
-    step(), step()
+    step()
+    step()
     assert (
-        len({each.grad.untyped_storage().data_ptr() for each in parallel.model.parameters()}) == 1
+        len(
+            {
+                parameter.grad.untyped_storage().data_ptr()
+                for parameter in parallel.model.parameters()
+            }
+        )
+        == 1
     )
     print("checked", flush=True)
     parallel.world.barrier()

@@ -134,8 +134,10 @@ def test_checkpoints_keep_off_nccl(session):
 
 def test_a_hung_gpu_is_named_though_every_host_has_run_ahead(gpu):
     def reached(passed):
-        gpu.recorded, gpu.passed = 0, passed
-        progress, blocks = Progress(CUDA), [torch.nn.Linear(1, 1) for _ in range(3)]
+        gpu.recorded = 0
+        gpu.passed = passed
+        progress = Progress(CUDA)
+        blocks = [torch.nn.Linear(1, 1) for _ in range(3)]
         progress.follow(blocks)
         torch.nn.Sequential(*blocks)(torch.ones(1)).backward()
         assert gpu.recorded == 6

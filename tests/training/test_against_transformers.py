@@ -30,12 +30,11 @@ def dataset(tmp_path):
 
 
 def plain_batch(tokenizer):
-    prompts, whole = [], []
+    prompts = []
+    whole = []
     for row in ROWS:
-        question, answer = (
-            {"role": "user", "content": row["question"]},
-            {"role": "assistant", "content": row["answer"]},
-        )
+        question = {"role": "user", "content": row["question"]}
+        answer = {"role": "assistant", "content": row["answer"]}
         prompts.append(
             tokenizer.apply_chat_template([question], add_generation_prompt=True)["input_ids"]
         )
@@ -92,11 +91,10 @@ def test_whole_steps_and_the_saved_model(task, dataset, workload):
         weight_decay=0,
     )
     assert ours.run() == 0
-    model, batch = (
-        AutoModelForCausalLM.from_pretrained(folder),
-        plain_batch(AutoTokenizer.from_pretrained(folder)),
-    )
-    optimizer, expected = torch.optim.AdamW(model.parameters(), weight_decay=0), []
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    batch = plain_batch(AutoTokenizer.from_pretrained(folder))
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0)
+    expected = []
     for rate in (0.001, 0.002, 0.002, 0.002):
         optimizer.param_groups[0]["lr"] = rate
         loss = model(**batch).loss
@@ -128,13 +126,17 @@ def test_a_saved_adapter_loads_on_transformers_own_base(task, dataset, adapter):
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
-    folder, options = (
-        shorter.session.run_dir / "model",
-        {"quantization_config": nf4} if adapter == "qlora" else {},
-    )
+    folder = shorter.session.run_dir / "model"
+    options = {"quantization_config": nf4} if adapter == "qlora" else {}
     model = AutoPeftModelForCausalLM.from_pretrained(folder, **options).train()
     loss = model(**plain_batch(AutoTokenizer.from_pretrained(folder))).loss.item()
     assert loss == pytest.approx(losses(longer.session.run_dir)[3], abs=1e-5)
+
+
+def test_all_linear_adapts_every_layer_of_a_block(task):
+    model = task("finetune_qwen", adapter="lora", lora_target_modules="all-linear").build().model
+    adapted = {name.split(".")[-2] for name, _ in model.named_modules() if name.endswith("lora_A")}
+    assert adapted == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
 
 
 def test_the_flops_are_those_that_torch_counts(task, dataset):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from llmb_run.contract.errors import UserError
-from llmb_run.train.data.order import balanced_share, samples_at
+from llmb_run.train.data.order import balanced_bins, samples_at
 from llmb_run.train.finetune.encoding import encode_chat, encode_text, from_columns
 from llmb_run.train.finetune.examples import Example, Examples, write_examples
 from llmb_run.train.finetune.random_model import byte_tokenizer
@@ -67,14 +67,14 @@ def test_bad_rows_are_counted_and_reported_with_their_lines(task, tmp_path, caps
     ours.build()
     assert (ours.data["examples"], ours.data["skipped"]) == (3, 5)
     out = capsys.readouterr().out
-    for told in (
+    for message in (
         "5: it is not valid JSON",
         "6: it has no token to learn within seq_len=512",
         "7: it is not a JSON object",
         "8: it has no text in `answer`",
         "9: it is not UTF-8",
     ):
-        assert f"a.jsonl:{told}" in out
+        assert f"a.jsonl:{message}" in out
     with pytest.raises(UserError, match=r"no usable row.*a\.jsonl:1: .*seq_len=4"):
         task("finetune_qwen", dataset=tmp_path / "a.jsonl", seq_len=4).build()
 
@@ -95,7 +95,8 @@ def test_assistant_turns_and_their_end_tokens_are_supervised_though_the_end_is_t
 def test_there_is_one_bos_at_most(task):
     ours = task("finetune_llama2")
     ours.tokenizer = tokenizer = byte_tokenizer()
-    tokenizer.add_bos_token, tokenizer.chat_template = True, None
+    tokenizer.add_bos_token = True
+    tokenizer.chat_template = None
     ours.prepare_tokenizer()
     example = ours.encode({"instruction": "Add", "context": "1 1", "response": "2"})
     assert tokenizer.decode(example.tokens) == "<s>[INST] Add\n\n1 1 [/INST] 2</s>"
@@ -151,9 +152,9 @@ def test_each_epoch_is_a_permutation_of_its_own(count):
 
 def test_ranks_get_about_equal_tokens():
     lengths = np.random.default_rng(0).integers(50, 500, 64)
-    shares = balanced_share(lengths, 8, range(8))
-    assert sorted(np.concatenate(shares)) == list(range(64))
-    assert max(lengths[share].sum() for share in shares) < 1.03 * lengths.sum() / 8
+    bins = balanced_bins(lengths, 8, range(8))
+    assert sorted(np.concatenate(bins)) == list(range(64))
+    assert max(lengths[members].sum() for members in bins) < 1.03 * lengths.sum() / 8
 
 
 @pytest.mark.slow

@@ -15,7 +15,8 @@ from support.ranks import case, result, run_cases
 
 pytestmark = [pytest.mark.train, pytest.mark.slow]
 
-STRATEGIES, ADAPTERS = ("ddp", "fsdp", "fsdp2"), ("none", "lora", "qlora")
+STRATEGIES = ("ddp", "fsdp", "fsdp2")
+ADAPTERS = ("none", "lora", "qlora")
 PAIRS = list(itertools.product(STRATEGIES, ADAPTERS))
 PRECISIONS = list(itertools.product(STRATEGIES, ADAPTERS, ("bf16", "fp16", "fp8")))
 EXAMPLE = yaml.safe_load((ROOT / "examples/granite-configurations.yaml").read_text())
@@ -38,7 +39,7 @@ def resumable(strategy, adapter, **flags):
 
 
 @pytest.fixture(scope="module")
-def two(tmp_path_factory):
+def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     cases = {f"{s}-{a}": qwen(strategy=s, adapter=a) for s, a in PAIRS}
     cases |= {f"{s}-{a}-{d}": qwen(strategy=s, adapter=a, dtype=d) for s, a, d in PRECISIONS}
@@ -64,25 +65,26 @@ def two(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def resumed(two, tmp_path_factory):
-    folder, cases = tmp_path_factory.mktemp("resumed"), {}
-    for name, flags in json.loads((two["padded"].parent / "cases.json").read_text()).items():
+def resumed(two_ranks, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("resumed")
+    cases = {}
+    for name, flags in json.loads((two_ranks["padded"].parent / "cases.json").read_text()).items():
         if flags.pop("stop_at", None):
-            shutil.copytree(two[name], folder / name)
+            shutil.copytree(two_ranks[name], folder / name)
             (folder / name / "checkpoints/incomplete").mkdir()  # as a kill while saving leaves it
             cases[name] = flags
     return run_cases(folder, 2, cases)
 
 
 @pytest.fixture(scope="module")
-def one(two, tmp_path_factory):
+def one_rank(two_ranks, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
     cases = {adapter: qwen(adapter=adapter, batch_size=4) for adapter in ADAPTERS}
     cases["fsdp-alone"] = qwen(adapter="lora", strategy="fsdp", batch_size=4)
     for strategy in STRATEGIES:
-        shutil.copytree(two[f"cut-{strategy}-none"], folder / f"shrunk-{strategy}")
+        shutil.copytree(two_ranks[f"cut-{strategy}-none"], folder / f"shrunk-{strategy}")
         cases[f"shrunk-{strategy}"] = resumable(strategy, "none", batch_size=4)
-    shutil.copytree(two["cut-ddp-none"], folder / "other-batch")
+    shutil.copytree(two_ranks["cut-ddp-none"], folder / "other-batch")
     cases["other-batch"] = resumable("ddp", "none", batch_size=3)
     cases["diverging"] = qwen(learning_rate=1e30, max_grad_norm=0)
     return run_cases(folder, 1, cases)
@@ -94,19 +96,19 @@ def assert_same(run, reference, within=1e-5):
 
 
 @pytest.mark.parametrize(("strategy", "adapter"), PAIRS)
-def test_two_ranks_match_one_process(two, one, strategy, adapter):
-    run = two[f"{strategy}-{adapter}"]
-    assert_same(run, one[adapter])
-    norms = [[step["grad_norm"] for step in events(r, "step")] for r in (run, one[adapter])]
+def test_two_ranks_match_one_process(two_ranks, one_rank, strategy, adapter):
+    run = two_ranks[f"{strategy}-{adapter}"]
+    assert_same(run, one_rank[adapter])
+    norms = [[step["grad_norm"] for step in events(r, "step")] for r in (run, one_rank[adapter])]
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
 
 
 @pytest.mark.parametrize(("strategy", "adapter"), PAIRS)
-def test_the_saved_weights_are_those_of_one_process(two, one, strategy, adapter):
+def test_the_saved_weights_are_those_of_one_process(two_ranks, one_rank, strategy, adapter):
     """Adapters that ranks failed to reduce would have drifted apart."""
     saved, expected = (
         load_file(next((run / "model").glob("*.safetensors")))
-        for run in (two[f"{strategy}-{adapter}"], one[adapter])
+        for run in (two_ranks[f"{strategy}-{adapter}"], one_rank[adapter])
     )
     assert saved.keys() == expected.keys()
     # The key's bias has no gradient but rounding, which Adam blows up.
@@ -116,32 +118,32 @@ def test_the_saved_weights_are_those_of_one_process(two, one, strategy, adapter)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_splitting_a_batch_of_uneven_examples_changes_nothing(two, one, strategy):
-    assert len({step["supervised_tokens"] for step in events(one["none"], "step")}) > 1
-    assert_same(two[f"{strategy}-accumulated"], one["none"])
-    assert_same(two[f"{strategy}-unsharded"], one["none"])
-    assert_same(two[f"{strategy}-recomputed"], one["qlora"])
+def test_splitting_a_batch_of_uneven_examples_changes_nothing(two_ranks, one_rank, strategy):
+    assert len({step["supervised_tokens"] for step in events(one_rank["none"], "step")}) > 1
+    assert_same(two_ranks[f"{strategy}-accumulated"], one_rank["none"])
+    assert_same(two_ranks[f"{strategy}-unsharded"], one_rank["none"])
+    assert_same(two_ranks[f"{strategy}-recomputed"], one_rank["qlora"])
 
 
-def test_joined_examples_do_not_see_each_other(two, one):
-    assert_same(two["padded"], one["none"])
+def test_packed_examples_do_not_see_each_other(two_ranks, one_rank):
+    assert_same(two_ranks["padded"], one_rank["none"])
 
 
-def test_padding_is_not_counted_as_tokens(two, one):
-    padded, joined = (events(run, "step")[0] for run in (two["padded"], one["none"]))
-    assert padded["tokens"] == joined["tokens"] == joined["padded_tokens"]
+def test_padding_is_not_counted_as_tokens(two_ranks, one_rank):
+    padded, packed = (events(run, "step")[0] for run in (two_ranks["padded"], one_rank["none"]))
+    assert padded["tokens"] == packed["tokens"] == packed["padded_tokens"]
     assert padded["supervised_tokens"] < padded["tokens"] < padded["padded_tokens"] == 4 * 128
 
 
-def test_fsdp_on_one_rank(one):
-    assert_same(one["fsdp-alone"], one["lora"])
+def test_fsdp_on_one_rank(one_rank):
+    assert_same(one_rank["fsdp-alone"], one_rank["lora"])
 
 
 @pytest.mark.parametrize(("strategy", "adapter", "dtype"), PRECISIONS)
-def test_every_precision_follows_fp32(two, one, strategy, adapter, dtype):
-    run = two[f"{strategy}-{adapter}-{dtype}"]
-    assert_same(run, one[adapter], within=0.03)
-    assert losses(run) != losses(two[f"{strategy}-{adapter}"])
+def test_every_precision_follows_fp32(two_ranks, one_rank, strategy, adapter, dtype):
+    run = two_ranks[f"{strategy}-{adapter}-{dtype}"]
+    assert_same(run, one_rank[adapter], within=0.03)
+    assert losses(run) != losses(two_ranks[f"{strategy}-{adapter}"])
     assert all(step["grad_norm"] != 0 for step in events(run, "step"))
     in_fp32 = "fp32, with only the adapters in fp8" if adapter != "none" else "else fp32"
     assert result(run)["precision"].endswith(in_fp32 if dtype == "fp8" else dtype)
@@ -149,40 +151,42 @@ def test_every_precision_follows_fp32(two, one, strategy, adapter, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_fsdp2_leaves_four_bit_weights_whole_though_it_copies_as_on_cuda(two, dtype):
-    assert_same(two[f"fsdp2-qlora-{dtype}"], two[f"ddp-qlora-{dtype}"], within=3e-4)
+def test_fsdp2_leaves_four_bit_weights_whole_though_it_copies_as_on_cuda(two_ranks, dtype):
+    assert_same(two_ranks[f"fsdp2-qlora-{dtype}"], two_ranks[f"ddp-qlora-{dtype}"], within=3e-4)
 
 
 @pytest.mark.parametrize("number", range(len(TABLE)))
-def test_each_working_configuration_trains(two, number):
-    run = two[f"table-{number}"]
+def test_each_working_configuration_trains(two_ranks, number):
+    run = two_ranks[f"table-{number}"]
     assert result(run)["valid"]
     assert all(step["grad_norm"] > 0 for step in events(run, "step"))
 
 
 @pytest.mark.parametrize("name", [*(f"{s}-{a}" for s, a in PAIRS), "fp16"])
-def test_a_resumed_run_equals_an_uninterrupted_one(two, resumed, name):
-    assert "stopped after step 5 of 8" in result(two[f"cut-{name}"])["invalid_reason"]
+def test_a_resumed_run_equals_an_uninterrupted_one(two_ranks, resumed, name):
+    assert "stopped after step 5 of 8" in result(two_ranks[f"cut-{name}"])["invalid_reason"]
     run = resumed[f"cut-{name}"]
-    assert_same(run, two[f"whole-{name}"], within=1e-6)
+    assert_same(run, two_ranks[f"whole-{name}"], within=1e-6)
     assert [start["first_step"] for start in events(run, "start")] == [1, 6]
     assert [step["step"] for step in events(run, "step") if step["timed"]] == [3, 4, 5, 8]
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-6"]
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_checkpoint_loads_on_another_number_of_ranks(two, one, strategy):
-    assert_same(one[f"shrunk-{strategy}"], two[f"whole-{strategy}-none"])
-    assert events(one[f"shrunk-{strategy}"], "start")[-1]["first_step"] == 6
+def test_a_checkpoint_loads_on_another_number_of_ranks(two_ranks, one_rank, strategy):
+    assert_same(one_rank[f"shrunk-{strategy}"], two_ranks[f"whole-{strategy}-none"])
+    assert events(one_rank[f"shrunk-{strategy}"], "start")[-1]["first_step"] == 6
 
 
-def test_a_checkpoint_of_another_global_batch_is_refused(one):
-    assert "global_batch 4, and this run has 3" in (one["other-batch"] / "error.txt").read_text()
+def test_a_checkpoint_of_another_global_batch_is_refused(one_rank):
+    assert (
+        "global_batch 4, and this run has 3" in (one_rank["other-batch"] / "error.txt").read_text()
+    )
 
 
-def test_a_diverging_run_is_invalid(one):
-    assert "not finite at step" in result(one["diverging"])["invalid_reason"]
+def test_a_diverging_run_is_invalid(one_rank):
+    assert "not finite at step" in result(one_rank["diverging"])["invalid_reason"]
 
 
-def test_without_an_interval_nothing_is_checkpointed(two):
-    assert not (two["ddp-none"] / "checkpoints").exists()
+def test_without_an_interval_nothing_is_checkpointed(two_ranks):
+    assert not (two_ranks["ddp-none"] / "checkpoints").exists()

@@ -30,20 +30,21 @@ def test_the_generator_is_seeded_and_varied():
     assert made == list(itertools.islice(generate.conversations(1), 300))
     assert made[0] != next(generate.conversations(2))
     calls = [conversation.calls_in(messages[3]["content"]) or [] for messages in made]
-    assert {len(own) for own in calls} == {0, 1, 2}
-    assert len({call["name"] for own in calls for call in own}) == 16
+    assert {len(its_calls) for its_calls in calls} == {0, 1, 2}
+    assert len({call["name"] for its_calls in calls for call in its_calls}) == 16
     assert any(message["role"] == "tool_response" for messages in made for message in messages)
-    for messages, own in zip(made, calls, strict=True):
+    for messages, its_calls in zip(made, calls, strict=True):
         offered = {
             tool["name"]: tool["parameters"]["properties"]
             for tool in json.loads(messages[1]["content"])
         }
-        assert all(offered[call["name"]].keys() == call["arguments"].keys() for call in own)
+        assert all(offered[call["name"]].keys() == call["arguments"].keys() for call in its_calls)
 
 
 @pytest.mark.slow
 def test_our_text_is_what_granites_template_makes_of_tools(tokenizers):
-    tokenizer, user = tokenizers["granite"], {"role": "user", "content": "Note it."}
+    tokenizer = tokenizers["granite"]
+    user = {"role": "user", "content": "Note it."}
     row = {
         "tools": [TOOL],
         "messages": [
@@ -86,7 +87,7 @@ def test_hermes():
         "Functions are within <tools></tools> tags. Call as <tool_call>\n{'name': "
         "<function-name>}\n</tool_call>"
     )
-    said = [
+    dialogue = [
         ("system", system),
         ("human", "Twice."),
         (
@@ -97,7 +98,7 @@ def test_hermes():
     ]
     row = {
         "tools": json.dumps([TOOL]),
-        "conversations": [{"from": who, "value": text} for who, text in said],
+        "conversations": [{"from": who, "value": text} for who, text in dialogue],
     }
     assert turns(row) == [
         ("user", "Twice."),
@@ -132,8 +133,12 @@ def test_the_scores(task, monkeypatch):
     }
 
     other = {"name": "note", "arguments": {}}
-    row = {"messages": [{"role": "user", "content": "Go."}, conversation.calling([CALL, other])]}
-    answers = [conversation.calling(calls)["content"] for calls in ([other, CALL], [other])] + [
+    row = {
+        "messages": [{"role": "user", "content": "Go."}, conversation.call_message([CALL, other])]
+    }
+    answers = [
+        conversation.call_message(calls)["content"] for calls in ([other, CALL], [other])
+    ] + [
         "<|tool_call|>[{",
         "No.",
     ]

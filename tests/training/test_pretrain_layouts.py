@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ import torch.distributed.checkpoint as dcp
 import transformers
 import yaml
 
+from llmb_run.train import loop
 from llmb_run.train.models.decoder import Decoder, rotation_table
+from llmb_run.train.parallel.plan import planned
 from support import WORKLOADS
 from support.install import events, losses
 from support.ranks import XLA_ON_THE_CPU, case, result, run_cases
@@ -44,7 +47,8 @@ def layouts(chosen):
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pretrain")
     found = run_cases(folder / "4", 4, layouts(ON_FOUR))
-    on_two, on_one = layouts(ON_TWO), {model: tiny(model) for model in MODELS}
+    on_two = layouts(ON_TWO)
+    on_one = {model: tiny(model) for model in MODELS}
     on_two |= {d: tiny(MODELS[1], tp=2, dtype=d, save_model=True) for d in ("bf16", "fp16", "fp8")}
     on_one["evaluated"] = tiny(MODELS[0], eval_interval=2)
     for model in MODELS:
@@ -60,10 +64,11 @@ def runs(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "layout"), list(itertools.product(MODELS, [*ON_TWO, *ON_FOUR])))
 def test_a_layout_matches_one_process(runs, model, layout):
-    run, alone = runs[f"{model}-{layout}"], runs[model]
+    run = runs[f"{model}-{layout}"]
+    alone = runs[model]
     assert result(run)["evaluation"] == pytest.approx(result(alone)["evaluation"], abs=1e-5)
     assert losses(run) == pytest.approx(losses(alone), abs=1e-5)
-    norms = [[step["grad_norm"] for step in events(each, "step")] for each in (run, alone)]
+    norms = [[step["grad_norm"] for step in events(side, "step")] for side in (run, alone)]
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)
 
 
@@ -126,11 +131,39 @@ def test_the_xla_step_matches_eager_and_stops_compiling(runs, tmp_path):
     assert 0 < compilations(3) == compilations(9)
 
 
-@pytest.mark.slow
-def test_a_compile_pass_takes_65_steps_and_records_nothing(tmp_path):
-    cases = {"pass": tiny(MODELS[1], max_steps=10**6, global_batch_size=1, tensorboard=True)}
-    run = run_cases(tmp_path, 1, cases, env={"NEURON_EXTRACT_GRAPHS_ONLY": "1"})["pass"]
-    assert list(run.iterdir()) == []
+def test_a_compile_pass_takes_65_steps_and_records_nothing(task, monkeypatch):
+    monkeypatch.setenv("NEURON_EXTRACT_GRAPHS_ONLY", "1")
+    ours = task(
+        MODELS[1],
+        max_steps=100,
+        global_batch_size=1,
+        batch_size=1,
+        seq_len=32,
+        tensorboard=True,
+        checkpoint_interval=3,
+    )
+    with mock.patch.object(loop, "run_step", wraps=loop.run_step) as run_step:
+        assert ours.run() == 0
+    assert run_step.call_count == 65
+    assert list(ours.session.run_dir.iterdir()) == []
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_default_plan_covers_every_weight(model):
+    decoder = Decoder(architecture(model))
+    covered = {module for module, _ in planned(decoder, decoder.default_plan())}
+    with_weights = {
+        module for module in decoder.modules() if list(module.parameters(recurse=False))
+    }
+    assert with_weights <= covered
+
+
+def test_a_workloads_plan_replaces_the_default(task, monkeypatch):
+    ours = task(MODELS[1], tp_engine="collectives")
+    monkeypatch.setattr(type(ours), "plan", {"*.up": "column"})
+    with mock.patch("llmb_run.train.parallel.collective_tp.apply_plan") as apply_plan:
+        ours.build()
+    assert apply_plan.call_args.args[1] == {"*.up": "column"}
 
 
 def architecture(workload):
@@ -152,9 +185,10 @@ def assert_same_loss(ours, theirs):
 
 
 def test_the_decoder_is_transformers_llama():
-    own = architecture("pretrain_llama3.1")
-    config = transformers.LlamaConfig(**own, rms_norm_eps=1e-5, max_position_embeddings=131072)
-    theirs, ours = randomised(transformers.LlamaForCausalLM(config)), Decoder(own)
+    settings = architecture("pretrain_llama3.1")
+    config = transformers.LlamaConfig(**settings, rms_norm_eps=1e-5, max_position_embeddings=131072)
+    theirs = randomised(transformers.LlamaForCausalLM(config))
+    ours = Decoder(settings)
     names = {
         "model.": "",
         "embed_tokens": "embedding",
@@ -170,16 +204,17 @@ def test_the_decoder_is_transformers_llama():
         "lm_head": "head",
     }
     ours.load_state_dict({renamed(k, names): v for k, v in theirs.state_dict().items()})
-    ours.rotation = rotation_table(own, 200)
+    ours.rotation = rotation_table(settings, 200)
     assert_same_loss(ours, theirs)
 
 
 def test_the_decoder_is_transformers_gpt2():
-    own = architecture("pretrain_gpt3") | {"vocab_size": 1024}
+    settings = architecture("pretrain_gpt3") | {"vocab_size": 1024}
     config = transformers.GPT2Config(
         vocab_size=1024, n_positions=256, n_embd=64, n_layer=2, n_head=4, activation_function="gelu"
     )
-    theirs, ours = randomised(transformers.GPT2LMHeadModel(config)), Decoder(own)
+    theirs = randomised(transformers.GPT2LMHeadModel(config))
+    ours = Decoder(settings)
     names = {
         "wte": "embedding",
         "wpe": "positions",

@@ -78,7 +78,7 @@ for kind in ("uint16", "int32"):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "damage", "told"),
+    ("suffix", "damage", "message"),
     [
         ("bin", lambda data: data[:-2], "v1.0.bin has 382 bytes"),
         ("bin", lambda data: data * 2, "another index"),
@@ -86,11 +86,11 @@ for kind in ("uint16", "int32"):
         ("idx", lambda data: b"", "not a Megatron index"),
     ],
 )
-def test_a_bad_pair_is_refused_before_submission(install, prefix, suffix, damage, told):
+def test_a_bad_pair_is_refused_before_submission(install, prefix, suffix, damage, message):
     path = prefix.with_name(f"v1.0.{suffix}")
     path.write_bytes(damage(path.read_bytes()))
     assert (
-        told
+        message
         in install()
         .call(f"submit -w pretrain_gpt3_tiny --scale 1 --set dataset={prefix}", code=1)
         .err

@@ -16,8 +16,11 @@ _MOVE_NUMBER = re.compile(r"^\d+\.+")
 
 
 class _CountedLines:
+    """A file that notes the line at which a game starts, for messages."""
+
     def __init__(self, file: TextIO) -> None:
-        self._file, self._number = file, 0
+        self._file = file
+        self._number = 0
         self.first_with_text: int | None = None
 
     def readline(self) -> str:
@@ -34,6 +37,7 @@ class _QuietBuilder(chess.pgn.GameBuilder[chess.pgn.Game]):
 
 
 def read_pgn(path: Path) -> Iterator[Row]:
+    """One row for each game of a PGN file, with its main line as UCI moves."""
     with open_text(path, errors="replace") as file:
         lines = _CountedLines(file)
         while game := chess.pgn.read_game(cast(TextIO, lines), Visitor=_QuietBuilder):
@@ -49,17 +53,19 @@ def _fields(game: chess.pgn.Game) -> Any:
     return {"Moves": [move.uci() for move in game.mainline_moves()]}
 
 
-def random_game(dice: random.Random) -> list[str]:
+def random_game(rng: random.Random) -> list[str]:
+    """Up to 60 random legal moves, in UCI notation."""
     board = chess.Board()
-    for _ in range(dice.randint(10, 60)):
+    for _ in range(rng.randint(10, 60)):
         if moves := sorted(board.legal_moves, key=chess.Move.uci):
-            board.push(dice.choice(moves))
+            board.push(rng.choice(moves))
     return [move.uci() for move in board.move_stack]
 
 
 def positions(text: str) -> Iterator[tuple[str, chess.Board]]:
-    """Before each move but the first: the text so far and the board. UCI and SAN both work."""
-    board, end = chess.Board(), 0
+    """The text so far and the board, before each move but the first. UCI and SAN both work."""
+    board = chess.Board()
+    end = 0
     for word in re.finditer(r"\S+", text):
         if move := legal_move(board, word[0]):
             if board.move_stack:
@@ -72,10 +78,12 @@ def positions(text: str) -> Iterator[tuple[str, chess.Board]]:
 
 def legal_move(board: chess.Board, text: str) -> chess.Move | None:
     """The move that the text starts with, after any move number."""
-    word = next(iter(_MOVE_NUMBER.sub("", text.strip()).split()), "")
+    words = _MOVE_NUMBER.sub("", text.strip()).split()
+    if not words:
+        return None
     for parse in (board.parse_uci, board.parse_san):
         try:
-            return parse(word.rstrip(",!?")) or None  # a null move is no move
+            return parse(words[0].rstrip(",!?")) or None  # a null move is no move
         except ValueError:
             continue
     return None

@@ -14,22 +14,26 @@ from llmb_run.train.finetune.generation import continuations
 from llmb_run.train.finetune.task import Fields, Finetune
 from llmb_run.train.rows import BadRow, Row, text_field
 
-_POSITIONS_A_GAME = 4
+_POSITIONS_PER_GAME = 4
 
 
 def game_text(fields: Fields) -> str:
+    """A row's game as text: its `Moves` with spaces between them, or else its `text`."""
     moves = fields.get("Moves")
     if moves is None:
         return text_field(fields, "text", "Moves")
     if isinstance(moves, str):
         moves = re.findall(r"""[^\s,'"\[\]]+""", moves)
-    if not isinstance(moves, list) or not moves or not all(isinstance(m, str) for m in moves):
+    if not isinstance(moves, list) or not moves or not all(isinstance(move, str) for move in moves):
         raise BadRow("`Moves` holds no moves")
     return " ".join(moves)
 
 
 class Chess(Finetune):
-    """python-chess is optional, so `games` is imported only where it is needed."""
+    """Trains on whole games as plain text.
+
+    python-chess is optional, so `games` is imported only where it is needed.
+    """
 
     flag_aliases = {
         "--data_path": "dataset",
@@ -48,7 +52,8 @@ class Chess(Finetune):
     def rows(self) -> Iterator[Row]:
         path = Path(self.params.dataset)
         found = sorted(path.rglob("*")) if path.is_dir() else [path]
-        if not (pgn_files := [file for file in found if file.suffix.lower() == ".pgn"]):
+        pgn_files = [file for file in found if file.suffix.lower() == ".pgn"]
+        if not pgn_files:
             yield from super().rows()
         for file in pgn_files:
             from games import read_pgn
@@ -58,23 +63,26 @@ class Chess(Finetune):
     def synthetic_rows(self) -> Iterator[Fields]:
         from games import random_game
 
-        dice = random.Random(self.params.seed)
+        rng = random.Random(self.params.seed)
         while True:
-            yield {"Moves": random_game(dice)}
+            yield {"Moves": random_game(rng)}
 
     def evaluate(self, model: Any, held_out: Sequence[Fields]) -> dict[str, float]:
+        """The share of the model's next moves that are legal, at sampled positions."""
         from games import legal_move, positions
 
-        dice, asked = random.Random(0), []
+        rng = random.Random(0)
+        sampled = []
         for fields in held_out:
-            seen = list(positions(game_text(fields)))[:40]
-            asked += dice.sample(seen, min(len(seen), _POSITIONS_A_GAME))
-        if not asked:
+            candidates = list(positions(game_text(fields)))[:40]
+            sampled += rng.sample(candidates, min(len(candidates), _POSITIONS_PER_GAME))
+        if not sampled:
             raise UserError("No held-out game is in UCI or SAN notation. Set eval_examples=0.")
-        prompts = [(self.tokenizer.bos_token or "") + text for text, _ in asked]
+        prompts = [(self.tokenizer.bos_token or "") + text for text, _ in sampled]
         answers = continuations(model, self.tokenizer, prompts, 10)
-        legal = [legal_move(board, text) for (_, board), text in zip(asked, answers, strict=True)]
-        return {"legal_moves": sum(map(bool, legal)) / len(legal)}
+        moves = [legal_move(board, text) for (_, board), text in zip(sampled, answers, strict=True)]
+        legal = [move for move in moves if move is not None]
+        return {"legal_moves": len(legal) / len(moves)}
 
 
 if __name__ == "__main__":

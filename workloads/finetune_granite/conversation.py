@@ -13,8 +13,11 @@ SYSTEM = f"To use tools, reply with only {CALL_MARK} and a JSON list of calls."
 Call = dict[str, Any]
 
 
-def opening(tools: Sequence[Any], system: str = "") -> list[Message]:
-    """The same text as Granite's template makes of `tools=`, but any template renders it."""
+def system_messages(tools: Sequence[Any], system: str = "") -> list[Message]:
+    """The messages that open a conversation: the system prompt and the list of tools.
+
+    The text is what Granite's template makes of `tools=`, but any template can render it.
+    """
     messages = [{"role": "system", "content": f"{system}\n{SYSTEM}".strip()}]
     if tools:
         listed = json.dumps(list(tools), indent=4, ensure_ascii=False)
@@ -22,26 +25,29 @@ def opening(tools: Sequence[Any], system: str = "") -> list[Message]:
     return messages
 
 
-def calling(calls: Sequence[Call]) -> Message:
-    """In the content, since the template drops a message's `tool_calls` without a word."""
+def call_message(calls: Sequence[Call]) -> Message:
+    """An assistant turn with these calls in its content, since the template drops `tool_calls`."""
     listed = [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
     return {"role": "assistant", "content": CALL_MARK + json.dumps(listed, ensure_ascii=False)}
 
 
-def responding(result: Any) -> Message:
+def response_message(result: Any) -> Message:
+    """The turn that carries a tool's result."""
     text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
     return {"role": "tool_response", "content": text}
 
 
 def calls_in(text: str) -> list[Call] | None:
-    """None unless the text is the mark and a list of calls, each with a name and arguments."""
+    """Parse a reply's calls. None unless it is the mark and a list of well-formed calls."""
     if not text.strip().startswith(CALL_MARK):
         return None
     try:
         calls = json.loads(text.strip().removeprefix(CALL_MARK))
     except ValueError:
         return None
-    return calls if isinstance(calls, list) and calls and all(map(is_call, calls)) else None
+    if isinstance(calls, list) and calls and all(map(is_call, calls)):
+        return calls
+    return None
 
 
 def is_call(call: Any) -> bool:

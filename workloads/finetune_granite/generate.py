@@ -9,37 +9,43 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from conversation import calling, opening, responding
+from conversation import call_message, response_message, system_messages
 
 from llmb_run.contract.errors import UserError
 from llmb_run.train.finetune.encoding import IGNORED, Message, encode_chat
 from llmb_run.train.hub import explained, fetch_model
 
-_KINDS = {"call": 4, "parallel": 2, "result": 2, "small talk": 1, "no such tool": 1}
-_TYPES = {str: "string", int: "integer"}
+_KIND_WEIGHTS = {"call": 4, "parallel": 2, "result": 2, "small talk": 1, "no such tool": 1}
+_JSON_TYPES = {str: "string", int: "integer"}
 
 
 def conversations(seed: int) -> Iterator[list[Message]]:
-    book = yaml.safe_load(Path(__file__).with_name("tools.yaml").read_bytes())
-    tools, dice = book["tools"], random.Random(seed)
+    """Endless conversations about the tools in tools.yaml, the same for the same seed."""
+    catalogue = yaml.safe_load(Path(__file__).with_name("tools.yaml").read_bytes())
+    tools = catalogue["tools"]
+    rng = random.Random(seed)
     while True:
-        [kind] = dice.choices(list(_KINDS), list(_KINDS.values()))
-        absent, *offered = dice.sample(list(tools), dice.randint(2, 3))
-        messages = opening([_schema(name, tools[name]) for name in offered])
+        [kind] = rng.choices(list(_KIND_WEIGHTS), list(_KIND_WEIGHTS.values()))
+        absent, *offered = rng.sample(list(tools), rng.randint(2, 3))
+        messages = system_messages([_schema(name, tools[name]) for name in offered])
         if kind == "small talk":
-            request, answer = dice.choice(book["small_talk"])
+            request, answer = rng.choice(catalogue["small_talk"])
         else:
-            names = dice.choices(offered, k=2 if kind == "parallel" else 1)
-            names = [absent] if kind == "no such tool" else names
-            calls = [{"name": n, "arguments": _drawn(tools[n]["arguments"], dice)} for n in names]
-            request = " ".join(_worded(tools[call["name"]], call, dice) for call in calls)
+            names = rng.choices(offered, k=2 if kind == "parallel" else 1)
+            if kind == "no such tool":
+                names = [absent]
+            calls = [
+                {"name": name, "arguments": _draw_distinct(tools[name]["arguments"], rng)}
+                for name in names
+            ]
+            request = " ".join(_request_for(tools[call["name"]], call, rng) for call in calls)
             answer = "I have no tool for that."
         messages.append({"role": "user", "content": request})
         if kind in ("call", "parallel", "result"):
-            messages.append(calling(calls))
+            messages.append(call_message(calls))
         if kind == "result":
-            result = _drawn(tools[names[0]]["result"], dice)
-            messages.append(responding(result))
+            result = _draw_distinct(tools[names[0]]["result"], rng)
+            messages.append(response_message(result))
             answer = tools[names[0]]["answer"].format(**calls[0]["arguments"], **result)
         if kind not in ("call", "parallel"):
             messages.append({"role": "assistant", "content": answer})
@@ -48,21 +54,21 @@ def conversations(seed: int) -> Iterator[list[Message]]:
 
 def _schema(name: str, tool: dict[str, Any]) -> dict[str, Any]:
     properties = {
-        key: {"type": _TYPES[type(values[0])]} for key, values in tool["arguments"].items()
+        key: {"type": _JSON_TYPES[type(values[0])]} for key, values in tool["arguments"].items()
     }
     parameters = {"type": "object", "properties": properties}
     return {"name": name, "description": tool["about"], "parameters": parameters}
 
 
-def _drawn(choices: dict[str, list[Any]], dice: random.Random) -> Any:
+def _draw_distinct(choices: dict[str, list[Any]], rng: random.Random) -> Any:
     drawn: dict[str, Any] = {}
     for name, values in choices.items():
-        drawn[name] = dice.choice([value for value in values if value not in drawn.values()])
+        drawn[name] = rng.choice([value for value in values if value not in drawn.values()])
     return drawn
 
 
-def _worded(tool: dict[str, Any], call: dict[str, Any], dice: random.Random) -> str:
-    return str(dice.choice(tool["requests"]).format(**call["arguments"]))
+def _request_for(tool: dict[str, Any], call: dict[str, Any], rng: random.Random) -> str:
+    return str(rng.choice(tool["requests"]).format(**call["arguments"]))
 
 
 def _tokenised(tokenizer: Any, seed: int, count: int, length: int) -> Iterator[dict[str, Any]]:
@@ -79,6 +85,7 @@ def _tokenised(tokenizer: Any, seed: int, count: int, length: int) -> Iterator[d
 
 
 def save(folder: Path, count: int, tokenizer_name: str, length: int, seed: int) -> None:
+    """Save `count` tokenised conversations of at most `length` tokens each."""
     from datasets import Dataset
     from transformers import AutoTokenizer
 
@@ -102,6 +109,12 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     try:
-        save(*vars(flags).values())
+        save(
+            flags.output_path,
+            flags.num_examples,
+            flags.tokenizer_name_or_path,
+            flags.max_seq_length,
+            flags.seed,
+        )
     except (UserError, OSError) as error:
         sys.exit(f"ERROR: {error}")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from conversation import Call, calling, is_call, opening, responding
+from conversation import Call, call_message, is_call, response_message, system_messages
 
 from llmb_run.train.finetune.encoding import Message, chat_messages
 from llmb_run.train.rows import BadRow, text_field
@@ -18,6 +18,7 @@ _HERMES_ROLES = {"human": "user", "gpt": "assistant", "system": "system", "tool"
 
 
 def conversation_of(fields: dict[str, Any]) -> list[Message]:
+    """A row of any of the three layouts, as messages for Granite's template."""
     try:
         if fields.get("messages") is not None:
             return list(_openai(fields))
@@ -33,13 +34,15 @@ def conversation_of(fields: dict[str, Any]) -> list[Message]:
 def _openai(fields: dict[str, Any]) -> Iterator[Message]:
     turns = list(fields["messages"])
     if not any(turn["role"] == "available_tools" for turn in turns):
-        system = turns.pop(0)["content"] if turns and turns[0]["role"] == "system" else ""
-        yield from opening(_tools(fields), system)
+        system = ""
+        if turns and turns[0]["role"] == "system":
+            system = turns.pop(0)["content"]
+        yield from system_messages(_tools(fields), system)
     for turn in turns:
         if turn.get("tool_calls"):
-            yield calling([_call(call.get("function", call)) for call in turn["tool_calls"]])
+            yield call_message([_call(call.get("function", call)) for call in turn["tool_calls"]])
         elif turn["role"] in ("tool", "function"):
-            yield responding(turn["content"])
+            yield response_message(turn["content"])
         else:
             yield from chat_messages([turn])
 
@@ -49,32 +52,34 @@ def _hermes(fields: dict[str, Any]) -> Iterator[Message]:
     prose = "\n".join(text for role, text in turns if role == "system")
     # The prose also has an empty pair of these tags, and a dummy call.
     listed = [text for text in _tagged("tools", prose) if text.startswith("[")]
-    tools = _tools(fields) or (_literal(listed[-1]) if listed else [])
-    yield from opening(tools, "" if tools else prose)
+    tools = _tools(fields)
+    if not tools and listed:
+        tools = _literal(listed[-1])
+    yield from system_messages(tools, "" if tools else prose)
     for role, text in turns:
         if role == "tool":
-            yield from map(responding, _tagged("tool_response", text) or [text])
+            yield from map(response_message, _tagged("tool_response", text) or [text])
         elif role == "assistant" and "<tool_call>" in text:
             if not (blocks := _tagged("tool_call", text)):
                 raise BadRow("a <tool_call> is never closed")
-            yield calling([_call(_literal(block)) for block in blocks])
+            yield call_message([_call(_literal(block)) for block in blocks])
         elif role != "system":
             yield {"role": role, "content": text}
 
 
 def _glaive(fields: dict[str, Any]) -> Iterator[Message]:
-    yield from opening(list(_objects_in(fields.get("system") or "")))
+    yield from system_messages(list(_objects_in(fields.get("system") or "")))
     _, *parts = _GLAIVE_TURN.split(text_field(fields, "chat"))
-    for speaker, said in zip(parts[::2], parts[1::2], strict=True):
-        text = said.replace("<|endoftext|>", "").strip()
+    for speaker, turn_text in zip(parts[::2], parts[1::2], strict=True):
+        text = turn_text.replace("<|endoftext|>", "").strip()
         if speaker == "FUNCTION RESPONSE":
-            yield responding(text)
+            yield response_message(text)
             continue
         prose, *calls = text.split("<functioncall>") if speaker == "ASSISTANT" else [text]
         if prose.strip():
             yield {"role": speaker.lower(), "content": prose.strip()}
         if calls:
-            yield calling([_glaive_call(call.strip()) for call in calls])
+            yield call_message([_glaive_call(call.strip()) for call in calls])
 
 
 def _glaive_call(text: str) -> Call:
@@ -85,26 +90,31 @@ def _glaive_call(text: str) -> Call:
 
 
 def _objects_in(text: str) -> Iterator[Any]:
-    decoder, at = json.JSONDecoder(strict=False), text.find("{")
-    while at >= 0:
+    decoder = json.JSONDecoder(strict=False)
+    start = text.find("{")
+    while start >= 0:
         try:
-            value, end = decoder.raw_decode(text, at)
+            value, end = decoder.raw_decode(text, start)
         except ValueError:
             raise BadRow("a tool in `system` is not valid JSON") from None
         yield value
-        at = text.find("{", end)
+        start = text.find("{", end)
 
 
 def _tools(fields: dict[str, Any]) -> list[Any]:
     tools = fields.get("tools") or []
-    return list((_literal(tools) if isinstance(tools, str) else tools) or [])
+    if isinstance(tools, str):
+        tools = _literal(tools)
+    return list(tools or [])
 
 
 def _call(call: Any) -> Call:
     arguments = call.get("arguments") or {}
-    parsed = {**call, "arguments": _literal(arguments) if isinstance(arguments, str) else arguments}
+    if isinstance(arguments, str):
+        arguments = _literal(arguments)
+    parsed = {**call, "arguments": arguments}
     if not is_call(parsed):
-        raise BadRow("a call has no name, or its arguments are no object")
+        raise BadRow("a call has no name, or its arguments are not an object")
     return parsed
 
 

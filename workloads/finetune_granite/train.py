@@ -17,6 +17,8 @@ from llmb_run.train.finetune.task import Fields, Finetune
 
 
 class Granite(Finetune):
+    """Trains on conversations in which the assistant calls tools."""
+
     flag_aliases = {
         "--processed_dataset_path": "dataset",
         "--model_name_or_path": "model",
@@ -37,8 +39,10 @@ class Granite(Finetune):
         return ({"messages": messages} for messages in conversations(self.params.seed))
 
     def evaluate(self, model: Any, held_out: Sequence[Fields]) -> dict[str, float]:
-        """Asks for each conversation's first call."""
-        prompts, expected, longest = [], [], 0
+        """Ask for each conversation's first call, and score the form and content of the replies."""
+        prompts = []
+        expected = []
+        longest = 0
         for messages in map(conversation_of, held_out):
             for number, message in enumerate(messages):
                 if message["role"] == "assistant" and (calls := calls_in(message["content"])):
@@ -49,11 +53,15 @@ class Granite(Finetune):
         if not prompts:
             raise UserError("No held-out example has a call. Raise eval_examples.")
         answers = continuations(model, self.tokenizer, prompts, longest + 16)
-        made = [calls_in(answer) for answer in answers]
-        exact = [_unordered(a or []) == _unordered(b) for a, b in zip(made, expected, strict=True)]
+        well_formed = exact = 0
+        for answer, expected_calls in zip(answers, expected, strict=True):
+            if calls := calls_in(answer):
+                well_formed += 1
+                if _unordered(calls) == _unordered(expected_calls):
+                    exact += 1
         return {
-            "well_formed_calls": sum(calls is not None for calls in made) / len(made),
-            "exact_calls": sum(exact) / len(made),
+            "well_formed_calls": well_formed / len(answers),
+            "exact_calls": exact / len(answers),
         }
 
 

@@ -21,6 +21,8 @@ _WORDS = ["amber", "birch", "cedar", "delta", "ember", "fjord", "grove", "heath"
 
 
 class Llama2(Finetune):
+    """Trains on chats, or on an instruction with optional context and its response."""
+
     def prepare_tokenizer(self) -> None:
         self.tokenizer.chat_template = self.tokenizer.chat_template or _TEMPLATE
 
@@ -34,10 +36,10 @@ class Llama2(Finetune):
         return encode_chat(self.tokenizer, turns)
 
     def synthetic_rows(self) -> Iterator[Fields]:
-        dice = random.Random(self.params.seed)
+        rng = random.Random(self.params.seed)
         while True:
-            words = dice.sample(_WORDS, dice.randint(2, 6))
-            verb, answer = dice.choice([("Sort", sorted(words)), ("Reverse", words[::-1])])
+            words = rng.sample(_WORDS, rng.randint(2, 6))
+            verb, answer = rng.choice([("Sort", sorted(words)), ("Reverse", words[::-1])])
             yield {"instruction": f"{verb}: {' '.join(words)}", "response": " ".join(answer)}
 
 

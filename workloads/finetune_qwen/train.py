@@ -11,6 +11,8 @@ from llmb_run.train.rows import text_field
 
 
 class Qwen(Finetune):
+    """Trains on chats, or on a question and its answer."""
+
     flag_aliases = {
         "--max_seq_length": "seq_len",
         "--warmup_steps": "timing_warmup_steps",
@@ -25,9 +27,9 @@ class Qwen(Finetune):
         return encode_chat(self.tokenizer, [question, answer])
 
     def synthetic_rows(self) -> Iterator[Fields]:
-        dice = random.Random(self.params.seed)
+        rng = random.Random(self.params.seed)
         while True:
-            numbers = [dice.randrange(100) for _ in range(dice.randint(2, 5))]
+            numbers = [rng.randrange(100) for _ in range(rng.randint(2, 5))]
             terms = " + ".join(map(str, numbers))
             answer = f"{terms} = {sum(numbers)}\n#### {sum(numbers)}"
             yield {"question": f"What is {terms}?", "answer": answer}

@@ -14,10 +14,13 @@ from llmb_run.contract.megatron import HEADER, MAGIC, TOKEN_TYPES
 from llmb_run.train.hub import explained, fetch_model
 from llmb_run.train.rows import BadRow, read_rows, text_field
 
-_UINT16, _INT32 = 8, 4
+# Megatron's codes for the type of a token.
+_UINT16 = 8
+_INT32 = 4
 
 
 def documents(source: Path, field: str, tokenizer: Any) -> Iterator[list[int]]:
+    """Each usable row's tokens, ending in EOS. The other rows are skipped with a warning."""
     for row in read_rows(str(source)):
         try:
             text = text_field(row.fields(), field)
@@ -28,14 +31,16 @@ def documents(source: Path, field: str, tokenizer: Any) -> Iterator[list[int]]:
 
 
 def build(source: Path, prefix: Path, field: str, tokenizer_name: str) -> None:
+    """Write PREFIX.bin and PREFIX.idx, which get their names only when both are complete."""
     from transformers import AutoTokenizer
 
     if not source.exists():
         raise UserError(f"{source} does not exist. Give a JSONL file as --input.")
     with explained("tokenizer of", tokenizer_name):
         tokenizer = AutoTokenizer.from_pretrained(fetch_model(tokenizer_name, weights=False))
-    kind = _UINT16 if len(tokenizer) < 65500 else _INT32
-    token_type, lengths = np.dtype(TOKEN_TYPES[kind]), array("q")
+    type_code = _UINT16 if len(tokenizer) < 65500 else _INT32
+    token_type = np.dtype(TOKEN_TYPES[type_code])
+    lengths = array("q")
     prefix.parent.mkdir(parents=True, exist_ok=True)
     drafts = {suffix: Path(f"{prefix}.{suffix}.partial") for suffix in ("bin", "idx")}
     try:
@@ -47,7 +52,7 @@ def build(source: Path, prefix: Path, field: str, tokenizer_name: str) -> None:
             raise UserError(f"{source} has no row with text in `{field}`. Name it with --field.")
         sizes = np.array(lengths)
         with drafts["idx"].open("wb") as file:
-            file.write(HEADER.pack(MAGIC, 1, kind, len(sizes), len(sizes) + 1))
+            file.write(HEADER.pack(MAGIC, 1, type_code, len(sizes), len(sizes) + 1))
             file.write(sizes.astype("<i4").tobytes())
             file.write(((sizes.cumsum() - sizes) * token_type.itemsize).astype("<i8").tobytes())
             file.write(np.arange(len(sizes) + 1, dtype="<i8").tobytes())

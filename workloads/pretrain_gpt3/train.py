@@ -5,19 +5,8 @@ from llmb_run.train.pretrain.task import Pretrain
 
 
 class Gpt3(Pretrain):
-    plan = {
-        "embedding": "lookup",
-        "positions": "lookup",
-        "*norm": "sequence",
-        "*.attention": "gather",
-        "*.query": "column",
-        "*.key": "column",
-        "*.value": "column",
-        "*.mlp": "gather",
-        "*.up": "column",
-        "*.out": "row",
-        "head_input": "gather",
-    }
+    """Trains GPT-3 from random weights. Each size's architecture is in metadata.yaml."""
+
     flag_aliases = {
         "--tensor-model-parallel-size": "tp",
         "--micro-batch-size": "batch_size",

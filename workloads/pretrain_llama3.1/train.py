@@ -5,20 +5,7 @@ from llmb_run.train.pretrain.task import Pretrain
 
 
 class Llama(Pretrain):
-    plan = {
-        "embedding": "lookup",
-        "*norm": "sequence",
-        "*.attention": "gather",
-        "*.query": "column",
-        "*.key": "column",
-        "*.value": "column",
-        "*.mlp": "gather",
-        "*.gate": "column",
-        "*.up": "column",
-        "*.out": "row",
-        "head_input": "gather",
-        "head": "column",
-    }
+    """Trains Llama 3.1 from random weights. Each size's architecture is in metadata.yaml."""
 
 
 if __name__ == "__main__":

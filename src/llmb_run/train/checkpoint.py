@@ -1,4 +1,7 @@
-"""Checkpoints. One counts only when it has its final name, and the old one goes only then."""
+"""Saving and restoring checkpoints, and collecting the trained weights.
+
+A checkpoint counts only once it has its final name, and the previous one is removed only then.
+"""
 
 import os
 import shutil
@@ -31,14 +34,19 @@ _TRAINED_ONLY = StateDictOptions(ignore_frozen_params=True, strict=False)
 
 
 class Checkpoints:
+    """A run's checkpoints, of which the latest is kept. Every rank must make each call."""
+
     def __init__(self, session: Session, parallel: ParallelModel, optimizer: Optimizer) -> None:
-        self._session, self._parallel, self._optimizer = session, parallel, optimizer
+        self._session = session
+        self._parallel = parallel
+        self._optimizer = optimizer
         self._world = session.world
         self._folder = session.run_dir / "checkpoints"
         if parallel.params.saves_shards:
             _ = self._world.checkpoint_group  # if it cannot connect, fail before any training
 
     def save(self, step: int) -> None:
+        """Write the trained weights and the optimizer's state after this step."""
         self._session.expect_setup(f"saving step {step}")
         draft = self._folder / "incomplete"
         self._world.on_rank0(lambda: shutil.rmtree(draft, ignore_errors=True))
@@ -54,12 +62,12 @@ class Checkpoints:
         self._session.record("checkpoint", step=step)
 
     def restore(self) -> int:
-        """The number of steps already done."""
+        """Load the latest checkpoint, if there is one. Returns the number of steps done."""
         latest = self._world.on_rank0(self._latest)
         if latest is None or self._session.compiling_only:
             return 0
         progress = read_json(latest / _PROGRESS_FILE, SCHEMA_VERSION)
-        for name, value in self._position().items():
+        for name, value in self._run_identity().items():
             if progress[name] != value:
                 raise UserError(
                     f"{latest} was written with {name} {progress[name]}, and this run has {value}. "
@@ -71,14 +79,18 @@ class Checkpoints:
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise UserError(f"Cannot load {latest}: {cause!r}. Remove it to start again.") from None
-        self._adopt(state)
+        self._load_state(state)
         self._optimizer.scaler.load_state_dict(progress["scaler"])
         self._session.say(f"Continuing after step {progress['step']}, from {latest}.")
         return int(progress["step"])
 
-    def _position(self) -> Json:
-        """With the step, these fix the rate, the dropout masks and the next examples."""
-        spec, params = self._session.spec, self._parallel.params
+    def _run_identity(self) -> Json:
+        """What must not change on a restart.
+
+        With the step, these fix the rate, the dropout masks and the next examples.
+        """
+        spec = self._session.spec
+        params = self._parallel.params
         return {
             "workload": f"{spec.workload}_{spec.model_size}",
             "seed": params.seed,
@@ -87,12 +99,13 @@ class Checkpoints:
         }
 
     def _latest(self) -> Path | None:
-        return max(self._folder.glob("step-*"), key=lambda path: int(path.name[5:]), default=None)
+        folders = self._folder.glob("step-*")
+        return max(folders, key=lambda path: int(path.name.removeprefix("step-")), default=None)
 
     def _commit(self, draft: Path, step: int) -> None:
         scaler = self._optimizer.scaler.state_dict()
         progress = {"schema_version": SCHEMA_VERSION, "step": step, "scaler": scaler}
-        write_json(draft / _PROGRESS_FILE, progress | self._position(), durable=True)
+        write_json(draft / _PROGRESS_FILE, progress | self._run_identity(), durable=True)
         older = list(self._folder.glob("step-*"))
         draft.rename(self._folder / f"step-{step}")
         descriptor = os.open(self._folder, os.O_RDONLY)
@@ -106,7 +119,7 @@ class Checkpoints:
         model, optimizer = get_state_dict(
             parallel.model, self._optimizer.adamw, options=_TRAINED_ONLY
         )
-        state = {"model": _tensors(model), "optimizer": optimizer}
+        state = {"model": _without_extra_state(model), "optimizer": optimizer}
         if parallel.collectives:
             state["model"] = _as_shards(parallel, state["model"])
             moments = optimizer["state"]
@@ -116,11 +129,13 @@ class Checkpoints:
             }
         return state
 
-    def _adopt(self, state: dict[str, Any]) -> None:
+    def _load_state(self, state: dict[str, Any]) -> None:
         if self._parallel.collectives:
             moments = state["optimizer"]["state"]
             for values in (state["model"], *moments.values()):
-                values |= {k: v.to_local() for k, v in values.items() if isinstance(v, DTensor)}
+                for name, value in values.items():
+                    if isinstance(value, DTensor):
+                        values[name] = value.to_local()
         set_state_dict(
             self._parallel.model,
             self._optimizer.adamw,
@@ -131,45 +146,56 @@ class Checkpoints:
 
 
 def save_sharded(parallel: ParallelModel, folder: Path) -> None:
-    """The weights alone, with no rank holding more than its own."""
-    weights = _tensors(get_model_state_dict(parallel.model))
-    weights = _as_shards(parallel, weights) if parallel.collectives else weights
+    """Save the weights alone, each rank writing its shards."""
+    weights = _without_extra_state(get_model_state_dict(parallel.model))
+    if parallel.collectives:
+        weights = _as_shards(parallel, weights)
     dcp.save(
         {"model": weights}, checkpoint_id=folder, process_group=parallel.world.checkpoint_group
     )
 
 
 def gather_trained(parallel: ParallelModel) -> dict[str, Any]:
-    """The trained weights, whole and on the host, for rank 0."""
-    model, world = parallel.model, parallel.world
+    """Gather the trained weights, unsharded, into rank 0's host memory."""
+    model = parallel.model
+    world = parallel.world
     if parallel.has_flat_shards:
         # Before torch 2.16, moving flat weights from the host to the host crashes.
         options = StateDictOptions(full_state_dict=True, cpu_offload=world.device.type != "cpu")
-        return _tensors(get_model_state_dict(model, options=options))
+        return _without_extra_state(get_model_state_dict(model, options=options))
+    if isinstance(model, DDP):
+        model = model.module
     trained = {}
-    # One at a time, and no frozen one.
-    for name, parameter in (model.module if isinstance(model, DDP) else model).named_parameters():
+    # One at a time, so that the device never holds more than one unsharded.
+    for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             whole = parameter.detach()
-            whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+            if isinstance(whole, DTensor):
+                whole = whole.full_tensor()
             if world.rank == 0:
                 trained[name.replace("_fsdp_wrapped_module.", "")] = whole.cpu()
     return trained
 
 
-def _tensors(state: dict[str, Any]) -> dict[str, Any]:
+def _without_extra_state(state: dict[str, Any]) -> dict[str, Any]:
     # Transformer Engine adds an entry to each layer, which our stateless recipe leaves empty.
     return {name: value for name, value in state.items() if not name.endswith("_extra_state")}
 
 
-def _as_shards(parallel: ParallelModel, values: Any, owner: str | None = None) -> dict[str, Any]:
-    """Tells the checkpoint which part of each weight a rank has, where no DTensor does."""
+def _as_shards(
+    parallel: ParallelModel, values: Any, parameter_name: str | None = None
+) -> dict[str, Any]:
+    """Wrap tensors that plain collectives split as DTensors, which a checkpoint can reshard.
+
+    `values` are weights by name, or the optimizer's state for the weight `parameter_name`.
+    """
     grid = torch.arange(parallel.world.size).view(-1, parallel.params.tensor_parallel)
     mesh = DeviceMesh("cpu", grid, _init_backend=False)
-    parameters, shards = dict(parallel.model.named_parameters()), {}
+    parameters = dict(parallel.model.named_parameters())
+    shards = {}
     for name, value in values.items():
-        split = split_of(parameters[owner or name])
+        split = split_of(parameters[parameter_name or name])
         shards[name] = value.cpu()
-        if split and value.dim():
+        if split and value.dim() > 0:
             shards[name] = DTensor.from_local(shards[name], mesh, [Replicate(), Shard(split.dim)])
     return shards

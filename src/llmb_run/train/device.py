@@ -24,16 +24,20 @@ from llmb_run.contract.hardware import (
 )
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def local_gpu_type() -> str:
+    """The hardware table's key for this machine's GPU: `gpu` if unlisted, `cpu` if it has none."""
     if not torch.cuda.is_available():
         return CPU
     return gpu_type_of(torch.cuda.get_device_name(0)) or "gpu"
 
 
 def local_hardware(gpu_type: str) -> Hardware:
-    """For a job started by hand: the table's entry, with this machine's vendor and memory."""
+    """The table's entry with this machine's vendor and memory, for a job started by hand."""
     if not hardware_of(gpu_type).is_gpu or not torch.cuda.is_available():
         return hardware_of(gpu_type)
     memory_gb = nominal_memory_gb(gpu_type, total_memory_gib(torch.device("cuda", 0)))
@@ -45,6 +49,7 @@ def total_memory_gib(device: torch.device) -> float:
 
 
 def claim_device(gpu_type: str, backend: str, local_rank: int) -> torch.device:
+    """Choose this rank's device, and make it the current one."""
     if backend == "xla":
         import torch_xla
 
@@ -70,7 +75,7 @@ def claim_device(gpu_type: str, backend: str, local_rank: int) -> torch.device:
 
 
 def gpu_id(device: torch.device) -> str | None:
-    """Tells one GPU from another. None for a MIG instance, which may report its parent's."""
+    """An id that tells GPUs apart. None for a MIG instance, which may report its parent's."""
     if device.type != "cuda" or "MIG" in torch.cuda.get_device_name(device):
         return None
     gpu = torch.cuda.get_device_properties(device)
@@ -86,20 +91,24 @@ def uses_tf32(device: torch.device) -> bool:
 
 
 def keep_freed_memory(device: torch.device) -> None:
-    """As CUDA's allocator does. glibc would return each large tensor and fault it in next step."""
+    """Make malloc keep freed memory for reuse, as CUDA's caching allocator does.
+
+    glibc would return each large tensor to the kernel, and fault it in again in the next step.
+    """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        libc, mmap_max, trim_threshold = ctypes.CDLL(None), -4, -1
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def end_graph(device: torch.device) -> None:
-    """XLA records operations and runs them only when told to."""
+    """Run the operations that XLA has recorded so far. Other devices need no such call."""
     if device.type == "xla":
         sys.modules["torch_xla"].sync()
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has finished all queued work."""
     if device.type == "xla":
         sys.modules["torch_xla"].sync(wait=True)
     elif device.type != "cpu":
@@ -107,17 +116,19 @@ def synchronize(device: torch.device) -> None:
 
 
 def device_name(device: torch.device, gpu_type: str) -> str:
+    """The name of the GPU or processor, for the run's record."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     if gpu_type != CPU:
         return gpu_type
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else f"{platform.machine()} CPU"
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists() and (match := re.search(r"model name\s*: (.*)", cpuinfo.read_text())):
+        return match[1]
+    return f"{platform.machine()} CPU"
 
 
 def peak_memory_gb(device: torch.device, gpu_type: str) -> float | None:
-    """None on trn1, whose runtime keeps no peak."""
+    """This rank's peak use of its device's memory. None on trn1, whose runtime keeps no peak."""
     if device.type == "neuron":
         return float(sys.modules["torch_neuronx"].max_memory_allocated() / 1e9)
     if device.type == "cuda":
@@ -126,6 +137,7 @@ def peak_memory_gb(device: torch.device, gpu_type: str) -> float | None:
 
 
 def peak_resident_gb() -> float:
+    """This process's peak resident memory on the host."""
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
     # Linux's getrusage would count the memory of the process that started this one.
@@ -134,6 +146,7 @@ def peak_resident_gb() -> float:
 
 
 def usable_cores() -> list[int]:
+    """The cores on which this process may run."""
     if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -31,72 +32,109 @@ _STEPS_PER_FULL_COLLECTION = 500
 
 
 class StopRequest:
-    """Each rank hears of a stop at its own time. They agree on it with the step's loss."""
+    """Whether this rank has been asked to stop, by SIGTERM or by the run's stop file.
+
+    Ranks learn of a stop at different times, so they agree on it in the step's all-reduce.
+    """
 
     def __init__(self, run_dir: Path, rank: int) -> None:
-        self._file = run_dir / STOP_FILE if rank == 0 else None
+        self._file = run_dir / STOP_FILE
+        self._reads_file = rank == 0
         self._signalled = False
         signal.signal(signal.SIGTERM, self._on_signal)
 
     def is_made(self) -> bool:
-        return self._signalled or bool(self._file and self._file.exists())
+        return self._signalled or self._has_file()
 
     def reason(self) -> str:
-        said = self._file.read_text().strip() if self._file and self._file.exists() else ""
-        return said.replace("_", " ") or "terminated"
+        """The reason in the stop file, or else `terminated`."""
+        written = self._file.read_text().strip() if self._has_file() else ""
+        return written.replace("_", " ") or "terminated"
+
+    def _has_file(self) -> bool:
+        return self._reads_file and self._file.exists()
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._signalled = True
 
 
+@dataclass(frozen=True)
+class StepOutcome:
+    """What all ranks agree on at the end of a step."""
+
+    loss: float
+    grad_norm: float
+    stop_requested: bool
+    # Whether any rank compiled a graph during the step.
+    compiled: bool
+
+
 def train(task: Task) -> int:
-    session, params, world, spec = task.session, task.params, task.world, task.spec
+    """Train from the latest checkpoint to the last step.
+
+    Returns the exit status: 0 for a valid result, 1 for a failure and 2 for a requested stop.
+    """
+    session = task.session
+    params = task.params
+    world = task.world
+    dtype = task.spec.dtype
     parallel = task.build()
-    optimizer = Optimizer(parallel, spec.dtype)
+    optimizer = Optimizer(parallel, dtype)
     checkpoints = Checkpoints(session, parallel, optimizer)
+
     first = checkpoints.restore() + 1
     last = min(task.max_steps, _COMPILE_PASS_STEPS) if session.compiling_only else task.max_steps
     first_timed = first + min(params.timing_warmup_steps, max(task.max_steps - 1, 0))
-    traced = traced_steps(spec, params, first, last)
-    peak_dtype, precision = params.peak_dtype(spec.dtype), params.precision(spec.dtype)
-    session.start(first, task.max_steps, peak_dtype, data=task.data, precision=precision)
+    traced = traced_steps(task.spec, params, first, last)
+    session.start(
+        first,
+        task.max_steps,
+        params.peak_dtype(dtype),
+        data=task.data,
+        precision=params.precision(dtype),
+    )
     session.watchdog.progress.follow(parallel.blocks)
-    stop, probe = StopRequest(session.run_dir, world.rank), Probe(session)
-
+    stop = StopRequest(session.run_dir, world.rank)
+    probe = Probe(session)
     keep_freed_memory(world.device)
 
-    def prepare(number: int) -> Step:
-        return task.step(number).pinned() if world.device.type == "cuda" else task.step(number)
+    def load_step(number: int) -> Step:
+        step = task.step(number)
+        return step.pinned() if world.device.type == "cuda" else step
 
     with ExitStack() as stack:
         log = stack.enter_context(StepLog(session, params, first, task.max_steps))
-        stack.enter_context(_collecting_garbage_by_hand())
+        stack.enter_context(_manual_garbage_collection())
         loader = stack.enter_context(ThreadPoolExecutor(1))
-        coming = loader.submit(prepare, first)
+        prefetched = loader.submit(load_step, first)
         for number in range(first, last + 1):
-            if number == traced.start and traced:
+            if traced and number == traced.start:
                 stack.enter_context(tracing(session, params))
             # The first step compiles, and opens every connection.
             limit_s = params.setup_timeout_s if number == first else params.hang_timeout_s
             session.watchdog.expect(f"step {number}", limit_s)
+
             began = time.perf_counter()
-            step, coming = coming.result(), loader.submit(prepare, min(number + 1, last))
-            rate = learning_rate(params, number, task.max_steps)
+            step = prefetched.result()
+            prefetched = loader.submit(load_step, min(number + 1, last))
+            lr = learning_rate(params, number, task.max_steps)
             torch.manual_seed(derived_seed(params.seed, "dropout", number, world.rank))
-            loss, norm, stopping, compiled = run_step(task, parallel, optimizer, step, rate, stop)
+            outcome = run_step(task, parallel, optimizer, step, lr, stop)
             seconds = time.perf_counter() - began
+
             is_timed = first_timed <= number < traced.start
-            if is_timed and compiled and number > first:
+            if is_timed and outcome.compiled and number > first:
                 session.say(f"Step {number} is not timed, since a rank compiled during it.")
                 is_timed = False
-            log.add(number, step, loss, norm, rate, seconds, is_timed)
+            log.add(number, step, outcome.loss, outcome.grad_norm, lr, seconds, is_timed)
             if session.compiling_only:
                 continue
-            if fault := _divergence(loss, norm, optimizer):
+            if fault := _divergence(outcome, optimizer):
                 session.stop("failed", f"{fault} at step {number}")
                 return 1
-            stopping = stopping and number < last
-            if (every := params.checkpoint_interval) and (number % every == 0 or stopping):
+            stopping = outcome.stop_requested and number < last
+            interval = params.checkpoint_interval
+            if interval and (number % interval == 0 or stopping):
                 checkpoints.save(number)
             if stopping:
                 session.stop("stopped", f"stopped after step {number} of {last}: {stop.reason()}")
@@ -109,14 +147,11 @@ def train(task: Task) -> int:
         session.expect_setup("finishing")
     if session.compiling_only:
         return 0
-    memory = session.peak_memory_gb()
-    del optimizer, checkpoints  # evaluation may need their room
+    memory_gb = session.peak_memory_gb()
+    del optimizer, checkpoints  # evaluation may need their memory
     evaluation = task.finish(parallel)
-    return (
-        0
-        if session.complete(peak_memory_gb=memory, evaluation=evaluation, **probe.verdict())
-        else 1
-    )
+    is_valid = session.complete(peak_memory_gb=memory_gb, evaluation=evaluation, **probe.verdict())
+    return 0 if is_valid else 1
 
 
 def run_step(
@@ -124,32 +159,39 @@ def run_step(
     parallel: ParallelModel,
     optimizer: Optimizer,
     step: Step,
-    rate: float,
+    lr: float,
     stop: StopRequest,
-) -> tuple[float, float, bool, bool]:
-    """The mean loss, the gradient's norm, whether to stop, and whether any rank compiled.
+) -> StepOutcome:
+    """Run the step's passes and update the weights. It waits for the device once, at its end."""
+    world = task.world
+    watchdog = task.session.watchdog
+    graphs_before = graphs_compiled()
+    local_loss = accumulate(parallel, optimizer, step, watchdog.advance)
+    local_norm = optimizer.step(lr)
 
-    The device is idle afterwards.
-    """
-    device, watchdog, graphs = task.world.device, task.session.watchdog, graphs_compiled()
-    total = accumulate(parallel, optimizer, step, watchdog.advance)
-    norm = optimizer.step(rate)
-    flags = torch.tensor([stop.is_made(), graphs_compiled() > graphs], dtype=torch.float32)
-    sums = torch.stack([total / parallel.params.tensor_parallel, norm / task.world.size])
-    shared = torch.cat([sums, flags.to(device, non_blocking=True)])
+    # One all-reduce carries everything. Values that several ranks repeat are divided first.
+    flags = torch.tensor([stop.is_made(), graphs_compiled() > graphs_before], dtype=torch.float32)
+    values = torch.stack([local_loss / parallel.params.tensor_parallel, local_norm / world.size])
+    sums = torch.cat([values, flags.to(world.device, non_blocking=True)])
     watchdog.advance()
-    shared = shared.cpu() if task.world.backend == "mpi" else shared
-    dist.all_reduce(shared)
-    end_graph(device)
-    # Only what is young, and while the device is still busy.
+    if world.backend == "mpi":
+        sums = sums.cpu()
+    dist.all_reduce(sums)
+    end_graph(world.device)
+    # Only the young generations, and while the device is still busy.
     gc.collect(1)
-    loss_sum, norm_value, stops, compilers = shared.tolist()
-    return loss_sum / step.supervised_tokens, norm_value, stops > 0, compilers > 0
+    loss_sum, grad_norm, ranks_stopping, ranks_compiling = sums.tolist()
+    return StepOutcome(
+        loss=loss_sum / step.supervised_tokens,
+        grad_norm=grad_norm,
+        stop_requested=ranks_stopping > 0,
+        compiled=ranks_compiling > 0,
+    )
 
 
 @contextmanager
-def _collecting_garbage_by_hand() -> Iterator[None]:
-    """Left alone, each rank would pause at a time of its own, and all the others would wait."""
+def _manual_garbage_collection() -> Iterator[None]:
+    """Automatic collection would pause each rank at a different time, while the others wait."""
     gc.disable()
     try:
         yield
@@ -158,9 +200,9 @@ def _collecting_garbage_by_hand() -> Iterator[None]:
 
 
 def accumulate(
-    parallel: ParallelModel, optimizer: Optimizer, step: Step, mark: Callable[[], None]
+    parallel: ParallelModel, optimizer: Optimizer, step: Step, mark_progress: Callable[[], None]
 ) -> torch.Tensor:
-    """Leaves the step's gradients in the model, and gives this rank's summed loss."""
+    """Accumulate the step's gradients in the model, and return this rank's summed loss."""
     device = parallel.world.device
     # Gradients are averaged over ranks, but the mean that we want is over tokens.
     weight = parallel.data_ranks / step.supervised_tokens
@@ -168,18 +210,18 @@ def accumulate(
     for index, batch in enumerate(step.micro_batches, 1):
         with parallel.micro_batch(is_last=index == len(step.micro_batches)):
             loss = parallel.loss(on_device(batch, device))
-            mark()
+            mark_progress()
             optimizer.scaler.scale(loss * weight).backward()
         total += loss.detach()
         end_graph(device)
-        mark()
+        mark_progress()
     return total
 
 
-def _divergence(loss: float, norm: float, optimizer: Optimizer) -> str | None:
-    if not math.isfinite(loss):
+def _divergence(outcome: StepOutcome, optimizer: Optimizer) -> str | None:
+    if not math.isfinite(outcome.loss):
         return "the loss is not finite"
     # A scaler provokes overflows on purpose, and skips those steps.
-    if not math.isfinite(norm) and not optimizer.scaler.is_enabled():
+    if not math.isfinite(outcome.grad_norm) and not optimizer.scaler.is_enabled():
         return "the gradient's norm is not finite"
     return None

@@ -1,6 +1,6 @@
 """Keeping a rank on the cores nearest to its GPU.
 
-torchrun's own binding fails the job where numactl is missing, and does not serve MPI.
+torchrun's binding fails the job where numactl is missing, and does not serve MPI.
 """
 
 import contextlib
@@ -11,15 +11,15 @@ import torch
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 # With fewer, as on a shared node, a rank is better off with far cores than waiting for near ones.
-_LEAST_CORES_PER_GPU = 4
+_MIN_CORES_PER_GPU = 4
 
 
 def bind_to_near_cores(device: torch.device) -> None:
-    """The start event records the cores that each rank ends up with."""
+    """Bind this rank's threads to the cores nearest its GPU, if the job has enough of them."""
     near = _near_cores(device.index)
     allowed = near & os.sched_getaffinity(0)
-    neighbours = sum(_near_cores(index) == near for index in range(torch.cuda.device_count()))
-    if len(allowed) >= _LEAST_CORES_PER_GPU * neighbours:
+    neighbours = [index for index in range(torch.cuda.device_count()) if _near_cores(index) == near]
+    if len(allowed) >= _MIN_CORES_PER_GPU * len(neighbours):
         for thread in Path("/proc/self/task").iterdir():
             with contextlib.suppress(ProcessLookupError):  # it has ended meanwhile
                 os.sched_setaffinity(int(thread.name), allowed)
@@ -29,11 +29,11 @@ def _near_cores(index: int) -> set[int]:
     gpu = torch.cuda.get_device_properties(index)
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
     try:
-        listed = (_PCI_DEVICES / address / "local_cpulist").read_text()
+        cpulist = (_PCI_DEVICES / address / "local_cpulist").read_text()
     except OSError:  # a sandbox may hide it
         return set()
     cores = set[int]()
-    for span in listed.replace(",", " ").split():
+    for span in cpulist.replace(",", " ").split():
         first, _, last = span.partition("-")
         cores.update(range(int(first), int(last or first) + 1))
     return cores

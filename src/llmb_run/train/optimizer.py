@@ -14,50 +14,63 @@ from llmb_run.train.parallel.model import ParallelModel
 
 
 def learning_rate(params: TrainParams, step: int, max_steps: int) -> float:
-    """The rate of a step, counted from 1."""
+    """The learning rate of a step. Steps count from 1."""
     length = params.lr_decay_steps or max_steps
     warmup = params.lr_warmup_fraction * length
     if step <= warmup:
         return params.learning_rate * step / warmup
     if params.lr_schedule == "constant":
         return params.learning_rate
-    done = 1 if step >= length else (step - warmup) / (length - warmup)
-    left = 1 - done if params.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return params.min_learning_rate + left * (params.learning_rate - params.min_learning_rate)
+    progress = 1 if step >= length else (step - warmup) / (length - warmup)
+    if params.lr_schedule == "linear":
+        factor = 1 - progress
+    else:
+        factor = (1 + math.cos(math.pi * progress)) / 2
+    return params.min_learning_rate + factor * (params.learning_rate - params.min_learning_rate)
 
 
 class Optimizer:
+    """AdamW and the loss scaler for a model's trained weights, however they are sharded."""
+
     def __init__(self, parallel: ParallelModel, dtype: str) -> None:
-        params, device = parallel.params, parallel.world.device.type
-        named = {n: p for n, p in parallel.model.named_parameters() if p.requires_grad}
+        params = parallel.params
+        device = parallel.world.device.type
+        trained = {
+            name: weight
+            for name, weight in parallel.model.named_parameters()
+            if weight.requires_grad
+        }
         # By name, since FSDP shows every parameter as a flat slice.
-        exempt = [p for name, p in named.items() if _is_bias_or_norm(name)]
-        decayed = [p for name, p in named.items() if not _is_bias_or_norm(name)]
+        exempt = [weight for name, weight in trained.items() if _is_bias_or_norm(name)]
+        decayed = [weight for name, weight in trained.items() if not _is_bias_or_norm(name)]
         groups: list[dict[str, Any]] = [
             {"params": decayed},
             {"params": exempt, "weight_decay": 0.0},
         ]
-        is_flat, is_scaled = parallel.has_flat_shards, params.compute_dtype(dtype) == "fp16"
-        scaler = ShardedGradScaler if is_flat else torch.amp.GradScaler
-        self.scaler = scaler(device, enabled=is_scaled)
+        is_flat = parallel.has_flat_shards
+        is_scaled = params.compute_dtype(dtype) == "fp16"
+        scaler_class = ShardedGradScaler if is_flat else torch.amp.GradScaler
+        self.scaler = scaler_class(device, enabled=is_scaled)
+        # The fused kernel rejects the sharded scaler's overflow flag.
+        can_fuse = device in ("cpu", "cuda") and not (is_flat and is_scaled)
         self.adamw = torch.optim.AdamW(
             [group for group in groups if group["params"]],
             betas=(params.adam_beta1, params.adam_beta2),
             weight_decay=params.weight_decay,
-            # The fused kernel rejects the sharded scaler's overflow flag.
-            fused=(device in ("cpu", "cuda") and not (is_flat and is_scaled)) or None,
+            # False would also turn off the foreach kernels, where None leaves torch to choose.
+            fused=True if can_fuse else None,
             # On XLA a step count on the host would be a new constant, and graph, every step.
             capturable=device == "xla",
         )
         self._parallel = parallel
-        # DDP's buckets are the gradients. If those went, accumulation would make a second set.
+        # DDP's buckets are the gradients. If freed, accumulation would make a second set.
         self._keeps_gradients = isinstance(parallel.model, DDP) and params.grad_accum > 1
-        self._copies = {parameter: parallel.copies(parameter) for parameter in named.values()}
+        self._copies = {parameter: parallel.copies(parameter) for parameter in trained.values()}
 
-    def step(self, rate: float) -> torch.Tensor:
-        """Gives the gradient's norm before clipping, without waiting for the device."""
+    def step(self, lr: float) -> torch.Tensor:
+        """Update the weights. Returns the gradient's norm before clipping, still on the device."""
         for group in self.adamw.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
         self.scaler.unscale_(self.adamw)
         norm = self._clip()
         self.scaler.step(self.adamw)
@@ -66,8 +79,9 @@ class Optimizer:
         return norm
 
     def _clip(self) -> torch.Tensor:
-        """torch's own clipping cannot mix plain tensors, flat shards and meshes."""
-        world, limit = self._parallel.world, self._parallel.params.max_grad_norm
+        """Clip by the global norm. torch's way cannot mix plain, flat and DTensor shards."""
+        world = self._parallel.world
+        max_norm = self._parallel.params.max_grad_norm
         by_copies: dict[int, list[torch.Tensor]] = {}
         for parameter, copies in self._copies.items():
             if (gradient := parameter.grad) is not None:
@@ -78,12 +92,13 @@ class Optimizer:
             norms = torch._foreach_norm(gradients, dtype=torch.float32)
             squared += torch.stack(norms).square().sum() / copies
         if set(self._copies.values()) == {world.size}:
-            squared *= world.size
+            squared *= world.size  # every rank has every gradient, so there is nothing to add
         else:
             dist.all_reduce(squared)
         norm = squared.sqrt()
-        for gradients in by_copies.values() if limit else ():
-            torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1))
+        if max_norm:
+            for gradients in by_copies.values():
+                torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
 
 

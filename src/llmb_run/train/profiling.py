@@ -11,7 +11,10 @@ from llmb_run.train.session import Session
 
 
 def traced_steps(spec: JobSpec, params: TrainParams, first: int, last: int) -> range:
-    """At the end, so that no timed step feels the profiler. At least one step is left to time."""
+    """The steps to trace: the last ones, so that the profiler slows no timed step.
+
+    At least one step is left to time. Without profiling, it is an empty range after `last`.
+    """
     count = params.profile_steps if spec.profile else 0
     earliest = min(params.timing_warmup_steps + 2, last + 1)
     return range(max(last + 1 - count, earliest, first), last + 1)
@@ -19,6 +22,7 @@ def traced_steps(spec: JobSpec, params: TrainParams, first: int, last: int) -> r
 
 @contextmanager
 def tracing(session: Session, params: TrainParams) -> Iterator[None]:
+    """Profile the enclosed steps, if this rank is one of `profile_ranks`."""
     world = session.world
     if world.rank not in params.traced_ranks(world.size):
         yield
@@ -26,8 +30,9 @@ def tracing(session: Session, params: TrainParams) -> Iterator[None]:
         with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx():
             yield
     else:
-        kinds = torch.profiler.ProfilerActivity
-        activities = [kinds.CPU, *[kinds.CUDA] * (world.device.type == "cuda")]
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        if world.device.type == "cuda":
+            activities.append(torch.profiler.ProfilerActivity.CUDA)
         with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
             yield
         folder = session.run_dir / "torch_profile"

@@ -1,6 +1,8 @@
-"""Reading the rows of a data set one at a time, each with its place for messages."""
+"""Reading the rows of a data set one at a time, each with its location for messages."""
 
 import gzip
+import io
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,19 +14,24 @@ from llmb_run.contract.text import open_text
 from llmb_run.train.hub import explained
 
 _SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", ".gz")
+_OPENING_CHARACTERS = 4096
+_CHUNK_CHARACTERS = 1 << 16
 
 
 class BadRow(Exception):
-    """Why one row cannot be used."""
+    """One row cannot be used. The message says why, and the row is skipped."""
 
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a data set, and where it is: a file and line, or a source and row number."""
+
     where: str
     # A BadRow where the row could not even be read.
     value: Any
 
     def fields(self) -> dict[str, Any]:
+        """The row's fields by name. Raises BadRow if it has none."""
         if isinstance(self.value, BadRow):
             raise self.value
         if not isinstance(self.value, dict):
@@ -42,6 +49,7 @@ def text_field(fields: dict[str, Any], *names: str) -> str:
 
 
 def read_rows(source: str, config: str = "default") -> Iterator[Row]:
+    """The training rows of a hub data set, a `save_to_disk` folder, a data file or a folder."""
     path = Path(source)
     if not path.exists():
         yield from _numbered(source, open_hub_dataset(source, config))
@@ -61,7 +69,7 @@ def read_rows(source: str, config: str = "default") -> Iterator[Row]:
 
 
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """Only the training files, if some are named so."""
+    """A folder's data files. If some are named `train*`, only those."""
     files = [
         path
         for path in sorted(folder.rglob("*"))
@@ -74,6 +82,7 @@ def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
 
 
 def open_hub_dataset(name: str, config: str) -> Any:
+    """The training split of a hub data set, downloaded if need be."""
     from datasets import load_dataset
 
     with explained("data set", name):
@@ -86,7 +95,9 @@ def _training_split(source: str, dataset: Any) -> Any:
         return dataset
     if "train" not in dataset and len(dataset) > 1:
         raise UserError(f"{source} has no split named train, only {', '.join(dataset)}.")
-    return dataset["train"] if "train" in dataset else next(iter(dataset.values()))
+    if "train" in dataset:
+        return dataset["train"]
+    return next(iter(dataset.values()))
 
 
 def _numbered(source: str, values: Any) -> Iterator[Row]:
@@ -103,13 +114,14 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 def _json_rows(path: Path) -> Iterator[Row]:
     with _open(path) as file:
-        opening = file.read(4096).lstrip()
-        file.seek(0)
-        if opening.startswith("[") and path.suffix.lower() != ".jsonl":
-            yield from _numbered(str(path), _array_items(path, file))
+        # The opening is passed on, not read again, since a pipe cannot go back.
+        opening = file.read(_OPENING_CHARACTERS)
+        if opening.lstrip().startswith("[") and path.suffix.lower() != ".jsonl":
+            yield from _numbered(str(path), _array_items(path, opening, file))
             return
-        for number, line in enumerate(file, 1):
-            # Joined files have a BOM wherever one of them began.
+        first_lines = io.StringIO(opening + file.readline())
+        for number, line in enumerate(itertools.chain(first_lines, file), 1):
+            # Concatenated files have a BOM wherever one of them began.
             if line := line.lstrip("\ufeff").strip():
                 yield Row(f"{path}:{number}", _parsed(line))
 
@@ -130,18 +142,29 @@ def _parsed(line: str) -> Any:
         return BadRow(f"it is not valid JSON ({getattr(error, 'msg', 'nested too deep')})")
 
 
-def _array_items(path: Path, file: TextIO) -> Iterator[Any]:
-    """The items of one big JSON list, without reading it all."""
-    decoder, text, count = json.JSONDecoder(strict=False), file.read(1 << 16).lstrip()[1:], 0
-    while not (text := text.lstrip(" \t\r\n,")).startswith("]"):
+def _array_items(path: Path, opening: str, file: TextIO) -> Iterator[Any]:
+    """Stream the items of one big JSON list, whose `opening` has been read from the file.
+
+    No library does it here: a training image need not have ijson or datasets, and datasets would
+    load the whole list, and refuse it if one row's fields had other types than the rest.
+    """
+    decoder = json.JSONDecoder(strict=False)
+    pending = opening.lstrip().removeprefix("[")
+    count = 0
+    while True:
+        pending = pending.lstrip(" \t\r\n,")
+        if pending.startswith("]"):
+            return
         try:
-            item, end = decoder.raw_decode(text)
+            item, end = decoder.raw_decode(pending)
         except ValueError:
-            if not (more := file.read(max(len(text), 1 << 16))):
+            more = file.read(max(len(pending), _CHUNK_CHARACTERS))
+            if not more:
                 raise UserError(
                     f"{path}: item {count + 1} is not valid JSON. Correct it."
                 ) from None
-            text += more
+            pending += more
         else:
-            text, count = text[end:], count + 1
+            pending = pending[end:]
+            count += 1
             yield item

@@ -10,6 +10,8 @@ from llmb_run.train.workload import Workload
 
 
 class Task(Workload, ABC):
+    """A workload that trains: it gives the loop its model and each step's data."""
+
     params: TrainParams
     max_steps: int
     # What was read and what was left out, for the record.
@@ -21,11 +23,14 @@ class Task(Workload, ABC):
 
     @abstractmethod
     def step(self, number: int) -> Step:
-        """A function of the seed and the number alone, so that a restart sees the same data."""
+        """The data of a step.
+
+        It depends only on the seed and the number, so that a restart sees the same data.
+        """
 
     def after_step(self, number: int, parallel: ParallelModel) -> None:
         """Work between steps, which is not timed."""
 
     @abstractmethod
     def finish(self, parallel: ParallelModel) -> dict[str, float] | None:
-        """Save the model if that is wanted, and give the evaluation if there is one."""
+        """Save the model if that is wanted, and return the evaluation if there is one."""

@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the few things that they tell each other."""
+"""Joining the job's ranks, and exchanging small values between them."""
 
 import itertools
 import os
@@ -26,27 +26,32 @@ _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 
 
 def launched_size() -> int:
-    names = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-    return next((int(os.environ[name]) for name in names if name in os.environ), 0) or 1
+    """The number of ranks that torchrun, mpirun or srun started; 1 for a plain process."""
+    for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
+        if name in os.environ:
+            return int(os.environ[name]) or 1
+    return 1
 
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank and device, and the collectives that coordinate the ranks."""
+
     rank: int
     size: int
     local_rank: int
     device: torch.device
     backend: str
     store: dist.Store
-    # For objects, on the host, where the device's memory may be out of reach.
+    # A group on the host for objects and scalars, where the device's backend cannot carry them.
     control: dist.ProcessGroup | None = None
     timeout: timedelta = timedelta(minutes=30)
     _gathers: Iterator[int] = field(default_factory=itertools.count, repr=False)
 
     def gather(self, value: T) -> list[T]:
-        """Rank 0 gets every rank's value; the others get an empty list.
+        """Collect every rank's value on rank 0. The other ranks get an empty list.
 
-        Through the store, since for a gather NCCL keeps buffers for every peer on rank 0's GPU.
+        It uses the store, since for a gather NCCL keeps buffers for every peer on rank 0's GPU.
         """
         number = next(self._gathers)
         self.store.set(f"gather/{number}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
@@ -58,9 +63,10 @@ class World:
 
     @cached_property
     def checkpoint_group(self) -> dist.ProcessGroup | None:
-        """A checkpoint's plan is gathered and scattered, so it too must keep off NCCL.
+        """The group for saving and loading checkpoints. Every rank must ask for it.
 
-        Every rank must ask for it. It is made only then, since gloo connects each pair of ranks.
+        A checkpoint's plan is gathered and scattered, so like `gather` it must avoid NCCL. The
+        group is made on first use, since gloo connects each pair of ranks.
         """
         if self.backend != "nccl":
             return self.control
@@ -74,10 +80,12 @@ class World:
         return group  # type: ignore[no-any-return]
 
     def lend_timeout(self, group: dist.ProcessGroup) -> None:
-        """A device mesh's groups do not inherit ours, and NCCL's own is ten minutes."""
+        """Give a device mesh's group our timeout. It would otherwise have NCCL's ten minutes."""
         if self.backend in ("nccl", "gloo"):
             c10d = dist.distributed_c10d
-            (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(self.timeout, group)
+            # Private in earlier releases of torch.
+            set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout
+            set_timeout(self.timeout, group)
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value, on every rank."""
@@ -96,17 +104,18 @@ class World:
         self.all_gather_scalar(0)
 
     def on_rank0(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work. Its result, or its refusal, reaches every rank."""
+        """Do the work on rank 0 only. Every rank gets its result, or raises its UserError."""
         result: Any = None
         problems: tuple[str, ...] = ()
         try:
-            result = work() if self.rank == 0 else None
+            if self.rank == 0:
+                result = work()
         except UserError as error:
             problems = error.problems
-        shared, problems = self.broadcast((result, problems))
+        result, problems = self.broadcast((result, problems))
         if problems:
             raise UserError(*problems)
-        return shared  # type: ignore[no-any-return]
+        return result  # type: ignore[no-any-return]
 
     def once_per_filesystem(self, make: Callable[[], Path]) -> Path:
         """Make a file or folder once for each file system, before any other rank needs it."""
@@ -124,20 +133,22 @@ class World:
 
 
 def join_world(spec: JobSpec) -> World:
+    """Claim this rank's device, and start the default process group."""
     params = RankParams.of(spec.params)
     backend = params.resolved_backend(spec)
     # Our watchdog can name the rank at fault, so the backend must not give up before it.
     timeout = timedelta(seconds=max(params.hang_timeout_s, params.setup_timeout_s) + 120)
     if backend == "mpi":
         store, local_rank = join_mpi(launched_size(), timeout)
-        device = _claim(spec, params, local_rank)
+        device = _set_up_device(spec, params, local_rank)
         if device.type == "cuda":
             require_cuda_support()
-        rank, size = dist.get_rank(), launched_size()
+        rank = dist.get_rank()
+        size = launched_size()
         return World(rank, size, local_rank, device, backend, store, dist.group.WORLD, timeout)
     store, rank, size = _rendezvous()
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    device = _claim(spec, params, local_rank)
+    device = _set_up_device(spec, params, local_rank)
     if backend == "xla":
         import torch_xla.distributed.xla_backend  # noqa: F401  (registers the backend)
     dist.init_process_group(
@@ -148,12 +159,13 @@ def join_world(spec: JobSpec) -> World:
         timeout=timeout,
         device_id=device if backend == "nccl" else None,
     )
-    foreign = backend in ("xla", "neuron")
-    control: Any = dist.new_group(backend="gloo", timeout=timeout) if foreign else None
+    control: Any = None
+    if backend in ("xla", "neuron"):
+        control = dist.new_group(backend="gloo", timeout=timeout)
     return World(rank, size, local_rank, device, backend, store, control, timeout)
 
 
-def _claim(spec: JobSpec, params: RankParams, local_rank: int) -> torch.device:
+def _set_up_device(spec: JobSpec, params: RankParams, local_rank: int) -> torch.device:
     device = claim_device(spec.gpu_type, params.resolved_backend(spec), local_rank)
     if device.type == "cuda" and params.numa_binding:
         bind_to_near_cores(device)
@@ -162,6 +174,7 @@ def _claim(spec: JobSpec, params: RankParams, local_rank: int) -> torch.device:
 
 
 def _rendezvous() -> tuple[dist.Store, int, int]:
+    """The job's store, this process's rank and the world size."""
     if "RANK" in os.environ:
         store, rank, size = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

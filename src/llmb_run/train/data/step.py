@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-# The keyword arguments of the model, which gives the sum of the losses of its supervised tokens.
+# The keyword arguments of the model, which returns the sum of the losses of its supervised tokens.
 MicroBatch = dict[str, Any]
 
 
@@ -21,12 +21,16 @@ class Step:
     flops: int
 
     def pinned(self) -> "Step":
+        """Move the tensors to pinned memory, from which a GPU copies them asynchronously."""
         for batch in self.micro_batches:
-            batch |= {k: v.pin_memory() for k, v in batch.items() if isinstance(v, torch.Tensor)}
+            for name, value in batch.items():
+                if isinstance(value, torch.Tensor):
+                    batch[name] = value.pin_memory()
         return self
 
 
 def on_device(batch: MicroBatch, device: torch.device) -> MicroBatch:
+    """The micro-batch with its tensors on the device."""
     return {
         name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
         for name, value in batch.items()

@@ -1,4 +1,4 @@
-"""Examples as micro-batches: padded to one length, or joined with no padding at all."""
+"""Examples as micro-batches: padded to one length, or packed with no padding at all."""
 
 from collections.abc import Sequence
 
@@ -9,39 +9,43 @@ from numpy.typing import NDArray
 from llmb_run.train.data.step import MicroBatch
 from llmb_run.train.finetune.encoding import IGNORED
 
+# An example's tokens, and which of them are supervised.
 Stored = tuple[NDArray[np.int32], NDArray[np.bool_]]
 
 
 def padded(examples: Sequence[Stored], length: int) -> MicroBatch:
-    """On the right, where causal attention keeps the padding from every real token."""
+    """One row an example, padded on the right, where causal attention hides the padding."""
     tokens = np.zeros((len(examples), length), np.int64)
     labels = np.full_like(tokens, IGNORED)
-    for row, (own, supervised) in enumerate(examples):
-        tokens[row, : len(own)] = own
-        labels[row, : len(own) - 1] = np.where(supervised, own, IGNORED)[1:]
+    for row, (example, supervised) in enumerate(examples):
+        tokens[row, : len(example)] = example
+        labels[row, : len(example) - 1] = np.where(supervised, example, IGNORED)[1:]
     return {"tokens": torch.from_numpy(tokens), "labels": torch.from_numpy(labels)}
 
 
-def joined(examples: Sequence[Stored], multiple: int) -> MicroBatch:
-    """One row. Any filler up to a `multiple` is an example of its own, with nothing to learn."""
-    if filler := -sum(len(tokens) for tokens, _ in examples) % multiple:
+def packed(examples: Sequence[Stored], multiple: int) -> MicroBatch:
+    """All examples in one row, filled up to a `multiple` by an example with nothing to learn."""
+    total = sum(len(tokens) for tokens, _ in examples)
+    if filler := -total % multiple:
         examples = [*examples, (np.zeros(filler, np.int32), np.zeros(filler, np.bool_))]
     lengths = [len(tokens) for tokens, _ in examples]
+    longest = max(lengths)
     tokens = np.concatenate([tokens for tokens, _ in examples], dtype=np.int64)
     # No example's first token is supervised, so no prediction crosses from one to the next.
     targets = np.flatnonzero(np.concatenate([supervised for _, supervised in examples]))
-    boundaries = np.cumsum([0, *lengths], dtype=np.int32)
-    positions = np.arange(len(tokens)) - np.repeat(boundaries[:-1], lengths)
-    # Beyond its end, an example's slots repeat its last token.
-    slots = np.minimum(boundaries[:-1, None] + np.arange(max(lengths)), boundaries[1:, None] - 1)
-    places = np.repeat(np.arange(len(lengths)) * max(lengths), lengths) + positions
+    cu_seqlens = np.cumsum([0, *lengths], dtype=np.int32)
+    starts, ends = cu_seqlens[:-1], cu_seqlens[1:]
+    positions = np.arange(len(tokens)) - np.repeat(starts, lengths)
+    # Beyond its end, an example is padded with its last token.
+    pad_indices = np.minimum(starts[:, None] + np.arange(longest), ends[:, None] - 1)
+    unpad_indices = np.repeat(np.arange(len(lengths)) * longest, lengths) + positions
     return {
         "tokens": torch.from_numpy(tokens)[None],
         "labels": torch.from_numpy(tokens[targets]),
-        "predicting": torch.from_numpy(targets - 1),
+        "logit_indices": torch.from_numpy(targets - 1),
         "positions": torch.from_numpy(positions)[None],
-        "boundaries": torch.from_numpy(boundaries),
-        "slots": torch.from_numpy(slots),
-        "places": torch.from_numpy(places),
+        "cu_seqlens": torch.from_numpy(cu_seqlens),
+        "pad_indices": torch.from_numpy(pad_indices),
+        "unpad_indices": torch.from_numpy(unpad_indices),
         "lengths": tuple(lengths),
     }

@@ -13,7 +13,7 @@ _MARK = "\x00content\x00"
 
 
 def encode_chat(tokenizer: Any, messages: Sequence[Message]) -> Example:
-    """Each assistant turn is supervised, from its first word through its end-of-turn token."""
+    """Encode a chat. Each assistant turn is supervised, through its end-of-turn token."""
     text = render(tokenizer, messages)
     spans = [
         _assistant_span(tokenizer, messages, number, text)
@@ -30,7 +30,7 @@ def encode_chat(tokenizer: Any, messages: Sequence[Message]) -> Example:
 
 
 def encode_text(tokenizer: Any, text: str) -> Example:
-    """Plain text, all of it supervised, with one BOS at most and an EOS."""
+    """Encode plain text, all of it supervised, with one BOS at most and an EOS."""
     start = [tokenizer.bos_token_id] if tokenizer.bos_token_id is not None else []
     text = text.removeprefix(tokenizer.bos_token or "").removesuffix(tokenizer.eos_token)
     tokens = _tokenise(tokenizer, text, add_special_tokens=False)["input_ids"]
@@ -39,16 +39,17 @@ def encode_text(tokenizer: Any, text: str) -> Example:
 
 
 def from_columns(fields: dict[str, Any], vocabulary: int) -> Example:
-    """A row that is tokenised already, and perhaps padded, on either side."""
+    """Read a row that is tokenised already, and perhaps padded on either side."""
     tokens = fields["input_ids"]
     labels = fields.get("labels") or tokens
     try:
-        real = fields.get("attention_mask") or [1] * len(tokens)
-        kept = [(t, label) for t, label, flag in zip(tokens, labels, real, strict=True) if flag]
-        known = all(0 <= token < vocabulary for token, _ in kept)
+        mask = fields.get("attention_mask") or [1] * len(tokens)
+        columns = zip(tokens, labels, mask, strict=True)
+        kept = [(token, label) for token, label, is_real in columns if is_real]
+        in_vocabulary = all(0 <= token < vocabulary for token, _ in kept)
     except (TypeError, ValueError):
         raise BadRow("input_ids, labels and attention_mask are not lists of one length") from None
-    if not known:
+    if not in_vocabulary:
         raise BadRow(f"it has ids beyond the model's {vocabulary}; another tokenizer made it")
     if any(label not in (token, IGNORED) for token, label in kept):
         raise BadRow(f"its labels are neither the input_ids, unshifted, nor {IGNORED}")
@@ -56,6 +57,7 @@ def from_columns(fields: dict[str, Any], vocabulary: int) -> Example:
 
 
 def chat_messages(value: Any) -> list[Message]:
+    """Check a row's `messages`, and keep each one's role and content."""
     if not isinstance(value, list) or not all(
         isinstance(message, dict)
         and isinstance(message.get("role"), str)
@@ -67,6 +69,7 @@ def chat_messages(value: Any) -> list[Message]:
 
 
 def render(tokenizer: Any, messages: Sequence[Message], prompt: bool = False) -> str:
+    """Apply the chat template. With `prompt`, the text ends by opening an assistant turn."""
     from jinja2 import TemplateError
 
     if not tokenizer.chat_template:
@@ -86,14 +89,18 @@ def render(tokenizer: Any, messages: Sequence[Message], prompt: bool = False) ->
 def _assistant_span(
     tokenizer: Any, messages: Sequence[Message], number: int, text: str
 ) -> tuple[int, int]:
-    """Found by rendering a mark in the turn's place, since few templates say where turns are."""
+    """The span of characters that an assistant turn takes in the rendered `text`.
+
+    It is found by rendering a mark in the turn's place, since few templates say where turns are.
+    """
     turn = messages[number]
     marked = render(tokenizer, [*messages[:number], turn | {"content": _MARK}])
     before, _, ending = marked.partition(_MARK)
-    through = render(tokenizer, messages[: number + 1])
-    if not (text.startswith(through.rstrip()) and through.startswith(before)):
+    through_turn = render(tokenizer, messages[: number + 1])
+    if not (text.startswith(through_turn.rstrip()) and through_turn.startswith(before)):
         raise BadRow("the chat template rewrites earlier turns, so they cannot be masked")
-    return len(before), len(through) - (len(ending) - len(ending.rstrip()))
+    trailing_whitespace = len(ending) - len(ending.rstrip())
+    return len(before), len(through_turn) - trailing_whitespace
 
 
 def _tokenise(tokenizer: Any, text: str, **options: bool) -> Any:

@@ -1,7 +1,5 @@
 """Tokenised examples in files, mapped into memory, so that memory does not grow with the data."""
 
-import shutil
-import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import Json, read_json, write_json
+from llmb_run.contract.files import Json, atomic_folder, read_json, write_json
 from llmb_run.train.rows import BadRow, Row
 
 SCHEMA_VERSION = 1
@@ -19,6 +17,8 @@ _REPORTED_ROWS = 20
 
 @dataclass(frozen=True)
 class Example:
+    """One tokenised training example."""
+
     tokens: list[int]
     # For each token, whether the model learns to predict it.
     supervised: list[bool]
@@ -27,17 +27,10 @@ class Example:
 def write_examples(
     folder: Path, rows: Iterable[Row], encode: Callable[[Row], Example], seq_len: int
 ) -> None:
-    draft = folder.with_name(f".{folder.name}-{uuid.uuid4().hex}")
-    draft.mkdir(parents=True)
-    try:
+    """Encode the rows into a new folder, which appears whole or not at all."""
+    with atomic_folder(folder) as draft:
         report = _write(draft, rows, encode, seq_len)
         write_json(draft / "report.json", {"schema_version": SCHEMA_VERSION, **report})
-        draft.rename(folder)
-    except OSError:
-        if not folder.exists():  # else another node was quicker
-            raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _write(
@@ -53,27 +46,39 @@ def _write(
         for row in rows:
             try:
                 example = encode(row)
-                # Nothing comes before the first token to predict it from.
-                flags = [False, *example.supervised[1:seq_len]]
-                if not any(flags):
-                    cut = f" within seq_len={seq_len}" * any(example.supervised[seq_len:])
-                    raise BadRow(f"it has no token to learn{cut}")
+                mask = _loss_mask(example, seq_len)
             except BadRow as fault:
-                if (skipped := skipped + 1) <= _REPORTED_ROWS:
+                skipped += 1
+                if skipped <= _REPORTED_ROWS:
                     faults.append(f"{row.where}: {fault}")
                 continue
             tokens.write(np.array(example.tokens[:seq_len], np.int32).tobytes())
-            supervised.write(bytes(flags))
-            index.write(np.array([start, len(flags), sum(flags)], np.int64).tobytes())
-            start, used = start + len(flags), used + 1
-            truncated += len(example.tokens) > seq_len
+            supervised.write(bytes(mask))
+            index.write(np.array([start, len(mask), sum(mask)], np.int64).tobytes())
+            start += len(mask)
+            used += 1
+            if len(example.tokens) > seq_len:
+                truncated += 1
     if not used:
         why = f" Of its {skipped} rows, the first is {faults[0]}." if faults else " It is empty."
         raise UserError(f"The data set has no usable row.{why}")
     return {"examples": used, "skipped": skipped, "truncated": truncated, "faults": faults}
 
 
+def _loss_mask(example: Example, seq_len: int) -> list[bool]:
+    """Which of the first `seq_len` tokens are supervised. Raises BadRow if none is."""
+    # Nothing comes before the first token to predict it from.
+    mask = [False, *example.supervised[1:seq_len]]
+    if any(mask):
+        return mask
+    if any(example.supervised[seq_len:]):
+        raise BadRow(f"it has no token to learn within seq_len={seq_len}")
+    raise BadRow("it has no token to learn")
+
+
 class Examples:
+    """The examples that `write_examples` stored, and its report on the rows."""
+
     def __init__(self, folder: Path) -> None:
         self.report = read_json(folder / "report.json", SCHEMA_VERSION)
         del self.report["schema_version"]

@@ -1,32 +1,43 @@
 """Greedy continuations, for evaluations."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-_BATCH = 8
+_BATCH_SIZE = 8
 
 
 def continuations(model: Any, tokenizer: Any, prompts: Sequence[str], length: int) -> list[str]:
-    """Special tokens other than the end are kept: a tool call may start with one."""
-    end, texts = tokenizer.eos_token_id, []
-    for start in range(0, len(prompts), _BATCH):
-        rows = tokenizer(list(prompts[start : start + _BATCH]), add_special_tokens=False)[
-            "input_ids"
-        ]
-        width = max(map(len, rows))
-        tokens = torch.tensor([[end] * (width - len(row)) + row for row in rows])
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+    """Continue each prompt by up to `length` tokens, and return the text before the first EOS.
+
+    Other special tokens are kept, since a tool call may start with one.
+    """
+    # A tokenizer may have no pad token, or one that the model has no embedding for. The change is
+    # made to a copy, since the caller's may yet be saved.
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.pad_token = tokenizer.eos_token
+    eos = tokenizer.eos_token_id
+    texts = []
+    for start in range(0, len(prompts), _BATCH_SIZE):
+        batch = tokenizer(
+            list(prompts[start : start + _BATCH_SIZE]),
+            add_special_tokens=False,
+            padding=True,
+            padding_side="left",
+            return_attention_mask=True,
+            return_tensors="pt",
+        ).to(model.device)
         output = model.generate(
-            input_ids=tokens.to(model.device),
-            attention_mask=mask.to(model.device),
+            input_ids=batch["input_ids"],
+            attention_mask=batch["attention_mask"],
             max_new_tokens=length,
             do_sample=False,
             repetition_penalty=1.0,
-            eos_token_id=end,
-            pad_token_id=end,
+            eos_token_id=eos,
+            pad_token_id=eos,
         )
-        for row in output[:, width:].tolist():
-            texts.append(tokenizer.decode(row[: row.index(end)] if end in row else row))
+        prompt_length = batch["input_ids"].shape[1]
+        for tokens in output[:, prompt_length:].tolist():
+            end = tokens.index(eos) if eos in tokens else len(tokens)
+            texts.append(tokenizer.decode(tokens[:end]))
     return texts

@@ -13,7 +13,7 @@ from llmb_run.contract.params.base import RANDOM, SYNTHETIC
 from llmb_run.contract.params.finetune import FP8_MULTIPLE, FinetuneParams
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.checkpoint import gather_trained
-from llmb_run.train.data.order import balanced_share, samples_at
+from llmb_run.train.data.order import balanced_bins, samples_at
 from llmb_run.train.data.step import Step
 from llmb_run.train.finetune import batching
 from llmb_run.train.finetune.encoding import from_columns
@@ -21,7 +21,7 @@ from llmb_run.train.finetune.examples import Example, Examples, write_examples
 from llmb_run.train.finetune.random_model import write_random_model
 from llmb_run.train.hub import explained, fetch_model
 from llmb_run.train.loop import train
-from llmb_run.train.models.pretrained import Pretrained
+from llmb_run.train.models.pretrained import PretrainedModel
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.parallel.parallelize import parallelize
 from llmb_run.train.rows import BadRow, Row, open_hub_dataset, read_rows
@@ -32,6 +32,8 @@ Fields = dict[str, Any]
 
 
 class Finetune(Task, ABC):
+    """The base class of fine-tuning workloads. A subclass must define `encode`."""
+
     params: FinetuneParams
     tokenizer: Any
 
@@ -42,20 +44,21 @@ class Finetune(Task, ABC):
 
     @abstractmethod
     def encode(self, fields: Fields) -> Example:
-        """Raises BadRow for a row that cannot be used."""
+        """Turn a row's fields into an example. Raises BadRow for a row that cannot be used."""
 
     def synthetic_rows(self) -> Iterator[Fields]:
-        """Endless, and a function of `self.params.seed`."""
+        """Generate rows for `dataset=synthetic`, endlessly and from `self.params.seed` alone."""
         raise UserError(f"{self.spec.workload} has no synthetic data. Set dataset to a path.")
 
     def rows(self) -> Iterable[Row]:
+        """Read the rows of the data set. Override it for another file format."""
         return read_rows(self.params.dataset, self.params.dataset_config)
 
     def prepare_tokenizer(self) -> None:
-        """A chance to give a base model's tokenizer a chat template."""
+        """Adjust `self.tokenizer` once it is loaded, as by giving it a chat template."""
 
     def evaluate(self, model: Any, held_out: Sequence[Fields]) -> dict[str, float]:
-        """For workloads that declare the parameter `eval_examples`."""
+        """Score the model on the held-out rows, in a workload that declares `eval_examples`."""
         raise UserError(f"{self.spec.workload} has no evaluation. Set eval_examples=0.")
 
     @classmethod
@@ -73,7 +76,7 @@ class Finetune(Task, ABC):
         from transformers import AutoTokenizer
         from transformers.utils import logging
 
-        params, session = self.params, self.session
+        params = self.params
         logging.disable_progress_bar()
         self._base = self.world.once_per_filesystem(self._fetch_model)
         with explained("tokenizer of", params.model):
@@ -82,35 +85,48 @@ class Finetune(Task, ABC):
         self._examples = Examples(self.world.once_per_filesystem(self._tokenise))
         self.data = self._examples.report
         self._report_data()
-        whole_run = math.ceil(params.epochs * len(self._examples) / self._global_batch)
-        self.max_steps = params.max_steps if params.max_steps > 0 else whole_run
-        pretrained = Pretrained(self._base, params, session, params.batching == "unpadded")
+        if params.max_steps > 0:
+            self.max_steps = params.max_steps
+        else:
+            self.max_steps = math.ceil(params.epochs * len(self._examples) / self._global_batch)
+        pretrained = PretrainedModel(
+            self._base, params, self.session, packed=params.batching == "unpadded"
+        )
         self._cost = pretrained.cost
         return parallelize(pretrained, params, self.spec.dtype, self.world)
 
     def step(self, number: int) -> Step:
-        params, examples, size = self.params, self._examples, self._global_batch
+        params = self.params
+        examples = self._examples
+        size = self._global_batch
         chosen = samples_at(params.seed, len(examples), (number - 1) * size, size)
         lengths = examples.lengths[chosen]
-        hands = range(self.world.rank, params.grad_accum * self.world.size, self.world.size)
-        shares = balanced_share(lengths, params.grad_accum * self.world.size, hands)
-        own = [[examples[index] for index in chosen[share]] for share in shares]
-        tokens, supervised = int(lengths.sum()), int(examples.supervised_counts[chosen].sum())
+        # One bin for each micro-batch of each rank.
+        bin_count = params.grad_accum * self.world.size
+        local_bins = range(self.world.rank, bin_count, self.world.size)
+        groups = [
+            [examples[index] for index in chosen[members]]
+            for members in balanced_bins(lengths, bin_count, local_bins)
+        ]
+        tokens = int(lengths.sum())
+        supervised = int(examples.supervised_counts[chosen].sum())
         if params.batching == "padded":
-            batches = [batching.padded(group, params.seq_len) for group in own]
-            predicted, slots = tokens, size * params.seq_len
+            batches = [batching.padded(group, params.seq_len) for group in groups]
+            head_tokens = tokens
+            padded_tokens = size * params.seq_len
         else:
             multiple = FP8_MULTIPLE if self.spec.dtype == "fp8" else 1
-            batches = [batching.joined(group, multiple) for group in own]
-            predicted, slots = supervised, tokens
-        flops = self._cost.flops(tokens, predicted, int((lengths**2).sum()))
-        return Step(batches, size, tokens, supervised, slots, flops)
+            batches = [batching.packed(group, multiple) for group in groups]
+            head_tokens = supervised
+            padded_tokens = tokens
+        flops = self._cost.flops(tokens, head_tokens, int((lengths**2).sum()))
+        return Step(batches, size, tokens, supervised, padded_tokens, flops)
 
     def finish(self, parallel: ParallelModel) -> dict[str, float] | None:
         evaluation = None
         if self.params.save_model or self._held_out_count:
             trained = gather_trained(parallel)
-            parallel.model.to_empty(device="meta")  # the evaluation needs its room
+            parallel.model.to_empty(device="meta")  # the evaluation needs its memory
             evaluation = self.world.on_rank0(lambda: self._save_and_evaluate(trained))
         self.world.barrier()
         if self.world.rank == 0:
@@ -129,15 +145,18 @@ class Finetune(Task, ABC):
         return write_random_model(folder, self.spec.architecture, self.params.seed)
 
     def _all_rows(self) -> Iterator[Row]:
-        """The held-out rows come first."""
+        """The rows that the run uses, of which the held-out ones come first."""
         params = self.params
         if params.dataset != SYNTHETIC:
-            rows, limit = self.rows(), params.max_examples
+            rows = self.rows()
+            limit = params.max_examples
         else:
             numbered = enumerate(self.synthetic_rows(), 1)
             rows = (Row(f"synthetic row {number}", fields) for number, fields in numbered)
             limit = min(params.num_examples, params.max_examples or params.num_examples)
-        return itertools.islice(rows, limit + self._held_out_count if limit else None)
+        if limit == 0:
+            return iter(rows)
+        return itertools.islice(rows, limit + self._held_out_count)
 
     def _tokenise(self) -> Path:
         # A restart finds them here, and so trains on the same data even if its file has changed.
@@ -146,7 +165,7 @@ class Finetune(Task, ABC):
             shutil.rmtree(folder, ignore_errors=True)
         if not folder.exists():
             rows = self._all_rows()
-            self._held_out(rows)
+            self._take_held_out(rows)
             write_examples(folder, rows, self._encoded, self.params.seq_len)
         return folder
 
@@ -156,7 +175,7 @@ class Finetune(Task, ABC):
             return from_columns(fields, len(self.tokenizer))
         return self.encode(fields)
 
-    def _held_out(self, rows: Iterator[Row]) -> list[Fields]:
+    def _take_held_out(self, rows: Iterator[Row]) -> list[Fields]:
         held_out = []
         for row in itertools.islice(rows, self._held_out_count):
             try:
@@ -169,7 +188,8 @@ class Finetune(Task, ABC):
         return held_out
 
     def _report_data(self) -> None:
-        session, report = self.session, self._examples.report
+        session = self.session
+        report = self._examples.report
         if self.params.model == RANDOM:
             session.stand_ins.append("random weights")
         if self.params.dataset == SYNTHETIC:
@@ -182,20 +202,23 @@ class Finetune(Task, ABC):
         )
 
     def _save_and_evaluate(self, trained: dict[str, Any]) -> dict[str, float] | None:
-        """On a fresh, plain copy of the model, whatever form it was trained in."""
-        after = Pretrained(self._base, self.params, self.session, joined=False)
-        after.adopt(trained)
+        """Save and evaluate a fresh, plain copy of the model, whatever form it was trained in."""
+        after = PretrainedModel(self._base, self.params, self.session, packed=False)
+        after.load_trained(trained)
         if self.params.save_model:
             self._save(after, self.session.run_dir / "model")
         if not self._held_out_count:
             return None
-        held_out = self._held_out(self._all_rows())
+        held_out = self._take_held_out(self._all_rows())
         scores = self.evaluate(after.for_generation(), held_out)
         del after
-        before = Pretrained(self._base, self.params, self.session, joined=False).for_generation()
-        return scores | {f"{name}_before": v for name, v in self.evaluate(before, held_out).items()}
+        before = PretrainedModel(
+            self._base, self.params, self.session, packed=False
+        ).for_generation()
+        scores_before = self.evaluate(before, held_out)
+        return scores | {f"{name}_before": score for name, score in scores_before.items()}
 
-    def _save(self, pretrained: Pretrained, folder: Path) -> None:
+    def _save(self, pretrained: PretrainedModel, folder: Path) -> None:
         if self.params.adapter == "none":
             pretrained.saved_as.save_pretrained(folder)
         else:

@@ -1,4 +1,4 @@
-"""Causal attention over joined examples, each of which sees only itself."""
+"""Causal attention over packed examples, each of which sees only itself."""
 
 import inspect
 from dataclasses import dataclass
@@ -11,9 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from llmb_run.contract.errors import UserError
 
-NAME = "llmb_joined"
-# These came one by one after torch 2.10. Images' versions do not tell which they have.
-_KERNEL_TAKES = frozenset(inspect.signature(varlen_attn).parameters)
+NAME = "llmb_packed"
+# The kernel gained parameters one by one after torch 2.10, and an image's version does not
+# tell which it has.
+_KERNEL_PARAMETERS = frozenset(inspect.signature(varlen_attn).parameters)
 _LARGEST_KERNEL_HEAD = 256
 
 
@@ -23,21 +24,21 @@ class Packing:
 
     lengths: tuple[int, ...]
     # The first token of each example, and the end of the row.
-    boundaries: torch.Tensor
-    # [examples, longest]: the row's token at each place of a padded batch.
-    slots: torch.Tensor
-    # [tokens]: each token's place in that batch, flattened.
-    places: torch.Tensor
+    cu_seqlens: torch.Tensor
+    # [examples, longest]: the row's token at each position of a padded batch.
+    pad_indices: torch.Tensor
+    # [tokens]: each token's position in that batch, flattened.
+    unpad_indices: torch.Tensor
     has_kernel: bool
 
     def __post_init__(self) -> None:
         # One compiled graph is to serve batches of any size.
-        for tensor in (self.boundaries, self.slots, self.places):
+        for tensor in (self.cu_seqlens, self.pad_indices, self.unpad_indices):
             torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim())))
 
 
 def prepare_kernel(device: torch.device) -> bool:
-    """Whether the device has flash attention, which is then the one in use."""
+    """Prefer flash attention on this device, and return whether the device has it."""
     if device.type != "cuda":
         return False
     # cuDNN would build a plan for each new shape, some 50 ms, and nearly every batch has one.
@@ -46,7 +47,7 @@ def prepare_kernel(device: torch.device) -> bool:
     return is_built and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def joined_attention(
+def packed_attention(
     module: nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -57,36 +58,45 @@ def joined_attention(
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
-    **others: Any,
+    **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes [1, heads, tokens, size] and gives [1, tokens, heads, size], as transformers asks."""
-    if (sliding_window and packing.slots.shape[1] > sliding_window) or others.get("softcap"):
+    """Attention for transformers' AttentionInterface.
+
+    Takes [1, heads, tokens, size] and returns [1, tokens, heads, size].
+    """
+    if (sliding_window and packing.pad_indices.shape[1] > sliding_window) or kwargs.get("softcap"):
         raise UserError("This model's attention is windowed or capped. Set batching=padded.")
     # The rotation is in fp32 under autocast.
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    size = query.shape[-1]
-    suits_kernel = value.dtype != torch.float32 and size % 8 == 0 and size <= _LARGEST_KERNEL_HEAD
+    head_size = query.shape[-1]
+    suits_kernel = (
+        value.dtype != torch.float32 and head_size % 8 == 0 and head_size <= _LARGEST_KERNEL_HEAD
+    )
     if packing.has_kernel and suits_kernel and not dropout:
-        output = _by_kernel(query, key, value, packing, scaling)
+        output = _varlen_attention(query, key, value, packing, scaling)
     elif value.is_cpu and not torch.compiler.is_compiling():
         # Padding would cost a CPU more than the calls do.
         examples = zip(
             *(x[None].split(packing.lengths, 1) for x in (query, key, value)), strict=True
         )
-        output = torch.cat([_causal(q, k, v, scaling, dropout)[0] for q, k, v in examples])
+        output = torch.cat(
+            [_causal_attention(q, k, v, scaling, dropout)[0] for q, k, v in examples]
+        )
     else:
         # Padded on the right, for attention alone, so that no real token sees the padding.
-        query, key, value = (x[packing.slots] for x in (query, key, value))
-        output = _causal(query, key, value, scaling, dropout).flatten(0, 1)[packing.places]
+        query, key, value = (x[packing.pad_indices] for x in (query, key, value))
+        output = _causal_attention(query, key, value, scaling, dropout).flatten(0, 1)[
+            packing.unpad_indices
+        ]
     return output[None], None
 
 
-def _causal(
+def _causal_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, dropout: float
 ) -> torch.Tensor:
-    """Takes and gives [examples, tokens, heads, size]."""
+    """Takes and returns [examples, tokens, heads, size]."""
     if query.is_cuda:  # where flash attention cannot run, no fused kernel takes fewer key heads
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
+        key, value = _repeat_kv_heads(key, query), _repeat_kv_heads(value, query)
     return scaled_dot_product_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
@@ -98,33 +108,34 @@ def _causal(
     ).transpose(1, 2)
 
 
-def _by_kernel(
+def _varlen_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     packing: Packing,
     scale: float | None,
 ) -> torch.Tensor:
-    """Takes and gives [tokens, heads, size]."""
+    """Takes and returns [tokens, heads, size]."""
     options: dict[str, Any] = {}
-    if "window_size" in _KERNEL_TAKES:
+    if "window_size" in _KERNEL_PARAMETERS:
         options["window_size"] = (-1, 0)
     else:
         options["is_causal"] = True
-    if "scale" in _KERNEL_TAKES:
+    if "scale" in _KERNEL_PARAMETERS:
         options["scale"] = scale
     elif scale is not None:
         query = query * (scale * query.shape[-1] ** 0.5)
-    if "enable_gqa" in _KERNEL_TAKES:
+    if "enable_gqa" in _KERNEL_PARAMETERS:
         options["enable_gqa"] = True
     else:
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
-    starts, longest = packing.boundaries, packing.slots.shape[1]
+        key, value = _repeat_kv_heads(key, query), _repeat_kv_heads(value, query)
+    starts = packing.cu_seqlens
+    longest = packing.pad_indices.shape[1]
     output = varlen_attn(query, key, value, starts, starts, longest, longest, **options)
     assert isinstance(output, torch.Tensor)
     return output
 
 
-def _for_each_head(shared: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
-    group = query.shape[-2] // shared.shape[-2]
-    return shared.repeat_interleave(group, -2) if group > 1 else shared
+def _repeat_kv_heads(key_or_value: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    group = query.shape[-2] // key_or_value.shape[-2]
+    return key_or_value.repeat_interleave(group, -2) if group > 1 else key_or_value

@@ -1,4 +1,7 @@
-"""GPT and Llama as one decoder, written so that a tensor-parallel plan can split it."""
+"""GPT and Llama as one decoder, written so that a tensor-parallel plan can split it.
+
+The modules' names are the keys of a checkpoint, and what a workload's plan refers to.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,16 +13,19 @@ from torch.nn import functional
 from llmb_run.contract.files import Json
 from llmb_run.contract.shape import Shape
 from llmb_run.train.models.head import chunked_cross_entropy
+from llmb_run.train.parallel.plan import Plan, Style
 
 
 class Attention(nn.Module):
+    """Causal self-attention, with grouped keys and values if the shape has fewer of them."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_size = shape.head_size
-        self.query = nn.Linear(shape.hidden, shape.hidden, shape.is_gpt)
-        self.key = nn.Linear(shape.hidden, shape.kv_width, shape.is_gpt)
-        self.value = nn.Linear(shape.hidden, shape.kv_width, shape.is_gpt)
-        self.out = nn.Linear(shape.hidden, shape.hidden, shape.is_gpt)
+        self.query = nn.Linear(shape.hidden, shape.hidden, bias=shape.is_gpt)
+        self.key = nn.Linear(shape.hidden, shape.kv_width, bias=shape.is_gpt)
+        self.value = nn.Linear(shape.hidden, shape.kv_width, bias=shape.is_gpt)
+        self.out = nn.Linear(shape.hidden, shape.hidden, bias=shape.is_gpt)
 
     def forward(self, x: torch.Tensor, *, rotation: torch.Tensor | None) -> torch.Tensor:
         # The number of heads is left open: a rank may have only some.
@@ -31,19 +37,21 @@ class Attention(nn.Module):
         if rotation is not None:
             query, key = _rotated(query, rotation), _rotated(key, rotation)
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        mixed = functional.scaled_dot_product_attention(
+        attended = functional.scaled_dot_product_attention(
             query, key, value, is_causal=True, enable_gqa=key.shape[1] != query.shape[1]
         )
-        output: torch.Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        output: torch.Tensor = self.out(attended.transpose(1, 2).flatten(2))
         return output
 
 
 class Mlp(nn.Module):
+    """GPT's GELU network, or Llama's SwiGLU."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.gate = None if shape.is_gpt else nn.Linear(shape.hidden, shape.mlp, bias=False)
-        self.up = nn.Linear(shape.hidden, shape.mlp, shape.is_gpt)
-        self.out = nn.Linear(shape.mlp, shape.hidden, shape.is_gpt)
+        self.up = nn.Linear(shape.hidden, shape.mlp, bias=shape.is_gpt)
+        self.out = nn.Linear(shape.mlp, shape.hidden, bias=shape.is_gpt)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if self.gate is None:
@@ -55,10 +63,14 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
+    """One pre-norm transformer layer."""
+
     def __init__(self, shape: Shape, epsilon: float) -> None:
         super().__init__()
-        self.attention_norm, self.attention = _norm(shape, epsilon), Attention(shape)
-        self.mlp_norm, self.mlp = _norm(shape, epsilon), Mlp(shape)
+        self.attention_norm = _norm(shape, epsilon)
+        self.attention = Attention(shape)
+        self.mlp_norm = _norm(shape, epsilon)
+        self.mlp = Mlp(shape)
 
     def forward(self, x: torch.Tensor, rotation: torch.Tensor | None) -> torch.Tensor:
         x = x + self.attention(self.attention_norm(x), rotation=rotation)
@@ -67,9 +79,12 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
+    """The whole model, from tokens and labels to the summed loss."""
+
     def __init__(self, architecture: Json) -> None:
         super().__init__()
-        shape, epsilon = Shape.of(architecture), architecture["norm_eps"]
+        shape = Shape.of(architecture)
+        epsilon = architecture["norm_eps"]
         self.embedding = nn.Embedding(shape.vocabulary, shape.hidden)
         self.positions = nn.Embedding(shape.positions, shape.hidden) if shape.is_gpt else None
         self.blocks = nn.ModuleList(Block(shape, epsilon) for _ in range(shape.layers))
@@ -77,6 +92,7 @@ class Decoder(nn.Module):
         self.head_input = nn.Identity()  # where a plan gathers the sequence
         # A tied head is no module at all, so nothing that copies modules can untie it.
         self.head = None if shape.tied else nn.Linear(shape.hidden, shape.vocabulary, bias=False)
+        # RoPE's table, set once the model is on its device. GPT has none.
         self.rotation: torch.Tensor | None = None
         self.cross_entropy: Callable[..., torch.Tensor] = chunked_cross_entropy
 
@@ -86,19 +102,42 @@ class Decoder(nn.Module):
             x = x + self.positions(torch.arange(tokens.shape[1], device=tokens.device)[None])
         for block in self.blocks:
             x = block(x, self.rotation)
-        weight = (self.embedding if self.head is None else self.head).weight
+        weight = self.embedding.weight if self.head is None else self.head.weight
         return self.cross_entropy(self.head_input(self.norm(x)), weight, labels)
+
+    def default_plan(self) -> Plan:
+        """Megatron's tensor and sequence parallelism, for the modules that this model has."""
+        plan: dict[str, Style] = {
+            "embedding": "lookup",
+            "*norm": "sequence",
+            "*.attention": "gather",
+            "*.query": "column",
+            "*.key": "column",
+            "*.value": "column",
+            "*.mlp": "gather",
+            "*.up": "column",
+            "*.out": "row",
+            "head_input": "gather",
+        }
+        if self.positions is not None:  # GPT
+            plan["positions"] = "lookup"
+        else:
+            plan["*.gate"] = "column"
+        if self.head is not None:
+            plan["head"] = "column"
+        return plan
 
 
 def rotation_table(architecture: Json, length: int) -> torch.Tensor:
-    """The cosine and sine for each position and pair of channels, with Llama 3.1's stretching."""
+    """RoPE's cosine and sine for each position and pair of channels, with Llama 3.1's scaling."""
     size = Shape.of(architecture).head_size
     frequencies = architecture["rope_theta"] ** -(torch.arange(0, size, 2) / size)
     if scaling := architecture.get("rope_scaling"):
         turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        frequencies = frequencies * (kept + (1 - kept) / scaling["factor"])
+        low = scaling["low_freq_factor"]
+        high = scaling["high_freq_factor"]
+        unscaled_share = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = frequencies * (unscaled_share + (1 - unscaled_share) / scaling["factor"])
     angles = torch.outer(torch.arange(length), frequencies)
     return torch.stack([angles.cos(), angles.sin()])
 
@@ -110,4 +149,6 @@ def _rotated(x: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
 
 
 def _norm(shape: Shape, epsilon: float) -> nn.Module:
-    return (nn.LayerNorm if shape.is_gpt else nn.RMSNorm)(shape.hidden, epsilon)
+    if shape.is_gpt:
+        return nn.LayerNorm(shape.hidden, epsilon)
+    return nn.RMSNorm(shape.hidden, epsilon)

@@ -1,4 +1,4 @@
-"""FP8 linear layers. Both libraries scale by each tensor's own maximum, and so keep no state."""
+"""FP8 linear layers. Both libraries scale by a tensor's current maximum, so they keep no state."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,7 @@ from llmb_run.train.session import Session
 
 
 def convert_trained_linears(blocks: nn.Module, library: str, session: Session) -> None:
+    """Replace the blocks' trained linear layers with this library's FP8 ones."""
     emulated = session.world.device.type == "cpu"
     convert = _torchao(emulated) if library == "torchao" else _transformer_engine()
     for name, layer in list(blocks.named_modules()):

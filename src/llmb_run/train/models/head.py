@@ -27,12 +27,15 @@ def chunked_cross_entropy(
     if isinstance(hidden, DTensor):
         assert isinstance(weight, DTensor)
         group = hidden.device_mesh.get_group()
-        hidden, weight = hidden.to_local(grad_placements=[Partial()]), weight.to_local()
+        hidden = hidden.to_local(grad_placements=[Partial()])
+        weight = weight.to_local()
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    hidden, weight = hidden.flatten(0, -2).to(dtype), weight.to(dtype)
+    hidden = hidden.flatten(0, -2).to(dtype)
+    weight = weight.to(dtype)
     if not torch.is_grad_enabled():
-        hidden, weight = hidden.detach(), weight.detach()
+        hidden = hidden.detach()
+        weight = weight.detach()
     vocabulary = len(weight)
     if dtype != torch.float32 and vocabulary % _ALIGNMENT:
         weight = functional.pad(weight, (0, 0, 0, -vocabulary % _ALIGNMENT))
@@ -46,7 +49,9 @@ class _Softmax:
     """Turns a chunk's logits into its summed loss and the gradient of that."""
 
     def __init__(self, vocabulary: int, group: dist.ProcessGroup | None, compiled: bool) -> None:
-        self._vocabulary, self._group, self._compiled = vocabulary, group, compiled
+        self._vocabulary = vocabulary
+        self._group = group
+        self._compiled = compiled
 
     def __call__(
         self, logits: torch.Tensor, targets: torch.Tensor
@@ -56,16 +61,16 @@ class _Softmax:
         if self._group is None:
             loss, gradient = self._run(_whole_vocabulary, logits, targets)
             return loss, gradient
-        own = self._run(_log_sum_exp, logits)
-        parts = [torch.empty_like(own) for _ in range(self._group.size())]
-        dist.all_gather(parts, own, self._group)
-        log_total = torch.stack(parts).logsumexp(0)
-        local, is_here = local_ids(targets, self._vocabulary, self._group.rank())
-        loss, gradient = self._run(_part_of_vocabulary, logits, local, is_here, log_total)
+        local_log_sum = self._run(_log_sum_exp, logits)
+        parts = [torch.empty_like(local_log_sum) for _ in range(self._group.size())]
+        dist.all_gather(parts, local_log_sum, self._group)
+        log_sum = torch.stack(parts).logsumexp(0)
+        local_targets, in_shard = local_ids(targets, self._vocabulary, self._group.rank())
+        loss, gradient = self._run(_part_of_vocabulary, logits, local_targets, in_shard, log_sum)
         return loss, gradient
 
     def total(self, loss: torch.Tensor) -> torch.Tensor:
-        """A rank has the losses of the labels in its part of the vocabulary."""
+        """Sum over the ranks, each of which has the losses of the labels in its shard."""
         if self._group is not None:
             dist.all_reduce(loss, group=self._group)
         return loss
@@ -75,7 +80,8 @@ class _Softmax:
             return function(*tensors)
         for tensor in tensors:  # the last chunk has fewer rows
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return _fused(function)(*tensors)
+        fused = _fused(function)
+        return fused(*tensors)
 
 
 @cache
@@ -86,10 +92,14 @@ def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
 def _whole_vocabulary(
     logits: torch.Tensor, targets: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    logs = logits.log_softmax(-1, dtype=torch.float32)
-    chosen = logs.gather(1, targets)
-    gradient = logs.exp_().to(logits.dtype).scatter_(1, targets, chosen.expm1().to(logits.dtype))
-    return -chosen.sum(), gradient
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    target_log_probs = log_probs.gather(1, targets)
+    gradient = (
+        log_probs.exp_()
+        .to(logits.dtype)
+        .scatter_(1, targets, target_log_probs.expm1().to(logits.dtype))
+    )
+    return -target_log_probs.sum(), gradient
 
 
 def _log_sum_exp(logits: torch.Tensor) -> torch.Tensor:
@@ -97,20 +107,24 @@ def _log_sum_exp(logits: torch.Tensor) -> torch.Tensor:
 
 
 def _part_of_vocabulary(
-    logits: torch.Tensor, targets: torch.Tensor, is_here: torch.Tensor, log_total: torch.Tensor
+    logits: torch.Tensor, targets: torch.Tensor, in_shard: torch.Tensor, log_sum: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    logs = logits - log_total
-    chosen = logs.gather(1, targets)
-    at_target = torch.where(is_here, chosen.expm1(), chosen.exp()).to(logits.dtype)
-    return -(chosen * is_here).sum(), logs.exp_().to(logits.dtype).scatter_(1, targets, at_target)
+    log_probs = logits - log_sum
+    target_log_probs = log_probs.gather(1, targets)
+    at_target = torch.where(in_shard, target_log_probs.expm1(), target_log_probs.exp()).to(
+        logits.dtype
+    )
+    loss = -(target_log_probs * in_shard).sum()
+    gradient = log_probs.exp_().to(logits.dtype).scatter_(1, targets, at_target)
+    return loss, gradient
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradients while it has the logits, so none is kept or computed twice."""
+    """Computes a chunk's gradients while it has its logits, which are never kept or recomputed."""
 
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         hidden: torch.Tensor,
         weight: torch.Tensor,
         labels: torch.Tensor,
@@ -123,17 +137,21 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         for chunk, targets in zip(hidden.split(rows), labels[:, None].split(rows), strict=True):
             chunk_loss, grad_logits = softmax(chunk @ weight.T, targets.clone())
             loss += chunk_loss
-            if context.needs_input_grad[0]:
+            if ctx.needs_input_grad[0]:
                 grad_hidden.append(grad_logits @ weight)
             if grad_weight is not None:
                 grad_weight.addmm_(grad_logits.T, chunk)
-            elif context.needs_input_grad[1]:
+            elif ctx.needs_input_grad[1]:
                 grad_weight = grad_logits.T @ chunk
-            del grad_logits  # or it would outlast the making of the next chunk's
-        context.gradients = torch.cat(grad_hidden) if grad_hidden else None, grad_weight
+            del grad_logits  # or two chunks' would be alive at once
+        ctx.gradients = (torch.cat(grad_hidden) if grad_hidden else None, grad_weight)
         return softmax.total(loss)
 
     @staticmethod
-    def backward(context: Any, *scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients, context.gradients = context.gradients, ()
-        return *(None if each is None else each.mul_(scale[0]) for each in gradients), None, None
+    def backward(ctx: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        grad_hidden, grad_weight = ctx.gradients
+        del ctx.gradients  # so that they are freed as soon as autograd is done with them
+        for gradient in (grad_hidden, grad_weight):
+            if gradient is not None:
+                gradient.mul_(grad_outputs[0])
+        return grad_hidden, grad_weight, None, None

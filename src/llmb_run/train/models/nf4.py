@@ -12,7 +12,7 @@ from torch import nn
 
 @cache
 def import_bitsandbytes() -> Any:
-    """None if absent. Left alone, its import fetches a kernel from the hub and runs it."""
+    """Import bitsandbytes, without letting it fetch a kernel from the hub. None if it is absent."""
     if not importlib.util.find_spec("bitsandbytes"):
         return None
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -27,15 +27,16 @@ def import_bitsandbytes() -> Any:
 
 
 class Nf4Linear(nn.Module):
-    """`storage` is the dtype that the packed bytes pass for."""
+    """A frozen linear layer in four bits. The packed bytes are stored as dtype `storage`."""
 
     def __init__(
         self, layer: nn.Linear, device: torch.device, dtype: torch.dtype, storage: torch.dtype
     ) -> None:
         super().__init__()
-        self.in_features, self.out_features = layer.in_features, layer.out_features
-        library = import_bitsandbytes()
-        packed, self._quantisation = library.functional.quantize_4bit(
+        self.in_features = layer.in_features
+        self.out_features = layer.out_features
+        bitsandbytes = import_bitsandbytes()
+        packed, self._quantisation = bitsandbytes.functional.quantize_4bit(
             layer.weight.detach().to(device, dtype),
             quant_type="nf4",
             compress_statistics=True,
@@ -43,7 +44,8 @@ class Nf4Linear(nn.Module):
         )
         self.weight = nn.Parameter(packed.view(-1), requires_grad=False)
         self.bias = layer.bias
-        self._dtype, self._matmul = dtype, library.matmul_4bit
+        self._dtype = dtype
+        self._matmul = bitsandbytes.matmul_4bit
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         bias = None if self.bias is None else self.bias.to(self._dtype)
@@ -58,6 +60,7 @@ class Nf4Linear(nn.Module):
 def quantise_frozen_linears(
     block: nn.Module, device: torch.device, dtype: torch.dtype, storage: torch.dtype
 ) -> None:
+    """Replace the block's frozen linear layers with four-bit ones on the device."""
     for name, layer in list(block.named_modules()):
         if type(layer) is nn.Linear and not layer.weight.requires_grad:
             block.set_submodule(name, Nf4Linear(layer, device, dtype, storage))

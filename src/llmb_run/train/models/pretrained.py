@@ -17,29 +17,31 @@ from llmb_run.train.hub import explained
 from llmb_run.train.models import attention, nf4
 from llmb_run.train.models.fp8 import convert_trained_linears
 from llmb_run.train.models.head import chunked_cross_entropy
-from llmb_run.train.parallel.compiling import compile_foreign_block
-from llmb_run.train.parallel.plan import Plan
+from llmb_run.train.parallel.compiling import compile_transformers_block
 from llmb_run.train.session import Session
 
 # Models whose logits are just the head's output, but for Granite's divisor.
-_JOINABLE = ("llama", "qwen2", "qwen3", "granite", "mistral", "phi3", "gpt2", "smollm3", "olmo2")
+_PACKABLE = ("llama", "qwen2", "qwen3", "granite", "mistral", "phi3", "gpt2", "smollm3", "olmo2")
 
 
 class SummedLoss(nn.Module):
+    """A causal language model that returns the summed loss of a padded or packed micro-batch."""
+
     def __init__(self, language_model: Any, has_kernel: bool, compiled: bool) -> None:
         super().__init__()
         self.lm = language_model
-        self._has_kernel, self._compiled = has_kernel, compiled
+        self._has_kernel = has_kernel
+        self._compiled = compiled
 
     def forward(
         self,
         tokens: torch.Tensor,
         labels: torch.Tensor,
-        predicting: torch.Tensor | None = None,
+        logit_indices: torch.Tensor | None = None,
         positions: torch.Tensor | None = None,
         **packing: Any,
     ) -> torch.Tensor:
-        if predicting is None:
+        if logit_indices is None:  # a padded batch
             logits = self.lm(input_ids=tokens, use_cache=False).logits
             return cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
         hidden = self.lm.base_model(
@@ -48,40 +50,45 @@ class SummedLoss(nn.Module):
             use_cache=False,
             packing=attention.Packing(**packing, has_kernel=self._has_kernel),
         ).last_hidden_state
-        hidden = hidden[0].index_select(0, predicting) / getattr(
-            self.lm.config, "logits_scaling", 1
-        )
+        logits_scaling = getattr(self.lm.config, "logits_scaling", 1)
+        hidden = hidden[0].index_select(0, logit_indices) / logits_scaling
         weight = self.lm.get_output_embeddings().weight
         return chunked_cross_entropy(hidden, weight, labels, self._compiled)
 
 
-class Pretrained:
-    """The weights stay mapped from their file, shared by a node's ranks, until they are placed."""
+class PretrainedModel:
+    """The ModelBuilder for fine-tuning: a transformers model, with any adapters.
+
+    The weights stay mapped from their file, shared by a node's ranks, until they are placed.
+    """
 
     def __init__(
-        self, folder: Path, params: FinetuneParams, session: Session, joined: bool
+        self, folder: Path, params: FinetuneParams, session: Session, packed: bool
     ) -> None:
         from transformers import AttentionInterface, AutoModelForCausalLM
 
-        self._params, self._session, self._joined = params, session, joined
+        self._params = params
+        self._session = session
+        self._packed = packed
         self._compute = TORCH_DTYPES[params.compute_dtype(session.spec.dtype)]
-        AttentionInterface.register(attention.NAME, attention.joined_attention)
+        AttentionInterface.register(attention.NAME, attention.packed_attention)
         with explained("model", params.model):
             self.lm = AutoModelForCausalLM.from_pretrained(
-                folder, dtype="auto", attn_implementation=attention.NAME if joined else None
+                folder, dtype="auto", attn_implementation=attention.NAME if packed else None
             )
         config = self.lm.config
-        if joined and config.model_type not in _JOINABLE:
+        if packed and config.model_type not in _PACKABLE:
             raise UserError(f"{config.model_type} models need batching=padded. Set that.")
-        if params.seq_len > (longest := getattr(config, "n_positions", params.seq_len)):
+        longest = getattr(config, "n_positions", params.seq_len)
+        if params.seq_len > longest:
             raise UserError(f"{params.model} has {longest} positions. Lower seq_len to that.")
-        self.plan: Plan = {}
-        has_kernel = joined and attention.prepare_kernel(session.world.device)
+        has_kernel = packed and attention.prepare_kernel(session.world.device)
         self.model = SummedLoss(self.lm, has_kernel, params.compile)
         self.blocks: nn.ModuleList = max(
             (module for module in self.lm.modules() if isinstance(module, nn.ModuleList)), key=len
         )
-        self.saved_as = self.lm if params.adapter == "none" else self._adapted()
+        # What `save_pretrained` is called on: the model, or peft's wrapper with the adapters.
+        self.saved_as = self.lm if params.adapter == "none" else self._add_adapters()
         self.cost = self._cost()
 
     def use_fp8(self) -> None:
@@ -89,7 +96,7 @@ class Pretrained:
         convert_trained_linears(self.blocks, library, self._session)
 
     def compile(self, block: nn.Module, recompute: bool) -> None:
-        compile_foreign_block(block, recompute, varying_length=self._joined)
+        compile_transformers_block(block, recompute, varying_length=self._packed)
 
     def place(self, part: nn.Module) -> None:
         device = self._session.world.device
@@ -98,24 +105,23 @@ class Pretrained:
             # it copies them through fp32, which changes every pair of bytes that reads as a NaN.
             storage = self._compute if self._params.strategy == "fsdp" else torch.uint8
             nf4.quantise_frozen_linears(part, device, self._compute, storage)
-        trained = torch.float32 if self._params.master_weights else self._compute
+        trained_dtype = torch.float32 if self._params.master_weights else self._compute
         for module in _unsharded_modules(part):
             for parameter in module.parameters(recurse=False):
-                dtype = trained if parameter.requires_grad else self._compute
+                dtype = trained_dtype if parameter.requires_grad else self._compute
                 if parameter.is_floating_point():
                     parameter.data = parameter.data.to(device, dtype)
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
 
-    def initialise(self) -> None:
-        """The weights came from the file."""
-
-    def adopt(self, trained: dict[str, torch.Tensor]) -> None:
+    def load_trained(self, trained: dict[str, torch.Tensor]) -> None:
+        """Take the weights that `gather_trained` collected."""
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad:
                 parameter.data = trained[name]
 
     def for_generation(self) -> Any:
+        """The plain transformers model, on the device in the compute dtype and in eval mode."""
         for part in (*self.blocks, self.model):
             self.place(part)
         for parameter in self.lm.parameters():
@@ -123,22 +129,23 @@ class Pretrained:
                 parameter.data = parameter.data.to(self._compute)
         return self.lm.eval()
 
-    def _adapted(self) -> Any:
+    def _add_adapters(self) -> Any:
         nf4.import_bitsandbytes()  # before peft does
         from peft import LoraConfig, get_peft_model
 
         params = self._params
-        linear = {
+        linear_names = {
             name.rpartition(".")[2]
             for name, module in self.blocks.named_modules()
             if getattr(module, "weight", torch.empty(0)).dim() == 2
         }
         targets = params.lora_target_modules.replace(",", " ").split()
-        targets = sorted(linear) if targets == ["all-linear"] else targets
-        if unknown := [name for name in targets if name not in linear]:
+        if targets == ["all-linear"]:
+            targets = sorted(linear_names)
+        if unknown := [name for name in targets if name not in linear_names]:
             raise UserError(
                 f"The model's blocks have no layer named {unknown[0]}. Set lora_target_modules to "
-                f"all-linear, or to some of {','.join(sorted(linear))}."
+                f"all-linear, or to some of {','.join(sorted(linear_names))}."
             )
         config = LoraConfig(
             r=params.lora_r,
@@ -151,23 +158,29 @@ class Pretrained:
         return get_peft_model(self.lm, config)
 
     def _cost(self) -> ModelCost:
-        config, head = self.lm.config, self.lm.get_output_embeddings().weight
+        config = self.lm.config
+        head = self.lm.get_output_embeddings().weight
         matrices = [parameter for parameter in self.blocks.parameters() if parameter.dim() > 1]
         if getattr(config, "num_experts_per_tok", None):
             raise UserError(
                 "The FLOPs of a mixture of experts cannot be counted. Use a dense model."
             )
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        heads = config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         return ModelCost(
             trained_weights=sum(matrix.numel() for matrix in matrices if matrix.requires_grad),
             frozen_weights=sum(matrix.numel() for matrix in matrices if not matrix.requires_grad),
             head_weights=head.numel(),
             head_is_trained=head.requires_grad,
             layers=len(self.blocks),
-            attention_width=config.num_attention_heads * size,
+            attention_width=heads * head_size,
         )
 
 
 def _unsharded_modules(part: nn.Module) -> list[nn.Module]:
-    children = [child for child in part.children() if not isinstance(child, FSDP | FSDPModule)]
-    return [part, *(module for child in children for module in _unsharded_modules(child))]
+    """The module and its descendants, without those that FSDP has already taken over."""
+    modules = [part]
+    for child in part.children():
+        if not isinstance(child, FSDP | FSDPModule):
+            modules += _unsharded_modules(child)
+    return modules

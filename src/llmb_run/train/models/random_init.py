@@ -16,24 +16,29 @@ from llmb_run.train.models.decoder import Decoder, rotation_table
 from llmb_run.train.models.fp8 import convert_trained_linears
 from llmb_run.train.models.head import chunked_cross_entropy
 from llmb_run.train.parallel.collective_tp import split_of
-from llmb_run.train.parallel.compiling import compile_own_block
+from llmb_run.train.parallel.compiling import compile_decoder_block
 from llmb_run.train.parallel.plan import Plan
 from llmb_run.train.session import Session
 
-# Each tile of a matrix has a seed of its own, so a rank draws only those that its shard touches.
+# Each tile of a matrix has a separate seed, so a rank draws only those that its shard touches.
 _TILE = (32, 2048)
 
 
 class RandomInitModel:
-    def __init__(self, params: PretrainParams, plan: Plan, session: Session) -> None:
+    """The ModelBuilder for pretraining. With no `plan`, it takes the decoder's default."""
+
+    def __init__(self, params: PretrainParams, plan: Plan | None, session: Session) -> None:
         assert session.spec.architecture
         self._architecture = session.spec.architecture
-        self._params, self._session, self._device = params, session, session.world.device
+        self._params = params
+        self._session = session
+        self._device = session.world.device
         self._compute = TORCH_DTYPES[params.compute_dtype(session.spec.dtype)]
         with torch.device("meta"):
             self.model = Decoder(self._architecture)
         self.model.to(torch.float32 if params.master_weights else self._compute)
-        self.blocks, self.plan = self.model.blocks, dict(plan)
+        self.blocks = self.model.blocks
+        self.plan = dict(self.model.default_plan() if plan is None else plan)
         if self.model.head is None:  # it is tied, and split with the embedding
             self.plan.pop("head", None)
         self.model.cross_entropy = partial(chunked_cross_entropy, compiled=params.compile)
@@ -44,77 +49,85 @@ class RandomInitModel:
         self._names = {module: name for name, module in self.model.named_modules()}
 
     def compile(self, block: nn.Module, recompute: bool) -> None:
-        compile_own_block(block, recompute)
+        compile_decoder_block(block, recompute)
 
     def place(self, part: nn.Module) -> None:
         if self._params.strategy == "fsdp2":
-            return  # it can shard what is not there yet
+            return  # it shards meta tensors, which `initialise` then fills
         for module in part.modules():
             for leaf, empty in list(module.named_parameters(recurse=False)):
                 if empty.is_meta:
-                    corner = [0] * empty.dim()
+                    offsets = [0] * empty.dim()
                     if split := split_of(empty):
-                        corner[split.dim] = split.index * empty.shape[split.dim]
-                    values = self._values(f"{self._names[module]}.{leaf}", corner, empty.shape)
+                        offsets[split.dim] = split.index * empty.shape[split.dim]
+                    values = self._values(f"{self._names[module]}.{leaf}", offsets, empty.shape)
                     filled = nn.Parameter(values.to(empty.dtype).to(self._device))
-                    vars(filled).update(vars(empty))
+                    vars(filled).update(vars(empty))  # keeps the record of its split
                     setattr(module, leaf, filled)
 
     def initialise(self) -> None:
+        """Fill FSDP2's shards and make RoPE's table. Call it after `parallelize`."""
         if self._params.strategy == "fsdp2":
             self.model.to_empty(device=self._device)
             for name, parameter in self.model.named_parameters():
                 assert isinstance(parameter, DTensor)
                 with torch.no_grad():
                     shard = parameter.to_local()
-                    shard.copy_(self._values(name, _corner(parameter), shard.shape))
+                    shard.copy_(self._values(name, _shard_offsets(parameter), shard.shape))
         if self.model.positions is None:
             table = rotation_table(self._architecture, self._params.seq_len)
             self.model.rotation = table.to(self._compute).to(self._device)
         end_graph(self._device)
 
-    def _values(self, name: str, corner: Sequence[int], size: Sequence[int]) -> torch.Tensor:
+    def _values(self, name: str, offsets: Sequence[int], size: Sequence[int]) -> torch.Tensor:
         if len(size) == 1:
             return torch.zeros(size) if name.endswith("bias") else torch.ones(size)
-        deviation: float = self._architecture["initializer_range"]
+        std: float = self._architecture["initializer_range"]
         if name.endswith(".out.weight"):  # these add up along the residual stream
-            deviation /= math.sqrt(2 * len(self.blocks))
-        return normal_region(derived_seed(self._params.seed, name), corner, size).mul_(deviation)
+            std /= math.sqrt(2 * len(self.blocks))
+        return normal_region(derived_seed(self._params.seed, name), offsets, size).mul_(std)
 
 
-def normal_region(seed: int, corner: Sequence[int], size: Sequence[int]) -> torch.Tensor:
-    """A rectangle of the endless random matrix that this seed names."""
+def normal_region(seed: int, offsets: Sequence[int], size: Sequence[int]) -> torch.Tensor:
+    """A rectangle of the infinite standard-normal matrix that this seed defines."""
     region = torch.empty(size)
-    rows, columns = (_spans(*each) for each in zip(corner, size, _TILE, strict=True))
+    rows = _spans(offsets[0], size[0], _TILE[0])
+    columns = _spans(offsets[1], size[1], _TILE[1])
 
-    def fill(row: int, rows_in: slice, rows_out: slice) -> None:
-        for column, columns_in, columns_out in columns:
+    def fill(row: int, tile_rows: slice, region_rows: slice) -> None:
+        for column, tile_columns, region_columns in columns:
             generator = torch.Generator().manual_seed(derived_seed(seed, row, column))
             tile = torch.randn(_TILE, generator=generator)
-            region[rows_out, columns_out] = tile[rows_in, columns_in]
+            region[region_rows, region_columns] = tile[tile_rows, tile_columns]
 
     # One core would take minutes over a large model's shard, while its GPU waits.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for filled in [pool.submit(fill, *span) for span in rows]:
-            filled.result()
+        futures = [pool.submit(fill, *span) for span in rows]
+        for future in futures:
+            future.result()
     return region
 
 
-def _corner(parameter: DTensor) -> list[int]:
+def _shard_offsets(parameter: DTensor) -> list[int]:
     """Where this rank's shard starts. The plan cuts first, and FSDP cuts what that leaves."""
-    mesh, corner, size = parameter.device_mesh, [0] * parameter.dim(), list(parameter.shape)
+    mesh = parameter.device_mesh
+    offsets = [0] * parameter.dim()
+    size = list(parameter.shape)
     for axis, placement in reversed(list(enumerate(parameter.placements))):
         if (dim := getattr(placement, "dim", None)) is not None:
             size[dim] = math.ceil(size[dim] / mesh.size(axis))
-            corner[dim] += size[dim] * mesh.get_local_rank(axis)
-    return corner
+            offsets[dim] += size[dim] * mesh.get_local_rank(axis)
+    return offsets
 
 
 def _spans(start: int, length: int, tile: int) -> list[tuple[int, slice, slice]]:
-    """Each tile's number, and the overlap as the tile and as the region count it."""
+    """For each tile that a range touches: its number, and the overlap in the tile and the range."""
+    if length == 0:
+        return []
     spans = []
-    for number in range(start // tile, math.ceil((start + length) / tile)) if length else ():
-        low, high = max(start, number * tile), min(start + length, (number + 1) * tile)
-        inside = slice(low - number * tile, high - number * tile)
-        spans.append((number, inside, slice(low - start, high - start)))
+    for number in range(start // tile, math.ceil((start + length) / tile)):
+        low = max(start, number * tile)
+        high = min(start + length, (number + 1) * tile)
+        in_tile = slice(low - number * tile, high - number * tile)
+        spans.append((number, in_tile, slice(low - start, high - start)))
     return spans

@@ -10,7 +10,10 @@ from llmb_run.train.world import World
 
 
 def save_last_collectives(world: World, folder: Path) -> None:
-    """NCCL would save them at its own time-out, but the watchdog ends the job before that."""
+    """Write this rank's trace of collectives into the folder.
+
+    NCCL would do so at its timeout, but the watchdog ends the job before that.
+    """
     if world.backend not in ("nccl", "gloo"):
         return
     c10d: Any = torch._C._distributed_c10d

@@ -12,12 +12,15 @@ _EVENTS_KEPT = 4096
 
 
 class Progress:
+    """Counts the marks that this rank's device has passed."""
+
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._count = 0
         self._events: deque[tuple[int, Any]] = deque(maxlen=_EVENTS_KEPT)
 
     def advance(self) -> None:
+        """Pass a mark. On a GPU it counts once the work queued so far is done."""
         self._count += 1
         if self._on_gpu:
             event = torch.cuda.Event()
@@ -26,11 +29,13 @@ class Progress:
 
     def reached(self) -> int:
         """The marks that the device has passed. A GPU's host only queues work, and runs ahead."""
-        waiting = (number for number, event in list(self._events) if not event.query())
-        return next(waiting, self._count + 1) - 1
+        for number, event in list(self._events):
+            if not event.query():
+                return number - 1
+        return self._count
 
     def follow(self, blocks: Iterable[nn.Module]) -> None:
-        """Marks each block, forward and backward.
+        """Pass a mark after each block, forward and backward.
 
         The others wait for a hung rank at their next collective, which may be one block away.
         """

@@ -38,6 +38,7 @@ _AMD_DRIVER = Path("/sys/module/amdgpu/version")
 
 
 def peak(spec: JobSpec, device_name: str, dtype: str) -> Json | None:
+    """The device's peak TFLOP/s in this dtype and its source, or None if it is unknown."""
     if dtype in spec.peak_tflops:
         return {"tflops": spec.peak_tflops[dtype], "dtype": dtype, "source": "cluster_config.yaml"}
     hardware = identify(device_name)
@@ -47,11 +48,13 @@ def peak(spec: JobSpec, device_name: str, dtype: str) -> Json | None:
 
 
 def environment(spec: JobSpec) -> dict[str, str]:
+    """The job's variables and those that tune speed, with secrets masked."""
     names = [name for name in os.environ if name in spec.environment or _TUNING.fullmatch(name)]
     return masked({name: os.environ[name] for name in sorted(names)}, spec.secrets)
 
 
 def versions(device: torch.device) -> dict[str, str]:
+    """The versions of Python, the kernel, the driver and the libraries that are loaded."""
     found = {
         "llmb-run": __version__,
         "python": platform.python_version(),
@@ -59,16 +62,20 @@ def versions(device: torch.device) -> dict[str, str]:
         "torch": str(torch.__version__),
     }
     for name in _LIBRARIES:
-        # Images rename some packages, as with pytorch-triton.
-        if (module := sys.modules.get(name)) and (name != "triton" or device.type == "cuda"):
+        if name == "triton" and device.type != "cuda":
+            continue
+        if module := sys.modules.get(name):
+            # Images rename some packages, as with pytorch-triton.
             found[name] = installed_version(name) or getattr(module, "__version__", "unknown")
     if "mpi4py.MPI" in sys.modules:
         found["mpi"] = sys.modules["mpi4py.MPI"].Get_library_version().split(",")[0].strip()
-    return found | _gpu_versions() if device.type == "cuda" else found
+    if device.type == "cuda":
+        found |= _gpu_versions()
+    return found
 
 
 def _gpu_versions() -> dict[str, str]:
-    """ROCm's torch presents AMD's GPUs and RCCL as `cuda` and `nccl`."""
+    """The GPU stack's versions. ROCm's torch presents AMD's GPUs and RCCL as `cuda` and `nccl`."""
     collectives = ".".join(map(str, torch.cuda.nccl.version()))
     if torch.version.hip:
         return {"rocm": torch.version.hip, "rccl": collectives, "driver": _driver(_AMD_DRIVER)}
@@ -81,5 +88,6 @@ def _gpu_versions() -> dict[str, str]:
 
 
 def _driver(path: Path) -> str:
-    number = re.search(r"\d+\.\d+(\.\d+)?", path.read_text()) if path.exists() else None
-    return number[0] if number else "unknown"
+    if path.exists() and (match := re.search(r"\d+\.\d+(\.\d+)?", path.read_text())):
+        return match[0]
+    return "unknown"

@@ -1,4 +1,4 @@
-"""Ends a job that has stopped making progress, and names the rank at fault."""
+"""Ending a job that has stopped making progress, and naming the rank at fault."""
 
 import contextlib
 import faulthandler
@@ -20,105 +20,128 @@ from llmb_run.train.monitoring.progress import Progress
 from llmb_run.train.world import World
 
 _TIME_TO_ANSWER_S = 3
-_NAMED_AT_MOST = 8
+_MAX_RANKS_NAMED = 8
 # Time for a backend to notice a dead rank by itself, as gloo does and NCCL does not.
 _TIME_TO_NOTICE_S = 5
 
 
 class Watchdog:
+    """Watches this rank's deadline from a thread, and polls all ranks when it passes.
+
+    A rank's siblings are the other ranks that the same launcher process started.
+    """
+
     def __init__(
         self, world: World, ranks: Sequence[Json], on_hang: Callable[[str], None], run_dir: Path
     ) -> None:
-        self._world, self._ranks, self._on_hang = world, ranks, on_hang
+        self._world = world
+        self._ranks = ranks
+        self._on_hang = on_hang
         self._run_dir = run_dir
         self.progress = Progress(world.device)
         # A connection serves one request at a time, and the answering thread blocks its own.
         self._store: Any = world.store.clone()  # its stubs lack `append`
         self._deadline: float | None = None
-        self._activity, self._limit_s = "", 0
+        self._activity = ""
+        self._limit_s = 0
         host = ranks[world.rank]["host"]
         self._siblings = [
             rank["rank"] for rank in ranks if rank["host"] == host and _is_sibling(rank["pid"])
         ]
         threading.Thread(target=self._watch, args=[os.getppid()], daemon=True).start()
-        threading.Thread(target=self._answer, args=[world.store.clone()], daemon=True).start()
+        threading.Thread(target=self._answer_poll, args=[world.store.clone()], daemon=True).start()
 
     def expect(self, activity: str, within_s: int) -> None:
+        """Start an activity. The job ends as hung unless another starts within `within_s`."""
         self.advance()
-        self._activity, self._limit_s = activity, within_s
+        self._activity = activity
+        self._limit_s = within_s
         self._deadline = time.monotonic() + within_s
         # This one fires even if the hung call holds the interpreter's lock.
         faulthandler.dump_traceback_later(within_s + 60, exit=True, file=sys.__stderr__ or 2)
 
     def advance(self) -> None:
+        """Mark progress within the activity, without moving its deadline."""
         self.progress.advance()
 
     def disarm(self) -> None:
+        """Stop watching, until the next `expect`."""
         self._deadline = None
         faulthandler.cancel_dump_traceback_later()
 
     def wait_for_rank0(self) -> None:
-        """The first rank to exit has the others ended, and rank 0 may still be writing."""
+        """Give rank 0 time to record a failure, since the first rank to exit ends the others."""
         self.disarm()
-        if self._world.rank:
+        if self._world.rank != 0:
             time.sleep(1)
 
     def dead_ranks(self) -> str | None:
-        """After an error here, which may only be the echo of another rank's death."""
+        """Name the ranks that have died, if any. An error here may only be the result of that."""
         self.disarm()
-        answers = self._poll_ranks() if self._world.size > 1 else None
-        silent = [rank for rank, answer in enumerate(answers or ()) if answer is None]
-        return f"{self._named(silent)} died" if silent else None
+        if self._world.size == 1:
+            return None
+        silent = [rank for rank, answer in enumerate(self._poll_ranks()) if answer is None]
+        return f"{self._describe(silent)} died" if silent else None
 
     def _watch(self, parent: int) -> None:
         while self._deadline is None or time.monotonic() < self._deadline:
             if os.getppid() != parent and "RANK" in os.environ:
                 os._exit(1)  # torchrun was killed, and nothing else would end this rank
             time.sleep(0.5)
-            self._leave_if_a_sibling_died()
+            self._exit_if_a_sibling_died()
         if answers := self._poll_ranks():
             culprits = _laggards(answers)
-            who = f"{self._named(culprits)} hangs" if culprits else "all ranks wait for a transfer"
-            self._on_hang(f"{self._activity} took over {self._limit_s} s: {who}")
+            if culprits:
+                cause = f"{self._describe(culprits)} hangs"
+            else:
+                cause = "all ranks wait for a transfer"
+            self._on_hang(f"{self._activity} took over {self._limit_s} s: {cause}")
             self._kill_local(culprits)
         os._exit(1)
 
-    def _leave_if_a_sibling_died(self) -> None:
+    def _exit_if_a_sibling_died(self) -> None:
         """NCCL would wait for it, deaf to torchrun's TERM, through the whole grace period."""
         dead = [rank for rank in self._siblings if not _is_sibling(self._ranks[rank]["pid"])]
         if dead and self._deadline is not None:
             time.sleep(_TIME_TO_NOTICE_S)
             if self._deadline is not None:
-                self._on_hang(f"{self._named(dead)} died")
+                self._on_hang(f"{self._describe(dead)} died")
                 os._exit(1)
 
-    def _answer(self, store: Any) -> None:
+    def _answer_poll(self, store: Any) -> None:
         with contextlib.suppress(dist.DistError):  # the store goes when the job does
-            store.wait(["roll-call"], timedelta(days=20))
+            store.wait(["poll"], timedelta(days=20))
             store.append("answers", f" {self._world.rank}:{self.progress.reached()}")
             if self._deadline is not None:
                 save_last_collectives(self._world, self._run_dir / "flight_recorder")
 
-    def _poll_ranks(self) -> list[int | None] | None:
-        """Each rank's progress, for the first rank to ask. The others give it time to report."""
+    def _poll_ranks(self) -> list[int | None]:
+        """Each rank's progress, or None for a rank that does not answer.
+
+        Only the first rank to ask gets answers. The others wait for it to report, and get nothing.
+        """
         try:
-            is_first = self._store.add("roll-call", 1) == 1
-            time.sleep(_TIME_TO_ANSWER_S if is_first else _TIME_TO_ANSWER_S + 2)
+            is_first = self._store.add("poll", 1) == 1
             if not is_first:
+                time.sleep(_TIME_TO_ANSWER_S + 2)
                 return []
+            time.sleep(_TIME_TO_ANSWER_S)
             self._store.append("answers", " ")  # reading a key that is not there would wait
             words = self._store.get("answers").decode().split()
         except dist.DistError:
-            # The store lives with rank 0.
-            return [None, *[0] * (self._world.size - 1)] if self._world.rank else None
+            if self._world.rank == 0:
+                return []
+            # Rank 0 hosts the store, so it is the one that has gone.
+            return [None] + [0] * (self._world.size - 1)
         pairs = (word.split(":") for word in words)
         answers = {int(rank): int(marks) for rank, marks in pairs}
         return [answers.get(rank) for rank in range(self._world.size)]
 
-    def _named(self, ranks: Sequence[int]) -> str:
-        named = [f"rank {rank} on {self._ranks[rank]['host']}" for rank in ranks[:_NAMED_AT_MOST]]
+    def _describe(self, ranks: Sequence[int]) -> str:
+        named = [f"rank {rank} on {self._ranks[rank]['host']}" for rank in ranks[:_MAX_RANKS_NAMED]]
         more = len(ranks) - len(named)
-        return (f"{more} ranks and " if more else "") + ", ".join(named)
+        listed = ", ".join(named)
+        return f"{more} ranks and {listed}" if more else listed
 
     def _kill_local(self, ranks: Sequence[int]) -> None:
         """A stopped process would ignore torchrun's TERM for the whole grace period."""
@@ -129,16 +152,18 @@ class Watchdog:
 
 
 def _laggards(answers: Sequence[int | None]) -> list[int]:
+    """The ranks that are furthest behind. None are, if all have come equally far."""
     marks = [-1 if answer is None else answer for answer in answers]
-    least = min(marks)
-    everyone_waits = least == max(marks) and len(marks) > 1
-    return [] if everyone_waits else [rank for rank, mark in enumerate(marks) if mark == least]
+    fewest = min(marks)
+    if fewest == max(marks) and len(marks) > 1:
+        return []
+    return [rank for rank, count in enumerate(marks) if count == fewest]
 
 
 def _is_sibling(pid: int) -> bool:
     """Whether a live process of our parent's has this id.
 
-    Ranks in containers of their own may share a host name but not their process ids.
+    Ranks in separate containers may share a host name but not their process ids.
     """
     try:
         state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]

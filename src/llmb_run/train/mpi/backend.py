@@ -1,4 +1,4 @@
-"""A process group on mpi4py, for the torch builds that have no MPI backend of their own."""
+"""A process group on mpi4py, for the torch builds that have no MPI backend."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -41,10 +41,14 @@ _HALF_OPERATIONS = {
 
 
 def init_process_group(timeout: timedelta) -> None:
+    """Register this backend as `mpi4py`, and start the default group on it."""
     dist.Backend.register_backend("mpi4py", _new_group, devices=["cpu", "cuda"])
-    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
     dist.init_process_group(
-        "mpi4py", store=dist.HashStore(), rank=rank, world_size=size, timeout=timeout
+        "mpi4py",
+        store=dist.HashStore(),
+        rank=MPI.COMM_WORLD.rank,
+        world_size=MPI.COMM_WORLD.size,
+        timeout=timeout,
     )
 
 
@@ -55,7 +59,7 @@ def _new_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> d
 
 
 class MpiGroup(dist.ProcessGroup):
-    """Method names and signatures are torch's. Every call is complete when it returns."""
+    """torch's process group interface on MPI's world. Every call is complete when it returns."""
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)
@@ -67,11 +71,15 @@ class MpiGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Sequence[torch.Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
         kind = opts.reduceOp.op if opts else dist.ReduceOp.SUM
         for tensor in tensors:
-            native = tensor.dtype in _TYPES
-            datatype = _TYPES[tensor.dtype] if native else MPI.UINT16_T
-            operation = _OPERATIONS[kind] if native else _half_operation(tensor.dtype, kind)
+            is_native = tensor.dtype in _TYPES
+            if is_native:
+                datatype = _TYPES[tensor.dtype]
+                operation = _OPERATIONS[kind]
+            else:
+                datatype = MPI.UINT16_T
+                operation = _half_operation(tensor.dtype, kind)
             # An operation of ours is run by the host, so its data must be there.
-            for buffer in _buffers(tensor, on_device=native):
+            for buffer in _buffers(tensor, on_device=is_native):
                 self._comm.Allreduce(MPI.IN_PLACE, (buffer, datatype), operation)
             if kind == dist.ReduceOp.AVG:
                 tensor.div_(self._comm.size)
@@ -84,8 +92,8 @@ class MpiGroup(dist.ProcessGroup):
         return _done(tensors)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
-        for parts, own in zip(outputs, inputs, strict=True):
-            sent = _bytes(own.cpu().contiguous())
+        for parts, local in zip(outputs, inputs, strict=True):
+            sent = _bytes(local.cpu().contiguous())
             for start in range(0, len(sent), HOST_PIECE_BYTES):
                 piece = sent[start : start + HOST_PIECE_BYTES]
                 received = piece.new_empty(len(parts), len(piece))
@@ -94,16 +102,17 @@ class MpiGroup(dist.ProcessGroup):
                     _bytes(part)[start : start + len(piece)] = row
         return _done(outputs)
 
-    def all_gather_single(self, output: torch.Tensor, own: Any, opts: Any = None) -> dist.Work:
-        return self.allgather([output.view(self._comm.size, -1).unbind()], [own])
+    def all_gather_single(self, output: torch.Tensor, local: Any, opts: Any = None) -> dist.Work:
+        return self.allgather([output.view(self._comm.size, -1).unbind()], [local])
 
     # The same call, as earlier releases of torch name it.
     _allgather_base = all_gather_single  # type: ignore[assignment]
 
     def gather(self, outputs: Any, inputs: Any, opts: Any) -> dist.Work:  # type: ignore[override]
         received = self._comm.gather(inputs[0].cpu(), root=opts.rootRank)
-        for part, value in zip(outputs[0], received, strict=True) if received else ():
-            part.copy_(value)
+        if received:  # only on the root
+            for part, value in zip(outputs[0], received, strict=True):
+                part.copy_(value)
         return _done(outputs)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any) -> dist.Work:  # type: ignore[override]
@@ -153,6 +162,7 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _half_operation(dtype: torch.dtype, kind: Any) -> MPI.Op:
+    """A reduction for fp16 or bf16, for which MPI has no types."""
     if dtype not in (torch.float16, torch.bfloat16):
         raise TypeError(f"MPI cannot reduce {dtype}.")
 
@@ -165,6 +175,7 @@ def _half_operation(dtype: torch.dtype, kind: Any) -> MPI.Op:
 
 
 def _done(result: Any) -> dist.Work:
+    """A finished Work that holds this result."""
     future = torch.futures.Future[Any]()
     future.set_result(result)
     return _create_work_from_future(future)

@@ -9,6 +9,7 @@ DEVICE_PIECE_BYTES = 256 * 2**20
 
 @cache
 def is_cuda_aware(extension: str) -> bool:
-    """Asks the MPI library that this extension links. One without the query has no such support."""
+    """Whether the MPI library that this extension module links can read a GPU's memory."""
+    # A library without this query has no such support.
     query = getattr(ctypes.CDLL(extension), "MPIX_Query_cuda_support", None)
     return bool(query and query())

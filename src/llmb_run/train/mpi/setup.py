@@ -1,4 +1,4 @@
-"""Joining a world over MPI: by our backend on mpi4py, or in an image without it by torch's own."""
+"""Joining a world over MPI: by our backend on mpi4py, or by torch's if mpi4py is absent."""
 
 import ctypes
 import importlib.util
@@ -13,11 +13,11 @@ import torch.distributed as dist
 from llmb_run.contract.errors import UserError
 from llmb_run.train.mpi.cuda import DEVICE_PIECE_BYTES, is_cuda_aware
 
-_LOCAL_RANK = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+_LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 def join_mpi(expected_size: int, timeout: timedelta) -> tuple[dist.Store, int]:
-    """Starts the default group. Gives a store and the local rank."""
+    """Start the default process group over MPI. Returns a store and the local rank."""
     if dist.is_mpi_available() and not importlib.util.find_spec("mpi4py"):
         dist.init_process_group("mpi", timeout=timeout)
     else:
@@ -29,19 +29,33 @@ def join_mpi(expected_size: int, timeout: timedelta) -> tuple[dist.Store, int]:
             f"{expected_size} ranks were started, but MPI sees {dist.get_world_size()}. Start them "
             "with mpirun or `srun --mpi=pmix`; under torchrun, set backend=auto."
         )
-    # The store serves only the watchdog, which must work while MPI is stuck.
-    store, address = None, [("", 0)]
+    return _connect_store(), _local_rank()
+
+
+def _connect_store() -> dist.Store:
+    """A store beside MPI, since the watchdog must work while MPI is stuck."""
+    store = None
+    address = [("", 0)]
     if dist.get_rank() == 0:
         host = os.environ.get("MASTER_ADDR") or socket.gethostbyname(socket.gethostname())
         store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
         address = [(host, store.port)]
     dist.broadcast_object_list(address, device=torch.device("cpu"))
-    local_rank = next((int(os.environ[name]) for name in _LOCAL_RANK if name in os.environ), 0)
-    return store or dist.TCPStore(*address[0]), local_rank
+    return store or dist.TCPStore(*address[0])
+
+
+def _local_rank() -> int:
+    for name in _LOCAL_RANK_VARIABLES:
+        if name in os.environ:
+            return int(os.environ[name])
+    return 0
 
 
 def require_cuda_support() -> None:
-    """DDP itself sends a few tensors from the GPU, which torch's backend cannot stage."""
+    """Refuse to use GPUs with torch's MPI backend unless MPI is CUDA-aware.
+
+    DDP itself sends a few tensors from the GPU, which that backend cannot stage through the host.
+    """
     if dist.get_backend() == "mpi" and not is_cuda_aware(torch._C.__file__):
         raise UserError(
             "This MPI is not CUDA-aware, so torch's MPI backend cannot train on GPUs. Install "
@@ -50,7 +64,7 @@ def require_cuda_support() -> None:
 
 
 def leave_mpi() -> None:
-    """MPI takes a rank that exits without this for one that died."""
+    """Finalize MPI, which takes a rank that exits without this for one that died."""
     if dist.get_backend() == "mpi":
         ctypes.CDLL(torch._C.__file__).MPI_Finalize()
     else:
@@ -58,14 +72,17 @@ def leave_mpi() -> None:
 
 
 def reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """A DDP hook for torch's own MPI backend, which may lack half types and has 32-bit counts."""
+    """Average a DDP bucket in fp32 pieces.
+
+    This is the hook for torch's MPI backend, which may lack half types and has 32-bit counts.
+    """
     gradients = bucket.buffer().div_(dist.get_world_size())
     for piece in gradients.split(DEVICE_PIECE_BYTES // 4):
-        wide = piece.float()
-        if wide.is_cuda:  # MPI knows nothing of CUDA's streams, and would read too soon
+        in_fp32 = piece.float()
+        if in_fp32.is_cuda:  # MPI knows nothing of CUDA's streams, and would read too soon
             torch.cuda.current_stream().synchronize()
-        dist.all_reduce(wide)
-        piece.copy_(wide)
+        dist.all_reduce(in_fp32)
+        piece.copy_(in_fp32)
     future = torch.futures.Future[torch.Tensor]()
     future.set_result(gradients)
     return future

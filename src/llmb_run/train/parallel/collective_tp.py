@@ -1,4 +1,4 @@
-"""The same plan as in dtensor_tp, with plain collectives, for XLA, which has no DTensor."""
+"""Tensor, sequence and loss parallelism by plain collectives, for XLA, which has no DTensor."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -15,17 +15,18 @@ from llmb_run.train.world import World
 
 @dataclass(frozen=True)
 class Groups:
-    """A group is None where it would have one member."""
+    """This rank's tensor-parallel and data-parallel groups; None where it would be alone."""
 
     tensor: dist.ProcessGroup | None
     data: dist.ProcessGroup | None
+    # This rank's index in the tensor-parallel group, and that group's size.
     index: int
     size: int
 
 
 @dataclass(frozen=True)
 class Split:
-    """A parameter is part `index` of `parts` equal ones along `dim`."""
+    """How a parameter is split: it is part `index` of `parts` equal ones along `dim`."""
 
     dim: int
     index: int
@@ -33,36 +34,40 @@ class Split:
 
 
 def new_groups(world: World, size: int) -> Groups:
+    """Make the groups for tensor parallelism over `size` consecutive ranks."""
     grid = torch.arange(world.size).view(-1, size)
-    tensor, data = _own_group(world, grid.tolist()), _own_group(world, grid.T.tolist())
+    tensor = _group_of_rank(world, grid.tolist())
+    data = _group_of_rank(world, grid.T.tolist())
     return Groups(tensor, data, world.rank % size, size)
 
 
-def _own_group(world: World, rows: list[list[int]]) -> dist.ProcessGroup | None:
-    """Every rank takes part in making each row's group."""
+def _group_of_rank(world: World, rows: list[list[int]]) -> dist.ProcessGroup | None:
+    """Make a group of each row, as every rank must, and return the one with this rank."""
     if len(rows[0]) == 1:
         return None
-    # XLA compiles one program for all ranks, which must name every group. Only torch_xla's own
+    # XLA compiles one program for all ranks, which must name every group. Only torch_xla's
     # dist.new_group passes them on; without them, each collective runs over the whole world.
     options = {"xla_pg_options": {"mesh": rows}} if world.backend == "xla" else None
-    own: Any = None
+    rank_group: Any = None
     for row in rows:
         group = dist.new_group(row, timeout=world.timeout, pg_options=options)
         if world.rank in row:
-            own = group
-    return cast(dist.ProcessGroup, own)
+            rank_group = group
+    return cast(dist.ProcessGroup, rank_group)
 
 
 def split_of(parameter: torch.Tensor) -> Split | None:
-    return getattr(parameter, "own_part", None)
+    """How `apply_plan` has split this parameter, or None if it has not."""
+    return getattr(parameter, "tp_split", None)
 
 
 def apply_plan(model: nn.Module, plan: Plan, groups: Groups) -> None:
+    """Split the model's modules and its loss over the tensor-parallel group, as the plan says."""
     if groups.tensor is None:
         return
     for module, style in planned(model, plan):
         if style == "gather":
-            module.register_forward_pre_hook(lambda _, args: (_Gather.apply(args[0], groups),))
+            module.register_forward_pre_hook(lambda _, args: (_AllGather.apply(args[0], groups),))
         elif style == "column":
             _split(module, groups, weight=0, bias=0)
         elif style == "row":
@@ -75,9 +80,10 @@ def apply_plan(model: nn.Module, plan: Plan, groups: Groups) -> None:
 
 
 def reduce_gradients(model: nn.Module, groups: Groups) -> None:
+    """Complete the step's gradients within the tensor-parallel group, and average over replicas."""
     for parameter in model.parameters():
         assert parameter.grad is not None
-        # A whole parameter has seen only this rank's slice of the sequence.
+        # An unsplit parameter has seen only this rank's slice of the sequence.
         if groups.tensor and not split_of(parameter):
             dist.all_reduce(parameter.grad, group=groups.tensor)
         if groups.data:
@@ -88,21 +94,21 @@ def _split(module: nn.Module, groups: Groups, **dims: int) -> None:
     for name, dim in dims.items():
         if (whole := getattr(module, name, None)) is not None:
             part = nn.Parameter(whole.chunk(groups.size, dim)[groups.index].contiguous())
-            part.own_part = Split(dim, groups.index, groups.size)  # type: ignore[attr-defined]
+            part.tp_split = Split(dim, groups.index, groups.size)  # type: ignore[attr-defined]
             setattr(module, name, part)
 
 
 def _row_forward(layer: Any, groups: Groups, x: torch.Tensor) -> torch.Tensor:
-    output: torch.Tensor = _Scatter.apply(functional.linear(x, layer.weight), groups)
+    output: torch.Tensor = _ReduceScatter.apply(functional.linear(x, layer.weight), groups)
     return output if layer.bias is None else output + layer.bias.to(output.dtype)
 
 
 def _lookup_forward(table: Any, groups: Groups, ids: torch.Tensor) -> torch.Tensor:
-    own, is_here = local_ids(ids, len(table.weight), groups.index)
-    found: torch.Tensor = _Scatter.apply(
-        functional.embedding(own, table.weight) * is_here.unsqueeze(-1), groups
+    rows, in_shard = local_ids(ids, len(table.weight), groups.index)
+    embedded: torch.Tensor = _ReduceScatter.apply(
+        functional.embedding(rows, table.weight) * in_shard.unsqueeze(-1), groups
     )
-    return found
+    return embedded
 
 
 def _cross_entropy(
@@ -110,61 +116,65 @@ def _cross_entropy(
 ) -> torch.Tensor:
     """Each rank has the logits of its part of the vocabulary, and never sees the others'."""
     logits = functional.linear(hidden, weight).float()
-    highest = logits.detach().amax(-1, keepdim=True)
-    dist.all_reduce(highest, dist.ReduceOp.MAX, groups.tensor)
-    logits = logits - highest
-    own, is_here = local_ids(labels, len(weight), groups.index)
-    target = logits.gather(-1, own.unsqueeze(-1)).squeeze(-1) * is_here
-    total, target = _Sum.apply(torch.stack([logits.exp().sum(-1), target]), groups)
+    max_logit = logits.detach().amax(-1, keepdim=True)
+    dist.all_reduce(max_logit, dist.ReduceOp.MAX, groups.tensor)
+    logits = logits - max_logit
+    rows, in_shard = local_ids(labels, len(weight), groups.index)
+    target = logits.gather(-1, rows.unsqueeze(-1)).squeeze(-1) * in_shard
+    total, target = _AllReduce.apply(torch.stack([logits.exp().sum(-1), target]), groups)
     loss: torch.Tensor = (total.log() - target).sum()
     return loss
 
 
-def _gathered(x: torch.Tensor, groups: Groups) -> torch.Tensor:
-    own = x.transpose(0, 1).contiguous()
-    whole = own.new_empty(len(own) * groups.size, *own.shape[1:])
-    dist.all_gather_into_tensor(whole, own, groups.tensor)
+def _all_gather(x: torch.Tensor, groups: Groups) -> torch.Tensor:
+    shard = x.transpose(0, 1).contiguous()
+    whole = shard.new_empty(len(shard) * groups.size, *shard.shape[1:])
+    dist.all_gather_into_tensor(whole, shard, groups.tensor)
     return whole.transpose(0, 1)
 
 
-def _scattered(x: torch.Tensor, groups: Groups) -> torch.Tensor:
+def _reduce_scatter(x: torch.Tensor, groups: Groups) -> torch.Tensor:
     whole = x.transpose(0, 1).contiguous()
-    own = whole.new_empty(len(whole) // groups.size, *whole.shape[1:])
-    dist.reduce_scatter_tensor(own, whole, group=groups.tensor)
-    return own.transpose(0, 1)
+    shard = whole.new_empty(len(whole) // groups.size, *whole.shape[1:])
+    dist.reduce_scatter_tensor(shard, whole, group=groups.tensor)
+    return shard.transpose(0, 1)
 
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, groups: Groups) -> torch.Tensor:
-        context.groups = groups
-        return _gathered(x, groups)
+class _AllGather(torch.autograd.Function):
+    """Gathers the sequence from the ranks' slices."""
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _scattered(gradients[0], context.groups), None
-
-
-class _Scatter(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, groups: Groups) -> torch.Tensor:
-        context.groups = groups
-        return _scattered(x, groups)
+    def forward(ctx: Any, x: torch.Tensor, groups: Groups) -> torch.Tensor:
+        ctx.groups = groups
+        return _all_gather(x, groups)
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _gathered(gradients[0], context.groups), None
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _reduce_scatter(gradients[0], ctx.groups), None
 
 
-class _Sum(torch.autograd.Function):
-    """Every rank goes on with the same sum, so each already has the whole gradient."""
+class _ReduceScatter(torch.autograd.Function):
+    """Sums the ranks' partial results, and leaves each with its slice of the sequence."""
 
     @staticmethod
-    def forward(context: Any, x: torch.Tensor, groups: Groups) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, groups: Groups) -> torch.Tensor:
+        ctx.groups = groups
+        return _reduce_scatter(x, groups)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _all_gather(gradients[0], ctx.groups), None
+
+
+class _AllReduce(torch.autograd.Function):
+    """Sums over the ranks. All go on with the same sum, so each already has the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, groups: Groups) -> torch.Tensor:
         total = x.clone()
         dist.all_reduce(total, group=groups.tensor)
         return total
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradients[0], None

@@ -20,15 +20,16 @@ from llmb_run.contract.errors import UserError
 
 # Blocks share their code, and so the limit: with and without recomputation, gradients of the
 # input, and evaluation. Beyond it, a block would run uncompiled.
-_MOST_GRAPHS = 64
+_MAX_GRAPHS = 64
 
 
 def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a forward pass so that backward recomputes its activations."""
     return partial(checkpoint, forward, use_reentrant=False)
 
 
-def compile_own_block(block: nn.Module, recompute: bool) -> None:
-    """One of our decoder's blocks, as one graph, of which only what backward needs is redone."""
+def compile_decoder_block(block: nn.Module, recompute: bool) -> None:
+    """Compile a block of our decoder as one graph. Only what backward needs is recomputed."""
     # As functions of the block, so that all blocks share a graph. Each partial would get its own.
     function = _recomputing_forward if recompute else type(block).forward
     block.forward = partial(_compiled(function, fullgraph=True), block)
@@ -38,8 +39,11 @@ def _recomputing_forward(block: nn.Module, *args: Any) -> Any:
     return checkpoint(type(block).forward, block, *args, use_reentrant=False)
 
 
-def compile_foreign_block(block: nn.Module, recompute: bool, varying_length: bool) -> None:
-    """A transformers block. Around a checkpoint, one graph break would leave all of it eager."""
+def compile_transformers_block(block: nn.Module, recompute: bool, varying_length: bool) -> None:
+    """Compile a block of a transformers model.
+
+    Recomputation goes around the compiled code: inside it, one graph break would leave all eager.
+    """
     forward = _compiled(block.forward, fullgraph=False)
     if varying_length:
         forward = partial(_for_any_length, forward)
@@ -55,21 +59,21 @@ def _for_any_length(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 def _compiled(forward: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
-    torch._dynamo.config.recompile_limit = _MOST_GRAPHS
-    # Inductor's own random numbers would give other dropout masks, and so other losses.
+    torch._dynamo.config.recompile_limit = _MAX_GRAPHS
+    # Inductor's random numbers would give other dropout masks, and so other losses.
     options: dict[str, Any] = {"fallback_random": True}
     return torch.compile(forward, fullgraph=fullgraph, options=options)
 
 
 def graphs_compiled() -> int:
-    """So far, in this process."""
+    """The number of graphs that this process has compiled so far."""
     from torch._dynamo.utils import counters
 
     return counters["stats"]["unique_graphs"]
 
 
 def overlap_tensor_parallel(mesh: DeviceMesh) -> None:
-    """Has Inductor split each transfer, and run its parts beside the matmul that needs them."""
+    """Have Inductor split each transfer, and run its parts beside the matmul that needs them."""
     from torch._inductor import config
     from torch.distributed._symmetric_memory import enable_symm_mem_for_group
 
@@ -81,7 +85,10 @@ def overlap_tensor_parallel(mesh: DeviceMesh) -> None:
 
 
 def check_compiler(device: torch.device) -> None:
-    """Triton builds its launchers with a C compiler, and Inductor its CPU kernels with C++."""
+    """Refuse to compile on a node that lacks the tools.
+
+    Triton builds its launchers with a C compiler, and Inductor its CPU kernels with C++.
+    """
     if device.type == "cuda":
         names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     elif device.type == "cpu":
@@ -89,12 +96,12 @@ def check_compiler(device: torch.device) -> None:
     else:
         return
     if not any(shutil.which(name) for name in names):
-        lacks = f"a compiler ({' or '.join(names)})"
+        missing = f"a compiler ({' or '.join(names)})"
     elif not Path(sysconfig.get_path("include"), "Python.h").exists():
-        lacks = "Python's headers (Python.h)"
+        missing = "Python's headers (Python.h)"
     else:
         return
     raise UserError(
-        f"compile=true needs {lacks}, which {socket.gethostname()} lacks. Install that there or "
+        f"compile=true needs {missing}, which {socket.gethostname()} lacks. Install that there or "
         "in the image, or use --set compile=false."
     )

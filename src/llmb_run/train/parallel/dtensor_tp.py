@@ -20,6 +20,7 @@ from llmb_run.train.parallel.plan import Plan, Style, local_ids, planned
 
 
 def apply_plan(model: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
+    """Split the model's modules over the mesh, as the plan says."""
     for module, style in planned(model, plan):
         parallelize_module(module, mesh, _torch_style(style), src_data_rank=None)
         if style == "lookup":
@@ -27,12 +28,13 @@ def apply_plan(model: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
 
 
 def _lookup_forward(table: Any, ids: DTensor) -> DTensor:
-    """torch's own makes a gradient for the whole table on every rank, and then cuts it."""
-    mesh, weight = ids.device_mesh, table.weight.to_local()
-    own, is_here = local_ids(ids.to_local(), len(weight), mesh.get_local_rank())
-    found = functional.embedding(own, weight) * is_here.unsqueeze(-1)
+    """Look ids up in this rank's shard. torch's way makes a gradient for the whole table."""
+    mesh = ids.device_mesh
+    weight = table.weight.to_local()
+    rows, in_shard = local_ids(ids.to_local(), len(weight), mesh.get_local_rank())
+    embedded = functional.embedding(rows, weight) * in_shard.unsqueeze(-1)
     # Finished here: a compiled block that is given a transfer under way drops its gradient.
-    return DTensor.from_local(found, mesh, [Partial()]).redistribute(placements=[Shard(1)])
+    return DTensor.from_local(embedded, mesh, [Partial()]).redistribute(placements=[Shard(1)])
 
 
 def _torch_style(style: Style) -> ParallelStyle:
@@ -42,5 +44,5 @@ def _torch_style(style: Style) -> ParallelStyle:
         return ColwiseParallel()
     if style == "sequence":
         return SequenceParallel(use_local_output=True)
-    whole_input = Replicate() if style == "lookup" else None
-    return RowwiseParallel(input_layouts=whole_input, output_layouts=Shard(1))
+    input_layout = Replicate() if style == "lookup" else None
+    return RowwiseParallel(input_layouts=input_layout, output_layouts=Shard(1))

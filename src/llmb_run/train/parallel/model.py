@@ -1,5 +1,6 @@
 """The model in the form in which it trains, whatever wrappers went around it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from llmb_run.train.world import World
 
 @dataclass(frozen=True)
 class ParallelModel:
+    """A placed and sharded model, with one interface for DDP, FSDP and tensor parallelism."""
+
     model: nn.Module
     params: TrainParams
     world: World
@@ -33,13 +36,13 @@ class ParallelModel:
 
     @contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
-        """Around the forward and backward passes."""
-        defer = not is_last and (self.params.keep_unsharded or isinstance(self.model, DDP))
+        """Wrap a micro-batch's passes, so that gradients are reduced when they should be."""
+        defer_sync = not is_last and (self.params.keep_unsharded or isinstance(self.model, DDP))
         with ExitStack() as stack:
             if isinstance(self.model, FSDPModule):
-                self.model.set_requires_gradient_sync(not defer)
+                self.model.set_requires_gradient_sync(not defer_sync)
                 self.model.set_reshard_after_backward(is_last or not self.params.keeps_weights)
-            elif defer and isinstance(self.model, DDP | FSDP):
+            elif defer_sync and isinstance(self.model, DDP | FSDP):
                 stack.enter_context(self.model.no_sync())
             yield
         if is_last and torch.is_grad_enabled():
@@ -49,6 +52,7 @@ class ParallelModel:
                 _average_gradients(self.replicated, self.world)
 
     def loss(self, batch: dict[str, Any]) -> torch.Tensor:
+        """Run the forward pass, and return the summed loss of the supervised tokens."""
         with ExitStack() as stack:
             if self.autocast:
                 stack.enter_context(torch.autocast(self.world.device.type, self.autocast))
@@ -57,6 +61,7 @@ class ParallelModel:
 
     @property
     def data_ranks(self) -> int:
+        """The number of data-parallel replicas."""
         return self.world.size // self.params.tensor_parallel
 
     @property
@@ -68,10 +73,12 @@ class ParallelModel:
         """How many ranks hold the same values of this parameter as this one."""
         if isinstance(parameter, DTensor):
             mesh = parameter.device_mesh
-            shards = [
-                mesh.size(n) for n, p in enumerate(parameter.placements) if not p.is_replicate()
-            ]
-            return self.world.size // int(torch.Size(shards).numel())
+            shards = math.prod(
+                mesh.size(axis)
+                for axis, placement in enumerate(parameter.placements)
+                if not placement.is_replicate()
+            )
+            return self.world.size // shards
         if self.has_flat_shards:
             return 1
         return self.data_ranks if collective_tp.split_of(parameter) else self.world.size

@@ -34,42 +34,48 @@ class ModelBuilder(Protocol):
     @property
     def blocks(self) -> nn.ModuleList: ...
 
-    @property
-    def plan(self) -> Plan: ...
+    def use_fp8(self) -> None:
+        """Convert the blocks' trained linear layers to FP8."""
 
-    def use_fp8(self) -> None: ...
-
-    def compile(self, block: nn.Module, recompute: bool) -> None: ...
+    def compile(self, block: nn.Module, recompute: bool) -> None:
+        """Compile one block, with or without recomputation."""
 
     def place(self, part: nn.Module) -> None:
-        """Bring a block, or at last the whole model, to the device. It is sharded next."""
-
-    def initialise(self) -> None:
-        """Called when all is sharded."""
+        """Bring a block, or finally the whole model, to the device. It is sharded next."""
 
 
 def parallelize(
-    builder: ModelBuilder, params: TrainParams, dtype: str, world: World
+    builder: ModelBuilder, params: TrainParams, dtype: str, world: World, plan: Plan | None = None
 ) -> ParallelModel:
-    model, blocks = builder.model, builder.blocks
+    """Prepare the builder's model for training. Only tensor parallelism needs a `plan`.
+
+    The order is FP8, tensor parallelism, and then for each block placement, recomputation,
+    compilation and sharding.
+    """
+    model = builder.model
+    blocks = builder.blocks
     compute = TORCH_DTYPES[params.compute_dtype(dtype)]
     if params.compile:
         compiling.check_compiler(world.device)
     if dtype == "fp8":
         builder.use_fp8()
 
-    groups, mesh = None, None
+    groups = None
+    mesh = None
     if params.plain_collectives:
+        assert plan is not None
         groups = collective_tp.new_groups(world, params.tensor_parallel)
-        collective_tp.apply_plan(model, builder.plan, groups)
+        collective_tp.apply_plan(model, plan, groups)
     elif params.strategy == "fsdp2":
         mesh = _mesh(world, params.tensor_parallel)
         if params.tensor_parallel > 1:
-            dtensor_tp.apply_plan(model, builder.plan, mesh["tp"])
+            assert plan is not None
+            dtensor_tp.apply_plan(model, plan, mesh["tp"])
         if params.overlaps_tensor_parallel:
             compiling.overlap_tensor_parallel(mesh["tp"])
 
-    shard, replicated, plain_blocks = None, [], list(blocks)
+    shard = None
+    replicated = []
     if mesh:
         shard = partial(_shard_by_fsdp2, params=params, compute=compute, mesh=mesh["dp"])
     # With one rank there is nothing to shard, and FSDP fails on tied, frozen weights.
@@ -77,26 +83,31 @@ def parallelize(
         shard = partial(_shard_by_fsdp, params=params, compute=compute, world=world)
         replicated = _adapters(model)
 
+    unwrapped_blocks = list(blocks)
     # The first blocks are recomputed, since they would hold their activations the longest.
     recomputed = params.recomputed(len(blocks))
-    # Block by block, so that no rank ever holds more than one of them whole.
-    for index, block in enumerate(blocks):
+    # Block by block, so that no rank ever holds more than one of them unsharded.
+    for index, block in enumerate(unwrapped_blocks):
         builder.place(block)
         if params.compile:
             builder.compile(block, recompute=index < recomputed)
         elif index < recomputed:
             block.forward = compiling.recomputed(block.forward)
-        blocks[index] = shard(block) if shard else block
+        if shard:
+            blocks[index] = shard(block)
     builder.place(model)
-    model = shard(model) if shard else model
-    builder.initialise()
-
+    if shard:
+        model = shard(model)
     if params.strategy == "ddp" and world.size > 1 and not groups:
-        model = _replicated(model, world)
-    # FSDP casts the weights that it shards.
-    is_mixed = compute != torch.float32 and params.master_weights and (replicated or not shard)
-    autocast = compute if is_mixed else None
-    return ParallelModel(model.train(), params, world, autocast, groups, plain_blocks, replicated)
+        model = _wrap_in_ddp(model, world)
+
+    # FSDP casts the weights that it shards, so only the others need autocast.
+    has_unsharded_weights = shard is None or len(replicated) > 0
+    needs_autocast = compute != torch.float32 and params.master_weights and has_unsharded_weights
+    autocast = compute if needs_autocast else None
+    return ParallelModel(
+        model.train(), params, world, autocast, groups, unwrapped_blocks, replicated
+    )
 
 
 def _mesh(world: World, tp: int) -> DeviceMesh:
@@ -109,15 +120,16 @@ def _mesh(world: World, tp: int) -> DeviceMesh:
 def _shard_by_fsdp2(
     part: nn.Module, params: TrainParams, compute: torch.dtype, mesh: DeviceMesh
 ) -> nn.Module:
-    packed = {parameter for parameter in part.parameters() if not parameter.is_floating_point()}
+    ignored = None
+    if release(torch.__version__) < _SHARDS_BYTES_SINCE:
+        ignored = {weight for weight in part.parameters() if not weight.is_floating_point()}
+    reduce_dtype = torch.float32 if params.master_weights else compute
     sharded: nn.Module = cast(Callable[..., nn.Module], fully_shard)(
         part,
         mesh=mesh,
-        mp_policy=MixedPrecisionPolicy(
-            compute, torch.float32 if params.master_weights else compute
-        ),
+        mp_policy=MixedPrecisionPolicy(compute, reduce_dtype),
         reshard_after_forward=False if params.keeps_weights else None,
-        ignored_params=None if release(torch.__version__) >= _SHARDS_BYTES_SINCE else packed,
+        ignored_params=ignored,
     )
     return sharded
 
@@ -125,16 +137,16 @@ def _shard_by_fsdp2(
 def _shard_by_fsdp(
     part: nn.Module, params: TrainParams, compute: torch.dtype, world: World
 ) -> nn.Module:
-    adapters, precision = _adapters(part), None
+    precision = None
     if compute != torch.float32:
-        reduce = torch.float32 if params.master_weights else compute
-        precision = MixedPrecision(compute, reduce, cast_forward_inputs=True)
+        reduce_dtype = torch.float32 if params.master_weights else compute
+        precision = MixedPrecision(compute, reduce_dtype, cast_forward_inputs=True)
     return FSDP(
         part,
         device_id=world.device,
         use_orig_params=True,
         mixed_precision=precision,
-        ignored_states=adapters or None,
+        ignored_states=_adapters(part) or None,
     )
 
 
@@ -148,9 +160,9 @@ def _adapters(part: nn.Module) -> list[nn.Parameter]:
     return [] if len(trained) == len(list(part.parameters())) else trained
 
 
-def _replicated(model: nn.Module, world: World) -> DDP:
+def _wrap_in_ddp(model: nn.Module, world: World) -> DDP:
     # Every rank has loaded or seeded the same weights, so none need be sent.
-    replicated = DDP(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
-    if dist.get_backend() == "mpi":  # torch's own
-        replicated.register_comm_hook(None, reduce_bucket)
-    return replicated
+    wrapped = DDP(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
+    if dist.get_backend() == "mpi":  # torch's backend; ours is `mpi4py`
+        wrapped.register_comm_hook(None, reduce_bucket)
+    return wrapped

@@ -19,6 +19,7 @@ Plan = Mapping[str, Style]
 
 
 def planned(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Style]]:
+    """Each module that the plan names, with its style. Every pattern must match one."""
     modules = dict(model.named_modules())
     for pattern, style in plan.items():
         names = [name for name in modules if fnmatchcase(name, pattern)]
@@ -28,6 +29,9 @@ def planned(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Style]]:
 
 
 def local_ids(ids: torch.Tensor, count: int, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ids within part `index` of a table, and which really fall in it. Shapes stay static."""
-    own = ids - index * count
-    return own.clamp(0, count - 1), (own >= 0) & (own < count)
+    """Map ids to rows of shard `index` of a table, where each shard has `count` rows.
+
+    Also returns which ids are in that shard. The others are clamped, so that shapes stay static.
+    """
+    rows = ids - index * count
+    return rows.clamp(0, count - 1), (rows >= 0) & (rows < count)

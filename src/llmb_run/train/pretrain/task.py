@@ -1,4 +1,4 @@
-"""Pretraining. A workload gives an architecture in its metadata, and a plan here."""
+"""Pretraining. A workload gives the model's architecture in its metadata."""
 
 from typing import ClassVar
 
@@ -28,7 +28,10 @@ _PARTS = ("training", "validation", "test")
 
 
 class Pretrain(Task):
-    plan: ClassVar[Plan]
+    """The base class of pretraining workloads, which train our decoder from random weights."""
+
+    # The tensor-parallel style of each module, in place of the decoder's default plan.
+    plan: ClassVar[Plan | None] = None
     params: PretrainParams
 
     def __init__(self, session: Session) -> None:
@@ -44,31 +47,44 @@ class Pretrain(Task):
 
     def build(self) -> ParallelModel:
         self._corpora = self._open_corpora()
-        self._batches(
-            "training", 1
-        )  # a corpus of another tokenizer fails before the model is built
-        fresh = RandomInitModel(self.params, self.plan, self.session)
-        return parallelize(fresh, self.params, self.spec.dtype, self.world)
+        # A corpus made with another tokenizer should fail before the model is built.
+        self._batches("training", 1)
+        builder = RandomInitModel(self.params, self.plan, self.session)
+        parallel = parallelize(builder, self.params, self.spec.dtype, self.world, builder.plan)
+        builder.initialise()
+        return parallel
 
     def step(self, number: int) -> Step:
-        size, length = self.params.global_batch_size, self.params.seq_len
-        tokens = size * length
-        flops = self._cost.flops(tokens, tokens, size * length**2)
-        return Step(self._batches("training", number), size, tokens, tokens, tokens, flops)
+        samples = self.params.global_batch_size
+        tokens = samples * self.params.seq_len
+        return Step(
+            self._batches("training", number),
+            samples=samples,
+            tokens=tokens,
+            supervised_tokens=tokens,
+            padded_tokens=tokens,
+            flops=self._cost.flops(tokens, tokens, samples * self.params.seq_len**2),
+        )
 
     def after_step(self, number: int, parallel: ParallelModel) -> None:
-        is_due = self.params.eval_interval and number % self.params.eval_interval == 0
+        interval = self.params.eval_interval
+        is_due = interval > 0 and number % interval == 0
         if is_due and number < self.max_steps and "validation" in self._corpora:
             self._evaluate("validation", number, parallel)
 
     def finish(self, parallel: ParallelModel) -> dict[str, float] | None:
         if self.params.save_model:
             save_sharded(parallel, self.session.run_dir / "model")
-        parts = [part for part in _PARTS[1:] if part in self._corpora]
-        return {f"{p}_loss": self._evaluate(p, self.max_steps, parallel) for p in parts} or None
+        losses = {
+            f"{part}_loss": self._evaluate(part, self.max_steps, parallel)
+            for part in ("validation", "test")
+            if part in self._corpora
+        }
+        return losses or None
 
     def _open_corpora(self) -> dict[str, Corpus]:
-        params, shares = self.params, self.params.split_shares()
+        params = self.params
+        shares = params.split_shares()
         if params.dataset == SYNTHETIC:
             self.session.stand_ins.append("synthetic tokens")
             return {
@@ -76,7 +92,8 @@ class Pretrain(Task):
                 for number, part in enumerate(_PARTS)
                 if shares[number]
             }
-        layout, corpora = read_layout(params.dataset), dict[str, Corpus]()
+        layout = read_layout(params.dataset)
+        corpora: dict[str, Corpus] = {}
         spans = self.world.on_rank0(lambda: split_spans(layout, shares))
         for part, share, span in zip(_PARTS, shares, spans, strict=True):
             if share and len(span) < 2:
@@ -90,18 +107,22 @@ class Pretrain(Task):
         return corpora
 
     def _batches(self, part: str, number: int) -> list[MicroBatch]:
-        params, corpus = self.params, self._corpora[part]
-        own = params.grad_accum * params.batch_size
-        start = (number - 1) * params.global_batch_size + self.world.rank // params.tp * own
-        chosen = samples_at(params.seed, corpus.samples, start, own).tolist()
-        tokens = torch.from_numpy(np.stack([corpus.sample(each) for each in chosen]))
+        """This rank's micro-batches of global batch `number` of a corpus."""
+        params = self.params
+        corpus = self._corpora[part]
+        per_rank = params.grad_accum * params.batch_size
+        data_rank = self.world.rank // params.tp
+        start = (number - 1) * params.global_batch_size + data_rank * per_rank
+        chosen = samples_at(params.seed, corpus.samples, start, per_rank).tolist()
+        tokens = torch.from_numpy(np.stack([corpus.sample(index) for index in chosen]))
         return [
             {"tokens": batch[:, :-1].contiguous(), "labels": batch[:, 1:].contiguous()}
             for batch in tokens.split(params.batch_size)
         ]
 
     def _evaluate(self, part: str, step: int, parallel: ParallelModel) -> float:
-        params, device = self.params, self.world.device
+        params = self.params
+        device = self.world.device
         total = torch.zeros((), device=device)
         for number in range(1, params.eval_iters + 1):
             self.session.expect_setup(f"evaluating after step {step}")
