@@ -19,46 +19,66 @@
 
 cd /install/workloads/pretrain_llama3.1/experiments/pretrain_llama3.1_8b_bf16_gpus16/0001 || exit 1
 
-# How the job ended stays on record after the scheduler has forgotten it.
+# Write exit.json, which tells how the job ended after the scheduler has forgotten it.
 record_exit() {
     printf '{"schema_version": 1, "job_id": "%s", "exit_code": %s, "stop": "%s", "elapsed_s": %d}\n' \
-        "$SLURM_JOB_ID" "$1" "$(cat stop 2>/dev/null)" "$SECONDS" >.exit.json && mv .exit.json exit.json
+        "$SLURM_JOB_ID" "$1" "$(cat stop 2>/dev/null)" "$SECONDS" >.exit.json &&
+        mv .exit.json exit.json
 }
 
 # The ranks look for this file after each step, save a checkpoint if they keep any, and stop.
-request_stop() { [[ -e stop ]] || echo "$1" >stop; }
+request_stop() {
+    if [[ ! -e stop ]]; then
+        echo "$1" >stop
+    fi
+}
 
+# An earlier attempt may have left these.
 rm -f stop result.json
 trap 'request_stop time_limit' USR1
 trap 'request_stop cancelled' USR2
 trap 'request_stop terminated' TERM
 trap 'record_exit $?' EXIT
-record_exit null
+record_exit null # no exit code yet: the job is running
 
 if ((${SLURM_RESTART_COUNT:-0} > 2)); then
     echo "FAILURE: requeued more often than max_requeues=2 allows"
     exit 1
 fi
 
-# Resolved here, since a container has no scontrol. Jobs that share a node differ in the port.
+# The ranks meet on the first node. It is looked up here, since a container has no scontrol.
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MASTER_ADDR=${head_node:?scontrol named no node}
-export MASTER_PORT=$((29500 + SLURM_JOB_ID % 3000))
-while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp{,6}; do ((MASTER_PORT++)); done
 
+# Jobs may share that node, so derive the port from the job id, and skip any that is in use.
+export MASTER_PORT=$((29500 + SLURM_JOB_ID % 3000))
+while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp{,6}; do
+    ((MASTER_PORT++))
+done
+
+# The cores of the smallest node, from a list such as 72(x2),36.
 node_cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | sed 's/(.*//' | sort -n | sed -n 1p)
 
+# The ranks of a node share its cores equally.
 export OMP_NUM_THREADS=$((node_cpus > 8 ? node_cpus / 8 : 1))
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120
-export PYTHONUNBUFFERED=1 HF_HUB_DISABLE_TELEMETRY=1
+export PYTHONUNBUFFERED=1
+export HF_HUB_DISABLE_TELEMETRY=1
+
+# Keep the user's Hugging Face login, even if the cache is the install's.
 export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-$HOME/.cache/huggingface}/token}
-[[ -n $HF_HOME ]] || export HF_HOME=/install/cache/huggingface
+if [[ -z $HF_HOME ]]; then
+    export HF_HOME=/install/cache/huggingface
+fi
+
+# From the workload, the config and the command line.
 export PYTORCH_ALLOC_CONF=expandable_segments:True
 export NCCL_IB_HCA='^mlx5_1'
 : "${HF_TOKEN?is secret, so it is not in this script; export it before you submit}"
 
+# This runs on every node, and inside the container if there is one.
 start_ranks() {
-    # The first node holds three sockets for every rank of the job.
+    # Raise the limit on open files: the first node holds three sockets for every rank.
     ulimit -n "$(ulimit -Hn)"
     export PYTHONPATH=/install/.llmb/code/HASH${PYTHONPATH:+:$PYTHONPATH}
     # Compiler caches stay on the node: their file locks are unsafe on a shared file system.
@@ -74,11 +94,15 @@ start_ranks() {
     exec "${rank_command[@]}"
 }
 
-# In the background, or the traps would have to wait until the ranks end.
+# Start the ranks in the background, since bash runs no trap during a foreground command.
 srun --ntasks-per-node=1 --cpus-per-task="$node_cpus" --export=ALL --kill-on-bad-exit=1 \
     bash -c "$(declare -f start_ranks); start_ranks" &
 ranks_pid=$!
-while kill -0 "$ranks_pid" 2>/dev/null; do wait "$ranks_pid"; done
+
+# A trapped signal ends `wait` early, so repeat it until the ranks are gone.
+while kill -0 "$ranks_pid" 2>/dev/null; do
+    wait "$ranks_pid"
+done
 wait "$ranks_pid"
 ranks_status=$?
 
@@ -86,8 +110,11 @@ if ((ranks_status == 0)); then
     echo SUCCESS
 elif [[ -e stop ]]; then
     echo "INTERRUPT: $(<stop)"
-    # So that Slurm's own record says CANCELLED too.
-    [[ $(<stop) != cancelled ]] || { record_exit "$ranks_status"; scancel "$SLURM_JOB_ID"; }
+    if [[ $(<stop) == cancelled ]]; then
+        # Make Slurm record the job as CANCELLED too, not as FAILED.
+        record_exit "$ranks_status"
+        scancel "$SLURM_JOB_ID"
+    fi
 else
     echo "FAILURE: exit status $ranks_status"
 fi

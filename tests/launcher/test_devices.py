@@ -13,7 +13,7 @@ from llmb_run.config.catalog import read_recipes
 from llmb_run.contract.fitting import with_params
 from llmb_run.contract.libraries import OLDEST
 from llmb_run.contract.memory import estimate_gb
-from llmb_run.site.gpus import hinted_memory_gb, hinted_type
+from llmb_run.launch.slurm.detect import hinted_memory_gb, hinted_type
 from support import ROOT
 from support.recipes import recipe, recorded_run
 

@@ -8,7 +8,7 @@ from llmb_run.cli.output import print_err, print_json, print_out, table
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.resources import clock
 from llmb_run.contract.files import Json
-from llmb_run.planning.job import Job
+from llmb_run.planning.job import Job, NativeJob, native_jobs, outside_jobs
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def show_plan(jobs: Sequence[Job], mode: Mode) -> None:
         print_json([planned_json(job) for job in jobs])
         return
     print_out(job_list(jobs, mode.heading))
-    if any(job.native for job in jobs):
+    if native_jobs(jobs):
         print_out("\n" + _resources(jobs))
     print_err("Dry run: nothing was submitted.")
 
@@ -50,6 +50,7 @@ def job_list(jobs: Sequence[Job], heading: str) -> str:
 
 def planned_json(job: Job) -> Json:
     described = job.describe()
+    native = job if isinstance(job, NativeJob) else None
     return {
         "job_id": None,
         **{
@@ -61,8 +62,8 @@ def planned_json(job: Job) -> Json:
         "run_dir": None,
         "result": None,
         "nodes": job.nodes,
-        "estimated_memory_gb": job.native and job.native.memory_gb,
-        "time_limit_s": job.native and job.native.allocation.time_limit_s,
+        "estimated_memory_gb": native.memory_gb if native else None,
+        "time_limit_s": native.allocation.time_limit_s if native else None,
     }
 
 
@@ -87,16 +88,16 @@ def _line(job: Job) -> str:
 def _resources(jobs: Sequence[Job]) -> str:
     rows, device_hours = Counter[tuple[str, ...]](), 0.0
     for job in jobs:
-        if job.native:
-            limit = job.native.allocation.time_limit_s
+        if isinstance(job, NativeJob):
+            limit = job.allocation.time_limit_s
             device_hours += job.scale * limit / 3600
             name = f"{job.recipe.key}_{job.model_size}"
-            memory = "-" if job.native.memory_gb is None else f"{job.native.memory_gb:.1f} GB"
+            memory = "-" if job.memory_gb is None else f"{job.memory_gb:.1f} GB"
             rows[name, job.dtype, str(job.scale), str(job.nodes), memory, clock(limit)] += 1
     header = ["WORKLOAD", "DTYPE", "SCALE", "NODES", "MEMORY/DEVICE", "TIME LIMIT", "JOBS"]
-    outside = " Outside recipes set their own limits and are not counted." * any(
-        not job.native for job in jobs
-    )
+    outside = ""
+    if outside_jobs(jobs):
+        outside = " Outside recipes set their own limits and are not counted."
     listed = table(header, [[*row, str(count)] for row, count in rows.items()])
     return (
         f"{listed}\nAt their time limits these jobs take {device_hours:,.1f} device-hours.{outside}"

@@ -11,9 +11,9 @@ from llmb_run.config.models import as_list
 from llmb_run.config.recipe import Recipe
 from llmb_run.contract.errors import suggest
 from llmb_run.contract.hardware import CPU, HARDWARE
-from llmb_run.site import detect
+from llmb_run.launch.gpus import find_gpus
+from llmb_run.launch.slurm import detect
 from llmb_run.site.config_file import InstallSettings
-from llmb_run.site.gpus import find_gpus
 from llmb_run.site.proposal import SCHEDULERS, propose
 
 _OTHER = "other"

@@ -1,6 +1,7 @@
 """Sending a batch, and telling the user exactly what went in."""
 
 import signal
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import Event
@@ -12,11 +13,9 @@ from llmb_run.cli.dispatch import Mode, job_list, planned_json, show_plan
 from llmb_run.cli.output import error, print_err, print_json, print_out, warn
 from llmb_run.cli.waiting import wait_for
 from llmb_run.config.cluster import Cluster
-from llmb_run.contract.errors import LlmbError, UserError
-from llmb_run.launch.postprocess import submit_postprocessing
+from llmb_run.contract.errors import LlmbError
 from llmb_run.launch.resume import split_batch
 from llmb_run.launch.scheduler import Halted, Refused
-from llmb_run.launch.slurm import Slurm
 from llmb_run.launch.submission import Submitter
 from llmb_run.planning.job import Job
 from llmb_run.runs.batch import Batch
@@ -42,8 +41,8 @@ def send(planned: Sequence[Job], cluster: Cluster, mode: Mode) -> None:
     else:
         submitter.check(jobs)
         tell(job_list(jobs, mode.heading))
-        sent, code = _submit_all(jobs, submitter, submitter.open_batch(planned, batch), mode)
-        if code != 130 and (job_id := submit_postprocessing(sent, cluster, warn)):
+        sent, code = _submit_all(jobs, submitter, _open_batch(planned, cluster, batch), mode)
+        if code != 130 and (job_id := submitter.submit_postprocessing(sent)):
             print_err(f"Job {job_id} will finalise the results.")
         if mode.wait and code != 130:
             code = wait_for([*kept, *sent], cluster, mode.as_json) or code
@@ -67,14 +66,16 @@ def _show_scripts(jobs: Sequence[Job], submitter: Submitter, mode: Mode) -> None
 
 
 def _test_only(jobs: Sequence[Job], submitter: Submitter) -> None:
-    scheduler = submitter.scheduler
-    if not isinstance(scheduler, Slurm) or not all(job.native for job in jobs):
-        raise UserError(
-            "--test-only needs `scheduler: slurm` and bundled workloads. Use --dry-run."
-        )
-    submitter.check(jobs)
-    for job in {job.identity(): job for job in jobs}.values():
-        print_out(f"{job.name} at scale {job.scale}: {scheduler.test_only(job)}")
+    for job, answer in submitter.test_only(jobs):
+        print_out(f"{job.name} at scale {job.scale}: {answer}")
+
+
+def _open_batch(jobs: Sequence[Job], cluster: Cluster, batch: Batch | None) -> Batch:
+    """Record the plan in the batch that is being resumed, or in a new one."""
+    batch = batch or Batch.create(Store(cluster.config.llmb_install))
+    counts = Counter(job.identity() for job in jobs)
+    batch.plan({(key := job.identity()): job.describe() | {"count": counts[key]} for job in jobs})
+    return batch
 
 
 def _submit_all(

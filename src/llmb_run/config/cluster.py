@@ -21,6 +21,7 @@ from llmb_run.config.models import (
 )
 from llmb_run.config.resources import Resources
 from llmb_run.config.slurm import SlurmSettings, read_slurm
+from llmb_run.config.traits import SCHEDULER_TRAITS, SchedulerTraits
 from llmb_run.config.yamlfile import Section, read_yaml
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import Hardware, hardware_of
@@ -113,12 +114,19 @@ class ClusterConfig(Model):
     def hardware(self) -> Hardware:
         return hardware_of(self.gpu_type, self.gpu_vendor, self.device_memory_gb, self.peak_tflops)
 
+    @property
+    def traits(self) -> SchedulerTraits:
+        return SCHEDULER_TRAITS[self.scheduler]
+
 
 @dataclass(frozen=True)
 class Cluster:
+    """A cluster_config.yaml that has been read and validated."""
+
     path: Path
     config: ClusterConfig
     slurm: SlurmSettings
+    # The `resources` section, over those that the `slurm` section gives.
     resources: dict[str, object]
 
     def workload(self, key: str) -> WorkloadSettings:
@@ -128,12 +136,13 @@ class Cluster:
         return self.workload(key).container or self.config.container
 
     def pod_image(self, key: str) -> str | None:
-        """On Kubeflow; None leaves the choice to us."""
-        own = self.workload(key).container
-        return own.image if own else self.config.kubeflow.image
+        """Return the image that the config names for the workload's pods, if any."""
+        container = self.workload(key).container
+        return container.image if container else self.config.kubeflow.image
 
 
 def find_config() -> Path:
+    """Look for the config in the current directory, then in $LLMB_INSTALL."""
     folders = [Path.cwd()]
     if install := os.environ.get("LLMB_INSTALL"):
         folders.append(Path(install).expanduser().absolute())
@@ -147,6 +156,7 @@ def find_config() -> Path:
 
 
 def read_cluster(path: Path, warn: Warn) -> Cluster:
+    """Read a config of either schema version. Unknown keys go to `warn`."""
     written = read_yaml(path)
     data = _flattened(written, path)
     config = validate(ClusterConfig, data, path, warn)
@@ -163,15 +173,16 @@ def read_cluster(path: Path, warn: Warn) -> Cluster:
 
 
 def _flattened(data: Section, path: Path) -> Section:
-    """Version 1 keeps the top-level keys under `launcher`."""
+    """Bring a version 1 file, which has the top-level keys under `launcher`, into shape."""
     version = data.get("schema_version") or "1"
     flat = [key for key in LAUNCHER_KEYS if key in data]
     if version not in ("1", "2"):
         raise UserError(f"{path}:{data.lines['schema_version']}: schema_version must be 1 or 2.")
     if "launcher" in data and (flat or version == "2"):
+        conflicting = flat[0] if flat else "schema_version: 2"
         raise UserError(
             f"{path}:{data.lines['launcher']}: `launcher` belongs to schema version 1 and "
-            f"`{flat[0] if flat else 'schema_version: 2'}` to version 2. Use one of the two."
+            f"`{conflicting}` to version 2. Use one of the two."
         )
     if version == "2":
         return data

@@ -1,5 +1,6 @@
-"""Running a scheduler's command-line clients."""
+"""Running other programs, such as a scheduler's command-line clients."""
 
+import getpass
 import logging
 import os
 import shlex
@@ -8,19 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-NOT_FOUND, TIMED_OUT = 127, 124
-# Inherited from an allocation, these would bind the new job to the old one's cores and nodes.
-_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_")
-_CLIENT_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-_GPU_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES")
-# A user's own defaults for these clients would filter or reformat their answers.
-_QUERY_PREFIXES = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_")
+# The exit codes that a shell and timeout(1) give.
+NOT_FOUND = 127
+TIMED_OUT = 124
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class CommandResult:
+    """A program's exit code, standard output and standard error."""
+
     code: int
     out: str
     error: str
@@ -37,6 +36,7 @@ def run(
     stdin: str = "",
     timeout_s: float | None = 120,
 ) -> CommandResult:
+    """Run a program to its end. One that is missing or too slow gives a failed result."""
     log.debug("Running %s", shlex.join(command)[:2000])
     try:
         done = subprocess.run(
@@ -48,7 +48,7 @@ def run(
             text=True,
             errors="replace",
             timeout=timeout_s,
-            # Ctrl-C must not cut a submission off between the scheduler's taking it and our record.
+            # Ctrl-C must not cut a submission off after the scheduler has taken the job.
             start_new_session=True,
             check=False,
         )
@@ -59,16 +59,9 @@ def run(
     return CommandResult(done.returncode, done.stdout, done.stderr.strip())
 
 
-def outside_any_job() -> dict[str, str]:
-    """The caller's environment, as it would be on a login node."""
-    dropped = _GPU_VISIBILITY if "SLURM_JOB_ID" in os.environ else ()
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name in _CLIENT_SETTINGS or not (name.startswith(_JOB_PREFIXES) or name in dropped)
-    }
-
-
-def ask_slurm(*command: str) -> CommandResult:
-    env = {k: v for k, v in outside_any_job().items() if not k.startswith(_QUERY_PREFIXES)}
-    return run(command, env | {"SLURM_TIME_FORMAT": "%s"})
+def login_name() -> str:
+    """Return the user's name, or their uid if it has no passwd entry, as in many containers."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # Python 3.13 changed the type
+        return str(os.getuid())

@@ -8,11 +8,12 @@ from pathlib import Path
 import yaml
 
 from llmb_run import __version__
+from llmb_run.config import node_size
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.yamlfile import read_yaml
 from llmb_run.contract.files import Json, write_atomically
 from llmb_run.contract.params.base import SYNTHETIC
-from llmb_run.planning.job import Job
+from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.run import Run
 
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -20,23 +21,29 @@ _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 @cache
 def release_version(repo: Path | None) -> str | None:
+    """Return the version of a tree of recipes, from its release.yaml."""
     if repo is None or not (repo / "release.yaml").exists():
         return None
     return read_yaml(repo / "release.yaml").get("llmb_version")
 
 
 def describe(cluster: Cluster, job: Job, cluster_name: str | None) -> Json:
-    """All but `job_info`, which only the submission can tell."""
-    config, general, slurm = cluster.config, job.recipe.metadata.general, cluster.slurm
-    container = cluster.container(job.recipe.key)
-    images = job.recipe.images(config.gpu_type)
-    if job.native:
+    """Return the file's content, except for `job_info`, which is known only after submission."""
+    config = cluster.config
+    slurm = cluster.slurm
+    general = job.recipe.metadata.general
+    version: str | None
+    if isinstance(job, NativeJob):
+        container = cluster.container(job.recipe.key)
         images = [container.image] if container else []
-    version = (
-        __version__ if job.native else release_version(config.llmb_repo) or general.gsw_version
-    )
+        version = __version__
+        is_synthetic = job.params.get("dataset", SYNTHETIC) == SYNTHETIC
+    else:
+        images = job.recipe.images(config.gpu_type)
+        version = release_version(config.llmb_repo) or general.gsw_version
+        is_synthetic = True
     tag = images[0].rpartition("/")[2].partition(":")[2] if images else None
-    gpus_per_node = slurm.gres[1] or config.gpus_per_node
+    gpus_per_node = node_size.for_llmb_config(cluster)
     described = job.describe()
     return {
         "workload_info": {
@@ -44,8 +51,7 @@ def describe(cluster: Cluster, job: Job, cluster_name: str | None) -> Json:
             "gsw_version": version or "unknown",
             "fw_version": tag or "unknown",
             "workload_type": general.workload_type,
-            "synthetic_dataset": not job.native
-            or job.params.get("dataset", SYNTHETIC) == SYNTHETIC,
+            "synthetic_dataset": is_synthetic,
         },
         "model_info": {
             "model_name": general.model or general.workload,
@@ -56,9 +62,9 @@ def describe(cluster: Cluster, job: Job, cluster_name: str | None) -> Json:
         },
         "cluster_info": {
             "cluster_name": cluster_name,
-            "gpus_per_node": gpus_per_node and str(gpus_per_node),
+            "gpus_per_node": str(gpus_per_node) if gpus_per_node else None,
             "llmb_install": str(config.llmb_install),
-            "llmb_repo": config.llmb_repo and str(config.llmb_repo),
+            "llmb_repo": str(config.llmb_repo) if config.llmb_repo else None,
             "slurm_account": slurm.gpu.get("SBATCH_ACCOUNT"),
             "slurm_gpu_partition": slurm.gpu.get("SBATCH_PARTITION"),
             "slurm_cpu_partition": slurm.cpu.get("SBATCH_PARTITION"),
@@ -75,6 +81,7 @@ def describe(cluster: Cluster, job: Job, cluster_name: str | None) -> Json:
 
 
 def write_llmb_config(run: Run) -> None:
+    """Write the file for the run's current job, beside its logs."""
     record = run.record
     job_info = {
         "job_id": record.job_id,

@@ -8,14 +8,15 @@ from typing import Any
 
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
+from llmb_run.config.layers import merged_environment
 from llmb_run.config.models import Warn
 from llmb_run.config.request import JobRequest
 from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.contract.secrets import is_secret
 from llmb_run.contract.summary import RESULT_FILE
 from llmb_run.launch.llmb_config import write_llmb_config
-from llmb_run.launch.scheduler import Refused, scheduler_named
-from llmb_run.launch.slurm_state import SUBMISSION_SETTLES_S
+from llmb_run.launch.registry import scheduler_of
+from llmb_run.launch.scheduler import SUBMISSION_SETTLES_S, Refused
 from llmb_run.launch.tracking import refresh
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job
@@ -92,6 +93,7 @@ def resume_run(run: Run, cluster: Cluster, env: Mapping[str, str], warn: Warn) -
         )
     if not run.failed:
         raise UserError(f"Job {before.job_id} is complete. There is nothing to resume.")
+    scheduler = scheduler_of(run, cluster, warn)
     secrets = _secrets(before.secrets, cluster, before.workload, env)
     if not before.params.get("checkpoint_interval"):
         warn(f"Job {before.job_id} has no checkpoint_interval, so it starts again from step 1.")
@@ -108,7 +110,7 @@ def resume_run(run: Run, cluster: Cluster, env: Mapping[str, str], warn: Warn) -
     )
     (run.dir / RESULT_FILE).unlink(missing_ok=True)
     try:
-        scheduler_named(before.scheduler, cluster, warn).submit(run, secrets)
+        scheduler.submit(run, secrets)
     except Refused:
         run.record = before
         run.save()
@@ -123,12 +125,7 @@ def _secrets(
     names: Sequence[str], cluster: Cluster, workload: str, given: Mapping[str, str]
 ) -> dict[str, Any]:
     """Records keep only the names of secrets, so their values are read afresh."""
-    known = {
-        **os.environ,
-        **cluster.config.environment,
-        **cluster.workload(workload).environment,
-        **given,
-    }
+    known = merged_environment(cluster, workload, given, base=os.environ)
     if missing := [name for name in names if name not in known]:
         raise UserError(
             f"The job needs the secret {', '.join(missing)}. Export it, or give it with --env."

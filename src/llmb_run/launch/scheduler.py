@@ -1,62 +1,115 @@
-"""The interface that every scheduler has."""
+"""The interface that every scheduler implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from importlib import import_module
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import ClassVar, TypeVar
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
-from llmb_run.contract.errors import SystemFailure
+from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.contract.files import Json
-from llmb_run.planning.job import Job
+from llmb_run.launch.checks import Check
+from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.state import Status
 
+# A client that outlived its launcher has given up by then: sbatch's time-out is 10 s.
+SUBMISSION_SETTLES_S = 15
+TEST_ONLY_UNSUPPORTED = "--test-only needs `scheduler: slurm` and bundled workloads. Use --dry-run."
+
+_H = TypeVar("_H", bound="Handle")
+
 
 class Refused(SystemFailure):
-    """The scheduler has certainly not taken this job. The next one may fare better."""
+    """The scheduler has certainly not taken this job. It may take the next."""
 
 
 class Halted(Refused):
-    """Nor will it take any other for now."""
+    """The scheduler has not taken this job, and will take no other for now."""
 
 
 class InDoubt(SystemFailure):
-    """The scheduler may have taken the job. Its run stays, to be matched up later."""
+    """The scheduler may have taken the job. Its run is kept, to be matched with it later."""
+
+
+@dataclass(frozen=True)
+class Handle:
+    """What a scheduler keeps in a run's record, beside the id, to submit, find and cancel it.
+
+    The names of a subclass's fields are keys in run.json. Every field needs a default, since a
+    record that `jobs rebuild` has made has none of them.
+    """
+
+    @classmethod
+    def of(cls: type[_H], run: Run) -> _H:
+        stored = run.record.handle
+        return cls(**{name: stored[name] for name in cls.__dataclass_fields__ if name in stored})
+
+    def to_json(self) -> Json:
+        return asdict(self)
 
 
 class Scheduler(ABC):
-    script_name: str
+    """Runs native jobs and reports on them. `launch.registry` lists the subclasses."""
+
+    # The name of the rendered script in a run directory.
+    script_name: ClassVar[str]
+    # The longest pause between two polls of a wait, each of which costs the scheduler a request.
+    max_poll_interval_s: ClassVar[float] = 15
+    supports_pyxis: ClassVar[bool] = False
 
     def __init__(self, cluster: Cluster, warn: Warn) -> None:
         self.cluster = cluster
         self.warn = warn
 
     @abstractmethod
-    def render(self, job: Job, run_dir: Path, code: Snapshot) -> str:
-        """A pure function of its arguments and the config."""
+    def render(self, job: NativeJob, run_dir: Path, code: Snapshot) -> str:
+        """Return the job's script, as a pure function of the arguments and the config."""
 
-    def handle(self, job: Job, run_dir: Path) -> Json:
-        """What to keep in the record for `submit`, `poll` and `cancel`."""
-        return {}
-
-    def preflight(self, jobs: Sequence[Job]) -> None:  # noqa: B027
-        """Refuse, or warn of, what would only show after the wait in the queue."""
+    @abstractmethod
+    def handle(self, job: NativeJob, run_dir: Path) -> Handle:
+        """Return what to keep in the record for `submit`, `poll` and `cancel`."""
 
     @abstractmethod
     def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
-        """Hand over the script in the run directory, and record the job's id."""
+        """Submit the script in the run directory, and record the job's id."""
 
     @abstractmethod
     def poll(self, runs: Sequence[Run]) -> list[Status]:
-        """One status for each run, from as few queries as can be."""
+        """Return one status for each run, from as few queries as possible."""
 
     @abstractmethod
-    def cancel(self, runs: Sequence[Run]) -> None: ...
+    def cancel(self, runs: Sequence[Run]) -> None:
+        """End these jobs, none of which has ended yet."""
 
+    @abstractmethod
+    def doctor_checks(self, jobs: Sequence[NativeJob]) -> Iterator[Check]:
+        """Check that the scheduler can run these jobs, of which the first is the smallest."""
 
-def scheduler_named(name: str, cluster: Cluster, warn: Warn) -> Scheduler:
-    scheduler: Scheduler = import_module(f"llmb_run.launch.{name}").SCHEDULER(cluster, warn)
-    return scheduler
+    def job_problems(self, job: NativeJob) -> list[str]:
+        """Return what this job needs on this scheduler and lacks, such as a program."""
+        return []
+
+    def preflight(self, jobs: Sequence[Job]) -> None:  # noqa: B027
+        """Refuse, or warn of, what would otherwise show only after the wait in the queue."""
+
+    def test_only(self, jobs: Sequence[NativeJob]) -> Iterator[str]:
+        """Ask when each job would start, without queueing it.
+
+        A scheduler that cannot raises at once. One that can asks only as the answers are read.
+        """
+        raise UserError(TEST_ONLY_UNSUPPORTED)
+
+    def submit_postprocessing(self, runs: Sequence[Run]) -> str | None:
+        """Queue a job that finalises the runs' results once they end, and return its id.
+
+        Without one, the next command that looks at the runs finalises them.
+        """
+        return None
+
+    def cluster_name(self) -> str | None:
+        """Return the cluster's name for records. A scheduler may know it if the config does not."""
+        return self.cluster.config.cluster_name

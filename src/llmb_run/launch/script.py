@@ -1,17 +1,19 @@
 """Rendering the bash script of a native job."""
 
-import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from typing import TYPE_CHECKING
 
 from llmb_run import __version__
 from llmb_run.config.cluster import Cluster
 from llmb_run.contract.spec import SPEC_FILE
+from llmb_run.launch import runtime
 from llmb_run.launch.quoting import quote
-from llmb_run.planning.job import Job
+from llmb_run.planning.job import NativeJob
+
+if TYPE_CHECKING:
+    import jinja2
 
 # Sampling the CPU and tracing the OS would slow every node, not only those that capture.
 _NSYS_OPTIONS = "-t cuda,nvtx -s none --capture-range=cudaProfilerApi --capture-range-end=stop"
@@ -21,68 +23,59 @@ _REQUIRE_NSYS = (
 )
 
 
-def job_python(cluster: Cluster, workload: str) -> str:
-    if container := cluster.container(workload):
-        return container.python
-    venv = cluster.workload(workload).venv_path
-    return str(venv / "bin" / "python3") if venv else sys.executable
-
-
-def hf_home(cluster: Cluster) -> Path:
-    return cluster.config.llmb_install / "cache" / "huggingface"
-
-
 def render_script(
-    template: str, cluster: Cluster, job: Job, run_dir: Path, code_dir: Path, **extra: Any
+    template: str,
+    cluster: Cluster,
+    job: NativeJob,
+    run_dir: Path,
+    code_dir: Path,
+    scheduler_variables: Sequence[str] = (),
+    **values: object,
 ) -> str:
-    assert job.native
-    spec = job.native.spec
-    return (
-        templates()
-        .get_template(template)
-        .render(
-            version=__version__,
-            config=cluster.config,
-            job=job,
-            spec=spec,
-            allocation=job.native.allocation,
-            uses_mpi=job.native.uses_mpi,
-            environment={k: v for k, v in job.native.environment.items() if k not in spec.secrets},
-            run_dir=run_dir,
-            code_dir=code_dir,
-            hf_home=hf_home(cluster),
-            python=job_python(cluster, job.recipe.key),
-            trainer=code_dir / "workload" / job.recipe.script,
-            spec_file=run_dir / SPEC_FILE,
-            container=cluster.container(job.recipe.key),
-            mounts=mounts(cluster, job, run_dir, code_dir),
-            **extra,
-        )
+    """Render a template that extends base.sh.j2, for nodes that see the run directory.
+
+    `scheduler_variables` names those that the template exports for the ranks.
+    """
+    spec = job.spec
+    defaults = runtime.default_variables(job)
+    # Containers and mpirun pass a variable on only if they are given its name.
+    passed = [*scheduler_variables, *runtime.NODE_VARIABLES, *defaults, *spec.environment]
+    return render_template(
+        template,
+        version=__version__,
+        config=cluster.config,
+        job=job,
+        spec=spec,
+        allocation=job.allocation,
+        default_variables=defaults,
+        environment={
+            name: value for name, value in job.environment.items() if name not in spec.secrets
+        },
+        passed_variables=list(dict.fromkeys(passed)),
+        run_dir=run_dir,
+        code_dir=code_dir,
+        hf_home=runtime.hf_home(cluster),
+        python=runtime.job_python(cluster, job.recipe.key),
+        trainer=code_dir / "workload" / job.recipe.script,
+        spec_file=run_dir / SPEC_FILE,
+        container=cluster.container(job.recipe.key),
+        mounts=runtime.mounts(cluster, job, run_dir, code_dir),
+        **values,
     )
 
 
-def mounts(cluster: Cluster, job: Job, run_dir: Path, code_dir: Path) -> list[str]:
-    """All that the job's own paths name, at the same place inside, then the configured mounts."""
-    container = cluster.container(job.recipe.key)
-    if container is None:
-        return []
-    inputs = [
-        Path(value)
-        for name, value in job.params.items()
-        if job.recipe.schema.params[name].path and value.startswith("/")
-    ]
-    # A Megatron data set is a prefix, which only its folder covers.
-    read_only = dict.fromkeys([code_dir, *(p if p.exists() else p.parent for p in inputs)])
-    cache_dir = hf_home(cluster).parent
-    own = [f"{run_dir}:{run_dir}", f"{cache_dir}:{cache_dir}", *(f"{p}:{p}:ro" for p in read_only)]
-    return own + [mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts]
+def render_template(template: str, **values: object) -> str:
+    """Render a template, given by its path in this package. The filter `q` quotes for bash."""
+    return _templates().get_template(template).render(values)
 
 
 @cache
-def templates() -> Environment:
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent / "templates"),
-        undefined=StrictUndefined,
+def _templates() -> "jinja2.Environment":
+    import jinja2  # slow to import, and `jobs` loads the schedulers without rendering
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,

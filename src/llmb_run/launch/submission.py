@@ -1,24 +1,23 @@
-"""Sending a batch: record the intent, then submit, one job after the other."""
+"""Sending jobs one after the other: each is recorded first, and then submitted."""
 
-import contextlib
-import re
+import os
 import time
 import uuid
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import write_atomically
-from llmb_run.contract.spec import SPEC_FILE
-from llmb_run.launch import commands, llmb_config, preflight
-from llmb_run.launch.outside import CONFIGURED, OutsideJob
-from llmb_run.launch.scheduler import Refused, scheduler_named
-from llmb_run.launch.script import hf_home
-from llmb_run.launch.slurm import Slurm
-from llmb_run.planning.job import Job
+from llmb_run.launch import llmb_config, preflight
+from llmb_run.launch.commands import login_name
+from llmb_run.launch.native import NativeLaunch
+from llmb_run.launch.outside.checks import check_recipe
+from llmb_run.launch.outside.environment import recipe_environment
+from llmb_run.launch.outside.launch import RecipeLaunch
+from llmb_run.launch.registry import configured_scheduler
+from llmb_run.launch.scheduler import TEST_ONLY_UNSUPPORTED, Refused
+from llmb_run.planning.job import Job, NativeJob, OutsideJob, native_jobs, outside_jobs
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.run import Record, Run
 from llmb_run.runs.snapshot import Snapshot
@@ -27,8 +26,10 @@ from llmb_run.runs.store import Store
 
 
 class Submitter:
+    """Shows, checks and submits planned jobs of either type, on the configured scheduler."""
+
     def __init__(self, cluster: Cluster, warn: Warn, dump_env: bool = False) -> None:
-        self.scheduler = scheduler_named(cluster.config.scheduler, cluster, warn)
+        self._scheduler = configured_scheduler(cluster, warn)
         self._cluster = cluster
         self._warn = warn
         self._dump_env = dump_env
@@ -37,46 +38,51 @@ class Submitter:
         self._last_job_id = 0
 
     def scripts(self, jobs: Sequence[Job]) -> Iterator[str]:
-        """What `submit` would send now. Nothing is written."""
+        """Yield what `submit` would send now. Nothing is written, and no scheduler is asked."""
         for job in jobs:
-            run_dir = next(
-                self._store.free_dirs(
-                    job.recipe.key, f"{job.name}_gpus{job.scale}", _first_number(job)
-                )
-            )
-            if job.native:
-                yield self.scheduler.render(job, run_dir, self._snapshot(job))
-            else:
-                yield self._outside(job, self._cluster.config.cluster_name).show(run_dir)
+            launch = self._launch(job, self._cluster.config.cluster_name)
+            experiment = f"{job.name}_gpus{job.scale}"
+            free_dirs = self._store.free_dirs(job.recipe.key, experiment, launch.first_run_number())
+            yield launch.script(next(free_dirs))
 
     def check(self, jobs: Sequence[Job]) -> None:
-        """Anything that would stop one job stops the batch, before the first is sent."""
+        """Raise UserError for anything that would stop one of the jobs, before any is sent."""
+        # The repeats of a job are one object.
         distinct = list({id(job): job for job in jobs}.values())
-        problems = preflight.problems(self._cluster, distinct)
-        for job in distinct:
+        problems = preflight.problems(self._scheduler, native_jobs(distinct))
+        for job in outside_jobs(distinct):
             try:
-                if job.native is None:
-                    self._outside(job, None).check()
-                    self._outside(job, None).environment(self._store.install)
+                check_recipe(self._cluster, job, self._warn)
+                # Building its variables finds those that conflict with the job's flags.
+                recipe_environment(self._cluster, job, self._store.install, self._warn)
             except UserError as error:
                 problems += error.problems
         if problems:
             raise UserError(*dict.fromkeys(problems))
-        self.scheduler.preflight(distinct)
+        self._scheduler.preflight(distinct)
 
-    def open_batch(self, jobs: Sequence[Job], batch: Batch | None = None) -> Batch:
-        batch = batch or Batch.create(self._store)
-        counts = Counter(job.identity() for job in jobs)
-        batch.plan(
-            {(key := job.identity()): job.describe() | {"count": counts[key]} for job in jobs}
-        )
-        return batch
+    def test_only(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, str]]:
+        """Check the jobs, then yield each distinct one with the scheduler's word on its start.
+
+        Nothing is queued. A job that the scheduler would not take raises Refused.
+        """
+        if outside_jobs(jobs):
+            raise UserError(TEST_ONLY_UNSUPPORTED)
+        distinct = list({job.identity(): job for job in native_jobs(jobs)}.values())
+        answers = self._scheduler.test_only(distinct)
+        self.check(jobs)
+        return zip(distinct, answers, strict=True)
 
     def submit(self, job: Job, batch: Batch) -> Run | None:
-        """None if another launcher, resuming the same batch, has taken the job."""
-        run = self._store.create(self._record(job), _first_number(job))
+        """Record the job and submit it.
+
+        Returns None if another launcher, resuming the same batch, has taken the job. Raises
+        Refused or Halted with no run left behind, or InDoubt with the run kept.
+        """
+        launch = self._launch(job, self._cluster_name)
+        run = self._store.create(self._record(job, batch), launch.first_run_number())
         try:
-            self._write_intent(job, run)
+            launch.write_intent(run)
             if not batch.claim(job.identity(), run.dir):
                 run.discard()
                 return None
@@ -84,39 +90,42 @@ class Submitter:
             run.discard()
             raise
         try:
-            if job.native:
-                secrets = {name: job.native.environment[name] for name in job.native.spec.secrets}
-                self.scheduler.submit(run, secrets)
-            else:
-                assert isinstance(self.scheduler, Slurm)
-                self._outside(job, self._cluster_name).submit(run, self.scheduler)
+            launch.submit(run)
         except Refused:
             run.discard()
             raise
-        with contextlib.suppress(ValueError):
-            self._last_job_id = int(str(run.record.job_id))
-        run.status = Status(PENDING, run.record.job_id)
+        job_id = run.record.job_id
+        if job_id and job_id.isdecimal():
+            self._last_job_id = int(job_id)
+        run.status = Status(PENDING, job_id)
         llmb_config.write_llmb_config(run)
         return run
 
-    def _write_intent(self, job: Job, run: Run) -> None:
-        if job.native is None:
-            outside = self._outside(job, None)
-            output_dir = str(outside.workload_dir) if outside.kind == "sbatch" else None
-            run.save(handle=outside.handle(self._last_job_id), output_dir=output_dir)
-            return
-        code = self._snapshot(job)
-        code.install()
-        hf_home(self._cluster).mkdir(parents=True, exist_ok=True)  # a container mounts it
-        job.native.spec.save(run.dir / SPEC_FILE)
-        script = self.scheduler.render(job, run.dir, code)
-        write_atomically(run.dir / self.scheduler.script_name, script)
-        run.save(handle=self.scheduler.handle(job, run.dir))
+    def submit_postprocessing(self, runs: Sequence[Run]) -> str | None:
+        """Queue a job that finalises the runs' results, if the scheduler can, and return its id."""
+        is_skipped = os.environ.get("LLMB_SKIP_PP", "").lower() in ("1", "true", "yes")
+        if is_skipped or not runs:
+            return None
+        return self._scheduler.submit_postprocessing(runs)
 
-    def _record(self, job: Job) -> Record:
-        config, described = self._cluster.config, job.describe()
-        declared = job.recipe.schema.params.values() if job.native else ()
-        settings = llmb_config.describe(self._cluster, job, self._cluster_name)
+    def _launch(self, job: Job, cluster_name: str | None) -> NativeLaunch | RecipeLaunch:
+        if isinstance(job, NativeJob):
+            return NativeLaunch(self._scheduler, job, self._snapshot(job))
+        if isinstance(job, OutsideJob):
+            return RecipeLaunch(
+                self._cluster, job, self._warn, cluster_name, self._dump_env, self._last_job_id
+            )
+        raise TypeError(f"A {type(job).__name__} cannot be launched.")
+
+    def _record(self, job: Job, batch: Batch) -> Record:
+        config = self._cluster.config
+        described = job.describe()
+        incidental_params = []
+        secrets = []
+        if isinstance(job, NativeJob):
+            declared = job.recipe.schema.params.values()
+            incidental_params = [param.name for param in declared if not param.changes_work]
+            secrets = job.spec.secrets
         return Record(
             id=uuid.uuid4().hex,
             workload=job.recipe.key,
@@ -132,37 +141,25 @@ class Submitter:
             name=job.name,
             submitted_at=time.time(),
             params=job.params,
-            incidental_params=[param.name for param in declared if not param.changes_work],
+            incidental_params=incidental_params,
             overrides=described["overrides"],
             env=described["env"],
-            secrets=job.native.spec.secrets if job.native else [],
-            settings=settings,
+            secrets=secrets,
+            settings=llmb_config.describe(self._cluster, job, self._cluster_name),
+            batch=batch.id,
+            user=login_name(),
+            tag=batch.tag,
         )
 
-    def _snapshot(self, job: Job) -> Snapshot:
-        if job.recipe.key not in self._snapshots:
-            if not (job.recipe.folder / job.recipe.script).is_file():
-                raise UserError(
-                    f"{job.recipe.folder / job.recipe.script} is missing. Add it, or set "
-                    "run.launcher_type."
-                )
-            self._snapshots[job.recipe.key] = Snapshot(job.recipe.folder, self._store.private)
-        return self._snapshots[job.recipe.key]
-
-    def _outside(self, job: Job, cluster_name: str | None) -> OutsideJob:
-        return OutsideJob(self._cluster, job, cluster_name, self._dump_env, self._warn)
+    def _snapshot(self, job: NativeJob) -> Snapshot:
+        recipe = job.recipe
+        if recipe.key not in self._snapshots:
+            script = recipe.folder / recipe.script
+            if not script.is_file():
+                raise UserError(f"{script} is missing. Add it, or set run.launcher_type.")
+            self._snapshots[recipe.key] = Snapshot(recipe.folder, self._store.private)
+        return self._snapshots[recipe.key]
 
     @cached_property
     def _cluster_name(self) -> str | None:
-        config = self._cluster.config
-        if config.cluster_name or config.scheduler != "slurm":
-            return config.cluster_name
-        named = re.search(
-            r"^ClusterName\s*=\s*(\S+)", commands.ask_slurm("scontrol", "show", "config").out, re.M
-        )
-        return named[1] if named else None
-
-
-def _first_number(job: Job) -> int:
-    # These recipes are promised a directory named by the time.
-    return int(time.time()) if job.recipe.metadata.run.launcher_type == CONFIGURED else 1
+        return self._scheduler.cluster_name()

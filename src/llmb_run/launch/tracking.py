@@ -7,13 +7,11 @@ from dataclasses import replace
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
-from llmb_run.launch.scheduler import Scheduler, scheduler_named
+from llmb_run.launch.registry import scheduler_of
+from llmb_run.launch.scheduler import Scheduler
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import NOT_SUBMITTED, Status
 from llmb_run.runs.store import Store
-
-# Local polls read files; the others each cost the scheduler a request.
-_LONGEST_PAUSE_S = {"local": 0.5}
 
 
 def current_runs(cluster: Cluster, warn: Warn) -> list[Run]:
@@ -33,7 +31,8 @@ def refresh(runs: Sequence[Run], cluster: Cluster, warn: Warn, again: bool = Fal
 
 def wait(runs: Sequence[Run], cluster: Cluster, warn: Warn, tick: Callable[[], None]) -> None:
     """Calls `tick` a few times a second until every run has ended."""
-    longest = max((_LONGEST_PAUSE_S.get(run.record.scheduler, 15) for run in runs), default=0)
+    schedulers = [scheduler for scheduler, _ in by_scheduler(runs, cluster, warn)]
+    longest = max((scheduler.max_poll_interval_s for scheduler in schedulers), default=0)
     began = next_poll = time.monotonic()
     while True:
         # A job that has said it is done is worth asking about at once.
@@ -51,10 +50,8 @@ def by_scheduler(
     runs: Sequence[Run], cluster: Cluster, warn: Warn
 ) -> Iterator[tuple[Scheduler, list[Run]]]:
     for name in dict.fromkeys(run.record.scheduler for run in runs):
-        yield (
-            scheduler_named(name, cluster, warn),
-            [run for run in runs if run.record.scheduler == name],
-        )
+        group = [run for run in runs if run.record.scheduler == name]
+        yield scheduler_of(group[0], cluster, warn), group
 
 
 def _has_exited(run: Run) -> bool:

@@ -1,4 +1,4 @@
-"""YAML for other programs to read, and people too."""
+"""Writing YAML that Go programs read as we mean it, and that people can read too."""
 
 import re
 
@@ -10,9 +10,13 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        # Go's YAML takes more words for numbers and booleans than PyYAML does.
-        is_plain = re.fullmatch(r"[A-Za-z/][\w./:-]+", text)
-        style = "|" if text.count("\n") > 3 else None if is_plain else '"'
+        if text.count("\n") > 3:
+            style = "|"
+        elif re.fullmatch(r"[A-Za-z/][\w./:-]+", text):
+            style = None
+        else:
+            # Go's YAML takes more words for numbers and booleans than PyYAML does.
+            style = '"'
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 

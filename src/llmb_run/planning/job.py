@@ -1,8 +1,9 @@
-"""A job that has passed every check. Rendering needs nothing but this and the cluster."""
+"""Jobs that have passed every check. Rendering needs nothing but a job and the cluster."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,10 @@ from llmb_run.contract.spec import JobSpec
 
 @dataclass(frozen=True)
 class Allocation:
+    """What a native job asks of the scheduler for each of its nodes."""
+
     time_limit_s: int
-    # None with `exclusive`: all that the nodes have.
+    # None: all the cores that the node has.
     cpus_per_node: int | None
     memory: str
     exclusive: bool
@@ -25,22 +28,9 @@ class Allocation:
 
 
 @dataclass(frozen=True)
-class Native:
-    """What only a job on our own training core has."""
+class Job(ABC):
+    """One planned run of a workload: a `NativeJob` or an `OutsideJob`."""
 
-    spec: JobSpec
-    allocation: Allocation
-    environment: Mapping[str, str]  # every layer, merged
-    # Estimated, on one device.
-    memory_gb: float | None
-
-    @property
-    def uses_mpi(self) -> bool:
-        return bool(self.spec.params["backend"] == "mpi")
-
-
-@dataclass(frozen=True)
-class Job:
     recipe: Recipe
     model_size: str
     dtype: str
@@ -51,22 +41,23 @@ class Job:
     env: Mapping[str, str]
     overrides: Mapping[str, Any]
     slurm_extras: Options
+    # The names that the config lists as secret.
     secrets: tuple[str, ...]
-    # None for an outside recipe on a device whose node size is unknown.
+    # None only for an outside recipe, on a device whose node size is unknown.
     nodes: int | None
     ranks_per_node: int | None
-    native: Native | None
 
     @property
     def name(self) -> str:
         return f"{self.recipe.key}_{self.model_size}_{self.dtype}"
 
     @property
+    @abstractmethod
     def params(self) -> Json:
-        return self.native.spec.params if self.native else masked(self.overrides, self.secrets)
+        """The parameters as they are shown and recorded."""
 
     def describe(self) -> Json:
-        """Enough to plan the same job again, but for the values of secrets."""
+        """Return enough to plan the same job again, except for the values of secrets."""
         return {
             "workload": self.recipe.key,
             "model_size": self.model_size,
@@ -80,6 +71,46 @@ class Job:
         }
 
     def identity(self) -> str:
+        """Return the hash by which a stored batch recognises this job and its repeats."""
         # Moving a job off a bad node does not make it another job.
         described = self.describe() | {"slurm_extras": None}
         return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class NativeJob(Job):
+    """A job on llmb-run's training core, for which llmb-run writes the script."""
+
+    nodes: int
+    ranks_per_node: int
+    spec: JobSpec
+    allocation: Allocation
+    # Every layer of variables, merged.
+    environment: Mapping[str, str]
+    # The estimate for one device. None if the model is unknown.
+    memory_gb: float | None
+
+    @property
+    def params(self) -> Json:
+        return self.spec.params
+
+    @property
+    def uses_mpi(self) -> bool:
+        return bool(self.spec.params["backend"] == "mpi")
+
+
+@dataclass(frozen=True)
+class OutsideJob(Job):
+    """A job of an outside recipe, which brings its script and its training stack."""
+
+    @property
+    def params(self) -> Json:
+        return masked(self.overrides, self.secrets)
+
+
+def native_jobs(jobs: Iterable[Job]) -> list[NativeJob]:
+    return [job for job in jobs if isinstance(job, NativeJob)]
+
+
+def outside_jobs(jobs: Iterable[Job]) -> list[OutsideJob]:
+    return [job for job in jobs if isinstance(job, OutsideJob)]

@@ -1,29 +1,30 @@
-"""Planning a job on our own training core: its spec, its nodes and what it asks of them."""
+"""Planning a job on llmb-run's training core: its spec, its variables and its allocation."""
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from llmb_run.config.cluster import Cluster
+from llmb_run.config.layers import merged_environment
 from llmb_run.config.models import Warn, validate
-from llmb_run.config.recipe import Recipe, Size
-from llmb_run.config.resources import RESOURCE_NAMES, Resources, seconds
+from llmb_run.config.recipe import Recipe
+from llmb_run.config.request import JobRequest
+from llmb_run.config.resources import RESOURCE_NAMES, Resources
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.hardware import CPU
 from llmb_run.contract.memory import estimate_gb
 from llmb_run.contract.params.base import Problem
 from llmb_run.contract.secrets import is_secret
 from llmb_run.contract.spec import JobSpec
+from llmb_run.planning.allocation import allocate, ranks_per_node, with_sbatch_time
 from llmb_run.planning.flags import Flags
-from llmb_run.planning.job import Allocation, Native
+from llmb_run.planning.job import NativeJob
 from llmb_run.planning.memory import suggestion
 
-_CORES_PER_GPU = 4
+# The estimate is rough, so a job up to this far over the device's memory gets only a warning.
 _ESTIMATE_MARGIN = 1.15
 # Bash or the rank launcher gives these a meaning, and evaluates some of them.
-_RESERVED = frozenset(
+_RESERVED_VARIABLES = frozenset(
     [
         "BASH_ENV",
         "BASHOPTS",
@@ -49,14 +50,16 @@ _RESERVED = frozenset(
 )
 
 
-def caller_gpus_per_node() -> int | None:
-    text = os.environ.get("GPUS_PER_NODE")
-    if text and not (text.isdecimal() and int(text) > 0):
-        raise UserError(f"GPUS_PER_NODE is '{text}'. Set it to a whole number, or unset it.")
-    return int(text) if text else None
+def parse_param(recipe: Recipe, name: str, value: Any) -> Any:
+    """Validate a native workload's parameter or resource, and give it its type."""
+    if name in RESOURCE_NAMES:
+        return getattr(validate(Resources, {name: value}, None), name)
+    return recipe.schema.parse({name: value})[name]
 
 
 class NativePlanner:
+    """Makes native jobs, and refuses those that would fail on the cluster."""
+
     def __init__(self, cluster: Cluster, flags: Flags, warn: Warn) -> None:
         self._cluster = cluster
         self._config = cluster.config
@@ -64,40 +67,23 @@ class NativePlanner:
         self._flags = flags
         self._warn = warn
 
-    def parse(self, recipe: Recipe, name: str, value: Any) -> Any:
-        if name in RESOURCE_NAMES:
-            return getattr(validate(Resources, {name: value}, None), name)
-        return recipe.schema.parse({name: value})[name]
-
-    def ranks_per_node(self, scale: int) -> int:
-        per_node = self._node_size()
-        if per_node is None or scale <= per_node:
-            return scale
-        if self._config.scheduler == "local":
-            raise UserError(f"this machine has {per_node} devices (gpus_per_node). Lower --scale.")
-        if scale % per_node:
-            below = scale - scale % per_node
-            raise UserError(
-                f"nodes have {per_node} devices each. Use scale {below} or {below + per_node}."
-            )
-        return per_node
-
     def plan(
         self,
+        request: JobRequest,
         recipe: Recipe,
         size: str,
         dtype: str,
         scale: int,
         profile: bool,
-        env: Mapping[str, str],
         overrides: Mapping[str, Any],
-    ) -> Native:
-        config, schema = self._config, recipe.schema
-        environment = self._environment(recipe, env)
+    ) -> NativeJob:
+        """Plan one of the request's jobs. `overrides` have been through `parse_param`."""
+        config = self._config
+        schema = recipe.schema
+        environment = self._environment(recipe, request.env)
         params = {name: value for name, value in overrides.items() if name not in RESOURCE_NAMES}
         given = schema.from_environment(os.environ) | schema.from_environment(environment) | params
         spec = schema.spec(size, dtype, scale, config.gpu_type, given, self._hardware)
-        label = f"{recipe.key}_{size} {dtype} at scale {scale}"
         if spec.params.get("compile") and "compile" not in given and self._lacks_compiler(recipe):
             self._warn(
                 f"{recipe.key} runs uncompiled, since the default image has no C compiler. Set "
@@ -113,22 +99,49 @@ class NativePlanner:
             environment=sorted(environment),
             secrets=sorted(name for name in environment if is_secret(name, config.secrets)),
         )
+        memory_gb = self._check(recipe, spec, given)
+        ranks = ranks_per_node(self._cluster, scale)
+        resources = with_sbatch_time(
+            self._cluster, overrides, self._flags.slurm_extras, request.env, environment
+        )
+        return NativeJob(
+            recipe=recipe,
+            model_size=size,
+            dtype=dtype,
+            scale=scale,
+            profile=profile,
+            proxy=request.proxy,
+            env=request.env,
+            overrides=overrides,
+            slurm_extras=self._flags.slurm_extras,
+            secrets=tuple(config.secrets),
+            nodes=scale // ranks,
+            ranks_per_node=ranks,
+            spec=spec,
+            allocation=allocate(self._cluster, recipe, size, ranks, resources),
+            environment=environment,
+            memory_gb=memory_gb,
+        )
+
+    def _check(self, recipe: Recipe, spec: JobSpec, given: Mapping[str, Any]) -> float | None:
+        """Refuse the spec or warn about it. Return its memory estimate, if it has one."""
+        schema = recipe.schema
         problems = schema.problems(spec)
-        is_known = schema.knows_model(spec) and all(p.forceable for p in problems)
-        needed_gb = estimate_gb(spec) if is_known else None
-        problems += self._memory_problems(spec, needed_gb or 0)
-        refusals = [
-            problem.message + " --force submits it anyway." * problem.forceable
-            for problem in problems
-            if not (problem.forceable and self._flags.force)
-        ]
+        can_estimate = schema.knows_model(spec) and all(problem.forceable for problem in problems)
+        memory_gb = estimate_gb(spec) if can_estimate else None
+        problems += self._memory_problems(spec, memory_gb or 0)
+        refusals = []
+        for problem in problems:
+            if not problem.forceable:
+                refusals.append(problem.message)
+            elif not self._flags.force:
+                refusals.append(f"{problem.message} --force submits it anyway.")
         if refusals:
             raise UserError(*refusals)
-        for text in [*(p.message for p in problems), *schema.warnings(spec, given)]:
+        label = f"{recipe.key}_{spec.model_size} {spec.dtype} at scale {spec.scale}"
+        for text in [*(problem.message for problem in problems), *schema.warnings(spec, given)]:
             self._warn(f"{label}: {text}")
-        return Native(
-            spec, self._allocation(recipe, size, scale, overrides), environment, needed_gb
-        )
+        return memory_gb
 
     def _memory_problems(self, spec: JobSpec, needed_gb: float) -> list[Problem]:
         limit_gb = self._hardware.memory_gb
@@ -141,64 +154,16 @@ class NativePlanner:
         return []
 
     def _lacks_compiler(self, recipe: Recipe) -> bool:
-        """True of the image that fine-tunes get on Kubeflow when the config names none."""
-        is_finetune = recipe.metadata.general.workload_type == "finetune"
-        on_kubeflow = self._config.scheduler == "kubeflow"
-        return is_finetune and on_kubeflow and not self._cluster.pod_image(recipe.key)
+        """Whether the job would run in the default image for fine-tunes, which has no compiler."""
+        return (
+            self._config.traits.has_default_images
+            and recipe.metadata.general.workload_type == "finetune"
+            and not self._cluster.pod_image(recipe.key)
+        )
 
-    def _node_size(self) -> int | None:
-        """None where all ranks share one machine, however many they are."""
-        config = self._config
-        if config.scheduler == "local":
-            return None if config.gpu_type == CPU else config.gpus_per_node
-        if config.gpu_type == CPU:
-            return config.gpus_per_node
-        size = config.gpus_per_node or caller_gpus_per_node() or self._cluster.slurm.gres[1]
-        if not (size := size or self._hardware.per_node):
-            raise UserError(
-                f"{config.gpu_type} nodes vary. Set gpus_per_node in {self._cluster.path}."
-            )
-        return size
-
-    def _environment(self, recipe: Recipe, env: Mapping[str, str]) -> dict[str, str]:
-        environment = {
-            **recipe.gpu_config(self._config.gpu_type).environment,
-            **self._config.environment,
-            **self._cluster.workload(recipe.key).environment,
-            **env,
-        }
-        if reserved := sorted(_RESERVED & environment.keys()):
+    def _environment(self, recipe: Recipe, job_env: Mapping[str, str]) -> dict[str, str]:
+        defaults = recipe.gpu_config(self._config.gpu_type).environment
+        environment = merged_environment(self._cluster, recipe.key, job_env, base=defaults)
+        if reserved := sorted(_RESERVED_VARIABLES & environment.keys()):
             raise UserError(f"{', '.join(reserved)} belongs to the shell or the ranks. Remove it.")
         return environment
-
-    def _allocation(
-        self, recipe: Recipe, size: str, scale: int, overrides: Mapping[str, Any]
-    ) -> Allocation:
-        of_size = recipe.metadata.sizes.get(size) or Size()
-        asked: dict[str, Any] = {
-            **recipe.metadata.run.resources.given(),
-            **of_size.resources.given(),
-            **self._cluster.resources,
-            **self._cluster.workload(recipe.key).resources.given(),
-            **{name: value for name, value in overrides.items() if name in RESOURCE_NAMES},
-        }
-        if time := self._flags.slurm_extras.get("time"):
-            asked["time_limit"] = self.parse(recipe, "time_limit", time)
-        ranks, on_cpu = self.ranks_per_node(scale), self._config.gpu_type == CPU
-        exclusive = asked.get("exclusive", not on_cpu and ranks == self._node_size())
-        cpus = asked.get(
-            "cpus_per_node", None if exclusive else ranks * (1 if on_cpu else _CORES_PER_GPU)
-        )
-        if self._config.scheduler == "local":
-            cpus = asked.get("cpus_per_node")
-        if cpus is not None and cpus < ranks:
-            raise UserError(f"cpus_per_node={cpus} leaves some of {ranks} ranks no core. Raise it.")
-        memory = "0" if exclusive else f"{math.ceil(ranks * of_size.host_memory_gb_per_rank)}G"
-        return Allocation(
-            time_limit_s=seconds(asked.get("time_limit", "1h")),
-            cpus_per_node=cpus,
-            memory=asked.get("memory", memory),
-            exclusive=exclusive,
-            max_requeues=asked.get("max_requeues", 2),
-            stop_grace_s=asked.get("stop_grace_s", 120),
-        )

@@ -4,92 +4,103 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from llmb_run.config import node_size
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster, find_config, read_cluster
-from llmb_run.config.recipe import Size
+from llmb_run.config.recipe import Recipe, Size
 from llmb_run.config.request import JobRequest
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import CPU, HARDWARE
 from llmb_run.contract.secrets import is_secret
 from llmb_run.launch import preflight
-from llmb_run.launch.kubeflow import TRAIN_JOBS, Kubeflow, kubectl
-from llmb_run.launch.outside import OutsideJob
+from llmb_run.launch.checks import FAIL, OK, WARN, Check, check, problem_check
+from llmb_run.launch.outside.checks import check_recipe
+from llmb_run.launch.registry import configured_scheduler
+from llmb_run.launch.scheduler import Scheduler
 from llmb_run.planning.flags import Flags
-from llmb_run.planning.job import Job
+from llmb_run.planning.job import Job, NativeJob, native_jobs, outside_jobs
 from llmb_run.planning.planner import Planner
-from llmb_run.site.checks import FAIL, OK, WARN, Check, check
 from llmb_run.site.doctor_hub import hub_checks
-from llmb_run.site.doctor_slurm import needed_programs, slurm_checks
-from llmb_run.site.gpus import agreement, find_gpus
 
-_ENOUGH_GB, _LEAST_GB = 50, 1
+_WARN_BELOW_GB = 50
+_FAIL_BELOW_GB = 1
+_CONFIG_FIX = "Correct it in the config."
+
+
+@dataclass
+class _Trial:
+    """The smallest job of each size, and what planning them had to say."""
+
+    jobs: list[Job] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
 
 
 def examine(workloads: Sequence[str]) -> Iterator[Check]:
-    warnings = list[str]()
+    """Check the install for the named workloads, or for all that are installed."""
+    trial = _Trial()
     try:
-        cluster = read_cluster(find_config(), warnings.append)
-        catalog = Catalog(cluster, warnings.append)
-        jobs, refusals = _smallest_jobs(cluster, catalog, workloads, warnings)
+        cluster = read_cluster(find_config(), trial.warnings.append)
+        _plan_smallest_jobs(cluster, workloads, trial)
     except UserError as error:
-        yield from (_failure("config", problem) for problem in error.problems)
+        for problem in error.problems:
+            yield problem_check("config", problem, _CONFIG_FIX)
         return
     yield Check("config", OK, str(cluster.path))
-    yield from (_failure("config", text, WARN) for text in dict.fromkeys(warnings))
+    for warning in dict.fromkeys(trial.warnings):
+        yield problem_check("config", warning, _CONFIG_FIX, WARN)
     yield from _settings(cluster)
-    yield from (_failure("workloads", text) for text in dict.fromkeys(refusals))
-    yield check(
-        "workloads",
-        jobs,
-        f"{len(jobs)} size(s) are listed for {cluster.config.gpu_type}",
-        f"none that is installed runs on {cluster.config.gpu_type}",
-        "Correct gpu_type, or add some with `llmb-install`."
-        if cluster.config.hardware.is_described or cluster.config.gpu_type == CPU
-        else "Correct gpu_type, or describe the GPU with peak_tflops and device_memory_gb.",
-    )
+    for failure in dict.fromkeys(trial.failures):
+        yield problem_check("workloads", failure, _CONFIG_FIX)
+    yield _workloads(cluster, trial.jobs)
     yield from _disk(cluster.config.llmb_install)
-    native = [job for job in jobs if job.native]
-    by_scheduler = {"slurm": slurm_checks, "local": _local, "kubeflow": _kubeflow}
-    yield from by_scheduler[cluster.config.scheduler](cluster, native)
-    yield from _environments(cluster, jobs)
+
+    scheduler = configured_scheduler(cluster, _ignore)
+    native = native_jobs(trial.jobs)
+    yield from scheduler.doctor_checks(native)
+    yield from _environments(scheduler, trial.jobs)
     yield from _containers(cluster, native)
     yield from hub_checks(cluster, native)
 
 
-def _failure(name: str, message: str, status: str = FAIL) -> Check:
-    """Our messages say what is wrong, and then what to do."""
-    detail, _, fix = message.partition(". ")
-    return Check(name, status, detail, fix or f"Correct it in the {name}.")
+def _plan_smallest_jobs(cluster: Cluster, names: Sequence[str], trial: _Trial) -> None:
+    catalog = Catalog(cluster, trial.warnings.append)
+    planner = Planner(cluster, catalog, Flags(), trial.warnings.append)
+    for recipe, request in _smallest_requests(catalog, names):
+        try:
+            if recipe.native:
+                # The planner would report this too, but as the problem of one job.
+                node_size.for_native_jobs(cluster)
+            trial.jobs += planner.plan([request])
+        except node_size.UnknownNodeSize as error:
+            trial.failures += error.problems
+        except UserError as error:
+            # A size that is too large for this cluster is no fault of its set-up.
+            trial.warnings += error.problems
+    trial.jobs.sort(key=_demand)
 
 
-def _smallest_jobs(
-    cluster: Cluster, catalog: Catalog, names: Sequence[str], warnings: list[str]
-) -> tuple[list[Job], list[str]]:
-    jobs, refusals = list[Job](), list[str]()
-    targets = [catalog.resolve(name) for name in names] or [(r, None) for r in catalog.installed()]
+def _smallest_requests(
+    catalog: Catalog, names: Sequence[str]
+) -> Iterator[tuple[Recipe, JobRequest]]:
+    """Yield a request for each size, in its first dtype and at its first scale."""
+    targets = [catalog.resolve(name) for name in names]
+    if not targets:
+        targets = [(recipe, None) for recipe in catalog.installed()]
     for recipe, size in targets:
-        supported_scales = (
-            catalog.scales_of_size(recipe, size) if size else catalog.discoverable(recipe)
-        )
-        for supported in {
-            supported.size: supported
-            for supported in reversed(supported_scales)
-            if supported.scales
-        }.values():
-            entry = JobRequest(
-                f"{recipe.key}_{supported.size}", [supported.dtype], supported.scales[:1]
-            )
-            try:
-                jobs += Planner(cluster, catalog, Flags(), warnings.append).plan([entry])
-            except UserError as error:
-                # A size that is too large for this cluster is no fault of its set-up.
-                (refusals if "Set gpus_per_node" in str(error) else warnings).extend(error.problems)
-    return sorted(jobs, key=_demands), refusals
+        listed = catalog.scales_of_size(recipe, size) if size else catalog.discoverable(recipe)
+        seen = set()
+        for supported in listed:
+            if supported.scales and supported.size not in seen:
+                seen.add(supported.size)
+                target = f"{recipe.key}_{supported.size}"
+                yield recipe, JobRequest(target, [supported.dtype], supported.scales[:1])
 
 
-def _demands(job: Job) -> tuple[int, float]:
+def _demand(job: Job) -> tuple[int, float]:
     size = job.recipe.metadata.sizes.get(job.model_size) or Size()
     return job.scale, size.host_memory_gb_per_rank
 
@@ -97,134 +108,113 @@ def _demands(job: Job) -> tuple[int, float]:
 def _settings(cluster: Cluster) -> Iterator[Check]:
     config = cluster.config
     if config.gpu_type not in (CPU, *HARDWARE) and not config.peak_tflops:
-        hint = suggest(config.gpu_type, HARDWARE)
-        yield Check(
-            "config",
-            WARN,
-            f"no peak is on record for {config.gpu_type}",
-            f"Set peak_tflops to get an MFU.{hint}",
-        )
-    names = [
-        *config.environment,
-        *(n for key in config.workloads.config for n in cluster.workload(key).environment),
-    ]
-    if any(is_secret(name, config.secrets) for name in names):
-        yield _private("config mode", cluster.path)
+        fix = f"Set peak_tflops to get an MFU.{suggest(config.gpu_type, HARDWARE)}"
+        yield Check("config", WARN, f"no peak is on record for {config.gpu_type}", fix)
+    variables = list(config.environment)
+    for key in config.workloads.config:
+        variables += cluster.workload(key).environment
+    if any(is_secret(name, config.secrets) for name in variables):
+        yield _private_file("config mode", cluster.path)
 
 
-def _private(name: str, path: Path) -> Check:
+def _workloads(cluster: Cluster, jobs: Sequence[Job]) -> Check:
+    config = cluster.config
+    if config.hardware.is_described or config.gpu_type == CPU:
+        fix = "Correct gpu_type, or add some with `llmb-install`."
+    else:
+        fix = "Correct gpu_type, or describe the GPU with peak_tflops and device_memory_gb."
+    return check(
+        "workloads",
+        bool(jobs),
+        good=f"{len(jobs)} size(s) are listed for {config.gpu_type}",
+        bad=f"none that is installed runs on {config.gpu_type}",
+        fix=fix,
+    )
+
+
+def _private_file(name: str, path: Path) -> Check:
     mode = path.stat().st_mode & 0o777
-    bad = f"{path} holds a secret, and its mode is {mode:o}"
-    return check(name, not mode & 0o077, f"{path} is private", bad, f"Run chmod 600 {path}")
+    return check(
+        name,
+        mode & 0o077 == 0,
+        good=f"{path} is private",
+        bad=f"{path} holds a secret, and its mode is {mode:o}",
+        fix=f"Run chmod 600 {path}",
+    )
 
 
 def _disk(install: Path) -> Iterator[Check]:
-    # The first job makes the folder if it is not there.
+    # The first job makes the folder if it is not there. Path.exists may raise PermissionError.
     nearest = next(path for path in (install, *install.parents) if os.path.exists(path))  # noqa: PTH110
     try:
-        with tempfile.NamedTemporaryFile(dir=nearest, buffering=0) as trial:
-            trial.write(b"llmb")
+        with tempfile.NamedTemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"llmb")
     except OSError as error:
         fix = "Set llmb_install to a folder that you can write to and that the nodes see."
         yield Check("install", FAIL, f"cannot write to {install}: {error.strerror}", fix)
         return
-    good, bad = f"{install} is writable", f"{install} does not exist yet"
-    yield check("install", nearest == install, good, bad, "Correct llmb_install, or make it.", WARN)
-    free = shutil.disk_usage(nearest).free / 1e9
-    text, fix = f"{free:,.1f} GB free in {nearest}", "Free some space: models take tens of GB."
-    yield check("disk", free >= _ENOUGH_GB, text, text, fix, FAIL if free < _LEAST_GB else WARN)
-
-
-def _local(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
-    config = cluster.config
-    if not config.hardware.is_gpu:
-        return
-    found = find_gpus()
-    seen = (
-        f"{found.count} {found.gpu_type}" if found else "neither nvidia-smi nor amd-smi shows one"
-    )
-    is_enough = found and found.count >= (config.gpus_per_node or 1)
-    fix = "Install the driver, or correct gpu_type and gpus_per_node."
-    yield check("gpus", is_enough, seen, seen, fix)
-    if found:
-        yield agreement(config, found)
-    for program, fix in needed_programs(cluster, jobs).items():
-        path = shutil.which(program)
-        yield check("programs", path, f"{path}", f"{program} is not on the PATH", fix)
-
-
-def _kubeflow(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
-    settings = cluster.config.kubeflow
-    try:
-        Kubeflow(cluster, lambda message: None).preflight(jobs)
-    except UserError as error:
-        yield _failure("scheduler", str(error))
-        return
-    answer = kubectl(settings, {}, "get", TRAIN_JOBS)
-    if not answer.ok:
-        is_absent = "resource type" in answer.error
-        fix = "Install Kubeflow Trainer v2." if is_absent else "Log in, and check kubeflow.context."
-        yield Check("scheduler", FAIL, answer.error.splitlines()[-1], fix, system=not is_absent)
-        return
-    yield Check("scheduler", OK, "the API server answers, and knows TrainJobs")
-    kinds = (TRAIN_JOBS, "trainingruntimes.trainer.kubeflow.org", "configmaps")
-    denied = [
-        kind for kind in kinds if not kubectl(settings, {}, "auth", "can-i", "create", kind).ok
-    ]
-    fix = "Ask for a role that may create and delete them in the namespace."
     yield check(
-        "permissions",
-        not denied,
-        "you may create jobs",
-        f"you may not create {', '.join(denied)}",
-        fix,
+        "install",
+        nearest == install,
+        good=f"{install} is writable",
+        bad=f"{install} does not exist yet",
+        fix="Correct llmb_install, or make it.",
+        severity=WARN,
     )
-    named = {
-        "namespace": settings.namespace,
-        "secret": settings.secret,
-        "pvc": settings.volume_claim,
-    }
-    for kind, name in named.items():
-        if name:
-            is_missing = (
-                "NotFound" in kubectl(settings, {}, "get", kind, name, "--output=name").error
-            )
-            yield check(
-                kind,
-                not is_missing,
-                name,
-                f"there is no {kind} {name}",
-                "Create it, or correct its name.",
-            )
+    free_gb = shutil.disk_usage(nearest).free / 1e9
+    detail = f"{free_gb:,.1f} GB free in {nearest}"
+    yield check(
+        "disk",
+        free_gb >= _WARN_BELOW_GB,
+        good=detail,
+        bad=detail,
+        fix="Free some space: models take tens of GB.",
+        severity=FAIL if free_gb < _FAIL_BELOW_GB else WARN,
+    )
 
 
-def _environments(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
-    problems = preflight.problems(cluster, jobs)
-    for job in jobs:
+def _environments(scheduler: Scheduler, jobs: Sequence[Job]) -> Iterator[Check]:
+    cluster = scheduler.cluster
+    problems = preflight.problems(scheduler, native_jobs(jobs))
+    for job in outside_jobs(jobs):
         try:
-            if job.native is None:
-                OutsideJob(cluster, job, None, False, lambda message: None).check()
+            check_recipe(cluster, job, _ignore)
         except UserError as error:
             problems += error.problems
-    yield from (_failure("environment", problem) for problem in dict.fromkeys(problems))
-    if not problems and cluster.config.scheduler != "kubeflow":
+    for problem in dict.fromkeys(problems):
+        yield problem_check("environment", problem, "Correct it in the workload's environment.")
+    # Where the nodes have other files than this machine, nothing was checked.
+    if not problems and cluster.config.traits.shared_filesystem:
         yield Check("environment", OK, "each workload has its Python and libraries, or an image")
 
 
-def _containers(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
-    runtimes = {own.runtime for job in jobs if (own := cluster.container(job.recipe.key))}
+def _containers(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[Check]:
+    containers = [cluster.container(job.recipe.key) for job in jobs]
+    runtimes = {container.runtime for container in containers if container}
     if "apptainer" in runtimes:
-        fix = "Load its module before you submit, or correct container.runtime."
-        found = shutil.which("apptainer")
-        yield check("container", found, f"{found}", "apptainer is not on the PATH", fix)
-    usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "enroot")
-    folder = cluster.config.environment.get("ENROOT_CONFIG_PATH") or os.environ.get(
-        "ENROOT_CONFIG_PATH"
-    )
-    files = {
-        "pyxis": Path(folder or usual, ".credentials"),
+        apptainer = shutil.which("apptainer")
+        yield check(
+            "container",
+            apptainer is not None,
+            good=str(apptainer),
+            bad="apptainer is not on the PATH",
+            fix="Load its module before you submit, or correct container.runtime.",
+        )
+    credentials = {
+        "pyxis": _enroot_config_dir(cluster) / ".credentials",
         "apptainer": Path.home() / ".apptainer/docker-config.json",
     }
-    yield from (
-        _private("credentials", files[name]) for name in sorted(runtimes) if files[name].exists()
-    )
+    for runtime in sorted(runtimes):
+        if credentials[runtime].exists():
+            yield _private_file("credentials", credentials[runtime])
+
+
+def _enroot_config_dir(cluster: Cluster) -> Path:
+    variable = "ENROOT_CONFIG_PATH"
+    if folder := cluster.config.environment.get(variable) or os.environ.get(variable):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "enroot")
+
+
+def _ignore(warning: str) -> None:
+    """Drop a warning that belongs to a submission."""

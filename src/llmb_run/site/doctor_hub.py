@@ -7,20 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
-from llmb_run.launch.script import hf_home
-from llmb_run.planning.job import Job
-from llmb_run.site.checks import FAIL, OK, WARN, Check
+from llmb_run.launch.checks import FAIL, OK, WARN, Check
+from llmb_run.launch.runtime import hf_home
+from llmb_run.planning.job import NativeJob
 
 _FETCH = "Run `llmb-install express --workloads {}`, as compute nodes are often offline."
 
 
-def hub_checks(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[Check]:
+def hub_checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[Check]:
     seen, is_reachable = set[str](), True
     for job in jobs:
-        assert job.native
-        env = {"HF_HOME": str(hf_home(cluster)), **os.environ, **job.native.environment}
+        env = {"HF_HOME": str(hf_home(cluster)), **os.environ, **job.environment}
         target = f"{job.recipe.key}_{job.model_size}"
-        for kind, name in job.recipe.schema.downloads(job.native.spec).items():
+        for kind, name in job.recipe.schema.downloads(job.spec).items():
             if name in seen:
                 continue
             seen.add(name)

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.recipe import Recipe, SupportedScales
 from llmb_run.contract.errors import UserError
-from llmb_run.launch.preflight import extra_of, missing_modules
-from llmb_run.launch.script import hf_home, job_python
+from llmb_run.launch.preflight import EXTRA_OF_MODULE, missing_modules
+from llmb_run.launch.runtime import hf_home, job_python
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.store import Store
 
@@ -24,7 +24,11 @@ def prepare(cluster: Cluster, recipe: Recipe, supported: SupportedScales) -> Non
     python = sys.executable if in_image else job_python(cluster, recipe.key)
     spec = recipe.smallest_spec(supported, config.gpu_type, config.hardware)
     needed = ["torch", "transformers"] if in_image else recipe.schema.modules(spec)
-    extras = {extra for module in missing_modules(python, needed) if (extra := extra_of(module))}
+    extras = {
+        extra
+        for module in missing_modules(python, needed)
+        if (extra := EXTRA_OF_MODULE.get(module))
+    }
     if extras:
         _install(python, sorted(extras))
     if not recipe.schema.downloads(spec):

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import CPU, HARDWARE, hardware_of
-from llmb_run.site import detect
+from llmb_run.launch.gpus import find_gpus
+from llmb_run.launch.slurm import detect
 from llmb_run.site.config_file import InstallSettings
-from llmb_run.site.gpus import find_gpus
 
 SCHEDULERS = ("slurm", "local", "kubeflow")
 

@@ -106,7 +106,7 @@ def submit(
         min_scale=min_scale,
         file=file and file.expanduser(),
     )
-    if flags.slurm_extras and cluster.config.scheduler != "slurm":
+    if flags.slurm_extras and not cluster.config.traits.takes_sbatch_options:
         warn(f"Slurm flags have no effect with scheduler {cluster.config.scheduler}.")
     if resume and selection.is_empty():
         from llmb_run.launch.resume import last_batch_again

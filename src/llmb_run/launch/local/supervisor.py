@@ -1,4 +1,4 @@
-"""Watches over one local job: waits for its turn, runs it, and ends it on time.
+"""Supervises one local job: waits for its turn, runs it, and ends it on time.
 
 It runs as a plain script in the run directory and imports nothing of ours, so an upgrade while
 the job waits cannot change it.
@@ -26,6 +26,7 @@ def cancel_file(job_id: str) -> str:
 
 
 def is_held(ticket: Path) -> bool:
+    """Whether the ticket's job is alive. It holds a lock on the file for as long as it is."""
     try:
         with ticket.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -37,20 +38,26 @@ def is_held(ticket: Path) -> bool:
 
 
 class Supervisor:
+    """Takes its arguments as they come from the command line."""
+
     def __init__(self, script: str, job_id: str, ticket: str, limit_s: str, grace_s: str) -> None:
-        self._script, self._job_id, self._ticket = script, job_id, Path(ticket)
-        self._limit_s, self._grace_s = float(limit_s), float(grace_s)
+        self._script = script
+        self._job_id = job_id
+        self._ticket = Path(ticket)
+        self._limit_s = float(limit_s)
+        self._grace_s = float(grace_s)
         self._started_at: float | None = None
 
     def run(self) -> None:
-        self._say("PENDING")
-        self._say(
-            self._run_script() if self._wait_for_turn() else "CANCELLED", ended_at=time.time()
-        )
+        self._write_state("PENDING")
+        final_state = self._run_script() if self._wait_for_turn() else "CANCELLED"
+        self._write_state(final_state, ended_at=time.time())
         self._ticket.unlink(missing_ok=True)
 
     def _wait_for_turn(self) -> bool:
-        earlier = sorted(t for t in self._ticket.parent.glob("*.ticket") if t < self._ticket)
+        """Return once the earlier jobs have ended, or False if this one is cancelled first."""
+        tickets = self._ticket.parent.glob("*.ticket")
+        earlier = sorted(ticket for ticket in tickets if ticket < self._ticket)
         # Tickets keep the order. The lock settles two that were drawn at the same instant.
         turn = os.open(self._ticket.with_name("turn"), os.O_CREAT | os.O_WRONLY, 0o600)
         while not self._is_cancelled():
@@ -64,18 +71,22 @@ class Supervisor:
         return False
 
     def _run_script(self) -> str:
-        self._started_at, began = time.time(), time.monotonic()
-        self._say("RUNNING")
+        """Run the job's script, and return the state in which it ended."""
+        self._started_at = time.time()
+        began = time.monotonic()
+        self._write_state("RUNNING")
         env = {**os.environ, "LLMB_JOB_ID": self._job_id}
         job = subprocess.Popen(
             ["bash", self._script], env=env, close_fds=False, start_new_session=True
         )
         warn_at = began + self._limit_s - min(self._grace_s, self._limit_s / 4)
-        kill_at, stopped_as = began + self._limit_s, None
+        kill_at = began + self._limit_s
+        stopped_as = None
         while job.poll() is None:
             now = time.monotonic()
             if stopped_as is None and self._is_cancelled():
-                stopped_as, kill_at = "CANCELLED", min(kill_at, now + self._grace_s)
+                stopped_as = "CANCELLED"
+                kill_at = min(kill_at, now + self._grace_s)
                 job.send_signal(signal.SIGUSR2)
             elif stopped_as is None and now > warn_at:
                 stopped_as = "TIMEOUT"
@@ -86,20 +97,22 @@ class Supervisor:
             time.sleep(_TICK_S)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(job.pid, signal.SIGKILL)
-        return "COMPLETED" if job.returncode == 0 else stopped_as or "FAILED"
+        if job.returncode == 0:
+            return "COMPLETED"
+        return stopped_as or "FAILED"
 
     def _is_cancelled(self) -> bool:
         return Path(cancel_file(self._job_id)).exists()
 
-    def _say(self, state: str, ended_at: float | None = None) -> None:
-        said = {
+    def _write_state(self, state: str, ended_at: float | None = None) -> None:
+        record = {
             "schema_version": 1,
             "state": state,
             "started_at": self._started_at,
             "ended_at": ended_at,
         }
         draft = Path(f".{state_file(self._job_id)}")
-        draft.write_text(json.dumps(said))
+        draft.write_text(json.dumps(record))
         draft.replace(state_file(self._job_id))
 
 

@@ -1,0 +1,35 @@
+"""The outcome of one of `doctor`'s checks."""
+
+from dataclasses import dataclass
+
+from llmb_run.config.problems import ProblemWithFix
+
+OK = "ok"
+WARN = "warn"
+FAIL = "fail"
+
+
+@dataclass(frozen=True)
+class Check:
+    """What was checked, how it went, and what to do about it unless it is OK."""
+
+    name: str
+    status: str
+    detail: str
+    fix: str | None = None
+    # The fault is the cluster's, not the user's.
+    system: bool = False
+
+
+def check(name: str, passed: bool, good: str, bad: str, fix: str, severity: str = FAIL) -> Check:
+    """Report the text `good` if the check passed, and otherwise `bad` with its fix."""
+    if passed:
+        return Check(name, OK, good)
+    return Check(name, severity, bad, fix)
+
+
+def problem_check(name: str, problem: str, general_fix: str, severity: str = FAIL) -> Check:
+    """Report an error message, with `general_fix` unless it carries a fix of its own."""
+    if isinstance(problem, ProblemWithFix):
+        return Check(name, severity, problem.detail, problem.fix)
+    return Check(name, severity, problem, general_fix)

@@ -1,0 +1,1 @@
+"""Kubeflow Trainer v2, driven through kubectl or oc."""

@@ -1,0 +1,78 @@
+"""Running kubectl or oc, and classifying their errors. No other module reads the errors' text."""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from llmb_run.config.cluster import Kubeflow as Settings
+from llmb_run.config.problems import ProblemWithFix
+from llmb_run.contract.errors import UserError
+from llmb_run.launch import commands
+
+TRAIN_JOBS = "trainjobs.trainer.kubeflow.org"
+# The kinds of which every job has one object. It may also have a Secret.
+JOB_KINDS = (TRAIN_JOBS, "trainingruntimes.trainer.kubeflow.org", "configmaps")
+
+
+class Failure(Enum):
+    """Why the client did not do what it was asked."""
+
+    ALREADY_EXISTS = auto()
+    NOT_FOUND = auto()
+    UNKNOWN_KIND = auto()
+    OTHER = auto()
+
+
+_PHRASES = {
+    Failure.ALREADY_EXISTS: "AlreadyExists",
+    Failure.UNKNOWN_KIND: "resource type",
+    Failure.NOT_FOUND: "NotFound",
+}
+
+
+@dataclass(frozen=True)
+class Kubectl:
+    """The client for one context and namespace. None leaves them to the config and kubeconfig."""
+
+    settings: Settings
+    context: str | None = None
+    namespace: str | None = None
+
+    def run(self, *arguments: str, stdin: str = "") -> commands.CommandResult:
+        options = {
+            "kubeconfig": self.settings.kubeconfig,
+            "context": self.context or self.settings.context,
+            "namespace": self.namespace or self.settings.namespace,
+        }
+        flags = [f"--{name}={value}" for name, value in options.items() if value]
+        return commands.run([self._program(), *flags, *arguments], stdin=stdin)
+
+    def _program(self) -> str:
+        if self.settings.client:
+            # Path would drop the ./ of a relative name.
+            return os.path.expanduser(self.settings.client)  # noqa: PTH111
+        return "oc" if shutil.which("oc") and not shutil.which("kubectl") else "kubectl"
+
+
+def current_client(settings: Settings) -> Kubectl:
+    """Look up the context and namespace that new jobs go to."""
+    result = Kubectl(settings).run("config", "view", "--minify", "--output=json")
+    if result.ok:
+        [current] = json.loads(result.out)["contexts"]
+        namespace = settings.namespace or current["context"].get("namespace") or "default"
+        return Kubectl(settings, current.get("name"), namespace)
+    # Inside a pod the client needs no context. Elsewhere it would try a server on localhost.
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return Kubectl(settings, None, settings.namespace)
+    fix = "Log in to the cluster, or set kubeflow.kubeconfig."
+    raise UserError(ProblemWithFix(result.error, fix))
+
+
+def classify(result: commands.CommandResult) -> Failure:
+    """Classify a result that failed."""
+    for failure, phrase in _PHRASES.items():
+        if phrase in result.error:
+            return failure
+    return Failure.OTHER

@@ -1,0 +1,269 @@
+"""Rendering a job as Kubeflow Trainer objects.
+
+Everything about the pods is in a runtime made for the one job, since Trainer's releases disagree
+on how a TrainJob may patch a shared one.
+"""
+
+import base64
+import hashlib
+import io
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from llmb_run.config.cluster import Cluster
+from llmb_run.config.layers import merged_resources
+from llmb_run.config.problems import ProblemWithFix
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import Json, to_json
+from llmb_run.contract.hardware import AMD, CPU
+from llmb_run.contract.params.base import POD_VOLUME
+from llmb_run.launch.runtime import default_variables
+from llmb_run.launch.script import render_template
+from llmb_run.launch.yaml_text import yaml_text
+from llmb_run.planning.job import NativeJob
+from llmb_run.runs.snapshot import Snapshot
+
+MANAGED_LABELS = {"app.kubernetes.io/managed-by": "llmb-run"}
+_API_VERSION = "trainer.kubeflow.org/v1alpha1"
+# JobSet must fit NAME-launcher-0-0-xxxxx in 63 characters, and a resume adds -rNN.
+_LONGEST_NAME = 40
+_CONFIG_MAP_BYTES = 1_000_000
+_FILES_DIR = "/llmb"
+_SSH_DIR = "/home/mpiuser/.ssh"
+# Trainer or the start script sets these.
+_RESERVED_VARIABLES = re.compile(
+    r"PET_(NNODES|NPROC_PER_NODE|NODE_RANK|MASTER_ADDR|MASTER_PORT)|OMPI_MCA_plm_rsh_args|"
+    r"OMPI_MCA_orte_(default_hostfile|keep_fqdn_hostnames|set_default_slots)|"
+    r"LLMB_(RUN_DIR|SSH_DIR|NODE_NAME|ECHO_EVENTS)"
+)
+_TRANSFORMERS_IMAGE = "quay.io/opendatahub/odh-training-cuda130-torch210-py312-openmpi41:odh-stable"
+_TORCH_IMAGE = "nvcr.io/nvidia/pytorch:26.08-py3"
+
+
+def object_name(job: NativeJob, run_dir: Path) -> str:
+    """Return the name that all of the job's objects have."""
+    suffix = f"-{_digest(run_dir)}"
+    stem = re.sub(r"[^a-z0-9]+", "-", f"llmb-{job.recipe.key}-{job.model_size}".lower())
+    return stem[: _LONGEST_NAME - len(suffix)].rstrip("-") + suffix
+
+
+def check_job(cluster: Cluster, job: NativeJob) -> None:
+    """Refuse a job that the API server would accept and that could not work."""
+    if reserved := sorted(filter(_RESERVED_VARIABLES.fullmatch, job.environment)):
+        detail = f"{', '.join(reserved)} is reserved on Kubeflow"
+        raise UserError(ProblemWithFix(detail, "Remove it."))
+    if job.params.get("checkpoint_interval") and not cluster.config.kubeflow.volume_claim:
+        fix = f"Set kubeflow.volume_claim in {cluster.path}."
+        raise UserError(ProblemWithFix("Checkpoints would be lost with the pods", fix))
+    if cluster.config.hardware.vendor == AMD and not cluster.pod_image(job.recipe.key):
+        fix = f"Set kubeflow.image in {cluster.path} to one with ROCm's torch."
+        raise UserError(ProblemWithFix("The default images are built for CUDA", fix))
+
+
+def render(cluster: Cluster, job: NativeJob, run_dir: Path, code: Snapshot) -> str:
+    """Return the job's ConfigMap, TrainingRuntime and TrainJob, in that order."""
+    check_job(cluster, job)
+    settings = cluster.config.kubeflow
+    name = object_name(job, run_dir)
+    env = _environment(cluster, job, run_dir)
+    script = render_template(
+        "kubeflow/start.sh.j2",
+        job=job,
+        python=settings.python,
+        has_workers=_has_workers(job),
+        # Each pod has a node name of its own.
+        passed_variables=[entry["name"] for entry in env if entry["name"] != "LLMB_NODE_NAME"],
+    )
+    metadata = {"name": name, "labels": MANAGED_LABELS}
+    if settings.namespace:
+        metadata["namespace"] = settings.namespace
+    files = {
+        "data": {"start.sh": script, "spec.json": to_json(job.spec.to_json(), 2) + "\n"},
+        "binaryData": {"code.zip": _zipped(code, job)},
+    }
+    trainer = {
+        "image": _image(cluster, job),
+        "command": ["bash", f"{_FILES_DIR}/start.sh"],
+        "numNodes": job.nodes,
+        "numProcPerNode": job.ranks_per_node,
+        "resourcesPerNode": _resources(cluster, job),
+        "env": env,
+    }
+    runtime = _runtime(cluster, job, name, trainer)
+    request = {"runtimeRef": {"name": name, "kind": "TrainingRuntime"}, "trainer": trainer}
+    return yaml_text(
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, **files},
+        {
+            "apiVersion": _API_VERSION,
+            "kind": "TrainingRuntime",
+            "metadata": metadata,
+            "spec": runtime,
+        },
+        {"apiVersion": _API_VERSION, "kind": "TrainJob", "metadata": metadata, "spec": request},
+    )
+
+
+def render_secret(name: str, secrets: Mapping[str, str]) -> str:
+    """Return the job's Secret, which goes to the server and is never stored."""
+    metadata = {"name": name, "labels": MANAGED_LABELS}
+    return yaml_text(
+        {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": dict(secrets)}
+    )
+
+
+def _has_workers(job: NativeJob) -> bool:
+    """Whether the job uses Trainer's MPI policy, which would add a worker even to one node."""
+    return job.uses_mpi and job.nodes > 1
+
+
+def _image(cluster: Cluster, job: NativeJob) -> str:
+    if configured := cluster.pod_image(job.recipe.key):
+        return configured
+    if job.uses_mpi or "transformers" in job.recipe.schema.modules(job.spec):
+        return _TRANSFORMERS_IMAGE
+    return _TORCH_IMAGE
+
+
+def _runtime(cluster: Cluster, job: NativeJob, name: str, trainer: Json) -> Json:
+    main = {key: trainer[key] for key in ("image", "command", "env")}
+    main["resources"] = trainer["resourcesPerNode"]
+    if not _has_workers(job):
+        jobs = [_replicated_job(cluster, job, name, "node", main, is_trainer=True)]
+        return {
+            "mlPolicy": {"numNodes": 1, "torch": {}},
+            "template": {"spec": {"replicatedJobs": jobs}},
+        }
+    sshd_listens = {"tcpSocket": {"port": 2222}, "initialDelaySeconds": 3}
+    sshd = main | {"command": [*main["command"], "sshd"], "readinessProbe": sshd_listens}
+    workers = _replicated_job(cluster, job, name, "node", sshd, is_trainer=False)
+    launcher = _replicated_job(cluster, job, name, "launcher", main, is_trainer=True)
+    launcher["dependsOn"] = [{"name": "node", "status": "Ready"}]
+    policy = {
+        "mpiImplementation": "OpenMPI",
+        "numProcPerNode": job.ranks_per_node,
+        "runLauncherAsNode": True,
+        "sshAuthMountPath": _SSH_DIR,
+    }
+    job_set = {
+        "network": {"publishNotReadyAddresses": True},
+        "successPolicy": {"operator": "All", "targetReplicatedJobs": ["launcher"]},
+        "replicatedJobs": [workers, launcher],
+    }
+    return {"mlPolicy": {"numNodes": 1, "mpi": policy}, "template": {"spec": job_set}}
+
+
+def _replicated_job(
+    cluster: Cluster, job: NativeJob, name: str, role: str, container: Json, is_trainer: bool
+) -> Json:
+    settings = cluster.config.kubeflow
+    work: Json = {"emptyDir": {}}
+    if settings.volume_claim:
+        work = {"persistentVolumeClaim": {"claimName": settings.volume_claim}}
+    shared_memory = {"emptyDir": {"medium": "Memory", "sizeLimit": settings.shared_memory}}
+    volumes = [
+        {"name": "files", "configMap": {"name": name}},
+        {"name": "shared-memory", **shared_memory},
+        {"name": "work", **work},
+    ]
+    mounts = [
+        {"name": "files", "mountPath": _FILES_DIR},
+        {"name": "shared-memory", "mountPath": "/dev/shm"},
+        {"name": "work", "mountPath": POD_VOLUME},
+    ]
+    pod = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": job.allocation.stop_grace_s,
+        "containers": [{"name": "node", **container, "volumeMounts": mounts}],
+        "volumes": volumes,
+    }
+    template: Json = {
+        "spec": {
+            "backoffLimit": 0,
+            "activeDeadlineSeconds": job.allocation.time_limit_s,
+            "template": {"metadata": {"labels": MANAGED_LABELS}, "spec": pod},
+        }
+    }
+    if is_trainer:
+        template["metadata"] = {
+            "labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}
+        }
+    return {"name": role, "template": template}
+
+
+def _resources(cluster: Cluster, job: NativeJob) -> Json:
+    config = cluster.config
+    settings = config.kubeflow
+    # A pod cannot ask for a whole node as an allocation does, so the defaults are Kubeflow's.
+    asked = merged_resources(cluster, job.recipe.key, job.overrides)
+    amounts = {
+        "cpu": str(asked.cpus_per_node or settings.cpu),
+        "memory": settings.memory if asked.memory in (None, "0") else f"{asked.memory}i",
+    }
+    if config.gpu_type != CPU:
+        usual = "amd.com/gpu" if config.hardware.vendor == AMD else "nvidia.com/gpu"
+        amounts[settings.gpu_resource or usual] = str(job.ranks_per_node)
+    return {"requests": amounts, "limits": amounts}
+
+
+def _environment(cluster: Cluster, job: NativeJob, run_dir: Path) -> list[Json]:
+    config = cluster.config
+    cores = _whole_cores(_resources(cluster, job)["limits"]["cpu"])
+    values = {
+        "LLMB_RUN_DIR": f"{POD_VOLUME}/run-{_digest(run_dir)}",
+        "LLMB_SSH_DIR": _SSH_DIR,
+        "LLMB_ECHO_EVENTS": "1",
+        "HF_HOME": f"{POD_VOLUME}/huggingface",
+        "OMP_NUM_THREADS": str(max(cores // job.ranks_per_node, 1)),
+        **default_variables(job),
+        **job.environment,
+    }
+    secret = config.kubeflow.secret or object_name(job, run_dir)
+    references: dict[str, Json] = {}
+    if config.kubeflow.secret:
+        # The user's Secret may hold more than the job's variables name.
+        for name in ["HF_TOKEN", *config.secrets]:
+            references[name] = {"name": secret, "key": name, "optional": True}
+    for name in job.spec.secrets:
+        references[name] = {"name": secret, "key": name}
+    return [
+        *(
+            {"name": name, "value": _escaped(value)}
+            for name, value in values.items()
+            if name not in references
+        ),
+        *(
+            {"name": name, "valueFrom": {"secretKeyRef": reference}}
+            for name, reference in references.items()
+        ),
+        {"name": "LLMB_NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+    ]
+
+
+def _whole_cores(quantity: str) -> int:
+    if quantity.endswith("m"):
+        return int(quantity.removesuffix("m")) // 1000
+    return int(float(quantity))
+
+
+def _escaped(value: str) -> str:
+    """Keep Kubernetes from expanding $(NAME) and $$ in a variable's value."""
+    return re.sub(r"\$(?=[$(])", "$$", value)
+
+
+def _zipped(code: Snapshot, job: NativeJob) -> str:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, data in code.files.items():
+            # A bare ZipInfo has a fixed date, so the same code gives the same manifest.
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+    if content.tell() > _CONFIG_MAP_BYTES:
+        raise UserError(
+            f"{job.recipe.folder} is too large for a ConfigMap. Move its data to the volume."
+        )
+    return base64.b64encode(content.getvalue()).decode()
+
+
+def _digest(run_dir: Path) -> str:
+    return hashlib.sha256(bytes(run_dir)).hexdigest()[:8]

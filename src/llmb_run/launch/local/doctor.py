@@ -1,0 +1,33 @@
+"""The doctor's checks of this machine's GPUs and programs."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+
+from llmb_run.config.cluster import Cluster
+from llmb_run.launch.checks import FAIL, Check, check
+from llmb_run.launch.gpus import check_against_config, find_gpus
+from llmb_run.launch.runtime import needed_programs
+from llmb_run.planning.job import NativeJob
+
+
+def checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[Check]:
+    config = cluster.config
+    if not config.hardware.is_gpu:
+        return
+    fix = "Install the driver, or correct gpu_type and gpus_per_node."
+    if found := find_gpus():
+        detail = f"{found.count} {found.gpu_type}"
+        is_enough = found.count >= (config.gpus_per_node or 1)
+        yield check("gpus", is_enough, good=detail, bad=detail, fix=fix)
+        yield check_against_config(config, found)
+    else:
+        yield Check("gpus", FAIL, "neither nvidia-smi nor amd-smi shows one", fix)
+    for program, fix in needed_programs(cluster, jobs).items():
+        path = shutil.which(program)
+        yield check(
+            "programs",
+            path is not None,
+            good=str(path),
+            bad=f"{program} is not on the PATH",
+            fix=fix,
+        )

@@ -1,0 +1,1 @@
+"""Outside recipes: Slurm scripts that learn their job from variables and bring their stack."""

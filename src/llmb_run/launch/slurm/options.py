@@ -1,0 +1,132 @@
+"""The sbatch options of a native job, and their #SBATCH lines."""
+
+import re
+from pathlib import Path
+
+from llmb_run.config.cluster import Cluster
+from llmb_run.config.resources import clock, seconds
+from llmb_run.config.slurm import GRES_VARIABLE, Options, options_of
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.hardware import CPU
+from llmb_run.launch.quoting import UNPRINTABLE
+from llmb_run.planning.job import NativeJob
+
+_NVLINK_DOMAIN_NODES = 18
+# In the config's `slurm` section these are resources, which the job's allocation has merged.
+_RESOURCE_OPTIONS = ("time", "mem", "exclusive")
+# The options beside --time that take a duration.
+_DURATION_OPTIONS = ("time-min", "delay-boot")
+
+
+def sbatch_options(cluster: Cluster, job: NativeJob, run_dir: Path) -> Options:
+    """Return every option of the job, in the order of the script."""
+    allocation = job.allocation
+    tasks = tasks_per_node(job)
+    given = _given_options(cluster, job)
+    options: Options = {
+        "job-name": job.name,
+        **{name: given[name] for name in ("account", "partition") if name in given},
+        "nodes": str(job.nodes),
+        "ntasks-per-node": str(tasks),
+        **gpu_request(cluster, job.ranks_per_node, job.scale),
+    }
+    if allocation.cpus_per_node:
+        options["cpus-per-task"] = str(allocation.cpus_per_node // tasks)
+    else:
+        options["mincpus"] = str(job.ranks_per_node)
+    if allocation.exclusive:
+        options["exclusive"] = None
+    if not given.keys() & {"mem-per-cpu", "mem-per-gpu"}:
+        options["mem"] = allocation.memory
+    options["time"] = clock(allocation.time_limit_s)
+    options["signal"] = f"B:USR1@{min(allocation.stop_grace_s, allocation.time_limit_s // 4)}"
+    options["requeue" if allocation.max_requeues else "no-requeue"] = None
+    if segment := default_segment(cluster, job.nodes):
+        options["segment"] = str(segment)
+    # Users cannot change these: a job is found again by its directory, and its log by its name.
+    fixed: Options = {
+        "chdir": str(run_dir),
+        "output": log_pattern(run_dir),
+        "open-mode": "append",
+        "export": "ALL",
+    }
+    return options | given | fixed
+
+
+def tasks_per_node(job: NativeJob) -> int:
+    """Under MPI each rank is a task. Otherwise one torchrun starts the node's ranks."""
+    return job.ranks_per_node if job.uses_mpi else 1
+
+
+def gpu_request(cluster: Cluster, per_node: int, total: int) -> Options:
+    """Return the option that asks for GPUs in the site's style, or none if it needs none."""
+    config = cluster.config
+    gres_type, gres_count = cluster.slurm.gres
+    style = cluster.slurm.gpu_request
+    if style is None:
+        style = "gpus-per-node" if gres_count or config.gpus_per_node else "none"
+    # Trainium is no GRES by default; its jobs take whole nodes.
+    is_plain_trainium = config.gpu_type.startswith("trn") and not gres_count
+    if style == "none" or config.gpu_type == CPU or is_plain_trainium:
+        return {}
+    prefix = f"{gres_type}:" if gres_type else ""
+    styles: dict[str, Options] = {
+        "gpus-per-node": {"gpus-per-node": f"{prefix}{per_node}"},
+        "gres": {"gres": f"gpu:{per_node}"},
+        "typed-gres": {"gres": f"gpu:{gres_type or config.gpu_type}:{per_node}"},
+        "gpus": {"gpus": f"{prefix}{total}"},
+    }
+    return styles[style]
+
+
+def default_segment(cluster: Cluster, nodes: int) -> int | None:
+    """Return the largest equal share of the nodes that fits in one NVLink domain."""
+    if cluster.config.gpu_type not in ("gb200", "gb300"):
+        return None
+    return max(size for size in range(1, _NVLINK_DOMAIN_NODES + 1) if nodes % size == 0)
+
+
+def directives(options: Options) -> list[str]:
+    """Return one #SBATCH line for each option."""
+    return [_directive(name, value) for name, value in options.items()]
+
+
+def log_pattern(folder: Path) -> str:
+    """Return the value of --output that puts slurm-JOBID.out in the folder."""
+    if "\\" in str(folder):
+        raise UserError(f"Slurm cannot write logs under {folder}. Use a path with no backslash.")
+    return str(folder).replace("%", "%%") + "/slurm-%j.out"
+
+
+def _given_options(cluster: Cluster, job: NativeJob) -> Options:
+    """Merge the options from the config's `slurm` section, SBATCH_* variables and flags."""
+    site = {name: value for name, value in cluster.slurm.gpu.items() if name != GRES_VARIABLE}
+    given = {
+        name: value for name, value in options_of(site).items() if name not in _RESOURCE_OPTIONS
+    }
+    given |= options_of(job.environment)
+    given |= job.slurm_extras
+    # Planning has put the time limit into the allocation, from wherever it was given.
+    given.pop("time", None)
+    for name in _DURATION_OPTIONS:
+        if name in given:
+            given[name] = _duration(name, given[name])
+    return given
+
+
+def _duration(option: str, text: str | None) -> str:
+    """Rewrite a duration for sbatch, which knows no units such as in `2h`."""
+    try:
+        return clock(seconds(text or ""))
+    except ValueError as error:
+        raise UserError(f"sbatch's --{option} {error}.") from None
+
+
+def _directive(name: str, value: str | None) -> str:
+    if value is None:
+        return f"#SBATCH --{name}"
+    if UNPRINTABLE.search(value):
+        raise UserError(f"sbatch's --{name} cannot hold a line break or control character.")
+    if not re.fullmatch(r"[\w@%+=:,./-]+", value):
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return f"#SBATCH --{name}={value}"

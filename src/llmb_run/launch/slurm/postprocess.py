@@ -1,0 +1,55 @@
+"""A small job that waits for a batch and then finalises its results, failed runs included."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+
+from llmb_run.config.cluster import Cluster
+from llmb_run.config.models import Warn
+from llmb_run.contract.secrets import is_secret
+from llmb_run.launch import commands
+from llmb_run.launch.slurm.client import login_environment
+from llmb_run.launch.slurm.options import log_pattern
+from llmb_run.runs.run import Run
+from llmb_run.runs.store import Store
+
+
+def submit(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> str | None:
+    """Queue the job and return its id.
+
+    A failure is only a warning, since `jobs` and `report` do the work when they find it undone.
+    """
+    job_ids = [str(run.record.job_id) for run in runs]
+    log_dir = Store(cluster.config.llmb_install).private / "postprocess"
+    log_dir.mkdir(exist_ok=True)
+    refresh = shlex.join([sys.executable, "-m", "llmb_run", "jobs", "refresh", *job_ids])
+    result = commands.run(
+        [
+            "sbatch",
+            "--parsable",
+            "--job-name=llmb-postprocess",
+            "--ntasks=1",
+            "--time=15",
+            f"--dependency=afterany:{':'.join(job_ids)}",
+            f"--output={log_pattern(log_dir)}",
+            f"--chdir={cluster.path.parent}",
+        ],
+        _environment(cluster),
+        stdin=f"#!/bin/bash\n{refresh}\n",
+    )
+    if not result.ok:
+        warn(
+            f"No post-processing job: {result.error} Results are finalised when you next look at "
+            "them."
+        )
+    return result.out.strip().partition(";")[0] or None
+
+
+def _environment(cluster: Cluster) -> dict[str, str]:
+    """The job gets the CPU partition's settings, and no secret but Slurm's token."""
+    env = {}
+    for name, value in login_environment().items():
+        is_withheld = name.startswith("SBATCH_") or is_secret(name, cluster.config.secrets)
+        if name == "SLURM_JWT" or not is_withheld:
+            env[name] = value
+    return env | dict(cluster.slurm.cpu)

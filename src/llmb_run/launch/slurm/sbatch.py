@@ -1,0 +1,108 @@
+"""Calling sbatch, so that each job is submitted exactly once."""
+
+import re
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from llmb_run.config.cluster import Cluster
+from llmb_run.config.models import Warn
+from llmb_run.config.slurm import option_of
+from llmb_run.launch import commands
+from llmb_run.launch.scheduler import Halted, InDoubt, Refused
+from llmb_run.launch.slurm.client import login_environment
+from llmb_run.launch.slurm.failures import Failure, classify
+from llmb_run.launch.slurm.handle import SlurmHandle
+from llmb_run.launch.slurm.options import directives, sbatch_options
+from llmb_run.launch.slurm.state import find_job_ids
+from llmb_run.planning.job import NativeJob
+from llmb_run.runs.run import Run
+
+_RETRY_PAUSES_S = (1, 4, 10)
+_SEARCHES_AFTER_TIMEOUT = 6
+_ACCEPTED = re.compile(r"^(?:Submitted batch job )?(?P<id>\d+)(?:;(?P<cluster>\S+))?", re.MULTILINE)
+_REFUSAL_ADVICE = (
+    "Check the account, partition and GPU request in cluster_config.yaml; `llmb-run doctor` tests "
+    "them."
+)
+# A native job's script decides these even when it leaves them out.
+_ALWAYS_DECIDED = (
+    "requeue",
+    "no-requeue",
+    "gres",
+    "gpus",
+    "gpus-per-node",
+    "error",
+    "mem-per-cpu",
+    "mem-per-gpu",
+    "exclusive",
+    "wait",
+)
+
+
+def submit(
+    run: Run, arguments: Sequence[str], env: Mapping[str, str], cwd: Path, warn: Warn
+) -> None:
+    """Submit the job and record its id, through transient failures and a silent controller."""
+    for pause_s in (*_RETRY_PAUSES_S, None):
+        result = commands.run(["sbatch", "--parsable", *arguments], env, cwd)
+        if result.ok:
+            if result.error:
+                warn(result.error)
+            if accepted := _ACCEPTED.search(result.out):
+                handle = replace(SlurmHandle.of(run), cluster=accepted["cluster"])
+                run.save(job_id=accepted["id"], handle=handle.to_json())
+                return
+        failure = classify(result)
+        if failure is Failure.UNANSWERED:
+            if job_id := _search_for(run, result.error or "sbatch gave no job id.", warn):
+                run.save(job_id=job_id)
+                return
+        elif failure is Failure.NOT_INSTALLED:
+            raise Halted(f"{result.error} Submit from a login node, or set `scheduler: local`.")
+        elif failure is Failure.SUBMIT_LIMIT:
+            raise Halted(result.error)
+        elif failure is not Failure.TRANSIENT:
+            raise Refused(f"{result.error}\n{_REFUSAL_ADVICE}")
+        if pause_s is not None:
+            warn(f"{result.error} Trying again in {pause_s} s.")
+            time.sleep(pause_s)
+    raise Halted(result.error)
+
+
+def test_only(cluster: Cluster, job: NativeJob) -> commands.CommandResult:
+    """Ask whether and when the job would start. sbatch answers on standard error."""
+    options = sbatch_options(cluster, job, Path("/"))
+    script = "\n".join(["#!/bin/bash", *directives(options), "true", ""])
+    return commands.run(["sbatch", "--test-only"], environment(cluster, options), stdin=script)
+
+
+def environment(cluster: Cluster, options: Collection[str]) -> dict[str, str]:
+    """Return the variables for submitting a native job whose script has these options.
+
+    SBATCH_* variables override #SBATCH lines, so those that would are left out.
+    """
+    decided = {*options, *_ALWAYS_DECIDED}
+    env = {**login_environment(), **cluster.slurm.gpu}
+    return {
+        name: value
+        for name, value in env.items()
+        if not (name.startswith("SBATCH_") and option_of(name) in decided)
+    }
+
+
+def _search_for(run: Run, error: str, warn: Warn) -> str | None:
+    """Return the job's id, or None once the controller has twice said that it has no such job."""
+    warn(f"{error} Looking for the job before any retry.")
+    denials = 0
+    for _ in range(_SEARCHES_AFTER_TIMEOUT):
+        time.sleep(2)
+        [job_id], controller_answered = find_job_ids([run])
+        if job_id:
+            return job_id
+        if controller_answered:
+            denials += 1
+        if denials == 2:
+            return None
+    raise InDoubt(f"{error} Slurm may yet create the job; `llmb-run jobs` will then find it.")

@@ -1,0 +1,108 @@
+"""The Slurm scheduler."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from llmb_run.contract.errors import SystemFailure
+from llmb_run.launch.checks import Check
+from llmb_run.launch.scheduler import Refused, Scheduler
+from llmb_run.launch.script import render_script
+from llmb_run.launch.slurm import doctor, postprocess, sbatch, state
+from llmb_run.launch.slurm.client import ask_slurm
+from llmb_run.launch.slurm.failures import Failure, classify
+from llmb_run.launch.slurm.handle import SlurmHandle
+from llmb_run.launch.slurm.limits import exceeded_limits
+from llmb_run.launch.slurm.options import directives, sbatch_options, tasks_per_node
+from llmb_run.planning.job import Job, NativeJob
+from llmb_run.runs.run import Run
+from llmb_run.runs.snapshot import Snapshot
+from llmb_run.runs.state import RUNNING, Status
+
+
+class Slurm(Scheduler):
+    """Submits each job as a batch script that lies in its run directory."""
+
+    script_name = "job.sbatch"
+    supports_pyxis = True
+
+    def render(self, job: NativeJob, run_dir: Path, code: Snapshot) -> str:
+        return render_script(
+            "slurm/job.sh.j2",
+            self.cluster,
+            job,
+            run_dir,
+            code.dir,
+            scheduler_variables=["MASTER_ADDR", "MASTER_PORT"],
+            directives=directives(sbatch_options(self.cluster, job, run_dir)),
+            tasks_per_node=tasks_per_node(job),
+        )
+
+    def handle(self, job: NativeJob, run_dir: Path) -> SlurmHandle:
+        options = sbatch_options(self.cluster, job, run_dir)
+        return SlurmHandle(
+            name=options["job-name"],
+            workdir=str(run_dir),
+            options=list(options),
+            stop_grace_s=job.allocation.stop_grace_s,
+        )
+
+    def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
+        env = sbatch.environment(self.cluster, SlurmHandle.of(run).options) | dict(secrets)
+        sbatch.submit(run, [str(run.dir / self.script_name)], env, run.dir, self.warn)
+
+    def poll(self, runs: Sequence[Run]) -> list[Status]:
+        return state.poll(runs, self.warn)
+
+    def cancel(self, runs: Sequence[Run]) -> None:
+        # scancel leaves only KillWait for a checkpoint, so a job that keeps them is asked first.
+        saving = [
+            run for run in runs if run.record.params.get("checkpoint_interval") and _is_running(run)
+        ]
+        _scancel([run for run in runs if run not in saving])
+        _scancel(saving, "--batch", "--signal=USR2")
+        grace_s = max((SlurmHandle.of(run).stop_grace_s for run in saving), default=0)
+        deadline = time.monotonic() + grace_s
+        while saving and time.monotonic() < deadline:
+            time.sleep(0.2)
+            saving = [run for run in saving if _is_running(run)]
+        _scancel(saving)
+
+    def doctor_checks(self, jobs: Sequence[NativeJob]) -> Iterator[Check]:
+        return doctor.checks(self.cluster, jobs)
+
+    def preflight(self, jobs: Sequence[Job]) -> None:
+        for message in exceeded_limits(self.cluster, jobs):
+            self.warn(f"{message}.")
+
+    def test_only(self, jobs: Sequence[NativeJob]) -> Iterator[str]:
+        for job in jobs:
+            result = sbatch.test_only(self.cluster, job)
+            if not result.ok:
+                raise Refused(result.error)
+            yield result.error
+
+    def submit_postprocessing(self, runs: Sequence[Run]) -> str | None:
+        return postprocess.submit(runs, self.cluster, self.warn)
+
+    def cluster_name(self) -> str | None:
+        if self.cluster.config.cluster_name:
+            return self.cluster.config.cluster_name
+        slurm_config = ask_slurm("scontrol", "show", "config").out
+        match = re.search(r"^ClusterName\s*=\s*(\S+)", slurm_config, re.MULTILINE)
+        return match[1] if match else None
+
+
+def _is_running(run: Run) -> bool:
+    """Whether both Slurm and the job's script say so."""
+    reported = run.own_status()
+    return run.status.state == RUNNING and reported is not None and reported.state == RUNNING
+
+
+def _scancel(runs: Sequence[Run], *flags: str) -> None:
+    for cluster_flags, group in state.by_cluster(runs):
+        job_ids = [str(run.record.job_id) for run in group]
+        result = ask_slurm("scancel", *cluster_flags, *flags, *job_ids)
+        if not result.ok and classify(result) is not Failure.JOB_ALREADY_ENDED:
+            raise SystemFailure(result.error)
