@@ -53,6 +53,9 @@ SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 with no bom": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
     "comments": lambda text: text.replace("\n", "  # café\n").encode("cp1252"),
     "blank lines": lambda text: text.replace("\n", "\n\n").encode(),
     "no blank lines": lambda text: text.replace("\n\n", "\n").rstrip().encode(),
@@ -87,6 +90,13 @@ def test_a_repeated_header_adds_its_jobs(install, name, text):
     assert sorted(planned(site, name)) == sorted(EXPECTED * 2)
 
 
+def test_joined_files_may_use_the_same_anchor(install):
+    site = install(**H100)
+    text = "pretrain_gpt3_5b:\n  dtypes: bf16\n  tasks: [&task {scales: %d}, *task]\n"
+    site.write("a.yaml", text % 8 + text % 16)
+    assert [scale for _, _, scale, _ in planned(site, "a.yaml")] == [16, 16, 8, 8]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
@@ -114,6 +124,14 @@ def test_a_repeated_header_adds_its_jobs(install, name, text):
             "a.yaml:5: unknown key 'repeat'. Did you mean 'repeats'?",
         ),
         ("a.yaml", YAML.replace("gpt3", "gpt4"), "a.yaml:6: Invalid Workload"),
+        ("a.yaml", YAML + "---\n" + YAML, "a.yaml:12: a second YAML document"),
+        ("a.yaml", YAML.replace("fp8", "*fp8"), "a.yaml:2: this alias names no anchor"),
+        ("a.yaml", YAML.replace("fp8", "&a [*a]"), "a.yaml:2: this alias names no anchor"),
+        ("a.yaml", YAML.replace("fp8", "!fp8 x"), "a.yaml:2: '!' starts a YAML tag"),
+        ("a.yaml", YAML.replace("repeats", "<<"), "a.yaml:5: `<<` merges mappings only"),
+        ("a.yaml", YAML.replace("repeats", "[repeats]"), "a.yaml:5: a key must be a name"),
+        ("a.yaml", YAML.replace("fp8", "fé8").encode("cp1252"), "a.yaml:2: this line is not UTF-8"),
+        ("a", YAML.replace("tasks", "task"), "If the file is YAML, give each header its `tasks:`"),
         ("a.txt", TEXT.replace("2)", "0)"), "a.txt:2: repeats must be"),
         ("a.txt", TEXT.replace("[8]", "[8"), "a.txt:5: this is neither"),
         ("a.txt", TEXT.replace("[8]", "[__import__('os')]"), "a.txt:5: this is neither"),
@@ -153,6 +171,7 @@ def test_inheritance_cross_products_and_add_profile(install):
 BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
     f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30)
 )
+ALIAS_CHAIN = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(600))
 SWEEP = {f"p{n}": list(range(50)) for n in range(8)}
 
 
@@ -160,10 +179,12 @@ SWEEP = {f"p{n}": list(range(50)) for n in range(8)}
     ("text", "message"),
     [
         (BOMB, "aliases expanded"),
+        ("a:\n" + "- " * 500_000, "a.yaml:2: nested more than 40 deep"),
+        (ALIAS_CHAIN, "a.yaml:41: nested more than 40 deep"),
         ("# padding\n" * 500_000, "larger than 4 MB"),
         (YAML + f"      overrides: {json.dumps({'params': SWEEP})}\n", "more than 10,000 jobs"),
     ],
-    ids=["aliases", "size", "sweep"],
+    ids=["aliases", "depth", "depth by aliases", "size", "sweep"],
 )
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 def test_boundless_input_is_refused_in_bounded_memory(install, text, message):

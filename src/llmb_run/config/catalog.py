@@ -6,12 +6,19 @@ from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
-from llmb_run.config.recipe import BUNDLED, METADATA_FILE, Recipe, SupportedScales
+from llmb_run.config.recipe import (
+    BUNDLED,
+    METADATA_FILE,
+    OUTSIDE_MAPPED_DTYPES,
+    Recipe,
+    SupportedScales,
+)
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import ANY_GPU, HARDWARE
 
 
 def read_recipes(repo: Path | None, warn: Warn) -> dict[str, Recipe]:
+    """The recipes by key. One in `repo` replaces a bundled workload of the same key."""
     recipes = {}
     for root in dict.fromkeys([BUNDLED, repo or BUNDLED]):
         seen: dict[str, Path] = {}
@@ -31,13 +38,16 @@ def read_recipes(repo: Path | None, warn: Warn) -> dict[str, Recipe]:
 def _metadata_files(root: Path) -> Iterator[Path]:
     for folder, folders, files in os.walk(root):
         # An install inside the tree holds thousands of runs and no recipe.
-        is_install = ".llmb" in folders and folder != str(root)
-        folders[:] = [] if is_install else sorted(f for f in folders if not f.startswith("."))
+        if ".llmb" in folders and folder != str(root):
+            folders.clear()
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         if METADATA_FILE in files:
             yield Path(folder, METADATA_FILE)
 
 
 class Catalog:
+    """The recipes of one cluster, and the sizes, dtypes and scales that its device supports."""
+
     def __init__(self, cluster: Cluster, warn: Warn) -> None:
         config = cluster.config
         if config.llmb_repo and not config.llmb_repo.is_dir():
@@ -45,49 +55,52 @@ class Catalog:
                 f"{cluster.path}: llmb_repo {config.llmb_repo} is not a folder. "
                 "Correct it, or remove the key to use only the bundled workloads."
             )
-        self.gpu_type, self.hardware = config.gpu_type, config.hardware
+        self.gpu_type = config.gpu_type
+        self.hardware = config.hardware
         self.root = config.llmb_repo or BUNDLED
         self.recipes = read_recipes(config.llmb_repo, warn)
         self.installed_keys = config.workloads.installed or []
         if config.workloads.installed is None and config.llmb_repo is None:
             self.installed_keys = list(self.recipes)
         self._warn = warn
+        self._warned_of: set[str] = set()
 
     def supported_scales(self, recipe: Recipe) -> list[SupportedScales]:
         """Every size and dtype that this cluster's device has, even if no listed scale fits."""
+        self._warn_of_ignored_dtypes(recipe)
         return recipe.supported_scales(self.gpu_type, self.hardware)
 
     def discoverable(self, recipe: Recipe) -> list[SupportedScales]:
-        """Those that run without being named."""
-        supported_scales = [
-            supported for supported in self.supported_scales(recipe) if not supported.by_name_only
-        ]
+        """The sizes and dtypes that run without being named."""
         return [
-            supported
-            for supported in supported_scales
-            if supported.scales or supported.proxy_scales
+            option
+            for option in self.supported_scales(recipe)
+            if not option.by_name_only and (option.scales or option.proxy_scales)
         ]
 
     def installed(self) -> list[Recipe]:
+        """The installed recipes that can be read, with a warning for each of the others."""
         for key in self.installed_keys:
             if key not in self.recipes:
                 hint = suggest(key, self.recipes)
                 self._warn(f"workloads.installed lists '{key}', which has no recipe.{hint}")
-        return self.readable([r for key, r in self.recipes.items() if key in self.installed_keys])
+        return self.readable(
+            [recipe for key, recipe in self.recipes.items() if key in self.installed_keys]
+        )
 
     def readable(self, recipes: list[Recipe]) -> list[Recipe]:
-        """One broken recipe must not hide the others."""
-        sound = []
+        """Leave out broken recipes with a warning, so that one cannot hide the others."""
+        valid = []
         for recipe in recipes:
             try:
                 self.supported_scales(recipe)
-                sound.append(recipe)
+                valid.append(recipe)
             except UserError as error:
                 self._warn(f"{error} {recipe.key} is skipped.")
-        return sound
+        return valid
 
     def resolve(self, name: str) -> tuple[Recipe, str | None]:
-        """A name is a whole key, or KEY_SIZE. Case does not matter."""
+        """Find the recipe and any size in a name that is KEY or KEY_SIZE, ignoring case."""
         keys = {key.lower(): recipe for key, recipe in self.recipes.items()}
         if name.lower() in keys:
             return keys[name.lower()], None
@@ -101,6 +114,7 @@ class Catalog:
         )
 
     def require_installed(self, recipe: Recipe) -> None:
+        """Refuse a recipe that the config does not list as installed."""
         if recipe.key not in self.installed_keys:
             raise UserError(
                 f"Workload '{recipe.key}' is not installed on this cluster. Add it with "
@@ -108,6 +122,7 @@ class Catalog:
             )
 
     def unsupported(self, recipe: Recipe) -> str:
+        """The message that says why the recipe does not run on this cluster's device."""
         refusal = f"GPU type '{self.gpu_type}' not supported for workload '{recipe.key}'."
         configs = recipe.metadata.run.gpu_configs
         if ANY_GPU not in configs or not self.hardware.is_gpu:
@@ -117,24 +132,34 @@ class Catalog:
                 f"{refusal}{suggest(self.gpu_type, HARDWARE)} For a GPU that llmb-run does not "
                 "know, set peak_tflops and device_memory_gb in the config."
             )
-        if any(not supported.by_name_only for supported in self.supported_scales(recipe)):
+        if any(not option.by_name_only for option in self.supported_scales(recipe)):
             return f"{refusal} At no listed scale does it fit in {self.hardware.memory_gb:g} GB."
         dtypes = (dtype for entry in configs[ANY_GPU].model_configs for dtype in entry.dtypes)
         return f"{refusal} It needs {' or '.join(dict.fromkeys(dtypes))}."
 
     def scales_of_size(self, recipe: Recipe, size: str) -> list[SupportedScales]:
-        supported_scales = self.supported_scales(recipe)
-        if found := [
-            supported for supported in supported_scales if supported.size.lower() == size.lower()
-        ]:
+        """The scales of one size in each of its dtypes. An unknown size is refused."""
+        options = self.supported_scales(recipe)
+        if found := [option for option in options if option.size.lower() == size.lower()]:
             return found
         known_elsewhere = size.lower() in (known.lower() for known in recipe.sizes())
-        if not supported_scales or (
-            known_elsewhere and all(supported.by_name_only for supported in supported_scales)
-        ):
+        only_smoke_tests = all(option.by_name_only for option in options)
+        if not options or (known_elsewhere and only_smoke_tests):
             raise UserError(self.unsupported(recipe))
-        sizes = list(dict.fromkeys(supported.size for supported in supported_scales))
+        sizes = list(dict.fromkeys(option.size for option in options))
         raise UserError(
             f"Invalid Workload / Model Size: {recipe.key}_{size}.{suggest(size, sizes)} "
             f"On {self.gpu_type} its sizes are: {', '.join(sizes)}."
         )
+
+    def _warn_of_ignored_dtypes(self, recipe: Recipe) -> None:
+        if recipe.key in self._warned_of:
+            return
+        self._warned_of.add(recipe.key)
+        for ignored in recipe.ignored_dtypes:
+            if ignored.gpu_type == self.gpu_type:
+                self._warn(
+                    f"{recipe.path}:{ignored.line}: '{ignored.name}' is ignored: an outside "
+                    f"recipe's `dtypes` mapping takes only {', '.join(OUTSIDE_MAPPED_DTYPES)}. "
+                    "Give another dtype an entry of its own, with `dtypes` as a list."
+                )

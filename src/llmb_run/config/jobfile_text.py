@@ -6,57 +6,66 @@ from pathlib import Path
 from typing import Any
 
 from llmb_run.config.request import MAX_JOBS, JobRequest
-from llmb_run.config.yamlfile import read_text
 from llmb_run.contract.errors import UserError
 
 _MAX_LINE = 10_000
 _HEADER = re.compile(r"([\w.+-]+)\s*:")
+_YAML_LINE = re.compile(r"- |[\w.+-]+\s*:\s")
 _FORM = "Write it as ('fp8', [64, 128], 2), with True as a fourth field to profile."
 _STRAIGHT_QUOTES = str.maketrans("‘’“”\xa0", "''\"\" ")
 
 
-def read_text_jobs(path: Path) -> tuple[list[JobRequest], list[str]]:
-    entries, problems = list[JobRequest](), list[str]()
-    header, header_at, unused = None, "", dict[str, str]()
-    for number, written in enumerate(read_text(path).split("\n"), 1):
-        line, where = (
-            written.partition("#")[0].translate(_STRAIGHT_QUOTES).strip(),
-            f"{path}:{number}: ",
-        )
+def parse_text_jobs(text: str, path: Path) -> tuple[list[JobRequest], list[str]]:
+    """The requests that could be read, and what is wrong with the other lines."""
+    requests: list[JobRequest] = []
+    problems: list[str] = []
+    header = None
+    header_at = ""
+    # The headers that no job line has followed yet, by their place.
+    unused: dict[str, str] = {}
+    for number, written in enumerate(text.split("\n"), 1):
+        line = written.partition("#")[0].translate(_STRAIGHT_QUOTES).strip()
         if not line:
             continue
-        if len(entries) + len(problems) + len(unused) > MAX_JOBS:
+        where = f"{path}:{number}: "
+        if len(requests) + len(problems) + len(unused) > MAX_JOBS:
             raise UserError(f"{where}more than {MAX_JOBS:,} jobs in one call. Split the file.")
         if match := _HEADER.fullmatch(line):
-            header, header_at = match[1], where
+            header = match[1]
+            header_at = where
             unused[where] = header
         elif header is None:
             problems.append(f"{where}expected a header such as `pretrain_llama3.1_8b:` first.")
         else:
             unused.pop(header_at, None)
             try:
-                entries.append(
+                requests.append(
                     JobRequest(header, *_fields(line), where=where, where_is={"target": header_at})
                 )
             except ValueError as error:
-                problems.append(f"{where}{error}. {_FORM}")
+                problem = f"{where}{error}. {_FORM}"
+                if _YAML_LINE.match(line):
+                    problem += " If the file is YAML, give each header its `tasks:`."
+                problems.append(problem)
     problems += [
         f"{where}{name} has no job line. Add one, or remove the header."
         for where, name in unused.items()
     ]
-    if not entries and not problems:
+    if not requests and not problems:
         raise UserError(f"{path}:1: the file is empty. Start with a header such as `KEY_SIZE:`.")
-    return entries, problems
+    return requests, problems
 
 
 def _fields(line: str) -> tuple[list[str], list[int], int, bool]:
+    """A job line's dtypes, scales, repeats and whether to profile."""
     try:
         fields = ast.literal_eval(line.rstrip(",")) if len(line) <= _MAX_LINE else None
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         fields = None
     if not isinstance(fields, tuple) or len(fields) not in (3, 4):
         raise ValueError("this is neither a header nor a job line")
-    dtypes, scales = _several(fields[0]), _several(fields[1])
+    dtypes = _listed(fields[0])
+    scales = _listed(fields[1])
     profile = str(fields[3]).lower() if len(fields) == 4 else "false"
     if not dtypes or not all(isinstance(dtype, str) for dtype in dtypes):
         raise ValueError("the first field must be a dtype in quotes, or a list of them")
@@ -72,7 +81,7 @@ def _fields(line: str) -> tuple[list[str], list[int], int, bool]:
     )
 
 
-def _several(value: Any) -> list[Any]:
+def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

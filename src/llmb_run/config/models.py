@@ -19,8 +19,9 @@ from pydantic import (
     model_validator,
 )
 
-from llmb_run.config.yamlfile import Section
 from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.sections import Section
+from llmb_run.contract.text import as_list as as_list
 
 _PLUGIN_SWITCH = "PYDANTIC_DISABLE_PLUGINS"
 Warn = Callable[[str], None]
@@ -28,15 +29,20 @@ M = TypeVar("M", bound="Model")
 
 
 @dataclass
-class _Reading:
+class _Context:
+    """The file that is being validated, and the unknown keys found in it so far."""
+
     path: Path | None
     unknown_keys: list[str] = field(default_factory=list)
 
-    def at(self, line: int | None) -> str:
+    def prefix(self, line: int | None) -> str:
+        """The start of a message about this line, such as "jobs.yaml:12: "."""
         return f"{self.path}:{line}: " if self.path and line else ""
 
 
 class Model(BaseModel):
+    """The base of every model of a hand-written file. Build one with `validate`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
     # True where the file belongs to another program, which knows more keys than we do.
     open_ended: ClassVar[bool] = False
@@ -46,6 +52,8 @@ class Model(BaseModel):
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> Any:
         described = handler(schema)
+        # Docstrings are for developers, not for an editor's completion.
+        handler.resolve_ref_schema(described).pop("description", None)
         handler.resolve_ref_schema(described)["additionalProperties"] = cls.open_ended
         return described
 
@@ -61,32 +69,41 @@ class Model(BaseModel):
                 hint = cls.misplaced.get(key) or suggest(key, known).strip()
                 hint = hint or f"Known here: {', '.join(known)}."
                 info.context.unknown_keys.append(
-                    f"{info.context.at(line)}unknown key '{key}'. {hint}"
+                    f"{info.context.prefix(line)}unknown key '{key}'. {hint}"
                 )
         # A key left without a value means its default.
         return {key: value for key, value in data.items() if key in known and value is not None}
 
 
 def validate(model: type[M], data: Any, path: Path | None, warn: Warn | None = None) -> M:
-    """Unknown keys go to `warn`; without it they are errors."""
-    reading = _Reading(path)
+    """Check data against a model, and raise every problem with its line.
+
+    Unknown keys go to `warn`; without it they are errors.
+    """
+    context = _Context(path)
     try:
         with _without_plugins():
-            value = model.model_validate(data, context=reading)
+            value = model.model_validate(data, context=context)
     except ValidationError as error:
-        problems = [_problem(reading, data, e["loc"], e["type"], e["msg"]) for e in error.errors()]
-        raise UserError(*problems, *reading.unknown_keys) from None
-    if reading.unknown_keys and warn is None:
-        raise UserError(*reading.unknown_keys)
-    for message in reading.unknown_keys:
-        assert warn
-        warn(message)
+        problems = [
+            _problem(context, data, found["loc"], found["type"], found["msg"])
+            for found in error.errors()
+        ]
+        raise UserError(*problems, *context.unknown_keys) from None
+    if warn is not None:
+        for message in context.unknown_keys:
+            warn(message)
+    elif context.unknown_keys:
+        raise UserError(*context.unknown_keys)
     return value
 
 
 @contextmanager
 def _without_plugins() -> Iterator[None]:
-    """pydantic would search every installed package for them. Jobs must not inherit the switch."""
+    """Keep pydantic from searching every installed package for plugins, which is slow.
+
+    Its only switch is a variable, which is set just for this block so that jobs do not inherit it.
+    """
     was_unset = _PLUGIN_SWITCH not in os.environ
     os.environ.setdefault(_PLUGIN_SWITCH, "1")
     try:
@@ -96,7 +113,8 @@ def _without_plugins() -> Iterator[None]:
             del os.environ[_PLUGIN_SWITCH]
 
 
-_PLAINLY = {
+# In place of pydantic's messages, by its type of error.
+_REASONS = {
     "missing": "is missing. Add it.",
     "int_parsing": "must be a whole number.",
     "int_type": "must be a whole number.",
@@ -112,26 +130,19 @@ _PLAINLY = {
 
 
 def _problem(
-    reading: _Reading, data: Any, loc: Sequence[str | int], kind: str, message: str
+    context: _Context, data: Any, loc: Sequence[str | int], kind: str, message: str
 ) -> str:
     # The value is never quoted: it may be a secret.
     line = getattr(data, "line", None)
     for part in loc:
         if part not in getattr(data, "lines", ()):
             break
-        line, data = data.lines[part], data[part]
+        line = data.lines[part]
+        data = data[part]
     name = ".".join(part for part in loc if isinstance(part, str) and part != "[key]")
-    reason = _PLAINLY.get(kind) or message.removeprefix("Value error, ").replace(
-        "Input should", "must"
-    )
-    return f"{reading.at(line)}{name or 'this entry'} {reason.rstrip('.')}."
-
-
-def as_list(value: Any) -> Any:
-    """One value, or several with commas between them, where a list is expected."""
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    return value
+    reworded = message.removeprefix("Value error, ").replace("Input should", "must")
+    reason = _REASONS.get(kind, reworded)
+    return f"{context.prefix(line)}{name or 'this entry'} {reason.rstrip('.')}."
 
 
 def _lower(value: Any) -> Any:
@@ -142,12 +153,14 @@ def _located(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str):
         return value
     base = info.context.path.parent if info.context and info.context.path else Path.cwd()
-    return Path(os.path.normpath(base.absolute() / Path(os.path.expandvars(value)).expanduser()))
+    expanded = Path(os.path.expandvars(value)).expanduser()
+    return Path(os.path.normpath(base.absolute() / expanded))
 
 
 def variable_name(name: str) -> str:
+    """Return the name if a shell can export it, and raise ValueError otherwise."""
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise ValueError("is no variable name. Use letters, digits and underscores")
+        raise ValueError("is not a variable name. Use letters, digits and underscores")
     return name
 
 
@@ -157,10 +170,14 @@ def _variable_value(value: str) -> str:
     return value
 
 
-def _as_typed(value: Any) -> Any:
-    if isinstance(value, Section):
-        return {k: value.null_spellings[k] if v is None else v for k, v in value.items()}
-    return value
+def _nulls_as_text(section: Any) -> Any:
+    """A variable that is set to `null` or `~` has that text as its value."""
+    if not isinstance(section, Section):
+        return section
+    return {
+        name: section.null_spellings[name] if value is None else value
+        for name, value in section.items()
+    }
 
 
 Lower = BeforeValidator(_lower)
@@ -174,5 +191,5 @@ Environment = Annotated[
         Annotated[str, AfterValidator(variable_name)],
         Annotated[str, AfterValidator(_variable_value)],
     ],
-    BeforeValidator(_as_typed),
+    BeforeValidator(_nulls_as_text),
 ]

@@ -1,9 +1,9 @@
-"""One workload's metadata.yaml, be it a native workload or an outside recipe."""
+"""One workload's metadata.yaml, whether it is a native workload or an outside recipe."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import dropwhile
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,12 +12,13 @@ from pydantic import BeforeValidator, Field
 
 from llmb_run.config.models import Count, Environment, Listed, Model, Name, as_list, validate
 from llmb_run.config.resources import Resources
-from llmb_run.config.yamlfile import MAX_DEPTH, Section, read_yaml
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.fitting import fits
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
-from llmb_run.contract.params.schema import ParamSchema
+from llmb_run.contract.param_schema import ParamSchema
+from llmb_run.contract.sections import Section
 from llmb_run.contract.spec import NATIVE, JobSpec
+from llmb_run.yamlfile import read_metadata
 
 METADATA_FILE = "metadata.yaml"
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -27,7 +28,8 @@ BUNDLED = (
     if (_PACKAGE / "workloads").is_dir()
     else _PACKAGE.parents[1] / "workloads"
 )
-_MAPPED_DTYPES = ("fp8", "bf16", "nvfp4", "mxfp4")
+# The only keys that NVIDIA's llmb-run reads when `dtypes` is a mapping.
+OUTSIDE_MAPPED_DTYPES = ("fp8", "bf16", "nvfp4", "mxfp4")
 
 Scales = Annotated[list[Count], Listed]
 
@@ -37,6 +39,8 @@ class _OpenModel(Model):
 
 
 class General(_OpenModel):
+    """What the workload is. Its key is `workload_type` and `workload`, joined by `_`."""
+
     workload: str
     workload_type: str
     framework: str | None = None
@@ -46,6 +50,8 @@ class General(_OpenModel):
 
 
 class DtypeScales(_OpenModel):
+    """The scales of one dtype, where they differ from its model config's."""
+
     scales: Scales = []
     exact_scales: bool | None = None
     proxy_scales: Scales | None = None
@@ -60,11 +66,12 @@ def _dtype_mapping(value: Any) -> Any:
     return {
         dtype: scales if isinstance(scales, dict) else {"scales": scales}
         for dtype, scales in value.items()
-        if dtype.lower() in _MAPPED_DTYPES
     }
 
 
 class ModelConfig(_OpenModel):
+    """One size on one device, with its dtypes and scales."""
+
     model_size: str
     dtypes: Annotated[dict[Name, DtypeScales | None], BeforeValidator(_dtype_mapping)] = {}
     scales: Scales = []
@@ -76,11 +83,15 @@ class ModelConfig(_OpenModel):
 
 
 class GpuConfig(_OpenModel):
+    """What the workload runs on one type of device."""
+
     model_configs: list[ModelConfig] = []
     environment: Environment = {}
 
 
 class RunSettings(_OpenModel):
+    """The `run` section: how the workload is launched, and on which devices."""
+
     launcher_type: Name = NATIVE
     launch_script: str | None = None
     gpu_configs: dict[Name, GpuConfig] = {}
@@ -89,12 +100,16 @@ class RunSettings(_OpenModel):
 
 
 class Size(_OpenModel):
+    """What one size needs of a node. ParamSchema reads its parameters and architecture."""
+
     resources: Resources = Field(default_factory=Resources)
     host_memory_gb_per_rank: float = 32
     gpu_layouts: list[dict[str, Any]] = []
 
 
 class Metadata(_OpenModel):
+    """The whole of a metadata.yaml."""
+
     general: General
     run: RunSettings = Field(default_factory=RunSettings)
     container: dict[str, Any] = {}
@@ -111,40 +126,59 @@ class SupportedScales:
     scales: tuple[int, ...]
     exact: bool
     proxy_scales: tuple[int, ...]
-    # For smoke tests, as a CPU size on another device is, and so never discovered.
+    # Left out of discovery. A CPU size on another device is, since it is only a smoke test there.
     by_name_only: bool = False
     # Asked for by name, it runs at unlisted scales too, if they divide and it fits.
     any_scale: bool = False
 
     def narrowed(self, proxy: bool, exact: bool) -> "SupportedScales":
+        """What remains under --proxy or --exact-scales."""
         if proxy:
             return replace(self, scales=self.proxy_scales, exact=True)
         return replace(self, exact=True) if exact else self
 
     def allows(self, scale: int) -> bool:
-        return scale in self.scales or (
-            not self.exact and bool(self.scales) and scale > self.scales[-1]
-        )
+        """Whether the scale is listed, or above the largest of a list that is not exact."""
+        if scale in self.scales:
+            return True
+        return not self.exact and bool(self.scales) and scale > self.scales[-1]
 
     def allows_by_name(self, scale: int) -> bool:
+        """Whether the scale is allowed when the user names this workload and size."""
         return self.allows(scale) or (self.any_scale and not self.exact)
 
     def describe_scales(self) -> str:
-        listed = ", ".join(map(str, self.scales))
-        return "none" if not listed else f"{listed} ({'exact' if self.exact else 'or more'})"
+        """The scales for a message, such as "8, 16 (or more)"."""
+        if not self.scales:
+            return "none"
+        limit = "exact" if self.exact else "or more"
+        return f"{', '.join(map(str, self.scales))} ({limit})"
+
+
+@dataclass(frozen=True)
+class IgnoredDtype:
+    """A key of an outside recipe's `dtypes` mapping that is not read as a dtype."""
+
+    gpu_type: str
+    name: str
+    line: int
 
 
 class Recipe:
+    """A workload's folder and metadata, which is validated only when it is first used."""
+
     def __init__(self, path: Path, data: Section) -> None:
         self.path = path
         self.folder = path.parent
         self.key = f"{data['general']['workload_type']}_{data['general']['workload']}"
         self._data = data
+        self.ignored_dtypes = _drop_ignored_dtypes(data)
         self._supported_scales: dict[Hashable, list[SupportedScales]] = {}
 
     @classmethod
     def read(cls, path: Path) -> "Recipe":
-        data = read_yaml(path, repeats_to_depth=MAX_DEPTH)
+        """Read a metadata.yaml, checking only that it names its workload."""
+        data = read_metadata(path)
         general = data.get("general")
         if not isinstance(general, dict) or not (
             general.get("workload") and general.get("workload_type")
@@ -158,14 +192,18 @@ class Recipe:
 
     @property
     def native(self) -> bool:
+        """Whether it runs on our core, as opposed to an outside recipe with its own script."""
         return self.metadata.run.launcher_type == NATIVE
 
     @property
     def script(self) -> str:
-        return self.metadata.run.launch_script or ("train.py" if self.native else "launch.sh")
+        """The name of the file that starts the workload."""
+        default = "train.py" if self.native else "launch.sh"
+        return self.metadata.run.launch_script or default
 
     @cached_property
     def schema(self) -> ParamSchema:
+        """A native workload's parameters."""
         try:
             return ParamSchema(self._data)
         except UserError as error:
@@ -173,94 +211,149 @@ class Recipe:
 
     @property
     def bundled(self) -> bool:
+        """Whether it comes with llmb-run."""
         return BUNDLED in self.path.parents
 
     def gpu_config(self, gpu_type: str) -> GpuConfig:
-        """The device's own entry, or else the one for any GPU."""
+        """The entry for this device, or else the one for any GPU."""
         configs = self.metadata.run.gpu_configs
         return configs.get(ANY_GPU if self._is_generic(gpu_type) else gpu_type) or GpuConfig()
 
     def supported_scales(
         self, gpu_type: str, hardware: Hardware | None = None
     ) -> list[SupportedScales]:
-        """In the order of the metadata. `hardware` is the device as a cluster's config has it."""
+        """The scales of each size and dtype on a device, in the order of the metadata.
+
+        `hardware` is the device as a cluster's config describes it.
+        """
         hardware = hardware or hardware_of(gpu_type)
         key = (gpu_type, hardware.memory_gb, hardware.dtypes, hardware.is_described)
         if key not in self._supported_scales:
-            supported_scales = self._listed(self.gpu_config(gpu_type))
-            if self._is_generic(gpu_type):
-                supported_scales = self._suited(gpu_type, hardware) if hardware.is_described else []
-            sizes = {supported.size for supported in supported_scales}
-            for supported in self._listed(self.gpu_config(CPU)) if self.native else ():
-                if supported.size not in sizes:
-                    supported_scales.append(replace(supported, by_name_only=True))
-            self._supported_scales[key] = supported_scales
+            on_device = self._on_device(gpu_type, hardware)
+            self._supported_scales[key] = [*on_device, *self._cpu_sizes_beside(on_device)]
         return self._supported_scales[key]
 
     def smallest_spec(
         self, supported: SupportedScales, gpu_type: str, hardware: Hardware
     ) -> JobSpec:
-        """The defaults, at the first listed scale."""
+        """The spec of a job with the default parameters, at the first listed scale."""
         scale = supported.scales[0] if supported.scales else 1
         return self.schema.spec(supported.size, supported.dtype, scale, gpu_type, {}, hardware)
 
     def sizes(self) -> list[str]:
-        """On any device."""
+        """The names of the sizes on all devices together."""
         gpus = self.metadata.run.gpu_configs.values()
         return list(dict.fromkeys(entry.model_size for gpu in gpus for entry in gpu.model_configs))
 
     def images(self, gpu_type: str) -> list[str]:
+        """The container images that the recipe names for this device."""
         listed = as_list(for_gpu(self.metadata.container.get("images"), gpu_type) or [])
         return [image.get("url", "") if isinstance(image, dict) else image for image in listed]
 
     def _is_generic(self, gpu_type: str) -> bool:
+        """Whether this device takes the entry for any GPU."""
         configs = self.metadata.run.gpu_configs
         is_unlisted = ANY_GPU in configs and gpu_type not in configs
         return is_unlisted and self.native and hardware_of(gpu_type).is_gpu
 
-    def _suited(self, gpu_type: str, hardware: Hardware) -> list[SupportedScales]:
-        """What is listed for any GPU, in the dtypes that this one has, from the scale that fits."""
-        entries = []
-        for entry in self.gpu_config(gpu_type).model_configs:
-            dtypes = {name: own for name, own in entry.dtypes.items() if name in hardware.dtypes}
-            if not dtypes and entry.fallback_dtype in hardware.dtypes:
-                dtypes = {entry.fallback_dtype: None}
-            entries.append(entry.model_copy(update={"dtypes": dtypes}))
+    def _on_device(self, gpu_type: str, hardware: Hardware) -> list[SupportedScales]:
+        entries = self.gpu_config(gpu_type).model_configs
+        if not self._is_generic(gpu_type):
+            return self._listed(entries)
+        if not hardware.is_described:
+            return []
+        listed = self._listed([_with_dtypes_of(hardware, entry) for entry in entries])
+        return [self._from_first_fit(option, gpu_type, hardware) for option in listed]
 
-        def is_too_few(supported: SupportedScales, scale: int) -> bool:
-            spec = self.schema.spec(supported.size, supported.dtype, scale, gpu_type, {}, hardware)
-            return not fits(spec)
-
+    def _cpu_sizes_beside(self, on_device: list[SupportedScales]) -> list[SupportedScales]:
+        """A native workload's other sizes for the CPU, which run anywhere as smoke tests."""
+        if not self.native:
+            return []
+        sizes = {option.size for option in on_device}
         return [
-            replace(
-                supported, scales=tuple(dropwhile(partial(is_too_few, supported), supported.scales))
-            )
-            for supported in self._listed(GpuConfig.model_construct(model_configs=entries))
+            replace(option, by_name_only=True)
+            for option in self._listed(self.gpu_config(CPU).model_configs)
+            if option.size not in sizes
         ]
 
-    def _listed(self, gpu: GpuConfig) -> list[SupportedScales]:
-        supported_scales = []
-        for entry in gpu.model_configs:
-            for dtype, own in entry.dtypes.items():
-                scales = own.scales if own else entry.scales
-                exact = (
-                    entry.exact_scales if not own or own.exact_scales is None else own.exact_scales
-                )
-                proxy = (
-                    entry.proxy_scales if not own or own.proxy_scales is None else own.proxy_scales
-                )
-                supported_scales.append(
+    def _from_first_fit(
+        self, option: SupportedScales, gpu_type: str, hardware: Hardware
+    ) -> SupportedScales:
+        """Drop the scales below the first at which the job fits in the device's memory."""
+
+        def is_too_small(scale: int) -> bool:
+            spec = self.schema.spec(option.size, option.dtype, scale, gpu_type, {}, hardware)
+            return not fits(spec)
+
+        return replace(option, scales=tuple(dropwhile(is_too_small, option.scales)))
+
+    def _listed(self, entries: list[ModelConfig]) -> list[SupportedScales]:
+        options = []
+        for entry in entries:
+            for dtype, of_dtype in entry.dtypes.items():
+                scales = entry.scales
+                exact = entry.exact_scales
+                proxy_scales = entry.proxy_scales
+                if of_dtype is not None:
+                    scales = of_dtype.scales
+                    if of_dtype.exact_scales is not None:
+                        exact = of_dtype.exact_scales
+                    if of_dtype.proxy_scales is not None:
+                        proxy_scales = of_dtype.proxy_scales
+                options.append(
                     SupportedScales(
-                        entry.model_size,
-                        dtype,
-                        _ordered(scales),
-                        exact,
-                        _ordered(proxy),
-                        entry.by_name_only,
+                        size=entry.model_size,
+                        dtype=dtype,
+                        scales=_ordered(scales),
+                        exact=exact,
+                        proxy_scales=_ordered(proxy_scales),
+                        by_name_only=entry.by_name_only,
                         any_scale=self.bundled,
                     )
                 )
-        return supported_scales
+        return options
+
+
+def _with_dtypes_of(hardware: Hardware, entry: ModelConfig) -> ModelConfig:
+    """The entry with only the dtypes that this device has, or else with its fallback."""
+    dtypes = {name: scales for name, scales in entry.dtypes.items() if name in hardware.dtypes}
+    if not dtypes and entry.fallback_dtype in hardware.dtypes:
+        dtypes = {entry.fallback_dtype: None}
+    return entry.model_copy(update={"dtypes": dtypes})
+
+
+def _drop_ignored_dtypes(data: Section) -> list[IgnoredDtype]:
+    """Remove from an outside recipe's `dtypes` mappings what NVIDIA's llmb-run would not read.
+
+    Such recipes were only ever run with that rule, and some have misplaced keys there.
+    """
+    run = _subsection(data, "run")
+    if str(run.get("launcher_type") or NATIVE).strip().lower() == NATIVE:
+        return []
+    # All are found before any is removed, since devices may share a mapping through an alias.
+    found = [
+        (dtypes, IgnoredDtype(gpu_type.lower(), name, dtypes.lines[name]))
+        for gpu_type, dtypes in _dtype_mappings(_subsection(run, "gpu_configs"))
+        for name in dtypes
+        if name.lower() not in OUTSIDE_MAPPED_DTYPES
+    ]
+    for dtypes, ignored in found:
+        dtypes.pop(ignored.name, None)
+    return [ignored for _, ignored in found]
+
+
+def _dtype_mappings(gpu_configs: Section) -> Iterator[tuple[str, Section]]:
+    for gpu_type in gpu_configs:
+        entries = _subsection(gpu_configs, gpu_type).get("model_configs")
+        if isinstance(entries, list):
+            for entry in entries:
+                yield gpu_type, _subsection(entry, "dtypes")
+
+
+def _subsection(data: Any, key: str) -> Section:
+    """The mapping under a key of data that is not validated yet. Empty if there is none."""
+    value = data.get(key) if isinstance(data, Section) else None
+    return value if isinstance(value, Section) else Section()
 
 
 def _ordered(scales: list[int]) -> tuple[int, ...]:
@@ -268,14 +361,16 @@ def _ordered(scales: list[int]) -> tuple[int, ...]:
 
 
 def for_gpu(value: Any, gpu_type: str) -> Any:
-    """A value that may be given `by_gpu`."""
+    """Pick this device's value from a `by_gpu` mapping. Other values pass unchanged."""
     if isinstance(value, dict) and isinstance(value.get("by_gpu"), dict):
         return value["by_gpu"].get(gpu_type, value["by_gpu"].get("default"))
     return value
 
 
 def size_order(size: str) -> tuple[float, str]:
-    """Sorts 8b before 70b before 1t, and names after numbers."""
+    """A sort key that puts 8b before 70b before 1t, and names after numbers."""
     number = re.fullmatch(r"(\d+(?:\.\d+)?)([mbt])", size.lower())
-    unit = {"m": 1e6, "b": 1e9, "t": 1e12}
-    return (float(number[1]) * unit[number[2]] if number else float("inf"), size)
+    if not number:
+        return float("inf"), size
+    unit = {"m": 1e6, "b": 1e9, "t": 1e12}[number[2]]
+    return float(number[1]) * unit, size

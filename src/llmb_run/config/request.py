@@ -1,4 +1,4 @@
-"""A request for jobs, as one line of a job file or one match of the flags makes it."""
+"""A request for jobs, before it is checked against the catalog and planned."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,8 @@ MAX_JOBS = 10_000
 
 @dataclass(frozen=True)
 class JobRequest:
+    """The jobs that one line or task of a job file, or one match of the flags, asks for."""
+
     target: str  # KEY_SIZE
     dtypes: Sequence[str]
     scales: Sequence[int]
@@ -23,14 +25,15 @@ class JobRequest:
     # Prefixes for messages, such as "jobs.yaml:12: ", by what the message is about.
     where: str = ""
     where_is: Mapping[str, str] = field(default_factory=dict)
-    # Nobody asked for this one by name, so a fault in it is a notice.
+    # Found by discovery, not asked for by name, so a problem with it is only a notice.
     discovered: bool = False
 
     def job_count(self) -> int:
+        """How many jobs this expands to."""
         combinations = math.prod(len(values) for values in self.params.values())
-        return (
-            combinations * len(self.dtypes) * len(self.scales) * (self.repeats + self.add_profile)
-        )
+        runs = self.repeats + 1 if self.add_profile else self.repeats
+        return combinations * len(self.dtypes) * len(self.scales) * runs
 
     def at(self, subject: str) -> str:
+        """The prefix for a message about a parameter or setting: the place where it was set."""
         return self.where_is.get(subject, self.where)

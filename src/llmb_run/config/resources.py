@@ -8,24 +8,31 @@ from pydantic import AfterValidator, Field
 
 from llmb_run.config.models import Count, Model
 
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
 
 def seconds(time_limit: str) -> int:
-    """A time in any of sbatch's forms, or with a unit."""
-    if unit := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", time_limit.lower()):
-        return math.ceil(float(unit[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[unit[2]])
+    """Read a duration in any of sbatch's forms, or with a unit such as `2h`."""
+    if with_unit := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", time_limit.lower()):
+        return math.ceil(float(with_unit[1]) * _UNIT_SECONDS[with_unit[2]])
     parts = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time_limit)
     if not parts:
         raise ValueError("must be a time such as 30 (minutes), 1:30:00, 2-00:00:00 or 2h")
-    numbers = [int(number) for number in parts[2].split(":")]
-    units = (3600, 60, 1) if parts[1] or len(numbers) == 3 else (60, 1)
-    return int(parts[1] or 0) * 86400 + sum(n * u for n, u in zip(numbers, units, strict=False))
+    days, time_of_day = parts.groups()
+    numbers = [int(number) for number in time_of_day.split(":")]
+    # The first number is hours after a day or with three numbers, and otherwise minutes.
+    units = "hms" if days or len(numbers) == 3 else "ms"
+    total = sum(number * _UNIT_SECONDS[unit] for number, unit in zip(numbers, units, strict=False))
+    return int(days or 0) * _UNIT_SECONDS["d"] + total
 
 
 def clock(total_seconds: float) -> str:
+    """Write a duration as sbatch does: [DAYS-]HH:MM:SS."""
     minutes, second = divmod(round(total_seconds), 60)
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
-    return f"{f'{days}-' if days else ''}{hour:02}:{minute:02}:{second:02}"
+    time_of_day = f"{hour:02}:{minute:02}:{second:02}"
+    return f"{days}-{time_of_day}" if days else time_of_day
 
 
 def _time_limit(text: str) -> str:
@@ -38,10 +45,15 @@ def _memory(text: str) -> str:
     size = re.fullmatch(r"(\d+) ?(?:([MGT])I?B?)?", text.upper())
     if not size:
         raise ValueError("must be a whole size such as 64G, or 0 for all of the node")
-    return size[1] + (size[2] or ("M" if int(size[1]) else ""))
+    amount, unit = size.groups()
+    if unit:
+        return f"{amount}{unit}"
+    return amount if int(amount) == 0 else f"{amount}M"
 
 
 class Resources(Model):
+    """One layer of resource settings. What it leaves as None comes from another layer."""
+
     time_limit: Annotated[str, AfterValidator(_time_limit)] | None = None
     cpus_per_node: Count | None = None
     memory: Annotated[str, AfterValidator(_memory)] | None = None
@@ -50,6 +62,7 @@ class Resources(Model):
     stop_grace_s: Count | None = None
 
     def given(self) -> dict[str, object]:
+        """The settings that this layer makes."""
         return {name: getattr(self, name) for name in self.model_fields_set}
 
 

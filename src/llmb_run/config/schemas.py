@@ -15,6 +15,18 @@ _SCALAR = {"type": ["string", "number", "boolean", "null"]}
 
 
 def schemas() -> dict[str, Json]:
+    """Every schema, by the name of its file."""
+    by_name = {
+        "cluster_config": _cluster_config(),
+        "job_file": _job_file(),
+        "metadata": _metadata(),
+    }
+    draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return {f"{name}.schema.json": draft | _loosened(schema) for name, schema in by_name.items()}
+
+
+def _cluster_config() -> Json:
+    """Both schema versions in one."""
     config = ClusterConfig.model_json_schema()
     named = ("account", "gpu_partition", "gpu_gres", "cpu_partition", "cpu_gres")
     slurm = dict.fromkeys(named, _SCALAR) | {"gpu_request": {"enum": list(GPU_REQUESTS)}}
@@ -29,35 +41,39 @@ def schemas() -> dict[str, Json]:
         {"required": ["launcher"]},
         {"required": ["schema_version", *config.pop("required")]},
     ]
+    return config
 
-    section, task = JobSection.model_json_schema(), Task.model_json_schema()
+
+def _job_file() -> Json:
+    section = JobSection.model_json_schema()
+    task = Task.model_json_schema()
     parts = section.pop("$defs") | task.pop("$defs")
     section["properties"]["tasks"]["items"] = task
-    jobs = {"title": "Job file", "type": "object", "additionalProperties": section, "$defs": parts}
+    return {"title": "Job file", "type": "object", "additionalProperties": section, "$defs": parts}
 
+
+def _metadata() -> Json:
     metadata = Metadata.model_json_schema()
     metadata["$defs"]["ModelConfig"]["properties"]["dtypes"] = {
         "type": ["array", "object", "string"]
     }
-    whole = {"cluster_config": config, "job_file": jobs, "metadata": metadata}
-    draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return {f"{name}.schema.json": draft | _as_written(schema) for name, schema in whole.items()}
+    return metadata
 
 
-def _as_written(schema: Any) -> Any:
-    """Our readers take a number for text, one item for a list, and nothing for a default."""
+def _loosened(schema: Any) -> Any:
+    """Allow what our readers do: a number for text, one item for a list, no value for a default."""
     if isinstance(schema, list):
-        return [_as_written(each) for each in schema]
+        return [_loosened(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    loose = {name: _as_written(value) for name, value in schema.items()}
-    others = {
+    loose = {name: _loosened(value) for name, value in schema.items()}
+    accepted_types = {
         "string": _SCALAR["type"],
         "array": ["array", "string", "integer"],
         "object": ["object", "null"],
     }
     if isinstance(loose.get("type"), str):
-        loose["type"] = others.get(loose["type"], loose["type"])
+        loose["type"] = accepted_types.get(loose["type"], loose["type"])
     return loose
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from llmb_run.config.models import Warn
 from llmb_run.config.resources import RESOURCE_NAMES
-from llmb_run.config.yamlfile import Section
 from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.sections import Section
 
 # Option names without their dashes; a flag has no value.
 Options = dict[str, str | None]
@@ -22,7 +22,9 @@ _SBATCH_OPTIONS = """account acctg-freq batch begin clusters comment constraint 
     mcs-label mem mem-bind mem-per-cpu mem-per-gpu network nice nodelist partition prefer priority
     qos reservation segment switches threads-per-core time time-min tmp wait-all-nodes
     wckey""".split()  # noqa: SIM905
-_SPELT_OTHERWISE = {"timelimit": "time", "mem-per-node": "mem", "segment-size": "segment"}
+# Variables that sbatch names differently from their option.
+_RENAMED_OPTIONS = {"timelimit": "time", "mem-per-node": "mem", "segment-size": "segment"}
+# Options that set one of our resources.
 _AS_RESOURCE = {"time": "time_limit", "mem": "memory"} | {
     name.replace("_", "-"): name for name in RESOURCE_NAMES
 }
@@ -31,7 +33,7 @@ _FLAT_STYLE = ("gpu_partition", "gpu_gres", "cpu_partition", "cpu_gres")
 
 @dataclass(frozen=True)
 class SlurmSettings:
-    """`gpu` and `cpu` are the variables that describe a job for each kind of partition."""
+    """The `slurm` section. `gpu` and `cpu` hold the SBATCH_* variables for each partition."""
 
     gpu: Mapping[str, str] = field(default_factory=dict)
     cpu: Mapping[str, str] = field(default_factory=dict)
@@ -43,31 +45,30 @@ class SlurmSettings:
     def gres(self) -> tuple[str | None, int | None]:
         """The GPU type and count in a value such as `8`, `h100:8` or `gpu:h100:8`."""
         *kind, count = self.gpu.get(GRES_VARIABLE, "").removeprefix("gpu:").split(":")
-        return (kind[0] if kind else None), (int(count) if count.isdecimal() else None)
+        gpu_type = kind[0] if kind else None
+        gpu_count = int(count) if count.isdecimal() else None
+        return gpu_type, gpu_count
 
 
 def options_of(variables: Mapping[str, str]) -> Options:
     """The sbatch options that SBATCH_* variables stand for."""
-    named = {option_of(v): text for v, text in variables.items() if v.startswith("SBATCH_")}
+    named = {
+        option_of(variable): text
+        for variable, text in variables.items()
+        if variable.startswith("SBATCH_")
+    }
     return {name: text or None for name, text in named.items() if name in _SBATCH_OPTIONS}
 
 
 def option_of(variable: str) -> str:
+    """The sbatch option that an SBATCH_* variable stands for, without its dashes."""
     name = variable.removeprefix("SBATCH_").lower().replace("_", "-")
-    return _SPELT_OTHERWISE.get(name, name)
+    return _RENAMED_OPTIONS.get(name, name)
 
 
 def read_slurm(section: Section, path: Path, warn: Warn) -> SlurmSettings:
-    blocks = {kind: section.get(kind) or Section() for kind in ("gpu", "cpu")}
-    flat = [key for key in _FLAT_STYLE if key in section]
-    for kind, block in blocks.items():
-        if not isinstance(block, Section):
-            raise UserError(f"{path}:{section.lines[kind]}: slurm.{kind} must hold indented keys.")
-        if flat and kind in section:
-            raise UserError(
-                f"{path}:{section.lines[flat[0]]}: slurm mixes `{flat[0]}` with a `{kind}:` block. "
-                "Use flat keys or blocks, not both."
-            )
+    """Read the section. Options that it does not know go to `warn`, and are set as variables."""
+    blocks = _partition_blocks(section, path)
     layers: dict[str, dict[str, Any]] = {"shared": {}, "gpu": {}, "cpu": {}}
     resources = Section(section.line)
     for layer, source in (("shared", section), *blocks.items()):
@@ -76,7 +77,10 @@ def read_slurm(section: Section, path: Path, warn: Warn) -> SlurmSettings:
                 continue
             if not isinstance(value, str | None):
                 raise UserError(f"{path}:{line}: slurm.{key} must be one value.")
-            target, name = key.split("_") if key in _FLAT_STYLE else (layer, key)
+            target = layer
+            name = key
+            if key in _FLAT_STYLE:
+                target, name = key.split("_")
             variable = _variable(name)
             option = option_of(variable)
             if option in _AS_RESOURCE and target != "cpu":
@@ -88,13 +92,30 @@ def read_slurm(section: Section, path: Path, warn: Warn) -> SlurmSettings:
     gpu = layers["shared"] | layers["gpu"]
     has_cpu = any(layers["cpu"].values())
     cpu = layers["shared"] | layers["cpu"] if has_cpu else gpu | {GRES_VARIABLE: None}
-    no_gres = GRES_VARIABLE in gpu and gpu[GRES_VARIABLE] in (None, "", "0")
+    gpu_request = _gpu_request(section, path)
+    if gpu_request is None and GRES_VARIABLE in gpu and gpu[GRES_VARIABLE] in (None, "", "0"):
+        gpu_request = "none"
     return SlurmSettings(
         gpu={name: value for name, value in gpu.items() if value},
         cpu={name: value for name, value in cpu.items() if value},
-        gpu_request=_gpu_request(section, path) or ("none" if no_gres else None),
+        gpu_request=gpu_request,
         resources=resources,
     )
+
+
+def _partition_blocks(section: Section, path: Path) -> dict[str, Section]:
+    """The `gpu:` and `cpu:` blocks, which are empty in the flat style."""
+    blocks = {kind: section.get(kind) or Section() for kind in ("gpu", "cpu")}
+    flat = [key for key in _FLAT_STYLE if key in section]
+    for kind, block in blocks.items():
+        if not isinstance(block, Section):
+            raise UserError(f"{path}:{section.lines[kind]}: slurm.{kind} must hold indented keys.")
+        if flat and kind in section:
+            raise UserError(
+                f"{path}:{section.lines[flat[0]]}: slurm mixes `{flat[0]}` with a `{kind}:` block. "
+                "Use flat keys or blocks, not both."
+            )
+    return blocks
 
 
 def _variable(key: str) -> str:

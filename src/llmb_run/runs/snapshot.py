@@ -2,51 +2,84 @@
 
 import hashlib
 import os
-import shutil
-import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from llmb_run.contract.files import atomic_folder
+
 _PACKAGE = Path(__file__).resolve().parents[1]
+# All that a job may import of llmb_run.
+_JOB_MODULES = ("__init__.py", "yamlfile.py")
+_JOB_PACKAGES = ("checks", "contract", "train")
 _MAX_FILE_BYTES = 10 * 1024 * 1024
+_MAX_NAMES_SHOWN = 5
 
 
 class Snapshot:
+    """The job side of llmb_run and one workload's folder, stored once for each content.
+
+    `files` holds them by their path in the snapshot, and `warnings` says what had to be left out.
+    """
+
     def __init__(self, workload_folder: Path, private_dir: Path) -> None:
-        sources = {"llmb_run/__init__.py": _PACKAGE / "__init__.py"}
-        for name, folder in (
-            ("llmb_run/contract", _PACKAGE / "contract"),
-            ("llmb_run/train", _PACKAGE / "train"),
-            ("workload", workload_folder),
-        ):
-            sources |= {f"{name}/{path.relative_to(folder)}": path for path in _files(folder)}
+        sources = {f"llmb_run/{name}": _PACKAGE / name for name in _JOB_MODULES}
+        for package in _JOB_PACKAGES:
+            for path in _entries(_PACKAGE / package):
+                sources[f"llmb_run/{path.relative_to(_PACKAGE)}"] = path
+        too_large = []
+        not_files = []
+        for path in _entries(workload_folder):
+            name = str(path.relative_to(workload_folder))
+            if not path.is_file():
+                not_files.append(name)
+            elif path.stat().st_size > _MAX_FILE_BYTES:
+                too_large.append(name)
+            else:
+                sources[f"workload/{name}"] = path
         self.files = {name: path.read_bytes() for name, path in sorted(sources.items())}
+        self.warnings = list(_warnings(workload_folder, too_large, not_files))
         digest = hashlib.sha256()
         for name, content in self.files.items():
             digest.update(f"{name}\0{len(content)}\0".encode() + content)
         self.dir = private_dir / "code" / digest.hexdigest()[:16]
 
     def install(self) -> None:
+        """Write the files to `dir`, unless an earlier job has."""
         if self.dir.exists():
             return
-        draft = self.dir.with_name(f".{uuid.uuid4().hex}")
-        try:
+        with atomic_folder(self.dir) as draft:
             for name, content in self.files.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).write_bytes(content)
-            draft.rename(self.dir)
-        except OSError:
-            if not self.dir.exists():  # else another launcher was quicker
-                raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
 
 
-def _files(root: Path) -> list[Path]:
-    """Code and small files. Data of any size is named by the `dataset` parameter instead."""
-    found = []
-    for folder, folders, names in os.walk(root):
-        folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
-        found += [
-            Path(folder, name) for name in names if not name.startswith(".") and name != "README.md"
-        ]
-    return [path for path in found if path.stat().st_size <= _MAX_FILE_BYTES]
+def _entries(root: Path) -> Iterator[Path]:
+    """Every file and link under `root`, apart from hidden ones, READMEs and Python's caches."""
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__pycache__"))]
+        # os.walk does not enter these.
+        links = [name for name in subfolders if Path(folder, name).is_symlink()]
+        for name in (*names, *links):
+            if not name.startswith(".") and name != "README.md":
+                yield Path(folder, name)
+
+
+def _warnings(folder: Path, too_large: Sequence[str], not_files: Sequence[str]) -> Iterator[str]:
+    left_out = f"The job's copy of {folder} leaves out"
+    if too_large:
+        yield (
+            f"{left_out} files above 10 MB: {_listed(too_large)}. If the job needs one, give its "
+            "path in a parameter such as `dataset`. Otherwise move it out of the folder."
+        )
+    if not_files:
+        yield (
+            f"{left_out} links to folders, broken links and special files: {_listed(not_files)}. "
+            "Replace each by a copy of what the job needs, or move it out of the folder."
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(sorted(names)[:_MAX_NAMES_SHOWN])
+    if len(names) > _MAX_NAMES_SHOWN:
+        return f"{shown} and {len(names) - _MAX_NAMES_SHOWN} more"
+    return shown

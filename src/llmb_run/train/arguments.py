@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml
-
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware
-from llmb_run.contract.params.schema import ParamSchema
+from llmb_run.contract.param_schema import ParamSchema
 from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.text import as_list
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.world import launched_size
+from llmb_run.yamlfile import read_metadata
 
 # Another script's flag: the parameter that it sets, or the values that it stands for.
 Aliases = Mapping[str, str | Mapping[str, Any]]
@@ -23,6 +23,8 @@ Aliases = Mapping[str, str | Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Arguments:
+    """What a train.py was asked to do."""
+
     spec: JobSpec
     run_dir: Path
     # What the job will import.
@@ -36,7 +38,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(folder: Path, aliases: Aliases, words: Sequence[str]) -> Arguments:
-    metadata = yaml.safe_load((folder / "metadata.yaml").read_bytes())
+    """Resolve the command line `words` of the workload in `folder` into a job."""
+    metadata = read_metadata(folder / "metadata.yaml")
     schema = ParamSchema(metadata)
     flags = vars(_parser(schema, aliases).parse_args(words))
     if path := flags.pop("spec", None):
@@ -52,12 +55,15 @@ def parse_arguments(folder: Path, aliases: Aliases, words: Sequence[str]) -> Arg
     size, dtype = _size_and_dtype(metadata, gpu_type, hardware, flags.pop("model_size", None))
     dtype = flags.pop("dtype", None) or flags.get("amp_precision_mode") or dtype
     run_dir = flags.pop("output_dir", Path("llmb-output")).absolute()
-    download_only, profile = flags.pop("download_only", False), flags.pop("profile", False)
+    download_only = flags.pop("download_only", False)
+    profile = flags.pop("profile", False)
     force = flags.pop("force", False)
     given = schema.from_environment(os.environ) | schema.parse(flags)
     spec = schema.spec(size, dtype, launched_size(), gpu_type, given, hardware)
     spec = replace(spec, profile=profile)
-    problems = [p.message for p in schema.problems(spec) if not (p.forceable and force)]
+    problems = [
+        problem.message for problem in schema.problems(spec) if not (problem.forceable and force)
+    ]
     if problems and not download_only:
         raise UserError(*problems)
     if os.environ.get("RANK", "0") == "0" and not download_only:
@@ -84,25 +90,30 @@ def _parser(schema: ParamSchema, aliases: Aliases) -> argparse.ArgumentParser:
         add(*spellings, dest=name, metavar="V", help=param.help.replace("%", "%%"), **optional)
     for alias, meaning in aliases.items():
         if not isinstance(meaning, str):
-            told = " ".join(f"--{name} {value}" for name, value in meaning.items())
-            add(alias, dest="implied", action="append_const", const=meaning, help=told)
+            expansion = " ".join(f"--{name} {value}" for name, value in meaning.items())
+            add(alias, dest="implied", action="append_const", const=meaning, help=expansion)
     return parser
 
 
 def _size_and_dtype(
     metadata: Mapping[str, Any], gpu_type: str, hardware: Hardware, asked: str | None
 ) -> tuple[str, str]:
-    """What this device lists first, unless a size is asked for."""
-    gpus = metadata["run"]["gpu_configs"]
+    """The size that is asked for, or else this device's first, with its first usable dtype."""
+    gpus = {name.lower(): gpu or {} for name, gpu in metadata["run"]["gpu_configs"].items()}
+    # This device's entry, then the one for any GPU, then the other devices', and the CPU's last.
     order = sorted(gpus, key=lambda name: (name != gpu_type, name != ANY_GPU, name == CPU))
-    entries = [entry for name in order for entry in gpus[name]["model_configs"]]
+    entries = [entry for name in order for entry in gpus[name].get("model_configs") or []]
     for entry in entries:
-        if asked is None or str(entry["model_size"]) == asked.lower():
-            dtypes = [*entry["dtypes"], entry.get("fallback_dtype")]
-            return str(entry["model_size"]), next(
-                (dtype for dtype in dtypes if dtype in hardware.dtypes), dtypes[0]
-            )
-    sizes = list(dict.fromkeys(str(entry["model_size"]) for entry in entries))
+        if asked is None or entry["model_size"].lower() == asked.lower():
+            return entry["model_size"], _default_dtype(entry, hardware)
+    sizes = list(dict.fromkeys(entry["model_size"] for entry in entries))
     raise UserError(
         f"There is no size {asked}.{suggest(str(asked), sizes)} Use {', '.join(sizes)}."
     )
+
+
+def _default_dtype(entry: Mapping[str, Any], hardware: Hardware) -> str:
+    dtypes: list[str] = [dtype.lower() for dtype in as_list(entry["dtypes"])]
+    if entry.get("fallback_dtype"):
+        dtypes.append(entry["fallback_dtype"].lower())
+    return next((dtype for dtype in dtypes if dtype in hardware.dtypes), dtypes[0])

@@ -9,14 +9,24 @@ from typing import Any, TypeVar
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.spec import JobSpec
 
-TYPES: dict[str, type] = {"int": int, "float": float, "bool": bool, "str": str}
-_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+# Stand-ins are chosen by these names, as the value of `model` and of `dataset`.
+RANDOM = "random"
+SYNTHETIC = "synthetic"
+AUTO = "auto"
+# Where a Kubeflow job has its volume claim.
+POD_VOLUME = "/llmb-volume"
+
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+_DATA_SUFFIXES = (".jsonl", ".json", ".parquet", ".pgn", ".csv", ".txt", ".gz")
 
 Group = TypeVar("Group", bound="ParamGroup")
 
 
 @dataclass(frozen=True)
 class Param:
+    """One setting of a workload: its type, its default and the values that it allows."""
+
     name: str
     type: type
     default: Any
@@ -24,7 +34,7 @@ class Param:
     choices: tuple[str, ...] = ()
     minimum: float | None = None
     maximum: float | None = None
-    # May name a file, which the job must find from its own working directory.
+    # May name a file. It is made absolute, since the job has another working directory.
     path: bool = False
     # False when the value cannot change a run's speed, so runs that differ in it compare.
     changes_work: bool = True
@@ -32,6 +42,7 @@ class Param:
     auto: bool = False
 
     def parse(self, value: object) -> Any:
+        """Check a value, as text or already typed, and return it with this parameter's type."""
         text = str(value).strip()
         if value is None or not text or isinstance(value, list | dict):
             raise UserError(f"Parameter '{self.name}' needs one value.")
@@ -42,13 +53,22 @@ class Param:
         if self.auto and text.lower() == AUTO:
             return AUTO
         if self.type is not str:
-            return self._number(text)
+            number = self._number(text)
+            if self.choices:
+                self._choice(str(number))
+            return number
         if self.choices:
-            if text.lower() not in self.choices:
-                expected = "one of " + ", ".join(self.choices)
-                raise self._refusal(text, expected, suggest(text, self.choices))
-            return text.lower()
+            return self._choice(text)
         return self._located(text) if self.path else text
+
+    def _choice(self, text: str) -> str:
+        """The choice as it was declared. Case matters only between choices that differ in it."""
+        if text in self.choices:
+            return text
+        for choice in self.choices:
+            if choice.lower() == text.lower():
+                return choice
+        raise self._refusal(text, f"one of {', '.join(self.choices)}", suggest(text, self.choices))
 
     def _number(self, text: str) -> float:
         try:
@@ -65,7 +85,7 @@ class Param:
         return number
 
     def _located(self, text: str) -> str:
-        """An absolute path for what is a path; a hub id or a keyword as it stands."""
+        """Make a path absolute, and leave a hub id or a stand-in's name as it is."""
         if text in (RANDOM, SYNTHETIC) or is_out_of_sight(text):
             return text
         path = Path(text).expanduser()
@@ -81,14 +101,6 @@ class Param:
 
     def _refusal(self, text: str, expected: str, hint: str = "") -> UserError:
         return UserError(f"Parameter '{self.name}' must be {expected}, not '{text}'.{hint}")
-
-
-# Stand-ins are chosen by these names, as the value of `model` and of `dataset`.
-RANDOM, SYNTHETIC = "random", "synthetic"
-AUTO = "auto"
-# Where a Kubeflow job has its volume claim.
-POD_VOLUME = "/llmb-volume"
-_DATA_SUFFIXES = (".jsonl", ".json", ".parquet", ".pgn", ".csv", ".txt", ".gz")
 
 
 def is_out_of_sight(path: str) -> bool:
@@ -117,10 +129,15 @@ class ParamGroup:
 
     @classmethod
     def declared(cls) -> dict[str, Param]:
-        return {f.name: replace(f.metadata["param"], name=f.name) for f in fields(cls)}
+        """The group's parameters by name."""
+        return {
+            member.name: replace(member.metadata["param"], name=member.name)
+            for member in fields(cls)
+        }
 
     @classmethod
     def of(cls: type[Group], values: Mapping[str, Any]) -> Group:
+        """Build the group from parsed values, ignoring those that it does not declare."""
         return cls(**{name: values[name] for name in cls.__dataclass_fields__.keys() & values})
 
     @classmethod

@@ -1,5 +1,6 @@
 """The parameters of supervised fine-tuning."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,15 @@ from llmb_run.contract.spec import JobSpec
 
 # FP8 matmuls need every dimension to be a multiple of this.
 FP8_MULTIPLE = 16
-# Half the step between bf16 numbers near 0.02, a typical weight. Adam moves one by about its rate.
+# Half the gap between bf16 numbers near 0.02, a typical weight. Adam's updates are about as large
+# as the learning rate, so below this they round away.
 _SMALLEST_BF16_UPDATE = 6e-5
 
 
 @dataclass(frozen=True)
 class FinetuneParams(TrainParams):
+    """What fine-tuning adds: the model, how examples are batched, and adapters."""
+
     model: str = param(RANDOM, "hub id or folder; 'random' is a stand-in", path=True)
     dataset_config: str = param("default", "configuration of a hub data set")
     num_examples: int = param(2048, "examples that a synthetic data set has", minimum=1)
@@ -46,6 +50,7 @@ class FinetuneParams(TrainParams):
         return super().derived(spec, given) | changed
 
     def resolved_fp8_library(self, spec: JobSpec) -> str:
+        """The FP8 library, with `auto` replaced by the one that suits the job."""
         if self.fp8_library != "auto":
             return self.fp8_library
         return "transformer_engine" if self._suits_transformer_engine(spec) else "torchao"
@@ -86,7 +91,7 @@ class FinetuneParams(TrainParams):
         if in_bf16 and self.learning_rate < _SMALLEST_BF16_UPDATE:
             yield (
                 f"with bf16 weights, most updates at a learning_rate of {self.learning_rate:g} "
-                "round away, so the model barely learns. master_weights=true mends that, given "
+                "round away, so the model barely learns. master_weights=true fixes that, given "
                 "the memory: more devices and strategy=fsdp2."
             )
 
@@ -99,7 +104,7 @@ class FinetuneParams(TrainParams):
             sizes["seq_len"] = self.seq_len
         for name, value in sizes.items():
             if value % FP8_MULTIPLE:
-                above = value + -value % FP8_MULTIPLE
+                above = math.ceil(value / FP8_MULTIPLE) * FP8_MULTIPLE
                 yield Problem(
                     f"With fp8, {name} must be a multiple of 16, not {value}. Try {above}."
                 )

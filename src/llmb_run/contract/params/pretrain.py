@@ -18,6 +18,8 @@ from llmb_run.contract.spec import JobSpec
 
 @dataclass(frozen=True)
 class PretrainParams(TrainParams):
+    """What pretraining adds: tensor parallelism, the global batch and evaluation."""
+
     strategy: str = param("fsdp2", "data parallelism", choices=("ddp", "fsdp", "fsdp2"))
     tp: int = param(1, "ranks that share each layer", minimum=1)
     tp_engine: str = param(
@@ -34,7 +36,8 @@ class PretrainParams(TrainParams):
 
     @classmethod
     def derived(cls, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, Any]:
-        params, changed = cls.of(spec.params), super().derived(spec, given)
+        params = cls.of(spec.params)
+        changed = super().derived(spec, given)
         data_ranks = max(spec.scale // params.tp, 1)
         per_pass = params.batch_size * data_ranks
         if params.global_batch_size and "grad_accum" not in given:
@@ -69,7 +72,10 @@ class PretrainParams(TrainParams):
         return super().saves_shards or self.save_model
 
     def split_shares(self) -> list[float]:
-        """Empty if the text is not up to three weights, the first above zero."""
+        """The shares to train, validate and test on.
+
+        Empty unless `split` is up to three weights, of which the first is above zero.
+        """
         words = re.split(r"\s*[,/]\s*", self.split)
         if len(words) > 3 or not all(re.fullmatch(r"\d+(\.\d+)?", word) for word in words):
             return []
@@ -77,7 +83,10 @@ class PretrainParams(TrainParams):
         return [weight / sum(weights) for weight in weights] if weights[0] else []
 
     def modules(self, spec: JobSpec) -> list[str]:
-        return super().modules(spec) + ["torchao"] * (spec.dtype == "fp8")
+        needed = super().modules(spec)
+        if spec.dtype == "fp8":
+            needed.append("torchao")
+        return needed
 
     def problems(self, spec: JobSpec) -> Iterator[Problem]:
         yield from super().problems(spec)
@@ -122,46 +131,50 @@ class PretrainParams(TrainParams):
                 f"heads and the vocabulary of {shape.vocabulary}. Use tp={nearest}."
             )
         elif spec.scale % self.tp:
+            scales = _nearest_multiples(spec.scale, self.tp)
+            nearest = _nearest(self.tp, _divisors(math.gcd(splittable, spec.scale)))
             yield Problem(
-                f"tp={self.tp} must divide the scale. Use scale {_around(spec.scale, self.tp)}, or "
-                f"tp={_nearest(self.tp, _divisors(math.gcd(splittable, spec.scale)))}."
+                f"tp={self.tp} must divide the scale. Use scale {scales}, or tp={nearest}."
             )
         elif self.global_batch_size != self.batch_size * self.grad_accum * spec.scale // self.tp:
             yield self._batch_problem(spec.scale)
         multiple = self.tp * (FP8_MULTIPLE if spec.dtype == "fp8" else 1)
         if self.seq_len % multiple:
-            yield Problem(
-                f"seq_len must be a multiple of {multiple}. Use {_around(self.seq_len, multiple)}."
-            )
+            lengths = _nearest_multiples(self.seq_len, multiple)
+            yield Problem(f"seq_len must be a multiple of {multiple}. Use {lengths}.")
         if shape.is_gpt and self.seq_len > shape.positions:
             yield Problem(f"The model has {shape.positions} positions. Lower seq_len to that.")
 
     def _batch_problem(self, scale: int) -> Problem:
-        size, per_pass = self.global_batch_size, self.batch_size * scale // self.tp
-        if size and size % per_pass == 0:
+        size = self.global_batch_size
+        per_pass = self.batch_size * scale // self.tp
+        if size > 0 and size % per_pass == 0:
             return Problem(
                 f"global_batch_size={size} means grad_accum={size // per_pass}. Set one."
             )
-        scales = [ranks * self.tp for ranks in _divisors(size // self.batch_size)]
-        other = (
-            f", or scale {_nearest(scale, scales)}" if size % self.batch_size == 0 < size else ""
-        )
+        fix = f"global_batch_size={_nearest_multiples(size, per_pass)}"
+        if size > 0 and size % self.batch_size == 0:
+            scales = [ranks * self.tp for ranks in _divisors(size // self.batch_size)]
+            fix += f", or scale {_nearest(scale, scales)}"
         return Problem(
             f"global_batch_size={size} must be a multiple of batch_size × data-parallel ranks = "
-            f"{per_pass}. Use global_batch_size={_around(size, per_pass)}{other}."
+            f"{per_pass}. Use {fix}."
         )
 
 
 def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 def _nearest(value: int, valid: Sequence[int]) -> str:
-    below, above = [each for each in valid if each < value], [e for e in valid if e > value]
+    """The valid numbers on either side of `value`, for a message."""
+    below = [number for number in valid if number < value]
+    above = [number for number in valid if number > value]
     return " or ".join(map(str, below[-1:] + above[:1]))
 
 
-def _around(value: int, multiple: int) -> str:
-    below = value - value % multiple
-    return " or ".join(str(each) for each in (below, below + multiple) if each)
+def _nearest_multiples(value: int, factor: int) -> str:
+    """The positive multiples on either side of `value`, for a message."""
+    below = value - value % factor
+    return " or ".join(str(number) for number in (below, below + factor) if number > 0)

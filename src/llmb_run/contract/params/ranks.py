@@ -7,14 +7,16 @@ from llmb_run.contract.hardware import CPU, DTYPES, HARDWARE, NVIDIA
 from llmb_run.contract.params.base import ParamGroup, Problem, param
 from llmb_run.contract.spec import JobSpec
 
-_OWN_BACKEND = {CPU: "gloo", "trn1": "xla", "trn2": "neuron"}
+_DEFAULT_BACKEND = {CPU: "gloo", "trn1": "xla", "trn2": "neuron"}
 
 
 @dataclass(frozen=True)
 class RankParams(ParamGroup):
+    """How the ranks of any native workload communicate, and when they count as hung."""
+
     backend: str = param(
         "auto",
-        "collectives; auto is the device's own",
+        "collectives; auto chooses by the device",
         choices=("auto", "nccl", "gloo", "mpi", "xla", "neuron"),
     )
     hang_timeout_s: int = param(
@@ -26,7 +28,8 @@ class RankParams(ParamGroup):
     numa_binding: bool = param(True, "keep each rank on the cores nearest to its GPU")
 
     def resolved_backend(self, spec: JobSpec) -> str:
-        return _OWN_BACKEND.get(spec.gpu_type, "nccl") if self.backend == "auto" else self.backend
+        """The backend, with `auto` replaced by the device's default."""
+        return _default_backend(spec) if self.backend == "auto" else self.backend
 
     def modules(self, spec: JobSpec) -> list[str]:
         needs = {"mpi": ["mpi4py"], "xla": ["torch_xla"], "neuron": ["torch_neuronx"]}
@@ -42,11 +45,15 @@ class RankParams(ParamGroup):
                 f"{spec.dtype} needs compute capability {needed}, and the {hardware.name} has "
                 f"{hardware.compute_capability}. Use {' or '.join(hardware.dtypes)}."
             )
-        own = _OWN_BACKEND.get(spec.gpu_type, "nccl")
-        usable = {"gloo": ("mpi", "xla"), "nccl": ("gloo", "mpi")}.get(own, ())
-        if self.resolved_backend(spec) not in (own, *usable):
-            yield Problem(f"backend={self.backend} does not run on {spec.gpu_type}. Use {own}.")
+        default = _default_backend(spec)
+        alternatives = {"gloo": ("mpi", "xla"), "nccl": ("gloo", "mpi")}.get(default, ())
+        if self.resolved_backend(spec) not in (default, *alternatives):
+            yield Problem(f"backend={self.backend} does not run on {spec.gpu_type}. Use {default}.")
         if self.backend == "xla" and spec.gpu_type == CPU and spec.scale > 1:
             yield Problem("On CPUs, each XLA process sees a world of one. Use --scale 1.")
         if spec.uses_nsys and spec.hardware.vendor != NVIDIA:
             yield Problem(f"nsys traces NVIDIA's GPUs, not {spec.gpu_type}. Set profiler to torch.")
+
+
+def _default_backend(spec: JobSpec) -> str:
+    return _DEFAULT_BACKEND.get(spec.gpu_type, "nccl")

@@ -15,6 +15,8 @@ LOGITS_PER_CHUNK = 2**27
 
 @dataclass(frozen=True)
 class TrainParams(RankParams):
+    """What fine-tuning and pretraining share: batches, optimizer, precision and outputs."""
+
     dataset: str = param(SYNTHETIC, "hub id or path; 'synthetic' is a stand-in", path=True)
     max_steps: int = param(50, "optimizer steps", minimum=1)
     batch_size: int = param(1, "examples per device and micro-batch", minimum=1)
@@ -80,6 +82,7 @@ class TrainParams(RankParams):
 
     @property
     def tensor_parallel(self) -> int:
+        """How many ranks share each layer."""
         return 1
 
     @property
@@ -89,6 +92,7 @@ class TrainParams(RankParams):
 
     @property
     def overlaps_tensor_parallel(self) -> bool:
+        """Whether tensor parallelism's transfers overlap its matmuls."""
         return False
 
     @property
@@ -112,7 +116,7 @@ class TrainParams(RankParams):
         return self.amp_precision_mode if dtype == "fp8" else dtype
 
     def peak_dtype(self, dtype: str) -> str:
-        """The dtype whose peak the run is held against."""
+        """The dtype of the peak FLOP rate from which MFU is computed."""
         return "fp8" if dtype == "fp8" else self.compute_dtype(dtype)
 
     def precision(self, dtype: str) -> str:
@@ -121,6 +125,7 @@ class TrainParams(RankParams):
         return f"fp8 in the blocks' linear layers, else {around}" if dtype == "fp8" else around
 
     def traced_ranks(self, scale: int) -> list[int]:
+        """The ranks to profile, with -1 for an entry that is not a number."""
         if self.profile_ranks == "all":
             return list(range(scale))
         return [
@@ -128,7 +133,10 @@ class TrainParams(RankParams):
         ]
 
     def modules(self, spec: JobSpec) -> list[str]:
-        return super().modules(spec) + ["tensorboard"] * self.tensorboard
+        needed = super().modules(spec)
+        if self.tensorboard:
+            needed.append("tensorboard")
+        return needed
 
     def problems(self, spec: JobSpec) -> Iterator[Problem]:
         yield from super().problems(spec)

@@ -1,0 +1,236 @@
+"""Resolving a job's parameters from a native workload's metadata.yaml.
+
+The launcher and a train.py started by hand both do it here, so they cannot disagree.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.fitting import first_that_fits, with_largest_micro_batch, with_params
+from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
+from llmb_run.contract.memory import architecture_of, shape_of
+from llmb_run.contract.params.architecture import with_types
+from llmb_run.contract.params.base import AUTO, RANDOM, SYNTHETIC, Param, Problem
+from llmb_run.contract.params.extra import extra_param
+from llmb_run.contract.params.finetune import FinetuneParams
+from llmb_run.contract.params.pretrain import PretrainParams
+from llmb_run.contract.params.ranks import RankParams
+from llmb_run.contract.params.training import TrainParams
+from llmb_run.contract.spec import JobSpec
+
+GROUPS: dict[str, type[RankParams]] = {"finetune": FinetuneParams, "pretrain": PretrainParams}
+
+_CORE_DEFAULTS = {
+    name: param.default for group in GROUPS.values() for name, param in group.declared().items()
+}
+
+
+def core_default(name: str) -> Any:
+    """The default of a core parameter, else None. A run from before it existed behaved so."""
+    return _CORE_DEFAULTS.get(name)
+
+
+class ParamSchema:
+    """A workload's parameters and sizes, from which the spec of each of its jobs follows."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        general = metadata["general"]
+        self.key = f"{general['workload_type']}_{general['workload']}"
+        self.group = GROUPS.get(general["workload_type"], RankParams)
+        self.sizes: Mapping[str, Any] = metadata.get("sizes") or {}
+        self.environment_params: Mapping[str, str] = metadata.get("environment_params") or {}
+        self._metadata = metadata
+        self._defaults: dict[tuple[str, str, str], dict[str, Any]] = {}
+        self._architectures = {
+            name: with_types((size or {}).get("architecture")) for name, size in self.sizes.items()
+        }
+        self.params = self.group.declared()
+        for name, declaration in (metadata.get("extra_params") or {}).items():
+            extra = extra_param(name, declaration)
+            self.params[name] = replace(extra, default=extra.parse(extra.default))
+
+    def parse(self, values: Mapping[str, object]) -> dict[str, Any]:
+        """Check names and values, reporting every mistake at once."""
+        parsed = {}
+        problems: list[str] = []
+        for name, value in values.items():
+            try:
+                parsed[name] = self._param(name).parse(value)
+            except UserError as error:
+                problems += error.problems
+        if problems:
+            raise UserError(*problems)
+        return parsed
+
+    def from_environment(self, environment: Mapping[str, str]) -> dict[str, Any]:
+        """The parameters that this workload also takes from variables."""
+        found = {}
+        for variable, name in self.environment_params.items():
+            if variable in environment:
+                try:
+                    found[name] = self._param(name).parse(environment[variable])
+                except UserError as error:
+                    raise UserError(f"{variable}: {error}") from None
+        return found
+
+    def defaults(self, size: str, dtype: str, gpu_type: str) -> dict[str, Any]:
+        """The core's defaults, then the workload's and the size's, each by dtype and device."""
+        if (size, dtype, gpu_type) not in self._defaults:
+            values = {name: declared.default for name, declared in self.params.items()}
+            for level in (self._metadata, self.sizes.get(size) or {}):
+                by_gpu = level.get("params_by_gpu") or {}
+                values |= self.parse(level.get("params") or {})
+                if hardware_of(gpu_type).is_gpu:
+                    values |= self.parse(by_gpu.get(ANY_GPU) or {})
+                values |= self.parse((level.get("params_by_dtype") or {}).get(dtype) or {})
+                values |= self.parse(by_gpu.get(gpu_type) or {})
+            self._defaults[size, dtype, gpu_type] = values
+        return self._defaults[size, dtype, gpu_type]
+
+    def spec(
+        self,
+        size: str,
+        dtype: str,
+        scale: int,
+        gpu_type: str,
+        given: Mapping[str, Any],
+        hardware: Hardware | None = None,
+    ) -> JobSpec:
+        """Resolve every parameter. `given` holds the user's, already parsed, and they win."""
+        hardware = hardware or hardware_of(gpu_type)
+        defaults = self.defaults(size, dtype, gpu_type)
+        model = given.get("model", defaults.get("model"))
+        stand_in = (self.sizes.get(size) or {}).get("stand_in")
+        unresolved = JobSpec(
+            workload=self.key,
+            model_size=size,
+            dtype=dtype,
+            scale=scale,
+            gpu_type=gpu_type,
+            params=defaults,
+            architecture=self._architectures.get(size),
+            stand_ins=[stand_in] if stand_in and model == defaults.get("model") else [],
+            gpu_vendor=hardware.vendor,
+            device_memory_gb=hardware.memory_gb,
+        )
+        plain = self._resolved(unresolved, given)
+        if not issubclass(self.group, TrainParams):
+            return plain
+        spec = self._fitted(unresolved, given) if self._can_fit(plain) else plain
+        return self._with_recomputation_counted(spec, given)
+
+    def problems(self, spec: JobSpec) -> list[Problem]:
+        """What would make this job fail or mislead."""
+        return [*self.group.of(spec.params).problems(spec), *self._recomputation_problems(spec)]
+
+    def warnings(self, spec: JobSpec, given: Mapping[str, Any]) -> list[str]:
+        """What the user should know of a job that will run."""
+        found = list(self.group.of(spec.params).warnings(spec))
+        defaults = self.defaults(spec.model_size, spec.dtype, spec.gpu_type)
+        default_batch = defaults.get("global_batch_size")
+        batch = spec.params.get("global_batch_size")
+        batch_is_given = "global_batch_size" in given or "grad_accum" in given
+        if default_batch and batch != default_batch and not batch_is_given:
+            found.append(
+                f"its ranks cannot share {default_batch} sequences, so a step has {batch}."
+            )
+        count = given.get("recompute_layers", defaults.get("recompute_layers"))
+        is_auto = count == AUTO and "gradient_checkpointing" not in given
+        if is_auto and not self._can_fit(spec) and spec.hardware.is_gpu:
+            unknown = "the model's shape" if spec.device_memory_gb else "device_memory_gb"
+            found.append(
+                f"{unknown} is unknown, so every block is recomputed. If there is room, a lower "
+                "recompute_layers is faster."
+            )
+        return found
+
+    def knows_model(self, spec: JobSpec) -> bool:
+        """Whether the model's shape is known here: not for a hub model other than the default."""
+        default_model = self.defaults(spec.model_size, spec.dtype, spec.gpu_type).get("model")
+        return self.downloads(spec).get("model") in (None, default_model)
+
+    def modules(self, spec: JobSpec) -> list[str]:
+        """What the job will import: the core's libraries, and those under `modules`.
+
+        One that has patterns there is needed only if a parameter matches its pattern.
+        """
+        needed = self.group.of(spec.params).modules(spec)
+        for module, patterns in (self._metadata.get("modules") or {}).items():
+            if not patterns or any(
+                re.fullmatch(pattern, str(spec.params[name])) for name, pattern in patterns.items()
+            ):
+                needed.append(module)
+        return needed
+
+    def downloads(self, spec: JobSpec) -> dict[str, str]:
+        """The parameters that name something on the hub."""
+        return {
+            name: value
+            for name, value in spec.params.items()
+            if self.params[name].path
+            and value not in (RANDOM, SYNTHETIC)
+            and not value.startswith("/")
+        }
+
+    def _recomputation_problems(self, spec: JobSpec) -> Iterator[Problem]:
+        count = spec.params.get("recompute_layers")
+        if not isinstance(count, int) or count == 0 or not self.knows_model(spec):
+            return
+        shape = shape_of(spec)
+        if shape is None:
+            return
+        if count > shape.layers:
+            yield Problem(f"recompute_layers={count} is more than the {shape.layers} blocks.")
+        elif count < shape.layers and spec.params["gradient_checkpointing"]:
+            yield Problem("gradient_checkpointing and recompute_layers disagree. Set only one.")
+
+    def _resolved(self, spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
+        spec = replace(spec, params={**spec.params, **given})
+        return replace(spec, params={**spec.params, **self.group.derived(spec, given), **given})
+
+    def _can_fit(self, spec: JobSpec) -> bool:
+        """Whether the estimate is good enough to act on: only for the size's type of model."""
+        if not (spec.device_memory_gb and self.knows_model(spec) and shape_of(spec)):
+            return False
+        declared = spec.architecture or {}
+        trained = architecture_of(spec) or {}
+        return declared.get("model_type") == trained.get("model_type")
+
+    def _fitted(self, unresolved: JobSpec, given: Mapping[str, Any]) -> JobSpec:
+        """The first of the size's layouts that is valid and fits, or else the plain defaults."""
+        size = self.sizes.get(unresolved.model_size) or {}
+        listed = size.get("gpu_layouts") if unresolved.hardware.is_gpu else None
+        layouts = [
+            self._resolved(with_params(unresolved, **layout), given)
+            for layout in map(self.parse, listed or [])
+            if not layout.keys() & given.keys()
+        ]
+        valid = [
+            spec for spec in layouts if all(problem.forceable for problem in self.problems(spec))
+        ]
+        spec = first_that_fits([*valid, self._resolved(unresolved, given)])
+        if spec.params["merge_micro_batches"] and not given.keys() & {"batch_size", "grad_accum"}:
+            return with_largest_micro_batch(spec)
+        return spec
+
+    def _with_recomputation_counted(self, spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
+        """Replace `auto` by a count, and make it agree with gradient_checkpointing."""
+        if spec.params["recompute_layers"] == AUTO:
+            # There is no estimate. On a GPU, a slow job is better than one that runs out of memory.
+            recomputes = spec.gpu_type != CPU or spec.params["gradient_checkpointing"]
+            spec = with_params(spec, gradient_checkpointing=recomputes, recompute_layers=0)
+        if spec.params["gradient_checkpointing"] and given.get("recompute_layers", AUTO) == AUTO:
+            shape = shape_of(spec) if self.knows_model(spec) else None
+            spec = with_params(spec, recompute_layers=shape.layers if shape else 0)
+        return spec
+
+    def _param(self, name: str) -> Param:
+        if name not in self.params:
+            raise UserError(
+                f"{self.key} has no parameter '{name}'.{suggest(name, self.params)} "
+                f"`llmb-run list -w {self.key}` shows them all."
+            )
+        return self.params[name]
