@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
@@ -56,6 +57,18 @@ def test_files_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     for source in (tmp_path / name, tmp_path):
         assert [row.fields() for row in read_rows(str(source))] == ROWS
+
+
+@pytest.mark.parametrize("as_list", [False, True], ids=["lines", "list"])
+def test_a_piped_file_loses_no_row(tmp_path, as_list):
+    rows = [{"text": f"row {number}"} for number in range(10_000)]
+    text = json.dumps(rows) if as_list else "\n".join(map(json.dumps, rows))
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    threading.Thread(target=pipe.write_text, args=[text], daemon=True).start()
+    found = list(read_rows(str(pipe)))
+    assert [row.fields() for row in found] == rows
+    assert found[-1].where == (f"{pipe}, row 10000" if as_list else f"{pipe}:10000")
 
 
 def test_bad_rows_are_counted_and_reported_with_their_lines(task, tmp_path, capsys):
