@@ -4,11 +4,14 @@ import json
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 import yaml
+from wheel.wheelfile import WheelFile
 
 from llmb_run.site.gcp.blueprint import escaped
+from llmb_run.site.gcp.staged_wheel import write_wheel
 
 LINE = "cluster gcp --project my-project --bucket results --output out"
 LARGE = (
@@ -101,6 +104,22 @@ def test_an_edited_blueprint_is_kept(install):
     generated(site)
     edited = site.write("out/blueprint.yaml", "mine")
     assert "--force" in site.call(LINE, code=1).err and edited.read_text() == "mine"
+
+
+def test_the_wheel_is_whole_and_the_same_on_another_day(install, monkeypatch):
+    site = install()
+    generated(site)
+    [path] = site.dir.glob("out/*.whl")
+    first = path.read_bytes()
+    with WheelFile(path) as wheel:  # which checks each file that is read against RECORD
+        files = {name: wheel.read(name) for name in wheel.namelist()}
+    assert b"workload: qwen" in files["llmb_run/workloads/finetune_qwen/metadata.yaml"]
+    assert b"llmb-install" in files[f"{wheel.dist_info_path}/entry_points.txt"]
+    tomorrow = time.time() + 86_400
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    path.unlink()
+    write_wheel(path.parent)
+    assert path.read_bytes() == first
 
 
 def test_escaping():

@@ -1,4 +1,4 @@
-"""The blueprint itself."""
+"""The Cluster Toolkit blueprint: the network, storage, image and Slurm nodes to deploy."""
 
 import json
 import re
@@ -8,7 +8,8 @@ from pathlib import Path
 from llmb_run.contract.files import Json
 from llmb_run.site.gcp.request import Partition, Request
 
-DATA_GROUP, BUCKET_MOUNT = "data", "/data_bucket"
+DATA_GROUP = "data"
+BUCKET_MOUNT = "/data_bucket"
 _SLURM = "schedmd-slurm-gcp-v6"
 _IMAGE = {"family": "$(vars.image_family)", "project": "$(vars.project_id)"}
 _APIS = (
@@ -24,6 +25,7 @@ _APIS = (
 
 
 def blueprint(request: Request, wheel: str) -> Json:
+    """The blueprint as data. `wheel` is the name of the file beside it that the image installs."""
     services = {"gcp_service_list": [f"{api}.googleapis.com" for api in _APIS]}
     bucket = {
         "name_prefix": request.bucket,
@@ -63,12 +65,14 @@ def blueprint(request: Request, wheel: str) -> Json:
             "image_family": f"{request.name}-slurm",
             "disk_size_gb": 200,
         },
-        "deployment_groups": [{"group": name, "modules": own} for name, own in groups.items()],
+        "deployment_groups": [
+            {"group": name, "modules": modules} for name, modules in groups.items()
+        ],
     }
 
 
 def escaped(text: str) -> str:
-    """In a blueprint, `$(` opens an expression in any string."""
+    """Escape each `$(`, which opens an expression in any string of a blueprint."""
     return re.sub(r"(\\*)\$\(", lambda found: found[1] * 2 + r"\$(", text)
 
 
@@ -113,7 +117,8 @@ def _setup(wheel: str) -> list[Json]:
 def _cluster(request: Request) -> list[Json]:
     modules = []
     for partition in request.partitions:
-        kind, is_default = partition.kind, partition is request.partitions[0]
+        kind = partition.kind
+        is_default = partition is request.partitions[0]
         settings = {"partition_name": kind, "is_default": is_default, "exclusive": False}
         modules += [
             _module(
@@ -141,7 +146,7 @@ def _cluster(request: Request) -> list[Json]:
     }
     used = [
         "network",
-        *(f"{p.kind}_partition" for p in request.partitions),
+        *(f"{partition.kind}_partition" for partition in request.partitions),
         "login",
         "home",
         "data_bucket",
@@ -158,7 +163,7 @@ def _cluster(request: Request) -> list[Json]:
 def _nodeset(partition: Partition) -> Json:
     # The newest machines boot from Hyperdisk only, and none with an L4 or better from pd-standard.
     needs_hyperdisk = partition.machine_type.startswith(("a3-ultra", "c4", "n4", "m4"))
-    settings = {
+    settings: Json = {
         "machine_type": partition.machine_type,
         "node_count_dynamic_max": partition.nodes,
         "zones": "$(vars.zone_list)",
@@ -170,8 +175,11 @@ def _nodeset(partition: Partition) -> Json:
         "advanced_machine_features": {"threads_per_core": 1},
         "instance_image": _IMAGE,
     }
-    attached = [{"type": "nvidia-tesla-t4", "count": partition.gpus_per_node}]
-    return settings | ({"guest_accelerator": attached} if partition.kind == "t4" else {})
+    # Every other GPU comes with its machine type.
+    if partition.kind == "t4":
+        attached = {"type": "nvidia-tesla-t4", "count": partition.gpus_per_node}
+        settings["guest_accelerator"] = [attached]
+    return settings
 
 
 def _chart(title: str, series: str) -> str:
@@ -183,9 +191,8 @@ def _chart(title: str, series: str) -> str:
 
 
 def _module(name: str, source: str, settings: Json, *used: str) -> Json:
-    return {
-        "id": name,
-        "source": source,
-        **({"use": list(used)} if used else {}),
-        "settings": settings,
-    }
+    module: Json = {"id": name, "source": source}
+    if used:
+        module["use"] = list(used)
+    module["settings"] = settings
+    return module

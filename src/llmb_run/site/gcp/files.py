@@ -1,31 +1,27 @@
 """The folder that `cluster gcp` writes."""
 
-import base64
-import hashlib
-import importlib.metadata
-import io
 import re
 import shlex
-import zipfile
 from pathlib import Path
 
-import llmb_run
 from llmb_run.config.cluster import CONFIG_FILE
-from llmb_run.config.recipe import BUNDLED
 from llmb_run.contract.errors import UserError
 from llmb_run.launch.yaml_text import yaml_text
 from llmb_run.site.gcp.blueprint import DATA_GROUP, blueprint
 from llmb_run.site.gcp.request import Partition, Request
+from llmb_run.site.gcp.staged_wheel import WHEEL_NAME, write_wheel
 
 
 def write_files(request: Request, folder: Path, force: bool) -> str:
-    """Gives the instructions, which are also in the folder."""
-    wheel = f"llmb_run-{llmb_run.__version__}-py3-none-any.whl"
+    """Write the blueprint, the configs, a README and the wheel, and return what to do next.
+
+    Without `force`, nothing is written if that would replace a text file that differs.
+    """
     first, *others = request.partitions
     texts = {
-        "blueprint.yaml": yaml_text(blueprint(request, wheel)),
+        "blueprint.yaml": yaml_text(blueprint(request, WHEEL_NAME)),
         CONFIG_FILE: _config(request, first),
-        **{f"cluster_config.{each.kind}.yaml": _config(request, each) for each in others},
+        **{f"cluster_config.{other.kind}.yaml": _config(request, other) for other in others},
         "README.md": _instructions(request),
     }
     for name, text in texts.items():
@@ -37,22 +33,26 @@ def write_files(request: Request, folder: Path, force: bool) -> str:
     for name, text in texts.items():
         (folder / name).touch(0o600 if name.startswith("cluster_config") else 0o666)
         (folder / name).write_text(text)
-    (folder / wheel).write_bytes(_own_wheel())
+    write_wheel(folder)
     return (
-        f"Wrote {', '.join(texts)} and {wheel}. Next: cd "
+        f"Wrote {', '.join(texts)} and {WHEEL_NAME}. Next: cd "
         f"{shlex.quote(str(folder))}\n\n{texts['README.md']}"
     )
 
 
 def _config(request: Request, partition: Partition) -> str:
-    config = {
+    config: dict[str, object] = {
         "schema_version": 2,
         "llmb_install": "~/llmb",
         "cluster_name": request.name,
         "scheduler": "slurm",
         "gpu_type": partition.kind,
         "gpus_per_node": partition.gpus_per_node or 1,
-        **({"device_memory_gb": 40} if re.match("a2-(high|mega)", partition.machine_type) else {}),
+    }
+    # These have the 40 GB A100.
+    if re.match("a2-(high|mega)", partition.machine_type):
+        config["device_memory_gb"] = 40
+    config |= {
         "mpi_launcher": "mpirun",
         "slurm": {
             "gpu_partition": partition.kind,
@@ -90,38 +90,3 @@ Destroy all but the bucket. The home disk leaves a snapshot, and the image stays
 
     gcluster destroy {request.name} --skip {DATA_GROUP}
 """
-
-
-def _own_wheel() -> bytes:
-    """This very llmb-run, since it is on no package index."""
-    own, info = (
-        importlib.metadata.distribution("llmb-run"),
-        f"llmb_run-{llmb_run.__version__}.dist-info",
-    )
-    files = {
-        f"{name}/{path.relative_to(root)}": path.read_bytes()
-        for name, root in (
-            ("llmb_run", Path(llmb_run.__file__).parent),
-            ("llmb_run/workloads", BUNDLED),
-        )
-        for path in sorted(root.rglob("*"))
-        if path.is_file() and "__pycache__" not in path.parts
-    }
-    files |= {
-        f"{info}/{n}": str(own.read_text(n)).encode()
-        for n in ("METADATA", "WHEEL", "entry_points.txt")
-    }
-    digests = {
-        name: base64.urlsafe_b64encode(hashlib.sha256(data).digest())
-        for name, data in files.items()
-    }
-    record = [
-        f"{name},sha256={digests[name].decode().rstrip('=')},{len(data)}"
-        for name, data in files.items()
-    ]
-    files[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,\n"]).encode()
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as wheel:
-        for name, data in files.items():
-            wheel.writestr(name, data)
-    return content.getvalue()

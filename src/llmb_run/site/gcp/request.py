@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llmb_run.config.models import as_list
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import CPU
+from llmb_run.contract.text import as_list
 
 _USUAL_MACHINE = {
     "t4": "n1-standard-96",
@@ -32,6 +32,8 @@ _ZONE_LETTERS = {"us-east1": "bcd", "europe-west1": "bcd"}
 
 @dataclass(frozen=True)
 class Partition:
+    """Nodes of one machine type. `kind` is their GPU type or `cpu`, and names the partition."""
+
     kind: str
     machine_type: str
     gpus_per_node: int
@@ -40,6 +42,8 @@ class Partition:
 
 @dataclass(frozen=True)
 class Request:
+    """The cluster to deploy, and where."""
+
     project: str
     bucket: str
     name: str
@@ -59,8 +63,11 @@ def parse_request(
     machine_types: Sequence[str],
     nodes: Sequence[str],
 ) -> Request:
+    """Check the flags of `cluster gcp`, and fill in the defaults."""
     zone_list: list[str] = as_list((zones or "").lower())
-    region = (region or (zone_list[0][:-2] if zone_list else "us-central1")).lower()
+    if not region:
+        region = zone_list[0][:-2] if zone_list else "us-central1"
+    region = region.lower()
     zone_list = zone_list or [f"{region}-{letter}" for letter in _ZONE_LETTERS.get(region, "abc")]
     bucket = bucket.removeprefix("gs://").rstrip("/")
     _require(
@@ -73,13 +80,13 @@ def parse_request(
         "--bucket",
         bucket,
         r"(?!goog)[a-z0-9][a-z0-9_-]{0,29}",
-        "up to 30 small letters, digits and hyphens",
+        "up to 30 lower-case letters, digits and hyphens",
     )
     _require(
         "--name",
         name,
         r"[a-z]([a-z0-9-]{0,18}[a-z0-9])?",
-        "up to 20 small letters, digits and hyphens",
+        "up to 20 lower-case letters, digits and hyphens",
     )
     _require("--region", region, r"[a-z]+-[a-z]+\d+", "a region such as us-central1")
     for zone in zone_list:
@@ -94,8 +101,9 @@ def _partitions(gpus: str, machine_types: Sequence[str], nodes: Sequence[str]) -
     for kind in [*as_list(gpus.lower()), CPU]:
         _require("--gpus", kind, "|".join(_USUAL_MACHINE), f"among {', '.join(_USUAL_MACHINE)}")
         machines[kind] = _USUAL_MACHINE[kind]
-    machines |= {_contents(machine.lower())[0]: machine.lower() for machine in machine_types}
+    machines |= {_gpus_of(machine.lower())[0]: machine.lower() for machine in machine_types}
     counts = dict.fromkeys(machines, 2)
+    # A count for one partition wins over a count for all.
     for text in sorted(nodes, key=lambda text: "=" in text):
         pattern = rf"(({'|'.join(machines)})=)?[1-9]\d{{0,4}}"
         _require(
@@ -104,12 +112,13 @@ def _partitions(gpus: str, machine_types: Sequence[str], nodes: Sequence[str]) -
         kind, _, count = text.rpartition("=")
         counts |= dict.fromkeys([kind] if kind else machines, int(count))
     return [
-        Partition(kind, machines[kind], _contents(machines[kind])[1], counts[kind])
+        Partition(kind, machines[kind], _gpus_of(machines[kind])[1], counts[kind])
         for kind in sorted(machines, key=lambda kind: kind == CPU)
     ]
 
 
-def _contents(machine: str) -> tuple[str, int]:
+def _gpus_of(machine: str) -> tuple[str, int]:
+    """The kind and number of GPUs that a node of this machine type gets."""
     if machine in _MACHINES:
         return _MACHINES[machine]
     plain = re.fullmatch(r"([necm]\dd?)-(?:standard|highmem|highcpu)-(\d+)", machine)
@@ -118,8 +127,14 @@ def _contents(machine: str) -> tuple[str, int]:
             f"--machine-type {machine} is unknown.{suggest(machine, _MACHINES)} Use an n1 for "
             "T4s, a g2, a2 or a3, or a CPU type."
         )
+    if plain[1] != "n1":
+        return CPU, 0
     cores = int(plain[2])
-    return ("t4", 4 if cores >= 32 else 2 if cores >= 16 else 1) if plain[1] == "n1" else (CPU, 0)
+    if cores >= 32:
+        return "t4", 4
+    if cores >= 16:
+        return "t4", 2
+    return "t4", 1
 
 
 def _require(flag: str, value: str, pattern: str, expected: str) -> None:
