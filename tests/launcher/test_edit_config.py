@@ -1,0 +1,106 @@
+"""Adding workloads to a config that someone has edited."""
+
+import os
+
+import pytest
+
+from llmb_run.contract.errors import UserError
+from llmb_run.site.edit_config import add_installed
+
+HEAD = """\
+---
+# my cluster
+gpu_type:    'h100'   # aligned
+resources: &limits
+      time_limit: 1:30:00
+secrets: &unused
+- A
+environment: &unused {MASK: 010, ON: True, NONE: ~, EMPTY: , RATE: 1e3, DAY: 2026-01-01}
+"""
+TAIL = "\n# the queue\nslurm:\n   gpu_partition: gpu\n"
+SETTINGS = """\
+    config:
+        a:
+            environment: {MASK: 010, EMPTY: }
+            resources:
+                <<: *limits
+"""
+BLOCK = "workloads:\n  installed:\n    - a\n    - b\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("workloads:\n", BLOCK),
+        ("workloads: null\n", BLOCK),
+        ("workloads: {}\n", BLOCK),
+        ("workloads:\n  installed: []\n", BLOCK),
+        ("workloads:\n  installed: ~\n", BLOCK),
+        ("workloads:\n  installed: a\n", BLOCK),
+        ("workloads:\n  # none yet\n", BLOCK + "  # none yet\n"),
+        ("workloads:\n  installed: ['a']\n", "workloads:\n  installed: ['a', b]\n"),
+        (
+            "workloads: {installed: [a], config: {a: {environment: {A: 010, B: ~, C: True}}}}\n",
+            "workloads: {installed: [a, b], config: {a: {environment: {A: 010, B: ~, C: True}}}}\n",
+        ),
+        (
+            'workloads:\n  installed:  # mine\n  - "a"  # first\n  # - off\n',
+            'workloads:\n  installed:  # mine\n  - "a"  # first\n  - b\n  # - off\n',
+        ),
+        (
+            f"workloads:\n    installed:\n        - a\n\n{SETTINGS}",
+            f"workloads:\n    installed:\n        - a\n        - b\n\n{SETTINGS}",
+        ),
+        (
+            f"workloads:\n{SETTINGS}",
+            f"workloads:\n    installed:\n        - a\n        - b\n{SETTINGS}",
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_only_the_list_changes(tmp_path, before, after):
+    path = tmp_path / "config.yaml"
+    path.write_text(HEAD + before + TAIL)
+    add_installed(path, ["a", "b"])
+    assert path.read_text() == HEAD + after + TAIL
+
+
+def test_comments_between_brackets_survive(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("workloads:\n  installed: [\n    a,  # one\n    b,  # two\n  ]  # three\n")
+    add_installed(path, ["c"])
+    assert all(kept in path.read_text() for kept in ("# one", "# two", "# three", "- c"))
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664], ids=oct)
+def test_a_linked_config_stays_linked_and_keeps_its_mode(tmp_path, mode):
+    target = tmp_path / "shared.yaml"
+    target.write_text(HEAD.rstrip())
+    target.chmod(mode)
+    link = tmp_path / "config.yaml"
+    link.symlink_to(target)
+    umask = os.umask(0o022)
+    try:
+        add_installed(link, ["a", "b"])
+    finally:
+        os.umask(umask)
+    assert link.is_symlink()
+    assert target.read_text() == HEAD + BLOCK
+    assert target.stat().st_mode & 0o777 == mode
+    assert sorted(tmp_path.iterdir()) == [link, target]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "secrets: &names [a]\nworkloads:\n  installed: *names\n",
+        "workloads:\n  installed: &names [a]\nsecrets: *names\n",
+        "workloads: {installed: [a], config: {a: {environment: {EMPTY: }}}}\n",
+    ],
+)
+def test_an_edit_that_would_change_more_is_refused(tmp_path, text):
+    path = tmp_path / "config.yaml"
+    path.write_text(text)
+    with pytest.raises(UserError, match=r"add b to workloads\.installed by hand"):
+        add_installed(path, ["a", "b"])
+    assert path.read_text() == text
