@@ -156,3 +156,33 @@ def test_an_outside_recipe_is_told_which_dtypes_are_ignored(site_with):
     assert answer.out.count("dtype=") == answer.out.count("dtype=bf16") == 1
     assert answer.err.count("metadata.yaml:10: 'fp16' is ignored") == 1
     assert answer.err.count("metadata.yaml:11: 'FP32' is ignored") == 1
+
+
+ON_THE_VOLUME = "/llmb-volume/nope"
+KUBEFLOW = {"gpu_type": "h100", "scheduler": "kubeflow"}
+
+
+@pytest.mark.parametrize("settings", [H100, {"gpu_type": "h100"}], ids=["slurm", "local"])
+def test_a_path_on_the_pods_volume_must_exist_where_there_are_no_pods(install, settings):
+    line = f"submit -w pretrain_gpt3_5b --scale 8 --set dataset={ON_THE_VOLUME} --dry-run"
+    assert f"{ON_THE_VOLUME} does not exist" in install(**settings).call(line, code=1).err
+
+
+def test_on_kubeflow_only_paths_on_the_volume_go_unchecked(install):
+    site = install(**KUBEFLOW)
+    [job] = site.plan(f"-w pretrain_gpt3_5b --scale 8 --set dataset={ON_THE_VOLUME}")
+    assert job["params"]["dataset"] == ON_THE_VOLUME
+    line = "submit -w pretrain_gpt3_5b --scale 8 --set dataset=/llmb-volume2/nope --dry-run"
+    assert "does not exist" in site.call(line, code=1).err
+
+
+def test_on_kubeflow_defaults_and_variables_may_name_the_volume_too(site_with):
+    metadata = MAPPED % "torchrun" + (
+        "params: {dataset: /llmb-volume/rows}\n"
+        "environment_params: {MODEL: model}\n"
+        "extra_params: {notes: {type: str, default: /llmb-volume/notes, path: true, help: x}}\n"
+    )
+    site = site_with(metadata, **KUBEFLOW)
+    [job] = site.plan("-w finetune_typed_1b -d bf16 --scale 1 --env MODEL=/llmb-volume/model")
+    paths = [job["params"][name] for name in ("dataset", "model", "notes")]
+    assert paths == ["/llmb-volume/rows", "/llmb-volume/model", "/llmb-volume/notes"]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
+from llmb_run.config.pod_volume import unseen_root_of
 from llmb_run.config.recipe import (
     BUNDLED,
     METADATA_FILE,
@@ -17,14 +18,16 @@ from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import ANY_GPU, HARDWARE
 
 
-def read_recipes(repo: Path | None, warn: Warn) -> dict[str, Recipe]:
+def read_recipes(
+    repo: Path | None, warn: Warn, unseen_root: str | None = None
+) -> dict[str, Recipe]:
     """The recipes by key. One in `repo` replaces a bundled workload of the same key."""
     recipes = {}
     for root in dict.fromkeys([BUNDLED, repo or BUNDLED]):
         seen: dict[str, Path] = {}
         for path in _metadata_files(root):
             try:
-                recipe = Recipe.read(path)
+                recipe = Recipe.read(path, unseen_root)
             except UserError as error:
                 warn(f"{error} The file is skipped.")
                 continue
@@ -58,7 +61,7 @@ class Catalog:
         self.gpu_type = config.gpu_type
         self.hardware = config.hardware
         self.root = config.llmb_repo or BUNDLED
-        self.recipes = read_recipes(config.llmb_repo, warn)
+        self.recipes = read_recipes(config.llmb_repo, warn, unseen_root_of(config))
         self.installed_keys = config.workloads.installed or []
         if config.workloads.installed is None and config.llmb_repo is None:
             self.installed_keys = list(self.recipes)

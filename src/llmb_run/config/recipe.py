@@ -167,24 +167,28 @@ class IgnoredDtype:
 class Recipe:
     """A workload's folder and metadata, which is validated only when it is first used."""
 
-    def __init__(self, path: Path, data: Section) -> None:
+    def __init__(self, path: Path, data: Section, unseen_root: str | None = None) -> None:
         self.path = path
         self.folder = path.parent
         self.key = f"{data['general']['workload_type']}_{data['general']['workload']}"
         self._data = data
+        self._unseen_root = unseen_root
         self.ignored_dtypes = _drop_ignored_dtypes(data)
         self._supported_scales: dict[Hashable, list[SupportedScales]] = {}
 
     @classmethod
-    def read(cls, path: Path) -> "Recipe":
-        """Read a metadata.yaml, checking only that it names its workload."""
+    def read(cls, path: Path, unseen_root: str | None = None) -> "Recipe":
+        """Read a metadata.yaml, checking only that it names its workload.
+
+        `unseen_root` is a folder that only jobs can see, so paths under it are not checked.
+        """
         data = read_metadata(path)
         general = data.get("general")
         if not isinstance(general, dict) or not (
             general.get("workload") and general.get("workload_type")
         ):
             raise UserError(f"{path}:1: general.workload or general.workload_type is missing.")
-        return cls(path, data)
+        return cls(path, data, unseen_root)
 
     @cached_property
     def metadata(self) -> Metadata:
@@ -205,7 +209,7 @@ class Recipe:
     def schema(self) -> ParamSchema:
         """A native workload's parameters."""
         try:
-            return ParamSchema(self._data)
+            return ParamSchema(self._data, self._unseen_root)
         except UserError as error:
             raise UserError(*(f"{self.path}: {problem}" for problem in error.problems)) from None
 

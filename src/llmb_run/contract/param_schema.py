@@ -13,7 +13,7 @@ from llmb_run.contract.fitting import first_that_fits, with_largest_micro_batch,
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
 from llmb_run.contract.memory import architecture_of, shape_of
 from llmb_run.contract.params.architecture import with_types
-from llmb_run.contract.params.base import AUTO, RANDOM, SYNTHETIC, Param, Problem
+from llmb_run.contract.params.base import AUTO, RANDOM, SYNTHETIC, Param, Problem, is_unseen
 from llmb_run.contract.params.extra import extra_param
 from llmb_run.contract.params.finetune import FinetuneParams
 from llmb_run.contract.params.pretrain import PretrainParams
@@ -34,15 +34,19 @@ def core_default(name: str) -> Any:
 
 
 class ParamSchema:
-    """A workload's parameters and sizes, from which the spec of each of its jobs follows."""
+    """A workload's parameters and sizes, from which the spec of each of its jobs follows.
 
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
+    Paths are checked, except under `unseen_root`, a folder that only the job can see.
+    """
+
+    def __init__(self, metadata: Mapping[str, Any], unseen_root: str | None = None) -> None:
         general = metadata["general"]
         self.key = f"{general['workload_type']}_{general['workload']}"
         self.group = GROUPS.get(general["workload_type"], RankParams)
         self.sizes: Mapping[str, Any] = metadata.get("sizes") or {}
         self.environment_params: Mapping[str, str] = metadata.get("environment_params") or {}
         self._metadata = metadata
+        self._unseen_root = unseen_root
         self._defaults: dict[tuple[str, str, str], dict[str, Any]] = {}
         self._architectures = {
             name: with_types((size or {}).get("architecture")) for name, size in self.sizes.items()
@@ -50,7 +54,7 @@ class ParamSchema:
         self.params = self.group.declared()
         for name, declaration in (metadata.get("extra_params") or {}).items():
             extra = extra_param(name, declaration)
-            self.params[name] = replace(extra, default=extra.parse(extra.default))
+            self.params[name] = replace(extra, default=extra.parse(extra.default, unseen_root))
 
     def parse(self, values: Mapping[str, object]) -> dict[str, Any]:
         """Check names and values, reporting every mistake at once."""
@@ -58,7 +62,7 @@ class ParamSchema:
         problems: list[str] = []
         for name, value in values.items():
             try:
-                parsed[name] = self._param(name).parse(value)
+                parsed[name] = self._param(name).parse(value, self._unseen_root)
             except UserError as error:
                 problems += error.problems
         if problems:
@@ -71,7 +75,7 @@ class ParamSchema:
         for variable, name in self.environment_params.items():
             if variable in environment:
                 try:
-                    found[name] = self._param(name).parse(environment[variable])
+                    found[name] = self._param(name).parse(environment[variable], self._unseen_root)
                 except UserError as error:
                     raise UserError(f"{variable}: {error}") from None
         return found
@@ -124,7 +128,11 @@ class ParamSchema:
 
     def problems(self, spec: JobSpec) -> list[Problem]:
         """What would make this job fail or mislead."""
-        return [*self.group.of(spec.params).problems(spec), *self._recomputation_problems(spec)]
+        params = self.group.of(spec.params)
+        found = [*params.problems(spec), *self._recomputation_problems(spec)]
+        if not is_unseen(str(spec.params.get("dataset")), self._unseen_root):
+            found += params.dataset_problems()
+        return found
 
     def warnings(self, spec: JobSpec, given: Mapping[str, Any]) -> list[str]:
         """What the user should know of a job that will run."""

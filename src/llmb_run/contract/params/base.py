@@ -13,7 +13,7 @@ from llmb_run.contract.spec import JobSpec
 RANDOM = "random"
 SYNTHETIC = "synthetic"
 AUTO = "auto"
-# Where a Kubeflow job has its volume claim.
+# Unused here. Delete it once launch/ imports it from config.pod_volume.
 POD_VOLUME = "/llmb-volume"
 
 _TRUE = ("true", "yes", "on", "1")
@@ -41,8 +41,11 @@ class Param:
     # A number that may also be `auto`, which planning turns into one.
     auto: bool = False
 
-    def parse(self, value: object) -> Any:
-        """Check a value, as text or already typed, and return it with this parameter's type."""
+    def parse(self, value: object, unseen_root: str | None = None) -> Any:
+        """Check a value, as text or already typed, and return it with this parameter's type.
+
+        A path must exist, unless it is under `unseen_root`, a folder that only the job can see.
+        """
         text = str(value).strip()
         if value is None or not text or isinstance(value, list | dict):
             raise UserError(f"Parameter '{self.name}' needs one value.")
@@ -59,7 +62,9 @@ class Param:
             return number
         if self.choices:
             return self._choice(text)
-        return self._located(text) if self.path else text
+        if self.path and not is_unseen(text, unseen_root):
+            return self._located(text)
+        return text
 
     def _choice(self, text: str) -> str:
         """The choice as it was declared. Case matters only between choices that differ in it."""
@@ -86,7 +91,7 @@ class Param:
 
     def _located(self, text: str) -> str:
         """Make a path absolute, and leave a hub id or a stand-in's name as it is."""
-        if text in (RANDOM, SYNTHETIC) or is_out_of_sight(text):
+        if text in (RANDOM, SYNTHETIC):
             return text
         path = Path(text).expanduser()
         # Megatron data sets are named by the prefix that their .bin and .idx share.
@@ -103,9 +108,9 @@ class Param:
         return UserError(f"Parameter '{self.name}' must be {expected}, not '{text}'.{hint}")
 
 
-def is_out_of_sight(path: str) -> bool:
-    """True on a launcher for a path that only a pod can check."""
-    return path.startswith(f"{POD_VOLUME}/") and not Path(POD_VOLUME).exists()
+def is_unseen(path: str, unseen_root: str | None) -> bool:
+    """Whether a path is under the folder that only the job can see, if there is one."""
+    return unseen_root is not None and path.startswith(f"{unseen_root}/")
 
 
 def param(default: Any, help: str, **rules: Any) -> Any:
@@ -147,6 +152,10 @@ class ParamGroup:
 
     def problems(self, spec: JobSpec) -> Iterator[Problem]:
         """What would make this job fail or mislead, found before it waits in a queue."""
+        return iter(())
+
+    def dataset_problems(self) -> Iterator[Problem]:
+        """What is wrong with the data set's files. Asked only where they can be read."""
         return iter(())
 
     def warnings(self, spec: JobSpec) -> Iterator[str]:

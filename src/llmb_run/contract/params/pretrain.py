@@ -9,7 +9,7 @@ from typing import Any
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import NVIDIA
 from llmb_run.contract.megatron import read_layout
-from llmb_run.contract.params.base import SYNTHETIC, Problem, is_out_of_sight, param
+from llmb_run.contract.params.base import SYNTHETIC, Problem, param
 from llmb_run.contract.params.finetune import FP8_MULTIPLE
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.shape import Shape
@@ -92,16 +92,18 @@ class PretrainParams(TrainParams):
         yield from super().problems(spec)
         if not self.split_shares():
             yield Problem(f"split must be three weights such as 98,1,1, not '{self.split}'.")
-        if self.dataset != SYNTHETIC and not is_out_of_sight(self.dataset):
-            try:
-                read_layout(self.dataset)
-            except UserError as error:
-                yield Problem(str(error))
         yield from self._engine_problems(spec)
         if spec.architecture is None:
             yield Problem(f"Size {spec.model_size} has no architecture in metadata.yaml.")
         else:
             yield from self._shape_problems(spec, Shape.of(spec.architecture))
+
+    def dataset_problems(self) -> Iterator[Problem]:
+        if self.dataset != SYNTHETIC:
+            try:
+                read_layout(self.dataset)
+            except UserError as error:
+                yield Problem(str(error))
 
     def _engine_problems(self, spec: JobSpec) -> Iterator[Problem]:
         on_xla = self.resolved_backend(spec) == "xla"

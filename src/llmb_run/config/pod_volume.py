@@ -1,0 +1,15 @@
+"""The volume that pods share, where the launcher has no file system in common with its jobs."""
+
+from pathlib import Path
+
+from llmb_run.config.cluster import ClusterConfig
+
+# Where a pod has its volume claim mounted.
+POD_VOLUME = "/llmb-volume"
+
+
+def unseen_root_of(config: ClusterConfig) -> str | None:
+    """The folder that this cluster's jobs can read but this machine cannot, if there is one."""
+    if config.traits.shared_filesystem or Path(POD_VOLUME).exists():
+        return None
+    return POD_VOLUME
