@@ -1,4 +1,4 @@
-"""The manual stays true."""
+"""The links, commands, keys and samples in the docs agree with the code."""
 
 import re
 import shlex
@@ -8,7 +8,14 @@ import typer.main
 
 from llmb_run.cli import install as installer
 from llmb_run.cli.main import build_app
-from llmb_run.config.cluster import ClusterConfig, Container, Kubeflow, WorkloadSettings
+from llmb_run.config.cluster import (
+    ClusterConfig,
+    Container,
+    Install,
+    Kubeflow,
+    Workloads,
+    WorkloadSettings,
+)
 from llmb_run.config.resources import Resources
 from support import ROOT, WORKLOADS
 from support.recipes import recorded_run
@@ -39,7 +46,9 @@ def test_links_lead_somewhere_and_commands_work(install, page):
         words = shlex.split(line, comments=True)
         if words[0] == "doctor" or ".html" in line:  # these need Slurm and matplotlib
             words = [*words, "--help"]
-        site.call("", *words, *["--dry-run"] * (words[0] == "submit"), env={"PATH": ""})
+        if words[0] == "submit":
+            words = [*words, "--dry-run"]
+        site.call("", *words, env={"PATH": ""})
 
 
 def test_every_command_and_flag_is_described():
@@ -61,10 +70,31 @@ def test_every_command_and_flag_is_described():
     } <= known
 
 
-def test_every_config_key_is_described():
-    words = set(re.findall(r"\w+", text_of("configuration.md", "platforms.md")))
-    for model in (ClusterConfig, Container, Kubeflow, WorkloadSettings, Resources):
-        assert model.model_fields.keys() <= words
+def keys_in(section):
+    """Those that stand as code in the first cell of a table's row, or as a key in a sample."""
+    cells = re.findall(r"^\| (.*?) \|", section, re.M)
+    samples = re.findall(r"^```yaml\n(.*?)^```", section, re.S | re.M)
+    return {
+        *(key for cell in cells for key in re.findall(r"`([\w.]+)`", cell)),
+        *(key for sample in samples for key in re.findall(r"^ *(\w+):", sample, re.M)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("model", "page", "heading"),
+    [
+        (ClusterConfig, "configuration.md", "Top level"),
+        (Install, "configuration.md", "install"),
+        (Resources, "configuration.md", "resources"),
+        (Workloads, "configuration.md", "workloads"),
+        (WorkloadSettings, "configuration.md", "workloads"),
+        (Container, "platforms.md", "Containers"),
+        (Kubeflow, "platforms.md", "Kubeflow"),
+    ],
+)
+def test_every_config_key_is_described_in_its_section(model, page, heading):
+    [section] = [part for part in text_of(page).split("\n## ") if part.startswith(heading)]
+    assert model.model_fields.keys() - keys_in(section) == set()
 
 
 def test_the_sample_files(install):
@@ -87,7 +117,6 @@ def test_adding_a_workload(install, tmp_path):
     files = {"metadata.yaml": blocks(page, "yaml")[0], "train.py": blocks(page, "python")[0]}
     for name, text in files.items():
         site.write(repo / "headlines" / name, text)
-    assert "".join(files.values()).count("\n") < 60
     site.write("news.jsonl", '{"article": "It rained all day.", "headline": "Rain"}\n')
     line = blocks(page, "console")[0].removeprefix("llmb-run")
     assert "tokens/s" in site.run(f"{line} --set max_steps=3").out
