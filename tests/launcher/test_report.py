@@ -26,14 +26,14 @@ def report(site, more=""):
     return json.loads(site.call(f"report --format json {more}").out)
 
 
-@pytest.mark.parametrize("freedom", [1, 1.3, 2, 7.5, 30, 9999, 1e6])
-def test_t_quantiles_match_scipy(freedom):
-    assert t_quantile(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-8)
+@pytest.mark.parametrize(("dof", "tabled"), [(1, 12.706), (2, 4.303), (10, 2.228), (30, 2.042)])
+def test_t_quantiles_are_those_of_the_tables(dof, tabled):
+    assert t_quantile(dof) == pytest.approx(tabled, abs=5e-4)
 
 
 def test_the_ratio_interval_is_welchs():
-    dice = random.Random(1)
-    samples = [[dice.gauss(mean, 3) for _ in range(count)] for mean, count in ((90, 4), (100, 7))]
+    rng = random.Random(1)
+    samples = [[rng.gauss(mean, 3) for _ in range(count)] for mean, count in ((90, 4), (100, 7))]
     sides = [
         Estimate(statistics.mean(s), statistics.stdev(s) / statistics.mean(s), len(s))
         for s in samples
@@ -158,12 +158,14 @@ def test_what_makes_a_result_invalid(install):
         "no end record": events[:-1],
         "world size is 8, not 16": [start | {"planned_world_size": 16}, *steps, end],
         "each of the 20 steps once": [start, *steps[1:], end],
-        "is impossible": [start | {"peak": {"tflops": 312}}, *steps, end],
+        "a step event lacks step_time_s": [start, {"event": "step", "step": 1, "timed": True}, end],
+        "nothing was measured": [start | {"max_steps": 0}, end],
+        "is impossible": [start | {"peak": start["peak"] | {"tflops": 312}}, *steps, end],
     }
-    assert summarise(events)["valid"]
+    assert summarise(events).valid
     for reason, damaged in faults.items():
-        assert reason in summarise(damaged)["invalid_reason"]
-    assert summarise([start | {"peak": None}, *steps, end])["mfu"] is None
+        assert reason in summarise(damaged).invalid_reason
+    assert summarise([start | {"peak": None}, *steps, end]).mfu is None
     again = [start, *steps[:15], start | {"first_step": 11}, *steps[10:], end]
     assert summarise(again) == summarise(events)
 

@@ -1,6 +1,5 @@
 """What both programs do around a command: exit codes, and errors without a traceback."""
 
-import errno
 import logging
 import os
 import sys
@@ -10,18 +9,13 @@ from typing import Any, NoReturn
 import typer
 
 from llmb_run.cli import output
-from llmb_run.contract.errors import LlmbError
+from llmb_run.contract.errors import LlmbError, SystemFailure
 
 _MAX_PROBLEMS_SHOWN = 200
-_DISK_ADVICE = {
-    errno.ENOSPC: "Free some space and try again. Earlier records are unharmed.",
-    errno.EDQUOT: "Free some space and try again. Earlier records are unharmed.",
-    errno.EROFS: "Use a writable file system. Earlier records are unharmed.",
-    errno.EACCES: "Check its owner and mode.",
-}
 
 
 def new_app(help: str, **settings: Any) -> typer.Typer:
+    """A program or a group of commands, with our style of help."""
     return typer.Typer(
         help=help,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -32,6 +26,7 @@ def new_app(help: str, **settings: Any) -> typer.Typer:
 
 
 def run_app(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
+    """Run a program, and exit with its code."""
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
@@ -47,6 +42,7 @@ def run_app(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
 
 
 def report_error(error: Exception) -> int:
+    """Print an error without its traceback, and give the exit code for it."""
     logging.getLogger(__name__).debug("Where the error arose:", exc_info=error)
     if isinstance(error, LlmbError):
         for problem in error.problems[:_MAX_PROBLEMS_SHOWN]:
@@ -57,10 +53,7 @@ def report_error(error: Exception) -> int:
     if isinstance(error, BrokenPipeError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     elif isinstance(error, OSError):
-        where = f"{error.filename}: " if error.filename else ""
-        output.error(
-            f"{where}{error.strerror or error}. {_DISK_ADVICE.get(error.errno or 0, '')}".strip()
-        )
+        output.error(str(SystemFailure.of(error)))
     else:
         output.error(
             f"Unexpected {type(error).__name__}: {error}. Run `llmb-run -v ...` for details."

@@ -52,14 +52,15 @@ def _global_options(
 
 
 def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
-    """Loading only the command that is asked for halves the start-up time."""
+    """The program. Loading only the command that is asked for halves the start-up time."""
     asked = next((word for word in arguments if word not in ("-v", "--verbose")), None)
     app = new_app(
         "Run LLM training benchmarks and judge the cluster by them.",
         add_completion=asked not in _COMMANDS,
     )
     app.callback()(_global_options)
-    for name in [asked] if asked in _COMMANDS else _COMMANDS:
+    names = [asked] if asked in _COMMANDS else list(_COMMANDS)
+    for name in names:
         module, attribute = _COMMANDS[name].split(".")
         command = getattr(import_module(f"llmb_run.cli.commands.{module}"), attribute)
         if isinstance(command, typer.Typer):

@@ -1,10 +1,12 @@
 """Options that several commands share."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from llmb_run.cli.context import complete_dtype, complete_size, complete_workload
+from llmb_run.cli.completion import complete_dtype, complete_size, complete_workload
 
 Workload = Annotated[
     str | None,
@@ -54,9 +56,35 @@ Resume = Annotated[bool, Option("--resume", help="Send only what the last batch 
 Env = Annotated[
     list[str] | None, Option("--env", metavar="NAME=VALUE", help="Set a variable in the jobs.")
 ]
+NewTag = Annotated[
+    str | None, Option("--tag", metavar="TAG", help="Mark the runs, to select them by later.")
+]
+Tags = Annotated[str | None, Option("--tag", metavar="TAGS", help="Only runs with such a tag.")]
+Batches = Annotated[str | None, Option("--batch", metavar="IDS", help="Only these batches' runs.")]
 Since = Annotated[
     str | None,
     Option(
         "--since", metavar="TIME", help="Only jobs submitted from then on, as 2026-03-01T14:00."
     ),
 ]
+Archive = Annotated[
+    Path | None, Argument(metavar="[ARCHIVE]", help="A .tar.zst to read in place of this install.")
+]
+Threshold = Annotated[
+    float, Option("--threshold", metavar="RATIO", help="The share of the baseline to reach.")
+]
+
+
+@dataclass(frozen=True)
+class SubmitMode:
+    """The flags that say what `submit` and `exemplar` do with their planned jobs."""
+
+    dry_run: bool = False
+    show_script: bool = False
+    test_only: bool = False
+    wait: bool = False
+    resume: bool = False
+    as_json: bool = False
+    dump_env: bool = False
+    tag: str | None = None
+    heading: str = "Jobs"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from llmb_run.contract.files import to_json, write_atomically
+from llmb_run.contract.files import to_json, write_output_file
 
 _COLOURS = {
     **dict.fromkeys(("COMPLETED", "PASS", "ok"), "green"),
@@ -25,6 +25,7 @@ def print_err(text: str) -> None:
 
 
 def warn(text: str) -> None:
+    """Print a warning, unless the same one has been printed already."""
     if text not in _warned:
         _warned.add(text)
         print_err(f"WARNING: {text}")
@@ -35,16 +36,12 @@ def error(text: str) -> None:
 
 
 def write_output(text: str, path: Path | None) -> None:
-    """To a file if one is named, else to stdout."""
+    """Write to a file if one is named, else to stdout."""
     if path is None:
         print(text, end="", flush=True)
         return
     path = path.expanduser()
-    if path.exists() and not path.is_file():  # such as /dev/stdout, which a rename would replace
-        path.write_text(text, "utf-8")
-    else:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path.resolve(), text)
+    write_output_file(path, text)
     print_err(f"Wrote {path}")
 
 
@@ -54,12 +51,11 @@ def print_json(value: object) -> None:
 
 
 def coloured(text: str, width: int) -> str:
+    """Pad a cell, and on a terminal colour it if it is a state or a verdict."""
     padded = text.ljust(width)
-    return (
-        typer.style(padded, fg=_COLOURS[text])
-        if text in _COLOURS and sys.stdout.isatty()
-        else padded
-    )
+    if text in _COLOURS and sys.stdout.isatty():
+        return typer.style(padded, fg=_COLOURS[text])
+    return padded
 
 
 def _on_one_line(text: str) -> str:

@@ -1,7 +1,15 @@
 """Errors that are shown as a message and an exit code, never as a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
+
+_DISK_ADVICE = {
+    errno.ENOSPC: "Free some space and try again. Earlier records are unharmed.",
+    errno.EDQUOT: "Free some space and try again. Earlier records are unharmed.",
+    errno.EROFS: "Use a writable file system. Earlier records are unharmed.",
+    errno.EACCES: "Check its owner and mode.",
+}
 
 
 class LlmbError(Exception):
@@ -22,6 +30,13 @@ class UserError(LlmbError):
 
 class SystemFailure(LlmbError):
     """The scheduler, the machine or the job failed."""
+
+    @classmethod
+    def of(cls, error: OSError) -> "SystemFailure":
+        """An error of the operating system, with the file's name and what to do."""
+        where = f"{error.filename}: " if error.filename else ""
+        advice = _DISK_ADVICE.get(error.errno or 0, "")
+        return cls(f"{where}{error.strerror or error}. {advice}".strip())
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

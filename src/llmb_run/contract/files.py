@@ -1,4 +1,4 @@
-"""The only two ways in which records are written: atomic rename and append."""
+"""Reading and writing records. They are only ever written by atomic rename or by append."""
 
 import json
 import math
@@ -7,6 +7,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ Json = dict[str, Any]
 
 
 def write_atomically(path: Path, text: str, mode: int = 0o666, durable: bool = False) -> None:
-    """Readers on any node see the old content or the new, even if the disk fills up."""
+    """Replace a file, so that every node sees the old content or the new, even on a full disk."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
@@ -53,6 +54,15 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def write_output_file(path: Path, text: str) -> None:
+    """Write a file that the user has named, making its folder if need be."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout, which a rename would replace
+        path.write_text(text, "utf-8")
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path.resolve(), text)
+
+
 def append_line(path: Path, line: str) -> None:
     """Append one line, first closing any that a killed writer left unfinished."""
     with path.open("a+b") as file:
@@ -64,8 +74,11 @@ def append_line(path: Path, line: str) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinity, which other parsers reject, become null."""
-    return json.dumps(_finite(value), indent=indent)
+    """Write values and dataclasses as strict JSON.
+
+    NaN and infinity, which other parsers reject, become null.
+    """
+    return json.dumps(plain(value), indent=indent)
 
 
 def write_json(path: Path, value: Json, durable: bool = False) -> None:
@@ -88,11 +101,18 @@ def read_json(
     return value
 
 
-def _finite(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """A value in JSON's own types: dataclasses become dicts, and paths become text."""
+    if value is None or isinstance(value, str | int):
+        return value
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [plain(item) for item in value]
+    if is_dataclass(value):
+        return plain(vars(value))
+    if isinstance(value, Path):
+        return str(value)
     return value

@@ -1,75 +1,107 @@
 """A result as text, for the end of a job's log and for the terminal."""
 
-from llmb_run.contract.files import Json
+from collections.abc import Iterator, Mapping, Sequence
+
+from llmb_run.contract.measurement import Measurement, place_of, title_of
+from llmb_run.contract.node_checks import slow_nodes
+from llmb_run.contract.result import DEVICE_SPEED, Result
 
 _RULE = "=" * 60
+# A name and its text. A row with no text is left out.
+_Row = tuple[str, object]
 
 
-def result_block(title: str, result: Json, params: Json) -> str:
-    rows = _rows(result, params) if result["valid"] else {"INVALID": result["invalid_reason"]}
-    lines = [f"  {name + ':':<20}{value}" for name, value in rows.items() if value]
+def result_block(title: str, result: Result, params: Mapping[str, object]) -> str:
+    """The BENCHMARK RESULTS block."""
+    rows: list[_Row] = [("INVALID", result.invalid_reason)]
+    if result.valid:
+        rows = [
+            *_setup_rows(result, params),
+            *_step_rows(result),
+            *_measurement_rows(result.measurements),
+            *_finding_rows(result),
+            ("Stand-ins", "; ".join(result.stand_ins)),
+        ]
+    lines = [f"  {name + ':':<19} {text}" for name, text in rows if text]
     return "\n".join([_RULE, f"BENCHMARK RESULTS ({title})", _RULE, *lines, _RULE])
 
 
-def describe_slow_ranks(result: Json) -> str:
-    slow = [rank for rank in result["ranks"] if rank["rank"] in result["slow_ranks"]]
-    return "; ".join(
-        f"rank {r['rank']} on {r['host']} ({r['device']}) at {r['speed']:.0%} speed" for r in slow
-    )
+def _setup_rows(result: Result, params: Mapping[str, object]) -> Iterator[_Row]:
+    if result.backend and "strategy" in params:
+        yield "Backend", f"{result.backend} (via {str(params['strategy']).upper()})"
+    else:
+        yield "Backend", result.backend
+    yield "Model", params.get("model")
+    if result.nodes:
+        yield "World size", f"{result.world_size} on {len(result.nodes)} node(s)"
+    yield "Device", result.device
+    yield "Precision", result.precision
+    yield "Batch size/device", params.get("batch_size")
 
 
-def _node_checks(checks: Json) -> Json:
-    rates, pairs = checks["matmul_tflops"], [pair["gb_per_s"] for pair in checks["pairs"]]
-    return {
-        "Matmul": f"{min(rates):.4g} to {max(rates):.4g} TFLOPS a device",
-        **{
-            f"All-reduce {size_text(row['bytes'])}": (
-                f"{row['busbw_gb_per_s']:.3g} GB/s bus bandwidth"
-            )
-            for row in checks["all_reduce"]
-        },
-        "Node pairs": pairs and f"{min(pairs):.3g} to {max(pairs):.3g} GB/s",
-        "Slow links": ", ".join(" - ".join(link) for link in checks["slow_links"]),
-        "Slow nodes": f"--exclude {','.join(checks['slow_nodes'])}"
-        if checks["slow_nodes"]
-        else "none",
-    }
+def _step_rows(result: Result) -> Iterator[_Row]:
+    times = result.step_time_s
+    if times.mean is not None:
+        if result.samples_per_s:
+            yield "Global batch", round(result.samples_per_s * times.mean)
+        yield "Total steps", f"{result.steps} ({result.timed_steps} timed)"
+        yield "Avg step time", f"{times.mean:.3f} s (p95 {times.p95:.3f} s)"
+        rates = {"samples/s": result.samples_per_s, "tokens/s": result.tokens_per_s}
+        texts = [f"{rate:,.2f} {unit}" for unit, rate in rates.items() if rate]
+        yield "Avg throughput", ", ".join(texts)
+        if result.tflops_per_device:
+            yield "TFLOPS/device", f"{result.tflops_per_device:.4g}"
+        yield "MFU", _mfu_text(result)
+    if result.peak_memory_gb:
+        yield "Peak memory", f"{result.peak_memory_gb:.2f} GB"
+    if result.loss.first is not None and result.loss.last is not None:
+        yield "Loss", f"{result.loss.first:.4f} -> {result.loss.last:.4f}"
+    if isinstance(result.evaluation, dict):
+        scores = [
+            f"{name} {score:.4g}" if isinstance(score, int | float) else f"{name} {score}"
+            for name, score in result.evaluation.items()
+        ]
+        yield "Evaluation", ", ".join(scores)
+    if isinstance(result.data, dict):
+        yield "Unusable rows", result.data.get("skipped")
 
 
-def size_text(size: int) -> str:
-    return f"{size // 2**20} MiB" if size >= 2**20 else f"{size // 2**10} KiB"
+def _mfu_text(result: Result) -> str:
+    if result.mfu is None:
+        return "unknown: no peak is on record for this device and dtype"
+    if result.peak is None:
+        return f"{result.mfu:.1%}"
+    return f"{result.mfu:.1%} of {result.peak.tflops:g} dense {result.peak.dtype} TFLOPS"
 
 
-def _rows(result: Json, params: Json) -> Json:
-    step_time, loss, peak = result["step_time_s"], result["loss"], result["peak"]
-    mfu = "unknown: no peak is on record for this device and dtype"
-    if result["mfu"] is not None:
-        mfu = f"{result['mfu']:.1%}"
-        if peak:
-            mfu += f" of {peak['tflops']:g} dense {peak['dtype']} TFLOPS"
-    rates = {"samples/s": result["samples_per_s"], "tokens/s": result["tokens_per_s"]}
-    via = f" (via {params['strategy'].upper()})" if "strategy" in params else ""
-    return {
-        "Backend": result["backend"] and result["backend"] + via,
-        "Model": params.get("model"),
-        "World size": f"{result['world_size']} on {len(result['nodes'])} node(s)"
-        if result["nodes"]
-        else None,
-        "Device": result["device"],
-        "Precision": result["precision"],
-        "Batch size/device": params.get("batch_size"),
-        "Global batch": result["samples_per_s"]
-        and round(result["samples_per_s"] * step_time["mean"]),
-        "Total steps": f"{result['steps']} ({result['timed_steps']} timed)",
-        "Avg step time": f"{step_time['mean']:.3f} s (p95 {step_time['p95']:.3f} s)",
-        "Avg throughput": ", ".join(f"{rate:,.2f} {unit}" for unit, rate in rates.items() if rate),
-        "TFLOPS/device": result["tflops_per_device"] and f"{result['tflops_per_device']:.4g}",
-        "MFU": mfu,
-        "Peak memory": result["peak_memory_gb"] and f"{result['peak_memory_gb']:.2f} GB",
-        "Loss": f"{loss['first']:.4f} -> {loss['last']:.4f}" if loss["last"] is not None else None,
-        "Evaluation": ", ".join(f"{k} {v:.4g}" for k, v in (result["evaluation"] or {}).items()),
-        "Unusable rows": (result["data"] or {}).get("skipped"),
-        "Slow ranks": describe_slow_ranks(result),
-        **(_node_checks(result["node_checks"]) if result["node_checks"] else {}),
-        "Stand-ins": "; ".join(result["stand_ins"]),
-    }
+def _measurement_rows(measurements: Sequence[Measurement]) -> Iterator[_Row]:
+    """One row for all the places where the same thing was measured."""
+    groups: dict[tuple[str, str], list[Measurement]] = {}
+    for item in measurements:
+        groups.setdefault((title_of(item.name, item.labels), item.unit), []).append(item)
+    for (title, unit), group in groups.items():
+        lowest = min(group, key=lambda item: item.value)
+        highest = max(group, key=lambda item: item.value)
+        if lowest.value == highest.value:
+            yield title, f"{lowest.value:.4g} {unit}"
+        else:
+            worst = lowest if lowest.better == "higher" else highest
+            text = f"{lowest.value:.4g} to {highest.value:.4g} {unit}"
+            yield title, f"{text}, worst on {place_of(worst.labels) or 'the job as a whole'}"
+
+
+def _finding_rows(result: Result) -> Iterator[_Row]:
+    slow_ranks = [
+        f"rank {rank.rank} on {rank.host} ({rank.device}) at {rank.speed or 0:.0%} speed"
+        for rank in result.ranks_found_slow()
+    ]
+    yield "Slow ranks", "; ".join(slow_ranks)
+    for finding in result.findings:
+        if finding.check != DEVICE_SPEED:
+            yield "Finding", finding.describe()
+    nodes = {node for finding in result.findings for node in finding.nodes_to_exclude}
+    nodes.update(slow_nodes(result))
+    if nodes:
+        yield "Nodes at fault", f"--exclude {','.join(sorted(nodes))}"
+    elif result.measurements and not result.findings:
+        yield "Findings", "none"

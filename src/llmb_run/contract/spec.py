@@ -19,6 +19,8 @@ STOP_FILE = "stop"
 
 @dataclass(frozen=True)
 class JobSpec:
+    """One job with every parameter resolved, as the launcher hands it to the ranks."""
+
     workload: str
     model_size: str
     dtype: str
@@ -51,6 +53,7 @@ class JobSpec:
         return {"schema_version": SCHEMA_VERSION, **vars(self)}
 
     def digest(self) -> str:
+        """A hash, by which ranks check that they all have the same spec."""
         return hashlib.sha256(json.dumps(self.to_json(), sort_keys=True).encode()).hexdigest()
 
     def save(self, path: Path) -> None:

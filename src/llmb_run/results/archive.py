@@ -6,7 +6,7 @@ import re
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import zstandard
@@ -14,13 +14,14 @@ import zstandard
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.events import EVENTS_FILE
+from llmb_run.contract.result import RESULT_FILE
 from llmb_run.contract.secrets import MASK, is_secret, scrubbed
-from llmb_run.contract.summary import RESULT_FILE
 from llmb_run.runs.run import RECORD_FILE, STATE_FILE, Run
 from llmb_run.runs.store import Store
 
+_RECORDS = (RECORD_FILE, STATE_FILE, RESULT_FILE, EVENTS_FILE)
 _LEFT_OUT_FOLDERS = {"code", "checkpoints", "nsys_profile", "torch_profile", "pytorch_profile"}
-_OWN_BULKY_FOLDERS = {"model", "random_base", "examples"}
+_LEFT_OUT_OF_RUNS = {"model", "random_base", "examples"}
 _LEFT_OUT_FILES = ("*.nsys-rep", "*_trace.json", "*.pt.trace.json", "*.tar.*")
 _ASSIGNMENT = re.compile(
     r"""\b(?P<name>[A-Z][A-Z0-9_]*)(?P<sign>["']?(?:=|: +))"""
@@ -31,12 +32,13 @@ _ASSIGNMENT = re.compile(
 def write_archive(
     install: Path, target: Path, root: str, secret_names: Collection[str], secrets: Collection[str]
 ) -> int:
-    """Gives the number of files."""
+    """Pack an install's experiments under the folder `root`, and give the number of files."""
     try:
         file = target.open("xb")
     except FileExistsError:
         raise UserError(f"{target} exists already. Give another --output.") from None
-    count, workloads = 0, install / "workloads"
+    count = 0
+    workloads = install / "workloads"
     try:
         with (
             file,
@@ -61,19 +63,13 @@ def write_archive(
 
 
 def read_archive(path: Path, scratch: Path, warn: Warn) -> list[Run]:
-    """Unpacks only the records, and only to where a run's records belong."""
+    """Give an archive's runs. Only their records are unpacked, into `scratch`."""
     try:
         with zstandard.open(path, "rb") as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
             last = None
             for last in tar:
                 parts = PurePosixPath(last.name).parts
-                is_record = parts[-1:] in [
-                    (RECORD_FILE,),
-                    (STATE_FILE,),
-                    (RESULT_FILE,),
-                    (EVENTS_FILE,),
-                ]
-                if last.isfile() and is_record and len(parts) == 6 and ".." not in parts:
+                if last.isfile() and _is_record(parts):
                     copy = scratch.joinpath("workloads", *parts[1:])
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     source = tar.extractfile(last)
@@ -90,12 +86,17 @@ def read_archive(path: Path, scratch: Path, warn: Warn) -> list[Run]:
     return [run for run in Store(scratch).load(warn) if run.is_readable(warn)]
 
 
+def _is_record(parts: Sequence[str]) -> bool:
+    """Whether this is ROOT/WORKLOAD/experiments/NAME/NUMBER/FILE, for a file that we read."""
+    return len(parts) == 6 and ".." not in parts and parts[-1] in _RECORDS
+
+
 def _archived(workloads: Path) -> Iterator[Path]:
     for workload in sorted(workloads.glob("*/")):
         # Plain sbatch recipes write here.
         yield from sorted([*workload.glob("llmb-config_*.yaml"), *workload.glob("slurm-*.out")])
         for folder, folders, names in os.walk(workload / "experiments"):
-            unwanted = _LEFT_OUT_FOLDERS | (_OWN_BULKY_FOLDERS if RECORD_FILE in names else set())
+            unwanted = _LEFT_OUT_FOLDERS | (_LEFT_OUT_OF_RUNS if RECORD_FILE in names else set())
             folders[:] = sorted(set(folders) - unwanted)
             links = [name for name in folders if Path(folder, name).is_symlink()]
             for name in sorted(names + links):
@@ -106,7 +107,10 @@ def _archived(workloads: Path) -> Iterator[Path]:
 def _without_secrets(
     path: Path, names: Collection[str], values: Collection[str]
 ) -> Iterator[bytes]:
-    """Also masks assignments, since a recipe may have logged a secret whose value we never knew."""
+    """The file's content with these values masked.
+
+    Assignments to secret names are masked too: a recipe may have logged one that we never knew.
+    """
 
     def masked(found: re.Match[str]) -> str:
         if not is_secret(found["name"], names):

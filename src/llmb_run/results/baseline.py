@@ -2,36 +2,53 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from llmb_run.config.cluster import Positive
-from llmb_run.config.models import Count, Model, Name, validate
-from llmb_run.config.yamlfile import Section, read_yaml
+from llmb_run.config.models import Count, Lower, Model, Name, validate
+from llmb_run.config.yamlfile import read_yaml
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import plain
 from llmb_run.contract.text import open_text
-from llmb_run.results.report import BUS, RATES, SCHEMA_VERSION
+from llmb_run.results.model import SCHEMA_VERSION, THROUGHPUT, Identity, Metric, Report
 
-JUDGED = (*RATES, "step_time_s", BUS)
+_JUDGED: tuple[Metric, ...] = (*THROUGHPUT, "busbw_gb_per_s")
 
 
 class Figure(Model):
+    """A reference value, and the spread of the runs behind it if that is known."""
+
     open_ended = True
-    mean: Positive
+    mean: Annotated[float, Field(allow_inf_nan=False)]
     stdev: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     n: Count = 1
 
 
-def _as_figure(value: Any) -> Any:
+class _Rate(Figure):
+    mean: Positive
+
+
+class MeasurementReference(Figure):
+    """The reference for every measurement that has this name and at least these labels."""
+
+    name: str
+    labels: dict[str, str | int] = {}
+    unit: str | None = None
+    better: Annotated[Literal["higher", "lower"], Lower] | None = None
+    judged: bool = True
+
+
+def _number_as_mean(value: object) -> object:
     return value if isinstance(value, dict | None) else {"mean": value}
 
 
-Value = Annotated[Figure | None, BeforeValidator(_as_figure)]
+_OptionalRate = Annotated[_Rate | None, BeforeValidator(_number_as_mean)]
 
 
 class Reference(Model):
-    """What is left out of a hand-written one is not checked."""
+    """One configuration of a baseline. What a hand-written one leaves out is not checked."""
 
     open_ended = True
     workload: str
@@ -40,16 +57,17 @@ class Reference(Model):
     scale: Count
     gpu_type: str | None = None
     proxy: bool = False
-    params: dict[str, Any] = {}
-    overrides: dict[str, Any] = {}
+    params: dict[str, object] = {}
+    overrides: dict[str, object] = {}
     env: dict[str, str] = {}
     stand_ins: list[str] | None = None
     flops_convention: str | None = None
-    tokens_per_s: Value = None
-    tflops_per_device: Value = None
-    samples_per_s: Value = None
-    step_time_s: Value = None
-    busbw_gb_per_s: Value = None
+    tokens_per_s: _OptionalRate = None
+    tflops_per_device: _OptionalRate = None
+    samples_per_s: _OptionalRate = None
+    step_time_s: _OptionalRate = None
+    busbw_gb_per_s: _OptionalRate = None
+    measurements: list[MeasurementReference] = []
     step_spread: float | None = None
     timed_steps: int = 0
     device: str | None = None
@@ -57,15 +75,51 @@ class Reference(Model):
     environment: dict[str, str] = {}
     run_ids: list[str] = []
 
+    @property
+    def identity(self) -> Identity:
+        return self.workload, self.model_size, self.dtype, self.scale
+
+    @property
+    def is_hand_written(self) -> bool:
+        return not self.run_ids
+
+    @property
+    def has_throughput(self) -> bool:
+        return any(self.figure(metric) for metric in _JUDGED)
+
+    def figure(self, metric: Metric) -> Figure | None:
+        return getattr(self, metric, None)
+
+
+class _InvalidRun(Model):
+    open_ended = True
+    run_id: str = ""
+
 
 class Baseline(Model):
+    """What `compare` holds runs against."""
+
     open_ended = True
     schema_version: int = SCHEMA_VERSION
     configurations: Annotated[list[Reference], Field(min_length=1)]
-    invalid: list[dict[str, Any]] = []
+    invalid: list[_InvalidRun] = []
+
+    @property
+    def run_ids(self) -> set[str]:
+        """Every run that it was made from, valid or not."""
+        valid = {run_id for reference in self.configurations for run_id in reference.run_ids}
+        return valid | {run.run_id for run in self.invalid}
+
+
+def baseline_of(report: Report, source: str) -> Baseline:
+    """A report as a baseline. `source` names it in an error."""
+    if not report.configurations:
+        raise UserError(f"{source} holds no valid run, so it cannot be a baseline.")
+    return validate(Baseline, plain(report), None)
 
 
 def read_baseline(path: Path) -> Baseline:
+    """Read a baseline's JSON. An error names the line."""
     with open_text(path, errors="replace") as file:
         try:
             data = json.load(file)
@@ -83,22 +137,23 @@ def read_baseline(path: Path) -> Baseline:
     except UserError as error:
         raise _with_lines(path, error) from None
     for number, reference in enumerate(baseline.configurations, 1):
-        if not any(getattr(reference, name) for name in JUDGED):
+        if reference.is_hand_written and not (reference.has_throughput or reference.measurements):
             raise UserError(
-                f"{path}: configuration {number} has no value. Give it one of {', '.join(JUDGED)}."
+                f"{path}: configuration {number} has no value. Give it `measurements`, or one of "
+                f"{', '.join(_JUDGED)}."
             )
     return baseline
 
 
 def _with_lines(path: Path, error: UserError) -> UserError:
     """JSON is also YAML, whose reader knows the lines."""
+    without_lines = UserError(*(f"{path}: {problem}" for problem in error.problems))
     try:
-        lined: Section = read_yaml(path)
+        with_lines = read_yaml(path)
     except UserError:
-        lined = Section()
+        return without_lines
     try:
-        if lined:
-            validate(Baseline, lined, path)
+        validate(Baseline, with_lines, path)
     except UserError as located:
         return located
-    return UserError(*(f"{path}: {problem}" for problem in error.problems))
+    return without_lines

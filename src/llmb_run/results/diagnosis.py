@@ -1,7 +1,7 @@
 """The likely cause of a failure, from the job's state and its log."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmb_run.runs import state
 from llmb_run.runs.logs import tail
@@ -13,6 +13,8 @@ _LINES_SHOWN = 4
 
 @dataclass(frozen=True)
 class Cause:
+    """Why a job failed, what to do about it, and the log's lines that show it."""
+
     summary: str
     advice: str
     lines: tuple[str, ...] = ()
@@ -29,6 +31,8 @@ _NODE = Cause(
     "node failure", "Ask the administrator about the node, and leave it out with --exclude."
 )
 _PREEMPTED = Cause("preempted", "Set checkpoint_interval, so that a requeued job continues.")
+_OUR_ERROR = Cause("the trainer stopped with an error", "Its message says what to do.")
+_EXCEPTION = Cause("an exception", "`llmb-run jobs log` shows its traceback.")
 _BY_STATE = {
     "OUT_OF_MEMORY": _MEMORY,
     state.TIMEOUT: _TIME,
@@ -124,11 +128,8 @@ _BY_PATTERN = [
             "The nodes cannot reach the first one by its name. Set master_addr in the config.",
         ),
     ),
-    (r"^ERROR: ", Cause("the trainer stopped with an error", "Its message says what to do.")),
-    (
-        r"^\S*\s*\w+(Error|Exception): (?!\s*$)",
-        Cause("an exception", "`llmb-run jobs log` shows its traceback."),
-    ),
+    (r"^ERROR: ", _OUR_ERROR),
+    (r"^\S*\s*\w+(Error|Exception): (?!\s*$)", _EXCEPTION),
 ]
 _KILLED_RANK = [
     r"Root Cause.*?host\s*: (?P<host>\S+)\s+rank\s*: (?P<rank>\d+).*?exitcode\s*: -(?P<signal>\d+)",
@@ -138,31 +139,31 @@ _KILLED_RANK = [
 
 
 def diagnose(run: Run) -> Cause | None:
+    """The likely cause of a run's failure, or None if neither its state nor its log shows one."""
     lines = _last_attempt(tail(run.log, _LINES_READ))
     by_state = _BY_STATE.get(run.status.state)
     for pattern, cause in _BY_PATTERN:
-        if by_state in (None, cause) and (
-            hits := [line.strip()[:400] for line in lines if re.search(pattern, line)]
-        ):
-            if cause.summary in ("an exception", "the trainer stopped with an error") and (
-                killed := _killed_rank(lines)
-            ):
-                return killed
-            return Cause(cause.summary, cause.advice, tuple(dict.fromkeys(hits))[:_LINES_SHOWN])
+        if by_state not in (None, cause):
+            continue
+        hits = [line.strip()[:400] for line in lines if re.search(pattern, line)]
+        if not hits:
+            continue
+        # The other ranks raise errors too when one is killed.
+        if cause in (_OUR_ERROR, _EXCEPTION) and (killed := _killed_rank(lines)):
+            return killed
+        return replace(cause, lines=tuple(dict.fromkeys(hits))[:_LINES_SHOWN])
     return by_state or _killed_rank(lines)
 
 
 def _last_attempt(lines: list[str]) -> list[str]:
     """A requeued job appends to its log. What ended an earlier attempt did not end this one."""
-    endings = [
-        i for i, line in enumerate(lines[:-1]) if re.match(r"INTERRUPT: |FAILURE: exit", line)
-    ]
-    restarts = [
-        i
-        for i in endings
-        if any(re.match(r"step \d|ERROR: |FAILURE", line) for line in lines[i + 1 :])
-    ]
-    return lines[restarts[-1] + 1 :] if restarts else lines
+    has_later_attempt = False
+    for index in reversed(range(len(lines))):
+        if has_later_attempt and re.match(r"INTERRUPT: |FAILURE: exit", lines[index]):
+            return lines[index + 1 :]
+        if re.match(r"step \d|ERROR: |FAILURE", lines[index]):
+            has_later_attempt = True
+    return lines
 
 
 def _killed_rank(lines: list[str]) -> Cause | None:

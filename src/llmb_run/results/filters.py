@@ -4,50 +4,49 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from llmb_run.config.models import as_list
-from llmb_run.contract.errors import UserError
+from llmb_run.results.model import Identity
 from llmb_run.runs.run import Run
 
 
 @dataclass(frozen=True)
 class Filter:
-    """Each field holds a flag's text: alternatives with commas between them."""
+    """Which runs to look at. Each field lists alternatives, and None admits all."""
 
-    workload: str | None = None
-    model_size: str | None = None
-    dtype: str | None = None
-    scale: str | None = None
-    state: str | None = None
-    since: str | None = None
+    # Each as KEY or KEY_SIZE.
+    workloads: Sequence[str] | None = None
+    model_sizes: Sequence[str] | None = None
+    dtypes: Sequence[str] | None = None
+    scales: Sequence[str | int] | None = None
+    states: Sequence[str] | None = None
+    tags: Sequence[str] | None = None
+    batches: Sequence[str] | None = None
+    since: datetime | None = None
 
-    def admits(self, workload: str, model_size: str, dtype: str, scale: int) -> bool:
+    def admits(self, identity: Identity) -> bool:
+        """Whether a run or a baseline's configuration of this identity is wanted."""
+        workload, model_size, dtype, scale = identity
         return (
-            (_among(workload, self.workload) or _among(f"{workload}_{model_size}", self.workload))
-            and _among(model_size, self.model_size)
-            and _among(dtype, self.dtype)
-            and _among(str(scale), self.scale)
+            (_among(workload, self.workloads) or _among(f"{workload}_{model_size}", self.workloads))
+            and _among(model_size, self.model_sizes)
+            and _among(dtype, self.dtypes)
+            and _among(str(scale), self.scales)
         )
 
-    def applied(self, runs: Sequence[Run]) -> list[Run]:
-        since = self._since()
+    def apply(self, runs: Sequence[Run]) -> list[Run]:
+        """The runs that are wanted."""
+        since = self.since.timestamp() if self.since else 0
         return [
             run
             for run in runs
-            if self.admits(
-                run.record.workload, run.record.model_size, run.record.dtype, run.record.scale
-            )
-            and _among(run.status.state, self.state)
+            if self.admits(run.identity)
+            and _among(run.status.state, self.states)
+            and _among(run.record.tag, self.tags)
+            and _among(run.record.batch, self.batches)
             and run.record.submitted_at >= since
         ]
 
-    def _since(self) -> float:
-        try:
-            return datetime.fromisoformat(self.since).timestamp() if self.since else 0
-        except ValueError:
-            raise UserError(
-                f"--since takes a time such as 2026-03-01 or 2026-03-01T14:00, not '{self.since}'."
-            ) from None
 
-
-def _among(value: str, alternatives: str | None) -> bool:
-    return alternatives is None or value.lower() in as_list(alternatives.lower())
+def _among(value: str | None, alternatives: Sequence[str | int] | None) -> bool:
+    if alternatives is None:
+        return True
+    return value is not None and value.lower() in (str(item).lower() for item in alternatives)

@@ -3,33 +3,36 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
-from llmb_run.contract.files import Json
+from llmb_run.results.model import Statistic
 
 _MOST_REPEATS = 100
+# The median absolute deviation of a normal distribution, in standard deviations.
+_NORMAL_MAD = 0.6745
 
 
-def summary(values: Sequence[float]) -> Json | None:
-    if not values:
-        return None
-    count, mean = len(values), statistics.fmean(values)
+def statistic_of(values: Sequence[float]) -> Statistic:
+    """The mean of one or more runs' values, with its 95% interval."""
+    count = len(values)
+    mean = statistics.fmean(values)
     if count == 1:
-        return {"mean": mean, "stdev": None, "ci95": None, "n": 1}
-    stdev = math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (count - 1))
+        return Statistic(mean, stdev=None, ci95=None, n=1)
+    stdev = statistics.stdev(values)
     margin = t_quantile(count - 1) * stdev / math.sqrt(count)
-    return {"mean": mean, "stdev": stdev, "ci95": [mean - margin, mean + margin], "n": count}
+    return Statistic(mean, stdev, (mean - margin, mean + margin), count)
 
 
-def outliers(values: Sequence[float]) -> list[bool]:
-    """By the median and its deviation, which the outliers themselves cannot drag along."""
-    middle = statistics.median(values)
-    if len(values) == 2:  # no majority to go by, so suspect the slower
-        return [value < 0.9 * max(values) for value in values]
-    spread = statistics.median(abs(value - middle) for value in values) / 0.6745
-    limit = min(max(3.5 * spread, 0.05 * middle), 0.25 * middle)
-    return [abs(value - middle) > limit for value in values]
+def outliers(speeds: Sequence[float]) -> list[bool]:
+    """Which of these lie far from the others."""
+    if len(speeds) == 2:  # no majority to go by, so suspect the slower
+        return [speed < 0.9 * max(speeds) for speed in speeds]
+    # By the median and its deviation, which the outliers themselves cannot drag along.
+    median = statistics.median(speeds)
+    deviation = statistics.median(abs(speed - median) for speed in speeds) / _NORMAL_MAD
+    limit = min(max(3.5 * deviation, 0.05 * median), 0.25 * median)
+    return [abs(speed - median) > limit for speed in speeds]
 
 
 @dataclass(frozen=True)
@@ -42,47 +45,33 @@ class Estimate:
 
     @property
     def variance(self) -> float:
+        """Of the mean, relative to its square."""
         return self.spread**2 / self.count
 
 
 def ratio_interval(current: Estimate, reference: Estimate) -> tuple[float, float]:
-    """Welch's 95% interval, on the logarithm of the ratio."""
-    ratio, variance = current.mean / reference.mean, current.variance + reference.variance
+    """Welch's 95% interval for the ratio of two means, worked out on its logarithm."""
+    ratio = current.mean / reference.mean
+    variance = current.variance + reference.variance
     if variance < 1e-30:
         return ratio, ratio
-    freedom = variance**2 / sum(
-        side.variance**2 / (side.count - 1) for side in (current, reference)
-    )
-    factor = math.exp(t_quantile(freedom) * math.sqrt(variance))
+    dof = variance**2 / sum(side.variance**2 / (side.count - 1) for side in (current, reference))
+    factor = math.exp(t_quantile(dof) * math.sqrt(variance))
     return ratio / factor, ratio * factor
 
 
 def repeats_needed(current: Estimate, reference: Estimate, threshold: float) -> int | None:
-    """On each side, for the interval to clear the threshold if means and spreads hold."""
+    """The runs on each side that would settle a verdict, if the means and spreads hold."""
     for count in range(3, _MOST_REPEATS + 1):
-        low, high = ratio_interval(
-            *(Estimate(s.mean, s.spread, count) for s in (current, reference))
-        )
-        if not low < threshold <= high:
+        low, high = ratio_interval(replace(current, count=count), replace(reference, count=count))
+        if low >= threshold or high < threshold:
             return count
     return None
 
 
 @cache
-def t_quantile(freedom: float) -> float:
-    """The 97.5% point, by Newton's method, which rises to it steadily from the normal's."""
-    scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2))
-    t, change = 1.959963984540054, 1.0
-    while change > 1e-12 * t:
-        density = (
-            scale / math.sqrt(freedom * math.pi) * (1 + t * t / freedom) ** (-(freedom + 1) / 2)
-        )
-        # The area from 0 to t is the density times a hypergeometric series.
-        share, term, series, n = t * t / (freedom + t * t), 1.0, 0.0, 0
-        while term > 1e-17 * series:
-            series += term
-            term *= share * ((freedom + 1) / 2 + n) / (1.5 + n)
-            n += 1
-        change = 0.475 / density - t * series
-        t += change
-    return t
+def t_quantile(dof: float) -> float:
+    """The 97.5% point of Student's t distribution."""
+    from scipy.special import stdtrit  # slow to import, and single runs do without it
+
+    return float(stdtrit(dof, 0.975))

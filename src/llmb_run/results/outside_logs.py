@@ -2,11 +2,12 @@
 
 import math
 import re
+import statistics
 from dataclasses import dataclass, field
 
-from llmb_run.contract.files import Json
 from llmb_run.contract.hardware import HARDWARE
-from llmb_run.contract.summary import step_time_statistics, summarise
+from llmb_run.contract.result import Loss, Peak, Result
+from llmb_run.contract.summary import step_time_statistics
 from llmb_run.runs.run import Run
 
 # By then compilation and caches have settled, and profiling has not begun.
@@ -39,74 +40,74 @@ class _Log:
     nan_norm_at: int | None = None
 
 
-def summarise_log(run: Run) -> Json | None:
-    """None for a log that holds no iterations, from a recipe of which we expect none."""
+def summarise_log(run: Run) -> Result | None:
+    """The result in a recipe's log. None if it has no iterations, and we expect none of it."""
+    record = run.record
     log = _read(run)
-    if not log.iterations and run.record.framework not in ("nemo2", "megatron_bridge"):
+    if not log.iterations and record.framework not in ("nemo2", "megatron_bridge"):
         return None
     by_number = {iteration.number: iteration for iteration in log.iterations}
     window = [by_number[number] for number in WINDOW if number in by_number]
-    reason = _invalid_reason(log, window)
-    result = summarise([]) | {"valid": reason is None, "invalid_reason": reason}
-    if reason is not None:
-        return result
+    if reason := _invalid_reason(log, window):
+        return Result.invalid(reason)
     times = step_time_statistics([iteration.seconds for iteration in window])
     rates = [iteration.tflops for iteration in window if iteration.tflops is not None]
-    tflops = sum(rates) / len(rates) if len(rates) == len(window) else None
-    hardware = HARDWARE.get(run.record.gpu_type)
-    peak = hardware and hardware.peak_tflops.get(run.record.dtype)
-    return result | {
-        "world_size": run.record.scale,
-        "steps": len(by_number),
-        "timed_steps": len(window),
-        "step_time_s": times,
-        "samples_per_s": log.batch and log.batch / times["mean"],
-        "tflops_per_device": tflops,
-        "mfu": tflops / peak if tflops and peak else None,
-        "peak": peak
-        and {
-            "tflops": peak,
-            "dtype": run.record.dtype,
-            "source": f"gpu_type {run.record.gpu_type}",
-        },
-        "loss": {"first": log.iterations[0].loss, "last": log.iterations[-1].loss},
-        "flops_convention": f"as logged by {run.record.framework}",
-        "versions": {
-            "images": ", ".join(run.record.settings.get("container_info", {}).get("images") or [])
-        },
-    }
+    tflops = statistics.fmean(rates) if len(rates) == len(window) else None
+    peak = _peak(record.gpu_type, record.dtype)
+    images = record.settings.get("container_info", {}).get("images") or []
+    return Result(
+        valid=True,
+        world_size=record.scale,
+        steps=len(by_number),
+        timed_steps=len(window),
+        step_time_s=times,
+        samples_per_s=log.batch / times.mean if log.batch and times.mean else None,
+        tflops_per_device=tflops,
+        mfu=tflops / peak.tflops if tflops and peak else None,
+        peak=peak,
+        loss=Loss(log.iterations[0].loss, log.iterations[-1].loss),
+        flops_convention=f"as logged by {record.framework}",
+        versions={"images": ", ".join(images)},
+    )
+
+
+def _peak(gpu_type: str, dtype: str) -> Peak | None:
+    hardware = HARDWARE.get(gpu_type)
+    if hardware is None or dtype not in hardware.peak_tflops:
+        return None
+    return Peak(hardware.peak_tflops[dtype], dtype, f"gpu_type {gpu_type}")
 
 
 def _read(run: Run) -> _Log:
-    log, bridge_rates = _Log(), list[float]()
+    log = _Log()
     if not run.log.exists():
         return log
+    bridge_rates: list[float] = []
     with run.log.open(errors="replace") as lines:
         for line in lines:
             if "TFLOP/s/GPU" in line:
                 bridge_rates += map(float, _BRIDGE_TFLOPS.findall(line))
-            if not (position := _ITERATION.search(line)):
+            position = _ITERATION.search(line)
+            if position is None or (seconds := _seconds(line)) is None:
                 continue
-            seconds, milliseconds = _number(_NEMO_TIME, line), _number(_BRIDGE_TIME, line)
-            if seconds is None and milliseconds is None:
-                continue
-            seconds = milliseconds / 1000 if milliseconds is not None else seconds
-            log.iterations.append(
-                _Iteration(
-                    int(position[1]),
-                    seconds or 0,
-                    _number(_NEMO_TFLOPS, line),
-                    _number(_LOSS, line),
-                )
-            )
+            number = int(position[1])
+            tflops = _number(_NEMO_TFLOPS, line)
+            log.iterations.append(_Iteration(number, seconds, tflops, _number(_LOSS, line)))
             log.total = int(position[2])
-            log.batch = int(_number(_BATCH, line) or 0) or log.batch
+            if batch := _number(_BATCH, line):
+                log.batch = int(batch)
             if log.nan_norm_at is None and _NAN_NORM.search(line):
-                log.nan_norm_at = int(position[1])
+                log.nan_norm_at = number
     # Megatron-Bridge prints its rates on lines of their own, one for each iteration.
     for iteration, rate in zip(log.iterations, bridge_rates, strict=False):
-        iteration.tflops = rate if iteration.tflops is None else iteration.tflops
+        if iteration.tflops is None:
+            iteration.tflops = rate
     return log
+
+
+def _seconds(line: str) -> float | None:
+    milliseconds = _number(_BRIDGE_TIME, line)
+    return _number(_NEMO_TIME, line) if milliseconds is None else milliseconds / 1000
 
 
 def _number(pattern: re.Pattern[str], line: str) -> float | None:

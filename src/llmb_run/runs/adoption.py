@@ -12,9 +12,14 @@ from llmb_run.runs.store import Store
 
 
 def adopt(store: Store, path: Path, content: Json) -> Run:
-    """Raises KeyError, TypeError or ValueError if the file lacks what a record needs."""
+    """Make a run of the job that this file describes.
+
+    Raises KeyError, TypeError or ValueError if the file lacks what a record needs.
+    """
     key = path.relative_to(store.install / "workloads").parts[0]
-    job, model, given = content["job_info"], content["model_info"], content.get("job_config") or {}
+    job = content["job_info"]
+    model = content["model_info"]
+    given = content.get("job_config") or {}
     kind = job.get("launcher_type") or "unknown"
     overrides = masked(given.get("model_overrides") or {})
     spec = JobSpec.load(path.parent / SPEC_FILE) if kind == NATIVE else None

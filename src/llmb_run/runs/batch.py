@@ -1,31 +1,57 @@
-"""What one `submit` meant to send, and which runs it has made so far."""
+"""Batches: what one `submit` meant to send, and which runs it has made so far."""
 
 import os
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TypedDict
 
-from llmb_run.contract.files import Json, read_json, write_json
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import read_json, write_json
 from llmb_run.runs.store import Store
 
 SCHEMA_VERSION = 1
 _PLAN_FILE = "batch.json"
+_LONGEST_TAG = 100
+
+
+class BatchJob(TypedDict):
+    """Enough to plan the same job again, but for the values of secrets."""
+
+    workload: str
+    model_size: str
+    dtype: str
+    scale: int
+    profile: bool
+    proxy: bool
+    env: dict[str, str]
+    overrides: dict[str, object]
+    slurm_extras: dict[str, str | None]
+    count: int
 
 
 class Batch:
-    """Each run is a link named IDENTITY.N. Only one launcher can make a link, and so send a job."""
+    """One batch's folder.
 
-    def __init__(self, folder: Path, tag: str | None = None) -> None:
+    Each run is a link named IDENTITY.N. Only one launcher can make a link, and so send a job.
+    """
+
+    def __init__(self, folder: Path) -> None:
         self.id = folder.name
-        self.tag = tag
         self._dir = folder
+        path = folder / _PLAN_FILE
+        stored = read_json(path, SCHEMA_VERSION) if path.exists() else {}
+        self.tag: str | None = stored.get("tag")
+        # By their identity.
+        self.jobs: dict[str, BatchJob] = stored.get("jobs", {})
         self._links: dict[str, list[Path]] = {}
-        for path in folder.glob("*.[0-9]*"):
-            self._links.setdefault(path.stem, []).append(path)
+        for link in folder.glob("*.[0-9]*"):
+            self._links.setdefault(link.stem, []).append(link)
 
     @classmethod
     def create(cls, store: Store) -> "Batch":
+        """A new batch. Its id starts with the time, so that ids sort by age."""
         folder = store.private / "batches" / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
         folder.mkdir(parents=True)
         return cls(folder)
@@ -34,26 +60,27 @@ class Batch:
     def latest(cls, store: Store, identities: Collection[str] | None = None) -> "Batch | None":
         """The newest batch, or the newest that has one of these jobs."""
         for plan in sorted(store.private.glob(f"batches/*/{_PLAN_FILE}"), reverse=True):
-            if identities is None or read_json(plan, SCHEMA_VERSION)["jobs"].keys() & identities:
-                return cls(plan.parent)
+            batch = cls(plan.parent)
+            if identities is None or batch.jobs.keys() & identities:
+                return batch
         return None
 
-    def planned(self) -> dict[str, Json]:
-        """Each job's description and count, by its identity."""
-        path = self._dir / _PLAN_FILE
-        return dict(read_json(path, SCHEMA_VERSION)["jobs"]) if path.exists() else {}
-
-    def plan(self, jobs: dict[str, Json]) -> None:
-        stored = {"schema_version": SCHEMA_VERSION, "jobs": self.planned() | jobs}
+    def plan(self, jobs: Mapping[str, BatchJob], tag: str | None) -> None:
+        """Add these jobs to the stored plan. A tag replaces the batch's, for runs to come."""
+        self.jobs = {**Batch(self._dir).jobs, **jobs}  # another launcher may have added some
+        self.tag = tag or self.tag
+        stored = {"schema_version": SCHEMA_VERSION, "tag": self.tag, "jobs": self.jobs}
         write_json(self._dir / _PLAN_FILE, stored)
 
     def run_dirs(self, identity: str) -> list[Path]:
+        """The directories of the runs that have been made of a job."""
         return [
             Path(os.path.normpath(self._dir / link.readlink()))
             for link in self._links.get(identity, [])
         ]
 
     def claim(self, identity: str, run_dir: Path) -> bool:
+        """Enter a run as the job's next. False if another launcher has taken that place."""
         links = self._links.setdefault(identity, [])
         links.append(self._dir / f"{identity}.{len(links)}")
         try:
@@ -61,3 +88,14 @@ class Batch:
         except FileExistsError:
             return False
         return True
+
+
+def check_tag(tag: str | None) -> None:
+    """Refuse a tag that a filter, which takes several with commas, could not select."""
+    if tag is None:
+        return
+    is_one_word = tag.isprintable() and " " not in tag and "," not in tag
+    if not is_one_word or not 0 < len(tag) <= _LONGEST_TAG:
+        raise UserError(
+            f"A tag is one word of up to {_LONGEST_TAG} characters with no comma, such as nightly."
+        )

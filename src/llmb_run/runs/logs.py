@@ -12,14 +12,15 @@ def tail(path: Path, lines: int) -> list[str]:
 
 
 def tail_bytes(path: Path, lines: int) -> tuple[bytes, int]:
-    """Also gives the offset at which they end."""
+    """The last lines as bytes, and the offset at which they end."""
     try:
         file = path.open("rb")
     except FileNotFoundError:
         return b"", 0
     with file:
         end = start = file.seek(0, os.SEEK_END)
-        blocks, newlines = list[bytes](), 0
+        blocks: list[bytes] = []
+        newlines = 0
         while start and newlines <= lines:
             size = min(start, _BLOCK)
             start = file.seek(start - size)
@@ -30,6 +31,7 @@ def tail_bytes(path: Path, lines: int) -> tuple[bytes, int]:
 
 
 def read_from(path: Path, offset: int) -> bytes:
+    """What the file holds from this offset on; nothing if there is no such file."""
     try:
         with path.open("rb") as file:
             file.seek(offset)

@@ -5,17 +5,19 @@ import json
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, read_json, write_atomically, write_json
+from llmb_run.contract.result import RESULT_FILE, Result
+from llmb_run.contract.result import SCHEMA_VERSION as RESULT_VERSION
 from llmb_run.contract.spec import NATIVE
-from llmb_run.contract.summary import RESULT_FILE, summarise
-from llmb_run.contract.summary import SCHEMA_VERSION as RESULT_VERSION
+from llmb_run.contract.summary import with_implied_reports
 from llmb_run.runs.state import (
     CANCELLED,
     COMPLETED,
@@ -31,13 +33,13 @@ SCHEMA_VERSION = 1
 RECORD_FILE = "run.json"  # by the launcher that submits
 STATE_FILE = "state.json"  # a cache, by whoever sees the job end
 EXIT_FILE = "exit.json"  # by the job script, at its start and at its end
-# A result without these is damaged. Any other field may be newer than the run, and is filled in.
-_ESSENTIAL_FIELDS = {"valid", "step_time_s"}
-_EMPTY_RESULT = summarise([])
+_STATE_AFTER_STOP = {"time_limit": TIMEOUT, "cancelled": CANCELLED}
 
 
 @dataclass(frozen=True)
 class Record:
+    """What the launcher knows of a run when it submits it: the content of run.json."""
+
     id: str
     workload: str
     model_size: str
@@ -73,6 +75,8 @@ class Record:
 
 
 class Run:
+    """A run directory: its record, its job's state and its result."""
+
     def __init__(self, folder: Path, record: Record) -> None:
         self.dir = folder
         self.record = record
@@ -92,24 +96,31 @@ class Run:
         return Path(self.record.output_dir) if self.record.output_dir else self.dir
 
     @property
+    def identity(self) -> tuple[str, str, str, int]:
+        """The workload, size, dtype and scale."""
+        record = self.record
+        return record.workload, record.model_size, record.dtype, record.scale
+
+    @property
     def label(self) -> str:
         record = self.record
         return f"{record.workload}_{record.model_size} {record.dtype} at scale {record.scale}"
 
     def save(self, **changes: Any) -> None:
+        """Change these fields of the record, and store it."""
         self.record = replace(self.record, **changes)
         # On one line, since indenting is done in Python and would slow a large batch down.
         stored = json.dumps({"schema_version": SCHEMA_VERSION, **vars(self.record)})
         write_atomically(self.dir / RECORD_FILE, stored + "\n")
 
     def discard(self) -> None:
-        """For a run that the scheduler has certainly not taken."""
+        """Delete a run that the scheduler has certainly not taken."""
         (self.dir / RECORD_FILE).unlink(missing_ok=True)
         shutil.rmtree(self.dir, ignore_errors=True)
 
     @cached_property
     def status(self) -> Status:
-        """As last known. `launch.tracking.refresh` brings it up to date."""
+        """The job's state as last known. `workflows.tracking.refresh` brings it up to date."""
         # Only a cache, so a damaged one is as good as none.
         with contextlib.suppress(UserError, KeyError, TypeError):
             stored = self._read(STATE_FILE, SCHEMA_VERSION)
@@ -118,21 +129,34 @@ class Run:
         return Status(UNKNOWN if self.record.job_id else SUBMITTING, self.record.job_id)
 
     def remember_status(self) -> None:
+        """Store the state of an ended job, so that the scheduler need not be asked again."""
         stored = {"schema_version": SCHEMA_VERSION, "status": asdict(self.status)}
         # Only a cache: someone who may read the install but not write to it can still look.
         with contextlib.suppress(OSError):
             write_json(self.dir / STATE_FILE, stored)
 
     @cached_property
-    def result(self) -> Json | None:
+    def result(self) -> Result | None:
+        """None until the job has ended. Fields that are newer than the run are filled in."""
         stored = self._read(RESULT_FILE, RESULT_VERSION)
         if stored is None:
             return None
-        if not stored.keys() >= _ESSENTIAL_FIELDS:
-            raise UserError(f"{self.dir / RESULT_FILE} is damaged (it lacks a field).")
-        return _EMPTY_RESULT | stored
+        try:
+            result = _result_reader().validate_python(stored)
+        except ValidationError as error:
+            name = ".".join(map(str, error.errors()[0]["loc"]))
+            raise UserError(
+                f"{self.dir / RESULT_FILE} is damaged ({name} is missing or of the wrong type)."
+            ) from None
+        return result if "findings" in stored else with_implied_reports(result)
+
+    def forget_result(self) -> None:
+        """Have `result` read its file again."""
+        with contextlib.suppress(AttributeError):  # it has not been read yet
+            del self.result
 
     def is_readable(self, warn: Callable[[str], None]) -> bool:
+        """Whether the result, if there is one, can be read. If not, `warn` is told why."""
         job_id = self.record.job_id
         try:
             _ = self.result
@@ -142,68 +166,57 @@ class Run:
         return True
 
     def own_status(self) -> Status | None:
-        """What the job script said of itself: RUNNING once started, then how it ended."""
-        said = self._read(EXIT_FILE, SCHEMA_VERSION)
-        if not said or said["job_id"] in self.record.earlier_job_ids:
+        """The state in exit.json: RUNNING once the job script has started, then how it ended."""
+        stored = self._read(EXIT_FILE, SCHEMA_VERSION)
+        if not stored or stored["job_id"] in self.record.earlier_job_ids:
             return None
-        failure = {"time_limit": TIMEOUT, "cancelled": CANCELLED}.get(said["stop"], FAILED)
-        state = {None: RUNNING, 0: COMPLETED}.get(said["exit_code"], failure)
-        return Status(state, said["job_id"], said["elapsed_s"], said["stop"] or None)
+        if stored["exit_code"] is None:
+            state = RUNNING
+        elif stored["exit_code"] == 0:
+            state = COMPLETED
+        else:
+            state = _STATE_AFTER_STOP.get(stored["stop"], FAILED)
+        return Status(state, stored["job_id"], stored["elapsed_s"], stored["stop"] or None)
 
     @property
     def fault(self) -> str | None:
         """Why the run's numbers cannot be used; None for a good run."""
-        if self.result and not self.result["valid"]:
-            return str(self.result["invalid_reason"])
+        if self.result and not self.result.valid:
+            return str(self.result.invalid_reason)
         if self.status.state != COMPLETED:
             return f"the job is {self.status.state}"
         return None if self.result else "the job gave no result"
 
     @property
     def failed(self) -> bool:
-        """An outside recipe whose log we cannot read has no numbers, yet has not failed."""
+        """Whether the job has ended without a valid result."""
+        # An outside recipe whose log we cannot read has no numbers, yet has not failed.
         unread = self.status.state == COMPLETED and self.result is None and not self.native
         return self.status.ended and self.fault is not None and not unread
 
     def logs(self) -> list[Path]:
-        """The main log of the current job comes last."""
-        job_id, folder = self.record.job_id, self.output_dir
-        retries = folder.glob(f"log-*_{job_id}_*.out") if not self.native else ()
-        numbered = [path for path in retries if path.stem.rpartition("_")[2].isdecimal()]
-        return [
-            *(sorted(folder.glob("node-*.log")) if self.native else ()),
-            *(
-                path
-                for id_ in (*self.record.earlier_job_ids, job_id)
-                if (path := self.log_of(id_)).exists()
-            ),
-            *sorted(numbered, key=lambda path: int(path.stem.rpartition("_")[2])),
-        ]
+        """Every log of the run. The main log of the current job comes last."""
+        job_ids = [*self.record.earlier_job_ids, self.record.job_id]
+        main_logs = [path for path in map(self.log_of, job_ids) if path.exists()]
+        if self.native:
+            return [*sorted(self.output_dir.glob("node-*.log")), *main_logs]
+        # NeMo-Run numbers the log of each retry.
+        retries = {
+            path: int(number)
+            for path in self.output_dir.glob(f"log-*_{self.record.job_id}_*.out")
+            if (number := path.stem.rpartition("_")[2]).isdecimal()
+        }
+        return [*main_logs, *sorted(retries, key=retries.__getitem__)]
 
     @property
     def log(self) -> Path:
-        logs = [] if self.native else self.logs()
-        return logs[-1] if logs else self.log_of(self.record.job_id)
+        """The main log of the current job, which may not exist yet."""
+        if not self.native and (logs := self.logs()):
+            return logs[-1]
+        return self.log_of(self.record.job_id)
 
     def log_of(self, job_id: str | None) -> Path:
         return self.output_dir / f"{self.record.scheduler}-{job_id}.out"
-
-    def to_json(self) -> Json:
-        record = self.record
-        return {
-            "job_id": record.job_id,
-            "workload": record.workload,
-            "model_size": record.model_size,
-            "dtype": record.dtype,
-            "scale": record.scale,
-            "profile": record.profile,
-            "params": record.params,
-            "state": self.status.state,
-            "run_dir": str(self.output_dir),
-            "result": self.result,
-            "submitted_at": record.submitted_at,
-            "elapsed_s": self.status.elapsed_s,
-        }
 
     def _read(self, name: str, version: int) -> Json | None:
         try:
@@ -212,8 +225,13 @@ class Run:
             return None
 
 
+@cache
+def _result_reader() -> TypeAdapter[Result]:
+    return TypeAdapter(Result)
+
+
 def _read_record(folder: Path, name: str, version: int) -> Json:
-    """`jobs` reads three for each run, where pathlib and json would take most of its time."""
+    # `jobs` reads three for each run, where pathlib and json would take most of its time.
     return read_json(f"{folder}/{name}", version, _parse)
 
 

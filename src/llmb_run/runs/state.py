@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 PENDING, RUNNING, COMPLETED, FAILED = "PENDING", "RUNNING", "COMPLETED", "FAILED"
 CANCELLED, TIMEOUT, NODE_FAIL, PREEMPTED = "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"
-# The scheduler has forgotten the job, and the job left no word of its end.
+# The scheduler has forgotten the job, and the job did not record how it ended.
 PURGED = "PURGED"
 # The scheduler could not be asked.
 UNKNOWN = "UNKNOWN"
@@ -19,6 +19,8 @@ ENDED = frozenset(
 
 @dataclass(frozen=True)
 class Status:
+    """What is known of a job at one moment."""
+
     state: str
     job_id: str | None = None
     elapsed_s: int | None = None

@@ -10,6 +10,8 @@ from llmb_run.runs.run import RECORD_FILE, Record, Run
 
 
 class Store:
+    """Makes and finds the run directories under an install's `workloads`."""
+
     def __init__(self, install: Path) -> None:
         self.install = install
         self.private = install / ".llmb"
@@ -29,18 +31,18 @@ class Store:
             yield parent / f"{number:04}"
 
     def create(self, record: Record, first: int = 1) -> Run:
-        """The directory is new even if another launcher is at work: mkdir lets only one win."""
+        """Make a run's directory. It is new even if another launcher is at work."""
         for folder in self.free_dirs(record.workload, f"{record.name}_gpus{record.scale}", first):
             folder.parent.mkdir(parents=True, exist_ok=True)
             try:
                 folder.mkdir()
-            except FileExistsError:
+            except FileExistsError:  # mkdir lets only one launcher win
                 continue
             break
         return Run(folder, record)
 
     def load(self, warn: Callable[[str], None]) -> list[Run]:
-        """Oldest first. A damaged run is reported and hides no other."""
+        """Every run, the oldest first. A damaged one is reported and hides no other."""
         runs = []
         for workload in _folders(self.install / "workloads"):
             for experiment in _folders(Path(workload.path, "experiments")):
@@ -51,6 +53,7 @@ class Store:
 
 
 def load_run(folder: Path, warn: Callable[[str], None]) -> Run | None:
+    """The run in a folder. None if there is none, or, after a warning, if it is damaged."""
     try:
         return Run.load(folder)
     except FileNotFoundError:
@@ -63,13 +66,13 @@ def load_run(folder: Path, warn: Callable[[str], None]) -> Run | None:
 
 
 def find(runs: Sequence[Run], job_id: str) -> Run:
-    """The latest run with this id, since schedulers reuse them."""
+    """The run with this job id or run id. Schedulers reuse ids, so it is the latest such run."""
     for run in reversed(runs):
-        if job_id == run.record.job_id or job_id in run.record.earlier_job_ids:
+        if job_id in (run.record.job_id, run.record.id, *run.record.earlier_job_ids):
             return run
-    hint = (
-        suggest(job_id, [run.record.job_id or "" for run in runs]) if not job_id.isdecimal() else ""
-    )
+    hint = ""
+    if not job_id.isdecimal():
+        hint = suggest(job_id, [run.record.job_id or "" for run in runs])
     raise UserError(f"No job has the id {job_id}.{hint} `llmb-run jobs` lists them.")
 
 

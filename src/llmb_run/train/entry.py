@@ -21,6 +21,7 @@ from llmb_run.train.world import join_world
 
 
 def main(workload: type[Workload]) -> NoReturn:
+    """Run a workload on this rank, record how it ended, and exit."""
     # Notices between the libraries, which every rank would repeat.
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
@@ -55,8 +56,10 @@ def _run(workload: type[Workload], session: Session, libraries: Sequence[str]) -
         return 1
     except Exception as error:
         traceback.print_exc()
-        own = f"rank {session.world.rank} on {socket.gethostname()} raised {type(error).__name__}"
-        session.fail(session.watchdog.dead_ranks() or f"{own}: {str(error)[:500]}")
+        culprit = (
+            f"rank {session.world.rank} on {socket.gethostname()} raised {type(error).__name__}"
+        )
+        session.fail(session.watchdog.dead_ranks() or f"{culprit}: {str(error)[:500]}")
         return 1
     if session.world.backend == "mpi":
         leave_mpi()

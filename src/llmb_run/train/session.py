@@ -1,22 +1,21 @@
 """One attempt at a job, as a workload sees it: its spec, its ranks and its record."""
 
 import os
-import socket
 import sys
-from itertools import groupby
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from llmb_run.contract import host
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.events import EventWriter
-from llmb_run.contract.files import Json
+from llmb_run.contract.events import EndEvent, EventWriter, RankInfo
 from llmb_run.contract.flops import CONVENTION
 from llmb_run.contract.hardware import nominal_memory_gb
+from llmb_run.contract.measurement import Finding, Measurement, Reporter
 from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.result_block import result_block
-from llmb_run.contract.secrets import scrubbed, secret_values
 from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.summary import write_result
 from llmb_run.train.device import (
@@ -32,28 +31,38 @@ from llmb_run.train.monitoring.watchdog import Watchdog
 from llmb_run.train.world import World
 
 
-class Session:
+class Session(Reporter):
+    """One rank's part in a job. Rank 0 keeps the record for all."""
+
     def __init__(self, spec: JobSpec, run_dir: Path, world: World) -> None:
-        self.spec, self.run_dir, self.world = spec, run_dir, world
+        super().__init__(host.node_name(), spec.secrets)
+        self.spec = spec
+        self.run_dir = run_dir
+        self.world = world
         self.stand_ins = list(spec.stand_ins)
         # A compiler's dry run computes nothing, so nothing of it is kept.
         self.compiling_only = os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") == "1"
-        self._records = world.rank == 0 and not self.compiling_only
+        self._keeps_record = world.rank == 0 and not self.compiling_only
         self._events = EventWriter(run_dir, echo="LLMB_ECHO_EVENTS" in os.environ)
+        self._has_started = False
+        self._has_completed = False
+        # This rank's, until `complete` collects them.
+        self._reported: list[Measurement | Finding] = []
         run_dir.mkdir(parents=True, exist_ok=True)
         self.ranks = world.broadcast(world.gather(self._describe_rank()))
         self.watchdog = Watchdog(world, self.ranks, self.fail, run_dir)
         self.expect_setup("setting up")
 
     def check_ranks(self) -> None:
+        """Refuse a job whose ranks differ in their settings, or are not the ones planned."""
         digests = self.world.gather(self.spec.digest())
-        others = self.world.broadcast(
-            [n for n, digest in enumerate(digests) if digest != digests[0]]
+        differing = self.world.broadcast(
+            [rank for rank, digest in enumerate(digests) if digest != digests[0]]
         )
-        if others:
+        if differing:
             raise UserError(
-                f"Rank {others[0]} has other settings than rank 0. Give every rank the same flags "
-                "and variables (mpirun needs -x NAME for each)."
+                f"Rank {differing[0]} has other settings than rank 0. Give every rank the same "
+                "flags and variables (mpirun needs -x NAME for each)."
             )
         if self.world.size != self.spec.scale:
             raise UserError(f"The world size is {self.world.size}, not {self.spec.scale}.")
@@ -61,22 +70,28 @@ class Session:
             self._check_gpus()
 
     def expect_setup(self, activity: str) -> None:
+        """Give the next activity the long time limit of loading, saving and evaluating."""
         self.watchdog.expect(activity, RankParams.of(self.spec.params).setup_timeout_s)
 
     def say(self, text: str) -> None:
+        """Print a line to the log, from rank 0 only."""
         if self.world.rank == 0:
             print(text, flush=True)
 
     def record(self, event: str, **fields: Any) -> None:
-        if self._records:
+        """Append an event, from rank 0 only."""
+        if self._keeps_record:
             self._events.append(event, **fields)
 
     def start(self, first_step: int, max_steps: int, peak_dtype: str, **fields: Any) -> None:
-        spec, name = self.spec, device_name(self.world.device, self.spec.gpu_type)
+        """Record the start of an attempt that has steps. A workload with none can leave it out."""
+        spec = self.spec
+        name = device_name(self.world.device, spec.gpu_type)
         if peak_dtype == "fp32" and uses_tf32(self.world.device):
             # Several times as fast, so such runs get their own peak and compare only as such.
             peak_dtype = "tf32"
             self.stand_ins.append("TF32 matmuls in place of fp32")
+        self._has_started = True
         self.record(
             "start",
             ranks=self.ranks,
@@ -88,22 +103,39 @@ class Session:
             peak=provenance.peak(spec, name, peak_dtype),
             flops_convention=CONVENTION,
             versions=provenance.versions(self.world.device),
-            environment=provenance.environment(spec),
+            environment=host.environment(spec),
             stand_ins=self.stand_ins,
             **fields,
         )
 
     def complete(self, **fields: Any) -> bool:
-        """Whether the result is valid."""
+        """Collect what the ranks reported and write the result. Give whether it is valid.
+
+        Every rank must call it.
+        """
+        if not self._has_started:
+            self.start(first_step=1, max_steps=0, peak_dtype=self.spec.dtype)
+        if unknown := sorted(fields.keys() - EndEvent.__annotations__):
+            self.say(
+                f"WARNING: The result has no field {', '.join(unknown)}. Report it with "
+                "session.measure."
+            )
+        self._has_completed = True
+        reported_by_rank = self.world.gather(self._reported)
+        if self._keeps_record:
+            for item in chain.from_iterable(reported_by_rank):
+                self._events.report(item)
         self.record("end", status="completed", **fields)
-        return self.world.on_rank0(self._conclude)
+        return self.world.on_rank0(self._write_result)
 
     def stop(self, status: str, reason: str) -> None:
+        """Record that the attempt ended early, and write its result, which is invalid."""
         self.record("end", status=status, reason=reason)
-        self._conclude()
+        self._write_result()
 
     def fail(self, reason: str) -> None:
-        reason = scrubbed(reason, secret_values(os.environ, self.spec.secrets))
+        """Print an error, and record it as the reason why the attempt ended."""
+        reason = self.without_secrets(reason)
         print(f"ERROR: {reason}", file=sys.stderr, flush=True)
         try:
             self.stop("failed", reason)
@@ -111,12 +143,17 @@ class Session:
             print(f"ERROR: The failure cannot be recorded: {error}", file=sys.stderr, flush=True)
 
     def peak_memory_gb(self) -> float | None:
-        """The highest of any rank."""
-        own = peak_memory_gb(self.world.device, self.spec.gpu_type)
-        return None if own is None else max(self.world.all_gather_scalar(own))
+        """The highest peak memory of any rank. Every rank must call it."""
+        peak_gb = peak_memory_gb(self.world.device, self.spec.gpu_type)
+        return None if peak_gb is None else max(self.world.all_gather_scalar(peak_gb))
+
+    def _keep(self, item: Measurement | Finding) -> None:
+        if self._has_completed:
+            raise UserError("Call session.measure and session.flag before session.complete.")
+        self._reported.append(item)
 
     def _check_gpus(self) -> None:
-        owners: dict[tuple[str, str], int] = {}
+        owners: dict[tuple[str, str | None], int] = {}
         for rank in self.ranks:
             first = owners.setdefault((rank["host"], rank["gpu"]), rank["rank"])
             if rank["gpu"] and first != rank["rank"]:
@@ -132,30 +169,32 @@ class Session:
                 f"Set `device_memory_gb: {real_gb:g}` in cluster_config.yaml."
             )
 
-    def _conclude(self) -> bool:
-        if not self._records:
+    def _write_result(self) -> bool:
+        if not self._keeps_record:
             return True
-        result, spec = write_result(self.run_dir), self.spec
-        title = f"{spec.workload}_{spec.model_size} {spec.dtype}"
-        self.say(result_block(title, result, spec.params))
-        return bool(result["valid"])
+        result = write_result(self.run_dir)
+        title = f"{self.spec.workload}_{self.spec.model_size} {self.spec.dtype}"
+        self.say(result_block(title, result, self.spec.params))
+        return result.valid
 
-    def _describe_rank(self) -> Json:
+    def _describe_rank(self) -> RankInfo:
         return {
             "rank": self.world.rank,
-            "host": os.environ.get("LLMB_NODE_NAME")
-            or os.environ.get("SLURMD_NODENAME")
-            or socket.gethostname(),
+            "host": self.node,
             "pid": os.getpid(),
             "device": str(self.world.device),
             "gpu": gpu_id(self.world.device),
-            "cpus": _ranges(usable_cores()),
+            "cpus": _as_ranges(usable_cores()),
             "threads": torch.get_num_threads(),
         }
 
 
-def _ranges(cores: list[int]) -> str:
-    runs = [
-        [core for _, core in run] for _, run in groupby(enumerate(cores), lambda p: p[1] - p[0])
-    ]
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+def _as_ranges(cores: list[int]) -> str:
+    """Sorted core numbers as Linux lists them, such as `0-3,8`."""
+    ranges: list[list[int]] = []
+    for core in cores:
+        if ranges and core == ranges[-1][-1] + 1:
+            ranges[-1].append(core)
+        else:
+            ranges.append([core])
+    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in ranges)

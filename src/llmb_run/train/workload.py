@@ -9,11 +9,14 @@ from llmb_run.train.session import Session
 
 
 class Workload(ABC):
+    """The base class of a workload whose ranks share a process group."""
+
     flag_aliases: ClassVar[Aliases] = {}
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.spec, self.world = session.spec, session.world
+        self.spec = session.spec
+        self.world = session.world
 
     @classmethod
     def download(cls, spec: JobSpec) -> None:

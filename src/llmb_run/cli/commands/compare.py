@@ -6,23 +6,27 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from llmb_run.cli import options, sources
-from llmb_run.cli.output import print_json, print_out, table, write_output
-from llmb_run.results import tables
-from llmb_run.results.compare import PASS
-from llmb_run.results.filters import Filter
+from llmb_run.cli import options
+from llmb_run.cli.output import print_json, print_out, table, warn, write_output
+from llmb_run.cli.run_selection import chosen_runs, parse_filter
+from llmb_run.results.model import Comparison
+from llmb_run.results.render import tables
+from llmb_run.results.render.junit import as_junit
+from llmb_run.workflows.judge import DEFAULT_THRESHOLD, judge
 
 
 def compare(
     baseline: Annotated[
         Path, Option("--baseline", metavar="FILE", help="A report's JSON, or an archive.")
     ],
-    archive: sources.Archive = None,
-    threshold: sources.Threshold = 0.95,
+    archive: options.Archive = None,
+    threshold: options.Threshold = DEFAULT_THRESHOLD,
     workload: options.Workload = None,
     model_size: options.ModelSize = None,
     dtype: options.Dtype = None,
     scale: options.Scale = None,
+    tag: options.Tags = None,
+    batch: options.Batches = None,
     since: options.Since = None,
     junit: Annotated[
         Path | None, Option("--junit", metavar="FILE", help="Also write JUnit XML, for CI.")
@@ -30,19 +34,21 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Judge the runs against a baseline. Exits with 3 unless every configuration passes."""
-    chosen = Filter(workload, model_size, dtype, scale, since=since)
-    with sources.runs_of(archive) as runs:
-        verdicts = sources.verdicts_of(chosen.applied(runs), baseline, threshold, chosen)
-    passed = sum(verdict["verdict"] == PASS for verdict in verdicts)
+    chosen = parse_filter(workload, model_size, dtype, scale, tag, batch, since)
+    with chosen_runs(archive, chosen) as runs:
+        comparison = judge(runs, baseline, threshold, chosen, warn)
     if junit:
-        write_output(tables.as_junit(verdicts), junit)
+        write_output(as_junit(comparison.verdicts), junit)
     if as_json:
-        print_json(verdicts)
+        print_json(comparison.verdicts)
     else:
-        ending = f"{passed} of {len(verdicts)} pass at a threshold of {threshold:g}."
-        print_out(
-            "\n".join(
-                [table(*tables.verdict_table(verdicts)), "", *tables.remarks(verdicts), ending]
-            )
-        )
-    raise typer.Exit(0 if passed == len(verdicts) else 3)
+        print_out(_as_text(comparison))
+    raise typer.Exit(0 if comparison.passed else 3)
+
+
+def _as_text(comparison: Comparison) -> str:
+    verdicts = comparison.verdicts
+    figures = tables.verdict_table(verdicts)
+    passed = [verdict for verdict in verdicts if verdict.verdict == "pass"]
+    total = f"{len(passed)} of {len(verdicts)} pass at a threshold of {comparison.threshold:g}."
+    return "\n".join([table(figures.header, figures.rows), "", *tables.gate_notes(verdicts), total])

@@ -67,14 +67,14 @@ def submit_all(
 
 
 def _forward(old: str, **arguments: Any) -> None:
+    """Show the `submit` line that an old command stands for, and run it."""
     given = {
         name: value for name, value in arguments.items() if value is not None and value is not False
     }
     words = ["llmb-run", "submit"]
     for name, value in given.items():
-        words += [
-            _SHORT.get(name, "--" + name.replace("_", "-")),
-            *([] if value is True else [str(value)]),
-        ]
+        words.append(_SHORT.get(name, "--" + name.replace("_", "-")))
+        if value is not True:
+            words.append(str(value))
     warn(f"`{old}` is deprecated. Use: {shlex.join(words)}")
     submit(**given)

@@ -4,93 +4,71 @@ from itertools import groupby
 
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.output import print_out, table, warn
+from llmb_run.cli.output import print_json, print_out, table, warn
 from llmb_run.config.catalog import Catalog
-from llmb_run.config.recipe import Recipe, SupportedScales, size_order
 from llmb_run.config.resources import RESOURCE_NAMES
-from llmb_run.contract.errors import UserError
+from llmb_run.workflows.listing import SizeInfo, WorkloadInfo, installed_workloads, named_workload
 
 
-def list_workloads(workload: options.Workload = None) -> None:
+def list_workloads(workload: options.Workload = None, as_json: options.AsJson = False) -> None:
     """Show the installed workloads, or all about one."""
     catalog = Catalog(load_cluster(), warn)
-    if workload:
-        recipe, size = catalog.resolve(workload)
-        catalog.require_installed(recipe)
-        if size:
-            catalog.scales_of_size(recipe, size)
-        print_out(_summary(recipe, catalog))
-        print_out(
-            f"  GPU types: {', '.join(recipe.metadata.run.gpu_configs)}\n  Folder: {recipe.folder}"
-        )
-        if recipe.native:
-            print_out(_parameters(recipe, catalog, size))
-        return
-    if not catalog.installed_keys:
-        warn("No workload is installed. Add some with `llmb-install`.")
-    print_out(f"Installed workloads on {catalog.gpu_type}:")
-    for recipe in catalog.installed():
-        try:
-            print_out("\n" + _summary(recipe, catalog))
-        except UserError as error:
-            warn(str(error))
+    found = [named_workload(catalog, workload)] if workload else installed_workloads(catalog, warn)
+    if as_json:
+        print_json(found)
+    elif workload:
+        [info] = found
+        print_out(_summary(info))
+        print_out(f"  GPU types: {', '.join(info.gpu_types)}\n  Folder: {info.folder}")
+        if info.native:
+            print_out(_parameters(info))
+    else:
+        heading = f"Installed workloads on {catalog.gpu_type}:"
+        print_out("\n\n".join([heading, *map(_summary, found)]))
 
 
-def _summary(recipe: Recipe, catalog: Catalog) -> str:
-    description = recipe.metadata.general.description
-    lines = [f"{recipe.key}: {description}" if description else recipe.key]
-    supported_scales = sorted(
-        catalog.supported_scales(recipe), key=lambda o: (o.by_name_only, size_order(o.size))
-    )
-    if not catalog.discoverable(recipe):
-        lines.append(f"  {catalog.unsupported(recipe)}")
-    for (size, scales), group in groupby(
-        supported_scales, key=lambda supported: (supported.size, _scales(supported))
-    ):
-        lines.append(
-            f"  {size:<8} {', '.join(supported.dtype for supported in group):<22} {scales}"
-        )
+def _summary(info: WorkloadInfo) -> str:
+    lines = [f"{info.workload}: {info.description}" if info.description else info.workload]
+    if info.unsupported:
+        lines.append(f"  {info.unsupported}")
+    # Dtypes with the same scales share a line.
+    groups = groupby(info.sizes, key=lambda size: (size.model_size, _scales(size, info)))
+    for (model_size, scales), group in groups:
+        dtypes = ", ".join(size.dtype for size in group)
+        lines.append(f"  {model_size:<8} {dtypes:<22} {scales}")
     return "\n".join(lines)
 
 
-def _scales(supported: SupportedScales) -> str:
-    proxy = (
-        f"; proxy scales {', '.join(map(str, supported.proxy_scales))}"
-        if supported.proxy_scales
-        else ""
-    )
-    if supported.any_scale and not supported.scales:
+def _scales(size: SizeInfo, info: WorkloadInfo) -> str:
+    if size.scales:
+        limit = "exact" if size.exact_scales else "or more"
+        text = f"scales {', '.join(map(str, size.scales))} ({limit})"
+    elif info.native and not size.proxy_scales:
         return "fits at no listed scale"
-    return f"scales {supported.describe_scales()}{proxy}{'; by name only' if supported.by_name_only else ''}"
+    else:
+        text = "scales none"
+    if size.proxy_scales:
+        text += f"; proxy scales {', '.join(map(str, size.proxy_scales))}"
+    if size.by_name_only:
+        text += "; by name only"
+    return text
 
 
-def _parameters(recipe: Recipe, catalog: Catalog, size: str | None) -> str:
-    first: dict[str, SupportedScales] = {}
-    for supported in catalog.supported_scales(recipe):
-        if supported.size == size or (size is None and not (supported.by_name_only and first)):
-            first.setdefault(supported.size, supported)
-    specs = [recipe.smallest_spec(o, catalog.gpu_type, catalog.hardware) for o in first.values()]
+def _parameters(info: WorkloadInfo) -> str:
+    sizes = [f"{item.model_size} {item.dtype}" for item in info.parameters[0].defaults]
     rows = []
-    for name, param in recipe.schema.params.items():
-        defaults = [
-            str(spec.params[name]).lower() if param.type is bool else str(spec.params[name])
-            for spec in specs
-        ]
-        choices = f" ({', '.join(param.choices)})" if param.choices else ""
-        rows.append([name, *defaults, param.help + choices])
-    header = ["PARAMETER", *(f"{spec.model_size} {spec.dtype}" for spec in specs), "MEANING"]
-    variables = [
-        f"{variable} ({name})" for variable, name in recipe.schema.environment_params.items()
+    for param in info.parameters:
+        defaults = [str(item.value) for item in param.defaults]
+        if param.type == "bool":
+            defaults = [text.lower() for text in defaults]
+        meaning = f"{param.help} ({', '.join(param.choices)})" if param.choices else param.help
+        rows.append([param.name, *defaults, meaning])
+    lines = [
+        "\nChange these defaults with --set NAME=VALUE:",
+        table(["PARAMETER", *sizes, "MEANING"], rows, indent="  "),
+        f"\n--set also takes the resources {', '.join(RESOURCE_NAMES)}.",
     ]
-    return "\n".join(
-        [
-            "\nChange these defaults with --set NAME=VALUE:",
-            table(header, rows, indent="  "),
-            f"\n--set also takes the resources {', '.join(RESOURCE_NAMES)}.",
-            *(
-                [f"These variables set parameters too: {', '.join(variables)}."]
-                if variables
-                else []
-            ),
-        ]
-    )
+    variables = [f"{name} ({param.name})" for param in info.parameters for name in param.variables]
+    if variables:
+        lines.append(f"These variables set parameters too: {', '.join(variables)}.")
+    return "\n".join(lines)

@@ -6,24 +6,26 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from llmb_run.cli import options, sources
+from llmb_run.cli import options
 from llmb_run.cli.output import table, warn, write_output
-from llmb_run.contract.files import Json, to_json
-from llmb_run.results import tables
-from llmb_run.results.filters import Filter
-from llmb_run.results.report import build_report, findings
-
-_BY_SUFFIX = {".json": "json", ".csv": "csv", ".md": "markdown", ".html": "html", ".htm": "html"}
+from llmb_run.cli.run_selection import chosen_runs, parse_filter
+from llmb_run.results.model import Report, Verdict
+from llmb_run.results.render import tables
+from llmb_run.results.render.formats import format_of, render
+from llmb_run.results.report import build_report
+from llmb_run.workflows.judge import DEFAULT_THRESHOLD, judge
 
 
 def report(
-    archive: sources.Archive = None,
+    archive: options.Archive = None,
     workload: options.Workload = None,
     model_size: options.ModelSize = None,
     dtype: options.Dtype = None,
     scale: options.Scale = None,
+    tag: options.Tags = None,
+    batch: options.Batches = None,
     since: options.Since = None,
-    style: Annotated[
+    form: Annotated[
         Literal["table", "json", "csv", "markdown", "html"] | None,
         Option("--format", case_sensitive=False, help="Default: by --output's ending, or a table."),
     ] = None,
@@ -33,36 +35,37 @@ def report(
     baseline: Annotated[
         Path | None, Option("--baseline", metavar="FILE", help="Lead with the verdict against it.")
     ] = None,
-    threshold: sources.Threshold = 0.95,
+    threshold: options.Threshold = DEFAULT_THRESHOLD,
     as_json: options.AsJson = False,
 ) -> None:
     """Summarise the runs by configuration. As JSON, this is a baseline for `compare`."""
-    chosen = Filter(workload, model_size, dtype, scale, since=since)
-    form = "json" if as_json else style or _BY_SUFFIX.get(output.suffix.lower() if output else "")
-    with sources.runs_of(archive) as everything:
-        runs = chosen.applied(everything)
+    chosen = parse_filter(workload, model_size, dtype, scale, tag, batch, since)
+    if as_json:
+        form = "json"
+    elif form is None and output:
+        form = format_of(output)
+    with chosen_runs(archive, chosen) as runs:
         content = build_report(runs)
-        verdicts = sources.verdicts_of(runs, baseline, threshold, chosen) if baseline else []
-        if not content["configurations"]:
+        verdicts = judge(runs, baseline, threshold, chosen, warn).verdicts if baseline else []
+        if not content.configurations:
             warn("There is no valid run to report.")
-        if form == "html":
-            from llmb_run.results.page import as_html
-
-            text = as_html(content, verdicts, runs)
-        elif form == "json":
-            text = to_json(content | ({"verdicts": verdicts} if baseline else {}), indent=2) + "\n"
-        elif form == "csv":
-            text = tables.as_csv(content)
+        if form is None or form == "table":
+            text = _as_text(content, verdicts)
         else:
-            text = (tables.as_markdown if form == "markdown" else _as_text)(content, verdicts)
+            text = render(form, content, verdicts, runs)
     write_output(text, output)
 
 
-def _as_text(content: Json, verdicts: Sequence[Json]) -> str:
-    parts = [table(*tables.verdict_table(verdicts))] if verdicts else []
-    parts.append(table(*tables.configuration_table(content)))
-    parts += [
-        f"{title}:\n{table(*rows)}" for title, rows in tables.left_out_tables(content).items()
-    ]
-    parts.append("\n".join([*findings(content), *tables.changes(verdicts)]))
-    return "\n\n".join(filter(None, parts)) + "\n"
+def _as_text(content: Report, verdicts: Sequence[Verdict]) -> str:
+    def laid_out(figures: tables.Table) -> str:
+        return table(figures.header, figures.rows)
+
+    parts = []
+    if verdicts:
+        parts.append(laid_out(tables.verdict_table(verdicts)))
+    parts.append(laid_out(tables.configuration_table(content)))
+    for title, figures in tables.further_tables(content).items():
+        parts.append(f"{title}:\n{laid_out(figures)}")
+    if notes := [*tables.report_notes(content), *tables.verdict_notes(verdicts)]:
+        parts.append("\n".join(notes))
+    return "\n\n".join(parts) + "\n"

@@ -7,12 +7,11 @@ from typer import Option
 
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.dispatch import Mode, dispatch
+from llmb_run.cli.dispatch import dispatch
 from llmb_run.cli.output import warn
-from llmb_run.config.catalog import Catalog
 from llmb_run.planning.flags import Flags, parse_env, parse_params, parse_slurm_extras
-from llmb_run.planning.planner import Planner
-from llmb_run.planning.selection import Selection, parse_names, parse_scales, select
+from llmb_run.planning.selection import Selection, parse_names, parse_scales
+from llmb_run.workflows.plan import plan
 
 
 def submit(
@@ -64,6 +63,7 @@ def submit(
             "--slurm-arg", metavar="NAME[=VALUE]", help="Slurm: any other option, without dashes."
         ),
     ] = None,
+    tag: options.NewTag = None,
     dry_run: options.DryRun = False,
     show_script: Annotated[
         bool, Option("--show-script", help="Print the scripts and submit nothing.")
@@ -78,8 +78,7 @@ def submit(
 ) -> None:
     """Submit one job, a list of them, a job file, or all that fit."""
     cluster = load_cluster()
-    catalog = Catalog(cluster, warn)
-    own_flags = {
+    slurm_flags = {
         "nodelist": nodelist,
         "exclude": exclude,
         "reservation": reservation,
@@ -95,24 +94,31 @@ def submit(
         skip_invalid=skip_invalid,
         env=parse_env(env or []),
         params=parse_params(params or []),
-        slurm_extras=parse_slurm_extras(own_flags, slurm_args or []),
+        slurm_extras=parse_slurm_extras(slurm_flags, slurm_args or []),
     )
     selection = Selection(
         workloads=parse_names(workload),
-        size=model_size and model_size.strip(),
-        dtypes=parse_names(dtype and dtype.lower()),
+        size=model_size.strip() if model_size else None,
+        dtypes=parse_names(dtype.lower() if dtype else None),
         scales=parse_scales(scale),
         max_scale=max_scale,
         min_scale=min_scale,
-        file=file and file.expanduser(),
+        file=file.expanduser() if file else None,
     )
-    if flags.slurm_extras and not cluster.config.traits.takes_sbatch_options:
-        warn(f"Slurm flags have no effect with scheduler {cluster.config.scheduler}.")
     if resume and selection.is_empty():
-        from llmb_run.launch.resume import last_batch_again
+        from llmb_run.workflows.resume import plan_last_batch  # it imports the schedulers
 
-        jobs = last_batch_again(cluster, catalog, flags, warn)
+        jobs = plan_last_batch(cluster, flags, warn)
     else:
-        jobs = Planner(cluster, catalog, flags, warn).plan(*select(selection, flags, catalog, warn))
-    mode = Mode(dry_run, show_script, test_only, wait, resume, as_json, dump_env)
+        jobs = plan(cluster, selection, flags, warn)
+    mode = options.SubmitMode(
+        dry_run=dry_run,
+        show_script=show_script,
+        test_only=test_only,
+        wait=wait,
+        resume=resume,
+        as_json=as_json,
+        dump_env=dump_env,
+        tag=tag,
+    )
     dispatch(jobs, cluster, mode)

@@ -1,10 +1,9 @@
-"""Picking up what was left: the rest of a batch, or the rest of a run."""
+"""Resuming: sending the rest of a batch, or continuing a run from its checkpoint."""
 
 import os
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
@@ -12,89 +11,68 @@ from llmb_run.config.layers import merged_environment
 from llmb_run.config.models import Warn
 from llmb_run.config.request import JobRequest
 from llmb_run.contract.errors import SystemFailure, UserError
+from llmb_run.contract.result import RESULT_FILE
 from llmb_run.contract.secrets import is_secret
-from llmb_run.contract.summary import RESULT_FILE
 from llmb_run.launch.llmb_config import write_llmb_config
 from llmb_run.launch.registry import scheduler_of
 from llmb_run.launch.scheduler import SUBMISSION_SETTLES_S, Refused
-from llmb_run.launch.tracking import refresh
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job
 from llmb_run.planning.planner import Planner
-from llmb_run.runs.batch import Batch
+from llmb_run.runs.batch import Batch, BatchJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import PENDING, PURGED, SUBMITTING, Status
 from llmb_run.runs.store import Store, load_run
+from llmb_run.workflows.plan import warn_of_unused_flags
+from llmb_run.workflows.submit import Work
+from llmb_run.workflows.tracking import refresh
 
 
-def last_batch_again(cluster: Cluster, catalog: Catalog, flags: Flags, warn: Warn) -> list[Job]:
-    """For `submit --resume` with no selection of its own."""
+def plan_last_batch(cluster: Cluster, flags: Flags, warn: Warn) -> list[Job]:
+    """Plan the newest batch's jobs again, for a `submit --resume` that selects none itself."""
+    warn_of_unused_flags(cluster, flags, warn)
+    catalog = Catalog(cluster, warn)
     batch = Batch.latest(Store(cluster.config.llmb_install))
     if batch is None:
         raise UserError("Nothing has been submitted from this install, so nothing can be resumed.")
     jobs = []
-    for was in batch.planned().values():
-        env, params = (
-            {
-                **values,
-                **_secrets(
-                    [n for n in values if is_secret(n, cluster.config.secrets)],
-                    cluster,
-                    was["workload"],
-                    flags.env,
-                ),
-            }
-            for values in (was["env"], was["overrides"])
-        )
-        entry = JobRequest(
-            f"{was['workload']}_{was['model_size']}",
-            [was["dtype"]],
-            [was["scale"]],
-            was["count"],
-            was["profile"],
-            proxy=was["proxy"],
-            env=env,
-            params={name: [value] for name, value in params.items()},
-        )
+    for stored in batch.jobs.values():
         # It passed the checks once, with whatever force it needed.
-        forced = Flags(force=True, slurm_extras=was["slurm_extras"] | flags.slurm_extras)
-        jobs += Planner(cluster, catalog, forced, warn).plan([entry])
+        forced = Flags(force=True, slurm_extras=stored["slurm_extras"] | flags.slurm_extras)
+        jobs += Planner(cluster, catalog, forced, warn).plan([_request(stored, cluster, flags)])
     return sorted(jobs, key=lambda job: -job.scale)
 
 
-def split_batch(
-    batch: Batch, jobs: Sequence[Job], cluster: Cluster, warn: Warn
-) -> tuple[list[Run], list[Job]]:
-    """The batch's runs that are good or under way, and the jobs that are missing or failed."""
-    runs = {
-        identity: [run for folder in batch.run_dirs(identity) if (run := load_run(folder, warn))]
-        for identity in dict.fromkeys(job.identity() for job in jobs)
-    }
-    _settle([run for group in runs.values() for run in group], cluster, warn)
-    good = {identity: [run for run in group if not run.failed] for identity, group in runs.items()}
-    seen, missing = Counter[str](), []
-    for job in jobs:
-        seen[job.identity()] += 1
-        if seen[job.identity()] > len(good[job.identity()]):
+def remaining_work(jobs: Sequence[Job], cluster: Cluster, warn: Warn) -> Work:
+    """Find the newest batch of these jobs, and those of them that are missing or have failed."""
+    identities = [job.identity() for job in jobs]
+    batch = Batch.latest(Store(cluster.config.llmb_install), set(identities))
+    if batch is None:
+        return Work.new(jobs)
+    runs = [
+        (identity, run)
+        for identity in dict.fromkeys(identities)
+        for folder in batch.run_dirs(identity)
+        if (run := load_run(folder, warn))
+    ]
+    _settle([run for _, run in runs], cluster, warn)
+    kept = [(identity, run) for identity, run in runs if not run.failed]
+    available = Counter(identity for identity, _ in kept)
+    missing = []
+    for identity, job in zip(identities, jobs, strict=True):
+        if available[identity]:
+            available[identity] -= 1
+        else:
             missing.append(job)
-    return [run for group in good.values() for run in group], missing
+    return Work(planned=jobs, to_send=missing, batch=batch, kept=[run for _, run in kept])
 
 
 def resume_run(run: Run, cluster: Cluster, env: Mapping[str, str], warn: Warn) -> None:
-    """Submit the run's own script again. The ranks continue from its last checkpoint."""
+    """Submit a run's script again. The ranks continue from its last checkpoint."""
+    _check_resumable(run)
     before = run.record
-    if not run.native:
-        raise UserError(
-            f"Job {before.job_id} is an outside recipe's, and cannot be resumed. Submit it again."
-        )
-    if not run.status.ended:
-        raise UserError(
-            f"Job {before.job_id} is {run.status.state}. Only one that has ended can be resumed."
-        )
-    if not run.failed:
-        raise UserError(f"Job {before.job_id} is complete. There is nothing to resume.")
     scheduler = scheduler_of(run, cluster, warn)
-    secrets = _secrets(before.secrets, cluster, before.workload, env)
+    secrets = _secret_values(before.secrets, cluster, before.workload, env)
     if not before.params.get("checkpoint_interval"):
         warn(f"Job {before.job_id} has no checkpoint_interval, so it starts again from step 1.")
     claim = run.dir / f".resumed-{before.job_id}"
@@ -117,13 +95,43 @@ def resume_run(run: Run, cluster: Cluster, env: Mapping[str, str], warn: Warn) -
         claim.unlink()
         refresh([run], cluster, warn, again=True)
         raise
-    run.status, run.result = Status(PENDING, run.record.job_id), None
+    run.status = Status(PENDING, run.record.job_id)
+    run.result = None
     write_llmb_config(run)
 
 
-def _secrets(
+def _check_resumable(run: Run) -> None:
+    job = f"Job {run.record.job_id}"
+    if not run.native:
+        raise UserError(f"{job} is an outside recipe's, and cannot be resumed. Submit it again.")
+    if not run.status.ended:
+        raise UserError(f"{job} is {run.status.state}. Only one that has ended can be resumed.")
+    if not run.failed:
+        raise UserError(f"{job} is complete. There is nothing to resume.")
+
+
+def _request(stored: BatchJob, cluster: Cluster, flags: Flags) -> JobRequest:
+    def secrets_among(names: Iterable[str]) -> dict[str, str]:
+        secret_names = [name for name in names if is_secret(name, cluster.config.secrets)]
+        return _secret_values(secret_names, cluster, stored["workload"], flags.env)
+
+    env = stored["env"] | secrets_among(stored["env"])
+    overrides = {**stored["overrides"], **secrets_among(stored["overrides"])}
+    return JobRequest(
+        target=f"{stored['workload']}_{stored['model_size']}",
+        dtypes=[stored["dtype"]],
+        scales=[stored["scale"]],
+        repeats=stored["count"],
+        profile=stored["profile"],
+        proxy=stored["proxy"],
+        env=env,
+        params={name: [value] for name, value in overrides.items()},
+    )
+
+
+def _secret_values(
     names: Sequence[str], cluster: Cluster, workload: str, given: Mapping[str, str]
-) -> dict[str, Any]:
+) -> dict[str, str]:
     """Records keep only the names of secrets, so their values are read afresh."""
     known = merged_environment(cluster, workload, given, base=os.environ)
     if missing := [name for name in names if name not in known]:

@@ -1,0 +1,319 @@
+"""The Python interface: what the commands do, for scripts and notebooks.
+
+docs/python.md describes it. Nothing here prints or exits, and every error is an `LlmbError`.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from os import PathLike
+from pathlib import Path
+from typing import TypedDict
+
+from typing_extensions import Unpack
+
+from llmb_run.config.catalog import Catalog
+from llmb_run.config.cluster import CONFIG_FILE, Cluster, find_config, read_cluster
+from llmb_run.config.models import Warn, as_list
+from llmb_run.contract.errors import LlmbError, SystemFailure, UserError, suggest
+from llmb_run.contract.files import write_output_file
+from llmb_run.contract.measurement import Finding, Measurement
+from llmb_run.contract.result import Result
+from llmb_run.planning.flags import Flags, parse_env, parse_slurm_extras
+from llmb_run.planning.job import Job
+from llmb_run.planning.selection import Selection, parse_scales
+from llmb_run.results.filters import Filter
+from llmb_run.results.model import (
+    Comparison,
+    Configuration,
+    MetricVerdict,
+    Report,
+    Series,
+    Statistic,
+    Verdict,
+)
+from llmb_run.results.render.formats import FORMAT_BY_SUFFIX, format_of, render
+from llmb_run.results.report import build_report
+from llmb_run.runs.run import Run
+from llmb_run.workflows import jobs as job_workflows
+from llmb_run.workflows import tracking
+from llmb_run.workflows.jobs import SubmittedJob
+from llmb_run.workflows.judge import DEFAULT_THRESHOLD, judge
+from llmb_run.workflows.listing import WorkloadInfo, installed_workloads, named_workload
+from llmb_run.workflows.plan import PlannedJob, plan
+from llmb_run.workflows.resume import remaining_work
+from llmb_run.workflows.submit import Listener, Work, submit
+
+__all__ = [
+    "Comparison",
+    "Configuration",
+    "Finding",
+    "Install",
+    "LlmbError",
+    "Measurement",
+    "MetricVerdict",
+    "Plan",
+    "PlannedJob",
+    "Report",
+    "Result",
+    "Series",
+    "Statistic",
+    "SubmitError",
+    "SubmittedJob",
+    "SystemFailure",
+    "UserError",
+    "Verdict",
+    "WaitTimeout",
+    "WorkloadInfo",
+    "open_install",
+]
+
+_Names = str | Sequence[str]
+_Value = str | int | float | bool | Path
+_SLURM_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
+
+
+class SubmitError(SystemFailure):
+    """Some jobs of a batch were not submitted. `jobs` holds those that are done or under way."""
+
+    def __init__(self, *problems: str, jobs: Sequence[SubmittedJob] = ()) -> None:
+        super().__init__(*problems)
+        self.jobs = list(jobs)
+
+
+class WaitTimeout(LlmbError):
+    """Some jobs had not ended in the time given. They go on."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Jobs that have passed planning's checks, ready for `Install.submit`."""
+
+    jobs: list[PlannedJob]
+    _jobs: list[Job] = field(repr=False)
+    _cluster: Cluster = field(repr=False)
+
+
+class _Filters(TypedDict, total=False):
+    workload: _Names
+    model_size: _Names
+    dtype: _Names
+    scale: int | Sequence[int]
+    state: _Names
+    tag: _Names
+    batch: _Names
+    since: datetime
+
+
+@contextmanager
+def _with_our_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SystemFailure.of(error) from error
+
+
+def open_install(path: str | PathLike[str] | None = None, warn: Warn | None = None) -> "Install":
+    """Open the install in a folder, or that of a config file.
+
+    With no path, it is found as the commands find it. Warnings go to `warn`, or else to the
+    logger `llmb_run`.
+    """
+    warn = warn or logging.getLogger("llmb_run").warning
+    with _with_our_errors():
+        config = find_config() if path is None else Path(path).expanduser().absolute()
+        if config.is_dir():
+            config /= CONFIG_FILE
+        return Install(read_cluster(config, warn), warn)
+
+
+class Install:
+    """An install: its config as it was when it was opened, and its runs as they are now."""
+
+    def __init__(self, cluster: Cluster, warn: Warn) -> None:
+        self.path = cluster.config.llmb_install
+        self._cluster = cluster
+        self._warn = warn
+
+    @_with_our_errors()
+    def workloads(self) -> list[WorkloadInfo]:
+        """The installed workloads, as `list` gives them."""
+        return installed_workloads(Catalog(self._cluster, self._warn), self._warn)
+
+    @_with_our_errors()
+    def workload(self, name: str) -> WorkloadInfo:
+        """The workload KEY or KEY_SIZE with its parameters, as `list -w` gives it."""
+        return named_workload(Catalog(self._cluster, self._warn), name)
+
+    @_with_our_errors()
+    def plan(
+        self,
+        workload: _Names = (),
+        *,
+        model_size: str | None = None,
+        dtype: _Names = (),
+        scale: int | Sequence[int] = (),
+        max_scale: int | None = None,
+        min_scale: bool = False,
+        exact_scales: bool = False,
+        file: str | PathLike[str] | None = None,
+        repeats: int = 1,
+        profile: bool = False,
+        proxy: bool = False,
+        force: bool = False,
+        skip_invalid: bool = False,
+        params: Mapping[str, _Value | Sequence[_Value]] | None = None,
+        env: Mapping[str, _Value] | None = None,
+        slurm: Mapping[str, _Value | None] | None = None,
+    ) -> Plan:
+        """Choose and check jobs, as `submit --dry-run` does. A list in `params` is swept."""
+        if repeats < 1:
+            raise UserError(f"repeats must be at least 1, not {repeats}.")
+        selection = Selection(
+            workloads=list(dict.fromkeys(_names(workload))),
+            size=model_size,
+            dtypes=list(dict.fromkeys(name.lower() for name in _names(dtype))),
+            scales=parse_scales(",".join(map(str, _several(scale)))),
+            max_scale=max_scale,
+            min_scale=min_scale,
+            file=None if file is None else Path(file).expanduser(),
+        )
+        flags = Flags(
+            repeats=repeats,
+            profile=profile,
+            proxy=proxy,
+            exact_scales=exact_scales,
+            force=force,
+            skip_invalid=skip_invalid,
+            env=parse_env([f"{name}={value}" for name, value in (env or {}).items()]),
+            params={name: _swept(name, value) for name, value in (params or {}).items()},
+            slurm_extras=_slurm_extras(slurm or {}),
+        )
+        jobs = plan(self._cluster, selection, flags, self._warn)
+        return Plan([PlannedJob.of(job) for job in jobs], jobs, self._cluster)
+
+    @_with_our_errors()
+    def submit(
+        self, plan: Plan, *, tag: str | None = None, resume: bool = False
+    ) -> list[SubmittedJob]:
+        """Submit a plan's jobs as one batch, and give them.
+
+        With `resume`, only what the latest batch of these jobs lacks is sent, and its jobs that
+        are done or under way are given too.
+        """
+        if plan._cluster != self._cluster:
+            raise UserError("This plan was made with another config. Plan the jobs again.")
+        work = Work.new(plan._jobs)
+        if resume:
+            work = remaining_work(plan._jobs, self._cluster, self._warn)
+        submission = submit(work, self._cluster, self._warn, Listener(), tag)
+        if submission.interrupted:
+            raise KeyboardInterrupt
+        jobs = [SubmittedJob.of(run) for run in (*work.kept, *submission.sent)]
+        if submission.errors:
+            problems = [problem for error in submission.errors for problem in error.problems]
+            raise SubmitError(*problems, jobs=jobs)
+        return jobs
+
+    @_with_our_errors()
+    def wait(
+        self, jobs: Sequence[SubmittedJob | str], *, timeout_s: float | None = None
+    ) -> list[SubmittedJob]:
+        """Wait until these jobs have ended, well or not, and give them as they are then."""
+        runs = self._runs_of(jobs)
+        if not tracking.wait(runs, self._cluster, self._warn, timeout_s=timeout_s):
+            ids = ", ".join(str(run.record.job_id) for run in runs if not run.status.ended)
+            raise WaitTimeout(f"After {timeout_s:g} s, these jobs have not ended: {ids}.")
+        return [SubmittedJob.of(run) for run in runs]
+
+    @_with_our_errors()
+    def cancel(self, jobs: Sequence[SubmittedJob | str]) -> None:
+        """Cancel those of these jobs that have not ended. `wait` tells when they have."""
+        list(job_workflows.cancel(self._runs_of(jobs), self._cluster, self._warn))
+
+    @_with_our_errors()
+    def jobs(self, **filters: Unpack[_Filters]) -> list[SubmittedJob]:
+        """The install's jobs, the oldest first, with their present states."""
+        return [SubmittedJob.of(run) for run in self._current_runs(_filter(filters))]
+
+    @_with_our_errors()
+    def report(
+        self, output: str | PathLike[str] | None = None, **filters: Unpack[_Filters]
+    ) -> Report:
+        """Summarise the runs by configuration, and write that to `output` if it is given."""
+        runs = self._current_runs(_filter(filters))
+        report = build_report(runs)
+        if output is not None:
+            path = Path(output).expanduser()
+            form = format_of(path)
+            if form is None:
+                raise UserError(f"End {path} in one of {', '.join(FORMAT_BY_SUFFIX)}.")
+            write_output_file(path, render(form, report, [], runs))
+        return report
+
+    @_with_our_errors()
+    def compare(
+        self,
+        baseline: Report | str | PathLike[str],
+        *,
+        threshold: float = DEFAULT_THRESHOLD,
+        **filters: Unpack[_Filters],
+    ) -> Comparison:
+        """Judge the runs against a report, or against a baseline's file or an archive."""
+        chosen = _filter(filters)
+        against = baseline if isinstance(baseline, Report) else Path(baseline)
+        return judge(self._current_runs(chosen), against, threshold, chosen, self._warn)
+
+    def _current_runs(self, chosen: Filter) -> list[Run]:
+        return chosen.apply(tracking.current_runs(self._cluster, self._warn))
+
+    def _runs_of(self, jobs: Sequence[SubmittedJob | str]) -> list[Run]:
+        ids = [job.run_id if isinstance(job, SubmittedJob) else str(job) for job in _several(jobs)]
+        return job_workflows.named_runs(self._cluster, ids, self._warn)
+
+
+def _several(value: object) -> list[object]:
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(value)
+    return [value]
+
+
+def _names(value: _Names) -> list[str]:
+    return list(as_list(value))
+
+
+def _swept(name: str, value: _Value | Sequence[_Value]) -> list[str]:
+    values = [str(item) for item in _several(value)]
+    if not values:
+        raise UserError(f"Parameter '{name}' is an empty list. Give it a value.")
+    return values
+
+
+def _slurm_extras(options: Mapping[str, _Value | None]) -> dict[str, str | None]:
+    """Check sbatch options as the command line's are checked."""
+    others = [
+        name if value is None else f"{name}={value}"
+        for name, value in options.items()
+        if name not in _SLURM_FLAGS
+    ]
+    return parse_slurm_extras(options, others)
+
+
+def _filter(filters: _Filters) -> Filter:
+    known = list(_Filters.__annotations__)
+    for name in filters:
+        if name not in known:
+            raise UserError(f"There is no filter '{name}'.{suggest(name, known)}")
+    scale = filters.get("scale")
+    return Filter(
+        workloads=as_list(filters.get("workload")),
+        model_sizes=as_list(filters.get("model_size")),
+        dtypes=as_list(filters.get("dtype")),
+        scales=None if scale is None else [str(item) for item in _several(scale)],
+        states=as_list(filters.get("state")),
+        tags=as_list(filters.get("tag")),
+        batches=as_list(filters.get("batch")),
+        since=filters.get("since"),
+    )

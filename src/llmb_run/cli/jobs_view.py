@@ -1,0 +1,91 @@
+"""Submitted jobs as a table, and one job in detail."""
+
+import time
+from collections.abc import Sequence
+
+from llmb_run.cli.outcomes import describe_outcome
+from llmb_run.cli.output import table
+from llmb_run.config.resources import clock
+from llmb_run.contract.result import Result
+from llmb_run.runs.run import Run
+
+_HEADER = [
+    *("WORKLOAD", "DTYPE", "SCALE", "JOB", "PROFILE", "SUBMITTED", "STATE", "ELAPSED"),
+    *("S/ITER", "TFLOPS/GPU", "TOKENS/S", "NOTE"),
+]
+
+
+def jobs_table(runs: Sequence[Run]) -> str:
+    """A row for each run, with its state and its main figures."""
+    return table(_HEADER, [_row(run) for run in runs]) if runs else "No jobs."
+
+
+def job_details(run: Run) -> str:
+    """A run's settings, and then its outcome."""
+    record = run.record
+    earlier = [f"(earlier {job_id})" for job_id in record.earlier_job_ids]
+    facts = {
+        "Job": " ".join([str(record.job_id), *earlier]),
+        "Workload": run.label,
+        "State": run.status.state,
+        "Submitted": _submitted(run),
+        "User": record.user,
+        "Batch": record.batch,
+        "Tag": record.tag,
+        "Elapsed": clock(run.status.elapsed_s) if run.status.elapsed_s else None,
+        "Nodes": ", ".join(run.result.nodes) if run.result else None,
+        "Parameters": " ".join(f"{name}={value}" for name, value in record.overrides.items()),
+        "Variables": " ".join(f"{name}={value}" for name, value in record.env.items()),
+        "Directory": run.output_dir,
+        "Log": run.log,
+    }
+    lines = [f"{name + ':':<12}{value}" for name, value in facts.items() if value]
+    return "\n".join([*lines, "", describe_outcome(run)])
+
+
+def _row(run: Run) -> list[str]:
+    record = run.record
+    status = run.status
+    figures = ["-", "-", "-"]
+    if run.result and run.fault is None:
+        figures = [
+            _figure(run.result.step_time_s.mean, ".3f"),
+            _figure(run.result.tflops_per_device, ".4g"),
+            _figure(run.result.tokens_per_s, ".0f"),
+        ]
+        note = _note(run.result)
+    elif run.failed:
+        note = f"invalid: {' '.join(str(run.fault).split())[:100]}"
+    else:
+        note = status.reason if status.reason and status.reason != "None" else ""
+    return [
+        f"{record.workload}_{record.model_size}",
+        record.dtype,
+        str(record.scale),
+        record.job_id or "-",
+        "yes" if record.profile else "no",
+        _submitted(run),
+        status.state,
+        "-" if status.elapsed_s is None else clock(status.elapsed_s),
+        *figures,
+        note,
+    ]
+
+
+def _note(result: Result) -> str:
+    """The most serious thing to know of a valid result."""
+    if failing := [finding for finding in result.findings if finding.severity == "fail"]:
+        return f"fault: {','.join(dict.fromkeys(finding.check for finding in failing))}"
+    if slow := result.ranks_found_slow():
+        return f"slow: {','.join(dict.fromkeys(rank.host for rank in slow))}"
+    if result.findings:
+        return f"warning: {','.join(dict.fromkeys(finding.check for finding in result.findings))}"
+    return "stand-in" if result.stand_ins else ""
+
+
+def _figure(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _submitted(run: Run) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M", time.localtime(run.record.submitted_at))

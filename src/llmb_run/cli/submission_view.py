@@ -1,0 +1,83 @@
+"""Sending planned jobs, or showing what would be sent, and telling the user what went in."""
+
+from collections.abc import Sequence
+
+import typer
+
+from llmb_run.cli.app import report_error
+from llmb_run.cli.options import SubmitMode
+from llmb_run.cli.outcomes import print_jobs_json, wait_and_show
+from llmb_run.cli.output import error, print_err, print_json, print_out, warn
+from llmb_run.cli.plan_view import job_list, planned_json, show_plan
+from llmb_run.config.cluster import Cluster
+from llmb_run.contract.errors import LlmbError
+from llmb_run.launch.submission import Submitter
+from llmb_run.planning.job import Job
+from llmb_run.runs.run import Run
+from llmb_run.workflows.resume import remaining_work
+from llmb_run.workflows.submit import Listener, Work, submit
+
+
+def send_or_show(jobs: Sequence[Job], cluster: Cluster, mode: SubmitMode) -> None:
+    """Do with the jobs what the flags of `submit` or `exemplar` ask for."""
+    printer = _Printer(mode)
+    work = Work.new(jobs)
+    if mode.resume:
+        work = remaining_work(jobs, cluster, warn)
+        printer.tell(f"{len(jobs) - len(work.to_send)} of {len(jobs)} jobs are done or under way.")
+    if mode.show_script:
+        _show_scripts(work.to_send, cluster, mode)
+    elif mode.test_only:
+        for job, answer in Submitter(cluster, warn, mode.dump_env).test_only(work.to_send):
+            print_out(f"{job.name} at scale {job.scale}: {answer}")
+    elif mode.dry_run:
+        show_plan(work.to_send, mode.heading, mode.as_json)
+    else:
+        raise typer.Exit(_send(work, cluster, mode, printer))
+
+
+class _Printer(Listener):
+    def __init__(self, mode: SubmitMode) -> None:
+        self._heading = mode.heading
+        # JSON and scripts have stdout to themselves.
+        self.tell = print_err if mode.as_json or mode.show_script else print_out
+
+    def checked(self, jobs: Sequence[Job]) -> None:
+        self.tell(job_list(jobs, self._heading))
+
+    def submitted(self, run: Run) -> None:
+        self.tell(f"Submitted job {run.record.job_id}: {run.label} in {run.output_dir}")
+
+    def failed(self, error: LlmbError) -> None:
+        report_error(error)
+
+
+def _show_scripts(jobs: Sequence[Job], cluster: Cluster, mode: SubmitMode) -> None:
+    scripts = list(Submitter(cluster, warn, mode.dump_env).scripts(jobs))
+    if mode.as_json:
+        pairs = zip(jobs, scripts, strict=True)
+        print_json([planned_json(job) | {"script": script} for job, script in pairs])
+    else:
+        print("\n".join(scripts), end="")
+    print_err("Nothing was submitted.")
+
+
+def _send(work: Work, cluster: Cluster, mode: SubmitMode, printer: _Printer) -> int:
+    """Give the exit code."""
+    submission = submit(work, cluster, warn, printer, mode.tag, mode.dump_env)
+    sent = submission.sent
+    code = submission.errors[-1].exit_code if submission.errors else 0
+    if submission.interrupted:
+        code = 130
+    if code and len(sent) < len(work.to_send):
+        error(
+            f"{len(sent)} of {len(work.to_send)} jobs went in; {len(work.to_send) - len(sent)} "
+            "failed or were not tried. `llmb-run submit --resume` sends what is missing."
+        )
+    if submission.postprocessing_job_id:
+        print_err(f"Job {submission.postprocessing_job_id} will finalise the results.")
+    if mode.wait and not submission.interrupted:
+        return wait_and_show([*work.kept, *sent], cluster, mode.as_json) or code
+    if mode.as_json:
+        print_jobs_json(sent)
+    return code

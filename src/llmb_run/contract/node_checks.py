@@ -1,0 +1,113 @@
+"""The node benchmark's `node_checks`, and the measurements and findings that they stand for.
+
+That field is older than measurements, and stored results have nothing else. Only this module
+knows its keys.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from llmb_run.contract.measurement import Finding, Labels, Measurement
+from llmb_run.contract.result import Rank, Result
+
+
+@dataclass(frozen=True)
+class NodeChecks:
+    """The figures of `node_checks`, typed."""
+
+    # By rank.
+    matmul_tflops: list[float] = field(default_factory=list)
+    # By the message's bytes, the largest last.
+    busbw_gb_per_s: dict[int, float] = field(default_factory=dict)
+    pair_gb_per_s: dict[tuple[str, str], float] = field(default_factory=dict)
+    slow_nodes: list[str] = field(default_factory=list)
+    slow_links: list[list[str]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, result: Result) -> "NodeChecks":
+        """Empty if the result has none, or if a workload has put other things under that name."""
+        stored = result.node_checks
+        if not isinstance(stored, dict):
+            return _NONE
+        try:
+            return cls(
+                matmul_tflops=[float(rate) for rate in stored.get("matmul_tflops", [])],
+                busbw_gb_per_s={
+                    int(row["bytes"]): float(row["busbw_gb_per_s"])
+                    for row in stored.get("all_reduce", [])
+                },
+                pair_gb_per_s={
+                    (str(pair["nodes"][0]), str(pair["nodes"][1])): float(pair["gb_per_s"])
+                    for pair in stored.get("pairs", [])
+                },
+                slow_nodes=[str(node) for node in stored.get("slow_nodes", [])],
+                slow_links=[list(map(str, link)) for link in stored.get("slow_links", [])],
+            )
+        except (LookupError, TypeError, ValueError):
+            return _NONE
+
+    @property
+    def largest_busbw_gb_per_s(self) -> float | None:
+        """The bus bandwidth of the largest all-reduce, which is the one that `compare` judges."""
+        return next(reversed(self.busbw_gb_per_s.values()), None)
+
+    def measurements(self, ranks: Sequence[Rank]) -> list[Measurement]:
+        """Every figure. None is judged singly: small messages and single links are too noisy."""
+        found = []
+        for labels, rate in zip(_device_labels(ranks), self.matmul_tflops, strict=False):
+            found.append(Measurement("matmul", rate, "TFLOPS", "higher", labels, judged=False))
+        for size, rate in self.busbw_gb_per_s.items():
+            labels = {"bytes": size}
+            found.append(Measurement("all_reduce", rate, "GB/s", "higher", labels, judged=False))
+        for (node, peer), rate in self.pair_gb_per_s.items():
+            labels = {"node": node, "peer": peer}
+            found.append(
+                Measurement("pair_bandwidth", rate, "GB/s", "higher", labels, judged=False)
+            )
+        return found
+
+    def findings(self, slow_ranks: Sequence[Rank]) -> list[Finding]:
+        """The slow links, and the nodes that are slow for no fault of a device."""
+        with_slow_device = {rank.host for rank in slow_ranks}
+        found = [
+            _slow_link([node], f"Slow link: {node} with every partner")
+            for node in self.slow_nodes
+            if node not in with_slow_device
+        ]
+        found += [_slow_link(link, f"Slow link: {' - '.join(link)}") for link in self.slow_links]
+        return found
+
+
+_NONE = NodeChecks()
+
+
+def slow_nodes(result: Result) -> set[str]:
+    """The nodes with a slow rank, and those that the node benchmark found slow."""
+    return {*(rank.host for rank in result.ranks_found_slow()), *NodeChecks.of(result).slow_nodes}
+
+
+def _device_labels(ranks: Sequence[Rank]) -> list[Labels]:
+    """Ranks on CPUs all have the device `cpu`, so they are numbered within their node."""
+    labels: list[Labels] = []
+    counts = Counter[str]()
+    for rank in ranks:
+        device = rank.device if ":" in rank.device else f"{rank.device}:{counts[rank.host]}"
+        labels.append({"node": rank.host, "device": device})
+        counts[rank.host] += 1
+    return labels
+
+
+def _slow_link(nodes: list[str], message: str) -> Finding:
+    return Finding(
+        severity="warn",
+        part="link",
+        nodes=nodes,
+        switch=None,
+        check="pair_bandwidth",
+        measured=None,
+        expected=None,
+        unit=None,
+        message=message,
+        action=None,
+    )

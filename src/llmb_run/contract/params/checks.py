@@ -1,0 +1,18 @@
+"""The parameters of a check, whose nodes each work alone."""
+
+from dataclasses import dataclass
+
+from llmb_run.contract.params.base import ParamGroup, param
+from llmb_run.contract.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class CheckParams(ParamGroup):
+    """What every check has, besides its `extra_params`."""
+
+    hang_timeout_s: int = param(
+        900, "a node that takes longer is given up on", minimum=1, changes_work=False
+    )
+
+    def modules(self, spec: JobSpec) -> list[str]:
+        return []

@@ -1,0 +1,97 @@
+"""The type of result.json: a run's numbers, and whether they can be trusted."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmb_run.contract.measurement import Finding, Measurement
+
+RESULT_FILE = "result.json"
+SCHEMA_VERSION = 1
+# The `check` of the finding that each slow rank gets.
+DEVICE_SPEED = "device_speed"
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """Statistics of the timed steps, in seconds."""
+
+    mean: float | None = None
+    median: float | None = None
+    p95: float | None = None
+    stdev: float | None = None
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The loss of the first step and of the last."""
+
+    first: float | None = None
+    last: float | None = None
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Where a rank ran, and its speed as a share of the median rank's."""
+
+    rank: int
+    host: str
+    device: str
+    speed: float | None = None
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The dense peak of one device, which the MFU is a share of."""
+
+    tflops: float
+    dtype: str
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What one run measured. A field with a default may be newer than a stored result."""
+
+    schema_version: int = SCHEMA_VERSION
+    valid: bool
+    invalid_reason: str | None = None
+    world_size: int = 0
+    nodes: list[str] = field(default_factory=list)
+    backend: str | None = None
+    device: str | None = None
+    steps: int = 0
+    timed_steps: int = 0
+    step_time_s: StepTimes
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    supervised_tokens_per_s: float | None = None
+    padded_tokens_per_s: float | None = None
+    tflops_per_device: float | None = None
+    mfu: float | None = None
+    peak_memory_gb: float | None = None
+    loss: Loss = Loss()
+    slow_ranks: list[int] = field(default_factory=list)
+    ranks: list[Rank] = field(default_factory=list)
+    # These three hold whatever JSON the workload gave.
+    node_checks: Any = None
+    evaluation: Any = None
+    data: Any = None
+    flops_convention: str | None = None
+    peak: Peak | None = None
+    precision: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    stand_ins: list[str] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+    @classmethod
+    def invalid(cls, reason: str) -> "Result":
+        """The result of a run that has no numbers."""
+        return cls(valid=False, invalid_reason=reason, step_time_s=StepTimes())
+
+    def ranks_found_slow(self) -> list[Rank]:
+        """The entries of `ranks` that `slow_ranks` names."""
+        if not self.slow_ranks:
+            return []
+        return [rank for rank in self.ranks if rank.rank in self.slow_ranks]

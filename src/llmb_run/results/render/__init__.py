@@ -1,0 +1,1 @@
+"""A report and its verdicts as tables, CSV, Markdown, JUnit and HTML."""

@@ -1,0 +1,50 @@
+"""The page's figures, as SVG."""
+
+import io
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from llmb_run.results.model import Report
+from llmb_run.results.render import measurement_charts, training_charts
+from llmb_run.runs.run import Run
+
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # users' text stays text
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "axes.ymargin": 0.12,
+    "legend.frameon": False,
+}
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+
+
+def charts(report: Report, runs: Sequence[Run]) -> list[tuple[str, str]]:
+    """Each figure's title and SVG. A figure with nothing to show is left out."""
+    # Each draws on a figure, and tells whether it had anything to show.
+    drawings: list[tuple[str, Callable[[Figure], bool]]] = [
+        ("Scaling", partial(training_charts.scaling, report)),
+        ("Step time and loss", partial(training_charts.steps, report, runs)),
+        ("Speed of each node", partial(training_charts.node_speeds, runs)),
+        *measurement_charts.drawings(report),
+    ]
+    drawn = []
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        for title, draw in drawings:
+            figure = Figure(figsize=(11, 3.6), layout="constrained")
+            if draw(figure):
+                drawn.append((title, _as_svg(figure)))
+    return drawn
+
+
+def _as_svg(figure: Figure) -> str:
+    file = io.StringIO()
+    figure.savefig(file, format="svg", metadata=_NO_METADATA)
+    document = file.getvalue()
+    return document[document.index("<svg") :]

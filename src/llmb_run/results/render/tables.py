@@ -1,0 +1,230 @@
+"""A report and its verdicts as rows and sentences, which every format then lays out."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llmb_run.contract.measurement import place_of, title_of
+from llmb_run.results.metrics import describe_measurement
+from llmb_run.results.model import (
+    Configuration,
+    JobFinding,
+    LeftOutRun,
+    MetricVerdict,
+    Report,
+    Series,
+    Statistic,
+    Verdict,
+)
+from llmb_run.results.report import grouped
+
+_MOST_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of text under a header."""
+
+    header: list[str]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class Overview:
+    """One measurement of a configuration, over all the places where it was made."""
+
+    title: str
+    # The best first.
+    series: list[Series]
+
+    @property
+    def worst(self) -> Series:
+        return self.series[-1]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(series.mean for series in self.series)
+
+
+def overviews(configuration: Configuration) -> list[Overview]:
+    """A configuration's measurements, with the nodes and devices of each taken together."""
+    groups = grouped(
+        configuration.measurements,
+        lambda series: (title_of(series.name, series.labels), series.unit, series.better),
+    )
+    return [
+        Overview(
+            title_of(group[0].name, group[0].labels),
+            sorted(group, key=lambda series: series.mean, reverse=group[0].better == "higher"),
+        )
+        for group in groups
+    ]
+
+
+def number(value: float | None) -> str:
+    """A figure with about four digits."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def caption(text: str) -> str:
+    """Text that fits in a chart's legend."""
+    printable = "".join(letter if letter.isprintable() else " " for letter in text)
+    return printable if len(printable) <= 56 else printable[:55] + "…"
+
+
+def configuration_table(report: Report) -> Table:
+    header = ["CONFIGURATION", "RUNS", "S/STEP", "TOKENS/S", "TFLOPS/DEVICE", "SPREAD", "95% CI"]
+    header += ["MFU", "MEMORY", "SCALING", "NOTE"]
+    return Table(header, [_configuration_row(item) for item in report.configurations])
+
+
+def measurement_table(report: Report) -> Table:
+    header = ["CONFIGURATION", "MEASUREMENT", "UNIT", "BETTER", "MEDIAN", "BEST", "WORST"]
+    rows = [
+        [
+            configuration.label,
+            overview.title,
+            overview.worst.unit,
+            overview.worst.better,
+            number(overview.median),
+            number(overview.series[0].mean),
+            number(overview.worst.mean),
+            place_of(overview.worst.labels) or "-",
+        ]
+        for configuration in report.configurations
+        for overview in overviews(configuration)
+    ]
+    return Table([*header, "WORST ON"], rows)
+
+
+def further_tables(report: Report) -> dict[str, Table]:
+    """The tables that follow the configurations, by title. Empty ones are left out."""
+    tables = {
+        "Measurements": measurement_table(report),
+        "Invalid runs, in no average": _left_out_table(report.invalid),
+        "Runs with no result yet": _left_out_table(report.unfinished),
+    }
+    return {title: table for title, table in tables.items() if table.rows}
+
+
+def verdict_table(verdicts: Sequence[Verdict]) -> Table:
+    header = ["CONFIGURATION", "VERDICT", "METRIC", "BASELINE", "CURRENT", "RATIO", "95% CI"]
+    rows = [
+        [
+            verdict.label,
+            verdict.verdict.upper(),
+            verdict.metric or "-",
+            number(verdict.baseline),
+            number(verdict.current),
+            "-" if verdict.ratio is None else f"{verdict.ratio:.3f}",
+            "{:.3f}-{:.3f}".format(*verdict.interval) if verdict.interval else "-",
+            " ".join((verdict.reason or "").split()),
+        ]
+        for verdict in verdicts
+    ]
+    return Table([*header, "REASON"], rows)
+
+
+def report_notes(report: Report) -> list[str]:
+    """What someone accepting the cluster must know of these runs, the most serious first."""
+    findings = [finding for item in report.configurations for finding in item.findings]
+    notes = _finding_notes(findings)
+    slow_nodes = [node for item in report.configurations for node in item.slow_nodes]
+    if nodes := _nodes_to_exclude(slow_nodes, findings):
+        notes.append(f"Leave the nodes at fault out with --exclude {nodes}")
+    if report.invalid:
+        notes.append(f"{len(report.invalid)} run(s) gave no valid result.")
+    for item in report.configurations:
+        if item.outliers:
+            job_ids = _first_few([str(job_id) for job_id in item.outliers])
+            notes.append(f"Outlier among the repeats of {item.label}: job {job_ids}.")
+    return notes
+
+
+def verdict_notes(verdicts: Sequence[Verdict]) -> list[str]:
+    """What the table of verdicts has no room for, apart from the findings."""
+    notes = []
+    for verdict in verdicts:
+        for outcome, words in (("fail", "Below the baseline"), ("inconclusive", "Inconclusive")):
+            names = [_name(metric) for metric in verdict.metrics if metric.verdict == outcome]
+            if names and names != [_name(verdict)]:
+                notes.append(f"{words} in {verdict.label}: {_first_few(names)}.")
+        if verdict.not_judged:
+            names_text = _first_few(verdict.not_judged)
+            notes.append(f"Not judged in {verdict.label}, for want of a reference: {names_text}.")
+    changes = dict.fromkeys(change for verdict in verdicts for change in verdict.changes)
+    return notes + [f"Changed since the baseline: {change}" for change in changes]
+
+
+def gate_notes(verdicts: Sequence[Verdict]) -> list[str]:
+    """All that goes with verdicts when there is no report beside them."""
+    findings = [finding for verdict in verdicts for finding in verdict.findings]
+    notes = [*_finding_notes(findings), *verdict_notes(verdicts)]
+    slow_nodes = [node for verdict in verdicts for node in verdict.slow_nodes]
+    if nodes := _nodes_to_exclude(slow_nodes, findings):
+        notes.append(f"Nodes at fault: --exclude {nodes}")
+    return notes
+
+
+def _configuration_row(configuration: Configuration) -> list[str]:
+    spread = interval = "-"
+    throughput = configuration.throughput
+    if throughput and throughput.mean and throughput.stdev is not None and throughput.ci95:
+        spread = _percent(throughput.stdev / throughput.mean)
+        interval = f"±{throughput.ci95[1] / throughput.mean - 1:.1%}"
+    memory_gb = _mean(configuration.peak_memory_gb)
+    notes = {
+        "fault": any(finding.severity == "fail" for finding in configuration.findings),
+        "slow": bool(configuration.slow_nodes),
+        "outlier": bool(configuration.outliers),
+        "stand-in": bool(configuration.stand_ins),
+    }
+    return [
+        configuration.label,
+        str(len(configuration.run_ids)),
+        number(_mean(configuration.step_time_s)),
+        number(_mean(configuration.tokens_per_s)),
+        number(_mean(configuration.tflops_per_device)),
+        spread,
+        interval,
+        _percent(_mean(configuration.mfu)),
+        f"{memory_gb:.1f} GB" if memory_gb else "-",
+        _percent(configuration.scaling_efficiency),
+        ", ".join(note for note, applies in notes.items() if applies),
+    ]
+
+
+def _left_out_table(runs: Sequence[LeftOutRun]) -> Table:
+    rows = [[run.job_id or "-", run.label, run.state, " ".join(run.reason.split())] for run in runs]
+    return Table(["JOB", "CONFIGURATION", "STATE", "REASON"], rows)
+
+
+def _finding_notes(findings: Sequence[JobFinding]) -> list[str]:
+    failing_first = sorted(findings, key=lambda finding: finding.severity != "fail")
+    return list(dict.fromkeys(finding.describe(finding.job_id) for finding in failing_first))
+
+
+def _nodes_to_exclude(slow_nodes: Sequence[str], findings: Sequence[JobFinding]) -> str:
+    nodes = {*slow_nodes, *(node for finding in findings for node in finding.nodes_to_exclude)}
+    return ",".join(sorted(nodes))
+
+
+def _name(verdict: MetricVerdict) -> str:
+    return describe_measurement(str(verdict.metric), verdict.labels)
+
+
+def _first_few(names: Sequence[str]) -> str:
+    text = ", ".join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        text += f" and {len(names) - _MOST_NAMED} more"
+    return text
+
+
+def _mean(statistic: Statistic | None) -> float | None:
+    return statistic.mean if statistic else None
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"

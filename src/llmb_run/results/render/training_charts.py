@@ -1,0 +1,147 @@
+"""The figures of training runs: scaling, step times and losses, and the speed of each node."""
+
+import math
+from collections.abc import Sequence
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from llmb_run.contract.events import read_events
+from llmb_run.results.model import Configuration, Report
+from llmb_run.results.render.tables import caption
+from llmb_run.results.report import grouped, scaling_key
+from llmb_run.runs.run import Run
+
+_MOST_LINES = 10
+_MOST_POINTS = 1000
+_MOST_NODES = 128
+_MOST_RUNS = 16
+
+
+def scaling(report: Report, figure: Figure) -> bool:
+    """Draw the throughput and the efficiency of each request over its scales."""
+    usable = [item for item in report.configurations if item.scaling_efficiency]
+    families = sorted(grouped(usable, scaling_key), key=len, reverse=True)
+    with_several_scales = [family for family in families if len(family) > 1]
+    families = (with_several_scales or families)[:_MOST_LINES]
+    if not families:
+        return False
+    speed, efficiency = figure.subplots(1, 2)
+    for family in families:
+        scales = [item.scale for item in family]
+        shares = [item.scaling_efficiency or 0 for item in family]
+        devices_worth = [share * scale for share, scale in zip(shares, scales, strict=True)]
+        name = caption(family[0].label).replace(f" x{scales[0]}", "")
+        speed.plot(scales, devices_worth, "o-", label=name)
+        efficiency.errorbar(scales, shares, list(map(_margin, family)), fmt="o-", capsize=3)
+    ticks = sorted({item.scale for family in families for item in family})
+    speed.plot(ticks, ticks, ":", color="grey", label="linear")
+    speed.set_yscale("log", base=2)
+    speed.set_yticks(ticks, map(str, ticks))
+    speed.set_title("Throughput, in devices' worth")
+    efficiency.axhline(1, linestyle=":", color="grey")
+    efficiency.yaxis.set_major_formatter(PercentFormatter(1))
+    efficiency.set_ylim(0, min(max(efficiency.get_ylim()[1], 1.1), 2))
+    efficiency.set_title("Efficiency, with its 95% interval")
+    for axes in (speed, efficiency):
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(ticks, map(str, ticks))
+        axes.set_xlabel("devices")
+    figure.legend(loc="outside lower center", ncols=3)
+    return True
+
+
+def steps(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
+    """Draw the step times and the losses of each configuration's latest run."""
+    labels = {item.run_ids[-1]: caption(item.label) for item in report.configurations}
+    shown = [run for run in runs if run.record.id in labels and _has_curves(run)][-_MOST_LINES:]
+    if not shown:
+        return False
+    times, losses = figure.subplots(1, 2)
+    for run in shown:
+        events = read_events(run.dir)
+        by_number = {event["step"]: event for event in events if event["event"] == "step"}
+        stride = len(by_number) // _MOST_POINTS + 1
+        sampled = list(by_number.values())[::stride]
+        timed = [step for step in sampled if step["timed"]]
+        times.plot(
+            [step["step"] for step in timed],
+            [step["step_time_s"] for step in timed],
+            ".-",
+            label=labels[run.record.id],
+        )
+        losses.plot(
+            [step["step"] for step in sampled], [step.get("loss") for step in sampled], ".-"
+        )
+    times.set(title="Seconds a step, after warm-up", ylim=(0, None))
+    losses.set(title="Loss")
+    for axes in (times, losses):
+        axes.set_xlabel("step of the latest run")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside lower center", ncols=3)
+    return True
+
+
+def node_speeds(runs: Sequence[Run], figure: Figure) -> bool:
+    """Draw a grid of the latest jobs by their nodes, coloured by speed."""
+    jobs = [(run.record.job_id, speeds) for run in runs if (speeds := _speed_by_node(run))]
+    jobs = jobs[-_MOST_RUNS:]
+    if not jobs:
+        return False
+    lowest: dict[str, float] = {}
+    for _, speeds in jobs:
+        for node, speed in speeds.items():
+            lowest[node] = min(speed, lowest.get(node, speed))
+    nodes = sorted(sorted(lowest, key=lowest.__getitem__)[:_MOST_NODES])
+    grid = [[speeds.get(node, math.nan) for node in nodes] for _, speeds in jobs]
+
+    figure.set_figheight(1.8 + 0.24 * len(jobs))
+    axes = figure.subplots()
+    cells = axes.pcolormesh(
+        grid, cmap="RdYlBu", vmin=0.5, vmax=1.05, edgecolors="white", linewidth=0.5
+    )
+    has_room_for_text = len(nodes) <= 16
+    axes.set_xticks(
+        [column + 0.5 for column in range(len(nodes))],
+        nodes,
+        rotation=0 if len(nodes) < 9 else 90,
+        fontsize=9 if has_room_for_text else 6,
+    )
+    axes.set_yticks([row + 0.5 for row in range(len(jobs))], [f"job {id_}" for id_, _ in jobs])
+    for y, row in enumerate(grid):
+        for x, speed in enumerate(row):
+            if has_room_for_text and not math.isnan(speed):
+                colour = "black" if 0.6 < speed < 0.95 else "white"
+                axes.text(x + 0.5, y + 0.5, f"{speed:.0%}", ha="center", va="center", color=colour)
+    axes.invert_yaxis()
+    title = "Each node's slowest device, against the job's median"
+    if len(nodes) < len(lowest):
+        title += f" ({len(nodes)} slowest nodes)"
+    axes.set_title(title)
+    figure.colorbar(cells, format=PercentFormatter(1, 0), pad=0.01)
+    return True
+
+
+def _margin(configuration: Configuration) -> float:
+    """Half the width of the efficiency's 95% interval."""
+    throughput = configuration.throughput
+    if throughput is None or throughput.ci95 is None:
+        return 0
+    return (configuration.scaling_efficiency or 0) * (throughput.ci95[1] / throughput.mean - 1)
+
+
+def _has_curves(run: Run) -> bool:
+    """Steps with no loss and a fixed length would only draw a flat line."""
+    if not run.native or run.result is None:
+        return False
+    return run.result.loss.last is not None or bool(run.result.step_time_s.stdev)
+
+
+def _speed_by_node(run: Run) -> dict[str, float]:
+    """The speed of each node's slowest device."""
+    speeds: dict[str, float] = {}
+    if run.result and run.fault is None:
+        for rank in run.result.ranks:
+            if rank.speed:
+                speeds[rank.host] = min(rank.speed, speeds.get(rank.host, rank.speed))
+    return speeds
