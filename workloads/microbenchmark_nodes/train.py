@@ -18,38 +18,43 @@ _SLOW_LINK_BELOW = 0.5
 
 
 class Nodes(Workload):
+    """Times matmuls on every device, all-reduces over all, and transfers between pairs of nodes."""
+
     def run(self) -> int:
-        session, params = self.session, self.spec.params
+        session = self.session
+        round_count = self.spec.params["matmul_rounds"]
         if self.spec.dtype not in TORCH_DTYPES:
             raise UserError(f"Use one of {', '.join(TORCH_DTYPES)} for the matmuls.")
-        session.start(1, params["matmul_rounds"], self.spec.dtype)
-        rounds = [self._matmul_round(number + 1) for number in range(params["matmul_rounds"])]
-        speeds = [statistics.median(own) for own in zip(*map(relative, rounds), strict=True)]
+        session.start(first_step=1, max_steps=round_count, peak_dtype=self.spec.dtype)
+        rounds = [self._matmul_round(number) for number in range(1, round_count + 1)]
+        speeds = _median_by_rank([relative(rates) for rates in rounds])
         slow_ranks = [rank for rank, speed in enumerate(speeds) if speed < SLOW_BELOW]
-        all_reduce, pairs = self._all_reduces(), self._pairs()
+        all_reduces = self._all_reduces()
+        pairs = self._pairs()
         badly_linked, slow_links = blame(pairs)
         slow_nodes = sorted({*badly_linked, *(session.ranks[rank]["host"] for rank in slow_ranks)})
-        checks = {
-            "matmul_tflops": [statistics.median(own) / 1e12 for own in zip(*rounds, strict=True)],
-            "all_reduce": all_reduce,
-            "pairs": pairs,
-            "slow_nodes": slow_nodes,
-            "slow_links": [link for link in slow_links if not set(link) & set(slow_nodes)],
-        }
         is_valid = session.complete(
             peak_memory_gb=session.peak_memory_gb(),
             slow_ranks=slow_ranks,
             rank_speeds=[round(speed, 3) for speed in speeds],
-            node_checks=checks,
+            node_checks={
+                "matmul_tflops": [rate / 1e12 for rate in _median_by_rank(rounds)],
+                "all_reduce": all_reduces,
+                "pairs": pairs,
+                "slow_nodes": slow_nodes,
+                "slow_links": [link for link in slow_links if not set(link) & set(slow_nodes)],
+            },
         )
         return 0 if is_valid else 1
 
     def _matmul_round(self, number: int) -> list[float]:
-        size, seconds = self.spec.params["matmul_size"], self.spec.params["matmul_seconds"]
+        """Each rank's FLOP/s. A round is recorded as a step, which gives the run its TFLOPS."""
+        size = self.spec.params["matmul_size"]
+        seconds = self.spec.params["matmul_seconds"]
         self._expect(f"matmul round {number}")
         self.world.barrier()
-        own = matmul_rate(self.world.device, TORCH_DTYPES[self.spec.dtype], size, seconds)
-        rates = self.world.numbers(own)
+        rate = matmul_rate(self.world.device, TORCH_DTYPES[self.spec.dtype], size, seconds)
+        rates = self.world.all_gather_scalar(rate)
         flops = sum(rates) * seconds
         self.session.record("step", step=number, step_time_s=seconds, flops=flops, timed=True)
         self.session.say(
@@ -58,35 +63,39 @@ class Nodes(Workload):
         return rates
 
     def _all_reduces(self) -> list[Json]:
-        largest, measured = self.spec.params["max_message_mb"] * 2**20, []
-        sizes = {largest, *(4**power for power in range(5, 18) if 4**power < largest)}
-        for size in sorted(sizes) if self.world.size > 1 else ():
+        if self.world.size == 1:
+            return []
+        largest = self.spec.params["max_message_mb"] * 2**20
+        smaller = [4**power for power in range(5, 18) if 4**power < largest]
+        measured = []
+        for size in [*smaller, largest]:
             self._expect(f"the all-reduce of {size} bytes")
             measured.append(all_reduce_bandwidth(self.world, size, self.spec.params["iterations"]))
         return measured
 
     def _pairs(self) -> list[Json]:
         """Each device talks to its opposite number, and a pair is as fast as its slowest two."""
-        params, ranks_of, measured = self.spec.params, dict[str, list[int]](), []
-        for rank in self.session.ranks:
-            ranks_of.setdefault(rank["host"], []).append(rank["rank"])
-        hosts, size = list(ranks_of), params["pair_message_mb"] * 2**20
-        for pairs in itertools.islice(pairings(len(hosts)), params["pair_rounds"]):
+        params = self.spec.params
+        ranks_of: dict[str, list[int]] = {}
+        for info in self.session.ranks:
+            ranks_of.setdefault(info["host"], []).append(info["rank"])
+        hosts = list(ranks_of)
+        size = params["pair_message_mb"] * 2**20
+        measured = []
+        for pairing in itertools.islice(pairings(len(hosts)), params["pair_rounds"]):
             self._expect("a transfer between pairs of nodes")
-            links = {
-                (hosts[a], hosts[b]): list(
-                    zip(ranks_of[hosts[a]], ranks_of[hosts[b]], strict=False)
-                )
-                for a, b in pairs
-            }
-            peers = {a: b for own in links.values() for link in own for a, b in (link, link[::-1])}
+            host_pairs = [(hosts[one], hosts[other]) for one, other in pairing]
+            peers = {}
+            for first, second in host_pairs:
+                for rank, peer in zip(ranks_of[first], ranks_of[second], strict=False):
+                    peers[rank] = peer
+                    peers[peer] = rank
             rates = pair_bandwidth(
                 self.world, peers.get(self.world.rank), size, params["iterations"]
             )
-            measured += [
-                {"nodes": list(nodes), "gb_per_s": min(rates[rank] for rank, _ in own)}
-                for nodes, own in links.items()
-            ]
+            for first, second in host_pairs:
+                slowest = min(rates[rank] for rank in ranks_of[first] if rank in peers)
+                measured.append({"nodes": [first, second], "gb_per_s": slowest})
         return measured
 
     def _expect(self, activity: str) -> None:
@@ -95,13 +104,23 @@ class Nodes(Workload):
 
 def blame(pairs: Sequence[Json]) -> tuple[list[str], list[list[str]]]:
     """The nodes that are slow with every partner, and all slow pairs."""
-    speeds = relative([pair["gb_per_s"] for pair in pairs]) if pairs else []
-    slow, verdicts = [], dict[str, list[bool]]()
+    if not pairs:
+        return [], []
+    speeds = relative([pair["gb_per_s"] for pair in pairs])
+    slow_pairs = []
+    slow_by_node: dict[str, list[bool]] = {}
     for pair, speed in zip(pairs, speeds, strict=True):
-        slow += [pair["nodes"]] * (speed < _SLOW_LINK_BELOW)
+        is_slow = speed < _SLOW_LINK_BELOW
+        if is_slow:
+            slow_pairs.append(pair["nodes"])
         for node in pair["nodes"]:
-            verdicts.setdefault(node, []).append(speed < _SLOW_LINK_BELOW)
-    return [node for node, own in verdicts.items() if len(own) > 1 and all(own)], slow
+            slow_by_node.setdefault(node, []).append(is_slow)
+    slow_nodes = [node for node, slow in slow_by_node.items() if len(slow) > 1 and all(slow)]
+    return slow_nodes, slow_pairs
+
+
+def _median_by_rank(rounds: Sequence[list[float]]) -> list[float]:
+    return [statistics.median(values) for values in zip(*rounds, strict=True)]
 
 
 if __name__ == "__main__":

@@ -12,13 +12,14 @@ from llmb_run.train.world import World
 
 
 def all_reduce_bandwidth(world: World, size: int, iterations: int) -> Json:
-    """As nccl-tests defines it: a ring moves 2(n-1)/n of the message over each link."""
+    """Time an all-reduce, and give its bandwidths as nccl-tests defines them."""
     data = torch.zeros(size // 4, device=world.device)
     dist.all_reduce(data)
     world.barrier()
-    own = _seconds(world, lambda: dist.all_reduce(data), iterations) / iterations
-    seconds = sum(world.numbers(own)) / world.size
+    own_seconds = _seconds(world, lambda: dist.all_reduce(data), iterations) / iterations
+    seconds = sum(world.all_gather_scalar(own_seconds)) / world.size
     rate = size / seconds / 1e9
+    # A ring moves 2(n-1)/n of the message over each link.
     bus_rate = rate * 2 * (world.size - 1) / world.size
     return {"bytes": size, "time_s": seconds, "algbw_gb_per_s": rate, "busbw_gb_per_s": bus_rate}
 
@@ -27,7 +28,7 @@ def pair_bandwidth(world: World, peer: int | None, size: int, iterations: int) -
     """Each rank's GB/s to and from its peer. The best of several, as noise can only lower it."""
     world.barrier()
     if peer is None:
-        return world.numbers(0)
+        return world.all_gather_scalar(0)
     data = torch.zeros(size, dtype=torch.uint8, device=world.device)
 
     def there_and_back() -> None:
@@ -39,7 +40,7 @@ def pair_bandwidth(world: World, peer: int | None, size: int, iterations: int) -
 
     there_and_back()
     best = min(_seconds(world, there_and_back, 1) for _ in range(iterations))
-    return world.numbers(2 * size / best / 1e9)
+    return world.all_gather_scalar(2 * size / best / 1e9)
 
 
 def pairings(count: int) -> Iterator[list[tuple[int, int]]]:
