@@ -5,6 +5,7 @@ typed. A YAML loader would turn `010` into 8 and `1:30:00` into 5400; here the m
 that takes a value gives it its type.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ MAX_DEPTH = 40
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
+# In a line's indentation or after its key. Text pasted from a web page has these.
+_NO_BREAK_SPACE = re.compile(r"[ -]*(?:[\w.]\S*:)?\xa0")
 _QUOTE_IT = "Put quotes around a value that starts with punctuation or holds ': '."
 
 
@@ -51,9 +54,14 @@ def _syntax_problem(path: Path, text: str, error: yaml.YAMLError) -> str:
         line = text.encode()[: getattr(error, "position", 0)].count(b"\n") + 1
         return f"{path}:{line}: the line holds a control character. Remove it."
     line = error.problem_mark.line + 1
-    source = [*text.split("\n"), ""][line - 1]
+    lines = [*text.split("\n"), ""]
+    source = lines[line - 1]
     if "\t" in source.removesuffix(source.lstrip()):
         return f"{path}:{line}: the line is indented with a tab. Indent with spaces."
+    # The parser takes one for text, and so stumbles only on a later line.
+    for number, earlier in enumerate(lines[:line], 1):
+        if _NO_BREAK_SPACE.match(earlier):
+            return f"{path}:{number}: the line holds a non-breaking space. Use a plain space."
     problem = error.problem
     if error.context_mark:
         problem = f"{problem} in what starts on line {error.context_mark.line + 1}"

@@ -124,6 +124,8 @@ def test_joined_files_may_use_the_same_anchor(install):
             "a.yaml:5: unknown key 'repeat'. Did you mean 'repeats'?",
         ),
         ("a.yaml", YAML.replace("gpt3", "gpt4"), "a.yaml:6: Invalid Workload"),
+        ("a.yaml", YAML.replace(": [64", ":\xa0[64"), "a.yaml:3: the line holds a non-breaking"),
+        ("a.yaml", YAML.replace(": fp8", ":\xa0fp8"), "a.yaml:2: the line holds a non-breaking"),
         ("a.yaml", YAML + "---\n" + YAML, "a.yaml:12: a second YAML document"),
         ("a.yaml", YAML.replace("fp8", "*fp8"), "a.yaml:2: this alias names no anchor"),
         ("a.yaml", YAML.replace("fp8", "&a [*a]"), "a.yaml:2: this alias names no anchor"),
