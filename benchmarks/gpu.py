@@ -26,7 +26,7 @@ from measure import ROOT, alternate, report
 from llmb_run.contract.events import read_events
 from llmb_run.contract.fitting import USABLE_SHARE, with_params
 from llmb_run.contract.memory import estimate_gb, tensors_gb
-from llmb_run.contract.params.schema import ParamSchema
+from llmb_run.contract.param_schema import ParamSchema
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.finetune.encoding import IGNORED
 from llmb_run.train.finetune.random_model import write_random_model

@@ -23,7 +23,7 @@ from measure import ROOT
 from llmb_run.contract.fitting import with_params
 from llmb_run.contract.hardware import HARDWARE
 from llmb_run.contract.memory import estimate_gb, tensors_gb
-from llmb_run.contract.params.schema import ParamSchema
+from llmb_run.contract.param_schema import ParamSchema
 
 # Two kinds of block, such as recomputed and not, and the loss in up to two parts.
 MAX_GRAPHS = 4

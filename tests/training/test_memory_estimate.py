@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from llmb_run.contract.memory import estimate_gb
-from llmb_run.contract.params.schema import ParamSchema
+from llmb_run.contract.param_schema import ParamSchema
 from support import WORKLOADS
 
 
