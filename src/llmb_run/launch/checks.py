@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from llmb_run.config.problems import ProblemWithFix
+from llmb_run.contract.files import Json
 
 OK = "ok"
 WARN = "warn"
@@ -19,6 +20,9 @@ class Check:
     fix: str | None = None
     # The fault is the cluster's, not the user's.
     system: bool = False
+
+    def to_json(self) -> Json:
+        return {"name": self.name, "status": self.status, "detail": self.detail, "fix": self.fix}
 
 
 def check(name: str, passed: bool, good: str, bad: str, fix: str, severity: str = FAIL) -> Check:

@@ -16,6 +16,12 @@ SCHEDULERS = {
 }
 
 
+def scheduler_choices() -> str:
+    """Return the names for a help text, as in "a, b or c"."""
+    *others, last = SCHEDULERS
+    return f"{', '.join(others)} or {last}"
+
+
 def scheduler_class(name: str) -> type[Scheduler]:
     if name not in SCHEDULERS:
         raise UserError(f"The scheduler must be one of {', '.join(SCHEDULERS)}, not '{name}'.")

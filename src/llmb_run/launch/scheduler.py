@@ -11,6 +11,7 @@ from llmb_run.config.models import Warn
 from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.contract.files import Json
 from llmb_run.launch.checks import Check
+from llmb_run.launch.installer import Installer
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot
@@ -57,6 +58,7 @@ class Scheduler(ABC):
 
     # The name of the rendered script in a run directory.
     script_name: ClassVar[str]
+    installer: ClassVar[type[Installer]]
     # The longest pause between two polls of a wait, each of which costs the scheduler a request.
     max_poll_interval_s: ClassVar[float] = 15
     supports_pyxis: ClassVar[bool] = False

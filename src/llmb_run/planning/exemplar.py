@@ -1,5 +1,6 @@
 """The certification suite: from the recipe tree's exemplar.yaml, or else by rule."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -14,48 +15,61 @@ from llmb_run.contract.errors import UserError
 
 
 class SuiteConfig(Model):
+    """How every job of the suite is run."""
+
     scale: Count = 512
     repeats: Count = 3
     profile: bool = True
 
 
 class Member(Model):
+    """One size of a workload in the suite."""
+
     dtypes: Annotated[list[Name], Listed, Field(min_length=1)]
 
 
 class Suite(Model):
+    """exemplar.yaml, which lists the members for each GPU type."""
+
     config: SuiteConfig = Field(default_factory=SuiteConfig)
     workloads: dict[str, list[dict[str, Member]] | None]
 
 
-_Choice = tuple[Recipe, str, str]  # with a size and a dtype
+@dataclass(frozen=True)
+class _Choice:
+    recipe: Recipe
+    size: str
+    dtype: str
 
 
 def exemplar_entries(catalog: Catalog, repeats: int | None, warn: Warn) -> list[JobRequest]:
+    """Return the suite's requests. `repeats` replaces the suite's number, if it is given."""
     path = catalog.root / "exemplar.yaml"
-    config, chosen = (
-        _from_file(path, catalog, warn) if path.exists() else (SuiteConfig(), _by_rule(catalog))
-    )
-    if missing := sorted({recipe.key for recipe, _, _ in chosen} - set(catalog.installed_keys)):
+    if path.exists():
+        config, chosen = _from_file(path, catalog, warn)
+    else:
+        config = SuiteConfig()
+        chosen = _by_rule(catalog, config.scale)
+    if missing := sorted({choice.recipe.key for choice in chosen} - set(catalog.installed_keys)):
         raise UserError(
             *(f"Workload '{key}' is not installed on this cluster." for key in missing),
             "The suite runs whole or not at all. Add what is missing with `llmb-install`.",
         )
-    chosen.sort(key=lambda choice: (choice[0].key, size_order(choice[1]), choice[2]))
+    chosen.sort(key=lambda choice: (choice.recipe.key, size_order(choice.size), choice.dtype))
     return [
         JobRequest(
-            f"{recipe.key}_{size}",
-            [dtype],
+            f"{choice.recipe.key}_{choice.size}",
+            [choice.dtype],
             [config.scale],
             repeats or config.repeats,
             config.profile,
         )
-        for recipe, size, dtype in chosen
+        for choice in chosen
     ]
 
 
-def _by_rule(catalog: Catalog) -> list[_Choice]:
-    scale = SuiteConfig().scale
+def _by_rule(catalog: Catalog, scale: int) -> list[_Choice]:
+    """Choose every pretraining size and dtype that lists the scale."""
     # Beside an outside recipe tree, a bundled workload takes part only once it is installed.
     candidates = [
         recipe
@@ -63,7 +77,7 @@ def _by_rule(catalog: Catalog) -> list[_Choice]:
         if recipe.key in catalog.installed_keys or catalog.root == BUNDLED or not recipe.bundled
     ]
     chosen = [
-        (recipe, supported.size, supported.dtype)
+        _Choice(recipe, supported.size, supported.dtype)
         for recipe in candidates
         for supported in catalog.discoverable(recipe)
         if recipe.metadata.general.workload_type == "pretrain" and scale in supported.scales
@@ -75,12 +89,15 @@ def _by_rule(catalog: Catalog) -> list[_Choice]:
 
 def _from_file(path: Path, catalog: Catalog, warn: Warn) -> tuple[SuiteConfig, list[_Choice]]:
     data = read_yaml(path)
-    suite, gpu = validate(Suite, data, path, warn), catalog.gpu_type
+    suite = validate(Suite, data, path, warn)
+    gpu = catalog.gpu_type
     if not (members := suite.workloads.get(gpu)):
         raise UserError(
             f"{path}:{data.lines['workloads']}: no workloads for {gpu}. Add a `{gpu}:` list."
         )
-    chosen, problems, seen = list[_Choice](), list[str](), set[str]()
+    chosen: list[_Choice] = []
+    problems = []
+    seen = set()
     for index, item in enumerate(members):
         for name, member in item.items():
             try:
@@ -88,8 +105,8 @@ def _from_file(path: Path, catalog: Catalog, warn: Warn) -> tuple[SuiteConfig, l
                     raise UserError(f"{name} is listed twice. Keep one.")
                 seen.add(name.lower())
                 chosen += [
-                    _listed(catalog, name, d, suite.config.scale)
-                    for d in dict.fromkeys(member.dtypes)
+                    _listed(catalog, name, dtype, suite.config.scale)
+                    for dtype in dict.fromkeys(member.dtypes)
                 ]
             except UserError as error:
                 problems.append(f"{path}:{data['workloads'][gpu].lines[index]}: {error}")
@@ -102,7 +119,7 @@ def _listed(catalog: Catalog, name: str, dtype: str, scale: int) -> _Choice:
     recipe, size = catalog.resolve(name)
     for supported in catalog.scales_of_size(recipe, size or ""):
         if supported.dtype == dtype and scale in supported.scales:
-            return recipe, supported.size, dtype
+            return _Choice(recipe, supported.size, dtype)
     raise UserError(
         f"{name} does not list {dtype} at scale {scale} on {catalog.gpu_type}. Remove it or change "
         "the scale."

@@ -9,11 +9,14 @@ from llmb_run.config.request import JobRequest
 from llmb_run.config.slurm import Options
 from llmb_run.contract.errors import UserError
 
-_OWN_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
+# The sbatch options that have a flag of the same name.
+_DEDICATED_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
 
 
 @dataclass(frozen=True)
 class Flags:
+    """Parsed flags. Each of `params` has its alternatives, which make a sweep."""
+
     repeats: int = 1
     profile: bool = False
     proxy: bool = False
@@ -24,20 +27,22 @@ class Flags:
     params: Mapping[str, Sequence[str]] = field(default_factory=dict)
     slurm_extras: Options = field(default_factory=dict)
 
-    def applied_to(self, entry: JobRequest) -> JobRequest:
+    def applied_to(self, request: JobRequest) -> JobRequest:
+        """Return the request with the flags on top: they win, and repeats multiply."""
         return replace(
-            entry,
-            repeats=entry.repeats * self.repeats,
-            profile=entry.profile or self.profile,
-            proxy=entry.proxy or self.proxy,
-            env={**entry.env, **self.env},
-            params={**entry.params, **self.params},
-            where_is={**entry.where_is, **dict.fromkeys(self.params, "--set: ")},
+            request,
+            repeats=request.repeats * self.repeats,
+            profile=request.profile or self.profile,
+            proxy=request.proxy or self.proxy,
+            env={**request.env, **self.env},
+            params={**request.params, **self.params},
+            where_is={**request.where_is, **dict.fromkeys(self.params, "--set: ")},
         )
 
 
 def parse_env(assignments: Sequence[str]) -> dict[str, str]:
-    env = _assigned("--env", assignments)
+    """Parse the values of --env."""
+    env = _parse_assignments("--env", assignments)
     for name in env:
         try:
             variable_name(name)
@@ -47,22 +52,31 @@ def parse_env(assignments: Sequence[str]) -> dict[str, str]:
 
 
 def parse_params(assignments: Sequence[str]) -> dict[str, list[str]]:
+    """Parse the values of --set into each parameter's alternatives."""
     params = {}
-    for name, value in _assigned("--set", assignments).items():
-        sweep = re.fullmatch(r"\[(.*)\]", value.strip(), re.DOTALL)
-        items = re.findall(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+))""", sweep[1]) if sweep else None
-        params[name] = [value] if items is None else ["".join(item).strip() for item in items]
+    for name, value in _parse_assignments("--set", assignments).items():
+        params[name] = _alternatives(value)
         if not params[name]:
             raise UserError(f"--set {name}=[] sweeps nothing. Give it a value.")
     return params
 
 
-def _assigned(flag: str, assignments: Sequence[str]) -> dict[str, str]:
+def _alternatives(value: str) -> list[str]:
+    """Split a sweep such as [a, "b,c"]. Any other value is the only alternative."""
+    sweep = re.fullmatch(r"\[(.*)\]", value.strip(), re.DOTALL)
+    if not sweep:
+        return [value]
+    # One of the three groups matches: double-quoted, single-quoted or bare.
+    items = re.findall(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+))""", sweep[1])
+    return ["".join(groups).strip() for groups in items]
+
+
+def _parse_assignments(flag: str, assignments: Sequence[str]) -> dict[str, str]:
     values = {}
     for assignment in assignments:
         name, equals, value = assignment.partition("=")
         if not equals or not name.strip():
-            # Not quoted back: it may be a bare secret.
+            # The text is not shown, since it may be a bare secret.
             raise UserError(f"{flag} takes NAME=VALUE, and one of them has no name or no `=`.")
         if name.strip() in values:
             raise UserError(f"{flag} sets {name} twice. Keep one.")
@@ -70,16 +84,16 @@ def _assigned(flag: str, assignments: Sequence[str]) -> dict[str, str]:
     return values
 
 
-def parse_slurm_extras(own: Mapping[str, object], slurm_args: Sequence[str]) -> Options:
-    """`own` holds the values of the options that have a flag to themselves."""
-    extras: Options = {name: str(own[name]) for name in _OWN_FLAGS if own.get(name) is not None}
+def parse_slurm_extras(dedicated: Mapping[str, object], slurm_args: Sequence[str]) -> Options:
+    """Merge the values of flags such as --nodelist, in `dedicated`, with those of --slurm-arg."""
+    extras: Options = {name: str(dedicated[name]) for name in _DEDICATED_FLAGS if dedicated.get(name) is not None}
     for argument in slurm_args:
         name, equals, value = argument.strip().partition("=")
         if name.startswith("-"):
             raise UserError(
                 f"--slurm-arg takes no dashes. Write --slurm-arg {argument.lstrip('-')}"
             )
-        if name in _OWN_FLAGS:
+        if name in _DEDICATED_FLAGS:
             raise UserError(f"--slurm-arg {name} has a flag of its own. Use --{name}.")
         if name in extras:
             raise UserError(f"--slurm-arg sets {name} twice. Keep one.")

@@ -1,4 +1,4 @@
-"""What would make a job fit its device."""
+"""Suggesting a change that would make a job fit its device's memory."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from llmb_run.contract.spec import JobSpec
 
 
 def suggestion(spec: JobSpec, limit_gb: float) -> str:
-    """The first change that would make the job fit."""
+    """Return a sentence that names the first change with which the job would fit."""
     for advice, changed in _changes(spec):
         if (estimate_gb(changed) or 0) <= limit_gb:
             return f"Try {advice}."
@@ -17,6 +17,7 @@ def suggestion(spec: JobSpec, limit_gb: float) -> str:
 
 
 def _changes(spec: JobSpec) -> Iterator[tuple[str, JobSpec]]:
+    """Yield each change as flags and as a spec: settings alone and combined, then more devices."""
     settings: list[dict[str, object]] = [
         {"gradient_checkpointing": True},
         {"batch_size": 1},
@@ -24,12 +25,13 @@ def _changes(spec: JobSpec) -> Iterator[tuple[str, JobSpec]]:
     ]
     if "adapter" in spec.params:
         settings.append({"adapter": "qlora"})
-    together: dict[str, object] = {}
+    combined: dict[str, object] = {}
     for setting in settings:
-        together |= setting
-        for tried in (setting, together):
+        combined |= setting
+        for tried in (setting, combined):
             if new := {name: value for name, value in tried.items() if spec.params[name] != value}:
-                words = " ".join(f"--set {name}={value}".lower() for name, value in new.items())
-                yield words, with_params(spec, **new)
+                flags = " ".join(f"--set {name}={value}".lower() for name, value in new.items())
+                yield flags, with_params(spec, **new)
     for doublings in range(1, 12):
-        yield f"--scale {spec.scale << doublings}", replace(spec, scale=spec.scale << doublings)
+        scale = spec.scale * 2**doublings
+        yield f"--scale {scale}", replace(spec, scale=scale)

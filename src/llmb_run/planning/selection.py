@@ -18,6 +18,8 @@ _DISCOVERED_TYPES = ("pretrain", "finetune")
 
 @dataclass(frozen=True)
 class Selection:
+    """The flags that say which jobs to run."""
+
     workloads: Sequence[str] = ()
     size: str | None = None
     dtypes: Sequence[str] = ()
@@ -30,6 +32,7 @@ class Selection:
         return not any(vars(self).values())
 
     def check(self) -> None:
+        """Raise UserError if the flags conflict, or name no scale."""
         bounded = self.max_scale is not None or self.min_scale
         if not (self.scales or bounded or self.file):
             raise UserError(
@@ -43,11 +46,20 @@ class Selection:
             raise UserError("-s needs exactly one -w. For several, write -w KEY_SIZE,KEY_SIZE.")
 
 
+@dataclass(frozen=True)
+class _Target:
+    recipe: Recipe
+    # None stands for all of its sizes.
+    size: str | None
+
+
 def parse_names(text: str | None) -> list[str]:
+    """Split a flag's value at its commas, without repeats."""
     return list(dict.fromkeys(as_list(text or "")))
 
 
 def parse_scales(text: str | None) -> list[int]:
+    """Parse the value of --scale."""
     scales = as_list(text or "")
     if not all(scale.isdecimal() and 0 < len(scale.lstrip("0")) < 10 for scale in scales):
         raise UserError(f"--scale takes whole numbers from 1, such as 8 or 8,16, not '{text}'.")
@@ -57,52 +69,59 @@ def parse_scales(text: str | None) -> list[int]:
 def select(
     selection: Selection, flags: Flags, catalog: Catalog, warn: Warn
 ) -> tuple[list[JobRequest], list[str]]:
-    """The entries that the flags or the file ask for, and the problems with the rest."""
+    """Return the requests that the flags or the job file make, and the problems with the rest."""
     selection.check()
     if selection.file:
-        return _from_file(selection, selection.file, catalog, warn)
-    targets, problems = list[tuple[Recipe, str | None]](), list[str]()
+        return _from_file(selection, selection.file, warn)
+    targets = []
+    problems: list[str] = []
     for name in selection.workloads:
         try:
-            targets.append(_target(name, selection.size, catalog))
+            targets.append(_resolve(name, selection.size, catalog))
         except UserError as error:
             problems += error.problems
     if problems and not targets:
         raise UserError(*problems)
     if flags.force:
         return [_forced(selection, targets)], problems
-    if len(selection.workloads) == 1 and targets[0][1] and selection.scales:
-        return _explicit(selection, flags, catalog, targets[0][0], targets[0][1], warn), problems
+    if len(selection.workloads) == 1 and targets[0].size and selection.scales:
+        recipe = targets[0].recipe
+        return _explicit(selection, flags, catalog, recipe, targets[0].size, warn), problems
     if not selection.workloads:
-        installed = catalog.installed()
         targets = [
-            (r, None) for r in installed if r.metadata.general.workload_type in _DISCOVERED_TYPES
+            _Target(recipe, None)
+            for recipe in catalog.installed()
+            if recipe.metadata.general.workload_type in _DISCOVERED_TYPES
         ]
-    entries = list(_discover(selection, flags, catalog, targets, problems, warn))
+    requests = list(_discover(selection, flags, catalog, targets, problems, warn))
     for dtype in selection.dtypes:
-        if entries and not any(dtype in entry.dtypes for entry in entries):
+        if requests and not any(dtype in request.dtypes for request in requests):
             warn(f"No job has dtype {dtype}.")
-    return entries, problems
+    return requests, problems
 
 
-def _from_file(
-    selection: Selection, file: Path, catalog: Catalog, warn: Warn
-) -> tuple[list[JobRequest], list[str]]:
-    entries, problems = read_job_file(file, warn)
-    kept = [
-        replace(
-            entry,
-            dtypes=[d for d in entry.dtypes if not selection.dtypes or d in selection.dtypes],
-            scales=[s for s in entry.scales if not selection.scales or s in selection.scales],
-        )
-        for entry in entries
-    ]
-    if left_out := sum(e.job_count() for e in entries) - sum(e.job_count() for e in kept):
+def _from_file(selection: Selection, file: Path, warn: Warn) -> tuple[list[JobRequest], list[str]]:
+    """Read the job file, and keep the jobs that --dtype and --scale allow."""
+    requests, problems = read_job_file(file, warn)
+    kept = []
+    left_out = 0
+    for request in requests:
+        narrowed = request
+        if selection.dtypes:
+            dtypes = [dtype for dtype in request.dtypes if dtype in selection.dtypes]
+            narrowed = replace(narrowed, dtypes=dtypes)
+        if selection.scales:
+            scales = [scale for scale in request.scales if scale in selection.scales]
+            narrowed = replace(narrowed, scales=scales)
+        left_out += request.job_count() - narrowed.job_count()
+        if narrowed.job_count():
+            kept.append(narrowed)
+    if left_out:
         warn(f"Left out {left_out} job(s) of {file} that --dtype or --scale does not name.")
-    return [entry for entry in kept if entry.job_count()], problems
+    return kept, problems
 
 
-def _target(name: str, size_flag: str | None, catalog: Catalog) -> tuple[Recipe, str | None]:
+def _resolve(name: str, size_flag: str | None, catalog: Catalog) -> _Target:
     try:
         recipe, size = catalog.resolve(name)
     except UserError:
@@ -111,103 +130,127 @@ def _target(name: str, size_flag: str | None, catalog: Catalog) -> tuple[Recipe,
     if size and size_flag and size.lower() != size_flag.lower():
         raise UserError(f"-w {name} and -s {size_flag} name different sizes. Keep one.")
     catalog.require_installed(recipe)
-    return recipe, size or size_flag
+    return _Target(recipe, size or size_flag)
 
 
-def _forced(selection: Selection, targets: list[tuple[Recipe, str | None]]) -> JobRequest:
-    single = len(selection.workloads) == len(selection.dtypes) == len(selection.scales) == 1
-    if not single or not targets[0][1]:
+def _forced(selection: Selection, targets: Sequence[_Target]) -> JobRequest:
+    is_single = len(selection.workloads) == len(selection.dtypes) == len(selection.scales) == 1
+    if not is_single or not targets[0].size:
         raise UserError("--force takes exactly one workload, size, dtype and scale, or -f FILE.")
-    return JobRequest(f"{targets[0][0].key}_{targets[0][1]}", selection.dtypes, selection.scales)
+    [target] = targets
+    return JobRequest(f"{target.recipe.key}_{target.size}", selection.dtypes, selection.scales)
 
 
 def _explicit(
     selection: Selection, flags: Flags, catalog: Catalog, recipe: Recipe, size: str, warn: Warn
 ) -> list[JobRequest]:
-    """Every combination was asked for by name, so the planner refuses those that are invalid."""
-    target = f"{recipe.key}_{size}"
+    """Request one size at the named scales. The planner refuses those that are invalid."""
+    name = f"{recipe.key}_{size}"
     supported_scales = [
-        o.narrowed(flags.proxy, flags.exact_scales) for o in catalog.scales_of_size(recipe, size)
+        supported.narrowed(flags.proxy, flags.exact_scales)
+        for supported in catalog.scales_of_size(recipe, size)
     ]
-    listed = list(dict.fromkeys(supported.dtype for supported in supported_scales))
     if selection.dtypes:
-        dtypes = sorted(
-            selection.dtypes, key=lambda d: listed.index(d) if d in listed else len(listed)
-        )
-        return [JobRequest(target, dtypes, selection.scales)]
-    entries = []
+        # In the metadata's order, and then any that it does not list.
+        listed = _dtypes_of(supported_scales)
+        dtypes = [dtype for dtype in listed if dtype in selection.dtypes]
+        dtypes += [dtype for dtype in selection.dtypes if dtype not in listed]
+        return [JobRequest(name, dtypes, selection.scales)]
+    requests = []
     for supported in supported_scales:
         for scale in selection.scales:
-            is_elsewhere = any(other.allows_by_name(scale) for other in supported_scales)
-            if supported.allows_by_name(scale) or not is_elsewhere:
-                entries.append(JobRequest(target, [supported.dtype], [scale]))
+            some_dtype_allows = any(other.allows_by_name(scale) for other in supported_scales)
+            if supported.allows_by_name(scale) or not some_dtype_allows:
+                requests.append(JobRequest(name, [supported.dtype], [scale]))
             else:
-                warn(
-                    f"Left out {target} {supported.dtype}: its scales are {supported.describe_scales()}."
-                )
-    return entries
+                scales = supported.describe_scales()
+                warn(f"Left out {name} {supported.dtype}: its scales are {scales}.")
+    return requests
 
 
 def _discover(
     selection: Selection,
     flags: Flags,
     catalog: Catalog,
-    targets: list[tuple[Recipe, str | None]],
+    targets: Sequence[_Target],
     problems: list[str],
     warn: Warn,
 ) -> Iterator[JobRequest]:
+    """Request each size and dtype of the targets at those of its scales that the flags allow."""
     seen: set[tuple[str, SupportedScales]] = set()
-    for recipe, size in targets:
-        supported_scales = catalog.discoverable(recipe)
-        if size and catalog.supported_scales(recipe):
-            try:
-                supported_scales = catalog.scales_of_size(recipe, size)
-            except UserError as error:
-                problems += error.problems
+    for target in targets:
+        key = target.recipe.key
+        for supported in _candidates(selection, catalog, target, problems, warn):
+            if (key, supported) in seen:
                 continue
-        if not supported_scales:
-            (problems.append if len(selection.workloads) == 1 else warn)(
-                catalog.unsupported(recipe)
-            )
-        dtypes = list(dict.fromkeys(supported.dtype for supported in supported_scales))
-        if supported_scales and selection.dtypes and not set(dtypes) & set(selection.dtypes):
-            hint = suggest(selection.dtypes[0], dtypes) if selection.workloads else ""
-            warn(f"Left out {recipe.key}: its dtypes are {', '.join(dtypes)}.{hint}")
-        for supported in supported_scales:
-            if (recipe.key, supported) in seen or (
-                selection.dtypes and supported.dtype not in selection.dtypes
-            ):
-                continue
-            seen.add((recipe.key, supported))
-            target, supported = (
-                f"{recipe.key}_{supported.size}",
-                supported.narrowed(flags.proxy, flags.exact_scales),
-            )
-            scales = _scales(supported, selection, is_named=bool(size))
+            seen.add((key, supported))
+            name = f"{key}_{supported.size}"
+            allowed = supported.narrowed(flags.proxy, flags.exact_scales)
+            scales = _scales(allowed, selection, has_named_size=bool(target.size))
             if missed := [str(scale) for scale in selection.scales if scale not in scales]:
                 warn(
-                    f"Left out {target} {supported.dtype} at {', '.join(missed)}: its scales are "
-                    f"{supported.describe_scales()}."
+                    f"Left out {name} {allowed.dtype} at {', '.join(missed)}: its scales are "
+                    f"{allowed.describe_scales()}."
                 )
             elif not scales:
+                kind = "proxy scales" if flags.proxy else "scales"
                 warn(
-                    f"Left out {target} {supported.dtype}: its {'proxy ' * flags.proxy}scales are "
-                    f"{supported.describe_scales()}."
+                    f"Left out {name} {allowed.dtype}: its {kind} are {allowed.describe_scales()}."
                 )
             if scales:
-                yield JobRequest(target, [supported.dtype], scales, discovered=True)
+                yield JobRequest(name, [allowed.dtype], scales, discovered=True)
 
 
-def _scales(supported: SupportedScales, selection: Selection, is_named: bool) -> list[int]:
+def _candidates(
+    selection: Selection, catalog: Catalog, target: _Target, problems: list[str], warn: Warn
+) -> list[SupportedScales]:
+    """Return the target's sizes in the selected dtypes. If it has none, say why."""
+    recipe = target.recipe
+    if target.size and catalog.supported_scales(recipe):
+        try:
+            supported_scales = catalog.scales_of_size(recipe, target.size)
+        except UserError as error:
+            problems += error.problems
+            return []
+    else:
+        supported_scales = catalog.discoverable(recipe)
+    if not supported_scales:
+        if len(selection.workloads) == 1:
+            problems.append(catalog.unsupported(recipe))
+        else:
+            warn(catalog.unsupported(recipe))
+        return []
+    if not selection.dtypes:
+        return supported_scales
+    selected = [supported for supported in supported_scales if supported.dtype in selection.dtypes]
+    if not selected:
+        dtypes = _dtypes_of(supported_scales)
+        hint = suggest(selection.dtypes[0], dtypes) if selection.workloads else ""
+        warn(f"Left out {recipe.key}: its dtypes are {', '.join(dtypes)}.{hint}")
+    return selected
+
+
+def _dtypes_of(supported_scales: Sequence[SupportedScales]) -> list[str]:
+    return list(dict.fromkeys(supported.dtype for supported in supported_scales))
+
+
+def _scales(supported: SupportedScales, selection: Selection, has_named_size: bool) -> list[int]:
+    """Return the scales at which to run one size in one dtype."""
     if selection.scales and selection.workloads:
         # Of a workload named without a size, each size runs from its smallest listed scale on.
-        smallest = 1 if is_named else min(supported.scales, default=math.inf)
-        return [s for s in selection.scales if s >= smallest and supported.allows_by_name(s)]
+        smallest = 1 if has_named_size else min(supported.scales, default=math.inf)
+        return [
+            scale
+            for scale in selection.scales
+            if scale >= smallest and supported.allows_by_name(scale)
+        ]
     if selection.scales:
         return [scale for scale in selection.scales if supported.allows(scale)]
     limit = selection.max_scale
     listed = [scale for scale in supported.scales if limit is None or scale <= limit]
     if selection.min_scale or limit is None:
         return listed[:1]
-    powers = (1 << exponent for exponent in range(limit.bit_length()))
-    return listed + [power for power in powers if supported.allows(power) and power not in listed]
+    powers_of_two = [2**exponent for exponent in range(limit.bit_length())]
+    return listed + [
+        scale for scale in powers_of_two if supported.allows(scale) and scale not in listed
+    ]

@@ -1,104 +1,96 @@
-"""Writing a new cluster_config.yaml."""
+"""Writing a new cluster_config.yaml, with the settings that were left out shown as comments."""
 
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmb_run.contract.files import write_atomically
 from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.launch.installer import Device, Setting
+from llmb_run.launch.registry import scheduler_choices
 
-_PRIVATE = 0o600  # it may come to hold a token
+_PRIVATE_MODE = 0o600  # the file may come to hold a token
+_COMMENT_COLUMN = 44
 
 
 @dataclass(frozen=True)
 class InstallSettings:
+    """All that a new config holds."""
+
     install: Path
     scheduler: str
-    gpu_type: str
-    gpus_per_node: int | None = None
-    account: str | None = None
-    gpu_partition: str | None = None
-    cpu_partition: str | None = None
-    request_gpus: bool = False
+    device: Device
+    # The settings that go under the scheduler's name.
+    scheduler_section: Sequence[Setting]
     repo: Path | None = None
-    image: str | None = None
-    hf_token: str | None = None
-    gpu_vendor: str | None = None
-    device_memory_gb: float | None = None
+    hf_token: str | None = field(default=None, repr=False)
 
 
-def render_config(answers: InstallSettings, workloads: Sequence[str]) -> str:
-    def setting(name: str, value: object, example: str, meaning: str = "") -> str:
-        indent = name[: len(name) - len(name.lstrip())]
-        line = (
-            f"{indent}# {name.strip()}: {example}" if value is None else f"{name}: {_scalar(value)}"
-        )
-        return f"{line:<44}  # {meaning}" if meaning else line
+def write_config(path: Path, settings: InstallSettings) -> None:
+    """Write the file so that only its owner can read it. It lists no workload yet."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, _render(settings), _PRIVATE_MODE)
 
-    slurm = [
-        "slurm:",
-        setting("  account", answers.account, "my-account"),
-        setting(
-            "  gpu_partition",
-            answers.gpu_partition or "gpu",
-            "",
-            "" if answers.gpu_partition else "a guess: no Slurm answered",
+
+def _render(settings: InstallSettings) -> str:
+    top_level = [
+        Setting(
+            "llmb_install", settings.install, comment="runs, code and caches; the nodes must see it"
         ),
-        setting("  cpu_partition", answers.cpu_partition, "cpu", "for post-processing"),
-        setting(
-            "  gpu_request",
-            "gpus-per-node" if answers.request_gpus else "none",
-            "",
-            "gpus-per-node, gres, typed-gres, gpus or none",
-        ),
-        "",
+        Setting("llmb_repo", settings.repo, "~/recipes", "more recipes, beside the bundled ones"),
+        Setting("scheduler", settings.scheduler, comment=scheduler_choices()),
+        *_device_settings(settings.device),
     ]
-    kubeflow = [
-        "kubeflow:",
-        setting(
-            "  image", answers.image, "registry.example.org/llmb:1", "has the workloads' libraries"
-        ),
-        setting("  namespace", None, "benchmarks", "default: the current one"),
-        "",
-    ]
-    device = [setting("device_memory_gb", answers.device_memory_gb, "40", "if it is not the usual")]
-    if answers.gpu_type not in HARDWARE:
-        device += [
-            setting("gpu_vendor", answers.gpu_vendor, "amd", "nvidia or amd"),
-            setting("peak_tflops", None, "{bf16: 362, fp8: 733}", "dense, for an MFU"),
-        ]
     lines = [
         "# llmb-run's settings. docs/configuration.md describes every key.",
         "schema_version: 2",
-        setting(
-            "llmb_install", answers.install, "", "runs, code and caches; the nodes must see it"
-        ),
-        setting("llmb_repo", answers.repo, "~/recipes", "more recipes, beside the bundled ones"),
-        setting("scheduler", answers.scheduler, "", "slurm, local or kubeflow"),
-        setting("gpu_type", answers.gpu_type, "", "cpu runs the ranks on CPUs"),
-        setting("gpus_per_node", answers.gpus_per_node, "8"),
-        *(device if answers.gpu_type != CPU else []),
+        *(_line(setting) for setting in top_level),
         "",
-        *{"slurm": slurm, "kubeflow": kubeflow}.get(answers.scheduler, []),
-        "# Variables for every job. Secret ones never appear in scripts or records.",
-        "environment:",
-        setting("  HF_TOKEN", answers.hf_token, "hf_...", "for gated models"),
-        "",
-        "workloads:",
-        "  installed:" + " []" * (not workloads),
-        *(f"    - {_scalar(key)}" for key in workloads),
     ]
+    if settings.scheduler_section:
+        lines += _section(settings.scheduler, settings.scheduler_section)
+    lines.append("# Variables for every job. Secret ones never appear in scripts or records.")
+    token = Setting("HF_TOKEN", settings.hf_token, "hf_...", "for gated models")
+    lines += _section("environment", [token])
+    lines += ["workloads:", "  installed: []"]
     return "\n".join(lines) + "\n"
 
 
-def write_config(path: Path, answers: InstallSettings, workloads: Sequence[str]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, render_config(answers, workloads), _PRIVATE)
+def _device_settings(device: Device) -> list[Setting]:
+    settings = [
+        Setting("gpu_type", device.gpu_type, comment="cpu runs the ranks on CPUs"),
+        Setting("gpus_per_node", device.gpus_per_node, "8"),
+    ]
+    if device.gpu_type == CPU:
+        return settings
+    settings.append(
+        Setting("device_memory_gb", device.device_memory_gb, "40", "if it is not the usual")
+    )
+    if device.gpu_type not in HARDWARE:
+        settings += [
+            Setting("gpu_vendor", device.gpu_vendor, "amd", "nvidia or amd"),
+            Setting("peak_tflops", None, "{bf16: 362, fp8: 733}", "dense, for an MFU"),
+        ]
+    return settings
 
 
-def _scalar(value: object) -> str:
-    text = str(value)
+def _section(name: str, settings: Sequence[Setting]) -> list[str]:
+    return [f"{name}:", *(_line(setting, indent="  ") for setting in settings), ""]
+
+
+def _line(setting: Setting, indent: str = "") -> str:
+    if setting.value is None:
+        line = f"{indent}# {setting.name}: {setting.example}"
+    else:
+        line = f"{indent}{setting.name}: {_scalar(str(setting.value))}"
+    if setting.comment:
+        return f"{line:<{_COMMENT_COLUMN}}  # {setting.comment}"
+    return line
+
+
+def _scalar(text: str) -> str:
+    """Quote the text unless YAML would read it back unchanged."""
     is_plain = re.fullmatch(r"[\w/][\w./-]*", text) and text.lower() != "null"
     return text if is_plain else json.dumps(text, ensure_ascii=False)

@@ -1,83 +1,100 @@
-"""The doctor's checks that models and data sets are at hand, or can be had."""
+"""The doctor's checks that the jobs' models and data sets are in the cache, or can be fetched."""
 
+import json
 import os
-import urllib.error
-import urllib.request
+import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
 from llmb_run.config.cluster import Cluster
+from llmb_run.launch import commands
 from llmb_run.launch.checks import FAIL, OK, WARN, Check
-from llmb_run.launch.runtime import hf_home
+from llmb_run.launch.runtime import hub_environment
 from llmb_run.planning.job import NativeJob
+from llmb_run.site import hub_probe
+from llmb_run.site.hub_probe import Lookup
 
-_FETCH = "Run `llmb-install express --workloads {}`, as compute nodes are often offline."
+# A job's other variables, such as PYTHONPATH, are for its nodes and may break a process here.
+_HUB_VARIABLE = re.compile(
+    r"(HF|HUGGING_?FACE|SSL_CERT)_.*|.*_(PROXY|CA_BUNDLE)|TRANSFORMERS_OFFLINE", re.IGNORECASE
+)
+_CACHE_SCAN_TIMEOUT_S = 60
+
+
+@dataclass(frozen=True)
+class _Download:
+    # The parameter that names it: `model` or `dataset`.
+    param: str
+    name: str
+    # The first workload and size that needs it.
+    target: str
+
+    @property
+    def repo_type(self) -> str:
+        return "model" if self.param == "model" else "dataset"
+
+    @property
+    def severity(self) -> str:
+        # A job can be given other data, but another model is another benchmark.
+        return FAIL if self.repo_type == "model" else WARN
 
 
 def hub_checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[Check]:
-    seen, is_reachable = set[str](), True
+    """Check each model and data set once for each set of hub settings that needs it."""
+    groups: dict[frozenset[tuple[str, str]], dict[str, _Download]] = {}
     for job in jobs:
-        env = {"HF_HOME": str(hf_home(cluster)), **os.environ, **job.environment}
-        target = f"{job.recipe.key}_{job.model_size}"
-        for kind, name in job.recipe.schema.downloads(job.spec).items():
-            if name in seen:
-                continue
-            seen.add(name)
-            cache = Path(
-                env.get("HF_HUB_CACHE") or f"{env['HF_HOME']}/hub",
-                f"{kind}s--{name.replace('/', '--')}",
-            )
-            if any(cache.glob("snapshots/*/*.safetensors" if kind == "model" else "snapshots/*/*")):
-                yield Check(kind, OK, f"{name} is in the cache")
-                continue
-            # A job can be given other data, but another model is another benchmark.
-            token, gravity = _token(env), FAIL if kind == "model" else WARN
-            status = _ask_hub(kind, name, env, token) if is_reachable else None
-            is_reachable = status is not None
-            if status == 200:
-                yield Check(
-                    kind,
-                    WARN,
-                    f"{name} can be fetched, but is not in the cache",
-                    _FETCH.format(target),
-                )
-            elif status is None:
-                fix = f"Where the hub is in reach: {_FETCH.format(target)}"
-                yield Check(
-                    kind, gravity, f"{name} is not in the cache, and the hub cannot be reached", fix
-                )
-            else:
-                who = "this HF_TOKEN" if token else "a request with no HF_TOKEN"
-                fix = (
-                    f"Accept its licence on the hub and set a valid HF_TOKEN, or give {target} a "
-                    f"path as `{kind}`."
-                )
-                yield Check(kind, gravity, f"the hub answers {status} for {name} to {who}", fix)
-
-
-def _token(env: Mapping[str, str]) -> str:
-    home = os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface"
-    saved = Path(env.get("HF_TOKEN_PATH") or Path(home, "token"))
-    return (env.get("HF_TOKEN") or (saved.read_text() if saved.is_file() else "")).strip()
-
-
-def _ask_hub(kind: str, name: str, env: Mapping[str, str], token: str) -> int | None:
-    if env.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-        return None
-    path = (
-        f"{name}/resolve/main/config.json"
-        if kind == "model"
-        else f"datasets/{name}/resolve/main/README.md"
-    )
-    try:
-        request = urllib.request.Request(
-            f"{env.get('HF_ENDPOINT', 'https://huggingface.co').rstrip('/')}/{path}"
+        env = hub_environment(cluster, job.recipe.key, job.environment)
+        settings = frozenset(
+            (name, value) for name, value in env.items() if _HUB_VARIABLE.fullmatch(name)
         )
-        if token:  # and not to wherever the hub may redirect us
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
-        with urllib.request.urlopen(request, timeout=10):
-            return 200
-    except urllib.error.HTTPError as refusal:
-        return refusal.code
-    except (OSError, ValueError):
-        return None
+        for param, name in job.recipe.schema.downloads(job.spec).items():
+            download = _Download(param, name, f"{job.recipe.key}_{job.model_size}")
+            groups.setdefault(settings, {}).setdefault(name, download)
+    for settings, downloads in groups.items():
+        yield from _probe(list(downloads.values()), dict(settings))
+
+
+def _probe(downloads: Sequence[_Download], settings: Mapping[str, str]) -> Iterator[Check]:
+    repositories = [f"{download.repo_type}:{download.name}" for download in downloads]
+    result = commands.run(
+        [sys.executable, "-m", hub_probe.__name__, *repositories],
+        env={**os.environ, **settings},
+        timeout_s=_CACHE_SCAN_TIMEOUT_S + hub_probe.REQUEST_TIMEOUT_S * len(downloads),
+    )
+    if not result.ok:
+        last_line = result.error.rpartition("\n")[2]
+        for download in downloads:
+            detail = f"{download.name} could not be looked for: {last_line}"
+            fix = "Check HF_HOME, HF_ENDPOINT and the other HF_ variables."
+            yield Check(download.param, download.severity, detail, fix)
+        return
+    for download, fields in zip(downloads, json.loads(result.out), strict=True):
+        yield _report(download, Lookup(**fields))
+
+
+def _report(download: _Download, lookup: Lookup) -> Check:
+    param = download.param
+    name = download.name
+    fetch = (
+        f"Run `llmb-install express --workloads {download.target}`, as compute nodes are often "
+        "offline."
+    )
+    if lookup.outcome == "cached":
+        return Check(param, OK, f"{name} is in the cache")
+    if lookup.outcome == "available":
+        return Check(param, WARN, f"{name} can be fetched, but is not in the cache", fetch)
+    if lookup.outcome == "unreachable":
+        detail = f"{name} is not in the cache, and the hub cannot be reached"
+        fix = f"Where the hub can be reached: {fetch}"
+    elif lookup.outcome == "invalid_name":
+        detail = f"{name} is neither a path nor a valid name on the hub"
+        fix = f"Give {download.target} OWNER/NAME or an absolute path as `{param}`."
+    else:
+        asker = "this HF_TOKEN" if lookup.has_token else "a request with no HF_TOKEN"
+        detail = f"the hub answers {lookup.http_status} for {name} to {asker}"
+        fix = (
+            f"Accept its licence on the hub and set a valid HF_TOKEN, or give {download.target} a "
+            f"path as `{param}`."
+        )
+    return Check(param, download.severity, detail, fix)

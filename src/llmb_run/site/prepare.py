@@ -6,69 +6,79 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection
+
+from packaging.requirements import Requirement
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.recipe import Recipe, SupportedScales
 from llmb_run.contract.errors import UserError
 from llmb_run.launch.preflight import EXTRA_OF_MODULE, missing_modules
-from llmb_run.launch.runtime import hf_home, job_python
+from llmb_run.launch.runtime import hub_environment, job_python
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.store import Store
 
+# What the download needs here, for a workload whose other libraries are in its image.
+_DOWNLOAD_MODULES = ("torch", "transformers")
+
 
 def prepare(cluster: Cluster, recipe: Recipe, supported: SupportedScales) -> None:
-    """The installers and the hub's client draw their own progress bars on our terminal."""
+    """Install what one size of a native workload lacks, and fetch its model and data.
+
+    pip or uv and the download run as child processes, which draw their progress on our stderr.
+    """
     config = cluster.config
-    in_image = cluster.container(recipe.key) is not None
-    python = sys.executable if in_image else job_python(cluster, recipe.key)
     spec = recipe.smallest_spec(supported, config.gpu_type, config.hardware)
-    needed = ["torch", "transformers"] if in_image else recipe.schema.modules(spec)
-    extras = {
-        extra
-        for module in missing_modules(python, needed)
-        if (extra := EXTRA_OF_MODULE.get(module))
-    }
+    if cluster.container(recipe.key):
+        python = sys.executable
+        missing = missing_modules(python, _DOWNLOAD_MODULES)
+    else:
+        python = job_python(cluster, recipe.key)
+        missing = missing_modules(python, recipe.schema.modules(spec))
+    extras = {EXTRA_OF_MODULE[module] for module in missing if module in EXTRA_OF_MODULE}
     if extras:
-        _install(python, sorted(extras))
-    if not recipe.schema.downloads(spec):
-        return
-    code = Snapshot(recipe.folder, Store(config.llmb_install).private)
-    code.install()
-    usual_home = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
-    env = {
-        "HF_HOME": str(hf_home(cluster)),
-        "HF_TOKEN_PATH": f"{usual_home}/token",
-        **os.environ,
-        **({"HF_HOME": str(hf_home(cluster))} if in_image else {}),
-        **config.environment,
-        **cluster.workload(recipe.key).environment,
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "PYTHONPATH": str(code.dir),
-    }
-    command = [
-        python,
-        str(code.dir / "workload" / recipe.script),
-        "--model_size",
-        supported.size,
-        "--download_only",
-    ]
-    if subprocess.run(command, env=env, check=False).returncode:
-        raise UserError(f"{recipe.key}_{supported.size} is not ready; the message above says why.")
+        _install(python, extras)
+    if recipe.schema.downloads(spec):
+        _download(cluster, recipe, supported.size, python)
 
 
-def _install(python: str, extras: Sequence[str]) -> None:
-    wanted = [
-        requirement.partition(";")[0].strip()
-        for requirement in importlib.metadata.requires("llmb-run") or ()
-        if any(f"extra == '{extra}'" in requirement.replace('"', "'") for extra in extras)
-    ]
-    uv = os.environ.get("UV") or shutil.which("uv")
-    installer = (
-        [uv, "pip", "install", "--compile-bytecode", "--python", python]
-        if uv
-        else [python, "-m", "pip", "install"]
-    )
-    if subprocess.run([*installer, *wanted], check=False).returncode:
-        raise UserError(f"Could not install {' '.join(wanted)} for {python}. Install them by hand.")
+def requirements_of(extras: Collection[str]) -> list[str]:
+    """Return the requirements that these extras of llmb-run add on this platform."""
+    added = []
+    for text in importlib.metadata.requires("llmb-run") or ():
+        requirement = Requirement(text)
+        marker = requirement.marker
+        if marker is None or marker.evaluate({"extra": ""}):
+            continue  # the launcher's, which a job does not need
+        if any(marker.evaluate({"extra": extra}) for extra in extras):
+            requirement.marker = None
+            added.append(str(requirement))
+    return added
+
+
+def _install(python: str, extras: Collection[str]) -> None:
+    requirements = requirements_of(extras)
+    if not requirements:
+        raise UserError(
+            f"llmb-run's {', '.join(sorted(extras))} extra has nothing for this platform. Run "
+            "llmb-install on a Linux machine."
+        )
+    if uv := os.environ.get("UV") or shutil.which("uv"):
+        installer = [uv, "pip", "install", "--compile-bytecode", "--python", python]
+    else:
+        installer = [python, "-m", "pip", "install"]
+    if subprocess.run([*installer, *requirements], check=False).returncode != 0:
+        raise UserError(
+            f"Could not install {' '.join(requirements)} for {python}. Install them by hand."
+        )
     importlib.invalidate_caches()
+
+
+def _download(cluster: Cluster, recipe: Recipe, size: str, python: str) -> None:
+    code = Snapshot(recipe.folder, Store(cluster.config.llmb_install).private)
+    code.install()
+    script = code.dir / "workload" / recipe.script
+    command = [python, str(script), "--model_size", size, "--download_only"]
+    env = hub_environment(cluster, recipe.key, job_env={}) | {"PYTHONPATH": str(code.dir)}
+    if subprocess.run(command, env=env, check=False).returncode != 0:
+        raise UserError(f"{recipe.key}_{size} is not ready; the message above says why.")

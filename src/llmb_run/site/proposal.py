@@ -1,72 +1,62 @@
-"""The settings that an install gets unless the user says otherwise."""
+"""Deciding the settings of a new config, by detection or by asking the user."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.hardware import CPU, HARDWARE, hardware_of
-from llmb_run.launch.gpus import find_gpus
-from llmb_run.launch.slurm import detect
+from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.launch.installer import Device, Installer, InstallOptions, Prompt
+from llmb_run.launch.registry import SCHEDULERS, scheduler_class
 from llmb_run.site.config_file import InstallSettings
 
-SCHEDULERS = ("slurm", "local", "kubeflow")
+_OTHER_GPU = "other"
 
 
-def propose(
-    install: Path, scheduler: str | None, gpu_type: str | None, partition: str | None
-) -> InstallSettings:
-    if scheduler not in (None, *SCHEDULERS):
-        raise UserError(f"The scheduler must be one of {', '.join(SCHEDULERS)}, not '{scheduler}'.")
-    partitions = detect.partitions() if scheduler in (None, "slurm") else []
-    scheduler = scheduler or ("slurm" if partitions or partition else "local")
-    if scheduler == "local":
-        return _for_this_machine(install, gpu_type)
-    if scheduler == "kubeflow":
-        return InstallSettings(install, scheduler, _required(gpu_type), _usual_size(gpu_type))
-    fitting = [
-        p for p in partitions if p.name == partition or (not partition and gpu_type == p.gpu_type)
-    ]
-    chosen = next(iter(fitting or ([] if partition else partitions)), None)
-    gpus = chosen.gpus_per_node if chosen else 0
-    gpu_type = _required(
-        gpu_type or (chosen and (chosen.gpu_type or (None if gpus else CPU))) or None
+def propose_settings(install: Path, options: InstallOptions) -> InstallSettings:
+    """Detect whatever the options leave open."""
+    scheduler = options.scheduler or _detected_scheduler(options)
+    installer = scheduler_class(scheduler).installer(options)
+    device = installer.propose_device(options.gpu_type)
+    if options.gpus_per_node:
+        device = replace(device, gpus_per_node=options.gpus_per_node)
+    repo = options.repo.absolute() if options.repo else None
+    return InstallSettings(install, scheduler, device, installer.config_section(device), repo=repo)
+
+
+def ask_settings(install: Path, prompt: Prompt) -> InstallSettings:
+    """Ask for each setting, with what is detected as the default."""
+    options = InstallOptions()
+    scheduler = prompt.choose("Scheduler", list(SCHEDULERS), _detected_scheduler(options))
+    installer = scheduler_class(scheduler).installer(options)
+    installer.ask_placement(prompt)
+    device = _ask_device(installer, prompt)
+    installer.ask_details(prompt)
+    token = prompt.optional_text(
+        "Hugging Face token, for gated models (Enter for none)", hidden=True
     )
-    return InstallSettings(
-        install,
-        scheduler,
-        gpu_type,
-        gpus_per_node=None if gpu_type == CPU else gpus or _usual_size(gpu_type),
-        device_memory_gb=chosen.memory_gb if chosen and chosen.gpu_type == gpu_type else None,
-        account=next(iter(detect.accounts()), None),
-        gpu_partition=chosen.name if chosen else partition,
-        cpu_partition=next(
-            (p.name for p in partitions if not p.gpus_per_node or "cpu" in p.name), None
-        ),
-        request_gpus=gpu_type != CPU and (gpus > 0 or chosen is None),
-    )
+    section = installer.config_section(device)
+    return InstallSettings(install, scheduler, device, section, hf_token=token)
 
 
-def _for_this_machine(install: Path, gpu_type: str | None) -> InstallSettings:
-    found = None if gpu_type == CPU else find_gpus()
-    if found is None:
-        return InstallSettings(install, "local", gpu_type or CPU)
-    listed = hardware_of(gpu_type or found.gpu_type)
-    return InstallSettings(
-        install,
-        "local",
-        gpu_type or found.gpu_type,
-        found.count,
-        gpu_vendor=None if found.vendor == listed.vendor else found.vendor,
-        device_memory_gb=None if found.memory_gb == listed.memory_gb else found.memory_gb,
-    )
+def _detected_scheduler(options: InstallOptions) -> str:
+    for name in SCHEDULERS:
+        if scheduler_class(name).installer(options).is_detected():
+            return name
+    raise UserError(f"No scheduler was detected. Give --scheduler: {', '.join(SCHEDULERS)}.")
 
 
-def _required(gpu_type: str | None) -> str:
-    if gpu_type is None:
-        raise UserError(
-            f"The GPU type cannot be detected. Give --gpu-type: {', '.join([*HARDWARE, CPU])}."
-        )
-    return gpu_type
-
-
-def _usual_size(gpu_type: str | None) -> int | None:
-    return HARDWARE[gpu_type].per_node if gpu_type in HARDWARE else None
+def _ask_device(installer: Installer, prompt: Prompt) -> Device:
+    default = installer.default_gpu_type()
+    choices = [*HARDWARE, CPU]
+    if default and default not in choices:
+        choices.append(default)
+    gpu_type = prompt.choose("GPU type", [*choices, _OTHER_GPU], default)
+    if gpu_type == _OTHER_GPU:
+        gpu_type = prompt.choose("A name for it", [], None).lower()
+    device = installer.propose_device(gpu_type)
+    if gpu_type == CPU:
+        return device
+    device = replace(device, gpus_per_node=prompt.count("GPUs per node", device.gpus_per_node))
+    if gpu_type not in HARDWARE and not device.device_memory_gb:
+        device = replace(device, device_memory_gb=prompt.count("Memory of one GPU, in GB", None))
+    return device

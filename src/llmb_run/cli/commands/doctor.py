@@ -4,26 +4,35 @@ import typer
 
 from llmb_run.cli import options
 from llmb_run.cli.output import coloured, print_json, print_out
-from llmb_run.launch.checks import FAIL, WARN
+from llmb_run.launch.checks import FAIL, WARN, Check
+from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.planning.selection import parse_names
 from llmb_run.site.doctor import examine
+
+_STATUS_WIDTH = 6
+_NAME_WIDTH = 13
 
 
 def doctor(workload: options.Workload = None, as_json: options.AsJson = False) -> None:
     """Check the config, the scheduler, the nodes and the models, before any job waits for them."""
     checks = []
-    for found in examine(parse_names(workload)):
-        checks.append(found)
+    for check in examine(parse_names(workload)):
+        checks.append(check)
         if not as_json:
-            print_out(f"{coloured(found.status, 6)}{found.name:<13}{found.detail}")
-            if found.fix:
-                print_out(f"{'':<19}Fix: {found.fix}")
-    failures = [each for each in checks if each.status == FAIL]
+            _print_check(check)
+    failures = [check for check in checks if check.status == FAIL]
+    warnings = [check for check in checks if check.status == WARN]
     if as_json:
-        print_json([{k: v for k, v in vars(each).items() if k != "system"} for each in checks])
+        print_json([check.to_json() for check in checks])
     else:
-        print_out(
-            f"\n{len(failures)} failure(s), {sum(each.status == WARN for each in checks)} "
-            "warning(s)."
-        )
-    raise typer.Exit(max((2 if each.system else 1 for each in failures), default=0))
+        print_out(f"\n{len(failures)} failure(s), {len(warnings)} warning(s).")
+    if any(failure.system for failure in failures):
+        raise typer.Exit(SystemFailure.exit_code)
+    if failures:
+        raise typer.Exit(UserError.exit_code)
+
+
+def _print_check(check: Check) -> None:
+    print_out(f"{coloured(check.status, _STATUS_WIDTH)}{check.name:<{_NAME_WIDTH}}{check.detail}")
+    if check.fix:
+        print_out(" " * (_STATUS_WIDTH + _NAME_WIDTH) + f"Fix: {check.fix}")

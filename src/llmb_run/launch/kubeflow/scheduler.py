@@ -13,6 +13,7 @@ from llmb_run.launch.kubeflow.client import TRAIN_JOBS, Failure, Kubectl, classi
 from llmb_run.launch.kubeflow.handle import KubeflowHandle, current_name
 from llmb_run.launch.runtime import input_paths
 from llmb_run.launch.scheduler import Halted, InDoubt, Refused, Scheduler
+from llmb_run.launch.kubeflow.installer import KubeflowInstaller
 from llmb_run.planning.job import Job, NativeJob, native_jobs
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot
@@ -25,6 +26,7 @@ class Kubeflow(Scheduler):
     """Creates a TrainJob for each job. Its code travels in a ConfigMap, its events in the log."""
 
     script_name = "trainjob.yaml"
+    installer = KubeflowInstaller
 
     def render(self, job: NativeJob, run_dir: Path, code: Snapshot) -> str:
         return manifest.render(self.cluster, job, run_dir, code)

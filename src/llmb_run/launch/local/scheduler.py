@@ -20,6 +20,7 @@ from llmb_run.launch.local import doctor, supervisor
 from llmb_run.launch.local.state import LocalHandle, status_of
 from llmb_run.launch.scheduler import Refused, Scheduler
 from llmb_run.launch.script import render_script
+from llmb_run.launch.local.installer import LocalInstaller
 from llmb_run.planning.job import NativeJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot
@@ -31,6 +32,7 @@ class Local(Scheduler):
     """Starts a supervisor process for each job, which waits its turn and outlives the launcher."""
 
     script_name = "job.sh"
+    installer = LocalInstaller
     # A poll only reads files.
     max_poll_interval_s = 0.5
 

@@ -15,6 +15,7 @@ from llmb_run.launch.slurm.failures import Failure, classify
 from llmb_run.launch.slurm.handle import SlurmHandle
 from llmb_run.launch.slurm.limits import exceeded_limits
 from llmb_run.launch.slurm.options import directives, sbatch_options, tasks_per_node
+from llmb_run.launch.slurm.installer import SlurmInstaller
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot
@@ -25,6 +26,7 @@ class Slurm(Scheduler):
     """Submits each job as a batch script that lies in its run directory."""
 
     script_name = "job.sbatch"
+    installer = SlurmInstaller
     supports_pyxis = True
 
     def render(self, job: NativeJob, run_dir: Path, code: Snapshot) -> str:
