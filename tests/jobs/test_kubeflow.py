@@ -31,7 +31,7 @@ def server(request, test_data, tmp_path_factory):
 
 
 def on_kubeflow(install, server=None, gpus_per_node=1, kubeflow=None, **settings):
-    own = {
+    defaults = {
         "python": sys.executable,
         "cpu": "1",
         **({"kubeconfig": str(server.config)} if server else {}),
@@ -39,7 +39,7 @@ def on_kubeflow(install, server=None, gpus_per_node=1, kubeflow=None, **settings
     site = install(
         scheduler="kubeflow",
         gpus_per_node=gpus_per_node,
-        kubeflow=own | (kubeflow or {}),
+        kubeflow=defaults | (kubeflow or {}),
         **settings,
     )
     site.env["KUBECACHEDIR"] = str(site.dir / "kube-cache")
@@ -48,18 +48,16 @@ def on_kubeflow(install, server=None, gpus_per_node=1, kubeflow=None, **settings
 
 def rendered(site, line):
     return {
-        each["kind"]: each
-        for each in yaml.safe_load_all(site.call(f"submit --show-script {line}").out)
+        document["kind"]: document
+        for document in yaml.safe_load_all(site.call(f"submit --show-script {line}").out)
     }
 
 
 def pod_of(server, job_id, folder, node):
     """The command and variables that a kubelet would give, with the mounts beside `folder`."""
     (folder / "tmp").mkdir(parents=True)
-    trainer, files = (
-        server.get("trainjob", job_id)["spec"]["trainer"],
-        server.get("configmap", job_id),
-    )
+    trainer = server.get("trainjob", job_id)["spec"]["trainer"]
+    files = server.get("configmap", job_id)
     mounted = folder.parent / "llmb"
     mounted.mkdir(exist_ok=True)
     for name, text in files["data"].items():
@@ -85,7 +83,8 @@ def pod_of(server, job_id, folder, node):
 
 @contextlib.contextmanager
 def worker(command, env):
-    keys, port = Path(env["LLMB_SSH_DIR"]), free_port()
+    keys = Path(env["LLMB_SSH_DIR"])
+    port = free_port()
     keys.mkdir(parents=True)
     subprocess.run(["ssh-keygen", "-q", "-t", "ecdsa", "-N", "", "-f", keys / "id_rsa"], check=True)
     (keys / "id_rsa.pub").rename(keys / "authorized_keys")
@@ -200,10 +199,8 @@ def test_one_node_of_mpi_gets_no_worker(install):
     site = on_kubeflow(install, gpu_type="h100", gpus_per_node=2, kubeflow={"secret": "mine"})
     for scale, policy, roles in ((2, "torch", ["node"]), (4, "mpi", ["node", "launcher"])):
         objects = rendered(site, f"-w finetune_qwen_1.5b -d fp32 --scale {scale}")
-        runtime, trainer = (
-            objects["TrainingRuntime"]["spec"],
-            objects["TrainJob"]["spec"]["trainer"],
-        )
+        runtime = objects["TrainingRuntime"]["spec"]
+        trainer = objects["TrainJob"]["spec"]["trainer"]
         jobs = runtime["template"]["spec"]["replicatedJobs"]
         assert policy in runtime["mlPolicy"] and [job["name"] for job in jobs] == roles
         assert {

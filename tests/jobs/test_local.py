@@ -98,16 +98,18 @@ def test_cancel_saves_and_resume_continues_with_fresh_secrets(install):
     assert losses(job) == pytest.approx(losses(site.submit(f"{line} --wait")), abs=1e-6)
 
 
-@pytest.mark.parametrize(("fault", "told"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "hangs")])
-def test_a_dead_or_hung_rank_is_named_and_leaves_no_orphan(install, fault, told):
+@pytest.mark.parametrize(
+    ("fault", "verdict"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "hangs")]
+)
+def test_a_dead_or_hung_rank_is_named_and_leaves_no_orphan(install, fault, verdict):
     site = install()
     job = site.submit(f"{ENDLESS} --set hang_timeout_s=3")
     ranks = reach_step(job, 5)
     os.kill(ranks[1]["pid"], fault)
     reason = site.finished(job, code=2)["result"]["invalid_reason"]
-    assert f"rank 1 on {ranks[1]['host']} {told}" in reason
+    assert f"rank 1 on {ranks[1]['host']} {verdict}" in reason
     assert not any(is_alive(rank["pid"]) for rank in ranks)
-    if told == "hangs":
+    if verdict == "hangs":
         trace = pickle.loads(Path(job["run_dir"], "flight_recorder/rank_0").read_bytes())
         assert trace["entries"][-1]["profiling_name"].startswith("gloo:")
 

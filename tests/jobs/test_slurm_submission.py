@@ -32,9 +32,10 @@ def recorded(site):
 def test_values_reach_the_ranks_byte_for_byte_and_secrets_stay_out_of_records(
     install, cluster, tmp_path
 ):
-    dice, touch = random.Random(3), f"touch {tmp_path}/pwned"
+    rng = random.Random(3)
+    touch = f"touch {tmp_path}/pwned"
     pieces = [*" \t\n\r'\"\\$%#,;=é", f"$({touch})", f"`{touch}`", "%j", "010"]
-    values = {f"V{n}": "".join(dice.choices(pieces, k=8)) for n in range(30)}
+    values = {f"V{n}": "".join(rng.choices(pieces, k=8)) for n in range(30)}
     secrets = {"A_TOKEN": "made up 1", "B_SECRET": "made up $(2)", "C_KEY": "made up 3"}
     environment = {"A_TOKEN": secrets["A_TOKEN"], **dict(list(values.items())[:10])}
     site = install(
@@ -104,9 +105,20 @@ def test_slurms_refusal_is_shown_unaltered(site):
     assert "to start at" in site.call(f"submit {ECHO} --test-only").out
 
 
+def test_a_time_with_a_unit_reaches_slurm(site, cluster):
+    times = "--slurm-arg time=2h --slurm-arg time-min=30m"
+    assert "to start at" in site.call(f"submit {ECHO} {times} --test-only").out
+    job = site.submit(f"{HELD} {times}")
+    assert "TimeLimit=02:00:00 TimeMin=00:30:00" in cluster.ask(
+        "scontrol", "show", "job", job["job_id"]
+    )
+    stderr = site.call(f"submit {HELD} --env SBATCH_TIMELIMIT=5h").err
+    assert "its time_limit is 05:00:00" in stderr
+
+
 def test_a_job_that_can_never_start_gets_a_warning(site):
-    said = site.call("submit -w probe_echo_1b --scale 8 --set time_limit=5h").err
-    assert "it needs 8 nodes" in said and "allows 04:00:00" in said
+    stderr = site.call("submit -w probe_echo_1b --scale 8 --set time_limit=5h").err
+    assert "it needs 8 nodes" in stderr and "allows 04:00:00" in stderr
 
 
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
@@ -115,11 +127,10 @@ def test_an_interrupted_batch_is_resumed_without_doubles(site, cluster, interrup
     while not launcher.stdout.readline().startswith("Submitted"):
         pass
     launcher.send_signal(interruption)
-    said = launcher.communicate()[1]
+    stderr = launcher.communicate()[1]
     assert 0 < len(cluster.queued()) < 60
-    assert interruption == signal.SIGKILL or (
-        launcher.returncode == 130 and "of 60 jobs went in" in said
-    )
+    if interruption == signal.SIGINT:
+        assert launcher.returncode == 130 and "of 60 jobs went in" in stderr
     site.run("submit --resume")
     assert recorded(site) == sorted(cluster.queued()) and len(recorded(site)) == 60
 

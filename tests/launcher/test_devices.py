@@ -1,4 +1,4 @@
-"""What is offered and planned on each device, and how the device is found."""
+"""What is discovered and planned on each device, and how the device is found."""
 
 import json
 import re
@@ -21,19 +21,19 @@ SLURM = {"gpus_per_node": 8, "slurm": {"gpu_partition": "gpu"}}
 LLAMA = "-w pretrain_llama3.1_8b -d bf16"
 
 
-def offered(site):
+def discovered(site):
     return {(job["workload"], job["model_size"], job["dtype"]) for job in site.plan("--min-scale")}
 
 
 @pytest.mark.parametrize("gpu", ["b300", "h100-pcie", "h100-nvl", "gh200", "mi300x", "mi355x"])
 def test_a_large_gpu_is_offered_all_that_an_h100_is(install, gpu):
-    on_h100 = offered(install("h100", gpu_type="h100", **SLURM))
-    assert offered(install(gpu_type=gpu, **SLURM)) == on_h100 and len(on_h100) == 16
+    on_h100 = discovered(install("h100", gpu_type="h100", **SLURM))
+    assert discovered(install(gpu_type=gpu, **SLURM)) == on_h100 and len(on_h100) == 16
 
 
 def test_a_size_is_offered_where_its_dtype_exists_and_it_fits(install):
     t4, l40s = (install(gpu, gpu_type=gpu, **SLURM) for gpu in ("t4", "l40s"))
-    assert offered(t4) == {("finetune_granite", "2b", "fp16"), ("finetune_llama2", "7b", "fp16")}
+    assert discovered(t4) == {("finetune_granite", "2b", "fp16"), ("finetune_llama2", "7b", "fp16")}
     assert t4.plan("-w microbenchmark_nodes --scale 8")[0]["dtype"] == "fp16"
     assert "It needs bf16 or fp8." in t4.call(f"submit {LLAMA} --scale 8", code=1).err
     assert t4.plan("-w pretrain_llama3.1_8b -d fp16 --scale 64 --force")
@@ -50,7 +50,7 @@ def test_any_other_gpu_is_described_in_the_config(install):
     assert "every block is recomputed" in forced.err
     assert json.loads(forced.out)[0]["params"]["recompute_layers"] == 32
     site = install(gpu_type="a10g", peak_tflops={"bf16": 70}, device_memory_gb=24, **SLURM)
-    assert {dtype for _, _, dtype in offered(site)} == {"bf16", "fp16"}
+    assert {dtype for _, _, dtype in discovered(site)} == {"bf16", "fp16"}
     [job] = site.plan(f"{LLAMA} --scale 32")
     assert 0 < job["params"]["recompute_layers"] < 32 and job["estimated_memory_gb"] < 24
 
@@ -67,8 +67,8 @@ def test_by_name_a_bundled_workload_runs_at_any_scale_that_divides(install, tmp_
         "8b",
         "70b",
     }
-    told = site.call("submit -w pretrain_gpt3_5b --scale 72 --dry-run").err
-    assert "cannot share 1024 sequences, so a step has 1008" in told
+    stderr = site.call("submit -w pretrain_gpt3_5b --scale 72 --dry-run").err
+    assert "cannot share 1024 sequences, so a step has 1008" in stderr
     assert "Use scale 68 or 72" in site.call(f"submit {LLAMA} --scale 70", code=1).err
     # Discovery and outside recipes keep to their lists.
     assert "pretrain_llama3.1" not in {job["workload"] for job in site.plan("--scale 72")}
@@ -81,7 +81,8 @@ def test_by_name_a_bundled_workload_runs_at_any_scale_that_divides(install, tmp_
 
 
 def test_force_still_warns_of_a_job_that_cannot_fit(install):
-    site, line = install(gpu_type="h100", **SLURM), f"submit {LLAMA} --scale 1 --dry-run"
+    site = install(gpu_type="h100", **SLURM)
+    line = f"submit {LLAMA} --scale 1 --dry-run"
     assert "--force submits it anyway" in site.call(line, code=1).err
     assert re.search(r"WARNING: .*needs about 1\d\d GB", site.call(f"{line} --force").err)
 
@@ -90,7 +91,7 @@ def test_one_gpu_has_a_real_benchmark_by_name_only(install):
     site = install(gpu_type="h100", **SLURM)
     [job] = site.plan("-w pretrain_llama3.1 -s 1b -d bf16 --scale 1")
     assert job["params"]["compile"] and job["params"]["seq_len"] == 8192
-    assert "1b" not in {size for _, size, _ in offered(site)}
+    assert "1b" not in {size for _, size, _ in discovered(site)}
 
 
 @pytest.mark.parametrize(
@@ -176,13 +177,11 @@ def test_amd_in_apptainer_and_on_kubernetes(install):
 
 
 def test_kubeflows_default_image_has_no_compiler(install):
-    line, pods = (
-        "-w finetune_granite_2b -d bf16 --scale 8",
-        {"gpu_type": "h100", "scheduler": "kubeflow"},
-    )
+    line = "-w finetune_granite_2b -d bf16 --scale 8"
+    pods = {"gpu_type": "h100", "scheduler": "kubeflow"}
     answer = install(**pods).call(f"submit --dry-run --json {line}")
     assert "no C compiler" in answer.err and not json.loads(answer.out)[0]["params"]["compile"]
-    assert install("own", **pods, kubeflow={"image": "mine"}).plan(line)[0]["params"]["compile"]
+    assert install("custom", **pods, kubeflow={"image": "mine"}).plan(line)[0]["params"]["compile"]
 
 
 @pytest.mark.parametrize("where", [SLURM, {"scheduler": "kubeflow"}])
@@ -286,5 +285,5 @@ def test_a_library_that_is_too_old_is_named_before_submission(
     )
     python = f'#!/bin/sh\nPYTHONPATH={tmp_path}/lib exec {sys.executable} -S "$@"\n'
     site.write(tmp_path / "bin/python3", python).chmod(0o755)
-    out = site.call("doctor -w microbenchmark_nodes", code=int(is_too_old)).out
+    out = site.call("doctor -w microbenchmark_nodes", code=1 if is_too_old else 0).out
     assert ("torch 2.9.1 is too old: llmb-run needs 2.10" in out) == is_too_old

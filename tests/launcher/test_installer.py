@@ -7,10 +7,16 @@ import shutil
 import subprocess
 import sys
 import termios
+from unittest import mock
 
 import pytest
 import yaml
 
+from llmb_run.config.catalog import Catalog
+from llmb_run.contract.errors import UserError
+from llmb_run.launch.installer import InstallOptions
+from llmb_run.site.prepare import requirements_of
+from llmb_run.workflows import install as workflow
 from support import ROOT, eventually
 from support.install import BIN
 
@@ -42,9 +48,117 @@ def test_a_second_run_adds_workloads_and_keeps_edits(install, listed):
     assert installed[0] == "pretrain_gpt3" and len(installed) == len(set(installed)) == 7
 
 
+@pytest.fixture
+def sinfo(tmp_path, monkeypatch):
+    """Gives a function that makes an sinfo with these lines the only program on the PATH."""
+
+    def make(*lines):
+        program = tmp_path / "bin/sinfo"
+        program.parent.mkdir()
+        program.write_text("#!/bin/sh\n" + "".join(f"echo '{line}'\n" for line in lines))
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", str(program.parent))
+
+    return make
+
+
+class ScriptedPrompt:
+    """Gives these answers, takes the default elsewhere, and notes each question's default."""
+
+    def __init__(self, answers):
+        self.answers = answers
+        self.defaults = {}
+
+    def count(self, question, default):
+        self.defaults[question] = default
+        return self.answers.get(question, default)
+
+    def choose(self, question, choices, default):
+        return self.count(question, default)
+
+    def optional_text(self, question, hidden=False):
+        return self.answers.get(question.split()[0])
+
+
+def test_the_gpu_partition_is_proposed_beside_a_cpu_partition(sinfo, tmp_path):
+    sinfo("batch*|(null)|(null)", "big|gpu:nvidia_a100-sxm4-40gb:4|(null)")
+    config = workflow.set_up(tmp_path / "new", InstallOptions(), pytest.fail).config
+    assert (config.gpu_type, config.gpus_per_node, config.device_memory_gb) == ("a100", 4, 40)
+    assert config.slurm == {
+        "gpu_partition": "big",
+        "cpu_partition": "batch",
+        "gpu_request": "gpus-per-node",
+    }
+
+
+def test_unrecognised_gpus_are_not_proposed_as_another_type(sinfo, tmp_path):
+    sinfo("amd*|gpu:mi210:4|(null)")
+    with pytest.raises(UserError, match="The GPU type cannot be detected"):
+        workflow.set_up(tmp_path / "new", InstallOptions(), pytest.fail)
+    prompt = ScriptedPrompt(
+        {"GPU type": "other", "A name for it": "MI210", "Memory of one GPU, in GB": 64}
+    )
+    config = workflow.set_up_by_asking(tmp_path / "new", prompt, pytest.fail).config
+    assert prompt.defaults["GPU type"] is None
+    assert (config.gpu_type, config.gpus_per_node, config.device_memory_gb) == ("mi210", 4, 64)
+
+
+def test_kubeflow_asks_for_its_image_and_fetches_nothing_here(sinfo, tmp_path):
+    sinfo()
+    prompt = ScriptedPrompt({"Scheduler": "kubeflow", "GPU type": "gb200", "Image": "a.org/b:1"})
+    cluster = workflow.set_up_by_asking(tmp_path / "new", prompt, pytest.fail)
+    assert prompt.defaults["Scheduler"] == "local"
+    assert (cluster.config.kubeflow.image, cluster.config.gpus_per_node) == ("a.org/b:1", 4)
+    progress = workflow.InstallProgress(on_fetch=pytest.fail)
+    catalog = Catalog(cluster, pytest.fail)
+    outcome = workflow.add_workloads(
+        cluster, catalog, ["finetune_qwen"], True, pytest.fail, progress
+    )
+    assert (outcome.installed, outcome.fetched) == (("finetune_qwen",), ())
+
+
+def test_a_failed_fetch_is_reported_and_the_rest_goes_on(install, tmp_path, capsys):
+    # Their Python lacks no module, and fails whatever script it is given.
+    venvs = {
+        key: {"venv_path": str(tmp_path / "venv")} for key in ("finetune_qwen", "pretrain_gpt3")
+    }
+    site = install(gpu_type="h100", workloads={"installed": [], "config": venvs})
+    site.write(tmp_path / "venv/bin/python3", '#!/bin/sh\ntest "$1" = -c\n').chmod(0o755)
+    cluster = workflow.set_up(site.dir, InstallOptions(), pytest.fail)
+    events = []
+    outcome = workflow.add_workloads(
+        cluster,
+        Catalog(cluster, pytest.fail),
+        ["finetune_qwen_1.5b", "pretrain_gpt3_5b"],
+        True,
+        pytest.fail,
+        workflow.InstallProgress(events.append, events.append),
+    )
+    [failure] = outcome.failures
+    assert events == ["finetune_qwen_1.5b", failure, "pretrain_gpt3_5b"]
+    assert outcome.fetched == ("pretrain_gpt3_5b",) and "is not ready" in failure.message
+    assert capsys.readouterr() == ("", "")
+    stderr = site.run("express -w finetune_qwen_1.5b", program="llmb-install", code=1).err
+    assert "finetune_qwen_1.5b is not ready" in stderr
+
+
+def test_only_an_extras_requirements_for_this_platform_are_installed():
+    declared = [
+        "typer>=0.29",
+        "tomli; python_version >= '3'",
+        "chess>=1.11; extra == 'chess'",
+        'engine[pytorch]>=2.9; (python_version >= "3") and extra == "fp8"',
+        "elsewhere; sys_platform == 'none' and extra == 'fp8'",
+        "mpi4py>=4.1; extra == 'mpi'",
+    ]
+    with mock.patch("importlib.metadata.requires", return_value=declared):
+        assert requirements_of(["fp8", "mpi"]) == ["engine[pytorch]>=2.9", "mpi4py>=4.1"]
+
+
 @pytest.mark.slurm
 def test_the_questions_in_a_terminal_propose_what_slurm_has(install, cluster):
-    site, (ours, theirs) = install(cluster=cluster), pty.openpty()
+    site = install(cluster=cluster)
+    ours, theirs = pty.openpty()
     process = subprocess.Popen(
         [BIN / "llmb-install"],
         stdin=theirs,
@@ -120,10 +234,8 @@ def test_installed_outside_the_checkout_it_runs_a_job(install, uv, checkout, tmp
     uv("venv", "--python", sys.executable, tmp_path / "env")
     uv("pip", "install", "--python", tmp_path / "env", requirement)
     shutil.rmtree(checkout)
-    program, line = (
-        tmp_path / "env/bin/llmb-run",
-        "submit -w finetune_granite_tiny -d fp32 --scale 1 --wait",
-    )
+    program = tmp_path / "env/bin/llmb-run"
+    line = "submit -w finetune_granite_tiny -d fp32 --scale 1 --wait"
     assert (
         "install llmb-run's `train` extra" in install("bare").run(line, program=program, code=1).err
     )

@@ -38,10 +38,8 @@ def test_published_counts(workload, size, length, parameters, flops):
 
 
 def test_other_published_figures():
-    gpt2, gpt3 = (
-        Shape(12, 768, 12, 12, 3072, 50257, True, 1024),
-        Shape(96, 12288, 96, 96, 49152, 51200, True, 2048),
-    )
+    gpt2 = Shape(12, 768, 12, 12, 3072, 50257, True, 1024)
+    gpt3 = Shape(96, 12288, 96, 96, 49152, 51200, True, 2048)
     assert flops_per_token(gpt2, 1024) * 1024 == 874_944_921_600  # nanoGPT
     assert flops_per_token(gpt3, 2048) * 2048 == 2_204_555_173_429_248
     # The number in Llama 3.2 1B's safetensors.
@@ -77,7 +75,8 @@ def test_frozen_weights_cost_two_thirds():
     ],
 )
 def test_a_peak_is_never_guessed(name, peak):
-    assert (identify(name) and identify(name).peak_tflops["bf16"]) == peak
+    hardware = identify(name)
+    assert (hardware.peak_tflops["bf16"] if hardware else None) == peak
 
 
 @pytest.mark.parametrize("gpu", ["cpu", *HARDWARE])
@@ -85,9 +84,9 @@ def test_every_listed_default_is_valid_and_fits(gpu):
     checked = 0
     for recipe in read_recipes(None, pytest.fail).values():
         for supported in recipe.supported_scales(gpu):
-            for scale in (
-                supported.scales if gpu == "cpu" or supported.size not in ("tiny", "135m") else ()
-            ):
+            if gpu != "cpu" and supported.size in ("tiny", "135m"):
+                continue
+            for scale in supported.scales:
                 spec = recipe.schema.spec(supported.size, supported.dtype, scale, gpu, {})
                 if gpu.startswith("trn") and supported.by_name_only:
                     continue

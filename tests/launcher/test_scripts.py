@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
+from llmb_run.config.resources import seconds
 from llmb_run.launch.quoting import quote
 
 GOLDEN = Path(__file__).with_name("llama.sbatch")
@@ -78,6 +80,56 @@ def test_part_of_a_node_asks_for_its_share_and_repeats_it_for_srun(install):
     assert "srun --ntasks-per-node=1 --cpus-per-task=8 " in text
 
 
+@pytest.mark.parametrize(
+    ("settings", "flags", "expected"),
+    [
+        ({}, "--set time_limit=2h", "02:00:00"),
+        ({}, "--slurm-arg time=2h", "02:00:00"),
+        ({}, "--env SBATCH_TIMELIMIT=2h", "02:00:00"),
+        ({"resources": {"time_limit": "2h"}}, "", "02:00:00"),
+        ({"slurm": SLURM | {"time": "2h"}}, "", "02:00:00"),
+        ({"slurm": {"gpu": {"partition": "gpu", "timelimit": "1.5d"}}}, "", "1-12:00:00"),
+        ({"environment": {"SBATCH_TIMELIMIT": "2h"}}, "", "02:00:00"),
+        # What a job is given wins over the config, and the Slurm flag over all.
+        ({"slurm": SLURM | {"time": "2h"}}, "--set time_limit=3h", "03:00:00"),
+        ({"environment": {"SBATCH_TIMELIMIT": "2h"}}, "--set time_limit=3h", "03:00:00"),
+        ({}, "--set time_limit=3h --env SBATCH_TIMELIMIT=2h --slurm-arg time=4h", "04:00:00"),
+    ],
+)
+def test_the_time_limit_is_in_sbatchs_form_and_is_the_planned_one(
+    install, settings, flags, expected
+):
+    site = install(gpu_type="h100", **{"slurm": SLURM} | settings)
+    line = f"{LLAMA} --scale 8 {flags}"
+    times = [option for option in directives(script(site, line)) if option.startswith("--time")]
+    assert times == [f"--time={expected}"]
+    assert site.plan(line)[0]["time_limit_s"] == seconds(expected)
+
+
+def test_other_durations_and_resources_are_in_sbatchs_form(install):
+    slurm = SLURM | {"time_min": "30m", "mem": "64 GB", "exclusive": "false"}
+    site = install(gpu_type="h100", slurm=slurm)
+    options = directives(script(site, f"{LLAMA} --scale 8 --slurm-arg delay-boot=90s"))
+    assert {"--time-min=00:30:00", "--delay-boot=00:01:30", "--mem=64G"} <= set(options)
+    assert not any(option.startswith("--exclusive") for option in options)
+    assert "--mem=32G" in directives(script(site, f"{LLAMA} --scale 8 --set memory=32G"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "source"),
+    [
+        ("--slurm-arg time=soon", "--slurm-arg time"),
+        ("--slurm-arg time", "--slurm-arg time"),
+        ("--env SBATCH_TIMELIMIT=soon", "SBATCH_TIMELIMIT"),
+        ("--slurm-arg time-min=soon", "--time-min"),
+    ],
+)
+def test_a_bad_time_is_refused_with_its_source(install, flags, source):
+    site = install(gpu_type="h100", slurm=SLURM)
+    stderr = site.call(f"submit --show-script {LLAMA} --scale 8 {flags}", code=1).err
+    assert source in stderr and "must be a time such as" in stderr
+
+
 def test_gb200_gets_a_segment(install):
     assert "--segment=16" in directives(
         script(install(gpu_type="gb200", slurm={"gpu_partition": "gpu"}), f"{LLAMA} --scale 128")
@@ -128,14 +180,18 @@ def test_pyxis_names_every_variable_and_resolves_the_head_outside(install):
         {"slurm": SLURM, "mpi_launcher": "mpirun", "profiler": "nsys"},
         {},
         {"container": {"image": "a.sif", "runtime": "apptainer"}},
+        {"scheduler": "kubeflow", "profiler": "nsys"},
     ],
 )
 def test_shellcheck_finds_nothing(install, settings):
     site = install(gpu_type="h100", **settings)
     for line in ("-w finetune_qwen_1.5b -d fp32", "-w pretrain_gpt3_5b -p"):
+        text = script(site, f"{line} --scale 16")
+        if "scheduler" in settings:
+            text = next(yaml.safe_load_all(text))["data"]["start.sh"]
         done = subprocess.run(
             ["shellcheck", "--severity=warning", "-"],
-            input=script(site, f"{line} --scale 8"),
+            input=text,
             capture_output=True,
             text=True,
         )
@@ -143,7 +199,7 @@ def test_shellcheck_finds_nothing(install, settings):
 
 
 def test_any_text_survives_quoting(tmp_path):
-    dice = random.Random(7)
+    rng = random.Random(7)
     pieces = [
         *" \t\n\r'\"\\$`%#!*?;&|<>(){}[]~=é😀\x01\x7f\udcff",
         "$(touch pwned)",
@@ -151,7 +207,7 @@ def test_any_text_survives_quoting(tmp_path):
         "a",
         "-n",
     ]
-    values = ["".join(dice.choices(pieces, k=dice.randrange(12))) for _ in range(2000)]
+    values = ["".join(rng.choices(pieces, k=rng.randrange(12))) for _ in range(2000)]
     text = "".join(f"export V={quote(value)}; printf '%s\\0' \"$V\"\n" for value in values)
     echoed = subprocess.run(
         ["bash"], input=text.encode(), capture_output=True, cwd=tmp_path, check=True

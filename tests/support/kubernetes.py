@@ -18,8 +18,11 @@ def free_port():
 
 
 class Kubernetes:
+    """Reads objects, and changes them as the controllers would."""
+
     def __init__(self, folder):
-        self.dir, self.config = folder, folder / "kubeconfig"
+        self.dir = folder
+        self.config = folder / "kubeconfig"
         self.logs = {}
 
     def kubectl(self, *words, document=None, check=True):
@@ -54,14 +57,14 @@ class Kubernetes:
 
     def end(self, job_id, condition, truth="True"):
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        said = {
+        entry = {
             "type": condition,
             "status": truth,
             "reason": "Test",
-            "message": "told",
+            "message": "set by the test",
             "lastTransitionTime": now,
         }
-        self.set_status("trainjob", job_id, {"conditions": [said]})
+        self.set_status("trainjob", job_id, {"conditions": [entry]})
 
     def set_status(self, kind, name, status):
         self.kubectl(
@@ -77,8 +80,11 @@ class Kubernetes:
 
 @contextlib.contextmanager
 def kubernetes(folder, definitions):
-    cluster, port = Kubernetes(folder), free_port()
-    client, peer = (f"http://127.0.0.1:{free_port()}" for _ in "12")
+    """Starts etcd and the API server on loopback, with the definitions in that folder."""
+    cluster = Kubernetes(folder)
+    port = free_port()
+    client = f"http://127.0.0.1:{free_port()}"
+    peer = f"http://127.0.0.1:{free_port()}"
     subprocess.run(
         ["openssl", "genrsa", "-out", folder / "sa.key", "2048"], check=True, capture_output=True
     )

@@ -21,14 +21,19 @@ def slurm_is_usable():
 
 
 class Cluster:
+    """Runs for the length of a `with` block. `settings` go into slurm.conf."""
+
     def __init__(self, nodes=2, accounting=False, **settings):
         self.dir = Path(tempfile.mkdtemp(prefix="slurm-"))
         self.dir.chmod(0o755)
         self.variables = {"SLURM_CONF": str(self.dir / "slurm.conf")}
         # A job's port follows from its id, and clusters on one machine share their ports.
         settings = {"FirstJobId": random.SystemRandom().randrange(100, 2500), **settings}
-        self._options = ["--nodes", str(nodes), *["--accounting"] * accounting]
-        self._options += [word for k, v in settings.items() for word in ("--set", f"{k}={v}")]
+        self._options = ["--nodes", str(nodes)]
+        if accounting:
+            self._options.append("--accounting")
+        for name, value in settings.items():
+            self._options += ["--set", f"{name}={value}"]
 
     def __enter__(self):
         self.control("up", *self._options)

@@ -86,7 +86,9 @@ def _parse_assignments(flag: str, assignments: Sequence[str]) -> dict[str, str]:
 
 def parse_slurm_extras(dedicated: Mapping[str, object], slurm_args: Sequence[str]) -> Options:
     """Merge the values of flags such as --nodelist, in `dedicated`, with those of --slurm-arg."""
-    extras: Options = {name: str(dedicated[name]) for name in _DEDICATED_FLAGS if dedicated.get(name) is not None}
+    extras: Options = {
+        name: str(dedicated[name]) for name in _DEDICATED_FLAGS if dedicated.get(name) is not None
+    }
     for argument in slurm_args:
         name, equals, value = argument.strip().partition("=")
         if name.startswith("-"):

@@ -36,6 +36,8 @@ def _look_up(repositories: Sequence[str]) -> Iterator[Lookup]:
         repo_type, _, name = repository.partition(":")
         if (repo_type, name) in cached:
             yield Lookup("cached")
+        elif not _is_valid(name):
+            yield Lookup("invalid_name")
         elif is_reachable:
             lookup = _ask_hub(repo_type, name)
             # One time-out is enough.
@@ -63,14 +65,22 @@ def _cached_repositories() -> set[tuple[str, str]]:
     }
 
 
-def _ask_hub(repo_type: str, name: str) -> Lookup:
-    from huggingface_hub import get_hf_file_metadata, get_token, hf_hub_url
-    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+def _is_valid(name: str) -> bool:
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id
 
     try:
-        url = hf_hub_url(name, _PROBED_FILE[repo_type], repo_type=repo_type)
+        validate_repo_id(name)
     except HFValidationError:
-        return Lookup("invalid_name")
+        return False
+    return True
+
+
+def _ask_hub(repo_type: str, name: str) -> Lookup:
+    from huggingface_hub import get_hf_file_metadata, get_token, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
+
+    url = hf_hub_url(name, _PROBED_FILE[repo_type], repo_type=repo_type)
     try:
         get_hf_file_metadata(url, timeout=REQUEST_TIMEOUT_S)
     except HfHubHTTPError as refusal:

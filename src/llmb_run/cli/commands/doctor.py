@@ -4,8 +4,8 @@ import typer
 
 from llmb_run.cli import options
 from llmb_run.cli.output import coloured, print_json, print_out
-from llmb_run.launch.checks import FAIL, WARN, Check
 from llmb_run.contract.errors import SystemFailure, UserError
+from llmb_run.launch.checks import FAIL, WARN, Check
 from llmb_run.planning.selection import parse_names
 from llmb_run.site.doctor import examine
 

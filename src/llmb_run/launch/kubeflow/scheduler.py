@@ -11,9 +11,9 @@ from llmb_run.launch.commands import CommandResult
 from llmb_run.launch.kubeflow import doctor, manifest, state
 from llmb_run.launch.kubeflow.client import TRAIN_JOBS, Failure, Kubectl, classify, current_client
 from llmb_run.launch.kubeflow.handle import KubeflowHandle, current_name
+from llmb_run.launch.kubeflow.installer import KubeflowInstaller
 from llmb_run.launch.runtime import input_paths
 from llmb_run.launch.scheduler import Halted, InDoubt, Refused, Scheduler
-from llmb_run.launch.kubeflow.installer import KubeflowInstaller
 from llmb_run.planning.job import Job, NativeJob, native_jobs
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot

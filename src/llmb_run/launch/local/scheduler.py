@@ -17,10 +17,10 @@ from llmb_run.contract.errors import SystemFailure
 from llmb_run.contract.spec import STOP_FILE
 from llmb_run.launch.checks import Check
 from llmb_run.launch.local import doctor, supervisor
+from llmb_run.launch.local.installer import LocalInstaller
 from llmb_run.launch.local.state import LocalHandle, status_of
 from llmb_run.launch.scheduler import Refused, Scheduler
 from llmb_run.launch.script import render_script
-from llmb_run.launch.local.installer import LocalInstaller
 from llmb_run.planning.job import NativeJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot

@@ -13,9 +13,9 @@ from llmb_run.launch.slurm import doctor, postprocess, sbatch, state
 from llmb_run.launch.slurm.client import ask_slurm
 from llmb_run.launch.slurm.failures import Failure, classify
 from llmb_run.launch.slurm.handle import SlurmHandle
+from llmb_run.launch.slurm.installer import SlurmInstaller
 from llmb_run.launch.slurm.limits import exceeded_limits
 from llmb_run.launch.slurm.options import directives, sbatch_options, tasks_per_node
-from llmb_run.launch.slurm.installer import SlurmInstaller
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot
