@@ -22,6 +22,7 @@ from llmb_run.planning.flags import Flags
 from llmb_run.planning.planner import Planner
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.run import Run
+from llmb_run.runs.store import Store
 from support.recipes import recipe, recorded_run
 
 SLURM = {"gpu_type": "h100", "slurm": {"gpu_partition": "gpu"}}
@@ -63,10 +64,11 @@ def test_a_record_has_its_batch_tag_and_user(install, tmp_path, monkeypatch, lau
     only_program(site, monkeypatch, "sbatch", "17;east")
     monkeypatch.setenv("LOGNAME", "ada")
     cluster, job = planned(site, "probe_x_1b", scale=2)
-    (tmp_path / "first-batch").mkdir()
-    run = Submitter(cluster, pytest.fail).submit(job, Batch(tmp_path / "first-batch", "nightly"))
+    batch = Batch.create(Store(site.dir))
+    batch.tag = "nightly"
+    run = Submitter(cluster, pytest.fail).submit(job, batch)
     record = Run.load(run.dir).record
-    assert (record.batch, record.tag, record.user) == ("first-batch", "nightly", "ada")
+    assert (record.batch, record.tag, record.user) == (batch.id, "nightly", "ada")
     assert (record.job_id, record.handle["cluster"]) == ("17", "east")
 
 

@@ -4,11 +4,10 @@ That code asks `config.traits` and never tests a scheduler's name. A dry run can
 jobs without importing any scheduler.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class SchedulerTraits:
+class SchedulerTraits(NamedTuple):
     """The ways in which schedulers differ for planning and installing."""
 
     # Every job runs on the machine that submits it.

@@ -99,7 +99,6 @@ class NativeJob(Job):
         return bool(self.spec.params["backend"] == "mpi")
 
 
-@dataclass(frozen=True)
 class OutsideJob(Job):
     """A job of an outside recipe, which brings its script and its training stack."""
 

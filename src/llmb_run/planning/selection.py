@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.jobfile import read_job_file
@@ -46,8 +47,7 @@ class Selection:
             raise UserError("-s needs exactly one -w. For several, write -w KEY_SIZE,KEY_SIZE.")
 
 
-@dataclass(frozen=True)
-class _Target:
+class _Target(NamedTuple):
     recipe: Recipe
     # None stands for all of its sizes.
     size: str | None

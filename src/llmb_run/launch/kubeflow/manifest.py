@@ -14,11 +14,11 @@ from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.layers import merged_resources
+from llmb_run.config.pod_volume import POD_VOLUME
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, to_json
 from llmb_run.contract.hardware import AMD, CPU
-from llmb_run.contract.params.base import POD_VOLUME
 from llmb_run.launch.runtime import default_variables
 from llmb_run.launch.script import render_template
 from llmb_run.launch.yaml_text import yaml_text

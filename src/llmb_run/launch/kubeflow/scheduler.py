@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from llmb_run.config.pod_volume import POD_VOLUME
 from llmb_run.contract.errors import SystemFailure
-from llmb_run.contract.params.base import POD_VOLUME
 from llmb_run.launch.checks import Check
 from llmb_run.launch.commands import CommandResult
 from llmb_run.launch.kubeflow import doctor, manifest, state
