@@ -13,8 +13,6 @@ from llmb_run.contract.spec import JobSpec
 RANDOM = "random"
 SYNTHETIC = "synthetic"
 AUTO = "auto"
-# Unused here. Delete it once launch/ imports it from config.pod_volume.
-POD_VOLUME = "/llmb-volume"
 
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
