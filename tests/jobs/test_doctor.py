@@ -48,6 +48,7 @@ def test_a_sound_cluster(install, cluster):
             "node configuration is not available",
         ),
         ({"slurm": SLURM | {"qos": "gold"}}, "request", "Invalid qos"),
+        ({"slurm": SLURM | {"time_min": "soon"}}, "request", "--time-min must be a time"),
         ({"resources": {"time_limit": "9:00:00"}}, "limits", "allows 04:00:00"),
         ({"resources": {"memory": "900G"}}, "request", "configuration is not available"),
         ({"llmb_install": "/proc/llmb"}, "install", "cannot write"),

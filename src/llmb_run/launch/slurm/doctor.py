@@ -38,7 +38,10 @@ def checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[Check]:
     yield from settings
     yield from _plugins(cluster, jobs)
     if jobs and all(result.status != FAIL for result in settings):
-        yield from _requests(cluster, jobs)
+        try:
+            yield from _requests(cluster, jobs)
+        except UserError as error:  # an option that no #SBATCH line can hold
+            yield problem_check("request", str(error), "Correct it in the config.")
         yield from _node_files(cluster, jobs)
 
 
