@@ -306,6 +306,8 @@ def _filter(filters: _Filters) -> Filter:
     for name in filters:
         if name not in known:
             raise UserError(f"There is no filter '{name}'.{suggest(name, known)}")
+    if not isinstance(filters.get("since"), datetime | None):
+        raise UserError("The filter `since` must be a datetime.")
     scale = filters.get("scale")
     return Filter(
         workloads=as_list(filters.get("workload")),

@@ -1,12 +1,16 @@
 """Small recipe trees and run directories for tests."""
 
 import json
+import os
 import time
 import uuid
+from unittest import mock
 
 import yaml
 
+from llmb_run.checks import NodeSession
 from llmb_run.contract.events import EventWriter
+from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.summary import write_result
 from llmb_run.runs.run import Record
 from llmb_run.runs.state import Status
@@ -49,10 +53,19 @@ def seen(run_dir, rank=0):
     return json.loads((run_dir / f"seen-{rank}.json").read_text())
 
 
-def recorded_run(
-    install, rate, scale=8, state="COMPLETED", jitter=0.01, speeds=None, start=None, **record
-):
-    """A run of 20 steps at `rate` tokens/s, as the trainer and the launcher would leave it."""
+def own_workload(repo, key, script, process_group=True):
+    """A native workload in a folder of its own, and the settings that install it."""
+    settings = recipe(repo, key, launcher="torchrun", dtypes=["fp32"])
+    path = repo / key / "metadata.yaml"
+    metadata = yaml.safe_load(path.read_text())
+    metadata["run"]["process_group"] = process_group
+    path.write_text(yaml.safe_dump(metadata))
+    (repo / key / "train.py").write_text(script)
+    return settings
+
+
+def new_run(install, scale, **record):
+    """A run directory with nothing but its record."""
     fields = {
         "id": uuid.uuid4().hex,
         "workload": "pretrain_x",
@@ -72,6 +85,42 @@ def recorded_run(
     }
     run = Store(install.dir).create(Record(**fields | record))
     run.save()
+    return run
+
+
+def end_run(run, state="COMPLETED"):
+    write_result(run.dir)
+    run.status = Status(state, run.record.job_id, 60)
+    run.remember_status()
+    return run
+
+
+def recorded_check(install, report, nodes=("n1", "n2", "n3"), **record):
+    """A run of a check, in which `report` is called with each node's session."""
+    run = new_run(install, len(nodes), workload="check_x", params={}, **record)
+    spec = JobSpec("check_x", "8b", "bf16", len(nodes), "h100", {})
+    for node_rank, node in enumerate(nodes):
+        with mock.patch.dict(os.environ, LLMB_NODE_NAME=node):
+            session = NodeSession(spec, run.dir, node_rank, len(nodes))
+        session.start()
+        report(session)
+        session.complete()
+    return end_run(run)
+
+
+def recorded_run(
+    install,
+    rate,
+    scale=8,
+    state="COMPLETED",
+    jitter=0.01,
+    speeds=None,
+    start=None,
+    end=None,
+    **record,
+):
+    """A run of 20 steps at `rate` tokens/s, as the trainer and the launcher would leave it."""
+    run = new_run(install, scale, **record)
     log = EventWriter(run.dir)
     usual = {
         "ranks": [
@@ -94,10 +143,6 @@ def recorded_run(
     if state == "COMPLETED":
         speeds = speeds or [1.0] * scale
         slow = [rank for rank, speed in enumerate(speeds) if speed < 0.75]
-        log.append(
-            "end", status="completed", peak_memory_gb=40.0, slow_ranks=slow, rank_speeds=speeds
-        )
-    write_result(run.dir)
-    run.status = Status(state, run.record.job_id, 60)
-    run.remember_status()
-    return run
+        figures = {"peak_memory_gb": 40.0, "slow_ranks": slow, "rank_speeds": speeds}
+        log.append("end", status="completed", **figures | (end or {}))
+    return end_run(run, state)

@@ -7,13 +7,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TypedDict
 
-from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import read_json, write_json
 from llmb_run.runs.store import Store
 
 SCHEMA_VERSION = 1
 _PLAN_FILE = "batch.json"
-_LONGEST_TAG = 100
 
 
 class BatchJob(TypedDict):
@@ -88,14 +86,3 @@ class Batch:
         except FileExistsError:
             return False
         return True
-
-
-def check_tag(tag: str | None) -> None:
-    """Refuse a tag that a filter, which takes several with commas, could not select."""
-    if tag is None:
-        return
-    is_one_word = tag.isprintable() and " " not in tag and "," not in tag
-    if not is_one_word or not 0 < len(tag) <= _LONGEST_TAG:
-        raise UserError(
-            f"A tag is one word of up to {_LONGEST_TAG} characters with no comma, such as nightly."
-        )

@@ -14,9 +14,10 @@ from llmb_run.contract.errors import LlmbError, SystemFailure
 from llmb_run.launch.scheduler import Halted, Refused
 from llmb_run.launch.submission import Submitter
 from llmb_run.planning.job import Job
-from llmb_run.runs.batch import Batch, BatchJob, check_tag
+from llmb_run.runs.batch import Batch, BatchJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Store
+from llmb_run.runs.tags import check_tag
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,59 @@
+"""The rules of docs/architecture.md that import-linter cannot check."""
+
+import ast
+import re
+
+import pytest
+
+from llmb_run.config.traits import SCHEDULER_TRAITS
+from support import ROOT
+
+PACKAGE = ROOT / "src/llmb_run"
+# An annotation that says nothing of what a dict holds.
+UNTYPED = re.compile(r"\b(Json|Any|Section)\b|\b(dict|Mapping)\b(?!\[)")
+
+
+def nodes_in(*names):
+    for name in names:
+        path = PACKAGE / name
+        for file in path.rglob("*.py") if path.is_dir() else [path]:
+            for node in ast.walk(ast.parse(file.read_text())):
+                yield file.relative_to(PACKAGE), node
+
+
+def test_results_and_workflows_pass_no_untyped_dict():
+    signatures = {
+        f"{path}:{node.lineno}": f"{ast.unparse(node.args)} -> {ast.unparse(node.returns)}"
+        for path, node in nodes_in("results", "workflows", "api.py")
+        if isinstance(node, ast.FunctionDef)
+    }
+    assert len(signatures) > 100
+    assert [place for place, text in signatures.items() if UNTYPED.search(text)] == []
+
+
+def test_workflows_neither_print_nor_exit():
+    found = [
+        f"{path}:{node.lineno}"
+        for path, node in nodes_in("workflows", "api.py", "site", "planning", "results", "runs")
+        if isinstance(node, ast.Name | ast.Attribute)
+        and ast.unparse(node) in ("print", "sys.exit", "SystemExit", "sys.stdout", "sys.stderr")
+    ]
+    assert found == []
+
+
+def test_only_launch_and_the_config_model_branch_on_a_scheduler():
+    others = [path.name for path in PACKAGE.iterdir() if path.suffix == ".py" or path.is_dir()]
+    found = []
+    for path, node in nodes_in(*(name for name in others if name != "launch")):
+        if isinstance(node, ast.Compare | ast.Match) and str(path) != "config/cluster.py":
+            text = ast.unparse(node)
+            if any(repr(name) in text for name in SCHEDULER_TRAITS):
+                found.append(f"{path}:{node.lineno}")
+    assert found == []
+
+
+@pytest.mark.parametrize("folder", ["", "launch", "train", "results", "cli", "contract"])
+def test_the_architecture_page_names_every_package(folder):
+    page = (ROOT / "docs/architecture.md").read_text()
+    packages = [path.parent.name for path in (PACKAGE / folder).glob("*/__init__.py")]
+    assert packages and [name for name in packages if f"`{name}`" not in page] == []
