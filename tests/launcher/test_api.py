@@ -124,7 +124,7 @@ def test_workloads_are_those_of_list(install):
         (lambda site: site.plan("pretrain_llama3.1_8b", scale=0), "whole numbers from 1"),
         (lambda site: site.plan("pretrain_llama3.1_8b", scale=8, repeats=0), "at least 1"),
         (lambda site: site.plan(scale=8, params={"seed": []}), "empty list"),
-        (lambda site: site.plan(scale=8, env={"A B": 1}), "no variable name"),
+        (lambda site: site.plan(scale=8, env={"A B": 1}), "not a variable name"),
         (lambda site: site.plan(scale=8, slurm={"--qos": "a"}), "no dashes"),
         (lambda site: site.submit(site.plan(scale=8), tag="a,b"), "no comma"),
         (lambda site: site.wait(["9"]), "No job has the id 9"),

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from llmb_run.contract.params.schema import core_default
+from llmb_run.contract.param_schema import core_default
 from llmb_run.results.baseline import Baseline, Reference
 from llmb_run.results.metrics import MetricJudge
 from llmb_run.results.model import (

@@ -8,7 +8,7 @@ from typing import TypeVar
 from llmb_run import __version__
 from llmb_run.contract.fitting import FITTED_PARAMS
 from llmb_run.contract.node_checks import NodeChecks, slow_nodes
-from llmb_run.contract.params.schema import core_default
+from llmb_run.contract.param_schema import core_default
 from llmb_run.contract.result import Result
 from llmb_run.results.intervals import outliers, statistic_of
 from llmb_run.results.model import (

@@ -1,18 +1,15 @@
-"""What a run's numbers rest on: the peak, the libraries' versions and the tuning variables."""
+"""What a run's numbers rest on: the device's peak and the libraries' versions."""
 
-import os
-import platform
 import re
 import sys
 from pathlib import Path
 
 import torch
 
-from llmb_run import __version__
-from llmb_run.contract.files import Json
+from llmb_run.contract import host
+from llmb_run.contract.events import PeakInfo
 from llmb_run.contract.hardware import identify
 from llmb_run.contract.libraries import installed_version
-from llmb_run.contract.secrets import masked
 from llmb_run.contract.spec import JobSpec
 
 _LIBRARIES = (
@@ -26,18 +23,11 @@ _LIBRARIES = (
     "torch_xla",
     "torch_neuronx",
 )
-# Variables that tune speed are recorded even if they came from the user's shell or the image.
-_TUNING = re.compile(
-    r"(NCCL|RCCL|TORCH_NCCL|TORCH_CUDNN|FI|UCX|NEURON|NVTE|PYTORCH)_.*"
-    r"|(CUDA|CUBLAS|CUBLASLT|CUDNN|HSA|HIP|HIPBLASLT)_.*"
-    r"|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE|NVIDIA_TF32_OVERRIDE|TORCH_DIST_USE_NCCL2"
-    r"|OMP_NUM_THREADS|MASTER_ADDR"
-)
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 _AMD_DRIVER = Path("/sys/module/amdgpu/version")
 
 
-def peak(spec: JobSpec, device_name: str, dtype: str) -> Json | None:
+def peak(spec: JobSpec, device_name: str, dtype: str) -> PeakInfo | None:
     """The device's peak TFLOP/s in this dtype and its source, or None if it is unknown."""
     if dtype in spec.peak_tflops:
         return {"tflops": spec.peak_tflops[dtype], "dtype": dtype, "source": "cluster_config.yaml"}
@@ -47,20 +37,9 @@ def peak(spec: JobSpec, device_name: str, dtype: str) -> Json | None:
     return None
 
 
-def environment(spec: JobSpec) -> dict[str, str]:
-    """The job's variables and those that tune speed, with secrets masked."""
-    names = [name for name in os.environ if name in spec.environment or _TUNING.fullmatch(name)]
-    return masked({name: os.environ[name] for name in sorted(names)}, spec.secrets)
-
-
 def versions(device: torch.device) -> dict[str, str]:
     """The versions of Python, the kernel, the driver and the libraries that are loaded."""
-    found = {
-        "llmb-run": __version__,
-        "python": platform.python_version(),
-        "kernel": platform.release(),
-        "torch": str(torch.__version__),
-    }
+    found = host.versions() | {"torch": str(torch.__version__)}
     for name in _LIBRARIES:
         if name == "triton" and device.type != "cuda":
             continue

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from llmb_run.contract.files import Json
+from llmb_run.contract.events import RankInfo
 from llmb_run.train.monitoring.flight_recorder import save_last_collectives
 from llmb_run.train.monitoring.progress import Progress
 from llmb_run.train.world import World
@@ -32,7 +32,7 @@ class Watchdog:
     """
 
     def __init__(
-        self, world: World, ranks: Sequence[Json], on_hang: Callable[[str], None], run_dir: Path
+        self, world: World, ranks: Sequence[RankInfo], on_hang: Callable[[str], None], run_dir: Path
     ) -> None:
         self._world = world
         self._ranks = ranks
