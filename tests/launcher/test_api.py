@@ -146,7 +146,7 @@ def test_a_mistake_raises_a_user_error_and_prints_nothing(install, capfd, action
 
 def test_an_error_of_the_system_is_ours_too(install):
     site = install()
-    with pytest.raises(api.SystemFailure, match="cluster_config.yaml"):
+    with pytest.raises(api.SystemFailure, match="cluster_config"):
         api.open_install(site.dir).report(site.config / "report.json")
 
 

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from llmb_run.contract import host
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train import device, numa
@@ -102,7 +103,7 @@ def test_amds_versions_and_variables_are_recorded(gpu, monkeypatch, tmp_path):
     versions = provenance.versions(CUDA)
     assert versions.items() >= {"rocm": "7.0.2", "rccl": "2.28.3", "driver": "6.14.14"}.items()
     assert "cuda" not in versions
-    assert "HSA_NO_SCRATCH_RECLAIM" in provenance.environment(JobSpec("", "", "", 1, "mi300x", {}))
+    assert "HSA_NO_SCRATCH_RECLAIM" in host.environment(JobSpec("", "", "", 1, "mi300x", {}))
 
 
 def test_a_smaller_gpu_than_planned_is_named(session, gpu, capsys):

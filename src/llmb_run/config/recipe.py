@@ -97,6 +97,8 @@ class RunSettings(_OpenModel):
     gpu_configs: dict[Name, GpuConfig] = {}
     resources: Resources = Field(default_factory=Resources)
     node_logs: bool = False
+    # False for a check, which runs once on each node, alone.
+    process_group: bool = True
 
 
 class Size(_OpenModel):

@@ -13,7 +13,16 @@ from llmb_run.contract.fitting import first_that_fits, with_largest_micro_batch,
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
 from llmb_run.contract.memory import architecture_of, shape_of
 from llmb_run.contract.params.architecture import with_types
-from llmb_run.contract.params.base import AUTO, RANDOM, SYNTHETIC, Param, Problem, is_unseen
+from llmb_run.contract.params.base import (
+    AUTO,
+    RANDOM,
+    SYNTHETIC,
+    Param,
+    ParamGroup,
+    Problem,
+    is_unseen,
+)
+from llmb_run.contract.params.checks import CheckParams
 from llmb_run.contract.params.extra import extra_param
 from llmb_run.contract.params.finetune import FinetuneParams
 from llmb_run.contract.params.pretrain import PretrainParams
@@ -23,6 +32,7 @@ from llmb_run.contract.spec import JobSpec
 
 GROUPS: dict[str, type[RankParams]] = {"finetune": FinetuneParams, "pretrain": PretrainParams}
 
+_PROCESS_GROUP = Param("run.process_group", bool, True, "whether the ranks work together")
 _CORE_DEFAULTS = {
     name: param.default for group in GROUPS.values() for name, param in group.declared().items()
 }
@@ -31,6 +41,13 @@ _CORE_DEFAULTS = {
 def core_default(name: str) -> Any:
     """The default of a core parameter, else None. A run from before it existed behaved so."""
     return _CORE_DEFAULTS.get(name)
+
+
+def _group_of(metadata: Mapping[str, Any]) -> type[ParamGroup]:
+    written = (metadata.get("run") or {}).get("process_group")
+    if written is not None and not _PROCESS_GROUP.parse(written):
+        return CheckParams
+    return GROUPS.get(metadata["general"]["workload_type"], RankParams)
 
 
 class ParamSchema:
@@ -42,7 +59,7 @@ class ParamSchema:
     def __init__(self, metadata: Mapping[str, Any], unseen_root: str | None = None) -> None:
         general = metadata["general"]
         self.key = f"{general['workload_type']}_{general['workload']}"
-        self.group = GROUPS.get(general["workload_type"], RankParams)
+        self.group = _group_of(metadata)
         self.sizes: Mapping[str, Any] = metadata.get("sizes") or {}
         self.environment_params: Mapping[str, str] = metadata.get("environment_params") or {}
         self._metadata = metadata

@@ -8,11 +8,11 @@ from pydantic import BeforeValidator, Field
 
 from llmb_run.config.cluster import Positive
 from llmb_run.config.models import Count, Lower, Model, Name, validate
-from llmb_run.config.yamlfile import read_yaml
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import plain
 from llmb_run.contract.text import open_text
 from llmb_run.results.model import SCHEMA_VERSION, THROUGHPUT, Identity, Metric, Report
+from llmb_run.yamlfile import parse_yaml
 
 _JUDGED: tuple[Metric, ...] = (*THROUGHPUT, "busbw_gb_per_s")
 
@@ -121,13 +121,14 @@ def baseline_of(report: Report, source: str) -> Baseline:
 def read_baseline(path: Path) -> Baseline:
     """Read a baseline's JSON. An error names the line."""
     with open_text(path, errors="replace") as file:
-        try:
-            data = json.load(file)
-        except (ValueError, RecursionError) as error:
-            raise UserError(
-                f"{path}:{getattr(error, 'lineno', 1)}: not valid JSON. Make a baseline with "
-                "`llmb-run report --format json --output FILE`."
-            ) from None
+        text = file.read()
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{path}:{getattr(error, 'lineno', 1)}: not valid JSON. Make a baseline with "
+            "`llmb-run report --format json --output FILE`."
+        ) from None
     if not isinstance(data, dict):
         raise UserError(f'{path}:1: expected an object such as {{"configurations": [...]}}.')
     if isinstance(data.get("schema_version"), int) and data["schema_version"] > SCHEMA_VERSION:
@@ -135,7 +136,7 @@ def read_baseline(path: Path) -> Baseline:
     try:
         baseline = validate(Baseline, data, path)
     except UserError as error:
-        raise _with_lines(path, error) from None
+        raise _with_lines(text, path, error) from None
     for number, reference in enumerate(baseline.configurations, 1):
         if reference.is_hand_written and not (reference.has_throughput or reference.measurements):
             raise UserError(
@@ -145,11 +146,11 @@ def read_baseline(path: Path) -> Baseline:
     return baseline
 
 
-def _with_lines(path: Path, error: UserError) -> UserError:
+def _with_lines(text: str, path: Path, error: UserError) -> UserError:
     """JSON is also YAML, whose reader knows the lines."""
     without_lines = UserError(*(f"{path}: {problem}" for problem in error.problems))
     try:
-        with_lines = read_yaml(path)
+        with_lines = parse_yaml(text, path)
     except UserError:
         return without_lines
     try:
