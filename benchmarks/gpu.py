@@ -20,7 +20,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import yaml
 from measure import ROOT, alternate, report
 
 from llmb_run.contract.events import read_events
@@ -30,6 +29,7 @@ from llmb_run.contract.param_schema import ParamSchema
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.finetune.encoding import IGNORED
 from llmb_run.train.finetune.random_model import write_random_model
+from llmb_run.yamlfile import read_metadata
 
 GPU_TYPE = local_gpu_type()
 HARDWARE = local_hardware(GPU_TYPE)
@@ -38,9 +38,7 @@ HERE = Path(__file__).resolve().parent
 
 
 def planned(workload, size, dtype, **given):
-    schema = ParamSchema(
-        yaml.safe_load((ROOT / "workloads" / workload / "metadata.yaml").read_text())
-    )
+    schema = ParamSchema(read_metadata(ROOT / "workloads" / workload / "metadata.yaml"))
     return schema.spec(size if ON_GPU else "tiny", dtype, 1, GPU_TYPE, given, HARDWARE)
 
 

@@ -17,13 +17,13 @@ import sys
 import time
 from dataclasses import replace
 
-import yaml
 from measure import ROOT
 
 from llmb_run.contract.fitting import with_params
 from llmb_run.contract.hardware import HARDWARE
 from llmb_run.contract.memory import estimate_gb, tensors_gb
 from llmb_run.contract.param_schema import ParamSchema
+from llmb_run.yamlfile import read_metadata
 
 # Two kinds of block, such as recomputed and not, and the loss in up to two parts.
 MAX_GRAPHS = 4
@@ -46,7 +46,7 @@ CASES = {
 
 
 def planned(workload, size, scale, dtype, layers, settings):
-    metadata = yaml.safe_load((ROOT / "workloads" / workload / "metadata.yaml").read_text())
+    metadata = read_metadata(ROOT / "workloads" / workload / "metadata.yaml")
     schema = ParamSchema(metadata)
     given = schema.parse(dict(setting.split("=") for setting in settings))
     spec = schema.spec(size, dtype, scale, "h100", given)

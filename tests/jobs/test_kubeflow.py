@@ -15,6 +15,7 @@ import yaml
 from support import eventually
 from support.install import events
 from support.kubernetes import free_port, kubernetes
+from support.recipes import LATENCY, own_workload
 
 QWEN = "-w finetune_qwen_tiny -d fp32 --scale 2 --set backend=mpi --set max_steps=4"
 LLAMA = "-w pretrain_llama3.1_tiny -d fp32 --scale 2 --set max_steps=4"
@@ -225,3 +226,21 @@ def test_one_node_of_mpi_gets_no_worker(install):
 )
 def test_what_the_server_would_not_catch(install, more, message):
     assert message in on_kubeflow(install).call(f"submit {LLAMA} {more}", code=1).err
+
+
+def test_a_check_whose_pods_report_alone(install, server, short_tmp, tmp_path):
+    workload = own_workload(tmp_path / "repo", "check_latency", LATENCY, process_group=False)
+    site = on_kubeflow(install, server, **workload)
+    for fault, failure in (("", None), ("raise", "node-1: the check raised OSError")):
+        job_id = site.submit("-w check_latency_1b --scale 2")["job_id"]
+        log = ""
+        for number in "10":
+            command, env = pod_of(server, job_id, short_tmp / job_id / number, f"node-{number}")
+            env |= {"PET_NODE_RANK": number, "FAULT": fault, "FAULTY_NODE": "node-1"}
+            log += subprocess.check_output(command, env=env, text=True)
+        server.start_pod(job_id, log)
+        server.end(job_id, "Complete")
+        job = site.job(job_id)
+        assert job["result"]["nodes"] == ["node-0", "node-1"]
+        assert len(job["result"]["measurements"]) == (1 if failure else 2)
+        assert job["failure"].startswith(failure) if failure else job["result"]["valid"]

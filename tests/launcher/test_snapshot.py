@@ -5,6 +5,7 @@ import os
 
 from llmb_run.runs.snapshot import Snapshot
 from support import ROOT, WORKLOADS
+from support.recipes import echo_recipe
 
 LIMIT = 10 * 1024 * 1024
 
@@ -62,3 +63,9 @@ def test_what_is_not_a_file_is_left_out_by_name(tmp_path):
     assert workload_files(snapshot) == {"linked.py"}
     [warning] = snapshot.warnings
     assert ": library, pipe, unresolved0, unresolved1, unresolved2 and 2 more. " in warning
+
+
+def test_submitting_warns_of_what_is_left_out(install, tmp_path):
+    site = install(**echo_recipe(tmp_path / "repo"))
+    site.write(tmp_path / "repo/probe_echo/big.bin", bytes(LIMIT + 1))
+    assert "big.bin" in site.call("submit -w probe_echo_1b --scale 1 --show-script").err

@@ -34,7 +34,7 @@ def test_results_and_workflows_pass_no_untyped_dict():
 def test_workflows_neither_print_nor_exit():
     found = [
         f"{path}:{node.lineno}"
-        for path, node in nodes_in("workflows", "api.py", "site", "planning", "results", "runs")
+        for path, node in nodes_in("workflows", "api.py", "planning", "results", "runs")
         if isinstance(node, ast.Name | ast.Attribute)
         and ast.unparse(node) in ("print", "sys.exit", "SystemExit", "sys.stdout", "sys.stderr")
     ]

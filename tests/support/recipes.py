@@ -25,6 +25,29 @@ time.sleep(float(os.environ.get("ECHO_SLEEP", 0)))
 sys.exit(int(os.environ.get("ECHO_EXIT", 0)))
 """
 
+# A check whose latency is real: the time that a sleep takes. Variables plant the faults.
+LATENCY = """
+import os, sys, time
+from llmb_run.checks import Check, main
+
+class Latency(Check):
+    def run(self):
+        is_faulty = self.session.node == os.environ.get("FAULTY_NODE", self.session.node)
+        fault = os.environ.get("FAULT") if is_faulty else None
+        if fault == "raise":
+            raise OSError(f"no disk at {os.environ.get('MY_TOKEN')}")
+        if fault == "exit":
+            sys.exit(0)
+        began = time.perf_counter()
+        time.sleep(2 if fault == "slow" else 0.5)
+        self.session.measure("latency", time.perf_counter() - began, "s", better="lower")
+        assert "torch" not in sys.modules
+        if fault == "hang":
+            time.sleep(100)
+
+main(Latency)
+"""
+
 
 def recipe(repo, key, script="true", launcher="configured_sbatch", framework="other", **entry):
     kind, name = key.split("_", 1)

@@ -22,9 +22,10 @@ from llmb_run.config.models import (
 from llmb_run.config.resources import Resources
 from llmb_run.config.slurm import SlurmSettings, read_slurm
 from llmb_run.config.traits import SCHEDULER_TRAITS, SchedulerTraits
-from llmb_run.config.yamlfile import Section, read_yaml
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import Hardware, hardware_of
+from llmb_run.contract.sections import Section
+from llmb_run.yamlfile import read_yaml
 
 CONFIG_FILE = "cluster_config.yaml"
 LAUNCHER_KEYS = ("llmb_repo", "llmb_install", "gpu_type", "cluster_name")

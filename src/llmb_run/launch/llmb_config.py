@@ -10,11 +10,11 @@ import yaml
 from llmb_run import __version__
 from llmb_run.config import node_size
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.yamlfile import read_yaml
 from llmb_run.contract.files import Json, write_atomically
 from llmb_run.contract.params.base import SYNTHETIC
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.run import Run
+from llmb_run.yamlfile import read_yaml
 
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 

@@ -157,7 +157,10 @@ class Submitter:
             script = recipe.folder / recipe.script
             if not script.is_file():
                 raise UserError(f"{script} is missing. Add it, or set run.launcher_type.")
-            self._snapshots[recipe.key] = Snapshot(recipe.folder, self._store.private)
+            snapshot = Snapshot(recipe.folder, self._store.private)
+            for warning in snapshot.warnings:
+                self._warn(warning)
+            self._snapshots[recipe.key] = snapshot
         return self._snapshots[recipe.key]
 
     @cached_property

@@ -10,8 +10,8 @@ from llmb_run.config.catalog import Catalog
 from llmb_run.config.models import Count, Listed, Model, Name, Warn, validate
 from llmb_run.config.recipe import BUNDLED, Recipe, size_order
 from llmb_run.config.request import JobRequest
-from llmb_run.config.yamlfile import read_yaml
 from llmb_run.contract.errors import UserError
+from llmb_run.yamlfile import read_yaml
 
 
 class SuiteConfig(Model):

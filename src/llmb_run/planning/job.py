@@ -95,8 +95,13 @@ class NativeJob(Job):
         return self.spec.params
 
     @property
+    def is_check(self) -> bool:
+        """Whether each node runs one process, alone, in place of ranks in a process group."""
+        return not self.recipe.metadata.run.process_group
+
+    @property
     def uses_mpi(self) -> bool:
-        return bool(self.spec.params["backend"] == "mpi")
+        return not self.is_check and self.spec.params["backend"] == "mpi"
 
 
 class OutsideJob(Job):

@@ -165,7 +165,7 @@ class Run:
             return False
         return True
 
-    def own_status(self) -> Status | None:
+    def script_status(self) -> Status | None:
         """The state in exit.json: RUNNING once the job script has started, then how it ended."""
         stored = self._read(EXIT_FILE, SCHEMA_VERSION)
         if not stored or stored["job_id"] in self.record.earlier_job_ids:

@@ -81,7 +81,7 @@ def _is_about_to_end(run: Run) -> bool:
     """Whether the job's script has exited, though the scheduler still has it running."""
     if run.status.state not in (RUNNING, "COMPLETING"):
         return False
-    recorded = run.own_status()
+    recorded = run.script_status()
     return recorded is not None and recorded.ended
 
 

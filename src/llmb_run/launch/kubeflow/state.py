@@ -103,7 +103,7 @@ def _poll_one(run: Run, client: Kubectl, listing: list[Json] | None, warn: Warn)
 
 
 def _status_without_job(run: Run, server_answered: bool) -> Status:
-    if recorded := run.own_status():
+    if recorded := run.script_status():
         # `record_end` keeps the state in the place of the reason for a stop.
         if recorded.reason in state.ENDED:
             return replace(recorded, state=recorded.reason)

@@ -37,7 +37,7 @@ def status_of(run: Run) -> Status:
     supervised = _supervisor_status(run, job_id)
     if is_alive or supervised.ended:
         return supervised
-    reported = run.own_status()
+    reported = run.script_status()
     if reported and reported.state != state.RUNNING:
         return replace(reported, job_id=job_id)
     if handle.host is None:

@@ -98,7 +98,7 @@ class Slurm(Scheduler):
 
 def _is_running(run: Run) -> bool:
     """Whether both Slurm and the job's script say so."""
-    reported = run.own_status()
+    reported = run.script_status()
     return run.status.state == RUNNING and reported is not None and reported.state == RUNNING
 
 

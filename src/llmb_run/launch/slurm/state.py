@@ -90,7 +90,7 @@ def by_cluster(runs: Sequence[Run]) -> Iterator[tuple[list[str], list[Run]]]:
 
 
 def _job_id_among(rows: Sequence[_Row], run: Run) -> str | None:
-    if reported := run.own_status():
+    if reported := run.script_status():
         return reported.job_id
     handle = SlurmHandle.of(run)
     if handle.name is None:
@@ -136,7 +136,7 @@ def _poll_by_id(job_ids: dict[Run, str], flags: list[str], warn: Warn) -> dict[R
 
     statuses = {}
     for run, job_id in job_ids.items():
-        reported = run.own_status()
+        reported = run.script_status()
         if run in queued:
             status = queued[run]
         elif run in accounted and accounted[run].state in state.ENDED:
