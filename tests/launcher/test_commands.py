@@ -126,6 +126,14 @@ def test_list_shows_parameters_and_defaults(install):
     assert ["backend", "mpi"] in [row[:2] for row in rows]
 
 
+def test_a_dry_run_of_outside_recipes_loads_little(install, tmp_path):
+    site = install(**H100 | recipe(tmp_path / "repo", "pretrain_x"))
+    answer = site.run("submit --max-scale 2 --dry-run", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "Jobs (2):" in answer.out and "llmb_run.planning.planner" in answer.err
+    for slow in ("llmb_run.launch", "llmb_run.contract.memory", "jinja2", "scipy", "rich"):
+        assert f" {slow}" not in answer.err
+
+
 def test_looking_imports_no_torch_and_writes_nothing(install):
     site = install(**H100)
     before = sorted(site.dir.rglob("*"))

@@ -1,6 +1,5 @@
 """What both programs do around a command: exit codes, and errors without a traceback."""
 
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -43,6 +42,8 @@ def run_app(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
 
 def report_error(error: Exception) -> int:
     """Print an error without its traceback, and give the exit code for it."""
+    import logging  # here, to keep it out of every command's start-up
+
     logging.getLogger(__name__).debug("Where the error arose:", exc_info=error)
     if isinstance(error, LlmbError):
         for problem in error.problems[:_MAX_PROBLEMS_SHOWN]:

@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import logging
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -47,6 +46,8 @@ def _global_options(
     ] = False,
 ) -> None:
     if verbose:
+        import logging  # here, to keep it out of every command's start-up
+
         logging.basicConfig(format="DEBUG: %(message)s")
         logging.getLogger("llmb_run").setLevel(logging.DEBUG)
 

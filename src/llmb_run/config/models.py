@@ -50,6 +50,12 @@ class Model(BaseModel):
     misplaced: ClassVar[dict[str, str]] = {}
 
     @classmethod
+    def model_rebuild(cls, **options: Any) -> bool | None:
+        """Build the validator. pydantic calls this when the model is first used, in any way."""
+        with _without_plugins():
+            return super().model_rebuild(**options)
+
+    @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> Any:
         described = handler(schema)
         # Docstrings are for developers, not for an editor's completion.
@@ -82,8 +88,7 @@ def validate(model: type[M], data: Any, path: Path | None, warn: Warn | None = N
     """
     context = _Context(path)
     try:
-        with _without_plugins():
-            value = model.model_validate(data, context=context)
+        value = model.model_validate(data, context=context)
     except ValidationError as error:
         problems = [
             _problem(context, data, found["loc"], found["type"], found["msg"])

@@ -6,19 +6,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import dropwhile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from llmb_run.config.models import Count, Environment, Listed, Model, Name, as_list, validate
 from llmb_run.config.resources import Resources
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.fitting import fits
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
-from llmb_run.contract.param_schema import ParamSchema
 from llmb_run.contract.sections import Section
 from llmb_run.contract.spec import NATIVE, JobSpec
 from llmb_run.yamlfile import read_metadata
+
+# The trainer's parameters and memory estimate are slow to import, and outside recipes need neither.
+if TYPE_CHECKING:
+    from llmb_run.contract.param_schema import ParamSchema
 
 METADATA_FILE = "metadata.yaml"
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -208,8 +210,10 @@ class Recipe:
         return self.metadata.run.launch_script or default
 
     @cached_property
-    def schema(self) -> ParamSchema:
+    def schema(self) -> "ParamSchema":
         """A native workload's parameters."""
+        from llmb_run.contract.param_schema import ParamSchema
+
         try:
             return ParamSchema(self._data, self._unseen_root)
         except UserError as error:
@@ -286,6 +290,7 @@ class Recipe:
         self, option: SupportedScales, gpu_type: str, hardware: Hardware
     ) -> SupportedScales:
         """Drop the scales below the first at which the job fits in the device's memory."""
+        from llmb_run.contract.fitting import fits
 
         def is_too_small(scale: int) -> bool:
             spec = self.schema.spec(option.size, option.dtype, scale, gpu_type, {}, hardware)

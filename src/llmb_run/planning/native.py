@@ -7,10 +7,10 @@ from typing import Any
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.layers import merged_environment
-from llmb_run.config.models import Warn, validate
+from llmb_run.config.models import Warn
 from llmb_run.config.recipe import Recipe
 from llmb_run.config.request import JobRequest
-from llmb_run.config.resources import RESOURCE_NAMES, Resources
+from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.memory import estimate_gb
 from llmb_run.contract.params.base import Problem
@@ -50,13 +50,6 @@ _RESERVED_VARIABLES = frozenset(
 )
 
 
-def parse_param(recipe: Recipe, name: str, value: Any) -> Any:
-    """Validate a native workload's parameter or resource, and give it its type."""
-    if name in RESOURCE_NAMES:
-        return getattr(validate(Resources, {name: value}, None), name)
-    return recipe.schema.parse({name: value})[name]
-
-
 class NativePlanner:
     """Makes native jobs, and refuses those that would fail on the cluster."""
 
@@ -77,7 +70,7 @@ class NativePlanner:
         profile: bool,
         overrides: Mapping[str, Any],
     ) -> NativeJob:
-        """Plan one of the request's jobs. `overrides` have been through `parse_param`."""
+        """Plan one of the request's jobs. `overrides` are already parsed."""
         config = self._config
         schema = recipe.schema
         environment = self._environment(recipe, request.env)

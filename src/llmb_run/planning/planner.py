@@ -4,18 +4,22 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from llmb_run.config import node_size
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.models import Warn, variable_name
+from llmb_run.config.models import Warn, validate, variable_name
 from llmb_run.config.recipe import Recipe, SupportedScales
 from llmb_run.config.request import MAX_JOBS, JobRequest
+from llmb_run.config.resources import RESOURCE_NAMES, Resources
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job, OutsideJob
-from llmb_run.planning.native import NativePlanner, parse_param
+
+if TYPE_CHECKING:
+    from llmb_run.planning.native import NativePlanner
 
 
 class Planner:
@@ -26,7 +30,13 @@ class Planner:
         self._catalog = catalog
         self._flags = flags
         self._warn = warn
-        self._native = NativePlanner(cluster, flags, warn)
+
+    @cached_property
+    def _native(self) -> "NativePlanner":
+        # Slow to import, and a dry run of outside recipes does without it.
+        from llmb_run.planning.native import NativePlanner
+
+        return NativePlanner(self._cluster, self._flags, self._warn)
 
     def plan(self, requests: Sequence[JobRequest], problems: Sequence[str] = ()) -> list[Job]:
         """Return the jobs, largest first.
@@ -191,7 +201,7 @@ def _parsed(request: JobRequest, recipe: Recipe, name: str, problems: list[str])
     for value in request.params[name]:
         try:
             if recipe.native:
-                values.append(parse_param(recipe, name, value))
+                values.append(_parse_param(recipe, name, value))
             else:
                 values.append(_parse_outside_param(name, value))
         except UserError as error:
@@ -210,3 +220,10 @@ def _parse_outside_param(name: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_parse_outside_param(name, item) for item in value]
     return int(value) if re.fullmatch(r"0|[1-9][0-9]{0,17}", str(value)) else value
+
+
+def _parse_param(recipe: Recipe, name: str, value: Any) -> Any:
+    """Validate a native workload's parameter or resource, and give it its type."""
+    if name in RESOURCE_NAMES:
+        return getattr(validate(Resources, {name: value}, None), name)
+    return recipe.schema.parse({name: value})[name]
