@@ -15,6 +15,7 @@ from llmb_run.contract.params.checks import CheckParams
 from llmb_run.contract.spec import STOP_FILE, JobSpec
 
 _POLL_S = 0.2
+_ENDING = threading.Lock()
 
 
 def main(check: type[Check]) -> NoReturn:
@@ -32,39 +33,40 @@ def main(check: type[Check]) -> NoReturn:
     run_dir = (flags.output_dir or flags.spec.parent).absolute()
     session = NodeSession(spec, run_dir, flags.node_rank or 0, flags.nodes)
     session.start()
-    failure = _run(check, session)
-    if failure:
-        session.fail(failure)
-    else:
-        session.complete()
-    sys.stdout.flush()
-    # A check that hangs is still in its thread, and would hold up an orderly exit.
-    os._exit(1 if failure else 0)
+    threading.Thread(target=_watch, args=[session], daemon=True).start()
+    try:
+        check(session).run()
+    except LlmbError as error:
+        _end(session, " ".join(error.problems))
+    except BaseException as error:  # sys.exit too: only a check that returns has completed
+        print(session.without_secrets(traceback.format_exc()), file=sys.stderr)
+        _end(session, f"the check raised {type(error).__name__}: {str(error)[:500]}")
+    _end(session, None)
 
 
-def _run(check: type[Check], session: NodeSession) -> str | None:
-    """Run the check in a thread, so that it can be given up on. Give why it failed, if it did."""
-    outcomes: list[str | None] = []
-
-    def work() -> None:
-        try:
-            check(session).run()
-            outcomes.append(None)
-        except LlmbError as error:
-            outcomes.append(" ".join(error.problems))
-        except BaseException as error:  # sys.exit too, which would otherwise look like a hang
-            print(session.without_secrets(traceback.format_exc()), file=sys.stderr)
-            outcomes.append(f"the check raised {type(error).__name__}: {str(error)[:500]}")
-
+def _watch(session: NodeSession) -> NoReturn:
+    """End the check when the job is asked to stop, or when it takes too long."""
     limit_s = CheckParams.of(session.spec.params).hang_timeout_s
     deadline = time.monotonic() + limit_s
-    worker = threading.Thread(target=work, daemon=True)
-    worker.start()
-    while True:
-        worker.join(_POLL_S)
-        if outcomes:
-            return outcomes[0]
+    while time.monotonic() < deadline:
         if (session.run_dir / STOP_FILE).exists():
-            return "the job was stopped"
-        if time.monotonic() > deadline:
-            return f"the check took over hang_timeout_s={limit_s}"
+            _end(session, "the job was stopped")
+        time.sleep(_POLL_S)
+    _end(session, f"the check took over hang_timeout_s={limit_s}")
+
+
+def _end(session: NodeSession, failure: str | None) -> NoReturn:
+    """Record how the check ended, and exit without waiting for a thread that hangs."""
+    _ENDING.acquire()  # never released: of the check and its watcher, only the first records
+    status = 1
+    try:
+        if failure:
+            session.fail(failure)
+        else:
+            session.complete()
+            status = 0
+        sys.stdout.flush()
+    except OSError as error:
+        print(f"ERROR: {session.node}: The end cannot be recorded: {error}", file=sys.stderr)
+    finally:
+        os._exit(status)

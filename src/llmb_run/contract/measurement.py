@@ -3,7 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -141,6 +141,15 @@ class Reporter(ABC):
     @abstractmethod
     def _keep(self, item: Measurement | Finding) -> None:
         """See that the item reaches the run's events."""
+
+
+def exclusion(slow_nodes: Iterable[str], findings: Iterable[Finding]) -> tuple[str, str] | None:
+    """What to call the nodes that later jobs should avoid, and the flag for it. None if none."""
+    at_fault = {node for finding in findings for node in finding.nodes_to_exclude}
+    nodes = sorted(at_fault.union(slow_nodes))
+    if not nodes:
+        return None
+    return "Faulty nodes" if at_fault else "Slow nodes", f"--exclude {','.join(nodes)}"
 
 
 def title_of(name: str, labels: Labels) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from llmb_run.contract.measurement import Measurement, place_of, title_of
+from llmb_run.contract.measurement import Measurement, exclusion, place_of, title_of
 from llmb_run.contract.node_checks import slow_nodes
 from llmb_run.contract.result import DEVICE_SPEED, Result
 
@@ -99,9 +99,7 @@ def _finding_rows(result: Result) -> Iterator[_Row]:
     for finding in result.findings:
         if finding.check != DEVICE_SPEED:
             yield "Finding", finding.describe()
-    nodes = {node for finding in result.findings for node in finding.nodes_to_exclude}
-    nodes.update(slow_nodes(result))
-    if nodes:
-        yield "Nodes at fault", f"--exclude {','.join(sorted(nodes))}"
-    elif result.measurements and not result.findings:
-        yield "Findings", "none"
+    if excluded := exclusion(slow_nodes(result), result.findings):
+        yield excluded
+    elif result.node_checks:
+        yield "Slow nodes", "none"

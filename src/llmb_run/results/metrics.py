@@ -52,10 +52,11 @@ class MetricJudge:
     def measurements(self) -> tuple[list[MetricVerdict], list[str]]:
         """A verdict for each measurement with a reference, and the titles of those with none."""
         index = _ReferenceIndex(self.reference)
-        verdicts, not_judged = [], []
+        verdicts = []
+        not_judged = []
         for series in self.current.measurements:
-            references = index.matching(series)
-            verdicts += [self._measurement(series, found) for found in references if found.judged]
+            references = [found for found in index.matching(series) if found.judged]
+            verdicts += [self._measurement(series, found) for found in references]
             if series.judged and not references:
                 not_judged.append(describe_measurement(series.name, series.labels))
         for missing in index.not_measured(self.current):

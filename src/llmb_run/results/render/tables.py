@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llmb_run.contract.measurement import place_of, title_of
+from llmb_run.contract.measurement import exclusion, place_of, title_of
 from llmb_run.results.metrics import describe_measurement
 from llmb_run.results.model import (
     Configuration,
@@ -132,8 +132,9 @@ def report_notes(report: Report) -> list[str]:
     findings = [finding for item in report.configurations for finding in item.findings]
     notes = _finding_notes(findings)
     slow_nodes = [node for item in report.configurations for node in item.slow_nodes]
-    if nodes := _nodes_to_exclude(slow_nodes, findings):
-        notes.append(f"Leave the nodes at fault out with --exclude {nodes}")
+    if excluded := exclusion(slow_nodes, findings):
+        name, flag = excluded
+        notes.append(f"Leave the {name.lower()} out with {flag}")
     if report.invalid:
         notes.append(f"{len(report.invalid)} run(s) gave no valid result.")
     for item in report.configurations:
@@ -163,8 +164,8 @@ def gate_notes(verdicts: Sequence[Verdict]) -> list[str]:
     findings = [finding for verdict in verdicts for finding in verdict.findings]
     notes = [*_finding_notes(findings), *verdict_notes(verdicts)]
     slow_nodes = [node for verdict in verdicts for node in verdict.slow_nodes]
-    if nodes := _nodes_to_exclude(slow_nodes, findings):
-        notes.append(f"Nodes at fault: --exclude {nodes}")
+    if excluded := exclusion(slow_nodes, findings):
+        notes.append(": ".join(excluded))
     return notes
 
 
@@ -204,11 +205,6 @@ def _left_out_table(runs: Sequence[LeftOutRun]) -> Table:
 def _finding_notes(findings: Sequence[JobFinding]) -> list[str]:
     failing_first = sorted(findings, key=lambda finding: finding.severity != "fail")
     return list(dict.fromkeys(finding.describe(finding.job_id) for finding in failing_first))
-
-
-def _nodes_to_exclude(slow_nodes: Sequence[str], findings: Sequence[JobFinding]) -> str:
-    nodes = {*slow_nodes, *(node for finding in findings for node in finding.nodes_to_exclude)}
-    return ",".join(sorted(nodes))
 
 
 def _name(verdict: MetricVerdict) -> str:
