@@ -51,6 +51,7 @@ def calls_in(text: str) -> list[Call] | None:
 
 
 def is_call(call: Any) -> bool:
+    """Whether this has the form of a tool call."""
     return (
         isinstance(call, dict)
         and isinstance(call.get("name"), str)

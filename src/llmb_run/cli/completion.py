@@ -11,14 +11,17 @@ from llmb_run.contract.errors import LlmbError
 
 
 def complete_workload(incomplete: str) -> list[str]:
+    """Offer the installed workloads."""
     return _completed(incomplete, _supported_by_workload(None))
 
 
 def complete_size(context: typer.Context, incomplete: str) -> list[str]:
+    """Offer the sizes of the workloads typed so far."""
     return _completed(incomplete, (item.size for item in _supported(context)))
 
 
 def complete_dtype(context: typer.Context, incomplete: str) -> list[str]:
+    """Offer the dtypes of the workloads and the size typed so far."""
     size = context.params.get("model_size")
     dtypes = (item.dtype for item in _supported(context) if size in (None, item.size))
     return _completed(incomplete, dtypes)

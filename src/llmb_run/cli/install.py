@@ -116,4 +116,5 @@ def _add_workloads(
 
 
 def main() -> None:
+    """Run `llmb-install` with this process's arguments."""
     run_app(app, "llmb-install", sys.argv[1:])

@@ -72,6 +72,7 @@ def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
 
 
 def main() -> None:
+    """Run `llmb-run` with this process's arguments."""
     # Imports and thousands of records make the collector run all the time, and find nothing.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)

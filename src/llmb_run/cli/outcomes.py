@@ -32,6 +32,7 @@ def wait_and_show(runs: Sequence[Run], cluster: Cluster, as_json: bool) -> int:
 
 
 def print_jobs_json(runs: Sequence[Run]) -> None:
+    """Print submitted jobs as a JSON list."""
     print_json([SubmittedJob.of(run) for run in runs])
 
 

@@ -17,10 +17,12 @@ _warned: set[str] = set()
 
 
 def print_out(text: str = "") -> None:
+    """Print a result."""
     print(text, flush=True)
 
 
 def print_err(text: str) -> None:
+    """Print progress or a remark."""
     print(text, file=sys.stderr, flush=True)
 
 
@@ -32,6 +34,7 @@ def warn(text: str) -> None:
 
 
 def error(text: str) -> None:
+    """Print an error."""
     print_err(f"ERROR: {text}")
 
 
@@ -46,6 +49,7 @@ def write_output(text: str, path: Path | None) -> None:
 
 
 def print_json(value: object) -> None:
+    """Print values or dataclasses as JSON."""
     # Indenting is done in Python, and would take seconds for thousands of jobs.
     print_out(to_json(value, indent=None if isinstance(value, list) and len(value) > 200 else 2))
 

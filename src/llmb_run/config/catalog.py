@@ -5,15 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
+from llmb_run.config.metadata import OUTSIDE_MAPPED_DTYPES
 from llmb_run.config.models import Warn
 from llmb_run.config.pod_volume import unseen_root_of
-from llmb_run.config.recipe import (
-    BUNDLED,
-    METADATA_FILE,
-    OUTSIDE_MAPPED_DTYPES,
-    Recipe,
-    SupportedScales,
-)
+from llmb_run.config.recipe import BUNDLED, METADATA_FILE, Recipe, SupportedScales
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import ANY_GPU, HARDWARE
 

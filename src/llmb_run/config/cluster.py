@@ -34,6 +34,8 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Container(Model):
+    """The image that native jobs run in, and how it is started."""
+
     image: str
     runtime: Annotated[Literal["pyxis", "apptainer"], Lower] = "pyxis"
     mounts: Annotated[list[str], Listed] = []
@@ -54,6 +56,8 @@ def _quantity(text: str) -> str:
 
 
 class Kubeflow(Model):
+    """The `kubeflow` section: the server, the image and the pods' resources."""
+
     image: str | None = None
     namespace: str | None = None
     client: str | None = None
@@ -69,6 +73,8 @@ class Kubeflow(Model):
 
 
 class WorkloadSettings(Model):
+    """What the config sets for one workload alone."""
+
     venv_path: Location | None = None
     venv_type: Annotated[Literal["venv", "uv", "conda"], Lower] | None = None
     environment: Environment = {}
@@ -77,11 +83,15 @@ class WorkloadSettings(Model):
 
 
 class Workloads(Model):
+    """The `workloads` section: which are installed, and their settings."""
+
     installed: Annotated[list[str], Listed] | None = None
     config: dict[str, WorkloadSettings | None] = {}
 
 
 class Install(Model):
+    """The `install` section, of which only the nodes' architecture is read."""
+
     open_ended = True
     node_architecture: Name | None = None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from llmb_run.config.cluster import LAUNCHER_KEYS, ClusterConfig
 from llmb_run.config.jobfile import JobSection, Task
-from llmb_run.config.recipe import Metadata
+from llmb_run.config.metadata import Metadata
 from llmb_run.config.slurm import GPU_REQUESTS
 from llmb_run.contract.files import Json
 

@@ -82,6 +82,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def write_json(path: Path, value: Json, durable: bool = False) -> None:
+    """Store a record as indented JSON, atomically."""
     write_atomically(path, to_json(value, indent=2) + "\n", durable=durable)
 
 

@@ -94,7 +94,9 @@ def _last_attempt(events: Sequence[Event]) -> _Attempt:
 
 def _of_ranks(attempt: _Attempt) -> Result:
     """The result of a job whose ranks work together, and whose rank 0 records for all."""
-    start, steps, end = attempt.start, attempt.steps, attempt.end
+    start = attempt.start
+    steps = attempt.steps
+    end = attempt.end
     timed = [step for step in steps if step["timed"]]
     ranks = _ranks(start, end)
     peak = Peak(**peak_info) if (peak_info := start.get("peak")) else None
@@ -253,7 +255,9 @@ def _gap_in_log(events: Sequence[Event]) -> str | None:
 
 
 def _invalid_reason(attempt: _Attempt) -> str | None:
-    start, steps, end = attempt.start, attempt.steps, attempt.end
+    start = attempt.start
+    steps = attempt.steps
+    end = attempt.end
     for step in steps:
         if "loss" in step and step["loss"] is None:
             return f"the loss is not finite at step {step['step']}"

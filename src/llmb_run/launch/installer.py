@@ -91,6 +91,7 @@ class Installer(ABC):
 
 
 def require_gpu_type(gpu_type: str | None) -> str:
+    """Return the GPU type, or ask for the flag if none was given or detected."""
     if gpu_type is None:
         raise UserError(
             f"The GPU type cannot be detected. Give --gpu-type: {', '.join([*HARDWARE, CPU])}."

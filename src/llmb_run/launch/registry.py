@@ -23,6 +23,7 @@ def scheduler_choices() -> str:
 
 
 def scheduler_class(name: str) -> type[Scheduler]:
+    """Import and return the scheduler of this name."""
     if name not in SCHEDULERS:
         raise UserError(f"The scheduler must be one of {', '.join(SCHEDULERS)}, not '{name}'.")
     found: type[Scheduler] = resolve_name(SCHEDULERS[name])

@@ -24,4 +24,5 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def yaml_text(*documents: object) -> str:
+    """Return the documents as YAML that Kubernetes reads as PyYAML does."""
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1000)

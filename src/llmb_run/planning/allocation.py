@@ -7,8 +7,9 @@ from typing import Any
 from llmb_run.config import node_size
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.layers import merged_resources
+from llmb_run.config.metadata import Size
 from llmb_run.config.models import validate
-from llmb_run.config.recipe import Recipe, Size
+from llmb_run.config.recipe import Recipe
 from llmb_run.config.resources import Resources, seconds
 from llmb_run.config.slurm import Options, options_of
 from llmb_run.contract.errors import UserError

@@ -113,8 +113,10 @@ class OutsideJob(Job):
 
 
 def native_jobs(jobs: Iterable[Job]) -> list[NativeJob]:
+    """Return those that run on llmb-run's core."""
     return [job for job in jobs if isinstance(job, NativeJob)]
 
 
 def outside_jobs(jobs: Iterable[Job]) -> list[OutsideJob]:
+    """Return those of outside recipes."""
     return [job for job in jobs if isinstance(job, OutsideJob)]

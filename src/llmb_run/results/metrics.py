@@ -126,7 +126,7 @@ class MetricJudge:
             # The same runs on both sides, so no difference between them is chance.
             if math.isclose(ratio, 1):
                 ratio = 1.0
-            low, high = ratio, ratio
+            low = high = ratio
         else:
             low, high = ratio_interval(now, before)
         passed = MetricVerdict(verdict="pass", ratio=ratio, interval=(low, high))

@@ -10,7 +10,8 @@ from pathlib import Path
 from llmb_run.config import node_size
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster, find_config, read_cluster
-from llmb_run.config.recipe import Recipe, Size
+from llmb_run.config.metadata import Size
+from llmb_run.config.recipe import Recipe
 from llmb_run.config.request import JobRequest
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import CPU, HARDWARE

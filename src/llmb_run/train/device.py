@@ -45,6 +45,7 @@ def local_hardware(gpu_type: str) -> Hardware:
 
 
 def total_memory_gib(device: torch.device) -> float:
+    """A GPU's memory, as its driver reports it."""
     return float(torch.cuda.get_device_properties(device).total_memory / 2**30)
 
 

@@ -55,6 +55,7 @@ def default_folder() -> Path:
 
 
 def config_path(folder: Path) -> Path:
+    """Return where an install in this folder has its config."""
     return folder.expanduser().resolve() / CONFIG_FILE
 
 

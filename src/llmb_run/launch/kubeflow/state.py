@@ -44,6 +44,7 @@ def fetch_log(run: Run, client: Kubectl) -> bool:
 
 
 def delete_objects(run: Run, client: Kubectl) -> CommandResult:
+    """Delete the TrainJob and the objects that were made for it."""
     kinds = list(JOB_KINDS)
     if KubeflowHandle.of(run).owns_secret:
         kinds.append("secrets")

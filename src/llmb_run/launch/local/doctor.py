@@ -11,6 +11,7 @@ from llmb_run.planning.job import NativeJob
 
 
 def checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[Check]:
+    """Check this machine's GPUs, and the programs that the jobs need."""
     config = cluster.config
     if not config.hardware.is_gpu:
         return

@@ -72,8 +72,9 @@ class Local(Scheduler):
 
     def cancel(self, runs: Sequence[Run]) -> None:
         for run in runs:
-            (run.dir / STOP_FILE).write_text("cancelled\n")
+            # In this order, so that the supervisor knows why a job that stops at once has ended.
             (run.dir / supervisor.cancel_file(str(run.record.job_id))).touch()
+            (run.dir / STOP_FILE).write_text("cancelled\n")
 
     def doctor_checks(self, jobs: Sequence[NativeJob]) -> Iterator[Check]:
         return doctor.checks(self.cluster, jobs)

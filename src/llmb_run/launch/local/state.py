@@ -27,6 +27,7 @@ class LocalHandle(Handle):
 
 
 def status_of(run: Run) -> Status:
+    """Read a job's state from its supervisor's files and its lock."""
     job_id = run.record.job_id
     if job_id is None:
         is_recent = time.time() - run.record.submitted_at < _SUBMISSION_SETTLES_S

@@ -18,10 +18,12 @@ _TICK_S = 0.1
 
 
 def state_file(job_id: str) -> str:
+    """Name the file in which the supervisor keeps the job's state."""
     return f"local-{job_id}.json"
 
 
 def cancel_file(job_id: str) -> str:
+    """Name the file whose existence cancels the job."""
     return f"local-{job_id}.cancel"
 
 
@@ -99,6 +101,9 @@ class Supervisor:
             os.killpg(job.pid, signal.SIGKILL)
         if job.returncode == 0:
             return "COMPLETED"
+        # A job that watches the stop file may have ended between two of our looks.
+        if stopped_as is None and self._is_cancelled():
+            return "CANCELLED"
         return stopped_as or "FAILED"
 
     def _is_cancelled(self) -> bool:

@@ -14,8 +14,10 @@ ALL = (SBATCH, CONFIGURED_SBATCH, NEMO, MEGATRON_BRIDGE)
 
 
 def launcher_type(job: OutsideJob) -> str:
+    """Return how the job's recipe is launched."""
     return job.recipe.metadata.run.launcher_type
 
 
 def submits_itself(job: OutsideJob) -> bool:
+    """Whether the recipe's script calls sbatch by itself."""
     return launcher_type(job) in (NEMO, MEGATRON_BRIDGE)

@@ -75,12 +75,14 @@ def caption(text: str) -> str:
 
 
 def configuration_table(report: Report) -> Table:
+    """A row for each configuration, with its means."""
     header = ["CONFIGURATION", "RUNS", "S/STEP", "TOKENS/S", "TFLOPS/DEVICE", "SPREAD", "95% CI"]
     header += ["MFU", "MEMORY", "SCALING", "NOTE"]
     return Table(header, [_configuration_row(item) for item in report.configurations])
 
 
 def measurement_table(report: Report) -> Table:
+    """A row for each measurement of each configuration, with its worst place."""
     header = ["CONFIGURATION", "MEASUREMENT", "UNIT", "BETTER", "MEDIAN", "BEST", "WORST"]
     rows = [
         [
@@ -110,6 +112,7 @@ def further_tables(report: Report) -> dict[str, Table]:
 
 
 def verdict_table(verdicts: Sequence[Verdict]) -> Table:
+    """A row for each verdict, with the figures of its worst metric."""
     header = ["CONFIGURATION", "VERDICT", "METRIC", "BASELINE", "CURRENT", "RATIO", "95% CI"]
     rows = [
         [
