@@ -148,6 +148,7 @@ def test_sizes_are_judged_apart_and_a_quoted_size_matches(install):
 def test_a_count_of_zero_must_not_rise(install, errors, outcome):
     site = install()
     latencies(site, {"n1": 0, "n2": 0}, unit="errors", name="ecc")
+    assert "n2" not in site.call("report").out  # of equals, none is the worst
     site.call("report --output base.json")
     latencies(site, {"n1": 0, "n2": errors}, unit="errors", name="ecc")
     assert verdict_of(site, None)["verdict"] == outcome

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 
-from llmb_run.contract.measurement import place_of
 from llmb_run.results.model import METRICS, Configuration, LeftOutRun, Report, Setup
 from llmb_run.results.render.tables import overviews
 
@@ -65,7 +64,7 @@ def _configuration_row(configuration: Configuration) -> _Row:
         name = f"{overview.title} ({overview.worst.unit})"
         row[f"{name} median"] = overview.median
         row[f"{name} worst"] = overview.worst.mean
-        row[f"{name} worst on"] = place_of(overview.worst.labels)
+        row[f"{name} worst on"] = overview.worst_place
     return row
 
 

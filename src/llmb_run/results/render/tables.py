@@ -42,6 +42,13 @@ class Overview:
         return self.series[-1]
 
     @property
+    def worst_place(self) -> str:
+        """Where the worst value was measured. Empty if several places all have the same."""
+        if len(self.series) > 1 and self.series[0].mean == self.worst.mean:
+            return ""
+        return place_of(self.worst.labels)
+
+    @property
     def median(self) -> float:
         return statistics.median(series.mean for series in self.series)
 
@@ -93,7 +100,7 @@ def measurement_table(report: Report) -> Table:
             number(overview.median),
             number(overview.series[0].mean),
             number(overview.worst.mean),
-            place_of(overview.worst.labels) or "-",
+            overview.worst_place or "-",
         ]
         for configuration in report.configurations
         for overview in overviews(configuration)
