@@ -114,6 +114,18 @@ def test_a_check_needs_no_library(install, latency, tmp_path):
     site.call("compare --baseline runs.tar.zst")
 
 
+def test_a_closed_pipe_stops_a_batch_quietly(install, latency):
+    site = install(**latency)
+    line = "submit -w check_latency_1b --scale 1 -r 300"
+    with site.start(line, env={"PYTHONUNBUFFERED": ""}) as submitting:
+        while not submitting.stdout.readline().startswith("Submitted job"):
+            pass
+        submitting.stdout.close()
+        error = submitting.stderr.read()
+    assert submitting.returncode == 2 and "Exception" not in error and "--resume" in error
+
+
+@pytest.mark.slow
 def test_the_manuals_check(install, tmp_path):
     page = (ROOT / "docs/adding-a-check.md").read_text()
     blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.S | re.M))

@@ -58,6 +58,10 @@ def cache_with(folder, file_name):
 def test_the_jobs_cache_is_looked_in(model_check, tmp_path):
     cache_with(tmp_path / "home/hub", "config.json")
     cache_with(tmp_path / "other/hub", "model.safetensors")
+    # A reference to a revision that was never fetched does not make the others unusable.
+    [repository] = (tmp_path / "other/hub").iterdir()
+    (repository / "refs").mkdir()
+    (repository / "refs/next").write_text("b" * 40)
     assert model_check() == ("fail", f"{MODEL} is not in the cache, and the hub cannot be reached")
     assert model_check(HF_HOME=str(tmp_path / "other"))[0] == "ok"
     assert model_check(HF_HUB_CACHE=str(tmp_path / "other/hub"))[0] == "ok"

@@ -106,6 +106,20 @@ def test_the_time_limit_is_in_sbatchs_form_and_is_the_planned_one(
     assert site.plan(line)[0]["time_limit_s"] == seconds(expected)
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", "infinite"),
+        ("--set time_limit=2h", "02:00:00"),
+        ("--set time_limit=2h --env SBATCH_TIMELIMIT=0", "0"),
+        ("--slurm-arg time=5 --env SBATCH_TIMELIMIT=UNLIMITED", "00:05:00"),
+    ],
+)
+def test_a_job_with_no_time_limit(install, flags, expected):
+    site = install(gpu_type="h100", slurm=SLURM, environment={"SBATCH_TIMELIMIT": "infinite"})
+    assert f"--time={expected}" in directives(script(site, f"{LLAMA} --scale 8 {flags}"))
+
+
 def test_other_durations_and_resources_are_in_sbatchs_form(install):
     slurm = SLURM | {"time_min": "30m", "mem": "64 GB", "exclusive": "false"}
     site = install(gpu_type="h100", slurm=slurm)

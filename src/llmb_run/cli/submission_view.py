@@ -46,7 +46,11 @@ class _Printer(Listener):
         self.tell(job_list(jobs, self._heading))
 
     def submitted(self, run: Run) -> None:
-        self.tell(f"Submitted job {run.record.job_id}: {run.label} in {run.output_dir}")
+        try:
+            self.tell(f"Submitted job {run.record.job_id}: {run.label} in {run.output_dir}")
+        except BrokenPipeError as closed:
+            report_error(closed)  # or Python would fail to flush stdout as it exits
+            raise
 
     def failed(self, error: LlmbError) -> None:
         report_error(error)

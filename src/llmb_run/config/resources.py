@@ -26,6 +26,11 @@ def seconds(time_limit: str) -> int:
     return int(days or 0) * _UNIT_SECONDS["d"] + total
 
 
+def is_unlimited(time_limit: str) -> bool:
+    """Whether sbatch takes this time to mean no limit."""
+    return re.fullmatch(r"unlimited|infinite|-1|0[0:-]*", time_limit.lower()) is not None
+
+
 def clock(total_seconds: float) -> str:
     """Write a duration as sbatch does: [DAYS-]HH:MM:SS."""
     minutes, second = divmod(round(total_seconds), 60)

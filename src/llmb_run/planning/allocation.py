@@ -10,7 +10,7 @@ from llmb_run.config.layers import merged_resources
 from llmb_run.config.metadata import Size
 from llmb_run.config.models import validate
 from llmb_run.config.recipe import Recipe
-from llmb_run.config.resources import Resources, seconds
+from llmb_run.config.resources import Resources, is_unlimited, seconds
 from llmb_run.config.slurm import Options, options_of
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import CPU
@@ -83,13 +83,14 @@ def with_sbatch_time(
 
     The allocation is then the only source of the time in scripts, warnings and records. First
     comes `--slurm-arg time`, then the job's SBATCH_TIMELIMIT, its `time_limit`, and the config's
-    SBATCH_TIMELIMIT, which `environment` holds.
+    SBATCH_TIMELIMIT, which `environment` holds. An unlimited one goes to sbatch as it is.
     """
     if "time" in slurm_extras:
         return {**overrides, "time_limit": _time_limit("--slurm-arg time", slurm_extras["time"])}
     if cluster.config.traits.takes_sbatch_options:
         variables = job_env if "time_limit" in overrides else environment
-        if time := options_of(variables).get("time"):
+        time = options_of(variables).get("time")
+        if time and not is_unlimited(time):
             return {**overrides, "time_limit": _time_limit("SBATCH_TIMELIMIT", time)}
     return overrides
 

@@ -12,6 +12,7 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Literal
 
 REQUEST_TIMEOUT_S = 10
@@ -30,14 +31,13 @@ class Lookup:
 
 
 def _look_up(repositories: Sequence[str]) -> Iterator[Lookup]:
-    cached = _cached_repositories()
     is_reachable = True
     for repository in repositories:
         repo_type, _, name = repository.partition(":")
-        if (repo_type, name) in cached:
-            yield Lookup("cached")
-        elif not _is_valid(name):
+        if not _is_valid(name):
             yield Lookup("invalid_name")
+        elif _is_cached(repo_type, name):
+            yield Lookup("cached")
         elif is_reachable:
             lookup = _ask_hub(repo_type, name)
             # One time-out is enough.
@@ -47,22 +47,15 @@ def _look_up(repositories: Sequence[str]) -> Iterator[Lookup]:
             yield Lookup("unreachable")
 
 
-def _cached_repositories() -> set[tuple[str, str]]:
-    """Return the type and name of each data set that has a file, and each model with weights."""
-    from huggingface_hub import scan_cache_dir
-    from huggingface_hub.errors import CacheNotFound
+def _is_cached(repo_type: str, name: str) -> bool:
+    """Whether the cache has a model's weights, or any file of a data set."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+    from huggingface_hub.file_download import repo_folder_name
 
-    try:
-        repositories = scan_cache_dir().repos
-    except CacheNotFound:
-        return set()
-    return {
-        (repository.repo_type, repository.repo_id)
-        for repository in repositories
-        for revision in repository.revisions
-        for file in revision.files
-        if repository.repo_type != "model" or file.file_name.endswith(".safetensors")
-    }
+    # scan_cache_dir would drop a usable repository for a flaw in any one of its revisions.
+    folder = Path(HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type=repo_type))
+    pattern = "*.safetensors" if repo_type == "model" else "*"
+    return any(path.exists() for path in folder.glob(f"snapshots/*/{pattern}"))
 
 
 def _is_valid(name: str) -> bool:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.resources import clock, seconds
+from llmb_run.config.resources import clock, is_unlimited, seconds
 from llmb_run.config.slurm import GRES_VARIABLE, Options, options_of
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import CPU
@@ -107,15 +107,25 @@ def _given_options(cluster: Cluster, job: NativeJob) -> Options:
     given |= options_of(job.environment)
     given |= job.slurm_extras
     # Planning has put the time limit into the allocation, from wherever it was given.
-    given.pop("time", None)
+    # Only a job with no limit has none to put there.
+    time = given.pop("time", None)
+    if time and is_unlimited(time) and _has_no_time_of_its_own(job):
+        given["time"] = time
     for name in _DURATION_OPTIONS:
         if name in given:
             given[name] = _duration(name, given[name])
     return given
 
 
+def _has_no_time_of_its_own(job: NativeJob) -> bool:
+    """A job's `time_limit` wins over the config's SBATCH_TIMELIMIT, but not over the job's."""
+    return "time_limit" not in job.overrides or "time" in options_of(job.env)
+
+
 def _duration(option: str, text: str | None) -> str:
     """Rewrite a duration for sbatch, which knows no units such as in `2h`."""
+    if text and is_unlimited(text):
+        return text
     try:
         return clock(seconds(text or ""))
     except ValueError as error:
