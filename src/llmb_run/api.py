@@ -4,20 +4,27 @@ docs/python.md describes it. Nothing here prints or exits, and every error is an
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from os import PathLike
+from functools import wraps
 from pathlib import Path
-from typing import TypedDict
+from typing import ParamSpec, TypeVar
 
-from typing_extensions import Unpack
+from pydantic import (
+    ConfigDict,
+    InstanceOf,
+    PositiveInt,
+    ValidationError,
+    validate_call,
+    with_config,
+)
+from typing_extensions import TypedDict, Unpack
 
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import CONFIG_FILE, Cluster, find_config, read_cluster
 from llmb_run.config.models import Warn, as_list
-from llmb_run.contract.errors import LlmbError, SystemFailure, UserError, suggest
+from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
 from llmb_run.contract.files import write_output_file
 from llmb_run.contract.measurement import Finding, Measurement
 from llmb_run.contract.result import Result
@@ -70,8 +77,11 @@ __all__ = [
     "open_install",
 ]
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _Names = str | Sequence[str]
 _Value = str | int | float | bool | Path
+_JobRef = InstanceOf[SubmittedJob] | str | int
 _SLURM_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
 
 
@@ -96,6 +106,7 @@ class Plan:
     _cluster: Cluster = field(repr=False)
 
 
+@with_config(ConfigDict(extra="forbid"))
 class _Filters(TypedDict, total=False):
     workload: _Names
     model_size: _Names
@@ -107,26 +118,43 @@ class _Filters(TypedDict, total=False):
     since: datetime
 
 
-@contextmanager
-def _with_our_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SystemFailure.of(error) from error
+def _public(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Hold the arguments to their annotations, and raise only our own errors."""
+    validated = validate_call(config=ConfigDict(defer_build=True))(function)
+
+    @wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return validated(*args, **kwargs)
+        except ValidationError as error:
+            raise UserError(*_argument_problems(function.__name__, error)) from None
+        except OSError as error:
+            raise SystemFailure.of(error) from error
+
+    return call
 
 
-def open_install(path: str | PathLike[str] | None = None, warn: Warn | None = None) -> "Install":
+def _argument_problems(function_name: str, error: ValidationError) -> Iterator[str]:
+    """One message for each argument. Its value is left out, as it may hold a secret."""
+    reasons: dict[str | int, str] = {}
+    for found in error.errors():
+        reasons.setdefault(found["loc"][0], found["msg"])
+    for argument, reason in reasons.items():
+        yield f"{function_name}(), argument {argument}: {reason}. docs/python.md lists them."
+
+
+@_public
+def open_install(path: str | Path | None = None, warn: Warn | None = None) -> "Install":
     """Open the install in a folder, or that of a config file.
 
     With no path, it is found as the commands find it. Warnings go to `warn`, or else to the
     logger `llmb_run`.
     """
     warn = warn or logging.getLogger("llmb_run").warning
-    with _with_our_errors():
-        config = find_config() if path is None else Path(path).expanduser().absolute()
-        if config.is_dir():
-            config /= CONFIG_FILE
-        return Install(read_cluster(config, warn), warn)
+    config = find_config() if path is None else Path(path).expanduser().absolute()
+    if config.is_dir():
+        config /= CONFIG_FILE
+    return Install(read_cluster(config, warn), warn)
 
 
 class Install:
@@ -137,17 +165,17 @@ class Install:
         self._cluster = cluster
         self._warn = warn
 
-    @_with_our_errors()
+    @_public
     def workloads(self) -> list[WorkloadInfo]:
         """The installed workloads, as `list` gives them."""
         return installed_workloads(Catalog(self._cluster, self._warn), self._warn)
 
-    @_with_our_errors()
+    @_public
     def workload(self, name: str) -> WorkloadInfo:
         """The workload KEY or KEY_SIZE with its parameters, as `list -w` gives it."""
         return named_workload(Catalog(self._cluster, self._warn), name)
 
-    @_with_our_errors()
+    @_public
     def plan(
         self,
         workload: _Names = (),
@@ -155,22 +183,20 @@ class Install:
         model_size: str | None = None,
         dtype: _Names = (),
         scale: int | Sequence[int] = (),
-        max_scale: int | None = None,
+        max_scale: PositiveInt | None = None,
         min_scale: bool = False,
         exact_scales: bool = False,
-        file: str | PathLike[str] | None = None,
-        repeats: int = 1,
+        file: str | Path | None = None,
+        repeats: PositiveInt = 1,
         profile: bool = False,
         proxy: bool = False,
         force: bool = False,
         skip_invalid: bool = False,
         params: Mapping[str, _Value | Sequence[_Value]] | None = None,
         env: Mapping[str, _Value] | None = None,
-        slurm: Mapping[str, _Value | None] | None = None,
+        slurm: Mapping[str, _Value | Sequence[str] | None] | None = None,
     ) -> Plan:
         """Choose and check jobs, as `submit --dry-run` does. A list in `params` is swept."""
-        if repeats < 1:
-            raise UserError(f"repeats must be at least 1, not {repeats}.")
         selection = Selection(
             workloads=list(dict.fromkeys(_names(workload))),
             size=model_size,
@@ -194,9 +220,9 @@ class Install:
         jobs = plan(self._cluster, selection, flags, self._warn)
         return Plan([PlannedJob.of(job) for job in jobs], jobs, self._cluster)
 
-    @_with_our_errors()
+    @_public
     def submit(
-        self, plan: Plan, *, tag: str | None = None, resume: bool = False
+        self, plan: InstanceOf[Plan], *, tag: str | None = None, resume: bool = False
     ) -> list[SubmittedJob]:
         """Submit a plan's jobs as one batch, and give them.
 
@@ -217,9 +243,9 @@ class Install:
             raise SubmitError(*problems, jobs=jobs)
         return jobs
 
-    @_with_our_errors()
+    @_public
     def wait(
-        self, jobs: Sequence[SubmittedJob | str], *, timeout_s: float | None = None
+        self, jobs: _JobRef | Sequence[_JobRef], *, timeout_s: float | None = None
     ) -> list[SubmittedJob]:
         """Wait until these jobs have ended, well or not, and give them as they are then."""
         runs = self._runs_of(jobs)
@@ -228,20 +254,18 @@ class Install:
             raise WaitTimeout(f"After {timeout_s:g} s, these jobs have not ended: {ids}.")
         return [SubmittedJob.of(run) for run in runs]
 
-    @_with_our_errors()
-    def cancel(self, jobs: Sequence[SubmittedJob | str]) -> None:
+    @_public
+    def cancel(self, jobs: _JobRef | Sequence[_JobRef]) -> None:
         """Cancel those of these jobs that have not ended. `wait` tells when they have."""
         list(job_workflows.cancel(self._runs_of(jobs), self._cluster, self._warn))
 
-    @_with_our_errors()
+    @_public
     def jobs(self, **filters: Unpack[_Filters]) -> list[SubmittedJob]:
         """The install's jobs, the oldest first, with their present states."""
         return [SubmittedJob.of(run) for run in self._current_runs(_filter(filters))]
 
-    @_with_our_errors()
-    def report(
-        self, output: str | PathLike[str] | None = None, **filters: Unpack[_Filters]
-    ) -> Report:
+    @_public
+    def report(self, output: str | Path | None = None, **filters: Unpack[_Filters]) -> Report:
         """Summarise the runs by configuration, and write that to `output` if it is given."""
         runs = self._current_runs(_filter(filters))
         report = build_report(runs)
@@ -253,10 +277,10 @@ class Install:
             write_output_file(path, render(form, report, [], runs))
         return report
 
-    @_with_our_errors()
+    @_public
     def compare(
         self,
-        baseline: Report | str | PathLike[str],
+        baseline: InstanceOf[Report] | str | Path,
         *,
         threshold: float = DEFAULT_THRESHOLD,
         **filters: Unpack[_Filters],
@@ -269,7 +293,7 @@ class Install:
     def _current_runs(self, chosen: Filter) -> list[Run]:
         return chosen.apply(tracking.current_runs(self._cluster, self._warn))
 
-    def _runs_of(self, jobs: Sequence[SubmittedJob | str]) -> list[Run]:
+    def _runs_of(self, jobs: _JobRef | Sequence[_JobRef]) -> list[Run]:
         ids = [job.run_id if isinstance(job, SubmittedJob) else str(job) for job in _several(jobs)]
         return job_workflows.named_runs(self._cluster, ids, self._warn)
 
@@ -291,23 +315,24 @@ def _swept(name: str, value: _Value | Sequence[_Value]) -> list[str]:
     return values
 
 
-def _slurm_extras(options: Mapping[str, _Value | None]) -> dict[str, str | None]:
+def _slurm_extras(options: Mapping[str, _Value | Sequence[str] | None]) -> dict[str, str | None]:
     """Check sbatch options as the command line's are checked."""
-    others = [
-        name if value is None else f"{name}={value}"
-        for name, value in options.items()
-        if name not in _SLURM_FLAGS
-    ]
-    return parse_slurm_extras(options, others)
+    flags = {}
+    others = []
+    for name, value in options.items():
+        text = ",".join(map(str, _several(value)))
+        if value is None or value is True:
+            others.append(name)
+        elif value is False or not text:
+            continue  # as for an empty list of nodes to exclude
+        elif name in _SLURM_FLAGS:
+            flags[name] = text
+        else:
+            others.append(f"{name}={text}")
+    return parse_slurm_extras(flags, others)
 
 
 def _filter(filters: _Filters) -> Filter:
-    known = list(_Filters.__annotations__)
-    for name in filters:
-        if name not in known:
-            raise UserError(f"There is no filter '{name}'.{suggest(name, known)}")
-    if not isinstance(filters.get("since"), datetime | None):
-        raise UserError("The filter `since` must be a datetime.")
     scale = filters.get("scale")
     return Filter(
         workloads=as_list(filters.get("workload")),

@@ -122,14 +122,22 @@ def test_workloads_are_those_of_list(install):
         (lambda site: api.open_install(site.path / "nowhere"), "Cannot read"),
         (lambda site: site.plan("pretrain_lama3.1_8b", scale=8), "Did you mean"),
         (lambda site: site.plan("pretrain_llama3.1_8b", scale=0), "whole numbers from 1"),
-        (lambda site: site.plan("pretrain_llama3.1_8b", scale=8, repeats=0), "at least 1"),
+        (
+            lambda site: site.plan("pretrain_llama3.1_8b", scale=8, repeats=0),
+            "repeats: Input should be greater than 0",
+        ),
         (lambda site: site.plan(scale=8, params={"seed": []}), "empty list"),
         (lambda site: site.plan(scale=8, env={"A B": 1}), "not a variable name"),
         (lambda site: site.plan(scale=8, slurm={"--qos": "a"}), "no dashes"),
         (lambda site: site.submit(site.plan(scale=8), tag="a,b"), "no comma"),
         (lambda site: site.wait(["9"]), "No job has the id 9"),
-        (lambda site: site.jobs(tags="a"), "Did you mean 'tag'"),
-        (lambda site: site.jobs(since="yesterday"), "must be a datetime"),
+        (lambda site: site.jobs(tags="a"), "argument tags"),
+        (lambda site: site.jobs(since="yesterday"), "argument since"),
+        (lambda site: site.jobs(scale="1,2"), "argument scale"),
+        (lambda site: site.plan(scale=8, env={"A": None}), "argument env"),
+        (lambda site: site.plan(scale=8, params={"seed": {1, 2}}), "argument params"),
+        (lambda site: site.submit(site.plan(scale=8).jobs), "argument 1"),
+        (lambda site: site.compare({"configurations": []}), "argument 1"),
         (lambda site: site.report("report.xlsx"), "in one of .json"),
         (lambda site: site.compare(site.report()), "holds no valid run"),
         (lambda site: site.compare(site.path / "none.json"), "Cannot read"),
@@ -164,6 +172,14 @@ def test_jobs_that_are_refused_raise_with_the_reason(install, tmp_path):
     assert "sbatch is not on the PATH" in str(caught.value) and caught.value.jobs == []
 
 
+def test_slurm_options_as_python_values(install):
+    options = {"exclude": ["n1", "n2"], "nodelist": [], "hold": True, "exclusive": False, "nice": 5}
+    plan = api.open_install(install(**H100).dir).plan(
+        "pretrain_llama3.1_8b", scale=8, slurm=options
+    )
+    assert plan._jobs[0].slurm_extras == {"exclude": "n1,n2", "hold": None, "nice": "5"}
+
+
 def test_warnings_go_to_the_logger(install, caplog):
     api.open_install(install().dir).plan("pretrain_gpt3_tiny", scale=1, slurm={"exclude": "n1"})
     assert "Slurm flags have no effect" in caplog.text
@@ -179,7 +195,7 @@ def test_reports_and_verdicts_are_the_commands(install):
     expected = json.loads(site.call("compare --baseline base.json --json", code=3).out)
     for source in (baseline, site.dir / "base.json"):
         comparison = opened.compare(source)
-        assert not comparison.passed and plain(comparison.verdicts) == expected
+        assert not comparison and not comparison.passed and plain(comparison.verdicts) == expected
     assert opened.compare(baseline, tag="before").passed
     assert plain(opened.jobs()) == json.loads(site.call("jobs --json").out)
     assert opened.jobs(since=datetime.now() + timedelta(hours=1)) == []

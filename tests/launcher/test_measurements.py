@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from llmb_run.contract.errors import UserError
-from support.recipes import recorded_check, recorded_run
+from support.recipes import end_run, recorded_check, recorded_run
 
 USUAL = {"n1": 2.0, "n2": 2.2, "n3": 3.0}
 
@@ -87,6 +87,7 @@ def test_every_failing_node_is_named(site):
     ("change", "reason"),
     [
         ({"by_node": USUAL | {"n2": None}}, "did not measure latency on n2"),
+        ({"by_node": {"n1": 2.0, "n2": 2.2, "n9": None}}, "did not measure latency on n9"),
         ({"by_node": USUAL, "name": "renamed"}, "did not measure latency"),
         ({"by_node": USUAL, "unit": "us"}, "it is in us, and the baseline's is in ms"),
         ({"by_node": USUAL, "better": "higher"}, "the baseline says lower"),
@@ -96,6 +97,69 @@ def test_what_cannot_be_compared_does_not_pass(site, change, reason):
     latencies(site, **change)
     verdict = verdict_of(site, 3)
     assert verdict["verdict"] == "inconclusive" and reason in verdict["reason"]
+
+
+@pytest.mark.parametrize("place", [{}, {"node": None}])
+def test_an_earlier_run_does_not_hide_a_lost_device(install, place):
+    site = install()
+
+    def with_devices(count):
+        def report(session):
+            for device in range(count):
+                session.measure("rate", 5, "GB/s", "higher", device=f"gpu{device}", **place)
+
+        return report
+
+    recorded_check(site, with_devices(2))
+    site.call("report --output base.json")
+    recorded_check(site, with_devices(2))
+    verdict_of(site, 0)
+    recorded_check(site, with_devices(1))
+    assert verdict_of(site, 3)["reason"].endswith("gpu1")
+    site.call("report --output base.json")  # that is how it is now
+    verdict_of(site, 0)
+
+
+def test_what_only_the_first_node_measures_is_not_missed_on_the_others(install):
+    site = install()
+    latencies(site, {"n1": 2.0, "n2": None})
+    site.call("report --output base.json")
+    latencies(site, {"n3": 2.0, "n4": None})
+    verdict_of(site, 0)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "outcome"), [(-0.1, [-0.1] * 3, "pass"), (1, [5, -4.9], "inconclusive")]
+)
+def test_negative_values(install, before, after, outcome):
+    site = install()
+    latencies(site, {"n1": before}, better="higher")
+    site.call("report --output base.json")
+    for value in after:
+        latencies(site, {"n1": value}, better="higher")
+    assert verdict_of(site, None)["verdict"] == outcome
+
+
+def test_the_findings_of_a_run_that_then_fails_are_shown(site):
+    def report(session):
+        session.flag("gpu", "The GPU fell off.", part="device")
+        session.fail("it hung")
+        session.complete = lambda: None
+
+    recorded_check(site, report)
+    assert "fell off" in site.call("jobs show 4").out
+    for line, code in (("report", 0), ("compare --baseline base.json", 3)):
+        out = site.call(line, code=code).out
+        assert "fell off" in out and "--exclude n1,n2,n3" in out
+
+
+def test_a_run_that_was_resumed_since_the_baseline_is_newer(site):
+    run = recorded_check(site, lambda session: None)
+    site.call("report --output base.json")
+    verdict_of(site, 0)
+    run.save(job_id="9", earlier_job_ids=[run.record.job_id])
+    end_run(run, "FAILED")
+    assert "job 9" in verdict_of(site, 3)["reason"]
 
 
 def test_a_measurement_with_no_reference_is_named(site):

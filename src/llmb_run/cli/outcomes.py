@@ -52,5 +52,7 @@ def describe_outcome(run: Run) -> str:
         lines += [f"    | {line}" for line in cause.lines]
     elif run.status.reason:
         lines.append(f"  Reason: {run.status.reason}")
+    if run.result:
+        lines += [f"  {finding.describe()}" for finding in run.result.findings]
     lines.append(f"  Log: {run.log}")
     return "\n".join(lines)

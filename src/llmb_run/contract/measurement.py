@@ -1,11 +1,12 @@
 """Measurements and findings: what any workload or check can report, besides training steps."""
 
 import math
+import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal, SupportsIndex, get_args
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.secrets import scrubbed, secret_values
@@ -99,8 +100,10 @@ class Reporter(ABC):
             raise UserError(f"Measurement {name} is {number} on {self.node}. It must be finite.")
         kept: dict[str, str | int] = {}
         for label, label_value in {"node": self.node, **labels}.items():
-            if label_value is not None:
-                kept[label] = label_value if type(label_value) is int else str(label_value)
+            if isinstance(label_value, SupportsIndex):  # numpy's integers too
+                kept[label] = operator.index(label_value)
+            elif label_value is not None:
+                kept[label] = str(label_value)
         self._keep(Measurement(str(name), number, str(unit), better, kept, bool(judged)))
 
     def flag(

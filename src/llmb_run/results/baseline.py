@@ -1,6 +1,7 @@
 """Reading a baseline: a report's JSON, perhaps edited, or reference values written by hand."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -38,6 +39,7 @@ class MeasurementReference(Figure):
     unit: str | None = None
     better: Annotated[Literal["higher", "lower"], Lower] | None = None
     judged: bool = True
+    in_latest_run: bool = True
 
 
 def _number_as_mean(value: object) -> object:
@@ -74,6 +76,7 @@ class Reference(Model):
     versions: dict[str, str] = {}
     environment: dict[str, str] = {}
     run_ids: list[str] = []
+    nodes: list[str] = []
 
     @property
     def identity(self) -> Identity:
@@ -94,6 +97,7 @@ class Reference(Model):
 class _InvalidRun(Model):
     open_ended = True
     run_id: str = ""
+    job_id: str | None = None
 
 
 class Baseline(Model):
@@ -104,11 +108,15 @@ class Baseline(Model):
     configurations: Annotated[list[Reference], Field(min_length=1)]
     invalid: list[_InvalidRun] = []
 
-    @property
-    def run_ids(self) -> set[str]:
-        """Every run that it was made from, valid or not."""
-        valid = {run_id for reference in self.configurations for run_id in reference.run_ids}
-        return valid | {run.run_id for run in self.invalid}
+    @cached_property
+    def _job_ids(self) -> dict[str, str | None]:
+        """By run. None where any will do, since only a run that failed can be resumed."""
+        valid = (run_id for reference in self.configurations for run_id in reference.run_ids)
+        return dict.fromkeys(valid) | {run.run_id: run.job_id for run in self.invalid}
+
+    def includes(self, run_id: str, job_id: str | None) -> bool:
+        """Whether it was made from this run. One that has been resumed since is newer than it."""
+        return run_id in self._job_ids and self._job_ids[run_id] in (None, job_id)
 
 
 def baseline_of(report: Report, source: str) -> Baseline:

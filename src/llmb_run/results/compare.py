@@ -32,9 +32,10 @@ def compare(
     """Give the verdicts, and the configurations that have none because the baseline lacks them."""
     references = baseline.configurations
     report = build_report(_runs_to_judge(runs, baseline))
-    baseline_runs = baseline.run_ids
     failures = [
-        run for run in report.invalid if run.run_id not in baseline_runs and run.state != CANCELLED
+        run
+        for run in report.invalid
+        if not baseline.includes(run.run_id, run.job_id) and run.state != CANCELLED
     ]
 
     verdicts = []
@@ -65,8 +66,7 @@ def compare(
 
 def _runs_to_judge(runs: Sequence[Run], baseline: Baseline) -> Sequence[Run]:
     """The baseline's own runs would water down a regression, so they count only if they are all."""
-    baseline_runs = baseline.run_ids
-    newer = [run for run in runs if run.record.id not in baseline_runs]
+    newer = [run for run in runs if not baseline.includes(run.record.id, run.record.job_id)]
     covered = {reference.identity for reference in baseline.configurations}
     return newer if any(run.identity in covered for run in newer) else runs
 
@@ -189,7 +189,8 @@ def _with_failed_runs(verdict: Verdict, failed: Sequence[LeftOutRun]) -> Verdict
     if not failed:
         return verdict
     reason = f"{len(failed)} run(s) failed; job {failed[-1].job_id}: {failed[-1].reason}"
-    return replace(verdict, verdict="fail", reason=reason)
+    findings = [*verdict.findings, *(finding for run in failed for finding in run.findings)]
+    return replace(verdict, verdict="fail", reason=reason, findings=findings)
 
 
 def _verdict(subject: Request | Reference, outcome: Outcome, reason: str | None) -> Verdict:

@@ -9,6 +9,8 @@ from functools import cache
 from llmb_run.results.model import Statistic
 
 _MOST_REPEATS = 100
+# Values that scatter around zero have a spread that is many times their mean.
+_WIDEST_LOG_MARGIN = 20
 # The median absolute deviation of a normal distribution, in standard deviations.
 _NORMAL_MAD = 0.6745
 
@@ -56,7 +58,7 @@ def ratio_interval(current: Estimate, reference: Estimate) -> tuple[float, float
     if variance < 1e-30:
         return ratio, ratio
     dof = variance**2 / sum(side.variance**2 / (side.count - 1) for side in (current, reference))
-    factor = math.exp(t_quantile(dof) * math.sqrt(variance))
+    factor = math.exp(min(t_quantile(dof) * math.sqrt(variance), _WIDEST_LOG_MARGIN))
     return ratio / factor, ratio * factor
 
 

@@ -1,7 +1,6 @@
 """Judging one configuration's throughput and measurements against a reference."""
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from llmb_run.contract.measurement import Better, Labels, place_of, title_of
@@ -15,6 +14,7 @@ from llmb_run.results.model import (
     Series,
     Statistic,
 )
+from llmb_run.results.references import ReferenceIndex
 
 _UNITS: dict[Metric, str] = {
     "tokens_per_s": "tokens/s",
@@ -23,8 +23,6 @@ _UNITS: dict[Metric, str] = {
     "step_time_s": "s",
     "busbw_gb_per_s": "GB/s",
 }
-# Labels as text, since a hand-written baseline may quote a number.
-_LabelSet = frozenset[tuple[str, str]]
 
 
 def describe_measurement(name: str, labels: Labels) -> str:
@@ -51,7 +49,7 @@ class MetricJudge:
 
     def measurements(self) -> tuple[list[MetricVerdict], list[str]]:
         """A verdict for each measurement with a reference, and the titles of those with none."""
-        index = _ReferenceIndex(self.reference)
+        index = ReferenceIndex(self.reference)
         verdicts = []
         not_judged = []
         for series in self.current.measurements:
@@ -63,7 +61,7 @@ class MetricJudge:
             name = describe_measurement(missing.name, missing.labels)
             verdict = MetricVerdict(
                 verdict="inconclusive",
-                reason=f"the runs did not measure {name}",
+                reason=f"the latest run did not measure {name}",
                 metric=missing.name,
                 labels=missing.labels,
                 unit=missing.unit,
@@ -144,68 +142,6 @@ class MetricJudge:
         return replace(passed, verdict="inconclusive", reason=reason, repeats_needed=needed)
 
 
-class _ReferenceIndex:
-    """Finds the references of a measurement among those of thousands of devices."""
-
-    def __init__(self, reference: Reference) -> None:
-        self._is_hand_written = reference.is_hand_written
-        self._all = reference.measurements
-        self._by_labels: dict[tuple[str, _LabelSet], list[MeasurementReference]] = {}
-        # For each name, the sets of labels that its references give.
-        self._label_names: dict[str, set[frozenset[str]]] = {}
-        by_title: dict[str, list[MeasurementReference]] = {}
-        for item in self._all:
-            self._by_labels.setdefault((item.name, _as_set(item.labels)), []).append(item)
-            self._label_names.setdefault(item.name, set()).add(frozenset(item.labels))
-            by_title.setdefault(title_of(item.name, item.labels), []).append(item)
-        self._medians = {title: _median(items) for title, items in by_title.items()}
-
-    def matching(self, series: Series) -> list[MeasurementReference]:
-        """The references that name most of its labels. A new place gets the baseline's median."""
-        found = list(self._covering(series))
-        if found:
-            most = max(len(item.labels) for item in found)
-            return [item for item in found if len(item.labels) == most]
-        median = self._medians.get(title_of(series.name, series.labels))
-        return [median] if median and not self._is_hand_written else []
-
-    def not_measured(self, current: Configuration) -> Iterator[MeasurementReference]:
-        """The references that these runs should have had a value for, and have not."""
-        covered = {id(item) for series in current.measurements for item in self._covering(series)}
-        titles = {title_of(series.name, series.labels) for series in current.measurements}
-        nodes = set(current.nodes)
-        for item in self._all:
-            if id(item) in covered or not item.judged:
-                continue
-            title = title_of(item.name, item.labels)
-            if self._is_hand_written:
-                yield item
-            elif title not in titles:
-                titles.add(title)  # once is enough, not once for each node
-                yield item
-            # A later job may well land on other nodes, or pair them otherwise.
-            elif item.labels.get("node") in nodes and "peer" not in item.labels:
-                yield item
-
-    def _covering(self, series: Series) -> Iterator[MeasurementReference]:
-        for names in self._label_names.get(series.name, ()):
-            if names <= series.labels.keys():
-                labels = _as_set({name: series.labels[name] for name in names})
-                yield from self._by_labels.get((series.name, labels), ())
-
-
-def _as_set(labels: Labels) -> _LabelSet:
-    return frozenset((name, str(value)) for name, value in labels.items())
-
-
-def _median(references: Sequence[MeasurementReference]) -> MeasurementReference:
-    """Of two in the middle, the better one, so that a slow node does not set the standard."""
-    best_first = sorted(references, key=lambda item: item.mean)
-    if references[0].better == "higher":
-        best_first.reverse()
-    return best_first[(len(best_first) - 1) // 2]
-
-
 def _estimate(
     figure: Statistic | Figure, better: Better, step_spread: float | None = None, steps: int = 0
 ) -> Estimate:
@@ -222,7 +158,8 @@ def _by_difference(series: Series, reference: MeasurementReference) -> MetricVer
         is_worse = series.mean > reference.mean
     else:
         is_worse = series.mean < reference.mean
-    if is_worse:
+    # A mean of equal values may differ from them in its last digit.
+    if is_worse and not math.isclose(series.mean, reference.mean):
         reason = f"{series.mean:.4g} is worse than the baseline's {reference.mean:.4g}"
         return MetricVerdict(verdict="fail", reason=reason)
     return MetricVerdict(verdict="pass")

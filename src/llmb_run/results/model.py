@@ -52,6 +52,7 @@ class Series(Statistic):
     better: Better
     labels: Labels
     judged: bool
+    in_latest_run: bool
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ class Configuration(Setup):
     environment: dict[str, str]
     job_ids: list[str | None]
     run_ids: list[str]
+    # Those of the latest run.
     nodes: list[str]
     measurements: list[Series]
     findings: list[JobFinding]
@@ -154,6 +156,8 @@ class LeftOutRun(Setup):
     run_id: str
     state: str
     reason: str
+    # What it found before it failed.
+    findings: list[JobFinding]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +170,12 @@ class Report:
     configurations: list[Configuration]
     invalid: list[LeftOutRun]
     unfinished: list[LeftOutRun]
+
+    @property
+    def findings(self) -> list[JobFinding]:
+        """Those of every run, valid or not."""
+        sources: list[Configuration | LeftOutRun] = [*self.configurations, *self.invalid]
+        return [finding for source in sources for finding in source.findings]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,6 +216,10 @@ class Comparison:
 
     verdicts: list[Verdict]
     threshold: float
+
+    def __bool__(self) -> bool:
+        """So that `assert comparison` cannot pass a cluster that failed."""
+        return self.passed
 
     @property
     def passed(self) -> bool:

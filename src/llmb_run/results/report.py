@@ -165,13 +165,9 @@ def _configuration(runs: Sequence[_ValidRun]) -> Configuration:
         environment=_all_values(result.environment for result in results),
         job_ids=[run.record.job_id for run, _ in runs],
         run_ids=[run.record.id for run, _ in runs],
-        nodes=sorted({node for result in results for node in result.nodes}),
+        nodes=latest.nodes,
         measurements=_series(results),
-        findings=[
-            JobFinding(**vars(finding), job_id=run.record.job_id)
-            for run, result in runs
-            for finding in result.findings
-        ],
+        findings=[finding for run, _ in runs for finding in _findings(run)],
     )
     return replace(configuration, outliers=_outlying_jobs(runs, configuration.throughput_metric))
 
@@ -204,6 +200,7 @@ def _series(results: Sequence[Result]) -> list[Series]:
         (item for result in results for item in result.measurements),
         lambda item: (item.name, item.unit, item.better, frozenset(item.labels.items())),
     )
+    latest = {id(item) for item in results[-1].measurements}
     return [
         Series(
             **vars(statistic_of([item.value for item in group])),
@@ -212,9 +209,16 @@ def _series(results: Sequence[Result]) -> list[Series]:
             better=group[-1].better,
             labels=group[-1].labels,
             judged=group[-1].judged,
+            in_latest_run=id(group[-1]) in latest,
         )
         for group in groups
     ]
+
+
+def _findings(run: Run) -> list[JobFinding]:
+    if run.result is None:
+        return []
+    return [JobFinding(**vars(item), job_id=run.record.job_id) for item in run.result.findings]
 
 
 def _all_values(mappings: Iterable[Mapping[str, str]]) -> dict[str, str]:
@@ -245,4 +249,5 @@ def _left_out(run: Run) -> LeftOutRun:
         run_id=run.record.id,
         state=run.status.state,
         reason=str(run.fault),
+        findings=_findings(run),
     )

@@ -1,6 +1,7 @@
 """The page's figures, as SVG."""
 
 import io
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -35,7 +36,8 @@ def charts(report: Report, runs: Sequence[Run]) -> list[tuple[str, str]]:
         *measurement_charts.drawings(report),
     ]
     drawn = []
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
         for title, draw in drawings:
             figure = Figure(figsize=(11, 3.6), layout="constrained")
             if draw(figure):

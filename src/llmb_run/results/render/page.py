@@ -46,8 +46,7 @@ def _headline(report: Report, verdicts: Sequence[Verdict]) -> tuple[str, str]:
     of_all = f"of {len(outcomes)} configuration(s)"
     if "fail" in outcomes:
         return "bad", f"Fail: {outcomes.count('fail')} {of_all} fall short of the baseline"
-    findings = [finding for item in report.configurations for finding in item.findings]
-    if not verdicts and any(finding.severity == "fail" for finding in findings):
+    if not verdicts and any(finding.severity == "fail" for finding in report.findings):
         return "bad", "Fail: a check found a fault"
     if "inconclusive" in outcomes:
         return "open", f"Inconclusive: {outcomes.count('inconclusive')} {of_all} cannot be judged"

@@ -3,8 +3,9 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 
-from llmb_run.results.model import METRICS, Configuration, LeftOutRun, Report, Setup
+from llmb_run.results.model import METRICS, Configuration, JobFinding, LeftOutRun, Report, Setup
 from llmb_run.results.render.tables import overviews
 
 _Cell = str | float | None
@@ -52,7 +53,7 @@ def _configuration_row(configuration: Configuration) -> _Row:
         "outliers": "; ".join(map(str, configuration.outliers)),
         "slow_nodes": "; ".join(configuration.slow_nodes),
         "stand_ins": "; ".join(configuration.stand_ins),
-        "findings": " ".join(item.describe(item.job_id) for item in configuration.findings),
+        "findings": _described(configuration.findings),
     }
     for metric in METRICS:
         if statistic := configuration.statistic(metric):
@@ -70,7 +71,11 @@ def _configuration_row(configuration: Configuration) -> _Row:
 
 def _invalid_row(run: LeftOutRun) -> _Row:
     cells: _Row = {"valid": False, "runs": 1, "job_ids": run.job_id, "reason": run.reason}
-    return _setup_cells(run) | cells
+    return _setup_cells(run) | cells | {"findings": _described(run.findings)}
+
+
+def _described(findings: Sequence[JobFinding]) -> str:
+    return " ".join(finding.describe(finding.job_id) for finding in findings)
 
 
 def _inert(cell: _Cell) -> _Cell:

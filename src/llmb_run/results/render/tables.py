@@ -139,7 +139,7 @@ def verdict_table(verdicts: Sequence[Verdict]) -> Table:
 
 def report_notes(report: Report) -> list[str]:
     """What someone accepting the cluster must know of these runs, the most serious first."""
-    findings = [finding for item in report.configurations for finding in item.findings]
+    findings = report.findings
     notes = _finding_notes(findings)
     slow_nodes = [node for item in report.configurations for node in item.slow_nodes]
     if excluded := exclusion(slow_nodes, findings):
