@@ -12,6 +12,8 @@ from support import ROOT
 from support.install import events
 from support.recipes import LATENCY, own_workload
 
+pytestmark = pytest.mark.slow
+
 RANKS = """
 from llmb_run.train.entry import main
 from llmb_run.train.workload import Workload
@@ -125,7 +127,6 @@ def test_a_closed_pipe_stops_a_batch_quietly(install, latency):
     assert submitting.returncode == 2 and "Exception" not in error and "--resume" in error
 
 
-@pytest.mark.slow
 def test_the_manuals_check(install, tmp_path):
     page = (ROOT / "docs/adding-a-check.md").read_text()
     blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.S | re.M))
@@ -137,7 +138,6 @@ def test_the_manuals_check(install, tmp_path):
     assert "FAIL: Writes are slow" in site.run(f"{line} --set limit_ms=0").out
 
 
-@pytest.mark.slow
 @pytest.mark.train
 def test_ranks_report_without_steps(install, tmp_path):
     site = install(**own_workload(tmp_path / "repo", "check_ranks", RANKS))
@@ -153,7 +153,6 @@ def test_ranks_report_without_steps(install, tmp_path):
     assert f"--exclude {node}" in log and "The result has no field read_gb_per_s" in log
 
 
-@pytest.mark.slow
 @pytest.mark.train
 def test_waiting_for_steps_that_have_no_loss(install, tmp_path):
     site = install(**own_workload(tmp_path / "repo", "probe_steps", STEPS_WITHOUT_LOSS))

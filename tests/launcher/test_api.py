@@ -221,6 +221,7 @@ def test_submit_wait_cancel_and_resume_from_any_thread(sleeper, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_a_run_records_its_batch_user_and_tag(sleeper):
     first, repeat = sleeper.json("submit -w check_x_1b --scale 1 -r 2 --tag Nightly --wait")
     second = sleeper.submit("-w check_x_1b --scale 1 --wait")

@@ -14,6 +14,8 @@ from llmb_run.contract.text import open_text
 from support import eventually
 from support.install import BIN
 
+pytestmark = pytest.mark.slow
+
 H100 = {"gpu_type": "h100", "slurm": {"gpu_partition": "gpu"}}
 SUBMIT = "llmb-run submit --dry-run --json"
 # The first job lies within a buffer's first 4,096 bytes, and the second beyond them.

@@ -70,6 +70,9 @@ def assert_holds(now, before, place="the top"):
     elif isinstance(before, list):
         for index, (own, old) in enumerate(zip(now, before, strict=True)):
             assert_holds(own, old, f"{place}[{index}]")
+    elif isinstance(before, float):
+        # A statistic that is worked out again may be rounded otherwise in its last digit.
+        assert now == pytest.approx(before, rel=1e-14, abs=0), place
     else:
         assert now == before, place
 

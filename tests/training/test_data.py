@@ -132,6 +132,7 @@ def test_padding_in_a_tokenised_row_is_found_by_its_mask():
     assert from_columns(row, 10) == Example([5, 6, 0], [False, True, True])
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_as_a_file_grows_tenfold(tmp_path):
     peaks = []
     for count in (1000, 10_000):
