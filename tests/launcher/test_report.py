@@ -219,7 +219,8 @@ def test_the_page_in_a_browser(install, tmp_path):
 
 def test_a_record_with_bytes_that_are_not_utf8_is_read(install):
     site = install()
-    recorded_run(site, 1000, env={"NOTE": "caf\udce9"})
+    variables = {"NOTE": "caf\udce9"}
+    recorded_run(site, 1000, env=variables, start={"environment": variables})
     assert len(site.json("jobs")) == 1
 
 

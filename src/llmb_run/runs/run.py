@@ -138,17 +138,13 @@ class Run:
     @cached_property
     def result(self) -> Result | None:
         """None until the job has ended. Fields that are newer than the run are filled in."""
-        stored = self._read(RESULT_FILE, RESULT_VERSION)
-        if stored is None:
-            return None
         try:
-            result = _result_reader().validate_python(stored)
-        except ValidationError as error:
-            name = ".".join(map(str, error.errors()[0]["loc"]))
-            raise UserError(
-                f"{self.dir / RESULT_FILE} is damaged ({name} is missing or of the wrong type)."
-            ) from None
-        return result if "findings" in stored else with_implied_reports(result)
+            result = _read_result(f"{self.dir}/{RESULT_FILE}")
+        except FileNotFoundError:
+            return None
+        if result.measurements or result.findings:
+            return result
+        return with_implied_reports(result)  # it may be older than those two fields
 
     def forget_result(self) -> None:
         """Have `result` read its file again."""
@@ -223,6 +219,20 @@ class Run:
             return _read_record(self.dir, name, version)
         except FileNotFoundError:
             return None
+
+
+def _read_result(path: str) -> Result:
+    # Straight from the bytes takes half the time, which counts over thousands of runs.
+    with open(path, "rb", buffering=0) as file, contextlib.suppress(ValidationError):  # noqa: PTH123
+        result = _result_reader().validate_json(file.read())
+        if result.schema_version == RESULT_VERSION:
+            return result
+    # This way takes all that Python's JSON does, and tells a damaged file from a later release's.
+    try:
+        return _result_reader().validate_python(read_json(path, RESULT_VERSION))
+    except ValidationError as error:
+        name = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(f"{path} is damaged ({name} is missing or of the wrong type).") from None
 
 
 @cache
