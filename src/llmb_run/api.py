@@ -28,7 +28,7 @@ from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
 from llmb_run.contract.files import write_output_file
 from llmb_run.contract.measurement import Finding, Measurement
 from llmb_run.contract.result import Result
-from llmb_run.planning.flags import Flags, parse_env, parse_slurm_extras
+from llmb_run.planning.flags import DEDICATED_FLAGS, Flags, parse_env, parse_slurm_extras
 from llmb_run.planning.job import Job
 from llmb_run.planning.selection import Selection, parse_scales
 from llmb_run.results.filters import Filter
@@ -82,7 +82,6 @@ _R = TypeVar("_R")
 _Names = str | Sequence[str]
 _Value = str | int | float | bool | Path
 _JobRef = InstanceOf[SubmittedJob] | str | int
-_SLURM_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
 
 
 class SubmitError(SystemFailure):
@@ -325,7 +324,7 @@ def _slurm_extras(options: Mapping[str, _Value | Sequence[str] | None]) -> dict[
             others.append(name)
         elif value is False or not text:
             continue  # as for an empty list of nodes to exclude
-        elif name in _SLURM_FLAGS:
+        elif name in DEDICATED_FLAGS:
             flags[name] = text
         else:
             others.append(f"{name}={text}")

@@ -4,7 +4,7 @@ import math
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, SupportsIndex, get_args
 
@@ -31,6 +31,11 @@ class Measurement:
     labels: Labels = field(default_factory=dict)
     # False for a value that is shown and stored, but that `compare` leaves alone.
     judged: bool = True
+
+    @property
+    def key(self) -> Hashable:
+        """What repeats of the same measurement, in the same place, have in common."""
+        return self.name, self.unit, self.better, frozenset(self.labels.items())
 
 
 @dataclass(frozen=True)

@@ -202,8 +202,7 @@ def _averaged(measurements: Sequence[Measurement]) -> list[Measurement]:
     """One value for what a run measured several times in the same place."""
     repeats: dict[Hashable, list[Measurement]] = {}
     for item in measurements:
-        key = (item.name, item.unit, item.better, frozenset(item.labels.items()))
-        repeats.setdefault(key, []).append(item)
+        repeats.setdefault(item.key, []).append(item)
     return [
         replace(group[0], value=statistics.fmean(item.value for item in group))
         for group in repeats.values()

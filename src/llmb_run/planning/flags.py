@@ -10,7 +10,7 @@ from llmb_run.config.slurm import Options
 from llmb_run.contract.errors import UserError
 
 # The sbatch options that have a flag of the same name.
-_DEDICATED_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
+DEDICATED_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _parse_assignments(flag: str, assignments: Sequence[str]) -> dict[str, str]:
 def parse_slurm_extras(dedicated: Mapping[str, object], slurm_args: Sequence[str]) -> Options:
     """Merge the values of flags such as --nodelist, in `dedicated`, with those of --slurm-arg."""
     extras: Options = {
-        name: str(dedicated[name]) for name in _DEDICATED_FLAGS if dedicated.get(name) is not None
+        name: str(dedicated[name]) for name in DEDICATED_FLAGS if dedicated.get(name) is not None
     }
     for argument in slurm_args:
         name, equals, value = argument.strip().partition("=")
@@ -95,7 +95,7 @@ def parse_slurm_extras(dedicated: Mapping[str, object], slurm_args: Sequence[str
             raise UserError(
                 f"--slurm-arg takes no dashes. Write --slurm-arg {argument.lstrip('-')}"
             )
-        if name in _DEDICATED_FLAGS:
+        if name in DEDICATED_FLAGS:
             raise UserError(f"--slurm-arg {name} has a flag of its own. Use --{name}.")
         if name in extras:
             raise UserError(f"--slurm-arg sets {name} twice. Keep one.")

@@ -198,7 +198,7 @@ def _outlying_jobs(runs: Sequence[_ValidRun], metric: Metric | None) -> list[str
 def _series(results: Sequence[Result]) -> list[Series]:
     groups = grouped(
         (item for result in results for item in result.measurements),
-        lambda item: (item.name, item.unit, item.better, frozenset(item.labels.items())),
+        lambda item: item.key,
     )
     latest = {id(item) for item in results[-1].measurements}
     return [
