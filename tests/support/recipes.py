@@ -12,7 +12,7 @@ from llmb_run.checks import NodeSession
 from llmb_run.contract.events import EventWriter
 from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.summary import write_result
-from llmb_run.runs.run import Record
+from llmb_run.runs.record import Record
 from llmb_run.runs.state import Status
 from llmb_run.runs.store import Store
 

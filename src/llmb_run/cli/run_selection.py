@@ -9,9 +9,9 @@ from llmb_run.cli.context import load_cluster
 from llmb_run.cli.output import warn
 from llmb_run.config.models import as_list
 from llmb_run.contract.errors import UserError
+from llmb_run.results.archive_reader import archived_records
 from llmb_run.results.filters import Filter
 from llmb_run.runs.run import Run
-from llmb_run.workflows.archive import archived_runs
 from llmb_run.workflows.tracking import current_runs
 
 
@@ -50,5 +50,5 @@ def chosen_runs(archive: Path | None, chosen: Filter) -> Iterator[list[Run]]:
     if archive is None:
         yield chosen.apply(current_runs(load_cluster(), warn))
     else:
-        with archived_runs(archive, warn) as runs:
-            yield chosen.apply(runs)
+        with archived_records(archive, warn) as records:
+            yield chosen.apply(records.runs)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llmb_run.contract.measurement import Finding, Labels, Measurement
-from llmb_run.contract.result import Rank, Result
+from llmb_run.contract.result import DEVICE_SPEED, Rank, Result
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,25 @@ def _device_labels(ranks: Sequence[Rank]) -> list[Labels]:
         labels.append({"node": rank.host, "device": device})
         counts[rank.host] += 1
     return labels
+
+
+def slow_device(rank: Rank) -> Finding:
+    """The finding for a rank that ran slower than the others."""
+    message = f"Slow: {rank.host} {rank.device} (rank {rank.rank})"
+    if rank.speed is not None:
+        message += f" ran at {rank.speed:.0%} of the others' speed"
+    return Finding(
+        severity="warn",
+        part="device",
+        nodes=[rank.host],
+        switch=None,
+        check=DEVICE_SPEED,
+        measured=None,
+        expected=None,
+        unit=None,
+        message=message,
+        action=None,
+    )
 
 
 def _slow_link(nodes: list[str], message: str) -> Finding:

@@ -9,8 +9,8 @@ from typing import Literal
 from llmb_run.contract.events import EndEvent, Event, StartEvent, StepEvent, read_events
 from llmb_run.contract.files import write_json
 from llmb_run.contract.measurement import Finding, Measurement
-from llmb_run.contract.node_checks import NodeChecks
-from llmb_run.contract.result import DEVICE_SPEED, RESULT_FILE, Loss, Peak, Rank, Result, StepTimes
+from llmb_run.contract.node_checks import NodeChecks, slow_device
+from llmb_run.contract.result import RESULT_FILE, Loss, Peak, Rank, Result, StepTimes
 
 _Count = Literal["samples", "tokens", "supervised_tokens", "padded_tokens", "flops"]
 _NOTHING_MEASURED = "nothing was measured: record steps, or call session.measure"
@@ -53,7 +53,7 @@ def with_implied_reports(result: Result) -> Result:
         return result
     slow_ranks = result.ranks_found_slow()
     checks = NodeChecks.of(result)
-    findings = [*map(_slow_device, slow_ranks), *checks.findings(slow_ranks)]
+    findings = [*map(slow_device, slow_ranks), *checks.findings(slow_ranks)]
     return replace(
         result,
         measurements=[*checks.measurements(result.ranks), *result.measurements],
@@ -212,24 +212,6 @@ def _averaged(measurements: Sequence[Measurement]) -> list[Measurement]:
 def _distinct(findings: Sequence[Finding]) -> list[Finding]:
     """Several ranks may flag the same fault."""
     return list({repr(finding): finding for finding in findings}.values())
-
-
-def _slow_device(rank: Rank) -> Finding:
-    message = f"Slow: {rank.host} {rank.device} (rank {rank.rank})"
-    if rank.speed is not None:
-        message += f" ran at {rank.speed:.0%} of the others' speed"
-    return Finding(
-        severity="warn",
-        part="device",
-        nodes=[rank.host],
-        switch=None,
-        check=DEVICE_SPEED,
-        measured=None,
-        expected=None,
-        unit=None,
-        message=message,
-        action=None,
-    )
 
 
 def _incomplete_step(events: Sequence[Event]) -> str | None:

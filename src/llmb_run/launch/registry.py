@@ -6,7 +6,8 @@ from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
 from llmb_run.launch.scheduler import Scheduler
-from llmb_run.runs.run import RECORD_FILE, Run
+from llmb_run.runs.record import RECORD_FILE
+from llmb_run.runs.run import Run
 
 # Each is imported only when it is used. The installer proposes the first that it detects.
 SCHEDULERS = {

@@ -19,7 +19,8 @@ from llmb_run.launch.registry import configured_scheduler
 from llmb_run.launch.scheduler import TEST_ONLY_UNSUPPORTED, Refused
 from llmb_run.planning.job import Job, NativeJob, OutsideJob, native_jobs, outside_jobs
 from llmb_run.runs.batch import Batch
-from llmb_run.runs.run import Record, Run
+from llmb_run.runs.record import Record
+from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.state import PENDING, Status
 from llmb_run.runs.store import Store
@@ -149,6 +150,7 @@ class Submitter:
             batch=batch.id,
             user=login_name(),
             tag=batch.tag,
+            resources=job.resources,
         )
 
     def _snapshot(self, job: NativeJob) -> Snapshot:

@@ -13,6 +13,13 @@ from llmb_run.contract.files import Json
 from llmb_run.contract.secrets import masked
 from llmb_run.contract.spec import JobSpec
 
+# The sbatch options that choose what kind of nodes a job gets, and how much of each.
+_PLACEMENT = frozenset(
+    {"partition", "constraint", "segment", "switches", "distribution", "hint", "threads-per-core"}
+    | {"cpus-per-task", "cpus-per-gpu", "mem", "mem-per-cpu", "mem-per-gpu", "gres", "exclusive"}
+    | {"cpu-freq", "gpu-freq", "gpu-bind", "mem-bind", "network"}
+)
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -56,6 +63,12 @@ class Job(ABC):
     def params(self) -> Json:
         """The parameters as they are shown and recorded."""
 
+    @property
+    def resources(self) -> Json:
+        """What the job asks of its nodes that can change its speed."""
+        placement = {name: value for name, value in self.slurm_extras.items() if name in _PLACEMENT}
+        return {"nodes": self.nodes, **placement}
+
     def describe(self) -> Json:
         """Return enough to plan the same job again, except for the values of secrets."""
         return {
@@ -93,6 +106,14 @@ class NativeJob(Job):
     @property
     def params(self) -> Json:
         return self.spec.params
+
+    @property
+    def resources(self) -> Json:
+        return {
+            "cpus_per_node": self.allocation.cpus_per_node,
+            "memory": self.allocation.memory,
+            "exclusive": self.allocation.exclusive,
+        } | super().resources
 
     @property
     def is_check(self) -> bool:

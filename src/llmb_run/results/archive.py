@@ -1,25 +1,19 @@
-"""An install's records and logs as one .tar.zst, and the runs in one."""
+"""Packing an install's records and logs as one .tar.zst."""
 
 import fnmatch
 import os
 import re
-import shutil
 import tarfile
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Iterator
+from pathlib import Path
 
 import zstandard
 
-from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.events import EVENTS_FILE
-from llmb_run.contract.result import RESULT_FILE
 from llmb_run.contract.secrets import MASK, is_secret, scrubbed
-from llmb_run.runs.run import RECORD_FILE, STATE_FILE, Run
-from llmb_run.runs.store import Store
+from llmb_run.runs.record import RECORD_FILE
 
-_RECORDS = (RECORD_FILE, STATE_FILE, RESULT_FILE, EVENTS_FILE)
 _LEFT_OUT_FOLDERS = {"code", "checkpoints", "nsys_profile", "torch_profile", "pytorch_profile"}
 _LEFT_OUT_OF_RUNS = {"model", "random_base", "examples"}
 _LEFT_OUT_FILES = ("*.nsys-rep", "*_trace.json", "*.pt.trace.json", "*.tar.*")
@@ -60,35 +54,6 @@ def write_archive(
         target.unlink()
         raise
     return count
-
-
-def read_archive(path: Path, scratch: Path, warn: Warn) -> list[Run]:
-    """Give an archive's runs. Only their records are unpacked, into `scratch`."""
-    try:
-        with zstandard.open(path, "rb") as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
-            last = None
-            for last in tar:
-                parts = PurePosixPath(last.name).parts
-                if last.isfile() and _is_record(parts):
-                    copy = scratch.joinpath("workloads", *parts[1:])
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    source = tar.extractfile(last)
-                    assert source
-                    with copy.open("wb") as file:
-                        shutil.copyfileobj(source, file)
-            # tarfile takes the end of the data for the end of the archive.
-            if last and tar.fileobj.tell() < tar.offset + tarfile.BLOCKSIZE:
-                raise tarfile.ReadError("it is cut short")
-    except (zstandard.ZstdError, tarfile.TarError) as error:
-        raise UserError(f"{path} is not a whole .tar.zst ({error}). Copy it again.") from None
-    except (FileNotFoundError, IsADirectoryError) as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    return [run for run in Store(scratch).load(warn) if run.is_readable(warn)]
-
-
-def _is_record(parts: Sequence[str]) -> bool:
-    """Whether this is ROOT/WORKLOAD/experiments/NAME/NUMBER/FILE, for a file that we read."""
-    return len(parts) == 6 and ".." not in parts and parts[-1] in _RECORDS
 
 
 def _archived(workloads: Path) -> Iterator[Path]:

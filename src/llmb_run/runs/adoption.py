@@ -7,7 +7,8 @@ from pathlib import Path
 from llmb_run.contract.files import Json
 from llmb_run.contract.secrets import masked
 from llmb_run.contract.spec import NATIVE, SPEC_FILE, JobSpec
-from llmb_run.runs.run import Record, Run
+from llmb_run.runs.record import Record
+from llmb_run.runs.run import Run
 from llmb_run.runs.store import Store
 
 

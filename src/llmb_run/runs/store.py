@@ -3,10 +3,31 @@
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.runs.run import RECORD_FILE, Record, Run
+from llmb_run.runs.record import RECORD_FILE, Record
+from llmb_run.runs.run import Run
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A run directory, or a folder of them, that cannot be read."""
+
+    path: Path
+    # Names the file, what is wrong with it, and the fix.
+    message: str
+    # Where run.json could be read. Its `result` must not be asked for.
+    run: Run | None = None
+
+
+@dataclass(frozen=True)
+class Records:
+    """What an install or an archive holds: its runs, the oldest first, and what cannot be read."""
+
+    runs: list[Run] = field(default_factory=list)
+    damaged: list[Damage] = field(default_factory=list)
 
 
 class Store:
@@ -41,28 +62,49 @@ class Store:
             break
         return Run(folder, record)
 
-    def load(self, warn: Callable[[str], None]) -> list[Run]:
+    def load(self, warn: Callable[[str], None]) -> Records:
         """Every run, the oldest first. A damaged one is reported and hides no other."""
-        runs = []
+        records = Records()
         for workload in _folders(self.install / "workloads"):
             for experiment in _folders(Path(workload.path, "experiments")):
                 for entry in _folders(Path(experiment.path)):
-                    if run := load_run(Path(entry.path), warn):
-                        runs.append(run)
-        return sorted(runs, key=lambda run: run.record.submitted_at)
+                    found = load_run(Path(entry.path))
+                    if isinstance(found, Damage):
+                        records.damaged.append(found)
+                        warn(found.message)
+                    elif found:
+                        records.runs.append(found)
+        records.runs.sort(key=lambda run: run.record.submitted_at)
+        return records
 
 
-def load_run(folder: Path, warn: Callable[[str], None]) -> Run | None:
-    """The run in a folder. None if there is none, or, after a warning, if it is damaged."""
+def load_run(folder: Path) -> Run | Damage | None:
+    """The run in a folder, or what is wrong with its record. None if there is no run."""
     try:
         return Run.load(folder)
     except FileNotFoundError:
         return None
     except (UserError, OSError) as error:
-        warn(f"Skipped a run: {error}")
+        return Damage(folder, f"Skipped a run: {error}")
     except TypeError:
-        warn(f"Skipped a run: {folder / RECORD_FILE} lacks a field. Restore it or remove it.")
-    return None
+        message = f"Skipped a run: {folder / RECORD_FILE} lacks a field. Restore it or remove it."
+        return Damage(folder, message)
+
+
+def with_results(records: Records, warn: Callable[[str], None]) -> Records:
+    """Read each run's result, and move those whose result cannot be read among the damaged."""
+    readable = Records(damaged=list(records.damaged))
+    for run in records.runs:
+        try:
+            _ = run.result
+        except (UserError, OSError) as error:
+            job_id = run.record.job_id
+            message = f"Skipped job {job_id}: {error} `llmb-run jobs refresh {job_id}` rebuilds it."
+            readable.damaged.append(Damage(run.dir, message, run))
+            warn(message)
+        else:
+            readable.runs.append(run)
+    return readable
 
 
 def find(runs: Sequence[Run], job_id: str) -> Run:

@@ -1,9 +1,7 @@
-"""Packing an install's records and logs, without its secrets, and opening such an archive."""
+"""Packing an install's records and logs, without its secrets."""
 
 import os
-import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -13,8 +11,7 @@ from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.secrets import secret_values
 from llmb_run.launch.llmb_config import release_version
-from llmb_run.results.archive import read_archive, write_archive
-from llmb_run.runs.run import Run
+from llmb_run.results.archive import write_archive
 from llmb_run.workflows.tracking import current_runs
 
 
@@ -36,13 +33,6 @@ def make_archive(cluster: Cluster, output: Path | None, warn: Warn) -> tuple[Pat
     values = _secret_values(cluster, names)
     count = write_archive(config.llmb_install, target, f"llmb-archive-{stamp}", names, values)
     return target, count
-
-
-@contextmanager
-def archived_runs(archive: Path, warn: Warn) -> Iterator[list[Run]]:
-    """The runs in an archive. Their directories last as long as the context."""
-    with tempfile.TemporaryDirectory() as scratch:
-        yield read_archive(archive.expanduser(), Path(scratch), warn)
 
 
 def _secret_values(cluster: Cluster, names: Collection[str]) -> list[str]:

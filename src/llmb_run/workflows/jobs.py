@@ -65,7 +65,7 @@ class SubmittedJob:
 
 def named_runs(cluster: Cluster, ids: Sequence[str], warn: Warn, again: bool = False) -> list[Run]:
     """The runs with these job ids or run ids, up to date. `again` is as for `refresh`."""
-    known = Store(cluster.config.llmb_install).load(warn)
+    known = Store(cluster.config.llmb_install).load(warn).runs
     # One of these may have an id that its launcher did not live to record.
     refresh([run for run in known if run.record.job_id is None], cluster, warn)
     runs = list(dict.fromkeys(find(known, id_) for id_ in ids))

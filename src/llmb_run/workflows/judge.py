@@ -5,13 +5,13 @@ from pathlib import Path
 
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
+from llmb_run.results.archive_reader import archived_records
 from llmb_run.results.baseline import Baseline, baseline_of, read_baseline
 from llmb_run.results.compare import compare
 from llmb_run.results.filters import Filter
 from llmb_run.results.model import Comparison, Report
 from llmb_run.results.report import build_report
 from llmb_run.runs.run import Run
-from llmb_run.workflows.archive import archived_runs
 
 DEFAULT_THRESHOLD = 0.95
 
@@ -41,6 +41,6 @@ def _load(source: Path | Report, warn: Warn) -> Baseline:
     if isinstance(source, Report):
         return baseline_of(source, "This report")
     if source.suffix.lower() == ".zst":
-        with archived_runs(source, warn) as runs:
-            return baseline_of(build_report(runs), str(source))
+        with archived_records(source, warn) as records:
+            return baseline_of(build_report(records.runs), str(source))
     return read_baseline(source.expanduser())

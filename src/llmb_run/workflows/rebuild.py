@@ -32,7 +32,7 @@ def rebuild(cluster: Cluster, warn: Warn) -> tuple[list[Run], list[Run]]:
     store = Store(cluster.config.llmb_install)
     known = {
         (run.output_dir, job_id)
-        for run in store.load(lambda message: None)  # a damaged record may be replaced below
+        for run in store.load(lambda message: None).runs  # a damaged record may be replaced below
         for job_id in (run.record.job_id, *run.record.earlier_job_ids)
     }
     adopted = []
@@ -42,7 +42,7 @@ def rebuild(cluster: Cluster, warn: Warn) -> tuple[list[Run], list[Run]]:
                 adopted.append(adopt(store, path, yaml.safe_load(path.read_bytes())))
             except _NOT_A_JOB:
                 warn(f"Skipped {path}: it does not describe a job.")
-    runs = store.load(warn)
+    runs = store.load(warn).runs
     refresh(runs, cluster, warn, again=True)
     return runs, adopted
 

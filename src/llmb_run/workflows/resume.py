@@ -53,7 +53,7 @@ def remaining_work(jobs: Sequence[Job], cluster: Cluster, warn: Warn) -> Work:
         (identity, run)
         for identity in dict.fromkeys(identities)
         for folder in batch.run_dirs(identity)
-        if (run := load_run(folder, warn))
+        if isinstance(run := load_run(folder), Run)
     ]
     _settle([run for _, run in runs], cluster, warn)
     kept = [(identity, run) for identity, run in runs if not run.failed]

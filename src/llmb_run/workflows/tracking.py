@@ -14,14 +14,19 @@ from llmb_run.launch.scheduler import Scheduler
 from llmb_run.results.finalise import finalise
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import NOT_SUBMITTED, PURGED, RUNNING, UNKNOWN, Status
-from llmb_run.runs.store import Store
+from llmb_run.runs.store import Records, Store, with_results
+
+
+def current_records(cluster: Cluster, warn: Warn) -> Records:
+    """Every job of the install, up to date, and the records that cannot be read."""
+    records = with_results(Store(cluster.config.llmb_install).load(warn), warn)
+    refresh(records.runs, cluster, warn)
+    return replace(records, runs=[run for run in records.runs if run.status.state != NOT_SUBMITTED])
 
 
 def current_runs(cluster: Cluster, warn: Warn) -> list[Run]:
     """Every job of the install that can be read, oldest first."""
-    runs = [run for run in Store(cluster.config.llmb_install).load(warn) if run.is_readable(warn)]
-    refresh(runs, cluster, warn)
-    return [run for run in runs if run.status.state != NOT_SUBMITTED]
+    return current_records(cluster, warn).runs
 
 
 def refresh(runs: Sequence[Run], cluster: Cluster, warn: Warn, again: bool = False) -> None:

@@ -15,8 +15,9 @@ from llmb_run.launch.kubeflow.handle import KubeflowHandle, current_name
 from llmb_run.launch.kubeflow.manifest import MANAGED_LABELS
 from llmb_run.launch.scheduler import SUBMISSION_SETTLES_S
 from llmb_run.runs import state
+from llmb_run.runs.record import SCHEMA_VERSION
 from llmb_run.runs.relay import ingest_log
-from llmb_run.runs.run import EXIT_FILE, SCHEMA_VERSION, Run
+from llmb_run.runs.run import EXIT_FILE, Run
 from llmb_run.runs.state import Status
 
 _JOB_SET_LABEL = "jobset.sigs.k8s.io/jobset-name"
