@@ -28,6 +28,10 @@ class UserError(LlmbError):
     exit_code = 1
 
 
+class LaterRelease(UserError):
+    """A stored file was written by a later release. It is not damaged, and must be left alone."""
+
+
 class SystemFailure(LlmbError):
     """The scheduler, the machine or the job failed."""
 

@@ -11,7 +11,7 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from llmb_run.contract.errors import UserError
+from llmb_run.contract.errors import LaterRelease, UserError
 
 Json = dict[str, Any]
 
@@ -98,7 +98,7 @@ def read_json(
     if not isinstance(value, dict) or not isinstance(value.get("schema_version"), int):
         raise UserError(f"{path} is damaged (no schema_version). Restore it or remove it.")
     if value["schema_version"] > schema_version:
-        raise UserError(f"{path} was written by a later llmb-run. Upgrade to read it.")
+        raise LaterRelease(f"{path} was written by a later llmb-run. Upgrade to read it.")
     return value
 
 
