@@ -62,6 +62,7 @@ class Reference(Model):
     params: dict[str, object] = {}
     overrides: dict[str, object] = {}
     env: dict[str, str] = {}
+    resources: dict[str, object] | None = None
     stand_ins: list[str] | None = None
     flops_convention: str | None = None
     tokens_per_s: _OptionalRate = None

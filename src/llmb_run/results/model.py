@@ -99,6 +99,8 @@ class Setup(Request):
     gpu_type: str
     proxy: bool
     params: Params
+    # What the job asked of its nodes. None in an older record.
+    resources: Params | None
 
 
 @dataclass(frozen=True, kw_only=True)

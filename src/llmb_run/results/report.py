@@ -122,6 +122,7 @@ def _setup(run: Run) -> Setup:
         proxy=record.proxy,
         env=record.env,
         params=params,
+        resources=record.resources,
         overrides={name: value for name, value in record.overrides.items() if name in params},
     )
 
