@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llmb_run.contract import host
 from llmb_run.contract.events import EventWriter, RankInfo
+from llmb_run.contract.job_secrets import with_secret_params
 from llmb_run.contract.measurement import Finding, Measurement, Reporter
 from llmb_run.contract.spec import JobSpec
 
@@ -16,7 +17,7 @@ class NodeSession(Reporter):
 
     def __init__(self, spec: JobSpec, run_dir: Path, node_rank: int, node_count: int) -> None:
         super().__init__(host.node_name(), spec.secrets)
-        self.spec = spec
+        self.spec = with_secret_params(spec)
         self.run_dir = run_dir
         self.node_rank = node_rank
         self.node_count = node_count

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from llmb_run.checks.check import Check, NodeSession
 from llmb_run.contract.errors import LlmbError
+from llmb_run.contract.job_secrets import hide_secrets_in_output
 from llmb_run.contract.params.checks import CheckParams
 from llmb_run.contract.spec import STOP_FILE, JobSpec
 
@@ -30,6 +31,7 @@ def main(check: type[Check]) -> NoReturn:
     if flags.node_rank is None and "LOCAL_RANK" in os.environ:
         sys.exit("ERROR: This is a check. Set `process_group: false` under `run` in metadata.yaml.")
     spec = JobSpec.load(flags.spec)
+    hide_secrets_in_output(spec)
     run_dir = (flags.output_dir or flags.spec.parent).absolute()
     session = NodeSession(spec, run_dir, flags.node_rank or 0, flags.nodes)
     session.start()
@@ -39,7 +41,7 @@ def main(check: type[Check]) -> NoReturn:
     except LlmbError as error:
         _end(session, " ".join(error.problems))
     except BaseException as error:  # sys.exit too: only a check that returns has completed
-        print(session.without_secrets(traceback.format_exc()), file=sys.stderr)
+        traceback.print_exc()
         _end(session, f"the check raised {type(error).__name__}: {str(error)[:500]}")
     _end(session, None)
 

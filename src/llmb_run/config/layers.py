@@ -1,10 +1,15 @@
 """Merging the settings that the cluster, a workload and a job may each give. Later layers win."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.resources import RESOURCE_NAMES, Resources
+from llmb_run.contract.secrets import holds_secret, secret_values
+
+# Takes the address of a container's image to the job, if it has a password that no script may hold.
+IMAGE_VARIABLE = "LLMB_CONTAINER_IMAGE"
 
 
 def merged_environment(
@@ -14,12 +19,36 @@ def merged_environment(
 
     `base` holds what the config may override, such as a recipe's defaults or the user's shell.
     """
+    container = cluster.container(workload)
+    if container and holds_secret("image", container.image):
+        base = {**base, IMAGE_VARIABLE: container.image}
     return {
         **base,
         **cluster.config.environment,
         **cluster.workload(workload).environment,
         **job_env,
     }
+
+
+def login_secrets(cluster: Cluster) -> dict[str, str]:
+    """The variables listed under `secrets` that the user's shell has."""
+    return {name: os.environ[name] for name in cluster.config.secrets if name in os.environ}
+
+
+def known_secrets(cluster: Cluster, names: Collection[str] = ()) -> set[str]:
+    """The secret values in the user's shell and in the config, overridden or not.
+
+    `names` are secret too, beside those that the config lists.
+    """
+    config = cluster.config
+    layers = [os.environ, config.environment]
+    containers = [config.container]
+    for key in config.workloads.config:
+        layers.append(cluster.workload(key).environment)
+        containers.append(cluster.workload(key).container)
+    layers += [{"image": container.image} for container in containers if container]
+    listed = {*names, *config.secrets}
+    return {value for layer in layers for value in secret_values(layer, listed)}
 
 
 def merged_resources(

@@ -12,6 +12,7 @@ from llmb_run.config import node_size
 from llmb_run.config.cluster import Cluster
 from llmb_run.contract.files import Json, write_atomically
 from llmb_run.contract.params.base import SYNTHETIC
+from llmb_run.contract.secrets import masked_value
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.run import Run
 from llmb_run.yamlfile import read_yaml
@@ -42,6 +43,7 @@ def describe(cluster: Cluster, job: Job, cluster_name: str | None) -> Json:
         images = job.recipe.images(config.gpu_type)
         version = release_version(config.llmb_repo) or general.gsw_version
         is_synthetic = True
+    images = masked_value("image", images)
     tag = images[0].rpartition("/")[2].partition(":")[2] if images else None
     gpus_per_node = node_size.for_llmb_config(cluster)
     described = job.describe()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from llmb_run import __version__
 from llmb_run.config.cluster import Cluster
+from llmb_run.config.layers import IMAGE_VARIABLE
 from llmb_run.contract.spec import SPEC_FILE
 from llmb_run.launch import runtime
 from llmb_run.launch.quoting import quote
@@ -40,6 +41,10 @@ def render_script(
     defaults = runtime.default_variables(job)
     # Containers and mpirun pass a variable on only if they are given its name.
     passed = [*scheduler_variables, *runtime.NODE_VARIABLES, *defaults, *spec.environment]
+    container = cluster.container(job.recipe.key)
+    image = None
+    if container:
+        image = f'"${IMAGE_VARIABLE}"' if IMAGE_VARIABLE in spec.secrets else quote(container.image)
     return render_template(
         template,
         version=__version__,
@@ -58,7 +63,8 @@ def render_script(
         python=runtime.job_python(cluster, job.recipe.key),
         trainer=code_dir / "workload" / job.recipe.script,
         spec_file=run_dir / SPEC_FILE,
-        container=cluster.container(job.recipe.key),
+        container=container,
+        quoted_image=image,
         mounts=runtime.mounts(cluster, job, run_dir, code_dir),
         **values,
     )

@@ -1,6 +1,8 @@
 """The `submit` flags that apply to every job, whichever way the jobs were chosen."""
 
+import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -8,6 +10,7 @@ from llmb_run.config.models import variable_name
 from llmb_run.config.request import JobRequest
 from llmb_run.config.slurm import Options
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.secrets import scrubbed
 
 # The sbatch options that have a flag of the same name.
 DEDICATED_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
@@ -39,6 +42,46 @@ class Flags:
             where_is={**request.where_is, **dict.fromkeys(self.params, "--set: ")},
         )
 
+    def with_exports_as_env(self) -> "Flags":
+        """Return the flags with the variables of `--slurm-arg export` moved to those of --env.
+
+        Only so do they reach containers, tell configurations apart, and stay secret.
+        """
+        exported = self.slurm_extras.get("export") or ""
+        if exported.upper() in ("", "NONE", "NIL"):
+            return self
+        env = dict(self.env)
+        for name, value in _exported_variables(exported).items():
+            if env.setdefault(name, value) != value:
+                raise UserError(f"--env and --slurm-arg export both set {name}. Keep one.")
+        return replace(self, env=env, slurm_extras=self.slurm_extras | {"export": "ALL"})
+
+
+def _exported_variables(text: str) -> dict[str, str]:
+    """Read sbatch's `ALL,NAME=VALUE,NAME`, in which a bare name has the shell's value."""
+    # No message shows the text, since any part of it may be a secret.
+    advice = "Give each variable with --env NAME=VALUE."
+    items = shlex.shlex(text, posix=True)
+    items.whitespace = ","
+    items.whitespace_split = True
+    items.commenters = ""
+    items.escape = ""
+    try:
+        words = [word for word in items if word.upper() != "ALL"]
+    except ValueError:
+        raise UserError(f"--slurm-arg export has a quote that is not closed. {advice}") from None
+    variables = {}
+    for number, word in enumerate(words, 1):
+        name, equals, value = word.partition("=")
+        try:
+            variables[variable_name(name)] = value if equals else os.environ[name]
+        except (ValueError, KeyError):
+            raise UserError(
+                f"--slurm-arg export: variable {number} is neither NAME=VALUE nor set in your "
+                f"shell. {advice}"
+            ) from None
+    return variables
+
 
 def parse_env(assignments: Sequence[str]) -> dict[str, str]:
     """Parse the values of --env."""
@@ -47,7 +90,7 @@ def parse_env(assignments: Sequence[str]) -> dict[str, str]:
         try:
             variable_name(name)
         except ValueError as error:
-            raise UserError(f"--env: '{name}' {error}.") from None
+            raise UserError(f"--env: '{scrubbed(name)}' {error}.") from None
     return env
 
 
@@ -92,14 +135,13 @@ def parse_slurm_extras(dedicated: Mapping[str, object], slurm_args: Sequence[str
     for argument in slurm_args:
         name, equals, value = argument.strip().partition("=")
         if name.startswith("-"):
-            raise UserError(
-                f"--slurm-arg takes no dashes. Write --slurm-arg {argument.lstrip('-')}"
-            )
+            shown = f"{name.lstrip('-')}=VALUE" if equals else scrubbed(name.lstrip("-"))
+            raise UserError(f"--slurm-arg takes no dashes. Write --slurm-arg {shown}")
         if name in DEDICATED_FLAGS:
             raise UserError(f"--slurm-arg {name} has a flag of its own. Use --{name}.")
         if name in extras:
             raise UserError(f"--slurm-arg sets {name} twice. Keep one.")
         if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or (equals and not value):
-            raise UserError(f"--slurm-arg takes NAME or NAME=VALUE, not '{argument}'.")
+            raise UserError(f"--slurm-arg takes NAME or NAME=VALUE, not '{scrubbed(argument)}'.")
         extras[name] = value if equals else None
     return extras

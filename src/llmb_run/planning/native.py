@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import merged_environment
+from llmb_run.config.layers import IMAGE_VARIABLE, login_secrets, merged_environment
 from llmb_run.config.models import Warn
 from llmb_run.config.recipe import Recipe
 from llmb_run.config.request import JobRequest
@@ -14,7 +14,7 @@ from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.memory import estimate_gb
 from llmb_run.contract.params.base import Problem
-from llmb_run.contract.secrets import is_secret
+from llmb_run.contract.secrets import holds_secret, masked, param_variable, scrubbed
 from llmb_run.contract.spec import JobSpec
 from llmb_run.planning.allocation import allocate, ranks_per_node, with_sbatch_time
 from llmb_run.planning.flags import Flags
@@ -85,14 +85,23 @@ class NativePlanner:
             given["compile"] = False
             spec = schema.spec(size, dtype, scale, config.gpu_type, given, self._hardware)
         spec = replace(
-            spec,
-            profile=profile,
-            profiler=config.profiler,
-            peak_tflops=dict(config.peak_tflops),
-            environment=sorted(environment),
-            secrets=sorted(name for name in environment if is_secret(name, config.secrets)),
+            spec, profile=profile, profiler=config.profiler, peak_tflops=dict(config.peak_tflops)
         )
         memory_gb = self._check(recipe, spec, given)
+        secret_params = self._secret_params(recipe, spec)
+        carriers = {param_variable(name): value for name, value in secret_params.items()}
+        environment |= carriers
+        listed = [*config.secrets, *carriers, IMAGE_VARIABLE]
+        spec = replace(
+            spec,
+            params=spec.params | masked(secret_params, config.secrets),
+            environment=sorted(environment),
+            secrets=sorted(
+                name for name, value in environment.items() if holds_secret(name, value, listed)
+            ),
+        )
+        if self._flags.slurm_extras.get("export", "ALL") != "ALL":
+            self._warn("--slurm-arg export has no effect: a native job gets all variables.")
         ranks = ranks_per_node(self._cluster, scale)
         resources = with_sbatch_time(
             self._cluster, overrides, self._flags.slurm_extras, request.env, environment
@@ -146,6 +155,20 @@ class NativePlanner:
         self._warn(f"{spec.workload}_{spec.model_size} at scale {spec.scale} may not fit: {text}")
         return []
 
+    def _secret_params(self, recipe: Recipe, spec: JobSpec) -> dict[str, str]:
+        """Return the parameters that reach the job as variables, since no file may hold them."""
+        defaults = recipe.schema.defaults(spec.model_size, spec.dtype, spec.gpu_type)
+        found = {}
+        for name, value in spec.params.items():
+            declared = recipe.schema.params[name]
+            if declared.type is not str or declared.choices or declared.path:
+                continue
+            # Whatever its name, a workload's default is no user's secret.
+            is_plain_default = value == defaults[name] and scrubbed(value) == value
+            if not is_plain_default and holds_secret(name, value, self._config.secrets):
+                found[name] = value
+        return found
+
     def _lacks_compiler(self, recipe: Recipe) -> bool:
         """Whether the job would run in the default image for fine-tunes, which has no compiler."""
         return (
@@ -156,7 +179,9 @@ class NativePlanner:
 
     def _environment(self, recipe: Recipe, job_env: Mapping[str, str]) -> dict[str, str]:
         defaults = recipe.gpu_config(self._config.gpu_type).environment
-        environment = merged_environment(self._cluster, recipe.key, job_env, base=defaults)
+        # Named here, the user's own secrets also reach containers and pods.
+        base = login_secrets(self._cluster) | defaults
+        environment = merged_environment(self._cluster, recipe.key, job_env, base)
         if reserved := sorted(_RESERVED_VARIABLES & environment.keys()):
             raise UserError(f"{', '.join(reserved)} belongs to the shell or the ranks. Remove it.")
         return environment

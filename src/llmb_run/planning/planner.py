@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 from llmb_run.config import node_size
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
+from llmb_run.config.layers import known_secrets
 from llmb_run.config.models import Warn, validate, variable_name
 from llmb_run.config.recipe import Recipe, SupportedScales
 from llmb_run.config.request import MAX_JOBS, JobRequest
 from llmb_run.config.resources import RESOURCE_NAMES, Resources
 from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.secrets import is_ordinary, masked_value, scrubbed, secret_values
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job, OutsideJob
 
@@ -46,6 +48,7 @@ class Planner:
         """
         requests = [self._flags.applied_to(request) for request in requests]
         _check_count(requests)
+        self._check_slurm_extras()
         found = list(problems)
         grouped: dict[str, dict[str, list[Job]]] = {}
         for request in requests:
@@ -65,6 +68,32 @@ class Planner:
             self._warn(f"Skipped: {problem}")
         return sorted(jobs, key=lambda job: -job.scale)
 
+    def _check_slurm_extras(self) -> None:
+        """Refuse a secret in an sbatch option. Slurm would show it to every user, and store it."""
+        extras = self._flags.slurm_extras
+        if not extras:
+            return
+        listed = self._cluster.config.secrets
+        known = known_secrets(self._cluster).union(secret_values(self._flags.env, listed))
+        # An account or a partition may well be the same word as a poor password.
+        values = [value for value in known if not is_ordinary(value)]
+        for name, text in extras.items():
+            if text and name != "export" and scrubbed(text, values, listed) != text:
+                raise UserError(
+                    f"--slurm-arg {name} holds a secret, and Slurm shows a job's options to every "
+                    "user. Give the secret with --env."
+                )
+
+    def _warn_of_secret_sweeps(self, choices: Mapping[str, Sequence[Any]]) -> None:
+        listed = self._cluster.config.secrets
+        for name, values in choices.items():
+            recorded = {str(masked_value(name, value, listed)) for value in values}
+            if len(recorded) < len(set(map(str, values))):
+                self._warn(
+                    f"The values of {name} are secret, so records cannot tell their runs apart. "
+                    "If they are not, rename it."
+                )
+
     def _expand(self, request: JobRequest, problems: list[str]) -> Iterator[Job]:
         """Yield the request's valid jobs, and add what is wrong with the others to `problems`."""
         try:
@@ -78,6 +107,7 @@ class Planner:
             if self._is_supported(request, recipe, supported_scales, dtype, scale, problems)
         ]
         choices = {name: _parsed(request, recipe, name, problems) for name in request.params}
+        self._warn_of_secret_sweeps(choices)
         size = supported_scales[0].size
         plan_job = self._native.plan if recipe.native else self._plan_outside
         for values in itertools.product(*choices.values()):

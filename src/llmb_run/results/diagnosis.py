@@ -1,14 +1,20 @@
 """The likely cause of a failure, from the job's state and its log."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 
+from llmb_run.config.cluster import find_config, read_cluster
+from llmb_run.config.layers import known_secrets
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.secrets import scrubbed, secret_values
 from llmb_run.runs import state
 from llmb_run.runs.logs import tail
 from llmb_run.runs.run import Run
 
 _LINES_READ = 5000
 _LINES_SHOWN = 4
+_LONGEST_LINE = 400
 
 
 @dataclass(frozen=True)
@@ -141,11 +147,31 @@ _KILLED_RANK = [
 def diagnose(run: Run) -> Cause | None:
     """The likely cause of a run's failure, or None if neither its state nor its log shows one."""
     lines = _last_attempt(tail(run.log, _LINES_READ))
-    by_state = _BY_STATE.get(run.status.state)
+    cause = _cause(lines, _BY_STATE.get(run.status.state))
+    if cause is None or not cause.lines:
+        return cause
+    # Masked before they are shortened, which could leave half of a secret.
+    values = _secrets_of(run)
+    shown = [scrubbed(line, values, run.record.secrets)[:_LONGEST_LINE] for line in cause.lines]
+    return replace(cause, lines=tuple(dict.fromkeys(shown)))
+
+
+def _secrets_of(run: Run) -> set[str]:
+    """The secrets that the job may have printed, as far as they can be known after it."""
+    names = run.record.secrets
+    values = {*secret_values(os.environ, names), *secret_values(run.record.env, names)}
+    try:
+        cluster = read_cluster(find_config(), warn=lambda text: None)
+    except UserError:
+        return values  # the Python interface needs no config in the usual places
+    return values | known_secrets(cluster, names)
+
+
+def _cause(lines: list[str], by_state: Cause | None) -> Cause | None:
     for pattern, cause in _BY_PATTERN:
         if by_state not in (None, cause):
             continue
-        hits = [line.strip()[:400] for line in lines if re.search(pattern, line)]
+        hits = [line.strip() for line in lines if re.search(pattern, line)]
         if not hits:
             continue
         # The other ranks raise errors too when one is killed.

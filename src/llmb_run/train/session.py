@@ -13,9 +13,11 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.events import EndEvent, EventWriter, RankInfo
 from llmb_run.contract.flops import CONVENTION
 from llmb_run.contract.hardware import nominal_memory_gb
+from llmb_run.contract.job_secrets import hide_secrets_in_output, with_secret_params
 from llmb_run.contract.measurement import Finding, Measurement, Reporter
 from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.result_block import result_block
+from llmb_run.contract.secrets import is_ordinary, scrubbed, secret_values
 from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.summary import write_result
 from llmb_run.train.device import (
@@ -36,7 +38,8 @@ class Session(Reporter):
 
     def __init__(self, spec: JobSpec, run_dir: Path, world: World) -> None:
         super().__init__(host.node_name(), spec.secrets)
-        self.spec = spec
+        hide_secrets_in_output(spec)
+        self.spec = with_secret_params(spec)
         self.run_dir = run_dir
         self.world = world
         self.stand_ins = list(spec.stand_ins)
@@ -44,6 +47,9 @@ class Session(Reporter):
         self.compiling_only = os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") == "1"
         self._keeps_record = world.rank == 0 and not self.compiling_only
         self._events = EventWriter(run_dir, echo="LLMB_ECHO_EVENTS" in os.environ)
+        self._secrets = [
+            value for value in secret_values(os.environ, spec.secrets) if not is_ordinary(value)
+        ]
         self._has_started = False
         self._has_completed = False
         # This rank's, until `complete` collects them.
@@ -81,7 +87,7 @@ class Session(Reporter):
     def record(self, event: str, **fields: Any) -> None:
         """Append an event, from rank 0 only."""
         if self._keeps_record:
-            self._events.append(event, **fields)
+            self._events.append(event, **self._masked_fields(fields))
 
     def start(self, first_step: int, max_steps: int, peak_dtype: str, **fields: Any) -> None:
         """Record the start of an attempt that has steps. A workload with none can leave it out."""
@@ -130,7 +136,7 @@ class Session(Reporter):
 
     def stop(self, status: str, reason: str) -> None:
         """Record that the attempt ended early, and write its result, which is invalid."""
-        self.record("end", status=status, reason=reason)
+        self.record("end", status=status, reason=self.without_secrets(reason))
         self._write_result()
 
     def fail(self, reason: str) -> None:
@@ -151,6 +157,16 @@ class Session(Reporter):
         if self._has_completed:
             raise UserError("Call session.measure and session.flag before session.complete.")
         self._reported.append(item)
+
+    def _masked_fields(self, value: Any) -> Any:
+        """An event's fields, with the secrets in their texts masked. Numbers and words stay."""
+        if isinstance(value, str):
+            return scrubbed(value, self._secrets)
+        if isinstance(value, dict):
+            return {name: self._masked_fields(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._masked_fields(item) for item in value]
+        return value
 
     def _check_gpus(self) -> None:
         owners: dict[tuple[str, str | None], int] = {}

@@ -1,17 +1,19 @@
 """Packing an install's records and logs, without its secrets."""
 
-import os
-from collections.abc import Collection
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
 from llmb_run import __version__
 from llmb_run.config.cluster import Cluster
+from llmb_run.config.layers import known_secrets
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.secrets import secret_values
+from llmb_run.contract.secrets import is_ordinary, secret_values
 from llmb_run.launch.llmb_config import release_version
 from llmb_run.results.archive import write_archive
+from llmb_run.runs.run import Run
+from llmb_run.runs.scrubbing import Scrubber
 from llmb_run.workflows.tracking import current_runs
 
 
@@ -29,16 +31,25 @@ def make_archive(cluster: Cluster, output: Path | None, warn: Warn) -> tuple[Pat
     if target.is_dir():
         target /= f"llmb-archive_{release_version(config.llmb_repo) or __version__}_{stamp}.tar.zst"
     target.parent.mkdir(parents=True, exist_ok=True)
-    names = {*config.secrets, *(name for run in runs for name in run.record.secrets)}
-    values = _secret_values(cluster, names)
-    count = write_archive(config.llmb_install, target, f"llmb-archive-{stamp}", names, values)
+    scrubber = _scrubber(cluster, runs)
+    count = write_archive(config.llmb_install, target, f"llmb-archive-{stamp}", scrubber, warn)
     return target, count
 
 
-def _secret_values(cluster: Cluster, names: Collection[str]) -> list[str]:
-    """Those of every layer, overridden or not. The longest first, as one may contain another."""
-    config = cluster.config
-    layers = [os.environ, config.environment]
-    layers += [cluster.workload(key).environment for key in config.workloads.config]
-    values = {value for layer in layers for value in secret_values(layer, names)}
-    return sorted(values, key=len, reverse=True)
+def _scrubber(cluster: Cluster, runs: Sequence[Run]) -> Scrubber:
+    names = cluster.config.secrets
+    values = known_secrets(cluster)
+    # A name may have been listed when a job ran, and not be now. But records also name variables
+    # that had a password in a URL, or that an earlier release took for secrets, such as paths.
+    recorded_names = {name for run in runs for name in run.record.secrets}
+    for value in known_secrets(cluster, recorded_names):
+        if not is_ordinary(value) and "/" not in value:
+            values.add(value)
+    # An earlier release stored some secrets in clear, and the logs may repeat them.
+    for run in runs:
+        stored = [run.record.env, run.record.overrides]
+        if run.result:
+            stored.append(run.result.environment)
+        for variables in stored:
+            values.update(secret_values(variables, names))
+    return Scrubber(names, values)

@@ -7,6 +7,7 @@ from llmb_run.config.catalog import Catalog
 from llmb_run.config.models import Warn
 from llmb_run.config.recipe import Recipe, SupportedScales, size_order
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.secrets import masked_value
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,10 @@ def _parameters(
             help=param.help,
             choices=list(param.choices),
             variables=[variable for variable, target in variables.items() if target == name],
-            defaults=[Default(spec.model_size, spec.dtype, spec.params[name]) for spec in specs],
+            defaults=[
+                Default(spec.model_size, spec.dtype, masked_value(name, spec.params[name]))
+                for spec in specs
+            ],
         )
         for name, param in recipe.schema.params.items()
     ]

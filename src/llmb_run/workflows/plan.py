@@ -44,6 +44,7 @@ class PlannedJob:
 
 def plan(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> list[Job]:
     """The jobs that a selection asks for, the largest first."""
+    flags = flags.with_exports_as_env()
     warn_of_unused_flags(cluster, flags, warn)
     catalog = Catalog(cluster, warn)
     requests, problems = select(selection, flags, catalog, warn)
@@ -60,5 +61,6 @@ def plan_exemplar(cluster: Cluster, repeats: int | None, warn: Warn) -> list[Job
 
 def warn_of_unused_flags(cluster: Cluster, flags: Flags, warn: Warn) -> None:
     """Say so if the scheduler has no use for the Slurm flags that were given."""
-    if flags.slurm_extras and not cluster.config.traits.takes_sbatch_options:
+    # The variables of `export` reach a job on any scheduler.
+    if flags.slurm_extras.keys() - {"export"} and not cluster.config.traits.takes_sbatch_options:
         warn(f"Slurm flags have no effect with scheduler {cluster.config.scheduler}.")

@@ -95,7 +95,7 @@ def submit(
         env=parse_env(env or []),
         params=parse_params(params or []),
         slurm_extras=parse_slurm_extras(slurm_flags, slurm_args or []),
-    )
+    ).with_exports_as_env()
     selection = Selection(
         workloads=parse_names(workload),
         size=model_size.strip() if model_size else None,

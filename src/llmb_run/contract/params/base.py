@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.secrets import masked_value
 from llmb_run.contract.spec import JobSpec
 
 # Stand-ins are chosen by these names, as the value of `model` and of `dataset`.
@@ -91,6 +92,8 @@ class Param:
         """Make a path absolute, and leave a hub id or a stand-in's name as it is."""
         if text in (RANDOM, SYNTHETIC):
             return text
+        if "://" in text:
+            raise self._refusal(text, "a hub id or a path")
         path = Path(text).expanduser()
         # Megatron data sets are named by the prefix that their .bin and .idx share.
         if path.exists() or Path(f"{path}.idx").exists() or Path(f"{path}.bin").exists():
@@ -103,7 +106,8 @@ class Param:
         return text
 
     def _refusal(self, text: str, expected: str, hint: str = "") -> UserError:
-        return UserError(f"Parameter '{self.name}' must be {expected}, not '{text}'.{hint}")
+        shown = masked_value(self.name, text)
+        return UserError(f"Parameter '{self.name}' must be {expected}, not '{shown}'.{hint}")
 
 
 def is_unseen(path: str, unseen_root: str | None) -> bool:

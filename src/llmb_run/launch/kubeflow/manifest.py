@@ -13,12 +13,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import merged_resources
+from llmb_run.config.layers import merged_environment, merged_resources
 from llmb_run.config.pod_volume import POD_VOLUME
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, to_json
 from llmb_run.contract.hardware import AMD, CPU
+from llmb_run.contract.secrets import holds_secret, is_secret
 from llmb_run.launch.runtime import default_variables
 from llmb_run.launch.script import render_template
 from llmb_run.launch.yaml_text import yaml_text
@@ -60,6 +61,15 @@ def check_job(cluster: Cluster, job: NativeJob) -> None:
     if cluster.config.hardware.vendor == AMD and not cluster.pod_image(job.recipe.key):
         fix = f"Set kubeflow.image in {cluster.path} to one with ROCm's torch."
         raise UserError(ProblemWithFix("The default images are built for CUDA", fix))
+    if holds_secret("image", cluster.pod_image(job.recipe.key)):
+        fix = "Remove it, and give the namespace's service account an image pull secret."
+        raise UserError(ProblemWithFix("Kubernetes takes no password in an image's name", fix))
+    # Unless its name is secret, nobody would know that the value comes from the user's Secret.
+    unlisted = [name for name in job.spec.secrets if not is_secret(name, job.secrets)]
+    if unlisted and cluster.config.kubeflow.secret:
+        detail = f"{', '.join(unlisted)} holds a secret, and pods get those from kubeflow.secret"
+        fix = "Add it to that Secret and list it under `secrets`, or remove kubeflow.secret."
+        raise UserError(ProblemWithFix(detail, fix))
 
 
 def render(cluster: Cluster, job: NativeJob, run_dir: Path, code: Snapshot) -> str:
@@ -225,8 +235,11 @@ def _environment(cluster: Cluster, job: NativeJob, run_dir: Path) -> list[Json]:
         # The user's Secret may hold more than the job's variables name.
         for name in ["HF_TOKEN", *config.secrets]:
             references[name] = {"name": secret, "key": name, "optional": True}
+    configured = merged_environment(cluster, job.recipe.key, job.env, base={})
     for name in job.spec.secrets:
-        references[name] = {"name": secret, "key": name}
+        # What only the user's shell has need not be in that Secret.
+        if name in configured or name not in references:
+            references[name] = {"name": secret, "key": name}
     return [
         *(
             {"name": name, "value": _escaped(value)}

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import merged_environment
+from llmb_run.config.layers import login_secrets, merged_environment
 from llmb_run.config.models import Warn
 from llmb_run.config.slurm import GRES_VARIABLE, Options
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.secrets import is_secret
+from llmb_run.contract.secrets import holds_secret
 from llmb_run.launch.outside.launcher_types import (
     CONFIGURED_SBATCH,
     MEGATRON_BRIDGE,
@@ -70,6 +70,8 @@ def recipe_environment(
             env.setdefault("GPU_METRICS_NODES", "0")
     else:
         _add_sbatch_variables(env, job, run_dir)
+        if in_container := [*job.env, *login_secrets(cluster)]:
+            env["LLMB_CONTAINER_ENV"] = ",".join(dict.fromkeys(in_container))
     return env
 
 
@@ -100,8 +102,6 @@ def _add_sbatch_variables(env: dict[str, str], job: OutsideJob, run_dir: Path) -
     if optimizations:
         env["OPTIMIZATION_NAME"] = "cc"
         env["OPTIMIZATION_CODE"] = " ".join(optimizations)
-    if job.env:
-        env["LLMB_CONTAINER_ENV"] = ",".join(job.env)
     if launcher_type(job) == CONFIGURED_SBATCH:
         env["LLMB_EXPERIMENT_DIR"] = str(run_dir)
         env.pop(SEGMENT_VARIABLE, None)  # it goes on sbatch's command line
@@ -120,7 +120,7 @@ def _add_config_overrides(env: dict[str, str], job: OutsideJob, dump_env: bool, 
     if dump_env and launcher_type(job) == MEGATRON_BRIDGE:
         words.append("--dump_env")
     for name, value in job.env.items():
-        if is_secret(name, job.secrets) or not _ONE_SAFE_WORD.fullmatch(value):
+        if holds_secret(name, value, job.secrets) or not _ONE_SAFE_WORD.fullmatch(value):
             warn(
                 f"{name} is exported, but kept out of CONFIG_OVERRIDES: it is secret or not one "
                 "word."

@@ -8,6 +8,7 @@ from llmb_run.config.resources import clock, is_unlimited, seconds
 from llmb_run.config.slurm import GRES_VARIABLE, Options, options_of
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import CPU
+from llmb_run.contract.secrets import scrubbed
 from llmb_run.launch.quoting import UNPRINTABLE
 from llmb_run.planning.job import NativeJob
 
@@ -105,6 +106,13 @@ def _given_options(cluster: Cluster, job: NativeJob) -> Options:
         name: value for name, value in options_of(site).items() if name not in _RESOURCE_OPTIONS
     }
     given |= options_of(job.environment)
+    secret_options = options_of(dict.fromkeys(job.spec.secrets, ""))
+    for name, value in given.items():
+        if name in secret_options or (value and scrubbed(value, listed=job.secrets) != value):
+            raise UserError(
+                f"sbatch's --{name} holds a secret, and Slurm shows a job's options to every user. "
+                "Give the secret in a variable of its own."
+            )
     given |= job.slurm_extras
     # Planning has put the time limit into the allocation, from wherever it was given.
     # Only a job with no limit has none to put there.

@@ -1,0 +1,46 @@
+"""Secrets inside a running job: getting secret parameters back, and keeping them out of the log."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TextIO
+
+from llmb_run.contract.events import ECHO_PREFIX
+from llmb_run.contract.secrets import param_variable, scrubbed, secret_values
+from llmb_run.contract.spec import JobSpec
+
+
+def with_secret_params(spec: JobSpec) -> JobSpec:
+    """The spec with the real value of each parameter that spec.json has only masked."""
+    secret_params = {
+        name: os.environ[param_variable(name)]
+        for name in spec.params
+        if param_variable(name) in spec.secrets
+    }
+    return replace(spec, params=spec.params | secret_params)
+
+
+def hide_secrets_in_output(spec: JobSpec) -> None:
+    """Mask the job's secrets in what this process prints from now on, tracebacks included.
+
+    Only the job knows them all: nobody who reads its log later has the values of `--env`.
+    """
+    if values := secret_values(os.environ, spec.secrets):
+        sys.stdout = _ScrubbingStream(sys.stdout, values)
+        sys.stderr = _ScrubbingStream(sys.stderr, values)
+
+
+class _ScrubbingStream:
+    def __init__(self, stream: TextIO, values: Sequence[str]) -> None:
+        self._stream = stream
+        self._values = values
+
+    def write(self, text: str) -> int:
+        # An echoed event is a record, whose numbers must stay. Its text is masked already.
+        is_event = text.lstrip().startswith(ECHO_PREFIX)
+        self._stream.write(text if is_event else scrubbed(text, self._values))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
