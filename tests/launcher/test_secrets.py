@@ -32,7 +32,7 @@ class Talker(Check):
     def run(self):
         got = {**os.environ, **self.spec.params}
         pathlib.Path(os.environ["SEEN"]).write_text(json.dumps(got))
-        secrets = [value for value in got.values() if "MadeUp" in str(value)]
+        secrets = [value for value in got.values() if "madeup" in str(value).lower()]
         print(secrets)
         raise OSError(secrets)
 

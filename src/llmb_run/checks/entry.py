@@ -42,7 +42,8 @@ def main(check: type[Check]) -> NoReturn:
         _end(session, " ".join(error.problems))
     except BaseException as error:  # sys.exit too: only a check that returns has completed
         traceback.print_exc()
-        _end(session, f"the check raised {type(error).__name__}: {str(error)[:500]}")
+        message = session.without_secrets(str(error))[:500]
+        _end(session, f"the check raised {type(error).__name__}: {message}")
     _end(session, None)
 
 
