@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import typer
@@ -11,6 +12,8 @@ from llmb_run.cli import output
 from llmb_run.contract.errors import LlmbError, SystemFailure
 
 _MAX_PROBLEMS_SHOWN = 200
+# For contexts that last until the command ends.
+command_scope = ExitStack()
 
 
 def new_app(help: str, **settings: Any) -> typer.Typer:
@@ -29,7 +32,8 @@ def run_app(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        code = app(list(arguments), prog_name=name, standalone_mode=False)
+        with command_scope:
+            code = app(list(arguments), prog_name=name, standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
         code = 130
     except typer.TyperException as error:

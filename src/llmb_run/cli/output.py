@@ -1,7 +1,7 @@
 """Printing. Results go to stdout; warnings, errors and progress go to stderr."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import typer
@@ -13,6 +13,8 @@ _COLOURS = {
     **dict.fromkeys(("FAILED", "FAIL", "fail", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY"), "red"),
     **dict.fromkeys(("CANCELLED", "INCONCLUSIVE", "PURGED", "UNKNOWN", "warn"), "yellow"),
 }
+# Indenting is done in Python, and would take seconds for thousands of jobs.
+_MOST_INDENTED_ITEMS = 200
 _warned: set[str] = set()
 
 
@@ -50,8 +52,21 @@ def write_output(text: str, path: Path | None) -> None:
 
 def print_json(value: object) -> None:
     """Print values or dataclasses as JSON."""
-    # Indenting is done in Python, and would take seconds for thousands of jobs.
-    print_out(to_json(value, indent=None if isinstance(value, list) and len(value) > 200 else 2))
+    if not isinstance(value, list) or not value:
+        print_out(to_json(value, indent=2))
+    elif len(value) > _MOST_INDENTED_ITEMS:
+        _print_list((to_json(item) for item in value), "[", ", ", "]")
+    else:
+        indented = (to_json(item, indent=2).replace("\n", "\n  ") for item in value)
+        _print_list(indented, "[\n  ", ",\n  ", "\n]")
+
+
+def _print_list(items: Iterator[str], opening: str, separator: str, closing: str) -> None:
+    """An item at a time: the text of hundreds of large jobs takes gigabytes to build at once."""
+    sys.stdout.write(opening + next(items))
+    for item in items:
+        sys.stdout.write(separator + item)
+    print_out(closing)
 
 
 def coloured(text: str, width: int) -> str:

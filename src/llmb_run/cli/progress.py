@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from llmb_run.cli.output import print_err
+from llmb_run.contract.errors import UserError
 from llmb_run.contract.events import EventReader, StepEvent
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import PENDING
@@ -32,18 +33,21 @@ class _JobProgress:
         status = self.run.status
         text = f"job {self.run.record.job_id} {status.state}"
         if status.state != PENDING:
-            self._read_events()
+            try:
+                self._read_events()
+            except UserError:  # the job's end will bring the message
+                return f"{text}, its events cannot be read"
         elif status.reason not in (None, "None"):
             text += f" ({status.reason})"
         return text + self._detail
 
     def _read_events(self) -> None:
-        for event in self._events.read_new():
+        for event in self._events.skim_new():
             if event["event"] == "start":
                 self.step = event["first_step"] - 1
                 self.total = event["max_steps"] or None
             elif event["event"] == "step":
-                self.step = event.get("step", self.step)
+                self.step = event.get("step") or self.step
                 self._detail = f", step {self.step}/{self.total or '?'}{_figures(event)}"
 
 

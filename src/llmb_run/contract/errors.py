@@ -31,6 +31,10 @@ class UserError(LlmbError):
 class LaterRelease(UserError):
     """A stored file was written by a later release. It is not damaged, and must be left alone."""
 
+    @classmethod
+    def of(cls, path: object) -> "LaterRelease":
+        return cls(f"{path} was written by a later llmb-run. Upgrade to read it.")
+
 
 class SystemFailure(LlmbError):
     """The scheduler, the machine or the job failed."""

@@ -1,28 +1,33 @@
 """Reading and writing records. They are only ever written by atomic rename or by append."""
 
+import itertools
 import json
 import math
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from llmb_run.contract.errors import LaterRelease, UserError
+from llmb_run.contract.errors import LaterRelease
+from llmb_run.contract.reading import MAX_RECORD_BYTES, damaged, parse_json, read_stored_bytes
+from llmb_run.contract.sharing import writing_in
 
 Json = dict[str, Any]
 
 
-def write_atomically(path: Path, text: str, mode: int = 0o666, durable: bool = False) -> None:
+def write_atomically(
+    path: Path, text: str | Iterable[str], mode: int = 0o666, durable: bool = False
+) -> None:
     """Replace a file, so that every node sees the old content or the new, even on a full disk."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         with os.fdopen(descriptor, "w", encoding="utf-8", errors="surrogateescape") as file:
-            file.write(text)
+            file.writelines([text] if isinstance(text, str) else text)
             # Closing is enough for a shared file system. But a crash must not cost an old record.
             if durable or path.exists():
                 file.flush()
@@ -59,8 +64,18 @@ def write_output_file(path: Path, text: str) -> None:
     if path.exists() and not path.is_file():  # such as /dev/stdout, which a rename would replace
         path.write_text(text, "utf-8")
     else:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path.resolve(), text)
+        with writing_in(path.resolve().parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path.resolve(), text)
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a file that is about to be replaced, and give the name under which it is kept."""
+    for number in itertools.count(1):
+        kept = path.with_name(f"{path.name}.replaced-{number}")
+        if not os.path.lexists(kept):
+            break
+    return path.rename(kept)
 
 
 def append_line(path: Path, line: str) -> None:
@@ -87,18 +102,24 @@ def write_json(path: Path, value: Json, durable: bool = False) -> None:
 
 
 def read_json(
-    path: Path | str, schema_version: int, parse: Callable[[bytes], Any] = json.loads
+    path: Path | str,
+    schema_version: int,
+    parse: Callable[[bytes], Any] = parse_json,
+    max_bytes: int = MAX_RECORD_BYTES,
 ) -> Json:
-    """Read a stored record, refusing one that is damaged or from a later release."""
+    """Read a stored record.
+
+    Raises FileNotFoundError if there is none, LaterRelease for a higher version, and UserError
+    for anything else that is wrong.
+    """
     try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (a Path is slow to make)
-            value = parse(file.read())
+        value = parse(read_stored_bytes(path, max_bytes))
     except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}). Restore it or remove it.") from None
-    if not isinstance(value, dict) or not isinstance(value.get("schema_version"), int):
-        raise UserError(f"{path} is damaged (no schema_version). Restore it or remove it.")
+        raise damaged(path, error) from None
+    if not isinstance(value, dict) or type(value.get("schema_version")) is not int:
+        raise damaged(path, "no schema_version")
     if value["schema_version"] > schema_version:
-        raise LaterRelease(f"{path} was written by a later llmb-run. Upgrade to read it.")
+        raise LaterRelease.of(path)
     return value
 
 
@@ -113,7 +134,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if is_dataclass(value):
-        return plain(vars(value))
+        return {name: plain(getattr(value, name)) for name in value.__dataclass_fields__}
     if isinstance(value, Path):
         return str(value)
     return value

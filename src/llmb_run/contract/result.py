@@ -94,4 +94,5 @@ class Result:
         """The entries of `ranks` that `slow_ranks` names."""
         if not self.slow_ranks:
             return []
-        return [rank for rank in self.ranks if rank.rank in self.slow_ranks]
+        slow = set(self.slow_ranks)
+        return [rank for rank in self.ranks if rank.rank in slow]

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llmb_run.contract.errors import LaterRelease
 from llmb_run.contract.files import Json, read_json, write_json
 from llmb_run.contract.hardware import Hardware, hardware_of
+from llmb_run.contract.json_types import required_fields, wrong_fields
+from llmb_run.contract.reading import damaged
 
 SPEC_FILE = "spec.json"
 SCHEMA_VERSION = 1
@@ -63,4 +66,8 @@ class JobSpec:
     def load(cls, path: Path) -> "JobSpec":
         stored = read_json(path, SCHEMA_VERSION)
         del stored["schema_version"]
+        if not stored.keys() <= cls.__dataclass_fields__.keys():
+            raise LaterRelease.of(path)
+        if wrong := [*(required_fields(cls) - stored.keys()), *wrong_fields(stored, cls)]:
+            raise damaged(path, f"{min(wrong)} is missing or of the wrong type")
         return cls(**stored)

@@ -1,19 +1,43 @@
 """Working a run's result out from its events."""
 
 import statistics
-from collections.abc import Hashable, Sequence
+from array import array
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
 from pathlib import Path
-from typing import Literal
 
-from llmb_run.contract.events import EndEvent, Event, StartEvent, StepEvent, read_events
+from llmb_run.contract.events import EndEvent, Event, StartEvent, stream_events
 from llmb_run.contract.files import write_json
 from llmb_run.contract.measurement import Finding, Measurement
 from llmb_run.contract.node_checks import NodeChecks, slow_device
-from llmb_run.contract.result import RESULT_FILE, Loss, Peak, Rank, Result, StepTimes
+from llmb_run.contract.result import RESULT_FILE, Peak, Rank, Result, StepTimes
+from llmb_run.contract.steps import Steps
 
-_Count = Literal["samples", "tokens", "supervised_tokens", "padded_tokens", "flops"]
 _NOTHING_MEASURED = "nothing was measured: record steps, or call session.measure"
+
+
+class _Measurements:
+    """Gives one value for what a run measured several times in the same place."""
+
+    def __init__(self) -> None:
+        self._repeats: dict[Hashable, tuple[Measurement, array[float]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._repeats)
+
+    def add(self, item: Measurement) -> None:
+        self._repeats.setdefault(item.key, (item, array("d")))[1].append(item.value)
+
+    def merge(self, other: "_Measurements") -> None:
+        for key, (first, values) in other._repeats.items():
+            self._repeats.setdefault(key, (first, array("d")))[1].extend(values)
+
+    def averaged(self) -> list[Measurement]:
+        return [
+            replace(first, value=statistics.fmean(values))
+            for first, values in self._repeats.values()
+        ]
 
 
 @dataclass
@@ -21,30 +45,101 @@ class _Attempt:
     """The last attempt at a job, with the earlier steps that it did not do again."""
 
     start: StartEvent = field(default_factory=StartEvent)
-    steps: list[StepEvent] = field(default_factory=list)
-    measurements: list[Measurement] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
+    steps: Steps = field(default_factory=Steps)
+    measurements: _Measurements = field(default_factory=_Measurements)
+    # By their text, since several ranks may flag the same fault.
+    findings: dict[str, Finding] = field(default_factory=dict)
     end: EndEvent = field(default_factory=EndEvent)
+
+    def after(self, event: Event) -> "_Attempt":
+        """Take an event in, and give the attempt that is now the last."""
+        if event["event"] == "step":
+            self.steps.append(event)
+        elif event["event"] == "start":
+            self.steps.keep_before(event["first_step"])
+            return _Attempt(start=event, steps=self.steps)
+        elif event["event"] == "measurement" and "measurement" in event:
+            self.measurements.add(Measurement(**event["measurement"]))
+        elif event["event"] == "finding" and "finding" in event:
+            finding = Finding(**event["finding"])
+            self.findings[repr(finding)] = finding
+        elif event["event"] == "end":
+            self.end = event
+        return self
+
+
+class Summary:
+    """Adds a run's events up in one pass, without keeping them."""
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        self.last_event: Event | None = None
+        self._ranks = _Attempt()
+        self._has_rank_events = False
+        # In a job with no process group: by submission, and then by node.
+        self._nodes: dict[int, dict[int, _Attempt]] = {}
+        self._last_numbers: dict[tuple[int, int], int] = {}
+        # The first problem of each kind.
+        self._incomplete_step: str | None = None
+        self._gap: str | None = None
+        self._damage: str | None = None
+        for event in events:
+            self._add(event)
+
+    def result(self) -> Result:
+        """The result, valid or not."""
+        if self._incomplete_step:
+            return Result.invalid(self._incomplete_step)
+        if self._nodes and self._has_rank_events:
+            return Result.invalid("some events do not say which node wrote them")
+        if self._nodes:
+            by_node = self._nodes[max(self._nodes)]
+            result = _of_separate_nodes([by_node[node_rank] for node_rank in sorted(by_node)])
+        else:
+            result = _of_ranks(self._ranks)
+        if self._gap:
+            result = replace(result, valid=False, invalid_reason=self._gap)
+        if self._damage:
+            reasons = filter(None, (self._damage, result.invalid_reason))
+            result = replace(result, valid=False, invalid_reason="; ".join(reasons))
+        return with_implied_reports(result)
+
+    def _add(self, event: Event) -> None:
+        self.last_event = event
+        if event["event"] == "damaged_line":
+            self._damage = self._damage or event.get("reason")
+            return
+        if reason := _incomplete_step(event):
+            self._incomplete_step = self._incomplete_step or reason
+            return
+        if "number" in event:
+            self._check_number(event)
+        if "node_rank" in event:
+            by_node = self._nodes.setdefault(event.get("attempt", 0), {})
+            attempt = by_node.get(event["node_rank"]) or _Attempt()
+            by_node[event["node_rank"]] = attempt.after(event)
+        else:
+            self._ranks = self._ranks.after(event)
+            self._has_rank_events = True
+
+    def _check_number(self, event: Event) -> None:
+        """Events that were read from a log are numbered, so a lost one shows."""
+        writer = (event.get("attempt", 0), event.get("node_rank", 0))
+        number = event["number"]
+        if number != self._last_numbers.get(writer, 0) + 1 and not self._gap:
+            self._gap = f"the log has a gap before event {number}; it may have been rotated"
+        self._last_numbers[writer] = number
 
 
 def write_result(run_dir: Path) -> Result:
     """Work the result out, and store it."""
-    result = summarise(read_events(run_dir))
+    result = summarise(stream_events(run_dir))
     write_json(run_dir / RESULT_FILE, vars(result))
     return result
 
 
-def summarise(events: Sequence[Event]) -> Result:
+def summarise(events: Iterable[Event]) -> Result:
     """The result that these events add up to, valid or not."""
-    if reason := _incomplete_step(events):
-        return Result.invalid(reason)
-    if any("node_rank" in event for event in events):
-        result = _of_separate_nodes(events)
-    else:
-        result = _of_ranks(_last_attempt(events))
-    if gap := _gap_in_log(events):
-        result = replace(result, valid=False, invalid_reason=gap)
-    return with_implied_reports(result)
+    return Summary(events).result()
 
 
 def with_implied_reports(result: Result) -> Result:
@@ -75,32 +170,17 @@ def step_time_statistics(times: Sequence[float]) -> StepTimes:
     )
 
 
-def _last_attempt(events: Sequence[Event]) -> _Attempt:
-    attempt = _Attempt()
-    for event in events:
-        if event["event"] == "start":
-            kept = [step for step in attempt.steps if step["step"] < event["first_step"]]
-            attempt = _Attempt(start=event, steps=kept)
-        elif event["event"] == "step":
-            attempt.steps.append(event)
-        elif event["event"] == "measurement" and "measurement" in event:
-            attempt.measurements.append(Measurement(**event["measurement"]))
-        elif event["event"] == "finding" and "finding" in event:
-            attempt.findings.append(Finding(**event["finding"]))
-        elif event["event"] == "end":
-            attempt.end = event
-    return attempt
-
-
 def _of_ranks(attempt: _Attempt) -> Result:
     """The result of a job whose ranks work together, and whose rank 0 records for all."""
     start = attempt.start
     steps = attempt.steps
     end = attempt.end
-    timed = [step for step in steps if step["timed"]]
+    times = steps.timed_seconds()
     ranks = _ranks(start, end)
-    peak = Peak(**peak_info) if (peak_info := start.get("peak")) else None
-    flops = _per_second(timed, "flops")
+    peak = None
+    if peak_info := start.get("peak"):
+        peak = Peak(peak_info["tflops"], peak_info["dtype"], peak_info["source"])
+    flops = steps.per_second("flops")
     tflops = flops / len(ranks) / 1e12 if flops and ranks else None
     mfu = tflops / peak.tflops if tflops and peak else None
     reason = _invalid_reason(attempt)
@@ -114,16 +194,16 @@ def _of_ranks(attempt: _Attempt) -> Result:
         backend=start.get("backend"),
         device=start.get("device_name"),
         steps=len(steps),
-        timed_steps=len(timed),
-        step_time_s=step_time_statistics([step["step_time_s"] for step in timed]),
-        samples_per_s=_per_second(timed, "samples"),
-        tokens_per_s=_per_second(timed, "tokens"),
-        supervised_tokens_per_s=_per_second(timed, "supervised_tokens"),
-        padded_tokens_per_s=_per_second(timed, "padded_tokens"),
+        timed_steps=len(times),
+        step_time_s=step_time_statistics(times),
+        samples_per_s=steps.per_second("samples"),
+        tokens_per_s=steps.per_second("tokens"),
+        supervised_tokens_per_s=steps.per_second("supervised_tokens"),
+        padded_tokens_per_s=steps.per_second("padded_tokens"),
         tflops_per_device=tflops,
         mfu=mfu,
         peak_memory_gb=end.get("peak_memory_gb"),
-        loss=Loss(steps[0].get("loss"), steps[-1].get("loss")) if steps else Loss(),
+        loss=steps.loss(),
         slow_ranks=end.get("slow_ranks") or [],
         ranks=ranks,
         node_checks=end.get("node_checks"),
@@ -132,28 +212,24 @@ def _of_ranks(attempt: _Attempt) -> Result:
         flops_convention=start.get("flops_convention"),
         peak=peak,
         precision=start.get("precision"),
-        versions=start.get("versions", {}),
-        environment=start.get("environment", {}),
-        stand_ins=start.get("stand_ins", []),
-        measurements=_averaged(attempt.measurements),
-        findings=_distinct(attempt.findings),
+        versions=start.get("versions") or {},
+        environment=start.get("environment") or {},
+        stand_ins=start.get("stand_ins") or [],
+        measurements=attempt.measurements.averaged(),
+        findings=list(attempt.findings.values()),
     )
 
 
-def _of_separate_nodes(events: Sequence[Event]) -> Result:
+def _of_separate_nodes(attempts: Sequence[_Attempt]) -> Result:
     """The result of a job with no process group. What each node reported is kept, even if
     another one failed."""
-    last_submission = max(event.get("attempt", 0) for event in events)
-    by_node: dict[int, list[Event]] = {}
-    for event in events:
-        if event.get("attempt", 0) == last_submission:
-            by_node.setdefault(event.get("node_rank", 0), []).append(event)
-    attempts = [_last_attempt(by_node[node_rank]) for node_rank in sorted(by_node)]
     started = [attempt for attempt in attempts if attempt.start]
     if not started:
         return Result.invalid("no node started")
 
     ranks = [rank for attempt in started for rank in _ranks(attempt.start, attempt.end)]
+    if any(len(attempt.start["ranks"]) != 1 for attempt in started):
+        return Result.invalid("a node's start event does not name exactly one node")
     problems = []
     for attempt, rank in zip(started, ranks, strict=True):
         if not attempt.end:
@@ -163,8 +239,11 @@ def _of_separate_nodes(events: Sequence[Event]) -> Result:
     first = started[0].start
     if missing := first["planned_world_size"] - len(started):
         problems.append(f"{missing} of {first['planned_world_size']} nodes never started")
-    measurements = [item for attempt in started for item in attempt.measurements]
-    findings = [item for attempt in started for item in attempt.findings]
+    measurements = _Measurements()
+    findings: dict[str, Finding] = {}
+    for attempt in started:
+        measurements.merge(attempt.measurements)
+        findings |= attempt.findings
     if not (problems or measurements or findings):
         problems.append(_NOTHING_MEASURED)
     return Result(
@@ -174,74 +253,38 @@ def _of_separate_nodes(events: Sequence[Event]) -> Result:
         nodes=[rank.host for rank in ranks],
         step_time_s=StepTimes(),
         ranks=ranks,
-        versions=first.get("versions", {}),
-        environment=first.get("environment", {}),
-        stand_ins=first.get("stand_ins", []),
-        measurements=_averaged(measurements),
-        findings=_distinct(findings),
+        versions=first.get("versions") or {},
+        environment=first.get("environment") or {},
+        stand_ins=first.get("stand_ins") or [],
+        measurements=measurements.averaged(),
+        findings=list(findings.values()),
     )
 
 
 def _ranks(start: StartEvent, end: EndEvent) -> list[Rank]:
     places = start.get("ranks", [])
-    speeds = end.get("rank_speeds") or [None] * len(places)
+    speeds = chain(end.get("rank_speeds") or [], repeat(None))
     return [
         Rank(place["rank"], place["host"], place["device"], speed)
         for place, speed in zip(places, speeds, strict=False)
     ]
 
 
-def _per_second(timed: Sequence[StepEvent], count: _Count) -> float | None:
-    seconds = sum(step["step_time_s"] for step in timed)
-    if not seconds or any(step.get(count) is None for step in timed):
-        return None
-    return sum(step[count] for step in timed) / seconds
-
-
-def _averaged(measurements: Sequence[Measurement]) -> list[Measurement]:
-    """One value for what a run measured several times in the same place."""
-    repeats: dict[Hashable, list[Measurement]] = {}
-    for item in measurements:
-        repeats.setdefault(item.key, []).append(item)
-    return [
-        replace(group[0], value=statistics.fmean(item.value for item in group))
-        for group in repeats.values()
-    ]
-
-
-def _distinct(findings: Sequence[Finding]) -> list[Finding]:
-    """Several ranks may flag the same fault."""
-    return list({repr(finding): finding for finding in findings}.values())
-
-
-def _incomplete_step(events: Sequence[Event]) -> str | None:
+def _incomplete_step(event: Event) -> str | None:
     """A workload that records its own steps may leave out what the rates need."""
-    for event in events:
-        if event["event"] == "step":
-            needed = ["step", "timed", "step_time_s"] if event.get("timed") else ["step", "timed"]
-            if missing := [name for name in needed if event.get(name) is None]:
-                return f"a step event lacks {' and '.join(missing)}"
-    return None
-
-
-def _gap_in_log(events: Sequence[Event]) -> str | None:
-    """Events that were read from a log are numbered, so a lost one shows."""
-    last_number: dict[tuple[int, int], int] = {}
-    for event in events:
-        writer = (event.get("attempt", 0), event.get("node_rank", 0))
-        if "number" in event and event["number"] != last_number.get(writer, 0) + 1:
-            return f"the log has a gap before event {event['number']}; it may have been rotated"
-        last_number[writer] = event.get("number", 0)
-    return None
+    if event["event"] != "step":
+        return None
+    needed = ("step", "timed", "step_time_s") if event.get("timed") else ("step", "timed")
+    missing = [name for name in needed if event.get(name) is None]
+    return f"a step event lacks {' and '.join(missing)}" if missing else None
 
 
 def _invalid_reason(attempt: _Attempt) -> str | None:
     start = attempt.start
     steps = attempt.steps
     end = attempt.end
-    for step in steps:
-        if "loss" in step and step["loss"] is None:
-            return f"the loss is not finite at step {step['step']}"
+    if (number := steps.first_without_finite_loss()) is not None:
+        return f"the loss is not finite at step {number}"
     if end and end["status"] != "completed":
         return str(end["reason"])
     if not start:
@@ -250,9 +293,11 @@ def _invalid_reason(attempt: _Attempt) -> str | None:
         return f"the world size is {len(start['ranks'])}, not {start['planned_world_size']}"
     if not end:
         return f"no end record: the run broke off after {len(steps)} of {start['max_steps']} steps"
-    if [step["step"] for step in steps] != list(range(1, start["max_steps"] + 1)):
+    if len(end.get("rank_speeds") or start["ranks"]) != len(start["ranks"]):
+        return f"the end record does not hold a speed for each of the {len(start['ranks'])} ranks"
+    if not steps.are_first(start["max_steps"]):
         return f"the events do not hold each of the {start['max_steps']} steps once"
-    if steps and not any(step["timed"] for step in steps):
+    if steps and not steps.any_timed():
         return "no step was timed: raise max_steps or lower timing_warmup_steps"
     if not (steps or attempt.measurements or attempt.findings):
         return _NOTHING_MEASURED

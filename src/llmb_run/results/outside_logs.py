@@ -3,11 +3,13 @@
 import math
 import re
 import statistics
+from array import array
 from dataclasses import dataclass, field
 
 from llmb_run.contract.hardware import HARDWARE
 from llmb_run.contract.result import Loss, Peak, Result
 from llmb_run.contract.summary import step_time_statistics
+from llmb_run.runs.logs import log_lines
 from llmb_run.runs.run import Run
 
 # By then compilation and caches have settled, and profiling has not begun.
@@ -30,25 +32,42 @@ class _Iteration:
     seconds: float
     tflops: float | None
     loss: float | None
+    # Its place among all the iterations that were logged.
+    index: int
 
 
 @dataclass
 class _Log:
-    iterations: list[_Iteration] = field(default_factory=list)
+    """What the result needs of a log, which may have millions of iterations."""
+
+    first: _Iteration | None = None
+    last: _Iteration | None = None
+    numbers: set[int] = field(default_factory=set)
+    window: dict[int, _Iteration] = field(default_factory=dict)
     total: int = 0
     batch: int | None = None
     nan_norm_at: int | None = None
+    bad_loss_at: int | None = None
+
+    def add(self, iteration: _Iteration) -> None:
+        self.first = self.first or iteration
+        self.last = iteration
+        self.numbers.add(iteration.number)
+        if iteration.number in WINDOW:
+            self.window[iteration.number] = iteration
+        if self.bad_loss_at is None and not math.isfinite(iteration.loss or 0):
+            self.bad_loss_at = iteration.number
 
 
 def summarise_log(run: Run) -> Result | None:
     """The result in a recipe's log. None if it has no iterations, and we expect none of it."""
     record = run.record
     log = _read(run)
-    if not log.iterations and record.framework not in ("nemo2", "megatron_bridge"):
-        return None
-    by_number = {iteration.number: iteration for iteration in log.iterations}
-    window = [by_number[number] for number in WINDOW if number in by_number]
-    if reason := _invalid_reason(log, window):
+    if log.first is None or log.last is None:
+        is_expected = record.framework in ("nemo2", "megatron_bridge")
+        return Result.invalid("the log holds no iterations") if is_expected else None
+    window = [log.window[number] for number in WINDOW if number in log.window]
+    if reason := _invalid_reason(log, log.last, window):
         return Result.invalid(reason)
     times = step_time_statistics([iteration.seconds for iteration in window])
     rates = [iteration.tflops for iteration in window if iteration.tflops is not None]
@@ -58,14 +77,14 @@ def summarise_log(run: Run) -> Result | None:
     return Result(
         valid=True,
         world_size=record.scale,
-        steps=len(by_number),
+        steps=len(log.numbers),
         timed_steps=len(window),
         step_time_s=times,
         samples_per_s=log.batch / times.mean if log.batch and times.mean else None,
         tflops_per_device=tflops,
         mfu=tflops / peak.tflops if tflops and peak else None,
         peak=peak,
-        loss=Loss(log.iterations[0].loss, log.iterations[-1].loss),
+        loss=Loss(log.first.loss, log.last.loss),
         flops_convention=f"as logged by {record.framework}",
         versions={"images": ", ".join(images)},
     )
@@ -80,28 +99,26 @@ def _peak(gpu_type: str, dtype: str) -> Peak | None:
 
 def _read(run: Run) -> _Log:
     log = _Log()
-    if not run.log.exists():
-        return log
-    bridge_rates: list[float] = []
-    with run.log.open(errors="replace") as lines:
-        for line in lines:
-            if "TFLOP/s/GPU" in line:
-                bridge_rates += map(float, _BRIDGE_TFLOPS.findall(line))
-            position = _ITERATION.search(line)
-            if position is None or (seconds := _seconds(line)) is None:
-                continue
-            number = int(position[1])
-            tflops = _number(_NEMO_TFLOPS, line)
-            log.iterations.append(_Iteration(number, seconds, tflops, _number(_LOSS, line)))
-            log.total = int(position[2])
-            if batch := _number(_BATCH, line):
-                log.batch = int(batch)
-            if log.nan_norm_at is None and _NAN_NORM.search(line):
-                log.nan_norm_at = number
+    bridge_rates = array("d")
+    for line in log_lines(run.log):
+        if "TFLOP/s/GPU" in line:
+            bridge_rates.extend(map(float, _BRIDGE_TFLOPS.findall(line)))
+        position = _ITERATION.search(line)
+        if position is None or (seconds := _seconds(line)) is None:
+            continue
+        number = int(position[1])
+        index = log.last.index + 1 if log.last else 0
+        tflops = _number(_NEMO_TFLOPS, line)
+        log.add(_Iteration(number, seconds, tflops, _number(_LOSS, line), index))
+        log.total = int(position[2])
+        if batch := _number(_BATCH, line):
+            log.batch = int(batch)
+        if log.nan_norm_at is None and _NAN_NORM.search(line):
+            log.nan_norm_at = number
     # Megatron-Bridge prints its rates on lines of their own, one for each iteration.
-    for iteration, rate in zip(log.iterations, bridge_rates, strict=False):
-        if iteration.tflops is None:
-            iteration.tflops = rate
+    for iteration in log.window.values():
+        if iteration.tflops is None and iteration.index < len(bridge_rates):
+            iteration.tflops = bridge_rates[iteration.index]
     return log
 
 
@@ -115,16 +132,13 @@ def _number(pattern: re.Pattern[str], line: str) -> float | None:
     return float(found[1]) if found else None
 
 
-def _invalid_reason(log: _Log, window: list[_Iteration]) -> str | None:
-    if not log.iterations:
-        return "the log holds no iterations"
+def _invalid_reason(log: _Log, last: _Iteration, window: list[_Iteration]) -> str | None:
     if log.nan_norm_at is not None:
         return f"the gradient norm is NaN at iteration {log.nan_norm_at}"
-    for iteration in log.iterations:
-        if iteration.loss is not None and not math.isfinite(iteration.loss):
-            return f"the loss is not finite at iteration {iteration.number}"
-    if all(iteration.number != log.total for iteration in log.iterations):
-        return f"the log ends at iteration {log.iterations[-1].number} of {log.total}"
-    if len(window) < len(WINDOW) or not all(iteration.seconds > 0 for iteration in window):
+    if log.bad_loss_at is not None:
+        return f"the loss is not finite at iteration {log.bad_loss_at}"
+    if log.total not in log.numbers:
+        return f"the log ends at iteration {last.number} of {log.total}"
+    if len(window) < len(WINDOW) or not all(0 < item.seconds < math.inf for item in window):
         return f"the log lacks some of iterations {WINDOW[0]} to {WINDOW[-1]}"
     return None

@@ -1,59 +1,103 @@
 """Reading a job's events from its log, where there is no shared file system."""
 
+import io
 import json
-from collections import Counter
-from collections.abc import Sequence
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
-from typing import cast
 
-from llmb_run.contract.events import ECHO_PREFIX, EVENTS_FILE, Event, read_events
-from llmb_run.contract.files import to_json, write_atomically
+from llmb_run.contract.errors import SystemFailure
+from llmb_run.contract.events import ECHO_PREFIX, EVENTS_FILE, EventReader, parse_event
+from llmb_run.contract.files import Json, to_json, write_atomically
+from llmb_run.runs.logs import log_lines
 from llmb_run.runs.run import Run
 
+_TABLES = """
+CREATE TABLE events (attempt, node_rank, number, line, PRIMARY KEY (attempt, node_rank, number));
+CREATE TABLE stored_lines (hash INTEGER PRIMARY KEY, unmatched);
+CREATE TABLE new_lines (line);
+"""
+_ADD_EVENT = "INSERT OR REPLACE INTO events VALUES (?, ?, ?, ?)"
+_COUNT_STORED_LINE = """
+INSERT OR REPLACE INTO stored_lines
+VALUES (:hash, 1 + coalesce((SELECT unmatched FROM stored_lines WHERE hash = :hash), 0))
+"""
+_MATCH_LINE = "UPDATE stored_lines SET unmatched = unmatched - 1 WHERE hash = ? AND unmatched > 0"
+_DECODER = json.JSONDecoder()
 
-def ingest_log(run: Run, job_id: str, output: str) -> None:
+_EventRow = tuple[int, int, int, str]
+
+
+def ingest_log(run: Run, job_id: str, output: str | Iterable[str]) -> None:
     """Add the events and the other lines of the pods' logs to the run directory.
 
-    The logs may have been rotated, so what earlier calls stored is kept.
+    The logs may have been rotated, so what earlier calls stored is kept. Give a long output as
+    lines, such as an open file: they are then never all in memory.
     """
+    lines = io.StringIO(output) if isinstance(output, str) else output
+    try:
+        # With no name, the database is a temporary file with a small cache.
+        with closing(sqlite3.connect("")) as database:
+            database.executescript(_TABLES)
+            _merge(database, run, run.log_of(job_id), lines)
+    except sqlite3.Error as error:
+        raise SystemFailure(
+            f"Cannot sort the log of {job_id} ({error}). Set TMPDIR to a folder with free space."
+        ) from None
+
+
+def _merge(database: sqlite3.Connection, run: Run, log: Path, output: Iterable[str]) -> None:
     attempt = len(run.record.earlier_job_ids)
-    events = {_position(event): event for event in read_events(run.dir)}
-    known = len(events)
-    plain_lines = []
-    for line in output.splitlines():
-        before, _, text = line.partition(ECHO_PREFIX)
-        if before:
-            plain_lines.append(before)
-        if text and (event := _parse(text, attempt)):
-            events[_position(event)] = event
-    if len(events) > known:
-        lines = (to_json(events[position]) + "\n" for position in sorted(events))
-        write_atomically(run.dir / EVENTS_FILE, "".join(lines))
-    _add_new_lines(run.log_of(job_id), plain_lines)
+    database.executemany(_ADD_EVENT, _stored_events(run.dir))
+    known = _count(database, "events")
+    database.executemany(_COUNT_STORED_LINE, ({"hash": hash(line)} for line in log_lines(log)))
+
+    for line in output:
+        plain, _, text = line.rstrip("\r\n").partition(ECHO_PREFIX)
+        if plain and not database.execute(_MATCH_LINE, [hash(plain)]).rowcount:
+            database.execute("INSERT INTO new_lines VALUES (?)", [plain])
+        if text and (row := _echoed_event(text, attempt)):
+            database.execute(_ADD_EVENT, row)
+
+    if _count(database, "events") > known:
+        events = database.execute("SELECT line FROM events ORDER BY attempt, node_rank, number")
+        write_atomically(run.dir / EVENTS_FILE, (line for (line,) in events))
+    if _count(database, "new_lines"):
+        new = (line for (line,) in database.execute("SELECT line FROM new_lines ORDER BY rowid"))
+        write_atomically(log, (f"{line}\n" for line in chain(log_lines(log), new)))
 
 
-def _position(event: Event) -> tuple[int, int, int]:
-    return event["attempt"], event.get("node_rank", 0), event["number"]
+def _count(database: sqlite3.Connection, table: str) -> int:
+    return int(database.execute(f"SELECT count(*) FROM {table}").fetchone()[0])
 
 
-def _parse(text: str, attempt: int) -> Event | None:
+def _stored_events(run_dir: Path) -> Iterator[_EventRow]:
+    for line in EventReader(run_dir).new_lines():
+        try:
+            row = _row(parse_event(line), line.decode())
+        except ValueError:
+            continue  # the log may still have it; if not, the summary will find the gap
+        if row:
+            yield row
+
+
+def _echoed_event(text: str, attempt: int) -> _EventRow | None:
     try:
         # Another rank's output may have landed on the same line.
-        event = json.JSONDecoder().raw_decode(text)[0]
-    except ValueError:
+        event = _DECODER.raw_decode(text)[0]
+        if not isinstance(event, dict):
+            return None
+        event["attempt"] = attempt
+        return _row(event, to_json(event) + "\n")
+    except (ValueError, RecursionError):
         return None  # the summary will find the gap
-    if isinstance(event, dict) and isinstance(event.get("number"), int):
-        return cast(Event, event | {"attempt": attempt})
+
+
+def _row(event: Json, line: str) -> _EventRow | None:
+    """None for an event that has no place among the others."""
+    position = (event.get("attempt", -1), event.get("node_rank", 0), event.get("number", -1))
+    if all(type(part) is int and 0 <= part < 2**63 for part in position):
+        return (*position, line)
     return None
-
-
-def _add_new_lines(log: Path, lines: Sequence[str]) -> None:
-    kept = log.read_text(errors="replace").splitlines() if log.exists() else []
-    unmatched = Counter(kept)
-    for line in lines:
-        if unmatched[line]:
-            unmatched[line] -= 1
-        else:
-            kept.append(line)
-    if kept:
-        write_atomically(log, "\n".join(kept) + "\n")

@@ -1,14 +1,28 @@
 """The run directories of an install."""
 
+import contextlib
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
-from llmb_run.contract.errors import UserError, suggest
-from llmb_run.runs.record import RECORD_FILE, Record
+from llmb_run.contract.errors import LaterRelease, UserError, suggest
+from llmb_run.contract.reading import Unreadable
+from llmb_run.runs.record import RECORD_FILE, Record, read_record
 from llmb_run.runs.run import Run
+
+_JOB_FILE = re.compile(
+    r"(state|exit|result)\.json|events(-\d+)?\.jsonl|llmb-config_.+\.yaml|.+\.out|run\.json\..+"
+)
+# The names that the launcher gives to folders at each level.
+_WORKLOAD_NAME = re.compile(r"[a-z]+_[^.]+(\.\d[^.]*)*")
+_EXPERIMENT_NAME = re.compile(r".+_gpus\d+")
+_RUN_NAME = re.compile(r"\d+")
+# KEY/experiments/NAME/NUMBER
+_LINK_PARTS = 4
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,10 @@ class Damage:
     message: str
     # Where run.json could be read. Its `result` must not be asked for.
     run: Run | None = None
+    # It is a later release's, or the system will not let us read it. It must not be replaced.
+    may_be_sound: bool = False
+    # The folder has no run.json at all.
+    is_lost: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +55,7 @@ class Store:
         self.install = install
         self.private = install / ".llmb"
         self._last_number: dict[Path, int] = {}
+        self._batch_links = _BatchLinks(self.private / "batches")
 
     def workload_dir(self, key: str) -> Path:
         return self.install / "workloads" / key
@@ -45,8 +64,7 @@ class Store:
         """Unused run directories, in the order in which they get used. Creates nothing."""
         parent = self.workload_dir(key) / "experiments" / experiment
         if parent not in self._last_number:
-            numbers = [int(entry.name) for entry in _folders(parent) if entry.name.isdecimal()]
-            self._last_number[parent] = max(numbers, default=0)
+            self._last_number[parent] = _last_number(parent)
         for number in itertools.count(max(first, self._last_number[parent] + 1)):
             self._last_number[parent] = number
             yield parent / f"{number:04}"
@@ -64,31 +82,117 @@ class Store:
 
     def load(self, warn: Callable[[str], None]) -> Records:
         """Every run, the oldest first. A damaged one is reported and hides no other."""
-        records = Records()
-        for workload in _folders(self.install / "workloads"):
-            for experiment in _folders(Path(workload.path, "experiments")):
-                for entry in _folders(Path(experiment.path)):
-                    found = load_run(Path(entry.path))
-                    if isinstance(found, Damage):
-                        records.damaged.append(found)
-                        warn(found.message)
-                    elif found:
-                        records.runs.append(found)
-        records.runs.sort(key=lambda run: run.record.submitted_at)
-        return records
+        runs = []
+        damaged: list[Damage] = []
+        for folder in self._run_folders(damaged):
+            found = load_run(folder, self.batch_of)
+            if isinstance(found, Damage):
+                damaged.append(found)
+            elif found:
+                runs.append(found)
+        if damaged:
+            # The folder of a job that has its record elsewhere needs none.
+            outputs = {run.output_dir for run in runs if run.record.output_dir}
+            damaged = [item for item in damaged if not (item.is_lost and item.path in outputs)]
+        damaged.sort(key=lambda item: item.path)
+        for item in damaged:
+            warn(item.message)
+        runs.sort(key=lambda run: run.record.submitted_at)
+        return Records(runs, damaged)
+
+    def batch_of(self, run_dir: Path) -> str | None:
+        """The id of the batch that has a link to this run directory, if any has."""
+        return self._batch_links.batch_of(run_dir)
+
+    def _run_folders(self, damaged: list[Damage]) -> Iterator[Path]:
+        for workload in _subfolders(self.install / "workloads", _WORKLOAD_NAME, damaged):
+            for experiment in _subfolders(workload / "experiments", _EXPERIMENT_NAME, damaged):
+                yield from _subfolders(experiment, _RUN_NAME, damaged)
 
 
-def load_run(folder: Path) -> Run | Damage | None:
+class _BatchLinks:
+    """Finds a run's batch by the batches' links, which are read only if a record needs them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def batch_of(self, run_dir: Path) -> str | None:
+        if not self._links:
+            return None
+        links = self._links.get(run_dir.parts[-_LINK_PARTS:])
+        if not links:
+            return None
+        # A directory that was discarded or deleted may have been used again by another batch.
+        newest = max(links, key=_time_of_link) if len(links) > 1 else links[0]
+        return newest.rsplit("/", 2)[1]
+
+    @cached_property
+    def _links(self) -> dict[tuple[str, ...], list[str]]:
+        """By the end of their targets. Paths are text here, for speed."""
+        links: dict[tuple[str, ...], list[str]] = {}
+        for batch in _entries(str(self._folder)):
+            for entry in _entries(batch.path):
+                # Resuming reports a damaged batch. Here it only leaves a run without one.
+                if entry.name != "batch.json":
+                    with contextlib.suppress(OSError):
+                        target = os.readlink(entry.path)  # noqa: PTH115
+                        key = tuple(target.split("/")[-_LINK_PARTS:])
+                        links.setdefault(key, []).append(entry.path)
+        return links
+
+
+def _time_of_link(link: str) -> int:
+    return os.lstat(link).st_mtime_ns
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except OSError:
+        return []
+
+
+def load_run(
+    folder: Path, batch_of: Callable[[Path], str | None] | None = None
+) -> Run | Damage | None:
     """The run in a folder, or what is wrong with its record. None if there is no run."""
     try:
-        return Run.load(folder)
+        return Run(folder, read_record(folder, batch_of))
+    except FileNotFoundError:
+        return _without_record(folder, batch_of)
+    except (LaterRelease, Unreadable) as error:
+        return Damage(folder, f"Skipped a run: {error}", may_be_sound=True)
+    except UserError as error:
+        return Damage(folder, f"Skipped a run: {error} `llmb-run jobs rebuild` may recover it.")
+
+
+def is_job_file(name: str) -> bool:
+    """Whether a run directory has a file of this name only once its job has been submitted."""
+    return _JOB_FILE.fullmatch(name) is not None
+
+
+def _without_record(
+    folder: Path, batch_of: Callable[[Path], str | None] | None
+) -> Run | Damage | None:
+    """Tell a run that has lost its record from one that is being made or discarded."""
+    if not folder.name.isdecimal():
+        return None  # an outside recipe's folder
+    try:
+        names = [path.name for path in folder.iterdir()]
     except FileNotFoundError:
         return None
-    except (UserError, OSError) as error:
-        return Damage(folder, f"Skipped a run: {error}")
-    except TypeError:
-        message = f"Skipped a run: {folder / RECORD_FILE} lacks a field. Restore it or remove it."
-        return Damage(folder, message)
+    except OSError as error:
+        return _unreadable_folder(folder, error)
+    if not any(map(is_job_file, names)):
+        return None
+    if os.path.lexists(folder / RECORD_FILE):  # its launcher was quick
+        return load_run(folder, batch_of)
+    message = (
+        f"Skipped a run: {folder} has a job's files but no {RECORD_FILE}. Restore that, run "
+        "`llmb-run jobs rebuild`, or remove the folder."
+    )
+    return Damage(folder, message, is_lost=True)
 
 
 def with_results(records: Records, warn: Callable[[str], None]) -> Records:
@@ -97,10 +201,13 @@ def with_results(records: Records, warn: Callable[[str], None]) -> Records:
     for run in records.runs:
         try:
             _ = run.result
-        except (UserError, OSError) as error:
+        except UserError as error:
             job_id = run.record.job_id
-            message = f"Skipped job {job_id}: {error} `llmb-run jobs refresh {job_id}` rebuilds it."
-            readable.damaged.append(Damage(run.dir, message, run))
+            message = f"Skipped job {job_id}: {error}"
+            may_be_sound = isinstance(error, LaterRelease | Unreadable)
+            if not may_be_sound:
+                message += f" `llmb-run jobs refresh {job_id}` rebuilds it."
+            readable.damaged.append(Damage(run.dir, message, run, may_be_sound))
             warn(message)
         else:
             readable.runs.append(run)
@@ -118,9 +225,48 @@ def find(runs: Sequence[Run], job_id: str) -> Run:
     raise UserError(f"No job has the id {job_id}.{hint} `llmb-run jobs` lists them.")
 
 
-def _folders(parent: Path) -> list[os.DirEntry[str]]:
+def _subfolders(parent: Path, our_names: re.Pattern[str], damaged: list[Damage]) -> list[Path]:
+    """The folders in a folder. Whatever may hide runs is added to `damaged`.
+
+    A file or a link counts only under one of our names: recipes and users keep others there.
+    """
     try:
-        with os.scandir(parent) as entries:
-            return [entry for entry in entries if entry.is_dir()]
-    except (FileNotFoundError, NotADirectoryError):
+        with os.scandir(parent) as scan:
+            entries = list(scan)
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError) or parent.is_symlink():
+            damaged.append(_unreadable_folder(parent, error))
         return []
+    folders = []
+    for entry in entries:
+        path = parent / entry.name
+        try:
+            if entry.is_dir():
+                folders.append(path)
+            elif our_names.fullmatch(entry.name):
+                entry.stat()
+                problem = "a file has taken a folder's place. Restore it or remove it."
+                damaged.append(Damage(path, f"Skipped the runs in {path}: {problem}"))
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError) or entry.is_symlink():
+                damaged.append(_unreadable_folder(path, error))
+    return folders
+
+
+def _unreadable_folder(path: Path, error: OSError) -> Damage:
+    if isinstance(error, PermissionError):
+        fix = "Check its owner and mode."
+    else:
+        fix = "Restore it or remove it."
+    problem = "a link to nothing" if isinstance(error, FileNotFoundError) else error.strerror
+    message = f"Skipped the runs in {path}: it cannot be read ({problem}). {fix}"
+    return Damage(path, message, may_be_sound=True)
+
+
+def _last_number(parent: Path) -> int:
+    """The highest number of a run directory. A file or a link in the place of one counts."""
+    try:
+        names = [path.name for path in parent.iterdir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+    return max((int(name) for name in names if name.isdecimal()), default=0)

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from llmb_run.contract.files import write_atomically
 from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.contract.sharing import shared_access, writing_in
 from llmb_run.launch.installer import Device, Setting
 from llmb_run.launch.registry import scheduler_choices
 
 _PRIVATE_MODE = 0o600  # the file may come to hold a token
+_SHARED_MODE = 0o664
 _COMMENT_COLUMN = 44
 
 
@@ -29,12 +31,18 @@ class InstallSettings:
 
 
 def write_config(path: Path, settings: InstallSettings) -> None:
-    """Write the file so that only its owner can read it. It lists no workload yet."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, _render(settings), _PRIVATE_MODE)
+    """Write the file, which lists no workload yet.
+
+    Only its owner can read it, unless the folder is shared. Then it gets no token.
+    """
+    is_shared = bool(shared_access(path.parent))
+    with writing_in(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        mode = _SHARED_MODE if is_shared else _PRIVATE_MODE
+        write_atomically(path, _render(settings, is_shared), mode)
 
 
-def _render(settings: InstallSettings) -> str:
+def _render(settings: InstallSettings, is_shared: bool) -> str:
     top_level = [
         Setting(
             "llmb_install", settings.install, comment="runs, code and caches; the nodes must see it"
@@ -51,9 +59,13 @@ def _render(settings: InstallSettings) -> str:
     ]
     if settings.scheduler_section:
         lines += _section(settings.scheduler, settings.scheduler_section)
-    lines.append("# Variables for every job. Secret ones never appear in scripts or records.")
-    token = Setting("HF_TOKEN", settings.hf_token, "hf_...", "for gated models")
-    lines += _section("environment", [token])
+    if is_shared:
+        lines.append("# Variables for every job. The group reads this file, so put no secret here.")
+        variable = Setting("NCCL_DEBUG", None, "WARN")
+    else:
+        lines.append("# Variables for every job. Secret ones never appear in scripts or records.")
+        variable = Setting("HF_TOKEN", settings.hf_token, "hf_...", "for gated models")
+    lines += _section("environment", [variable])
     lines += ["workloads:", "  installed: []"]
     return "\n".join(lines) + "\n"
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job, NativeJob, native_jobs, outside_jobs
 from llmb_run.planning.planner import Planner
 from llmb_run.site.doctor_hub import hub_checks
+from llmb_run.site.doctor_sharing import sharing_checks
 
 _WARN_BELOW_GB = 50
 _FAIL_BELOW_GB = 1
@@ -58,6 +60,7 @@ def examine(workloads: Sequence[str]) -> Iterator[Check]:
         yield problem_check("workloads", failure, _CONFIG_FIX)
     yield _workloads(cluster, trial.jobs)
     yield from _disk(cluster.config.llmb_install)
+    yield from sharing_checks(cluster)
 
     scheduler = configured_scheduler(cluster, _ignore)
     native = native_jobs(trial.jobs)
@@ -115,7 +118,16 @@ def _settings(cluster: Cluster) -> Iterator[Check]:
     for key in config.workloads.config:
         variables += cluster.workload(key).environment
     if any(is_secret(name, config.secrets) for name in variables):
-        yield _private_file("config mode", cluster.path)
+        yield _secret_in_config(cluster.path)
+
+
+def _secret_in_config(path: Path) -> Check:
+    folder_mode = path.parent.stat().st_mode
+    if folder_mode & stat.S_ISGID and folder_mode & stat.S_IWGRP:
+        # Making it private would lock the other users out.
+        fix = "Remove it, list its name under `secrets`, and have each user export their own."
+        return Check("config mode", FAIL, f"{path} holds a secret, and its folder is shared", fix)
+    return _private_file("config mode", path)
 
 
 def _workloads(cluster: Cluster, jobs: Sequence[Job]) -> Check:

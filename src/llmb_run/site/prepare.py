@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.recipe import Recipe, SupportedScales
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.sharing import writing_in
 from llmb_run.launch.preflight import EXTRA_OF_MODULE, missing_modules
 from llmb_run.launch.runtime import hub_environment, job_python
 from llmb_run.runs.snapshot import Snapshot
@@ -39,7 +40,8 @@ def prepare(cluster: Cluster, recipe: Recipe, supported: SupportedScales) -> Non
     if extras:
         _install(python, extras)
     if recipe.schema.downloads(spec):
-        _download(cluster, recipe, supported.size, python)
+        with writing_in(config.llmb_install):
+            _download(cluster, recipe, supported.size, python)
 
 
 def requirements_of(extras: Collection[str]) -> list[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.contract.sharing import shared_access
 from llmb_run.launch.installer import Device, Installer, InstallOptions, Prompt
 from llmb_run.launch.registry import SCHEDULERS, scheduler_class
 from llmb_run.site.config_file import InstallSettings
@@ -31,9 +32,10 @@ def ask_settings(install: Path, prompt: Prompt) -> InstallSettings:
     installer.ask_placement(prompt)
     device = _ask_device(installer, prompt)
     installer.ask_details(prompt)
-    token = prompt.optional_text(
-        "Hugging Face token, for gated models (Enter for none)", hidden=True
-    )
+    token = None
+    if not shared_access(install):  # in a shared install, each user brings their own
+        question = "Hugging Face token, for gated models (Enter for none)"
+        token = prompt.optional_text(question, hidden=True)
     section = installer.config_section(device)
     return InstallSettings(install, scheduler, device, section, hf_token=token)
 

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from llmb_run.contract.events import read_events
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.events import StepEvent, stream_events
 from llmb_run.results.model import Configuration, Report
 from llmb_run.results.render.tables import caption
 from llmb_run.results.report import grouped, scaling_key
@@ -59,16 +61,19 @@ def steps(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
         return False
     times, losses = figure.subplots(1, 2)
     for run in shown:
-        events = read_events(run.dir)
-        by_number = {event["step"]: event for event in events if event["event"] == "step"}
-        stride = len(by_number) // _MOST_POINTS + 1
-        sampled = list(by_number.values())[::stride]
-        timed = [step for step in sampled if step["timed"]]
+        label = labels[run.record.id]
+        try:
+            sampled = _sampled_steps(run)
+        except UserError:
+            sampled = []
+        if not sampled:
+            label += " (its events cannot be read)"
+        timed = [step for step in sampled if step.get("timed") and step.get("step_time_s")]
         times.plot(
             [step["step"] for step in timed],
             [step["step_time_s"] for step in timed],
             ".-",
-            label=labels[run.record.id],
+            label=label,
         )
         losses.plot(
             [step["step"] for step in sampled], [step.get("loss") for step in sampled], ".-"
@@ -84,8 +89,10 @@ def steps(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
 
 def node_speeds(runs: Sequence[Run], figure: Figure) -> bool:
     """Draw a grid of the latest jobs by their nodes, coloured by speed."""
-    jobs = [(run.record.job_id, speeds) for run in runs if (speeds := _speed_by_node(run))]
-    jobs = jobs[-_MOST_RUNS:]
+    newest_first = (
+        (run.record.job_id, speeds) for run in reversed(runs) if (speeds := _speed_by_node(run))
+    )
+    jobs = list(islice(newest_first, _MOST_RUNS))[::-1]
     if not jobs:
         return False
     lowest: dict[str, float] = {}
@@ -128,6 +135,18 @@ def _margin(configuration: Configuration) -> float:
     if throughput is None or throughput.ci95 is None:
         return 0
     return (configuration.scaling_efficiency or 0) * (throughput.ci95[1] / throughput.mean - 1)
+
+
+def _sampled_steps(run: Run) -> list[StepEvent]:
+    """Evenly spaced steps of a valid run, each from the last attempt that did it."""
+    count = run.result.steps if run.result else 0
+    wanted = range(1, count + 1, count // _MOST_POINTS + 1)
+    by_number = {
+        event["step"]: event
+        for event in stream_events(run.dir)
+        if event["event"] == "step" and (event.get("step") or 0) in wanted
+    }
+    return list(by_number.values())
 
 
 def _has_curves(run: Run) -> bool:

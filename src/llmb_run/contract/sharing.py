@@ -1,0 +1,71 @@
+"""Letting a group work in one install: while we write there, the umask follows its folder's mode.
+
+Child processes inherit the umask, and sbatch passes it on to the job.
+"""
+
+import os
+import stat
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+# Whoever is not in the group never gets to write.
+_MOST_GRANTED = stat.S_IRWXG | stat.S_IROTH | stat.S_IXOTH
+
+
+def shared_access(folder: Path) -> int:
+    """The permission bits that a shared folder gives to its group and to others; else 0.
+
+    It is shared if its group may write to it, and new files in it would belong to that group.
+    """
+    for nearest in (folder, *folder.parents):
+        try:
+            status = nearest.stat()
+        except OSError:
+            continue  # it will be made in its parent
+        keeps_group = status.st_mode & stat.S_ISGID or status.st_gid == os.getegid()
+        # A sticky folder with no setgid bit, such as /tmp, is everybody's and no group's.
+        is_public = status.st_mode & (stat.S_ISVTX | stat.S_ISGID) == stat.S_ISVTX
+        if status.st_mode & stat.S_IWGRP and keeps_group and not is_public:
+            return status.st_mode & _MOST_GRANTED
+        break
+    return 0
+
+
+class _Umask:
+    """The process's one umask, under contexts that may nest, or overlap in several threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users_umask = 0
+        self._granted: dict[object, int] = {}
+
+    def enter(self, key: object, access: int) -> None:
+        with self._lock:
+            if not self._granted:
+                if not access:
+                    return
+                self._users_umask = os.umask(0o077)
+            self._granted[key] = access
+            os.umask(self._users_umask & ~access)
+
+    def leave(self, key: object) -> None:
+        with self._lock:
+            if self._granted.pop(key, None) is not None:
+                access = next(reversed(self._granted.values()), 0)
+                os.umask(self._users_umask & ~access)
+
+
+_umask = _Umask()
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Have new files open to whoever shares this folder. If nobody does, the user's umask holds."""
+    key = object()
+    _umask.enter(key, shared_access(folder))
+    try:
+        yield
+    finally:
+        _umask.leave(key)
