@@ -197,3 +197,24 @@ def test_a_gated_model_and_an_offline_node_say_what_to_do(tmp_path):
     with hub() as address:
         assert "is a gated model. Accept its licence" in download(address)
     assert "cannot be reached. Run `llmb-install`" in download(f"http://127.0.0.1:{free_port()}")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("long.jsonl", lambda: '{"a": 1}\n' + "x" * 20_000_000, r"long.jsonl:2: .* 16,000,000"),
+        ("long.json", lambda: '[{}, "' + "x" * 20_000_000 + '"]', r"item 2 .* 16,000,000"),
+        ("deep.json", lambda: "[{}, " + "[" * 100_000, "item 2: it is nested more than 200 deep"),
+    ],
+)
+def test_a_row_beyond_a_limit_is_refused(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text())
+    with pytest.raises(UserError, match=message):
+        list(read_rows(str(tmp_path / name)))
+
+
+@pytest.mark.parametrize("depth", [300, 100_000])
+def test_a_line_that_is_nested_too_deep_is_a_bad_row(tmp_path, depth):
+    (tmp_path / "rows.jsonl").write_text('{"a": ' + "[" * depth + "]" * depth + '}\n{"a": 1}\n')
+    bad, good = read_rows(str(tmp_path / "rows.jsonl"))
+    assert str(bad.value) == "it is nested more than 200 deep" and good.fields() == {"a": 1}

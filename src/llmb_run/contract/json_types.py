@@ -9,6 +9,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is
 # No count, time or rate comes near this, and sums and squares of such numbers stay finite.
 LARGEST_NUMBER = 1e100
 
+_EXACT_TYPES: tuple[type, ...] = (str, int, bool, NoneType)
 _Test = Callable[[Any], bool]
 
 
@@ -24,7 +25,12 @@ def wrong_fields(stored: dict[str, Any], declared: type) -> list[str]:
     Missing and unknown keys are left to the caller.
     """
     tests = _field_tests(declared)
-    return [name for name, value in stored.items() if name in tests and not tests[name](value)]
+    sufficient = _sufficient_types(declared)
+    return [
+        name
+        for name, value in stored.items()
+        if name in tests and type(value) not in sufficient[name] and not tests[name](value)
+    ]
 
 
 def required_fields(declared: type) -> set[str]:
@@ -47,6 +53,18 @@ def _field_tests(declared: type) -> dict[str, _Test]:
 
 
 @cache
+def _sufficient_types(declared: type) -> dict[str, set[type]]:
+    """For each field, the types whose every value fits. Looking them up is quicker than a test."""
+    sufficient = {}
+    for name, hint in get_type_hints(declared).items():
+        options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+        sufficient[name] = {kind for kind in _EXACT_TYPES if kind in options}
+        if dict[str, Any] in options:
+            sufficient[name].add(dict)
+    return sufficient
+
+
+@cache
 def _test_for(hint: Any) -> _Test:
     origin = get_origin(hint)
     arguments = get_args(hint)
@@ -54,7 +72,7 @@ def _test_for(hint: Any) -> _Test:
         return lambda value: True
     if hint is float:
         return is_number
-    if hint in (str, int, bool, NoneType):
+    if hint in _EXACT_TYPES:
         return lambda value: type(value) is hint
     if origin is Literal:
         return lambda value: value in arguments

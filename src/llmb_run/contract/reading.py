@@ -12,6 +12,7 @@ MB = 1024 * 1024
 MAX_RECORD_BYTES = 64 * MB
 # The limit of pydantic's parser, which reads most records.
 MAX_DEPTH = 200
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 # Parsed, a value can take 80 times the bytes of its text.
 MAX_VALUES = 4_000_000
 
@@ -62,15 +63,15 @@ def parse_json(data: bytes) -> Any:
         raise ValueError(f"it holds more than {MAX_VALUES:,} values")
     try:
         value = json.loads(data)
-        is_too_deep = data.count(b"[") + data.count(b"{") > MAX_DEPTH and _is_too_deep(value)
     except RecursionError:
-        is_too_deep = True
-    if is_too_deep:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+        raise ValueError(TOO_DEEP) from None
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and is_too_deep(value):
+        raise ValueError(TOO_DEEP)
     return value
 
 
-def _is_too_deep(value: Any) -> bool:
+def is_too_deep(value: Any) -> bool:
+    """Whether lists and dicts are nested more than MAX_DEPTH deep."""
     level = [value]
     for _ in range(MAX_DEPTH):
         below: list[Any] = []
@@ -79,6 +80,8 @@ def _is_too_deep(value: Any) -> bool:
                 below += item.values()
             elif isinstance(item, list):
                 below += item
+        if not below:
+            return False
         level = below
     return any(isinstance(item, dict | list) for item in level)
 

@@ -9,7 +9,6 @@ from typing import Any
 from llmb_run.contract.errors import LaterRelease
 from llmb_run.contract.files import Json, read_json, write_json
 from llmb_run.contract.hardware import Hardware, hardware_of
-from llmb_run.contract.json_types import required_fields, wrong_fields
 from llmb_run.contract.reading import damaged
 
 SPEC_FILE = "spec.json"
@@ -64,6 +63,9 @@ class JobSpec:
 
     @classmethod
     def load(cls, path: Path) -> "JobSpec":
+        # Here, to keep it out of every command's start-up.
+        from llmb_run.contract.json_types import required_fields, wrong_fields
+
         stored = read_json(path, SCHEMA_VERSION)
         del stored["schema_version"]
         if not stored.keys() <= cls.__dataclass_fields__.keys():

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 # The exit codes that a shell and timeout(1) give.
 NOT_FOUND = 127
@@ -35,8 +36,12 @@ def run(
     cwd: Path | None = None,
     stdin: str = "",
     timeout_s: float | None = 120,
+    out_file: IO[str] | None = None,
 ) -> CommandResult:
-    """Run a program to its end. One that is missing or too slow gives a failed result."""
+    """Run a program to its end. One that is missing or too slow gives a failed result.
+
+    With `out_file`, the standard output goes there, and not into the result.
+    """
     log.debug("Running %s", shlex.join(command)[:2000])
     try:
         done = subprocess.run(
@@ -44,7 +49,8 @@ def run(
             env=env,
             cwd=cwd,
             input=stdin,
-            capture_output=True,
+            stdout=out_file or subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
             errors="replace",
             timeout=timeout_s,
@@ -56,7 +62,7 @@ def run(
         return CommandResult(NOT_FOUND, "", f"{command[0]} is not on the PATH.")
     except subprocess.TimeoutExpired:
         return CommandResult(TIMED_OUT, "", f"{command[0]} timed out after {timeout_s:g} s.")
-    return CommandResult(done.returncode, done.stdout, done.stderr.strip())
+    return CommandResult(done.returncode, done.stdout or "", done.stderr.strip())
 
 
 def login_name() -> str:

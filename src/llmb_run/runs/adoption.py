@@ -3,7 +3,7 @@
 import contextlib
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -37,12 +37,12 @@ class DescribedJob:
     record: Record
 
 
-def read_description(store: Store, path: Path) -> DescribedJob:
+def read_description(store: Store, path: Path, secret_names: Collection[str]) -> DescribedJob:
     """Raises UserError if the file, or the spec.json beside it, lacks what a record needs."""
     try:
         text = read_stored_bytes(path, MAX_BYTES).decode("utf-8-sig")
         parse_yaml(text, path)  # holds the file to the limits, but gives every value as text
-        record = _record(store, path, yaml.safe_load(text))
+        record = _record(store, path, yaml.safe_load(text), secret_names)
         is_usable = not unusable_fields(parse_json(to_json(record).encode()))
     except FileNotFoundError as error:
         raise UserError(f"{error.filename} is missing. Restore it.") from None
@@ -96,14 +96,14 @@ def _age(record: Record) -> tuple[float, int, str]:
     return record.submitted_at, len(job_id), job_id
 
 
-def _record(store: Store, path: Path, content: Json) -> Record:
+def _record(store: Store, path: Path, content: Json, secret_names: Collection[str]) -> Record:
     key = path.relative_to(store.install / "workloads").parts[0]
     job = content["job_info"]
     model = content["model_info"]
     given = content.get("job_config") or {}
     kind = job.get("launcher_type") or "unknown"
-    overrides = masked(given.get("model_overrides") or {})
-    env = masked(given.get("env_overrides") or {})
+    overrides = masked(given.get("model_overrides") or {}, secret_names)
+    env = masked(given.get("env_overrides") or {}, secret_names)
     spec = JobSpec.load(path.parent / SPEC_FILE) if kind == NATIVE else None
     return Record(
         id=uuid.uuid4().hex,
@@ -128,7 +128,7 @@ def _record(store: Store, path: Path, content: Json) -> Record:
             "workload_info": content["workload_info"],
             "model_info": model,
             "cluster_info": {"llmb_install": str(store.install)},
-            "container_info": content.get("container_info") or {},
+            "container_info": masked(content.get("container_info") or {}),
             "job_config": {**given, "env_overrides": env, "model_overrides": overrides},
         },
         job_id=str(job["job_id"]),

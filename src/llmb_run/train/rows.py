@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.reading import MAX_DEPTH, TOO_DEEP, is_too_deep
 from llmb_run.contract.text import open_text
 from llmb_run.train.hub import explained
 
 _SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", ".gz")
 _OPENING_CHARACTERS = 4096
 _CHUNK_CHARACTERS = 1 << 16
+# In characters. A context of a million tokens takes about four million.
+_LONGEST_ROW = 16_000_000
 
 
 class BadRow(Exception):
@@ -101,7 +104,19 @@ def _training_split(source: str, dataset: Any) -> Any:
 
 
 def _numbered(source: str, values: Any) -> Iterator[Row]:
-    return (Row(f"{source}, row {number}", value) for number, value in enumerate(values, 1))
+    for number, value in enumerate(values, 1):
+        where = f"{source}, row {number}"
+        if isinstance(value, dict):
+            texts = [field for field in value.values() if isinstance(field, str)]
+            if sum(map(len, texts)) > _LONGEST_ROW:
+                raise _too_long(where)
+        yield Row(where, value)
+
+
+def _too_long(where: str) -> UserError:
+    return UserError(
+        f"{where}: the row is longer than {_LONGEST_ROW:,} characters. Split it or remove it."
+    )
 
 
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -119,8 +134,11 @@ def _json_rows(path: Path) -> Iterator[Row]:
         if opening.lstrip().startswith("[") and path.suffix.lower() != ".jsonl":
             yield from _numbered(str(path), _array_items(path, opening, file))
             return
-        first_lines = io.StringIO(opening + file.readline())
-        for number, line in enumerate(itertools.chain(first_lines, file), 1):
+        first_lines = io.StringIO(opening + file.readline(_LONGEST_ROW + 1))
+        other_lines = iter(lambda: file.readline(_LONGEST_ROW + 1), "")
+        for number, line in enumerate(itertools.chain(first_lines, other_lines), 1):
+            if len(line.removesuffix("\n")) > _LONGEST_ROW:
+                raise _too_long(f"{path}:{number}")
             # Concatenated files have a BOM wherever one of them began.
             if line := line.lstrip("\ufeff").strip():
                 yield Row(f"{path}:{number}", _parsed(line))
@@ -135,11 +153,19 @@ def _open(path: Path) -> TextIO:
 def _parsed(line: str) -> Any:
     try:
         line.encode()
-        return json.loads(line, strict=False)
+        return _unless_too_deep(json.loads(line, strict=False), line)
     except UnicodeError:
         return BadRow("it is not UTF-8")
-    except (ValueError, RecursionError) as error:
-        return BadRow(f"it is not valid JSON ({getattr(error, 'msg', 'nested too deep')})")
+    except RecursionError:
+        return BadRow(TOO_DEEP)
+    except ValueError as error:
+        return BadRow(f"it is not valid JSON ({getattr(error, 'msg', 'a number is too long')})")
+
+
+def _unless_too_deep(value: Any, text: str) -> Any:
+    if text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(value):
+        return BadRow(TOO_DEEP)
+    return value
 
 
 def _array_items(path: Path, opening: str, file: TextIO) -> Iterator[Any]:
@@ -157,14 +183,22 @@ def _array_items(path: Path, opening: str, file: TextIO) -> Iterator[Any]:
             return
         try:
             item, end = decoder.raw_decode(pending)
+        except RecursionError:
+            raise UserError(f"{path}: item {count + 1}: {TOO_DEEP}. Remove it.") from None
         except ValueError:
-            more = file.read(max(len(pending), _CHUNK_CHARACTERS))
+            if len(pending) > _LONGEST_ROW:
+                raise UserError(
+                    f"{path}: item {count + 1} is not valid JSON, or is longer than "
+                    f"{_LONGEST_ROW:,} characters. Correct it or split it."
+                ) from None
+            wanted = max(len(pending), _CHUNK_CHARACTERS)
+            more = file.read(min(wanted, _LONGEST_ROW + 1 - len(pending)))
             if not more:
                 raise UserError(
                     f"{path}: item {count + 1} is not valid JSON. Correct it."
                 ) from None
             pending += more
         else:
+            yield _unless_too_deep(item, pending[:end])
             pending = pending[end:]
             count += 1
-            yield item

@@ -22,7 +22,7 @@ from llmb_run.runs.adoption import (
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
-from llmb_run.runs.store import Damage, Records, Store
+from llmb_run.runs.store import Damage, Records, Store, with_results
 from llmb_run.workflows.tracking import refresh
 
 
@@ -30,7 +30,7 @@ def rebuild(cluster: Cluster, warn: Warn) -> tuple[list[Run], list[Run]]:
     """Work every state and result out anew. Give all runs, and those that were adopted."""
     store = Store(cluster.config.llmb_install)
     # Damage is reported below, if it is still there.
-    adopter = _Adopter(store, store.load(lambda message: None), Catalog(cluster, warn), warn)
+    adopter = _Adopter(store, store.load(lambda message: None), cluster, warn)
     adopted = []
     for jobs in adopter.runs_without_record():
         try:
@@ -40,16 +40,22 @@ def rebuild(cluster: Cluster, warn: Warn) -> tuple[list[Run], list[Run]]:
         except OSError as error:
             warn(f"Skipped {jobs[-1].path}: {SystemFailure.of(error)}")
     runs = store.load(warn).runs
-    refresh(runs, cluster, warn, again=True)
+    left_alone = set()
+    for damage in with_results(Records(runs), lambda message: None).damaged:
+        if damage.may_be_sound:
+            warn(damage.message)
+            left_alone.add(damage.path)
+    refresh([run for run in runs if run.dir not in left_alone], cluster, warn, again=True)
     return runs, adopted
 
 
 class _Adopter:
     """Gives records to the jobs that have none. It never replaces one that may be sound."""
 
-    def __init__(self, store: Store, records: Records, catalog: Catalog, warn: Warn) -> None:
+    def __init__(self, store: Store, records: Records, cluster: Cluster, warn: Warn) -> None:
         self._store = store
-        self._catalog = catalog
+        self._catalog = Catalog(cluster, warn)
+        self._secret_names = cluster.config.secrets
         self._warn = warn
         self._known = {
             (run.output_dir, job_id)
@@ -88,7 +94,7 @@ class _Adopter:
             is_unread = any(path.is_relative_to(damage.path) for damage in self._unread)
             if (path.parent, job_id) not in self._known and not is_unread:
                 try:
-                    yield read_description(self._store, path)
+                    yield read_description(self._store, path, self._secret_names)
                 except UserError as error:
                     self._warn(f"Skipped {path}: {error}")
 

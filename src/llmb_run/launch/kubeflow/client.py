@@ -5,6 +5,7 @@ import os
 import shutil
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import IO
 
 from llmb_run.config.cluster import Kubeflow as Settings
 from llmb_run.config.problems import ProblemWithFix
@@ -40,14 +41,16 @@ class Kubectl:
     context: str | None = None
     namespace: str | None = None
 
-    def run(self, *arguments: str, stdin: str = "") -> commands.CommandResult:
+    def run(
+        self, *arguments: str, stdin: str = "", out_file: IO[str] | None = None
+    ) -> commands.CommandResult:
         options = {
             "kubeconfig": self.settings.kubeconfig,
             "context": self.context or self.settings.context,
             "namespace": self.namespace or self.settings.namespace,
         }
         flags = [f"--{name}={value}" for name, value in options.items() if value]
-        return commands.run([self._program(), *flags, *arguments], stdin=stdin)
+        return commands.run([self._program(), *flags, *arguments], stdin=stdin, out_file=out_file)
 
     def _program(self) -> str:
         if self.settings.client:
