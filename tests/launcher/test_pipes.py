@@ -7,12 +7,15 @@ import os
 import subprocess
 import termios
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from llmb_run.contract.errors import UserError
 from llmb_run.contract.text import open_text
 from support import eventually
 from support.install import BIN
+from support.recipes import recipe, recorded_run
 
 pytestmark = pytest.mark.slow
 
@@ -103,10 +106,32 @@ def test_open_text_reads_a_pipe_as_it_does_a_file(tmp_path, encoding):
             assert "".join(file) == text
 
 
-@pytest.mark.timeout(30)
-def test_open_text_gives_a_line_before_the_pipe_ends(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    with (tmp_path / "pipe").open("r+b", buffering=0) as writer:
-        writer.write(b"first line\n")
-        with open_text(tmp_path / "pipe") as file:
-            assert file.readline() == "first line\n"
+def test_open_text_refuses_an_endless_device():
+    with pytest.raises(UserError, match="/dev/zero gives more than 256 MB"):
+        open_text(Path("/dev/zero"))
+
+
+def test_a_baseline_may_be_piped(install):
+    site = install()
+    recorded_run(site, 1000)
+    site.call("report --output base.json")
+    done = shell(site, "llmb-run compare --json --baseline <(iconv -t utf-16 base.json)")
+    assert [verdict["verdict"] for verdict in json.loads(done.stdout)] == ["pass"]
+
+
+@pytest.mark.parametrize("name", ["cluster_config.yaml", "exemplar.yaml"])
+def test_the_config_and_the_exemplar_may_be_pipes(install, tmp_path, name):
+    repo = tmp_path / "repo"
+    site = install(**H100, **recipe(repo, "pretrain_out"))
+    suite = {
+        "config": {"scale": 2},
+        "workloads": {"h100": [{"pretrain_out_1b": {"dtypes": "bf16"}}]},
+    }
+    (repo / "exemplar.yaml").write_text(json.dumps(suite))
+    path = site.config if name == site.config.name else repo / name
+    content = path.read_bytes()
+    path.unlink()
+    os.mkfifo(path)
+    process = site.start("exemplar --dry-run --json")
+    deliver_first_byte_alone(path, content)
+    assert set(scales(site.wait(process).out)) == {2}

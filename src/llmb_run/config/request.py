@@ -22,6 +22,8 @@ class JobRequest:
     env: Mapping[str, str] = field(default_factory=dict)
     # Each parameter's alternatives. The jobs are their cross-product.
     params: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # sbatch options for these jobs alone. Only a baseline gives any.
+    slurm_extras: Mapping[str, str | None] = field(default_factory=dict)
     # Prefixes for messages, such as "jobs.yaml:12: ", by what the message is about.
     where: str = ""
     where_is: Mapping[str, str] = field(default_factory=dict)

@@ -187,7 +187,10 @@ def _spans_in_text(text: str, listed: Collection[str]) -> Iterator[_Span]:
 
 def _assigned_secrets(text: str, listed: Collection[str]) -> Iterator[_Span]:
     """Where the text gives a value to a secret name, as in `HF_TOKEN=abc` or `"password": "a"`."""
+    end = 0
     for assignment in re.finditer(_ASSIGNED_NAME, text):
+        if assignment.start() < end:
+            continue  # it is part of the last secret
         name = assignment["name"]
         is_prose = assignment["sign"].startswith(":") and name.isalpha() and not name.isupper()
         is_token_flag = assignment["dashes"] and name == "token"

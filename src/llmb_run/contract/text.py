@@ -6,28 +6,33 @@ A file is opened and read only once, so it may be a pipe.
 import io
 import json
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from llmb_run.contract.errors import UserError
 
 MAX_BYTES = 4 * 1024 * 1024
+MAX_PIPE_BYTES = 256 * 1024 * 1024
 # json.detect_encoding looks no further.
 _HEAD_BYTES = 4
 _UNDECODABLE = "\ufffd"
 
 
 def open_text(path: Path, errors: str = "strict") -> TextIO:
-    """Open a file of any size to stream its text. It can seek, unless it is a pipe."""
+    """Open a file of any size, or a pipe of at most 256 MB, to stream its text. It can seek."""
     try:
-        file = path.open("rb")
-        head = file.read(_HEAD_BYTES)
+        file: BinaryIO = path.open("rb")
+        # A device such as /dev/zero can seek, but is as endless as a pipe.
+        if not path.is_file():
+            with file as pipe:
+                file = io.BytesIO(pipe.read(MAX_PIPE_BYTES + 1))
+            if file.seek(0, io.SEEK_END) > MAX_PIPE_BYTES:
+                raise UserError(f"{path} gives more than 256 MB. Save it as a file, and name that.")
+            file.seek(0)
+        encoding = json.detect_encoding(file.read(_HEAD_BYTES))
+        file.seek(0)
     except OSError as error:
         raise _unreadable(path, error) from None
-    if file.seekable():
-        file.seek(-len(head), io.SEEK_CUR)
-    else:
-        file = io.BufferedReader(_RewoundPipe(head, file))
-    return io.TextIOWrapper(file, json.detect_encoding(head), errors)
+    return io.TextIOWrapper(file, encoding, errors)
 
 
 def read_text(path: Path) -> str:
@@ -56,27 +61,3 @@ def as_list(value: Any) -> Any:
 
 def _unreadable(path: Path, error: OSError) -> UserError:
     return UserError(f"Cannot read {path}: {error.strerror}.")
-
-
-class _RewoundPipe(io.RawIOBase):
-    """A pipe with the bytes that were already taken from it put back in front.
-
-    `peek` would not do: it returns only what the writer has delivered so far.
-    """
-
-    def __init__(self, head: bytes, pipe: io.BufferedReader) -> None:
-        self._head = io.BytesIO(head)
-        self._pipe = pipe
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        # Unlike readinto1, read1 never waits for the writer while it has bytes to give.
-        chunk = self._head.read(len(buffer)) or self._pipe.read1(len(buffer))
-        buffer[: len(chunk)] = chunk
-        return len(chunk)
-
-    def close(self) -> None:
-        self._pipe.close()
-        super().close()

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -59,6 +58,8 @@ class Flags:
 
 def _exported_variables(text: str) -> dict[str, str]:
     """Read sbatch's `ALL,NAME=VALUE,NAME`, in which a bare name has the shell's value."""
+    import shlex  # here, to keep it out of a plain dry run
+
     # No message shows the text, since any part of it may be a secret.
     advice = "Give each variable with --env NAME=VALUE."
     items = shlex.shlex(text, posix=True)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from llmb_run.config.recipe import Recipe
@@ -14,7 +14,7 @@ from llmb_run.contract.secrets import masked
 from llmb_run.contract.spec import JobSpec
 
 # The sbatch options that choose what kind of nodes a job gets, and how much of each.
-_PLACEMENT = frozenset(
+PLACEMENT_OPTIONS = frozenset(
     {"partition", "constraint", "segment", "switches", "distribution", "hint", "threads-per-core"}
     | {"cpus-per-task", "cpus-per-gpu", "mem", "mem-per-cpu", "mem-per-gpu", "gres", "exclusive"}
     | {"cpu-freq", "gpu-freq", "gpu-bind", "mem-bind", "network"}
@@ -53,6 +53,8 @@ class Job(ABC):
     # None only for an outside recipe, on a device whose node size is unknown.
     nodes: int | None
     ranks_per_node: int | None
+    # Those of `slurm_extras` that a baseline gave to this job alone.
+    baseline_extras: Options = field(default_factory=dict, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -66,7 +68,9 @@ class Job(ABC):
     @property
     def resources(self) -> Json:
         """What the job asks of its nodes that can change its speed."""
-        placement = {name: value for name, value in self.slurm_extras.items() if name in _PLACEMENT}
+        placement = {
+            name: value for name, value in self.slurm_extras.items() if name in PLACEMENT_OPTIONS
+        }
         return {"nodes": self.nodes, **placement}
 
     def describe(self) -> Json:
@@ -85,8 +89,9 @@ class Job(ABC):
 
     def identity(self) -> str:
         """Return the hash by which a stored batch recognises this job and its repeats."""
-        # Moving a job off a bad node does not make it another job.
-        described = self.describe() | {"slurm_extras": None}
+        # Moving a job off a bad node does not make it another job. But two configurations of a
+        # baseline may differ in nothing but their partition.
+        described = self.describe() | {"slurm_extras": self.baseline_extras or None}
         return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -72,18 +72,8 @@ class NativePlanner:
     ) -> NativeJob:
         """Plan one of the request's jobs. `overrides` are already parsed."""
         config = self._config
-        schema = recipe.schema
         environment = self._environment(recipe, request.env)
-        params = {name: value for name, value in overrides.items() if name not in RESOURCE_NAMES}
-        given = schema.from_environment(os.environ) | schema.from_environment(environment) | params
-        spec = schema.spec(size, dtype, scale, config.gpu_type, given, self._hardware)
-        if spec.params.get("compile") and "compile" not in given and self._lacks_compiler(recipe):
-            self._warn(
-                f"{recipe.key} runs uncompiled, since the default image has no C compiler. Set "
-                "kubeflow.image to one that has."
-            )
-            given["compile"] = False
-            spec = schema.spec(size, dtype, scale, config.gpu_type, given, self._hardware)
+        spec, given = self._resolve(recipe, size, dtype, scale, environment, overrides)
         spec = replace(
             spec, profile=profile, profiler=config.profiler, peak_tflops=dict(config.peak_tflops)
         )
@@ -115,7 +105,8 @@ class NativePlanner:
             proxy=request.proxy,
             env=request.env,
             overrides=overrides,
-            slurm_extras=self._flags.slurm_extras,
+            slurm_extras={**request.slurm_extras, **self._flags.slurm_extras},
+            baseline_extras=dict(request.slurm_extras),
             secrets=tuple(config.secrets),
             nodes=scale // ranks,
             ranks_per_node=ranks,
@@ -124,6 +115,44 @@ class NativePlanner:
             environment=environment,
             memory_gb=memory_gb,
         )
+
+    def params(
+        self,
+        recipe: Recipe,
+        size: str,
+        dtype: str,
+        scale: int,
+        job_env: Mapping[str, str],
+        overrides: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        """Return the parameters that such a job would have, without checking the job."""
+        environment = self._environment(recipe, job_env)
+        spec, _ = self._resolve(recipe, size, dtype, scale, environment, overrides)
+        return spec.params
+
+    def _resolve(
+        self,
+        recipe: Recipe,
+        size: str,
+        dtype: str,
+        scale: int,
+        environment: Mapping[str, str],
+        overrides: Mapping[str, Any],
+    ) -> tuple[JobSpec, dict[str, Any]]:
+        """Return the spec with every parameter, and those of them that are not defaults."""
+        schema = recipe.schema
+        gpu_type = self._config.gpu_type
+        params = {name: value for name, value in overrides.items() if name not in RESOURCE_NAMES}
+        given = schema.from_environment(os.environ) | schema.from_environment(environment) | params
+        spec = schema.spec(size, dtype, scale, gpu_type, given, self._hardware)
+        if spec.params.get("compile") and "compile" not in given and self._lacks_compiler(recipe):
+            self._warn(
+                f"{recipe.key} runs uncompiled, since the default image has no C compiler. Set "
+                "kubeflow.image to one that has."
+            )
+            given["compile"] = False
+            spec = schema.spec(size, dtype, scale, gpu_type, given, self._hardware)
+        return spec, given
 
     def _check(self, recipe: Recipe, spec: JobSpec, given: Mapping[str, Any]) -> float | None:
         """Refuse the spec or warn about it. Return its memory estimate, if it has one."""

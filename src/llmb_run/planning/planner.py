@@ -208,7 +208,8 @@ class Planner:
             proxy=request.proxy,
             env=request.env,
             overrides=overrides,
-            slurm_extras=self._flags.slurm_extras,
+            slurm_extras={**request.slurm_extras, **self._flags.slurm_extras},
+            baseline_extras=dict(request.slurm_extras),
             secrets=tuple(config.secrets),
             nodes=math.ceil(scale / per_node) if per_node else None,
             ranks_per_node=min(scale, per_node) if per_node else None,
@@ -230,10 +231,7 @@ def _parsed(request: JobRequest, recipe: Recipe, name: str, problems: list[str])
     values = []
     for value in request.params[name]:
         try:
-            if recipe.native:
-                values.append(_parse_param(recipe, name, value))
-            else:
-                values.append(_parse_outside_param(name, value))
+            values.append(parse_param(recipe, name, value))
         except UserError as error:
             problems += [request.at(name) + problem for problem in error.problems]
     return values
@@ -252,8 +250,16 @@ def _parse_outside_param(name: str, value: Any) -> Any:
     return int(value) if re.fullmatch(r"0|[1-9][0-9]{0,17}", str(value)) else value
 
 
-def _parse_param(recipe: Recipe, name: str, value: Any) -> Any:
-    """Validate a native workload's parameter or resource, and give it its type."""
+def parse_param(recipe: Recipe, name: str, value: Any) -> Any:
+    """Validate one of a job's parameters or resources, and give it its type."""
+    if not recipe.native:
+        return _parse_outside_param(name, value)
     if name in RESOURCE_NAMES:
-        return getattr(validate(Resources, {name: value}, None), name)
+        return parse_resource(name, value)
     return recipe.schema.parse({name: value})[name]
+
+
+def parse_resource(name: str, value: Any) -> Any:
+    """Validate one of a native job's resources, and give it its type."""
+    text = None if value is None else str(value)
+    return getattr(validate(Resources, {name: text}, None), name)

@@ -28,6 +28,7 @@ class Selection:
     max_scale: int | None = None
     min_scale: bool = False
     file: Path | None = None
+    baseline: Path | None = None
 
     def is_empty(self) -> bool:
         return not any(vars(self).values())

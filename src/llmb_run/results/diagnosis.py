@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from llmb_run.config.cluster import find_config, read_cluster
@@ -160,11 +161,12 @@ def _secrets_of(run: Run) -> set[str]:
     """The secrets that the job may have printed, as far as they can be known after it."""
     names = run.record.secrets
     values = {*secret_values(os.environ, names), *secret_values(run.record.env, names)}
-    try:
-        cluster = read_cluster(find_config(), warn=lambda text: None)
-    except UserError:
-        return values  # the Python interface needs no config in the usual places
-    return values | known_secrets(cluster, names)
+    # The Python interface needs no config in the usual places, and a pipe has been read already.
+    with suppress(UserError):
+        path = find_config()
+        if path.is_file():
+            values |= known_secrets(read_cluster(path, warn=lambda text: None), names)
+    return values
 
 
 def _cause(lines: list[str], by_state: Cause | None) -> Cause | None:

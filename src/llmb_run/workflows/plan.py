@@ -46,6 +46,10 @@ def plan(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> li
     """The jobs that a selection asks for, the largest first."""
     flags = flags.with_exports_as_env()
     warn_of_unused_flags(cluster, flags, warn)
+    if selection.baseline:
+        from llmb_run.workflows.plan_baseline import plan_baseline  # it would slow a dry run
+
+        return plan_baseline(cluster, selection.baseline, selection, flags, warn)
     catalog = Catalog(cluster, warn)
     requests, problems = select(selection, flags, catalog, warn)
     return Planner(cluster, catalog, flags, warn).plan(requests, problems)

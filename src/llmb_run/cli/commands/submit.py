@@ -27,6 +27,10 @@ def submit(
     file: Annotated[
         Path | None, Option("-f", "--file", metavar="FILE", help="A job file, YAML or text.")
     ] = None,
+    baseline: Annotated[
+        Path | None,
+        Option("--baseline", metavar="FILE", help="A baseline, whose jobs are to run again."),
+    ] = None,
     repeats: options.Repeats = 1,
     profile: options.Profile = False,
     proxy: Annotated[bool, Option("--proxy", help="Use the recipes' proxy scales.")] = False,
@@ -76,7 +80,7 @@ def submit(
     resume: options.Resume = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Submit one job, a list of them, a job file, or all that fit."""
+    """Submit one job, a list of them, a job file, a baseline's jobs, or all that fit."""
     cluster = load_cluster()
     slurm_flags = {
         "nodelist": nodelist,
@@ -104,6 +108,7 @@ def submit(
         max_scale=max_scale,
         min_scale=min_scale,
         file=file.expanduser() if file else None,
+        baseline=baseline.expanduser() if baseline else None,
     )
     if resume and selection.is_empty():
         from llmb_run.workflows.resume import plan_last_batch  # it imports the schedulers

@@ -1,0 +1,174 @@
+"""`submit --baseline` does a baseline's work again, though the defaults have changed since."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from llmb_run.contract.events import EventWriter
+from llmb_run.runs.store import Store
+from support import ROOT, WORKLOADS
+from support.install import program_of
+from support.recipes import end_run, recipe
+
+KEY = "pretrain_llama3.1"
+TINY = f"-w {KEY}_tiny -d fp32"
+AGAIN = "--baseline base.json"
+REFERENCE = {"workload": KEY, "model_size": "tiny", "dtype": "fp32", "scale": 1, "tokens_per_s": 9}
+
+
+@pytest.fixture
+def site(install, tmp_path, monkeypatch):
+    """An install with a copy of a workload and an outside recipe, whose jobs never start."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    for name, script in {"sbatch": "echo $$", "squeue": "", "sacct": "", "scontrol": ""}.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    shutil.copytree(WORKLOADS / KEY, tmp_path / "repo" / KEY)
+    settings = recipe(tmp_path / "repo", "pretrain_out", proxy_scales=[4])
+    return install(slurm={"gpu_partition": "gpu"}, gpus_per_node=2, **settings)
+
+
+def change_defaults(site, **params):
+    path = site.dir.parent / "repo" / KEY / "metadata.yaml"
+    metadata = yaml.safe_load(path.read_text())
+    size = metadata["sizes"]["tiny"]
+    size["params"] = size.get("params", {}) | params
+    size["resources"] = {"memory": "77G", "cpus_per_node": 12}
+    path.write_text(yaml.safe_dump(metadata))
+
+
+def complete_runs(site):
+    """End the new runs as the trainer would, and give their records."""
+    runs = Store(site.dir).load(pytest.fail).runs
+    new = [run for run in runs if not (run.dir / "result.json").exists()]
+    for run in new:
+        scale = run.record.scale
+        ranks = [{"rank": rank, "host": "n1", "device": "cpu"} for rank in range(scale)]
+        log = EventWriter(run.dir)
+        log.append("start", ranks=ranks, first_step=1, max_steps=3, planned_world_size=scale)
+        for step in (1, 2, 3):
+            counts = {"tokens": 1000, "samples": 1, "flops": 1e9}
+            log.append("step", step=step, loss=1, step_time_s=1, timed=True, **counts)
+        log.append("end", status="completed")
+        end_run(run)
+    return [run.record for run in new]
+
+
+def work_of(records):
+    fields = ("workload", "scale", "proxy", "params", "env", "resources")
+    return sorted(
+        json.dumps([getattr(record, name) for name in fields], sort_keys=True) for record in records
+    )
+
+
+def write_baseline(site, *changes):
+    configurations = [REFERENCE | change for change in changes]
+    site.write("base.json", json.dumps({"configurations": configurations}))
+
+
+@pytest.mark.train
+@pytest.mark.slow
+@pytest.mark.parametrize("baseline", ["base.json", "base.tar.zst"])
+def test_the_same_work_is_sent_after_the_defaults_have_changed(site, baseline):
+    site.env["A_TOKEN"] = "made_up_2"
+    for line in (
+        f"{TINY} --scale 1,2",
+        f"{TINY} --scale 2 --set batch_size=1 --env NCCL_ALGO=Tree --env A_TOKEN=made_up_1",
+        f"{TINY} --scale 4 --set gradient_checkpointing=true --set exclusive=true",
+        f"{TINY} --scale 4 --slurm-arg partition=old",
+        "-w pretrain_out_1b --scale 4 --proxy --set mbs=2 --slurm-arg exclusive",
+    ):
+        site.call(f"submit {line}")
+    before = complete_runs(site)
+    site.call("report --output base.json")
+    site.call("archive --output base.tar.zst")
+    change_defaults(site, seq_len=48, global_batch_size=64, recompute_layers=1, strategy="ddp")
+    assert site.plan(f"{TINY} --scale 1")[0]["params"]["seq_len"] == 48
+
+    again = f"submit --baseline {baseline} -r 2"
+    site.call(f"{again} --tag again")
+    after = complete_runs(site)
+    assert work_of(after) == work_of(before * 2)
+    assert {record.tag for record in after} == {"again"}
+    verdicts = json.loads(site.call(f"compare --baseline {baseline} --json", code=None).out)
+    assert [verdict["ratio"] for verdict in verdicts] == [1] * len(before)
+    assert "12 of 12 jobs are done" in site.call(f"{again} --resume").out
+
+
+@pytest.mark.train
+@pytest.mark.slow
+def test_a_baseline_of_the_release_gets_no_newer_default(site, tmp_path):
+    packed = subprocess.run(["git", "archive", "4e8338a"], cwd=ROOT, capture_output=True)
+    if packed.returncode:
+        pytest.skip("this copy lacks the history up to commit 4e8338a")
+    (checkout := tmp_path / "release").mkdir()
+    subprocess.run(["tar", "-x", "-C", checkout], input=packed.stdout, check=True)
+    release = program_of(checkout, checkout)
+    config = site.config.read_text()
+    site.config.write_text(config.replace(str(tmp_path / "repo"), str(checkout / "workloads")))
+    site.run(f"submit {TINY} --scale 2 --set gradient_checkpointing=[true,false]", program=release)
+    complete_runs(site)
+    site.run("report --output base.json", program=release)
+    site.config.write_text(config)
+    change_defaults(site, recompute_layers=1, reshard_weights=False)
+
+    site.call(f"submit {AGAIN}")
+    assert [record.params["reshard_weights"] for record in complete_runs(site)] == [True, True]
+    verdicts = json.loads(site.call(f"compare {AGAIN} --json", code=None).out)
+    assert [verdict["ratio"] for verdict in verdicts] == [1, 1]
+
+
+def test_a_hand_written_baseline_sets_only_what_it_names(site):
+    write_baseline(site, {"dtype": "FP32", "params": {"seq_len": "32"}}, {"scale": 2})
+    change_defaults(site, seq_len=48, weight_decay=0.5)
+    params = [job["params"] for job in site.plan(AGAIN)]
+    assert [(job["seq_len"], job["weight_decay"]) for job in params] == [(48, 0.5), (32, 0.5)]
+
+
+def test_flags_narrow_it_or_apply_to_it(site):
+    write_baseline(site, {"params": {"seq_len": 32}}, {"scale": 2})
+    assert [job["scale"] for job in site.plan(f"{AGAIN} -s tiny --scale 2 -r 2")] == [2, 2]
+    done = site.call(f"submit {AGAIN} --dry-run --json --scale 1,8 -p --set seq_len=16")
+    [job] = json.loads(done.out)
+    assert job["profile"] and job["params"]["seq_len"] == 16
+    assert "--scale 8 selects no" in done.err and "your flags change seq_len" in done.err
+    assert "leave no configuration" in site.call(f"submit {AGAIN} -d bf16", code=1).err
+    for flag in ("-f jobs.txt", "--max-scale 2", "--min-scale", "--proxy"):
+        assert "conflicts with --baseline" in site.call(f"submit {AGAIN} {flag}", code=1).err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"workload": "pretrain_gone"}, "pretrain_gone"),
+        ({"model_size": "huge"}, "huge"),
+        ({"dtype": "fp4"}, "no dtype 'fp4'"),
+        ({"params": {"seq_length": 8}}, "no parameter 'seq_length'"),
+        ({"params": {"tp": 3}}, "tp=3"),
+        ({"resources": {"nodes": 2}}, "it ran on 2 node(s)"),
+        ({"resources": {"partiton": "a"}}, "partition"),
+        ({"env": {"A_TOKEN": "***"}}, "needs the secret A_TOKEN"),
+        ({"env": {"A B": "1"}}, "is not a variable name"),
+    ],
+)
+def test_a_configuration_that_cannot_be_planned_is_named(site, change, message):
+    write_baseline(site, {"scale": 2}, change)
+    err = site.call(f"submit {AGAIN} --dry-run", code=1).err
+    assert "base.json" in err and "configuration 2" in err and message in err
+    assert [job["scale"] for job in site.plan(f"{AGAIN} --skip-invalid")] == [2]
+
+
+def test_masked_secrets_are_read_afresh(site):
+    outside = {"workload": "pretrain_out", "model_size": "1b", "dtype": "bf16"}
+    write_baseline(site, outside | {"env": {"A": "http://a:***@b"}, "params": {"api_key": "***"}})
+    line = f"submit {AGAIN} --show-script"
+    assert "give it with --set api_key" in site.call(f"{line} --env A=1", code=1).err
+    done = site.call(line, env={"A": "http://a:made_up@c", "API_KEY": "made_up"})
+    assert "A was http://a:***@b in the baseline, and is http://a:***@c now" in done.err
+    assert "made_up" not in done.out
