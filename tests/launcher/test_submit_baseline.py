@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -125,10 +126,21 @@ def test_a_baseline_of_the_release_gets_no_newer_default(site, tmp_path):
 
 
 def test_a_hand_written_baseline_sets_only_what_it_names(site):
-    write_baseline(site, {"dtype": "FP32", "params": {"seq_len": "32"}}, {"scale": 2})
+    write_baseline(site, {"dtype": "FP32", "params": {"Seq_Len": "32"}}, {"scale": 2})
     change_defaults(site, seq_len=48, weight_decay=0.5)
     params = [job["params"] for job in site.plan(AGAIN)]
     assert [(job["seq_len"], job["weight_decay"]) for job in params] == [(48, 0.5), (32, 0.5)]
+
+
+@pytest.mark.train
+def test_a_resume_tells_apart_what_differs_only_in_its_partition(site):
+    write_baseline(site, {"resources": {"partition": "old"}}, {"resources": {"partition": "new"}})
+    site.call(f"submit {AGAIN}")
+    first, _ = Store(site.dir).load(pytest.fail).runs
+    end_run(first, "FAILED")
+    complete_runs(site)
+    scripts = site.call(f"submit {AGAIN} --resume --show-script").out
+    assert re.findall(r"--partition=(\w+)", scripts) == ["old"]
 
 
 def test_flags_narrow_it_or_apply_to_it(site):
@@ -154,6 +166,7 @@ def test_flags_narrow_it_or_apply_to_it(site):
         ({"resources": {"nodes": 2}}, "it ran on 2 node(s)"),
         ({"resources": {"partiton": "a"}}, "partition"),
         ({"env": {"A_TOKEN": "***"}}, "needs the secret A_TOKEN"),
+        ({"env": {"PATH": "***"}}, "PATH was a secret. List it"),
         ({"env": {"A B": "1"}}, "is not a variable name"),
     ],
 )

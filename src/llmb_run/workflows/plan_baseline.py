@@ -2,10 +2,10 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from llmb_run.config import node_size
 from llmb_run.config.catalog import Catalog
@@ -30,7 +30,9 @@ from llmb_run.results.baseline import Baseline, Reference, baseline_of, read_bas
 from llmb_run.results.filters import Filter
 from llmb_run.results.report import build_report
 
-_Values = dict[str, Any]
+_Values = dict[str, object]
+# An earlier release masked harmless names with these in them too, such as MAX_TOKEN_LEN.
+_ONCE_MASKED = "(?i)TOKEN|SECRET|PASSWORD|CREDENTIALS|KEY"
 
 
 def plan_baseline(
@@ -130,6 +132,8 @@ class _Requester:
         if recipe.native:
             wanted = _native_params(reference, recipe) | resources
             overrides = self._overrides(reference, recipe, env, wanted)
+        elif resources:
+            raise UserError(f"an outside recipe sets its own {', '.join(resources)}. Remove that.")
         else:
             wanted = _stated_params(reference, recipe)
             overrides = wanted
@@ -162,7 +166,7 @@ class _Requester:
                 env[name] = value
         return env
 
-    def _unmasked_param(self, name: str, value: Any, recipe: Recipe) -> Any:
+    def _unmasked_param(self, name: str, value: object, recipe: Recipe) -> object:
         if MASK not in str(value):
             return value
         variables = [name, name.upper(), param_variable(name)]
@@ -177,6 +181,10 @@ class _Requester:
         if value is None:
             raise UserError(f"it needs the secret {name}. Export it, or give it with {flag}.")
         shown = masked_value(name, value, self._cluster.config.secrets)
+        if stored == MASK and shown != MASK and not re.search(_ONCE_MASKED, name):
+            raise UserError(
+                f"{name} was a secret. List it under `secrets` in {self._cluster.path}."
+            )
         if shown != stored:
             self._warn(f"{name} was {stored} in the baseline, and is {shown} now.")
         return value
@@ -269,6 +277,9 @@ class _Requester:
 
 def _stated_params(reference: Reference, recipe: Recipe) -> _Values:
     stated = reference.overrides | reference.params
+    if reference.is_hand_written and recipe.native:
+        declared = {name.lower(): name for name in (*recipe.schema.params, *RESOURCE_NAMES)}
+        stated = {declared.get(name.lower(), name): value for name, value in stated.items()}
     return {name: parse_param(recipe, name, value) for name, value in stated.items()}
 
 
