@@ -6,7 +6,7 @@ docs/python.md describes it. Nothing here prints or exits, and every error is an
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import timedelta
 from functools import wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -31,7 +31,8 @@ from llmb_run.contract.result import Result
 from llmb_run.planning.flags import DEDICATED_FLAGS, Flags, parse_env, parse_slurm_extras
 from llmb_run.planning.job import Job
 from llmb_run.planning.selection import Selection, parse_scales
-from llmb_run.results.filters import Filter
+from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
+from llmb_run.results.filters import Filter, Moment, parse_max_age
 from llmb_run.results.model import (
     Comparison,
     Configuration,
@@ -42,12 +43,11 @@ from llmb_run.results.model import (
     Verdict,
 )
 from llmb_run.results.render.formats import FORMAT_BY_SUFFIX, format_of, render
-from llmb_run.results.report import build_report
 from llmb_run.runs.run import Run
 from llmb_run.workflows import jobs as job_workflows
 from llmb_run.workflows import tracking
 from llmb_run.workflows.jobs import SubmittedJob
-from llmb_run.workflows.judge import DEFAULT_THRESHOLD, judge
+from llmb_run.workflows.judge import evidence_of, judge, report_of
 from llmb_run.workflows.listing import WorkloadInfo, installed_workloads, named_workload
 from llmb_run.workflows.plan import PlannedJob, plan
 from llmb_run.workflows.resume import remaining_work
@@ -114,7 +114,8 @@ class _Filters(TypedDict, total=False):
     state: _Names
     tag: _Names
     batch: _Names
-    since: datetime
+    since: Moment
+    until: Moment
 
 
 def _public(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -261,19 +262,16 @@ class Install:
     @_public
     def jobs(self, **filters: Unpack[_Filters]) -> list[SubmittedJob]:
         """The install's jobs, the oldest first, with their present states."""
-        return [SubmittedJob.of(run) for run in self._current_runs(_filter(filters))]
+        runs = _filter(filters).apply(tracking.current_runs(self._cluster, self._warn))
+        return [SubmittedJob.of(run) for run in runs]
 
     @_public
     def report(self, output: str | Path | None = None, **filters: Unpack[_Filters]) -> Report:
         """Summarise the runs by configuration, and write that to `output` if it is given."""
-        runs = self._current_runs(_filter(filters))
-        report = build_report(runs)
+        evidence = evidence_of(self._cluster, _filter(filters), self._warn)
+        report = report_of(evidence)
         if output is not None:
-            path = Path(output).expanduser()
-            form = format_of(path)
-            if form is None:
-                raise UserError(f"End {path} in one of {', '.join(FORMAT_BY_SUFFIX)}.")
-            write_output_file(path, render(form, report, [], runs))
+            _write_report(output, report, [], evidence.runs)
         return report
 
     @_public
@@ -282,15 +280,22 @@ class Install:
         baseline: InstanceOf[Report] | str | Path,
         *,
         threshold: float = DEFAULT_THRESHOLD,
+        all_runs: bool = False,
+        max_age: InstanceOf[timedelta] | str | None = None,
+        output: str | Path | None = None,
         **filters: Unpack[_Filters],
     ) -> Comparison:
-        """Judge the runs against a report, or against a baseline's file or an archive."""
-        chosen = _filter(filters)
-        against = baseline if isinstance(baseline, Report) else Path(baseline)
-        return judge(self._current_runs(chosen), against, threshold, chosen, self._warn)
+        """Judge the latest runs against a report, or against a baseline's file or an archive.
 
-    def _current_runs(self, chosen: Filter) -> list[Run]:
-        return chosen.apply(tracking.current_runs(self._cluster, self._warn))
+        `output` gets what `report --baseline` would write.
+        """
+        rules = Rules(threshold, all_runs, parse_max_age(max_age))
+        evidence = evidence_of(self._cluster, _filter(filters), self._warn)
+        against = baseline if isinstance(baseline, Report) else Path(baseline)
+        comparison = judge(evidence, against, rules, self._warn)
+        if output is not None:
+            _write_report(output, comparison.report, comparison.verdicts, evidence.runs)
+        return comparison
 
     def _runs_of(self, jobs: _JobRef | Sequence[_JobRef]) -> list[Run]:
         ids = [job.run_id if isinstance(job, SubmittedJob) else str(job) for job in _several(jobs)]
@@ -331,15 +336,26 @@ def _slurm_extras(options: Mapping[str, _Value | Sequence[str] | None]) -> dict[
     return parse_slurm_extras(flags, others)
 
 
+def _write_report(
+    output: str | Path, report: Report, verdicts: Sequence[Verdict], runs: Sequence[Run]
+) -> None:
+    path = Path(output).expanduser()
+    form = format_of(path)
+    if form is None:
+        raise UserError(f"End {path} in one of {', '.join(FORMAT_BY_SUFFIX)}.")
+    write_output_file(path, render(form, report, verdicts, runs))
+
+
 def _filter(filters: _Filters) -> Filter:
     scale = filters.get("scale")
-    return Filter(
-        workloads=as_list(filters.get("workload")),
-        model_sizes=as_list(filters.get("model_size")),
-        dtypes=as_list(filters.get("dtype")),
-        scales=None if scale is None else [str(item) for item in _several(scale)],
-        states=as_list(filters.get("state")),
-        tags=as_list(filters.get("tag")),
-        batches=as_list(filters.get("batch")),
+    return Filter.parse(
+        workload=filters.get("workload"),
+        model_size=filters.get("model_size"),
+        dtype=filters.get("dtype"),
+        scale=None if scale is None else [str(item) for item in _several(scale)],
+        tag=filters.get("tag"),
+        batch=filters.get("batch"),
         since=filters.get("since"),
+        until=filters.get("until"),
+        state=filters.get("state"),
     )

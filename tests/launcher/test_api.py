@@ -132,7 +132,7 @@ def test_workloads_are_those_of_list(install):
         (lambda site: site.submit(site.plan(scale=8), tag="a,b"), "no comma"),
         (lambda site: site.wait(["9"]), "No job has the id 9"),
         (lambda site: site.jobs(tags="a"), "argument tags"),
-        (lambda site: site.jobs(since="yesterday"), "argument since"),
+        (lambda site: site.jobs(since="yesterday"), "--since takes a time"),
         (lambda site: site.jobs(scale="1,2"), "argument scale"),
         (lambda site: site.plan(scale=8, env={"A": None}), "argument env"),
         (lambda site: site.plan(scale=8, params={"seed": {1, 2}}), "argument params"),

@@ -204,7 +204,8 @@ def test_sizes_are_judged_apart_and_a_quoted_size_matches(install):
     recorded_check(site, report)
     baseline = hand_written(site, {"name": "read", "mean": 40, "labels": {"bytes": "1048576"}})
     verdict = verdict_of(site, 3, baseline)
-    assert (verdict["ratio"], verdict["interval"]) == (0.5, None)
+    assert verdict["ratio"] == 0.5
+    assert verdict["interval"] == pytest.approx([0.49, 0.51], abs=1e-3)
     assert verdict["reason"].startswith("read 1 MiB on n1") and len(verdict["not_judged"]) == 3
 
 

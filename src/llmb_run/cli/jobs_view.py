@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from llmb_run.cli.outcomes import describe_outcome
 from llmb_run.cli.output import table
 from llmb_run.config.resources import clock
+from llmb_run.contract.node_checks import findings_of, is_about_speed
 from llmb_run.contract.result import Result
 from llmb_run.runs.run import Run
 
@@ -74,10 +75,13 @@ def _row(run: Run) -> list[str]:
 
 def _note(result: Result) -> str:
     """The most serious thing to know of a valid result."""
-    if failing := [finding for finding in result.findings if finding.severity == "fail"]:
-        return f"fault: {','.join(dict.fromkeys(finding.check for finding in failing))}"
-    if slow := result.ranks_found_slow():
-        return f"slow: {','.join(dict.fromkeys(rank.host for rank in slow))}"
+    failing = [finding for finding in findings_of(result) if finding.severity == "fail"]
+    if faults := [finding.check for finding in failing if not is_about_speed(finding)]:
+        return f"fault: {','.join(dict.fromkeys(faults))}"
+    if slow := [node for finding in failing for node in finding.nodes_to_exclude]:
+        return f"slow: {','.join(dict.fromkeys(slow))}"
+    if failing:
+        return f"slow link: {','.join('-'.join(finding.nodes) for finding in failing)}"
     if result.findings:
         return f"warning: {','.join(dict.fromkeys(finding.check for finding in result.findings))}"
     return "stand-in" if result.stand_ins else ""

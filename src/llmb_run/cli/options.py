@@ -64,14 +64,31 @@ Batches = Annotated[str | None, Option("--batch", metavar="IDS", help="Only thes
 Since = Annotated[
     str | None,
     Option(
-        "--since", metavar="TIME", help="Only jobs submitted from then on, as 2026-03-01T14:00."
+        "--since",
+        metavar="TIME",
+        help="Only jobs submitted from then on, as 2026-03-01T14:00, or as 24h for so long ago.",
     ),
+]
+Until = Annotated[
+    str | None, Option("--until", metavar="TIME", help="Only jobs submitted up to then.")
 ]
 Archive = Annotated[
     Path | None, Argument(metavar="[ARCHIVE]", help="A .tar.zst to read in place of this install.")
 ]
 Threshold = Annotated[
     float, Option("--threshold", metavar="RATIO", help="The share of the baseline to reach.")
+]
+AllRuns = Annotated[
+    bool,
+    Option("--all-runs", help="Pool all runs since the baseline, not only the latest batch."),
+]
+MaxAge = Annotated[
+    str | None,
+    Option(
+        "--max-age",
+        metavar="DURATION",
+        help="Fail what has not run since the baseline and within this time, such as 24h.",
+    ),
 ]
 
 

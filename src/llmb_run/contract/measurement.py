@@ -4,7 +4,7 @@ import math
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, SupportsIndex, get_args
 
@@ -56,9 +56,11 @@ class Finding:
     @property
     def nodes_to_exclude(self) -> list[str]:
         """The nodes to leave out of later jobs. Those of a switch or a file system are sound."""
-        if self.severity == "fail" and self.part not in ("switch", "storage"):
-            return self.nodes
-        return []
+        if self.severity != "fail" or self.part in ("switch", "storage"):
+            return []
+        if self.part == "link" and len(self.nodes) == 2:
+            return []  # the fault may be at either end, or between them
+        return self.nodes
 
     def describe(self, job_id: str | None = None) -> str:
         """The message, the place and the figures as one line."""
@@ -149,15 +151,6 @@ class Reporter(ABC):
     @abstractmethod
     def _keep(self, item: Measurement | Finding) -> None:
         """See that the item reaches the run's events."""
-
-
-def exclusion(slow_nodes: Iterable[str], findings: Iterable[Finding]) -> tuple[str, str] | None:
-    """What to call the nodes that later jobs should avoid, and the flag for it. None if none."""
-    at_fault = {node for finding in findings for node in finding.nodes_to_exclude}
-    nodes = sorted(at_fault.union(slow_nodes))
-    if not nodes:
-        return None
-    return "Faulty nodes" if at_fault else "Slow nodes", f"--exclude {','.join(nodes)}"
 
 
 def title_of(name: str, labels: Labels) -> str:

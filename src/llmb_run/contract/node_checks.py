@@ -5,11 +5,15 @@ knows its keys.
 """
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from llmb_run.contract.measurement import Finding, Labels, Measurement
 from llmb_run.contract.result import DEVICE_SPEED, Rank, Result
+
+# The `check` of the finding that each slow link gets, and the name of each pair's measurement.
+PAIR_BANDWIDTH = "pair_bandwidth"
+_SPEED_CHECKS = (DEVICE_SPEED, PAIR_BANDWIDTH)
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,7 @@ class NodeChecks:
             found.append(Measurement("all_reduce", rate, "GB/s", "higher", labels, judged=False))
         for (node, peer), rate in self.pair_gb_per_s.items():
             labels = {"node": node, "peer": peer}
-            found.append(
-                Measurement("pair_bandwidth", rate, "GB/s", "higher", labels, judged=False)
-            )
+            found.append(Measurement(PAIR_BANDWIDTH, rate, "GB/s", "higher", labels, judged=False))
         return found
 
     def findings(self, slow_ranks: Sequence[Rank]) -> list[Finding]:
@@ -75,16 +77,38 @@ class NodeChecks:
             for node in self.slow_nodes
             if node not in with_slow_device
         ]
-        found += [_slow_link(link, f"Slow link: {' - '.join(link)}") for link in self.slow_links]
+        action = "Test each end with other partners."
+        for link in self.slow_links:
+            found.append(_slow_link(link, f"Slow link: {' - '.join(link)}", action))
         return found
 
 
 _NONE = NodeChecks()
 
 
-def slow_nodes(result: Result) -> set[str]:
-    """The nodes with a slow rank, and those that the node benchmark found slow."""
-    return {*(rank.host for rank in result.ranks_found_slow()), *NodeChecks.of(result).slow_nodes}
+def findings_of(result: Result) -> list[Finding]:
+    """A result's findings. Slow ranks and links fail, also where they were stored as warnings."""
+    if not result.slow_ranks and not result.node_checks:
+        return result.findings
+    return [
+        replace(finding, severity="fail") if is_about_speed(finding) else finding
+        for finding in result.findings
+    ]
+
+
+def is_about_speed(finding: Finding) -> bool:
+    """Whether a finding is that of a slow rank or a slow link."""
+    return finding.check in _SPEED_CHECKS
+
+
+def exclusion(findings: Iterable[Finding]) -> tuple[str, str] | None:
+    """What to call the nodes that later jobs should avoid, and the flag for it. None if none."""
+    blaming = [finding for finding in findings if finding.nodes_to_exclude]
+    if not blaming:
+        return None
+    nodes = sorted({node for finding in blaming for node in finding.nodes_to_exclude})
+    name = "Slow nodes" if all(map(is_about_speed, blaming)) else "Faulty nodes"
+    return name, f"--exclude {','.join(nodes)}"
 
 
 def _device_labels(ranks: Sequence[Rank]) -> list[Labels]:
@@ -104,7 +128,7 @@ def slow_device(rank: Rank) -> Finding:
     if rank.speed is not None:
         message += f" ran at {rank.speed:.0%} of the others' speed"
     return Finding(
-        severity="warn",
+        severity="fail",
         part="device",
         nodes=[rank.host],
         switch=None,
@@ -117,16 +141,16 @@ def slow_device(rank: Rank) -> Finding:
     )
 
 
-def _slow_link(nodes: list[str], message: str) -> Finding:
+def _slow_link(nodes: list[str], message: str, action: str | None = None) -> Finding:
     return Finding(
-        severity="warn",
+        severity="fail",
         part="link",
         nodes=nodes,
         switch=None,
-        check="pair_bandwidth",
+        check=PAIR_BANDWIDTH,
         measured=None,
         expected=None,
         unit=None,
         message=message,
-        action=None,
+        action=action,
     )

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from llmb_run.contract.measurement import Measurement, exclusion, place_of, title_of
-from llmb_run.contract.node_checks import slow_nodes
+from llmb_run.contract.measurement import Measurement, place_of, title_of
+from llmb_run.contract.node_checks import exclusion, findings_of
 from llmb_run.contract.result import DEVICE_SPEED, Result
 
 _RULE = "=" * 60
@@ -96,10 +96,11 @@ def _finding_rows(result: Result) -> Iterator[_Row]:
         for rank in result.ranks_found_slow()
     ]
     yield "Slow ranks", "; ".join(slow_ranks)
-    for finding in result.findings:
+    findings = findings_of(result)
+    for finding in findings:
         if finding.check != DEVICE_SPEED:
             yield "Finding", finding.describe()
-    if excluded := exclusion(slow_nodes(result), result.findings):
+    if excluded := exclusion(findings):
         yield excluded
     elif result.node_checks:
         yield "Slow nodes", "none"

@@ -1,39 +1,133 @@
 """Reading a baseline: a report's JSON, perhaps edited, or reference values written by hand."""
 
+import contextlib
 import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from llmb_run.config.cluster import Positive
-from llmb_run.config.models import Count, Lower, Model, Name, validate
+from llmb_run.config.models import Lower, Model, Name, validate
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import plain
+from llmb_run.contract.param_schema import GROUPS
+from llmb_run.contract.sections import Section
 from llmb_run.contract.text import open_text
-from llmb_run.results.model import SCHEMA_VERSION, THROUGHPUT, Identity, Metric, Report
-from llmb_run.yamlfile import parse_yaml
+from llmb_run.results.model import (
+    METRICS,
+    SCHEMA_VERSION,
+    THROUGHPUT,
+    Configuration,
+    Identity,
+    Metric,
+    Params,
+    Report,
+    Setup,
+    checksum,
+)
+from llmb_run.results.setups import NODE_SHARE, node_share
+from llmb_run.runs.state import COMPLETED
+from llmb_run.yamlfile import MAX_DEPTH, parse_yaml
 
-_JUDGED: tuple[Metric, ...] = (*THROUGHPUT, "busbw_gb_per_s")
+_MOST_MEGABYTES = 64
+_MOST_VALUES = 3_000_000
+_MOST_KEYS = 200
+_MOST_PROBLEMS = 20
 
 
-class Figure(Model):
+def _not_a_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+_Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_boolean)]
+_Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_not_a_boolean)]
+
+
+class _Entry(Model):
+    """An object in a baseline. Its keys may be in any case, and an unknown one is an error."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+    # Keys that a report writes for its readers, and that the gate has no use for.
+    descriptive: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lower_case_keys(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        if len(data) > _MOST_KEYS:
+            raise ValueError(f"has over {_MOST_KEYS} keys. Remove those that are not references")
+        lowered = {key.strip().lower(): key for key in data}
+        if len(lowered) < len(data):
+            raise ValueError("has the same key twice, in different case. Keep one")
+        ignored = cls._ignored_keys(lowered)
+        kept = [name for name in lowered if name not in ignored]
+        if not isinstance(data, Section):
+            return {name: data[lowered[name]] for name in kept}
+        section = Section(data.line)
+        for name in kept:
+            section.put(name, data.lines[lowered[name]], data[lowered[name]])
+        return section
+
+    @classmethod
+    def _ignored_keys(cls, keys: Iterable[str]) -> frozenset[str]:
+        return cls.descriptive
+
+
+class Figure(_Entry):
     """A reference value, and the spread of the runs behind it if that is known."""
 
-    open_ended = True
-    mean: Annotated[float, Field(allow_inf_nan=False)]
-    stdev: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    n: Count = 1
+    misplaced = {"value": "Call it 'mean'.", "tolerance": "Use `compare --threshold`."}
+    mean: _Number
+    stdev: Annotated[_Number, Field(ge=0)] | None = None
+    ci95: tuple[float, float] | None = None
+    n: _Count = 1
+
+    @property
+    def is_hand_written(self) -> bool:
+        """A report always gives `n`."""
+        return "n" not in self.model_fields_set
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is a plain number, with no runs behind it."""
+        return self.is_hand_written and self.stdev is None
+
+    @model_validator(mode="after")
+    def _interval_has_a_spread(self) -> "Figure":
+        if self.ci95 and self.stdev is None:
+            raise ValueError("has a `ci95`, which is not judged. Give `stdev` and `n` instead")
+        return self
 
 
 class _Rate(Figure):
-    mean: Positive
+    mean: Annotated[_Number, Field(gt=0)]
+
+
+class _Share(_Rate):
+    @model_validator(mode="after")
+    def _is_no_percentage(self) -> "_Share":
+        if self.mean > 1:
+            raise ValueError("must be a share of the peak, such as 0.4 for 40%")
+        return self
+
+
+class _Amount(Figure):
+    mean: Annotated[_Number, Field(ge=0)]
 
 
 class MeasurementReference(Figure):
     """The reference for every measurement that has this name and at least these labels."""
 
+    misplaced = Figure.misplaced | dict.fromkeys(("node", "device", "bytes"), "Put it in `labels`.")
     name: str
     labels: dict[str, str | int] = {}
     unit: str | None = None
@@ -46,18 +140,23 @@ def _number_as_mean(value: object) -> object:
     return value if isinstance(value, dict | None) else {"mean": value}
 
 
-_OptionalRate = Annotated[_Rate | None, BeforeValidator(_number_as_mean)]
+_AsFigure = BeforeValidator(_number_as_mean)
+_OptionalRate = Annotated[_Rate | None, _AsFigure]
 
 
-class Reference(Model):
+class Reference(_Entry):
     """One configuration of a baseline. What a hand-written one leaves out is not checked."""
 
-    open_ended = True
+    misplaced = {
+        **{name: "Put it in `params`." for group in GROUPS.values() for name in group.declared()},
+        **dict.fromkeys(NODE_SHARE, "Put it in `resources`."),
+        "threshold": "Use `compare --threshold`.",
+    }
     workload: str
     model_size: Name
     dtype: Name
-    scale: Count
-    gpu_type: str | None = None
+    scale: _Count
+    gpu_type: Name | None = None
     proxy: bool = False
     params: dict[str, object] = {}
     overrides: dict[str, object] = {}
@@ -69,15 +168,44 @@ class Reference(Model):
     tflops_per_device: _OptionalRate = None
     samples_per_s: _OptionalRate = None
     step_time_s: _OptionalRate = None
+    mfu: Annotated[_Share | None, _AsFigure] = None
+    peak_memory_gb: Annotated[_Amount | None, _AsFigure] = None
     busbw_gb_per_s: _OptionalRate = None
-    measurements: list[MeasurementReference] = []
-    step_spread: float | None = None
+    scaling_efficiency: float | None = None
+    measurements: Annotated[list[MeasurementReference], Field(fail_fast=True)] = []
+    step_spread: _Number | None = None
     timed_steps: int = 0
     device: str | None = None
     versions: dict[str, str] = {}
     environment: dict[str, str] = {}
-    run_ids: list[str] = []
-    nodes: list[str] = []
+    run_ids: Annotated[list[str], Field(fail_fast=True)] = []
+    submitted_at: _Number | None = None
+    checksums: Annotated[frozenset[int], Field(fail_fast=True)] | None = None
+    nodes: Annotated[list[str], Field(fail_fast=True)] = []
+
+    @classmethod
+    def _ignored_keys(cls, keys: Iterable[str]) -> frozenset[str]:
+        # Written by hand, `"slow_nodes": []` would be an expectation that nothing checks.
+        if {"run_ids", "job_ids"}.isdisjoint(keys):
+            return frozenset()
+        return frozenset(field.name for field in fields(Configuration)) - cls.model_fields.keys()
+
+    @model_validator(mode="after")
+    def _every_value_can_be_judged(self) -> "Reference":
+        if self.is_hand_written and not (self.judged_metrics(None) or self.measurements):
+            raise ValueError(
+                f"has no value. Give it `measurements`, or one of {', '.join(METRICS)}"
+            )
+        efficiency = self.scaling_efficiency
+        if efficiency is None:
+            return self
+        is_written = self.is_hand_written and self.checksums is None
+        if is_written or self._fails_checksum("scaling_efficiency", efficiency):
+            raise ValueError(
+                "sets `scaling_efficiency`, which is not judged. Remove it, and give each scale "
+                "its throughput"
+            )
+        return self
 
     @property
     def identity(self) -> Identity:
@@ -87,37 +215,114 @@ class Reference(Model):
     def is_hand_written(self) -> bool:
         return not self.run_ids
 
-    @property
-    def has_throughput(self) -> bool:
-        return any(self.figure(metric) for metric in _JUDGED)
+    @cached_property
+    def setup(self) -> Setup:
+        """What it says was run."""
+        params: Params = self.params
+        resources = self.resources
+        if self.is_hand_written:
+            # All that it names is a condition, wherever it stands.
+            params = {name.lower(): value for name, value in (self.overrides | params).items()}
+            resources = node_share(params) | (resources or {})
+            params = {name: value for name, value in params.items() if name not in NODE_SHARE}
+        return Setup(
+            workload=self.workload,
+            model_size=self.model_size,
+            dtype=self.dtype,
+            scale=self.scale,
+            gpu_type=self.gpu_type or "any",
+            proxy=self.proxy,
+            params=params,
+            overrides=self.overrides,
+            env=self.env,
+            resources=resources,
+        )
 
     def figure(self, metric: Metric) -> Figure | None:
-        return getattr(self, metric, None)
+        found: Figure | None = getattr(self, metric)
+        return found
+
+    def judged_metrics(self, device: str | None) -> dict[Metric, Figure]:
+        """The figures to hold runs on this device against.
+
+        A report's rates all say the same, so its first stands for the rest. Whatever a person has
+        written or edited is judged too.
+        """
+        given = {metric: figure for metric in METRICS if (figure := self.figure(metric))}
+        if self.is_hand_written:
+            return given
+        wanted = {"busbw_gb_per_s", next((metric for metric in THROUGHPUT if metric in given), "")}
+        if self.checksums is None and len(self.run_ids) == 1:
+            # Nothing would show an edit in an older report of one run. Unedited, these agree.
+            wanted.update(THROUGHPUT)
+            if device == self.device:
+                wanted.add("mfu")
+        return {
+            metric: figure
+            for metric, figure in given.items()
+            if metric in wanted or self.is_edited(metric, figure)
+        }
+
+    def is_edited(self, name: str, figure: Figure) -> bool:
+        """Whether a figure is seen to be other than the report wrote it."""
+        if figure.is_hand_written or self._fails_checksum(name, figure.mean):
+            return True
+        if figure.ci95 is None:
+            return False
+        low, high = figure.ci95
+        return not math.isclose(figure.mean, (low + high) / 2, abs_tol=abs(high - low) * 1e-9)
+
+    def _fails_checksum(self, name: str, value: float) -> bool:
+        return self.checksums is not None and checksum(name, value) not in self.checksums
 
 
-class _InvalidRun(Model):
+class _LeftOutRun(Model):
     open_ended = True
     run_id: str = ""
     job_id: str | None = None
+    state: str = ""
 
 
-class Baseline(Model):
+class Baseline(_Entry):
     """What `compare` holds runs against."""
 
-    open_ended = True
+    descriptive = frozenset(
+        {"llmb_run", "verdicts", "before", "earlier_job_ids", "earlier_findings"}
+    )
+    misplaced = {
+        **dict.fromkeys((*METRICS, "measurements"), "Put it in one of the `configurations`."),
+        "threshold": "Use `compare --threshold`.",
+    }
     schema_version: int = SCHEMA_VERSION
-    configurations: Annotated[list[Reference], Field(min_length=1)]
-    invalid: list[_InvalidRun] = []
+    generated_at: datetime | None = None
+    configurations: Annotated[list[Reference], Field(min_length=1, fail_fast=True)]
+    invalid: Annotated[list[_LeftOutRun], Field(fail_fast=True)] = []
+    unfinished: Annotated[list[_LeftOutRun], Field(fail_fast=True)] = []
 
     @cached_property
     def _job_ids(self) -> dict[str, str | None]:
         """By run. None where any will do, since only a run that failed can be resumed."""
         valid = (run_id for reference in self.configurations for run_id in reference.run_ids)
-        return dict.fromkeys(valid) | {run.run_id: run.job_id for run in self.invalid}
+        without_result = [run for run in self.unfinished if run.state == COMPLETED]
+        ended = {run.run_id: run.job_id for run in (*self.invalid, *without_result)}
+        return dict.fromkeys(valid) | ended
 
     def includes(self, run_id: str, job_id: str | None) -> bool:
         """Whether it was made from this run. One that has been resumed since is newer than it."""
         return run_id in self._job_ids and self._job_ids[run_id] in (None, job_id)
+
+
+def comparable(value: object) -> str:
+    """A value as text that is the same however it was cased, quoted or rounded to a float."""
+    text = str(value).strip().lower()
+    if text in ("true", "yes", "on"):
+        return "1"
+    if text in ("false", "no", "off"):
+        return "0"
+    if not text.isdecimal():
+        with contextlib.suppress(ValueError):
+            return repr(float(text)).removesuffix(".0")
+    return text
 
 
 def baseline_of(report: Report, source: str) -> Baseline:
@@ -129,41 +334,75 @@ def baseline_of(report: Report, source: str) -> Baseline:
 
 def read_baseline(path: Path) -> Baseline:
     """Read a baseline's JSON. An error names the line."""
-    with open_text(path, errors="replace") as file:
-        text = file.read()
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(
-            f"{path}:{getattr(error, 'lineno', 1)}: not valid JSON. Make a baseline with "
-            "`llmb-run report --format json --output FILE`."
-        ) from None
+    text = _bounded_text(path)
+    data = _parsed(text, path)
     if not isinstance(data, dict):
         raise UserError(f'{path}:1: expected an object such as {{"configurations": [...]}}.')
     if isinstance(data.get("schema_version"), int) and data["schema_version"] > SCHEMA_VERSION:
         raise UserError(f"{path} was written by a later llmb-run. Upgrade to read it.")
     try:
-        baseline = validate(Baseline, data, path)
+        return validate(Baseline, data, path)
     except UserError as error:
-        raise _with_lines(text, path, error) from None
-    for number, reference in enumerate(baseline.configurations, 1):
-        if reference.is_hand_written and not (reference.has_throughput or reference.measurements):
-            raise UserError(
-                f"{path}: configuration {number} has no value. Give it `measurements`, or one of "
-                f"{', '.join(_JUDGED)}."
-            )
-    return baseline
+        raise UserError(*_with_lines(text, path, error)[:_MOST_PROBLEMS]) from None
 
 
-def _with_lines(text: str, path: Path, error: UserError) -> UserError:
-    """JSON is also YAML, whose reader knows the lines."""
-    without_lines = UserError(*(f"{path}: {problem}" for problem in error.problems))
+def _bounded_text(path: Path) -> str:
+    limit = _MOST_MEGABYTES * 2**20
+    with open_text(path, errors="replace") as file:
+        text = file.read(limit + 1)
+    fix = "Make a smaller baseline with the filters of `llmb-run report`."
+    if len(text) > limit:
+        raise UserError(f"{path} is larger than {_MOST_MEGABYTES} MB. {fix}")
+    # Counted before parsing, since each value takes many times its length in memory.
+    if sum(map(text.count, ",[{")) > _MOST_VALUES:
+        raise UserError(f"{path} holds over {_MOST_VALUES:,} values. {fix}")
+    return text
+
+
+def _parsed(text: str, path: Path) -> object:
+    def without_repeats(pairs: Sequence[tuple[str, object]]) -> dict[str, object]:
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise UserError(f"{path}: an object has the key '{key}' twice. Keep one.")
+        return found
+
+    too_deep = UserError(f"{path} is nested more than {MAX_DEPTH} deep, which no baseline is.")
     try:
-        with_lines = parse_yaml(text, path)
+        data = json.loads(text, object_pairs_hook=without_repeats)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise UserError(
+            f"{path}:{getattr(error, 'lineno', 1)}: not valid JSON. Make a baseline with "
+            "`llmb-run report --format json --output FILE`."
+        ) from None
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        level = [item for parent in level for item in _nested_in(parent)]
+    if level:
+        raise too_deep
+    return data
+
+
+def _nested_in(value: object) -> list[object]:
+    """The objects and lists directly inside a value."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return []
+    return [item for item in value if isinstance(item, dict | list)]
+
+
+def _with_lines(text: str, path: Path, error: UserError) -> Sequence[str]:
+    """The error's problems, each with its line. JSON is also YAML, whose reader knows the lines."""
+    without_lines = [f"{path}: {problem}" for problem in error.problems]
+    try:
+        with_lines = parse_yaml(text.replace("\t", " "), path)
     except UserError:
         return without_lines
     try:
         validate(Baseline, with_lines, path)
     except UserError as located:
-        return located
+        return located.problems
     return without_lines

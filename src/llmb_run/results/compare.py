@@ -1,206 +1,343 @@
-"""The gate: matching runs with a baseline's configurations, and giving each a verdict."""
+"""The gate: giving each configuration of a baseline a verdict on the runs made since."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import TypeVar
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
 
-from llmb_run.contract.param_schema import core_default
+from llmb_run.config.models import Warn
 from llmb_run.results.baseline import Baseline, Reference
-from llmb_run.results.metrics import MetricJudge
-from llmb_run.results.model import (
-    Configuration,
-    LeftOutRun,
-    MetricVerdict,
-    Outcome,
-    Report,
-    Request,
-    Setup,
-    Verdict,
+from llmb_run.results.before import entries_of
+from llmb_run.results.evidence import Evidence, SinceBaseline
+from llmb_run.results.latest import CurrentSetup, History, newest_parts
+from llmb_run.results.matching import Matcher, folded
+from llmb_run.results.model import Comparison, Configuration, Identity, Report, Setup, Verdict
+from llmb_run.results.obstacles import Obstacles
+from llmb_run.results.report import (
+    ValidRun,
+    build_report,
+    result_kind,
+    summarise,
+    valid_groups,
+    valid_runs,
 )
-from llmb_run.results.report import build_report, grouped
+from llmb_run.results.setups import by_setup, setup_of, with_qualifiers
+from llmb_run.results.submissions import PlannedWork, Submissions
+from llmb_run.results.verdicts import (
+    Judged,
+    at_best,
+    blank,
+    by_figures,
+    first_few,
+    rank,
+    with_findings,
+)
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import CANCELLED
 
-_WORST_FIRST: tuple[Outcome, ...] = ("fail", "inconclusive", "pass")
-SomeSetup = TypeVar("SomeSetup", bound=Setup)
+DEFAULT_THRESHOLD = 0.95
+_NO_RUN_SINCE = "no run since the baseline"
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How strict the gate is."""
+
+    threshold: float = DEFAULT_THRESHOLD
+    # Pool every run since the baseline, in place of judging the latest batch.
+    all_runs: bool = False
+    # A configuration fails if it has no run since the baseline that is at most this old.
+    max_age: timedelta | None = None
 
 
 def compare(
-    runs: Sequence[Run], baseline: Baseline, threshold: float
-) -> tuple[list[Verdict], list[Configuration]]:
-    """Give the verdicts, and the configurations that have none because the baseline lacks them."""
-    references = baseline.configurations
-    report = build_report(_runs_to_judge(runs, baseline))
-    failures = [
-        run
-        for run in report.invalid
-        if not baseline.includes(run.run_id, run.job_id) and run.state != CANCELLED
-    ]
+    evidence: Evidence,
+    baseline: Baseline,
+    references: Sequence[Reference],
+    rules: Rules,
+    warn: Warn,
+) -> Comparison:
+    """Judge the evidence against these references of the baseline."""
+    return _Gate(evidence, baseline, references, rules, warn).comparison()
 
-    verdicts = []
-    matched: set[int] = set()
-    for reference in references:
-        configurations = _matching(report.configurations, reference, references)
-        failed = _matching(failures, reference, references)
-        matched.update(id(setup) for setup in (*configurations, *failed))
-        found = [_judge(configuration, reference, threshold) for configuration in configurations]
-        for verdict in found or [_absent(reference, report, runs)]:
-            verdicts.append(_with_failed_runs(verdict, failed))
 
-    # A failed run or a failing finding needs no reference to fail.
-    other_failures = [run for run in failures if id(run) not in matched]
-    for group in grouped(other_failures, lambda run: (run.identity, repr(run.params))):
-        verdicts.append(_with_failed_runs(_verdict(group[0], "fail", None), group))
-    not_judged = []
-    for configuration in report.configurations:
-        if id(configuration) in matched:
-            continue
-        verdict = _with_findings(_verdict(configuration, "inconclusive", None), configuration)
-        if verdict.verdict == "fail":
-            verdicts.append(verdict)
+class _Gate:
+    """One comparison in the making."""
+
+    def __init__(
+        self,
+        evidence: Evidence,
+        baseline: Baseline,
+        references: Sequence[Reference],
+        rules: Rules,
+        warn: Warn,
+    ) -> None:
+        self._evidence = evidence
+        self._references = references
+        self._rules = rules
+        self._warn = warn
+        self._since = SinceBaseline(evidence, baseline, rules.all_runs)
+        self._submissions = Submissions(evidence.runs, side=self._since.is_current)
+        self._retests = evidence.retests(self._submissions)
+        self._matcher = Matcher(references)
+        self._by_id = {run.record.id: run for run in evidence.runs}
+        self._identities_run = {
+            folded(run.identity) for run in evidence.runs if run.status.state != CANCELLED
+        }
+        self._current_runs = [run for run in evidence.runs if self._since.is_current(run)]
+        uncancelled = [run for run in self._current_runs if run.status.state != CANCELLED]
+        self._current = [self._current_of(runs) for runs in by_setup(uncancelled)]
+        # The valid runs whose figures the verdicts give.
+        self._shown: set[Run] = set()
+
+        # By the id() of a reference: the setups that match it, and its last batch that sent none.
+        self._matched: dict[int, list[CurrentSetup]] = {}
+        for current in self._current:
+            for reference in current.references:
+                self._matched.setdefault(id(reference), []).append(current)
+        self._unsent: dict[int, PlannedWork] = {}
+        self._short_batches: dict[Run, PlannedWork] = {}
+        for work in self._since.planned_work:
+            if not work.runs and not work.damaged:
+                self._unsent |= {id(item): work for item in self._matcher.planned_by(work.job)}
+            elif work.missing_count:
+                self._short_batches |= dict.fromkeys(work.runs, work)
+
+        # The baseline's own runs would water down a regression, so they count only if they are all.
+        measured = [item for item in references if not item.is_hand_written]
+        covered = {folded(item.identity) for item in measured}
+        self._uses_own_runs = not (
+            any(folded(run.identity) in covered for run in uncancelled)
+            or any(id(item) in self._unsent for item in measured)
+        )
+
+    def comparison(self) -> Comparison:
+        by_reference = [list(self._judge_reference(item)) for item in self._references]
+        unjudged = [
+            (current, configuration)
+            for current in self._current
+            for position, (configuration, _) in enumerate(current.configurations)
+            if position not in current.judged
+        ]
+        obstacles = Obstacles(self._since, self._uses_own_runs, unjudged)
+        judged: list[Judged] = []
+        for reference, found in zip(self._references, by_reference, strict=True):
+            judged += self._with_obstacles(reference, found, obstacles)
+        for current in self._current:
+            judged += self._judge_without_reference(current)
+        judged += obstacles.of_other_work({folded(item.identity) for item in self._references})
+
+        subjects = with_qualifiers([item.subject for item in judged])
+        verdicts = [
+            replace(item.verdict, qualifiers=subject.qualifiers)
+            for item, subject in zip(judged, subjects, strict=True)
+        ]
+        report = self._report()
+        self._warn_of_cancelled_runs()
+        for warning in dict.fromkeys(text for verdict in verdicts for text in verdict.warnings):
+            self._warn(warning)
+        with_verdict = {job_id for verdict in verdicts for job_id in verdict.job_ids}
+        unjudged_runs = {configuration.run_ids[-1] for _, configuration in unjudged}
+        for item in report.configurations:
+            if item.run_ids[-1] in unjudged_runs and item.job_ids[-1] not in with_verdict:
+                self._warn(f"Not judged, as the baseline has no such work: {item.label}")
+        return Comparison(verdicts, self._rules.threshold, report)
+
+    def _current_of(self, runs: Sequence[Run]) -> CurrentSetup:
+        if self._rules.all_runs:
+            history = History.pooled(runs)
         else:
-            not_judged.append(configuration)
-    return verdicts, not_judged
+            history = History.of(runs, self._submissions)
+        configurations = [
+            (summarise(history.setup, group, self._retests), group)
+            for group in valid_groups(history.latest)
+        ]
+        references = self._matcher.matching(history.setup, runs[-1].record.params)
+        return CurrentSetup(history, configurations, references)
 
+    def _judge_reference(self, reference: Reference) -> Iterator[Judged]:
+        """A verdict for each configuration that did the reference's work, or is yet to."""
+        if self._uses_own_runs and not reference.is_hand_written:
+            yield from self._judge_own_runs(reference)
+        for current in self._matched.get(id(reference), []):
+            history = current.history
+            verdicts: list[tuple[Setup, Verdict]] = []
+            for position, (configuration, runs) in enumerate(current.configurations):
+                if not current.differences(configuration, reference):
+                    current.judged.add(position)
+                    verdict = self._judge_figures(history, configuration, runs, reference)
+                    verdict = with_findings(verdict, configuration, self._rules.all_runs)
+                    verdicts.append((configuration, verdict))
+            if not verdicts and self._has_runs_without_result(history):
+                verdicts.append((history.setup, blank(history.setup)))
+            for subject, verdict in verdicts:
+                verdict = self._with_other_runs(verdict, history)
+                yield Judged(subject, verdict, history.submitted_at)
 
-def _runs_to_judge(runs: Sequence[Run], baseline: Baseline) -> Sequence[Run]:
-    """The baseline's own runs would water down a regression, so they count only if they are all."""
-    newer = [run for run in runs if not baseline.includes(run.record.id, run.record.job_id)]
-    covered = {reference.identity for reference in baseline.configurations}
-    return newer if any(run.identity in covered for run in newer) else runs
+    def _judge_own_runs(self, reference: Reference) -> Iterator[Judged]:
+        runs = valid_runs(self._by_id[name] for name in reference.run_ids if name in self._by_id)
+        if not runs:
+            return
+        self._shown.update(run for run, _ in runs)
+        configuration = summarise(setup_of([run for run, _ in runs]), runs, self._retests)
+        verdict = by_figures(configuration, reference, self._rules.threshold)
+        warning = (
+            f"There is {_NO_RUN_SINCE}, so it is held against its own runs. "
+            "--max-age 24h makes that a failure."
+        )
+        if self._rules.max_age is None:
+            verdict = replace(verdict, warnings=[warning])
+        yield Judged(configuration, with_findings(verdict, configuration, heed_retests=True))
 
+    def _judge_figures(
+        self,
+        history: History,
+        configuration: Configuration,
+        runs: Sequence[ValidRun],
+        reference: Reference,
+    ) -> Verdict:
+        """The worst verdict of the latest batch and of any newer runs that it could hide."""
+        threshold = self._rules.threshold
+        kind = result_kind(runs[0][1])
+        earlier = [item for _, item in valid_runs(history.earlier) if result_kind(item) == kind]
 
-def _matching(
-    setups: Sequence[SomeSetup], reference: Reference, references: Sequence[Reference]
-) -> list[SomeSetup]:
-    """The setups that did the reference's work.
+        def judge(part: Sequence[ValidRun], with_history: bool) -> Verdict:
+            summary = configuration
+            if len(part) < len(runs):
+                summary = summarise(history.setup, part, self._retests)
+            results = [*earlier, *(result for _, result in part)] if with_history else []
+            return by_figures(summary, reference, threshold, results[::-1])
 
-    Other variables or another device are what a comparison is for, so they still match. The
-    exception is a setup that has exactly those of another reference.
-    """
-    found = []
-    for setup in setups:
-        if setup.identity != reference.identity or _differences_in_work(setup, reference):
-            continue
-        has_exact_reference = any(_is_exact_match(setup, other) for other in references)
-        if _is_exact_match(setup, reference) or not has_exact_reference:
-            found.append(setup)
-    return found
-
-
-def _is_exact_match(setup: Setup, reference: Reference) -> bool:
-    return (
-        setup.identity == reference.identity
-        and setup.env == reference.env
-        and reference.gpu_type in (None, setup.gpu_type)
-        and not _differences_in_work(setup, reference)
-    )
-
-
-def _differences_in_work(setup: Setup, reference: Reference) -> list[str]:
-    names = set(reference.params)
-    if not reference.is_hand_written:
-        # A parameter that a later release added is compared only if the user set it.
-        names.update(setup.overrides)
-    if reference.params.get("gradient_checkpointing"):
-        names.discard("recompute_layers")  # all of them, which an older record does not count
-    before = {name: reference.params.get(name, core_default(name)) for name in names}
-    now = {name: setup.params.get(name, core_default(name)) for name in names}
-    before["proxy"] = reference.proxy
-    now["proxy"] = setup.proxy
-    if isinstance(setup, Configuration):
-        for name in ("stand_ins", "flops_convention"):
-            if getattr(reference, name) is not None:
-                before[name] = getattr(reference, name)
-                now[name] = getattr(setup, name)
-    return _differences(before, now)
-
-
-def _differences(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
-    return [
-        f"{name}: {before.get(name, 'unset')} -> {now.get(name, 'unset')}"
-        for name in sorted({*before, *now})
-        if before.get(name) != now.get(name)
-    ]
-
-
-def _judge(configuration: Configuration, reference: Reference, threshold: float) -> Verdict:
-    judge = MetricJudge(configuration, reference, threshold)
-    throughput = judge.throughput()
-    measurements, not_judged = judge.measurements()
-    measurements.sort(key=lambda verdict: verdict.ratio or math.inf)
-    metrics = [*throughput, *measurements]
-    if not metrics or (reference.has_throughput and not throughput):
-        reason = "the runs have none of the baseline's metrics"
-        metrics.append(MetricVerdict(verdict="inconclusive", reason=reason))
-    worst = min(metrics, key=lambda verdict: _WORST_FIRST.index(verdict.verdict))
-
-    changes = []
-    if not reference.is_hand_written:
-        changes = _differences(_system(reference), _system(configuration))
-    verdict = replace(
-        _verdict(configuration, worst.verdict, worst.reason),
-        **vars(worst),
-        changes=changes,
-        metrics=[*throughput, *measurements],
-        not_judged=not_judged,
-    )
-    return _with_findings(verdict, configuration)
-
-
-def _system(side: Configuration | Reference) -> dict[str, str | None]:
-    return {"device": side.device, **side.versions, **side.environment}
-
-
-def _absent(reference: Reference, report: Report, runs: Sequence[Run]) -> Verdict:
-    """The verdict of a reference that no valid run matches."""
-    if any(run.identity == reference.identity for run in report.unfinished):
-        return _verdict(reference, "inconclusive", "its runs have no result yet")
-    differences = [
-        _differences_in_work(configuration, reference)
-        for configuration in report.configurations
-        if configuration.identity == reference.identity
-    ]
-    if closest := min(filter(None, differences), key=len, default=None):
-        reason = f"not compared, as the work differs ({'; '.join(closest)})"
-        return _verdict(reference, "inconclusive", reason)
-    if any(run.record.id in reference.run_ids for run in runs):
-        reason = "not run again since the baseline, as others were"
-        return _verdict(reference, "inconclusive", reason)
-    return _verdict(reference, "fail", "missing: there is no valid run of it")
-
-
-def _with_findings(verdict: Verdict, configuration: Configuration) -> Verdict:
-    verdict = replace(
-        verdict,
-        slow_nodes=configuration.slow_nodes,
-        job_ids=configuration.job_ids,
-        findings=configuration.findings,
-    )
-    failing = [finding for finding in configuration.findings if finding.severity == "fail"]
-    if not failing or verdict.verdict == "fail":
+        batches = history.batches(runs)
+        candidates = [(batch, judge(batch, with_history=True)) for batch in batches]
+        if not self._rules.all_runs:
+            for part in newest_parts(batches[0], self._submissions):
+                verdict = judge(part, with_history=False)
+                if any(item.ratio and item.ratio < threshold for item in verdict.metrics):
+                    candidates.append((part, verdict))
+        deciding, verdict = min(candidates, key=lambda candidate: rank(candidate[1]))
+        self._shown.update(run for run, _ in deciding)
         return verdict
-    reason = f"{len(failing)} failing finding(s); job {failing[-1].job_id}: {failing[-1].message}"
-    return replace(verdict, verdict="fail", reason=reason)
 
+    def _judge_without_reference(self, current: CurrentSetup) -> Iterator[Judged]:
+        """A failed run or a failing finding needs no reference to fail, nor one that may yet."""
+        history = current.history
+        for position, (configuration, runs) in enumerate(current.configurations):
+            if position not in current.judged:
+                self._shown.update(run for run, _ in runs)
+                verdict = replace(blank(configuration), job_ids=configuration.job_ids)
+                verdict = with_findings(verdict, configuration, heed_retests=True)
+                if verdict.verdict == "fail":
+                    yield Judged(configuration, verdict)
+        if not current.references and self._has_runs_without_result(history):
+            yield Judged(history.setup, self._with_other_runs(blank(history.setup), history))
 
-def _with_failed_runs(verdict: Verdict, failed: Sequence[LeftOutRun]) -> Verdict:
-    if not failed:
+    def _has_runs_without_result(self, history: History) -> bool:
+        return any(run.fault and not self._retests.job_that_replaced(run) for run in history.latest)
+
+    def _with_other_runs(self, verdict: Verdict, history: History) -> Verdict:
+        """Add the latest runs that have failed, have not ended, or have nothing to judge."""
+        others = [
+            run for run in history.latest if run.fault and not self._retests.job_that_replaced(run)
+        ]
+        if failed := [run for run in others if run.failed]:
+            last = failed[-1]
+            reason = f"{len(failed)} run(s) failed; job {last.record.job_id}: {last.fault}"
+            findings = [finding for run in failed for finding in self._retests.findings(run)]
+            verdict = replace(verdict, findings=[*verdict.findings, *findings])
+            verdict = at_best(verdict, "fail", reason)
+        if waiting := [run for run in others if not run.status.ended]:
+            states = [f"job {run.record.job_id or '-'} is {run.status.state}" for run in waiting]
+            verdict = at_best(verdict, "inconclusive", f"no result yet: {first_few(states)}")
+        if empty := [run for run in others if run.status.ended and not run.failed]:
+            job_ids = first_few([str(run.record.job_id) for run in empty])
+            reason = f"job {job_ids} completed with no result to judge"
+            verdict = at_best(verdict, "inconclusive", reason)
+        if work := self._short_batches.get(history.latest[-1]):
+            warning = (
+                f"Batch {work.batch.id} lacks {work.missing_count} of its {work.job['count']} runs "
+                f"of {history.setup.label}. `llmb-run submit --resume` sends them."
+            )
+            verdict = replace(verdict, warnings=[*verdict.warnings, warning])
         return verdict
-    reason = f"{len(failed)} run(s) failed; job {failed[-1].job_id}: {failed[-1].reason}"
-    findings = [*verdict.findings, *(finding for run in failed for finding in run.findings)]
-    return replace(verdict, verdict="fail", reason=reason, findings=findings)
 
+    def _with_obstacles(
+        self, reference: Reference, found: Sequence[Judged], obstacles: Obstacles
+    ) -> Iterator[Judged]:
+        """A reference's verdicts, lowered by whatever may be newer than the runs behind them."""
+        newest = max((item.submitted_at or 0 for item in found), default=0)
+        doubts = obstacles.damage(reference.identity, newest)
+        work = self._unsent.get(id(reference))
+        if work and work.planned_at > newest:
+            doubts.append(
+                f"batch {work.batch.id} planned it, but its jobs were never sent, or have been "
+                "deleted; `llmb-run submit --resume` sends them"
+            )
+        if not found:
+            verdict = blank(reference.setup) if doubts else self._absent(reference, obstacles)
+            found = [Judged(reference.setup, verdict)]
+        for item in found:
+            verdict = item.verdict
+            for doubt in (*doubts, *obstacles.unlike_successor(item, reference)):
+                verdict = at_best(verdict, "inconclusive", doubt)
+            if reason := self._staleness(item):
+                verdict = at_best(verdict, "fail", reason)
+            yield replace(item, verdict=verdict)
 
-def _verdict(subject: Request | Reference, outcome: Outcome, reason: str | None) -> Verdict:
-    return Verdict(
-        workload=subject.workload,
-        model_size=subject.model_size,
-        dtype=subject.dtype,
-        scale=subject.scale,
-        overrides=subject.overrides,
-        env=subject.env,
-        verdict=outcome,
-        reason=reason,
-    )
+    def _staleness(self, judged: Judged) -> str | None:
+        """Why `max_age` fails a verdict, if it does."""
+        max_age = self._rules.max_age
+        if max_age is None:
+            return None
+        if judged.submitted_at is None:
+            return f"{_NO_RUN_SINCE}, which --max-age asks for"
+        age_s = time.time() - judged.submitted_at
+        if age_s <= max_age.total_seconds():
+            return None
+        return f"its latest run was submitted {age_s / 3600:.1f} hours ago, more than --max-age"
+
+    def _absent(self, reference: Reference, obstacles: Obstacles) -> Verdict:
+        """The verdict of a reference that no run matches."""
+        setup = reference.setup
+        if differences := obstacles.closest_differences(reference):
+            reason = f"not compared, as the work differs ({differences})"
+            return blank(setup, "inconclusive", reason)
+        if any(run_id in self._by_id for run_id in reference.run_ids):
+            return blank(setup, "inconclusive", "not run again since the baseline, as others were")
+        reason = "missing: there is no valid run of it"
+        if not reference.is_hand_written and folded(reference.identity) in self._identities_run:
+            reason += " since the baseline"
+            if self._since.is_foreign and not self._rules.all_runs:
+                reason += "; --all-runs takes older ones against a baseline from elsewhere"
+        return blank(setup, "fail", reason)
+
+    def _warn_of_cancelled_runs(self) -> None:
+        """Name those that would have been the latest."""
+        newest: dict[Identity, list[Run]] = {}
+        for run in self._current_runs:
+            if run.status.state == CANCELLED:
+                newest.setdefault(run.identity, []).append(run)
+            else:
+                newest.pop(run.identity, None)
+        if job_ids := [str(run.record.job_id) for runs in newest.values() for run in runs]:
+            self._warn(f"Not judged, as it was cancelled: job {first_few(job_ids)}")
+
+    def _report(self) -> Report:
+        """The judged runs, with the baseline's figures and the runs in between apart from them."""
+        runs = [
+            run
+            for run in self._evidence.runs
+            if self._since.is_current(run) or self._since.is_own(run)
+        ]
+        earlier = [run for run in runs if run.fault is None and run not in self._shown]
+        return replace(
+            build_report([run for run in runs if run.fault or run in self._shown], self._retests),
+            before=entries_of(self._references),
+            earlier_job_ids=[run.record.job_id for run in earlier if self._since.is_current(run)],
+            earlier_findings=[
+                finding
+                for run in earlier
+                for finding in self._retests.findings(run)
+                if finding.severity == "fail"
+            ],
+        )

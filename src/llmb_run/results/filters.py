@@ -1,11 +1,22 @@
 """Choosing runs for `jobs`, `report` and `compare`."""
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.text import as_list
 from llmb_run.results.model import Identity
 from llmb_run.runs.run import Run
+
+Moment = datetime | timedelta | str
+_Names = str | Sequence[str] | None
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_AMOUNT = r"(\d{1,9}(?:\.\d+)?) ?([smhdw]) ?"
+_LONGEST = timedelta(days=36_500)
 
 
 @dataclass(frozen=True)
@@ -20,7 +31,45 @@ class Filter:
     states: Sequence[str] | None = None
     tags: Sequence[str] | None = None
     batches: Sequence[str] | None = None
-    since: datetime | None = None
+    # Times of submission, in seconds since the epoch.
+    since: float = -math.inf
+    until: float = math.inf
+
+    @classmethod
+    def parse(
+        cls,
+        workload: _Names = None,
+        model_size: _Names = None,
+        dtype: _Names = None,
+        scale: _Names = None,
+        tag: _Names = None,
+        batch: _Names = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        state: _Names = None,
+    ) -> "Filter":
+        """Read the flags. Text lists alternatives with commas, and a duration means so long ago."""
+        earliest = -math.inf if since is None else _timestamp(since, "--since")
+        if isinstance(until, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", until):
+            until += "T23:59:59.999999"  # the whole of that day
+        latest = math.inf if until is None else _timestamp(until, "--until")
+        if earliest > latest:
+            raise UserError("--since is later than --until, which leaves no run. Swap them.")
+        return cls(
+            workloads=as_list(workload),
+            model_sizes=as_list(model_size),
+            dtypes=as_list(dtype),
+            scales=as_list(scale),
+            states=as_list(state),
+            tags=as_list(tag),
+            batches=as_list(batch),
+            since=earliest,
+            until=latest,
+        )
+
+    def by_identity(self) -> "Filter":
+        """This filter, with only its workloads, sizes, dtypes and scales."""
+        return Filter(self.workloads, self.model_sizes, self.dtypes, self.scales)
 
     def admits(self, identity: Identity) -> bool:
         """Whether a run or a baseline's configuration of this identity is wanted."""
@@ -32,18 +81,72 @@ class Filter:
             and _among(str(scale), self.scales)
         )
 
+    def may_admit_workload(self, key: str) -> bool:
+        """Whether some size of this workload may be wanted."""
+        if self.workloads is None:
+            return True
+        return any(f"{name}_".lower().startswith(f"{key}_".lower()) for name in self.workloads)
+
+    def admits_batch(self, batch_id: str | None, tag: str | None) -> bool:
+        return _among(tag, self.tags) and _among(batch_id, self.batches)
+
+    def admits_time(self, submitted_at: float) -> bool:
+        return self.since <= submitted_at <= self.until
+
+    def admits_record(self, run: Run) -> bool:
+        """Whether a run is wanted, whatever its state."""
+        record = run.record
+        return (
+            self.admits(run.identity)
+            and self.admits_batch(record.batch, record.tag)
+            and self.admits_time(record.submitted_at)
+        )
+
     def apply(self, runs: Sequence[Run]) -> list[Run]:
         """The runs that are wanted."""
-        since = self.since.timestamp() if self.since else 0
         return [
-            run
-            for run in runs
-            if self.admits(run.identity)
-            and _among(run.status.state, self.states)
-            and _among(run.record.tag, self.tags)
-            and _among(run.record.batch, self.batches)
-            and run.record.submitted_at >= since
+            run for run in runs if self.admits_record(run) and _among(run.status.state, self.states)
         ]
+
+
+def parse_max_age(age: timedelta | str | None) -> timedelta | None:
+    """The value of `--max-age`."""
+    if age is None:
+        return None
+    duration = _duration(age) if isinstance(age, str) else age
+    if duration is None or duration <= timedelta(0):
+        raise UserError(f"--max-age takes a duration such as 90m, 24h or 7d, not '{age}'.")
+    return duration
+
+
+def _timestamp(moment: Moment, flag: str) -> float:
+    try:
+        if isinstance(moment, str):
+            duration = _duration(moment)
+            if duration is None:
+                # Python 3.10 does not read a Z.
+                return datetime.fromisoformat(re.sub("Z$", "+00:00", moment.strip())).timestamp()
+            moment = duration
+        if isinstance(moment, timedelta):
+            return datetime.now().timestamp() - moment.total_seconds()
+        return moment.timestamp()
+    except (ValueError, OverflowError):
+        raise UserError(
+            f"{flag} takes a time such as 2026-03-01 or 2026-03-01T14:00, or a duration such as "
+            f"90m, 24h or 7d, not '{moment}'."
+        ) from None
+
+
+def _duration(text: str) -> timedelta | None:
+    """Read `24h` or `1h30m`. None if the text is no duration, or one of over a century."""
+    text = text.strip().lower()
+    if not re.fullmatch(f"({_AMOUNT})+", text):
+        return None
+    seconds = sum(
+        float(amount) * timedelta(**{_UNITS[unit]: 1}).total_seconds()
+        for amount, unit in re.findall(_AMOUNT, text)
+    )
+    return timedelta(seconds=seconds) if seconds <= _LONGEST.total_seconds() else None
 
 
 def _among(value: str | None, alternatives: Sequence[str | int] | None) -> bool:

@@ -8,9 +8,15 @@ from functools import cache
 
 from llmb_run.results.model import Statistic
 
+# The standard deviation between runs, as a share of their mean, where there is only one run.
+ASSUMED_NOISE = 0.01
+# Repeats that agree more closely than this do so by chance, or by rounding.
+LEAST_NOISE = 0.002
+
 _MOST_REPEATS = 100
 # Values that scatter around zero have a spread that is many times their mean.
 _WIDEST_LOG_MARGIN = 20
+_WIDEST_SPREAD = 1e6
 # The median absolute deviation of a normal distribution, in standard deviations.
 _NORMAL_MAD = 0.6745
 
@@ -39,33 +45,39 @@ def outliers(speeds: Sequence[float]) -> list[bool]:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean of `count` observations, whose standard deviation is `spread` times the mean."""
+    """A mean of `count` runs, whose standard deviation is `spread` times the mean."""
 
     mean: float
-    spread: float = 0.0
-    count: int = 2
+    spread: float
+    count: int
+    # False where the spread was assumed, and so adds no uncertainty of its own.
+    is_measured: bool = True
 
     @property
     def variance(self) -> float:
         """Of the mean, relative to its square."""
-        return self.spread**2 / self.count
+        return min(self.spread, _WIDEST_SPREAD) ** 2 / self.count
 
 
 def ratio_interval(current: Estimate, reference: Estimate) -> tuple[float, float]:
     """Welch's 95% interval for the ratio of two means, worked out on its logarithm."""
     ratio = current.mean / reference.mean
     variance = current.variance + reference.variance
-    if variance < 1e-30:
-        return ratio, ratio
-    dof = variance**2 / sum(side.variance**2 / (side.count - 1) for side in (current, reference))
-    factor = math.exp(min(t_quantile(dof) * math.sqrt(variance), _WIDEST_LOG_MARGIN))
+    measured = [side for side in (current, reference) if side.is_measured]
+    if measured:
+        dof = variance**2 / sum(side.variance**2 / (side.count - 1) for side in measured)
+        quantile = t_quantile(dof)
+    else:
+        quantile = statistics.NormalDist().inv_cdf(0.975)
+    factor = math.exp(min(quantile * math.sqrt(variance), _WIDEST_LOG_MARGIN))
     return ratio / factor, ratio * factor
 
 
 def repeats_needed(current: Estimate, reference: Estimate, threshold: float) -> int | None:
     """The runs on each side that would settle a verdict, if the means and spreads hold."""
     for count in range(3, _MOST_REPEATS + 1):
-        low, high = ratio_interval(replace(current, count=count), replace(reference, count=count))
+        sides = [replace(side, count=count, is_measured=True) for side in (current, reference)]
+        low, high = ratio_interval(*sides)
         if low >= threshold or high < threshold:
             return count
     return None

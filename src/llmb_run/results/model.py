@@ -1,5 +1,7 @@
 """The types of a report and of a comparison. Their fields are those of the JSON."""
 
+import zlib
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -33,6 +35,11 @@ Params = dict[str, object]
 Identity = tuple[str, str, str, int]
 
 
+def checksum(name: str, value: float) -> int:
+    """What a report stores of a figure, so that `compare` can tell when it has been edited."""
+    return zlib.crc32(f"{name} {value:.9g}".encode(errors="replace"))
+
+
 @dataclass(frozen=True)
 class Statistic:
     """The mean of `n` runs, with its 95% interval if there are several."""
@@ -54,12 +61,23 @@ class Series(Statistic):
     judged: bool
     in_latest_run: bool
 
+    @property
+    def key(self) -> Hashable:
+        """The `Measurement.key` of its values."""
+        return self.name, self.unit, self.better, frozenset(self.labels.items())
+
 
 @dataclass(frozen=True)
 class JobFinding(Finding):
     """A finding, and the job that made it."""
 
     job_id: str | None
+    # The later job that tested the same nodes again, and found them sound.
+    retested_by: str | None = None
+
+    @property
+    def is_open_fault(self) -> bool:
+        return self.severity == "fail" and self.retested_by is None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +97,10 @@ class Request:
     scale: int
     overrides: Params
     env: dict[str, str]
+    # What the job asked of its nodes. None in an older record, where only `overrides` tells.
+    resources: Params | None
+    # What tells it from others that were asked for in the same words, such as a partition.
+    qualifiers: Params = field(default_factory=dict)
 
     @property
     def identity(self) -> Identity:
@@ -88,7 +110,7 @@ class Request:
     def label(self) -> str:
         """The request in words, such as `pretrain_llama3.1_8b bf16 x8 seq_len=4096`."""
         name = f"{self.workload}_{self.model_size} {self.dtype} x{self.scale}"
-        settings = {**self.overrides, **self.env}
+        settings = {**self.overrides, **self.env, **self.qualifiers}
         return " ".join([name, *(f"{key}={value}" for key, value in settings.items())])
 
 
@@ -99,8 +121,6 @@ class Setup(Request):
     gpu_type: str
     proxy: bool
     params: Params
-    # What the job asked of its nodes. None in an older record.
-    resources: Params | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +139,7 @@ class Configuration(Setup):
     peak_memory_gb: Statistic | None
     busbw_gb_per_s: Statistic | None
     scaling_efficiency: float | None = None
-    # Of the latest run's step times. It stands in for the spread between runs, if there is one run.
+    # Of the latest run's step times. It widens the interval of a single run.
     step_spread: float | None
     timed_steps: int
     outliers: list[str | None]
@@ -130,6 +150,9 @@ class Configuration(Setup):
     environment: dict[str, str]
     job_ids: list[str | None]
     run_ids: list[str]
+    # When the latest run was submitted, in seconds since the epoch.
+    submitted_at: float
+    checksums: list[int] = field(default_factory=list)
     # Those of the latest run.
     nodes: list[str]
     measurements: list[Series]
@@ -160,6 +183,18 @@ class LeftOutRun(Setup):
     reason: str
     # What it found before it failed.
     findings: list[JobFinding]
+    # The later job that did the same work, and gave a valid result.
+    retested_by: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaselineEntry(Request):
+    """A baseline's figures for one configuration, to be shown beside the current ones."""
+
+    # 0 if it was written by hand.
+    run_count: int
+    metrics: dict[Metric, Statistic]
+    measurements: list[Series]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,12 +207,19 @@ class Report:
     configurations: list[Configuration]
     invalid: list[LeftOutRun]
     unfinished: list[LeftOutRun]
+    # The rest is filled in only against a baseline, where `configurations` has the judged runs.
+    before: list[BaselineEntry] = field(default_factory=list)
+    # The valid runs since the baseline that a later batch has replaced.
+    earlier_job_ids: list[str | None] = field(default_factory=list)
+    # What those and the baseline's own runs found.
+    earlier_findings: list[JobFinding] = field(default_factory=list)
 
     @property
     def findings(self) -> list[JobFinding]:
         """Those of every run, valid or not."""
         sources: list[Configuration | LeftOutRun] = [*self.configurations, *self.invalid]
-        return [finding for source in sources for finding in source.findings]
+        found = [finding for source in sources for finding in source.findings]
+        return [*self.earlier_findings, *found]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,6 +238,8 @@ class MetricVerdict:
     ratio: float | None = None
     interval: tuple[float, float] | None = None
     repeats_needed: int | None = None
+    # How many runs from before the latest batch have narrowed the interval.
+    earlier_runs: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,6 +254,8 @@ class Verdict(MetricVerdict, Request):
     # Measurements that the baseline has no value for.
     not_judged: list[str] = field(default_factory=list)
     findings: list[JobFinding] = field(default_factory=list)
+    # What weakens the verdict without changing it.
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -218,6 +264,8 @@ class Comparison:
 
     verdicts: list[Verdict]
     threshold: float
+    # The runs that were judged, and the baseline's figures apart from them.
+    report: Report = field(repr=False)
 
     def __bool__(self) -> bool:
         """So that `assert comparison` cannot pass a cluster that failed."""

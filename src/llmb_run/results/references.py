@@ -3,35 +3,53 @@
 from collections.abc import Iterator, Sequence
 
 from llmb_run.contract.measurement import Labels, title_of
-from llmb_run.results.baseline import MeasurementReference, Reference
+from llmb_run.results.baseline import MeasurementReference, Reference, comparable
+from llmb_run.results.grouping import grouped
 from llmb_run.results.model import Configuration, Series
-from llmb_run.results.report import grouped
 
 # Labels as text, since a hand-written baseline may quote a number.
 _LabelSet = frozenset[tuple[str, str]]
 
 
-class ReferenceIndex:
-    """Finds the references of a measurement among those of thousands of devices."""
+def indexes_of(reference: Reference) -> list["ReferenceIndex"]:
+    """A reference's measurements. Those written by hand are apart, so that none is overruled."""
+    by_hand = []
+    measured = []
+    for item in reference.measurements:
+        if reference.is_hand_written or item.is_hand_written:
+            by_hand.append(item)
+        elif not item.judged and reference.is_edited(item.name, item):
+            measured.append(item.model_copy(update={"judged": True}))
+        else:
+            measured.append(item)
+    return [ReferenceIndex(measured, reference.nodes), ReferenceIndex(by_hand, None)]
 
-    def __init__(self, reference: Reference) -> None:
-        self._reference = reference
+
+class ReferenceIndex:
+    """Finds the references of a measurement among those of thousands of devices.
+
+    `nodes` are those that the references were measured on, or None if they were written by hand.
+    """
+
+    def __init__(self, items: Sequence[MeasurementReference], nodes: Sequence[str] | None) -> None:
+        self._items = items
+        self._nodes = nodes or []
+        self._is_hand_written = nodes is None
         self._by_labels: dict[tuple[str, _LabelSet], list[MeasurementReference]] = {}
         # For each name, the sets of labels that its references give.
         self._label_names: dict[str, set[frozenset[str]]] = {}
-        for item in reference.measurements:
-            self._by_labels.setdefault((item.name, _as_set(item.labels)), []).append(item)
-            self._label_names.setdefault(item.name, set()).add(frozenset(item.labels))
-        self._medians = {
-            _title(group[0]): _median(group) for group in grouped(reference.measurements, _title)
-        }
+        for item in items:
+            name = item.name.lower()
+            self._by_labels.setdefault((name, _as_set(item.labels)), []).append(item)
+            self._label_names.setdefault(name, set()).add(frozenset(map(str.lower, item.labels)))
+        self._medians = {_title(group[0]): _median(group) for group in grouped(items, _title)}
 
     def matching(self, series: Series) -> list[MeasurementReference]:
         """The references that name most of its labels. A new place gets the baseline's median."""
         found = list(self._covering(series))
         if not found:
             median = self._medians.get(_title(series))
-            return [median] if median and not self._reference.is_hand_written else []
+            return [median] if median and not self._is_hand_written else []
         most = max(len(item.labels) for item in found)
         closest = [item for item in found if len(item.labels) == most]
         # The baseline may have it in several units, if the check changed while it was made.
@@ -43,10 +61,8 @@ class ReferenceIndex:
     def not_measured(self, current: Configuration) -> list[MeasurementReference]:
         """The references that the latest run should have had a value for, and has not."""
         measured = [series for series in current.measurements if series.in_latest_run]
-        expected = [
-            item for item in self._reference.measurements if item.judged and item.in_latest_run
-        ]
-        if self._reference.is_hand_written:
+        expected = [item for item in self._items if item.judged and item.in_latest_run]
+        if self._is_hand_written:
             covered = {id(item) for series in measured for item in self._covering(series)}
             return [item for item in expected if id(item) not in covered]
         titles = set(map(_title, measured))
@@ -68,20 +84,20 @@ class ReferenceIndex:
         by_node = {item.labels.get("node"): item for item in group}
         if None in by_node:
             yield by_node[None]
-        every_node_had_it = all(node in by_node for node in self._reference.nodes)
+        every_node_had_it = all(node in by_node for node in self._nodes)
         for node in nodes:
             if node in by_node:
                 yield by_node[node]
-            elif every_node_had_it and self._reference.nodes:
+            elif every_node_had_it and self._nodes:
                 labels = {**group[0].labels, "node": node}
                 labels.pop("peer", None)
                 yield group[0].model_copy(update={"labels": labels})
 
     def _covering(self, series: Series) -> Iterator[MeasurementReference]:
-        for names in self._label_names.get(series.name, ()):
-            if names <= series.labels.keys():
-                labels = _as_set({name: series.labels[name] for name in names})
-                yield from self._by_labels.get((series.name, labels), ())
+        for names in self._label_names.get(series.name.lower(), ()):
+            labels = frozenset(pair for pair in _as_set(series.labels) if pair[0] in names)
+            if len(labels) == len(names):
+                yield from self._by_labels.get((series.name.lower(), labels), ())
 
 
 def _title(item: Series | MeasurementReference) -> str:
@@ -94,7 +110,7 @@ def _kind(item: Series | MeasurementReference) -> tuple[str, str]:
 
 
 def _as_set(labels: Labels) -> _LabelSet:
-    return frozenset((name, str(value)) for name, value in labels.items())
+    return frozenset((name.lower(), comparable(value)) for name, value in labels.items())
 
 
 def _median(references: Sequence[MeasurementReference]) -> MeasurementReference:

@@ -1,54 +1,77 @@
 """Grouping runs into configurations, and summarising each."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
-from typing import TypeVar
 
 from llmb_run import __version__
 from llmb_run.contract.fitting import FITTED_PARAMS
-from llmb_run.contract.node_checks import NodeChecks, slow_nodes
-from llmb_run.contract.param_schema import core_default
+from llmb_run.contract.node_checks import PAIR_BANDWIDTH, NodeChecks, is_about_speed
 from llmb_run.contract.result import Result
+from llmb_run.results.grouping import grouped as grouped
 from llmb_run.results.intervals import outliers, statistic_of
 from llmb_run.results.model import (
+    METRICS,
     Configuration,
-    JobFinding,
     LeftOutRun,
     Metric,
-    Params,
     Report,
     Series,
     Setup,
     SlowRank,
     Statistic,
+    checksum,
+)
+from llmb_run.results.retests import Retests
+from llmb_run.results.setups import (
+    NODE_SHARE,
+    by_setup,
+    setup_of,
+    with_qualifiers,
+    without_defaults,
 )
 from llmb_run.runs.run import Run
 
-T = TypeVar("T")
-_ValidRun = tuple[Run, Result]
+ValidRun = tuple[Run, Result]
 
 
-def build_report(runs: Sequence[Run]) -> Report:
+def build_report(runs: Sequence[Run], retests: Retests) -> Report:
     """Summarise the valid runs by configuration, and list the others apart."""
-    valid = [(run, run.result) for run in runs if run.result and run.fault is None]
-    configurations = [_configuration(group) for group in grouped(valid, _configuration_key)]
-    configurations.sort(key=lambda configuration: configuration.identity)
+    entries: list[Configuration | LeftOutRun] = []
+    left_out: dict[Run, LeftOutRun] = {}
+    for same_setup in by_setup(runs):
+        setup = setup_of(same_setup)
+        entries += [summarise(setup, group, retests) for group in valid_groups(same_setup)]
+        left_out |= {run: _left_out(setup, run, retests) for run in same_setup if run.fault}
+    entries.sort(key=lambda entry: entry.identity)
+    entries += [left_out[run] for run in runs if run in left_out]
+    entries = with_qualifiers(entries)
+
+    configurations = [entry for entry in entries if isinstance(entry, Configuration)]
+    others = [entry for entry in entries if isinstance(entry, LeftOutRun)]
+    failed_ids = {run.record.id for run in left_out if run.failed}
     return Report(
         llmb_run=__version__,
         generated_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        configurations=_with_scaling(configurations),
-        invalid=[_left_out(run) for run in runs if run.failed],
-        unfinished=[_left_out(run) for run in runs if run.fault and not run.failed],
+        configurations=list(map(_with_checksums, _with_scaling(configurations))),
+        invalid=[run for run in others if run.run_id in failed_ids],
+        unfinished=[run for run in others if run.run_id not in failed_ids],
     )
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """The items with equal keys together, in the order in which they first come."""
-    groups: dict[Hashable, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
+def valid_runs(runs: Iterable[Run]) -> list[ValidRun]:
+    """Those that have numbers, each with its result."""
+    return [(run, run.result) for run in runs if run.result and run.fault is None]
+
+
+def valid_groups(runs: Iterable[Run]) -> list[list[ValidRun]]:
+    """The valid runs of one setup by configuration, which only their results tell."""
+    return grouped(valid_runs(runs), lambda valid: result_kind(valid[1]))
+
+
+def result_kind(result: Result) -> Hashable:
+    """What the results of one configuration have in common."""
+    return result.flops_convention, *result.stand_ins
 
 
 def scaling_key(configuration: Configuration) -> Hashable:
@@ -56,8 +79,14 @@ def scaling_key(configuration: Configuration) -> Hashable:
     # What is fitted to each scale, such as grad_accum, may differ.
     params = {
         name: value
-        for name, value in _without_defaults(configuration.params).items()
+        for name, value in without_defaults(configuration.params).items()
         if name not in FITTED_PARAMS
+    }
+    # So may a job's share of its nodes, unless that is what sets it apart at its scale.
+    resources = {
+        name: value
+        for name, value in (configuration.resources or {}).items()
+        if name not in (*NODE_SHARE, "nodes") or name in configuration.qualifiers
     }
     return (
         configuration.workload,
@@ -67,7 +96,7 @@ def scaling_key(configuration: Configuration) -> Hashable:
         configuration.proxy,
         configuration.flops_convention,
         tuple(configuration.stand_ins),
-        repr(sorted((params | configuration.overrides).items())),
+        repr(sorted((params | resources | configuration.overrides).items())),
         frozenset(configuration.env.items()),
     )
 
@@ -82,65 +111,25 @@ def throughput_per_device(configuration: Configuration) -> float | None:
     return configuration.throughput.mean / configuration.scale
 
 
-def _speed_params(run: Run) -> Params:
-    """The parameters that can change the speed."""
-    params = dict(run.record.params)
-    for name in run.record.incidental_params:
-        params.pop(name, None)
-    return params
-
-
-def _without_defaults(params: Params) -> Params:
-    """Leave the core's defaults out, so that a run older than a parameter keeps its group."""
-    kept = {name: value for name, value in params.items() if value != core_default(name)}
-    if params.get("gradient_checkpointing"):
-        kept.pop("recompute_layers", None)  # all of them, however many
-    return kept
-
-
-def _configuration_key(valid_run: _ValidRun) -> Hashable:
-    run, result = valid_run
-    record = run.record
-    params = sorted(_without_defaults(_speed_params(run)).items())
-    return (
-        (record.workload, record.model_size, record.dtype, record.scale, record.gpu_type),
-        (record.proxy, result.flops_convention, *result.stand_ins),
-        tuple(params) if run.native else repr(params),  # an outside recipe's may be lists
-        frozenset(record.env.items()),
-    )
-
-
-def _setup(run: Run) -> Setup:
-    record = run.record
-    params = _speed_params(run)
-    return Setup(
-        workload=record.workload,
-        model_size=record.model_size,
-        dtype=record.dtype,
-        scale=record.scale,
-        gpu_type=record.gpu_type,
-        proxy=record.proxy,
-        env=record.env,
-        params=params,
-        resources=record.resources,
-        overrides={name: value for name, value in record.overrides.items() if name in params},
-    )
-
-
-def _configuration(runs: Sequence[_ValidRun]) -> Configuration:
+def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Configuration:
+    """These runs as one configuration."""
     results = [result for _, result in runs]
     latest_run, latest = runs[-1]
     times = latest.step_time_s
 
     def statistic(metric: Metric) -> Statistic | None:
-        values = [value for result in results if (value := _value(result, metric)) is not None]
+        values = [value for result in results if (value := value_of(result, metric)) is not None]
         return statistic_of(values) if values else None
 
+    findings = [finding for run, _ in runs for finding in retests.findings(run)]
+    slow = [finding for finding in findings if finding.is_open_fault and is_about_speed(finding)]
     slow_links = {
-        " - ".join(link) for result in results for link in NodeChecks.of(result).slow_links
+        " - ".join(finding.nodes)
+        for finding in slow
+        if finding.check == PAIR_BANDWIDTH and len(finding.nodes) == 2
     }
     configuration = Configuration(
-        **vars(_setup(latest_run)),
+        **vars(setup),
         stand_ins=latest.stand_ins,
         flops_convention=latest.flops_convention,
         device=latest.device,
@@ -160,20 +149,22 @@ def _configuration(runs: Sequence[_ValidRun]) -> Configuration:
             for run, result in runs
             for rank in result.ranks_found_slow()
         ],
-        slow_nodes=sorted({node for result in results for node in slow_nodes(result)}),
+        slow_nodes=sorted({node for finding in slow for node in finding.nodes_to_exclude}),
         slow_links=sorted(slow_links),
         versions=_all_values(result.versions for result in results),
         environment=_all_values(result.environment for result in results),
         job_ids=[run.record.job_id for run, _ in runs],
         run_ids=[run.record.id for run, _ in runs],
+        submitted_at=latest_run.record.submitted_at,
         nodes=latest.nodes,
         measurements=_series(results),
-        findings=[finding for run, _ in runs for finding in _findings(run)],
+        findings=findings,
     )
     return replace(configuration, outliers=_outlying_jobs(runs, configuration.throughput_metric))
 
 
-def _value(result: Result, metric: Metric) -> float | None:
+def value_of(result: Result, metric: Metric) -> float | None:
+    """One run's value of a metric."""
     if metric == "busbw_gb_per_s":
         return NodeChecks.of(result).largest_busbw_gb_per_s
     if metric == "step_time_s":
@@ -182,12 +173,12 @@ def _value(result: Result, metric: Metric) -> float | None:
     return value
 
 
-def _outlying_jobs(runs: Sequence[_ValidRun], metric: Metric | None) -> list[str | None]:
+def _outlying_jobs(runs: Sequence[ValidRun], metric: Metric | None) -> list[str | None]:
     if metric is None:
         return []
     speeds = []
     for _, result in runs:
-        value = _value(result, metric) or 0
+        value = value_of(result, metric) or 0
         speeds.append(1 / value if value and metric == "step_time_s" else value)
     return [
         run.record.job_id
@@ -216,12 +207,6 @@ def _series(results: Sequence[Result]) -> list[Series]:
     ]
 
 
-def _findings(run: Run) -> list[JobFinding]:
-    if run.result is None:
-        return []
-    return [JobFinding(**vars(item), job_id=run.record.job_id) for item in run.result.findings]
-
-
 def _all_values(mappings: Iterable[Mapping[str, str]]) -> dict[str, str]:
     """Every value that the runs had for each name, the oldest first."""
     seen: dict[str, list[str]] = {}
@@ -243,12 +228,25 @@ def _with_scaling(configurations: Sequence[Configuration]) -> list[Configuration
     return scaled
 
 
-def _left_out(run: Run) -> LeftOutRun:
+def _with_checksums(configuration: Configuration) -> Configuration:
+    """Cover the figures that the gate leaves alone unless they have been edited."""
+    figures: list[tuple[str, float]] = []
+    for metric in METRICS:
+        if statistic := configuration.statistic(metric):
+            figures.append((metric, statistic.mean))
+    if configuration.scaling_efficiency is not None:
+        figures.append(("scaling_efficiency", configuration.scaling_efficiency))
+    figures += [(item.name, item.mean) for item in configuration.measurements if not item.judged]
+    return replace(configuration, checksums=sorted({checksum(*figure) for figure in figures}))
+
+
+def _left_out(setup: Setup, run: Run, retests: Retests) -> LeftOutRun:
     return LeftOutRun(
-        **vars(_setup(run)),
+        **vars(setup),
         job_id=run.record.job_id,
         run_id=run.record.id,
         state=run.status.state,
         reason=str(run.fault),
-        findings=_findings(run),
+        findings=retests.findings(run),
+        retested_by=retests.job_that_replaced(run),
     )

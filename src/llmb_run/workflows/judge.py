@@ -1,46 +1,64 @@
-"""Holding runs against a baseline."""
+"""Summarising runs, and holding them against a baseline."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
+from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
 from llmb_run.results.archive_reader import archived_records
 from llmb_run.results.baseline import Baseline, baseline_of, read_baseline
-from llmb_run.results.compare import compare
+from llmb_run.results.compare import Rules, compare
+from llmb_run.results.evidence import Evidence
 from llmb_run.results.filters import Filter
 from llmb_run.results.model import Comparison, Report
 from llmb_run.results.report import build_report
-from llmb_run.runs.run import Run
+from llmb_run.runs.store import Store
+from llmb_run.workflows.tracking import current_records
 
-DEFAULT_THRESHOLD = 0.95
+
+def evidence_of(cluster: Cluster, chosen: Filter, warn: Warn) -> Evidence:
+    """An install's records as they are now."""
+    return Evidence(current_records(cluster, warn), chosen, Store(cluster.config.llmb_install))
 
 
-def judge(
-    runs: Sequence[Run], against: Path | Report, threshold: float, chosen: Filter, warn: Warn
-) -> Comparison:
+def report_of(evidence: Evidence) -> Report:
+    """The chosen runs by configuration, with all the repeats of each pooled."""
+    return build_report(evidence.runs, evidence.retests())
+
+
+def judge(evidence: Evidence, against: Path | Report, rules: Rules, warn: Warn) -> Comparison:
     """Judge runs against a baseline's file, an archive or a report.
 
-    `chosen` is the filter that the runs have passed. It narrows the baseline too.
+    The evidence's filter narrows the baseline too.
     """
-    if not 0.01 <= threshold <= 10:
-        raise UserError(f"The threshold must be a ratio from 0.01 to 10, not {threshold:g}.")
-    baseline = _load(against, warn)
+    if not 0.01 <= rules.threshold <= 10:
+        raise UserError(f"The threshold must be a ratio from 0.01 to 10, not {rules.threshold:g}.")
+    chosen = evidence.chosen
+    baseline = load_baseline(against, warn, chosen)
     kept = [item for item in baseline.configurations if chosen.admits(item.identity)]
     if not kept:
         name = against if isinstance(against, Path) else "the baseline"
         raise UserError(f"The filters leave no configuration of {name}. Loosen them.")
-    narrowed = baseline.model_copy(update={"configurations": kept})
-    verdicts, not_judged = compare(runs, narrowed, threshold)
-    for configuration in not_judged:
-        warn(f"Not judged, as the baseline has no such work: {configuration.label}")
-    return Comparison(verdicts, threshold)
+    if evidence.records.runs and not evidence.runs:
+        warn("No run matches the filters. `llmb-run jobs --json` gives each one's tag and batch.")
+    return compare(evidence, baseline, kept, rules, warn)
 
 
-def _load(source: Path | Report, warn: Warn) -> Baseline:
+def load_baseline(source: Path | Report, warn: Warn, chosen: Filter | None = None) -> Baseline:
+    """A report, its file or an archive as a baseline, of which `chosen` admits the needed part."""
     if isinstance(source, Report):
         return baseline_of(source, "This report")
-    if source.suffix.lower() == ".zst":
-        with archived_records(source, warn) as records:
-            return baseline_of(build_report(records.runs), str(source))
-    return read_baseline(source.expanduser())
+    if source.suffix.lower() != ".zst":
+        return read_baseline(source.expanduser())
+    # Tags, batches and times choose among the current runs, not among the baseline's.
+    needed = chosen.by_identity() if chosen else Filter()
+    with archived_records(source, warn) as records:
+        if damaged := list(Evidence(records, needed).damaged()):
+            raise UserError(
+                f"{source} cannot be a baseline, as {len(damaged)} of its records cannot be read. "
+                f"To do without them, make one with `llmb-run report {source} --output FILE.json`."
+            )
+        report = report_of(Evidence(records, Filter()))
+    if report.unfinished:
+        warn(f"{len(report.unfinished)} job(s) in {source} have no result, and set no reference.")
+    return baseline_of(report, str(source))

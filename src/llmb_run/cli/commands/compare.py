@@ -8,11 +8,13 @@ from typer import Option
 
 from llmb_run.cli import options
 from llmb_run.cli.output import print_json, print_out, table, warn, write_output
-from llmb_run.cli.run_selection import chosen_runs, parse_filter
+from llmb_run.cli.run_selection import chosen_evidence
+from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
+from llmb_run.results.filters import Filter, parse_max_age
 from llmb_run.results.model import Comparison
 from llmb_run.results.render import tables
 from llmb_run.results.render.junit import as_junit
-from llmb_run.workflows.judge import DEFAULT_THRESHOLD, judge
+from llmb_run.workflows.judge import judge
 
 
 def compare(
@@ -21,6 +23,8 @@ def compare(
     ],
     archive: options.Archive = None,
     threshold: options.Threshold = DEFAULT_THRESHOLD,
+    all_runs: options.AllRuns = False,
+    max_age: options.MaxAge = None,
     workload: options.Workload = None,
     model_size: options.ModelSize = None,
     dtype: options.Dtype = None,
@@ -28,17 +32,19 @@ def compare(
     tag: options.Tags = None,
     batch: options.Batches = None,
     since: options.Since = None,
+    until: options.Until = None,
     junit: Annotated[
         Path | None, Option("--junit", metavar="FILE", help="Also write JUnit XML, for CI.")
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Judge the runs against a baseline. Exits with 3 unless every configuration passes."""
-    chosen = parse_filter(workload, model_size, dtype, scale, tag, batch, since)
-    with chosen_runs(archive, chosen) as runs:
-        comparison = judge(runs, baseline, threshold, chosen, warn)
+    """Judge the latest runs against a baseline. Exits with 3 unless all configurations pass."""
+    chosen = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until)
+    rules = Rules(threshold, all_runs, parse_max_age(max_age))
+    with chosen_evidence(archive, chosen) as evidence:
+        comparison = judge(evidence, baseline, rules, warn)
     if junit:
-        write_output(as_junit(comparison.verdicts), junit)
+        write_output(as_junit(comparison), junit)
     if as_json:
         print_json(comparison.verdicts)
     else:
@@ -51,4 +57,5 @@ def _as_text(comparison: Comparison) -> str:
     figures = tables.verdict_table(verdicts)
     passed = [verdict for verdict in verdicts if verdict.verdict == "pass"]
     total = f"{len(passed)} of {len(verdicts)} pass at a threshold of {comparison.threshold:g}."
-    return "\n".join([table(figures.header, figures.rows), "", *tables.gate_notes(verdicts), total])
+    notes = tables.gate_notes(comparison)
+    return "\n".join([table(figures.header, figures.rows), "", *notes, total])

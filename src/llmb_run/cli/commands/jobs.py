@@ -13,11 +13,11 @@ from llmb_run.cli.context import load_cluster
 from llmb_run.cli.jobs_view import job_details, jobs_table
 from llmb_run.cli.outcomes import print_jobs_json, wait_and_show
 from llmb_run.cli.output import print_err, print_json, print_out, warn
-from llmb_run.cli.run_selection import parse_filter
 from llmb_run.config.cluster import Cluster
 from llmb_run.contract.errors import UserError
 from llmb_run.planning.flags import parse_env
 from llmb_run.results.diagnosis import diagnose
+from llmb_run.results.filters import Filter
 from llmb_run.runs.logs import read_from, tail_bytes
 from llmb_run.runs.run import Run
 from llmb_run.workflows import jobs, tracking
@@ -42,6 +42,7 @@ def list_jobs(
     tag: options.Tags = None,
     batch: options.Batches = None,
     since: options.Since = None,
+    until: options.Until = None,
     last: Annotated[
         int | None, Option("--last", min=1, metavar="N", help="Only the newest N.")
     ] = None,
@@ -50,7 +51,7 @@ def list_jobs(
     """List the jobs with their states and results."""
     if context.invoked_subcommand:
         return
-    chosen = parse_filter(workload, model_size, dtype, scale, tag, batch, since, state)
+    chosen = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until, state)
     runs = chosen.apply(tracking.current_runs(load_cluster(), warn))
     _show_list(runs[-last:] if last else runs, as_json)
 

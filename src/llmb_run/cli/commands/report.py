@@ -8,12 +8,14 @@ from typer import Option
 
 from llmb_run.cli import options
 from llmb_run.cli.output import table, warn, write_output
-from llmb_run.cli.run_selection import chosen_runs, parse_filter
+from llmb_run.cli.run_selection import chosen_evidence
+from llmb_run.contract.errors import UserError
+from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
+from llmb_run.results.filters import Filter, parse_max_age
 from llmb_run.results.model import Report, Verdict
 from llmb_run.results.render import tables
 from llmb_run.results.render.formats import format_of, render
-from llmb_run.results.report import build_report
-from llmb_run.workflows.judge import DEFAULT_THRESHOLD, judge
+from llmb_run.workflows.judge import judge, report_of
 
 
 def report(
@@ -25,6 +27,7 @@ def report(
     tag: options.Tags = None,
     batch: options.Batches = None,
     since: options.Since = None,
+    until: options.Until = None,
     form: Annotated[
         Literal["table", "json", "csv", "markdown", "html"] | None,
         Option("--format", case_sensitive=False, help="Default: by --output's ending, or a table."),
@@ -36,23 +39,33 @@ def report(
         Path | None, Option("--baseline", metavar="FILE", help="Lead with the verdict against it.")
     ] = None,
     threshold: options.Threshold = DEFAULT_THRESHOLD,
+    all_runs: options.AllRuns = False,
+    max_age: options.MaxAge = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Summarise the runs by configuration. As JSON, this is a baseline for `compare`."""
-    chosen = parse_filter(workload, model_size, dtype, scale, tag, batch, since)
+    chosen = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until)
+    rules = Rules(threshold, all_runs, parse_max_age(max_age))
+    if baseline is None and max_age is not None:
+        raise UserError("--max-age is a rule of the gate. Give --baseline too, or use --since.")
     if as_json:
         form = "json"
     elif form is None and output:
         form = format_of(output)
-    with chosen_runs(archive, chosen) as runs:
-        content = build_report(runs)
-        verdicts = judge(runs, baseline, threshold, chosen, warn).verdicts if baseline else []
+    with chosen_evidence(archive, chosen) as evidence:
+        verdicts: list[Verdict] = []
+        if baseline is None:
+            content = report_of(evidence)
+        else:
+            comparison = judge(evidence, baseline, rules, warn)
+            content = comparison.report
+            verdicts = comparison.verdicts
         if not content.configurations:
             warn("There is no valid run to report.")
         if form is None or form == "table":
             text = _as_text(content, verdicts)
         else:
-            text = render(form, content, verdicts, runs)
+            text = render(form, content, verdicts, evidence.runs)
     write_output(text, output)
 
 
@@ -63,9 +76,13 @@ def _as_text(content: Report, verdicts: Sequence[Verdict]) -> str:
     parts = []
     if verdicts:
         parts.append(laid_out(tables.verdict_table(verdicts)))
-    parts.append(laid_out(tables.configuration_table(content)))
+    if content.before:
+        for title, figures in tables.main_tables(content).items():
+            parts.append(f"{title}:\n{laid_out(figures)}")
+    else:
+        parts.append(laid_out(tables.configuration_table(content)))
     for title, figures in tables.further_tables(content).items():
         parts.append(f"{title}:\n{laid_out(figures)}")
-    if notes := [*tables.report_notes(content), *tables.verdict_notes(verdicts)]:
+    if notes := tables.all_notes(content, verdicts):
         parts.append("\n".join(notes))
     return "\n\n".join(parts) + "\n"

@@ -32,7 +32,7 @@ def render(form: Format, report: Report, verdicts: Sequence[Verdict], runs: Sequ
 
         return as_html(report, verdicts, runs)
     if form == "csv":
-        return as_csv(report)
+        return as_csv(report, verdicts)
     if form == "markdown":
         return as_markdown(report, verdicts)
     content = {**vars(report), "verdicts": verdicts} if verdicts else report

@@ -1,10 +1,9 @@
 """Verdicts as JUnit XML, for a CI service."""
 
 import re
-from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from llmb_run.results.model import Verdict
+from llmb_run.results.model import Comparison
 from llmb_run.results.render import tables
 
 # An inconclusive verdict is an error, not a skip, since it too fails the gate.
@@ -12,8 +11,9 @@ _TAGS = {"fail": "failure", "inconclusive": "error"}
 _NOT_ALLOWED_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
 
 
-def as_junit(verdicts: Sequence[Verdict]) -> str:
+def as_junit(comparison: Comparison) -> str:
     """One test case for each verdict."""
+    verdicts = comparison.verdicts
     outcomes = [verdict.verdict for verdict in verdicts]
     suite = ElementTree.Element(
         "testsuite",
@@ -30,7 +30,9 @@ def as_junit(verdicts: Sequence[Verdict]) -> str:
             ElementTree.SubElement(case, _TAGS[verdict.verdict], message=str(verdict.reason))
         figures = "  ".join(row[1:-1])  # without the label and the reason
         output = ElementTree.SubElement(case, "system-out")
-        output.text = "\n".join([figures, *tables.gate_notes([verdict])])
+        output.text = "\n".join([figures, *tables.case_notes(verdict)])
+    if notes := tables.gate_notes(comparison):
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(notes)
     ElementTree.indent(suite)
     text = f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(suite, "unicode")}\n'
     return _NOT_ALLOWED_IN_XML.sub("\ufffd", text)

@@ -12,11 +12,11 @@ def as_markdown(report: Report, verdicts: Sequence[Verdict]) -> str:
     sections = {}
     if verdicts:
         sections["Against the baseline"] = tables.verdict_table(verdicts)
-    sections["Configurations"] = tables.configuration_table(report)
+    sections |= tables.main_tables(report)
     sections |= tables.further_tables(report)
 
     lines = ["# Benchmark report", ""]
-    for note in (*tables.report_notes(report), *tables.verdict_notes(verdicts)):
+    for note in tables.all_notes(report, verdicts):
         lines.append(f"- {_escaped(note)}")
     for title, table in sections.items():
         lines += ["", f"## {title}", "", _row(table.header), _row(["---"] * len(table.header))]

@@ -6,9 +6,9 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from llmb_run.contract.measurement import size_text, title_of
+from llmb_run.results.grouping import grouped
 from llmb_run.results.model import Report
 from llmb_run.results.render.tables import Overview, caption, overviews
-from llmb_run.results.report import grouped
 
 _MOST_FIGURES = 24
 _MOST_LINES = 10

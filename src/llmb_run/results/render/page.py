@@ -7,9 +7,9 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from llmb_run.contract.errors import UserError
+from llmb_run.results.grouping import grouped
 from llmb_run.results.model import Configuration, Report, Verdict
 from llmb_run.results.render import tables
-from llmb_run.results.report import grouped
 from llmb_run.runs.run import Run
 
 
@@ -21,6 +21,9 @@ def as_html(report: Report, verdicts: Sequence[Verdict], runs: Sequence[Run]) ->
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     template = environment.from_string(Path(__file__).with_name("page.html.j2").read_text("utf-8"))
+    if verdicts:  # the charts show the judged runs, as the tables do
+        shown = {run_id for item in report.configurations for run_id in item.run_ids}
+        runs = [run for run in runs if run.record.id in shown]
     tone, headline = _headline(report, verdicts)
     configurations = report.configurations
     systems = grouped(configurations, lambda configuration: repr(_system(configuration)))
@@ -28,10 +31,10 @@ def as_html(report: Report, verdicts: Sequence[Verdict], runs: Sequence[Run]) ->
         report=report,
         tone=tone,
         headline=headline,
-        notes=[*tables.report_notes(report), *tables.verdict_notes(verdicts)],
+        notes=tables.all_notes(report, verdicts),
         stand_ins=list(dict.fromkeys(text for item in configurations for text in item.stand_ins)),
         verdicts=tables.verdict_table(verdicts),
-        configurations=tables.configuration_table(report),
+        main_tables=tables.main_tables(report),
         further_tables=tables.further_tables(report),
         charts=charts(report, runs),
         systems=[([item.label for item in group], _system(group[0])) for group in systems],
@@ -46,11 +49,11 @@ def _headline(report: Report, verdicts: Sequence[Verdict]) -> tuple[str, str]:
     of_all = f"of {len(outcomes)} configuration(s)"
     if "fail" in outcomes:
         return "bad", f"Fail: {outcomes.count('fail')} {of_all} fall short of the baseline"
-    if not verdicts and any(finding.severity == "fail" for finding in report.findings):
+    if not verdicts and any(finding.is_open_fault for finding in report.findings):
         return "bad", "Fail: a check found a fault"
     if "inconclusive" in outcomes:
         return "open", f"Inconclusive: {outcomes.count('inconclusive')} {of_all} cannot be judged"
-    if tables.report_notes(report):
+    if tables.report_notes(report) or any(verdict.warnings for verdict in verdicts):
         if verdicts:
             return "open", "Needs attention, though the baseline is met"
         return "open", "Needs attention"

@@ -5,8 +5,20 @@ import io
 import re
 from collections.abc import Sequence
 
-from llmb_run.results.model import METRICS, Configuration, JobFinding, LeftOutRun, Report, Setup
-from llmb_run.results.render.tables import overviews
+from llmb_run.results.model import (
+    METRICS,
+    BaselineEntry,
+    Configuration,
+    JobFinding,
+    LeftOutRun,
+    Metric,
+    Report,
+    Request,
+    Setup,
+    Statistic,
+    Verdict,
+)
+from llmb_run.results.render.tables import left_out_reason, overviews
 
 _Cell = str | float | None
 _Row = dict[str, _Cell]
@@ -21,9 +33,15 @@ _COLUMNS = [
 ]
 
 
-def as_csv(report: Report) -> str:
-    """The fixed columns come first, and then three for each measurement."""
+def as_csv(report: Report, verdicts: Sequence[Verdict]) -> str:
+    """The fixed columns come first, and then three for each measurement.
+
+    Against a baseline, `period` tells the runs after it from its own figures and the verdicts.
+    """
     rows = [*map(_configuration_row, report.configurations), *map(_invalid_row, report.invalid)]
+    if verdicts:
+        rows = [{"period": "after"} | row for row in rows]
+        rows += [*map(_baseline_row, report.before), *map(_verdict_row, verdicts)]
     columns = list(dict.fromkeys([*_COLUMNS, *(column for row in rows for column in row)]))
     text = io.StringIO()
     writer = csv.writer(text)
@@ -33,19 +51,20 @@ def as_csv(report: Report) -> str:
     return text.getvalue()
 
 
-def _setup_cells(setup: Setup) -> _Row:
+def _setup_cells(request: Request) -> _Row:
     return {
-        "workload": setup.workload,
-        "model_size": setup.model_size,
-        "dtype": setup.dtype,
-        "scale": setup.scale,
-        "gpu_type": setup.gpu_type,
-        "configuration": setup.label,
+        "workload": request.workload,
+        "model_size": request.model_size,
+        "dtype": request.dtype,
+        "scale": request.scale,
+        "gpu_type": request.gpu_type if isinstance(request, Setup) else None,
+        "configuration": request.label,
     }
 
 
 def _configuration_row(configuration: Configuration) -> _Row:
-    row = _setup_cells(configuration) | {
+    row: _Row = {
+        **_setup_cells(configuration),
         "valid": True,
         "runs": len(configuration.run_ids),
         "scaling_efficiency": configuration.scaling_efficiency,
@@ -57,10 +76,38 @@ def _configuration_row(configuration: Configuration) -> _Row:
     }
     for metric in METRICS:
         if statistic := configuration.statistic(metric):
-            row[f"{metric}_mean"] = statistic.mean
-            row[f"{metric}_stdev"] = statistic.stdev
-            if statistic.ci95:
-                row[f"{metric}_ci95_low"], row[f"{metric}_ci95_high"] = statistic.ci95
+            row |= _metric_cells(metric, statistic)
+    return row | _measurement_cells(configuration)
+
+
+def _baseline_row(entry: BaselineEntry) -> _Row:
+    row = _setup_cells(entry) | {"period": "before", "runs": entry.run_count}
+    for metric, statistic in entry.metrics.items():
+        row |= _metric_cells(metric, statistic)
+    return row | _measurement_cells(entry)
+
+
+def _verdict_row(verdict: Verdict) -> _Row:
+    return {
+        **_setup_cells(verdict),
+        "period": "verdict",
+        "verdict": verdict.verdict,
+        "metric": verdict.metric,
+        "ratio": verdict.ratio,
+        "reason": verdict.reason,
+        "job_ids": "; ".join(map(str, verdict.job_ids)),
+    }
+
+
+def _metric_cells(metric: Metric, statistic: Statistic) -> _Row:
+    row: _Row = {f"{metric}_mean": statistic.mean, f"{metric}_stdev": statistic.stdev}
+    if statistic.ci95:
+        row[f"{metric}_ci95_low"], row[f"{metric}_ci95_high"] = statistic.ci95
+    return row
+
+
+def _measurement_cells(configuration: Configuration | BaselineEntry) -> _Row:
+    row: _Row = {}
     for overview in overviews(configuration):
         name = f"{overview.title} ({overview.worst.unit})"
         row[f"{name} median"] = overview.median
@@ -70,12 +117,17 @@ def _configuration_row(configuration: Configuration) -> _Row:
 
 
 def _invalid_row(run: LeftOutRun) -> _Row:
-    cells: _Row = {"valid": False, "runs": 1, "job_ids": run.job_id, "reason": run.reason}
+    cells: _Row = {"valid": False, "runs": 1, "job_ids": run.job_id, "reason": left_out_reason(run)}
     return _setup_cells(run) | cells | {"findings": _described(run.findings)}
 
 
 def _described(findings: Sequence[JobFinding]) -> str:
-    return " ".join(finding.describe(finding.job_id) for finding in findings)
+    sentences = []
+    for finding in findings:
+        sentences.append(finding.describe(finding.job_id))
+        if finding.retested_by:
+            sentences.append(f"It passed when retested in job {finding.retested_by}.")
+    return " ".join(sentences)
 
 
 def _inert(cell: _Cell) -> _Cell:

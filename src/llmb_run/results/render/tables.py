@@ -4,9 +4,13 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llmb_run.contract.measurement import exclusion, place_of, title_of
+from llmb_run.contract.measurement import place_of, title_of
+from llmb_run.contract.node_checks import exclusion, is_about_speed
+from llmb_run.results.grouping import grouped
 from llmb_run.results.metrics import describe_measurement
 from llmb_run.results.model import (
+    BaselineEntry,
+    Comparison,
     Configuration,
     JobFinding,
     LeftOutRun,
@@ -16,9 +20,7 @@ from llmb_run.results.model import (
     Statistic,
     Verdict,
 )
-from llmb_run.results.report import grouped
-
-_MOST_NAMED = 8
+from llmb_run.results.verdicts import first_few
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Overview:
         return statistics.median(series.mean for series in self.series)
 
 
-def overviews(configuration: Configuration) -> list[Overview]:
+def overviews(configuration: Configuration | BaselineEntry) -> list[Overview]:
     """A configuration's measurements, with the nodes and devices of each taken together."""
     groups = grouped(
         configuration.measurements,
@@ -88,7 +90,18 @@ def configuration_table(report: Report) -> Table:
     return Table(header, [_configuration_row(item) for item in report.configurations])
 
 
-def measurement_table(report: Report) -> Table:
+def main_tables(report: Report) -> dict[str, Table]:
+    """The configurations by title. Against a baseline, its figures come first and apart."""
+    if not report.before:
+        return {"Configurations": configuration_table(report)}
+    header = ["CONFIGURATION", "RUNS", "S/STEP", "TOKENS/S", "TFLOPS/DEVICE", "MFU", "MEMORY"]
+    return {
+        "Before: the baseline": Table(header, list(map(_baseline_row, report.before))),
+        "After: the judged runs": configuration_table(report),
+    }
+
+
+def measurement_table(configurations: Sequence[Configuration | BaselineEntry]) -> Table:
     """A row for each measurement of each configuration, with its worst place."""
     header = ["CONFIGURATION", "MEASUREMENT", "UNIT", "BETTER", "MEDIAN", "BEST", "WORST"]
     rows = [
@@ -102,7 +115,7 @@ def measurement_table(report: Report) -> Table:
             number(overview.worst.mean),
             overview.worst_place or "-",
         ]
-        for configuration in report.configurations
+        for configuration in configurations
         for overview in overviews(configuration)
     ]
     return Table([*header, "WORST ON"], rows)
@@ -110,8 +123,10 @@ def measurement_table(report: Report) -> Table:
 
 def further_tables(report: Report) -> dict[str, Table]:
     """The tables that follow the configurations, by title. Empty ones are left out."""
+    current_title = "Measurements after" if report.before else "Measurements"
     tables = {
-        "Measurements": measurement_table(report),
+        "Measurements before": measurement_table(report.before),
+        current_title: measurement_table(report.configurations),
         "Invalid runs, in no average": _left_out_table(report.invalid),
         "Runs with no result yet": _left_out_table(report.unfinished),
     }
@@ -137,19 +152,30 @@ def verdict_table(verdicts: Sequence[Verdict]) -> Table:
     return Table([*header, "REASON"], rows)
 
 
+def all_notes(report: Report, verdicts: Sequence[Verdict]) -> list[str]:
+    """All that goes with a report's tables, the most serious first."""
+    notes = [*report_notes(report), *_retest_notes(report), *verdict_notes(verdicts)]
+    notes += dict.fromkeys(warning for verdict in verdicts for warning in verdict.warnings)
+    if report.earlier_job_ids:
+        notes.append(
+            f"{len(report.earlier_job_ids)} earlier run(s) since the baseline are in neither "
+            "table. --all-runs pools them with the latest."
+        )
+    return notes
+
+
 def report_notes(report: Report) -> list[str]:
-    """What someone accepting the cluster must know of these runs, the most serious first."""
-    findings = report.findings
+    """What needs the attention of someone accepting the cluster, the most serious first."""
+    findings = _open(report.findings)
     notes = _finding_notes(findings)
-    slow_nodes = [node for item in report.configurations for node in item.slow_nodes]
-    if excluded := exclusion(slow_nodes, findings):
+    if excluded := exclusion(findings):
         name, flag = excluded
         notes.append(f"Leave the {name.lower()} out with {flag}")
-    if report.invalid:
-        notes.append(f"{len(report.invalid)} run(s) gave no valid result.")
+    if invalid := [run for run in report.invalid if run.retested_by is None]:
+        notes.append(f"{len(invalid)} run(s) gave no valid result.")
     for item in report.configurations:
         if item.outliers:
-            job_ids = _first_few([str(job_id) for job_id in item.outliers])
+            job_ids = first_few([str(job_id) for job_id in item.outliers])
             notes.append(f"Outlier among the repeats of {item.label}: job {job_ids}.")
     return notes
 
@@ -161,22 +187,68 @@ def verdict_notes(verdicts: Sequence[Verdict]) -> list[str]:
         for outcome, words in (("fail", "Below the baseline"), ("inconclusive", "Inconclusive")):
             names = [_name(metric) for metric in verdict.metrics if metric.verdict == outcome]
             if names and names != [_name(verdict)]:
-                notes.append(f"{words} in {verdict.label}: {_first_few(names)}.")
+                notes.append(f"{words} in {verdict.label}: {first_few(names)}.")
         if verdict.not_judged:
-            names_text = _first_few(verdict.not_judged)
+            names_text = first_few(verdict.not_judged)
             notes.append(f"Not judged in {verdict.label}, for want of a reference: {names_text}.")
     changes = dict.fromkeys(change for verdict in verdicts for change in verdict.changes)
     return notes + [f"Changed since the baseline: {change}" for change in changes]
 
 
-def gate_notes(verdicts: Sequence[Verdict]) -> list[str]:
-    """All that goes with verdicts when there is no report beside them."""
-    findings = [finding for verdict in verdicts for finding in verdict.findings]
-    notes = [*_finding_notes(findings), *verdict_notes(verdicts)]
-    slow_nodes = [node for verdict in verdicts for node in verdict.slow_nodes]
-    if excluded := exclusion(slow_nodes, findings):
+def gate_notes(comparison: Comparison) -> list[str]:
+    """All that goes with the verdicts when the report's tables are not beside them."""
+    report = comparison.report
+    return _notes_beside(comparison.verdicts, report.findings, _retest_notes(report))
+
+
+def case_notes(verdict: Verdict) -> list[str]:
+    """All that goes with one verdict when it stands alone."""
+    return [*_notes_beside([verdict], verdict.findings, []), *verdict.warnings]
+
+
+def _notes_beside(
+    verdicts: Sequence[Verdict], findings: Sequence[JobFinding], retests: Sequence[str]
+) -> list[str]:
+    findings = _open(findings)
+    notes = [*_finding_notes(findings), *retests, *verdict_notes(verdicts)]
+    if excluded := exclusion(findings):
         notes.append(": ".join(excluded))
     return notes
+
+
+def _retest_notes(report: Report) -> list[str]:
+    """A line for each place that had a fault and has since passed, and one for the jobs."""
+    last_faults = {
+        (" - ".join(finding.nodes) or finding.part, finding.check): finding
+        for finding in report.findings
+        if finding.retested_by
+    }
+    notes = [
+        f"Retested: {place} failed {check} in job {finding.job_id}, and passed when retested in "
+        f"job {finding.retested_by}."
+        for (place, check), finding in last_faults.items()
+    ]
+    jobs = [f"{run.job_id} (by {run.retested_by})" for run in report.invalid if run.retested_by]
+    if jobs:
+        notes.append(f"Failed, then retested and passed: job {first_few(jobs[::-1])}.")
+    return notes
+
+
+def _open(findings: Sequence[JobFinding]) -> list[JobFinding]:
+    return [finding for finding in findings if finding.retested_by is None]
+
+
+def _baseline_row(entry: BaselineEntry) -> list[str]:
+    means = {metric: statistic.mean for metric, statistic in entry.metrics.items()}
+    return [
+        entry.label,
+        str(entry.run_count or "-"),
+        number(means.get("step_time_s")),
+        number(means.get("tokens_per_s")),
+        number(means.get("tflops_per_device")),
+        _percent(means.get("mfu")),
+        _gigabytes(means.get("peak_memory_gb")),
+    ]
 
 
 def _configuration_row(configuration: Configuration) -> list[str]:
@@ -185,10 +257,11 @@ def _configuration_row(configuration: Configuration) -> list[str]:
     if throughput and throughput.mean and throughput.stdev is not None and throughput.ci95:
         spread = _percent(throughput.stdev / throughput.mean)
         interval = f"±{throughput.ci95[1] / throughput.mean - 1:.1%}"
-    memory_gb = _mean(configuration.peak_memory_gb)
+    faults = [finding for finding in configuration.findings if finding.is_open_fault]
     notes = {
-        "fault": any(finding.severity == "fail" for finding in configuration.findings),
-        "slow": bool(configuration.slow_nodes),
+        "fault": not all(map(is_about_speed, faults)),
+        "slow": any(map(is_about_speed, faults)),
+        "retested": any(finding.retested_by for finding in configuration.findings),
         "outlier": bool(configuration.outliers),
         "stand-in": bool(configuration.stand_ins),
     }
@@ -201,14 +274,20 @@ def _configuration_row(configuration: Configuration) -> list[str]:
         spread,
         interval,
         _percent(_mean(configuration.mfu)),
-        f"{memory_gb:.1f} GB" if memory_gb else "-",
+        _gigabytes(_mean(configuration.peak_memory_gb)),
         _percent(configuration.scaling_efficiency),
         ", ".join(note for note, applies in notes.items() if applies),
     ]
 
 
+def left_out_reason(run: LeftOutRun) -> str:
+    """Why a run is in no average, on one line, and which job has retested it."""
+    reason = " ".join(run.reason.split())
+    return f"{reason} (retested: job {run.retested_by} passed)" if run.retested_by else reason
+
+
 def _left_out_table(runs: Sequence[LeftOutRun]) -> Table:
-    rows = [[run.job_id or "-", run.label, run.state, " ".join(run.reason.split())] for run in runs]
+    rows = [[run.job_id or "-", run.label, run.state, left_out_reason(run)] for run in runs]
     return Table(["JOB", "CONFIGURATION", "STATE", "REASON"], rows)
 
 
@@ -221,11 +300,8 @@ def _name(verdict: MetricVerdict) -> str:
     return describe_measurement(str(verdict.metric), verdict.labels)
 
 
-def _first_few(names: Sequence[str]) -> str:
-    text = ", ".join(names[:_MOST_NAMED])
-    if len(names) > _MOST_NAMED:
-        text += f" and {len(names) - _MOST_NAMED} more"
-    return text
+def _gigabytes(amount: float | None) -> str:
+    return f"{amount:.1f} GB" if amount else "-"
 
 
 def _mean(statistic: Statistic | None) -> float | None:

@@ -1,0 +1,128 @@
+"""Making one configuration's verdict, and adding to it what stands in the way of a pass."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from llmb_run.contract.result import Result
+from llmb_run.results.baseline import Reference
+from llmb_run.results.metrics import MetricJudge
+from llmb_run.results.model import (
+    Configuration,
+    MetricVerdict,
+    Outcome,
+    Request,
+    Setup,
+    Verdict,
+)
+
+_WORST_FIRST: tuple[Outcome, ...] = ("fail", "inconclusive", "pass")
+_MOST_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A verdict, with what it is about."""
+
+    subject: Setup
+    verdict: Verdict
+    # Of the newest run since the baseline that it rests on. None if there is none.
+    submitted_at: float | None = None
+
+
+def rank(verdict: MetricVerdict) -> int:
+    """Lower for a worse outcome."""
+    return _WORST_FIRST.index(verdict.verdict)
+
+
+def blank(subject: Request, outcome: Outcome = "pass", reason: str | None = None) -> Verdict:
+    """A verdict with no figures."""
+    return Verdict(
+        workload=subject.workload,
+        model_size=subject.model_size,
+        dtype=subject.dtype,
+        scale=subject.scale,
+        overrides=subject.overrides,
+        env=subject.env,
+        resources=subject.resources,
+        verdict=outcome,
+        reason=reason,
+    )
+
+
+def by_figures(
+    configuration: Configuration,
+    reference: Reference,
+    threshold: float,
+    history: Sequence[Result] = (),
+) -> Verdict:
+    """The verdict of a configuration's worst metric. `history` is as for `MetricJudge`."""
+    judge = MetricJudge(configuration, reference, threshold, history)
+    measurements, not_judged = judge.measurements()
+    measurements.sort(key=lambda verdict: verdict.ratio or math.inf)
+    metrics = [*judge.metrics(), *measurements]
+    reason = "the runs have none of the baseline's metrics"
+    worst = min(metrics, key=rank, default=MetricVerdict(verdict="inconclusive", reason=reason))
+    return replace(
+        blank(configuration),
+        **vars(worst),
+        changes=_changes(reference, configuration),
+        job_ids=configuration.job_ids,
+        metrics=metrics,
+        not_judged=not_judged,
+    )
+
+
+def at_best(verdict: Verdict, outcome: Outcome, reason: str) -> Verdict:
+    """The verdict, lowered to this outcome if it was better. The worst reason comes first."""
+    if _WORST_FIRST.index(outcome) < rank(verdict):
+        reasons = [reason, verdict.reason]
+    else:
+        reasons = [verdict.reason, reason]
+        outcome = verdict.verdict
+    return replace(verdict, verdict=outcome, reason="; ".join(filter(None, reasons)))
+
+
+def with_findings(verdict: Verdict, configuration: Configuration, heed_retests: bool) -> Verdict:
+    """Add a configuration's findings, and fail it if one of them does."""
+    findings = configuration.findings
+    verdict = replace(verdict, slow_nodes=configuration.slow_nodes, findings=findings)
+    failing = [finding for finding in findings if finding.severity == "fail"]
+    if heed_retests:
+        failing = [finding for finding in failing if finding.is_open_fault]
+    if not failing:
+        return verdict
+    reason = f"{len(failing)} failing finding(s); job {failing[-1].job_id}: {failing[-1].message}"
+    return at_best(verdict, "fail", reason)
+
+
+def first_few(names: Sequence[str], separator: str = ", ") -> str:
+    """A list as text, cut short if it is long."""
+    text = separator.join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        text += f" and {len(names) - _MOST_NAMED} more"
+    return text
+
+
+def _changes(reference: Reference, configuration: Configuration) -> list[str]:
+    before = _system(reference)
+    now = _system(configuration)
+    if reference.is_hand_written:
+        before = {name: value for name, value in before.items() if value is not None}
+        now = {name: now[name] for name in before.keys() & now.keys()}
+    elif reference.resources is not None and configuration.resources is not None:
+        before |= reference.resources
+        now |= configuration.resources
+    return _differences(before, now)
+
+
+def _system(side: Configuration | Reference) -> dict[str, object]:
+    return {"device": side.device, **side.versions, **side.environment}
+
+
+def _differences(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    return [
+        f"{name}: {before.get(name, 'unset')} -> {now.get(name, 'unset')}"
+        for name in sorted({*before, *now})
+        if before.get(name) != now.get(name)
+    ]
