@@ -187,6 +187,7 @@ class Install:
         min_scale: bool = False,
         exact_scales: bool = False,
         file: str | Path | None = None,
+        baseline: str | Path | None = None,
         repeats: PositiveInt = 1,
         profile: bool = False,
         proxy: bool = False,
@@ -205,6 +206,7 @@ class Install:
             max_scale=max_scale,
             min_scale=min_scale,
             file=None if file is None else Path(file).expanduser(),
+            baseline=None if baseline is None else Path(baseline).expanduser(),
         )
         flags = Flags(
             repeats=repeats,

@@ -73,7 +73,8 @@ def test_a_new_check_reaches_the_report_the_page_and_the_gate(install, cluster, 
     assert re.search(r"<h2>latency</h2><svg.*lower is better.*</svg>", page, re.S)
 
     repaired = site.submit(line)
-    site.run(f"compare --baseline base.json --threshold 0.6 --batch {repaired['batch']}")
+    [verdict] = site.json("compare --baseline base.json --threshold 0.6")
+    assert verdict["job_ids"] == [repaired["job_id"]]
 
 
 @pytest.mark.slurm

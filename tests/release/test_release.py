@@ -95,8 +95,11 @@ def test_runs_and_an_archive_open_whole(stored):
 
 @pytest.mark.parametrize("baseline", ["base.json", "runs.tar.zst"])
 def test_a_baseline_judges_its_own_runs(stored, baseline):
-    verdicts = json.loads(stored.site.call(f"compare --baseline {baseline} --json").out)
-    assert [verdict["verdict"] for verdict in verdicts] == ["pass"] * 3
+    verdicts = json.loads(stored.site.call(f"compare --baseline {baseline} --json", code=None).out)
+    assert [verdict["ratio"] for verdict in verdicts] == [1] * 3
+    # On a busy machine a rank may well have been slow, which fails its configuration.
+    for verdict, entry in zip(verdicts, stored.report["configurations"], strict=True):
+        assert verdict["verdict"] == ("fail" if entry["slow_nodes"] else "pass")
 
 
 @pytest.mark.parametrize("key", ["pretrain_llama3.1", "finetune_granite"])

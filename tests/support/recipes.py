@@ -143,7 +143,12 @@ def recorded_run(
     **record,
 ):
     """A run of 20 steps at `rate` tokens/s, as the trainer and the launcher would leave it."""
-    run = new_run(install, scale, **record)
+    return finish_run(new_run(install, scale, **record), rate, state, jitter, speeds, start, end)
+
+
+def finish_run(run, rate, state="COMPLETED", jitter=0.01, speeds=None, start=None, end=None):
+    """Give a submitted run the events and the result that `recorded_run` would."""
+    scale = run.record.scale
     log = EventWriter(run.dir)
     usual = {
         "ranks": [

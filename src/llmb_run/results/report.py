@@ -30,13 +30,19 @@ from llmb_run.results.setups import (
     with_qualifiers,
     without_defaults,
 )
+from llmb_run.results.submissions import Plans, Submissions
 from llmb_run.runs.run import Run
+from llmb_run.runs.store import Records
 
 ValidRun = tuple[Run, Result]
 
 
-def build_report(runs: Sequence[Run], retests: Retests) -> Report:
-    """Summarise the valid runs by configuration, and list the others apart."""
+def build_report(runs: Sequence[Run], retests: Retests | None = None) -> Report:
+    """Summarise the valid runs by configuration, and list the others apart.
+
+    `retests` may know of more runs than these, and of their batches' plans.
+    """
+    retests = retests or Retests(runs, Submissions(runs), Plans(None, Records()))
     entries: list[Configuration | LeftOutRun] = []
     left_out: dict[Run, LeftOutRun] = {}
     for same_setup in by_setup(runs):

@@ -81,7 +81,7 @@ def _configuration_row(configuration: Configuration) -> _Row:
 
 
 def _baseline_row(entry: BaselineEntry) -> _Row:
-    row = _setup_cells(entry) | {"period": "before", "runs": entry.run_count}
+    row: _Row = {**_setup_cells(entry), "period": "before", "runs": entry.run_count}
     for metric, statistic in entry.metrics.items():
         row |= _metric_cells(metric, statistic)
     return row | _measurement_cells(entry)
