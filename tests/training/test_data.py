@@ -15,7 +15,7 @@ from llmb_run.contract.errors import UserError
 from llmb_run.train.data.order import balanced_bins, samples_at
 from llmb_run.train.finetune.encoding import encode_chat, encode_text, from_columns
 from llmb_run.train.finetune.examples import Example, Examples, write_examples
-from llmb_run.train.finetune.random_model import byte_tokenizer
+from llmb_run.train.finetune.random_model import byte_tokenizer, write_random_model
 from llmb_run.train.rows import read_rows
 from support import WORKLOADS
 from support.hub import hub
@@ -218,3 +218,14 @@ def test_a_line_that_is_nested_too_deep_is_a_bad_row(tmp_path, depth):
     (tmp_path / "rows.jsonl").write_text('{"a": ' + "[" * depth + "]" * depth + '}\n{"a": 1}\n')
     bad, good = read_rows(str(tmp_path / "rows.jsonl"))
     assert str(bad.value) == "it is nested more than 200 deep" and good.fields() == {"a": 1}
+
+
+def test_a_saved_model_is_as_readable_as_its_folder(tmp_path):
+    architecture = {"model_type": "llama", "hidden_size": 16, "num_attention_heads": 2}
+    architecture |= {"num_hidden_layers": 1, "intermediate_size": 16, "vocab_size": 300}
+    before = os.umask(0o007)
+    try:
+        folder = write_random_model(tmp_path / "base", architecture, seed=0)
+    finally:
+        os.umask(before)
+    assert (folder / "model.safetensors").stat().st_mode & 0o777 == 0o660

@@ -7,7 +7,7 @@ import os
 import stat
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # Whoever is not in the group never gets to write.
@@ -31,6 +31,15 @@ def shared_access(folder: Path) -> int:
             return status.st_mode & _MOST_GRANTED
         break
     return 0
+
+
+def open_like_folder(folder: Path, pattern: str) -> None:
+    """Give these files the access of their folder. Some libraries ignore the umask."""
+    mode = folder.stat().st_mode & 0o666
+    for path in folder.glob(pattern):
+        # Some file systems, such as a mounted bucket, have no modes to set.
+        with suppress(OSError):
+            path.chmod(mode)
 
 
 class _Umask:

@@ -10,8 +10,11 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from llmb_run.contract.errors import LaterRelease, UserError
 from llmb_run.contract.files import Json, read_json
 from llmb_run.contract.json_types import LARGEST_NUMBER
+from llmb_run.contract.node_checks import NodeChecks
 from llmb_run.contract.reading import Unreadable, damaged, has_too_many_values, read_stored_bytes
 from llmb_run.contract.result import RESULT_FILE, SCHEMA_VERSION, Result
+from llmb_run.contract.summary import with_implied_reports
+from llmb_run.runs.packed_result import PackedResult
 
 # A result with more ranks and measurements than this is kept compressed.
 _MOST_UNPACKED = 512
@@ -28,12 +31,9 @@ def read_result(folder: Path) -> Result | None:
     except FileNotFoundError:
         return None
     if not _has_possible_figures(result):
-        raise damaged(path, "it holds a time or a rate that no run can have")
-    if (result.slow_ranks or result.node_checks) and not (result.measurements or result.findings):
-        # It is older than those two fields. The import would slow every command's start-up.
-        from llmb_run.contract.summary import with_implied_reports
-
-        result = with_implied_reports(result)
+        raise damaged(path, "it holds a count, a time or a rate that no run can have")
+    if not result.measurements and not result.findings:
+        result = with_implied_reports(result)  # it may be older than those two fields
     return compact(result)
 
 
@@ -41,8 +41,6 @@ def compact(result: Result) -> Result:
     """The same result, compressed in memory if it is large."""
     if len(result.ranks) + len(result.measurements) <= _MOST_UNPACKED:
         return result
-    from llmb_run.runs.packed_result import PackedResult  # only large clusters need it
-
     return PackedResult(**vars(result))
 
 
@@ -97,12 +95,15 @@ def _has_possible_figures(result: Result) -> bool:
     times = result.step_time_s
     if times.mean is not None and (times.p95 is None or times.mean <= 0):
         return False
-    for figure in (
-        *(times.mean, times.stdev, result.samples_per_s, result.tokens_per_s),
-        *(result.tflops_per_device, result.mfu, result.peak_memory_gb),
-    ):
+    counts = (result.world_size, result.timed_steps)
+    rates = (result.samples_per_s, result.tokens_per_s, result.tflops_per_device, result.mfu)
+    for figure in (*counts, *rates, times.mean, times.stdev, result.peak_memory_gb):
         if figure is not None and not 0 <= figure < LARGEST_NUMBER:
             return False
+    try:
+        NodeChecks.of(result)
+    except OverflowError:
+        return False
     return all(abs(item.value) < LARGEST_NUMBER for item in result.measurements)
 
 

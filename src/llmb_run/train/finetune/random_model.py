@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from llmb_run.contract.files import Json, atomic_folder
+from llmb_run.contract.sharing import open_like_folder
 
 _TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}"
@@ -45,5 +46,6 @@ def write_random_model(folder: Path, architecture: Json, seed: int) -> Path:
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**architecture, **special_tokens))
     with atomic_folder(folder) as draft:
         model.save_pretrained(draft)
+        open_like_folder(draft, "*.safetensors")
         byte_tokenizer().save_pretrained(draft)
     return folder

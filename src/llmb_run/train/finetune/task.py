@@ -11,6 +11,7 @@ from typing import Any
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.params.base import RANDOM, SYNTHETIC
 from llmb_run.contract.params.finetune import FP8_MULTIPLE, FinetuneParams
+from llmb_run.contract.sharing import open_like_folder
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.checkpoint import gather_trained
 from llmb_run.train.data.order import balanced_bins, samples_at
@@ -226,5 +227,6 @@ class Finetune(Task, ABC):
             pretrained.saved_as.active_peft_config.base_model_name_or_path = base
             # Left on "auto", peft asks the hub whether the vocabulary has changed.
             pretrained.saved_as.save_pretrained(folder, save_embedding_layers=False)
+        open_like_folder(folder, "*.safetensors")
         self.tokenizer.save_pretrained(folder)
         self.session.say(f"Saved to {folder}.")
