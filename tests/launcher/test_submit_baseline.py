@@ -83,6 +83,8 @@ def test_the_same_work_is_sent_after_the_defaults_have_changed(site, baseline):
         f"{TINY} --scale 2 --set batch_size=1 --env NCCL_ALGO=Tree --env A_TOKEN=made_up_1",
         f"{TINY} --scale 4 --set gradient_checkpointing=true --set exclusive=true",
         f"{TINY} --scale 4 --slurm-arg partition=old",
+        f"{TINY} --scale 4 --slurm-arg partition=new",
+        f"{TINY} --scale 4 --set cpus_per_node=4",
         "-w pretrain_out_1b --scale 4 --proxy --set mbs=2 --slurm-arg exclusive",
     ):
         site.call(f"submit {line}")
@@ -99,7 +101,7 @@ def test_the_same_work_is_sent_after_the_defaults_have_changed(site, baseline):
     assert {record.tag for record in after} == {"again"}
     verdicts = json.loads(site.call(f"compare --baseline {baseline} --json", code=None).out)
     assert [verdict["ratio"] for verdict in verdicts] == [1] * len(before)
-    assert "12 of 12 jobs are done" in site.call(f"{again} --resume").out
+    assert "16 of 16 jobs are done" in site.call(f"{again} --resume").out
 
 
 @pytest.mark.train

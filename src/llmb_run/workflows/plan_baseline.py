@@ -25,10 +25,9 @@ from llmb_run.planning.job import PLACEMENT_OPTIONS, Job
 from llmb_run.planning.native import NativePlanner
 from llmb_run.planning.planner import Planner, parse_param, parse_resource
 from llmb_run.planning.selection import Selection
-from llmb_run.results.archive_reader import archived_records
-from llmb_run.results.baseline import Baseline, Reference, baseline_of, read_baseline
+from llmb_run.results.baseline import Reference
 from llmb_run.results.filters import Filter
-from llmb_run.results.report import build_report
+from llmb_run.workflows.judge import load_baseline
 
 _Values = dict[str, object]
 # An earlier release masked harmless names with these in them too, such as MAX_TOKEN_LEN.
@@ -44,7 +43,7 @@ def plan_baseline(
     requester = _Requester(cluster, catalog, flags, warn)
     requests: dict[str, JobRequest] = {}
     problems: list[str] = []
-    for number, reference in _selected(_load(path, warn), selection, path, warn):
+    for number, reference in _selected(path, selection, warn):
         where = f"{path}: configuration {number}: "
         try:
             request = requester.request(reference)
@@ -54,13 +53,6 @@ def plan_baseline(
             # Two that differ only in their device or their results are the same job here.
             requests.setdefault(repr(request), replace(request, where=where))
     return Planner(cluster, catalog, flags, warn).plan(list(requests.values()), problems)
-
-
-def _load(path: Path, warn: Warn) -> Baseline:
-    if path.suffix.lower() == ".zst":
-        with archived_records(path, warn) as records:
-            return baseline_of(build_report(records.runs), str(path))
-    return read_baseline(path)
 
 
 def _refuse_flags_that_choose_jobs(selection: Selection, flags: Flags) -> None:
@@ -78,9 +70,7 @@ def _refuse_flags_that_choose_jobs(selection: Selection, flags: Flags) -> None:
             )
 
 
-def _selected(
-    baseline: Baseline, selection: Selection, path: Path, warn: Warn
-) -> list[tuple[int, Reference]]:
+def _selected(path: Path, selection: Selection, warn: Warn) -> list[tuple[int, Reference]]:
     """The configurations that -w, -s, -d and --scale admit, each with its number in the file."""
     chosen = Filter(
         workloads=selection.workloads or None,
@@ -88,6 +78,7 @@ def _selected(
         dtypes=selection.dtypes or None,
         scales=selection.scales or None,
     )
+    baseline = load_baseline(path, warn, chosen)
     kept = [
         (number, reference)
         for number, reference in enumerate(baseline.configurations, 1)
