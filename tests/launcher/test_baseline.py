@@ -68,6 +68,7 @@ def test_case_and_quotes_do_not_matter(site):
         "params": {"SEQ_LEN": "1e3", "strategy": "FSDP2", "compile": "True"},
         "overrides": {"checkpoint_interval": "5", "cpus_per_node": "8"},
         "env": {"DEPTH": 4},
+        "Comment": "from the contract",
         "MFU": "0.38",
         "tokens_per_s": {"Mean": "60000"},
     }
@@ -92,6 +93,7 @@ def test_case_and_quotes_do_not_matter(site):
         ({"Tokens_Per_S": 90_000}, "same key twice"),
         ({"mfu": 40}, "such as 0.4 for 40%"),
         ({"scaling_efficiency": 0.9}, "is not judged"),
+        ({"nodes": ["n1"]}, "only a report's runs"),
         ({"slow_nodes": []}, "unknown key 'slow_nodes'"),
         ({"measurements": [{"name": "a", "mean": 1, "node": "n1"}]}, "Put it in `labels`."),
     ],

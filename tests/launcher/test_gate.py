@@ -247,13 +247,13 @@ def test_a_slow_node_or_link_fails_until_it_is_retested(site, fault, note, exclu
     elsewhere = [{"rank": n, "host": f"other{n // 4}", "device": "cuda:0"} for n in range(8)]
     night(site, 2, start={"ranks": elsewhere})
     out = site.call("compare --baseline base.json").out
-    assert "FAIL: Slow" in out and ("--exclude node1" in out) == excluded
+    assert "not tested since: Slow" in out and ("--exclude node1" in out) == excluded
 
     night(site, 1, [60_000], end=link_checks())
     for line in ("compare --baseline base.json", "report", "report --baseline base.json"):
         out = site.call(line).out
         assert "in job 4, and passed when retested in job 8" in out
-        assert "--exclude" not in out and "FAIL" not in out
+        assert "--exclude" not in out and "Slow" not in out
     assert json.loads(site.call("report --json").out)["configurations"][0]["slow_nodes"] == []
 
 
@@ -464,3 +464,29 @@ def test_a_failed_repeat_fails_its_batch_until_resume_replaces_it(limited):
     limited.submit("--resume")
     assert "retested and passed" in site.call("compare --baseline base.json").out
     assert len(api.open_install(site.dir).plan(baseline=site.dir / "base.json").jobs) == 1
+
+
+def test_a_variant_that_was_sent_does_not_stand_in_for_what_was_not(limited):
+    site = limited.site
+    line = "-w microbenchmark_nodes --scale 1"
+    limited.submit(line)
+    site.call("report --output base.json")
+    limited.submit(line)
+    tasks = [{"overrides": {"env": {"A": 1}}}, {}]
+    jobs = {"microbenchmark_nodes_default": {"dtypes": ["fp32"], "scales": [1], "tasks": tasks}}
+    site.write("jobs.yaml", json.dumps(jobs))
+    limited.submit("-f jobs.yaml", room=1)
+    usual, variant = verdicts(site, 3)
+    assert "never sent" in usual["reason"] and variant["env"] == {"A": "1"}
+
+
+def test_a_damaged_plan_may_hide_what_was_never_sent(limited):
+    site = limited.site
+    line = "-w microbenchmark_nodes --scale 1"
+    limited.submit(line)
+    site.call("report --output base.json")
+    limited.submit(line, room=0)
+    max(site.dir.glob(".llmb/batches/*/batch.json")).write_text("{")
+    assert "batch.json is damaged" in verdicts(site, 3)[0]["reason"]
+    limited.submit(line)
+    verdicts(site, 0)

@@ -206,7 +206,9 @@ def test_the_page_in_a_browser(install, tmp_path):
     ).stdout
     headings = re.findall(r"<h2>(.*?)</h2>", page)
     assert headings[0].startswith("Fail: 1 of 2")
-    assert headings[3:] == [
+    assert headings[2:] == [
+        "Before: the baseline",
+        "After: the judged runs",
         "Scaling",
         "Step time and loss",
         "Speed of each node",

@@ -39,6 +39,9 @@ _MOST_MEGABYTES = 64
 _MOST_VALUES = 3_000_000
 _MOST_KEYS = 200
 _MOST_PROBLEMS = 20
+# A configuration with one of these keys comes from a report.
+_RUN_KEYS = frozenset({"run_ids", "job_ids"})
+_FACTS_OF_RUNS = {"nodes", "step_spread", "timed_steps", "submitted_at", "checksums"}
 
 
 def _not_a_boolean(value: object) -> object:
@@ -69,7 +72,7 @@ class _Entry(Model):
         if len(lowered) < len(data):
             raise ValueError("has the same key twice, in different case. Keep one")
         ignored = cls._ignored_keys(lowered)
-        kept = [name for name in lowered if name not in ignored]
+        kept = [name for name in lowered if name not in ignored and name != "comment"]
         if not isinstance(data, Section):
             return {name: data[lowered[name]] for name in kept}
         section = Section(data.line)
@@ -186,9 +189,17 @@ class Reference(_Entry):
     @classmethod
     def _ignored_keys(cls, keys: Iterable[str]) -> frozenset[str]:
         # Written by hand, `"slow_nodes": []` would be an expectation that nothing checks.
-        if {"run_ids", "job_ids"}.isdisjoint(keys):
+        if _RUN_KEYS.isdisjoint(keys):
             return frozenset()
         return frozenset(field.name for field in fields(Configuration)) - cls.model_fields.keys()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_facts_of_runs_without_runs(cls, data: object) -> object:
+        keys = {key.lower() for key in data} if isinstance(data, dict) else set()
+        if keys.isdisjoint(_RUN_KEYS) and (unused := sorted(keys & _FACTS_OF_RUNS)):
+            raise ValueError(f"has `{unused[0]}`, which only a report's runs can have. Remove it")
+        return data
 
     @model_validator(mode="after")
     def _every_value_can_be_judged(self) -> "Reference":

@@ -90,16 +90,17 @@ class _Gate:
         # The valid runs whose figures the verdicts give.
         self._shown: set[Run] = set()
 
-        # By the id() of a reference: the setups that match it, and its last batch that sent none.
+        # By the id() of a reference: the setups that match it, and the plans that sent none of it.
         self._matched: dict[int, list[CurrentSetup]] = {}
         for current in self._current:
             for reference in current.references:
                 self._matched.setdefault(id(reference), []).append(current)
-        self._unsent: dict[int, PlannedWork] = {}
+        self._unsent: dict[int, list[PlannedWork]] = {}
         self._short_batches: dict[Run, PlannedWork] = {}
         for work in self._since.planned_work:
             if not work.runs and not work.damaged:
-                self._unsent |= {id(item): work for item in self._matcher.planned_by(work.job)}
+                for reference in self._matcher.planned_by(work.job):
+                    self._unsent.setdefault(id(reference), []).append(work)
             elif work.missing_count:
                 self._short_batches |= dict.fromkeys(work.runs, work)
 
@@ -267,10 +268,10 @@ class _Gate:
         """A reference's verdicts, lowered by whatever may be newer than the runs behind them."""
         newest = max((item.submitted_at or 0 for item in found), default=0)
         doubts = obstacles.damage(reference.identity, newest)
-        work = self._unsent.get(id(reference))
-        if work and work.planned_at > newest:
+        unsent = [work for work in self._unsent.get(id(reference), []) if _is_newer(work, found)]
+        if unsent:
             doubts.append(
-                f"batch {work.batch.id} planned it, but its jobs were never sent, or have been "
+                f"batch {unsent[-1].batch.id} planned it, but its jobs were never sent, or were "
                 "deleted; `llmb-run submit --resume` sends them"
             )
         if not found:
@@ -341,3 +342,9 @@ class _Gate:
                 if finding.severity == "fail"
             ],
         )
+
+
+def _is_newer(work: PlannedWork, judged: Sequence[Judged]) -> bool:
+    """Whether work was planned after the judged runs with its variables, or else after all."""
+    alike = [item for item in judged if item.subject.env == work.job["env"]]
+    return all((item.submitted_at or 0) < work.planned_at for item in alike or judged)

@@ -12,6 +12,7 @@ from llmb_run.runs.batch import BatchJob
 # A kind of fact and a name, such as ("params", "seq_len").
 _Name = tuple[str, str]
 _Facts = dict[_Name, object]
+_Entries = list[tuple[Reference, _Facts]]
 # The kinds of facts that must agree, the closest match first. Other variables, partitions and
 # devices are what a comparison is for, so they match where no reference is closer.
 _CLOSEST_FIRST = (
@@ -21,6 +22,9 @@ _CLOSEST_FIRST = (
     ("params", "share"),
     ("params",),
 )
+# A baseline with more settings of its variables than this is a sweep, of which a run with yet
+# another setting is no part.
+_MOST_LOOSE_MATCHES = 8
 
 
 def folded(identity: Identity) -> Identity:
@@ -44,9 +48,12 @@ class Matcher:
         facts = _facts_of(setup, all_params)
         for kinds in _CLOSEST_FIRST:
             index = self._index(kinds, setup.resources is None, setup.gpu_type)
+            candidates = index.find(setup.identity, facts)
+            if "env" not in kinds and len(candidates) > _MOST_LOOSE_MATCHES:
+                return []
             found = [
                 reference
-                for reference in index.find(setup.identity, facts)
+                for reference in candidates
                 if not differences_in_work(setup, reference, all_params)
             ]
             if found:
@@ -64,7 +71,10 @@ class Matcher:
         }
         asked = {*job["overrides"], *job["env"]}
         for kinds in _CLOSEST_FIRST:
-            if found := self._index(kinds, False, "").find(identity, facts, is_partial=True):
+            found = self._index(kinds, False, "").find(identity, facts, is_partial=True)
+            if "env" not in kinds and len(found) > _MOST_LOOSE_MATCHES:
+                return []
+            if found:
                 return _best(found, lambda item: (-len(asked ^ {*item.overrides, *item.env}),))
         return []
 
@@ -86,18 +96,23 @@ class _Index:
     """References by the values of their facts. They may differ in which facts they give."""
 
     def __init__(self) -> None:
-        self._entries: dict[Identity, dict[frozenset[_Name], list[tuple[Reference, _Facts]]]] = {}
+        # By identity and by one of the variables that they need, and then by their facts' names.
+        self._entries: dict[tuple[Identity, _Name | None], dict[frozenset[_Name], _Entries]] = {}
         self._tables: dict[object, dict[tuple[str, ...], list[Reference]]] = {}
 
     def add(self, reference: Reference, facts: _Facts) -> None:
-        by_names = self._entries.setdefault(folded(reference.identity), {})
+        variable = min(_variables(facts), default=None)
+        by_names = self._entries.setdefault((folded(reference.identity), variable), {})
         by_names.setdefault(frozenset(facts), []).append((reference, facts))
 
     def find(self, identity: Identity, facts: _Facts, is_partial: bool = False) -> list[Reference]:
         """Those whose facts are all among these. If these are partial, those they do not deny."""
         identity = folded(identity)
+        by_names: dict[frozenset[_Name], _Entries] = {}
+        for variable in (None, *_variables(facts)):
+            by_names |= self._entries.get((identity, variable), {})
         found = []
-        for given, entries in self._entries.get(identity, {}).items():
+        for given, entries in by_names.items():
             names = tuple(sorted(given.intersection(facts) if is_partial else given))
             key = (identity, given, names)
             if key not in self._tables:
@@ -131,10 +146,11 @@ def differences_in_work(setup: Setup, reference: Reference, all_params: Params) 
     for name in sorted(before):
         value = _value(now, name)
         if comparable(before[name]) != comparable(value):
-            hint = ""
+            text = f"{name[1]}: {before[name]} -> {value}"
             if reference.is_hand_written and name not in now:
                 hint = suggest(name[1], {known for _, known in now} - {name[1]})
-            differences.append(f"{name[1]}: {before[name]} -> {value}{hint}")
+                text = f"{name[1]}: {before[name]} -> unset.{hint}".removesuffix(".")
+            differences.append(text)
     return differences
 
 
@@ -186,6 +202,10 @@ def _resource_facts(resources: Mapping[str, object]) -> _Facts:
 
 def _named(kind: str, values: Mapping[str, object]) -> _Facts:
     return {(kind, name.lower()): value for name, value in values.items()}
+
+
+def _variables(facts: _Facts) -> list[_Name]:
+    return [name for name in facts if name[0] == "env"]
 
 
 def _value(facts: _Facts, name: _Name) -> object:

@@ -216,10 +216,14 @@ class Report:
 
     @property
     def findings(self) -> list[JobFinding]:
-        """Those of every run, valid or not."""
+        """Those of every run, valid or not, and earlier or not."""
+        return [*self.earlier_findings, *self.findings_of_runs]
+
+    @property
+    def findings_of_runs(self) -> list[JobFinding]:
+        """Those of the runs in `configurations` and `invalid`."""
         sources: list[Configuration | LeftOutRun] = [*self.configurations, *self.invalid]
-        found = [finding for source in sources for finding in source.findings]
-        return [*self.earlier_findings, *found]
+        return [finding for source in sources for finding in source.findings]
 
 
 @dataclass(frozen=True, kw_only=True)

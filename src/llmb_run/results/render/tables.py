@@ -166,9 +166,8 @@ def all_notes(report: Report, verdicts: Sequence[Verdict]) -> list[str]:
 
 def report_notes(report: Report) -> list[str]:
     """What needs the attention of someone accepting the cluster, the most serious first."""
-    findings = _open(report.findings)
-    notes = _finding_notes(findings)
-    if excluded := exclusion(findings):
+    notes = _open_finding_notes(report)
+    if excluded := exclusion(_open(report.findings)):
         name, flag = excluded
         notes.append(f"Leave the {name.lower()} out with {flag}")
     if invalid := [run for run in report.invalid if run.retested_by is None]:
@@ -198,21 +197,39 @@ def verdict_notes(verdicts: Sequence[Verdict]) -> list[str]:
 def gate_notes(comparison: Comparison) -> list[str]:
     """All that goes with the verdicts when the report's tables are not beside them."""
     report = comparison.report
-    return _notes_beside(comparison.verdicts, report.findings, _retest_notes(report))
+    return [
+        *_open_finding_notes(report),
+        *_retest_notes(report),
+        *verdict_notes(comparison.verdicts),
+        *_exclusion_notes(report.findings),
+    ]
 
 
 def case_notes(verdict: Verdict) -> list[str]:
     """All that goes with one verdict when it stands alone."""
-    return [*_notes_beside([verdict], verdict.findings, []), *verdict.warnings]
+    return [
+        *_finding_notes(_open(verdict.findings)),
+        *verdict_notes([verdict]),
+        *_exclusion_notes(verdict.findings),
+        *verdict.warnings,
+    ]
 
 
-def _notes_beside(
-    verdicts: Sequence[Verdict], findings: Sequence[JobFinding], retests: Sequence[str]
-) -> list[str]:
-    findings = _open(findings)
-    notes = [*_finding_notes(findings), *retests, *verdict_notes(verdicts)]
-    if excluded := exclusion(findings):
-        notes.append(": ".join(excluded))
+def _exclusion_notes(findings: Sequence[JobFinding]) -> list[str]:
+    excluded = exclusion(_open(findings))
+    return [": ".join(excluded)] if excluded else []
+
+
+def _open_finding_notes(report: Report) -> list[str]:
+    """Those of the report's runs, and then the last that earlier runs had in each other place."""
+    findings = _open(report.findings_of_runs)
+    places = {(finding.check, *finding.nodes) for finding in findings}
+    earlier = {(item.check, *item.nodes): item for item in _open(report.earlier_findings)}
+    notes = _finding_notes(findings)
+    for place, finding in earlier.items():
+        if place not in places:
+            text = finding.describe(finding.job_id).removeprefix("FAIL: ")
+            notes.append(f"Found earlier, and not tested since: {text}")
     return notes
 
 
