@@ -66,7 +66,7 @@ def test_a_record_has_its_batch_tag_and_user(install, tmp_path, monkeypatch, lau
     cluster, job = planned(site, "probe_x_1b", scale=2)
     batch = Batch.create(Store(site.dir))
     batch.tag = "nightly"
-    run = Submitter(cluster, pytest.fail).submit(job, batch)
+    run = Submitter(cluster, pytest.fail).submit(job, batch, job.identity())
     record = Run.load(run.dir).record
     assert (record.batch, record.tag, record.user) == (batch.id, "nightly", "ada")
     assert (record.job_id, record.handle["cluster"]) == ("17", "east")

@@ -12,19 +12,33 @@ from llmb_run.cli.plan_view import job_list, planned_json, show_plan
 from llmb_run.config.cluster import Cluster
 from llmb_run.contract.errors import LlmbError
 from llmb_run.launch.submission import Submitter
+from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job
 from llmb_run.runs.run import Run
-from llmb_run.workflows.resume import remaining_work
+from llmb_run.runs.tags import check_tag
+from llmb_run.workflows.resume import remaining_work, rest_of_last_batch
 from llmb_run.workflows.submit import Listener, Work, submit
 
 
 def send_or_show(jobs: Sequence[Job], cluster: Cluster, mode: SubmitMode) -> None:
     """Do with the jobs what the flags of `submit` or `exemplar` ask for."""
+    work = remaining_work(jobs, cluster, warn) if mode.resume else Work.new(jobs)
+    _send_or_show(work, cluster, mode)
+
+
+def resume_last_batch(cluster: Cluster, flags: Flags, mode: SubmitMode) -> None:
+    """Do the same for a `submit --resume` that selects no jobs itself."""
+    check_tag(mode.tag)
+    _send_or_show(rest_of_last_batch(cluster, flags, warn), cluster, mode)
+
+
+def _send_or_show(work: Work, cluster: Cluster, mode: SubmitMode) -> None:
     printer = _Printer(mode)
-    work = Work.new(jobs)
     if mode.resume:
-        work = remaining_work(jobs, cluster, warn)
-        printer.tell(f"{len(jobs) - len(work.to_send)} of {len(jobs)} jobs are done or under way.")
+        printer.tell(f"{work.done} of {work.total} jobs are done or under way.")
+    if mode.show_script or mode.test_only or mode.dry_run:
+        for problem in work.undecided:
+            warn(f"Would not be sent again: {problem}")
     if mode.show_script:
         _show_scripts(work.to_send, cluster, mode)
     elif mode.test_only:
@@ -73,10 +87,12 @@ def _send(work: Work, cluster: Cluster, mode: SubmitMode, printer: _Printer) -> 
     code = submission.errors[-1].exit_code if submission.errors else 0
     if submission.interrupted:
         code = 130
-    if code and len(sent) < len(work.to_send):
+    if code and len(sent) < len(work.slots):
+        # A resume that names its jobs may be of an older batch than the last.
+        command = "The same command" if mode.resume else "`llmb-run submit --resume`"
         error(
-            f"{len(sent)} of {len(work.to_send)} jobs went in; {len(work.to_send) - len(sent)} "
-            "failed or were not tried. `llmb-run submit --resume` sends what is missing."
+            f"{len(sent)} of {len(work.slots)} jobs went in; {len(work.slots) - len(sent)} "
+            f"failed or were not tried. {command} sends what is missing."
         )
     if submission.postprocessing_job_id:
         print_err(f"Job {submission.postprocessing_job_id} will finalise the results.")

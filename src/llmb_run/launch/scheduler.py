@@ -12,13 +12,12 @@ from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.contract.files import Json
 from llmb_run.launch.checks import Check
 from llmb_run.launch.installer import Installer
+from llmb_run.launch.quoting import quote
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.state import Status
 
-# A client that outlived its launcher has given up by then: sbatch's time-out is 10 s.
-SUBMISSION_SETTLES_S = 15
 TEST_ONLY_UNSUPPORTED = "--test-only needs `scheduler: slurm` and bundled workloads. Use --dry-run."
 
 _H = TypeVar("_H", bound="Handle")
@@ -81,7 +80,11 @@ class Scheduler(ABC):
 
     @abstractmethod
     def poll(self, runs: Sequence[Run]) -> list[Status]:
-        """Return one status for each run, from as few queries as possible."""
+        """Return one status for each run, from as few queries as possible.
+
+        A job that the scheduler would not show to this user is UNKNOWN. A run without a job id
+        gets its job's, or NOT_SUBMITTED; the caller allows for a launcher that is still at work.
+        """
 
     @abstractmethod
     def cancel(self, runs: Sequence[Run]) -> None:
@@ -90,6 +93,21 @@ class Scheduler(ABC):
     @abstractmethod
     def doctor_checks(self, jobs: Sequence[NativeJob]) -> Iterator[Check]:
         """Check that the scheduler can run these jobs, of which the first is the smallest."""
+
+    def resumed_handle(self, run: Run) -> Json:
+        """Return the handle for the run's next job, which another user may send from elsewhere."""
+        return run.record.handle
+
+    def why_misplaced(self, run: Run) -> str | None:
+        """Return why the run's script must not be submitted again from where the run now lies."""
+        script = (run.dir / self.script_name).read_text(errors="replace")
+        # The install may be reached by another path than when the script was rendered.
+        paths = [run.dir]
+        if (origin := run.origin) and origin.exists() and origin.samefile(run.dir):
+            paths.append(origin)
+        if any(f"\ncd {quote(path)} " in script for path in paths):
+            return None
+        return "it has been copied or moved, and its script would write to the old directory"
 
     def job_problems(self, job: NativeJob) -> list[str]:
         """Return what this job needs on this scheduler and lacks, such as a program."""

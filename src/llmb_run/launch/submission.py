@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
@@ -18,9 +19,11 @@ from llmb_run.launch.outside.launch import RecipeLaunch
 from llmb_run.launch.registry import configured_scheduler
 from llmb_run.launch.scheduler import TEST_ONLY_UNSUPPORTED, Refused
 from llmb_run.planning.job import Job, NativeJob, OutsideJob, native_jobs, outside_jobs
+from llmb_run.runs import ledger
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
+from llmb_run.runs.sending import sending
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.state import PENDING, Status
 from llmb_run.runs.store import Store
@@ -36,6 +39,7 @@ class Submitter:
         self._dump_env = dump_env
         self._store = Store(cluster.config.llmb_install)
         self._snapshots: dict[str, Snapshot] = {}
+        self._last_numbers: dict[Path, int] = {}
         self._last_job_id = 0
 
     def scripts(self, jobs: Sequence[Job]) -> Iterator[str]:
@@ -43,7 +47,9 @@ class Submitter:
         for job in jobs:
             launch = self._launch(job, self._cluster.config.cluster_name)
             experiment = f"{job.name}_gpus{job.scale}"
-            free_dirs = self._store.free_dirs(job.recipe.key, experiment, launch.first_run_number())
+            free_dirs = self._store.free_dirs(
+                job.recipe.key, experiment, self._first_number(launch)
+            )
             yield launch.script(next(free_dirs))
 
     def check(self, jobs: Sequence[Job]) -> None:
@@ -74,27 +80,30 @@ class Submitter:
         self.check(jobs)
         return zip(distinct, answers, strict=True)
 
-    def submit(self, job: Job, batch: Batch) -> Run | None:
-        """Record the job and submit it.
+    def submit(self, job: Job, batch: Batch, identity: str) -> Run | None:
+        """Record the job as a run of the batch's job of this identity, and submit it.
 
         Returns None if another launcher, resuming the same batch, has taken the job. Raises
         Refused or Halted with no run left behind, or InDoubt with the run kept.
         """
         launch = self._launch(job, self._cluster_name)
-        run = self._store.create(self._record(job, batch), launch.first_run_number())
+        run = self._store.create(self._record(job, batch, identity), self._first_number(launch))
         try:
             launch.write_intent(run)
-            if not batch.claim(job.identity(), run.dir):
-                run.discard()
+            ledger.enter(run)
+            if not batch.claim(identity, run.dir):
+                _discard(run)
                 return None
         except BaseException:
-            run.discard()
+            _discard(run)
             raise
         try:
-            launch.submit(run)
+            with sending(run):
+                launch.submit(run)
         except Refused:
-            run.discard()
+            _discard(run)
             raise
+        ledger.enter(run)
         job_id = run.record.job_id
         if job_id and job_id.isdecimal():
             self._last_job_id = int(job_id)
@@ -118,7 +127,16 @@ class Submitter:
             )
         raise TypeError(f"A {type(job).__name__} cannot be launched.")
 
-    def _record(self, job: Job, batch: Batch) -> Record:
+    def _first_number(self, launch: NativeLaunch | RecipeLaunch) -> int:
+        """The lowest number that the run may get. A deleted run's is never used again."""
+        job = launch.job
+        experiments = self._store.workload_dir(job.recipe.key) / "experiments"
+        folder = experiments / f"{job.name}_gpus{job.scale}"
+        if folder not in self._last_numbers:
+            self._last_numbers[folder] = ledger.last_number(folder)
+        return max(launch.first_run_number(), self._last_numbers[folder] + 1)
+
+    def _record(self, job: Job, batch: Batch, identity: str) -> Record:
         config = self._cluster.config
         described = job.describe()
         incidental_params = []
@@ -148,6 +166,7 @@ class Submitter:
             secrets=secrets,
             settings=llmb_config.describe(self._cluster, job, self._cluster_name),
             batch=batch.id,
+            batch_job=identity,
             user=login_name(),
             tag=batch.tag,
             resources=job.resources,
@@ -168,3 +187,8 @@ class Submitter:
     @cached_property
     def _cluster_name(self) -> str | None:
         return self._scheduler.cluster_name()
+
+
+def _discard(run: Run) -> None:
+    ledger.withdraw(run)
+    run.discard()

@@ -3,18 +3,24 @@
 import os
 import time
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from functools import cache, cached_property
 from pathlib import Path
-from typing import TypedDict
+from typing import cast
 
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+from typing_extensions import NotRequired, TypedDict
+
+from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import read_json, write_json
+from llmb_run.runs.record import Record
 from llmb_run.runs.store import Store
 
 SCHEMA_VERSION = 1
 _PLAN_FILE = "batch.json"
 
 
-class BatchJob(TypedDict):
+class JobDescription(TypedDict):
     """Enough to plan the same job again, but for the values of secrets."""
 
     workload: str
@@ -26,63 +32,132 @@ class BatchJob(TypedDict):
     env: dict[str, str]
     overrides: dict[str, object]
     slurm_extras: dict[str, str | None]
-    count: int
+
+
+class BatchJob(JobDescription):
+    """A job as it was first planned, and how many runs of it are wanted."""
+
+    count: PositiveInt
+    # The job with the flags of the latest resume, which the next resume starts from.
+    resumed_as: NotRequired[JobDescription]
+
+
+class _Plan(TypedDict):
+    jobs: dict[str, BatchJob]
+    tag: NotRequired[str | None]
+    uid: NotRequired[int | None]
 
 
 class Batch:
     """One batch's folder.
 
-    Each run is a link named IDENTITY.N. Only one launcher can make a link, and so send a job.
+    Each submission is a link named IDENTITY.N to its run's directory. Only one launcher can make
+    a link, and so send a job. Links are never removed, so N only grows.
     """
 
     def __init__(self, folder: Path) -> None:
         self.id = folder.name
         self._dir = folder
-        path = folder / _PLAN_FILE
-        stored = read_json(path, SCHEMA_VERSION) if path.exists() else {}
-        self.tag: str | None = stored.get("tag")
+        plan = self._read_plan()
+        self.tag = plan.get("tag")
+        # Of the user who made it. None in an older batch.
+        self.uid = plan.get("uid")
         # By their identity.
-        self.jobs: dict[str, BatchJob] = stored.get("jobs", {})
-        self._links: dict[str, list[Path]] = {}
-        for link in folder.glob("*.[0-9]*"):
-            self._links.setdefault(link.stem, []).append(link)
+        self.jobs = plan["jobs"]
 
     @classmethod
     def create(cls, store: Store) -> "Batch":
         """A new batch. Its id starts with the time, so that ids sort by age."""
-        folder = store.private / "batches" / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
+        folder = _batches_dir(store) / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
         folder.mkdir(parents=True)
-        return cls(folder)
+        batch = cls(folder)
+        batch.uid = os.getuid()
+        return batch
 
     @classmethod
-    def latest(cls, store: Store, identities: Collection[str] | None = None) -> "Batch | None":
-        """The newest batch, or the newest that has one of these jobs."""
-        for plan in sorted(store.private.glob(f"batches/*/{_PLAN_FILE}"), reverse=True):
-            batch = cls(plan.parent)
-            if identities is None or batch.jobs.keys() & identities:
-                return batch
-        return None
+    def named(cls, store: Store, batch_id: str) -> "Batch":
+        """The batch with this id. One that has been deleted has no jobs."""
+        return cls(_batches_dir(store) / batch_id)
 
-    def plan(self, jobs: Mapping[str, BatchJob], tag: str | None) -> None:
-        """Add these jobs to the stored plan. A tag replaces the batch's, for runs to come."""
-        self.jobs = {**Batch(self._dir).jobs, **jobs}  # another launcher may have added some
+    @staticmethod
+    def folders(store: Store) -> list[Path]:
+        """The folder of every batch, the newest first."""
+        return sorted(_batches_dir(store).glob("*/"), reverse=True)
+
+    @property
+    def is_mine(self) -> bool:
+        return self.uid in (None, os.getuid())
+
+    def plan(self, jobs: Mapping[str, tuple[JobDescription, int]], tag: str | None) -> None:
+        """Add jobs and their counts to the stored plan. A tag is for the runs to come."""
+        self.jobs = self._read_plan()["jobs"]  # another launcher may have added some
+        for identity, (description, count) in jobs.items():
+            if planned := self.jobs.get(identity):
+                planned["count"] = max(planned["count"], count)
+                planned["resumed_as"] = description
+            else:
+                self.jobs[identity] = cast(BatchJob, {**description, "count": count})
         self.tag = tag or self.tag
-        stored = {"schema_version": SCHEMA_VERSION, "tag": self.tag, "jobs": self.jobs}
-        write_json(self._dir / _PLAN_FILE, stored)
+        stored = {"tag": self.tag, "uid": self.uid, "jobs": self.jobs}
+        write_json(self._dir / _PLAN_FILE, {"schema_version": SCHEMA_VERSION, **stored})
 
     def run_dirs(self, identity: str) -> list[Path]:
-        """The directories of the runs that have been made of a job."""
-        return [
-            Path(os.path.normpath(self._dir / link.readlink()))
-            for link in self._links.get(identity, [])
-        ]
+        """The directories that a job's runs were given. `holds` says whether one is still its."""
+        targets = (self._dir / link.readlink() for link in self._links.get(identity, []))
+        return list(dict.fromkeys(Path(os.path.normpath(target)) for target in targets))
+
+    def holds(self, identity: str, record: Record) -> bool:
+        """Whether a run was made for this job. Its directory may have been another run's before."""
+        if record.batch_job is not None:
+            return (record.batch, record.batch_job) == (self.id, identity)
+        job = self.jobs[identity]
+        return record.batch in (None, self.id) and (
+            (record.profile, record.proxy, record.env, record.overrides)
+            == (job["profile"], job["proxy"], job["env"], job["overrides"])
+        )
 
     def claim(self, identity: str, run_dir: Path) -> bool:
-        """Enter a run as the job's next. False if another launcher has taken that place."""
+        """Enter a submission as the job's next. False if another launcher has taken that place."""
         links = self._links.setdefault(identity, [])
-        links.append(self._dir / f"{identity}.{len(links)}")
+        number = _number_of(links[-1]) + 1 if links else 0
+        links.append(self._dir / f"{identity}.{number}")
         try:
             links[-1].symlink_to(os.path.relpath(run_dir, self._dir))
         except FileExistsError:
             return False
         return True
+
+    @cached_property
+    def _links(self) -> dict[str, list[Path]]:
+        """As they were when first asked for, so that `claim` fails if a launcher has added one."""
+        links: dict[str, list[Path]] = {}
+        numbered = [path for path in self._dir.glob("*.*") if path.suffix[1:].isdecimal()]
+        for link in sorted(numbered, key=_number_of):
+            links.setdefault(link.stem, []).append(link)
+        return links
+
+    def _read_plan(self) -> _Plan:
+        path = self._dir / _PLAN_FILE
+        try:
+            return _plan_reader().validate_python(read_json(path, SCHEMA_VERSION))
+        except FileNotFoundError:
+            return {"jobs": {}}
+        except ValidationError as error:
+            name = ".".join(map(str, error.errors()[0]["loc"]))
+            raise UserError(
+                f"{path} is damaged ({name} is missing or of the wrong type). Restore it or "
+                "remove it."
+            ) from None
+
+
+def _batches_dir(store: Store) -> Path:
+    return store.private / "batches"
+
+
+def _number_of(link: Path) -> int:
+    return int(link.suffix[1:])
+
+
+@cache
+def _plan_reader() -> TypeAdapter[_Plan]:
+    return TypeAdapter(_Plan)

@@ -61,6 +61,8 @@ class Record:
     tag: str | None = None
     # What the job asked of its nodes that can change its speed. None in an older record.
     resources: Json | None = None
+    # The identity of its job in the batch. None in an older record.
+    batch_job: str | None = None
 
 
 _FIELDS = frozenset(Record.__dataclass_fields__)

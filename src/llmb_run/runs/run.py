@@ -2,13 +2,15 @@
 
 import contextlib
 import shutil
-from dataclasses import asdict, replace
-from functools import cached_property
+from dataclasses import asdict, dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import Json, write_json
+from pydantic import TypeAdapter, ValidationError
+
+from llmb_run.contract.errors import LaterRelease, UserError
+from llmb_run.contract.files import write_json
 from llmb_run.contract.result import Result
 from llmb_run.contract.spec import NATIVE
 from llmb_run.runs.record import (
@@ -23,6 +25,7 @@ from llmb_run.runs.result_file import read_result
 from llmb_run.runs.state import (
     CANCELLED,
     COMPLETED,
+    COMPLETING,
     FAILED,
     RUNNING,
     SUBMITTING,
@@ -33,7 +36,19 @@ from llmb_run.runs.state import (
 
 STATE_FILE = "state.json"  # a cache, by whoever sees the job end
 EXIT_FILE = "exit.json"  # by the job script, at its start and at its end
+# Of a run directory in its install: workloads/KEY/experiments/NAME/NUMBER.
+_DEPTH = 5
 _STATE_AFTER_STOP = {"time_limit": TIMEOUT, "cancelled": CANCELLED}
+
+
+@dataclass(frozen=True)
+class _Exit:
+    """The content of exit.json."""
+
+    job_id: str
+    exit_code: int | None
+    stop: str
+    elapsed_s: int | None
 
 
 class Run:
@@ -54,6 +69,25 @@ class Run:
     @property
     def output_dir(self) -> Path:
         return Path(self.record.output_dir) if self.record.output_dir else self.dir
+
+    @property
+    def origin(self) -> Path | None:
+        """The directory in which the run was made, if its record says."""
+        install = self.record.settings.get("cluster_info", {}).get("llmb_install")
+        return Path(install, *self.dir.parts[-_DEPTH:]) if install else None
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether this run also lies where it was made, in another directory."""
+        origin = self.origin
+        try:
+            if origin is None or origin.samefile(self.dir):
+                return False
+            return read_record(origin).id == self.record.id
+        except FileNotFoundError:
+            return False
+        except (UserError, OSError):
+            return True  # something lies there, and it is not ours to touch
 
     @property
     def identity(self) -> tuple[str, str, str, int]:
@@ -79,19 +113,58 @@ class Run:
     @cached_property
     def status(self) -> Status:
         """The job's state as last known. `workflows.tracking.refresh` brings it up to date."""
+        job_id = self.record.job_id
         # Only a cache, so a damaged one is as good as none.
-        with contextlib.suppress(UserError, KeyError, TypeError):
-            stored = self._read(STATE_FILE)
-            if stored and self.record.job_id and stored["status"]["job_id"] == self.record.job_id:
-                return Status(**stored["status"])
-        return Status(UNKNOWN if self.record.job_id else SUBMITTING, self.record.job_id)
+        with contextlib.suppress(UserError, OSError, KeyError, ValidationError):
+            status = _status_reader().validate_python(read_stored(self.dir, STATE_FILE)["status"])
+            if job_id and status.job_id == job_id and status.was_seen_to_end:
+                return status
+        return Status(UNKNOWN if job_id else SUBMITTING, job_id)
 
     def remember_status(self) -> None:
-        """Store the state of an ended job, so that the scheduler need not be asked again."""
-        stored = {"schema_version": SCHEMA_VERSION, "status": asdict(self.status)}
+        """Store the state of an ended job, so that the scheduler need not be asked again.
+
+        If the job has turned out not to have ended, the stored state is removed.
+        """
+        try:
+            read_stored(self.dir, STATE_FILE)
+        except LaterRelease:
+            return
+        except (UserError, OSError):
+            pass
+        stored = {
+            "schema_version": SCHEMA_VERSION,
+            "status": asdict(replace(self.status, doubt=None)),
+        }
         # Only a cache: someone who may read the install but not write to it can still look.
         with contextlib.suppress(OSError):
-            write_json(self.dir / STATE_FILE, stored)
+            if self.status.was_seen_to_end:
+                write_json(self.dir / STATE_FILE, stored)
+            else:
+                (self.dir / STATE_FILE).unlink(missing_ok=True)
+
+    def go_back_to(self, record: Record) -> None:
+        """Take another record, without storing it, and forget the state and result."""
+        self.record = record
+        self.forget_result()
+        with contextlib.suppress(AttributeError):  # it has not been read yet
+            del self.status
+
+    def mark_cancelled(self) -> None:
+        """Note that the job has been told to end, which may take it minutes."""
+        with contextlib.suppress(OSError):  # the job ends all the same
+            self._cancel_mark.touch()
+
+    @property
+    def is_in_transition(self) -> bool:
+        """Whether the job is on its way into the scheduler or out of it."""
+        if self.status.ended:
+            return False
+        return self.status.state in (SUBMITTING, COMPLETING) or self._cancel_mark.exists()
+
+    @property
+    def _cancel_mark(self) -> Path:
+        return self.dir / f".cancelled-{self.record.job_id}"
 
     @cached_property
     def result(self) -> Result | None:
@@ -105,16 +178,31 @@ class Run:
 
     def script_status(self) -> Status | None:
         """The state in exit.json: RUNNING once the job script has started, then how it ended."""
-        stored = self._read(EXIT_FILE)
-        if not stored or stored["job_id"] in self.record.earlier_job_ids:
+        try:
+            stored = _exit_reader().validate_python(read_stored(self.dir, EXIT_FILE))
+        except (UserError, OSError, ValidationError):
+            return None  # `exit_problem` tells of a damaged one
+        if stored.job_id in self.record.earlier_job_ids:
             return None
-        if stored["exit_code"] is None:
+        if stored.exit_code is None:
             state = RUNNING
-        elif stored["exit_code"] == 0:
+        elif stored.exit_code == 0:
             state = COMPLETED
         else:
-            state = _STATE_AFTER_STOP.get(stored["stop"], FAILED)
-        return Status(state, stored["job_id"], stored["elapsed_s"], stored["stop"] or None)
+            state = _STATE_AFTER_STOP.get(stored.stop, FAILED)
+        return Status(state, stored.job_id, stored.elapsed_s, stored.stop or None)
+
+    def exit_problem(self) -> str | None:
+        """What is wrong with exit.json, if there is one."""
+        try:
+            _exit_reader().validate_python(read_stored(self.dir, EXIT_FILE))
+        except FileNotFoundError:
+            return None
+        except ValidationError:
+            return f"{self.dir / EXIT_FILE} is damaged. Restore it or remove it."
+        except (UserError, OSError) as error:
+            return str(error)
+        return None
 
     @property
     def fault(self) -> str | None:
@@ -156,8 +244,12 @@ class Run:
     def log_of(self, job_id: str | None) -> Path:
         return self.output_dir / f"{self.record.scheduler}-{job_id}.out"
 
-    def _read(self, name: str) -> Json | None:
-        try:
-            return read_stored(self.dir, name)
-        except FileNotFoundError:
-            return None
+
+@cache
+def _status_reader() -> TypeAdapter[Status]:
+    return TypeAdapter(Status)
+
+
+@cache
+def _exit_reader() -> TypeAdapter[_Exit]:
+    return TypeAdapter(_Exit)

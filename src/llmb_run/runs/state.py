@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 PENDING, RUNNING, COMPLETED, FAILED = "PENDING", "RUNNING", "COMPLETED", "FAILED"
 CANCELLED, TIMEOUT, NODE_FAIL, PREEMPTED = "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"
+COMPLETING = "COMPLETING"
 # The scheduler has forgotten the job, and the job did not record how it ended.
 PURGED = "PURGED"
-# The scheduler could not be asked.
+# The scheduler could not be asked, or would not show the job to this user.
 UNKNOWN = "UNKNOWN"
 # The intent is on record, but not yet whether the scheduler took the job.
 SUBMITTING, NOT_SUBMITTED = "SUBMITTING", "NOT_SUBMITTED"
@@ -27,7 +28,16 @@ class Status:
     reason: str | None = None
     # False while a requeue, or a source that was out of reach, may still change the state.
     settled: bool = True
+    # The job has failed, but the scheduler may still have it, and so it can be requeued by hand.
+    requeueable: bool = False
+    # Why this look could not confirm the state. It is never stored.
+    doubt: str | None = None
 
     @property
     def ended(self) -> bool:
         return self.settled and self.state in ENDED
+
+    @property
+    def was_seen_to_end(self) -> bool:
+        """Whether the state may be stored. The mere absence of a job never is."""
+        return self.ended and self.state not in (PURGED, NOT_SUBMITTED)

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
+from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.contract.result import Result
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Store, find
-from llmb_run.workflows.tracking import by_scheduler, refresh
+from llmb_run.workflows.tracking import by_scheduler, refresh, settle
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,16 @@ def named_runs(cluster: Cluster, ids: Sequence[str], warn: Warn, again: bool = F
 
 def cancel(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> Iterator[Run]:
     """Cancel those that have not ended, giving each once its scheduler has been told."""
+    # One that is being submitted has no id to cancel it by.
+    settle([run for run in runs if run.record.job_id is None], cluster, warn)
     unfinished = [run for run in runs if not run.status.ended]
+    for run in unfinished:
+        if run.record.job_id is None:
+            raise SystemFailure(f"The scheduler has not said if it took {run.label}. Try again.")
+        if run.is_copy:
+            raise UserError(f"Job {run.record.job_id} runs in {run.origin}. Cancel it from there.")
     for scheduler, group in by_scheduler(unfinished, cluster, warn):
         scheduler.cancel(group)
+        for run in group:
+            run.mark_cancelled()
         yield from group

@@ -1,157 +1,237 @@
-"""Resuming: sending the rest of a batch, or continuing a run from its checkpoint."""
+"""`submit --resume`: working out which jobs of a batch are still to be sent."""
 
 import os
-import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import merged_environment
 from llmb_run.config.models import Warn
 from llmb_run.config.request import JobRequest
-from llmb_run.contract.errors import SystemFailure, UserError
-from llmb_run.contract.result import RESULT_FILE
-from llmb_run.contract.secrets import is_secret
-from llmb_run.launch.llmb_config import write_llmb_config
-from llmb_run.launch.registry import scheduler_of
-from llmb_run.launch.scheduler import SUBMISSION_SETTLES_S, Refused
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.secrets import MASK
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job
 from llmb_run.planning.planner import Planner
-from llmb_run.runs.batch import Batch, BatchJob
-from llmb_run.runs.run import Run
-from llmb_run.runs.state import PENDING, PURGED, SUBMITTING, Status
-from llmb_run.runs.store import Store, load_run
+from llmb_run.runs.batch import Batch, BatchJob, JobDescription
+from llmb_run.runs.store import Store
 from llmb_run.workflows.plan import warn_of_unused_flags
-from llmb_run.workflows.submit import Work
-from llmb_run.workflows.tracking import refresh
+from llmb_run.workflows.resume_run import secret_values
+from llmb_run.workflows.submit import Slot, Work
+from llmb_run.workflows.tally import Tally, tallies
+
+# Raising one of these after a failure does not make a job another job.
+_LIMITS = ("time_limit", "memory", "max_requeues", "stop_grace_s")
 
 
-def plan_last_batch(cluster: Cluster, flags: Flags, warn: Warn) -> list[Job]:
-    """Plan the newest batch's jobs again, for a `submit --resume` that selects none itself."""
+@dataclass(frozen=True)
+class _Place:
+    """A job of a stored batch."""
+
+    batch: Batch
+    identity: str
+
+
+def rest_of_last_batch(cluster: Cluster, flags: Flags, warn: Warn) -> Work:
+    """What the user's newest batch lacks or has lost to failures, with the flags on top."""
+    _refuse_flags_that_choose_jobs(flags)
     warn_of_unused_flags(cluster, flags, warn)
+    batch = _last_batch(Store(cluster.config.llmb_install), warn)
+    counted = tallies([(batch, identity) for identity in batch.jobs], cluster, warn)
     catalog = Catalog(cluster, warn)
-    batch = Batch.latest(Store(cluster.config.llmb_install))
-    if batch is None:
-        raise UserError("Nothing has been submitted from this install, so nothing can be resumed.")
-    jobs = []
-    for stored in batch.jobs.values():
-        # It passed the checks once, with whatever force it needed.
-        forced = Flags(force=True, slurm_extras=stored["slurm_extras"] | flags.slurm_extras)
-        jobs += Planner(cluster, catalog, forced, warn).plan([_request(stored, cluster, flags)])
-    return sorted(jobs, key=lambda job: -job.scale)
+    slots = []
+    for (identity, stored), tally in zip(batch.jobs.items(), counted, strict=True):
+        missing = tally.missing(stored["count"])
+        if not missing:
+            continue
+        try:
+            job = _plan_again(stored.get("resumed_as", stored), cluster, catalog, flags, warn)
+        except UserError as error:
+            if not flags.skip_invalid:
+                raise
+            warn(f"Skipped: {error}")
+        else:
+            slots += [Slot(job, identity, stored["count"], batch)] * missing
+    slots.sort(key=lambda slot: -slot.job.scale)
+    return _work(slots, [stored["count"] for stored in batch.jobs.values()], counted)
 
 
 def remaining_work(jobs: Sequence[Job], cluster: Cluster, warn: Warn) -> Work:
-    """Find the newest batch of these jobs, and those of them that are missing or have failed."""
-    identities = [job.identity() for job in jobs]
-    batch = Batch.latest(Store(cluster.config.llmb_install), set(identities))
-    if batch is None:
-        return Work.new(jobs)
-    runs = [
-        (identity, run)
-        for identity in dict.fromkeys(identities)
-        for folder in batch.run_dirs(identity)
-        if isinstance(run := load_run(folder), Run)
-    ]
-    _settle([run for _, run in runs], cluster, warn)
-    kept = [(identity, run) for identity, run in runs if not run.failed]
-    available = Counter(identity for identity, _ in kept)
-    missing = []
-    for identity, job in zip(identities, jobs, strict=True):
-        if available[identity]:
-            available[identity] -= 1
-        else:
-            missing.append(job)
-    return Work(planned=jobs, to_send=missing, batch=batch, kept=[run for _, run in kept])
+    """Those of these jobs that are missing from the newest batch that has them, or have failed."""
+    new = Work.new(jobs)
+    distinct = {slot.identity: slot for slot in new.slots}
+    places = _places(distinct, Store(cluster.config.llmb_install), warn)
+    if not places:
+        return new
+    counted = tallies([(place.batch, place.identity) for place in places.values()], cluster, warn)
+    missing = Counter({identity: slot.count for identity, slot in distinct.items()})
+    for (identity, place), tally in zip(places.items(), counted, strict=True):
+        missing[identity] = tally.missing(distinct[identity].count)
+        planned = place.batch.jobs[place.identity]["count"]
+        if tally.missing(planned) > missing[identity]:
+            warn(f"The batch planned {planned} runs of a job. Give -r {planned} to send them all.")
+
+    # A job that no batch has joins the newest of the others, so that one resume covers both.
+    newest = max((place.batch for place in places.values()), key=lambda batch: batch.id)
+    slots = []
+    for slot in new.slots:
+        if missing[slot.identity]:
+            missing[slot.identity] -= 1
+            place = places.get(slot.identity, _Place(newest, slot.identity))
+            slots.append(replace(slot, batch=place.batch, identity=place.identity))
+    work = _work(slots, [distinct[identity].count for identity in places], counted)
+    return replace(work, total=len(jobs))
 
 
-def resume_run(run: Run, cluster: Cluster, env: Mapping[str, str], warn: Warn) -> None:
-    """Submit a run's script again. The ranks continue from its last checkpoint."""
-    _check_resumable(run)
-    before = run.record
-    scheduler = scheduler_of(run, cluster, warn)
-    secrets = _secret_values(before.secrets, cluster, before.workload, env)
-    if not before.params.get("checkpoint_interval"):
-        warn(f"Job {before.job_id} has no checkpoint_interval, so it starts again from step 1.")
-    claim = run.dir / f".resumed-{before.job_id}"
-    try:
-        claim.touch(exist_ok=False)
-    except FileExistsError:
-        if time.time() - claim.stat().st_mtime < SUBMISSION_SETTLES_S:
-            raise UserError(f"Job {before.job_id} is being resumed by another command.") from None
-    run.save(
-        job_id=None,
-        earlier_job_ids=[*before.earlier_job_ids, str(before.job_id)],
-        submitted_at=time.time(),
+def _work(slots: Sequence[Slot], counts: Sequence[int], counted: Sequence[Tally]) -> Work:
+    kept = []
+    undecided = []
+    done = 0
+    for wanted, tally in zip(counts, counted, strict=True):
+        kept += tally.kept
+        done += min(wanted, len(tally.kept))
+        if len(tally.kept) < wanted:
+            undecided += tally.undecided
+    return Work(slots, sum(counts), done, kept, undecided)
+
+
+def _refuse_flags_that_choose_jobs(flags: Flags) -> None:
+    given = {
+        "-r": flags.repeats != 1,
+        "--proxy": flags.proxy,
+        "--exact-scales": flags.exact_scales,
+        "A sweep in --set": any(len(values) > 1 for values in flags.params.values()),
+    }
+    for flag, is_given in given.items():
+        if is_given:
+            raise UserError(
+                f"{flag} would change which jobs the last batch has. Leave it out, or name the "
+                "jobs with -w and --scale, or with -f."
+            )
+
+
+def _last_batch(store: Store, warn: Warn) -> Batch:
+    for batch in _batches(store, lambda folder: folder.stat().st_uid == os.getuid(), warn):
+        if batch.jobs and batch.is_mine:
+            return batch
+    raise UserError(
+        "You have submitted nothing from this install, so nothing can be resumed. To take over "
+        "another user's batch, name its jobs."
     )
-    (run.dir / RESULT_FILE).unlink(missing_ok=True)
-    try:
-        scheduler.submit(run, secrets)
-    except Refused:
-        run.record = before
-        run.save()
-        claim.unlink()
-        refresh([run], cluster, warn, again=True)
-        raise
-    run.status = Status(PENDING, run.record.job_id)
-    run.result = None
-    write_llmb_config(run)
 
 
-def _check_resumable(run: Run) -> None:
-    job = f"Job {run.record.job_id}"
-    if not run.native:
-        raise UserError(f"{job} is an outside recipe's, and cannot be resumed. Submit it again.")
-    if not run.status.ended:
-        raise UserError(f"{job} is {run.status.state}. Only one that has ended can be resumed.")
-    if not run.failed:
-        raise UserError(f"{job} is complete. There is nothing to resume.")
+def _places(wanted: Mapping[str, Slot], store: Store, warn: Warn) -> dict[str, _Place]:
+    """Where each job was planned last: in a batch of the user's, or else in anyone's."""
+
+    def has_sent_one(folder: Path) -> bool:
+        return any(link.stem in wanted for link in folder.glob("*"))
+
+    batches = []
+    places: dict[str, _Place] = {}
+    for batch in _batches(store, has_sent_one, warn):
+        batches.append(batch)
+        if batch.is_mine:
+            places |= _places_in(batch, wanted, places)
+        if len(places) == len(wanted):
+            return places
+    for batch in batches:
+        if not batch.is_mine and (found := _places_in(batch, wanted, places)):
+            warn(f"Resuming batch {batch.id}, which another user submitted.")
+            places |= found
+    return places
 
 
-def _request(stored: BatchJob, cluster: Cluster, flags: Flags) -> JobRequest:
-    def secrets_among(names: Iterable[str]) -> dict[str, str]:
-        secret_names = [name for name in names if is_secret(name, cluster.config.secrets)]
-        return _secret_values(secret_names, cluster, stored["workload"], flags.env)
+def _places_in(
+    batch: Batch, wanted: Mapping[str, Slot], placed: Mapping[str, _Place]
+) -> dict[str, _Place]:
+    """The jobs of this batch that are wanted and not placed yet, exactly or but for limits."""
+    found = {
+        identity: _Place(batch, identity)
+        for identity in batch.jobs
+        if identity in wanted and identity not in placed
+    }
+    others: dict[Hashable, list[str]] = {}
+    for identity, stored in batch.jobs.items():
+        if identity not in wanted:
+            others.setdefault(_outline(stored), []).append(identity)
+    if not others:
+        return found
+    for identity, slot in wanted.items():
+        if identity in placed or identity in found:
+            continue
+        alike = others.get(_outline(slot.description), [])
+        for candidate in alike:
+            if _is_same_job(slot.description, batch.jobs[candidate]):
+                found[identity] = _Place(batch, candidate)
+                alike.remove(candidate)
+                break
+    return found
 
-    env = stored["env"] | secrets_among(stored["env"])
+
+def _outline(job: JobDescription) -> Hashable:
+    return job["workload"], job["model_size"], job["dtype"], job["scale"], job["proxy"]
+
+
+def _is_same_job(job: JobDescription, stored: BatchJob) -> bool:
+    """As it was first planned, or as it was last resumed."""
+    return any(
+        job["profile"] == other["profile"]
+        and _agree(job["env"], other["env"])
+        and _agree(job["overrides"], other["overrides"])
+        for other in (stored, stored.get("resumed_as", stored))
+    )
+
+
+def _agree(first: Mapping[str, object], second: Mapping[str, object]) -> bool:
+    """A masked value agrees with any, since what counts as secret may have changed."""
+    names = {*first, *second}.difference(_LIMITS)
+    if any(name not in first or name not in second for name in names):
+        return False
+    return all(
+        first[name] == second[name] or _is_masked(first[name]) or _is_masked(second[name])
+        for name in names
+    )
+
+
+def _batches(store: Store, is_needed: Callable[[Path], bool], warn: Warn) -> Iterator[Batch]:
+    """The batches, the newest first. One that cannot be read is an error if it `is_needed`."""
+    for folder in Batch.folders(store):
+        try:
+            yield Batch(folder)
+        except (UserError, OSError) as error:
+            if is_needed(folder):
+                raise
+            warn(f"Skipped a batch: {error}")
+
+
+def _plan_again(
+    stored: JobDescription, cluster: Cluster, catalog: Catalog, flags: Flags, warn: Warn
+) -> Job:
+    slurm_extras = stored["slurm_extras"] | flags.slurm_extras
+    if masked := [name for name, value in slurm_extras.items() if _is_masked(value)]:
+        raise UserError(f"--slurm-arg {masked[0]} held a secret, which is not kept. Give it again.")
+
+    def secrets_among(values: Mapping[str, object]) -> dict[str, str]:
+        names = [name for name in values if _is_masked(values[name]) and name not in flags.params]
+        return secret_values(names, cluster, stored["workload"], flags.env)
+
     overrides = {**stored["overrides"], **secrets_among(stored["overrides"])}
-    return JobRequest(
+    request = JobRequest(
         target=f"{stored['workload']}_{stored['model_size']}",
         dtypes=[stored["dtype"]],
         scales=[stored["scale"]],
-        repeats=stored["count"],
         profile=stored["profile"],
         proxy=stored["proxy"],
-        env=env,
+        env=stored["env"] | secrets_among(stored["env"]),
         params={name: [value] for name, value in overrides.items()},
     )
+    # It passed the checks once, with whatever force it needed.
+    forced = replace(flags, force=True, slurm_extras=slurm_extras)
+    [job] = Planner(cluster, catalog, forced, warn).plan([request])
+    return job
 
 
-def _secret_values(
-    names: Sequence[str], cluster: Cluster, workload: str, given: Mapping[str, str]
-) -> dict[str, str]:
-    """Records keep only the names of secrets, so their values are read afresh."""
-    known = merged_environment(cluster, workload, given, base=os.environ)
-    if missing := [name for name in names if name not in known]:
-        raise UserError(
-            f"The job needs the secret {', '.join(missing)}. Export it, or give it with --env."
-        )
-    return {name: known[name] for name in names}
-
-
-def _settle(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> None:
-    """Wait until it is known which submissions arrived. Guessing would lose or double a job."""
-    deadline = time.monotonic() + 2 * SUBMISSION_SETTLES_S
-    refresh(runs, cluster, warn)
-    while doubtful := [run for run in runs if run.status.state == SUBMITTING]:
-        if time.monotonic() > deadline:
-            raise SystemFailure(
-                f"The scheduler has not said whether it took {doubtful[0].label}. Try again later."
-            )
-        time.sleep(1)
-        refresh(doubtful, cluster, warn)
-    for run in runs:
-        if run.status.state == PURGED and run.status.reason:
-            warn(f"{run.label} counts as failed: {run.status.reason}.")
+def _is_masked(value: object) -> bool:
+    return MASK in str(value)

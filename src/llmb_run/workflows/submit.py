@@ -1,45 +1,69 @@
 """Submitting a batch, and keeping count of exactly what went in."""
 
-import signal
-import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import cast
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import LlmbError, SystemFailure
+from llmb_run.launch import interrupt
 from llmb_run.launch.scheduler import Halted, Refused
 from llmb_run.launch.submission import Submitter
 from llmb_run.planning.job import Job
-from llmb_run.runs.batch import Batch, BatchJob
+from llmb_run.runs.batch import Batch, JobDescription
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Store
 from llmb_run.runs.tags import check_tag
 
 
 @dataclass(frozen=True)
-class Work:
-    """The jobs of a batch, and which of them are still to be sent."""
+class Slot:
+    """A run to be made: its job, and the place that it fills in a batch."""
 
-    planned: Sequence[Job]
-    to_send: Sequence[Job]
-    # When a batch is resumed: that batch, and its runs that are done or under way.
+    job: Job
+    # The batch knows the job by this, even if a resume has changed its flags.
+    identity: str
+    # How many runs of the job the batch is to have.
+    count: int
+    # None for a new batch.
     batch: Batch | None = None
+
+    @cached_property
+    def description(self) -> JobDescription:
+        return cast(JobDescription, self.job.describe())
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is to be sent, and in a resume, what need not or cannot be."""
+
+    slots: Sequence[Slot]
+    # How many jobs are wanted, and how many of them are done or under way.
+    total: int
+    done: int = 0
     kept: Sequence[Run] = ()
+    # A problem for each run that is not replaced, because it may be live or good.
+    undecided: Sequence[str] = ()
 
     @classmethod
     def new(cls, jobs: Sequence[Job]) -> "Work":
-        return cls(planned=jobs, to_send=jobs)
+        identities = [job.identity() for job in jobs]
+        counts = Counter(identities)
+        pairs = zip(jobs, identities, strict=True)
+        return cls([Slot(job, identity, counts[identity]) for job, identity in pairs], len(jobs))
+
+    @property
+    def to_send(self) -> list[Job]:
+        return [slot.job for slot in self.slots]
 
 
 @dataclass
 class Submission:
     """How sending a batch went."""
 
-    batch: Batch
     sent: list[Run] = field(default_factory=list)
     errors: list[LlmbError] = field(default_factory=list)
     interrupted: bool = False
@@ -77,20 +101,22 @@ def submit(
     submitter = Submitter(cluster, warn, dump_env)
     submitter.check(work.to_send)
     listener.checked(work.to_send)
-    batch = work.batch or Batch.create(Store(cluster.config.llmb_install))
-    batch.plan(_counted(work.planned), tag)
-
-    submission = Submission(batch)
+    batches = _record_plans(work.slots, Store(cluster.config.llmb_install), tag)
+    submission = Submission()
 
     def record_error(error: LlmbError) -> None:
         submission.errors.append(error)
         listener.failed(error)
 
+    for problem in work.undecided:
+        record_error(SystemFailure(f"Not sent again: {problem}"))
     try:
-        with _first_interrupt_deferred() as interrupt:
-            for job in work.to_send:
+        with interrupt.deferred():
+            for slot in work.slots:
+                job = slot.job
+                interrupt.check()
                 try:
-                    run = submitter.submit(job, batch)
+                    run = submitter.submit(job, batches[slot.batch], slot.identity)
                 except Refused as refusal:
                     message = f"{job.name} at scale {job.scale} was not submitted: {refusal}"
                     record_error(SystemFailure(message))
@@ -102,8 +128,6 @@ def submit(
                     else:
                         submission.sent.append(run)
                         listener.submitted(run)
-                if interrupt.is_set():
-                    raise KeyboardInterrupt
     except KeyboardInterrupt:
         submission.interrupted = True
         return submission
@@ -115,30 +139,17 @@ def submit(
     return submission
 
 
-def _counted(jobs: Sequence[Job]) -> dict[str, BatchJob]:
-    identities = [job.identity() for job in jobs]
-    counts = Counter(identities)
-    return {
-        identity: cast(BatchJob, {**job.describe(), "count": counts[identity]})
-        for identity, job in dict(zip(identities, jobs, strict=True)).items()
-    }
-
-
-@contextmanager
-def _first_interrupt_deferred() -> Iterator[threading.Event]:
-    """Let the job in hand get its record after Ctrl-C. A second Ctrl-C stops at once."""
-    interrupt = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield interrupt  # only the main thread gets signals, or may handle them
-        return
-
-    def handle(number: int, frame: object) -> None:
-        if interrupt.is_set():
-            raise KeyboardInterrupt
-        interrupt.set()
-
-    previous = signal.signal(signal.SIGINT, handle)
-    try:
-        yield interrupt
-    finally:
-        signal.signal(signal.SIGINT, previous)
+def _record_plans(
+    slots: Sequence[Slot], store: Store, tag: str | None
+) -> dict[Batch | None, Batch]:
+    """Store what is about to be sent. Give the batch for each value of `Slot.batch`."""
+    distinct: dict[Batch | None, dict[str, Slot]] = {}
+    for slot in slots:
+        distinct.setdefault(slot.batch, {})[slot.identity] = slot
+    batches = {}
+    for resumed, by_identity in distinct.items():
+        batch = resumed or Batch.create(store)
+        jobs = {identity: (slot.description, slot.count) for identity, slot in by_identity.items()}
+        batch.plan(jobs, tag)
+        batches[resumed] = batch
+    return batches

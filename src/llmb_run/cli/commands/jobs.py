@@ -127,7 +127,7 @@ def resume(
     as_json: options.AsJson = False,
 ) -> None:
     """Continue ended jobs from their checkpoints, in the same directories."""
-    from llmb_run.workflows.resume import resume_run  # the planner is slow to import
+    from llmb_run.workflows.resume_run import resume_run  # slow to import
 
     cluster = load_cluster()
     runs = jobs.named_runs(cluster, job_ids, warn)

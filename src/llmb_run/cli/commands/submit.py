@@ -110,12 +110,6 @@ def submit(
         file=file.expanduser() if file else None,
         baseline=baseline.expanduser() if baseline else None,
     )
-    if resume and selection.is_empty():
-        from llmb_run.workflows.resume import plan_last_batch  # it imports the schedulers
-
-        jobs = plan_last_batch(cluster, flags, warn)
-    else:
-        jobs = plan(cluster, selection, flags, warn)
     mode = options.SubmitMode(
         dry_run=dry_run,
         show_script=show_script,
@@ -126,4 +120,9 @@ def submit(
         dump_env=dump_env,
         tag=tag,
     )
-    dispatch(jobs, cluster, mode)
+    if resume and selection.is_empty():
+        from llmb_run.cli.submission_view import resume_last_batch  # it imports the schedulers
+
+        resume_last_batch(cluster, flags, mode)
+    else:
+        dispatch(plan(cluster, selection, flags, warn), cluster, mode)

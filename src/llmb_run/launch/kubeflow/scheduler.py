@@ -66,6 +66,12 @@ class Kubeflow(Scheduler):
             _raise_unless_created(run, client, result, may_exist=True)
         run.save(job_id=name)
 
+    def why_misplaced(self, run: Run) -> str | None:
+        # The manifest names no path of the install, so a move does no harm.
+        if run.is_copy:
+            return f"it is a copy, and would write to the volume's folder of {run.origin}"
+        return None
+
     def poll(self, runs: Sequence[Run]) -> list[Status]:
         return state.poll(runs, self.cluster.config.kubeflow, self.warn)
 

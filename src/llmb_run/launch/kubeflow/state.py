@@ -13,7 +13,6 @@ from llmb_run.launch.commands import CommandResult
 from llmb_run.launch.kubeflow.client import JOB_KINDS, TRAIN_JOBS, Kubectl
 from llmb_run.launch.kubeflow.handle import KubeflowHandle, current_name
 from llmb_run.launch.kubeflow.manifest import MANAGED_LABELS
-from llmb_run.launch.scheduler import SUBMISSION_SETTLES_S
 from llmb_run.runs import state
 from llmb_run.runs.record import SCHEMA_VERSION
 from llmb_run.runs.relay import ingest_log
@@ -96,8 +95,8 @@ def _poll_one(run: Run, client: Kubectl, listing: list[Json] | None, warn: Warn)
     has_log = fetch_log(run, client)
     if status.ended and has_log:
         record_end(run, status)
-        deleted = delete_objects(run, client)
-        if not deleted.ok:
+        # The original of a copied install has yet to fetch the log.
+        if not run.is_copy and not (deleted := delete_objects(run, client)).ok:
             warn(f"TrainJob {name} has ended, but could not be deleted: {deleted.error}")
     elif status.ended:
         warn(f"The log of {name} could not be fetched. `llmb-run jobs refresh {name}` tries again.")
@@ -112,9 +111,7 @@ def _status_without_job(run: Run, server_answered: bool) -> Status:
         return recorded
     if run.record.job_id is not None:
         return Status(state.PURGED if server_answered else state.UNKNOWN, current_name(run))
-    if server_answered and time.time() - run.record.submitted_at >= SUBMISSION_SETTLES_S:
-        return Status(state.NOT_SUBMITTED)
-    return Status(state.SUBMITTING)
+    return Status(state.NOT_SUBMITTED if server_answered else state.SUBMITTING)
 
 
 def _status_of(job: Json, pods: Sequence[Json], time_limit_s: int | None) -> Status:

@@ -12,7 +12,8 @@ from llmb_run.runs import state
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import Status
 
-_SUBMISSION_SETTLES_S = 5
+# How long a supervisor may go without touching its state file.
+_LONGEST_SILENCE_S = 15
 
 
 @dataclass(frozen=True)
@@ -30,30 +31,51 @@ def status_of(run: Run) -> Status:
     """Read a job's state from its supervisor's files and its lock."""
     job_id = run.record.job_id
     if job_id is None:
-        is_recent = time.time() - run.record.submitted_at < _SUBMISSION_SETTLES_S
-        return Status(state.SUBMITTING if is_recent else state.NOT_SUBMITTED)
+        return Status(state.NOT_SUBMITTED)
     handle = LocalHandle.of(run)
     # The lock is tested first: a job that ends in between writes its state before it lets go.
-    is_alive = handle.ticket is not None and supervisor.is_held(Path(handle.ticket))
+    is_held, doubt = _look_at_ticket(handle)
     supervised = _supervisor_status(run, job_id)
-    if is_alive or supervised.ended:
+    if supervised.ended or is_held or (is_held is None and _has_heartbeat(run, job_id)):
         return supervised
     reported = run.script_status()
     if reported and reported.state != state.RUNNING:
         return replace(reported, job_id=job_id)
-    if handle.host is None:
-        return Status(state.UNKNOWN, job_id, reason="its record was rebuilt, and names no machine")
-    if handle.host != socket.gethostname():
-        return Status(state.UNKNOWN, job_id, reason=f"it was started on {handle.host}")
+    if doubt:
+        return Status(state.UNKNOWN, job_id, reason=doubt, doubt=doubt)
     return Status(state.NODE_FAIL, job_id, reason="the machine restarted, or the job was killed")
+
+
+def _look_at_ticket(handle: LocalHandle) -> tuple[bool | None, str | None]:
+    """Whether it is held, or None if it is not to be seen; and why that may prove nothing."""
+    if handle.host is None or handle.ticket is None:
+        return None, "its record was rebuilt, and names no machine"
+    if handle.host != socket.gethostname():
+        return None, f"it was started on {handle.host}"
+    ticket = Path(handle.ticket)
+    try:
+        ticket.stat()
+        return supervisor.is_held(ticket), None
+    except FileNotFoundError:
+        return None, None  # the machine has restarted, or this login has another /tmp
+    except PermissionError:
+        return None, "another user started it, and it gives no sign of life"
+
+
+def _has_heartbeat(run: Run, job_id: str) -> bool:
+    try:
+        last_beat = (run.dir / supervisor.state_file(job_id)).stat().st_mtime
+    except FileNotFoundError:
+        last_beat = run.record.submitted_at
+    return time.time() - last_beat < _LONGEST_SILENCE_S
 
 
 def _supervisor_status(run: Run, job_id: str) -> Status:
     try:
         stored = json.loads((run.dir / supervisor.state_file(job_id)).read_text())
-    except (FileNotFoundError, ValueError):
-        return Status(state.PENDING, job_id)
-    if stored["started_at"] is None:
-        return Status(stored["state"], job_id)
-    until = stored["ended_at"] or time.time()
-    return Status(stored["state"], job_id, round(until - stored["started_at"]))
+        if stored["started_at"] is None:
+            return Status(str(stored["state"]), job_id)
+        until = stored["ended_at"] or time.time()
+        return Status(str(stored["state"]), job_id, round(until - stored["started_at"]))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return Status(state.PENDING, job_id)  # the lock and exit.json then tell the rest

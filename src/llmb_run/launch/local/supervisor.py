@@ -11,10 +11,12 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 _TICK_S = 0.1
+_HEARTBEAT_S = 2
 
 
 def state_file(job_id: str) -> str:
@@ -34,7 +36,7 @@ def is_held(ticket: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except (FileNotFoundError, PermissionError):
+    except FileNotFoundError:
         return False
     return False
 
@@ -52,9 +54,17 @@ class Supervisor:
 
     def run(self) -> None:
         self._write_state("PENDING")
+        threading.Thread(target=self._beat, daemon=True).start()
         final_state = self._run_script() if self._wait_for_turn() else "CANCELLED"
         self._write_state(final_state, ended_at=time.time())
         self._ticket.unlink(missing_ok=True)
+
+    def _beat(self) -> None:
+        """Show that the job lives to those who cannot see its ticket, such as other users."""
+        while True:
+            time.sleep(_HEARTBEAT_S)
+            with contextlib.suppress(OSError):
+                os.utime(state_file(self._job_id))
 
     def _wait_for_turn(self) -> bool:
         """Return once the earlier jobs have ended, or False if this one is cancelled first."""

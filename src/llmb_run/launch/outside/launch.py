@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
@@ -19,9 +19,10 @@ from llmb_run.launch.outside.launcher_types import (
     submits_itself,
 )
 from llmb_run.launch.quoting import quote
-from llmb_run.launch.scheduler import Refused
+from llmb_run.launch.scheduler import InDoubt, Refused
 from llmb_run.launch.slurm import sbatch
-from llmb_run.launch.slurm.handle import SlurmHandle
+from llmb_run.launch.slurm.controller import Controller
+from llmb_run.launch.slurm.handle import SlurmHandle, named_cluster
 from llmb_run.launch.slurm.options import default_segment, log_pattern
 from llmb_run.planning.job import OutsideJob
 from llmb_run.runs.run import Run
@@ -79,14 +80,18 @@ class RecipeLaunch:
     def write_intent(self, run: Run) -> None:
         """Store the record, with what it takes to find the job if sbatch gives no id."""
         job = self.job
-        if submits_itself(job):
-            run.save()
-            return
         handle = SlurmHandle(
-            name=job.slurm_extras.get("job-name") or job.name,
-            workdir=job.slurm_extras.get("chdir") or str(job.recipe.folder.resolve()),
             after_job_id=self.previous_job_id,
+            cluster=named_cluster(job.slurm_extras),
+            uid=os.getuid(),
+            controller=Controller.ask().address,
         )
+        if not submits_itself(job):
+            handle = replace(
+                handle,
+                name=job.slurm_extras.get("job-name") or job.name,
+                workdir=job.slurm_extras.get("chdir") or str(job.recipe.folder.resolve()),
+            )
         output_dir = str(self._workload_dir) if launcher_type(job) == SBATCH else None
         run.save(handle=handle.to_json(), output_dir=output_dir)
 
@@ -98,15 +103,20 @@ class RecipeLaunch:
             return
         result = commands.run([self._recipe_script], env, folder, timeout_s=None)
         reported = _reported_jobs(result.out)
+        if reported:
+            run.save(job_id=reported[0].job_id, output_dir=str(folder / reported[0].directory))
         if not result.ok or len(reported) != 1:
             output = f"{result.out}\n{result.error}".strip().splitlines()[-_OUTPUT_LINES_SHOWN:]
             job_ids = ", ".join(job.job_id for job in reported) or "none"
-            raise Refused(
+            message = (
                 f"{self._recipe_script} exited with {result.code}; it must exit with 0 and "
                 f"report one job (reported: {job_ids}).\n"
                 + scrubbed("\n".join(output), secret_values(env, self.job.secrets))
             )
-        run.save(job_id=reported[0].job_id, output_dir=str(folder / reported[0].directory))
+            # A job that it has reported is in the queue, so its run must stay.
+            if reported:
+                raise InDoubt(message)
+            raise Refused(message)
 
     @property
     def _recipe_script(self) -> str:

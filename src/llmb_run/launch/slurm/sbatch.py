@@ -9,13 +9,13 @@ from pathlib import Path
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.config.slurm import option_of
-from llmb_run.launch import commands
+from llmb_run.launch import commands, interrupt
 from llmb_run.launch.scheduler import Halted, InDoubt, Refused
 from llmb_run.launch.slurm.client import login_environment
 from llmb_run.launch.slurm.failures import Failure, classify
 from llmb_run.launch.slurm.handle import SlurmHandle
 from llmb_run.launch.slurm.options import directives, sbatch_options
-from llmb_run.launch.slurm.state import find_job_ids
+from llmb_run.launch.slurm.search import Search
 from llmb_run.planning.job import NativeJob
 from llmb_run.runs.run import Run
 
@@ -51,7 +51,8 @@ def submit(
             if result.error:
                 warn(result.error)
             if accepted := _ACCEPTED.search(result.out):
-                handle = replace(SlurmHandle.of(run), cluster=accepted["cluster"])
+                handle = SlurmHandle.of(run)
+                handle = replace(handle, cluster=accepted["cluster"] or handle.cluster)
                 run.save(job_id=accepted["id"], handle=handle.to_json())
                 return
         failure = classify(result)
@@ -67,7 +68,8 @@ def submit(
             raise Refused(f"{result.error}\n{_REFUSAL_ADVICE}")
         if pause_s is not None:
             warn(f"{result.error} Trying again in {pause_s} s.")
-            time.sleep(pause_s)
+            if not interrupt.pause_before_retry(pause_s):
+                break
     raise Halted(result.error)
 
 
@@ -98,10 +100,10 @@ def _search_for(run: Run, error: str, warn: Warn) -> str | None:
     denials = 0
     for _ in range(_SEARCHES_AFTER_TIMEOUT):
         time.sleep(2)
-        [job_id], controller_answered = find_job_ids([run])
-        if job_id:
+        search = Search.around([run], SlurmHandle.of(run).cluster_flags)
+        if job_id := search.job_id_of(run):
             return job_id
-        if controller_answered:
+        if search.controller_answered:
             denials += 1
         if denials == 2:
             return None

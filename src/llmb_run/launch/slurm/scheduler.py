@@ -1,18 +1,22 @@
 """The Slurm scheduler."""
 
-import re
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from llmb_run.contract.errors import SystemFailure
+from llmb_run.contract.files import Json
 from llmb_run.launch.checks import Check
 from llmb_run.launch.scheduler import Refused, Scheduler
 from llmb_run.launch.script import render_script
 from llmb_run.launch.slurm import doctor, postprocess, sbatch, state
 from llmb_run.launch.slurm.client import ask_slurm
+from llmb_run.launch.slurm.controller import Controller
 from llmb_run.launch.slurm.failures import Failure, classify
-from llmb_run.launch.slurm.handle import SlurmHandle
+from llmb_run.launch.slurm.handle import SlurmHandle, named_cluster
 from llmb_run.launch.slurm.installer import SlurmInstaller
 from llmb_run.launch.slurm.limits import exceeded_limits
 from llmb_run.launch.slurm.options import directives, sbatch_options, tasks_per_node
@@ -48,16 +52,30 @@ class Slurm(Scheduler):
             workdir=str(run_dir),
             options=list(options),
             stop_grace_s=job.allocation.stop_grace_s,
+            cluster=named_cluster(options),
+            uid=os.getuid(),
+            controller=self._controller.address,
         )
+
+    def resumed_handle(self, run: Run) -> Json:
+        handle = SlurmHandle.of(run)
+        return replace(handle, uid=os.getuid(), controller=self._controller.address).to_json()
 
     def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
         env = sbatch.environment(self.cluster, SlurmHandle.of(run).options) | dict(secrets)
         sbatch.submit(run, [str(run.dir / self.script_name)], env, run.dir, self.warn)
 
     def poll(self, runs: Sequence[Run]) -> list[Status]:
-        return state.poll(runs, self.warn)
+        return state.poll(runs, self.cluster.config.cluster_name)
 
     def cancel(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            # Here its id may be another job's.
+            if run.status.doubt:
+                raise SystemFailure(
+                    f"Nothing was cancelled, as Slurm does not show job {run.record.job_id}: "
+                    f"{run.status.doubt}"
+                )
         # scancel leaves only KillWait for a checkpoint, so a job that keeps them is asked first.
         saving = [
             run for run in runs if run.record.params.get("checkpoint_interval") and _is_running(run)
@@ -89,11 +107,11 @@ class Slurm(Scheduler):
         return postprocess.submit(runs, self.cluster, self.warn)
 
     def cluster_name(self) -> str | None:
-        if self.cluster.config.cluster_name:
-            return self.cluster.config.cluster_name
-        slurm_config = ask_slurm("scontrol", "show", "config").out
-        match = re.search(r"^ClusterName\s*=\s*(\S+)", slurm_config, re.MULTILINE)
-        return match[1] if match else None
+        return self.cluster.config.cluster_name or self._controller.cluster_name
+
+    @cached_property
+    def _controller(self) -> Controller:
+        return Controller.ask()
 
 
 def _is_running(run: Run) -> bool:

@@ -1,0 +1,86 @@
+"""Finding the job of a run whose sbatch gave no id."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from llmb_run.launch.slurm.handle import SlurmHandle, owner_of
+from llmb_run.launch.slurm.rows import CLOCK_SKEW_S, SACCT, SQUEUE, Row, query
+from llmb_run.runs.run import Run
+
+# How long after the intent an outside recipe's job may still reach the controller.
+_LONGEST_SUBMISSION_S = 600
+
+
+@dataclass(frozen=True)
+class Search:
+    """The recent jobs of the users who submitted some runs."""
+
+    rows: list[Row]
+    controller_answered: bool
+
+    @classmethod
+    def around(cls, runs: Sequence[Run], cluster_flags: Sequence[str]) -> "Search":
+        """Ask by user and not by name, since a site's plugin may rename every job."""
+        users = ",".join(sorted({str(owner_of(run)) for run in runs}))
+        times = [run.record.submitted_at for run in runs]
+        queued, error = query(*SQUEUE, *cluster_flags, f"--user={users}")
+        accounted, _ = query(
+            *SACCT,
+            *cluster_flags,
+            f"--user={users}",
+            f"--starttime={_slurm_time(min(times) - CLOCK_SKEW_S)}",
+            f"--endtime={_slurm_time(max(times) + _LONGEST_SUBMISSION_S)}",
+        )
+        return cls([*queued, *accounted], controller_answered=error is None)
+
+    def job_id_of(self, run: Run) -> str | None:
+        """The id of the run's job, if it is among these or has written to the run's directory."""
+        handle = SlurmHandle.of(run)
+        if handle.workdir is None:
+            return None
+        in_workdir = [
+            row
+            for row in self.rows
+            if row.works_in(handle.workdir) and row.status.job_id not in run.record.earlier_job_ids
+        ]
+        if not run.native:
+            # A recipe's jobs share a directory, and its repeats a name. Order tells them apart.
+            named = [row for row in in_workdir if str(handle.name) in row.name_and_workdir]
+            return min(_sent_since(run, named), key=int, default=None)
+        candidates = [row for row in in_workdir if not _is_of_a_deleted_run(row, run)]
+        if candidates:
+            newest = max(candidates, key=lambda row: (row.submitted_at, int(_id_of(row))))
+            return _id_of(newest)
+        reported = run.script_status()
+        return reported.job_id if reported else None
+
+    def suspects_of(self, run: Run) -> list[str]:
+        """The live jobs that a recipe which submits by itself may have made for this run."""
+        return _sent_since(run, [row for row in self.rows if row.is_live])
+
+
+def _sent_since(run: Run, rows: Sequence[Row]) -> list[str]:
+    after_job_id = SlurmHandle.of(run).after_job_id
+    # Slurm keeps whole seconds.
+    job_ids = [
+        _id_of(row)
+        for row in rows
+        if -2 < row.submitted_at - run.record.submitted_at < _LONGEST_SUBMISSION_S
+        and int(_id_of(row)) > after_job_id
+    ]
+    return list(dict.fromkeys(job_ids))
+
+
+def _is_of_a_deleted_run(row: Row, run: Run) -> bool:
+    """Whether the job is older than the run, and has ended without a trace in its directory."""
+    is_older = row.submitted_at < run.record.submitted_at
+    return is_older and not row.is_live and not run.log_of(_id_of(row)).exists()
+
+
+def _id_of(row: Row) -> str:
+    return str(row.status.job_id)
+
+
+def _slurm_time(epoch: float) -> str:
+    return f"{datetime.fromtimestamp(epoch):%Y-%m-%dT%H:%M:%S}"

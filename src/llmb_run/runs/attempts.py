@@ -1,0 +1,50 @@
+"""A run's attempts: `jobs resume` gives it a new job in the same directory."""
+
+import contextlib
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from llmb_run.runs.record import Record
+from llmb_run.runs.run import Run
+from llmb_run.runs.sending import SUBMISSION_SETTLES_S
+
+
+def claim_next_attempt(run: Run) -> Path | None:
+    """Make the file that lets one command resume the run's job. None if another command has."""
+    number = 0
+    while (claim := _claim_file(run, str(run.record.job_id), number)).exists():
+        # An older claim belongs to a resume that never reached the scheduler.
+        if time.time() - claim.stat().st_mtime < SUBMISSION_SETTLES_S:
+            return None
+        number += 1
+    try:
+        with claim.open("x") as file:
+            file.write(repr(run.record.submitted_at))
+    except FileExistsError:
+        return None
+    return claim
+
+
+def next_attempt(record: Record) -> Record:
+    """The record of the intent to resume."""
+    return replace(
+        record,
+        job_id=None,
+        earlier_job_ids=[*record.earlier_job_ids, str(record.job_id)],
+        submitted_at=time.time(),
+    )
+
+
+def previous_attempt(run: Run) -> Record:
+    """The record as it was before a resume that the scheduler never took."""
+    *earlier_job_ids, job_id = run.record.earlier_job_ids
+    record = replace(run.record, job_id=job_id, earlier_job_ids=earlier_job_ids)
+    with contextlib.suppress(OSError, ValueError):  # an older release's claims are empty
+        record = replace(record, submitted_at=float(_claim_file(run, job_id, 0).read_text()))
+    return record
+
+
+def _claim_file(run: Run, job_id: str, number: int) -> Path:
+    suffix = f".{number}" if number else ""
+    return run.dir / f".resumed-{job_id}{suffix}"
