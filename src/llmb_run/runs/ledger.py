@@ -8,14 +8,13 @@ from pathlib import Path
 
 from llmb_run.runs.record import RECORD_FILE, write_record
 from llmb_run.runs.run import Run
+from llmb_run.runs.store import load_run
 
 
 def ledger_dir(run_dir: Path) -> Path:
     """The folder that holds the copy of a run's record. It can be loaded as a run."""
-    experiment_dir = run_dir.parent
-    workload_dir = experiment_dir.parents[1]
-    install = workload_dir.parents[1]
-    return install / ".llmb" / "ledger" / workload_dir.name / experiment_dir.name / run_dir.name
+    workload, _, experiment, number = run_dir.parts[-4:]
+    return _ledger_of(run_dir) / workload / experiment / number
 
 
 def enter(run: Run) -> None:
@@ -34,3 +33,19 @@ def last_number(experiment_dir: Path) -> int:
     """The highest number that a run of this experiment has had, or 0."""
     entries = ledger_dir(experiment_dir / "0").parent.glob("*")
     return max((int(entry.name) for entry in entries if entry.name.isdecimal()), default=0)
+
+
+def job_ids_near(run: Run, seconds: float) -> set[str]:
+    """The job ids of the runs that were submitted within so many seconds of this one."""
+    job_ids = set()
+    for folder in _ledger_of(run.dir).glob("*/*/*"):
+        other = load_run(folder)
+        if isinstance(other, Run) and other.record.job_id:
+            if abs(other.record.submitted_at - run.record.submitted_at) <= seconds:
+                job_ids.add(other.record.job_id)
+    return job_ids
+
+
+def _ledger_of(run_dir: Path) -> Path:
+    """A copy in the ledger lies as deep in the install as its run."""
+    return run_dir.parents[4] / ".llmb" / "ledger"

@@ -58,8 +58,8 @@ def tallies(jobs: Sequence[tuple[Batch, str]], cluster: Cluster, warn: Warn) -> 
             copy.status = Status(SUBMITTING) if is_in_hand else status
             if not copy.status.ended:
                 deleted[copy].undecided.append(
-                    f"{_name(copy)} is {copy.status.state}, though its directory is gone. Restore the "
-                    "directory, or end the job with the scheduler's own command."
+                    f"{_name(copy)} is {copy.status.state}, though its directory is gone. Restore "
+                    "the directory, or end the job with the scheduler's own command."
                 )
     return result
 

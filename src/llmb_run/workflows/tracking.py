@@ -13,6 +13,7 @@ from llmb_run.launch.llmb_config import write_llmb_config
 from llmb_run.launch.registry import scheduler_of
 from llmb_run.launch.scheduler import Scheduler
 from llmb_run.results.finalise import finalise
+from llmb_run.runs import ledger
 from llmb_run.runs.attempts import previous_attempt
 from llmb_run.runs.record import Record, read_record
 from llmb_run.runs.run import Run
@@ -20,6 +21,7 @@ from llmb_run.runs.sending import SUBMISSION_SETTLES_S, is_being_sent
 from llmb_run.runs.state import (
     COMPLETING,
     NOT_SUBMITTED,
+    PENDING,
     PURGED,
     RUNNING,
     SUBMITTING,
@@ -207,7 +209,8 @@ def _update(run: Run, status: Status, again: bool, warn: Warn) -> None:
     if not status.ended:
         if known.was_seen_to_end:
             run.remember_status()
-            run.result = None
+        if status.state == PENDING:
+            run.result = None  # any that it has is from before a requeue, or a mistaken look
         if status.doubt:
             warn(f"The state of some jobs is not certain: {status.doubt.rstrip('.')}.")
     elif run.record.job_id is not None:
@@ -232,4 +235,5 @@ def _record_job_id(run: Run, job_id: str) -> None:
         # The launcher's own record may have come meanwhile, or even a resume's.
         if _attempt(read_record(run.dir)) == _attempt(intent):
             run.save()
+            ledger.enter(run)
             write_llmb_config(run)

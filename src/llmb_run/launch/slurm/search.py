@@ -1,11 +1,12 @@
 """Finding the job of a run whose sbatch gave no id."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from llmb_run.launch.slurm.handle import SlurmHandle, owner_of
 from llmb_run.launch.slurm.rows import CLOCK_SKEW_S, SACCT, SQUEUE, Row, query
+from llmb_run.runs.ledger import job_ids_near
 from llmb_run.runs.run import Run
 
 # How long after the intent an outside recipe's job may still reach the controller.
@@ -34,8 +35,11 @@ class Search:
         )
         return cls([*queued, *accounted], controller_answered=error is None)
 
-    def job_id_of(self, run: Run) -> str | None:
-        """The id of the run's job, if it is among these or has written to the run's directory."""
+    def job_id_of(self, run: Run, taken: Collection[str] = ()) -> str | None:
+        """The id of the run's job, if it is among these or has written to the run's directory.
+
+        `taken` are ids that have just been found for other runs.
+        """
         handle = SlurmHandle.of(run)
         if handle.workdir is None:
             return None
@@ -47,7 +51,7 @@ class Search:
         if not run.native:
             # A recipe's jobs share a directory, and its repeats a name. Order tells them apart.
             named = [row for row in in_workdir if str(handle.name) in row.name_and_workdir]
-            return min(_sent_since(run, named), key=int, default=None)
+            return min(set(_sent_since(run, named)).difference(taken), key=int, default=None)
         candidates = [row for row in in_workdir if not _is_of_a_deleted_run(row, run)]
         if candidates:
             newest = max(candidates, key=lambda row: (row.submitted_at, int(_id_of(row))))
@@ -61,6 +65,7 @@ class Search:
 
 
 def _sent_since(run: Run, rows: Sequence[Row]) -> list[str]:
+    """The ids of the jobs that came soon after the run's intent, and are no other run's."""
     after_job_id = SlurmHandle.of(run).after_job_id
     # Slurm keeps whole seconds.
     job_ids = [
@@ -69,7 +74,8 @@ def _sent_since(run: Run, rows: Sequence[Row]) -> list[str]:
         if -2 < row.submitted_at - run.record.submitted_at < _LONGEST_SUBMISSION_S
         and int(_id_of(row)) > after_job_id
     ]
-    return list(dict.fromkeys(job_ids))
+    recorded = job_ids_near(run, _LONGEST_SUBMISSION_S) if job_ids else set()
+    return [job_id for job_id in dict.fromkeys(job_ids) if job_id not in recorded]
 
 
 def _is_of_a_deleted_run(row: Row, run: Run) -> bool:

@@ -54,8 +54,9 @@ class _ClusterPoll:
         statuses = {}
         if without_id := [run for run in runs if run not in job_ids]:
             search = Search.around(without_id, self._flags)
-            for run in without_id:
-                if job_id := search.job_id_of(run):
+            # The newest first: a job that two runs could have made is the later one's.
+            for run in sorted(without_id, key=lambda run: -run.record.submitted_at):
+                if job_id := search.job_id_of(run, job_ids.values()):
                     job_ids[run] = job_id
                 else:
                     statuses[run] = self._status_without_job(run, search)
