@@ -37,13 +37,13 @@ def last_number(experiment_dir: Path) -> int:
 
 def job_ids_near(run: Run, seconds: float) -> set[str]:
     """The job ids of the runs that were submitted within so many seconds of this one."""
-    job_ids = set()
-    for folder in _ledger_of(run.dir).glob("*/*/*"):
-        other = load_run(folder)
-        if isinstance(other, Run) and other.record.job_id:
-            if abs(other.record.submitted_at - run.record.submitted_at) <= seconds:
-                job_ids.add(other.record.job_id)
-    return job_ids
+    found = map(load_run, _ledger_of(run.dir).glob("*/*/*"))
+    records = [other.record for other in found if isinstance(other, Run)]
+    return {
+        record.job_id
+        for record in records
+        if record.job_id and abs(record.submitted_at - run.record.submitted_at) <= seconds
+    }
 
 
 def _ledger_of(run_dir: Path) -> Path:
