@@ -266,8 +266,14 @@ def test_each_user_resumes_their_own_last_batch(site, slurm):
     assert "1 of 2 jobs are done" in site.call("submit --resume").out
 
 
+@pytest.mark.parametrize("is_absolute", [False, True])
 @pytest.mark.parametrize("how", [shutil.copytree, shutil.move])
-def test_a_copied_or_moved_install_does_not_write_to_the_original(site, slurm, tmp_path, how):
+def test_a_copied_or_moved_install_does_not_write_to_the_original(
+    site, slurm, tmp_path, how, is_absolute
+):
+    if is_absolute:
+        config = site.config.read_text()
+        site.config.write_text(config.replace("llmb_install: .", f"llmb_install: {site.dir}"))
     site.call(ECHO)
     slurm.end(slurm.jobs[0], "FAILED")
     other = Install(tmp_path / "other")
@@ -275,7 +281,7 @@ def test_a_copied_or_moved_install_does_not_write_to_the_original(site, slurm, t
     how(site.dir, other.dir, **{"symlinks": True} if how is shutil.copytree else {})
     before = files_in(site.dir)
     assert "copied or moved" in other.call("jobs resume 2000", code=1).err
-    other.call("submit --resume")
+    assert ("Set llmb_install" in other.call("submit --resume").err) == is_absolute
     assert str(site.dir) not in slurm.jobs[1].script and files_in(site.dir) == before
 
 

@@ -180,7 +180,23 @@ def read_cluster(path: Path, warn: Warn) -> Cluster:
             "Add `gpu_partition: NAME` under `slurm:`, or set `scheduler: local`."
         )
     resources = validate(Resources, slurm.resources, path).given() | config.resources.given()
-    return Cluster(path, config, slurm, resources)
+    return Cluster(path, _relocated(config, path, warn), slurm, resources)
+
+
+def _relocated(config: ClusterConfig, path: Path, warn: Warn) -> ClusterConfig:
+    """Keep a copied or moved install from working in the folder that it came from."""
+    folder = path.parent
+    if folder == config.llmb_install or not (folder / "workloads").is_dir():
+        return config
+    from llmb_run.config.relocation import has_runs_from  # slow to import, and rarely needed
+
+    if not has_runs_from(folder, config.llmb_install):
+        return config
+    warn(
+        f"{folder} has been copied or moved from {config.llmb_install}, and is used in its place. "
+        f"Set llmb_install to {folder} in {path}."
+    )
+    return config.model_copy(update={"llmb_install": folder})
 
 
 def _flattened(data: Section, path: Path) -> Section:

@@ -71,10 +71,15 @@ class Run:
         return Path(self.record.output_dir) if self.record.output_dir else self.dir
 
     @property
-    def origin(self) -> Path | None:
-        """The directory in which the run was made, if its record says."""
+    def made_in(self) -> Path | None:
+        """The install in which the run was made, if its record says."""
         install = self.record.settings.get("cluster_info", {}).get("llmb_install")
-        return Path(install, *self.dir.parts[-_DEPTH:]) if install else None
+        return Path(install) if install else None
+
+    @property
+    def origin(self) -> Path | None:
+        """The run's directory in that install."""
+        return self.made_in.joinpath(*self.dir.parts[-_DEPTH:]) if self.made_in else None
 
     @property
     def is_copy(self) -> bool:

@@ -163,7 +163,7 @@ def _places_in(
             continue
         alike = others.get(_outline(slot.description), [])
         for candidate in alike:
-            if _is_same_job(slot.description, batch.jobs[candidate]):
+            if _is_same_job(slot, batch.jobs[candidate]):
                 found[identity] = _Place(batch, candidate)
                 alike.remove(candidate)
                 break
@@ -174,10 +174,12 @@ def _outline(job: JobDescription) -> Hashable:
     return job["workload"], job["model_size"], job["dtype"], job["scale"], job["proxy"]
 
 
-def _is_same_job(job: JobDescription, stored: BatchJob) -> bool:
+def _is_same_job(slot: Slot, stored: BatchJob) -> bool:
     """As it was first planned, or as it was last resumed."""
+    job = slot.description
     return any(
         job["profile"] == other["profile"]
+        and slot.job.baseline_extras.items() <= other["slurm_extras"].items()
         and _agree(job["env"], other["env"])
         and _agree(job["overrides"], other["overrides"])
         for other in (stored, stored.get("resumed_as", stored))
@@ -210,8 +212,6 @@ def _plan_again(
     stored: JobDescription, cluster: Cluster, catalog: Catalog, flags: Flags, warn: Warn
 ) -> Job:
     slurm_extras = stored["slurm_extras"] | flags.slurm_extras
-    if masked := [name for name, value in slurm_extras.items() if _is_masked(value)]:
-        raise UserError(f"--slurm-arg {masked[0]} held a secret, which is not kept. Give it again.")
 
     def secrets_among(values: Mapping[str, object]) -> dict[str, str]:
         names = [name for name in values if _is_masked(values[name]) and name not in flags.params]
@@ -228,7 +228,7 @@ def _plan_again(
         params={name: [value] for name, value in overrides.items()},
     )
     # It passed the checks once, with whatever force it needed.
-    forced = replace(flags, force=True, slurm_extras=slurm_extras)
+    forced = replace(flags, force=True, slurm_extras=slurm_extras).with_exports_as_env()
     [job] = Planner(cluster, catalog, forced, warn).plan([request])
     return job
 

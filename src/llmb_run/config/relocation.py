@@ -1,0 +1,19 @@
+"""Noticing an install that has been copied or moved while its config still names the old place."""
+
+import contextlib
+from pathlib import Path
+
+from llmb_run.contract.errors import UserError
+from llmb_run.runs.record import RECORD_FILE
+from llmb_run.runs.run import Run
+
+
+def has_runs_from(folder: Path, install: Path) -> bool:
+    """Whether the runs that lie in `folder` were made in `install`, which is another folder."""
+    if install.exists() and (install / "workloads").resolve() == (folder / "workloads").resolve():
+        return False
+    for path in folder.glob(f"workloads/*/experiments/*/*/{RECORD_FILE}"):
+        with contextlib.suppress(UserError, OSError):
+            if Run.load(path.parent).made_in == install:
+                return True
+    return False
