@@ -11,6 +11,7 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import signal
 import tempfile
 import time
@@ -29,10 +30,28 @@ LINE = (
     f"-w pretrain_llama3.1_tiny -d fp32 --scale 2 --set max_steps={STEPS} --set "
     "checkpoint_interval=4 --set max_requeues=50 --set exclusive=true"
 )
+STRIKES = (
+    "kill_rank",
+    "kill_during_checkpoint",
+    "kill_node",
+    "kill_controller",
+    "kill_launcher",
+    "hit_submit_limit",
+    "interrupt_jobs_resume",
+    "interrupt_submit_resume",
+)
+# What an sbatch that stands in front of the real one does to the launcher, and when.
+INTERRUPTIONS = (
+    "kill -KILL $PPID; exit 1",
+    'kill -KILL $PPID; exec "$real" "$@"',
+    'kill -INT $PPID; exec "$real" "$@"',
+    "kill -INT $PPID; sleep 0.3; kill -INT $PPID; sleep 5",
+    '"$real" "$@"; kill -INT $PPID; sleep 0.3; kill -INT $PPID; sleep 5',
+)
 
 
 class Chaos:
-    """Keeps jobs running, and strikes them. Each `kill_` method returns whether it hit."""
+    """Keeps jobs running, and strikes them. Each method in STRIKES returns whether it hit."""
 
     def __init__(self, site, cluster, rng):
         self.site = site
@@ -115,6 +134,47 @@ class Chaos:
         self.site.run(f"{line} --resume")
         return launcher.returncode == -signal.SIGKILL
 
+    def hit_submit_limit(self):
+        with self._submit_limit(len(self.cluster.queued()) + self.rng.randrange(JOBS_PER_BATCH)):
+            refused = self.site.run(self.next_batch(), code=None).code == 2
+            for _ in range(2):
+                self.site.run("submit --resume", code=None)
+        self.site.run("submit --resume")
+        return refused
+
+    def interrupt_jobs_resume(self):
+        job_id = self.victim()[0]["job_id"]
+        self.site.run(f"jobs cancel {job_id}")
+        self.site.run(f"jobs wait {job_id}", code=None)
+        return self._interrupted(f"jobs resume {job_id}")
+
+    def interrupt_submit_resume(self):
+        with self._submit_limit(0):
+            self.site.run(self.next_batch(), code=2)
+        was_hit = self._interrupted("submit --resume")
+        self.site.run("submit --resume")
+        return was_hit
+
+    @contextlib.contextmanager
+    def _submit_limit(self, count):
+        def is_limited():
+            limits = self.cluster.ask("scontrol", "show", "assoc_mgr", "flags=assoc")
+            return f"MaxSubmitJobs={count}(" in limits
+
+        modify = ("sacctmgr", "-i", "modify", "user", "root", "set")
+        self.cluster.ask(*modify, f"MaxSubmitJobs={count}")
+        eventually(is_limited)
+        yield
+        self.cluster.ask(*modify, "MaxSubmitJobs=-1")
+        eventually(lambda: not is_limited())
+
+    def _interrupted(self, line):
+        script = f"#!/bin/bash\nreal={shutil.which('sbatch')}\n{self.rng.choice(INTERRUPTIONS)}\n"
+        shim = self.site.write("bin/sbatch", script)
+        shim.chmod(0o755)
+        path = f"{shim.parent}:{os.environ['PATH']}"
+        return self.site.run(line, env={"PATH": path}, code=None).code in (130, -signal.SIGKILL)
+
     def _kill(self, ranks):
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.rng.choice(ranks)["pid"], signal.SIGKILL)
@@ -123,9 +183,9 @@ class Chaos:
 
 
 def main(count, seed):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     rng = random.Random(seed)
     done = Counter()
-    kinds = [name for name in vars(Chaos) if name.startswith("kill_")]
     with (
         tempfile.TemporaryDirectory() as scratch,
         Cluster(2, accounting=True, MessageTimeout=3) as cluster,
@@ -135,7 +195,7 @@ def main(count, seed):
         expected = losses(reference)
         chaos = Chaos(Install(Path(scratch, "install"), cluster), cluster, rng)
         while done.total() < count:
-            kind = rng.choice(kinds)
+            kind = rng.choice(STRIKES)
             strike = getattr(chaos, kind)
             if strike():
                 done[kind] += 1
