@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 
@@ -196,9 +197,8 @@ def described_run(site, job_ids=("7",), **record):
         "model_info": {"model_size": "8b", "dtype": "bf16", "scale": 8, "gpu_type": "h100"},
         "cluster_info": {"llmb_install": str(site.dir)},
     }
-    run = recorded_run(
-        site, 60_000, scheduler="local", job_id=job_ids[-1], settings=settings, **record
-    )
+    record |= {"scheduler": "local", "job_id": job_ids[-1], "submitted_at": time.time() - 3600}
+    run = recorded_run(site, 60_000, settings=settings, **record)
     JobSpec("pretrain_x", "8b", "bf16", 8, "h100", {"seq_len": 1000}).save(run.dir / "spec.json")
     for number, job_id in enumerate(job_ids):
         run.save(job_id=job_id, earlier_job_ids=list(job_ids[:number]))
@@ -297,3 +297,16 @@ def test_damage_in_an_archive_is_named_and_hides_no_other_run(site, tmp_path, fa
         [damage] = records.damaged
         assert job_ids(records) == ["1"]
         assert f"{archive}:pretrain_x/experiments/x_gpus8/0002" in damage.message
+
+
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_what_an_archive_had_to_leave_out_still_holds_its_gate_back(site, tmp_path, level):
+    recorded_run(site, 60_000, name="pretrain_x_8b_bf16")
+    site.call("report -o base.json")
+    recorded_run(site, 60_000, name="pretrain_x_8b_bf16")
+    slow = recorded_run(site, 30_000, name="pretrain_x_8b_bf16", scale=16)
+    spoiled = [slow.dir / "result.json", slow.dir, slow.dir.parent][level]
+    replaced_by(os.mkfifo)(spoiled)
+    site.call("archive -o", tmp_path / "a.tar.zst")
+    done = site.call("compare --baseline base.json", tmp_path / "a.tar.zst", code=3)
+    assert "INCONCLUSIVE" in done.out and "pretrain_x_8b_bf16_gpus16" in done.err

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -49,12 +50,12 @@ def test_the_config_and_the_registry_know_the_same_schedulers():
 def test_a_record_of_an_unknown_scheduler_is_named(install):
     site = install()
     run = recorded_run(site, 1000, state="RUNNING", scheduler="pbs")
-    assert f"{run.dir}/run.json names the scheduler 'pbs'" in site.call("jobs", code=1).err
+    assert f"{run.dir}/run.json names the scheduler 'pbs'" in site.call("jobs").err
 
 
 def test_a_local_record_without_a_handle_has_an_unknown_state(install):
     site = install()
-    recorded_run(site, 1000, state="RUNNING", scheduler="local")
+    recorded_run(site, 1000, state="RUNNING", scheduler="local", submitted_at=time.time() - 60)
     assert [job["state"] for job in json.loads(site.call("jobs --json").out)] == ["UNKNOWN"]
 
 

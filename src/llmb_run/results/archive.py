@@ -1,25 +1,33 @@
 """Packing an install's records and logs as one .tar.zst."""
 
 import fnmatch
+import io
 import os
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import zstandard
 
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import to_json
 from llmb_run.runs.record import RECORD_FILE
 from llmb_run.runs.scrubbing import Scrubber
+
+# Lists what the install could not read, so that leaving it out cannot hide it from the gate.
+DAMAGE_FILE = "damaged.json"
+DAMAGE_SCHEMA_VERSION = 1
 
 _LEFT_OUT_FOLDERS = {"code", "checkpoints", "nsys_profile", "torch_profile", "pytorch_profile"}
 _LEFT_OUT_OF_RUNS = {"model", "random_base", "examples"}
 _LEFT_OUT_FILES = ("*.nsys-rep", "*_trace.json", "*.pt.trace.json", "*.tar.*")
 
 
-def write_archive(install: Path, target: Path, root: str, scrubber: Scrubber, warn: Warn) -> int:
+def write_archive(
+    install: Path, target: Path, root: str, damaged: Sequence[Path], scrubber: Scrubber, warn: Warn
+) -> int:
     """Pack an install's experiments under the folder `root`, and give the number of files."""
     try:
         file = target.open("xb")
@@ -44,6 +52,8 @@ def write_archive(install: Path, target: Path, root: str, scrubber: Scrubber, wa
                         count += 1
                 except (PermissionError, FileNotFoundError) as error:
                     leave_out(error)  # it is another user's, or a running job has removed it
+            if damaged:
+                _add_damage(tar, root, [str(path.relative_to(workloads)) for path in damaged])
     except BaseException:
         target.unlink()
         raise
@@ -64,6 +74,13 @@ def _add(tar: tarfile.TarFile, path: Path, name: str, scrubber: Scrubber) -> boo
         copy.seek(0)
         tar.addfile(entry, copy)
     return True
+
+
+def _add_damage(tar: tarfile.TarFile, root: str, paths: Sequence[str]) -> None:
+    content = to_json({"schema_version": DAMAGE_SCHEMA_VERSION, "paths": paths}).encode()
+    entry = tarfile.TarInfo(f"{root}/{DAMAGE_FILE}")
+    entry.size = len(content)
+    tar.addfile(entry, io.BytesIO(content))
 
 
 def _archived(workloads: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:

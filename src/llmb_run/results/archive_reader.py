@@ -15,13 +15,15 @@ import zstandard
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.events import EVENTS_FILE
+from llmb_run.contract.files import read_json
 from llmb_run.contract.reading import MAX_RECORD_BYTES, MB
 from llmb_run.contract.result import RESULT_FILE
+from llmb_run.results.archive import DAMAGE_FILE, DAMAGE_SCHEMA_VERSION
 from llmb_run.runs.record import RECORD_FILE
 from llmb_run.runs.run import EXIT_FILE, STATE_FILE
 from llmb_run.runs.store import Damage, Records, Store, is_job_file, with_results
 
-_RECORDS = (RECORD_FILE, STATE_FILE, EXIT_FILE, RESULT_FILE)
+_RECORDS = (RECORD_FILE, STATE_FILE, EXIT_FILE, RESULT_FILE, DAMAGE_FILE)
 # Each limit is a floor and a share of the archive's size, which real runs stay far below.
 _FREE_BYTES = 1024 * MB
 _MAX_EXPANSION = 1000
@@ -36,6 +38,7 @@ def archived_records(archive: Path, warn: Warn) -> Iterator[Records]:
     with tempfile.TemporaryDirectory() as scratch:
         _unpack(archive.expanduser(), Path(scratch))
         records = with_results(Store(Path(scratch)).load(_ignore), _ignore)
+        records = _with_left_out(records, archive, Path(scratch))
         damaged = [_named_in(archive, damage, scratch) for damage in records.damaged]
         for damage in damaged:
             warn(damage.message)
@@ -44,6 +47,27 @@ def archived_records(archive: Path, warn: Warn) -> Iterator[Records]:
 
 def _ignore(message: str) -> None:
     """Drop a warning that names the temporary folder."""
+
+
+def _with_left_out(records: Records, archive: Path, scratch: Path) -> Records:
+    """Add the damage that the install had, and of which the archive's files show nothing."""
+    try:
+        names = read_json(scratch / DAMAGE_FILE, DAMAGE_SCHEMA_VERSION).get("paths")
+    except FileNotFoundError:
+        return records
+    except UserError as error:
+        raise UserError(str(error).replace(f"{scratch}/", f"{archive}:")) from None
+    if not isinstance(names, list):
+        raise UserError(f"{archive}:{DAMAGE_FILE} lists no paths. Make the archive again.")
+    runs = {run.dir: run for run in records.runs}
+    damaged = {damage.path: damage for damage in records.damaged}
+    for name in names:
+        path = scratch / "workloads" / str(name)
+        is_whole = path in runs and runs[path].result is not None
+        if path not in damaged and not is_whole:
+            message = f"Skipped {path}: it could not be read when it was archived. Repair it."
+            damaged[path] = Damage(path, message, runs.pop(path, None))
+    return Records(list(runs.values()), list(damaged.values()))
 
 
 def _named_in(archive: Path, damage: Damage, scratch: str) -> Damage:
@@ -155,6 +179,8 @@ def _copy(tar: tarfile.TarFile, member: tarfile.TarInfo, copy: Path, scratch: Pa
 def _place_of(name: str, scratch: Path) -> Path | None:
     """Where to unpack a member. None for one that we have no use for."""
     parts = PurePosixPath(name).parts
+    if parts[1:] == (DAMAGE_FILE,):
+        return scratch / DAMAGE_FILE
     if not _is_in_run_folder(parts):
         return None
     is_description = parts[-1].startswith("llmb-config_") and is_job_file(parts[-1])

@@ -25,7 +25,7 @@ _NOT_A_JOB = (LookupError, TypeError, ValueError, AttributeError, OverflowError,
 # A llmb-config file lacks these, or has them less exactly than a damaged record may.
 _SALVAGED = (
     *("id", "name", "params", "incidental_params", "secrets", "handle"),
-    *("batch", "user", "tag", "resources"),
+    *("batch", "batch_job", "user", "tag", "resources"),
 )
 
 
