@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import wraps
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from pydantic import (
     ConfigDict,
@@ -28,6 +28,7 @@ from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
 from llmb_run.contract.files import write_output_file
 from llmb_run.contract.measurement import Finding, Measurement
 from llmb_run.contract.result import Result
+from llmb_run.contract.sharing import writing_in
 from llmb_run.planning.flags import DEDICATED_FLAGS, Flags, parse_env, parse_slurm_extras
 from llmb_run.planning.job import Job
 from llmb_run.planning.selection import Selection, parse_scales
@@ -134,6 +135,19 @@ def _public(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
+def _writes(
+    method: Callable[Concatenate["Install", _P], _R],
+) -> Callable[Concatenate["Install", _P], _R]:
+    """Keep what a method stores open to the others who share the install."""
+
+    @wraps(method)
+    def call(install: "Install", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with writing_in(install.path):
+            return method(install, *args, **kwargs)
+
+    return call
+
+
 def _argument_problems(function_name: str, error: ValidationError) -> Iterator[str]:
     """One message for each argument. Its value is left out, as it may hold a secret."""
     reasons: dict[str | int, str] = {}
@@ -223,6 +237,7 @@ class Install:
         return Plan([PlannedJob.of(job) for job in jobs], jobs, self._cluster)
 
     @_public
+    @_writes
     def submit(
         self, plan: InstanceOf[Plan], *, tag: str | None = None, resume: bool = False
     ) -> list[SubmittedJob]:
@@ -246,6 +261,7 @@ class Install:
         return jobs
 
     @_public
+    @_writes
     def wait(
         self, jobs: _JobRef | Sequence[_JobRef], *, timeout_s: float | None = None
     ) -> list[SubmittedJob]:
@@ -257,17 +273,20 @@ class Install:
         return [SubmittedJob.of(run) for run in runs]
 
     @_public
+    @_writes
     def cancel(self, jobs: _JobRef | Sequence[_JobRef]) -> None:
         """Cancel those of these jobs that have not ended. `wait` tells when they have."""
         list(job_workflows.cancel(self._runs_of(jobs), self._cluster, self._warn))
 
     @_public
+    @_writes
     def jobs(self, **filters: Unpack[_Filters]) -> list[SubmittedJob]:
         """The install's jobs, the oldest first, with their present states."""
         runs = _filter(filters).apply(tracking.current_runs(self._cluster, self._warn))
         return [SubmittedJob.of(run) for run in runs]
 
     @_public
+    @_writes
     def report(self, output: str | Path | None = None, **filters: Unpack[_Filters]) -> Report:
         """Summarise the runs by configuration, and write that to `output` if it is given."""
         evidence = evidence_of(self._cluster, _filter(filters), self._warn)
@@ -277,6 +296,7 @@ class Install:
         return report
 
     @_public
+    @_writes
     def compare(
         self,
         baseline: InstanceOf[Report] | str | Path,

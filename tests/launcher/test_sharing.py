@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from llmb_run import api
 from llmb_run.contract.sharing import writing_in
 from support import ROOT, eventually
 from support.recipes import own_workload
@@ -133,3 +134,17 @@ def test_the_umask_follows_only_a_shared_folder_and_only_for_a_while(
     finally:
         after = os.umask(before)
     assert stat.S_IMODE((tmp_path / "file").stat().st_mode) == file_mode and after == 0o077
+
+
+@pytest.mark.slow
+def test_the_python_interface_keeps_a_shared_install_open(install, tmp_path):
+    site = install(**own_workload(tmp_path / "repo", "check_gate", CHECK, process_group=False))
+    site.dir.chmod(0o2770)
+    before = os.umask(0o077)
+    try:
+        opened = api.open_install(site.dir)
+        opened.wait(opened.submit(opened.plan("check_gate_1b", scale=1)))
+    finally:
+        os.umask(before)
+    written = [*site.dir.glob(".llmb/**/*"), *site.dir.glob("workloads/**/*")]
+    assert written and [path for path in written if not path.stat().st_mode & stat.S_IWGRP] == []
