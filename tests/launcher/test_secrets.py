@@ -324,3 +324,31 @@ def test_a_diagnosis_shows_no_secret(install):
     run.log.write_text(f"OSError: {PROXY} refused MadeUp2 {'x' * 328}MadeUp345\n")
     out = site.call("jobs show 1", env={"MINE": "MadeUp345"}).out
     assert "refused ***" in out and "Made" not in out
+
+
+def test_no_command_repeats_what_an_earlier_release_stored_in_clear(install):
+    site = install()
+    env = {"https_proxy": PROXY, "DB_PASSWD": "MadeUp2"}
+    stored = {"env": env, "overrides": {"store": PROXY}, "params": {"store": PROXY}}
+    recorded_run(site, 1000, start={"environment": env}, **stored)
+    report = site.call("report --format json").out
+    site.write("base.json", report.replace("alice:***", "alice:MadeUp1"))
+    recorded_run(site, 1000, **stored | {"env": {}})
+    lines = ("jobs --json", "jobs show 1", "jobs show 1 --json", "compare --baseline base.json")
+    shown = report + str([site.call(line) for line in lines])
+    assert "alice:***" in shown and "MadeUp" not in shown
+
+
+def test_a_secret_in_a_workload_s_metadata_stays_out_of_its_snapshot(install, sbatch, tmp_path):
+    site = install(**SLURM, **own_workload(tmp_path / "repo", "check_own", ""))
+    path = tmp_path / "repo/check_own/metadata.yaml"
+    metadata = yaml.safe_load(path.read_text())
+    metadata["run"]["gpu_configs"]["cpu"]["environment"] = {"DB_PASSWD": "MadeUp1"}
+    path.write_text(yaml.safe_dump(metadata))
+    site.call("submit -w check_own_1b --scale 1")
+    assert sbatch()["DB_PASSWD"] == "MadeUp1" and not leaks(site)
+
+
+def test_a_mistyped_command_shows_no_secret(install):
+    err = install().call(f"submit {LLAMA} HF_TOKEN=MadeUp1", code=1).err
+    assert "HF_TOKEN=***" in err and "MadeUp" not in err

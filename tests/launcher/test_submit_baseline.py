@@ -183,7 +183,7 @@ def test_masked_secrets_are_read_afresh(site):
     outside = {"workload": "pretrain_out", "model_size": "1b", "dtype": "bf16"}
     write_baseline(site, outside | {"env": {"A": "http://a:***@b"}, "params": {"api_key": "***"}})
     line = f"submit {AGAIN} --show-script"
-    assert "give it with --set api_key" in site.call(f"{line} --env A=1", code=1).err
+    assert "secret api_key. Give it with --set" in site.call(f"{line} --env A=1", code=1).err
     done = site.call(line, env={"A": "http://a:made_up@c", "API_KEY": "made_up"})
     assert "A was http://a:***@b in the baseline, and is http://a:***@c now" in done.err
     assert "made_up" not in done.out

@@ -10,6 +10,7 @@ import typer
 
 from llmb_run.cli import output
 from llmb_run.contract.errors import LlmbError, SystemFailure
+from llmb_run.contract.secrets import scrubbed
 
 _MAX_PROBLEMS_SHOWN = 200
 # For contexts that last until the command ends.
@@ -37,7 +38,8 @@ def run_app(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
     except (KeyboardInterrupt, typer.Abort):
         code = 130
     except typer.TyperException as error:
-        output.error(f"{error.format_message()} `{name} -h` lists the commands and options.")
+        problem = scrubbed(error.format_message())  # it quotes what was typed
+        output.error(f"{problem} `{name} -h` lists the commands and options.")
         code = 1
     except Exception as error:
         code = report_error(error)
@@ -60,7 +62,6 @@ def report_error(error: Exception) -> int:
     elif isinstance(error, OSError):
         output.error(str(SystemFailure.of(error)))
     else:
-        output.error(
-            f"Unexpected {type(error).__name__}: {error}. Run `llmb-run -v ...` for details."
-        )
+        problem = scrubbed(f"{type(error).__name__}: {error}")
+        output.error(f"Unexpected {problem}. Run `llmb-run -v ...` for details.")
     return 2

@@ -95,6 +95,19 @@ def masked(environment: Mapping[str, Any], listed: Collection[str] = ()) -> dict
     return {name: masked_value(name, value, listed) for name, value in environment.items()}
 
 
+def masked_texts(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Like `masked`, for what is read from many records. Only text can be a secret in those."""
+    return {
+        name: _masked_text(name, value) if isinstance(value, str) else value
+        for name, value in values.items()
+    }
+
+
+def masked_overrides(params: Mapping[str, Any], overrides: Collection[str]) -> dict[str, Any]:
+    """The parameters that a user gave, masked. A workload's own defaults are nobody's secret."""
+    return masked_texts({name: params[name] for name in overrides if name in params})
+
+
 def secret_values(environment: Mapping[str, Any], listed: Collection[str] = ()) -> list[str]:
     """The secrets in these variables that are long enough to look for in text."""
     values = set()
@@ -131,6 +144,11 @@ def scrubbed(text: str, values: Iterable[str] = (), listed: Collection[str] = ()
 def _is_listed(name: str, listed: Collection[str]) -> bool:
     # An outside recipe gets its parameters as variables in capitals.
     return any(name.upper() == other.upper() for other in listed)
+
+
+@lru_cache(maxsize=4096)
+def _masked_text(name: str, value: str) -> str:
+    return str(masked_value(name, value))
 
 
 @lru_cache(maxsize=4096)

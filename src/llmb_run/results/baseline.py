@@ -11,12 +11,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from llmb_run.config.models import Lower, Model, Name, validate
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import plain
 from llmb_run.contract.param_schema import GROUPS
+from llmb_run.contract.secrets import masked_overrides, masked_texts
 from llmb_run.contract.sections import Section
 from llmb_run.contract.text import open_text
 from llmb_run.results.model import (
@@ -143,6 +144,8 @@ def _number_as_mean(value: object) -> object:
     return value if isinstance(value, dict | None) else {"mean": value}
 
 
+# An earlier release's report, or one written by hand, may have secrets in clear.
+_Masked = AfterValidator(masked_texts)
 _AsFigure = BeforeValidator(_number_as_mean)
 _OptionalRate = Annotated[_Rate | None, _AsFigure]
 
@@ -162,8 +165,8 @@ class Reference(_Entry):
     gpu_type: Name | None = None
     proxy: bool = False
     params: dict[str, object] = {}
-    overrides: dict[str, object] = {}
-    env: dict[str, str] = {}
+    overrides: Annotated[dict[str, object], _Masked] = {}
+    env: Annotated[dict[str, str], _Masked] = {}
     resources: dict[str, object] | None = None
     stand_ins: list[str] | None = None
     flops_convention: str | None = None
@@ -180,7 +183,7 @@ class Reference(_Entry):
     timed_steps: int = 0
     device: str | None = None
     versions: dict[str, str] = {}
-    environment: dict[str, str] = {}
+    environment: Annotated[dict[str, str], _Masked] = {}
     run_ids: Annotated[list[str], Field(fail_fast=True)] = []
     submitted_at: _Number | None = None
     checksums: Annotated[frozenset[int], Field(fail_fast=True)] | None = None
@@ -200,6 +203,11 @@ class Reference(_Entry):
         if keys.isdisjoint(_RUN_KEYS) and (unused := sorted(keys & _FACTS_OF_RUNS)):
             raise ValueError(f"has `{unused[0]}`, which only a report's runs can have. Remove it")
         return data
+
+    @model_validator(mode="after")
+    def _mask_overridden_params(self) -> "Reference":
+        self.params.update(masked_overrides(self.params, self.overrides))
+        return self
 
     @model_validator(mode="after")
     def _every_value_can_be_judged(self) -> "Reference":
@@ -386,7 +394,7 @@ def _parsed(text: str, path: Path) -> object:
     except ValueError as error:
         raise UserError(
             f"{path}:{getattr(error, 'lineno', 1)}: not valid JSON. Make a baseline with "
-            "`llmb-run report --format json --output FILE`."
+            "`llmb-run report --format json --output FILE`, or name an archive that ends in .zst."
         ) from None
     level = [data]
     for _ in range(MAX_DEPTH):

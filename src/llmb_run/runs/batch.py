@@ -13,6 +13,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import read_json, write_json
+from llmb_run.contract.secrets import masked_texts
 from llmb_run.runs.record import Record
 from llmb_run.runs.store import Store
 
@@ -111,9 +112,11 @@ class Batch:
         if record.batch_job is not None:
             return (record.batch, record.batch_job) == (self.id, identity)
         job = self.jobs[identity]
-        return record.batch in (None, self.id) and (
-            (record.profile, record.proxy, record.env, record.overrides)
-            == (job["profile"], job["proxy"], job["env"], job["overrides"])
+        return (
+            record.batch in (None, self.id)
+            and (record.profile, record.proxy) == (job["profile"], job["proxy"])
+            and masked_texts(record.env) == masked_texts(job["env"])
+            and masked_texts(record.overrides) == masked_texts(job["overrides"])
         )
 
     def claim(self, identity: str, run_dir: Path) -> bool:

@@ -14,6 +14,7 @@ from llmb_run.contract.errors import LaterRelease
 from llmb_run.contract.files import Json, read_json, write_atomically
 from llmb_run.contract.json_types import fits, required_fields, wrong_fields
 from llmb_run.contract.reading import MB, damaged, parse_json
+from llmb_run.contract.secrets import masked_overrides, masked_texts
 from llmb_run.contract.spec import NATIVE
 
 SCHEMA_VERSION = 1
@@ -88,6 +89,8 @@ def read_record(folder: Path, batch_of: Callable[[Path], str | None] | None = No
         )
     if batch_of and stored.get("batch") is None:
         stored["batch"] = batch_of(folder)
+    if stored.get("resources") is None:
+        _mask_secrets(stored)
     if stored.get("output_dir"):
         _follow_install(stored, folder.parents[_DEPTH_IN_INSTALL])
     return Record(**stored)
@@ -127,6 +130,14 @@ _VALUE_TESTS: dict[str, Callable[[Any], bool]] = {
     "settings": _are_settings,
     "output_dir": lambda path: "\0" not in path,
 }
+
+
+def _mask_secrets(stored: Json) -> None:
+    """An older record has some kinds of secrets in clear, which no output may repeat."""
+    stored["env"] = masked_texts(stored["env"])
+    if overrides := stored.get("overrides"):
+        stored["overrides"] = masked_texts(overrides)
+        stored["params"] |= masked_overrides(stored["params"], overrides)
 
 
 def _follow_install(stored: Json, install: Path) -> None:

@@ -13,6 +13,7 @@ from llmb_run.contract.json_types import LARGEST_NUMBER
 from llmb_run.contract.node_checks import NodeChecks
 from llmb_run.contract.reading import Unreadable, damaged, has_too_many_values, read_stored_bytes
 from llmb_run.contract.result import RESULT_FILE, SCHEMA_VERSION, Result
+from llmb_run.contract.secrets import masked_texts
 from llmb_run.contract.summary import with_implied_reports
 from llmb_run.runs.packed_result import PackedResult
 
@@ -34,6 +35,8 @@ def read_result(folder: Path) -> Result | None:
         raise damaged(path, "it holds a count, a time or a rate that no run can have")
     if not result.measurements and not result.findings:
         result = with_implied_reports(result)  # it may be older than those two fields
+    # An earlier release stored some kinds of secrets in clear.
+    result.environment.update(masked_texts(result.environment))
     return compact(result)
 
 

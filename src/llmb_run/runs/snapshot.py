@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmb_run.contract.files import atomic_folder
+from llmb_run.runs.scrubbing import Scrubber
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # All that a job may import of llmb_run.
@@ -36,7 +37,7 @@ class Snapshot:
                 too_large.append(name)
             else:
                 sources[f"workload/{name}"] = path
-        self.files = {name: path.read_bytes() for name, path in sorted(sources.items())}
+        self.files = {name: _content(path) for name, path in sorted(sources.items())}
         self.warnings = list(_warnings(workload_folder, too_large, not_files))
         digest = hashlib.sha256()
         for name, content in self.files.items():
@@ -51,6 +52,13 @@ class Snapshot:
             for name, content in self.files.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).write_bytes(content)
+
+
+def _content(path: Path) -> bytes:
+    # Its `environment` may hold secrets, which the job gets as variables and not from this copy.
+    if path.name == "metadata.yaml":
+        return b"".join(Scrubber().file(path))
+    return path.read_bytes()
 
 
 def _entries(root: Path) -> Iterator[Path]:

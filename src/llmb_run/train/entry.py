@@ -59,7 +59,8 @@ def _run(workload: type[Workload], session: Session, libraries: Sequence[str]) -
         culprit = (
             f"rank {session.world.rank} on {socket.gethostname()} raised {type(error).__name__}"
         )
-        session.fail(session.watchdog.dead_ranks() or f"{culprit}: {str(error)[:500]}")
+        message = session.without_secrets(str(error))[:500]  # half a secret would not be found
+        session.fail(session.watchdog.dead_ranks() or f"{culprit}: {message}")
         return 1
     if session.world.backend == "mpi":
         leave_mpi()

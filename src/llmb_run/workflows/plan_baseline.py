@@ -1,16 +1,14 @@
 """`submit --baseline`: planning the jobs that do a baseline's work again, whatever the defaults."""
 
 import math
-import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from llmb_run.config import node_size
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import merged_environment
 from llmb_run.config.models import Warn, variable_name
 from llmb_run.config.recipe import Recipe
 from llmb_run.config.request import JobRequest
@@ -18,7 +16,7 @@ from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.config.slurm import Options
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.param_schema import core_default
-from llmb_run.contract.secrets import MASK, masked_value, param_variable
+from llmb_run.contract.secrets import MASK, masked_value
 from llmb_run.planning.allocation import allocate, ranks_per_node
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import PLACEMENT_OPTIONS, Job
@@ -28,6 +26,7 @@ from llmb_run.planning.selection import Selection
 from llmb_run.results.baseline import Reference
 from llmb_run.results.filters import Filter
 from llmb_run.workflows.judge import load_baseline
+from llmb_run.workflows.secrets import secret_param, secret_variables
 
 _Values = dict[str, object]
 # An earlier release masked harmless names with these in them too, such as MAX_TOKEN_LEN.
@@ -151,26 +150,21 @@ class _Requester:
                 variable_name(name)
             except ValueError as error:
                 raise UserError(f"'{name}' {error}.") from None
+            env[name] = value
             if MASK in value:
-                env[name] = self._secret(name, value, [name], recipe, f"--env {name}=VALUE")
-            else:
-                env[name] = value
+                env |= secret_variables([name], self._cluster, recipe.key, self._flags.env)
+                self._check_secret(name, value, env[name])
         return env
 
-    def _unmasked_param(self, name: str, value: object, recipe: Recipe) -> object:
-        if MASK not in str(value):
-            return value
-        variables = [name, name.upper(), param_variable(name)]
-        return self._secret(name, value, variables, recipe, f"--set {name}=VALUE")
+    def _unmasked_param(self, name: str, stored: object, recipe: Recipe) -> object:
+        if MASK not in str(stored):
+            return stored
+        value = secret_param(name, self._cluster, recipe.key, self._flags.env)
+        self._check_secret(name, stored, value)
+        return value
 
-    def _secret(
-        self, name: str, stored: object, variables: Sequence[str], recipe: Recipe, flag: str
-    ) -> str:
-        """The value of the first of these variables that --env, the config or the shell has."""
-        known = merged_environment(self._cluster, recipe.key, self._flags.env, base=os.environ)
-        value = next((known[variable] for variable in variables if variable in known), None)
-        if value is None:
-            raise UserError(f"it needs the secret {name}. Export it, or give it with {flag}.")
+    def _check_secret(self, name: str, stored: object, value: str) -> None:
+        """Refuse a value that would now be stored in clear, and warn if its visible part is new."""
         shown = masked_value(name, value, self._cluster.config.secrets)
         if stored == MASK and shown != MASK and not re.search(_ONCE_MASKED, name):
             raise UserError(
@@ -178,7 +172,6 @@ class _Requester:
             )
         if shown != stored:
             self._warn(f"{name} was {stored} in the baseline, and is {shown} now.")
-        return value
 
     def _overrides(
         self, reference: Reference, recipe: Recipe, env: Mapping[str, str], wanted: _Values

@@ -18,7 +18,7 @@ from llmb_run.planning.planner import Planner
 from llmb_run.runs.batch import Batch, BatchJob, JobDescription
 from llmb_run.runs.store import Store
 from llmb_run.workflows.plan import warn_of_unused_flags
-from llmb_run.workflows.resume_run import secret_values
+from llmb_run.workflows.secrets import secret_param, secret_variables
 from llmb_run.workflows.submit import Slot, Work
 from llmb_run.workflows.tally import Tally, tallies
 
@@ -212,19 +212,20 @@ def _plan_again(
     stored: JobDescription, cluster: Cluster, catalog: Catalog, flags: Flags, warn: Warn
 ) -> Job:
     slurm_extras = stored["slurm_extras"] | flags.slurm_extras
-
-    def secrets_among(values: Mapping[str, object]) -> dict[str, str]:
-        names = [name for name in values if _is_masked(values[name]) and name not in flags.params]
-        return secret_values(names, cluster, stored["workload"], flags.env)
-
-    overrides = {**stored["overrides"], **secrets_among(stored["overrides"])}
+    workload = stored["workload"]
+    overrides = {
+        name: secret_param(name, cluster, workload, flags.env) if _is_masked(value) else value
+        for name, value in stored["overrides"].items()
+        if name not in flags.params
+    }
+    secrets = [name for name, value in stored["env"].items() if _is_masked(value)]
     request = JobRequest(
-        target=f"{stored['workload']}_{stored['model_size']}",
+        target=f"{workload}_{stored['model_size']}",
         dtypes=[stored["dtype"]],
         scales=[stored["scale"]],
         profile=stored["profile"],
         proxy=stored["proxy"],
-        env=stored["env"] | secrets_among(stored["env"]),
+        env=stored["env"] | secret_variables(secrets, cluster, workload, flags.env),
         params={name: [value] for name, value in overrides.items()},
     )
     # It passed the checks once, with whatever force it needed.

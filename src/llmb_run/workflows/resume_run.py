@@ -1,11 +1,9 @@
 """`jobs resume`: continuing a run from its checkpoint, with a new job in the same directory."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import merged_environment
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.contract.result import RESULT_FILE
@@ -21,6 +19,7 @@ from llmb_run.runs.run import Run
 from llmb_run.runs.sending import sending
 from llmb_run.runs.state import PENDING, Status
 from llmb_run.runs.store import Store
+from llmb_run.workflows.secrets import secret_variables
 from llmb_run.workflows.tally import doubt_about, tallies
 from llmb_run.workflows.tracking import refresh, settle
 
@@ -40,7 +39,7 @@ def resume_run(run: Run, cluster: Cluster, env: Mapping[str, str], warn: Warn) -
     scheduler = scheduler_of(run, cluster, warn)
     if reason := scheduler.why_misplaced(run):
         raise UserError(f"{job} cannot be resumed here: {reason}. {_SUBMIT_AGAIN}.")
-    secrets = secret_values(before.secrets, cluster, before.workload, env)
+    secrets = secret_variables(before.secrets, cluster, before.workload, env)
     place = _free_place_in_batch(run, cluster, warn)
     handle = scheduler.resumed_handle(run)
     if not before.params.get("checkpoint_interval"):
@@ -71,18 +70,6 @@ def resume_run(run: Run, cluster: Cluster, env: Mapping[str, str], warn: Warn) -
         run.status = Status(PENDING, run.record.job_id)
         run.result = None
         write_llmb_config(run)
-
-
-def secret_values(
-    names: Sequence[str], cluster: Cluster, workload: str, given: Mapping[str, str]
-) -> dict[str, str]:
-    """Records keep only the names of secrets, so their values are read afresh."""
-    known = merged_environment(cluster, workload, given, base=os.environ)
-    if missing := [name for name in names if name not in known]:
-        raise UserError(
-            f"The job needs the secret {', '.join(missing)}. Export it, or give it with --env."
-        )
-    return {name: known[name] for name in names}
 
 
 def _check_resumable(run: Run, env: Mapping[str, str]) -> None:
