@@ -41,13 +41,17 @@ def test_links_lead_somewhere_and_commands_work(install, page):
             assert anchor in [heading.replace(" ", "-") for heading in headings]
     site = install(**H100)
     (site.dir / "examples").symlink_to(ROOT / "examples")
-    recorded_run(site, 60_000)
+    [job] = site.plan("-w pretrain_llama3.1_8b -d bf16 --scale 8")
+    work = {"workload": job["workload"], "params": job["params"]}
+    recorded_run(site, 60_000, **work)
     for line in re.findall(r"^llmb-run (.*)", "".join(blocks(page, "sh")), re.M):
         words = shlex.split(line, comments=True)
         if words[0] == "doctor" or ".html" in line:  # these need Slurm and matplotlib
             words = [*words, "--help"]
         if words[0] == "submit":
             words = [*words, "--dry-run"]
+            for _ in range(3):
+                recorded_run(site, 60_000, **work)
         site.call("", *words, env={"PATH": ""})
 
 

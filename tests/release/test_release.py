@@ -102,6 +102,14 @@ def test_a_baseline_judges_its_own_runs(stored, baseline):
         assert verdict["verdict"] == ("fail" if entry["slow_nodes"] else "pass")
 
 
+@pytest.mark.parametrize("baseline", ["base.json", "runs.tar.zst"])
+def test_a_baseline_is_planned_again_with_its_parameters(stored, baseline):
+    planned = {job["workload"]: job for job in stored.site.plan(f"--baseline {baseline}")}
+    assert planned.keys() == stored.jobs.keys()
+    for before in stored.report["configurations"]:
+        assert_holds(planned[before["workload"]]["params"], before["params"])
+
+
 @pytest.mark.parametrize("key", ["pretrain_llama3.1", "finetune_granite"])
 def test_todays_trainer_continues_a_checkpoint(stored, key, tmp_path):
     before, copy = stored.jobs[key], tmp_path / "run"
