@@ -76,3 +76,22 @@ def test_a_job_whose_launcher_was_killed_is_found_under_any_name(install, cluste
     site.run(HELD, env={"PATH": f"{shim.parent}:{os.environ['PATH']}"}, code=-9)
     assert site.json("submit --resume") == []
     assert [job["job_id"] for job in site.json("jobs")] == cluster.queued()
+
+
+def test_a_job_whose_id_is_lost_is_found_on_the_cluster_that_slurm_chose(install, tmp_path):
+    with Cluster(nodes=1, accounting=True, MessageTimeout=2) as home, home.sister("far") as far:
+        site = install(cluster=home, **echo_recipe(tmp_path / "repo"))
+
+        def submit(clusters, then, code):
+            real = f'{shutil.which("sbatch")} --clusters=far "$@" >/dev/null'
+            shim = site.write("bin/sbatch", f"#!/bin/bash\n{real}\n{then}\n")
+            shim.chmod(0o755)
+            path = f"{shim.parent}:{os.environ['PATH']}"
+            site.run(f"{HELD} --slurm-arg clusters={clusters}", env={"PATH": path}, code=code)
+
+        submit("test,far", "echo 'Socket timed out on send/recv operation' >&2; exit 1", code=0)
+        submit("all", "kill -KILL $PPID", code=-9)
+        assert [job["state"] for job in site.json("jobs")] == ["PENDING"] * 2
+        assert site.json("submit --resume") == []
+        assert [job["job_id"] for job in site.json("jobs")] == sorted(far.queued(), key=int)
+        assert len(far.queued()) == 2 and home.queued() == []

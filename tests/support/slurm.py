@@ -46,6 +46,13 @@ class Cluster:
     def control(self, verb, *words):
         subprocess.run([SCRIPT, verb, self.dir, *words], check=True, stdout=subprocess.DEVNULL)
 
+    def sister(self, name):
+        """A one-node cluster that shares this one's accounting, so that --clusters reaches it."""
+        lines = (self.dir / "slurm.conf").read_text().splitlines()
+        settings = dict(line.split("=", 1) for line in lines if line.startswith(("Acc", "Auth")))
+        self.ask("sacctmgr", "-i", "add", "cluster", name)
+        return Cluster(nodes=1, ClusterName=name, **settings)
+
     def ask(self, *command, check=True):
         env = {**os.environ, **self.variables}
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=check)

@@ -22,7 +22,7 @@ from llmb_run.launch.quoting import quote
 from llmb_run.launch.scheduler import InDoubt, Refused
 from llmb_run.launch.slurm import sbatch
 from llmb_run.launch.slurm.controller import Controller
-from llmb_run.launch.slurm.handle import SlurmHandle, named_cluster
+from llmb_run.launch.slurm.handle import SlurmHandle
 from llmb_run.launch.slurm.options import default_segment, log_pattern
 from llmb_run.planning.job import OutsideJob
 from llmb_run.runs.run import Run
@@ -82,10 +82,9 @@ class RecipeLaunch:
         job = self.job
         handle = SlurmHandle(
             after_job_id=self.previous_job_id,
-            cluster=named_cluster(job.slurm_extras),
             uid=os.getuid(),
             controller=Controller.ask().address,
-        )
+        ).sent_with(job.slurm_extras, self.cluster.slurm.gpu)
         if not submits_itself(job):
             handle = replace(
                 handle,

@@ -1,6 +1,8 @@
 """What a run's record keeps about its Slurm job."""
 
-from dataclasses import dataclass, field
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from llmb_run.config.slurm import Options
 from llmb_run.launch.scheduler import Handle
@@ -21,9 +23,18 @@ class SlurmHandle(Handle):
     after_job_id: int = 0
     # The cluster that took the job, where the options or sbatch name one.
     cluster: str | None = None
+    # sbatch's --clusters, if it leaves Slurm a choice: `all`, or names with commas.
+    cluster_choice: str | None = None
     # Who submitted it, and to which controller. Nobody else can be sure to see it.
     uid: int | None = None
     controller: str | None = None
+
+    def sent_with(self, options: Options, variables: Mapping[str, str]) -> "SlurmHandle":
+        """Add where sbatch sends a job, given its options and the config's variables."""
+        clusters = options.get("clusters") or {**os.environ, **variables}.get("SBATCH_CLUSTERS")
+        if clusters and (clusters == "all" or "," in clusters):
+            return replace(self, cluster_choice=clusters)
+        return replace(self, cluster=clusters or None)
 
     @property
     def cluster_flags(self) -> list[str]:
@@ -35,9 +46,3 @@ def owner_of(run: Run) -> int:
     """Return the uid of the job's user. An older record has only its directory's owner."""
     uid = SlurmHandle.of(run).uid
     return run.dir.stat().st_uid if uid is None else uid
-
-
-def named_cluster(options: Options) -> str | None:
-    """Return the cluster that sbatch options send a job to, unless they leave Slurm a choice."""
-    name = options.get("clusters")
-    return None if name is None or name == "all" or "," in name else name

@@ -15,7 +15,7 @@ from llmb_run.launch.slurm.client import login_environment
 from llmb_run.launch.slurm.failures import Failure, classify
 from llmb_run.launch.slurm.handle import SlurmHandle
 from llmb_run.launch.slurm.options import directives, sbatch_options
-from llmb_run.launch.slurm.search import Search
+from llmb_run.launch.slurm.search import Search, settle_cluster
 from llmb_run.planning.job import NativeJob
 from llmb_run.runs.run import Run
 
@@ -100,6 +100,8 @@ def _search_for(run: Run, error: str, warn: Warn) -> str | None:
     denials = 0
     for _ in range(_SEARCHES_AFTER_TIMEOUT):
         time.sleep(2)
+        if not settle_cluster(run):
+            continue
         search = Search.around([run], SlurmHandle.of(run).cluster_flags)
         if job_id := search.job_id_of(run):
             return job_id

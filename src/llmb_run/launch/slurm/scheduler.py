@@ -16,7 +16,7 @@ from llmb_run.launch.slurm import doctor, postprocess, sbatch, state
 from llmb_run.launch.slurm.client import ask_slurm
 from llmb_run.launch.slurm.controller import Controller
 from llmb_run.launch.slurm.failures import Failure, classify
-from llmb_run.launch.slurm.handle import SlurmHandle, named_cluster
+from llmb_run.launch.slurm.handle import SlurmHandle
 from llmb_run.launch.slurm.installer import SlurmInstaller
 from llmb_run.launch.slurm.limits import exceeded_limits
 from llmb_run.launch.slurm.options import directives, sbatch_options, tasks_per_node
@@ -52,10 +52,9 @@ class Slurm(Scheduler):
             workdir=str(run_dir),
             options=list(options),
             stop_grace_s=job.allocation.stop_grace_s,
-            cluster=named_cluster(options),
             uid=os.getuid(),
             controller=self._controller.address,
-        )
+        ).sent_with(options, self.cluster.slurm.gpu)
 
     def resumed_handle(self, run: Run) -> Json:
         handle = SlurmHandle.of(run)

@@ -1,9 +1,10 @@
 """Finding the job of a run whose sbatch gave no id."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
+from llmb_run.launch.slurm.client import ask_slurm
 from llmb_run.launch.slurm.handle import SlurmHandle, owner_of
 from llmb_run.launch.slurm.rows import CLOCK_SKEW_S, SACCT, SQUEUE, Row, query
 from llmb_run.runs.ledger import job_ids_near
@@ -62,6 +63,30 @@ class Search:
     def suspects_of(self, run: Run) -> list[str]:
         """The live jobs that a recipe which submits by itself may have made for this run."""
         return _sent_since(run, [row for row in self.rows if row.is_live])
+
+
+def settle_cluster(run: Run) -> bool:
+    """Where Slurm had a choice of clusters, note in the run's handle which one has its job.
+
+    False if a cluster that may have it has not answered.
+    """
+    handle = SlurmHandle.of(run)
+    if handle.cluster_choice is None or handle.workdir is None:
+        return True
+    names = handle.cluster_choice.split(",")
+    if names == ["all"]:
+        names = ask_slurm("sacctmgr", "-nP", "show", "clusters", "format=cluster").out.split()
+    have_all_answered = bool(names)
+    for name in names:
+        there = replace(handle, cluster=name)
+        search = Search.around([run], there.cluster_flags)
+        # An id from the run's own files does not say which cluster gave it.
+        job_id = search.job_id_of(run)
+        if any(_id_of(row) == job_id and row.works_in(handle.workdir) for row in search.rows):
+            run.record = replace(run.record, handle=there.to_json())
+            return True
+        have_all_answered &= search.controller_answered
+    return have_all_answered
 
 
 def _sent_since(run: Run, rows: Sequence[Row]) -> list[str]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from llmb_run.launch.slurm.controller import Controller
 from llmb_run.launch.slurm.handle import SlurmHandle
 from llmb_run.launch.slurm.rows import SACCT, SQUEUE, Row, belongs_to, query
-from llmb_run.launch.slurm.search import Search
+from llmb_run.launch.slurm.search import Search, settle_cluster
 from llmb_run.runs import state
 from llmb_run.runs.logs import tail
 from llmb_run.runs.run import Run
@@ -25,8 +25,12 @@ _STATE_OF_CANCEL_REASON = {
 
 def poll(runs: Sequence[Run], configured_name: str | None) -> list[Status]:
     """Return each run's status, with the id of a job whose sbatch gave none."""
-    statuses: dict[Run, Status] = {}
-    for flags, group in by_cluster(runs):
+    statuses = {
+        run: Status(state.SUBMITTING)
+        for run in runs
+        if run.record.job_id is None and not settle_cluster(run)
+    }
+    for flags, group in by_cluster([run for run in runs if run not in statuses]):
         statuses |= _ClusterPoll(flags, configured_name).statuses(group)
     return [statuses[run] for run in runs]
 
