@@ -340,7 +340,7 @@ def test_no_command_repeats_what_an_earlier_release_stored_in_clear(install):
 
 
 def test_a_secret_in_a_workload_s_metadata_stays_out_of_its_snapshot(install, sbatch, tmp_path):
-    site = install(**SLURM, **own_workload(tmp_path / "repo", "check_own", ""))
+    site = install(**SLURM, **own_workload(tmp_path / "repo", "check_own", "", process_group=False))
     path = tmp_path / "repo/check_own/metadata.yaml"
     metadata = yaml.safe_load(path.read_text())
     metadata["run"]["gpu_configs"]["cpu"]["environment"] = {"DB_PASSWD": "MadeUp1"}
