@@ -26,9 +26,18 @@ DAY_S = 86_400
 
 
 @pytest.fixture(autouse=True)
-def no_scheduler(monkeypatch):
-    """Each run keeps the state that its test has stored."""
-    monkeypatch.setattr(tracking, "refresh", lambda *arguments, **options: None)
+def scheduler(monkeypatch):
+    """The states that the scheduler reports, by job id. Other runs keep their stored state."""
+    states = {}
+
+    def refresh(runs, *arguments, **options):
+        for run in runs:
+            if state := states.get(run.record.job_id):
+                run.status = Status(state, run.record.job_id)
+        return []
+
+    monkeypatch.setattr(tracking, "refresh", refresh)
+    return states
 
 
 def night(site, days_ago, rates=USUAL, **settings):
@@ -39,12 +48,6 @@ def night(site, days_ago, rates=USUAL, **settings):
         recorded_run(site, rate, submitted_at=began + number, **settings)
         for number, rate in enumerate(rates)
     ]
-
-
-def stored_state(run, state):
-    run.status = Status(state, run.record.job_id)
-    run.remember_status()
-    return run
 
 
 def job_ids(runs):
@@ -184,17 +187,19 @@ def test_a_cancelled_run_is_named_and_changes_nothing(site):
         ("COMPLETED", {"launcher_type": "sbatch"}, "job 7 completed with no result"),
     ],
 )
-def test_a_newer_job_with_no_result_is_inconclusive(site, state, record, reason):
+def test_a_newer_job_with_no_result_is_inconclusive(site, scheduler, state, record, reason):
     night(site, 2)
-    stored_state(new_run(site, 8, **{"batch": "tonight"} | record), state)
+    newer = new_run(site, 8, **{"batch": "tonight"} | record)
+    scheduler[newer.record.job_id] = state
     [verdict] = [item for item in verdicts(site, 3, "--junit out.xml") if item["verdict"] != "pass"]
     assert verdict["verdict"] == "inconclusive" and reason in verdict["reason"]
     assert reason in ElementTree.parse(site.dir / "out.xml").find(".//error").get("message")
     verdicts(site, 0, "--until 1h")
 
 
-def test_a_job_stuck_in_an_older_batch_holds_nothing_up(site):
-    stored_state(new_run(site, 8, batch="old", submitted_at=time.time() - 5 * DAY_S), "PENDING")
+def test_a_job_stuck_in_an_older_batch_holds_nothing_up(site, scheduler):
+    stuck = new_run(site, 8, batch="old", submitted_at=time.time() - 5 * DAY_S)
+    scheduler[stuck.record.job_id] = "PENDING"
     night(site, 1)
     verdicts(site, 0)
 

@@ -45,7 +45,7 @@ def change_defaults(site, **params):
 
 
 def complete_runs(site):
-    """End the new runs as the trainer would, and give their records."""
+    """End the new runs as the trainer and the job script would, and give their records."""
     runs = Store(site.dir).load(pytest.fail).runs
     new = [run for run in runs if not (run.dir / "result.json").exists()]
     for run in new:
@@ -57,6 +57,8 @@ def complete_runs(site):
             counts = {"tokens": 1000, "samples": 1, "flops": 1e9}
             log.append("step", step=step, loss=1, step_time_s=1, timed=True, **counts)
         log.append("end", status="completed")
+        ending = {"job_id": run.record.job_id, "exit_code": 0, "stop": "", "elapsed_s": 60}
+        (run.dir / "exit.json").write_text(json.dumps({"schema_version": 1, **ending}))
         end_run(run)
     return [run.record for run in new]
 
