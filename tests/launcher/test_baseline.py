@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from llmb_run.results import baseline, matching
+from llmb_run.results import baseline_reader, matching
 from llmb_run.results.compare import Rules
 from llmb_run.results.evidence import Evidence
 from llmb_run.results.filters import Filter
@@ -170,8 +170,8 @@ def test_edits_of_what_a_report_does_not_judge(install):
     ids=["repeat", "threshold", "bottomless", "deep", "many", "large"],
 )
 def test_a_baseline_beyond_the_limits_is_refused(site, monkeypatch, text, message):
-    monkeypatch.setattr(baseline, "_MOST_MEGABYTES", 1)
-    monkeypatch.setattr(baseline, "_MOST_VALUES", 300_000)
+    monkeypatch.setattr(baseline_reader, "_MOST_MEGABYTES", 1)
+    monkeypatch.setattr(baseline_reader, "_MOST_VALUES", 300_000)
     site.write("bad.json", text)
     assert message in site.call("compare --baseline bad.json", code=1).err
 

@@ -1,14 +1,11 @@
-"""Reading a baseline: a report's JSON, perhaps edited, or reference values written by hand."""
+"""What a baseline says: a report's JSON, perhaps edited, or reference values written by hand."""
 
 import contextlib
-import json
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import fields
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
@@ -19,7 +16,6 @@ from llmb_run.contract.files import plain
 from llmb_run.contract.param_schema import GROUPS
 from llmb_run.contract.secrets import masked_overrides, masked_texts
 from llmb_run.contract.sections import Section
-from llmb_run.contract.text import open_text
 from llmb_run.results.model import (
     METRICS,
     SCHEMA_VERSION,
@@ -34,12 +30,8 @@ from llmb_run.results.model import (
 )
 from llmb_run.results.setups import NODE_SHARE, node_share
 from llmb_run.runs.state import COMPLETED
-from llmb_run.yamlfile import MAX_DEPTH, parse_yaml
 
-_MOST_MEGABYTES = 64
-_MOST_VALUES = 3_000_000
 _MOST_KEYS = 200
-_MOST_PROBLEMS = 20
 # A configuration with one of these keys comes from a report.
 _RUN_KEYS = frozenset({"run_ids", "job_ids"})
 _FACTS_OF_RUNS = {"nodes", "step_spread", "timed_steps", "submitted_at", "checksums"}
@@ -349,79 +341,3 @@ def baseline_of(report: Report, source: str) -> Baseline:
     if not report.configurations:
         raise UserError(f"{source} holds no valid run, so it cannot be a baseline.")
     return validate(Baseline, plain(report), None)
-
-
-def read_baseline(path: Path) -> Baseline:
-    """Read a baseline's JSON. An error names the line."""
-    text = _bounded_text(path)
-    data = _parsed(text, path)
-    if not isinstance(data, dict):
-        raise UserError(f'{path}:1: expected an object such as {{"configurations": [...]}}.')
-    if isinstance(data.get("schema_version"), int) and data["schema_version"] > SCHEMA_VERSION:
-        raise UserError(f"{path} was written by a later llmb-run. Upgrade to read it.")
-    try:
-        return validate(Baseline, data, path)
-    except UserError as error:
-        raise UserError(*_with_lines(text, path, error)[:_MOST_PROBLEMS]) from None
-
-
-def _bounded_text(path: Path) -> str:
-    limit = _MOST_MEGABYTES * 2**20
-    with open_text(path, errors="replace") as file:
-        text = file.read(limit + 1)
-    fix = "Make a smaller baseline with the filters of `llmb-run report`."
-    if len(text) > limit:
-        raise UserError(f"{path} is larger than {_MOST_MEGABYTES} MB. {fix}")
-    # Counted before parsing, since each value takes many times its length in memory.
-    if sum(map(text.count, ",[{")) > _MOST_VALUES:
-        raise UserError(f"{path} holds over {_MOST_VALUES:,} values. {fix}")
-    return text
-
-
-def _parsed(text: str, path: Path) -> object:
-    def without_repeats(pairs: Sequence[tuple[str, object]]) -> dict[str, object]:
-        found = dict(pairs)
-        if len(found) < len(pairs):
-            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise UserError(f"{path}: an object has the key '{key}' twice. Keep one.")
-        return found
-
-    too_deep = UserError(f"{path} is nested more than {MAX_DEPTH} deep, which no baseline is.")
-    try:
-        data = json.loads(text, object_pairs_hook=without_repeats)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise UserError(
-            f"{path}:{getattr(error, 'lineno', 1)}: not valid JSON. Make a baseline with "
-            "`llmb-run report --format json --output FILE`, or name an archive that ends in .zst."
-        ) from None
-    level = [data]
-    for _ in range(MAX_DEPTH):
-        level = [item for parent in level for item in _nested_in(parent)]
-    if level:
-        raise too_deep
-    return data
-
-
-def _nested_in(value: object) -> list[object]:
-    """The objects and lists directly inside a value."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if not isinstance(value, list):
-        return []
-    return [item for item in value if isinstance(item, dict | list)]
-
-
-def _with_lines(text: str, path: Path, error: UserError) -> Sequence[str]:
-    """The error's problems, each with its line. JSON is also YAML, whose reader knows the lines."""
-    without_lines = [f"{path}: {problem}" for problem in error.problems]
-    try:
-        with_lines = parse_yaml(text.replace("\t", " "), path)
-    except UserError:
-        return without_lines
-    try:
-        validate(Baseline, with_lines, path)
-    except UserError as located:
-        return located.problems
-    return without_lines

@@ -6,7 +6,8 @@ from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
 from llmb_run.results.archive_reader import archived_records
-from llmb_run.results.baseline import Baseline, baseline_of, read_baseline
+from llmb_run.results.baseline import Baseline, baseline_of
+from llmb_run.results.baseline_reader import read_baseline
 from llmb_run.results.compare import Rules, compare
 from llmb_run.results.evidence import Evidence
 from llmb_run.results.filters import Filter
