@@ -15,7 +15,7 @@ from measure import timed
 from llmb_run.contract.events import ECHO_PREFIX
 from support.install import BIN, Install
 from support.large import long_events
-from support.recipes import new_run, recorded_run
+from support.recipes import new_run, record_exit, recorded_run
 
 RUNS = 300
 RANKS = 16_384
@@ -57,8 +57,7 @@ def long_run(folder):
     run = new_run(site, 1, scheduler="local")
     with (run.dir / "events.jsonl").open("w") as file:
         file.writelines(json.dumps(event) + "\n" for event in long_events(STEPS))
-    ending = {"schema_version": 1, "job_id": "1", "exit_code": 0, "stop": "", "elapsed_s": 60}
-    (run.dir / "exit.json").write_text(json.dumps(ending))
+    record_exit(run.dir, run.record.job_id)
     for line in ("jobs wait 1", "report -o page.html"):
         measure(f"`{line}` on {STEPS:,} steps", [BIN / "llmb-run", *line.split()], site)
     measure("the job's own summary of them", [sys.executable, "-c", SUMMARY, run.dir], site)

@@ -13,7 +13,7 @@ from llmb_run.contract.events import EventWriter
 from llmb_run.runs.store import Store
 from support import ROOT, WORKLOADS
 from support.install import program_of
-from support.recipes import end_run, recipe
+from support.recipes import end_run, recipe, record_exit
 
 KEY = "pretrain_llama3.1"
 TINY = f"-w {KEY}_tiny -d fp32"
@@ -57,8 +57,7 @@ def complete_runs(site):
             counts = {"tokens": 1000, "samples": 1, "flops": 1e9}
             log.append("step", step=step, loss=1, step_time_s=1, timed=True, **counts)
         log.append("end", status="completed")
-        ending = {"job_id": run.record.job_id, "exit_code": 0, "stop": "", "elapsed_s": 60}
-        (run.dir / "exit.json").write_text(json.dumps({"schema_version": 1, **ending}))
+        record_exit(run.dir, run.record.job_id)
         end_run(run)
     return [run.record for run in new]
 

@@ -111,6 +111,12 @@ def new_run(install, scale, **record):
     return run
 
 
+def record_exit(run_dir, job_id, code=0, elapsed_s=60):
+    """Write exit.json as the job script does. A `code` of None says that it has only started."""
+    stored = {"job_id": job_id, "exit_code": code, "stop": "", "elapsed_s": elapsed_s}
+    (run_dir / "exit.json").write_text(json.dumps({"schema_version": 1, **stored}))
+
+
 def end_run(run, state="COMPLETED"):
     write_result(run.dir)
     run.status = Status(state, run.record.job_id, 60)

@@ -5,7 +5,6 @@ promises against a real Slurm.
 """
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -17,6 +16,7 @@ from unittest import mock
 from llmb_run.contract.events import EventWriter
 from llmb_run.contract.summary import write_result
 from llmb_run.launch.commands import CommandResult
+from support.recipes import record_exit
 
 OWNER, COLLEAGUE = 1000, 1001
 _DOWN = CommandResult(1, "", "error: Unable to contact slurm controller (connect failure)")
@@ -108,7 +108,7 @@ class SimulatedSlurm:
         (job.run_dir / f"slurm-{job.id}.out").touch()
         if job.is_native:
             (job.run_dir / "result.json").unlink(missing_ok=True)
-            self._record_exit(job, None)
+            record_exit(job.run_dir, job.id, None, elapsed_s=1)
 
     def end(self, job, state):
         if job.state == "PENDING" and state != "CANCELLED":
@@ -125,7 +125,7 @@ class SimulatedSlurm:
             log.append("end", status="completed")
             write_result(job.run_dir)
         if state != "NODE_FAIL":
-            self._record_exit(job, int(state != "COMPLETED"))
+            record_exit(job.run_dir, job.id, int(state != "COMPLETED"), elapsed_s=1)
 
     def purge(self):
         """As after MinJobAge."""
@@ -209,10 +209,6 @@ class SimulatedSlurm:
             for job in jobs
         )
         return CommandResult(0, "".join(rows), "")
-
-    def _record_exit(self, job, code):
-        stored = {"job_id": job.id, "exit_code": code, "stop": "", "elapsed_s": 1}
-        (job.run_dir / "exit.json").write_text(json.dumps({"schema_version": 1, **stored}))
 
 
 def files_in(folder):
