@@ -70,10 +70,10 @@ def parse_json(data: bytes) -> Any:
     return value
 
 
-def is_too_deep(value: Any) -> bool:
-    """Whether lists and dicts are nested more than MAX_DEPTH deep."""
+def is_too_deep(value: Any, max_depth: int = MAX_DEPTH) -> bool:
+    """Whether lists and dicts are nested more than `max_depth` deep."""
     level = [value]
-    for _ in range(MAX_DEPTH):
+    for _ in range(max_depth):
         below: list[Any] = []
         for item in level:
             if isinstance(item, dict):

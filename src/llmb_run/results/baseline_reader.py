@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llmb_run.config.models import validate
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.reading import is_too_deep
 from llmb_run.contract.text import open_text
 from llmb_run.results.baseline import Baseline
 from llmb_run.results.model import SCHEMA_VERSION
@@ -62,21 +63,9 @@ def _parsed(text: str, path: Path) -> object:
             f"{path}:{getattr(error, 'lineno', 1)}: not valid JSON. Make a baseline with "
             "`llmb-run report --format json --output FILE`, or name an archive that ends in .zst."
         ) from None
-    level = [data]
-    for _ in range(MAX_DEPTH):
-        level = [item for parent in level for item in _nested_in(parent)]
-    if level:
+    if is_too_deep(data, MAX_DEPTH):
         raise too_deep
     return data
-
-
-def _nested_in(value: object) -> list[object]:
-    """The objects and lists directly inside a value."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if not isinstance(value, list):
-        return []
-    return [item for item in value if isinstance(item, dict | list)]
 
 
 def _with_lines(text: str, path: Path, error: UserError) -> Sequence[str]:
