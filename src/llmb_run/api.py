@@ -21,6 +21,7 @@ from pydantic import (
 )
 from typing_extensions import TypedDict, Unpack
 
+from llmb_run.acceptance.model import Acceptance
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import CONFIG_FILE, Cluster, find_config, read_cluster
 from llmb_run.config.models import Warn, as_list
@@ -43,10 +44,14 @@ from llmb_run.results.model import (
     Statistic,
     Verdict,
 )
+from llmb_run.results.render.acceptance_page import renderer_for
 from llmb_run.results.render.formats import FORMAT_BY_SUFFIX, format_of, render
 from llmb_run.runs.run import Run
 from llmb_run.workflows import jobs as job_workflows
 from llmb_run.workflows import tracking
+from llmb_run.workflows.accept.attempt import Acceptor
+from llmb_run.workflows.accept.request import Options
+from llmb_run.workflows.accept.running import Progress
 from llmb_run.workflows.jobs import SubmittedJob
 from llmb_run.workflows.judge import evidence_of, judge, report_of
 from llmb_run.workflows.listing import WorkloadInfo, installed_workloads, named_workload
@@ -55,6 +60,7 @@ from llmb_run.workflows.resume import remaining_work
 from llmb_run.workflows.submit import Listener, Work, submit
 
 __all__ = [
+    "Acceptance",
     "Comparison",
     "Configuration",
     "Finding",
@@ -117,6 +123,21 @@ class _Filters(TypedDict, total=False):
     batch: _Names
     since: Moment
     until: Moment
+
+
+@with_config(ConfigDict(extra="forbid"))
+class _AcceptOptions(TypedDict, total=False):
+    partition: str
+    nodelist: str
+    nodes: PositiveInt
+    reservation: str
+    level: str
+    duration: str
+    queue_time: str
+    peers_only: bool
+    retest: bool
+    resume: bool
+    params: Mapping[str, _Value]
 
 
 def _public(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -282,7 +303,8 @@ class Install:
     @_writes
     def jobs(self, **filters: Unpack[_Filters]) -> list[SubmittedJob]:
         """The install's jobs, the oldest first, with their present states."""
-        runs = _filter(filters).apply(tracking.current_runs(self._cluster, self._warn))
+        chosen = _filter(filters).with_acceptance()
+        runs = chosen.apply(tracking.current_runs(self._cluster, self._warn))
         return [SubmittedJob.of(run) for run in runs]
 
     @_public
@@ -318,6 +340,21 @@ class Install:
         if output is not None:
             _write_report(output, comparison.report, comparison.verdicts, evidence.runs)
         return comparison
+
+    @_public
+    @_writes
+    def accept(
+        self, *, output: str | Path | None = None, **options: Unpack[_AcceptOptions]
+    ) -> Acceptance:
+        """Test the cluster as `accept` does, and give the verdict, which is true only for a pass."""
+        path = None if output is None else Path(output).expanduser()
+        render_acceptance = renderer_for(path) if path else None
+        overrides = {name: str(value) for name, value in options.pop("params", {}).items()}
+        chosen = Options(**options, overrides=overrides)  # type: ignore[misc]
+        acceptance = Acceptor(self._cluster, chosen, self._warn).run(Progress())
+        if path and render_acceptance:
+            write_output_file(path, render_acceptance(acceptance))
+        return acceptance
 
     def _runs_of(self, jobs: _JobRef | Sequence[_JobRef]) -> list[Run]:
         ids = [job.run_id if isinstance(job, SubmittedJob) else str(job) for job in _several(jobs)]

@@ -9,6 +9,7 @@ from llmb_run.contract import host
 from llmb_run.contract.events import EventWriter, RankInfo
 from llmb_run.contract.job_secrets import with_secret_params
 from llmb_run.contract.measurement import Finding, Measurement, Reporter
+from llmb_run.contract.observations import Note
 from llmb_run.contract.spec import JobSpec
 
 
@@ -47,7 +48,7 @@ class NodeSession(Reporter):
         print(f"ERROR: {self.node}: {reason}", file=sys.stderr, flush=True)
         self._events.append("end", status="failed", reason=reason)
 
-    def _keep(self, item: Measurement | Finding) -> None:
+    def _keep(self, item: Measurement | Finding | Note) -> None:
         self._events.report(item)
 
 

@@ -15,6 +15,7 @@ from llmb_run.cli.app import new_app, run_app
 
 # Each command's module, and the function or the group of subcommands in it.
 _COMMANDS = {
+    "accept": "accept.accept",
     "list": "listing.list_workloads",
     "submit": "submit.submit",
     "exemplar": "exemplar.exemplar",

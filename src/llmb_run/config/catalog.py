@@ -12,6 +12,9 @@ from llmb_run.config.recipe import BUNDLED, METADATA_FILE, Recipe, SupportedScal
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import ANY_GPU, HARDWARE
 
+# Only `accept` runs these, so no other command offers them.
+_ACCEPT_STAGES = BUNDLED / "accept"
+
 
 def read_recipes(
     repo: Path | None, warn: Warn, unseen_root: str | None = None
@@ -38,6 +41,8 @@ def _metadata_files(root: Path) -> Iterator[Path]:
         # An install inside the tree holds thousands of runs and no recipe.
         if ".llmb" in folders and folder != str(root):
             folders.clear()
+        if root != _ACCEPT_STAGES and folder == str(_ACCEPT_STAGES):
+            folders.clear()
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         if METADATA_FILE in files:
             yield Path(folder, METADATA_FILE)
@@ -62,6 +67,14 @@ class Catalog:
             self.installed_keys = list(self.recipes)
         self._warn = warn
         self._warned_of: set[str] = set()
+
+    @classmethod
+    def for_acceptance(cls, cluster: Cluster, warn: Warn) -> "Catalog":
+        """The bundled workloads and the stages of `accept`, none of which need be installed."""
+        catalog = cls(cluster, warn)
+        catalog.recipes = read_recipes(_ACCEPT_STAGES, warn, unseen_root_of(cluster.config))
+        catalog.installed_keys = list(catalog.recipes)
+        return catalog
 
     def supported_scales(self, recipe: Recipe) -> list[SupportedScales]:
         """Every size and dtype that this cluster's device has, even if no listed scale fits."""

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from llmb_run.config.acceptance import AcceptanceSettings
 from llmb_run.config.models import (
     Count,
     Environment,
@@ -120,6 +121,7 @@ class ClusterConfig(Model):
     container: Container | None = None
     kubeflow: Kubeflow = Field(default_factory=Kubeflow)
     workloads: Workloads = Field(default_factory=Workloads)
+    acceptance: AcceptanceSettings = Field(default_factory=AcceptanceSettings)
 
     @property
     def hardware(self) -> Hardware:

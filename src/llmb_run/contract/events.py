@@ -9,6 +9,7 @@ from llmb_run.contract.errors import LaterRelease
 from llmb_run.contract.files import Json, append_line, to_json
 from llmb_run.contract.json_types import LARGEST_NUMBER, fits, wrong_fields
 from llmb_run.contract.measurement import Finding, Measurement
+from llmb_run.contract.observations import Note, Transfer
 from llmb_run.contract.reading import MB, open_stored, parse_json
 
 # Written by rank 0. In a job with no process group, each node writes a file of its own.
@@ -22,7 +23,14 @@ MAX_LINE_BYTES = 32 * MB
 STEP_COUNTS = ("samples", "tokens", "supervised_tokens", "padded_tokens", "flops")
 _STEP_OPENING = b'{"event": "step",'
 _NUMBERS = (float, int)
-_REPORTED = {"measurement": Measurement, "finding": Finding}
+# Each of these events holds one such value, under the event's own name.
+_REPORTED = {
+    "measurement": Measurement,
+    "finding": Finding,
+    "node_note": Note,
+    "pair_transfer": Transfer,
+}
+_EVENT_OF = {declared: name for name, declared in _REPORTED.items()}
 # These hold whatever JSON the workload gave.
 _FREE_FORM = ("data", "evaluation", "node_checks")
 
@@ -129,6 +137,22 @@ class FindingEvent(_Event, total=False):
     finding: Json
 
 
+class NoteEvent(_Event, total=False):
+    """A call of `session.note`."""
+
+    event: Literal["node_note"]
+    # The fields of a Note.
+    node_note: Json
+
+
+class TransferEvent(_Event, total=False):
+    """One direction of one pair, in a round of the fabric's test."""
+
+    event: Literal["pair_transfer"]
+    # The fields of a Transfer.
+    pair_transfer: Json
+
+
 class EndEvent(_Event, total=False):
     """How an attempt ended. Unless it completed, only the status and the reason are given."""
 
@@ -158,6 +182,8 @@ Event = (
     | EvaluationEvent
     | MeasurementEvent
     | FindingEvent
+    | NoteEvent
+    | TransferEvent
     | EndEvent
     | DamagedLine
 )
@@ -187,12 +213,10 @@ class EventWriter:
             line = ECHO_PREFIX + to_json(record | {"number": self._count}) + "\n"
             print(line, end="", flush=True)
 
-    def report(self, item: Measurement | Finding) -> None:
-        """Append the event of a measurement or a finding."""
-        if isinstance(item, Measurement):
-            self.append("measurement", measurement=item)
-        else:
-            self.append("finding", finding=item)
+    def report(self, item: Measurement | Finding | Note | Transfer) -> None:
+        """Append the event that holds this value."""
+        name = _EVENT_OF[type(item)]
+        self.append(name, **{name: item})
 
 
 class EventReader:

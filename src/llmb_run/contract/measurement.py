@@ -4,11 +4,12 @@ import math
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, SupportsIndex, get_args
 
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.observations import Note
 from llmb_run.contract.secrets import scrubbed, secret_values
 
 Better = Literal["higher", "lower"]
@@ -80,7 +81,7 @@ class Finding:
 
 
 class Reporter(ABC):
-    """The `measure` and `flag` of a session."""
+    """The `measure`, `flag` and `note` of a session."""
 
     def __init__(self, node: str, secret_names: Sequence[str]) -> None:
         self.node = node
@@ -148,8 +149,13 @@ class Reporter(ABC):
         )
         self._keep(finding)
 
+    def note(self, topic: str, facts: Mapping[str, object], device: str | None = None) -> None:
+        """Record facts in words about this node or one of its devices, for `accept` to read."""
+        texts = {name: self.without_secrets(str(value)) for name, value in facts.items()}
+        self._keep(Note(topic, self.node, device, texts))
+
     @abstractmethod
-    def _keep(self, item: Measurement | Finding) -> None:
+    def _keep(self, item: Measurement | Finding | Note) -> None:
         """See that the item reaches the run's events."""
 
 

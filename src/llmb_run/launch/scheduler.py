@@ -8,10 +8,12 @@ from typing import ClassVar, TypeVar
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
+from llmb_run.config.slurm import Options
 from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.contract.files import Json
 from llmb_run.launch.checks import Check
 from llmb_run.launch.installer import Installer
+from llmb_run.launch.node_pool import NodePool
 from llmb_run.launch.quoting import quote
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.run import Run
@@ -128,6 +130,28 @@ class Scheduler(ABC):
 
         Without one, the next command that looks at the runs finalises them.
         """
+        return None
+
+    def node_pool(self, partition: str | None, reservation: str | None) -> NodePool | None:
+        """Return the nodes that `accept` tests, or None if jobs cannot choose their nodes."""
+        return None
+
+    def topology(self) -> str:
+        """Return the switches as `scontrol show topology` prints them, if any are known."""
+        return ""
+
+    def placement(
+        self, nodes: Sequence[str], partition: str | None, reservation: str | None
+    ) -> Options:
+        """Return the options that send a job to exactly these nodes."""
+        return {}
+
+    def exclusion_flag(self, nodes: Sequence[str]) -> str | None:
+        """Return the flag of `submit` that keeps a job off these nodes."""
+        return None
+
+    def drain_command(self, nodes: Sequence[str], reason: str) -> str | None:
+        """Return the command with which an administrator takes these nodes out of service."""
         return None
 
     def cluster_name(self) -> str | None:

@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.text import as_list
 from llmb_run.results.model import Identity
 from llmb_run.runs.run import Run
+from llmb_run.runs.tags import is_acceptance_tag
 
 Moment = datetime | timedelta | str
 _Names = str | Sequence[str] | None
@@ -34,6 +35,8 @@ class Filter:
     # Times of submission, in seconds since the epoch.
     since: float = -math.inf
     until: float = math.inf
+    # The stages of `accept` are no benchmarks. Otherwise only their tag or batch admits them.
+    admits_acceptance: bool = False
 
     @classmethod
     def parse(
@@ -67,6 +70,9 @@ class Filter:
             until=latest,
         )
 
+    def with_acceptance(self) -> "Filter":
+        return replace(self, admits_acceptance=True)
+
     def by_identity(self) -> "Filter":
         """This filter, with only its workloads, sizes, dtypes and scales."""
         return Filter(self.workloads, self.model_sizes, self.dtypes, self.scales)
@@ -88,6 +94,8 @@ class Filter:
         return any(f"{name}_".lower().startswith(f"{key}_".lower()) for name in self.workloads)
 
     def admits_batch(self, batch_id: str | None, tag: str | None) -> bool:
+        if self.tags is None and self.batches is None:
+            return self.admits_acceptance or not is_acceptance_tag(tag)
         return _among(tag, self.tags) and _among(batch_id, self.batches)
 
     def admits_time(self, submitted_at: float) -> bool:

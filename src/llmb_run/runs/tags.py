@@ -1,8 +1,23 @@
 """Tags: the words with which users mark a batch's runs."""
 
+import re
+import uuid
+from datetime import datetime, timezone
+
 from llmb_run.contract.errors import UserError
 
 _LONGEST_TAG = 100
+_ACCEPTANCE_TAG = re.compile(r"accept-\d{8}-\d{6}-[0-9a-f]{4}")
+
+
+def new_acceptance_tag() -> str:
+    """The id of an attempt of `accept`, which marks its runs. Ids sort by age."""
+    moment = datetime.now(timezone.utc)
+    return f"accept-{moment:%Y%m%d-%H%M%S}-{moment.microsecond // 4096:02x}{uuid.uuid4().hex[:2]}"
+
+
+def is_acceptance_tag(tag: str | None) -> bool:
+    return tag is not None and _ACCEPTANCE_TAG.fullmatch(tag) is not None
 
 
 def check_tag(tag: str | None) -> None:

@@ -25,11 +25,15 @@ def bind_to_near_cores(device: torch.device) -> None:
                 os.sched_setaffinity(int(thread.name), allowed)
 
 
-def _near_cores(index: int) -> set[int]:
+def pci_address(index: int) -> str:
+    """A GPU's address as sysfs writes it."""
     gpu = torch.cuda.get_device_properties(index)
-    address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+
+
+def _near_cores(index: int) -> set[int]:
     try:
-        cpulist = (_PCI_DEVICES / address / "local_cpulist").read_text()
+        cpulist = (_PCI_DEVICES / pci_address(index) / "local_cpulist").read_text()
     except OSError:  # a sandbox may hide it
         return set()
     cores = set[int]()

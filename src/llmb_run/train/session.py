@@ -15,6 +15,7 @@ from llmb_run.contract.flops import CONVENTION
 from llmb_run.contract.hardware import nominal_memory_gb
 from llmb_run.contract.job_secrets import hide_secrets_in_output, with_secret_params
 from llmb_run.contract.measurement import Finding, Measurement, Reporter
+from llmb_run.contract.observations import Note
 from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.result_block import result_block
 from llmb_run.contract.secrets import is_ordinary, scrubbed, secret_values
@@ -52,8 +53,8 @@ class Session(Reporter):
         ]
         self._has_started = False
         self._has_completed = False
-        # This rank's, until `complete` collects them.
-        self._reported: list[Measurement | Finding] = []
+        # This rank's, until they are stored.
+        self._reported: list[Measurement | Finding | Note] = []
         run_dir.mkdir(parents=True, exist_ok=True)
         self.ranks = world.broadcast(world.gather(self._describe_rank()))
         self.watchdog = Watchdog(world, self.ranks, self.fail, run_dir)
@@ -114,6 +115,17 @@ class Session(Reporter):
             **fields,
         )
 
+    def store_reports(self) -> None:
+        """Store what the ranks have reported so far, so that it outlives a failure.
+
+        Every rank must call it.
+        """
+        reported_by_rank = self.world.gather(self._reported)
+        self._reported = []
+        if self._keeps_record:
+            for item in chain.from_iterable(reported_by_rank):
+                self._events.report(item)
+
     def complete(self, **fields: Any) -> bool:
         """Collect what the ranks reported and write the result. Give whether it is valid.
 
@@ -127,10 +139,7 @@ class Session(Reporter):
                 "session.measure."
             )
         self._has_completed = True
-        reported_by_rank = self.world.gather(self._reported)
-        if self._keeps_record:
-            for item in chain.from_iterable(reported_by_rank):
-                self._events.report(item)
+        self.store_reports()
         self.record("end", status="completed", **fields)
         return self.world.on_rank0(self._write_result)
 
@@ -153,7 +162,7 @@ class Session(Reporter):
         peak_gb = peak_memory_gb(self.world.device, self.spec.gpu_type)
         return None if peak_gb is None else max(self.world.all_gather_scalar(peak_gb))
 
-    def _keep(self, item: Measurement | Finding) -> None:
+    def _keep(self, item: Measurement | Finding | Note) -> None:
         if self._has_completed:
             raise UserError("Call session.measure and session.flag before session.complete.")
         self._reported.append(item)

@@ -17,6 +17,7 @@ from llmb_run.planning.job import Job
 from llmb_run.planning.planner import Planner
 from llmb_run.runs.batch import Batch, BatchJob, JobDescription
 from llmb_run.runs.store import Store
+from llmb_run.runs.tags import is_acceptance_tag
 from llmb_run.workflows.plan import warn_of_unused_flags
 from llmb_run.workflows.secrets import secret_param, secret_variables
 from llmb_run.workflows.submit import Slot, Work
@@ -114,7 +115,7 @@ def _refuse_flags_that_choose_jobs(flags: Flags) -> None:
 
 def _last_batch(store: Store, warn: Warn) -> Batch:
     for batch in _batches(store, lambda folder: folder.stat().st_uid == os.getuid(), warn):
-        if batch.jobs and batch.is_mine:
+        if batch.jobs and batch.is_mine and not is_acceptance_tag(batch.tag):
             return batch
     raise UserError(
         "You have submitted nothing from this install, so nothing can be resumed. To take over "

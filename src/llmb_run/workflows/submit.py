@@ -66,6 +66,9 @@ class Submission:
 
     sent: list[Run] = field(default_factory=list)
     errors: list[LlmbError] = field(default_factory=list)
+    # By its identity, why a job was refused. Not so the one at which the scheduler halted.
+    refusals: dict[str, str] = field(default_factory=dict)
+    halted: bool = False
     interrupted: bool = False
     # The id of the job that will finalise the results, where there is one.
     postprocessing_job_id: str | None = None
@@ -91,6 +94,7 @@ def submit(
     listener: Listener,
     tag: str | None = None,
     dump_env: bool = False,
+    postprocess: bool = True,
 ) -> Submission:
     """Check all the jobs, and then send them one after the other.
 
@@ -121,7 +125,9 @@ def submit(
                     message = f"{job.name} at scale {job.scale} was not submitted: {refusal}"
                     record_error(SystemFailure(message))
                     if isinstance(refusal, Halted):
+                        submission.halted = True
                         break
+                    submission.refusals[slot.identity] = str(refusal)
                 else:
                     if run is None:
                         warn("Another llmb-run is sending the same batch, and has taken some jobs.")
@@ -135,7 +141,8 @@ def submit(
         record_error(error)
     except OSError as error:
         record_error(SystemFailure.of(error))
-    submission.postprocessing_job_id = submitter.submit_postprocessing(submission.sent)
+    if postprocess:
+        submission.postprocessing_job_id = submitter.submit_postprocessing(submission.sent)
     return submission
 
 

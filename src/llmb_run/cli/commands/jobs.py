@@ -52,6 +52,7 @@ def list_jobs(
     if context.invoked_subcommand:
         return
     chosen = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until, state)
+    chosen = chosen.with_acceptance()
     runs = chosen.apply(tracking.current_runs(load_cluster(), warn))
     _show_list(runs[-last:] if last else runs, as_json)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from llmb_run.cli import options
-from llmb_run.cli.output import table, warn, write_output
+from llmb_run.cli.output import print_err, table, warn, write_output
 from llmb_run.cli.run_selection import chosen_evidence
 from llmb_run.contract.errors import UserError
 from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
@@ -60,6 +60,10 @@ def report(
             comparison = judge(evidence, baseline, rules, warn)
             content = comparison.report
             verdicts = comparison.verdicts
+        if hidden := len(chosen.with_acceptance().apply(evidence.records.runs)) - len(
+            evidence.runs
+        ):
+            print_err(f"{hidden} run(s) of `accept` are left out. It has a report of its own.")
         if not content.configurations:
             warn("There is no valid run to report.")
         if form is None or form == "table":

@@ -12,6 +12,7 @@ from llmb_run.launch.kubeflow import doctor, manifest, state
 from llmb_run.launch.kubeflow.client import TRAIN_JOBS, Failure, Kubectl, classify, current_client
 from llmb_run.launch.kubeflow.handle import KubeflowHandle, current_name
 from llmb_run.launch.kubeflow.installer import KubeflowInstaller
+from llmb_run.launch.quoting import quote
 from llmb_run.launch.runtime import input_paths
 from llmb_run.launch.scheduler import Halted, InDoubt, Refused, Scheduler
 from llmb_run.planning.job import Job, NativeJob, native_jobs
@@ -103,6 +104,9 @@ class Kubeflow(Scheduler):
                 )
         # Refuse a user who is not logged in before the batch is recorded.
         _ = self._current_client
+
+    def drain_command(self, nodes: Sequence[str], reason: str) -> str:
+        return f"kubectl cordon {' '.join(map(quote, nodes))}"
 
     @cached_property
     def _current_client(self) -> Kubectl:

@@ -14,11 +14,13 @@ from pathlib import Path
 
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.contract.errors import SystemFailure
+from llmb_run.contract.host import node_name
 from llmb_run.contract.spec import STOP_FILE
 from llmb_run.launch.checks import Check
 from llmb_run.launch.local import doctor, supervisor
 from llmb_run.launch.local.installer import LocalInstaller
 from llmb_run.launch.local.state import LocalHandle, status_of
+from llmb_run.launch.node_pool import NodePool
 from llmb_run.launch.scheduler import Refused, Scheduler
 from llmb_run.launch.script import render_script
 from llmb_run.planning.job import NativeJob
@@ -89,6 +91,9 @@ class Local(Scheduler):
             fix = "Install it, or set profiler to torch."
             problems.append(ProblemWithFix("nsys is not on the PATH", fix))
         return problems
+
+    def node_pool(self, partition: str | None, reservation: str | None) -> NodePool:
+        return NodePool(None, [node_name()])
 
     def _next_id(self) -> str:
         """Claim the next number, by making a file that only one launcher can make."""

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from llmb_run.acceptance.evidence import DOWN
+from llmb_run.acceptance.wording import some_nodes
 from llmb_run.config import node_size
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.slurm import Options, options_of
-from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.errors import LlmbError, UserError, suggest
 from llmb_run.contract.hardware import CPU
 from llmb_run.launch.checks import FAIL, OK, WARN, Check, check, problem_check
 from llmb_run.launch.commands import CommandResult
@@ -19,6 +21,7 @@ from llmb_run.launch.slurm import detect, sbatch
 from llmb_run.launch.slurm.client import ask_slurm
 from llmb_run.launch.slurm.failures import Failure, classify
 from llmb_run.launch.slurm.limits import exceeded_limits
+from llmb_run.launch.slurm.nodes import DRAINED, node_pool
 from llmb_run.launch.slurm.options import gpu_request
 from llmb_run.planning.job import NativeJob
 
@@ -36,6 +39,8 @@ def checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[Check]:
         return
     settings = [*_account(cluster), *_partitions(cluster)]
     yield from settings
+    if all(result.status != FAIL for result in settings):
+        yield from _nodes_out_of_service(cluster)
     yield from _plugins(cluster, jobs)
     if jobs and all(result.status != FAIL for result in settings):
         try:
@@ -86,6 +91,27 @@ def _partitions(cluster: Cluster) -> Iterator[Check]:
     gpu_type = cluster.config.gpu_type
     if gpu_names[0] in known and gpu_type != CPU and not gpu_type.startswith("trn"):
         yield _gpu_request(cluster, known[gpu_names[0]])
+
+
+def _nodes_out_of_service(cluster: Cluster) -> Iterator[Check]:
+    try:
+        pool = node_pool(cluster, None, None)
+    except LlmbError as error:
+        yield Check("node states", WARN, str(error), "Check the partition with sinfo.")
+        return
+    by_reason: dict[str, list[str]] = {}
+    for node, reason in pool.unavailable.items():
+        if reason.startswith((DRAINED, DOWN)):
+            by_reason.setdefault(reason, []).append(node)
+    listed = "; ".join(f"{some_nodes(nodes)} {reason}" for reason, nodes in by_reason.items())
+    yield check(
+        "node states",
+        not by_reason,
+        good=f"none of the {len(pool.nodes)} node(s) of {pool.name} is drained or down",
+        bad=f"{sum(map(len, by_reason.values()))} of {len(pool.nodes)} nodes take no jobs: {listed}",
+        fix="Ask the administrator. `llmb-run accept` cannot pass until they are tested.",
+        severity=WARN,
+    )
 
 
 def _gpu_request(cluster: Cluster, partition: detect.Partition) -> Check:

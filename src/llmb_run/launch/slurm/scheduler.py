@@ -7,9 +7,13 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from llmb_run.acceptance.hostlist import compress
+from llmb_run.config.slurm import Options
 from llmb_run.contract.errors import SystemFailure
 from llmb_run.contract.files import Json
 from llmb_run.launch.checks import Check
+from llmb_run.launch.node_pool import NodePool
+from llmb_run.launch.quoting import quote
 from llmb_run.launch.scheduler import Refused, Scheduler
 from llmb_run.launch.script import render_script
 from llmb_run.launch.slurm import doctor, postprocess, sbatch, state
@@ -19,7 +23,13 @@ from llmb_run.launch.slurm.failures import Failure, classify
 from llmb_run.launch.slurm.handle import SlurmHandle
 from llmb_run.launch.slurm.installer import SlurmInstaller
 from llmb_run.launch.slurm.limits import exceeded_limits
-from llmb_run.launch.slurm.options import directives, sbatch_options, tasks_per_node
+from llmb_run.launch.slurm.nodes import node_pool, topology
+from llmb_run.launch.slurm.options import (
+    default_segment,
+    directives,
+    sbatch_options,
+    tasks_per_node,
+)
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot
@@ -104,6 +114,30 @@ class Slurm(Scheduler):
 
     def submit_postprocessing(self, runs: Sequence[Run]) -> str | None:
         return postprocess.submit(runs, self.cluster, self.warn)
+
+    def node_pool(self, partition: str | None, reservation: str | None) -> NodePool:
+        return node_pool(self.cluster, partition, reservation)
+
+    def topology(self) -> str:
+        return topology(self.cluster)
+
+    def placement(
+        self, nodes: Sequence[str], partition: str | None, reservation: str | None
+    ) -> Options:
+        options: Options = {"nodelist": compress(nodes), "partition": partition}
+        if reservation:
+            options["reservation"] = reservation
+        if default_segment(self.cluster, len(nodes)):
+            options["segment"] = "1"  # the healthy nodes need not fill their blocks evenly
+        return options
+
+    def exclusion_flag(self, nodes: Sequence[str]) -> str:
+        return f"--exclude {quote(compress(nodes))}"
+
+    def drain_command(self, nodes: Sequence[str], reason: str) -> str:
+        return (
+            f"scontrol update NodeName={quote(compress(nodes))} State=DRAIN Reason={quote(reason)}"
+        )
 
     def cluster_name(self) -> str | None:
         return self.cluster.config.cluster_name or self._controller.cluster_name

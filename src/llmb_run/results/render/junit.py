@@ -33,6 +33,11 @@ def as_junit(comparison: Comparison) -> str:
         output.text = "\n".join([figures, *tables.case_notes(verdict)])
     if notes := tables.gate_notes(comparison):
         ElementTree.SubElement(suite, "system-out").text = "\n".join(notes)
+    return xml_text(suite)
+
+
+def xml_text(suite: ElementTree.Element) -> str:
+    """A whole document, without the characters that no XML may hold."""
     ElementTree.indent(suite)
     text = f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(suite, "unicode")}\n'
     return _NOT_ALLOWED_IN_XML.sub("\ufffd", text)

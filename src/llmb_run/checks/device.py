@@ -1,0 +1,161 @@
+"""Loading one device, with every answer checked. Each method runs in the device's own process."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from llmb_run.checks.collectives import run_collective
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.hardware import CPU
+from llmb_run.train.device import TORCH_DTYPES, device_name, synchronize
+from llmb_run.train.numa import bind_to_near_cores, pci_address
+
+# So many operations are queued between two looks at the clock and at the answer.
+_BATCH = 16
+_SAMPLED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a device is. The last two are None on a CPU."""
+
+    name: str
+    # All that the bits of a product depend on, apart from the device's health.
+    libraries: str
+    uuid: str | None = None
+    pci_address: str | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One test of one device."""
+
+    # In TFLOPS or GB/s.
+    rate: float
+    wrong_answers: int
+    # The share of a core that the process got, or of several.
+    cpu_share: float
+    digest: str | None = None
+
+
+class DeviceTests:
+    """The tests of the device with this index on its node."""
+
+    def __init__(self, gpu_type: str, index: int) -> None:
+        self._gpu_type = gpu_type
+        self._index = index
+        self._device = torch.device("cpu")
+        if gpu_type != CPU:
+            if index >= torch.cuda.device_count():
+                raise UserError(f"the job sees only {torch.cuda.device_count()} GPU(s)")
+            torch.cuda.set_device(index)
+            self._device = torch.device("cuda", index)
+            bind_to_near_cores(self._device)
+
+    def start(self) -> Identity:
+        name = device_name(self._device, self._gpu_type)
+        torch.zeros(1, device=self._device)
+        if self._device.type == "cpu":
+            kernels = torch.backends.cpu.get_cpu_capability()
+            return Identity(name, f"{torch.__version__} {kernels} x{torch.get_num_threads()}")
+        uuid = torch.cuda.get_device_properties(self._index).uuid
+        return Identity(name, str(torch.__version__), f"GPU-{uuid}", pci_address(self._index))
+
+    def matmul(self, dtype: str, size: int, seconds: float) -> Outcome:
+        """Every device multiplies the same matrices, so all must get the same product."""
+        # Random, since a GPU draws less power, and so throttles less, on constants.
+        generator = torch.Generator().manual_seed(0)
+        left, right = (
+            torch.rand(size, size, generator=generator).sub_(0.5).to(TORCH_DTYPES[dtype])
+            for _ in range(2)
+        )
+        some = slice(None, None, max(size // _SAMPLED_ROWS, 1))
+        exact = left[some].double() @ right[:, some].double()
+        left = left.to(self._device)
+        right = right.to(self._device)
+        first = torch.mm(left, right)
+        is_close = torch.allclose(
+            first[some, some].double().cpu(), exact, rtol=0.02, atol=0.002 * math.sqrt(size)
+        )
+        product = torch.empty_like(first)
+        outcome = self._repeat(
+            lambda: torch.mm(left, right, out=product),
+            lambda: torch.equal(product, first),
+            2 * size**3 / 1e12,
+            seconds,
+        )
+        wrong = outcome.wrong_answers if is_close else outcome.wrong_answers + 1
+        return Outcome(outcome.rate, wrong, outcome.cpu_share, _digest(first))
+
+    def memory_copy(self, size: int, seconds: float) -> Outcome:
+        """Reads and writes both count, as they do in published figures."""
+        return self._copy(self._pattern(size), self._device, 2 * size, seconds)
+
+    def copy_to_device(self, size: int, seconds: float) -> Outcome:
+        return self._copy(self._pattern(size).cpu().pin_memory(), self._device, size, seconds)
+
+    def copy_to_host(self, size: int, seconds: float) -> Outcome:
+        return self._copy(self._pattern(size), torch.device("cpu"), size, seconds)
+
+    def all_reduce(self, store_path: str, ranks: int, size: int, iterations: int) -> Outcome:
+        """Among the node's own devices, all of which must call it."""
+        if not dist.is_initialized():
+            on_gpu = self._device.type == "cuda"
+            dist.init_process_group(
+                "nccl" if on_gpu else "gloo",
+                store=dist.FileStore(store_path, ranks),
+                rank=self._index,
+                world_size=ranks,
+                timeout=timedelta(hours=1),  # the parent gives up sooner
+                device_id=self._device if on_gpu else None,
+            )
+        rate, is_right = run_collective("all_reduce", self._device, size, iterations)
+        return Outcome(rate, 0 if is_right else 1, 0)
+
+    def _pattern(self, size: int) -> torch.Tensor:
+        return torch.randint(-(2**31), 2**31, (size // 4,), dtype=torch.int32, device=self._device)
+
+    def _copy(self, source: torch.Tensor, to: torch.device, moved: int, seconds: float) -> Outcome:
+        is_pinned = to.type == "cpu" and source.is_cuda
+        target = torch.zeros(source.shape, dtype=source.dtype, device=to, pin_memory=is_pinned)
+        # A comparison takes as long as a copy, so it waits until the clock has stopped.
+        outcome = self._repeat(
+            lambda: target.copy_(source, non_blocking=True), lambda: True, moved / 1e9, seconds
+        )
+        is_right = torch.equal(source.to(self._device), target.to(self._device))
+        return Outcome(outcome.rate, 0 if is_right else 1, outcome.cpu_share)
+
+    def _repeat(
+        self,
+        work: Callable[[], object],
+        is_right: Callable[[], bool],
+        amount: float,
+        seconds: float,
+    ) -> Outcome:
+        """For a fixed time, in which a device that pauses gets less done."""
+        work()
+        synchronize(self._device)
+        count = 0
+        wrong = 0
+        cpu_began = time.process_time()
+        began = time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds or not count:
+            for _ in range(_BATCH):
+                work()
+            if not is_right():
+                wrong += 1
+            synchronize(self._device)
+            count += _BATCH
+        return Outcome(amount * count / elapsed, wrong, (time.process_time() - cpu_began) / elapsed)
+
+
+def _digest(product: torch.Tensor) -> str:
+    """Sums of the bits by row and by column, weighted by place, so that any one change shows."""
+    bits = product.view(torch.int16)
+    sums = [bits.sum(axis, dtype=torch.int64).cpu() for axis in (0, 1)]
+    return "-".join(str((part * torch.arange(1, len(part) + 1)).sum().item()) for part in sums)

@@ -1,0 +1,1 @@
+"""`llmb-run accept`: testing a cluster in stages, and judging it."""

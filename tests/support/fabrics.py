@@ -1,0 +1,113 @@
+"""A simulated fabric, in which flows share ports and uplinks with max-min fairness."""
+
+import random
+
+from llmb_run.acceptance.fabric import Fabric
+from llmb_run.acceptance.rounds import next_round
+from llmb_run.acceptance.topology import Topology
+from llmb_run.contract.observations import Transfer
+
+
+def tree(leaves, each, pods=1):
+    """As scontrol prints it."""
+    lines = [
+        f"SwitchName=s{leaf + 1} Level=0 LinkSpeed=1 Nodes=n[{leaf * each + 1}-{(leaf + 1) * each}]"
+        for leaf in range(leaves)
+    ]
+    size = leaves // pods
+    lines += [
+        f"SwitchName=pod{pod + 1} Level=1 Switches=s[{pod * size + 1}-{(pod + 1) * size}]"
+        for pod in range(pods)
+    ]
+    if pods > 1:
+        lines.append(f"SwitchName=core Level=2 Switches=pod[1-{pods}]")
+    return "\n".join(lines)
+
+
+class Network:
+    """`slow` gives shares of the healthy rate, by a node, a switch, or either with a rail."""
+
+    def __init__(
+        self, text, rails=1, rate=48.0, slow=(), spread=0.0, noise=0.003, taper=1, rng=None
+    ):
+        self.topology = Topology.parse(text)
+        self.nodes = list(self.topology.leaf_of)
+        self.rails = rails
+        self._noise = noise
+        self._rng = rng or random.Random(0)
+        slow = dict(slow)
+        sizes = dict.fromkeys(self.nodes, 1)
+        sizes |= {
+            switch: len(nodes) / taper
+            for switch, nodes in self.topology.by_uplink(self.nodes).items()
+        }
+        self._capacity = {}
+        for name, size in sizes.items():
+            for rail in range(rails):
+                share = slow.get((name, rail), slow.get(name, 1))
+                self._capacity[name, rail] = rate * size * share * self._rng.gauss(1, spread)
+
+    def measure(self, number, pairs):
+        transfers = []
+        for turn in (0, 1):
+            flows = [pair[::-1] if turn else pair for pair in pairs]
+            users = {}
+            for flow in flows:
+                for part in self._parts(*flow):
+                    users.setdefault(part, []).append(flow)
+            by_rail = [self._share(users, rail) for rail in range(self.rails)]
+            for flow in flows:
+                rates = [shares[flow] * self._rng.gauss(1, self._noise) for shares in by_rail]
+                transfers.append(Transfer(number, turn, *flow, rates))
+        return transfers
+
+    def test(self, nodes=None, topology=None, **options):
+        """Runs the rounds as the job does."""
+        transfers = []
+        while True:
+            fabric = Fabric(topology or self.topology, nodes or self.nodes, transfers, **options)
+            pairs = next_round(fabric)
+            if not pairs:
+                return fabric
+            assert len({node for pair in pairs for node in pair}) == 2 * len(pairs)
+            transfers = [*transfers, *self.measure(fabric.rounds + 1, pairs)]
+
+    def _parts(self, sender, receiver):
+        up, down = ([node, *self.topology.above(node)] for node in (sender, receiver))
+        return [
+            *((name, "out") for name in up if name not in down),
+            *((name, "in") for name in down if name not in up),
+        ]
+
+    def _share(self, users, rail):
+        """Water-filling: the flows of the tightest uplink are fixed first."""
+        wanted = {}
+        shared = {}
+        for (name, direction), flows in users.items():
+            if len(flows) == 1:
+                capacity = self._capacity[name, rail]
+                wanted[flows[0]] = min(capacity, wanted.get(flows[0], capacity))
+            else:
+                shared[name, direction] = flows
+        while shared:
+            levels = {
+                part: _level(self._capacity[part[0], rail], [wanted[flow] for flow in flows])
+                for part, flows in shared.items()
+            }
+            tightest = min(levels, key=levels.get)
+            if levels[tightest] == float("inf"):
+                break
+            for flow in shared.pop(tightest):
+                wanted[flow] = min(wanted[flow], levels[tightest])
+            shared = {part: flows for part, flows in shared.items() if levels[part] < float("inf")}
+        return wanted
+
+
+def _level(capacity, demands):
+    """The most that one flow gets of a part. Infinite if all get what they ask."""
+    for served, demand in enumerate(sorted(demands)):
+        fair = capacity / (len(demands) - served)
+        if demand > fair:
+            return fair
+        capacity -= demand
+    return float("inf")

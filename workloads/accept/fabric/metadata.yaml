@@ -1,0 +1,36 @@
+general:
+  workload: fabric
+  workload_type: accept
+  framework: pytorch
+  description: "A stage of accept: transfers between pairs of nodes, on every rail"
+
+run:
+  resources: {time_limit: "20", max_requeues: 0}
+  gpu_configs:
+    any_gpu:
+      model_configs:
+        - {model_size: default, dtypes: [fp32], scales: [2], by_name_only: true}
+      environment:
+        # Nodes of one NVLink domain would otherwise bypass the ports.
+        NCCL_MNNVL_ENABLE: "0"
+        # One pair must fill a port by itself.
+        NCCL_NCHANNELS_PER_NET_PEER: "8"
+    cpu:
+      model_configs:
+        - {model_size: default, dtypes: [fp32], scales: [2], by_name_only: true}
+
+extra_params:
+  pair_message_mb: {type: int, default: 256, minimum: 1, help: "message between two nodes, in MiB"}
+  pair_seconds: {type: float, default: 2, minimum: 0.01, help: how long each direction of a round lasts}
+  rails: {type: int, default: 0, minimum: 0, help: "how many ranks of a node take part; 0 is one for each port"}
+  topology: {type: str, default: none, help: "the lines of scontrol show topology, with semicolons"}
+  pair_tolerance: {type: float, default: 0, minimum: 0, maximum: 0.99, help: "what a port may lack; 0 draws it from the spread"}
+  known_gb_per_s: {type: float, default: 0, minimum: 0, help: what healthy ports reached earlier}
+
+params: {hang_timeout_s: 300}
+params_by_gpu:
+  cpu: {pair_message_mb: 1, pair_seconds: 1.5, hang_timeout_s: 60}
+
+sizes:
+  default:
+    host_memory_gb_per_rank: 3

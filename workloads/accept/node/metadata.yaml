@@ -1,0 +1,45 @@
+general:
+  workload: node
+  workload_type: accept
+  framework: pytorch
+  description: "A stage of accept: each node's inventory, health, devices and storage"
+
+run:
+  process_group: false
+  launch_script: check.py
+  resources: {time_limit: "20", max_requeues: 0}
+  gpu_configs:
+    any_gpu:
+      model_configs:
+        - {model_size: default, dtypes: [bf16], fallback_dtype: fp16, scales: [1], by_name_only: true}
+    cpu:
+      model_configs:
+        - {model_size: default, dtypes: [fp32], scales: [1], by_name_only: true}
+
+modules: {torch: }
+
+extra_params:
+  matmul_size: {type: int, default: 8192, minimum: 16, help: side of the square matrices}
+  matmul_seconds: {type: float, default: 30, minimum: 0.01, help: how long all devices multiply}
+  copy_mb: {type: int, default: 1024, minimum: 1, help: "size of each copy, in MiB"}
+  copy_seconds: {type: float, default: 1, minimum: 0.01, help: how long each kind of copy is repeated}
+  all_reduce_mb: {type: int, default: 1024, minimum: 1, help: "size of the node's all-reduce, in MiB"}
+  iterations: {type: int, default: 20, minimum: 1, help: repeats of a collective}
+  storage_mb: {type: int, default: 256, minimum: 0, help: "what each node writes and reads, in MiB; 0 skips it"}
+  burn_in_s: {type: int, default: 0, minimum: 0, help: "if set, repeat the load for so long instead"}
+  device_timeout_s: {type: int, default: 120, minimum: 1, changes_work: false, help: a device that is so much overdue is given up on}
+
+params_by_gpu:
+  cpu:
+    matmul_size: 256
+    matmul_seconds: 12
+    copy_mb: 8
+    copy_seconds: 2
+    all_reduce_mb: 8
+    storage_mb: 32
+    device_timeout_s: 30
+    hang_timeout_s: 90
+
+sizes:
+  default:
+    host_memory_gb_per_rank: 4
