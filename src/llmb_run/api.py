@@ -346,7 +346,7 @@ class Install:
     def accept(
         self, *, output: str | Path | None = None, **options: Unpack[_AcceptOptions]
     ) -> Acceptance:
-        """Test the cluster as `accept` does, and give the verdict, which is true only for a pass."""
+        """Test the cluster as `accept` does, and give the verdict. Only a pass is true."""
         path = None if output is None else Path(output).expanduser()
         render_acceptance = renderer_for(path) if path else None
         overrides = {name: str(value) for name, value in options.pop("params", {}).items()}

@@ -32,6 +32,7 @@ class Install:
         # Models are fetched once for all tests.
         self.env.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
         config = {"schema_version": 2, "llmb_install": str(folder), "gpu_type": "cpu"}
+        self._login = cluster.login if cluster else []
         if cluster:
             self.env |= cluster.variables
             config |= {
@@ -45,7 +46,7 @@ class Install:
 
     def start(self, line, *more, env=None, program=None):
         return subprocess.Popen(
-            [BIN / (program or self.program), *shlex.split(line), *map(str, more)],
+            [*self._login, BIN / (program or self.program), *shlex.split(line), *map(str, more)],
             cwd=self.dir,
             env=self.env | (env or {}),
             stdin=subprocess.DEVNULL,
@@ -147,6 +148,20 @@ def reach_step(job, number, attempt=1):
 
     eventually(reached, 180, 0.02)
     return events(job, "start")[-1]["ranks"]
+
+
+def pid_on(site, node, workload="accept_node", since=0):
+    """Waits for the node's first process in a job of that workload, and gives its id."""
+
+    def started():
+        for folder in site.dir.glob(f"workloads/{workload}/experiments/*/*"):
+            for start in events(folder, "start"):
+                pids = [rank["pid"] for rank in start["ranks"] if rank["host"] == node]
+                if pids and start["time"] > since:
+                    return pids[0]
+        return None
+
+    return eventually(started, 240, 0.5)
 
 
 @contextlib.contextmanager

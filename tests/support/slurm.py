@@ -23,13 +23,17 @@ def slurm_is_usable():
 class Cluster:
     """Runs for the length of a `with` block. `settings` go into slurm.conf."""
 
-    def __init__(self, nodes=2, accounting=False, **settings):
+    def __init__(self, nodes=2, accounting=False, switches=None, **settings):
         self.dir = Path(tempfile.mkdtemp(prefix="slurm-"))
         self.dir.chmod(0o755)
         self.variables = {"SLURM_CONF": str(self.dir / "slurm.conf")}
         # A job's port follows from its id, and clusters on one machine share their ports.
         settings = {"FirstJobId": random.SystemRandom().randrange(100, 2500), **settings}
         self._options = ["--nodes", str(nodes)]
+        # In a fault lab, Slurm's clients work only on its login node.
+        self.login = [SCRIPT, "login", self.dir] if switches else []
+        if switches:
+            self._options += ["--switches", str(switches)]
         if accounting:
             self._options.append("--accounting")
         for name, value in settings.items():
@@ -55,7 +59,9 @@ class Cluster:
 
     def ask(self, *command, check=True):
         env = {**os.environ, **self.variables}
-        done = subprocess.run(command, env=env, capture_output=True, text=True, check=check)
+        done = subprocess.run(
+            [*self.login, *command], env=env, capture_output=True, text=True, check=check
+        )
         return done.stdout.strip()
 
     def pid(self, daemon):
@@ -70,6 +76,9 @@ class Cluster:
         # slurmd fails a launch that bears the same second as the last attempt's kill.
         time.sleep(1.1)
         self.ask("scontrol", "update", f"job={job_id}", "StartTime=now")
+
+    def degrade(self, name, part, percent):
+        self.control("degrade", name, part, str(percent))
 
     def restart_controller(self):
         self.control("stop", "slurmctld")

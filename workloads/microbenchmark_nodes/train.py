@@ -6,15 +6,14 @@ from collections.abc import Sequence
 
 from transfers import all_reduce_bandwidth, pair_bandwidth, pairings
 
+from llmb_run.acceptance.fabric import PORT_TOLERANCE
+from llmb_run.acceptance.peers import limit_of
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.entry import main
-from llmb_run.train.probe import SLOW_BELOW, matmul_rate, relative
+from llmb_run.train.probe import matmul_rate, rank_limits, relative
 from llmb_run.train.workload import Workload
-
-# Healthy links differ more than healthy devices do: some pairs share a switch and some do not.
-_SLOW_LINK_BELOW = 0.5
 
 
 class Nodes(Workload):
@@ -28,10 +27,10 @@ class Nodes(Workload):
         session.start(first_step=1, max_steps=round_count, peak_dtype=self.spec.dtype)
         rounds = [self._matmul_round(number) for number in range(1, round_count + 1)]
         speeds = _median_by_rank([relative(rates) for rates in rounds])
-        slow_ranks = [rank for rank, speed in enumerate(speeds) if speed < SLOW_BELOW]
+        slow_ranks = sorted(rank_limits(self.spec).slow_among(speeds))
         all_reduces = self._all_reduces()
         pairs = self._pairs()
-        badly_linked, slow_links = blame(pairs)
+        badly_linked, slow_links = blame(pairs, self.spec.params["slow_tolerance"])
         slow_nodes = sorted({*badly_linked, *(session.ranks[rank]["host"] for rank in slow_ranks)})
         is_valid = session.complete(
             peak_memory_gb=session.peak_memory_gb(),
@@ -102,20 +101,25 @@ class Nodes(Workload):
         self.session.watchdog.expect(activity, self.spec.params["hang_timeout_s"])
 
 
-def blame(pairs: Sequence[Json]) -> tuple[list[str], list[list[str]]]:
-    """The nodes that are slow with every partner, and all slow pairs."""
-    if not pairs:
-        return [], []
-    speeds = relative([pair["gb_per_s"] for pair in pairs])
-    slow_pairs = []
-    slow_by_node: dict[str, list[bool]] = {}
-    for pair, speed in zip(pairs, speeds, strict=True):
-        is_slow = speed < _SLOW_LINK_BELOW
-        if is_slow:
-            slow_pairs.append(pair["nodes"])
+def blame(pairs: Sequence[Json], tolerance: float = 0) -> tuple[list[str], list[list[str]]]:
+    """The nodes that are slow even with their best partner, and the pairs that are slow."""
+    rates_of: dict[str, list[float]] = {}
+    for pair in pairs:
         for node in pair["nodes"]:
-            slow_by_node.setdefault(node, []).append(is_slow)
-    slow_nodes = [node for node, slow in slow_by_node.items() if len(slow) > 1 and all(slow)]
+            rates_of.setdefault(node, []).append(pair["gb_per_s"])
+    if not rates_of:
+        return [], []
+    best = {node: max(rates) for node, rates in rates_of.items()}
+    limit = limit_of(list(best.values()), PORT_TOLERANCE, tolerance or None)
+    slow_nodes = [node for node in best if len(rates_of[node]) > 1 and best[node] < limit.floor]
+    # A pair is held against its own ends, and is given more: it may cross more switches.
+    usual = {node: statistics.median_high(rates) for node, rates in rates_of.items()}
+    share = (1 - limit.tolerance) ** 2
+    slow_pairs = [
+        pair["nodes"]
+        for pair in pairs
+        if pair["gb_per_s"] < share * min(usual[node] for node in pair["nodes"])
+    ]
     return slow_nodes, slow_pairs
 
 

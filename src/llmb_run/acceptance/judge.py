@@ -1,6 +1,6 @@
 """From an acceptance's evidence to its verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from llmb_run.acceptance import inventory
@@ -80,7 +80,7 @@ class _Judge:
             verdict=verdict,
             nodes=nodes,
             findings=findings,
-            not_judged=[*obstacles, *dict.fromkeys(found.remarks)],
+            not_judged=[*obstacles, *_unreferenced_lines(found), *dict.fromkeys(found.remarks)],
             obstacles=obstacles,
             reasons=found.untested | faults,
             checks=found.checks,
@@ -116,7 +116,7 @@ class _Judge:
             if run.problem and run is runs[-1]:
                 found.obstacles.append(sentence(f"The {stage} stage failed in {run.problem}"))
                 found.failed_stages.add(stage)
-            elif run.problem and run.attempt == runs[-1].attempt:
+            elif run.problem and run.attempt == runs[-1].attempt and not runs[-1].problem:
                 found.remarks.append(
                     sentence(f"The {stage} stage was run again, after a failure in {run.problem}")
                 )
@@ -192,7 +192,7 @@ class _Judge:
         reasons: dict[str, str] = {}
         for run in runs:
             if run.problem:
-                failure = f"the {stage} stage failed in {run.problem}".rstrip(".")
+                failure = f"the job of the {stage} stage failed"
                 reasons |= dict.fromkeys((*run.subjects, *run.partners), failure)
             reasons |= run.skipped
         for node in evidence.nodes:
@@ -226,6 +226,18 @@ def _untested_lines(nodes: dict[str, NodeVerdict], reasons: dict[str, str]) -> l
         if verdict == "untested":
             by_reason.setdefault(reasons[node], []).append(node)
     return [f"Untested: {some_nodes(group)} ({reason})." for reason, group in by_reason.items()]
+
+
+def _unreferenced_lines(found: Conclusions) -> Iterator[str]:
+    without = [check for check in found.checks if check.reference is None]
+    if names := [check.check for check in without if check.tolerance is not None]:
+        yield f"Held against their peers only, for want of a reference: {_listed(names)}."
+    if names := [check.check for check in without if check.tolerance is None]:
+        yield f"Measured, with neither peers nor a reference: {_listed(names)}."
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(dict.fromkeys(names))
 
 
 def _each_fault_once(findings: Sequence[Finding]) -> list[Finding]:

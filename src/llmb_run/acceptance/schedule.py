@@ -118,7 +118,7 @@ class _Planner:
         return self._solo(stage, "confirming", _among(in_order(set(suspects)), finished))
 
     def shared_step(self, stage: Stage, runs: Sequence[StageRun]) -> Step | None:
-        """One job. If it fails, each of its nodes is tested alone, and it is run without the bad."""
+        """One job. If it fails, its nodes are tested alone, and it is run without the bad."""
         last = self._evidence.runs[-1] if self._evidence.runs else None
         if runs and (runs[-1].finished or len(runs) == _TRIES_OF_A_SHARED_JOB):
             return None
@@ -127,7 +127,9 @@ class _Planner:
                 return None
             nodes = [*last.subjects, *last.partners]
             groups = groups_of("nodes", self._available(nodes), self._can_pin)
-            return Step("nodes", "looking for a failure", [], nodes, groups, self._skipped(nodes))
+            return Step(
+                "nodes", "looking for the failure among", [], nodes, groups, self._skipped(nodes)
+            )
         before = self._judge_before(stage)
         gone = {node for run in runs for node in (*run.failed, *run.skipped)}
         usable = [node for node in self._usable(stage, before) if node not in gone]

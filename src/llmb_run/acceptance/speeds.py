@@ -114,7 +114,7 @@ def record_check(
     rules: Rules,
     found: Conclusions,
 ) -> None:
-    """Add a check and its figures to the conclusions, with what it lacks to be judged in full."""
+    """Add a check and its figures to the conclusions, and whether it lacks a reference it needs."""
     check = readings[0].measurement.name
     criterion = CRITERIA[check]
     values = [reading.measurement.value for reading in readings]
@@ -133,20 +133,17 @@ def record_check(
             reference=reference,
         )
     )
-    if reference:
+    if reference or not criterion.needs_reference:
         return
     figure = f"{criterion.title} ({typical:.4g} {criterion.unit})"
     setting = f"acceptance.expect.{check}"
     if limit is None:
-        gaps = found.obstacles if criterion.needs_reference else found.remarks
-        gaps.append(f"{figure} has neither peers nor a reference. Set {setting} to judge it.")
-    elif criterion.needs_reference and not rules.peers_only:
+        found.obstacles.append(f"{figure} has neither peers nor a reference. Set {setting}.")
+    elif not rules.peers_only:
         found.obstacles.append(
             f"{figure} has no reference, so a cluster that is slow throughout would pass. "
             f"Set {setting} in the config, or give --peers-only."
         )
-    else:
-        found.remarks.append(f"{figure} was held against its peers only. {setting} is not set.")
 
 
 def judge_by_reference(

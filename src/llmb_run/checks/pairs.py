@@ -45,16 +45,14 @@ class Pairs(Workload):
 
         transfers: list[Transfer] = []
         number = 0
-        while pairs := world.on_rank0(lambda: next_round(self._fabric(transfers))):
+        while pairs := world.broadcast(None if world.rank else next_round(self._fabric(transfers))):
             number += 1
             for turn in (0, 1):
                 directed = [(second, first) for first, second in pairs] if turn else pairs
                 transfers += self._turn(number, turn, directed)
             rates = [rate for item in transfers if item.round == number for rate in item.rates]
             if rates:
-                session.say(
-                    f"round {number}: {len(pairs)} pair(s), {min(rates):.4g} to {max(rates):.4g} GB/s"
-                )
+                session.say(f"round {number}: {min(rates):.4g} to {max(rates):.4g} GB/s")
         self._report_ports(ports_before, own_ports)
         if world.rank == 0:
             self._report_rates(self._fabric(transfers))

@@ -52,7 +52,7 @@ def flag_xids(log: str, devices: Mapping[str, str], now: datetime, reporter: Rep
         device = devices.get(f"{address.lower()}.0", f"GPU {address}")
         reporter.flag(
             "xid",
-            f"{reporter.node} {device}: Xid {code}, {len(moments)} time(s), last at {max(moments)}.",
+            f"{reporter.node} {device}: Xid {code} at {max(moments)}, {len(moments)} in all.",
             severity="fail" if now - max(moments) < _RECENT else "warn",
             part="device",
             action=_ACTIONS[code],

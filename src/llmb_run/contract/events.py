@@ -162,6 +162,9 @@ class EndEvent(_Event, total=False):
     peak_memory_gb: float | None
     slow_ranks: list[int]
     rank_speeds: list[float | None]
+    rank_compute_s: list[float | None] | None
+    # By the number of a rank that was slow in training steps.
+    slow_when: dict[str, str]
     evaluation: Json | None
     node_checks: Json | None
 

@@ -127,6 +127,8 @@ def slow_device(rank: Rank) -> Finding:
     message = f"Slow: {rank.host} {rank.device} (rank {rank.rank})"
     if rank.speed is not None:
         message += f" ran at {rank.speed:.0%} of the others' speed"
+    if rank.slow_when:
+        message += f", and was slow {rank.slow_when}"
     return Finding(
         severity="fail",
         part="device",

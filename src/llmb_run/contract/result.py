@@ -37,6 +37,28 @@ class Rank:
     host: str
     device: str
     speed: float | None = None
+    # Its mean time in the blocks' forward passes in a step, without any wait for other ranks.
+    compute_s: float | None = None
+    # If it was slow in training steps, in how many.
+    slow_when: str | None = None
+
+
+@dataclass(frozen=True)
+class StepSpikes:
+    """The timed steps that took far longer than the usual one."""
+
+    count: int
+    worst_step: int
+    # Its time as a multiple of the usual.
+    worst_ratio: float
+    # Of the timed steps' time, the share that the spikes added.
+    lost_share: float
+
+    def describe(self) -> str:
+        return (
+            f"{self.count}, which cost {self.lost_share:.1%} of the time; step {self.worst_step} "
+            f"took {self.worst_ratio:.1f} times the usual"
+        )
 
 
 @dataclass(frozen=True)
@@ -62,6 +84,7 @@ class Result:
     steps: int = 0
     timed_steps: int = 0
     step_time_s: StepTimes
+    step_spikes: StepSpikes | None = None
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     supervised_tokens_per_s: float | None = None

@@ -46,6 +46,7 @@ def _step_rows(result: Result) -> Iterator[_Row]:
             yield "Global batch", round(result.samples_per_s * times.mean)
         yield "Total steps", f"{result.steps} ({result.timed_steps} timed)"
         yield "Avg step time", f"{times.mean:.3f} s (p95 {times.p95:.3f} s)"
+        yield "Step spikes", result.step_spikes and result.step_spikes.describe()
         rates = {"samples/s": result.samples_per_s, "tokens/s": result.tokens_per_s}
         texts = [f"{rate:,.2f} {unit}" for unit, rate in rates.items() if rate]
         yield "Avg throughput", ", ".join(texts)
@@ -93,6 +94,7 @@ def _measurement_rows(measurements: Sequence[Measurement]) -> Iterator[_Row]:
 def _finding_rows(result: Result) -> Iterator[_Row]:
     slow_ranks = [
         f"rank {rank.rank} on {rank.host} ({rank.device}) at {rank.speed or 0:.0%} speed"
+        + (f", slow {rank.slow_when}" if rank.slow_when else "")
         for rank in result.ranks_found_slow()
     ]
     yield "Slow ranks", "; ".join(slow_ranks)

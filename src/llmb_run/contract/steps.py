@@ -1,17 +1,22 @@
 """A run's steps as columns of numbers, which take 65 bytes a step where events take 2,000."""
 
 import math
+import statistics
 from array import array
 from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
 from llmb_run.contract.events import STEP_COUNTS
-from llmb_run.contract.result import Loss
+from llmb_run.contract.result import Loss, StepSpikes
 
 _ABSENT = math.nan
 # The loss of a step whose event says that it was not finite.
 _NOT_FINITE = math.inf
+# A spike takes this many times the median, and lies this many median deviations above it.
+_SPIKE_RATIO = 1.5
+_SPIKE_DEVIATIONS = 8
+_FEWEST_STEPS_FOR_SPIKES = 8
 
 
 class Steps:
@@ -62,6 +67,29 @@ class Steps:
         if not seconds or math.isnan(total):
             return None
         return total / seconds
+
+    def spikes(self) -> StepSpikes | None:
+        """None if there are none. A step with more tokens than most may take longer."""
+        times = self.timed_seconds()
+        if len(times) < _FEWEST_STEPS_FOR_SPIKES:
+            return None
+        usual_s = statistics.median(times)
+        deviation_s = statistics.median(abs(seconds - usual_s) for seconds in times)
+        limit_s = max(_SPIKE_RATIO * usual_s, usual_s + _SPIKE_DEVIATIONS * deviation_s)
+        tokens = array("d", compress(self._figures["padded_tokens"], self._timed))
+        usual_tokens = statistics.median(tokens)
+        spikes = [
+            (seconds, number)
+            for seconds, count, number in zip(
+                times, tokens, compress(self._numbers, self._timed), strict=True
+            )
+            if seconds > limit_s * (count / usual_tokens if count > usual_tokens > 0 else 1)
+        ]
+        if not spikes:
+            return None
+        longest_s, worst_step = max(spikes)
+        lost_s = sum(seconds - usual_s for seconds, _ in spikes)
+        return StepSpikes(len(spikes), worst_step, longest_s / usual_s, lost_s / sum(times))
 
     def loss(self) -> Loss:
         if not self._losses:

@@ -196,6 +196,7 @@ def _of_ranks(attempt: _Attempt) -> Result:
         steps=len(steps),
         timed_steps=len(times),
         step_time_s=step_time_statistics(times),
+        step_spikes=steps.spikes(),
         samples_per_s=steps.per_second("samples"),
         tokens_per_s=steps.per_second("tokens"),
         supervised_tokens_per_s=steps.per_second("supervised_tokens"),
@@ -264,9 +265,18 @@ def _of_separate_nodes(attempts: Sequence[_Attempt]) -> Result:
 def _ranks(start: StartEvent, end: EndEvent) -> list[Rank]:
     places = start.get("ranks", [])
     speeds = chain(end.get("rank_speeds") or [], repeat(None))
+    compute_times = chain(end.get("rank_compute_s") or [], repeat(None))
+    slow_when = end.get("slow_when") or {}
     return [
-        Rank(place["rank"], place["host"], place["device"], speed)
-        for place, speed in zip(places, speeds, strict=False)
+        Rank(
+            place["rank"],
+            place["host"],
+            place["device"],
+            speed,
+            compute_s,
+            slow_when.get(str(place["rank"])),
+        )
+        for place, speed, compute_s in zip(places, speeds, compute_times, strict=False)
     ]
 
 

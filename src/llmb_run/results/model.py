@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from llmb_run.contract.measurement import Better, Finding, Labels
-from llmb_run.contract.result import Peak, Rank
+from llmb_run.contract.result import Peak, Rank, StepSpikes
 
 SCHEMA_VERSION = 1
 
@@ -141,6 +141,7 @@ class Configuration(Setup):
     scaling_efficiency: float | None = None
     # Of the latest run's step times. It widens the interval of a single run.
     step_spread: float | None
+    step_spikes: StepSpikes | None = None
     timed_steps: int
     outliers: list[str | None]
     slow_ranks: list[SlowRank]
@@ -197,6 +198,16 @@ class BaselineEntry(Request):
     measurements: list[Series]
 
 
+@dataclass(frozen=True)
+class NodeSpeed:
+    """A node's median share of its peers' speed, in its newest jobs."""
+
+    node: str
+    speed: float
+    jobs: int
+    is_slow: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """Runs by configuration. As JSON, it is also a baseline."""
@@ -207,6 +218,7 @@ class Report:
     configurations: list[Configuration]
     invalid: list[LeftOutRun]
     unfinished: list[LeftOutRun]
+    node_speeds: list[NodeSpeed] = field(default_factory=list)
     # The rest is filled in only against a baseline, where `configurations` has the judged runs.
     before: list[BaselineEntry] = field(default_factory=list)
     # The valid runs since the baseline that a later batch has replaced.

@@ -22,6 +22,7 @@ from llmb_run.results.model import (
     Statistic,
     checksum,
 )
+from llmb_run.results.node_speeds import pooled_speeds
 from llmb_run.results.retests import Retests
 from llmb_run.results.setups import (
     NODE_SHARE,
@@ -62,6 +63,7 @@ def build_report(runs: Sequence[Run], retests: Retests | None = None) -> Report:
         configurations=list(map(_with_checksums, _with_scaling(configurations))),
         invalid=[run for run in others if run.run_id in failed_ids],
         unfinished=[run for run in others if run.run_id not in failed_ids],
+        node_speeds=pooled_speeds(configurations, runs),
     )
 
 
@@ -148,6 +150,7 @@ def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Confi
         peak_memory_gb=statistic("peak_memory_gb"),
         busbw_gb_per_s=statistic("busbw_gb_per_s"),
         step_spread=times.stdev / times.mean if times.stdev is not None and times.mean else None,
+        step_spikes=latest.step_spikes,
         timed_steps=latest.timed_steps,
         outliers=[],
         slow_ranks=[

@@ -95,7 +95,7 @@ def train(task: Task) -> int:
     )
     session.watchdog.progress.follow(parallel.blocks)
     stop = StopRequest(session.run_dir, world.rank)
-    probe = Probe(session)
+    probe = Probe(session, parallel.blocks)
     keep_freed_memory(world.device)
 
     def load_step(number: int) -> Step:
@@ -129,6 +129,7 @@ def train(task: Task) -> int:
             log.add(number, step, outcome.loss, outcome.grad_norm, lr, seconds, is_timed)
             if session.compiling_only:
                 continue
+            probe.compute.end_step(seconds, is_timed)
             if fault := _divergence(outcome, optimizer):
                 session.stop("failed", f"{fault} at step {number}")
                 return 1

@@ -1,22 +1,30 @@
 """Finding slow ranks.
 
 Collectives make all ranks finish a step together, so step times cannot tell them apart. Between
-steps, all ranks therefore multiply matrices for the same short time, each independently.
+steps, all ranks therefore multiply matrices for the same short time, each independently,
+and within steps each times its own compute.
 """
 
 import statistics
 import time
+from collections.abc import Sequence
 
 import torch
+from torch import nn
 
+from llmb_run.acceptance.ranks import RankLimits
 from llmb_run.contract.files import Json
 from llmb_run.contract.hardware import CPU
+from llmb_run.contract.params.ranks import RankParams
+from llmb_run.contract.spec import JobSpec
+from llmb_run.train.compute_timer import ComputeTimer
 from llmb_run.train.device import end_graph, synchronize
 from llmb_run.train.session import Session
 
+# For workloads that set a fixed limit. Ours draw theirs from the spread, with `rank_limits`.
 SLOW_BELOW = 0.75
 _WINDOW_S = 0.2
-_CONFIRMATIONS = 3
+_CONFIRMATIONS = 6
 _CONFIRMING_WINDOW_S = 0.5
 _SHARE_OF_RUN = 0.004
 
@@ -49,12 +57,19 @@ def relative(rates: list[float]) -> list[float]:
     return [rate / median for rate in rates]
 
 
+def rank_limits(spec: JobSpec) -> RankLimits:
+    """How far a rank of this job may fall behind the others."""
+    return RankLimits(spec.gpu_type == CPU, RankParams.of(spec.params).slow_tolerance)
+
+
 class Probe:
     """Measures the ranks' speeds between steps, in a small share of the run's time."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, blocks: Sequence[nn.Module] = ()) -> None:
         self._session = session
         self._world = session.world
+        self._limits = rank_limits(session.spec)
+        self.compute = ComputeTimer(session.world, blocks, self._limits)
         self._speed_sums = [0.0] * self._world.size
         self._rounds = 0
         self._slow: dict[int, float] = {}
@@ -68,23 +83,36 @@ class Probe:
             return
         self._session.expect_setup("measuring the ranks' speeds")
         began = time.perf_counter()
-        rounds = [self._round(_WINDOW_S)]
-        suspects = {rank for rank, speed in enumerate(rounds[0]) if speed < SLOW_BELOW}
-        suspects -= self._slow.keys()
-        # Noise passes; a slow device stays slow.
-        while suspects and len(rounds) <= _CONFIRMATIONS:
+        suspects = self._limits.slow_among(self._round(_WINDOW_S)) - self._slow.keys()
+        rounds: list[list[float]] = []
+        means: list[float] = []
+        halfway = 1 - self._limits.least_tolerance / 2
+        # Noise passes; a slow device stays slow. The round that raised the doubt is left out.
+        while suspects and len(rounds) < _CONFIRMATIONS:
             rounds.append(self._round(_CONFIRMING_WINDOW_S))
-            suspects = {rank for rank in suspects if rounds[-1][rank] < SLOW_BELOW}
-        self._slow |= {
-            rank: statistics.fmean(speeds[rank] for speeds in rounds) for rank in suspects
-        }
+            means = [statistics.fmean(speeds) for speeds in zip(*rounds, strict=True)]
+            suspects = {rank for rank in suspects if means[rank] < halfway}
+        if suspects:
+            for rank in suspects & self._limits.slow_among(means):
+                # One long pause could drag a mean down.
+                if sum(speeds[rank] < halfway for speeds in rounds) >= _CONFIRMATIONS - 1:
+                    self._slow[rank] = means[rank]
         cost = time.perf_counter() - began
         self._steps_to_wait = self._world.broadcast(int(cost / _SHARE_OF_RUN / step_s) + 1)
 
     def verdict(self) -> Json:
-        """The slow ranks and each rank's relative speed, as fields of the end event."""
-        speeds = [self._speed(rank) for rank in range(self._world.size)]
-        return {"slow_ranks": sorted(self._slow), "rank_speeds": speeds}
+        """The slow ranks and each rank's figures, as fields of the end event on rank 0.
+
+        Every rank must call it.
+        """
+        compute_s, slow_in_steps = self.compute.finish()
+        self._slow = {rank: speed for rank, (speed, _) in slow_in_steps.items()} | self._slow
+        return {
+            "slow_ranks": sorted(self._slow),
+            "rank_speeds": [self._speed(rank) for rank in range(self._world.size)],
+            "rank_compute_s": compute_s,
+            "slow_when": {str(rank): when for rank, (_, when) in slow_in_steps.items()},
+        }
 
     def _speed(self, rank: int) -> float | None:
         if self._rounds == 0:

@@ -25,6 +25,13 @@ class RankParams(ParamGroup):
     setup_timeout_s: int = param(
         3600, "the same for loading, saving and evaluating", minimum=1, changes_work=False
     )
+    slow_tolerance: float = param(
+        0.0,
+        "the share of the others' speed that a rank may lack; 0 draws it from their spread",
+        minimum=0,
+        maximum=0.99,
+        changes_work=False,
+    )
     numa_binding: bool = param(True, "keep each rank on the cores nearest to its GPU")
 
     def resolved_backend(self, spec: JobSpec) -> str:

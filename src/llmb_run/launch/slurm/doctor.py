@@ -108,7 +108,7 @@ def _nodes_out_of_service(cluster: Cluster) -> Iterator[Check]:
         "node states",
         not by_reason,
         good=f"none of the {len(pool.nodes)} node(s) of {pool.name} is drained or down",
-        bad=f"{sum(map(len, by_reason.values()))} of {len(pool.nodes)} nodes take no jobs: {listed}",
+        bad=f"some of the {len(pool.nodes)} node(s) of {pool.name} take no jobs: {listed}",
         fix="Ask the administrator. `llmb-run accept` cannot pass until they are tested.",
         severity=WARN,
     )

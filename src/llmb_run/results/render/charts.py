@@ -32,7 +32,7 @@ def charts(report: Report, runs: Sequence[Run]) -> list[tuple[str, str]]:
     drawings: list[tuple[str, Callable[[Figure], bool]]] = [
         ("Scaling", partial(training_charts.scaling, report)),
         ("Step time and loss", partial(training_charts.steps, report, runs)),
-        ("Speed of each node", partial(training_charts.node_speeds, runs)),
+        ("Speed of each node", partial(training_charts.node_speeds, report, runs)),
         *measurement_charts.drawings(report),
     ]
     drawn = []

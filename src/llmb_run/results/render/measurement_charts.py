@@ -12,7 +12,7 @@ from llmb_run.results.render.tables import Overview, caption, overviews
 
 _MOST_FIGURES = 24
 _MOST_LINES = 10
-_MOST_NODES = 128
+_MOST_NODES = 24
 # A configuration's label, and one of its measurements.
 _Labelled = tuple[str, Overview]
 
@@ -74,11 +74,10 @@ def _by_node(items: Sequence[_Labelled], figure: Figure) -> bool:
         range(len(nodes)),
         map(caption, nodes),
         rotation=0 if len(nodes) < 9 else 90,
-        fontsize=9 if len(nodes) <= 16 else 6,
     )
     title = f"Each node's worst value: {_axis_title(items[0][1])}"
     if len(nodes) < len(all_nodes):
-        title += f" ({len(nodes)} worst nodes)"
+        title += f" (the {len(nodes)} worst of {len(all_nodes)} nodes)"
     axes.set_title(title)
     figure.legend(loc="outside lower center", ncols=3)
     return True

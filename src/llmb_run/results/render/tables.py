@@ -156,6 +156,11 @@ def all_notes(report: Report, verdicts: Sequence[Verdict]) -> list[str]:
     """All that goes with a report's tables, the most serious first."""
     notes = [*report_notes(report), *_retest_notes(report), *verdict_notes(verdicts)]
     notes += dict.fromkeys(warning for verdict in verdicts for warning in verdict.warnings)
+    notes += [
+        f"Step spikes in the latest run of {item.label}: {item.step_spikes.describe()}."
+        for item in report.configurations
+        if item.step_spikes
+    ]
     if report.earlier_job_ids:
         notes.append(
             f"{len(report.earlier_job_ids)} earlier run(s) since the baseline are in neither "
@@ -170,6 +175,12 @@ def report_notes(report: Report) -> list[str]:
     if excluded := exclusion(_open(report.findings)):
         name, flag = excluded
         notes.append(f"Leave the {name.lower()} out with {flag}")
+    named = {node for finding in report.findings for node in finding.nodes}
+    if slow := [item for item in report.node_speeds if item.is_slow and item.node not in named]:
+        listed = first_few(
+            [f"{item.node} at {item.speed:.0%} in {item.jobs} job(s)" for item in slow]
+        )
+        notes.append(f"Slower than other nodes in the same work: {listed}. Test with `accept`.")
     if invalid := [run for run in report.invalid if run.retested_by is None]:
         notes.append(f"{len(invalid)} run(s) gave no valid result.")
     for item in report.configurations:

@@ -2,30 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from itertools import islice
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from llmb_run.acceptance.hostlist import in_order
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.events import StepEvent, stream_events
 from llmb_run.results.model import Configuration, Report
+from llmb_run.results.node_speeds import speeds_by_run
 from llmb_run.results.render.tables import caption
 from llmb_run.results.report import grouped, scaling_key
 from llmb_run.runs.run import Run
 
 _MOST_LINES = 10
 _MOST_POINTS = 1000
-_MOST_NODES = 128
+_MOST_NODES = 16
 _MOST_RUNS = 16
 
 
 def scaling(report: Report, figure: Figure) -> bool:
     """Draw the throughput and the efficiency of each request over its scales."""
     usable = [item for item in report.configurations if item.scaling_efficiency]
-    families = sorted(grouped(usable, scaling_key), key=len, reverse=True)
-    with_several_scales = [family for family in families if len(family) > 1]
-    families = (with_several_scales or families)[:_MOST_LINES]
+    with_several_scales = [family for family in grouped(usable, scaling_key) if len(family) > 1]
+    families = sorted(with_several_scales, key=len, reverse=True)[:_MOST_LINES]
     if not families:
         return False
     speed, efficiency = figure.subplots(1, 2)
@@ -87,19 +87,17 @@ def steps(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
     return True
 
 
-def node_speeds(runs: Sequence[Run], figure: Figure) -> bool:
+def node_speeds(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
     """Draw a grid of the latest jobs by their nodes, coloured by speed."""
-    newest_first = (
-        (run.record.job_id, speeds) for run in reversed(runs) if (speeds := _speed_by_node(run))
-    )
-    jobs = list(islice(newest_first, _MOST_RUNS))[::-1]
+    by_run = speeds_by_run(report.configurations, runs)
+    jobs = [(run.record.job_id, speeds) for run, speeds in by_run.items()][-_MOST_RUNS:]
     if not jobs:
         return False
     lowest: dict[str, float] = {}
     for _, speeds in jobs:
         for node, speed in speeds.items():
             lowest[node] = min(speed, lowest.get(node, speed))
-    nodes = sorted(sorted(lowest, key=lowest.__getitem__)[:_MOST_NODES])
+    nodes = in_order(sorted(lowest, key=lowest.__getitem__)[:_MOST_NODES])
     grid = [[speeds.get(node, math.nan) for node in nodes] for _, speeds in jobs]
 
     figure.set_figheight(1.8 + 0.24 * len(jobs))
@@ -107,23 +105,21 @@ def node_speeds(runs: Sequence[Run], figure: Figure) -> bool:
     cells = axes.pcolormesh(
         grid, cmap="RdYlBu", vmin=0.5, vmax=1.05, edgecolors="white", linewidth=0.5
     )
-    has_room_for_text = len(nodes) <= 16
     axes.set_xticks(
         [column + 0.5 for column in range(len(nodes))],
         nodes,
         rotation=0 if len(nodes) < 9 else 90,
-        fontsize=9 if has_room_for_text else 6,
     )
     axes.set_yticks([row + 0.5 for row in range(len(jobs))], [f"job {id_}" for id_, _ in jobs])
     for y, row in enumerate(grid):
         for x, speed in enumerate(row):
-            if has_room_for_text and not math.isnan(speed):
+            if not math.isnan(speed):
                 colour = "black" if 0.6 < speed < 0.95 else "white"
                 axes.text(x + 0.5, y + 0.5, f"{speed:.0%}", ha="center", va="center", color=colour)
     axes.invert_yaxis()
-    title = "Each node's slowest device, against the job's median"
+    title = "Each node against its peers"
     if len(nodes) < len(lowest):
-        title += f" ({len(nodes)} slowest nodes)"
+        title += f" (the {len(nodes)} slowest of {len(lowest)} nodes)"
     axes.set_title(title)
     figure.colorbar(cells, format=PercentFormatter(1, 0), pad=0.01)
     return True
@@ -154,13 +150,3 @@ def _has_curves(run: Run) -> bool:
     if not run.native or run.result is None:
         return False
     return run.result.loss.last is not None or bool(run.result.step_time_s.stdev)
-
-
-def _speed_by_node(run: Run) -> dict[str, float]:
-    """The speed of each node's slowest device."""
-    speeds: dict[str, float] = {}
-    if run.result and run.fault is None:
-        for rank in run.result.ranks:
-            if rank.speed:
-                speeds[rank.host] = min(rank.speed, speeds.get(rank.host, rank.speed))
-    return speeds

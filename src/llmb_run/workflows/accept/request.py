@@ -179,7 +179,7 @@ def _refuse_unusable_flags(options: Options, pool: NodePool | None, is_slurm: bo
         raise UserError("--partition and --reservation are Slurm's. Leave them out.")
     if pool is None and (options.nodelist or not options.nodes):
         raise UserError(
-            "Pods cannot choose their nodes. Say how many to test with --nodes N, and no --nodelist."
+            "Pods cannot choose their nodes. Give their number with --nodes, and no --nodelist."
         )
     if pool is not None and options.nodes:
         raise UserError("--nodes is for Kubeflow. Choose the nodes with --nodelist.")

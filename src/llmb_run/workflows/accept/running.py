@@ -81,7 +81,9 @@ class StepRunner:
             unsent = [job for job in self._open_jobs() if job not in self._runs]
             if unsent and len(self._live()) < live_at_last_refusal:
                 self._send(unsent)
+                self._refresh(tracking.refresh)
                 live_at_last_refusal = len(self._live())
+            self._stop_if_cancelled()
             if not self._open_jobs():
                 break
             progress.waiting(self._step, list(self._runs.values()))
@@ -89,7 +91,6 @@ class StepRunner:
             # The longer the jobs take, the less often the scheduler is asked.
             time.sleep(min(self._scheduler.max_poll_interval_s, 1 + waited_s / 60))
             self._refresh(tracking.refresh)
-            self._stop_if_cancelled()
             if self._attempt.request.nodes:  # pods that hang run into their own time limit
                 self._give_up_on_hung_jobs()
                 self._give_up_on_queued_jobs()
