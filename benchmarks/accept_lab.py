@@ -116,7 +116,8 @@ def main():
             times.append(seconds)
             print(f"{seconds:.0f} s, {verdict['verdict']}: {faults or 'healthy'}", flush=True)
             if found != expected:
-                print(f"  missed {expected - found}, blamed {found - expected}: {verdict}")
+                print(f"  missed {expected - found}, blamed {found - expected}")
+                print("".join(f"  {item['message']}\n" for item in verdict["findings"]), end="")
     print(
         f"Named {named} of {planted} faults and blamed {blamed} healthy part(s). {clean} of "
         f"{flags.healthy} healthy runs passed. A run took {min(times):.0f} to {max(times):.0f} s."

@@ -132,8 +132,8 @@ class Machine:
         )
         self.games.write_text("".join(json.dumps({"text": moves}) + "\n" for moves in openings * 2))
 
-    def site(self):
-        settings = (
+    def site(self, **settings):
+        settings |= (
             {"device_memory_gb": HARDWARE.memory_gb, "gpu_vendor": HARDWARE.vendor}
             if ON_GPU
             else {}
@@ -221,6 +221,24 @@ def test_the_node_benchmark(machine):
     line = f"-w microbenchmark_nodes --scale {MOST_RANKS} {quick} --wait"
     result = machine.site().submit(line)["result"]
     assert result["valid"] and min(result["node_checks"]["matmul_tflops"]) > 0
+
+
+def test_the_device_checks_of_accept(machine):
+    """On a GPU, with the published figures' own sizes, so that those are tried too."""
+    quick = sets(matmul_seconds=10 if ON_GPU else 0.2, copy_seconds=0.5, storage_mb=8)
+    verdict = machine.site(gpus_per_node=MOST_RANKS).json(
+        f"accept --level quick --peers-only {quick}", code=None
+    )
+    checks = {item["check"]: item for item in verdict["checks"]}
+    copies = {"host_to_device", "device_to_host"} if ON_GPU else set()
+    assert checks.keys() >= {"matmul", "memory_bandwidth", "storage_write", *copies}
+    # On a CPU, other tests may have slowed a rank.
+    faults = [item for item in verdict["findings"] if item["severity"] == "fail"]
+    assert [item for item in faults if ON_GPU or item["check"] not in checks] == []
+    if ON_GPU:
+        peak = HARDWARE.peak_tflops.get("bf16") or HARDWARE.peak_tflops.get("fp16")
+        assert peak is None or 0.3 * peak < checks["matmul"]["lowest"] < peak
+        assert HARDWARE.vendor != "nvidia" or {"driver", "VBIOS"} <= verdict["inventory"].keys()
 
 
 def test_a_cancelled_job_resumes(machine):

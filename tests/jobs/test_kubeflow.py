@@ -2,18 +2,20 @@
 
 import base64
 import contextlib
+import json
 import os
 import re
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import yaml
 
 from support import eventually
-from support.install import events
+from support.install import ANY_SPEED, SHORT_STAGES, events
 from support.kubernetes import free_port, kubernetes
 from support.recipes import LATENCY, own_workload
 
@@ -170,6 +172,42 @@ def test_a_torchrun_job_is_cancelled_and_resumed(install, server, short_tmp):
     )
     server.end(job["job_id"], "Complete")
     assert site.finished(job)["result"]["world_size"] == 2
+
+
+@pytest.mark.train
+@pytest.mark.parametrize("server", ["v2.3.0"], indirect=True)
+@pytest.mark.slow
+@pytest.mark.program("kube-apiserver")
+def test_accept_judges_the_nodes_that_its_pods_land_on(install, server, short_tmp):
+    site = on_kubeflow(install, server, acceptance=ANY_SPEED)
+    assert "--nodes" in site.call("accept", code=1).err
+    process = site.start(f"accept --nodes 2 --level quick --peers-only --json {SHORT_STAGES}")
+    for stage in ("node", "fabric", "collectives"):
+        job_id = eventually(partial(train_job_of, server, f"llmb-accept-{stage}-"), pause=0.5)
+        rendezvous = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "1", "PET_MASTER_ADDR": "127.0.0.1"}
+        rendezvous["PET_MASTER_PORT"] = str(free_port())
+        pods = [pod_of(server, job_id, short_tmp / stage / rank, f"box-{rank}") for rank in "01"]
+        running = [
+            subprocess.Popen(
+                command,
+                env=env | rendezvous | {"PET_NODE_RANK": str(rank)},
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for rank, (command, env) in enumerate(pods)
+        ]
+        server.start_pod(job_id, "".join(pod.communicate()[0] for pod in running))
+        server.end(job_id, "Complete")
+    verdict = json.loads(site.wait(process, code=3).out)
+    assert (verdict["nodes"], verdict["findings"]) == ({"box-0": "pass", "box-1": "pass"}, [])
+    # One pair is no peer of itself.
+    [obstacle] = verdict["obstacles"]
+    assert "Link bandwidth" in obstacle and any("storage_mb" in x for x in verdict["not_judged"])
+
+
+def train_job_of(server, prefix):
+    names = [item["metadata"]["name"] for item in server.get("trainjobs")["items"]]
+    return next((name for name in names if name.startswith(prefix)), None)
 
 
 def test_refusals_failures_and_the_doctor(install, server):

@@ -8,6 +8,7 @@ import typer.main
 
 from llmb_run.cli import install as installer
 from llmb_run.cli.main import build_app
+from llmb_run.config.acceptance import AcceptanceSettings
 from llmb_run.config.cluster import (
     ClusterConfig,
     Container,
@@ -88,6 +89,7 @@ def keys_in(section):
     ("model", "page", "heading"),
     [
         (ClusterConfig, "configuration.md", "Top level"),
+        (AcceptanceSettings, "configuration.md", "acceptance"),
         (Install, "configuration.md", "install"),
         (Resources, "configuration.md", "resources"),
         (Workloads, "configuration.md", "workloads"),

@@ -3,11 +3,9 @@
 import csv
 import io
 import json
-import os
 import random
 import re
 import statistics
-import subprocess
 import tarfile
 
 import pytest
@@ -17,6 +15,7 @@ from scipy import stats
 from llmb_run.contract.events import read_events
 from llmb_run.contract.summary import summarise
 from llmb_run.results.intervals import Estimate, ratio_interval, t_quantile
+from support import in_browser
 from support.recipes import recorded_run
 
 HOSTILE = "=1+1|<script>document.title='run'</script>$x^$"
@@ -187,23 +186,7 @@ def test_the_page_in_a_browser(install, tmp_path):
     site.call("report --output base.json")
     recorded_run(site, 30_000, env={"NOTE": HOSTILE}, speeds=[1] * 7 + [0.5])
     site.call("report --baseline base.json --output page.html")
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        "--dump-dom",
-    ]
-    flags += [f"--user-data-dir={tmp_path / 'browser'}", *["--no-sandbox"] * (os.geteuid() == 0)]
-    page = subprocess.run(
-        ["chromium", *flags, (site.dir / "page.html").as_uri()],
-        capture_output=True,
-        text=True,
-        check=True,
-    ).stdout
+    page = in_browser(site.dir / "page.html", tmp_path)
     headings = re.findall(r"<h2>(.*?)</h2>", page)
     assert headings[0].startswith("Fail: 1 of 2")
     assert headings[2:] == [

@@ -1,3 +1,5 @@
+import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -11,6 +13,25 @@ def eventually(condition, seconds=120, pause=0.1):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(pause)
     return value
+
+
+def in_browser(page, scratch):
+    """The page's document, as Chromium has built it."""
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--dump-dom",
+        f"--user-data-dir={scratch / 'browser'}",
+    ]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
+    command = ["chromium", *flags, page.as_uri()]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def is_alive(pid):

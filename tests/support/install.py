@@ -13,6 +13,7 @@ from unittest import mock
 
 import yaml
 
+from llmb_run.acceptance.criteria import CRITERIA
 from llmb_run.cli import output
 from llmb_run.cli.app import run_app
 from llmb_run.cli.main import build_app
@@ -174,3 +175,9 @@ def stopping_at(job, number, attempt=1):
 
 def sets(**params):
     return " ".join(f"--set {shlex.quote(f'{name}={value}')}" for name, value in params.items())
+
+
+# For `accept` beside other tests, where it must be brief and no speed may count.
+SHORT_NODES = sets(matmul_seconds=0.3, copy_seconds=0.1, iterations=2, all_reduce_mb=1)
+SHORT_STAGES = f"{SHORT_NODES} {sets(pair_seconds=0.1, collective_mb=1)}"
+ANY_SPEED = {"tolerance": dict.fromkeys(CRITERIA, 0.99)}

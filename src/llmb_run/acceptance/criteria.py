@@ -54,8 +54,8 @@ CRITERIA = {
         0.5,
     ),
     # All nodes use the file system at once, and it serves them unevenly.
-    "storage_write": Criterion("Shared storage, write", "GB/s", "storage", _STORAGE, 0.75),
-    "storage_read": Criterion("Shared storage, read", "GB/s", "storage", _STORAGE, 0.75),
+    "storage_write": Criterion("Shared storage, write", "GB/s", "storage", _STORAGE, 0.9),
+    "storage_read": Criterion("Shared storage, read", "GB/s", "storage", _STORAGE, 0.9),
     PAIR_BANDWIDTH: Criterion(
         "Link bandwidth",
         "GB/s",

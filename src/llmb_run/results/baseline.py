@@ -298,7 +298,7 @@ class Baseline(_Entry):
     """What `compare` holds runs against."""
 
     descriptive = frozenset(
-        {"llmb_run", "verdicts", "before", "earlier_job_ids", "earlier_findings"}
+        {"llmb_run", "verdicts", "before", "earlier_job_ids", "earlier_findings", "node_speeds"}
     )
     misplaced = {
         **dict.fromkeys((*METRICS, "measurements"), "Put it in one of the `configurations`."),

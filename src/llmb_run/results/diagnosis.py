@@ -120,7 +120,7 @@ _BY_PATTERN = [
         r"NCCL communicator was aborted|aborting the NCCL communicator",
         Cause(
             "NCCL time-out or error",
-            "Run again with --env NCCL_DEBUG=INFO, and check the fabric with microbenchmark_nodes.",
+            "Run again with --env NCCL_DEBUG=INFO, and check the fabric with `llmb-run accept`.",
         ),
     ),
     (

@@ -54,7 +54,7 @@ class ComputeTimer:
             self._exchange()
 
     def finish(self) -> tuple[list[float] | None, dict[int, tuple[float, str]]]:
-        """Each rank's mean seconds a step, and on rank 0 the slow ranks. Every rank must call it."""
+        """Each rank's mean seconds a step, and on rank 0 the slow ranks. All must call it."""
         if not self._steps:
             return None, {}
         self._exchange()

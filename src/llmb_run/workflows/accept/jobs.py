@@ -15,6 +15,7 @@ from llmb_run.config.recipe import Recipe
 from llmb_run.config.request import JobRequest
 from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.fitting import fits
 from llmb_run.contract.hardware import CPU
 from llmb_run.contract.node_checks import PAIR_BANDWIDTH
 from llmb_run.launch.scheduler import Scheduler
@@ -114,12 +115,17 @@ class StageJobs:
 
     @cached_property
     def _model_size(self) -> str:
-        fitting = {
-            option.size
-            for option in self._catalog.supported_scales(self._recipe("training"))
-            if option.scales and option.scales[0] <= self.per_node
-        }
-        return next((size for size in _MODEL_SIZES if size in fitting), _MODEL_SIZES[-1])
+        recipe = self._recipe("training")
+        catalog = self._catalog
+        for size in _MODEL_SIZES[:-1] if catalog.hardware.memory_gb else ():
+            dtypes = [item.dtype for item in catalog.supported_scales(recipe) if item.size == size]
+            if dtypes and fits(
+                recipe.schema.spec(
+                    size, dtypes[0], self.per_node, catalog.gpu_type, {}, catalog.hardware
+                )
+            ):
+                return size
+        return _MODEL_SIZES[-1]
 
     def _recipe(self, stage: Stage) -> Recipe:
         return self._catalog.recipes[_WORKLOADS[stage]]
