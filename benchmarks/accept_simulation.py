@@ -67,9 +67,7 @@ def main():
         pool.submit(store_large_cluster, Path(scratch)).result()
         command = ["sh", "-c", '"$0" accept --resume --json; test $? = 3', BIN / "llmb-run"]
         seconds, megabytes = measure.timed(command, cwd=scratch)
-        print(
-            f"2,048 nodes, from the runs to the report: {seconds:.1f} s, {megabytes:.0f} MB"
-        )
+        print(f"2,048 nodes, from the runs to the report: {seconds:.1f} s, {megabytes:.0f} MB")
         healthy = list(pool.map(healthy_trial, range(flags.healthy)))
         faulty = list(pool.map(faulty_trial, range(flags.healthy, flags.healthy + flags.faulty)))
 

@@ -11,7 +11,7 @@ from llmb_run.cli.acceptance_view import ShownProgress, plan_text, verdict_text
 from llmb_run.cli.context import load_cluster
 from llmb_run.cli.output import print_err, print_json, print_out, warn, write_output
 from llmb_run.planning.flags import parse_params
-from llmb_run.results.render.acceptance import as_junit
+from llmb_run.results.render import acceptance as formats
 from llmb_run.results.render.acceptance_page import renderer_for
 from llmb_run.workflows.accept.attempt import Acceptor
 from llmb_run.workflows.accept.record import REPORT_FILE
@@ -98,14 +98,11 @@ def accept(
         raise
     finally:
         progress.stop()
-    if as_json:
-        print_json(acceptance)
-    else:
-        print_out(verdict_text(acceptance))
+    print_out(formats.as_json(acceptance).rstrip() if as_json else verdict_text(acceptance))
     if progress.attempt:
         print_err(f"The report is {progress.attempt.dir / REPORT_FILE}")
     if render:
         write_output(render(acceptance), output)
     if junit:
-        write_output(as_junit(acceptance), junit)
+        write_output(formats.as_junit(acceptance), junit)
     raise typer.Exit(0 if acceptance else 3)

@@ -7,9 +7,13 @@ from xml.etree import ElementTree
 from llmb_run.acceptance.criteria import CRITERIA
 from llmb_run.acceptance.model import Acceptance, JudgedCheck
 from llmb_run.acceptance.wording import some_nodes
+from llmb_run.contract.files import to_json
 from llmb_run.contract.measurement import Finding
 from llmb_run.results.render.junit import xml_text
 from llmb_run.results.render.tables import Table, number
+
+# Indenting is done in Python, and would take seconds for thousands of nodes.
+_MOST_INDENTED_MEASUREMENTS = 5000
 
 
 def headline(acceptance: Acceptance) -> str:
@@ -75,6 +79,11 @@ def check_table(acceptance: Acceptance) -> Table:
         )
     header = ["CHECK", "UNIT", "PARTS", "TYPICAL", "LOWEST", "PEERS' LIMIT", "REFERENCE'S LIMIT"]
     return Table(header, rows)
+
+
+def as_json(acceptance: Acceptance) -> str:
+    is_small = len(acceptance.measurements) <= _MOST_INDENTED_MEASUREMENTS
+    return to_json(acceptance, indent=2 if is_small else None) + "\n"
 
 
 def as_junit(acceptance: Acceptance) -> str:

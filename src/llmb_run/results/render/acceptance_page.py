@@ -11,7 +11,6 @@ from llmb_run.acceptance.hostlist import compress
 from llmb_run.acceptance.model import Acceptance, JudgedCheck, Switch
 from llmb_run.acceptance.wording import some_nodes
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import to_json
 from llmb_run.results.render import acceptance as text
 from llmb_run.results.render.formats import format_of
 from llmb_run.results.render.tables import number
@@ -69,7 +68,7 @@ def renderer_for(path: Path) -> Callable[[Acceptance], str]:
     if form == "html":
         return as_html
     if form == "json":
-        return lambda acceptance: to_json(acceptance, indent=2) + "\n"
+        return text.as_json
     raise UserError(f"End {path} in .html for the page, or in .json.")
 
 

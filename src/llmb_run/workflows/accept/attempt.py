@@ -22,6 +22,7 @@ from llmb_run.launch.node_pool import BUSY
 from llmb_run.launch.registry import configured_scheduler
 from llmb_run.launch.submission import Submitter
 from llmb_run.planning.job import NativeJob
+from llmb_run.results.render.acceptance import as_json
 from llmb_run.results.render.acceptance_page import as_html
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.store import Store
@@ -30,7 +31,7 @@ from llmb_run.workflows import tracking
 from llmb_run.workflows.accept import request as requests
 from llmb_run.workflows.accept.jobs import StageJobs
 from llmb_run.workflows.accept.reading import runs_of, stage_run
-from llmb_run.workflows.accept.record import REPORT_FILE, Attempt, Request, SentStep
+from llmb_run.workflows.accept.record import REPORT_FILE, VERDICT_FILE, Attempt, Request, SentStep
 from llmb_run.workflows.accept.request import Options
 from llmb_run.workflows.accept.running import Progress, StepRunner
 
@@ -125,7 +126,7 @@ class Acceptor:
             attempt.finish(requests.now())
         acceptance = self._acceptance(attempt)
         try:
-            attempt.store_verdict(acceptance)
+            write_atomically(attempt.dir / VERDICT_FILE, as_json(acceptance))
             write_atomically(attempt.dir / REPORT_FILE, as_html(acceptance))
         except OSError as error:
             self._warn(f"The verdict could not be stored: {SystemFailure.of(error)}")

@@ -11,7 +11,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from llmb_run.acceptance.evidence import Level
-from llmb_run.acceptance.model import SCHEMA_VERSION, Acceptance
+from llmb_run.acceptance.model import SCHEMA_VERSION
 from llmb_run.acceptance.schedule import Scope, Step
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import atomic_folder, read_json, write_json
@@ -129,9 +129,6 @@ class Attempt:
 
     def finish(self, finished_at: str) -> None:
         _write(self.dir / _SUMMARY_FILE, Summary(finished_at))
-
-    def store_verdict(self, acceptance: Acceptance) -> None:
-        write_json(self.dir / VERDICT_FILE, vars(acceptance))
 
     def _step_dir(self, index: int) -> Path:
         return self.dir / f"step-{index + 1:02}"
