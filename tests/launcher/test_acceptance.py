@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -13,12 +14,15 @@ from llmb_run.acceptance.peers import limit_of
 from llmb_run.acceptance.ranks import ComputeTimes, RankLimits
 from llmb_run.acceptance.references import Reference, published
 from llmb_run.acceptance.topology import Topology
+from llmb_run.config.cluster import read_cluster
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.summary import summarise
+from llmb_run.launch.runtime import job_python
+from llmb_run.workflows.accept.jobs import as_stages_see_it
 from support import in_browser
 from support.clusters import Simulation, store
 from support.fabrics import Network, tree
-from support.recipes import recorded_run
+from support.recipes import recipe, recorded_run
 
 H100 = {"gpu_type": "h100", "slurm": {"gpu_partition": "gpu"}}
 
@@ -174,6 +178,22 @@ def test_without_a_reference_only_peers_only_passes():
     assert judgement.verdict == "inconclusive" and "expect.matmul" in judgement.obstacles[0]
     cluster.rules = Rules(peers_only=True)
     assert cluster.judgement().verdict == "pass"
+
+
+def test_a_node_whose_health_was_not_read_is_untested_until_it_is():
+    cluster = faulty(unread={"n2": {"GPU health": "no NVML"}, "n3": {"Xids": "not permitted"}})
+    judgement = cluster.accept()
+    assert (judgement.verdict, judgement.nodes_with("untested")) == ("inconclusive", ["n2"])
+    assert "Not read on n3: Xids (not permitted)." in judgement.not_judged
+    del cluster.unread["n2"]
+    assert cluster.retest().verdict == "pass"
+
+
+def test_part_of_a_switchs_nodes_does_not_clear_its_uplink():
+    cluster = faulty(nodes=["n1", "n2", "n5", "n6", "n7", "n8", "n9", "n10", "n11", "n12"])
+    judgement = cluster.accept()
+    assert judgement.verdict == "pass"
+    assert [switch.verdict for switch in judgement.switches[:3]] == ["untested", "pass", "pass"]
 
 
 def test_other_software_is_a_warning():
@@ -418,6 +438,14 @@ def test_the_plan_for_one_machine(install, gpu_type, devices, model):
     assert burn_in["time_limit_s"] > burn_in["params"]["hang_timeout_s"] > 7200
     assert burn_in["params"]["burn_in_s"] == 7200
     assert "accept" not in site.call("list").out and not (site.dir / "acceptance").exists()
+
+
+def test_an_outside_recipe_of_the_same_name_does_not_lend_its_python(install, tmp_path):
+    recipe(tmp_path / "repo", "pretrain_llama3.1")
+    settings = {"pretrain_llama3.1": {"venv_path": str(tmp_path / "theirs")}}
+    site = install(llmb_repo=str(tmp_path / "repo"), workloads={"config": settings})
+    cluster = as_stages_see_it(read_cluster(site.config, print), print)
+    assert job_python(cluster, "pretrain_llama3.1") == sys.executable
 
 
 @pytest.mark.slow

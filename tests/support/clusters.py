@@ -50,7 +50,7 @@ class Simulation:
         self.level = level
         self.rules = Rules()
         self.slow, self.links, self.facts, self.digests = {}, {}, {}, {}
-        self.unavailable = {}
+        self.unavailable, self.unread = {}, {}
         # By node, the stage in which it hangs. It takes along whatever shares its job.
         self.hangs_in = {}
         self.has_topology = True
@@ -117,6 +117,7 @@ class Simulation:
     def _test_node(self, node, job):
         facts = {"devices": str(self.devices), "kernel": "6.8.0", "ports up": str(self.devices)}
         job.notes.append(Note("inventory", node, None, facts | self.facts.get(node, {})))
+        job.notes.append(Note("unread", node, None, self.unread.get(node, {})))
         for device in (f"cuda:{index}" for index in range(self.devices)):
             facts = {"device": H100, "UUID": f"GPU-{node}-{device[5:]}", "NVLinks up": "18"}
             facts |= self.facts.get((node, device), {})

@@ -61,6 +61,7 @@ def judge_answers(notes: Sequence[Note], found: Conclusions) -> None:
         places.sort(key=len, reverse=True)
         if len(places) > 1 and len(places[0]) == len(places[1]):
             nodes = some_nodes(node for group in places for node, _ in group)
+            found.failed_stages.add("nodes")
             found.obstacles.append(
                 f"The devices of {nodes} disagree on a matmul's answer, and none has a majority. "
                 "Test them with more nodes."
@@ -85,8 +86,11 @@ def list_unread(notes: Sequence[Note], found: Conclusions) -> None:
             for item in note.facts.items():
                 nodes_of.setdefault(item, set()).add(note.node)
     for (subject, reason), nodes in nodes_of.items():
-        gaps = found.obstacles if subject == NVML else found.remarks
-        gaps.append(f"Not read on {some_nodes(nodes)}: {subject} ({reason.rstrip('.')}).")
+        text = f"{subject} ({reason.rstrip('.')})"
+        if subject == NVML:
+            found.untested |= dict.fromkeys(nodes, f"not read: {text}")
+        else:
+            found.remarks.append(f"Not read on {some_nodes(nodes)}: {text}.")
 
 
 def device_names(notes: Sequence[Note]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The findings of the fabric's jobs: each slow port, node or switch, and what stays open."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from llmb_run.acceptance.criteria import CRITERIA
@@ -32,6 +33,7 @@ class Links:
         self._nodes = nodes
         self._rules = rules
         self._behind = self._topology.by_uplink(nodes)
+        self._sizes = Counter(name for node in topology.leaf_of for name in topology.above(node))
         self._fabric_of: dict[str, Fabric] = {}
         self._fabric_of_switch: dict[str, Fabric] = {}
         self._conditions: dict[tuple[str, str | None], Mapping[str, str]] = {}
@@ -282,6 +284,7 @@ class Links:
         action = _UPLINK_ACTION
         if self._rules.oversubscription is None:
             severity = "warn"
+            found.failed_stages.add("fabric")
             action = "If that is by design, set acceptance.oversubscription. " + action
             found.obstacles.append(
                 f"The uplinks of {some_nodes(switches)} may be slow or oversubscribed. Set "
@@ -304,7 +307,7 @@ class Links:
 
     def _load(self, switch: str, fabric: Fabric) -> float:
         """What was asked of the uplink, as a share of what all of its nodes could ask."""
-        present = len(fabric.behind[switch]) / len(self._behind[switch])
+        present = len(fabric.behind[switch]) / self._sizes[switch]
         return present * min(map(fabric.load, self._lanes(switch)))
 
     def _lanes(self, switch: str) -> list[Lane]:

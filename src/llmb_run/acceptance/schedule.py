@@ -49,7 +49,14 @@ def scope_of_retest(attempt: int, earlier: Judgement, nodes: Sequence[str]) -> S
     subjects = list(nodes)
     if "nodes" not in earlier.failed_stages:
         subjects = [node for node in nodes if earlier.nodes.get(node) != "pass"]
-    switches = [item.name for item in earlier.switches if item.verdict in ("fail", "untested")]
+    # A switch that was short of nodes is loaded again when one of them is back.
+    retested = set(subjects)
+    switches = [
+        switch.name
+        for switch in earlier.switches
+        if switch.verdict == "fail"
+        or (switch.verdict == "untested" and retested.intersection(switch.nodes))
+    ]
     return Scope(attempt, subjects, switches, earlier.failed_stages)
 
 

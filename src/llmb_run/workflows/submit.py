@@ -68,7 +68,6 @@ class Submission:
     errors: list[LlmbError] = field(default_factory=list)
     # By its identity, why a job was refused. Not so the one at which the scheduler halted.
     refusals: dict[str, str] = field(default_factory=dict)
-    halted: bool = False
     interrupted: bool = False
     # The id of the job that will finalise the results, where there is one.
     postprocessing_job_id: str | None = None
@@ -125,7 +124,6 @@ def submit(
                     message = f"{job.name} at scale {job.scale} was not submitted: {refusal}"
                     record_error(SystemFailure(message))
                     if isinstance(refusal, Halted):
-                        submission.halted = True
                         break
                     submission.refusals[slot.identity] = str(refusal)
                 else:

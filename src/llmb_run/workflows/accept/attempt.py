@@ -29,7 +29,7 @@ from llmb_run.runs.store import Store
 from llmb_run.runs.tags import new_acceptance_tag
 from llmb_run.workflows import tracking
 from llmb_run.workflows.accept import request as requests
-from llmb_run.workflows.accept.jobs import StageJobs
+from llmb_run.workflows.accept.jobs import StageJobs, as_stages_see_it
 from llmb_run.workflows.accept.reading import runs_of, stage_run
 from llmb_run.workflows.accept.record import REPORT_FILE, VERDICT_FILE, Attempt, Request, SentStep
 from llmb_run.workflows.accept.request import Options
@@ -65,6 +65,7 @@ class Acceptor:
     """Starts, resumes or retests an acceptance, as the options say."""
 
     def __init__(self, cluster: Cluster, options: Options, warn: Warn) -> None:
+        cluster = as_stages_see_it(cluster, warn)
         self._cluster = cluster
         self._options = options
         self._warn = warn
@@ -100,7 +101,9 @@ class Acceptor:
             untested={
                 node: unavailable[node] for node in request.scope.nodes if node in unavailable
             },
-            switches=list(dict.fromkeys(Topology.parse(request.topology).leaf_of.values())),
+            switches=list(
+                dict.fromkeys(Topology.parse(request.topology).of(nodes).leaf_of.values())
+            ),
             stages=stages,
         )
 
@@ -141,6 +144,7 @@ class Acceptor:
         for attempt in self._earlier:
             self._read(attempt)
         if options.resume:
+            latest.request = requests.with_queue_time(latest.request, options)
             self._attempt = latest
             return latest.request
         if latest.finished_at is None:

@@ -52,7 +52,7 @@ class StageJobs:
         self._catalog = Catalog.for_acceptance(self._cluster, warn)
         self._planner = Planner(self._cluster, self._catalog, Flags(), warn)
         self._planned: dict[tuple[Stage, int], NativeJob] = {}
-        self.per_node = devices_per_node(self._cluster)
+        self._per_node = _devices_per_node(self._cluster)
         self._check_overrides()
 
     def job(self, stage: Stage, nodes: Sequence[str], known_rate: float = 0) -> NativeJob:
@@ -98,7 +98,7 @@ class StageJobs:
         request = JobRequest(
             target=f"{recipe.key}_{size}",
             dtypes=[dtype],
-            scales=[nodes * self.per_node],
+            scales=[nodes * self._per_node],
             params={name: [str(value)] for name, value in {**params, **own_params}.items()},
         )
         [job] = native_jobs(self._planner.plan([request]))
@@ -121,7 +121,7 @@ class StageJobs:
             dtypes = [item.dtype for item in catalog.supported_scales(recipe) if item.size == size]
             if dtypes and fits(
                 recipe.schema.spec(
-                    size, dtypes[0], self.per_node, catalog.gpu_type, {}, catalog.hardware
+                    size, dtypes[0], self._per_node, catalog.gpu_type, {}, catalog.hardware
                 )
             ):
                 return size
@@ -141,7 +141,20 @@ class StageJobs:
             )
 
 
-def devices_per_node(cluster: Cluster) -> int:
+def as_stages_see_it(cluster: Cluster, warn: Warn) -> Cluster:
+    """The cluster with its node size spelt out, and no settings that are an outside recipe's."""
+    config = cluster.config
+    settings = dict(config.workloads.config)
+    if not Catalog(cluster, warn).recipes[_TRAINER].bundled:
+        settings.pop(_TRAINER, None)
+    changes = {
+        "gpus_per_node": _devices_per_node(cluster),
+        "workloads": config.workloads.model_copy(update={"config": settings}),
+    }
+    return replace(cluster, config=config.model_copy(update=changes))
+
+
+def _devices_per_node(cluster: Cluster) -> int:
     """Refuse what cannot be tested. A CPU machine gets two ranks, so that each has a peer."""
     config = cluster.config
     if config.gpu_type != CPU and not config.hardware.is_gpu:

@@ -10,6 +10,7 @@ from llmb_run.contract.events import EndEvent, stream_events
 from llmb_run.contract.measurement import Finding, Labels, Measurement
 from llmb_run.contract.node_checks import findings_of
 from llmb_run.contract.observations import Note, Transfer
+from llmb_run.results.diagnosis import diagnose
 from llmb_run.runs import state
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.run import Run
@@ -155,8 +156,11 @@ def _blame(
             blamed[nodes[0]] = lost_because or str(run.fault)
         return
     # As the ranks' watchdog names them. Both ends of a link that hangs lag, and name no one.
-    hung = re.search(r": ((?:rank \d+ on \S+?(?:, )?)+) hangs", str(run.fault))
-    hosts = set(re.findall(r"on ([^\s,]+)", hung[1])) if hung else set()
-    if len(hosts) == 1 and stage != "fabric":
-        evidence.lost[hosts.pop()] = str(run.fault)
+    # A hung rank 0 keeps no record, so the log is read too.
+    cause = diagnose(run)
+    said = "\n".join([str(run.fault), *(cause.lines if cause else ())])
+    if hung := re.search(r"[^:\n]*: ((?:rank \d+ on \S+?(?:, )?)+) hangs", said):
+        hosts = set(re.findall(r"on ([^\s,]+)", hung[1]))
+        if len(hosts) == 1:
+            evidence.lost[hosts.pop()] = hung[0].strip()
     evidence.problem = lost_because if why else str(run.fault)

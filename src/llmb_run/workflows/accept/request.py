@@ -64,7 +64,7 @@ def first_request(scheduler: Scheduler, options: Options) -> Request:
         nodes = _listed(options.nodelist, pool)
         subjects = nodes
     duration = options.duration or _DEFAULT_DURATION
-    return Request(
+    request = Request(
         started_at=now(),
         user=login_name(),
         scheduler=config.scheduler,
@@ -74,16 +74,18 @@ def first_request(scheduler: Scheduler, options: Options) -> Request:
         nodelist=options.nodelist,
         reservation=options.reservation,
         duration_s=_seconds("--duration", duration) if level == "burn-in" else 0,
-        queue_time_s=_seconds("--queue-time", options.queue_time) if options.queue_time else 0,
+        queue_time_s=0,
         peers_only=options.peers_only,
         overrides=dict(options.overrides),
         nodes=nodes,
         unavailable=pool.unavailable if pool else {},
-        topology=Topology.parse(scheduler.topology()).of(nodes).as_text(),
+        # Of the whole partition, which tells how much of each switch a node list leaves out.
+        topology=Topology.parse(scheduler.topology()).of(pool.nodes if pool else []).as_text(),
         has_fabric=len(pool.nodes if pool else subjects) > 1,
         scope=Scope(0, subjects),
         retest_of=None,
     )
+    return with_queue_time(request, options)
 
 
 def retest_request(
@@ -101,23 +103,24 @@ def retest_request(
         wanted = _listed(options.nodelist, NodePool("the last acceptance", nodes))
     known = Topology.parse(f"{scheduler.topology()}\n{before.topology}")
     return replace(
-        before,
+        with_queue_time(before, options),
         started_at=now(),
         user=login_name(),
         reservation=reservation,
-        queue_time_s=(
-            _seconds("--queue-time", options.queue_time)
-            if options.queue_time
-            else before.queue_time_s
-        ),
         peers_only=options.peers_only or before.peers_only,
         nodes=nodes,
         unavailable=unavailable_of(pool, nodes) if pool else {},
-        topology=known.of(nodes).as_text(),
+        topology=known.of([*nodes, *(pool.nodes if pool else ())]).as_text(),
         has_fabric=before.has_fabric or len(nodes) > 1,
         scope=scope_of_retest(before.scope.attempt + 1, judgement, wanted),
         retest_of=earlier.id,
     )
+
+
+def with_queue_time(request: Request, options: Options) -> Request:
+    if options.queue_time is None:
+        return request
+    return replace(request, queue_time_s=_seconds("--queue-time", options.queue_time))
 
 
 def unavailable_of(pool: NodePool, nodes: list[str]) -> dict[str, str]:

@@ -74,6 +74,7 @@ class StepRunner:
         """Give the runs by their place in the step."""
         began = time.monotonic()
         self._refresh(tracking.settle)
+        self._cancel_leftovers()
         self._forget(state.CANCELLED)  # while no launcher was waiting for it
         live_at_last_refusal = math.inf
         while True:
@@ -96,6 +97,13 @@ class StepRunner:
                 self._give_up_on_queued_jobs()
         progress.ended(self._step, list(self._runs.values()))
         return self._runs
+
+    def _cancel_leftovers(self) -> None:
+        """A launcher may have been killed between giving a job up and cancelling it."""
+        given_up = [run for job, run in self._runs.items() if job in self._given_up]
+        tracking.refresh(given_up, self._cluster, self._warn)
+        if live := [run for run in given_up if run.status.state in (state.PENDING, state.RUNNING)]:
+            self._scheduler.cancel(live)
 
     def _forget(self, job_state: str) -> None:
         """Have the jobs in this state sent again."""
@@ -141,8 +149,10 @@ class StepRunner:
             for job in jobs
             if job in stored and stored[job].status.state != state.CANCELLED
         }
-        has_any_job = self._live() or (self._runs and not submission.halted)
-        if submission.errors and not has_any_job:
+        # A limit lifts as our jobs end. A refusal is about some nodes, unless none was ever taken.
+        is_about_nodes = len(submission.refusals) == len(submission.errors)
+        can_go_on = self._live() or (is_about_nodes and (self._runs or self._index))
+        if submission.errors and not can_go_on:
             raise SystemFailure(*dict.fromkeys(submission.errors[-1].problems))
         for job in jobs:
             if refusal := submission.refusals.get(identity_of(job)):
