@@ -278,6 +278,30 @@ def test_six_nodes_under_three_switches_never_blame_a_healthy_part(links, switch
             assert named == slow.keys()
 
 
+@pytest.mark.parametrize("uplink", [0.35, 0.5, 0.6])
+@pytest.mark.parametrize(
+    ("hung", "links"), [((), {}), (["n6"], {}), ((), {"n5": 0.5}), (["n6"], {"n5": 0.5})]
+)
+def test_a_slow_uplink_among_three_is_named_and_no_other_switch(uplink, hung, links):
+    expected = {("switch", "s1"), *(("host", n) for n in hung), *(("link", n) for n in links)}
+    for seed in range(10):
+        cluster = Simulation(each=2, devices=1, spread=0.004, seed=seed, noise=0.01)
+        faulty(cluster, links=links | {"s1": uplink}, hangs_in=dict.fromkeys(hung, "nodes"))
+        judgement = cluster.accept()
+        assert (blamed(judgement), blamed(judgement, "warn")) == (expected, set())
+
+
+def test_an_uplink_with_no_peer_at_its_load_is_named_only_if_it_was_the_bottleneck():
+    down = {"n4": "busy", "n6": "busy"}
+    cluster = faulty(Simulation(each=2), links={"s1": 0.5}, unavailable=down)
+    judgement = cluster.accept()
+    assert (judgement.verdict, blamed(judgement, "warn")) == ("inconclusive", {("switch", "s1")})
+    cluster.rules = Rules(oversubscription=1)
+    assert blamed(cluster.judgement()) == {("switch", "s1")}
+    judgement = faulty(Simulation(leaves=2, each=2), links={"s1": 0.5}).accept()
+    assert (judgement.verdict, judgement.findings) == ("inconclusive", [])
+
+
 @pytest.mark.parametrize("leaves", [4, 33, 100])
 def test_the_rounds_do_not_grow_with_the_cluster(leaves):
     fabric = Network(tree(leaves, 7), slow={"n9": 0.8, "s3": 0.6}).test()

@@ -193,6 +193,15 @@ class Fabric:
             )
         }
 
+    def was_bottleneck(self, lane: Lane) -> bool:
+        """Whether an uplink has fallen short of its load while those at the far end had room."""
+        return any(
+            crossing.carried[lane.rail]
+            < (1 - UPLINK_TOLERANCE) * self._demand(crossing, lane.rail, lane.owner, self.uplinks)
+            and all(self._far_lanes_with_room(lane, crossing).values())
+            for crossing in self._loadings(lane.owner, lane.direction)
+        )
+
     def load(self, lane: Lane) -> float:
         """The most that was asked of an uplink, as a share of what its nodes could ask if sound."""
         uplink = self.uplinks.get(lane)
@@ -255,6 +264,13 @@ class Fabric:
         usual = self.healthy_uplinks[self.tier(lane.owner)].efficiency * demand
         if crossing.carried[lane.rail] >= (1 - UPLINK_TOLERANCE) * usual:
             return False
+        return all(
+            had_room or (far in self.uplinks and far not in self.suspect_uplinks)
+            for far, had_room in self._far_lanes_with_room(lane, crossing).items()
+        )
+
+    def _far_lanes_with_room(self, lane: Lane, crossing: _Crossing) -> dict[Lane, bool]:
+        """The other uplinks of its tier that a crossing used, and whether each had room."""
         turn = _turn(crossing.transfers[0])
         far_lanes = {
             Lane(switch, lane.rail, direction)
@@ -262,11 +278,9 @@ class Fabric:
             for switch, direction in self.path(transfer)
             if switch != lane.owner and self.tier(switch) == self.tier(lane.owner)
         }
-        return all(
-            (far in self.uplinks and far not in self.suspect_uplinks)
-            or self._had_room(far, turn, _ROOM * self._carried(far, turn))
-            for far in far_lanes
-        )
+        return {
+            far: self._had_room(far, turn, _ROOM * self._carried(far, turn)) for far in far_lanes
+        }
 
     def _had_room(self, lane: Lane, turn: _Turn, more: float) -> bool:
         turns = self._crossings[lane.owner, lane.direction]

@@ -272,28 +272,43 @@ class Links:
     def _judge_short_uplinks(self, switches: Sequence[str], found: Conclusions) -> None:
         """They carry less than their nodes can send, but no peer shows that they should."""
         switch = min(switches, key=lambda name: self._worst(name)[1])
+        fabric = self._fabric_of_switch[switch]
         lane, efficiency = self._worst(switch)
-        uplink = self._fabric_of_switch[switch].uplinks[lane]
-        message = (
+        uplink = fabric.uplinks[lane]
+        text = (
             f"The uplinks of {some_nodes(switches)} carry as little as {efficiency:.0%} of what "
-            "their nodes can send, and the slow paths do not single one of them out."
+            "their nodes can send"
         )
-        parents = {self._topology.parent_of.get(name) for name in switches}
-        shared = parents.pop() if len(parents) == 1 else None
-        severity: Severity = "fail"
-        action = _UPLINK_ACTION
-        if self._rules.oversubscription is None:
-            severity = "warn"
+        is_to_blame = len(switches) == 1 and fabric.was_bottleneck(lane)
+        if fabric.slow_uplinks and not is_to_blame:
             found.failed_stages.add("fabric")
-            action = "If that is by design, set acceptance.oversubscription. " + action
             found.obstacles.append(
-                f"The uplinks of {some_nodes(switches)} may be slow or oversubscribed. Set "
-                "acceptance.oversubscription, to 1 if the fabric is non-blocking."
+                f"{text}, but a slow switch was in the way. Mend it, and retest."
             )
+            return
+        severity: Severity = "fail"
+        if self._rules.oversubscription is None:
+            found.failed_stages.add("fabric")
+            found.obstacles.append(
+                f"{text}, which may be by design. Set acceptance.oversubscription, to 1 if the "
+                "fabric is non-blocking."
+            )
+            if not is_to_blame:
+                return
+            severity = "warn"
         else:
             self._verdicts |= dict.fromkeys(switches, "fail")
+        parents = {self._topology.parent_of.get(name) for name in switches}
+        blamed = parents.pop() if len(parents) == 1 else None
+        message = f"{text}, and the slow paths do not single one of them out."
+        if is_to_blame:
+            blamed = switch
+            message = (
+                f"Switch {switch}: its uplink carries {efficiency:.0%} of what its nodes can send. "
+                "No other was loaded as much."
+            )
         expected = uplink.demand * self._expected_efficiency
-        _flag_switch(severity, shared, message, action, uplink.carried, expected, found)
+        _flag_switch(severity, blamed, message, _UPLINK_ACTION, uplink.carried, expected, found)
 
     @property
     def _expected_efficiency(self) -> float:

@@ -4,6 +4,7 @@ In a round, the first node of every pair sends to the second, and then the secon
 """
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +18,8 @@ _MIN_ROUNDS = 4
 _FEW_SWITCHES = 4
 # With less asked of it, an uplink is tried with other partners.
 _GOOD_LOAD = 0.85
+# What an uplink has carried is only the least that it can, so a little more is asked of it.
+_HOPED_FOR = 1.1
 
 Pair = tuple[str, str]
 
@@ -143,9 +146,16 @@ class _Round:
         unsettled = {lane.owner for lane in fabric.suspect_ports - fabric.slow_ports}
         places = {node: place for place, node in enumerate(fabric.nodes)}
         leaf_of = fabric.topology.leaf_of
-        # One transfer across each leaf's uplink leaves it room.
+        # One transfer across each leaf's uplink leaves it room, unless the uplink is very slow.
+        narrow = {
+            lane.owner
+            for lane in fabric.suspect_uplinks
+            if fabric.uplinks[lane].carried < fabric.port_limit.floor
+        }
         crossings = Counter[str | None]()
-        for node in sorted(fabric.nodes, key=lambda node: len(self._met[node])):
+        by_need = sorted(fabric.nodes, key=lambda node: len(self._met[node]))
+        # Those that can learn from a new partner choose first.
+        for takes_any, node in itertools.product((False, True), by_need):
             needed = 2 if node in self._suspect_nodes else 1
             is_settled = node not in unsettled and len(self._met[node]) >= needed
             if is_settled or node not in self._free:
@@ -154,7 +164,7 @@ class _Round:
             may_cross = not crossings[leaf] and leaf not in self._busy_switches
             candidates = [
                 (
-                    other in self._met[node],
+                    other in self._met[node] or leaf_of.get(other) in narrow - {leaf},
                     other in self._suspect_nodes,
                     leaf_of.get(other) != leaf,
                     leaf_of.get(other) in self._suspect_switches,
@@ -166,8 +176,10 @@ class _Round:
                 if leaf_of.get(other) == leaf
                 or (may_cross and leaf_of.get(other) not in self._busy_switches)
             ]
-            if candidates:
-                partner = min(candidates)[-1]
+            if not candidates:
+                continue
+            tells_little, *_, partner = min(candidates)
+            if takes_any or not tells_little:
                 self._add([(node, partner)])
                 if leaf_of.get(partner) != leaf:
                     crossings.update([leaf, leaf_of.get(partner)])
@@ -200,21 +212,37 @@ class _Round:
     def _receivers(self, switch: str, siblings: Sequence[str]) -> Iterator[str]:
         """Whole switches in turn, so that each is loaded too. If none is known to be healthy,
         a few nodes of each, so that none of them holds this one back."""
-        avoided = self._doubtful if self._is_few(switch) else self._suspect_switches
         untested = [name for name in siblings if name not in self._loadings]
-        healthy = [name for name in siblings if name in self._loadings and name not in avoided]
-        others = [name for name in siblings if name in avoided]
-        if switch not in self._loadings and untested:
-            ranked = [*untested, *healthy, *others]
+        is_first_try = switch not in self._loadings and bool(untested)
+        if self._is_few(switch) and not is_first_try:
+            return self._with_most_room(siblings)
+        suspects = [name for name in siblings if name in self._suspect_switches]
+        healthy = [name for name in siblings if name in self._loadings and name not in suspects]
+        if is_first_try:
+            ranked = [*untested, *healthy, *suspects]
         elif healthy:
-            ranked = [*sorted(healthy, key=self._loadings.__getitem__), *untested, *others]
-            if self._is_few(switch):
-                nodes = itertools.chain.from_iterable(map(self._free_behind, ranked))
-                return iter(sorted(nodes, key=self._slow_nodes.__contains__))
+            ranked = [*sorted(healthy, key=self._loadings.__getitem__), *untested, *suspects]
         else:
             spread = itertools.zip_longest(*map(self._free_behind, siblings[:_FEW_SWITCHES]))
             return filter(None, itertools.chain.from_iterable(spread))
         return itertools.chain.from_iterable(map(self._free_behind, ranked))
+
+    def _with_most_room(self, switches: Sequence[str]) -> Iterator[str]:
+        """Their nodes, those first that can take the most through their port and their uplink."""
+        fabric = self._fabric
+        room = dict.fromkeys(switches, math.inf)
+        for lane, uplink in fabric.uplinks.items():
+            if lane.owner in room and uplink.efficiency < 1 - UPLINK_TOLERANCE:
+                room[lane.owner] = min(room[lane.owner], _HOPED_FOR * uplink.carried)
+        port_rates = dict.fromkeys(fabric.nodes, fabric.port_limit.typical)
+        for lane in fabric.suspect_ports:
+            port_rates[lane.owner] = min(port_rates[lane.owner], fabric.best[lane])
+        takes = {}
+        for switch in sorted(switches, key=lambda name: self._loadings.get(name, 0)):
+            for node in self._free_behind(switch):
+                takes[node] = min(port_rates[node], room[switch])
+                room[switch] -= takes[node]
+        return iter(sorted(takes, key=takes.__getitem__, reverse=True))
 
     def _free_behind(self, switch: str) -> list[str]:
         """Healthy nodes first, and rotated so that the same nodes do not meet again."""
