@@ -81,8 +81,8 @@ def test_the_limit_follows_the_spread_within_bounds():
     tolerances = [
         limit_of([rng.gauss(100, spread) for _ in range(4096)]).tolerance for spread in (0.2, 2, 9)
     ]
-    # Five standard deviations are exceeded by one part in 3.5 million.
-    assert tolerances == pytest.approx([0.07, 5.03 * 0.02, 0.12], rel=0.06)
+    # By SciPy, one part in 4096 / 0.003 is 4.82 standard deviations behind.
+    assert tolerances == pytest.approx([0.07, 4.82 * 0.02, 0.12], rel=0.06)
     assert limit_of([50, 51, 52, 53, 99, 100]).typical == 100
     assert limit_of([100, 99, 98], fixed=0.01).floor == pytest.approx(99)
 

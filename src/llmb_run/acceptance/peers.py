@@ -8,8 +8,9 @@ from dataclasses import dataclass
 LEAST_TOLERANCE = 0.07
 # Of a few peers, some faulty, the spread is a poor estimate. It may add no more than this.
 _MOST_WIDENING = 0.05
-# The chance that one check finds a slow part among any number of healthy ones.
-_FALSE_ALARMS = 0.001
+# The chance that one check suspects a part among any number of healthy ones. With less, one in
+# fifteen of the devices that are 10% slow would pass among 4,096.
+_FALSE_ALARMS = 0.003
 # Turns a median absolute deviation into a normal distribution's standard deviation.
 _MAD_TO_STDEV = 1.4826
 
