@@ -256,6 +256,18 @@ def test_a_retest_runs_little_and_cannot_clear_a_node_that_it_does_not_reach():
     assert used == {"n5", "n6", "n7", "n8"}
 
 
+def test_a_retest_holds_a_part_against_its_partners_as_they_are_now():
+    cluster = faulty(Simulation(spread=0), slow={("matmul", "n5", "cuda:1"): 0.85})
+    cluster.accept()
+    cluster.slow = {"matmul": 0.92, ("matmul", "n5", "cuda:1"): 0.85 * 0.92}
+    assert blamed(cluster.retest()) == {("device", "n5")}
+    cluster.slow = {"matmul": 0.92}
+    judgement = cluster.retest()
+    assert judgement.verdict == "pass"
+    [remark] = [line for line in judgement.not_judged if "below the peers' limit" in line]
+    assert remark.startswith("Matmul on n5 ") and "8% slower" in remark
+
+
 def test_nodes_that_shared_a_job_with_a_hung_one_are_still_judged():
     cluster = faulty(Simulation(leaves=9, each=8, devices=1), hangs_in={"n7": "nodes"})
     cluster.slow = {("matmul", "n8", "cuda:0"): 0.8, "all_reduce": 0.13}

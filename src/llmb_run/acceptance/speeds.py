@@ -101,6 +101,8 @@ def judge_speeds(
             _flag_slow(reading, limit.typical / reading.drift, "its peers", found)
         slow_places = {reading.place for reading in slow}
         others = [reading for reading in group if reading.place not in slow_places]
+        if limit:
+            _remark_on_drift(others, limit, found)
         record_check(group, device_name, limit, reference, rules, found)
         if reference:
             judge_by_reference(others, reference, found)
@@ -215,6 +217,19 @@ def _flag_slow(reading: Reading, expected: float, against: str, found: Conclusio
         expected=expected,
         unit=criterion.unit,
     )
+
+
+def _remark_on_drift(sound: Sequence[Reading], limit: Limit, found: Conclusions) -> None:
+    """Say why a figure that the report shows below the limit is no fault."""
+    excused = [reading for reading in sound if reading.measurement.value < limit.floor]
+    if excused:
+        title = CRITERIA[excused[0].measurement.name].title
+        nodes = list(dict.fromkeys(reading.node for reading in excused))
+        partners_loss = 1 - 1 / max(reading.drift for reading in excused)
+        found.remarks.append(
+            f"{title} on {some_nodes(nodes)} is below the peers' limit, but was held against the "
+            f"partners beside it, which ran up to {partners_loss:.0%} slower than they had before."
+        )
 
 
 def _meanwhile(reading: Reading) -> str:

@@ -301,6 +301,8 @@ def _invalid_reason(attempt: _Attempt) -> str | None:
         return "training never started"
     if len(start["ranks"]) != start["planned_world_size"]:
         return f"the world size is {len(start['ranks'])}, not {start['planned_world_size']}"
+    if not end and not start["max_steps"]:
+        return "no end record: the run broke off"
     if not end:
         return f"no end record: the run broke off after {len(steps)} of {start['max_steps']} steps"
     if len(end.get("rank_speeds") or start["ranks"]) != len(start["ranks"]):

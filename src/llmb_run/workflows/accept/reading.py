@@ -159,8 +159,9 @@ def _blame(
     # A hung rank 0 keeps no record, so the log is read too.
     cause = diagnose(run)
     said = "\n".join([str(run.fault), *(cause.lines if cause else ())])
+    evidence.problem = lost_because if why else str(run.fault)
     if hung := re.search(r"[^:\n]*: ((?:rank \d+ on \S+?(?:, )?)+) hangs", said):
+        evidence.problem = hung[0].strip()
         hosts = set(re.findall(r"on ([^\s,]+)", hung[1]))
         if len(hosts) == 1:
-            evidence.lost[hosts.pop()] = hung[0].strip()
-    evidence.problem = lost_because if why else str(run.fault)
+            evidence.lost[hosts.pop()] = evidence.problem
