@@ -322,6 +322,23 @@ def test_the_rounds_do_not_grow_with_the_cluster(leaves):
 
 
 @pytest.mark.parametrize(
+    ("on_cpu", "speeds", "named", "rounds_taken"),
+    [
+        (False, [0.9] * 30, {1: 0.9}, 6),
+        (False, [1] * 30, {}, 1),
+        (False, [0.1] + [1] * 29, {}, 3),
+        (True, [0.8] * 30, {1: 0.8}, 24),
+        (True, [0.8] * 21 + [1] * 9, {1: 0.825}, 24),
+        (True, [0.6] * 12 + [1] * 18, {}, 17),
+    ],
+)
+def test_a_suspect_is_named_only_if_it_stays_slow(on_cpu, speeds, named, rounds_taken):
+    rounds = [[1, speed] for speed in speeds]
+    assert RankLimits(on_cpu).confirm({1}, lambda: rounds.pop(0)) == pytest.approx(named)
+    assert len(speeds) - len(rounds) == rounds_taken
+
+
+@pytest.mark.parametrize(
     ("slowness", "when"),
     [
         (lambda step: 1, None),

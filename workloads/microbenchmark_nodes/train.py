@@ -27,7 +27,11 @@ class Nodes(Workload):
         session.start(first_step=1, max_steps=round_count, peak_dtype=self.spec.dtype)
         rounds = [self._matmul_round(number) for number in range(1, round_count + 1)]
         speeds = _median_by_rank([relative(rates) for rates in rounds])
-        slow_ranks = sorted(rank_limits(self.spec).slow_among(speeds))
+        limits = rank_limits(self.spec)
+        confirmed = limits.confirm(
+            limits.slow_among(speeds), lambda: relative(self._matmul_rates("a confirming round"))
+        )
+        slow_ranks = sorted(confirmed)
         all_reduces = self._all_reduces()
         pairs = self._pairs()
         badly_linked, slow_links = blame(pairs, self.spec.params["slow_tolerance"])
@@ -48,18 +52,22 @@ class Nodes(Workload):
 
     def _matmul_round(self, number: int) -> list[float]:
         """Each rank's FLOP/s. A round is recorded as a step, which gives the run its TFLOPS."""
-        size = self.spec.params["matmul_size"]
         seconds = self.spec.params["matmul_seconds"]
-        self._expect(f"matmul round {number}")
-        self.world.barrier()
-        rate = matmul_rate(self.world.device, TORCH_DTYPES[self.spec.dtype], size, seconds)
-        rates = self.world.all_gather_scalar(rate)
+        rates = self._matmul_rates(f"matmul round {number}")
         flops = sum(rates) * seconds
         self.session.record("step", step=number, step_time_s=seconds, flops=flops, timed=True)
         self.session.say(
             f"step {number}  {min(rates) / 1e12:.4g} to {max(rates) / 1e12:.4g} TFLOPS"
         )
         return rates
+
+    def _matmul_rates(self, activity: str) -> list[float]:
+        size = self.spec.params["matmul_size"]
+        seconds = self.spec.params["matmul_seconds"]
+        self._expect(activity)
+        self.world.barrier()
+        rate = matmul_rate(self.world.device, TORCH_DTYPES[self.spec.dtype], size, seconds)
+        return self.world.all_gather_scalar(rate)
 
     def _all_reduces(self) -> list[Json]:
         if self.world.size == 1:

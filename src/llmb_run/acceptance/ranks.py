@@ -1,13 +1,17 @@
 """Telling a job's slow ranks from noise, by the same limits as the parts of a cluster."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from llmb_run.acceptance.peers import LEAST_TOLERANCE, Limit, limit_of
 
 # CPU ranks share caches and cores with whatever runs beside them.
 _LEAST_CPU_TOLERANCE = 0.12
+# The rounds for which a suspect must stay slow. A virtual machine's core can lose a fifth of its
+# speed to a neighbour for several seconds.
+_CONFIRMING_ROUNDS = 6
+_CONFIRMING_CPU_ROUNDS = 24
 # A rank is in a burst while its speed is below this share of the others'.
 _BURST_BELOW = 0.75
 _FEWEST_BURSTS = 4
@@ -37,6 +41,31 @@ class RankLimits:
     def slow_among(self, speeds: Sequence[float]) -> set[int]:
         floor = self.of(speeds).floor
         return {rank for rank, speed in enumerate(speeds) if speed < floor}
+
+    def confirm(
+        self, suspects: set[int], measure_round: Callable[[], Sequence[float]]
+    ) -> dict[int, float]:
+        """The suspects that stay slow in new rounds of relative speeds, and their means in those.
+
+        It stops measuring once all have recovered.
+        """
+        wanted = _CONFIRMING_CPU_ROUNDS if self.on_cpu else _CONFIRMING_ROUNDS
+        halfway = 1 - self.least_tolerance / 2
+        rounds: list[Sequence[float]] = []
+        means: list[float] = []
+        while suspects and len(rounds) < wanted:
+            rounds.append(measure_round())
+            means = [statistics.fmean(speeds) for speeds in zip(*rounds, strict=True)]
+            # Good rounds are counted too, since one long pause could drag a mean down.
+            suspects = {
+                rank
+                for rank in suspects
+                if means[rank] < halfway
+                and sum(speeds[rank] >= halfway for speeds in rounds) <= wanted // 6
+            }
+        if not suspects:
+            return {}
+        return {rank: means[rank] for rank in suspects & self.slow_among(means)}
 
 
 @dataclass

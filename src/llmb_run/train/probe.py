@@ -24,7 +24,6 @@ from llmb_run.train.session import Session
 # For workloads that set a fixed limit. Ours draw theirs from the spread, with `rank_limits`.
 SLOW_BELOW = 0.75
 _WINDOW_S = 0.2
-_CONFIRMATIONS = 6
 _CONFIRMING_WINDOW_S = 0.5
 _SHARE_OF_RUN = 0.004
 
@@ -84,19 +83,7 @@ class Probe:
         self._session.expect_setup("measuring the ranks' speeds")
         began = time.perf_counter()
         suspects = self._limits.slow_among(self._round(_WINDOW_S)) - self._slow.keys()
-        rounds: list[list[float]] = []
-        means: list[float] = []
-        halfway = 1 - self._limits.least_tolerance / 2
-        # Noise passes; a slow device stays slow. The round that raised the doubt is left out.
-        while suspects and len(rounds) < _CONFIRMATIONS:
-            rounds.append(self._round(_CONFIRMING_WINDOW_S))
-            means = [statistics.fmean(speeds) for speeds in zip(*rounds, strict=True)]
-            suspects = {rank for rank in suspects if means[rank] < halfway}
-        if suspects:
-            for rank in suspects & self._limits.slow_among(means):
-                # One long pause could drag a mean down.
-                if sum(speeds[rank] < halfway for speeds in rounds) >= _CONFIRMATIONS - 1:
-                    self._slow[rank] = means[rank]
+        self._slow |= self._limits.confirm(suspects, lambda: self._round(_CONFIRMING_WINDOW_S))
         cost = time.perf_counter() - began
         self._steps_to_wait = self._world.broadcast(int(cost / _SHARE_OF_RUN / step_s) + 1)
 
