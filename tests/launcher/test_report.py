@@ -186,6 +186,10 @@ def test_the_page_in_a_browser(install, tmp_path):
     site.call("report --output base.json")
     recorded_run(site, 30_000, env={"NOTE": HOSTILE}, speeds=[1] * 7 + [0.5])
     site.call("report --baseline base.json --output page.html")
+    # One scale would be a single dot.
+    assert "<h2>Scaling" not in (site.dir / "page.html").read_text()
+    recorded_run(site, 7000 * 16, 16, env={"NOTE": HOSTILE})
+    site.call("report --baseline base.json --output page.html")
     page = in_browser(site.dir / "page.html", tmp_path)
     headings = re.findall(r"<h2>(.*?)</h2>", page)
     assert headings[0].startswith("Fail: 1 of 2")
