@@ -95,3 +95,13 @@ def test_a_slow_node_is_told_from_a_slow_link():
     assert blamed(lambda pair: "c" in pair)[0] == ["c"]
     assert blamed(lambda pair: pair == ("a", "d")) == ([], [["a", "d"]])
     assert blamed(lambda pair: False) == ([], [])
+
+
+def test_transfers_that_the_processors_limit_blame_no_link():
+    # As measured between four healthy nodes on loopback.
+    rates = {"ad": 1.85, "bc": 3.0, "ac": 2.41, "bd": 2.56, "ab": 2.39, "cd": 2.55}
+    pairs = [{"nodes": list(pair), "gb_per_s": rate} for pair, rate in rates.items()]
+    blame = load_module("microbenchmark_nodes").blame
+    assert blame(pairs, on_cpu=True) == ([], [])
+    shaped = [pair | {"gb_per_s": 0.019 if "c" in pair["nodes"] else 0.024} for pair in pairs]
+    assert blame(shaped, on_cpu=True)[0] == ["c"]

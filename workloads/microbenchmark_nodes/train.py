@@ -15,6 +15,10 @@ from llmb_run.train.entry import main
 from llmb_run.train.probe import matmul_rate, rank_limits, relative
 from llmb_run.train.workload import Workload
 
+# Faster transfers between CPU ranks follow the processors' load more than the link.
+_CPU_BOUND_ABOVE_GB_PER_S = 0.25
+_CPU_BOUND_TOLERANCE = 0.5
+
 
 class Nodes(Workload):
     """Times matmuls on every device, all-reduces over all, and transfers between pairs of nodes."""
@@ -34,7 +38,7 @@ class Nodes(Workload):
         slow_ranks = sorted(confirmed)
         all_reduces = self._all_reduces()
         pairs = self._pairs()
-        badly_linked, slow_links = blame(pairs, self.spec.params["slow_tolerance"])
+        badly_linked, slow_links = blame(pairs, limits.fixed_tolerance, limits.on_cpu)
         slow_nodes = sorted({*badly_linked, *(session.ranks[rank]["host"] for rank in slow_ranks)})
         is_valid = session.complete(
             peak_memory_gb=session.peak_memory_gb(),
@@ -109,7 +113,9 @@ class Nodes(Workload):
         self.session.watchdog.expect(activity, self.spec.params["hang_timeout_s"])
 
 
-def blame(pairs: Sequence[Json], tolerance: float = 0) -> tuple[list[str], list[list[str]]]:
+def blame(
+    pairs: Sequence[Json], tolerance: float = 0, on_cpu: bool = False
+) -> tuple[list[str], list[list[str]]]:
     """The nodes that are slow even with their best partner, and the pairs that are slow."""
     rates_of: dict[str, list[float]] = {}
     for pair in pairs:
@@ -118,7 +124,9 @@ def blame(pairs: Sequence[Json], tolerance: float = 0) -> tuple[list[str], list[
     if not rates_of:
         return [], []
     best = {node: max(rates) for node, rates in rates_of.items()}
-    limit = limit_of(list(best.values()), PORT_TOLERANCE, tolerance or None)
+    is_cpu_bound = on_cpu and statistics.median(best.values()) > _CPU_BOUND_ABOVE_GB_PER_S
+    least_tolerance = _CPU_BOUND_TOLERANCE if is_cpu_bound else PORT_TOLERANCE
+    limit = limit_of(list(best.values()), least_tolerance, tolerance or None)
     slow_nodes = [node for node in best if len(rates_of[node]) > 1 and best[node] < limit.floor]
     # A pair is held against its own ends, and is given more: it may cross more switches.
     usual = {node: statistics.median_high(rates) for node, rates in rates_of.items()}
