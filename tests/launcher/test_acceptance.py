@@ -219,6 +219,30 @@ def test_slow_paths_with_no_topology_prevent_a_pass_and_blame_no_node():
     assert "topology" in judgement.obstacles[0]
 
 
+@pytest.mark.parametrize(("leaves", "each", "taper"), [(2, 2, 2), (4, 4, 2), (8, 8, 4)])
+@pytest.mark.parametrize("share", [0.3, 0.8])
+def test_unknown_narrow_uplinks_do_not_blame_a_slow_ports_neighbour(leaves, each, taper, share):
+    cluster = Simulation(leaves, each, devices=1, taper=taper)
+    faulty(cluster, links={"n1": share}, has_topology=False, slow={"all_reduce": 0.13})
+    judgement = cluster.accept()
+    assert blamed(judgement) == {("link", "n1")} and not judgement.nodes_with("untested")
+
+
+@pytest.mark.parametrize("has_topology", [False, True])
+def test_rates_that_the_processors_set_blame_only_a_very_slow_link(has_topology):
+    """Healthy nodes on loopback were measured at 0.23 to 1.2 GB/s."""
+    cluster = Simulation(devices=1, rate=1.2)
+    links = {"n2": 0.2, "n3": 0.25, "s3": 0.4, "n7": 0.02}
+    faulty(cluster, links=links, has_topology=has_topology, slow={"all_reduce": 0.13})
+    expect = {"pair_bandwidth": Reference(0.2, 0.1, "site", "")}
+    cluster.rules = Rules(on_cpu=True, expect=expect)
+    judgement = cluster.accept()
+    assert blamed(judgement) == {("link", "n7")} and not judgement.obstacles
+    assert judgement.findings[0].expected == pytest.approx(1.2, rel=0.05)
+    assert any("only to reach 0.11 GB/s" in line for line in judgement.not_judged)
+    assert "pass" not in {switch.verdict for switch in judgement.switches}
+
+
 def test_an_upper_switch_is_told_from_its_leaves():
     cluster = faulty(Simulation(leaves=12, devices=1, pods=4), slow={"all_reduce": 0.13})
     cluster.links = {"pod2": 0.5}

@@ -143,7 +143,8 @@ class Simulation:
         evidence = self.evidence()
         earlier = [job for run in evidence.runs_of("fabric") for job in run.jobs]
         known = Links(evidence.topology, self.nodes, earlier, self.rules).typical_rate
-        job.transfers = self._network.test(nodes, evidence.topology, known_rate=known).transfers
+        options = {"known_rate": known, "on_cpu": self.rules.on_cpu}
+        job.transfers = self._network.test(nodes, evidence.topology, **options).transfers
         for node, rail in itertools.product(nodes, range(self.devices)):
             facts = {"port": f"mlx5_{rail}", LINE_RATE: "400", "new errors": "none"}
             job.notes.append(Note("pair_bandwidth", node, f"rail {rail}", facts))

@@ -6,18 +6,13 @@ from collections.abc import Sequence
 
 from transfers import all_reduce_bandwidth, pair_bandwidth, pairings
 
-from llmb_run.acceptance.fabric import PORT_TOLERANCE
-from llmb_run.acceptance.peers import limit_of
+from llmb_run.acceptance.fabric import port_limit_of
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.entry import main
 from llmb_run.train.probe import matmul_rate, rank_limits, relative
 from llmb_run.train.workload import Workload
-
-# Faster transfers between CPU ranks follow the processors' load more than the link.
-_CPU_BOUND_ABOVE_GB_PER_S = 0.25
-_CPU_BOUND_TOLERANCE = 0.5
 
 
 class Nodes(Workload):
@@ -124,9 +119,7 @@ def blame(
     if not rates_of:
         return [], []
     best = {node: max(rates) for node, rates in rates_of.items()}
-    is_cpu_bound = on_cpu and statistics.median(best.values()) > _CPU_BOUND_ABOVE_GB_PER_S
-    least_tolerance = _CPU_BOUND_TOLERANCE if is_cpu_bound else PORT_TOLERANCE
-    limit = limit_of(list(best.values()), least_tolerance, tolerance or None)
+    limit = port_limit_of(list(best.values()), tolerance or None, on_cpu)
     slow_nodes = [node for node in best if len(rates_of[node]) > 1 and best[node] < limit.floor]
     # A pair is held against its own ends, and is given more: it may cross more switches.
     usual = {node: statistics.median_high(rates) for node, rates in rates_of.items()}

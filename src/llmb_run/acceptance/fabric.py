@@ -4,6 +4,7 @@ A transfer is no faster than the slowest part on its path. So the most that a pa
 clears it, and a part is at fault only if it was slow on a path whose other parts had room.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,6 +21,10 @@ UPLINK_TOLERANCE = 0.15
 FULL_LOAD = 0.75
 # A part had room if it has carried this much more at another time.
 _ROOM = 0.1
+# In GB/s. Beyond it, the rate between CPU ranks follows the processors' load more than the link.
+CPU_BOUND_RATE = 0.125
+# With no more than this share of the nodes at work, unknown uplinks are taken to have room.
+_QUIET = 0.25
 
 Direction = Literal["out", "in"]
 DIRECTIONS: tuple[Direction, ...] = ("out", "in")
@@ -59,6 +64,18 @@ class _Crossing:
         return [sum(rates) for rates in zip(*(item.rates for item in self.transfers), strict=True)]
 
 
+def port_limit_of(
+    rates: Sequence[float], fixed: float | None, on_cpu: bool, known_rate: float = 0
+) -> Limit:
+    """The limit for one of these ports. A `fixed` tolerance holds on CPUs too."""
+    limit = limit_of(rates, PORT_TOLERANCE, fixed)
+    limit = replace(limit, typical=max(limit.typical, known_rate))
+    if on_cpu and not fixed and limit.typical > CPU_BOUND_RATE:
+        floor = (1 - PORT_TOLERANCE) * CPU_BOUND_RATE
+        return replace(limit, tolerance=1 - floor / limit.typical)
+    return limit
+
+
 class Fabric:
     """The evidence of one job's rounds.
 
@@ -72,6 +89,7 @@ class Fabric:
         transfers: Sequence[Transfer],
         tolerance: float | None = None,
         known_rate: float = 0,
+        on_cpu: bool = False,
     ) -> None:
         self.topology = topology.of(nodes)
         self.nodes = [node for group in self.topology.by_leaf(nodes).values() for node in group]
@@ -79,6 +97,10 @@ class Fabric:
         self.rounds = max((transfer.round for transfer in transfers), default=0)
         self.rails = range(len(transfers[0].rates) if transfers else 0)
         self.behind = self.topology.by_uplink(nodes)
+        # The most pairs of a round that leaves room on uplinks which the topology does not show.
+        self.quiet_pairs = max(1, int(_QUIET * len(nodes) / 2))
+        self._pairs_in = Counter(map(_turn, transfers))
+        self._on_cpu = on_cpu
         self._tolerance = tolerance
         self._known_rate = known_rate
         self._above = {node: self.topology.above(node) for node in nodes}
@@ -113,8 +135,13 @@ class Fabric:
 
     @cached_property
     def port_limit(self) -> Limit:
-        limit = limit_of(list(self.best.values()), PORT_TOLERANCE, self._tolerance)
-        return replace(limit, typical=max(limit.typical, self._known_rate))
+        rates = list(self.best.values())
+        return port_limit_of(rates, self._tolerance, self._on_cpu, self._known_rate)
+
+    @cached_property
+    def is_cpu_bound(self) -> bool:
+        """Whether the processors set the rates, so that only a very slow port shows."""
+        return self._on_cpu and not self._tolerance and self.port_limit.typical > CPU_BOUND_RATE
 
     @cached_property
     def suspect_ports(self) -> set[Lane]:
@@ -136,6 +163,8 @@ class Fabric:
     def uplinks(self) -> dict[Lane, Uplink]:
         """The lanes that have been loaded."""
         found: dict[Lane, Uplink] = {}
+        if self.is_cpu_bound:
+            return found
         for switch in sorted(self.behind, key=self.tier):  # each tier builds on those below it
             for direction in DIRECTIONS:
                 loadings = self._loadings(switch, direction)
@@ -251,7 +280,12 @@ class Fabric:
     def _shows_port(self, lane: Lane, transfer: Transfer) -> bool:
         if len(self.suspect_ports.intersection(ends(transfer, lane.rail))) > 1:
             return False
-        more = _ROOM * transfer.rates[lane.rail]
+        rate = transfer.rates[lane.rail]
+        more = _ROOM * rate
+        if not (self._above[transfer.sender] and self._above[transfer.receiver]):
+            # If the port has done clearly better before, something else held it back.
+            is_quiet = self._pairs_in[_turn(transfer)] <= self.quiet_pairs
+            return is_quiet and rate + more >= self.best[lane]
         # An uplink that serves this node alone cannot be told from its port, the smaller part.
         return all(
             self.behind[switch] == [lane.owner]

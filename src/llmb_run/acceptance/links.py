@@ -64,7 +64,14 @@ class Links:
             self._judge_unsettled(fabric, current, found)
             self._judge_paths(fabric, current, found)
         self._judge_rates(found)
-        self._judge_uplinks(found)
+        if (last := self._fabrics[-1]).is_cpu_bound:
+            found.remarks.append(
+                "The processors set the rate between these CPU ranks, so a link had only to reach "
+                f"{last.port_limit.floor:.2g} GB/s, and no uplink was judged. To hold them against "
+                f"their peers, set acceptance.tolerance.{PAIR_BANDWIDTH}."
+            )
+        else:
+            self._judge_uplinks(found)
 
     def switches(self) -> list[Switch]:
         """The tree, with what `judge` found of each uplink."""
@@ -82,8 +89,14 @@ class Links:
         ]
 
     def _add(self, job: JobEvidence) -> None:
-        tolerance = self._rules.tolerance.get(PAIR_BANDWIDTH)
-        fabric = Fabric(self._topology, job.finished, job.transfers, tolerance, self.typical_rate)
+        fabric = Fabric(
+            self._topology,
+            job.finished,
+            job.transfers,
+            self._rules.tolerance.get(PAIR_BANDWIDTH),
+            self.typical_rate,
+            self._rules.on_cpu,
+        )
         self._fabrics.append(fabric)
         self.typical_rate = fabric.port_limit.typical
         self._fabric_of |= dict.fromkeys(fabric.nodes, fabric)

@@ -30,12 +30,16 @@ def next_round(fabric: Fabric) -> list[Pair]:
         return []
     if fabric.rounds == 0:
         return _neighbours(fabric)
-    has_uplinks = bool(fabric.behind)
+    has_uplinks = bool(fabric.behind) and not fabric.is_cpu_bound
     if not has_uplinks and fabric.rounds < 3:
         return _new_partners(fabric)
     planned = _Round(fabric)
-    planned.load_uplinks(planned.unsettled_switches())
+    if has_uplinks:
+        planned.load_uplinks(planned.unsettled_switches())
+    is_loading = bool(planned.pairs)
     planned.confirm_ports()
+    if not is_loading and (quiet := planned.quiet_round()):
+        return quiet
     planned.load_uplinks(planned.switches_slow_only_once())
     planned.repeat_slow_paths()
     if planned.pairs or fabric.rounds >= _MIN_ROUNDS:
@@ -183,6 +187,15 @@ class _Round:
                 self._add([(node, partner)])
                 if leaf_of.get(partner) != leaf:
                     crossings.update([leaf, leaf_of.get(partner)])
+
+    def quiet_round(self) -> list[Pair]:
+        """A few of the pairs, if a suspect's switch is unknown. Those tried least go first."""
+        fabric = self._fabric
+        unsettled = {lane.owner for lane in fabric.suspect_ports - fabric.slow_ports}
+        unplaced = unsettled.difference(fabric.topology.leaf_of)
+        pairs = [pair for pair in self.pairs if pair[0] in unplaced]
+        pairs.sort(key=lambda pair: len(fabric.of_port[pair[0], "out"]))
+        return pairs[: fabric.quiet_pairs]
 
     def repeat_slow_paths(self) -> None:
         """Measure again, all together as they were, the paths that no part explains."""

@@ -66,6 +66,7 @@ class Pairs(Workload):
             transfers,
             params["pair_tolerance"] or None,
             params["known_gb_per_s"],
+            on_cpu=self.world.device.type == "cpu",
         )
 
     def _choose_rails(self, found: Sequence[ports.Port]) -> list[ports.Port]:
