@@ -2,7 +2,7 @@ general:
   workload: llama3.1
   workload_type: pretrain
   framework: pytorch
-  description: Llama 3.1 pretraining with FSDP2 and tensor parallelism
+  description: Llama 3.1 pretraining with FSDP2 and tensor, context and pipeline parallelism
 
 run:
   resources: {time_limit: "1:00:00"}
@@ -59,12 +59,12 @@ sizes:
       hidden_size: 8192
       num_attention_heads: 64
       intermediate_size: 28672
-    params: {tp: 8, batch_size: 4, learning_rate: 0.00015}
-    params_by_gpu: &four_a_node
-      gb200: {tp: 4}
-      gb300: {tp: 4}
-    gpu_layouts:
-      - {tp: 1, batch_size: 1}
+    # tp, batch_size and grad_accum set the global batch, which layout=auto then arranges.
+    params: {tp: 8, batch_size: 4, grad_accum: 4, learning_rate: 0.00015}
+    params_by_gpu:
+      any_gpu: {layout: auto}
+      gb200: {tp: 4, grad_accum: 2}
+      gb300: {tp: 4, grad_accum: 2}
   405b:
     architecture:
       <<: *llama
@@ -72,11 +72,11 @@ sizes:
       hidden_size: 16384
       num_attention_heads: 128
       intermediate_size: 53248
-    params: {tp: 8, grad_accum: 2, learning_rate: 0.00008}
-    params_by_gpu: *four_a_node
-    # The same work with half of FSDP's traffic, which is worth more recomputation.
-    gpu_layouts:
-      - {batch_size: 2, grad_accum: 1}
+    params: {tp: 8, grad_accum: 8, learning_rate: 0.00008}
+    params_by_gpu:
+      any_gpu: {layout: auto}
+      gb200: {tp: 4, grad_accum: 4}
+      gb300: {tp: 4, grad_accum: 4}
     resources: {time_limit: "2:00:00"}
   # The shape of Llama 3.2 1B.
   1b:

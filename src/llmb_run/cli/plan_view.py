@@ -1,7 +1,7 @@
 """Showing planned jobs: the job list, their resources, and their JSON."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from llmb_run.cli.output import print_err, print_json, print_out, table
 from llmb_run.config.resources import clock
@@ -23,6 +23,9 @@ def show_plan(jobs: Sequence[Job], heading: str, as_json: bool) -> None:
         if len(native) < len(jobs):
             total += " Outside recipes set their own limits and are not counted."
         print_out(f"\n{_resource_table(native)}\n{total}")
+        for text in dict.fromkeys(map(_layouts, {id(job): job for job in native}.values())):
+            if text:
+                print_out(f"\n{text}")
     print_err("Dry run: nothing was submitted.")
 
 
@@ -37,7 +40,8 @@ def job_list(jobs: Sequence[Job], heading: str) -> str:
 def planned_json(job: Job) -> Json:
     """A planned job, with null for what only a submitted one has."""
     unknown = dict.fromkeys(("job_id", "state", "run_dir", "result"))
-    return unknown | vars(PlannedJob.of(job))
+    planned = PlannedJob.of(job)
+    return unknown | vars(planned) | {"layouts": [vars(choice) for choice in planned.layouts]}
 
 
 def _line(job: Job) -> str:
@@ -63,10 +67,44 @@ def _resource_table(jobs: Sequence[NativeJob]) -> str:
             job.dtype,
             str(job.scale),
             str(job.nodes),
-            "-" if job.memory_gb is None else f"{job.memory_gb:.1f} GB",
+            "-" if job.memory is None else f"{job.memory.total:.1f} GB",
             clock(job.allocation.time_limit_s),
         )
         for job in jobs
     )
     header = ["WORKLOAD", "DTYPE", "SCALE", "NODES", "MEMORY/DEVICE", "TIME LIMIT", "JOBS"]
     return table(header, [[*row, str(count)] for row, count in counts.items()])
+
+
+def _layouts(job: NativeJob) -> str:
+    """What layout=auto chose for a job, why, and the memory that this takes. Else nothing."""
+    if not job.layouts:
+        return ""
+    planned = PlannedJob.of(job)
+    rows = [
+        [
+            ("* " if place == 0 else "  ") + choice.layout,
+            f"{choice.params['batch_size']} × {choice.params['grad_accum']}",
+            _gathering(choice.params),
+            str(choice.params["recompute_layers"]),
+            f"{choice.estimated_memory_gb:.1f} GB",
+            f"{choice.relative_step_time:.2f}",
+            f"{choice.shares['traffic']:.0%}",
+            f"{choice.shares['bubble']:.0%}",
+        ]
+        for place, choice in enumerate(planned.layouts)
+    ]
+    header = ["  LAYOUT", "BATCH", "KEEPS", "RECOMPUTED", "MEMORY", "TIME", "TRAFFIC", "BUBBLE"]
+    kinds = ", ".join(f"{kind} {gb:.1f}" for kind, gb in (planned.memory_by_kind_gb or {}).items())
+    return (
+        f"layout=auto for {job.recipe.key}_{job.model_size} {job.dtype} at scale {job.scale}, "
+        f"with {job.params['global_batch_size']} sequences a step (* is chosen):\n"
+        f"{table(header, rows)}\nIts memory in GB: {kinds}."
+    )
+
+
+def _gathering(params: Mapping[str, object]) -> str:
+    """What FSDP keeps whole through a step."""
+    if params["keep_unsharded"]:
+        return "all"
+    return "-" if params["reshard_weights"] else "weights"

@@ -58,6 +58,13 @@ class PeakInfo(TypedDict):
     source: str
 
 
+class ParameterCountInfo(TypedDict):
+    """The model's parameters, and those that a token passes through."""
+
+    total: int
+    active: int
+
+
 class _Event(TypedDict, total=False):
     time: float
     # In a job with no process group, the number of the node that wrote the event.
@@ -80,6 +87,7 @@ class StartEvent(_Event, total=False):
     device_name: str
     peak: PeakInfo | None
     precision: str
+    parameter_count: ParameterCountInfo | None
     flops_convention: str
     versions: dict[str, str]
     environment: dict[str, str]

@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
+from llmb_run.contract.layout import AXES
 from llmb_run.contract.memory import estimate_gb, shape_of
 from llmb_run.contract.params.base import AUTO
 from llmb_run.contract.spec import JobSpec
@@ -16,7 +17,8 @@ FITTED_PARAMS = (
     "grad_accum",
     "global_batch_size",
     "recompute_layers",
-    "tp",
+    *AXES,
+    "pp_schedule",
     "strategy",
     "keep_unsharded",
     "reshard_weights",
@@ -51,6 +53,8 @@ def with_least_recomputation(spec: JobSpec) -> JobSpec:
 
     if fits_with(0):
         return with_params(spec, recompute_layers=0)
+    if not fits_with(shape.layers):
+        return with_params(spec, recompute_layers=shape.layers)
     count = bisect.bisect_left(range(shape.layers), True, lo=1, key=fits_with)
     return with_params(spec, recompute_layers=count)
 

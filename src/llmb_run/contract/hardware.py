@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 CPU = "cpu"
 # In a workload's metadata, this stands for every GPU that has no entry of its own.
@@ -28,6 +29,10 @@ class Hardware:
     dtypes: tuple[str, ...] = DTYPES
     # The memory of a variant that has the same peaks.
     variant_memory_gb: float | None = None
+    # What collectives reach in each direction, in a usual system, for ranking layouts. The first
+    # is 0 where a node's devices have no NVLink or the like.
+    nvlink_gb_per_s: float = 0
+    network_gb_per_s: float = 22
 
     @property
     def is_gpu(self) -> bool:
@@ -46,6 +51,10 @@ def _peaks(half: float, **others: float) -> dict[str, float]:
 _HOPPER = _peaks(989, fp32=67, tf32=494.5, fp8=1979)
 _BLACKWELL = _peaks(2250, fp32=80, tf32=1125, fp8=4500)
 _GRACE_BLACKWELL = _peaks(2450, fp32=80, tf32=1250, fp8=4900)
+_NVLINK4: dict[str, Any] = {"nvlink_gb_per_s": 360, "network_gb_per_s": 45}
+_NVLINK5: dict[str, Any] = {"nvlink_gb_per_s": 720, "network_gb_per_s": 45}
+_NVLINK5_800G: dict[str, Any] = _NVLINK5 | {"network_gb_per_s": 90}
+_INSTINCT: dict[str, Any] = {"vendor": AMD, "nvlink_gb_per_s": 300, "network_gb_per_s": 45}
 
 HARDWARE = {
     "t4": Hardware(
@@ -62,26 +71,27 @@ HARDWARE = {
         8.0,
         dtypes=_WITHOUT_FP8,
         variant_memory_gb=40,
+        nvlink_gb_per_s=240,
     ),
-    "h100": Hardware("H100 SXM", r"\bH100\b.*(HBM3|SXM)", _HOPPER, 80, 8, 9.0),
+    "h100": Hardware("H100 SXM", r"\bH100\b.*(HBM3|SXM)", _HOPPER, 80, 8, 9.0, **_NVLINK4),
     "h100-pcie": Hardware(
         "H100 PCIe", r"\bH100\b.*PCIe", _peaks(756, fp32=51, tf32=378, fp8=1513), 80, None, 9.0
     ),
     "h100-nvl": Hardware("H100 NVL", r"\bH100 NVL\b", _peaks(835, fp8=1670), 94, None, 9.0),
-    "h200": Hardware("H200 SXM", r"\bH200\b(?!.*NVL)", _HOPPER, 141, 8, 9.0),
+    "h200": Hardware("H200 SXM", r"\bH200\b(?!.*NVL)", _HOPPER, 141, 8, 9.0, **_NVLINK4),
     "gh200": Hardware("GH200", r"\bGH200\b", _HOPPER, 96, None, 9.0, variant_memory_gb=144),
-    "b200": Hardware("B200", r"\bB200\b", _BLACKWELL, 180, 8, 10.0),
-    "b300": Hardware("B300", r"\bB300\b", _BLACKWELL, 270, 8, 10.3),
-    "gb200": Hardware("GB200", r"\bGB200\b", _GRACE_BLACKWELL, 186, 4, 10.0),
-    "gb300": Hardware("GB300", r"\bGB300\b", _GRACE_BLACKWELL, 279, 4, 10.3),
+    "b200": Hardware("B200", r"\bB200\b", _BLACKWELL, 180, 8, 10.0, **_NVLINK5),
+    "b300": Hardware("B300", r"\bB300\b", _BLACKWELL, 270, 8, 10.3, **_NVLINK5_800G),
+    "gb200": Hardware("GB200", r"\bGB200\b", _GRACE_BLACKWELL, 186, 4, 10.0, **_NVLINK5),
+    "gb300": Hardware("GB300", r"\bGB300\b", _GRACE_BLACKWELL, 279, 4, 10.3, **_NVLINK5_800G),
     "mi300x": Hardware(
-        "MI300X", r"\bMI300X\b", _peaks(1307, fp32=163.4, fp8=2610), 192, 8, vendor=AMD
+        "MI300X", r"\bMI300X\b", _peaks(1307, fp32=163.4, fp8=2610), 192, 8, **_INSTINCT
     ),
     "mi325x": Hardware(
-        "MI325X", r"\bMI325X\b", _peaks(1300, fp32=163.4, fp8=2610), 256, 8, vendor=AMD
+        "MI325X", r"\bMI325X\b", _peaks(1300, fp32=163.4, fp8=2610), 256, 8, **_INSTINCT
     ),
     "mi355x": Hardware(
-        "MI355X", r"\bMI355X\b", _peaks(2500, fp32=157.3, fp8=5000), 288, 8, vendor=AMD
+        "MI355X", r"\bMI355X\b", _peaks(2500, fp32=157.3, fp8=5000), 288, 8, **_INSTINCT
     ),
     # A Trainium rank is a half (trn1) or a quarter (trn2) of a chip.
     "trn1": Hardware(

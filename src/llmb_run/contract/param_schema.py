@@ -4,14 +4,17 @@ The launcher and a train.py started by hand both do it here, so they cannot disa
 """
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.fitting import first_that_fits, with_largest_micro_batch, with_params
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
-from llmb_run.contract.memory import architecture_of, shape_of
+from llmb_run.contract.layout_search import Option, ranked_layouts
+from llmb_run.contract.memory import shape_of
+from llmb_run.contract.model_config import Hub
+from llmb_run.contract.model_source import with_configured_model, with_finetuned_model
 from llmb_run.contract.params.architecture import with_types
 from llmb_run.contract.params.base import (
     AUTO,
@@ -25,7 +28,7 @@ from llmb_run.contract.params.base import (
 from llmb_run.contract.params.checks import CheckParams
 from llmb_run.contract.params.extra import extra_param
 from llmb_run.contract.params.finetune import FinetuneParams
-from llmb_run.contract.params.pretrain import PretrainParams
+from llmb_run.contract.params.pretrain import MANUAL, PretrainParams
 from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.spec import JobSpec
@@ -48,6 +51,18 @@ def _group_of(metadata: Mapping[str, Any]) -> type[ParamGroup]:
     if written is not None and not _PROCESS_GROUP.parse(written):
         return CheckParams
     return GROUPS.get(metadata["general"]["workload_type"], RankParams)
+
+
+def _no_hub(model: str, may_download: bool) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A job's spec, and with layout=auto the layout that was chosen, then the runners-up."""
+
+    spec: JobSpec
+    layouts: Sequence[Option] = ()
 
 
 class ParamSchema:
@@ -120,6 +135,19 @@ class ParamSchema:
         given: Mapping[str, Any],
         hardware: Hardware | None = None,
     ) -> JobSpec:
+        """The spec that `resolve` gives without the hub."""
+        return self.resolve(size, dtype, scale, gpu_type, given, hardware).spec
+
+    def resolve(
+        self,
+        size: str,
+        dtype: str,
+        scale: int,
+        gpu_type: str,
+        given: Mapping[str, Any],
+        hardware: Hardware | None = None,
+        hub: Hub = _no_hub,
+    ) -> Resolved:
         """Resolve every parameter. `given` holds the user's, already parsed, and they win."""
         hardware = hardware or hardware_of(gpu_type)
         defaults = self.defaults(size, dtype, gpu_type)
@@ -137,11 +165,26 @@ class ParamSchema:
             gpu_vendor=hardware.vendor,
             device_memory_gb=hardware.memory_gb,
         )
+        if self.group is FinetuneParams:
+            unresolved = with_finetuned_model(unresolved, given, hub)
+        elif self.takes_config(size):
+            unresolved = with_configured_model(unresolved, given, hub)
         plain = self._resolved(unresolved, given)
         if not issubclass(self.group, TrainParams):
-            return plain
+            return Resolved(plain)
+        if self.group is PretrainParams and plain.params["layout"] == AUTO:
+            layouts = ranked_layouts(plain, given, hardware) if _can_choose_layout(plain) else []
+            if layouts:
+                return Resolved(self._with_recomputation_counted(layouts[0].spec, given), layouts)
         spec = self._fitted(unresolved, given) if self._can_fit(plain) else plain
-        return self._with_recomputation_counted(spec, given)
+        if self.group is PretrainParams:
+            spec = with_params(spec, layout=MANUAL)
+        return Resolved(self._with_recomputation_counted(spec, given))
+
+    def takes_config(self, size: str) -> bool:
+        """Whether the size has no architecture, and planning reads one from `model`."""
+        has_none = self._architectures.get(size) is None
+        return self.group is PretrainParams and "model" in self.params and has_none
 
     def problems(self, spec: JobSpec) -> list[Problem]:
         """What would make this job fail or mislead."""
@@ -165,17 +208,21 @@ class ParamSchema:
         count = given.get("recompute_layers", defaults.get("recompute_layers"))
         is_auto = count == AUTO and "gradient_checkpointing" not in given
         if is_auto and not self._can_fit(spec) and spec.hardware.is_gpu:
-            unknown = "the model's shape" if spec.device_memory_gb else "device_memory_gb"
+            reason = "device_memory_gb is unknown"
+            if spec.device_memory_gb:
+                reason = "the defaults are not fitted to this model"
             found.append(
-                f"{unknown} is unknown, so every block is recomputed. If there is room, a lower "
+                f"{reason}, so every block is recomputed. If there is room, a lower "
                 "recompute_layers is faster."
             )
+        if self.group is PretrainParams and given.get("layout") == AUTO != spec.params["layout"]:
+            reason = "needs FSDP2, and on a GPU device_memory_gb"
+            if _can_choose_layout(spec):
+                reason = "found no layout that fits and keeps what you set"
+            found.append(f"layout=auto {reason}, so the size's own layout is used.")
+        if self.group is FinetuneParams and spec.hardware.memory_gb and not shape_of(spec):
+            found.append(_why_no_estimate(spec))
         return found
-
-    def knows_model(self, spec: JobSpec) -> bool:
-        """Whether the model's shape is known here: not for a hub model other than the default."""
-        default_model = self.defaults(spec.model_size, spec.dtype, spec.gpu_type).get("model")
-        return self.downloads(spec).get("model") in (None, default_model)
 
     def modules(self, spec: JobSpec) -> list[str]:
         """What the job will import: the core's libraries, and those under `modules`.
@@ -191,18 +238,23 @@ class ParamSchema:
         return needed
 
     def downloads(self, spec: JobSpec) -> dict[str, str]:
-        """The parameters that name something on the hub."""
+        """The parameters that name something which the job needs from the hub."""
+        return {
+            name: value for name, value in self.inputs(spec).items() if not value.startswith("/")
+        }
+
+    def inputs(self, spec: JobSpec) -> dict[str, str]:
+        """The parameters that name a path or a hub id which the job reads."""
+        in_the_spec = "model" if self.takes_config(spec.model_size) else None
         return {
             name: value
             for name, value in spec.params.items()
-            if self.params[name].path
-            and value not in (RANDOM, SYNTHETIC)
-            and not value.startswith("/")
+            if self.params[name].path and value not in (RANDOM, SYNTHETIC) and name != in_the_spec
         }
 
     def _recomputation_problems(self, spec: JobSpec) -> Iterator[Problem]:
         count = spec.params.get("recompute_layers")
-        if not isinstance(count, int) or count == 0 or not self.knows_model(spec):
+        if not isinstance(count, int) or count == 0:
             return
         shape = shape_of(spec)
         if shape is None:
@@ -217,12 +269,18 @@ class ParamSchema:
         return replace(spec, params={**spec.params, **self.group.derived(spec, given), **given})
 
     def _can_fit(self, spec: JobSpec) -> bool:
-        """Whether the estimate is good enough to act on: only for the size's type of model."""
-        if not (spec.device_memory_gb and self.knows_model(spec) and shape_of(spec)):
+        """Whether the estimate is good enough to act on: only for the size's type of model.
+
+        Nor for another hub model, or the same request would change once that is cached.
+        """
+        if not (spec.device_memory_gb and spec.architecture and shape_of(spec)):
             return False
-        declared = spec.architecture or {}
-        trained = architecture_of(spec) or {}
-        return declared.get("model_type") == trained.get("model_type")
+        if self.takes_config(spec.model_size):
+            return True
+        default_model = self.defaults(spec.model_size, spec.dtype, spec.gpu_type).get("model")
+        declared = self._architectures.get(spec.model_size) or {}
+        is_same_type = declared.get("model_type") == spec.architecture.get("model_type")
+        return is_same_type and self.downloads(spec).get("model") in (None, default_model)
 
     def _fitted(self, unresolved: JobSpec, given: Mapping[str, Any]) -> JobSpec:
         """The first of the size's layouts that is valid and fits, or else the plain defaults."""
@@ -237,7 +295,9 @@ class ParamSchema:
             spec for spec in layouts if all(problem.forceable for problem in self.problems(spec))
         ]
         spec = first_that_fits([*valid, self._resolved(unresolved, given)])
-        if spec.params["merge_micro_batches"] and not given.keys() & {"batch_size", "grad_accum"}:
+        # A pipeline needs its micro-batches.
+        may_merge = spec.params["merge_micro_batches"] and spec.params.get("pp", 1) == 1
+        if may_merge and not given.keys() & {"batch_size", "grad_accum"}:
             return with_largest_micro_batch(spec)
         return spec
 
@@ -248,7 +308,7 @@ class ParamSchema:
             recomputes = spec.gpu_type != CPU or spec.params["gradient_checkpointing"]
             spec = with_params(spec, gradient_checkpointing=recomputes, recompute_layers=0)
         if spec.params["gradient_checkpointing"] and given.get("recompute_layers", AUTO) == AUTO:
-            shape = shape_of(spec) if self.knows_model(spec) else None
+            shape = shape_of(spec)
             spec = with_params(spec, recompute_layers=shape.layers if shape else 0)
         return spec
 
@@ -259,3 +319,20 @@ class ParamSchema:
                 f"`llmb-run list -w {self.key}` shows them all."
             )
         return self.params[name]
+
+
+def _can_choose_layout(spec: JobSpec) -> bool:
+    knows_memory = bool(spec.device_memory_gb) or spec.gpu_type == CPU
+    params = PretrainParams.of(spec.params)
+    return knows_memory and params.has_fsdp2_and_dtensor(spec) and shape_of(spec) is not None
+
+
+def _why_no_estimate(spec: JobSpec) -> str:
+    model = spec.params["model"]
+    if spec.architecture:
+        reason = f"the configuration of {model} lacks a decoder's sizes"
+    elif model.startswith("/"):
+        reason = f"{model}/config.json cannot be read here"
+    else:
+        reason = f"the config.json of {model} is not in the cache yet"
+    return f"there is no memory estimate, since {reason}. The job may not fit."

@@ -70,6 +70,14 @@ class Peak:
     source: str
 
 
+@dataclass(frozen=True)
+class ParameterCount:
+    """The model's parameters. `active` leaves out the experts that a token does not reach."""
+
+    total: int
+    active: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """What one run measured. A field with a default may be newer than a stored result."""
@@ -102,6 +110,7 @@ class Result:
     flops_convention: str | None = None
     peak: Peak | None = None
     precision: str | None = None
+    parameter_count: ParameterCount | None = None
     versions: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     stand_ins: list[str] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from llmb_run.contract.layout import AXES
 from llmb_run.contract.measurement import Measurement, place_of, title_of
 from llmb_run.contract.node_checks import exclusion, findings_of
 from llmb_run.contract.result import DEVICE_SPEED, Result
@@ -32,6 +33,11 @@ def _setup_rows(result: Result, params: Mapping[str, object]) -> Iterator[_Row]:
     else:
         yield "Backend", result.backend
     yield "Model", params.get("model")
+    if count := result.parameter_count:
+        active = f", {count.active:,} active" if count.active != count.total else ""
+        yield "Parameters", f"{count.total:,}{active}"
+        yield "Routing", params.get("routing") if active else None
+    yield "Layout", " ".join(f"{name}={params[name]}" for name in AXES if params.get(name, 1) != 1)
     if result.nodes:
         yield "World size", f"{result.world_size} on {len(result.nodes)} node(s)"
     yield "Device", result.device

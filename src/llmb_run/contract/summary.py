@@ -11,7 +11,7 @@ from llmb_run.contract.events import EndEvent, Event, StartEvent, stream_events
 from llmb_run.contract.files import write_json
 from llmb_run.contract.measurement import Finding, Measurement
 from llmb_run.contract.node_checks import NodeChecks, slow_device
-from llmb_run.contract.result import RESULT_FILE, Peak, Rank, Result, StepTimes
+from llmb_run.contract.result import RESULT_FILE, ParameterCount, Peak, Rank, Result, StepTimes
 from llmb_run.contract.steps import Steps
 
 _NOTHING_MEASURED = "nothing was measured: record steps, or call session.measure"
@@ -180,6 +180,7 @@ def _of_ranks(attempt: _Attempt) -> Result:
     peak = None
     if peak_info := start.get("peak"):
         peak = Peak(peak_info["tflops"], peak_info["dtype"], peak_info["source"])
+    count = start.get("parameter_count")
     flops = steps.per_second("flops")
     tflops = flops / len(ranks) / 1e12 if flops and ranks else None
     mfu = tflops / peak.tflops if tflops and peak else None
@@ -213,6 +214,7 @@ def _of_ranks(attempt: _Attempt) -> Result:
         flops_convention=start.get("flops_convention"),
         peak=peak,
         precision=start.get("precision"),
+        parameter_count=ParameterCount(count["total"], count["active"]) if count else None,
         versions=start.get("versions") or {},
         environment=start.get("environment") or {},
         stand_ins=start.get("stand_ins") or [],

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmb_run.config.hub import hf_home
 from llmb_run.contract.files import write_atomically
 from llmb_run.contract.spec import SPEC_FILE
-from llmb_run.launch.runtime import hf_home
 from llmb_run.launch.scheduler import Scheduler
 from llmb_run.planning.job import NativeJob
 from llmb_run.runs.run import Run

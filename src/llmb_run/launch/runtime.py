@@ -2,16 +2,15 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import merged_environment
+from llmb_run.config.hub import NO_TELEMETRY, hf_home
 from llmb_run.planning.job import NativeJob
 
 # Every job gets these too, but their values depend on the node, so each scheduler sets them.
 NODE_VARIABLES = ("OMP_NUM_THREADS", "HF_HOME")
-_NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def default_variables(job: NativeJob) -> dict[str, str]:
@@ -20,7 +19,7 @@ def default_variables(job: NativeJob) -> dict[str, str]:
         # How long torchrun lets the ranks save a checkpoint after a TERM.
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.allocation.stop_grace_s),
         "PYTHONUNBUFFERED": "1",
-        **_NO_TELEMETRY,
+        **NO_TELEMETRY,
     }
 
 
@@ -30,24 +29,6 @@ def job_python(cluster: Cluster, workload: str) -> str:
         return container.python
     venv = cluster.workload(workload).venv_path
     return str(venv / "bin" / "python3") if venv else sys.executable
-
-
-def hf_home(cluster: Cluster) -> Path:
-    """Return the install's Hugging Face cache."""
-    return cluster.config.llmb_install / "cache" / "huggingface"
-
-
-def hub_environment(cluster: Cluster, workload: str, job_env: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables with which a process here finds the job's hub, token and cache.
-
-    It is what base.sh.j2 works out in the job.
-    """
-    shell = dict(os.environ)
-    users_home = Path(shell.get("HF_HOME") or "~/.cache/huggingface").expanduser()
-    shell["HF_TOKEN_PATH"] = shell.get("HF_TOKEN_PATH") or str(users_home / "token")
-    if cluster.container(workload) or not shell.get("HF_HOME"):
-        shell["HF_HOME"] = str(hf_home(cluster))
-    return merged_environment(cluster, workload, job_env, base=shell) | _NO_TELEMETRY
 
 
 def mounts(cluster: Cluster, job: NativeJob, run_dir: Path, code_dir: Path) -> list[str]:
@@ -67,11 +48,7 @@ def mounts(cluster: Cluster, job: NativeJob, run_dir: Path, code_dir: Path) -> l
 
 def input_paths(job: NativeJob) -> list[str]:
     """Return the models and data sets that the job names by a path."""
-    return [
-        value
-        for name, value in job.params.items()
-        if job.recipe.schema.params[name].path and value.startswith("/")
-    ]
+    return [path for path in job.recipe.schema.inputs(job.spec).values() if path.startswith("/")]
 
 
 def needed_programs(cluster: Cluster, jobs: Sequence[NativeJob]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from llmb_run import __version__
 from llmb_run.config.cluster import Cluster
+from llmb_run.config.hub import hf_home
 from llmb_run.config.layers import IMAGE_VARIABLE
 from llmb_run.contract.spec import SPEC_FILE
 from llmb_run.launch import runtime
@@ -59,7 +60,7 @@ def render_script(
         passed_variables=list(dict.fromkeys(passed)),
         run_dir=run_dir,
         code_dir=code_dir,
-        hf_home=runtime.hf_home(cluster),
+        hf_home=hf_home(cluster),
         python=runtime.job_python(cluster, job.recipe.key),
         trainer=code_dir / "workload" / job.recipe.script,
         spec_file=run_dir / SPEC_FILE,

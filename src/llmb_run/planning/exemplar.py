@@ -13,6 +13,8 @@ from llmb_run.config.request import JobRequest
 from llmb_run.contract.errors import UserError
 from llmb_run.yamlfile import read_yaml
 
+_BUNDLED_SUITE = ("pretrain_gpt3", "pretrain_llama3.1")
+
 
 class SuiteConfig(Model):
     """How every job of the suite is run."""
@@ -70,11 +72,12 @@ def exemplar_entries(catalog: Catalog, repeats: int | None, warn: Warn) -> list[
 
 def _by_rule(catalog: Catalog, scale: int) -> list[_Choice]:
     """Choose every pretraining size and dtype that lists the scale."""
-    # Beside an outside recipe tree, a bundled workload takes part only once it is installed.
+    # Other bundled workloads, and all beside an outside tree, take part once they are installed.
+    required = _BUNDLED_SUITE if catalog.root == BUNDLED else ()
     candidates = [
         recipe
         for recipe in catalog.readable(list(catalog.recipes.values()))
-        if recipe.key in catalog.installed_keys or catalog.root == BUNDLED or not recipe.bundled
+        if recipe.key in (*catalog.installed_keys, *required) or not recipe.bundled
     ]
     chosen = [
         _Choice(recipe, supported.size, supported.dtype)

@@ -3,15 +3,20 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llmb_run.config.recipe import Recipe
 from llmb_run.config.slurm import Options
 from llmb_run.contract.files import Json
 from llmb_run.contract.secrets import masked
 from llmb_run.contract.spec import JobSpec
+
+# Slow to import, and outside recipes need neither.
+if TYPE_CHECKING:
+    from llmb_run.contract.layout_search import Option
+    from llmb_run.contract.step_memory import Memory
 
 # The sbatch options that choose what kind of nodes a job gets, and how much of each.
 PLACEMENT_OPTIONS = frozenset(
@@ -106,7 +111,9 @@ class NativeJob(Job):
     # Every layer of variables, merged.
     environment: Mapping[str, str]
     # The estimate for one device. None if the model is unknown.
-    memory_gb: float | None
+    memory: "Memory | None"
+    # With layout=auto, the layout that was chosen and then the runners-up.
+    layouts: Sequence["Option"] = ()
 
     @property
     def params(self) -> Json:

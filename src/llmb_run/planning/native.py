@@ -3,8 +3,10 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+from llmb_run.config import hub
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.layers import IMAGE_VARIABLE, login_secrets, merged_environment
 from llmb_run.config.models import Warn
@@ -12,10 +14,12 @@ from llmb_run.config.recipe import Recipe
 from llmb_run.config.request import JobRequest
 from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.memory import estimate_gb
+from llmb_run.contract.memory import memory_by_kind
+from llmb_run.contract.param_schema import Resolved
 from llmb_run.contract.params.base import Problem
 from llmb_run.contract.secrets import holds_secret, masked, param_variable, scrubbed
 from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.step_memory import Memory
 from llmb_run.planning.allocation import allocate, ranks_per_node, with_sbatch_time
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import NativeJob
@@ -59,6 +63,8 @@ class NativePlanner:
         self._hardware = cluster.config.hardware
         self._flags = flags
         self._warn = warn
+        # A sweep asks for the same model many times.
+        self._config_text = cache(hub.config_text)
 
     def plan(
         self,
@@ -73,11 +79,14 @@ class NativePlanner:
         """Plan one of the request's jobs. `overrides` are already parsed."""
         config = self._config
         environment = self._environment(recipe, request.env)
-        spec, given = self._resolve(recipe, size, dtype, scale, environment, overrides)
+        resolved, given = self._resolve(recipe, size, dtype, scale, environment, overrides)
         spec = replace(
-            spec, profile=profile, profiler=config.profiler, peak_tflops=dict(config.peak_tflops)
+            resolved.spec,
+            profile=profile,
+            profiler=config.profiler,
+            peak_tflops=dict(config.peak_tflops),
         )
-        memory_gb = self._check(recipe, spec, given)
+        memory = self._check(recipe, spec, given)
         secret_params = self._secret_params(recipe, spec)
         carriers = {param_variable(name): value for name, value in secret_params.items()}
         environment |= carriers
@@ -113,7 +122,8 @@ class NativePlanner:
             spec=spec,
             allocation=allocate(self._cluster, recipe, size, ranks, resources),
             environment=environment,
-            memory_gb=memory_gb,
+            memory=memory,
+            layouts=resolved.layouts,
         )
 
     def params(
@@ -127,8 +137,8 @@ class NativePlanner:
     ) -> dict[str, Any]:
         """Return the parameters that such a job would have, without checking the job."""
         environment = self._environment(recipe, job_env)
-        spec, _ = self._resolve(recipe, size, dtype, scale, environment, overrides)
-        return spec.params
+        resolved, _ = self._resolve(recipe, size, dtype, scale, environment, overrides)
+        return resolved.spec.params
 
     def _resolve(
         self,
@@ -138,29 +148,36 @@ class NativePlanner:
         scale: int,
         environment: Mapping[str, str],
         overrides: Mapping[str, Any],
-    ) -> tuple[JobSpec, dict[str, Any]]:
+    ) -> tuple[Resolved, dict[str, Any]]:
         """Return the spec with every parameter, and those of them that are not defaults."""
         schema = recipe.schema
         gpu_type = self._config.gpu_type
         params = {name: value for name, value in overrides.items() if name not in RESOURCE_NAMES}
         given = schema.from_environment(os.environ) | schema.from_environment(environment) | params
-        spec = schema.spec(size, dtype, scale, gpu_type, given, self._hardware)
-        if spec.params.get("compile") and "compile" not in given and self._lacks_compiler(recipe):
+        hardware = replace(self._hardware, per_node=ranks_per_node(self._cluster, scale))
+
+        def read_hub(model: str, may_download: bool) -> str | None:
+            settings = hub.hub_settings(self._cluster, recipe.key, environment)
+            return self._config_text(settings, model, may_download)
+
+        resolved = schema.resolve(size, dtype, scale, gpu_type, given, hardware, read_hub)
+        compiles = resolved.spec.params.get("compile")
+        if compiles and "compile" not in given and self._lacks_compiler(recipe):
             self._warn(
                 f"{recipe.key} runs uncompiled, since the default image has no C compiler. Set "
                 "kubeflow.image to one that has."
             )
             given["compile"] = False
-            spec = schema.spec(size, dtype, scale, gpu_type, given, self._hardware)
-        return spec, given
+            resolved = schema.resolve(size, dtype, scale, gpu_type, given, hardware, read_hub)
+        return resolved, given
 
-    def _check(self, recipe: Recipe, spec: JobSpec, given: Mapping[str, Any]) -> float | None:
+    def _check(self, recipe: Recipe, spec: JobSpec, given: Mapping[str, Any]) -> Memory | None:
         """Refuse the spec or warn about it. Return its memory estimate, if it has one."""
         schema = recipe.schema
         problems = schema.problems(spec)
-        can_estimate = schema.knows_model(spec) and all(problem.forceable for problem in problems)
-        memory_gb = estimate_gb(spec) if can_estimate else None
-        problems += self._memory_problems(spec, memory_gb or 0)
+        can_estimate = all(problem.forceable for problem in problems)
+        memory = memory_by_kind(spec) if can_estimate else None
+        problems += self._memory_problems(spec, memory.total if memory else 0)
         refusals = []
         for problem in problems:
             if not problem.forceable:
@@ -172,7 +189,7 @@ class NativePlanner:
         label = f"{recipe.key}_{spec.model_size} {spec.dtype} at scale {spec.scale}"
         for text in [*(problem.message for problem in problems), *schema.warnings(spec, given)]:
             self._warn(f"{label}: {text}")
-        return memory_gb
+        return memory
 
     def _memory_problems(self, spec: JobSpec, needed_gb: float) -> list[Problem]:
         limit_gb = self._hardware.memory_gb

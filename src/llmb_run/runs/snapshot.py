@@ -10,7 +10,7 @@ from llmb_run.runs.scrubbing import Scrubber
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # All that a job may import of llmb_run.
-_JOB_MODULES = ("__init__.py", "yamlfile.py")
+_JOB_MODULES = ("__init__.py", "hub.py", "yamlfile.py")
 _JOB_PACKAGES = ("acceptance", "checks", "contract", "train")
 _MAX_FILE_BYTES = 10 * 1024 * 1024
 _MAX_NAMES_SHOWN = 5

@@ -2,23 +2,18 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from llmb_run.config.cluster import Cluster
+from llmb_run.config.hub import HubSettings, hub_settings
 from llmb_run.launch import commands
 from llmb_run.launch.checks import FAIL, OK, WARN, Check
-from llmb_run.launch.runtime import hub_environment
 from llmb_run.planning.job import NativeJob
 from llmb_run.site import hub_probe
 from llmb_run.site.hub_probe import Lookup
 
-# A job's other variables, such as PYTHONPATH, are for its nodes and may break a process here.
-_HUB_VARIABLE = re.compile(
-    r"(HF|HUGGING_?FACE|SSL_CERT)_.*|.*_(PROXY|CA_BUNDLE)|TRANSFORMERS_OFFLINE", re.IGNORECASE
-)
 _CACHE_SCAN_TIMEOUT_S = 60
 
 
@@ -42,12 +37,9 @@ class _Download:
 
 def hub_checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[Check]:
     """Check each model and data set once for each set of hub settings that needs it."""
-    groups: dict[frozenset[tuple[str, str]], dict[str, _Download]] = {}
+    groups: dict[HubSettings, dict[str, _Download]] = {}
     for job in jobs:
-        env = hub_environment(cluster, job.recipe.key, job.environment)
-        settings = frozenset(
-            (name, value) for name, value in env.items() if _HUB_VARIABLE.fullmatch(name)
-        )
+        settings = hub_settings(cluster, job.recipe.key, job.environment)
         for param, name in job.recipe.schema.downloads(job.spec).items():
             download = _Download(param, name, f"{job.recipe.key}_{job.model_size}")
             groups.setdefault(settings, {}).setdefault(name, download)

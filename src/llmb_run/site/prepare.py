@@ -11,11 +11,12 @@ from collections.abc import Collection
 from packaging.requirements import Requirement
 
 from llmb_run.config.cluster import Cluster
+from llmb_run.config.hub import hub_environment
 from llmb_run.config.recipe import Recipe, SupportedScales
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.sharing import writing_in
 from llmb_run.launch.preflight import EXTRA_OF_MODULE, missing_modules
-from llmb_run.launch.runtime import hub_environment, job_python
+from llmb_run.launch.runtime import job_python
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.store import Store
 

@@ -13,6 +13,7 @@ from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware
 from llmb_run.contract.param_schema import ParamSchema
 from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.text import as_list
+from llmb_run.hub import config_text
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.world import launched_size
 from llmb_run.yamlfile import read_metadata
@@ -59,8 +60,10 @@ def parse_arguments(folder: Path, aliases: Aliases, words: Sequence[str]) -> Arg
     profile = flags.pop("profile", False)
     force = flags.pop("force", False)
     given = schema.from_environment(os.environ) | schema.parse(flags)
-    spec = schema.spec(size, dtype, launched_size(), gpu_type, given, hardware)
-    spec = replace(spec, profile=profile)
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        hardware = replace(hardware, per_node=int(os.environ["LOCAL_WORLD_SIZE"]))
+    resolved = schema.resolve(size, dtype, launched_size(), gpu_type, given, hardware, config_text)
+    spec = replace(resolved.spec, profile=profile)
     problems = [
         problem.message for problem in schema.problems(spec) if not (problem.forceable and force)
     ]

@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, read_json, write_json
+from llmb_run.contract.model_source import HASH_PARAM
 from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.parallel.collective_tp import split_of
 from llmb_run.train.parallel.model import ParallelModel
@@ -51,7 +52,8 @@ class Checkpoints:
         draft = self._folder / "incomplete"
         self._world.on_rank0(lambda: shutil.rmtree(draft, ignore_errors=True))
         try:
-            dcp.save(self._state(), checkpoint_id=draft, process_group=self._world.checkpoint_group)
+            state = _stored_part(self._state())
+            dcp.save(state, checkpoint_id=draft, process_group=self._world.checkpoint_group)
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise UserError(
@@ -68,14 +70,18 @@ class Checkpoints:
             return 0
         progress = read_json(latest / _PROGRESS_FILE, SCHEMA_VERSION)
         for name, value in self._run_identity().items():
-            if progress[name] != value:
+            if (stored := progress.get(name)) != value:
                 raise UserError(
-                    f"{latest} was written with {name} {progress[name]}, and this run has {value}. "
+                    f"{latest} was written with {name} {stored}, and this run has {value}. "
                     "Make them equal, or use another output directory."
                 )
         state = self._state()
         try:
-            dcp.load(state, checkpoint_id=latest, process_group=self._world.checkpoint_group)
+            dcp.load(
+                _stored_part(state),
+                checkpoint_id=latest,
+                process_group=self._world.checkpoint_group,
+            )
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise UserError(f"Cannot load {latest}: {cause!r}. Remove it to start again.") from None
@@ -95,7 +101,10 @@ class Checkpoints:
             "workload": f"{spec.workload}_{spec.model_size}",
             "seed": params.seed,
             "dataset": params.dataset,
-            "global_batch": params.batch_size * params.grad_accum * self._parallel.data_ranks,
+            "global_batch": params.batch_size
+            * params.grad_accum
+            * self._parallel.layout.data_ranks,
+            HASH_PARAM: spec.params.get(HASH_PARAM),
         }
 
     def _latest(self) -> Path | None:
@@ -177,6 +186,14 @@ def gather_trained(parallel: ParallelModel) -> dict[str, Any]:
     return trained
 
 
+def _stored_part(state: dict[str, Any]) -> dict[str, Any]:
+    """Without the optimizer's groups, which differ between a pipeline's ranks under the same key.
+
+    They follow from the parameters anyway.
+    """
+    return {"model": state["model"], "optimizer": {"state": state["optimizer"]["state"]}}
+
+
 def _without_extra_state(state: dict[str, Any]) -> dict[str, Any]:
     # Transformer Engine adds an entry to each layer, which our stateless recipe leaves empty.
     return {name: value for name, value in state.items() if not name.endswith("_extra_state")}
@@ -189,7 +206,7 @@ def _as_shards(
 
     `values` are weights by name, or the optimizer's state for the weight `parameter_name`.
     """
-    grid = torch.arange(parallel.world.size).view(-1, parallel.params.tensor_parallel)
+    grid = torch.arange(parallel.world.size).view(-1, parallel.layout.tp)
     mesh = DeviceMesh("cpu", grid, _init_backend=False)
     parameters = dict(parallel.model.named_parameters())
     shards = {}

@@ -1,17 +1,18 @@
 """Timing each rank's own compute in real steps, which a matmul between steps can miss.
 
 Only the blocks' forward passes count. They lie between FSDP's waits for weights, so a rank is
-not charged for waiting on another.
+not charged for waiting on another. For the same reason a block with experts counts only up to
+those, and nothing counts under context parallelism, where attention waits for other ranks.
 """
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from llmb_run.acceptance.ranks import ComputeTimes, RankLimits
+from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.world import World
 
 # Ranks exchange their times after so many steps, so that no step waits for it.
@@ -21,31 +22,39 @@ _STEPS_IN_A_WINDOW = 100
 class ComputeTimer:
     """Times the blocks with device events, and has rank 0 compare the ranks."""
 
-    def __init__(self, world: World, blocks: Sequence[nn.Module], limits: RankLimits) -> None:
+    def __init__(self, world: World, parallel: ParallelModel | None, limits: RankLimits) -> None:
         self._world = world
         self._times = ComputeTimes(world.size, limits)
         # Each block's start and end in turn: events on a GPU, and otherwise times.
         self._marks: list[Any] = []
         self._elements = 0
-        # Of each step: this rank's compute time and amount of work, and the step's time.
-        self._window: list[tuple[float, int, float]] = []
+        # Of each step: this rank's compute time and amount of work for a block, since the ranks of
+        # a pipeline differ in their blocks; and the step's time.
+        self._window: list[tuple[float, float, float]] = []
         self._total_s = 0.0
         self._steps = 0
         # XLA only records a graph in the forward pass, and Neuron has no such events.
-        self._is_on = world.size > 1 and world.device.type in ("cpu", "cuda")
-        for block in blocks if self._is_on else ():
+        has_clock = world.device.type in ("cpu", "cuda")
+        self._blocks = 0
+        if parallel is None or world.size == 1 or not has_clock or parallel.layout.cp > 1:
+            return
+        self._blocks = len(parallel.blocks)
+        for block in parallel.blocks:
             block.register_forward_pre_hook(self._before_block)
-            block.register_forward_hook(self._after_block, prepend=True)
+            if not parallel.mixtures:
+                block.register_forward_hook(self._after_block, prepend=True)
+        for mixture in parallel.mixtures:
+            mixture.register_forward_pre_hook(self._before_experts)
 
     def end_step(self, step_s: float, is_timed: bool) -> None:
         """Call it on every rank once the device is idle."""
         spans = zip(self._marks[::2], self._marks[1::2], strict=False)
-        if is_timed and self._is_on:
+        if is_timed and self._blocks:
             if self._world.device.type == "cuda":
                 seconds = sum(start.elapsed_time(end) for start, end in spans) / 1000
             else:
                 seconds = sum(end - start for start, end in spans)
-            self._window.append((seconds, self._elements, step_s))
+            self._window.append((seconds / self._blocks, self._elements / self._blocks, step_s))
             self._total_s += seconds
             self._steps += 1
         self._marks = []
@@ -77,6 +86,11 @@ class ComputeTimer:
         if torch.is_grad_enabled():
             self._mark()
             self._elements += (output[0] if isinstance(output, tuple) else output).numel()
+
+    def _before_experts(self, mixture: nn.Module, inputs: Any) -> None:
+        if len(self._marks) % 2:  # not where the backward pass recomputes the block
+            self._mark()
+            self._elements += inputs[0].numel()
 
     def _mark(self) -> None:
         if self._world.device.type == "cuda":

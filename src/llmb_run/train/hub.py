@@ -1,11 +1,13 @@
-"""Models and data sets from the Hugging Face hub, with errors that say what to do."""
+"""Models from the Hugging Face hub."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from llmb_run.contract.errors import UserError
+from llmb_run.hub import explained
+
+__all__ = ["explained", "fetch_model"]
 
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
@@ -41,41 +43,6 @@ def fetch_model(name: str, weights: bool = True) -> Path:
             if _is_complete(downloaded, weights):
                 return downloaded
     raise UserError(f"The model {name} has no {'weights' if weights else 'tokenizer'} to load.")
-
-
-@contextmanager
-def explained(kind: str, name: str) -> Iterator[None]:
-    """Turn any failure to load this model or data set into a UserError that says what to do."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(_explanation(kind, name, error)) from None
-
-
-def _explanation(kind: str, name: str, error: BaseException) -> str:
-    chain: list[BaseException] = [error]
-    while cause := chain[-1].__cause__ or chain[-1].__context__:
-        chain.append(cause)
-    statuses = {getattr(getattr(e, "response", None), "status_code", None) for e in chain}
-    messages = " ".join(f"{type(e).__name__} {e}" for e in chain)
-    if "GatedRepoError" in messages or "gated dataset" in messages:
-        return (
-            f"{name} is a gated {kind}. Accept its licence on the hub, and set HF_TOKEN under "
-            "`environment` in cluster_config.yaml to a token of that account."
-        )
-    if statuses & {401, 403, 404} or "DatasetNotFoundError" in messages:
-        return (
-            f"The {kind} {name} cannot be downloaded: the hub does not have it, or refuses access. "
-            "Check the name, set HF_TOKEN if it is private or gated, or give a local path."
-        )
-    if any(word in messages for word in ("Connect", "Offline", "Timeout", "LocalEntryNotFound")):
-        return (
-            f"The {kind} {name} is not in the cache, and the hub cannot be reached. Run "
-            "`llmb-install` on a login node to fetch it, or give a local path."
-        )
-    return f"The {kind} {name} cannot be loaded: {error}"
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:

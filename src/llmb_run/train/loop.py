@@ -4,7 +4,7 @@ import gc
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ import torch.distributed as dist
 from llmb_run.contract.spec import STOP_FILE
 from llmb_run.train.checkpoint import Checkpoints
 from llmb_run.train.data.order import derived_seed
-from llmb_run.train.data.step import Step, on_device
+from llmb_run.train.data.step import Step
 from llmb_run.train.device import end_graph, keep_freed_memory
 from llmb_run.train.optimizer import Optimizer, learning_rate
 from llmb_run.train.parallel.compiling import graphs_compiled
@@ -91,11 +91,12 @@ def train(task: Task) -> int:
         task.max_steps,
         params.peak_dtype(dtype),
         data=task.data,
+        parameter_count=task.parameter_count,
         precision=params.precision(dtype),
     )
     session.watchdog.progress.follow(parallel.blocks)
     stop = StopRequest(session.run_dir, world.rank)
-    probe = Probe(session, parallel.blocks)
+    probe = Probe(session, parallel)
     keep_freed_memory(world.device)
 
     def load_step(number: int) -> Step:
@@ -167,12 +168,12 @@ def run_step(
     world = task.world
     watchdog = task.session.watchdog
     graphs_before = graphs_compiled()
-    local_loss = accumulate(parallel, optimizer, step, watchdog.advance)
+    local_loss = parallel.accumulate(step, optimizer.scaler.scale, watchdog.progress)
     local_norm = optimizer.step(lr)
 
-    # One all-reduce carries everything. Values that several ranks repeat are divided first.
+    # One all-reduce carries everything. Every rank has the same norm, so it is divided first.
     flags = torch.tensor([stop.is_made(), graphs_compiled() > graphs_before], dtype=torch.float32)
-    values = torch.stack([local_loss / parallel.params.tensor_parallel, local_norm / world.size])
+    values = torch.stack([local_loss, local_norm / world.size])
     sums = torch.cat([values, flags.to(world.device, non_blocking=True)])
     watchdog.advance()
     if world.backend == "mpi":
@@ -198,25 +199,6 @@ def _manual_garbage_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
-
-
-def accumulate(
-    parallel: ParallelModel, optimizer: Optimizer, step: Step, mark_progress: Callable[[], None]
-) -> torch.Tensor:
-    """Accumulate the step's gradients in the model, and return this rank's summed loss."""
-    device = parallel.world.device
-    # Gradients are averaged over ranks, but the mean that we want is over tokens.
-    weight = parallel.data_ranks / step.supervised_tokens
-    total = torch.zeros((), device=device)
-    for index, batch in enumerate(step.micro_batches, 1):
-        with parallel.micro_batch(is_last=index == len(step.micro_batches)):
-            loss = parallel.loss(on_device(batch, device))
-            mark_progress()
-            optimizer.scaler.scale(loss * weight).backward()
-        total += loss.detach()
-        end_graph(device)
-        mark_progress()
-    return total
 
 
 def _divergence(outcome: StepOutcome, optimizer: Optimizer) -> str | None:

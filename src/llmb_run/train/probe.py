@@ -7,10 +7,8 @@ and within steps each times its own compute.
 
 import statistics
 import time
-from collections.abc import Sequence
 
 import torch
-from torch import nn
 
 from llmb_run.acceptance.ranks import RankLimits
 from llmb_run.contract.files import Json
@@ -19,6 +17,7 @@ from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.compute_timer import ComputeTimer
 from llmb_run.train.device import end_graph, synchronize
+from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.session import Session
 
 # For workloads that set a fixed limit. Ours draw theirs from the spread, with `rank_limits`.
@@ -64,11 +63,11 @@ def rank_limits(spec: JobSpec) -> RankLimits:
 class Probe:
     """Measures the ranks' speeds between steps, in a small share of the run's time."""
 
-    def __init__(self, session: Session, blocks: Sequence[nn.Module] = ()) -> None:
+    def __init__(self, session: Session, parallel: ParallelModel | None = None) -> None:
         self._session = session
         self._world = session.world
         self._limits = rank_limits(session.spec)
-        self.compute = ComputeTimer(session.world, blocks, self._limits)
+        self.compute = ComputeTimer(session.world, parallel, self._limits)
         self._speed_sums = [0.0] * self._world.size
         self._rounds = 0
         self._slow: dict[int, float] = {}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from llmb_run.contract.events import ParameterCountInfo
 from llmb_run.contract.files import Json
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.train.data.step import Step
@@ -16,6 +17,7 @@ class Task(Workload, ABC):
     max_steps: int
     # What was read and what was left out, for the record.
     data: Json | None = None
+    parameter_count: ParameterCountInfo | None = None
 
     @abstractmethod
     def build(self) -> ParallelModel:

@@ -1,6 +1,7 @@
 """Turning a request into jobs that have passed every check. Nothing is written or submitted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
@@ -9,6 +10,24 @@ from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.planning.planner import Planner
 from llmb_run.planning.selection import Selection, select
+
+if TYPE_CHECKING:
+    from llmb_run.contract.layout_search import Option
+
+
+@dataclass(frozen=True)
+class LayoutChoice:
+    """One of the layouts that layout=auto ranked."""
+
+    # Such as `dp_shard=8 tp=8 pp=8 interleaved`.
+    layout: str
+    # What --set needs to run it.
+    params: dict[str, object]
+    estimated_memory_gb: float | None
+    # Its step time by the model, over that of the chosen layout.
+    relative_step_time: float
+    # The shares of that time which go to `compute`, `traffic` and `bubble`.
+    shares: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -25,10 +44,15 @@ class PlannedJob:
     nodes: int | None
     estimated_memory_gb: float | None
     time_limit_s: int | None
+    # The parts of `estimated_memory_gb`: weights, optimizer, gradients and so on.
+    memory_by_kind_gb: dict[str, float] | None = None
+    # With layout=auto, the layout that was chosen and then the runners-up.
+    layouts: list[LayoutChoice] = field(default_factory=list)
 
     @classmethod
     def of(cls, job: Job) -> "PlannedJob":
         native = job if isinstance(job, NativeJob) else None
+        memory = native.memory if native else None
         return cls(
             workload=job.recipe.key,
             model_size=job.model_size,
@@ -37,9 +61,24 @@ class PlannedJob:
             profile=job.profile,
             params=dict(job.params),
             nodes=job.nodes,
-            estimated_memory_gb=native.memory_gb if native else None,
+            estimated_memory_gb=memory.total if memory else None,
             time_limit_s=native.allocation.time_limit_s if native else None,
+            memory_by_kind_gb=dict(vars(memory)) if memory else None,
+            layouts=[_choice(option, native.layouts[0]) for option in native.layouts]
+            if native
+            else [],
         )
+
+
+def _choice(option: "Option", chosen: "Option") -> LayoutChoice:
+    time = option.time
+    return LayoutChoice(
+        layout=option.layout.describe(),
+        params=option.settings,
+        estimated_memory_gb=option.memory_gb,
+        relative_step_time=round(time.total / chosen.time.total, 3),
+        shares={name: round(seconds / time.total, 3) for name, seconds in vars(time).items()},
+    )
 
 
 def plan(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> list[Job]:

@@ -75,6 +75,8 @@ class FinetuneParams(TrainParams):
             yield Problem("max_steps=0 trains nothing. Give at least 1, or -1 to run for `epochs`.")
         if self.model == RANDOM and spec.architecture is None:
             yield Problem(f"Size {spec.model_size} has no architecture for model={RANDOM}.")
+        if (spec.architecture or {}).get("num_experts_per_tok"):
+            yield Problem("A mixture of experts cannot be fine-tuned. Use a dense model.")
         if self.resolved_backend(spec) in ("xla", "neuron"):
             yield Problem("Fine-tunes run on CPUs and GPUs only.")
         if spec.dtype == "fp8":

@@ -2,30 +2,55 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llmb_run.contract.architecture import Architecture
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import NVIDIA
+from llmb_run.contract.layout import Layout
 from llmb_run.contract.megatron import read_layout
-from llmb_run.contract.params.base import SYNTHETIC, Problem, param
+from llmb_run.contract.params import splitting
+from llmb_run.contract.params.base import AUTO, RANDOM, SYNTHETIC, Problem, param
 from llmb_run.contract.params.finetune import FP8_MULTIPLE
+from llmb_run.contract.params.multiples import divisors, nearest, nearest_multiples
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.shape import Shape
 from llmb_run.contract.spec import JobSpec
 
+MANUAL = "manual"
+# A grouped matmul needs rows of a multiple of 16 bytes.
+_GROUPED_MULTIPLE = 8
+_NEEDS_FSDP2 = "needs strategy=fsdp2 and tp_engine=dtensor, over NCCL or gloo."
+
 
 @dataclass(frozen=True)
 class PretrainParams(TrainParams):
-    """What pretraining adds: tensor parallelism, the global batch and evaluation."""
+    """What pretraining adds: model parallelism, the global batch and evaluation."""
 
     strategy: str = param("fsdp2", "data parallelism", choices=("ddp", "fsdp", "fsdp2"))
+    layout: str = param(
+        MANUAL,
+        "auto: choose the parallelism, micro-batch and recomputation that you have not set",
+        choices=(MANUAL, AUTO),
+        changes_work=False,
+    )
     tp: int = param(1, "ranks that share each layer", minimum=1)
     tp_engine: str = param(
         "auto", "auto: collectives on XLA", choices=("auto", "dtensor", "collectives")
     )
     async_tp: bool = param(False, "overlap tp's transfers with its matmuls, over NVLink")
+    cp: int = param(1, "ranks that share each sequence", minimum=1)
+    pp: int = param(1, "ranks of a pipeline", minimum=1)
+    pp_schedule: str = param(
+        "1f1b", "interleaved gives each rank two stages", choices=("1f1b", "interleaved")
+    )
+    ep: int = param(1, "ranks that share each layer's experts", minimum=1)
+    dp_replicate: int = param(1, "copies of the sharded model (HSDP)", minimum=1)
+    routing: str = param(
+        "balanced", "balanced: tokens take the experts in turn", choices=("balanced", "learned")
+    )
     global_batch_size: int = param(0, "sequences a step; 0 follows from grad_accum", minimum=0)
     split: str = param("100,0,0", "shares of documents to train, validate and test on")
     eval_interval: int = param(
@@ -37,27 +62,26 @@ class PretrainParams(TrainParams):
     @classmethod
     def derived(cls, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, Any]:
         params = cls.of(spec.params)
-        changed = super().derived(spec, given)
-        data_ranks = max(spec.scale // params.tp, 1)
-        per_pass = params.batch_size * data_ranks
-        if params.global_batch_size and "grad_accum" not in given:
-            changed["grad_accum"] = max(params.global_batch_size // per_pass, 1)
-            # A default batch must not keep a rack of 72 GPUs from running.
-            is_uneven = params.global_batch_size % data_ranks != 0
-            if is_uneven and spec.hardware.is_gpu and "global_batch_size" not in given:
-                changed["grad_accum"] = max(round(params.global_batch_size / per_pass), 1)
-                changed["global_batch_size"] = per_pass * changed["grad_accum"]
-        else:
-            changed["global_batch_size"] = per_pass * params.grad_accum
+        changed = super().derived(spec, given) | params._batch_settings(spec, given)
         if params.resolved_backend(spec) == "xla":
             changed["tp_engine"] = "collectives"
         if given.get("tp_engine", changed.get("tp_engine")) == "collectives":
             changed["strategy"] = "ddp"
+        if params.pp > 1 and params.strategy == "fsdp2":
+            changed["keep_unsharded"] = True  # torch's stages do
         return changed
 
-    @property
-    def tensor_parallel(self) -> int:
-        return self.tp
+    def layout_at(self, scale: int) -> Layout:
+        others = self.dp_replicate * self.tp * self.cp * self.pp
+        return Layout(
+            dp_replicate=self.dp_replicate,
+            dp_shard=max(scale // others, 1),
+            tp=self.tp,
+            cp=self.cp,
+            pp=self.pp,
+            ep=self.ep,
+            interleaved=self.pp_schedule == "interleaved",
+        )
 
     @property
     def plain_collectives(self) -> bool:
@@ -70,6 +94,16 @@ class PretrainParams(TrainParams):
     @property
     def saves_shards(self) -> bool:
         return super().saves_shards or self.save_model
+
+    @property
+    def is_balanced(self) -> bool:
+        return self.routing == "balanced"
+
+    def has_fsdp2_and_dtensor(self, spec: JobSpec) -> bool:
+        """Whether it runs where pp, cp, ep, dp_replicate and experts are built."""
+        backend = self.resolved_backend(spec)
+        is_plain = self.plain_collectives or self.strategy != "fsdp2"
+        return backend in ("nccl", "gloo") and not is_plain
 
     def split_shares(self) -> list[float]:
         """The shares to train, validate and test on.
@@ -93,10 +127,21 @@ class PretrainParams(TrainParams):
         if not self.split_shares():
             yield Problem(f"split must be three weights such as 98,1,1, not '{self.split}'.")
         yield from self._engine_problems(spec)
+        if spec.architecture is None and spec.params.get("model") == RANDOM:
+            yield Problem("It needs a model. Use --set model= a config.json, a folder or a hub id.")
+            return
         if spec.architecture is None:
             yield Problem(f"Size {spec.model_size} has no architecture in metadata.yaml.")
-        else:
-            yield from self._shape_problems(spec, Shape.of(spec.architecture))
+            return
+        try:
+            architecture = Architecture.of(spec.architecture)
+        except UserError as error:
+            where = f"In metadata.yaml, under sizes.{spec.model_size}.architecture"
+            yield from (Problem(f"{where}: {problem}") for problem in error.problems)
+            return
+        yield from map(Problem, self._expert_faults(spec, architecture.shape))
+        yield from map(Problem, self._layout_faults(spec, architecture.shape))
+        yield from map(Problem, self._length_faults(spec, architecture))
 
     def dataset_problems(self) -> Iterator[Problem]:
         if self.dataset != SYNTHETIC:
@@ -104,6 +149,34 @@ class PretrainParams(TrainParams):
                 read_layout(self.dataset)
             except UserError as error:
                 yield Problem(str(error))
+
+    def warnings(self, spec: JobSpec) -> Iterator[str]:
+        assert spec.architecture
+        if unknown := Architecture.of(spec.architecture).unknown_keys:
+            yield (
+                f"a {spec.architecture['model_type']} model has no {', '.join(unknown[:10])}, so "
+                "that is ignored, as in transformers. Check its spelling."
+            )
+
+    def _batch_settings(self, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, int]:
+        """Make grad_accum and the global batch agree."""
+        data_ranks = self.layout_at(spec.scale).data_ranks
+        batch_size = self.batch_size
+        total = self.global_batch_size
+        if "grad_accum" in given:
+            return {"global_batch_size": batch_size * data_ranks * self.grad_accum}
+        if not total:
+            # More micro-batches make up for the ranks that pp and cp take, so the batch stays.
+            passes = self.grad_accum * self.pp * self.cp
+            return {"grad_accum": passes, "global_batch_size": batch_size * data_ranks * passes}
+        if self.pp > 1 and total < batch_size * data_ranks * self.pp and "batch_size" not in given:
+            batch_size = 1  # a pipeline needs a micro-batch for each of its ranks
+        per_pass = batch_size * data_ranks
+        # A default batch must not keep a rack of 72 GPUs from running.
+        if total % data_ranks and spec.hardware.is_gpu and "global_batch_size" not in given:
+            total = per_pass * max(round(total / per_pass), 1)
+        passes = max(total // per_pass, 1)
+        return {"batch_size": batch_size, "grad_accum": passes, "global_batch_size": total}
 
     def _engine_problems(self, spec: JobSpec) -> Iterator[Problem]:
         on_xla = self.resolved_backend(spec) == "xla"
@@ -123,60 +196,71 @@ class PretrainParams(TrainParams):
         by_dtensor = self.tp > 1 and not self.plain_collectives
         if self.async_tp and not (on_nccl and by_dtensor and self.compile):
             yield Problem("async_tp needs NCCL on NVIDIA's GPUs, tp above 1 and compile=true.")
+        for name in ("cp", "pp", "ep", "dp_replicate"):
+            if (degree := getattr(self, name)) > 1 and not self.has_fsdp2_and_dtensor(spec):
+                yield Problem(f"{name}={degree} {_NEEDS_FSDP2} Set those, or unset {name}.")
+        if self.pp > 1 and self.compute_dtype(spec.dtype) == "fp16":
+            yield Problem("A pipeline's stages cannot share fp16's loss scale. Use bf16 or fp32.")
+        if self.pp > 1 and self.strategy == "fsdp2" and not self.keep_unsharded:
+            yield Problem("A pipeline's stages keep their weights whole. Unset keep_unsharded.")
+        if self.pp == 1 and self.pp_schedule != "1f1b":
+            yield Problem(f"pp_schedule={self.pp_schedule} needs pp above 1. Set that.")
 
-    def _shape_problems(self, spec: JobSpec, shape: Shape) -> Iterator[Problem]:
-        splittable = math.gcd(shape.heads, shape.kv_heads, shape.mlp, shape.vocabulary)
-        if splittable % self.tp:
-            nearest = _nearest(self.tp, _divisors(splittable))
-            yield Problem(
-                f"tp={self.tp} must divide the {shape.heads} heads, {shape.kv_heads} key-value "
-                f"heads and the vocabulary of {shape.vocabulary}. Use tp={nearest}."
+    def _expert_faults(self, spec: JobSpec, shape: Shape) -> Iterator[str]:
+        if not shape.experts:
+            if not self.is_balanced:
+                yield f"routing={self.routing} needs a mixture of experts. Unset it."
+            return
+        if not self.has_fsdp2_and_dtensor(spec):
+            yield f"A mixture of experts {_NEEDS_FSDP2}"
+        if spec.dtype in ("fp8", "fp16"):
+            yield f"Experts are not built for {spec.dtype}. Use bf16 or fp32."
+        if shape.hidden % _GROUPED_MULTIPLE or shape.mlp % _GROUPED_MULTIPLE:
+            yield (
+                f"Grouped matmuls need hidden_size and the experts' width to be multiples of "
+                f"{_GROUPED_MULTIPLE}, not {shape.hidden} and {shape.mlp}."
             )
-        elif spec.scale % self.tp:
-            scales = _nearest_multiples(spec.scale, self.tp)
-            nearest = _nearest(self.tp, _divisors(math.gcd(splittable, spec.scale)))
-            yield Problem(
-                f"tp={self.tp} must divide the scale. Use scale {scales}, or tp={nearest}."
-            )
-        elif self.global_batch_size != self.batch_size * self.grad_accum * spec.scale // self.tp:
-            yield self._batch_problem(spec.scale)
-        multiple = self.tp * (FP8_MULTIPLE if spec.dtype == "fp8" else 1)
-        if self.seq_len % multiple:
-            lengths = _nearest_multiples(self.seq_len, multiple)
-            yield Problem(f"seq_len must be a multiple of {multiple}. Use {lengths}.")
-        if shape.is_gpt and self.seq_len > shape.positions:
-            yield Problem(f"The model has {shape.positions} positions. Lower seq_len to that.")
 
-    def _batch_problem(self, scale: int) -> Problem:
+    def _layout_faults(self, spec: JobSpec, shape: Shape) -> list[str]:
+        """Only the first kind that is found, since the later ones would follow from it."""
+        layout = self.layout_at(spec.scale)
+        return (
+            list(splitting.model_faults(layout, shape))
+            or list(splitting.scale_faults(layout, shape, spec.scale))
+            or list(self._batch_faults(layout))
+            or list(splitting.pipeline_faults(layout, self.grad_accum))
+        )
+
+    def _batch_faults(self, layout: Layout) -> Iterator[str]:
         size = self.global_batch_size
-        per_pass = self.batch_size * scale // self.tp
+        per_pass = self.batch_size * layout.data_ranks
+        if size == per_pass * self.grad_accum:
+            return
         if size > 0 and size % per_pass == 0:
-            return Problem(
-                f"global_batch_size={size} means grad_accum={size // per_pass}. Set one."
-            )
-        fix = f"global_batch_size={_nearest_multiples(size, per_pass)}"
+            yield f"global_batch_size={size} means grad_accum={size // per_pass}. Set one."
+            return
+        fix = f"global_batch_size={nearest_multiples(size, per_pass)}"
         if size > 0 and size % self.batch_size == 0:
-            scales = [ranks * self.tp for ranks in _divisors(size // self.batch_size)]
-            fix += f", or scale {_nearest(scale, scales)}"
-        return Problem(
+            model_ranks = layout.size // layout.data_ranks
+            scales = [ranks * model_ranks for ranks in divisors(size // self.batch_size)]
+            fix += f", or scale {nearest(layout.size, scales)}"
+        yield (
             f"global_batch_size={size} must be a multiple of batch_size × data-parallel ranks = "
             f"{per_pass}. Use {fix}."
         )
 
-
-def _divisors(number: int) -> list[int]:
-    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
-    return sorted({*small, *(number // divisor for divisor in small)})
-
-
-def _nearest(value: int, valid: Sequence[int]) -> str:
-    """The valid numbers on either side of `value`, for a message."""
-    below = [number for number in valid if number < value]
-    above = [number for number in valid if number > value]
-    return " or ".join(map(str, below[-1:] + above[:1]))
-
-
-def _nearest_multiples(value: int, factor: int) -> str:
-    """The positive multiples on either side of `value`, for a message."""
-    below = value - value % factor
-    return " or ".join(str(number) for number in (below, below + factor) if number > 0)
+    def _length_faults(self, spec: JobSpec, architecture: Architecture) -> Iterator[str]:
+        shape = architecture.shape
+        multiple = splitting.sequence_multiple(self.layout_at(spec.scale), shape, self.is_balanced)
+        if spec.dtype == "fp8":
+            multiple = math.lcm(multiple, self.tp * self.cp * FP8_MULTIPLE)
+        if self.seq_len % multiple:
+            lengths = nearest_multiples(self.seq_len, multiple)
+            yield f"seq_len must be a multiple of {multiple}. Use {lengths}."
+        if shape.is_gpt and self.seq_len > shape.positions:
+            yield f"The model has {shape.positions} positions. Lower seq_len to that."
+        if 0 < architecture.window < self.seq_len:
+            yield (
+                f"sliding_window={architecture.window} changes the arithmetic of longer sequences, "
+                "and llmb-run does not honour it. Lower seq_len to that, or set the key to null."
+            )

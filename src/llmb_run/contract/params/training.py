@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmb_run.contract.hardware import AWS
+from llmb_run.contract.layout import Layout
 from llmb_run.contract.params.base import SYNTHETIC, Problem, param
 from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.spec import JobSpec
@@ -80,10 +81,9 @@ class TrainParams(RankParams):
             changed["gradient_checkpointing"] = False
         return changed
 
-    @property
-    def tensor_parallel(self) -> int:
-        """How many ranks share each layer."""
-        return 1
+    def layout_at(self, scale: int) -> Layout:
+        """How that many ranks share the model."""
+        return Layout(dp_shard=scale)
 
     @property
     def plain_collectives(self) -> bool:

@@ -94,6 +94,8 @@ class Finetune(Task, ABC):
             self._base, params, self.session, packed=params.batching == "unpadded"
         )
         self._cost = pretrained.cost
+        count = sum(weight.numel() for weight in pretrained.model.parameters())
+        self.parameter_count = {"total": count, "active": count}
         return parallelize(pretrained, params, self.spec.dtype, self.world)
 
     def step(self, number: int) -> Step:

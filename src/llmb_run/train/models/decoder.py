@@ -1,31 +1,49 @@
-"""GPT and Llama as one decoder, written so that a tensor-parallel plan can split it.
+"""GPT, Llama and their kin as one decoder, written so that any layout can split it.
 
 The modules' names are the keys of a checkpoint, and what a workload's plan refers to.
 """
 
-import math
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
-from llmb_run.contract.files import Json
-from llmb_run.contract.shape import Shape
+from llmb_run.contract.architecture import Architecture
 from llmb_run.train.models.head import chunked_cross_entropy
-from llmb_run.train.parallel.plan import Plan, Style
+from llmb_run.train.models.mixture import Mixture, swiglu
+from llmb_run.train.models.rope import rotated
+from llmb_run.train.parallel.all_to_all import to_all_heads, to_whole_sequence
+from llmb_run.train.parallel.plan import Plan, Style, shared_weight
+
+
+class HeadNorm(nn.RMSNorm):
+    """The norm of each head's query or key, with one weight for all heads."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight = shared_weight(self.weight).to(x.dtype)
+        return functional.rms_norm(x, list(self.normalized_shape), weight, self.eps)
 
 
 class Attention(nn.Module):
     """Causal self-attention, with grouped keys and values if the shape has fewer of them."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
+        shape = architecture.shape
         self.head_size = shape.head_size
-        self.query = nn.Linear(shape.hidden, shape.hidden, bias=shape.is_gpt)
-        self.key = nn.Linear(shape.hidden, shape.kv_width, bias=shape.is_gpt)
-        self.value = nn.Linear(shape.hidden, shape.kv_width, bias=shape.is_gpt)
-        self.out = nn.Linear(shape.hidden, shape.hidden, bias=shape.is_gpt)
+        self.dropout = architecture.attention_dropout
+        self.query = nn.Linear(shape.hidden, shape.query_width, bias=shape.qkv_bias)
+        self.key = nn.Linear(shape.hidden, shape.kv_width, bias=shape.qkv_bias)
+        self.value = nn.Linear(shape.hidden, shape.kv_width, bias=shape.qkv_bias)
+        self.out = nn.Linear(shape.query_width, shape.hidden, bias=shape.out_bias)
+        self.has_norms = shape.qk_norm
+        if shape.qk_norm:
+            self.query_norm = HeadNorm(shape.head_size, architecture.norm_eps)
+            self.key_norm = HeadNorm(shape.head_size, architecture.norm_eps)
+        # The ranks that share each sequence. None where this one has all of it.
+        self.group: dist.ProcessGroup | None = None
 
     def forward(self, x: torch.Tensor, *, rotation: torch.Tensor | None) -> torch.Tensor:
         # The number of heads is left open: a rank may have only some.
@@ -33,31 +51,45 @@ class Attention(nn.Module):
             layer(x).unflatten(-1, (-1, self.head_size))
             for layer in (self.query, self.key, self.value)
         )
+        if self.has_norms:
+            query, key = self.query_norm(query), self.key_norm(key)
         # Rotating first keeps the tokens outermost in memory, so the output needs no copy.
         if rotation is not None:
-            query, key = _rotated(query, rotation), _rotated(key, rotation)
-        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+            query, key = rotated(query, rotation), rotated(key, rotation)
+        if self.group is not None:
+            query, key, value = (
+                to_whole_sequence(part, self.group) for part in (query, key, value)
+            )
         attended = functional.scaled_dot_product_attention(
-            query, key, value, is_causal=True, enable_gqa=key.shape[1] != query.shape[1]
-        )
-        output: torch.Tensor = self.out(attended.transpose(1, 2).flatten(2))
+            query.transpose(1, 2),
+            key.transpose(1, 2),
+            value.transpose(1, 2),
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=True,
+            enable_gqa=key.shape[2] != query.shape[2],
+        ).transpose(1, 2)
+        if self.group is not None:
+            attended = to_all_heads(attended, self.group)
+        output: torch.Tensor = self.out(attended.flatten(2))
         return output
 
 
 class Mlp(nn.Module):
     """GPT's GELU network, or Llama's SwiGLU."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.gate = None if shape.is_gpt else nn.Linear(shape.hidden, shape.mlp, bias=False)
-        self.up = nn.Linear(shape.hidden, shape.mlp, bias=shape.is_gpt)
-        self.out = nn.Linear(shape.mlp, shape.hidden, bias=shape.is_gpt)
+        shape = architecture.shape
+        self.gelu = architecture.gelu
+        self.gate = None if shape.is_gpt else nn.Linear(shape.hidden, shape.mlp, shape.mlp_bias)
+        self.up = nn.Linear(shape.hidden, shape.mlp, shape.mlp_bias)
+        self.out = nn.Linear(shape.mlp, shape.hidden, shape.mlp_bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if self.gate is None:
-            inner = functional.gelu(self.up(x))
+            inner = functional.gelu(self.up(x), approximate=self.gelu)
         else:
-            inner = functional.silu(self.gate(x)) * self.up(x)
+            inner = swiglu(self.gate(x), self.up(x))
         output: torch.Tensor = self.out(inner)
         return output
 
@@ -65,90 +97,132 @@ class Mlp(nn.Module):
 class Block(nn.Module):
     """One pre-norm transformer layer."""
 
-    def __init__(self, shape: Shape, epsilon: float) -> None:
+    def __init__(self, architecture: Architecture, is_balanced: bool) -> None:
         super().__init__()
-        self.attention_norm = _norm(shape, epsilon)
-        self.attention = Attention(shape)
-        self.mlp_norm = _norm(shape, epsilon)
-        self.mlp = Mlp(shape)
+        self.dropout = architecture.residual_dropout
+        self.attention_norm = _norm(architecture)
+        self.attention = Attention(architecture)
+        self.mlp_norm = _norm(architecture)
+        has_experts = architecture.shape.experts > 0
+        self.mlp = Mixture(architecture, is_balanced) if has_experts else Mlp(architecture)
 
     def forward(self, x: torch.Tensor, rotation: torch.Tensor | None) -> torch.Tensor:
-        x = x + self.attention(self.attention_norm(x), rotation=rotation)
-        output: torch.Tensor = x + self.mlp(self.mlp_norm(x))
-        return output
+        x, normed = self.before_mlp(x, rotation)
+        return x + _dropout(self.mlp(normed), self.dropout, self.training)
+
+    def before_mlp(
+        self, x: torch.Tensor, rotation: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The residual stream after attention, and the MLP's input."""
+        attended = self.attention(self.attention_norm(x), rotation=rotation)
+        x = x + _dropout(attended, self.dropout, self.training)
+        return x, self.mlp_norm(x)
 
 
 class Decoder(nn.Module):
     """The whole model, from tokens and labels to the summed loss."""
 
-    def __init__(self, architecture: Json) -> None:
+    def __init__(self, architecture: Architecture, is_balanced: bool = False) -> None:
         super().__init__()
-        shape = Shape.of(architecture)
-        epsilon = architecture["norm_eps"]
+        shape = self.shape = architecture.shape
+        self.dropout = architecture.embedding_dropout
         self.embedding = nn.Embedding(shape.vocabulary, shape.hidden)
         self.positions = nn.Embedding(shape.positions, shape.hidden) if shape.is_gpt else None
-        self.blocks = nn.ModuleList(Block(shape, epsilon) for _ in range(shape.layers))
-        self.norm = _norm(shape, epsilon)
+        self.blocks = nn.ModuleList(Block(architecture, is_balanced) for _ in range(shape.layers))
+        self.norm = _norm(architecture)
         self.head_input = nn.Identity()  # where a plan gathers the sequence
         # A tied head is no module at all, so nothing that copies modules can untie it.
         self.head = None if shape.tied else nn.Linear(shape.hidden, shape.vocabulary, bias=False)
-        # RoPE's table, set once the model is on its device. GPT has none.
+        # Where this rank's slice of the sequence starts.
+        self.first_position = 0
+        # RoPE's table for that slice, set once the model is on its device. GPT has none.
         self.rotation: torch.Tensor | None = None
         self.cross_entropy: Callable[..., torch.Tensor] = chunked_cross_entropy
 
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        x = self.embedding(tokens)
-        if self.positions is not None:
-            x = x + self.positions(torch.arange(tokens.shape[1], device=tokens.device)[None])
-        for block in self.blocks:
-            x = block(x, self.rotation)
+        return self.run(range(self.shape.layers), tokens, labels)
+
+    def run(self, span: range, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Run some blocks. The first takes tokens, and after the last comes the loss."""
+        if span.start == 0:
+            x = self._embedded(x)
+        for index in span:
+            x = self.blocks[index](x, self.rotation)
+        if span.stop < self.shape.layers:
+            return x
         weight = self.embedding.weight if self.head is None else self.head.weight
         return self.cross_entropy(self.head_input(self.norm(x)), weight, labels)
+
+    def modules_of(self, span: range) -> list[nn.Module]:
+        """The modules that `run` needs for these blocks."""
+        modules: list[nn.Module | None] = [self.blocks[index] for index in span]
+        if span.start == 0:
+            modules += [self.embedding, self.positions]
+        if span.stop == self.shape.layers:
+            modules += [self.norm, self.head_input, self.head or self.embedding]
+        return [module for module in dict.fromkeys(modules) if module is not None]
+
+    def keep_only(self, spans: list[range]) -> None:
+        """Drop what other ranks of a pipeline run. The rest keeps its names."""
+        kept = {self.blocks, *(module for span in spans for module in self.modules_of(span))}
+        for parent in (self, self.blocks):
+            for name, child in list(parent.named_children()):
+                if child not in kept:
+                    setattr(parent, name, None)
 
     def default_plan(self) -> Plan:
         """Megatron's tensor and sequence parallelism, for the modules that this model has."""
         plan: dict[str, Style] = {
             "embedding": "lookup",
-            "*norm": "sequence",
+            "*.attention_norm": "sequence",
             "*.attention": "gather",
             "*.query": "column",
             "*.key": "column",
             "*.value": "column",
-            "*.mlp": "gather",
-            "*.up": "column",
-            "*.out": "row",
+            "*.attention.out": "row",
+            "*.mlp_norm": "sequence",
+            "norm": "sequence",
             "head_input": "gather",
         }
-        if self.positions is not None:  # GPT
-            plan["positions"] = "lookup"
+        if self.shape.qk_norm:
+            plan |= {"*.query_norm": "shared", "*.key_norm": "shared"}
+        if self.shape.experts:  # each rank routes its slice of the sequence, to whole experts
+            plan["*.router"] = "shared"
         else:
+            plan |= {"*.mlp": "gather", "*.up": "column", "*.mlp.out": "row"}
+        if self.shape.is_gpt:
+            plan["positions"] = "lookup"
+        elif not self.shape.experts:
             plan["*.gate"] = "column"
-        if self.head is not None:
+        if not self.shape.tied:
             plan["head"] = "column"
         return plan
 
-
-def rotation_table(architecture: Json, length: int) -> torch.Tensor:
-    """RoPE's cosine and sine for each position and pair of channels, with Llama 3.1's scaling."""
-    size = Shape.of(architecture).head_size
-    frequencies = architecture["rope_theta"] ** -(torch.arange(0, size, 2) / size)
-    if scaling := architecture.get("rope_scaling"):
-        turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        low = scaling["low_freq_factor"]
-        high = scaling["high_freq_factor"]
-        unscaled_share = ((turns - low) / (high - low)).clamp(0, 1)
-        frequencies = frequencies * (unscaled_share + (1 - unscaled_share) / scaling["factor"])
-    angles = torch.outer(torch.arange(length), frequencies)
-    return torch.stack([angles.cos(), angles.sin()])
+    def _embedded(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(tokens)
+        if self.positions is not None:
+            stop = self.first_position + tokens.shape[1]
+            x = x + self.positions(torch.arange(self.first_position, stop, device=x.device)[None])
+        return _dropout(x, self.dropout, self.training)
 
 
-def _rotated(x: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
-    cos, sin = rotation.to(x.dtype).unsqueeze(-2)
-    first, second = x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+class Stage(nn.Module):
+    """A part of a decoder as a model of its own, which FSDP and a pipeline can take."""
+
+    def __init__(self, decoder: Decoder, span: range) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(decoder.modules_of(span))
+        self._run = decoder.run
+        self._span = span
+
+    def forward(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return self._run(self._span, x, labels)
 
 
-def _norm(shape: Shape, epsilon: float) -> nn.Module:
-    if shape.is_gpt:
-        return nn.LayerNorm(shape.hidden, epsilon)
-    return nn.RMSNorm(shape.hidden, epsilon)
+def _dropout(x: torch.Tensor, share: float, training: bool) -> torch.Tensor:
+    return functional.dropout(x, share, training) if share else x
+
+
+def _norm(architecture: Architecture) -> nn.Module:
+    norm = nn.LayerNorm if architecture.shape.is_gpt else nn.RMSNorm
+    return norm(architecture.shape.hidden, architecture.norm_eps)

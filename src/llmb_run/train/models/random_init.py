@@ -6,18 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from llmb_run.contract.architecture import Architecture
 from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.train.data.order import derived_seed
 from llmb_run.train.device import TORCH_DTYPES, end_graph
-from llmb_run.train.models.decoder import Decoder, rotation_table
+from llmb_run.train.models.decoder import Attention, Decoder, Stage
 from llmb_run.train.models.fp8 import convert_trained_linears
 from llmb_run.train.models.head import chunked_cross_entropy
+from llmb_run.train.models.mixture import Mixture
+from llmb_run.train.models.rope import rotation_table
 from llmb_run.train.parallel.collective_tp import split_of
-from llmb_run.train.parallel.compiling import compile_decoder_block
-from llmb_run.train.parallel.plan import Plan
+from llmb_run.train.parallel.compiling import compile_decoder_block, compile_expert_block
+from llmb_run.train.parallel.plan import Plan, matching
 from llmb_run.train.session import Session
 
 # Each tile of a matrix has a separate seed, so a rank draws only those that its shard touches.
@@ -25,31 +29,54 @@ _TILE = (32, 2048)
 
 
 class RandomInitModel:
-    """The ModelBuilder for pretraining. With no `plan`, it takes the decoder's default."""
+    """The builder for pretraining. With no `plan`, it takes the decoder's default."""
 
     def __init__(self, params: PretrainParams, plan: Plan | None, session: Session) -> None:
         assert session.spec.architecture
-        self._architecture = session.spec.architecture
+        world = session.world
+        self._architecture = Architecture.of(session.spec.architecture)
         self._params = params
         self._session = session
-        self._device = session.world.device
+        self._device = world.device
         self._compute = TORCH_DTYPES[params.compute_dtype(session.spec.dtype)]
+        shape = self._architecture.shape
+        layout = params.layout_at(world.size)
         with torch.device("meta"):
-            self.model = Decoder(self._architecture)
+            self.model = Decoder(self._architecture, params.is_balanced)
         self.model.to(torch.float32 if params.master_weights else self._compute)
-        self.blocks = self.model.blocks
-        self.plan = dict(self.model.default_plan() if plan is None else plan)
-        if self.model.head is None:  # it is tied, and split with the embedding
-            self.plan.pop("head", None)
         self.model.cross_entropy = partial(chunked_cross_entropy, compiled=params.compile)
+        self.blocks = self.model.blocks
+
+        self.plan = dict(self.model.default_plan() if plan is None else plan)
+        if shape.tied:  # the head is split with the embedding
+            self.plan.pop("head", None)
+        self.stages: dict[int, nn.Module] = {}
+        if layout.pp > 1:
+            self._cut_into(layout.stages_of(layout.pipeline_rank(world.rank), shape.layers))
+        self.mixtures = [module for module in self.model.modules() if isinstance(module, Mixture)]
+        self.tied_embedding = self.model.embedding if shape.tied else None
+
+        length = params.seq_len // layout.cp
+        self.model.first_position = layout.context_rank(world.rank) * length
+        self._positions = range(self.model.first_position, self.model.first_position + length)
+        size = (params.batch_size, length // layout.tp, shape.hidden)
+        self.activation = torch.empty(size, dtype=self._compute, device="meta", requires_grad=True)
         self._names = {module: name for name, module in self.model.named_modules()}
 
     def use_fp8(self) -> None:
         convert_trained_linears(self.blocks, "torchao", self._session)
         self._names = {module: name for name, module in self.model.named_modules()}
 
+    def share_sequences(self, group: dist.ProcessGroup | None) -> None:
+        for module in self.model.modules():
+            if isinstance(module, Attention):
+                module.group = group
+
     def compile(self, block: nn.Module, recompute: bool) -> None:
-        compile_decoder_block(block, recompute)
+        if self.mixtures:
+            compile_expert_block(block, recompute)
+        else:
+            compile_decoder_block(block, recompute)
 
     def place(self, part: nn.Module) -> None:
         if self._params.strategy == "fsdp2":
@@ -68,21 +95,31 @@ class RandomInitModel:
     def initialise(self) -> None:
         """Fill FSDP2's shards and make RoPE's table. Call it after `parallelize`."""
         if self._params.strategy == "fsdp2":
-            self.model.to_empty(device=self._device)
+            for root in self.stages.values() or [self.model]:
+                root.to_empty(device=self._device)
             for name, parameter in self.model.named_parameters():
                 assert isinstance(parameter, DTensor)
                 with torch.no_grad():
                     shard = parameter.to_local()
                     shard.copy_(self._values(name, _shard_offsets(parameter), shard.shape))
-        if self.model.positions is None:
-            table = rotation_table(self._architecture, self._params.seq_len)
+        if rope := self._architecture.rope:
+            table = rotation_table(rope, self._architecture.shape.head_size, self._positions)
             self.model.rotation = table.to(self._compute).to(self._device)
         end_graph(self._device)
+
+    def _cut_into(self, spans: dict[int, range]) -> None:
+        """Keep only these stages, and the plan's patterns but for those of other ranks' modules."""
+        elsewhere = {pattern for pattern in self.plan if matching(self.model, pattern)}
+        self.stages = {number: Stage(self.model, span) for number, span in spans.items()}
+        self.model.keep_only(list(spans.values()))
+        for pattern in elsewhere:
+            if not matching(self.model, pattern):
+                del self.plan[pattern]
 
     def _values(self, name: str, offsets: Sequence[int], size: Sequence[int]) -> torch.Tensor:
         if len(size) == 1:
             return torch.zeros(size) if name.endswith("bias") else torch.ones(size)
-        std: float = self._architecture["initializer_range"]
+        std = self._architecture.initializer_range
         if name.endswith(".out.weight"):  # these add up along the residual stream
             std /= math.sqrt(2 * len(self.blocks))
         return normal_region(derived_seed(self._params.seed, name), offsets, size).mul_(std)

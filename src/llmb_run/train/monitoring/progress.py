@@ -1,8 +1,10 @@
-"""How far a rank has come. Every rank passes the same marks, so the one with the fewest lags."""
+"""How far each rank has come, and so which one the others wait for."""
 
 from collections import deque
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,28 +13,54 @@ from torch import nn
 _EVENTS_KEPT = 4096
 
 
+class Mark(NamedTuple):
+    """A point that a rank has passed."""
+
+    # The count of the marks that every rank passes.
+    shared: int = 0
+    # Within a pipeline's schedule, the count of those that only the same stage's ranks pass.
+    in_stage: int = 0
+    pipeline_rank: int = 0
+    # 1 within a forward or backward pass there. Between them, a rank waits for a neighbour.
+    computes: int = 0
+
+
 class Progress:
     """Counts the marks that this rank's device has passed."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._count = 0
-        self._events: deque[tuple[int, Any]] = deque(maxlen=_EVENTS_KEPT)
+        self._mark = Mark()
+        # Each event, with the mark before its own.
+        self._events: deque[tuple[Mark, Any]] = deque(maxlen=_EVENTS_KEPT)
 
     def advance(self) -> None:
         """Pass a mark. On a GPU it counts once the work queued so far is done."""
-        self._count += 1
-        if self._on_gpu:
-            event = torch.cuda.Event()
-            event.record()
-            self._events.append((self._count, event))
+        if self._mark.in_stage:
+            self._advance_in_stage(self._mark.computes)
+        else:
+            self._pass(Mark(self._mark.shared + 1))
 
-    def reached(self) -> int:
-        """The marks that the device has passed. A GPU's host only queues work, and runs ahead."""
-        for number, event in list(self._events):
+    @contextmanager
+    def in_pipeline(self, pipeline_rank: int) -> Iterator[None]:
+        """Wrap a pipeline's schedule, in which each stage passes marks of its own."""
+        self._pass(Mark(self._mark.shared + 1, 1, pipeline_rank))
+        yield
+        self._pass(Mark(self._mark.shared + 1))
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Wrap one of a stage's passes."""
+        self._advance_in_stage(computes=1)
+        yield
+        self._advance_in_stage(computes=0)
+
+    def reached(self) -> Mark:
+        """The last mark that the device has passed. A GPU's host only queues work, and runs ahead."""
+        for before, event in list(self._events):
             if not event.query():
-                return number - 1
-        return self._count
+                return before
+        return self._mark
 
     def follow(self, blocks: Iterable[nn.Module]) -> None:
         """Pass a mark after each block, forward and backward.
@@ -48,3 +76,35 @@ class Progress:
         hidden = output[0] if isinstance(output, tuple) else output
         if hidden.requires_grad:
             hidden.register_hook(lambda gradient: self.advance())
+
+    def _advance_in_stage(self, computes: int) -> None:
+        self._pass(self._mark._replace(in_stage=self._mark.in_stage + 1, computes=computes))
+
+    def _pass(self, mark: Mark) -> None:
+        if self._on_gpu:
+            event = torch.cuda.Event()
+            event.record()
+            self._events.append((self._mark, event))
+        self._mark = mark
+
+
+def laggards(answers: Sequence[Mark | None]) -> list[int]:
+    """The ranks that hold the others up, given each rank's mark or None for no answer.
+
+    Those are the silent ones, or else the furthest behind. None are, if all have come equally far.
+    """
+    marks = {rank: mark for rank, mark in enumerate(answers) if mark is not None}
+    if len(marks) < len(answers):
+        return [rank for rank in range(len(answers)) if rank not in marks]
+    fewest = min(mark.shared for mark in marks.values())
+    behind = [rank for rank, mark in marks.items() if mark.shared == fewest]
+    if not marks[behind[0]].in_stage:
+        return [] if len(behind) == len(marks) > 1 else behind
+    # A stage's last ranks are at fault only if they are not waiting for another stage.
+    found = []
+    for _, members in groupby(behind, key=lambda rank: marks[rank].pipeline_rank):
+        stage = list(members)
+        last = min(marks[rank] for rank in stage)
+        if last.computes:
+            found += [rank for rank in stage if marks[rank] == last]
+    return found

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from llmb_run.contract.events import RankInfo
 from llmb_run.train.monitoring.flight_recorder import save_last_collectives
-from llmb_run.train.monitoring.progress import Progress
+from llmb_run.train.monitoring.progress import Mark, Progress, laggards
 from llmb_run.train.world import World
 
 _TIME_TO_ANSWER_S = 3
@@ -90,7 +90,7 @@ class Watchdog:
             time.sleep(0.5)
             self._exit_if_a_sibling_died()
         if answers := self._poll_ranks():
-            culprits = _laggards(answers)
+            culprits = laggards(answers)
             if culprits:
                 cause = f"{self._describe(culprits)} hangs"
             else:
@@ -111,11 +111,12 @@ class Watchdog:
     def _answer_poll(self, store: Any) -> None:
         with contextlib.suppress(dist.DistError):  # the store goes when the job does
             store.wait(["poll"], timedelta(days=20))
-            store.append("answers", f" {self._world.rank}:{self.progress.reached()}")
+            numbers = (self._world.rank, *self.progress.reached())
+            store.append("answers", " " + ":".join(map(str, numbers)))
             if self._deadline is not None:
                 save_last_collectives(self._world, self._run_dir / "flight_recorder")
 
-    def _poll_ranks(self) -> list[int | None]:
+    def _poll_ranks(self) -> list[Mark | None]:
         """Each rank's progress, or None for a rank that does not answer.
 
         Only the first rank to ask gets answers. The others wait for it to report, and get nothing.
@@ -132,9 +133,9 @@ class Watchdog:
             if self._world.rank == 0:
                 return []
             # Rank 0 hosts the store, so it is the one that has gone.
-            return [None] + [0] * (self._world.size - 1)
-        pairs = (word.split(":") for word in words)
-        answers = {int(rank): int(marks) for rank, marks in pairs}
+            return [None, *[Mark()] * (self._world.size - 1)]
+        rows = (map(int, word.split(":")) for word in words)
+        answers = {rank: Mark(*numbers) for rank, *numbers in rows}
         return [answers.get(rank) for rank in range(self._world.size)]
 
     def _describe(self, ranks: Sequence[int]) -> str:
@@ -149,15 +150,6 @@ class Watchdog:
             if rank in self._siblings:
                 with contextlib.suppress(OSError):
                     os.kill(self._ranks[rank]["pid"], signal.SIGKILL)
-
-
-def _laggards(answers: Sequence[int | None]) -> list[int]:
-    """The ranks that are furthest behind. None are, if all have come equally far."""
-    marks = [-1 if answer is None else answer for answer in answers]
-    fewest = min(marks)
-    if fewest == max(marks) and len(marks) > 1:
-        return []
-    return [rank for rank, count in enumerate(marks) if count == fewest]
 
 
 def _is_sibling(pid: int) -> bool:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
+from llmb_run.train.parallel.mesh import group_of_rank
 from llmb_run.train.parallel.plan import Plan, local_ids, planned
 from llmb_run.train.world import World
 
@@ -36,24 +37,9 @@ class Split:
 def new_groups(world: World, size: int) -> Groups:
     """Make the groups for tensor parallelism over `size` consecutive ranks."""
     grid = torch.arange(world.size).view(-1, size)
-    tensor = _group_of_rank(world, grid.tolist())
-    data = _group_of_rank(world, grid.T.tolist())
+    tensor = group_of_rank(world, grid.tolist())
+    data = group_of_rank(world, grid.T.tolist())
     return Groups(tensor, data, world.rank % size, size)
-
-
-def _group_of_rank(world: World, rows: list[list[int]]) -> dist.ProcessGroup | None:
-    """Make a group of each row, as every rank must, and return the one with this rank."""
-    if len(rows[0]) == 1:
-        return None
-    # XLA compiles one program for all ranks, which must name every group. Only torch_xla's
-    # dist.new_group passes them on; without them, each collective runs over the whole world.
-    options = {"xla_pg_options": {"mesh": rows}} if world.backend == "xla" else None
-    rank_group: Any = None
-    for row in rows:
-        group = dist.new_group(row, timeout=world.timeout, pg_options=options)
-        if world.rank in row:
-            rank_group = group
-    return cast(dist.ProcessGroup, rank_group)
 
 
 def split_of(parameter: torch.Tensor) -> Split | None:

@@ -35,6 +35,25 @@ def compile_decoder_block(block: nn.Module, recompute: bool) -> None:
     block.forward = partial(_compiled(function, fullgraph=True), block)
 
 
+def compile_expert_block(block: Any, recompute: bool) -> None:
+    """Compile a block's attention, and its experts' activation.
+
+    The rest cannot be in a graph: FSDP gathers the experts' weights there, and with learned routing
+    the host reads how many tokens each rank gets.
+    """
+    block.before_mlp = partial(_compiled(type(block).before_mlp, fullgraph=True), block)
+    experts = block.mlp.experts
+    experts.activation = partial(_for_any_rows, _compiled(experts.activation, fullgraph=True))
+    if recompute:
+        block.forward = recomputed(block.forward)
+
+
+def _for_any_rows(function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return function(*tensors)
+
+
 def _recomputing_forward(block: nn.Module, *args: Any) -> Any:
     return checkpoint(type(block).forward, block, *args, use_reentrant=False)
 

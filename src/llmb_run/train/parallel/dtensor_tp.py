@@ -5,7 +5,14 @@ from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -22,9 +29,20 @@ from llmb_run.train.parallel.plan import Plan, Style, local_ids, planned
 def apply_plan(model: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
     """Split the model's modules over the mesh, as the plan says."""
     for module, style in planned(model, plan):
-        parallelize_module(module, mesh, _torch_style(style), src_data_rank=None)
+        if style == "shared":
+            distribute(module, mesh, Replicate())
+        else:
+            parallelize_module(module, mesh, _torch_style(style), src_data_rank=None)
         if style == "lookup":
             module.forward = partial(_lookup_forward, module)
+
+
+def distribute(module: nn.Module, mesh: DeviceMesh, placement: Placement) -> None:
+    """Place all of a module's weights so, and leave its inputs and outputs alone."""
+    for owner in module.modules():
+        for name, weight in list(owner.named_parameters(recurse=False)):
+            placed = distribute_tensor(weight, mesh, [placement], src_data_rank=None)
+            owner.register_parameter(name, nn.Parameter(placed))
 
 
 def _lookup_forward(table: Any, ids: DTensor) -> DTensor:

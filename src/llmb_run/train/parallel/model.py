@@ -1,7 +1,7 @@
 """The model in the form in which it trains, whatever wrappers went around it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,25 +14,64 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from llmb_run.contract.layout import Layout
 from llmb_run.contract.params.training import TrainParams
+from llmb_run.train.data.step import MicroBatch, Step, on_device
+from llmb_run.train.device import end_graph
+from llmb_run.train.monitoring.progress import Progress
 from llmb_run.train.parallel import collective_tp
 from llmb_run.train.world import World
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class ParallelModel:
-    """A placed and sharded model, with one interface for DDP, FSDP and tensor parallelism."""
+    """A placed and sharded model, which runs its own forward and backward passes."""
 
     model: nn.Module
     params: TrainParams
     world: World
-    # None where the weights already have the dtype to compute in.
-    autocast: torch.dtype | None
-    collectives: collective_tp.Groups | None
-    # As they were before any wrapper went around them.
+    # This rank's, as they were before any wrapper went around them.
     blocks: Sequence[nn.Module]
+    # None where the weights already have the dtype to compute in.
+    autocast: torch.dtype | None = None
+    collectives: collective_tp.Groups | None = None
     # Trained weights that FSDP leaves whole on every rank, and whose gradients we reduce.
     replicated: Sequence[nn.Parameter] = ()
+    # Each block's mixture of experts, if it has one.
+    mixtures: Sequence[Any] = ()
+
+    @property
+    def layout(self) -> Layout:
+        return self.params.layout_at(self.world.size)
+
+    def accumulate(
+        self, step: Step, scaled: Callable[[torch.Tensor], torch.Tensor], progress: Progress
+    ) -> torch.Tensor:
+        """Leave the gradient of the step's mean loss, as `scaled` scales it, in the model.
+
+        Returns this rank's share of the summed loss.
+        """
+        layout = self.layout
+        # Gradients are averaged over ranks, but the mean that we want is over tokens.
+        weight = layout.data_ranks * layout.cp / step.supervised_tokens
+        total = self._backward_passes(
+            step.micro_batches, lambda loss: scaled(loss * weight), progress
+        )
+        if self.mixtures and layout.ep != layout.tp:
+            # The experts' gradients were averaged over tp / ep times as many ranks as the others.
+            weights = [
+                weight for mixture in self.mixtures for weight in mixture.experts.parameters()
+            ]
+            torch._foreach_mul_(list(map(local_gradient, weights)), layout.tp / layout.ep)
+        return total / layout.tp
+
+    def evaluate(self, batches: Sequence[MicroBatch], progress: Progress) -> torch.Tensor:
+        """This rank's share of the summed loss of a global batch, without dropout."""
+        self.model.eval()
+        with torch.no_grad():
+            total = self._forward_passes(batches, progress)
+        self.model.train()
+        return total / self.layout.tp
 
     @contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
@@ -41,6 +80,8 @@ class ParallelModel:
         with ExitStack() as stack:
             if isinstance(self.model, FSDPModule):
                 self.model.set_requires_gradient_sync(not defer_sync)
+                if self.layout.dp_replicate > 1:
+                    self.model.set_requires_all_reduce(is_last)
                 self.model.set_reshard_after_backward(is_last or not self.params.keeps_weights)
             elif defer_sync and isinstance(self.model, DDP | FSDP):
                 stack.enter_context(self.model.no_sync())
@@ -51,18 +92,13 @@ class ParallelModel:
             if self.replicated:
                 _average_gradients(self.replicated, self.world)
 
-    def loss(self, batch: dict[str, Any]) -> torch.Tensor:
+    def loss(self, batch: MicroBatch) -> torch.Tensor:
         """Run the forward pass, and return the summed loss of the supervised tokens."""
         with ExitStack() as stack:
             if self.autocast:
                 stack.enter_context(torch.autocast(self.world.device.type, self.autocast))
             loss: torch.Tensor = self.model(**batch)
         return loss
-
-    @property
-    def data_ranks(self) -> int:
-        """The number of data-parallel replicas."""
-        return self.world.size // self.params.tensor_parallel
 
     @property
     def has_flat_shards(self) -> bool:
@@ -78,10 +114,44 @@ class ParallelModel:
                 for axis, placement in enumerate(parameter.placements)
                 if not placement.is_replicate()
             )
-            return self.world.size // shards
+            return self.layout.stage_ranks // shards
         if self.has_flat_shards:
             return 1
-        return self.data_ranks if collective_tp.split_of(parameter) else self.world.size
+        return self.layout.data_ranks if collective_tp.split_of(parameter) else self.world.size
+
+    def _backward_passes(
+        self,
+        batches: Sequence[MicroBatch],
+        weighted: Callable[[torch.Tensor], torch.Tensor],
+        progress: Progress,
+    ) -> torch.Tensor:
+        device = self.world.device
+        total = torch.zeros((), device=device)
+        for index, batch in enumerate(batches, 1):
+            with self.micro_batch(is_last=index == len(batches)):
+                loss = self.loss(on_device(batch, device))
+                progress.advance()
+                weighted(loss).backward()
+            total += loss.detach()
+            end_graph(device)
+            progress.advance()
+        return total
+
+    def _forward_passes(self, batches: Sequence[MicroBatch], progress: Progress) -> torch.Tensor:
+        device = self.world.device
+        total = torch.zeros((), device=device)
+        for batch in batches:
+            with self.micro_batch(is_last=True):
+                total += self.loss(on_device(batch, device))
+            end_graph(device)
+            progress.advance()
+        return total
+
+
+def local_gradient(weight: Any) -> torch.Tensor:
+    """This rank's shard of the gradient of a weight that FSDP2 shards."""
+    local: torch.Tensor = weight.grad.to_local()
+    return local
 
 
 def _average_gradients(parameters: Sequence[nn.Parameter], world: World) -> None:

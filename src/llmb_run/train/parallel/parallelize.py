@@ -1,23 +1,28 @@
 """Turning a plain model into the one that trains. The order of the steps matters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from llmb_run.contract.layout import recomputed_in
 from llmb_run.contract.libraries import release
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.mpi.setup import reduce_bucket
 from llmb_run.train.parallel import collective_tp, compiling, dtensor_tp
+from llmb_run.train.parallel.mesh import context_group, weight_meshes
 from llmb_run.train.parallel.model import ParallelModel
+from llmb_run.train.parallel.pipeline import PipelinedModel
 from llmb_run.train.parallel.plan import Plan
 from llmb_run.train.world import World
 
@@ -44,77 +49,167 @@ class ModelBuilder(Protocol):
         """Bring a block, or finally the whole model, to the device. It is sharded next."""
 
 
-def parallelize(
-    builder: ModelBuilder, params: TrainParams, dtype: str, world: World, plan: Plan | None = None
-) -> ParallelModel:
-    """Prepare the builder's model for training. Only tensor parallelism needs a `plan`.
+class SplittableBuilder(ModelBuilder, Protocol):
+    """Our decoder, which tp, cp, ep and pp can split. Other pipeline ranks' blocks are None."""
 
-    The order is FP8, tensor parallelism, and then for each block placement, recomputation,
-    compilation and sharding.
+    @property
+    def plan(self) -> Plan: ...
+
+    @property
+    def mixtures(self) -> Sequence[Any]:
+        """The mixtures of experts of this rank's blocks. Empty in a dense model."""
+
+    @property
+    def stages(self) -> Mapping[int, nn.Module]:
+        """This rank's stages, by their number."""
+
+    @property
+    def activation(self) -> torch.Tensor:
+        """A meta tensor like those that pass between this rank's blocks."""
+
+    @property
+    def tied_embedding(self) -> nn.Module | None:
+        """The embedding, if this rank has it and the head is tied to it."""
+
+    def share_sequences(self, group: dist.ProcessGroup | None) -> None:
+        """Have attention exchange its heads within this group."""
+
+
+def parallelize(
+    builder: ModelBuilder, params: TrainParams, dtype: str, world: World
+) -> ParallelModel:
+    """Prepare a model that only data parallelism spreads over the ranks."""
+    _convert(builder, params, dtype, world)
+    mesh = None
+    if params.strategy == "fsdp2":
+        mesh, _, _ = weight_meshes(world, params.layout_at(world.size), split=1)
+    return _data_parallel(builder, params, dtype, world, mesh)
+
+
+def parallelize_decoder(
+    builder: SplittableBuilder, params: TrainParams, dtype: str, world: World
+) -> ParallelModel:
+    """Prepare our decoder in any layout.
+
+    The order is FP8; tensor, context and expert parallelism; then for each block placement,
+    recomputation, compilation and sharding; and last the pipeline.
     """
-    model = builder.model
-    blocks = builder.blocks
+    layout = params.layout_at(world.size)
+    _convert(builder, params, dtype, world)
+    if params.plain_collectives:
+        groups = collective_tp.new_groups(world, layout.tp)
+        collective_tp.apply_plan(builder.model, builder.plan, groups)
+        return _data_parallel(builder, params, dtype, world, mesh=None, collectives=groups)
+    if params.strategy != "fsdp2":
+        return _data_parallel(builder, params, dtype, world, mesh=None)
+
+    mesh, tensor_mesh, pipeline_group = weight_meshes(world, layout, split=layout.tp)
+    if layout.tp > 1:
+        dtensor_tp.apply_plan(builder.model, builder.plan, tensor_mesh)
+    if params.overlaps_tensor_parallel:
+        compiling.overlap_tensor_parallel(tensor_mesh)
+    if layout.cp > 1:
+        builder.share_sequences(context_group(world, layout))
     compute = TORCH_DTYPES[params.compute_dtype(dtype)]
+    shard = partial(_shard_by_fsdp2, params=params, compute=compute)
+    if builder.mixtures:
+        # The experts are a unit of their own, sharded over the ranks that have the same ones.
+        expert_shards, expert_mesh, _ = weight_meshes(world, layout, split=layout.ep)
+        for mixture in builder.mixtures:
+            if layout.ep > 1:
+                dtensor_tp.distribute(mixture.experts, expert_mesh, Shard(0))
+                mixture.group = expert_mesh.get_group()
+            shard(mixture.experts, mesh=expert_shards)
+    if pipeline_group is None:
+        return replace(
+            _data_parallel(builder, params, dtype, world, mesh), mixtures=builder.mixtures
+        )
+
+    blocks = _prepare_blocks(builder, params, world, partial(shard, mesh=mesh))
+    return PipelinedModel(
+        model=builder.model.train(),
+        params=params,
+        world=world,
+        blocks=blocks,
+        mixtures=builder.mixtures,
+        stages={number: shard(stage, mesh=mesh) for number, stage in builder.stages.items()},
+        group=pipeline_group,
+        activation=builder.activation,
+        tied=builder.tied_embedding,
+    )
+
+
+def _convert(builder: ModelBuilder, params: TrainParams, dtype: str, world: World) -> None:
     if params.compile:
         compiling.check_compiler(world.device)
     if dtype == "fp8":
         builder.use_fp8()
 
-    groups = None
-    mesh = None
-    if params.plain_collectives:
-        assert plan is not None
-        groups = collective_tp.new_groups(world, params.tensor_parallel)
-        collective_tp.apply_plan(model, plan, groups)
-    elif params.strategy == "fsdp2":
-        mesh = _mesh(world, params.tensor_parallel)
-        if params.tensor_parallel > 1:
-            assert plan is not None
-            dtensor_tp.apply_plan(model, plan, mesh["tp"])
-        if params.overlaps_tensor_parallel:
-            compiling.overlap_tensor_parallel(mesh["tp"])
 
+def _data_parallel(
+    builder: ModelBuilder,
+    params: TrainParams,
+    dtype: str,
+    world: World,
+    mesh: DeviceMesh | None,
+    collectives: collective_tp.Groups | None = None,
+) -> ParallelModel:
+    """Prepare the blocks and then the whole model: by FSDP2 if there is a mesh, or FSDP or DDP."""
+    model = builder.model
+    compute = TORCH_DTYPES[params.compute_dtype(dtype)]
     shard = None
     replicated = []
     if mesh:
-        shard = partial(_shard_by_fsdp2, params=params, compute=compute, mesh=mesh["dp"])
+        shard = partial(_shard_by_fsdp2, params=params, compute=compute, mesh=mesh)
     # With one rank there is nothing to shard, and FSDP fails on tied, frozen weights.
     elif params.strategy == "fsdp" and world.size > 1:
         shard = partial(_shard_by_fsdp, params=params, compute=compute, world=world)
         replicated = _adapters(model)
 
-    unwrapped_blocks = list(blocks)
-    # The first blocks are recomputed, since they would hold their activations the longest.
-    recomputed = params.recomputed(len(blocks))
-    # Block by block, so that no rank ever holds more than one of them unsharded.
-    for index, block in enumerate(unwrapped_blocks):
-        builder.place(block)
-        if params.compile:
-            builder.compile(block, recompute=index < recomputed)
-        elif index < recomputed:
-            block.forward = compiling.recomputed(block.forward)
-        if shard:
-            blocks[index] = shard(block)
+    blocks = _prepare_blocks(builder, params, world, shard)
     builder.place(model)
     if shard:
         model = shard(model)
-    if params.strategy == "ddp" and world.size > 1 and not groups:
+    if params.strategy == "ddp" and world.size > 1 and not collectives:
         model = _wrap_in_ddp(model, world)
 
     # FSDP casts the weights that it shards, so only the others need autocast.
     has_unsharded_weights = shard is None or len(replicated) > 0
     needs_autocast = compute != torch.float32 and params.master_weights and has_unsharded_weights
-    autocast = compute if needs_autocast else None
     return ParallelModel(
-        model.train(), params, world, autocast, groups, unwrapped_blocks, replicated
+        model=model.train(),
+        params=params,
+        world=world,
+        blocks=blocks,
+        autocast=compute if needs_autocast else None,
+        collectives=collectives,
+        replicated=replicated,
     )
 
 
-def _mesh(world: World, tp: int) -> DeviceMesh:
-    mesh = init_device_mesh(world.device.type, (world.size // tp, tp), mesh_dim_names=("dp", "tp"))
-    for group in mesh.get_all_groups():
-        world.lend_timeout(group)
-    return mesh
+def _prepare_blocks(
+    builder: ModelBuilder,
+    params: TrainParams,
+    world: World,
+    shard: Callable[[nn.Module], nn.Module] | None,
+) -> list[nn.Module]:
+    """Go block by block, so that no rank holds more than one unsharded. Returns them unwrapped."""
+    layout = params.layout_at(world.size)
+    layers = len(builder.blocks)
+    unwrapped = []
+    for stage in layout.stages_of(layout.pipeline_rank(world.rank), layers).values():
+        recomputed = recomputed_in(stage, params.recomputed(layers), layers)
+        for index in stage:
+            block = builder.blocks[index]
+            unwrapped.append(block)
+            builder.place(block)
+            if params.compile:
+                builder.compile(block, recompute=index in recomputed)
+            elif index in recomputed:
+                block.forward = compiling.recomputed(block.forward)
+            if shard:
+                builder.blocks[index] = shard(block)
+    return unwrapped
 
 
 def _shard_by_fsdp2(

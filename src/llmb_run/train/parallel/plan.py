@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor, Partial
 
 # Between blocks, each rank holds a slice of the sequence.
 #   gather    the module's first input becomes the whole sequence
@@ -13,19 +14,30 @@ from torch import nn
 #   row       a linear layer, split by its inputs; its output is a slice of the sequence again
 #   lookup    an embedding, split by its entries; its output is a slice of the sequence
 #   sequence  a norm, whole on every rank, working on that rank's slice
-Style = Literal["gather", "column", "row", "lookup", "sequence"]
+#   shared    whole on every rank, and read through `shared_weight`, whatever its input is a part of
+Style = Literal["gather", "column", "row", "lookup", "sequence", "shared"]
 # Patterns of module names, with * as a wildcard.
 Plan = Mapping[str, Style]
 
 
 def planned(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Style]]:
     """Each module that the plan names, with its style. Every pattern must match one."""
-    modules = dict(model.named_modules())
     for pattern, style in plan.items():
-        names = [name for name in modules if fnmatchcase(name, pattern)]
-        if not names:
+        modules = matching(model, pattern)
+        if not modules:
             raise ValueError(f"The plan's '{pattern}' matches no module.")
-        yield from ((modules[name], style) for name in names)
+        yield from ((module, style) for module in modules)
+
+
+def matching(model: nn.Module, pattern: str) -> list[nn.Module]:
+    return [module for name, module in model.named_modules() if fnmatchcase(name, pattern)]
+
+
+def shared_weight(weight: torch.Tensor) -> torch.Tensor:
+    """A weight of the style `shared` as a plain tensor, whose gradient the ranks will add up."""
+    if isinstance(weight, DTensor):
+        return weight.to_local(grad_placements=[Partial()])
+    return weight
 
 
 def local_ids(ids: torch.Tensor, count: int, index: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Pretraining. A workload gives the model's architecture in its metadata."""
+"""Pretraining. The model's architecture comes in the spec."""
 
 from typing import ClassVar
 
@@ -14,12 +14,11 @@ from llmb_run.contract.shape import Shape
 from llmb_run.train.checkpoint import save_sharded
 from llmb_run.train.data.corpus import Corpus, MegatronCorpus, SyntheticCorpus, split_spans
 from llmb_run.train.data.order import samples_at
-from llmb_run.train.data.step import MicroBatch, Step, on_device
-from llmb_run.train.device import end_graph
+from llmb_run.train.data.step import MicroBatch, Step
 from llmb_run.train.loop import train
 from llmb_run.train.models.random_init import RandomInitModel
 from llmb_run.train.parallel.model import ParallelModel
-from llmb_run.train.parallel.parallelize import parallelize
+from llmb_run.train.parallel.parallelize import parallelize_decoder
 from llmb_run.train.parallel.plan import Plan
 from llmb_run.train.session import Session
 from llmb_run.train.task import Task
@@ -39,7 +38,12 @@ class Pretrain(Task):
         assert self.spec.architecture
         self.params = PretrainParams.of(self.spec.params)
         self.max_steps = self.params.max_steps
-        self._cost = Shape.of(self.spec.architecture).cost()
+        shape = Shape.of(self.spec.architecture)
+        self.parameter_count = {"total": shape.parameters, "active": shape.active_parameters}
+        self._cost = shape.cost()
+        self._layout = self.params.layout_at(self.world.size)
+        if shape.experts and self.params.is_balanced:
+            session.stand_ins.append("balanced routing in place of the router's choice")
         self._vocabulary: int = self.spec.architecture["vocab_size"]
 
     def run(self) -> int:
@@ -50,7 +54,7 @@ class Pretrain(Task):
         # A corpus made with another tokenizer should fail before the model is built.
         self._batches("training", 1)
         builder = RandomInitModel(self.params, self.plan, self.session)
-        parallel = parallelize(builder, self.params, self.spec.dtype, self.world, builder.plan)
+        parallel = parallelize_decoder(builder, self.params, self.spec.dtype, self.world)
         builder.initialise()
         return parallel
 
@@ -111,10 +115,13 @@ class Pretrain(Task):
         params = self.params
         corpus = self._corpora[part]
         per_rank = params.grad_accum * params.batch_size
-        data_rank = self.world.rank // params.tp
+        data_rank = self._layout.data_rank(self.world.rank)
         start = (number - 1) * params.global_batch_size + data_rank * per_rank
         chosen = samples_at(params.seed, corpus.samples, start, per_rank).tolist()
         tokens = torch.from_numpy(np.stack([corpus.sample(index) for index in chosen]))
+        # This rank's slice of each sequence, and one token more for its last label.
+        length = params.seq_len // params.cp
+        tokens = tokens.narrow(1, self._layout.context_rank(self.world.rank) * length, length + 1)
         return [
             {"tokens": batch[:, :-1].contiguous(), "labels": batch[:, 1:].contiguous()}
             for batch in tokens.split(params.batch_size)
@@ -122,17 +129,13 @@ class Pretrain(Task):
 
     def _evaluate(self, part: str, step: int, parallel: ParallelModel) -> float:
         params = self.params
-        device = self.world.device
-        total = torch.zeros((), device=device)
+        total = torch.zeros((), device=self.world.device)
         for number in range(1, params.eval_iters + 1):
             self.session.expect_setup(f"evaluating after step {step}")
-            for batch in self._batches(part, number):
-                with torch.no_grad(), parallel.micro_batch(is_last=True):
-                    total += parallel.loss(on_device(batch, device))
-                end_graph(device)
+            total += parallel.evaluate(self._batches(part, number), self.session.watchdog.progress)
         dist.all_reduce(total)
         tokens = params.eval_iters * params.global_batch_size * params.seq_len
-        loss = total.item() / params.tp / tokens
+        loss = total.item() / tokens
         self.session.record("evaluation", step=step, split=part, loss=loss)
         self.session.say(f"{part} loss after step {step}: {loss:.4f}")
         return loss

@@ -1,0 +1,80 @@
+"""Whether a model, its sequences and its batch can be split as a layout asks."""
+
+import math
+from collections.abc import Iterator
+
+from llmb_run.contract.layout import AXES, Layout
+from llmb_run.contract.params.multiples import divisors, nearest, nearest_multiples
+from llmb_run.contract.shape import Shape
+
+
+def tensor_degrees(shape: Shape) -> list[int]:
+    """The values of tp that split the model evenly. Experts are not split by it."""
+    mlp = 0 if shape.experts else shape.mlp
+    return divisors(math.gcd(shape.heads, shape.kv_heads, mlp, shape.vocabulary))
+
+
+def model_faults(layout: Layout, shape: Shape) -> Iterator[str]:
+    """Why the model cannot be split so, whatever the scale."""
+    tp, cp, pp, ep = layout.tp, layout.cp, layout.pp, layout.ep
+    if tp not in tensor_degrees(shape):
+        yield (
+            f"tp={tp} must divide the {shape.heads} heads, {shape.kv_heads} key-value heads and "
+            f"the vocabulary of {shape.vocabulary}. Use tp={nearest(tp, tensor_degrees(shape))}."
+        )
+    elif (heads := shape.heads // tp) % cp:
+        yield (
+            f"cp={cp} must divide the {heads} heads that each rank has at tp={tp}. Use "
+            f"cp={nearest(cp, divisors(heads))}."
+        )
+    if ep > 1 and not shape.experts:
+        yield f"ep={ep} needs a mixture of experts, and this model is dense. Unset it."
+    elif shape.experts % ep:
+        valid = nearest(ep, divisors(shape.experts))
+        yield f"ep={ep} must divide the {shape.experts} experts. Use ep={valid}."
+    if layout.stages > shape.layers:
+        fix = "Use pp_schedule=1f1b." if pp <= shape.layers else "Lower pp."
+        yield f"pp={pp} makes {layout.stages} stages of only {shape.layers} blocks. {fix}"
+
+
+def scale_faults(layout: Layout, shape: Shape, scale: int) -> Iterator[str]:
+    """Why these many ranks cannot be arranged so."""
+    degrees = {name: getattr(layout, name) for name in AXES if name != "ep"}
+    needed = math.prod(degrees.values())
+    if scale % needed:
+        product = " × ".join(f"{name}={degree}" for name, degree in degrees.items() if degree > 1)
+        fix = f"Use scale {nearest_multiples(scale, needed)}"
+        if needed == layout.tp:
+            valid = [degree for degree in tensor_degrees(shape) if scale % degree == 0]
+            fix += f", or tp={nearest(layout.tp, valid)}"
+        yield f"{product} must divide the scale. {fix}."
+    elif layout.shard_ranks % layout.ep:
+        valid = divisors(math.gcd(layout.shard_ranks, shape.experts))
+        yield (
+            f"ep={layout.ep} must divide scale / (pp × dp_replicate) = {layout.shard_ranks}. Use "
+            f"ep={nearest(layout.ep, valid)}."
+        )
+
+
+def pipeline_faults(layout: Layout, micro_batches: int) -> Iterator[str]:
+    """Why torch's schedule cannot run these many micro-batches."""
+    pp = layout.pp
+    if micro_batches < pp:
+        yield (
+            f"pp={pp} needs at least {pp} micro-batches a step, and there are {micro_batches}. "
+            "Raise grad_accum or global_batch_size, or lower batch_size."
+        )
+    elif layout.stages_per_rank > 1 and micro_batches % (micro_batches // pp):
+        yield (
+            f"pp_schedule=interleaved cannot divide {micro_batches} micro-batches into equal "
+            f"rounds. Use grad_accum={nearest_multiples(micro_batches, pp)}, or pp_schedule=1f1b."
+        )
+
+
+def sequence_multiple(layout: Layout, shape: Shape, is_balanced: bool) -> int:
+    """What seq_len must be a multiple of, so that each rank's slice of it is alike."""
+    slices = layout.tp * layout.cp
+    if slices == 1 or not (shape.experts and is_balanced):
+        return slices
+    # Each slice must end a round of the experts, since it starts the next with the first.
+    return slices * shape.experts // math.gcd(shape.experts, shape.active_experts)

@@ -1,0 +1,165 @@
+"""A rough model of a pretraining step's time, by which layouts are ranked. It predicts no result.
+
+docs/parallelism.md states it in words.
+"""
+
+from dataclasses import dataclass
+
+from llmb_run.contract.layout import Layout, recomputed_in
+from llmb_run.contract.shape import Shape
+
+# The share of the peak that large matmuls reach, and the tokens with which they reach half of it.
+_EFFICIENCY = 0.65
+_HALF_SPEED_TOKENS = 256
+# Each rank of a ring adds this to a collective.
+_LATENCY_S = 3e-6
+# The share of their time that overlapped transfers still cost, as they take cores from matmuls.
+_OVERLAP_COST = 0.2
+_GRADIENT_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the model needs to know of a cluster. Rates are for each device, in one direction."""
+
+    flops_per_s: float
+    # The devices that NVLink joins; 1 without it.
+    domain: int
+    nvlink_bytes_per_s: float
+    network_bytes_per_s: float
+
+    def ring_s(self, size: float, ranks: int, stride: int) -> float:
+        """An all-gather or reduce-scatter of `size` bytes in all, by ranks `stride` apart."""
+        near = self._in_one_domain(ranks, stride)
+        rate = self.nvlink_bytes_per_s
+        if near < ranks:  # each of a domain's members lends its port
+            rate = min(rate, near * self.network_bytes_per_s)
+        return size * (ranks - 1) / ranks / rate + (ranks - 1) * _LATENCY_S
+
+    def all_to_all_s(self, size: float, ranks: int, stride: int) -> float:
+        """Each rank deals `size` bytes out evenly."""
+        near = self._in_one_domain(ranks, stride)
+        over_nvlink = size * (near - 1) / ranks / self.nvlink_bytes_per_s
+        over_network = size * (ranks - near) / ranks / self.network_bytes_per_s
+        return max(over_nvlink, over_network) + (ranks - 1) * _LATENCY_S
+
+    def _in_one_domain(self, ranks: int, stride: int) -> int:
+        return min(ranks, max(self.domain // stride, 1))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a step's work is arranged on a layout."""
+
+    layout: Layout
+    batch_size: int
+    grad_accum: int
+    recompute_layers: int
+    # Whether FSDP gathers the weights, and reduces the gradients, only once a step.
+    keeps_weights: bool
+    keeps_gradients: bool
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Where a step's seconds go."""
+
+    compute: float
+    # The transfers that no compute hides.
+    traffic: float
+    bubble: float
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.traffic + self.bubble
+
+
+@dataclass(frozen=True)
+class StepModel:
+    """Estimates the step time of one model and sequence length on one machine."""
+
+    shape: Shape
+    seq_len: int
+    # The size of an element of the weights and activations that travel.
+    element_bytes: int
+    machine: Machine
+
+    def time(self, schedule: Schedule) -> StepTime:
+        """The time of a step. A pipeline goes at the pace of its busiest rank."""
+        layout = schedule.layout
+        shape = self.shape
+        tokens = schedule.batch_size * self.seq_len / layout.cp
+        # A causal mask spares half of attention's arithmetic.
+        block_flops = 2 * shape.block_matrices + 2 * shape.query_width * self.seq_len
+        head_flops = 2 * shape.vocabulary * shape.hidden
+        rate = self.machine.flops_per_s * _EFFICIENCY * tokens / (tokens + _HALF_SPEED_TOKENS)
+
+        loads = []
+        for rank in layout.fullest_pipeline_ranks(shape.layers):
+            stages = layout.stages_of(rank, shape.layers).values()
+            blocks = sum(map(len, stages))
+            again = sum(
+                len(recomputed_in(stage, schedule.recompute_layers, shape.layers))
+                for stage in stages
+            )
+            heads = 1 if rank == layout.pp - 1 else 0
+            # A backward pass costs two forward passes.
+            flops = (3 * blocks + again) * block_flops + 3 * heads * head_flops
+            loads.append((flops, blocks, again))
+        flops, blocks, again = max(loads)
+        compute = tokens * flops / layout.tp / rate
+
+        exposed = (2 * blocks + again) * self._in_a_block_s(layout, tokens)
+        if layout.pp > 1:
+            boundary = tokens * shape.hidden * self.element_bytes / layout.tp
+            exposed += 2 * layout.stages_per_rank * boundary / self.machine.network_bytes_per_s
+        each_pass, each_step = self._sharding_s(schedule, blocks)
+        exposed += max(_OVERLAP_COST * each_pass, each_pass - compute - exposed)
+        passes = schedule.grad_accum
+        idle_passes = (layout.pp - 1) / layout.stages_per_rank
+        return StepTime(
+            compute=passes * compute,
+            traffic=passes * exposed + each_step,
+            bubble=idle_passes * (compute + exposed),
+        )
+
+    def _in_a_block_s(self, layout: Layout, tokens: float) -> float:
+        """The transfers of tp, cp and ep in one pass through a block, none of them overlapped."""
+        shape = self.shape
+        machine = self.machine
+        per_feature = tokens * self.element_bytes
+        # Attention, and a dense MLP, each gather the sequence and scatter it again.
+        collectives = 2 if shape.experts else 4
+        seconds = collectives * machine.ring_s(per_feature * shape.hidden, layout.tp, 1)
+        kv_width = max(shape.kv_width, layout.tp * layout.cp * shape.head_size)
+        heads = per_feature * 2 * (shape.query_width + kv_width) / layout.tp
+        seconds += machine.all_to_all_s(heads, layout.cp, layout.tp)
+        routed = per_feature * shape.active_experts * shape.hidden / layout.tp
+        return seconds + 2 * machine.all_to_all_s(routed, layout.ep, 1)
+
+    def _sharding_s(self, schedule: Schedule, blocks: int) -> tuple[float, float]:
+        """FSDP's transfers for each micro-batch, which compute can hide, and once a step."""
+        layout = schedule.layout
+        shape = self.shape
+        ring_s = self.machine.ring_s
+        experts = shape.expert_parameters / layout.ep
+        others = (shape.block_parameters - shape.expert_parameters) / layout.tp
+
+        def of_all_blocks(element_bytes: int) -> float:
+            seconds = ring_s(element_bytes * others, layout.shard_ranks // layout.tp, layout.tp)
+            if experts:
+                ranks = layout.shard_ranks // layout.ep
+                seconds += ring_s(element_bytes * experts, ranks, layout.ep)
+            return blocks * seconds
+
+        gather = of_all_blocks(self.element_bytes)
+        reduce = of_all_blocks(_GRADIENT_BYTES)
+        shard = _GRADIENT_BYTES * shape.block_parameters / layout.shard_ranks
+        between_replicas = 2 * blocks * ring_s(shard, layout.dp_replicate, layout.shard_ranks)
+        if schedule.keeps_gradients:
+            each_pass, each_step = 0.0, gather + reduce
+        elif schedule.keeps_weights:
+            each_pass, each_step = reduce, gather
+        else:
+            each_pass, each_step = 2 * gather + reduce, 0.0
+        return each_pass, each_step + between_replicas

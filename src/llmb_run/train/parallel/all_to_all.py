@@ -1,0 +1,38 @@
+"""The all-to-all of context and expert parallelism."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch.distributed._functional_collectives import all_to_all_single_autograd
+
+
+def all_to_all(
+    rows: torch.Tensor,
+    group: dist.ProcessGroup,
+    received: list[int] | None = None,
+    sent: list[int] | None = None,
+) -> torch.Tensor:
+    """Deal the rows out to the group's ranks: in equal parts, or in parts of the given sizes."""
+    arrived: torch.Tensor = all_to_all_single_autograd(rows.contiguous(), received, sent, group)
+    return arrived
+
+
+def to_whole_sequence(heads: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Trade a slice of the sequence with all heads for the whole of it with some (Ulysses).
+
+    Both have the shape (batch, position, head, channel). Where there are too few key-value heads
+    for each rank to get its own, they are repeated.
+    """
+    ranks = group.size()
+    repeats = ranks // math.gcd(heads.shape[2], ranks)
+    if repeats > 1:
+        heads = heads.repeat_interleave(repeats, 2)
+    by_rank = heads.unflatten(2, (ranks, -1)).movedim(2, 0)
+    return all_to_all(by_rank, group).movedim(0, 1).flatten(1, 2)
+
+
+def to_all_heads(heads: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Undo `to_whole_sequence`."""
+    by_rank = heads.unflatten(1, (group.size(), -1)).movedim(1, 0)
+    return all_to_all(by_rank, group).movedim(0, 2).flatten(2, 3)
