@@ -85,7 +85,9 @@ def runs(tmp_path_factory):
     shared |= {"split": "8,1,0", "eval_iters": 1, "eval_interval": 2}
 
     def run_of(model, layout, **flags):
-        return models[model] | shared | {"batch_size": 2 if len(layout) == 1 else 1} | layout | flags
+        return (
+            models[model] | shared | {"batch_size": 2 if len(layout) == 1 else 1} | layout | flags
+        )
 
     saving = [name_of(model, layout) for model, layout, _ in RESUMED]
     on_four = {name_of(*entry): run_of(*entry) for entry in ON_FOUR}
@@ -106,7 +108,9 @@ def assert_same(run, alone):
     assert result(run)["valid"]
     assert result(run)["evaluation"] == pytest.approx(result(alone)["evaluation"], abs=1e-5)
     assert len(losses(run)) == 4 and losses(run) == pytest.approx(losses(alone), abs=1e-5)
-    norms = [{step["step"]: step["grad_norm"] for step in events(side, "step")} for side in (run, alone)]
+    norms = [
+        {step["step"]: step["grad_norm"] for step in events(side, "step")} for side in (run, alone)
+    ]
     assert norms[0] == pytest.approx(norms[1], abs=1e-5)
 
 

@@ -33,4 +33,4 @@ params_by_gpu:
   any_gpu: {layout: auto, grad_accum: 4, compile: true, recompute_layers: auto}
 
 sizes:
-  config: {host_memory_gb_per_rank: 32}
+  config: {}

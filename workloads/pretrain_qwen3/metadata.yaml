@@ -46,6 +46,8 @@ sizes:
       rms_norm_eps: 0.000001
       initializer_range: 0.02
       rope_theta: 1000000.0
+    # layout=auto keeps ep. Here the all-to-all stays in a node, and in 235b it crosses the network.
+    params: {ep: 8}
   # Qwen3-235B-A22B
   235b:
     architecture:
@@ -54,7 +56,7 @@ sizes:
       hidden_size: 4096
       num_attention_heads: 64
       moe_intermediate_size: 1536
-    params: {learning_rate: 0.00015}
+    params: {ep: 32, learning_rate: 0.00015}
   tiny:
     stand_in: a tiny mixture of experts in place of Qwen3
     architecture:

@@ -134,6 +134,8 @@ class Catalog:
 
     def unsupported(self, recipe: Recipe) -> str:
         """The message that says why the recipe does not run on this cluster's device."""
+        if recipe.own_model_size() and self.supported_scales(recipe):
+            return f"{recipe.key} needs your model: -w {recipe.key} --set model=config.json."
         refusal = f"GPU type '{self.gpu_type}' not supported for workload '{recipe.key}'."
         configs = recipe.metadata.run.gpu_configs
         if ANY_GPU not in configs or not self.hardware.is_gpu:

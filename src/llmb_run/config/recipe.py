@@ -155,6 +155,12 @@ class Recipe:
         gpus = self.metadata.run.gpu_configs.values()
         return list(dict.fromkeys(entry.model_size for gpu in gpus for entry in gpu.model_configs))
 
+    def own_model_size(self) -> str | None:
+        """The workload's only size, if that trains the model which the user names."""
+        sizes = self.sizes()
+        takes_model = self.native and len(sizes) == 1 and self.schema.takes_config(sizes[0])
+        return sizes[0] if takes_model else None
+
     def images(self, gpu_type: str) -> list[str]:
         """The container images that the recipe names for this device."""
         listed = as_list(for_gpu(self.metadata.container.get("images"), gpu_type) or [])
@@ -190,11 +196,11 @@ class Recipe:
         self, option: SupportedScales, gpu_type: str, hardware: Hardware
     ) -> SupportedScales:
         """Drop the scales below the first at which the job fits in the device's memory."""
-        from llmb_run.contract.fitting import fits
 
         def is_too_small(scale: int) -> bool:
-            spec = self.schema.spec(option.size, option.dtype, scale, gpu_type, {}, hardware)
-            return not fits(spec)
+            return not self.schema.defaults_fit(
+                option.size, option.dtype, scale, gpu_type, hardware
+            )
 
         return replace(option, scales=tuple(dropwhile(is_too_small, option.scales)))
 

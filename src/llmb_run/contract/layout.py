@@ -66,6 +66,12 @@ class Layout:
         spans = _split(layers, self.stages)
         return {stage: spans[stage] for stage in range(pipeline_rank, self.stages, self.pp)}
 
+    def blocks_of(self, pipeline_rank: int, layers: int, recomputed: int) -> tuple[int, int]:
+        """How many blocks this rank of a pipeline has, and how many of them it recomputes."""
+        stages = _split(layers, self.stages)[pipeline_rank :: self.pp]
+        again = [recomputed_in(stage, recomputed, layers) for stage in stages]
+        return sum(map(len, stages)), sum(map(len, again))
+
     def fullest_pipeline_ranks(self, layers: int) -> set[int]:
         """Those that may have the most to do or to hold: the ends, and the one with most blocks."""
         return {0, _with_most_blocks(layers, self.stages, self.pp), self.pp - 1}

@@ -1,6 +1,7 @@
 """layout=auto: the layouts that fit a device's memory, the fastest first."""
 
 import bisect
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
@@ -20,7 +21,10 @@ from llmb_run.contract.step_time import Machine, Schedule, StepModel, StepTime
 
 # The choice and its runners-up.
 _OPTIONS_KEPT = 4
+# The limits of the search. What the user sets may lie beyond them.
 _LARGEST_MICRO_BATCH = 16
+_LONGEST_PIPELINE = 16
+_SHORTEST_SLICE = 4096
 # For a device whose peak is unknown, such as a CPU. Only the ratios to the links' rates matter.
 _NOMINAL_TFLOPS = 500
 
@@ -103,9 +107,13 @@ def _layouts(
         return [given[name]] if name in given else degrees
 
     in_domain = [degree for degree in splitting.tensor_degrees(shape) if domain % degree == 0]
-    for tp, cp, pp in product(
-        tried("tp", in_domain), tried("cp", divisors(shape.heads)), tried("pp", divisors(scale))
-    ):
+    most_slices = max(params.seq_len // _SHORTEST_SLICE, 1)
+    slices = [degree for degree in divisors(shape.heads) if degree <= most_slices]
+    lengths = [degree for degree in divisors(scale) if degree <= _LONGEST_PIPELINE]
+    expert_degrees = divisors(shape.experts or 1)
+    if params.ep > 1:  # the workload's own, whose all-to-all it is there to measure
+        expert_degrees = [math.gcd(params.ep, params.layout_at(scale).shard_ranks)]
+    for tp, cp, pp in product(tried("tp", in_domain), tried("cp", slices), tried("pp", lengths)):
         if scale % (tp * cp * pp):
             continue
         data_ranks = scale // (tp * cp * pp)
@@ -117,7 +125,7 @@ def _layouts(
         ]
         for replicas, ep, schedule in product(
             tried("dp_replicate", copies),
-            tried("ep", divisors(shape.experts or 1)),
+            tried("ep", expert_degrees),
             tried("pp_schedule", ["1f1b", "interleaved"] if pp > 1 else ["1f1b"]),
         ):
             shards = data_ranks // replicas

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.contract.fitting import first_that_fits, with_largest_micro_batch, with_params
+from llmb_run.contract.fitting import first_that_fits, fits, with_largest_micro_batch, with_params
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
 from llmb_run.contract.layout_search import Option, ranked_layouts
 from llmb_run.contract.memory import shape_of
@@ -180,6 +180,15 @@ class ParamSchema:
         if self.group is PretrainParams:
             spec = with_params(spec, layout=MANUAL)
         return Resolved(self._with_recomputation_counted(spec, given))
+
+    def defaults_fit(
+        self, size: str, dtype: str, scale: int, gpu_type: str, hardware: Hardware
+    ) -> bool:
+        """Whether a job with the default parameters fits its devices' memory."""
+        is_searched = self.defaults(size, dtype, gpu_type).get("layout") == AUTO
+        # The search is slow, and the size's own layout mostly answers the question.
+        tries: list[dict[str, Any]] = [{"layout": MANUAL}, {}] if is_searched else [{}]
+        return any(fits(self.spec(size, dtype, scale, gpu_type, each, hardware)) for each in tries)
 
     def takes_config(self, size: str) -> bool:
         """Whether the size has no architecture, and planning reads one from `model`."""

@@ -128,6 +128,11 @@ class Shape:
             count += (1 if self.is_gpt else 2) * self.mlp + self.hidden
         return count
 
+    def block_share(self, tp: int, ep: int) -> float:
+        """The weights of a block that a rank computes with: what tp and ep leave it."""
+        experts = self.expert_parameters
+        return (self.block_parameters - experts) / tp + experts / ep
+
     @property
     def norm_parameters(self) -> int:
         """LayerNorm has a weight and a bias; RMSNorm has only the weight."""

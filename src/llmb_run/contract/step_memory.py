@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from llmb_run.contract.layout import Layout, recomputed_in
+from llmb_run.contract.layout import Layout
 from llmb_run.contract.params.finetune import FinetuneParams
 from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.contract.params.training import LOGITS_PER_CHUNK, TrainParams
@@ -136,13 +136,11 @@ class StepMemory:
 
     @cached_property
     def _block_count(self) -> float:
-        """The weights of a block that this rank computes with: what tp and ep leave of them."""
-        experts = self.shape.expert_parameters
-        return (self.shape.block_parameters - experts) / self._tp + experts / self.layout.ep
+        return self.shape.block_share(self._tp, self.layout.ep)
 
     @cached_property
     def _outer_count(self) -> float:
-        """The same for the embedding and the head."""
+        """The weights of the embedding and the head that this rank computes with."""
         return self.shape.outer_parameters(self.pipeline_rank == 0, self._has_head) / self._tp
 
     @cached_property
@@ -296,18 +294,13 @@ class StepMemory:
         return self.layout.tp
 
     @cached_property
-    def _stages(self) -> list[range]:
-        return list(self.layout.stages_of(self.pipeline_rank, self.shape.layers).values())
-
-    @cached_property
     def _blocks(self) -> int:
-        return sum(map(len, self._stages))
+        return self.layout.blocks_of(self.pipeline_rank, self.shape.layers, recomputed=0)[0]
 
     @cached_property
     def _recomputed_blocks(self) -> int:
         layers = self.shape.layers
-        count = self.params.recomputed(layers)
-        return sum(len(recomputed_in(stage, count, layers)) for stage in self._stages)
+        return self.layout.blocks_of(self.pipeline_rank, layers, self.params.recomputed(layers))[1]
 
     @property
     def _has_head(self) -> bool:

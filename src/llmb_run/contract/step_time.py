@@ -5,17 +5,19 @@ docs/parallelism.md states it in words.
 
 from dataclasses import dataclass
 
-from llmb_run.contract.layout import Layout, recomputed_in
+from llmb_run.contract.layout import Layout
 from llmb_run.contract.shape import Shape
 
-# The share of the peak that large matmuls reach, and the tokens with which they reach half of it.
+# The share of the peak that large matmuls reach, and the rows with which they reach half of it.
 _EFFICIENCY = 0.65
-_HALF_SPEED_TOKENS = 256
+_HALF_SPEED_ROWS = 256
 # Each rank of a ring adds this to a collective.
 _LATENCY_S = 3e-6
 # The share of their time that overlapped transfers still cost, as they take cores from matmuls.
 _OVERLAP_COST = 0.2
 _GRADIENT_BYTES = 4
+# A device could do this many FLOPs while it moves a byte of its own memory, as an H100 can.
+_FLOPS_PER_BYTE = 400
 
 
 @dataclass(frozen=True)
@@ -89,31 +91,23 @@ class StepModel:
         layout = schedule.layout
         shape = self.shape
         tokens = schedule.batch_size * self.seq_len / layout.cp
-        # A causal mask spares half of attention's arithmetic.
-        block_flops = 2 * shape.block_matrices + 2 * shape.query_width * self.seq_len
-        head_flops = 2 * shape.vocabulary * shape.hidden
-        rate = self.machine.flops_per_s * _EFFICIENCY * tokens / (tokens + _HALF_SPEED_TOKENS)
+        block_s = self._block_s(layout, tokens)
+        head_s = self._matmul_s(tokens * 2 * shape.vocabulary * shape.hidden / layout.tp, tokens)
 
         loads = []
         for rank in layout.fullest_pipeline_ranks(shape.layers):
-            stages = layout.stages_of(rank, shape.layers).values()
-            blocks = sum(map(len, stages))
-            again = sum(
-                len(recomputed_in(stage, schedule.recompute_layers, shape.layers))
-                for stage in stages
-            )
+            blocks, again = layout.blocks_of(rank, shape.layers, schedule.recompute_layers)
             heads = 1 if rank == layout.pp - 1 else 0
             # A backward pass costs two forward passes.
-            flops = (3 * blocks + again) * block_flops + 3 * heads * head_flops
-            loads.append((flops, blocks, again))
-        flops, blocks, again = max(loads)
-        compute = tokens * flops / layout.tp / rate
+            loads.append(((3 * blocks + again) * block_s + 3 * heads * head_s, blocks, again))
+        compute, blocks, again = max(loads)
 
         exposed = (2 * blocks + again) * self._in_a_block_s(layout, tokens)
         if layout.pp > 1:
             boundary = tokens * shape.hidden * self.element_bytes / layout.tp
             exposed += 2 * layout.stages_per_rank * boundary / self.machine.network_bytes_per_s
         each_pass, each_step = self._sharding_s(schedule, blocks)
+        exposed += self._copying_s(schedule, blocks)
         exposed += max(_OVERLAP_COST * each_pass, each_pass - compute - exposed)
         passes = schedule.grad_accum
         idle_passes = (layout.pp - 1) / layout.stages_per_rank
@@ -122,6 +116,22 @@ class StepModel:
             traffic=passes * exposed + each_step,
             bubble=idle_passes * (compute + exposed),
         )
+
+    def _block_s(self, layout: Layout, tokens: float) -> float:
+        """The arithmetic of one forward pass through a block."""
+        shape = self.shape
+        own_tokens = tokens / layout.tp
+        # A causal mask spares half of attention's arithmetic.
+        flops = 2 * shape.block_matrices + 2 * shape.query_width * self.seq_len
+        if not shape.experts:
+            return self._matmul_s(own_tokens * flops, tokens)
+        share = shape.active_experts / shape.experts
+        in_experts = 2 * shape.expert_parameters * share
+        seconds = self._matmul_s(own_tokens * (flops - in_experts), tokens)
+        return seconds + self._matmul_s(own_tokens * in_experts, own_tokens * share * layout.ep)
+
+    def _matmul_s(self, flops: float, rows: float) -> float:
+        return flops / (self.machine.flops_per_s * _EFFICIENCY * rows / (rows + _HALF_SPEED_ROWS))
 
     def _in_a_block_s(self, layout: Layout, tokens: float) -> float:
         """The transfers of tp, cp and ep in one pass through a block, none of them overlapped."""
@@ -136,6 +146,16 @@ class StepModel:
         seconds += machine.all_to_all_s(heads, layout.cp, layout.tp)
         routed = per_feature * shape.active_experts * shape.hidden / layout.tp
         return seconds + 2 * machine.all_to_all_s(routed, layout.ep, 1)
+
+    def _copying_s(self, schedule: Schedule, blocks: int) -> float:
+        """FSDP's copies to and from its buffers in each micro-batch, between the matmuls."""
+        layout = schedule.layout
+        weights = blocks * self.shape.block_share(layout.tp, layout.ep)
+        # A gradient is read, and written or added in fp32. Each gather reads and writes a weight.
+        moved = self.element_bytes + _GRADIENT_BYTES * (2 if schedule.keeps_gradients else 1)
+        if not schedule.keeps_weights:
+            moved += 4 * self.element_bytes
+        return weights * moved * _FLOPS_PER_BYTE / self.machine.flops_per_s
 
     def _sharding_s(self, schedule: Schedule, blocks: int) -> tuple[float, float]:
         """FSDP's transfers for each micro-batch, which compute can hide, and once a step."""

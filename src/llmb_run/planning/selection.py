@@ -93,6 +93,7 @@ def select(
             _Target(recipe, None)
             for recipe in catalog.installed()
             if recipe.metadata.general.workload_type in _DISCOVERED_TYPES
+            and not recipe.own_model_size()
         ]
     requests = list(_discover(selection, flags, catalog, targets, problems, warn))
     for dtype in selection.dtypes:
@@ -131,7 +132,7 @@ def _resolve(name: str, size_flag: str | None, catalog: Catalog) -> _Target:
     if size and size_flag and size.lower() != size_flag.lower():
         raise UserError(f"-w {name} and -s {size_flag} name different sizes. Keep one.")
     catalog.require_installed(recipe)
-    return _Target(recipe, size or size_flag)
+    return _Target(recipe, size or size_flag or recipe.own_model_size())
 
 
 def _forced(selection: Selection, targets: Sequence[_Target]) -> JobRequest:
@@ -158,7 +159,7 @@ def _explicit(
         dtypes += [dtype for dtype in selection.dtypes if dtype not in listed]
         return [JobRequest(name, dtypes, selection.scales)]
     requests = []
-    for supported in supported_scales:
+    for supported in _unless_named(supported_scales, recipe):
         for scale in selection.scales:
             some_dtype_allows = any(other.allows_by_name(scale) for other in supported_scales)
             if supported.allows_by_name(scale) or not some_dtype_allows:
@@ -222,13 +223,18 @@ def _candidates(
             warn(catalog.unsupported(recipe))
         return []
     if not selection.dtypes:
-        return supported_scales
+        return _unless_named(supported_scales, recipe)
     selected = [supported for supported in supported_scales if supported.dtype in selection.dtypes]
     if not selected:
         dtypes = _dtypes_of(supported_scales)
         hint = suggest(selection.dtypes[0], dtypes) if selection.workloads else ""
         warn(f"Left out {recipe.key}: its dtypes are {', '.join(dtypes)}.{hint}")
     return selected
+
+
+def _unless_named(supported_scales: list[SupportedScales], recipe: Recipe) -> list[SupportedScales]:
+    """The dtypes that run without --dtype. A model of the user's own may not suit them all."""
+    return supported_scales[:1] if recipe.own_model_size() else supported_scales
 
 
 def _dtypes_of(supported_scales: Sequence[SupportedScales]) -> list[str]:
