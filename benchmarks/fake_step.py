@@ -31,10 +31,10 @@ from torch.utils._pytree import tree_leaves
 from llmb_run.contract.params.finetune import FinetuneParams
 from llmb_run.train.data.step import Step
 from llmb_run.train.finetune import batching
-from llmb_run.train.loop import accumulate
 from llmb_run.train.models import fp8
 from llmb_run.train.models.nf4 import import_bitsandbytes
 from llmb_run.train.models.pretrained import PretrainedModel
+from llmb_run.train.monitoring.progress import Progress
 from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.parallel import parallelize as parallel_module
 from llmb_run.train.world import World
@@ -88,7 +88,7 @@ class Counting(TorchDispatchMode):
             return NotImplemented  # a DTensor comes back as operators on its local tensor
         output = operator(*args, **kwargs or {})
         flops = flops_of(operator.overloadpacket, args, kwargs or {}, output)
-        is_transfer = any(word in operator.name() for word in ("gather", "reduce"))
+        is_transfer = any(word in operator.name() for word in ("gather", "reduce", "all_to_all"))
         is_collective = "c10d" in operator.namespace and is_transfer
         self.flops += flops
         if is_collective:
@@ -114,6 +114,9 @@ def flops_of(operator, args, kwargs, output):
         return 4 * args[0].numel() * args[5]
     if str(operator) == "torch_attn._varlen_attn_backward":
         return 10 * args[0].numel() * args[8]
+    if operator is aten._grouped_mm:
+        # Every row meets one expert's matrix. For a weight's gradient, the rows are the inner size.
+        return 2 * args[0].numel() * args[1].shape[-1]
     if operator is aten.addmm_:
         operator = aten.addmm
     if str(operator) == "bitsandbytes.gemm_4bit":
@@ -180,9 +183,9 @@ class Compiler:
         self.per_block[block] += sign * self.graphs_run
 
 
-def count_step(spec):
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=spec.scale)
-    world = World(0, spec.scale, 0, torch.device("cpu"), "fake", dist.HashStore())
+def count_step(spec, rank):
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=spec.scale)
+    world = World(rank, spec.scale, 0, torch.device("cpu"), "fake", dist.HashStore())
     session = SimpleNamespace(spec=spec, world=world, stand_ins=[])
     compiler = Compiler()
     with stand_ins(spec, compiler), FakeTensorMode(allow_non_fake_inputs=True):
@@ -198,15 +201,18 @@ def count_step(spec):
             with Counting(compiler) as counting:
                 compiler.on_outputs = counting.note_all
                 counting.note_all(resident_tensors(parallel, optimizer))
-                accumulate(parallel, optimizer, step, lambda: None)
+                parallel.accumulate(step, optimizer.scaler.scale, Progress(world.device))
                 collectives = counting.collectives
                 optimizer.step(1e-4)
     passes = len(step.micro_batches)
+    # A block with experts has a graph for its attention, and one for their activation.
+    graphs = 2 if parallel.mixtures else 1
     return {
         "tracked_gb": round(counting.peak / 1e9, 2),
         "executed_over_model_flops": round(counting.flops * spec.scale / step.flops, 3),
         "collectives": round(collectives / passes),
-        "compiled_blocks": sum(runs == passes for runs in compiler.per_block.values()),
+        "blocks": len(parallel.blocks),
+        "compiled_blocks": sum(runs == graphs * passes for runs in compiler.per_block.values()),
         "graphs": counters["stats"]["unique_graphs"],
         "graph_breaks": sum(counters["graph_break"].values()),
     }
@@ -273,7 +279,8 @@ def stand_ins(spec, compiler):
     with contextlib.ExitStack() as stack:
         # A mesh needs real tensors. DTensor infers shapes on whole ones, which no device holds.
         for owner, name in (
-            (parallel_module, "_mesh"),
+            (parallel_module, "weight_meshes"),
+            (parallel_module, "context_group"),
             (DeviceMesh, "__getitem__"),
             (DeviceMesh, "_concatenate"),
             (ShardingPropagator, "_propagate_tensor_meta_non_cached"),
@@ -287,9 +294,9 @@ def stand_ins(spec, compiler):
 
 
 def outside_fake_mode(function):
-    def call(*arguments):
+    def call(*arguments, **options):
         with _disable_current_modes():
-            return function(*arguments)
+            return function(*arguments, **options)
 
     return call
 

@@ -18,6 +18,7 @@ from measure import ROOT
 
 from llmb_run.train import loop, probe
 from llmb_run.train.arguments import parse_arguments
+from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.session import Session
 from llmb_run.train.world import join_world
 
@@ -48,7 +49,7 @@ def main():
     probes = []
     with (
         tempfile.TemporaryDirectory() as scratch,
-        clocked(loop, "accumulate", passes),
+        clocked(ParallelModel, "accumulate", passes),
         clocked(loop.Optimizer, "step", updates),
         clocked(probe.Probe, "_round", probes),
     ):

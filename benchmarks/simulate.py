@@ -21,7 +21,8 @@ from measure import ROOT
 
 from llmb_run.contract.fitting import with_params
 from llmb_run.contract.hardware import HARDWARE
-from llmb_run.contract.memory import estimate_gb, tensors_gb
+from llmb_run.contract.layout import AXES
+from llmb_run.contract.memory import by_pipeline_rank
 from llmb_run.contract.param_schema import ParamSchema
 from llmb_run.yamlfile import read_metadata
 
@@ -54,27 +55,33 @@ def planned(workload, size, scale, dtype, layers, settings):
         share = spec.params["recompute_layers"] / spec.architecture["num_hidden_layers"]
         spec = replace(spec, architecture=spec.architecture | {"num_hidden_layers": layers})
         spec = with_params(spec, recompute_layers=round(share * layers))
-    # Further micro-batches would repeat the second.
-    passes = min(spec.params["grad_accum"], 2)
+    # Further micro-batches would repeat the second, or those of a full pipeline.
+    passes = min(spec.params["grad_accum"], 2 * spec.params.get("pp", 1))
     if "global_batch_size" in spec.params:
         batch = spec.params["global_batch_size"] // spec.params["grad_accum"] * passes
         spec = with_params(spec, global_batch_size=batch)
     return with_params(spec, grad_accum=passes)
 
 
-def simulate(**request):
+def simulate(pipeline_rank, **request):
     from fake_step import count_step
 
     from llmb_run.train.device import peak_resident_gb
 
     spec = planned(**request)
+    peaks = by_pipeline_rank(spec)
+    if pipeline_rank is None:
+        pipeline_rank = max(peaks, key=lambda rank: peaks[rank].total)
+    elif pipeline_rank not in peaks:
+        sys.exit(f"Only these ranks of the pipeline have an estimate: {sorted(peaks)}")
+    memory = peaks[pipeline_rank]
     began = time.perf_counter()
     with contextlib.redirect_stdout(sys.stderr):
-        counts = count_step(spec)
+        counts = count_step(spec, rank=pipeline_rank * spec.scale // spec.params.get("pp", 1))
     return counts | {
-        "estimated_gb": round(tensors_gb(spec), 2),
-        "with_runtime_gb": round(estimate_gb(spec), 2),
-        "blocks": spec.architecture["num_hidden_layers"],
+        "estimated_gb": round(memory.total - memory.runtime, 2),
+        "with_runtime_gb": round(memory.total, 2),
+        **{name: spec.params[name] for name in AXES if spec.params.get(name, 1) > 1},
         **{name: spec.params[name] for name in ("compile", "batch_size", "recompute_layers")},
         "host_gb": round(peak_resident_gb(), 2),
         "seconds": round(time.perf_counter() - began),
@@ -119,5 +126,6 @@ if __name__ == "__main__":
     parser.add_argument("scale", type=int)
     parser.add_argument("--dtype", default="bf16")
     parser.add_argument("--layers", type=int, help="shorten the model")
+    parser.add_argument("--pipeline-rank", type=int, help="by default, the fullest")
     parser.add_argument("settings", nargs="*", metavar="NAME=VALUE")
     print(json.dumps(simulate(**vars(parser.parse_intermixed_args()))))

@@ -131,7 +131,7 @@ def layouts(folder):
     import warnings
 
     from llmb_run.train.arguments import parse_arguments
-    from llmb_run.train.loop import accumulate
+    from llmb_run.train.monitoring.progress import Progress
     from llmb_run.train.optimizer import Optimizer
     from llmb_run.train.session import Session
     from llmb_run.train.world import join_world
@@ -151,7 +151,9 @@ def layouts(folder):
         def step():
             """Returns the names of its passes' collectives."""
             with torch.profiler.profile() as profiler:
-                accumulate(parallel, optimizer, task.step(1), lambda: None)
+                parallel.accumulate(
+                    task.step(1), optimizer.scaler.scale, Progress(task.world.device)
+                )
             optimizer.step(0.001)
             return [event.name for event in profiler.events() if event.name.startswith("c10d::")]
 
