@@ -2,7 +2,8 @@
 
 Blocks are traced by Dynamo and split into forward and backward by Inductor's partitioner, so they
 save what a compiled block saves. No kernels are built. Instead, inside a graph only the tensors
-around matmuls and attention are counted, since Inductor fuses what lies between them.
+around matmuls and attention are counted, since Inductor fuses what lies between them. A fused
+kernel reads its inputs only when its result is needed, so they stay until then.
 """
 
 import contextlib
@@ -50,6 +51,8 @@ class Counting(TorchDispatchMode):
         super().__init__()
         self._compiler = compiler
         self._sizes = {}
+        # For each storage that would be fused away, those from which it is computed.
+        self._fused_inputs = weakref.WeakKeyDictionary()
         self._live = self.peak = self.flops = self.collectives = 0
 
     def __enter__(self):
@@ -75,6 +78,7 @@ class Counting(TorchDispatchMode):
         self._live += storage.nbytes() - self._sizes.get(key, 0)
         self._sizes[key] = storage.nbytes()
         self.peak = max(self.peak, self._live)
+        self._fused_inputs.pop(storage, None)
 
     def _forget(self, key):
         self._live -= self._sizes.pop(key)
@@ -94,14 +98,24 @@ class Counting(TorchDispatchMode):
         if is_collective:
             self.collectives += 1
         if flops or is_collective or not self._compiler.is_in_graph:
-            self.note_all((args, output))
+            self.note_all(args)
+            self.note_all(output)
+        else:
+            inputs = storages_of(args)
+            for storage in storages_of(output):
+                if storage not in inputs:
+                    self._fused_inputs[storage] = inputs
         return output
 
     def note_all(self, values):
-        for tensor in tree_leaves(values):
-            tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
-                self.note(tensor.untyped_storage())
+        for storage in storages_of(values):
+            self.note(storage)
+
+
+def storages_of(values):
+    tensors = [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    local = [each._local_tensor if isinstance(each, DTensor) else each for each in tensors]
+    return [tensor.untyped_storage() for tensor in local if not tensor.is_meta]
 
 
 def flops_of(operator, args, kwargs, output):

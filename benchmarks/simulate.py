@@ -28,6 +28,7 @@ from llmb_run.yamlfile import read_metadata
 
 # Two kinds of block, such as recomputed and not, and the loss in up to two parts.
 MAX_GRAPHS = 4
+MAX_HOST_GB = 4
 # Each case's own limits.
 CASES = {
     "pretrain_llama3.1 8b 8": {"executed_over_model_flops": 1.10},
@@ -35,8 +36,15 @@ CASES = {
     "pretrain_llama3.1 8b 8 compile=false": {},
     "pretrain_llama3.1 8b 64": {"executed_over_model_flops": 1.10},
     "pretrain_llama3.1 1b 1": {},
+    "pretrain_llama3.1 8b 8 seq_len=131072": {},
+    "pretrain_llama3.1 8b 8 seq_len=131072 layout=auto": {},
     "pretrain_llama3.1 70b 64": {},
+    "pretrain_llama3.1 405b 128": {},
     "pretrain_llama3.1 405b 256": {},
+    "pretrain_llama3.1 405b 512 tp=8 pp=8": {},
+    "pretrain_qwen3 30b 8": {},
+    "pretrain_qwen3 30b 64": {},
+    "pretrain_qwen3 235b 512": {},
     "pretrain_gpt3 5b 8": {},
     "pretrain_gpt3 5b 512": {},
     "finetune_granite 2b 8": {"collectives": 721 // 4},
@@ -89,6 +97,7 @@ def simulate(pipeline_rank, **request):
 
 
 def misses(counts, limits):
+    limits = limits | {"host_gb": MAX_HOST_GB}
     found = [f"{name} is above {limit}" for name, limit in limits.items() if counts[name] > limit]
     if abs(counts["estimated_gb"] / counts["tracked_gb"] - 1) > 0.1:
         found.append("the estimate is more than 10% off")

@@ -1,4 +1,4 @@
-"""How a job's ranks share a model: one description for the planner, the estimate and the trainer."""
+"""How a job's ranks share a model, as the planner, the estimate and the trainer all see it."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class Layout:
     """The degree of each kind of parallelism.
 
     Ranks are numbered with tp innermost, and then cp, dp_shard, dp_replicate and pp, so the
-    busiest groups are the closest. `ep` adds no ranks: it divides those of tp, cp and dp_shard anew.
+    busiest groups are the closest. `ep` adds no ranks: it regroups those of tp, cp and dp_shard.
     """
 
     dp_replicate: int = 1

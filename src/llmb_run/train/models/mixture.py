@@ -86,7 +86,8 @@ class Mixture(nn.Module):
             is_even = self._is_balanced and x.shape[1] * self._active % self._count == 0
             outputs = self._on_their_ranks(routed, counts, self.group, is_even)
         by_token = _moved(outputs, order).unflatten(0, (-1, self._active))
-        return (weights.to(x.dtype).unsqueeze(1) @ by_token).view_as(x)
+        mixed: torch.Tensor = weights.to(x.dtype).unsqueeze(1) @ by_token
+        return mixed.view_as(x)
 
     def _route(self, tokens: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The weights and the numbers of each token's experts."""

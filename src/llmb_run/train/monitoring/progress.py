@@ -56,7 +56,7 @@ class Progress:
         self._advance_in_stage(computes=0)
 
     def reached(self) -> Mark:
-        """The last mark that the device has passed. A GPU's host only queues work, and runs ahead."""
+        """The last mark that the device has passed. A GPU's host runs ahead of it."""
         for before, event in list(self._events):
             if not event.query():
                 return before
