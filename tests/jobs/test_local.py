@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -139,6 +140,34 @@ def test_the_others_do_not_wait_out_the_grace_period_for_a_dead_rank(install, tm
     assert re.fullmatch(r"rank 1 on \S+ died", job["result"]["invalid_reason"])
 
 
+# Rank 3 still answers the watchdog. Rank 2 waits for its experts, and the first stage for both.
+_STUCK_IN_A_BLOCK = """
+import time
+from llmb_run.train.entry import main
+from llmb_run.train.pretrain.task import Pretrain
+
+class Stuck(Pretrain):
+    def after_step(self, number, parallel):
+        if self.world.rank == 3 and number == 4:
+            parallel.blocks[0].HOOK(lambda *_: time.sleep(1000))
+
+main(Stuck)
+"""
+
+
+@pytest.mark.parametrize(
+    "hook",
+    ["attention.register_forward_hook", "mlp.experts.out.register_full_backward_hook"],
+)
+def test_a_rank_that_hangs_within_a_pipelines_stage_is_named(tmp_path, hook):
+    shutil.copy(WORKLOADS / "pretrain_qwen3/metadata.yaml", tmp_path)
+    (tmp_path / "train.py").write_text(_STUCK_IN_A_BLOCK.replace("HOOK", hook))
+    flags = "--model_size=tiny --dtype=fp32 --pp=2 --ep=2 --hang_timeout_s=6 --output_dir=run"
+    command = [*launcher(4), "train.py", *flags.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode and re.search(r"step 5 took over 6 s: rank 3 on \S+ hangs", done.stderr)
+
+
 @pytest.mark.alone
 def test_the_time_limit(install):
     job = install().submit(
@@ -150,7 +179,7 @@ def test_the_time_limit(install):
     assert Path(job["run_dir"], f"checkpoints/step-{len(losses(job))}").is_dir()
 
 
-@pytest.mark.parametrize("layout", ["strategy=ddp", "tp=2"])
+@pytest.mark.parametrize("layout", ["strategy=ddp", "tp=2", "pp=2"])
 @pytest.mark.alone
 def test_a_slowed_rank_is_named(install, layout):
     site = install()

@@ -136,6 +136,22 @@ def test_a_dead_rank_ends_the_job_which_does_not_loop(install, cluster):
     assert len(events(job, "start")) == 1
 
 
+def test_a_pipeline_of_experts_is_killed_and_resumes(install, cluster):
+    site = install(cluster=cluster)
+    work = sets(max_steps=20, global_batch_size=4, batch_size=1, routing="learned")
+    line = f"-w pretrain_qwen3_tiny -d fp32 {work}"
+    job = site.submit(f"{line} --scale 2 {sets(pp=2, checkpoint_interval=4)}")
+    ranks = reach_step(job, 9)
+    os.kill(ranks[1]["pid"], signal.SIGKILL)
+    reason = site.finished(job, code=2)["result"]["invalid_reason"]
+    assert f"rank 1 on {ranks[1]['host']} died" in reason
+    [resumed] = site.json(f"jobs resume {job['job_id']} --wait")
+    assert resumed["result"]["valid"] and len(resumed["result"]["nodes"]) == 2
+    assert events(job, "start")[-1]["first_step"] > 4
+    alone = site.submit(f"{line} --scale 1 --wait")
+    assert losses(job) == pytest.approx(losses(alone), abs=1e-5) and len(losses(job)) == 20
+
+
 @pytest.mark.alone
 def test_the_node_benchmark_names_a_slowed_node(install, cluster):
     site = install(cluster=cluster)

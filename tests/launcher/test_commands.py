@@ -110,7 +110,11 @@ def test_sweeps_force_and_skip_invalid(install):
 
 def test_exemplar_by_rule_and_its_gate(install):
     out = install(**H100).call("exemplar --dry-run").out
-    assert out.count("scale=512    profile=True") == 3 * 5
+    assert out.count("scale=512    profile=True") == 3 * 6
+    older = install(
+        "older", **H100, workloads={"installed": ["pretrain_gpt3", "pretrain_llama3.1"]}
+    )
+    assert older.call("exemplar --dry-run").out.count("scale=512    profile=True") == 3 * 5
     partial = install("partial", **H100, workloads={"installed": ["pretrain_gpt3"]})
     assert "'pretrain_llama3.1' is not installed" in partial.call("exemplar --dry-run", code=1).err
 

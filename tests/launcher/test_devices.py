@@ -28,7 +28,7 @@ def discovered(site):
 @pytest.mark.parametrize("gpu", ["b300", "h100-pcie", "h100-nvl", "gh200", "mi300x", "mi355x"])
 def test_a_large_gpu_is_offered_all_that_an_h100_is(install, gpu):
     on_h100 = discovered(install("h100", gpu_type="h100", **SLURM))
-    assert discovered(install(gpu_type=gpu, **SLURM)) == on_h100 and len(on_h100) == 16
+    assert discovered(install(gpu_type=gpu, **SLURM)) == on_h100 and len(on_h100) == 18
 
 
 def test_a_size_is_offered_where_its_dtype_exists_and_it_fits(install):
@@ -101,9 +101,9 @@ def test_one_gpu_has_a_real_benchmark_by_name_only(install):
         (f"{LLAMA} --scale 64", {"recompute_layers": 0, "reshard_weights": False}),
         (f"{LLAMA} --scale 8 --set gradient_checkpointing=true", {"recompute_layers": 32}),
         (f"{LLAMA} --scale 8 --set recompute_layers=5", {"recompute_layers": 5}),
-        ("-w pretrain_llama3.1_70b -d bf16 --scale 64", {"tp": 1, "batch_size": 1}),
-        ("-w pretrain_llama3.1_70b -d bf16 --scale 64 --set tp=8", {"batch_size": 4}),
-        ("-w pretrain_llama3.1_405b -d bf16 --scale 128", {"batch_size": 2, "grad_accum": 1}),
+        ("-w pretrain_llama3.1_70b -d bf16 --scale 64", {"tp": 1, "batch_size": 2}),
+        ("-w pretrain_llama3.1_70b -d bf16 --scale 64 --set tp=8", {"tp": 8, "batch_size": 1}),
+        ("-w pretrain_llama3.1_405b -d bf16 --scale 128", {"tp": 8, "pp": 16, "grad_accum": 128}),
         ("-w pretrain_gpt3_5b --scale 8", {"tp": 1, "batch_size": 4, "global_batch_size": 1024}),
         ("-w pretrain_gpt3_5b --scale 1024", {"batch_size": 1, "global_batch_size": 1024}),
         (

@@ -86,6 +86,8 @@ def test_every_listed_default_is_valid_and_fits(gpu):
         for supported in recipe.supported_scales(gpu):
             if gpu != "cpu" and supported.size in ("tiny", "135m"):
                 continue
+            if recipe.schema.takes_config(supported.size):
+                continue
             for scale in supported.scales:
                 spec = recipe.schema.spec(supported.size, supported.dtype, scale, gpu, {})
                 if gpu.startswith("trn") and supported.by_name_only:

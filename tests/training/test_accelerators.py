@@ -20,8 +20,7 @@ from llmb_run.contract.spec import JobSpec
 from llmb_run.train import device, numa
 from llmb_run.train.models import attention
 from llmb_run.train.monitoring import provenance
-from llmb_run.train.monitoring.progress import Progress
-from llmb_run.train.monitoring.watchdog import _laggards
+from llmb_run.train.monitoring.progress import Progress, laggards
 from llmb_run.train.mpi import setup as mpi
 from llmb_run.train.session import Session
 from support import ROOT
@@ -144,8 +143,8 @@ def test_a_hung_gpu_is_named_though_every_host_has_run_ahead(gpu):
         assert gpu.recorded == 6
         return progress.reached()
 
-    assert [reached(passed) for passed in (6, 4, 5)] == [6, 4, 5]
-    assert _laggards([reached(5), reached(4), reached(5)]) == [1]
+    assert [reached(passed).shared for passed in (6, 4, 5)] == [6, 4, 5]
+    assert laggards([reached(5), reached(4), reached(5)]) == [1]
 
 
 def test_mpi_reads_gradients_only_after_the_gpu_has_written_them(world, monkeypatch):

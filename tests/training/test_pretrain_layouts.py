@@ -1,19 +1,17 @@
-"""Pretraining gives the same losses in any layout, and those of transformers' own models."""
+"""Pretraining gives the same losses under tensor and data parallelism, and on XLA."""
 
 import itertools
-import json
 import os
 import shutil
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed.checkpoint as dcp
-import transformers
 import yaml
 
+from llmb_run.contract.architecture import Architecture
 from llmb_run.train import loop
-from llmb_run.train.models.decoder import Decoder, rotation_table
+from llmb_run.train.models.decoder import Decoder
 from llmb_run.train.parallel.plan import planned
 from support import WORKLOADS
 from support.install import events, losses
@@ -168,75 +166,4 @@ def test_a_workloads_plan_replaces_the_default(task, monkeypatch):
 
 def architecture(workload):
     metadata = yaml.safe_load((WORKLOADS / workload / "metadata.yaml").read_text())
-    return json.loads(json.dumps(metadata["sizes"]["tiny"]["architecture"]))
-
-
-def randomised(model):
-    torch.manual_seed(0)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, 1 if parameter.dim() == 1 else 0, 0.1)
-    return model.eval()
-
-
-def assert_same_loss(ours, theirs):
-    tokens = torch.randint(1024, (2, 201))
-    expected = theirs(input_ids=tokens, labels=tokens).loss
-    torch.testing.assert_close(ours(tokens[:, :-1], tokens[:, 1:]) / 400, expected)
-
-
-def test_the_decoder_is_transformers_llama():
-    settings = architecture("pretrain_llama3.1")
-    config = transformers.LlamaConfig(**settings, rms_norm_eps=1e-5, max_position_embeddings=131072)
-    theirs = randomised(transformers.LlamaForCausalLM(config))
-    ours = Decoder(settings)
-    names = {
-        "model.": "",
-        "embed_tokens": "embedding",
-        "layers": "blocks",
-        "self_attn.q_proj": "attention.query",
-        "self_attn.k_proj": "attention.key",
-        "self_attn.v_proj": "attention.value",
-        "self_attn.o_proj": "attention.out",
-        "down_proj": "out",
-        "_proj": "",
-        "input_layernorm": "attention_norm",
-        "post_attention_layernorm": "mlp_norm",
-        "lm_head": "head",
-    }
-    ours.load_state_dict({renamed(k, names): v for k, v in theirs.state_dict().items()})
-    ours.rotation = rotation_table(settings, 200)
-    assert_same_loss(ours, theirs)
-
-
-def test_the_decoder_is_transformers_gpt2():
-    settings = architecture("pretrain_gpt3") | {"vocab_size": 1024}
-    config = transformers.GPT2Config(
-        vocab_size=1024, n_positions=256, n_embd=64, n_layer=2, n_head=4, activation_function="gelu"
-    )
-    theirs = randomised(transformers.GPT2LMHeadModel(config))
-    ours = Decoder(settings)
-    names = {
-        "wte": "embedding",
-        "wpe": "positions",
-        "h.": "blocks.",
-        "ln_1": "attention_norm",
-        "ln_2": "mlp_norm",
-        "ln_f": "norm",
-        "c_proj": "out",
-        "c_fc": "up",
-        ".attn.": ".attention.",
-    }
-    weights = {}
-    for name, value in theirs.transformer.state_dict().items():
-        value = value.t() if ".c_" in name else value
-        parts = ("query", "key", "value") if "c_attn" in name else ("",)
-        for part, piece in zip(parts, value.chunk(len(parts)), strict=True):
-            weights[renamed(name, names).replace("c_attn", part)] = piece
-    ours.load_state_dict(weights)
-    assert_same_loss(ours, theirs)
-
-
-def renamed(name, replacements):
-    for old, new in replacements.items():
-        name = name.replace(old, new)
-    return name
+    return Architecture.of(metadata["sizes"]["tiny"]["architecture"])

@@ -95,6 +95,7 @@ def train(task: Task) -> int:
         precision=params.precision(dtype),
     )
     session.watchdog.progress.follow(parallel.blocks)
+    session.watchdog.progress.follow_experts(parallel.mixtures)
     stop = StopRequest(session.run_dir, world.rank)
     probe = Probe(session, parallel)
     keep_freed_memory(world.device)

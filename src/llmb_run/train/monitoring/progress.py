@@ -71,9 +71,21 @@ class Progress:
             # Before FSDP's hooks, which wait for the next block's weights.
             block.register_forward_hook(self._after_block, prepend=True)
 
+    def follow_experts(self, mixtures: Iterable[Any]) -> None:
+        """Pass a mark before each all-to-all, in which the others would wait within the block."""
+        for mixture in mixtures:
+            mixture.register_forward_pre_hook(lambda *_: self.advance())
+            mixture.experts.register_forward_hook(self._after_experts, prepend=True)
+
     def _after_block(self, block: nn.Module, inputs: Any, output: Any) -> None:
+        self._advance_both_ways(output[0] if isinstance(output, tuple) else output)
+
+    def _after_experts(self, experts: nn.Module, inputs: Any, output: Any) -> None:
+        self._advance_both_ways(inputs[0])
+
+    def _advance_both_ways(self, hidden: torch.Tensor) -> None:
+        """Pass a mark now, and another when the backward pass reaches this tensor."""
         self.advance()
-        hidden = output[0] if isinstance(output, tuple) else output
         if hidden.requires_grad:
             hidden.register_hook(lambda gradient: self.advance())
 
