@@ -2,7 +2,7 @@
 
 It needs no network and installs nothing. Without a GPU, it rehearses on the CPU at a tiny size.
 
-    python benchmarks/gpu.py [--peer TORCHTITAN_CHECKOUT] [--only pretrain|lora] [--rounds N]
+    python benchmarks/gpu.py [--peer TORCHTITAN_CHECKOUT] [--only pretrain|experts|lora] [--rounds N]
 """
 
 import argparse
@@ -99,13 +99,18 @@ def torchtitan(spec, scratch, checkout):
 
 
 def llama_blocks(dtype):
-    """As many of Llama 3.1 8B's blocks as fit on every side, with none recomputed."""
-    fixed = {"batch_size": 1, "grad_accum": 4, "compile": True, "recompute_layers": 0}
-    spec = planned("pretrain_llama3.1", "8b", dtype, **fixed, max_steps=8, timing_warmup_steps=3)
+    return blocks_that_fit("pretrain_llama3.1", "8b", dtype, batch_size=1, compile=True)
+
+
+def blocks_that_fit(workload, size, dtype, **given):
+    """As many of the model's blocks as fit on every side, with none recomputed."""
+    fixed = {"grad_accum": 4, "recompute_layers": 0, "max_steps": 8, "timing_warmup_steps": 3}
+    spec = planned(workload, size, dtype, **fixed, **given)
     if not ON_GPU:
         return spec
     # transformers keeps whole logits, and copies of the weights under autocast.
-    logits_gb = 8 * spec.params["seq_len"] * spec.architecture["vocab_size"] / 1e9
+    tokens = spec.params["batch_size"] * spec.params["seq_len"]
+    logits_gb = 8 * tokens * spec.architecture["vocab_size"] / 1e9
     for layers in range(spec.architecture["num_hidden_layers"], 0, -1):
         spec = replace(spec, architecture=spec.architecture | {"num_hidden_layers": layers})
         theirs_gb = estimate_gb(with_params(spec, strategy="ddp")) + logits_gb
@@ -132,11 +137,7 @@ def pretrain(flags, scratch):
     else:
         print("bf16 over torchtitan: not measured, since --peer was not given")
     runs = alternate(flags.rounds, **contenders)
-    if runs["bf16"][0]["mfu"] is None:
-        print("bf16 MFU: not measured, since this device's peak is unknown")
-    else:
-        peaks = [result["peak"]["tflops"] for result in runs["bf16"]]
-        report("bf16 MFU", column(runs, "bf16", "tflops_per_device"), peaks, ">= 0.55")
+    report_mfu("bf16 MFU", runs["bf16"], ">= 0.55")
     for top, bottom, target in (
         ("bf16", "transformers", ">= 1.3"),
         ("bf16", "torchtitan", "> 1"),
@@ -149,6 +150,39 @@ def pretrain(flags, scratch):
         estimates = [tensors_gb(llama_blocks(dtype))] * flags.rounds
         peaks = column(runs, dtype, "peak_memory_gb")
         report(f"{dtype} memory, estimate over peak", estimates, peaks, "0.9 to 1.1")
+
+
+def experts(flags, scratch):
+    """Qwen3 30B's blocks, each with all of its 128 experts on the one device."""
+    # The rehearsal is not compiled, which would take minutes. tests/training compiles experts.
+    given = {"layout": "manual", "ep": 1, "batch_size": 2, "compile": ON_GPU}
+    spec = blocks_that_fit("pretrain_qwen3", "30b", "bf16", **given)
+    print(f"Qwen3: {spec.architecture['num_hidden_layers']} blocks with experts")
+    learned = with_params(spec, routing="learned")
+    runs = alternate(
+        flags.rounds,
+        balanced=partial(ours, spec, scratch),
+        learned=partial(ours, learned, scratch),
+        transformers=partial(transformers, learned, scratch),
+    )
+    report_mfu("Experts' MFU", runs["balanced"], "none")
+    for top, bottom, target in (
+        ("learned", "transformers", "> 1"),
+        ("balanced", "learned", "none"),
+    ):
+        rates = (column(runs, name, "tokens_per_s") for name in (top, bottom))
+        report(f"Experts, {top} over {bottom}, tokens/s", *rates, target)
+    estimates = [tensors_gb(spec)] * flags.rounds
+    peaks = column(runs, "balanced", "peak_memory_gb")
+    report("Experts' memory, estimate over peak", estimates, peaks, "0.9 to 1.1")
+
+
+def report_mfu(title, results, target):
+    if results[0]["mfu"] is None:
+        print(f"{title}: not measured, since this device's peak is unknown")
+    else:
+        peaks = [result["peak"]["tflops"] for result in results]
+        report(title, [result["tflops_per_device"] for result in results], peaks, target)
 
 
 def write_examples(path, count, longest):
@@ -199,7 +233,7 @@ def column(runs, contender, name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, help="a checkout of torchtitan")
-    parser.add_argument("--only", choices=["pretrain", "lora"])
+    parser.add_argument("--only", choices=["pretrain", "experts", "lora"])
     parser.add_argument("--rounds", type=int, default=1)
     given = parser.parse_args()
     if given.peer and not (ON_GPU and (given.peer / "torchtitan/train.py").exists()):
@@ -213,6 +247,6 @@ if __name__ == "__main__":
     )
     print(f"{where}; torch {torch.__version__}. The targets are for one H100.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        for part in (pretrain, lora):
+        for part in (pretrain, experts, lora):
             if given.only in (None, part.__name__):
                 part(given, Path(folder))

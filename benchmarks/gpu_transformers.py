@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from llmb_run.contract.architecture import Architecture
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.data.order import samples_at
 from llmb_run.train.device import TORCH_DTYPES, peak_memory_gb, synchronize
@@ -21,17 +22,18 @@ def now():
     return time.perf_counter()
 
 
-def compiled_pretraining(spec, folder):
-    """fp32 weights under autocast, fused attention and AdamW, and the whole model compiled."""
+def pretraining(spec, folder):
+    """Autocast, fused attention and AdamW, and the whole model compiled if our blocks are."""
     params = spec.params
-    config = transformers.LlamaConfig(
-        **spec.architecture,
-        rms_norm_eps=spec.architecture["norm_eps"],
-        max_position_embeddings=2**17,
+    ours = Architecture.of(spec.architecture)
+    config = transformers.AutoConfig.for_model(
+        **spec.architecture | {"rms_norm_eps": ours.norm_eps, "max_position_embeddings": 2**17}
     )
+    # Autocast leaves a grouped matmul alone, so fp32 experts would not run in bf16.
+    dtype = torch.bfloat16 if ours.shape.experts else torch.float32
     with DEVICE:
-        model = transformers.LlamaForCausalLM(config)
-    compiled = torch.compile(model)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    compiled = torch.compile(model, disable=not params["compile"])
     optimizer = torch.optim.AdamW(model.parameters(), params["learning_rate"], fused=True)
     shape = (params["grad_accum"], params["batch_size"], params["seq_len"])
     ends = []
@@ -111,7 +113,7 @@ def lora_by_trainer(spec, folder):
 if __name__ == "__main__":
     path = Path(sys.argv[1])
     spec = JobSpec.load(path)
-    train = lora_by_trainer if "adapter" in spec.params else compiled_pretraining
+    train = lora_by_trainer if "adapter" in spec.params else pretraining
     ends, tokens, losses = train(spec, path.parent)
     warm_up = spec.params["timing_warmup_steps"]
     measured = {

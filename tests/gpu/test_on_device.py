@@ -18,6 +18,7 @@ from llmb_run.contract.memory import tensors_gb
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.models.attention import prepare_kernel
+from llmb_run.train.models.mixture import GroupedLinear
 from support import ROOT
 from support.flash import check_packed_attention, register_flash_attention
 from support.install import Install, events, losses, program_of, sets, stopping_at
@@ -30,6 +31,9 @@ HARDWARE = local_hardware(GPU_TYPE)
 ON_GPU = HARDWARE.is_gpu
 MOST_RANKS = min(torch.cuda.device_count(), 2) if ON_GPU else 2
 PRETRAINS = ("pretrain_gpt3", "pretrain_llama3.1")
+# pretrain_custom's model.
+MIXTRAL = {"model_type": "mixtral", "num_hidden_layers": 2, "hidden_size": 64, "vocab_size": 512}
+MIXTRAL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
 FINETUNES = ("finetune_chess", "finetune_granite", "finetune_llama2", "finetune_qwen")
 ADAPTERS = ("none", "lora", "qlora")
 # In the loss, and as a share of the gradient's norm.
@@ -54,6 +58,7 @@ JOBS = [
     ),
     job_case("pretrain_llama3.1", "fp32", MOST_RANKS, compile=True),
     job_case("pretrain_gpt3", "fp16"),
+    job_case("pretrain_custom", "bf16", MOST_RANKS, routing="learned", layout="auto"),
     job_case("finetune_chess", "fp32", adapter="none"),
     job_case("finetune_llama2", "fp16", **QLORA, strategy="fsdp2"),
     job_case("finetune_qwen", "fp8", adapter="lora", fp8_library="torchao"),
@@ -63,6 +68,9 @@ if ON_GPU:
         job_case("pretrain_llama3.1", "bf16", MOST_RANKS, compile=True),
         job_case("pretrain_llama3.1", "fp8", MOST_RANKS, compile=True),
         job_case("pretrain_gpt3", "bf16", MOST_RANKS, compile=True, recompute_layers=1),
+        job_case("pretrain_qwen3", "bf16", MOST_RANKS, compile=True, recompute_layers=2),
+        job_case("pretrain_qwen3", "bf16", routing="learned"),
+        job_case("pretrain_qwen3", "fp32"),
         job_case(
             "finetune_chess",
             "bf16",
@@ -89,6 +97,9 @@ if ON_GPU and MOST_RANKS > 1:
     JOBS[2:2] = [
         job_case("pretrain_llama3.1", "bf16", 2, tp=2, compile=True, async_tp=on)
         for on in (False, True)
+    ] + [
+        job_case("pretrain_qwen3", "bf16", 2, batch_size=1, compile=True, **{axis: 2})
+        for axis in ("pp", "cp", "ep", "dp_replicate")
     ]
 
 
@@ -131,6 +142,8 @@ class Machine:
             "g1f3 d7d5 g2g3 c7c5 f1g2",
         )
         self.games.write_text("".join(json.dumps({"text": moves}) + "\n" for moves in openings * 2))
+        self.config = folder / "config.json"
+        self.config.write_text(json.dumps(MIXTRAL))
 
     def site(self, **settings):
         settings |= (
@@ -148,8 +161,11 @@ class Machine:
     def work(self, job, data_ranks):
         """The parameters that a job and its reference share: four steps of four examples."""
         params = {"max_steps": 4, "timing_warmup_steps": 1, "batch_size": 4 // data_ranks}
-        if job["workload"] in PRETRAINS:
-            return params | {"global_batch_size": 4, "tensorboard": False}
+        if job["workload"] == "pretrain_custom":
+            params |= {"model": str(self.config), "seq_len": 64, "learning_rate": 0.003}
+        if job["workload"].startswith("pretrain"):
+            routing = job["params"].get("routing", "balanced")
+            return params | {"global_batch_size": 4, "tensorboard": False, "routing": routing}
         params |= {"adapter": job["params"].get("adapter", "none"), "lora_dropout": 0}
         if "chess" in job["workload"]:
             params["dataset"] = str(self.games)
@@ -157,15 +173,22 @@ class Machine:
 
     def train(self, job):
         data_ranks = job["scale"] // job["params"].get("tp", 1)
-        line = f"-w {job['workload']}_tiny -d {job['dtype']} --scale {job['scale']} --wait"
+        line = (
+            f"-w {job['workload']}_{size_of(job)} -d {job['dtype']} --scale {job['scale']} --wait"
+        )
         one_core = {"cpus_per_node": job["scale"]}
         return self.site().submit(
             f"{line} {sets(**self.work(job, data_ranks) | job['params'] | one_core)}"
         )
 
 
+def size_of(job):
+    return "config" if job["workload"] == "pretrain_custom" else "tiny"
+
+
 def reference_of(job):
-    return f"{job['workload']}-{job['params'].get('adapter', 'none')}"
+    params = job["params"]
+    return f"{job['workload']}-{params.get('adapter', 'none')}-{params.get('routing', 'balanced')}"
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +203,10 @@ def started(machine, request):
         item.callspec.params["job"] for item in request.session.items if "job" in item.fixturenames
     ]
     chosen = [job for job in chosen if not skip_reason(job)]
-    cases = {reference_of(job): case(job["workload"], **machine.work(job, 1)) for job in chosen}
+    cases = {
+        reference_of(job): case(job["workload"], model_size=size_of(job), **machine.work(job, 1))
+        for job in chosen
+    }
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) // 2, 8) or 1) as pool:
         references = pool.submit(run_cases, machine.folder / "references", 1, cases)
         yield references, {name_of(job): pool.submit(machine.train, job) for job in chosen}
@@ -214,6 +240,25 @@ def test_variable_length_attention():
     else:
         register_flash_attention()
     check_packed_attention(device, has_kernel=not ON_GPU or prepare_kernel(device))
+
+
+@pytest.mark.parametrize("counts", [(3, 0, 21, 1), (0, 0, 0, 0)], ids=str)
+def test_a_grouped_matmul_with_uneven_and_idle_experts(counts):
+    device = torch.device("cuda" if ON_GPU else "cpu")
+    if "bf16" not in HARDWARE.dtypes:
+        pytest.skip(f"the {HARDWARE.name} has no bf16")
+    grouped = GroupedLinear(len(counts), 32, 16).to(device, torch.bfloat16)
+    torch.nn.init.normal_(grouped.weight, std=0.2)
+    rows = torch.randn(sum(counts), 32, dtype=torch.bfloat16, device=device, requires_grad=True)
+    ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
+    pairs = zip(rows.split(counts), grouped.weight.chunk(len(counts)), strict=True)
+    one_by_one = torch.cat([part @ weight.T for part, weight in pairs])
+    upstream = torch.randn_like(one_by_one)
+    found, expected = (
+        (output, *torch.autograd.grad(output, (rows, grouped.weight), upstream))
+        for output in (grouped(rows, ends), one_by_one)
+    )
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0.02)
 
 
 def test_the_node_benchmark(machine):

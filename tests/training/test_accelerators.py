@@ -217,7 +217,7 @@ def test_the_gpu_benchmark_rehearses_on_the_cpu():
     )
     assert done.returncode == 0, done.stderr[-4000:]
     ratios = dict(re.findall(r"^(.*?)(?: \(losses.*)?: ([\d.e+-]+) \(from", done.stdout, re.M))
-    assert len(ratios) == 6 and all(float(ratio) > 0 for ratio in ratios.values()), done.stdout
+    assert len(ratios) == 9 and all(float(ratio) > 0 for ratio in ratios.values()), done.stdout
     assert "NO GPU" in done.stdout
 
 

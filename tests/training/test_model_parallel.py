@@ -25,11 +25,15 @@ DENSE = {
 }
 GPT = {"model_type": "gpt2", "n_layer": 2, "n_embd": 32, "n_head": 4, "vocab_size": 250}
 GPT |= {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0, "initializer_range": 0.1}
+# Its runs have so few tokens that some ranks get none for their experts.
+SPARSE = DENSE | {"model_type": "qwen3_moe", "moe_intermediate_size": 16, "num_experts": 8}
+SPARSE |= {"num_experts_per_tok": 1}
 INTERLEAVED = {"pp": 2, "pp_schedule": "interleaved"}
 ON_TWO = [
     ("dense", {"pp": 2}),
     ("dense", INTERLEAVED | {"recompute_layers": 2}),
     ("dense", {"cp": 2}),
+    ("dense", {"cp": 2, "compile": True}),
     ("dense", {"dp_replicate": 2}),
     ("gpt", {"pp": 2}),
     ("gpt", {"cp": 2}),
@@ -49,6 +53,8 @@ ON_FOUR = [
     ("dense", {"dp_replicate": 2, "tp": 2}),
     ("balanced", {"ep": 2, "tp": 2}),
     ("balanced", {"ep": 4, "cp": 2}),
+    ("balanced", {"ep": 2, "pp": 2, "compile": True}),
+    ("sparse", {"ep": 4}),
     ("learned", {"ep": 2, "reshard_weights": False}),
     ("learned", {"ep": 2, "dp_replicate": 2}),
     ("learned", INTERLEAVED | {"ep": 2, "recompute_layers": 2}),
@@ -60,6 +66,7 @@ RESUMED = [
     ("balanced", {"ep": 2, "tp": 2}, {"pp": 2}),
     ("learned", INTERLEAVED | {"ep": 2, "recompute_layers": 2}, {"tp": 2}),
 ]
+QUICK_TO_COMPILE = {"ATEN_CPU_CAPABILITY": "default"}
 IN_BF16 = [("balanced", {"ep": 2}), ("dense", INTERLEAVED)]
 
 
@@ -76,30 +83,31 @@ def each(cases):
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parallel")
     models = {name: case("pretrain_qwen3", routing=name) for name in ("balanced", "learned")}
-    for name, config in (("dense", DENSE), ("gpt", GPT)):
+    for name, config in (("dense", DENSE), ("gpt", GPT), ("sparse", SPARSE)):
         (folder / f"{name}.json").write_text(json.dumps(config))
         models[name] = case(
             "pretrain_custom", model_size="config", model=str(folder / f"{name}.json")
         )
+    models["sparse"] |= {"routing": "learned", "seq_len": 2}
     shared = {"global_batch_size": 8, "seq_len": 16, "learning_rate": 0.003}
     shared |= {"split": "8,1,0", "eval_iters": 1, "eval_interval": 2}
 
     def run_of(model, layout, **flags):
         return (
-            models[model] | shared | {"batch_size": 2 if len(layout) == 1 else 1} | layout | flags
+            shared | models[model] | {"batch_size": 2 if len(layout) == 1 else 1} | layout | flags
         )
 
     saving = [name_of(model, layout) for model, layout, _ in RESUMED]
     on_four = {name_of(*entry): run_of(*entry) for entry in ON_FOUR}
     for name in saving:
         on_four[name]["checkpoint_interval"] = 3
-    found = {4: run_cases(folder / "4", 4, on_four)}
+    found = {4: run_cases(folder / "4", 4, on_four, env=QUICK_TO_COMPILE)}
     on_two = {name_of(*entry): run_of(*entry) for entry in ON_TWO}
     on_two |= {f"bf16-{name_of(*entry)}": run_of(*entry, dtype="bf16") for entry in IN_BF16}
     for entry, source in zip(RESUMED, saving, strict=True):
         shutil.copytree(found[4][source], folder / "2" / name_of(*entry))
         on_two[name_of(*entry)] = run_of(entry[0], entry[2])
-    found[2] = run_cases(folder / "2", 2, on_two)
+    found[2] = run_cases(folder / "2", 2, on_two, env=QUICK_TO_COMPILE)
     found[1] = run_cases(folder / "1", 1, {model: run_of(model, {}) for model in models})
     return found
 

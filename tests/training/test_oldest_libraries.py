@@ -19,6 +19,9 @@ PRETRAINING = {
     "tp": case("pretrain_llama3.1", tp=2, recompute_layers=1, checkpoint_interval=3),
     "fp8": case("pretrain_llama3.1", dtype="fp8", reshard_weights=False, grad_accum=2),
     "gpt": case("pretrain_gpt3", tp=2, tp_engine="collectives"),
+    "cp": case("pretrain_llama3.1", cp=2),
+    "pp": case("pretrain_qwen3", pp=2, pp_schedule="interleaved"),
+    "ep": case("pretrain_qwen3", ep=2, routing="learned"),
 }
 FINETUNES = {
     "padded": case("finetune_qwen", seq_len=128),

@@ -148,6 +148,9 @@ def test_a_shard_is_a_slice_of_the_whole():
     [
         ("pretrain_llama3.1 8b 8 --layers=8", {"executed_over_model_flops": 1.1}),
         ("pretrain_llama3.1 405b 512 --layers=6", {}),
+        ("pretrain_llama3.1 405b 512 --layers=8 tp=8 pp=2", {}),
+        ("pretrain_llama3.1 8b 8 --layers=4 seq_len=131072 layout=auto", {}),
+        ("pretrain_qwen3 235b 512 --layers=8 tp=2 pp=2", {}),
         ("pretrain_gpt3 5b 512 --layers=4", {}),
         # A quarter of what a unit for each adapter takes: 18 a block, and one for the root.
         ("finetune_granite 2b 8 --layers=4", {"collectives": (18 * 4 + 1) / 4}),
