@@ -105,9 +105,8 @@ def test_the_same_work_is_sent_after_the_defaults_have_changed(site, baseline):
     assert "16 of 16 jobs are done" in site.call(f"{again} --resume").out
 
 
-@pytest.mark.train
-@pytest.mark.slow
-def test_a_baseline_of_the_release_gets_no_newer_default(site, tmp_path):
+def baseline_of_the_release(site, tmp_path, line):
+    """Have the released commit run these jobs and save their report. Give their records."""
     packed = subprocess.run(["git", "archive", "4e8338a"], cwd=ROOT, capture_output=True)
     if packed.returncode:
         pytest.skip("this copy lacks the history up to commit 4e8338a")
@@ -116,16 +115,80 @@ def test_a_baseline_of_the_release_gets_no_newer_default(site, tmp_path):
     release = program_of(checkout, checkout)
     config = site.config.read_text()
     site.config.write_text(config.replace(str(tmp_path / "repo"), str(checkout / "workloads")))
-    site.run(f"submit {TINY} --scale 2 --set gradient_checkpointing=[true,false]", program=release)
-    complete_runs(site)
+    site.run(f"submit {line}", program=release)
+    records = complete_runs(site)
     site.run("report --output base.json", program=release)
     site.config.write_text(config)
+    return records
+
+
+def use_h100s(site):
+    config = yaml.safe_load(site.config.read_text())
+    site.config.write_text(yaml.safe_dump(config | {"gpu_type": "h100", "gpus_per_node": 8}))
+
+
+def ratios(site):
+    verdicts = json.loads(site.call(f"compare {AGAIN} --json", code=None).out)
+    return [verdict["ratio"] for verdict in verdicts]
+
+
+@pytest.mark.train
+@pytest.mark.slow
+def test_a_baseline_of_the_release_keeps_its_layout(site, tmp_path):
+    use_h100s(site)
+    line = f"-w {KEY}_70b,{KEY}_405b -d bf16 --scale 256,512"
+    before = baseline_of_the_release(site, tmp_path, line)
+    site.call(f"submit {AGAIN}")
+    assert {record.params["pp"] for record in complete_runs(site)} == {1}
+    assert ratios(site) == [1] * len(before) and len(before) == 4
+
+
+@pytest.mark.train
+def test_a_chosen_layout_is_sent_again_though_auto_would_now_choose_another(site):
+    use_h100s(site)
+    site.call(f"submit -w {KEY}_70b,{KEY}_405b -d bf16 --scale 128")
+    site.call(f"submit -w {KEY}_8b -d bf16 --scale 8 --set seq_len=131072 --set layout=auto")
+    before = complete_runs(site)
+    site.call("report --output base.json")
+    site.config.write_text(f"{site.config.read_text()}device_memory_gb: 141\n")
+    site.call(f"submit {AGAIN}")
+    assert len(complete_runs(site)) == len(before) and ratios(site) == [1, 1, 1]
+    [today] = site.plan(f"-w {KEY}_70b -d bf16 --scale 128")
+    assert today["params"] not in [record.params for record in before]
+
+
+@pytest.mark.train
+def test_a_baseline_knows_when_its_config_json_was_edited(site):
+    shutil.copytree(WORKLOADS / "pretrain_custom", site.dir.parent / "repo/pretrain_custom")
+    site.config.write_text(site.config.read_text().replace(KEY, "pretrain_custom"))
+    config = {"model_type": "gpt2", "n_layer": 2, "n_embd": 32, "n_head": 4, "vocab_size": 250}
+    line = "submit -w pretrain_custom --scale 2 --set model=./config.json"
+    site.write("config.json", json.dumps(config))
+    site.call(line)
+    complete_runs(site)
+    site.call("report --output base.json")
+
+    site.write("config.json", json.dumps(config | {"n_layer": 1}))
+    assert "config.json has changed" in site.call(f"submit {AGAIN}", code=1).err
+    site.call(line)
+    complete_runs(site)
+    assert "model_hash" in site.call(f"compare {AGAIN}", code=3).out
+    site.write("config.json", json.dumps(config))
+    site.call(f"submit {AGAIN}")
+    complete_runs(site)
+    assert 1 in ratios(site)
+
+
+@pytest.mark.train
+@pytest.mark.slow
+def test_a_baseline_of_the_release_gets_no_newer_default(site, tmp_path):
+    line = f"{TINY} --scale 2 --set gradient_checkpointing=[true,false]"
+    baseline_of_the_release(site, tmp_path, line)
     change_defaults(site, recompute_layers=1, reshard_weights=False)
 
     site.call(f"submit {AGAIN}")
     assert [record.params["reshard_weights"] for record in complete_runs(site)] == [True, True]
-    verdicts = json.loads(site.call(f"compare {AGAIN} --json", code=None).out)
-    assert [verdict["ratio"] for verdict in verdicts] == [1, 1]
+    assert ratios(site) == [1, 1]
 
 
 def test_a_hand_written_baseline_sets_only_what_it_names(site):
