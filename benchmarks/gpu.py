@@ -2,7 +2,7 @@
 
 It needs no network and installs nothing. Without a GPU, it rehearses on the CPU at a tiny size.
 
-    python benchmarks/gpu.py [--peer TORCHTITAN_CHECKOUT] [--only pretrain|experts|lora] [--rounds N]
+    python benchmarks/gpu.py [--peer TORCHTITAN_CHECKOUT] [--only PART] [--rounds N]
 """
 
 import argparse

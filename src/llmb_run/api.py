@@ -55,7 +55,7 @@ from llmb_run.workflows.accept.running import Progress
 from llmb_run.workflows.jobs import SubmittedJob
 from llmb_run.workflows.judge import evidence_of, judge, report_of
 from llmb_run.workflows.listing import WorkloadInfo, installed_workloads, named_workload
-from llmb_run.workflows.plan import PlannedJob, plan
+from llmb_run.workflows.plan import LayoutChoice, PlannedJob, plan
 from llmb_run.workflows.resume import remaining_work
 from llmb_run.workflows.submit import Listener, Work, submit
 
@@ -65,6 +65,7 @@ __all__ = [
     "Configuration",
     "Finding",
     "Install",
+    "LayoutChoice",
     "LlmbError",
     "Measurement",
     "MetricVerdict",

@@ -183,6 +183,12 @@ def test_pp_and_cp_keep_the_global_batch(site):
     assert len(jobs) == 4 and {job["params"]["global_batch_size"] for job in jobs} == {32}
 
 
+def test_a_sequence_too_long_for_one_device_points_to_auto(site):
+    line = f"{LLAMA} --scale 8 --set seq_len=262144"
+    assert "Try --set layout=auto" in site.call(f"submit {line}", code=1).err
+    assert site.plan(f"{line} --set layout=auto")[0]["estimated_memory_gb"] <= 72
+
+
 def test_auto_shows_its_choice_the_memory_and_the_runners_up(site):
     line = f"{LLAMA} --scale 8 --set seq_len=131072 --set layout=auto"
     [job] = site.plan(line)

@@ -1,12 +1,14 @@
 """Fitting a training job to its device: the layout, the micro-batch and the recomputation."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+from llmb_run.contract.hardware import CPU
 from llmb_run.contract.layout import AXES
 from llmb_run.contract.memory import estimate_gb, shape_of
-from llmb_run.contract.params.base import AUTO
+from llmb_run.contract.params.base import AUTO, Problem
 from llmb_run.contract.spec import JobSpec
 
 # The rest is left for fragmentation, and for what the estimate misses.
@@ -57,6 +59,32 @@ def with_least_recomputation(spec: JobSpec) -> JobSpec:
         return with_params(spec, recompute_layers=shape.layers)
     count = bisect.bisect_left(range(shape.layers), True, lo=1, key=fits_with)
     return with_params(spec, recompute_layers=count)
+
+
+def with_recomputation_counted(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
+    """Replace `auto` by a count, and make it agree with gradient_checkpointing."""
+    if spec.params["recompute_layers"] == AUTO:
+        # There is no estimate. On a GPU, a slow job is better than one that runs out of memory.
+        recomputes = spec.gpu_type != CPU or spec.params["gradient_checkpointing"]
+        spec = with_params(spec, gradient_checkpointing=recomputes, recompute_layers=0)
+    if spec.params["gradient_checkpointing"] and given.get("recompute_layers", AUTO) == AUTO:
+        shape = shape_of(spec)
+        spec = with_params(spec, recompute_layers=shape.layers if shape else 0)
+    return spec
+
+
+def recomputation_problems(spec: JobSpec) -> Iterator[Problem]:
+    """What is wrong with the count of blocks to recompute."""
+    count = spec.params.get("recompute_layers")
+    if not isinstance(count, int) or count == 0:
+        return
+    shape = shape_of(spec)
+    if shape is None:
+        return
+    if count > shape.layers:
+        yield Problem(f"recompute_layers={count} is more than the {shape.layers} blocks.")
+    elif count < shape.layers and spec.params["gradient_checkpointing"]:
+        yield Problem("gradient_checkpointing and recompute_layers disagree. Set only one.")
 
 
 def with_largest_micro_batch(spec: JobSpec) -> JobSpec:

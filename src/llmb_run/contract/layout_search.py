@@ -8,9 +8,9 @@ from itertools import product
 from typing import Any
 
 from llmb_run.contract.fitting import fits, with_least_recomputation, with_params
-from llmb_run.contract.hardware import Hardware
+from llmb_run.contract.hardware import CPU, Hardware
 from llmb_run.contract.layout import AXES, Layout
-from llmb_run.contract.memory import estimate_gb
+from llmb_run.contract.memory import estimate_gb, shape_of
 from llmb_run.contract.params import splitting
 from llmb_run.contract.params.base import AUTO
 from llmb_run.contract.params.multiples import divisors
@@ -39,6 +39,13 @@ class Option:
     memory_gb: float | None
     # The parameters that the search set.
     settings: dict[str, Any]
+
+
+def can_choose_layout(spec: JobSpec) -> bool:
+    """Whether the search has what it needs: the axes, the shape, and the size of the memory."""
+    knows_memory = bool(spec.device_memory_gb) or spec.gpu_type == CPU
+    params = PretrainParams.of(spec.params)
+    return knows_memory and params.has_fsdp2_and_dtensor(spec) and shape_of(spec) is not None
 
 
 def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware) -> list[Option]:

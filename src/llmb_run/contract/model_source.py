@@ -22,6 +22,18 @@ def with_finetuned_model(spec: JobSpec, given: Mapping[str, Any], hub: Hub) -> J
     return spec if is_the_sizes else replace(spec, architecture=config_at_hand(model, hub))
 
 
+def why_no_estimate(spec: JobSpec) -> str:
+    """The warning for a fine-tune whose model has no known shape."""
+    model = spec.params["model"]
+    if spec.architecture:
+        reason = f"the configuration of {model} lacks a decoder's sizes"
+    elif model.startswith("/"):
+        reason = f"{model}/config.json cannot be read here"
+    else:
+        reason = f"the config.json of {model} is not in the cache yet"
+    return f"there is no memory estimate, since {reason}. The job may not fit."
+
+
 def with_configured_model(spec: JobSpec, given: Mapping[str, Any], hub: Hub) -> JobSpec:
     """The spec with the user's config.json in it, so that a later edit cannot reach the job."""
     model = given.get("model", spec.params["model"])

@@ -4,17 +4,28 @@ The launcher and a train.py started by hand both do it here, so they cannot disa
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.contract.fitting import first_that_fits, fits, with_largest_micro_batch, with_params
-from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
-from llmb_run.contract.layout_search import Option, ranked_layouts
+from llmb_run.contract.fitting import (
+    first_that_fits,
+    fits,
+    recomputation_problems,
+    with_largest_micro_batch,
+    with_params,
+    with_recomputation_counted,
+)
+from llmb_run.contract.hardware import ANY_GPU, Hardware, hardware_of
+from llmb_run.contract.layout_search import Option, can_choose_layout, ranked_layouts
 from llmb_run.contract.memory import shape_of
 from llmb_run.contract.model_config import Hub
-from llmb_run.contract.model_source import with_configured_model, with_finetuned_model
+from llmb_run.contract.model_source import (
+    why_no_estimate,
+    with_configured_model,
+    with_finetuned_model,
+)
 from llmb_run.contract.params.architecture import with_types
 from llmb_run.contract.params.base import (
     AUTO,
@@ -173,13 +184,13 @@ class ParamSchema:
         if not issubclass(self.group, TrainParams):
             return Resolved(plain)
         if self.group is PretrainParams and plain.params["layout"] == AUTO:
-            layouts = ranked_layouts(plain, given, hardware) if _can_choose_layout(plain) else []
+            layouts = ranked_layouts(plain, given, hardware) if can_choose_layout(plain) else []
             if layouts:
-                return Resolved(self._with_recomputation_counted(layouts[0].spec, given), layouts)
+                return Resolved(with_recomputation_counted(layouts[0].spec, given), layouts)
         spec = self._fitted(unresolved, given) if self._can_fit(plain) else plain
         if self.group is PretrainParams:
             spec = with_params(spec, layout=MANUAL)
-        return Resolved(self._with_recomputation_counted(spec, given))
+        return Resolved(with_recomputation_counted(spec, given))
 
     def defaults_fit(
         self, size: str, dtype: str, scale: int, gpu_type: str, hardware: Hardware
@@ -198,7 +209,7 @@ class ParamSchema:
     def problems(self, spec: JobSpec) -> list[Problem]:
         """What would make this job fail or mislead."""
         params = self.group.of(spec.params)
-        found = [*params.problems(spec), *self._recomputation_problems(spec)]
+        found = [*params.problems(spec), *recomputation_problems(spec)]
         if not is_unseen(str(spec.params.get("dataset")), self._unseen_root):
             found += params.dataset_problems()
         return found
@@ -226,11 +237,11 @@ class ParamSchema:
             )
         if self.group is PretrainParams and given.get("layout") == AUTO != spec.params["layout"]:
             reason = "needs FSDP2, and on a GPU device_memory_gb"
-            if _can_choose_layout(spec):
+            if can_choose_layout(spec):
                 reason = "found no layout that fits and keeps what you set"
             found.append(f"layout=auto {reason}, so the size's own layout is used.")
         if self.group is FinetuneParams and spec.hardware.memory_gb and not shape_of(spec):
-            found.append(_why_no_estimate(spec))
+            found.append(why_no_estimate(spec))
         return found
 
     def modules(self, spec: JobSpec) -> list[str]:
@@ -260,18 +271,6 @@ class ParamSchema:
             for name, value in spec.params.items()
             if self.params[name].path and value not in (RANDOM, SYNTHETIC) and name != in_the_spec
         }
-
-    def _recomputation_problems(self, spec: JobSpec) -> Iterator[Problem]:
-        count = spec.params.get("recompute_layers")
-        if not isinstance(count, int) or count == 0:
-            return
-        shape = shape_of(spec)
-        if shape is None:
-            return
-        if count > shape.layers:
-            yield Problem(f"recompute_layers={count} is more than the {shape.layers} blocks.")
-        elif count < shape.layers and spec.params["gradient_checkpointing"]:
-            yield Problem("gradient_checkpointing and recompute_layers disagree. Set only one.")
 
     def _resolved(self, spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
         spec = replace(spec, params={**spec.params, **given})
@@ -310,17 +309,6 @@ class ParamSchema:
             return with_largest_micro_batch(spec)
         return spec
 
-    def _with_recomputation_counted(self, spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
-        """Replace `auto` by a count, and make it agree with gradient_checkpointing."""
-        if spec.params["recompute_layers"] == AUTO:
-            # There is no estimate. On a GPU, a slow job is better than one that runs out of memory.
-            recomputes = spec.gpu_type != CPU or spec.params["gradient_checkpointing"]
-            spec = with_params(spec, gradient_checkpointing=recomputes, recompute_layers=0)
-        if spec.params["gradient_checkpointing"] and given.get("recompute_layers", AUTO) == AUTO:
-            shape = shape_of(spec)
-            spec = with_params(spec, recompute_layers=shape.layers if shape else 0)
-        return spec
-
     def _param(self, name: str) -> Param:
         if name not in self.params:
             raise UserError(
@@ -328,20 +316,3 @@ class ParamSchema:
                 f"`llmb-run list -w {self.key}` shows them all."
             )
         return self.params[name]
-
-
-def _can_choose_layout(spec: JobSpec) -> bool:
-    knows_memory = bool(spec.device_memory_gb) or spec.gpu_type == CPU
-    params = PretrainParams.of(spec.params)
-    return knows_memory and params.has_fsdp2_and_dtensor(spec) and shape_of(spec) is not None
-
-
-def _why_no_estimate(spec: JobSpec) -> str:
-    model = spec.params["model"]
-    if spec.architecture:
-        reason = f"the configuration of {model} lacks a decoder's sizes"
-    elif model.startswith("/"):
-        reason = f"{model}/config.json cannot be read here"
-    else:
-        reason = f"the config.json of {model} is not in the cache yet"
-    return f"there is no memory estimate, since {reason}. The job may not fit."

@@ -34,7 +34,7 @@ def _setup_rows(result: Result, params: Mapping[str, object]) -> Iterator[_Row]:
         yield "Backend", result.backend
     yield "Model", params.get("model")
     if count := result.parameter_count:
-        active = f", {count.active:,} active" if count.active != count.total else ""
+        active = f" ({count.active:,} active)" if count.active != count.total else ""
         yield "Parameters", f"{count.total:,}{active}"
         yield "Routing", params.get("routing") if active else None
     yield "Layout", " ".join(f"{name}={params[name]}" for name in AXES if params.get(name, 1) != 1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from llmb_run.contract.fitting import with_params
 from llmb_run.contract.memory import estimate_gb
+from llmb_run.contract.params.pretrain import MANUAL
 from llmb_run.contract.spec import JobSpec
 
 
@@ -13,7 +14,11 @@ def suggestion(spec: JobSpec, limit_gb: float) -> str:
     for advice, changed in _changes(spec):
         if (estimate_gb(changed) or 0) <= limit_gb:
             return f"Try {advice}."
-    return "Try several of: more devices, a lower batch_size or seq_len, gradient_checkpointing."
+    search = "--set layout=auto, or " if spec.params.get("layout") == MANUAL else ""
+    return (
+        f"Try {search}several of: more devices, a lower batch_size or seq_len, "
+        "gradient_checkpointing."
+    )
 
 
 def _changes(spec: JobSpec) -> Iterator[tuple[str, JobSpec]]:
