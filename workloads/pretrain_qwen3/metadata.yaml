@@ -57,6 +57,8 @@ sizes:
       num_attention_heads: 64
       moe_intermediate_size: 1536
     params: {ep: 32, learning_rate: 0.00015}
+    # Its pipeline's stages compile one after another.
+    resources: {time_limit: "2:00:00"}
   tiny:
     stand_in: a tiny mixture of experts in place of Qwen3
     architecture:
