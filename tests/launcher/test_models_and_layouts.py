@@ -110,7 +110,7 @@ def test_an_unknown_key_is_named(site):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{\n"a": 1,\n}', "config.json:3: this is not JSON"),
+        ('{\n"a": 1,\nb: 2\n}', "config.json:3: this is not JSON"),
         ("[]", "config.json:1: this is not a JSON object"),
         ("{}", "model_type is missing"),
     ],
