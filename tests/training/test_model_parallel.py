@@ -8,7 +8,8 @@ import pytest
 from support.install import events, losses
 from support.ranks import case, result, run_cases
 
-pytestmark = [pytest.mark.train, pytest.mark.slow]
+# The first test waits for every run.
+pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.timeout(900)]
 
 # A tied head, biases, a stretched RoPE, one key-value head for each tp rank, and uneven stages.
 DENSE = {
