@@ -4,37 +4,42 @@ docs/python.md describes it. Nothing here prints or exits, and every error is an
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import wraps
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from pydantic import (
-    ConfigDict,
-    InstanceOf,
-    PositiveInt,
-    ValidationError,
-    validate_call,
-    with_config,
-)
-from typing_extensions import TypedDict, Unpack
+from pydantic import InstanceOf, PositiveInt
+from typing_extensions import Unpack
 
 from llmb_run.acceptance.model import Acceptance
+from llmb_run.api.arguments import (
+    AcceptOptions,
+    Filters,
+    Names,
+    Value,
+    filter_of,
+    names,
+    public,
+    several,
+    slurm_extras,
+    swept,
+)
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import CONFIG_FILE, Cluster, find_config, read_cluster
-from llmb_run.config.models import Warn, as_list
+from llmb_run.config.models import Warn
 from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
 from llmb_run.contract.files import write_output_file
 from llmb_run.contract.measurement import Finding, Measurement
 from llmb_run.contract.result import Result
 from llmb_run.contract.sharing import writing_in
-from llmb_run.planning.flags import DEDICATED_FLAGS, Flags, parse_env, parse_slurm_extras
+from llmb_run.planning.flags import Flags, parse_env
 from llmb_run.planning.job import Job
 from llmb_run.planning.selection import Selection, parse_scales
 from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
-from llmb_run.results.filters import Filter, Moment, parse_max_age
+from llmb_run.results.filters import parse_max_age
 from llmb_run.results.model import (
     Comparison,
     Configuration,
@@ -87,8 +92,6 @@ __all__ = [
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_Names = str | Sequence[str]
-_Value = str | int | float | bool | Path
 _JobRef = InstanceOf[SubmittedJob] | str | int
 
 
@@ -113,50 +116,6 @@ class Plan:
     _cluster: Cluster = field(repr=False)
 
 
-@with_config(ConfigDict(extra="forbid"))
-class _Filters(TypedDict, total=False):
-    workload: _Names
-    model_size: _Names
-    dtype: _Names
-    scale: int | Sequence[int]
-    state: _Names
-    tag: _Names
-    batch: _Names
-    since: Moment
-    until: Moment
-
-
-@with_config(ConfigDict(extra="forbid"))
-class _AcceptOptions(TypedDict, total=False):
-    partition: str
-    nodelist: str
-    nodes: PositiveInt
-    reservation: str
-    level: str
-    duration: str
-    queue_time: str
-    peers_only: bool
-    retest: bool
-    resume: bool
-    params: Mapping[str, _Value]
-
-
-def _public(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Hold the arguments to their annotations, and raise only our own errors."""
-    validated = validate_call(config=ConfigDict(defer_build=True))(function)
-
-    @wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        try:
-            return validated(*args, **kwargs)
-        except ValidationError as error:
-            raise UserError(*_argument_problems(function.__name__, error)) from None
-        except OSError as error:
-            raise SystemFailure.of(error) from error
-
-    return call
-
-
 def _writes(
     method: Callable[Concatenate["Install", _P], _R],
 ) -> Callable[Concatenate["Install", _P], _R]:
@@ -170,16 +129,7 @@ def _writes(
     return call
 
 
-def _argument_problems(function_name: str, error: ValidationError) -> Iterator[str]:
-    """One message for each argument. Its value is left out, as it may hold a secret."""
-    reasons: dict[str | int, str] = {}
-    for found in error.errors():
-        reasons.setdefault(found["loc"][0], found["msg"])
-    for argument, reason in reasons.items():
-        yield f"{function_name}(), argument {argument}: {reason}. docs/python.md lists them."
-
-
-@_public
+@public
 def open_install(path: str | Path | None = None, warn: Warn | None = None) -> "Install":
     """Open the install in a folder, or that of a config file.
 
@@ -201,23 +151,23 @@ class Install:
         self._cluster = cluster
         self._warn = warn
 
-    @_public
+    @public
     def workloads(self) -> list[WorkloadInfo]:
         """The installed workloads, as `list` gives them."""
         return installed_workloads(Catalog(self._cluster, self._warn), self._warn)
 
-    @_public
+    @public
     def workload(self, name: str) -> WorkloadInfo:
         """The workload KEY or KEY_SIZE with its parameters, as `list -w` gives it."""
         return named_workload(Catalog(self._cluster, self._warn), name)
 
-    @_public
+    @public
     def plan(
         self,
-        workload: _Names = (),
+        workload: Names = (),
         *,
         model_size: str | None = None,
-        dtype: _Names = (),
+        dtype: Names = (),
         scale: int | Sequence[int] = (),
         max_scale: PositiveInt | None = None,
         min_scale: bool = False,
@@ -229,16 +179,16 @@ class Install:
         proxy: bool = False,
         force: bool = False,
         skip_invalid: bool = False,
-        params: Mapping[str, _Value | Sequence[_Value]] | None = None,
-        env: Mapping[str, _Value] | None = None,
-        slurm: Mapping[str, _Value | Sequence[str] | None] | None = None,
+        params: Mapping[str, Value | Sequence[Value]] | None = None,
+        env: Mapping[str, Value] | None = None,
+        slurm: Mapping[str, Value | Sequence[str] | None] | None = None,
     ) -> Plan:
         """Choose and check jobs, as `submit --dry-run` does. A list in `params` is swept."""
         selection = Selection(
-            workloads=list(dict.fromkeys(_names(workload))),
+            workloads=list(dict.fromkeys(names(workload))),
             size=model_size,
-            dtypes=list(dict.fromkeys(name.lower() for name in _names(dtype))),
-            scales=parse_scales(",".join(map(str, _several(scale)))),
+            dtypes=list(dict.fromkeys(name.lower() for name in names(dtype))),
+            scales=parse_scales(",".join(map(str, several(scale)))),
             max_scale=max_scale,
             min_scale=min_scale,
             file=None if file is None else Path(file).expanduser(),
@@ -252,13 +202,13 @@ class Install:
             force=force,
             skip_invalid=skip_invalid,
             env=parse_env([f"{name}={value}" for name, value in (env or {}).items()]),
-            params={name: _swept(name, value) for name, value in (params or {}).items()},
-            slurm_extras=_slurm_extras(slurm or {}),
+            params={name: swept(name, value) for name, value in (params or {}).items()},
+            slurm_extras=slurm_extras(slurm or {}),
         )
         jobs = plan(self._cluster, selection, flags, self._warn)
         return Plan([PlannedJob.of(job) for job in jobs], jobs, self._cluster)
 
-    @_public
+    @public
     @_writes
     def submit(
         self, plan: InstanceOf[Plan], *, tag: str | None = None, resume: bool = False
@@ -282,7 +232,7 @@ class Install:
             raise SubmitError(*problems, jobs=jobs)
         return jobs
 
-    @_public
+    @public
     @_writes
     def wait(
         self, jobs: _JobRef | Sequence[_JobRef], *, timeout_s: float | None = None
@@ -294,31 +244,31 @@ class Install:
             raise WaitTimeout(f"After {timeout_s:g} s, these jobs have not ended: {ids}.")
         return [SubmittedJob.of(run) for run in runs]
 
-    @_public
+    @public
     @_writes
     def cancel(self, jobs: _JobRef | Sequence[_JobRef]) -> None:
         """Cancel those of these jobs that have not ended. `wait` tells when they have."""
         list(job_workflows.cancel(self._runs_of(jobs), self._cluster, self._warn))
 
-    @_public
+    @public
     @_writes
-    def jobs(self, **filters: Unpack[_Filters]) -> list[SubmittedJob]:
+    def jobs(self, **filters: Unpack[Filters]) -> list[SubmittedJob]:
         """The install's jobs, the oldest first, with their present states."""
-        chosen = _filter(filters).with_acceptance()
+        chosen = filter_of(filters).with_acceptance()
         runs = chosen.apply(tracking.current_runs(self._cluster, self._warn))
         return [SubmittedJob.of(run) for run in runs]
 
-    @_public
+    @public
     @_writes
-    def report(self, output: str | Path | None = None, **filters: Unpack[_Filters]) -> Report:
+    def report(self, output: str | Path | None = None, **filters: Unpack[Filters]) -> Report:
         """Summarise the runs by configuration, and write that to `output` if it is given."""
-        evidence = evidence_of(self._cluster, _filter(filters), self._warn)
+        evidence = evidence_of(self._cluster, filter_of(filters), self._warn)
         report = report_of(evidence)
         if output is not None:
             _write_report(output, report, [], evidence.runs)
         return report
 
-    @_public
+    @public
     @_writes
     def compare(
         self,
@@ -328,24 +278,24 @@ class Install:
         all_runs: bool = False,
         max_age: InstanceOf[timedelta] | str | None = None,
         output: str | Path | None = None,
-        **filters: Unpack[_Filters],
+        **filters: Unpack[Filters],
     ) -> Comparison:
         """Judge the latest runs against a report, or against a baseline's file or an archive.
 
         `output` gets what `report --baseline` would write.
         """
         rules = Rules(threshold, all_runs, parse_max_age(max_age))
-        evidence = evidence_of(self._cluster, _filter(filters), self._warn)
+        evidence = evidence_of(self._cluster, filter_of(filters), self._warn)
         against = baseline if isinstance(baseline, Report) else Path(baseline)
         comparison = judge(evidence, against, rules, self._warn)
         if output is not None:
             _write_report(output, comparison.report, comparison.verdicts, evidence.runs)
         return comparison
 
-    @_public
+    @public
     @_writes
     def accept(
-        self, *, output: str | Path | None = None, **options: Unpack[_AcceptOptions]
+        self, *, output: str | Path | None = None, **options: Unpack[AcceptOptions]
     ) -> Acceptance:
         """Test the cluster as `accept` does, and give the verdict. Only a pass is true."""
         path = None if output is None else Path(output).expanduser()
@@ -358,42 +308,8 @@ class Install:
         return acceptance
 
     def _runs_of(self, jobs: _JobRef | Sequence[_JobRef]) -> list[Run]:
-        ids = [job.run_id if isinstance(job, SubmittedJob) else str(job) for job in _several(jobs)]
+        ids = [job.run_id if isinstance(job, SubmittedJob) else str(job) for job in several(jobs)]
         return job_workflows.named_runs(self._cluster, ids, self._warn)
-
-
-def _several(value: object) -> list[object]:
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        return list(value)
-    return [value]
-
-
-def _names(value: _Names) -> list[str]:
-    return list(as_list(value))
-
-
-def _swept(name: str, value: _Value | Sequence[_Value]) -> list[str]:
-    values = [str(item) for item in _several(value)]
-    if not values:
-        raise UserError(f"Parameter '{name}' is an empty list. Give it a value.")
-    return values
-
-
-def _slurm_extras(options: Mapping[str, _Value | Sequence[str] | None]) -> dict[str, str | None]:
-    """Check sbatch options as the command line's are checked."""
-    flags = {}
-    others = []
-    for name, value in options.items():
-        text = ",".join(map(str, _several(value)))
-        if value is None or value is True:
-            others.append(name)
-        elif value is False or not text:
-            continue  # as for an empty list of nodes to exclude
-        elif name in DEDICATED_FLAGS:
-            flags[name] = text
-        else:
-            others.append(f"{name}={text}")
-    return parse_slurm_extras(flags, others)
 
 
 def _write_report(
@@ -404,18 +320,3 @@ def _write_report(
     if form is None:
         raise UserError(f"End {path} in one of {', '.join(FORMAT_BY_SUFFIX)}.")
     write_output_file(path, render(form, report, verdicts, runs))
-
-
-def _filter(filters: _Filters) -> Filter:
-    scale = filters.get("scale")
-    return Filter.parse(
-        workload=filters.get("workload"),
-        model_size=filters.get("model_size"),
-        dtype=filters.get("dtype"),
-        scale=None if scale is None else [str(item) for item in _several(scale)],
-        tag=filters.get("tag"),
-        batch=filters.get("batch"),
-        since=filters.get("since"),
-        until=filters.get("until"),
-        state=filters.get("state"),
-    )

@@ -1,0 +1,121 @@
+"""Checking the arguments of the Python interface, and turning them into what the commands pass."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+from pydantic import ConfigDict, PositiveInt, ValidationError, validate_call, with_config
+from typing_extensions import TypedDict
+
+from llmb_run.config.models import as_list
+from llmb_run.contract.errors import SystemFailure, UserError
+from llmb_run.planning.flags import DEDICATED_FLAGS, parse_slurm_extras
+from llmb_run.results.filters import Filter, Moment
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+Names = str | Sequence[str]
+Value = str | int | float | bool | Path
+
+
+@with_config(ConfigDict(extra="forbid"))
+class Filters(TypedDict, total=False):
+    workload: Names
+    model_size: Names
+    dtype: Names
+    scale: int | Sequence[int]
+    state: Names
+    tag: Names
+    batch: Names
+    since: Moment
+    until: Moment
+
+
+@with_config(ConfigDict(extra="forbid"))
+class AcceptOptions(TypedDict, total=False):
+    partition: str
+    nodelist: str
+    nodes: PositiveInt
+    reservation: str
+    level: str
+    duration: str
+    queue_time: str
+    peers_only: bool
+    retest: bool
+    resume: bool
+    params: Mapping[str, Value]
+
+
+def public(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Hold the arguments to their annotations, and raise only our own errors."""
+    validated = validate_call(config=ConfigDict(defer_build=True))(function)
+
+    @wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return validated(*args, **kwargs)
+        except ValidationError as error:
+            raise UserError(*_argument_problems(function.__name__, error)) from None
+        except OSError as error:
+            raise SystemFailure.of(error) from error
+
+    return call
+
+
+def _argument_problems(function_name: str, error: ValidationError) -> Iterator[str]:
+    """One message for each argument. Its value is left out, as it may hold a secret."""
+    reasons: dict[str | int, str] = {}
+    for found in error.errors():
+        reasons.setdefault(found["loc"][0], found["msg"])
+    for argument, reason in reasons.items():
+        yield f"{function_name}(), argument {argument}: {reason}. docs/python.md lists them."
+
+
+def several(value: object) -> list[object]:
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(value)
+    return [value]
+
+
+def names(value: Names) -> list[str]:
+    return list(as_list(value))
+
+
+def swept(name: str, value: Value | Sequence[Value]) -> list[str]:
+    values = [str(item) for item in several(value)]
+    if not values:
+        raise UserError(f"Parameter '{name}' is an empty list. Give it a value.")
+    return values
+
+
+def slurm_extras(options: Mapping[str, Value | Sequence[str] | None]) -> dict[str, str | None]:
+    """Check sbatch options as the command line's are checked."""
+    flags = {}
+    others = []
+    for name, value in options.items():
+        text = ",".join(map(str, several(value)))
+        if value is None or value is True:
+            others.append(name)
+        elif value is False or not text:
+            continue  # as for an empty list of nodes to exclude
+        elif name in DEDICATED_FLAGS:
+            flags[name] = text
+        else:
+            others.append(f"{name}={text}")
+    return parse_slurm_extras(flags, others)
+
+
+def filter_of(filters: Filters) -> Filter:
+    scale = filters.get("scale")
+    return Filter.parse(
+        workload=filters.get("workload"),
+        model_size=filters.get("model_size"),
+        dtype=filters.get("dtype"),
+        scale=None if scale is None else [str(item) for item in several(scale)],
+        tag=filters.get("tag"),
+        batch=filters.get("batch"),
+        since=filters.get("since"),
+        until=filters.get("until"),
+        state=filters.get("state"),
+    )
