@@ -24,7 +24,7 @@ def nodes_in(*names):
 def test_results_and_workflows_pass_no_untyped_dict():
     signatures = {
         f"{path}:{node.lineno}": f"{ast.unparse(node.args)} -> {ast.unparse(node.returns)}"
-        for path, node in nodes_in("results", "workflows", "api.py")
+        for path, node in nodes_in("results", "workflows", "api")
         if isinstance(node, ast.FunctionDef)
     }
     assert len(signatures) > 100
@@ -34,7 +34,7 @@ def test_results_and_workflows_pass_no_untyped_dict():
 def test_workflows_neither_print_nor_exit():
     found = [
         f"{path}:{node.lineno}"
-        for path, node in nodes_in("workflows", "api.py", "planning", "results", "runs")
+        for path, node in nodes_in("workflows", "api", "planning", "results", "runs")
         if isinstance(node, ast.Name | ast.Attribute)
         and ast.unparse(node) in ("print", "sys.exit", "SystemExit", "sys.stdout", "sys.stderr")
     ]
