@@ -105,7 +105,8 @@ def test_preemption_and_a_dead_node_requeue_the_job(install, uninterrupted):
         "PreemptMode": "REQUEUE",
         "PartitionName": "urgent Nodes=ALL PriorityTier=9",
     }
-    with Cluster(nodes=3, SlurmdTimeout=5, **urgent) as cluster:
+    # The save must fit in KillWait, so it gets Slurm's default rather than the test cluster's 5 s.
+    with Cluster(nodes=3, SlurmdTimeout=5, KillWait=30, **urgent) as cluster:
         site = install(cluster=cluster)
         job = site.submit(RESUMABLE)
         with stopping_at(job, 3):
@@ -118,7 +119,8 @@ def test_preemption_and_a_dead_node_requeue_the_job(install, uninterrupted):
         cluster.start_now(job["job_id"])
         assert site.finished(job)["result"]["valid"]
     firsts = [start["first_step"] for start in events(job, "start")]
-    assert firsts[0] == 1 and 3 < firsts[1] < firsts[2] and len(firsts) == 3
+    log = Path(job["run_dir"], f"slurm-{job['job_id']}.out").read_text()
+    assert firsts[0] == 1 and 3 < firsts[1] < firsts[2] and len(firsts) == 3, log
     assert losses(job) == pytest.approx(losses(uninterrupted), abs=1e-6)
 
 
