@@ -1,7 +1,7 @@
 """The type of result.json: a run's numbers, and whether they can be trusted."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from llmb_run.contract.measurement import Finding, Measurement
 
@@ -9,6 +9,9 @@ RESULT_FILE = "result.json"
 SCHEMA_VERSION = 1
 # The `check` of the finding that each slow rank gets.
 DEVICE_SPEED = "device_speed"
+
+# What a faster step needs first. "host" is Python, which keeps an accelerator waiting for work.
+Bound = Literal["compute", "communication", "data", "host"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,17 @@ class StepTimes:
     median: float | None = None
     p95: float | None = None
     stdev: float | None = None
+
+
+@dataclass(frozen=True)
+class StepBreakdown:
+    """Where the mean step went, in seconds that add up to it."""
+
+    data: float
+    compute: float
+    # Only the waits for other ranks: a transfer that computation hides costs the step nothing.
+    communication: float
+    optimizer: float
 
 
 @dataclass(frozen=True)
@@ -93,6 +107,8 @@ class Result:
     timed_steps: int = 0
     step_time_s: StepTimes
     step_spikes: StepSpikes | None = None
+    step_breakdown_s: StepBreakdown | None = None
+    bound_by: Bound | None = None
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     supervised_tokens_per_s: float | None = None
