@@ -5,7 +5,7 @@ docs/python.md describes it. Nothing here prints or exits, and every error is an
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import wraps
 from pathlib import Path
@@ -19,10 +19,13 @@ from llmb_run.api.arguments import (
     AcceptOptions,
     Filters,
     Names,
+    SlurmOptions,
     Value,
     filter_of,
+    flags_of,
     names,
     public,
+    selection_of,
     several,
     slurm_extras,
     swept,
@@ -33,7 +36,7 @@ from llmb_run.config.models import Warn
 from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
 from llmb_run.contract.files import write_output_file
 from llmb_run.contract.measurement import Finding, Measurement
-from llmb_run.contract.result import Result
+from llmb_run.contract.result import Result, StepBreakdown
 from llmb_run.contract.sharing import writing_in
 from llmb_run.planning.flags import Flags, parse_env
 from llmb_run.planning.job import Job
@@ -63,6 +66,9 @@ from llmb_run.workflows.listing import WorkloadInfo, installed_workloads, named_
 from llmb_run.workflows.plan import LayoutChoice, PlannedJob, plan
 from llmb_run.workflows.resume import remaining_work
 from llmb_run.workflows.submit import Listener, Work, submit
+from llmb_run.workflows.tune.model import TunedCandidate, Tuning
+from llmb_run.workflows.tune.request import Limits
+from llmb_run.workflows.tune.tuner import Tuner, TuningProgress
 
 __all__ = [
     "Acceptance",
@@ -80,9 +86,12 @@ __all__ = [
     "Result",
     "Series",
     "Statistic",
+    "StepBreakdown",
     "SubmitError",
     "SubmittedJob",
     "SystemFailure",
+    "TunedCandidate",
+    "Tuning",
     "UserError",
     "Verdict",
     "WaitTimeout",
@@ -181,30 +190,26 @@ class Install:
         skip_invalid: bool = False,
         params: Mapping[str, Value | Sequence[Value]] | None = None,
         env: Mapping[str, Value] | None = None,
-        slurm: Mapping[str, Value | Sequence[str] | None] | None = None,
+        sweep_env: Mapping[str, Sequence[Value]] | None = None,
+        slurm: SlurmOptions | None = None,
         mbridge_args: Sequence[str] = (),
     ) -> Plan:
         """Choose and check jobs, as `submit --dry-run` does. A list in `params` is swept."""
-        selection = Selection(
-            workloads=list(dict.fromkeys(names(workload))),
-            size=model_size,
-            dtypes=list(dict.fromkeys(name.lower() for name in names(dtype))),
-            scales=parse_scales(",".join(map(str, several(scale)))),
+        selection = replace(
+            selection_of(workload, model_size, dtype, scale),
             max_scale=max_scale,
             min_scale=min_scale,
             file=None if file is None else Path(file).expanduser(),
             baseline=None if baseline is None else Path(baseline).expanduser(),
         )
-        flags = Flags(
+        flags = replace(
+            flags_of(params, env, sweep_env, slurm, mbridge_args),
             repeats=repeats,
             profile=profile,
             proxy=proxy,
             exact_scales=exact_scales,
             force=force,
             skip_invalid=skip_invalid,
-            env=parse_env([f"{name}={value}" for name, value in (env or {}).items()], mbridge_args),
-            params={name: swept(name, value) for name, value in (params or {}).items()},
-            slurm_extras=slurm_extras(slurm or {}),
         )
         jobs = plan(self._cluster, selection, flags, self._warn)
         return Plan([PlannedJob.of(job) for job in jobs], jobs, self._cluster)
@@ -307,6 +312,32 @@ class Install:
         if path and render_acceptance:
             write_output_file(path, render_acceptance(acceptance))
         return acceptance
+
+    @public
+    @_writes
+    def tune(
+        self,
+        workload: Names = (),
+        *,
+        model_size: str | None = None,
+        dtype: Names = (),
+        scale: int | None = None,
+        params: Mapping[str, Value | Sequence[Value]] | None = None,
+        env: Mapping[str, Value] | None = None,
+        sweep_env: Mapping[str, Sequence[Value]] | None = None,
+        slurm: SlurmOptions | None = None,
+        budget: float | None = None,
+        steps: PositiveInt | None = None,
+        trial_time: str | None = None,
+        dry_run: bool = False,
+        resume: bool = False,
+    ) -> Tuning:
+        """Rank a job's candidate settings as `tune` does. `budget` is in device-hours."""
+        selection = selection_of(workload, model_size, dtype, () if scale is None else scale)
+        flags = flags_of(params, env, sweep_env, slurm)
+        limits = Limits(budget, trial_time, steps)
+        tuner = Tuner(self._cluster, selection, flags, limits, resume, self._warn)
+        return tuner.plan() if dry_run else tuner.run(TuningProgress())
 
     def _runs_of(self, jobs: _JobRef | Sequence[_JobRef]) -> list[Run]:
         ids = [job.run_id if isinstance(job, SubmittedJob) else str(job) for job in several(jobs)]

@@ -10,13 +10,21 @@ from typing_extensions import TypedDict
 
 from llmb_run.config.models import as_list
 from llmb_run.contract.errors import SystemFailure, UserError
-from llmb_run.planning.flags import DEDICATED_FLAGS, parse_slurm_extras
+from llmb_run.planning.flags import (
+    DEDICATED_FLAGS,
+    Flags,
+    checked_env_sweeps,
+    parse_env,
+    parse_slurm_extras,
+)
+from llmb_run.planning.selection import Selection, parse_scales
 from llmb_run.results.filters import Filter, Moment
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 Names = str | Sequence[str]
 Value = str | int | float | bool | Path
+SlurmOptions = Mapping[str, Value | Sequence[str] | None]
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -78,18 +86,41 @@ def several(value: object) -> list[object]:
     return [value]
 
 
-def names(value: Names) -> list[str]:
-    return list(as_list(value))
+def selection_of(
+    workload: Names, model_size: str | None, dtype: Names, scale: int | Sequence[int]
+) -> Selection:
+    return Selection(
+        workloads=list(dict.fromkeys(as_list(workload))),
+        size=model_size,
+        dtypes=list(dict.fromkeys(name.lower() for name in as_list(dtype))),
+        scales=parse_scales(",".join(map(str, several(scale)))),
+    )
 
 
-def swept(name: str, value: Value | Sequence[Value]) -> list[str]:
+def flags_of(
+    params: Mapping[str, Value | Sequence[Value]] | None,
+    env: Mapping[str, Value] | None,
+    sweep_env: Mapping[str, Sequence[Value]] | None,
+    slurm: SlurmOptions | None,
+    mbridge_args: Sequence[str] = (),
+) -> Flags:
+    sweeps = {name: list(map(str, values)) for name, values in (sweep_env or {}).items()}
+    return Flags(
+        env=parse_env([f"{name}={value}" for name, value in (env or {}).items()], mbridge_args),
+        env_sweeps=checked_env_sweeps(sweeps),
+        params={name: _swept(name, value) for name, value in (params or {}).items()},
+        slurm_extras=_slurm_extras(slurm or {}),
+    )
+
+
+def _swept(name: str, value: Value | Sequence[Value]) -> list[str]:
     values = [str(item) for item in several(value)]
     if not values:
         raise UserError(f"Parameter '{name}' is an empty list. Give it a value.")
     return values
 
 
-def slurm_extras(options: Mapping[str, Value | Sequence[str] | None]) -> dict[str, str | None]:
+def _slurm_extras(options: SlurmOptions) -> dict[str, str | None]:
     """Check sbatch options as the command line's are checked."""
     flags = {}
     others = []

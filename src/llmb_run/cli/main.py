@@ -19,6 +19,7 @@ _COMMANDS = {
     "list": "listing.list_workloads",
     "submit": "submit.submit",
     "exemplar": "exemplar.exemplar",
+    "tune": "tune.tune",
     "jobs": "jobs.app",
     "report": "report.report",
     "compare": "compare.compare",

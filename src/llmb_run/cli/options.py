@@ -56,6 +56,30 @@ Resume = Annotated[bool, Option("--resume", help="Send only what the last batch 
 Env = Annotated[
     list[str] | None, Option("--env", metavar="NAME=VALUE", help="Set a variable in the jobs.")
 ]
+SweepEnv = Annotated[
+    list[str] | None,
+    Option("--sweep-env", metavar="NAME=a,b", help="Sweep a variable: a job for each value."),
+]
+Params = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Set a parameter; NAME=[a,b] sweeps."),
+]
+Nodelist = Annotated[
+    str | None, Option("--nodelist", metavar="NODES", help="Slurm: use these nodes.")
+]
+Exclude = Annotated[
+    str | None, Option("--exclude", metavar="NODES", help="Slurm: avoid these nodes.")
+]
+Reservation = Annotated[
+    str | None, Option("--reservation", metavar="NAME", help="Slurm: use this reservation.")
+]
+Segment = Annotated[
+    int | None, Option("--segment", min=1, metavar="N", help="Slurm: nodes per segment.")
+]
+SlurmArgs = Annotated[
+    list[str] | None,
+    Option("--slurm-arg", metavar="NAME[=VALUE]", help="Slurm: any other option, without dashes."),
+]
 NewTag = Annotated[
     str | None, Option("--tag", metavar="TAG", help="Mark the runs, to select them by later.")
 ]

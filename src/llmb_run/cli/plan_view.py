@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from llmb_run.cli.output import print_err, print_json, print_out, table
 from llmb_run.config.resources import clock
 from llmb_run.contract.files import Json
+from llmb_run.contract.secrets import masked
 from llmb_run.planning.job import Job, NativeJob
+from llmb_run.planning.sweeps import differing, in_words
 from llmb_run.workflows.plan import PlannedJob
 
 
@@ -60,7 +62,21 @@ def _line(job: Job) -> str:
     return "  - " + " ".join(fields)
 
 
+def _swept(jobs: Sequence[NativeJob]) -> dict[int, str]:
+    """By a job's `id`, what tells it from the others of its workload, dtype and scale."""
+    alike: dict[tuple[str, int], dict[int, Json]] = {}
+    for key, job in {id(job): job for job in jobs}.items():
+        settings = masked({**job.overrides, **job.env}, job.secrets)
+        alike.setdefault((job.name, job.scale), {})[key] = settings
+    return {
+        key: in_words(swept)
+        for group in alike.values()
+        for key, swept in zip(group, differing(list(group.values())), strict=True)
+    }
+
+
 def _resource_table(jobs: Sequence[NativeJob]) -> str:
+    swept = _swept(jobs)
     counts = Counter(
         (
             f"{job.recipe.key}_{job.model_size}",
@@ -69,11 +85,13 @@ def _resource_table(jobs: Sequence[NativeJob]) -> str:
             str(job.nodes),
             "-" if job.memory is None else f"{job.memory.total:.1f} GB",
             clock(job.allocation.time_limit_s),
+            swept[id(job)],
         )
         for job in jobs
     )
     header = ["WORKLOAD", "DTYPE", "SCALE", "NODES", "MEMORY/DEVICE", "TIME LIMIT", "JOBS"]
-    return table(header, [[*row, str(count)] for row, count in counts.items()])
+    header.append("SWEPT" if any(swept.values()) else "")
+    return table(header, [[*row, str(count), values] for (*row, values), count in counts.items()])
 
 
 def _layouts(job: NativeJob) -> str:

@@ -20,7 +20,8 @@ class JobRequest:
     add_profile: bool = False
     proxy: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
-    # Each parameter's alternatives. The jobs are their cross-product.
+    # Each variable's and each parameter's alternatives. The jobs are their cross-product.
+    env_sweeps: Mapping[str, Sequence[str]] = field(default_factory=dict, kw_only=True)
     params: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     # sbatch options for these jobs alone. Only a baseline gives any.
     slurm_extras: Mapping[str, str | None] = field(default_factory=dict)
@@ -32,7 +33,8 @@ class JobRequest:
 
     def job_count(self) -> int:
         """How many jobs this expands to."""
-        combinations = math.prod(len(values) for values in self.params.values())
+        sweeps = [*self.env_sweeps.values(), *self.params.values()]
+        combinations = math.prod(len(values) for values in sweeps)
         runs = self.repeats + 1 if self.add_profile else self.repeats
         return combinations * len(self.dtypes) * len(self.scales) * runs
 

@@ -1,8 +1,9 @@
 """The `submit` flags that apply to every job, whichever way the jobs were chosen."""
 
+import csv
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from llmb_run.config.models import variable_name
@@ -15,11 +16,12 @@ from llmb_run.contract.secrets import scrubbed
 DEDICATED_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
 # Carries --mbridge-arg. As one of a job's variables it is recorded, and tells configurations apart.
 MBRIDGE_VARIABLE = "LLMB_MBRIDGE_EXTRA_ARGS"
+_BRACKETED = re.compile(r"\[(.*)\]", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Flags:
-    """Parsed flags. Each of `params` has its alternatives, which make a sweep."""
+    """Parsed flags. Each of `params` and `env_sweeps` has its alternatives, which make a sweep."""
 
     repeats: int = 1
     profile: bool = False
@@ -30,6 +32,12 @@ class Flags:
     env: Mapping[str, str] = field(default_factory=dict)
     params: Mapping[str, Sequence[str]] = field(default_factory=dict)
     slurm_extras: Options = field(default_factory=dict)
+    env_sweeps: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in self.env_sweeps:
+            if name in self.env:
+                raise UserError(f"--sweep-env sweeps {name}, which is also set. Keep one.")
 
     def applied_to(self, request: JobRequest) -> JobRequest:
         """Return the request with the flags on top: they win, and repeats multiply."""
@@ -39,6 +47,7 @@ class Flags:
             profile=request.profile or self.profile,
             proxy=request.proxy or self.proxy,
             env={**request.env, **self.env},
+            env_sweeps=self.env_sweeps,
             params={**request.params, **self.params},
             where_is={**request.where_is, **dict.fromkeys(self.params, "--set: ")},
         )
@@ -89,11 +98,7 @@ def _exported_variables(text: str) -> dict[str, str]:
 def parse_env(assignments: Sequence[str], mbridge_args: Sequence[str] = ()) -> dict[str, str]:
     """Parse the values of --env and of --mbridge-arg into a job's variables."""
     env = _parse_assignments("--env", assignments)
-    for name in env:
-        try:
-            variable_name(name)
-        except ValueError as error:
-            raise UserError(f"--env: '{scrubbed(name)}' {error}.") from None
+    _check_variable_names("--env", env)
     if not all(re.fullmatch(r"\S+", argument) for argument in mbridge_args):
         raise UserError(
             "--mbridge-arg takes one word, as in --mbridge-arg=--micro_batch_size=2. Repeat it "
@@ -104,6 +109,47 @@ def parse_env(assignments: Sequence[str], mbridge_args: Sequence[str] = ()) -> d
             raise UserError(f"--mbridge-arg and --env both set {MBRIDGE_VARIABLE}. Keep one.")
         env[MBRIDGE_VARIABLE] = " ".join(mbridge_args)
     return env
+
+
+def parse_env_sweeps(assignments: Sequence[str]) -> dict[str, list[str]]:
+    """Parse the values of --sweep-env into each variable's alternatives."""
+    sweeps = {}
+    for name, text in _parse_assignments("--sweep-env", assignments).items():
+        _check_variable_names("--sweep-env", [name])
+        bracketed = _BRACKETED.fullmatch(text.strip())  # as --set has them
+        rows = csv.reader([bracketed[1] if bracketed else text], skipinitialspace=True, strict=True)
+        try:
+            sweeps[name] = [value.strip() for value in next(rows)]
+        except csv.Error:
+            raise UserError(
+                f"--sweep-env {name} cannot be split. Put a value that has commas in double "
+                f"""quotes, as in '{name}="a,b",c'."""
+            ) from None
+    return checked_env_sweeps(sweeps)
+
+
+def checked_env_sweeps(sweeps: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Refuse a sweep of a variable that has a bad name, no value, or one value twice."""
+    _check_variable_names("--sweep-env", sweeps)
+    for name, values in sweeps.items():
+        if not any(values):
+            raise UserError(f"--sweep-env {name} has no value. Write {name}=a,b.")
+        if len(set(values)) < len(values):
+            raise UserError(f"--sweep-env {name} has a value twice. -r repeats the jobs.")
+    return sweeps
+
+
+def looks_like_sweep(value: str) -> bool:
+    """Whether --set would take this value for several."""
+    return len(_alternatives(value)) > 1
+
+
+def _check_variable_names(flag: str, names: Iterable[str]) -> None:
+    for name in names:
+        try:
+            variable_name(name)
+        except ValueError as error:
+            raise UserError(f"{flag}: '{scrubbed(name)}' {error}.") from None
 
 
 def parse_params(assignments: Sequence[str]) -> dict[str, list[str]]:
@@ -118,7 +164,7 @@ def parse_params(assignments: Sequence[str]) -> dict[str, list[str]]:
 
 def _alternatives(value: str) -> list[str]:
     """Split a sweep such as [a, "b,c"]. Any other value is the only alternative."""
-    sweep = re.fullmatch(r"\[(.*)\]", value.strip(), re.DOTALL)
+    sweep = _BRACKETED.fullmatch(value.strip())
     if not sweep:
         return [value]
     # One of the three groups matches: double-quoted, single-quoted or bare.

@@ -20,6 +20,7 @@ from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.secrets import is_ordinary, masked_value, scrubbed, secret_values
 from llmb_run.planning.flags import MBRIDGE_VARIABLE, Flags
 from llmb_run.planning.job import Job, OutsideJob
+from llmb_run.planning.sweeps import combinations, variable_sets
 
 if TYPE_CHECKING:
     from llmb_run.planning.native import NativePlanner
@@ -52,7 +53,8 @@ class Planner:
         self._check_slurm_extras()
         found = list(problems)
         grouped: dict[str, dict[str, list[Job]]] = {}
-        for request in requests:
+        self._warn_of_secret_sweeps(self._flags.env_sweeps)
+        for request in _with_swept_variables(requests):
             for job in self._expand(request, found):
                 grouped.setdefault(job.recipe.key, {}).setdefault(job.model_size, []).append(job)
         jobs = [job for sizes in grouped.values() for group in sizes.values() for job in group]
@@ -112,8 +114,7 @@ class Planner:
         self._warn_of_secret_sweeps(choices)
         size = supported_scales[0].size
         plan_job = self._native.plan if recipe.native else self._plan_outside
-        for values in itertools.product(*choices.values()):
-            overrides = dict(zip(choices, values, strict=True))
+        for overrides in combinations(choices):
             for dtype, scale in pairs:
                 try:
                     job = plan_job(request, recipe, size, dtype, scale, request.profile, overrides)
@@ -235,6 +236,13 @@ def _check_count(requests: Sequence[JobRequest]) -> None:
             raise UserError(
                 f"{request.where}more than {MAX_JOBS:,} jobs in one call. Ask for fewer."
             )
+
+
+def _with_swept_variables(requests: Sequence[JobRequest]) -> Iterator[JobRequest]:
+    """Yield each request once for each set of its swept variables."""
+    for request in requests:
+        for variables in variable_sets(request.env_sweeps):
+            yield replace(request, env={**request.env, **variables}, env_sweeps={})
 
 
 def _parsed(request: JobRequest, recipe: Recipe, name: str, problems: list[str]) -> list[Any]:

@@ -30,6 +30,18 @@ class Selection:
     file: Path | None = None
     baseline: Path | None = None
 
+    @classmethod
+    def parse(
+        cls, workload: str | None, size: str | None, dtype: str | None, scale: str | None
+    ) -> "Selection":
+        """Read -w, -s, -d and --scale."""
+        return cls(
+            workloads=parse_names(workload),
+            size=size.strip() if size else None,
+            dtypes=parse_names(dtype.lower() if dtype else None),
+            scales=parse_scales(scale),
+        )
+
     def is_empty(self) -> bool:
         return not any(vars(self).values())
 

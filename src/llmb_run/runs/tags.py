@@ -7,17 +7,37 @@ from datetime import datetime, timezone
 from llmb_run.contract.errors import UserError
 
 _LONGEST_TAG = 100
-_ACCEPTANCE_TAG = re.compile(r"accept-\d{8}-\d{6}-[0-9a-f]{4}")
+_MOMENT = r"\d{8}-\d{6}-[0-9a-f]{4}"
+_ACCEPTANCE_TAG = re.compile(f"accept-{_MOMENT}")
+_TUNING_TAG = re.compile(f"tune-{_MOMENT}")
 
 
 def new_acceptance_tag() -> str:
     """The id of an attempt of `accept`, which marks its runs. Ids sort by age."""
+    return f"accept-{_this_moment()}"
+
+
+def new_tuning_tag() -> str:
+    """The id of a tuning, which marks its trials. Ids sort by age."""
+    return f"tune-{_this_moment()}"
+
+
+def _this_moment() -> str:
     moment = datetime.now(timezone.utc)
-    return f"accept-{moment:%Y%m%d-%H%M%S}-{moment.microsecond // 4096:02x}{uuid.uuid4().hex[:2]}"
+    return f"{moment:%Y%m%d-%H%M%S}-{moment.microsecond // 4096:02x}{uuid.uuid4().hex[:2]}"
 
 
 def is_acceptance_tag(tag: str | None) -> bool:
     return tag is not None and _ACCEPTANCE_TAG.fullmatch(tag) is not None
+
+
+def is_tuning_tag(tag: str | None) -> bool:
+    return tag is not None and _TUNING_TAG.fullmatch(tag) is not None
+
+
+def is_workflow_tag(tag: str | None) -> bool:
+    """Whether `accept` or `tune` sent the runs, which are then no benchmarks."""
+    return is_acceptance_tag(tag) or is_tuning_tag(tag)
 
 
 def check_tag(tag: str | None) -> None:

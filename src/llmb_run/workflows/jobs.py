@@ -1,7 +1,7 @@
 """Finding, describing and cancelling submitted jobs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
@@ -38,6 +38,8 @@ class SubmittedJob:
     ended: bool
     # Why it has ended without a valid result, if it has.
     failure: str | None
+    # The variables that this job alone was given, with secrets masked.
+    env: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: Run) -> "SubmittedJob":
@@ -61,6 +63,7 @@ class SubmittedJob:
             tag=record.tag,
             ended=run.status.ended,
             failure=run.fault if run.failed else None,
+            env=record.env,
         )
 
 

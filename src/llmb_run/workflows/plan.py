@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
+from llmb_run.contract.secrets import masked
 from llmb_run.planning.allocation import sharing_warning
-from llmb_run.planning.flags import Flags
+from llmb_run.planning.flags import Flags, looks_like_sweep
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.planning.planner import Planner
 from llmb_run.planning.selection import Selection, select
@@ -49,6 +50,8 @@ class PlannedJob:
     memory_by_kind_gb: dict[str, float] | None = None
     # With layout=auto, the layout that was chosen and then the runners-up.
     layouts: list[LayoutChoice] = field(default_factory=list)
+    # The variables that this job alone was given, with secrets masked.
+    env: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, job: Job) -> "PlannedJob":
@@ -68,6 +71,7 @@ class PlannedJob:
             layouts=[_choice(option, native.layouts[0]) for option in native.layouts]
             if native
             else [],
+            env=masked(job.env, job.secrets),
         )
 
 
@@ -86,6 +90,7 @@ def plan(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> li
     """The jobs that a selection asks for, the largest first."""
     flags = flags.with_exports_as_env()
     warn_of_unused_flags(cluster, flags, warn)
+    hint_at_sweeps(flags, warn)
     if selection.baseline:
         from llmb_run.workflows.plan_baseline import plan_baseline  # it would slow a dry run
 
@@ -105,6 +110,16 @@ def plan_exemplar(cluster: Cluster, repeats: int | None, warn: Warn) -> list[Job
 
     catalog = Catalog(cluster, warn)
     return Planner(cluster, catalog, Flags(), warn).plan(exemplar_entries(catalog, repeats, warn))
+
+
+def hint_at_sweeps(flags: Flags, warn: Warn) -> None:
+    """Say that a list in --env, unlike one in --set, is no sweep."""
+    for name, value in flags.env.items():
+        if looks_like_sweep(value):
+            warn(
+                f"--env {name} is a list, which the job gets as it is. For a job with each value, "
+                f"use --sweep-env {name}=a,b."
+            )
 
 
 def warn_of_unused_flags(cluster: Cluster, flags: Flags, warn: Warn) -> None:

@@ -216,7 +216,8 @@ class _Requester:
         names = set(self._flags.params)
         if recipe.native:
             variables = recipe.schema.environment_params
-            names.update(variables[name] for name in self._flags.env if name in variables)
+            given = [*self._flags.env, *self._flags.env_sweeps]
+            names.update(variables[name] for name in given if name in variables)
         return names
 
     def _check_nodes(self, reference: Reference, recipe: Recipe) -> None:

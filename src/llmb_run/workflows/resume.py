@@ -17,7 +17,7 @@ from llmb_run.planning.job import Job
 from llmb_run.planning.planner import Planner
 from llmb_run.runs.batch import Batch, BatchJob, JobDescription
 from llmb_run.runs.store import Store
-from llmb_run.runs.tags import is_acceptance_tag
+from llmb_run.runs.tags import is_tuning_tag, is_workflow_tag
 from llmb_run.workflows.plan import warn_of_unused_flags
 from llmb_run.workflows.secrets import secret_param, secret_variables
 from llmb_run.workflows.submit import Slot, Work
@@ -48,7 +48,7 @@ def rest_of_last_batch(cluster: Cluster, flags: Flags, warn: Warn) -> Work:
         if not missing:
             continue
         try:
-            job = _plan_again(stored.get("resumed_as", stored), cluster, catalog, flags, warn)
+            job = plan_again(stored.get("resumed_as", stored), cluster, catalog, flags, warn)
         except UserError as error:
             if not flags.skip_invalid:
                 raise
@@ -104,6 +104,7 @@ def _refuse_flags_that_choose_jobs(flags: Flags) -> None:
         "--proxy": flags.proxy,
         "--exact-scales": flags.exact_scales,
         "A sweep in --set": any(len(values) > 1 for values in flags.params.values()),
+        "--sweep-env": bool(flags.env_sweeps),
     }
     for flag, is_given in given.items():
         if is_given:
@@ -115,7 +116,7 @@ def _refuse_flags_that_choose_jobs(flags: Flags) -> None:
 
 def _last_batch(store: Store, warn: Warn) -> Batch:
     for batch in _batches(store, lambda folder: folder.stat().st_uid == os.getuid(), warn):
-        if batch.jobs and batch.is_mine and not is_acceptance_tag(batch.tag):
+        if batch.jobs and batch.is_mine and not is_workflow_tag(batch.tag):
             return batch
     raise UserError(
         "You have submitted nothing from this install, so nothing can be resumed. To take over "
@@ -132,6 +133,8 @@ def _places(wanted: Mapping[str, Slot], store: Store, warn: Warn) -> dict[str, _
     batches = []
     places: dict[str, _Place] = {}
     for batch in _batches(store, has_sent_one, warn):
+        if is_tuning_tag(batch.tag):  # a trial does not stand for the job that it resembles
+            continue
         batches.append(batch)
         if batch.is_mine:
             places |= _places_in(batch, wanted, places)
@@ -209,9 +212,10 @@ def _batches(store: Store, is_needed: Callable[[Path], bool], warn: Warn) -> Ite
             warn(f"Skipped a batch: {error}")
 
 
-def _plan_again(
+def plan_again(
     stored: JobDescription, cluster: Cluster, catalog: Catalog, flags: Flags, warn: Warn
 ) -> Job:
+    """The job of a stored description, with the flags on top and its secrets read afresh."""
     slurm_extras = stored["slurm_extras"] | flags.slurm_extras
     workload = stored["workload"]
     overrides = {

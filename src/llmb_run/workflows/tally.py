@@ -17,12 +17,13 @@ from llmb_run.workflows.tracking import by_scheduler, settle
 
 @dataclass
 class Tally:
-    """The runs of one job of a batch. Those that have failed are in neither list."""
+    """The runs of one job of a batch. Those that are deleted and over are in no list."""
 
     # Done or under way.
     kept: list[Run] = field(default_factory=list)
     # For each run that may be live or good: why nobody can tell, and what to do.
     undecided: list[str] = field(default_factory=list)
+    failed: list[Run] = field(default_factory=list)
 
     def missing(self, wanted: int) -> int:
         """How many runs can safely be sent."""
@@ -50,7 +51,9 @@ def tallies(jobs: Sequence[tuple[Batch, str]], cluster: Cluster, warn: Warn) -> 
             tally.undecided.append(damaged[run].message)
         elif doubt := doubt_about(run):
             tally.undecided.append(doubt)
-        elif not run.failed:
+        elif run.failed:
+            tally.failed.append(run)
+        else:
             tally.kept.append(run)
     for scheduler, group in by_scheduler(list(deleted), cluster, warn):
         for copy, status in zip(group, scheduler.poll(group), strict=True):

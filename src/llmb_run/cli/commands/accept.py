@@ -28,9 +28,7 @@ def accept(
     nodes: Annotated[
         int | None, Option("--nodes", min=1, metavar="N", help="Kubeflow: how many nodes to test.")
     ] = None,
-    reservation: Annotated[
-        str | None, Option("--reservation", metavar="NAME", help="Slurm: use this reservation.")
-    ] = None,
+    reservation: options.Reservation = None,
     level: Annotated[
         str | None,
         Option("--level", metavar="LEVEL", help="quick, standard (the default) or burn-in."),

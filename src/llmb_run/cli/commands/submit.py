@@ -1,5 +1,6 @@
 """`llmb-run submit`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +10,15 @@ from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
 from llmb_run.cli.dispatch import dispatch
 from llmb_run.cli.output import warn
-from llmb_run.planning.flags import Flags, parse_env, parse_params, parse_slurm_extras
-from llmb_run.planning.selection import Selection, parse_names, parse_scales
+from llmb_run.planning.flags import (
+    DEDICATED_FLAGS,
+    Flags,
+    parse_env,
+    parse_env_sweeps,
+    parse_params,
+    parse_slurm_extras,
+)
+from llmb_run.planning.selection import Selection
 from llmb_run.workflows.plan import plan
 
 
@@ -40,11 +48,9 @@ def submit(
     skip_invalid: Annotated[
         bool, Option("--skip-invalid", help="Submit the valid jobs even if others are not.")
     ] = False,
-    params: Annotated[
-        list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="Set a parameter; NAME=[a,b] sweeps."),
-    ] = None,
+    params: options.Params = None,
     env: options.Env = None,
+    sweep_env: options.SweepEnv = None,
     dump_env: Annotated[
         bool, Option("--dump-env", help="Make Megatron-Bridge recipes log their environment.")
     ] = False,
@@ -52,25 +58,12 @@ def submit(
         list[str] | None,
         Option("--mbridge-arg", metavar="ARG", help="One more argument for Megatron-Bridge."),
     ] = None,
-    nodelist: Annotated[
-        str | None, Option("--nodelist", metavar="NODES", help="Slurm: use these nodes.")
-    ] = None,
-    exclude: Annotated[
-        str | None, Option("--exclude", metavar="NODES", help="Slurm: avoid these nodes.")
-    ] = None,
-    reservation: Annotated[
-        str | None, Option("--reservation", metavar="NAME", help="Slurm: use this reservation.")
-    ] = None,
-    segment: Annotated[
-        int | None, Option("--segment", min=1, metavar="N", help="Slurm: nodes per segment.")
-    ] = None,
+    nodelist: options.Nodelist = None,
+    exclude: options.Exclude = None,
+    reservation: options.Reservation = None,
+    segment: options.Segment = None,
     nice: options.Nice = None,
-    slurm_args: Annotated[
-        list[str] | None,
-        Option(
-            "--slurm-arg", metavar="NAME[=VALUE]", help="Slurm: any other option, without dashes."
-        ),
-    ] = None,
+    slurm_args: options.SlurmArgs = None,
     tag: options.NewTag = None,
     dry_run: options.DryRun = False,
     show_script: Annotated[
@@ -86,13 +79,8 @@ def submit(
 ) -> None:
     """Submit one job, a list of them, a job file, a baseline's jobs, or all that fit."""
     cluster = load_cluster()
-    slurm_flags = {
-        "nodelist": nodelist,
-        "exclude": exclude,
-        "reservation": reservation,
-        "segment": segment,
-        "nice": nice,
-    }
+    slurm_values = (nodelist, exclude, reservation, segment, nice)
+    slurm_flags = dict(zip(DEDICATED_FLAGS, slurm_values, strict=True))
     flags = Flags(
         repeats=repeats,
         profile=profile,
@@ -101,14 +89,12 @@ def submit(
         force=force,
         skip_invalid=skip_invalid,
         env=parse_env(env or [], mbridge_args or []),
+        env_sweeps=parse_env_sweeps(sweep_env or []),
         params=parse_params(params or []),
         slurm_extras=parse_slurm_extras(slurm_flags, slurm_args or []),
     ).with_exports_as_env()
-    selection = Selection(
-        workloads=parse_names(workload),
-        size=model_size.strip() if model_size else None,
-        dtypes=parse_names(dtype.lower() if dtype else None),
-        scales=parse_scales(scale),
+    selection = replace(
+        Selection.parse(workload, model_size, dtype, scale),
         max_scale=max_scale,
         min_scale=min_scale,
         file=file.expanduser() if file else None,

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import TypeAdapter, ValidationError
-
 from llmb_run.acceptance.evidence import Level
 from llmb_run.acceptance.model import SCHEMA_VERSION
 from llmb_run.acceptance.schedule import Scope, Step
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import atomic_folder, read_json, write_json
+from llmb_run.contract.files import atomic_folder, write_json
 from llmb_run.runs.tags import is_acceptance_tag
+from llmb_run.workflows.stored import read_typed
 
 _REQUEST_FILE = "request.json"
 _STEP_FILE = "step.json"
@@ -143,11 +142,6 @@ def _write(path: Path, record: object) -> None:
 
 
 def _read(path: Path, declared: type[_T]) -> _T:
-    fix = "Restore it, or run `llmb-run accept` afresh."
-    try:
-        return TypeAdapter(declared).validate_python(read_json(path, SCHEMA_VERSION))
-    except FileNotFoundError:
-        raise UserError(f"{path} is missing. {fix}") from None
-    except ValidationError as error:
-        name = ".".join(map(str, error.errors()[0]["loc"]))
-        raise UserError(f"{path} is damaged ({name} is missing or wrong). {fix}") from None
+    return read_typed(
+        path, declared, SCHEMA_VERSION, "Restore it, or run `llmb-run accept` afresh."
+    )

@@ -1,0 +1,1 @@
+"""`tune`: trying candidate settings of one job briefly, and ranking them."""

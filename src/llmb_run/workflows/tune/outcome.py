@@ -1,0 +1,144 @@
+"""From a tuning's trials to its ranking and its verdict."""
+
+import shlex
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+
+from llmb_run.contract.result import StepBreakdown
+from llmb_run.contract.secrets import MASK
+from llmb_run.planning.flags import DEDICATED_FLAGS
+from llmb_run.planning.sweeps import assignment
+from llmb_run.results.intervals import statistic_of
+from llmb_run.results.ranking import Ranking
+from llmb_run.runs.batch import JobDescription
+from llmb_run.workflows.tune import reasons
+from llmb_run.workflows.tune.model import Place, TunedCandidate, Tuning
+from llmb_run.workflows.tune.record import Request
+from llmb_run.workflows.tune.trials import Standing, Trials
+
+
+def plan_of(request: Request, spent_device_hours: float) -> Tuning:
+    """A tuning before any of its trials is looked at."""
+    first = request.candidates[0]
+    untried = [
+        TunedCandidate(
+            number=number,
+            settings=candidate.settings,
+            place="untried",
+            estimated_memory_gb=candidate.estimated_memory_gb,
+            submit=submit_line(candidate.job, request.slurm_extras),
+        )
+        for number, candidate in enumerate(request.candidates, 1)
+    ]
+    skipped = [
+        TunedCandidate(number=None, settings=each.settings, place="skipped", reason=each.reason)
+        for each in request.skipped
+    ]
+    return Tuning(
+        id=request.id,
+        workload=first.job["workload"],
+        model_size=first.job["model_size"],
+        scale=request.scale,
+        verdict="planned",
+        budget_device_hours=request.budget_device_hours,
+        spent_device_hours=spent_device_hours,
+        trial_time_s=request.trial_time_s,
+        timed_steps=first.trial["max_steps"] - first.trial["timing_warmup_steps"],
+        candidates=[*untried, *skipped],
+    )
+
+
+def outcome_of(request: Request, standing: Standing, is_settled: bool) -> Tuning:
+    """Rank the candidates. There is a winner only if no more trials are wanted."""
+    plan = plan_of(request, standing.spent_device_hours)
+    ranking = standing.ranking()
+    by_number = {
+        number: _with_trials(plan.candidates[number - 1], trials)
+        for number, trials in standing.trials.items()
+    }
+    ranked = _placed([by_number.pop(number) for number in ranking.order], ranking, is_settled)
+    skipped = [candidate for candidate in plan.candidates if candidate.number is None]
+    tuning = replace(
+        plan,
+        candidates=[*ranked, *by_number.values(), *skipped],
+        notes=list(reasons.notes(request, standing, ranking)),
+    )
+    if not is_settled:
+        return replace(tuning, verdict="incomplete", reason=reasons.of_budget(request, standing))
+    if not ranked:
+        return replace(tuning, verdict="failed", reason="No candidate gave a result.")
+    if ranked[0].place == "winner":
+        reason = reasons.of_win(ranked)
+        return replace(tuning, verdict="winner", reason=reason, submit=ranked[0].submit)
+    return replace(tuning, verdict="tie", reason=reasons.of_tie(ranked))
+
+
+def submit_line(job: JobDescription, slurm_extras: Mapping[str, str | None]) -> str:
+    """The command that sends this job. A secret is left to the shell's variable of its name."""
+    target = f"{job['workload']}_{job['model_size']}"
+    words = [shlex.join(["llmb-run", "submit", "-w", target, "-d", job["dtype"]])]
+    words.append(f"--scale {job['scale']}")
+    for flag, values in (("--set", job["overrides"]), ("--env", job["env"])):
+        for name, value in values.items():
+            if MASK in str(value):
+                words.append(f'{flag} "{name}=${name}"')
+            else:
+                words.append(shlex.join([flag, assignment(name, value)]))
+    for name, text in slurm_extras.items():
+        if name in DEDICATED_FLAGS:
+            words.append(shlex.quote(f"--{name}={text}"))
+        else:
+            words.append(shlex.join(["--slurm-arg", name if text is None else f"{name}={text}"]))
+    return " ".join(words)
+
+
+def _with_trials(candidate: TunedCandidate, trials: Trials) -> TunedCandidate:
+    candidate = replace(candidate, job_ids=[str(run.record.job_id) for run in trials.runs])
+    if trials.given_up:
+        return replace(candidate, place="failed", reason=trials.given_up)
+    results = trials.results
+    if not results:
+        return candidate
+    bounds = Counter(result.bound_by for result in results)
+    peaks = [result.peak_memory_gb for result in results if result.peak_memory_gb]
+    return replace(
+        candidate,
+        tokens_per_s=statistic_of(trials.rates),
+        step_time_s=statistics.fmean(result.step_time_s.mean or 0 for result in results),
+        step_breakdown_s=_mean_breakdown(result.step_breakdown_s for result in results),
+        bound_by=bounds.most_common(1)[0][0],
+        peak_memory_gb=max(peaks, default=None),
+    )
+
+
+def _mean_breakdown(breakdowns: Iterable[StepBreakdown | None]) -> StepBreakdown | None:
+    """None unless every run has one, as it would not add up to the mean step."""
+    parts = []
+    for breakdown in breakdowns:
+        if breakdown is None:
+            return None
+        parts.append(asdict(breakdown))
+    return StepBreakdown(
+        **{name: statistics.fmean(run[name] for run in parts) for name in parts[0]}
+    )
+
+
+def _placed(
+    ranked: list[TunedCandidate], ranking: Ranking, is_settled: bool
+) -> list[TunedCandidate]:
+    leaders = ranking.leaders()
+    leading: Place = "winner" if is_settled and len(leaders) == 1 else "leader"
+    placed: list[TunedCandidate] = []
+    for number, candidate in zip(ranking.order, ranked, strict=True):
+        low, high = ranking.lead_over(number)
+        placed.append(
+            replace(
+                candidate,
+                place=leading if number in leaders else "slower",
+                relative=ranking.share_of_fastest(number),
+                relative_ci95=(1 / high, 1 / low) if placed else None,
+            )
+        )
+    return placed
