@@ -23,12 +23,9 @@ from llmb_run.api.arguments import (
     Value,
     filter_of,
     flags_of,
-    names,
     public,
     selection_of,
     several,
-    slurm_extras,
-    swept,
 )
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import CONFIG_FILE, Cluster, find_config, read_cluster
@@ -38,9 +35,7 @@ from llmb_run.contract.files import write_output_file
 from llmb_run.contract.measurement import Finding, Measurement
 from llmb_run.contract.result import Result, StepBreakdown
 from llmb_run.contract.sharing import writing_in
-from llmb_run.planning.flags import Flags, parse_env
 from llmb_run.planning.job import Job
-from llmb_run.planning.selection import Selection, parse_scales
 from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
 from llmb_run.results.filters import parse_max_age
 from llmb_run.results.model import (
