@@ -1,4 +1,4 @@
-"""A tuning's file, `.llmb/tunings/ID.json`: its candidates and its limits.
+"""A tuning's file, `.llmb/tunings/UID/ID.json`: its candidates and its limits.
 
 The rounds are the counts in its batch, and the evidence stays in the runs.
 """
@@ -74,9 +74,9 @@ def save(store: Store, request: Request) -> None:
 def my_tunings(store: Store) -> Iterator[Request]:
     """The user's own, the newest first."""
     for path in sorted(_folder(store).glob("*.json"), reverse=True):
-        if is_tuning_tag(path.stem) and path.stat().st_uid == os.getuid():
+        if is_tuning_tag(path.stem):
             yield read_typed(path, Request, SCHEMA_VERSION, "Restore it, or tune afresh.")
 
 
 def _folder(store: Store) -> Path:
-    return store.private / "tunings"
+    return store.private / "tunings" / str(os.getuid())

@@ -1,0 +1,284 @@
+"""`tune` against a simulated Slurm, whose jobs run at planted rates. tests/jobs has real ones."""
+
+import json
+import shlex
+from collections import Counter
+from itertools import count, cycle
+
+import pytest
+
+from llmb_run import api
+from support.simulated_slurm import Killed, files_in
+from support.tuning import CRASH, OUT_OF_MEMORY, WorkingSlurm
+
+JOB = "-w pretrain_llama3.1_8b -d bf16 --scale 8"
+TUNE = f"tune {JOB} --sweep-env MODE=a,b,c"
+RATES = {"a": 800, "b": 1000, "c": 900}
+SECRET = "hf_" + "q7Zx" * 9
+
+
+@pytest.fixture
+def slurm():
+    with WorkingSlurm(lambda record: RATES[record["env"]["MODE"]]).installed() as simulated:
+        yield simulated
+
+
+@pytest.fixture
+def site(install, slurm):
+    # In a container, so that planning asks for no torch here.
+    image = {"image": "example/torch:1", "runtime": "pyxis"}
+    return install(gpu_type="h100", slurm={"gpu_partition": "gpu"}, container=image)
+
+
+def tuned(site, line=TUNE, code=0, **options):
+    return json.loads(site.call(f"{line} --json", code=code, **options).out)
+
+
+def modes(slurm):
+    return "".join(record["env"]["MODE"] for record in slurm.records)
+
+
+def places(tuning):
+    return {each["settings"]["MODE"]: each["place"] for each in tuning["candidates"]}
+
+
+def in_turn(**outcomes):
+    """Each mode's outcomes one after the other, or else its usual rate."""
+    queues = {mode: iter(values) for mode, values in outcomes.items()}
+
+    def outcome(record):
+        mode = record["env"]["MODE"]
+        return next(queues.get(mode, iter(())), RATES[mode])
+
+    return outcome
+
+
+def test_the_winner_its_interval_and_its_line(site, slurm):
+    slurm.outcome = in_turn(b=[1000, 1010, 990], c=[900, 909, 891])
+    given = "--set max_steps=500 --set checkpoint_interval=2 --set time_limit=9h --exclude n9"
+    tuning = tuned(site, f"{TUNE} {given}")
+    assert modes(slurm) == "abcbcbc"
+    assert list(places(tuning).items()) == [("b", "winner"), ("c", "slower"), ("a", "slower")]
+    winner, second, _ = tuning["candidates"]
+    # By tables of t: 4.303 for two degrees of freedom, and 2.776 for Welch's four.
+    assert winner["tokens_per_s"]["ci95"] == pytest.approx([975.16, 1024.84], abs=0.1)
+    assert second["relative_ci95"] == pytest.approx([0.8798, 0.9206], abs=2e-4)
+    assert "#2 (MODE=b) is 11.1% faster than #3 (MODE=c)" in tuning["reason"]
+    assert tuning["spent_device_hours"] == pytest.approx(7 * 8 / 60)
+
+    trial = slurm.records[0]["params"]
+    assert (trial["max_steps"], trial["checkpoint_interval"]) == (15, 0)
+    assert all("--time=00:30:00" in job.script and "n9" in job.script for job in slurm.jobs)
+    [job] = site.plan(tuning["submit"].removeprefix("llmb-run submit"))
+    assert job["env"] == {"MODE": "b"} and job["time_limit_s"] == 9 * 3600
+    assert (job["params"]["max_steps"], job["params"]["checkpoint_interval"]) == (500, 2)
+    assert tuning["submit"].endswith("--exclude=n9")
+
+
+@pytest.mark.slow
+def test_leaders_that_cannot_be_told_apart(site, slurm):
+    slurm.outcome = in_turn(b=cycle([990, 1010]), c=cycle([1008, 988]))
+    said = site.call(TUNE)
+    assert Counter(modes(slurm)) == {"a": 1, "b": 6, "c": 6}
+    assert "The leaders (#2, #3) cannot be told apart" in said.out and "winner" not in said.out
+    assert said.out.count("\nllmb-run submit") == 2
+    assert said.err.index("Budget: 72 device-hours") < said.err.index("Submitted job")
+    again = tuned(site, "tune --resume")
+    assert (again["verdict"], again["submit"], len(slurm.jobs)) == ("tie", None, 13)
+
+
+@pytest.mark.slow
+def test_one_lucky_run_does_not_win(site, slurm):
+    slurm.outcome = in_turn(a=[1100])
+    assert places(tuned(site))["b"] == "winner"
+
+
+@pytest.mark.slow
+def test_the_budget_holds_even_if_every_trial_runs_to_its_limit(site, slurm):
+    slurm.elapsed_s = 600
+    tuning = tuned(site, f"{TUNE} --budget 6 --trial-time 10m", code=3)
+    assert (len(slurm.jobs), tuning["verdict"], tuning["submit"]) == (4, "incomplete", None)
+    assert tuning["spent_device_hours"] <= 6 and "winner" not in places(tuning).values()
+    assert tuned(site, "tune --resume", code=3) == tuning
+    [advice] = tuning["reason"].split("`")[1::2]
+    assert tuned(site, advice.removeprefix("llmb-run "))["verdict"] == "winner"
+    assert modes(slurm) == "abcbcbc"
+
+
+@pytest.mark.slow
+def test_time_that_a_trial_leaves_goes_to_the_next(site, slurm):
+    assert tuned(site, f"{TUNE} --budget 2.5 --trial-time 10m")["verdict"] == "winner"
+    assert slurm.most_live == 1
+
+
+@pytest.mark.slow
+def test_trials_that_could_share_a_node_take_turns(site, slurm):
+    tuned(site, "tune -w pretrain_llama3.1_tiny -d bf16 --scale 1 --sweep-env MODE=a,b")
+    assert slurm.most_live == 1
+    tuned(site)
+    assert slurm.most_live > 1
+
+
+@pytest.mark.parametrize(("stop_at", "again"), [(0, "tune"), (2, TUNE), (4, "tune")], ids=range(3))
+@pytest.mark.slow
+def test_ctrl_c_and_a_resume_send_each_trial_once(site, slurm, stop_at, again):
+    usual, calls = slurm.outcome, count()
+
+    def outcome(record):
+        if next(calls) == stop_at:
+            raise KeyboardInterrupt
+        return usual(record)
+
+    slurm.outcome = outcome
+    assert "tune --resume" in site.call(TUNE, code=130).err
+    assert places(tuned(site, f"{again} --resume"))["b"] == "winner"
+    assert modes(slurm) == "abcbcbc" and len(slurm.jobs) == 7
+
+
+@pytest.mark.parametrize("fault", ["kill_taken", "kill_lost", "timeout_taken", "limit"])
+@pytest.mark.slow
+def test_a_fault_in_sbatch_loses_and_doubles_no_trial(site, slurm, fault):
+    slurm.faults = [None, None, None, None, fault]
+    try:
+        site.call(TUNE, code=None)
+    except Killed:
+        slurm.sleep(600)
+    assert tuned(site, "tune --resume")["verdict"] == "winner"
+    assert Counter(modes(slurm)) == {"a": 1, "b": 3, "c": 3}
+
+
+@pytest.mark.slow
+def test_failures_and_coming_back_after_a_repair(site, slurm):
+    slurm.outcome = in_turn(a=[OUT_OF_MEMORY], b=[CRASH, CRASH], c=["NODE_FAIL"])
+    tuning = tuned(site)
+    assert places(tuning) == {"c": "winner", "a": "failed", "b": "failed"}
+    _, too_large, broken = (each["reason"] for each in tuning["candidates"])
+    assert "does not fit" in too_large and "failed twice" in broken
+    assert "only candidate" in tuning["reason"]
+    tuning = tuned(site, "tune --resume --exclude n2")
+    assert places(tuning) == {"b": "winner", "c": "slower", "a": "failed"}
+    assert modes(slurm).count("a") == 1 and "--exclude=n2" in slurm.jobs[-1].script
+
+
+@pytest.mark.slow
+def test_a_leader_that_runs_out_of_memory_later_does_not_win(site, slurm):
+    slurm.outcome = in_turn(b=[1000, 1000, OUT_OF_MEMORY])
+    assert places(tuned(site)) == {"c": "winner", "a": "slower", "b": "failed"}
+
+
+@pytest.mark.slow
+def test_trials_that_met_their_limit_are_only_repeated_with_more_time(site, slurm):
+    slurm.outcome = in_turn(a=["TIMEOUT"], b=["TIMEOUT"], c=["TIMEOUT"])
+    assert tuned(site, f"{TUNE} --trial-time 1m --budget 9", code=2)["verdict"] == "failed"
+    tuned(site, "tune --resume", code=2)
+    assert len(slurm.jobs) == 3
+    assert tuned(site, "tune --resume --trial-time 5m")["verdict"] == "winner"
+
+
+@pytest.mark.slow
+def test_cancelling_a_trial_stops_the_tuning(site, slurm):
+    slurm.outcome = in_turn(b=["CANCELLED"])
+    assert "was cancelled" in site.call(TUNE, code=2).err
+    assert modes(slurm) == "abc"
+    assert places(tuned(site, "tune --resume"))["b"] == "winner"
+
+
+def test_what_cannot_fit_or_is_the_same_work_is_skipped_by_name(site):
+    before = files_in(site.dir)
+    sweeps = "--set 'batch_size=[1,2,64]' --set 'log_interval=[1,2]'"
+    plan = tuned(site, f"tune {JOB} {sweeps} --dry-run")
+    assert files_in(site.dir) == before and plan["verdict"] == "planned"
+    tried = [each["settings"] for each in plan["candidates"] if each["number"]]
+    assert [list(settings) for settings in tried] == [["batch_size"]] * 2
+    reasons = [each["reason"] for each in plan["candidates"] if each["place"] == "skipped"]
+    assert sum("which has 80 GB" in reason for reason in reasons) == 2
+    assert sum("steps are those of" in reason for reason in reasons) == 2
+
+
+@pytest.mark.slow
+def test_pretraining_without_a_sweep_tries_the_best_layouts(site):
+    job = "-w pretrain_llama3.1_70b -d bf16 --scale 64"
+    [auto], [default] = site.plan(f"{job} --set layout=auto"), site.plan(job)
+    candidates = tuned(site, f"tune {job} --dry-run")["candidates"]
+    lines = [each["submit"].removeprefix("llmb-run submit") for each in candidates]
+    params = [site.plan(line)[0]["params"] for line in lines]
+    assert len(auto["layouts"]) == 4
+    for layout, tried in zip(auto["layouts"], params, strict=False):
+        assert layout["params"].items() <= tried.items()
+    assert {each["global_batch_size"] for each in params} == {auto["params"]["global_batch_size"]}
+    names = auto["layouts"][0]["params"]
+    assert any(all(each[name] == default["params"][name] for name in names) for each in params)
+
+
+@pytest.mark.slow
+def test_trials_are_no_benchmarks(site, slurm):
+    tuning = tuned(site)
+    assert len(json.loads(site.call("jobs --json").out)) == 7
+    assert json.loads(site.call("report --json").out)["configurations"] == []
+    assert (
+        len(json.loads(site.call(f"report --json --tag {tuning['id']}").out)["configurations"]) == 3
+    )
+    assert "submitted nothing" in site.call("submit --resume", code=1).err
+    same = " ".join(f"--set {n}={v}" for n, v in slurm.records[0]["overrides"].items())
+    assert len(site.plan(f"{JOB} --env MODE=a {same} --resume")) == 1
+
+
+@pytest.mark.slow
+def test_a_secret_is_stored_nowhere_and_read_afresh(site, slurm):
+    tuning = tuned(site, f"{TUNE} --env MY_TOKEN={SECRET} --budget 2.1 --trial-time 15m", code=3)
+    assert "needs the secret MY_TOKEN" in site.call("tune --resume", code=1).err
+    tuning = tuned(site, "tune --resume --budget 9", env={"MY_TOKEN": SECRET})
+    assert "MY_TOKEN=$MY_TOKEN" in shlex.split(tuning["submit"])
+    assert slurm.jobs[-1].env["MY_TOKEN"] == SECRET
+    assert SECRET not in repr((tuning, files_in(site.dir)))
+
+
+@pytest.mark.slow
+def test_a_resume_refuses_trials_that_would_not_compare(site, slurm):
+    tuned(site, f"{TUNE} --budget 2.1 --trial-time 15m", code=3)
+    for more, words in [
+        ("--set seq_len=4096", "seq_len would change"),
+        ("--steps 3", "--steps would change"),
+        ("--slurm-arg partition=other", "partition has changed"),
+        (f"{JOB} --sweep-env MODE=a,b", "None of your tunings"),
+    ]:
+        assert words in site.call(f"tune --resume --budget 50 {more}", code=1).err
+    [path] = site.dir.glob(".llmb/tunings/*/*.json")
+    path.write_text(path.read_text().replace('"trial_time_s"', '"lost"'))
+    assert f"{path} is damaged" in site.call("tune --resume", code=1).err
+    assert len(slurm.jobs) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", "one workload and one scale"),
+        ("--resume", "tuned nothing"),
+        ("-w pretrain_llama3.1 -d bf16 --scale 512", "one size"),
+        ("-w pretrain_llama3.1_8b --scale 8", "Give -d one of"),
+        ("-w microbenchmark_nodes --scale 8", "training loop"),
+        ("-w finetune_granite_tiny -d bf16 --scale 1", "needs two candidates"),
+        (f"{JOB} --set 'batch_sise=[1,2]'", "Did you mean 'batch_size'"),
+        (f"{JOB} --set 'batch_size=[1,2,x]'", "whole number"),
+        (f"{JOB} --sweep-env MY_TOKEN=a,b", "is secret"),
+        (f"{JOB} --set 'seed={list(range(201))}'", "201 combinations"),
+        (f"{JOB} --sweep-env X=a,b --budget 0.1", "Raise --budget"),
+        (f"{JOB} --sweep-env X=a,b --budget nan", "above zero"),
+        (f"{JOB} --sweep-env X=a,b --trial-time soon", "--trial-time must be"),
+        (f"{JOB} --sweep-env X=a,b --env SBATCH_TIMELIMIT=600", "lift the trials' limit"),
+    ],
+)
+def test_refusals(site, line, words):
+    before = files_in(site.dir)
+    assert words in site.call(f"tune {line}", code=1).err
+    assert files_in(site.dir) == before
+
+
+def test_from_python(site):
+    install = api.open_install(site.dir)
+    job = {"dtype": "bf16", "scale": 8, "sweep_env": {"MODE": list(RATES)}}
+    assert install.tune("pretrain_llama3.1_8b", **job, dry_run=True).verdict == "planned"
+    tuning = install.tune("pretrain_llama3.1_8b", **job, budget=20)
+    assert tuning.candidates[0].settings == {"MODE": "b"}
+    assert install.tune(resume=True) == tuning
+    assert len(install.plan("pretrain_llama3.1_8b", **job).jobs) == 3
