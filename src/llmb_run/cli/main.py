@@ -23,6 +23,7 @@ _COMMANDS = {
     "jobs": "jobs.app",
     "report": "report.report",
     "compare": "compare.compare",
+    "history": "history.history",
     "archive": "archive.archive",
     "doctor": "doctor.doctor",
     "cluster": "cluster.app",
