@@ -8,9 +8,13 @@ from functools import partial
 import matplotlib
 from matplotlib.figure import Figure
 
+from llmb_run.results.history.model import History
 from llmb_run.results.model import Report
-from llmb_run.results.render import measurement_charts, training_charts
+from llmb_run.results.render import history_charts, measurement_charts, training_charts
 from llmb_run.runs.run import Run
+
+# A title, and a function that draws on a figure and tells whether it had anything to show.
+Drawing = tuple[str, Callable[[Figure], bool]]
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -28,13 +32,21 @@ _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 def charts(report: Report, runs: Sequence[Run]) -> list[tuple[str, str]]:
     """Each figure's title and SVG. A figure with nothing to show is left out."""
-    # Each draws on a figure, and tells whether it had anything to show.
-    drawings: list[tuple[str, Callable[[Figure], bool]]] = [
+    drawings: list[Drawing] = [
         ("Scaling", partial(training_charts.scaling, report)),
         ("Step time and loss", partial(training_charts.steps, report, runs)),
         ("Speed of each node", partial(training_charts.node_speeds, report, runs)),
         *measurement_charts.drawings(report),
     ]
+    return _drawn(drawings)
+
+
+def charts_of_history(history: History) -> list[tuple[str, str]]:
+    """Each figure's title and SVG, as `charts` gives them."""
+    return _drawn(history_charts.drawings(history))
+
+
+def _drawn(drawings: Sequence[Drawing]) -> list[tuple[str, str]]:
     drawn = []
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text

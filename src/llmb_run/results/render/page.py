@@ -1,26 +1,25 @@
-"""A report as one HTML file that needs no network."""
+"""A report or a history as one HTML file that needs no network."""
 
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from llmb_run.contract.errors import UserError
 from llmb_run.results.grouping import grouped
+from llmb_run.results.history.model import History
 from llmb_run.results.model import Configuration, Report, Verdict
 from llmb_run.results.render import tables
+from llmb_run.results.render.history_tables import Axis, history_notes, history_tables
 from llmb_run.runs.run import Run
 
 
 def as_html(report: Report, verdicts: Sequence[Verdict], runs: Sequence[Run]) -> str:
     """The page. Its charts read the runs' events."""
-    if not importlib.util.find_spec("matplotlib"):
-        raise UserError("The HTML report needs matplotlib. Install llmb-run's `report` extra.")
+    template = _template("page.html.j2")
     from llmb_run.results.render.charts import charts
 
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    template = environment.from_string(Path(__file__).with_name("page.html.j2").read_text("utf-8"))
     if verdicts:  # the charts show the judged runs, as the tables do
         shown = {run_id for item in report.configurations for run_id in item.run_ids}
         runs = [run for run in runs if run.record.id in shown]
@@ -28,6 +27,7 @@ def as_html(report: Report, verdicts: Sequence[Verdict], runs: Sequence[Run]) ->
     configurations = report.configurations
     systems = grouped(configurations, lambda configuration: repr(_system(configuration)))
     return template.render(
+        title="Benchmark report",
         report=report,
         tone=tone,
         headline=headline,
@@ -41,6 +41,61 @@ def as_html(report: Report, verdicts: Sequence[Verdict], runs: Sequence[Run]) ->
         run_count=sum(len(item.run_ids) for item in configurations),
         nodes={node for run in runs if run.result for node in run.result.nodes},
     )
+
+
+def history_as_html(history: History) -> str:
+    """The page of a history."""
+    template = _template("page_history.html.j2")
+    from llmb_run.results.render.charts import charts_of_history
+
+    axis = Axis(history)
+    tone, headline = _history_headline(history)
+    return template.render(
+        title="Benchmark history",
+        history=history,
+        axis=axis,
+        tone=tone,
+        headline=headline,
+        notes=history_notes(history),
+        tables=history_tables(history, axis),
+        charts=charts_of_history(history),
+    )
+
+
+def _template(name: str) -> Template:
+    if not importlib.util.find_spec("matplotlib"):
+        raise UserError("The HTML report needs matplotlib. Install llmb-run's `report` extra.")
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
+    return environment.get_template(name)
+
+
+def _history_headline(history: History) -> tuple[str, str]:
+    """The style of the box at the top of a history's page, and its text."""
+    trends = [trend for item in history.configurations for trend in item.trends]
+    faults = {
+        "figure(s) below an earlier level": sum(trend.has_standing_loss for trend in trends),
+        "node(s) slow or faulty again and again": sum(node.is_named for node in history.nodes),
+    }
+    doubts = {
+        "figure(s) down in the last nights": sum(
+            trend.recent.is_loss for trend in trends if trend.recent
+        ),
+        "configuration(s) with a failure on their last night": sum(
+            item.nights[-1].failed > 0 for item in history.configurations
+        ),
+        "node(s) to watch": sum(node.status == "watch" for node in history.nodes),
+        "unreadable record(s)": len(history.damaged),
+    }
+    if found := [f"{count} {text}" for text, count in (faults | doubts).items() if count]:
+        return "bad" if any(faults.values()) else "open", "; ".join(found)
+    if not any(trend.can_show_change for trend in trends):
+        return "open", "Too few nights to show a change"
+    return "good", "No standing loss, and no node that is slow again and again"
 
 
 def _headline(report: Report, verdicts: Sequence[Verdict]) -> tuple[str, str]:

@@ -1,0 +1,1 @@
+"""Configurations and nodes over time: their trends, lasting changes and slow nodes."""
