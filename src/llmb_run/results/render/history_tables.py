@@ -2,10 +2,13 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from datetime import date
 
 from llmb_run.acceptance.hostlist import compress
 from llmb_run.results.grouping import grouped
+from llmb_run.results.history.differences import NODES_IN_USE
 from llmb_run.results.history.model import (
+    LASTING_NIGHTS,
     Change,
     ConfigurationHistory,
     Difference,
@@ -78,7 +81,7 @@ def history_tables(history: History, axis: Axis) -> dict[str, Table]:
         "Configurations": _configuration_table(history, axis),
         "Changes": _change_table(history),
         "Nodes": _node_table(history, axis),
-        "Other differences, with no change of speed": _difference_table(history),
+        "Other differences, at which no change was found": _difference_table(history),
         "Failed runs": _failure_table(history),
     }
     return {title: table for title, table in tables.items() if table.rows}
@@ -134,7 +137,7 @@ def _configuration_table(history: History, axis: Axis) -> Table:
         for trend in shown_trends(item):
             line = axis.sparkline({point.night: point.value for point in trend.points}, signs)
             latest = f"{number(trend.points[-1].value)} {trend.unit}".strip()
-            state = _state(item, trend)
+            state = _state(item, trend, axis)
             rows.append([item.label, trend.name, *map(str, counts), line, latest, state])
         if not item.trends:
             line = axis.sparkline({}, signs)
@@ -143,20 +146,23 @@ def _configuration_table(history: History, axis: Axis) -> Table:
     return Table(header, rows)
 
 
-def _state(configuration: ConfigurationHistory, trend: Trend) -> str:
+def _state(configuration: ConfigurationHistory, trend: Trend, axis: Axis) -> str:
     parts = []
     since = [night for night in configuration.nights if night.night > trend.points[-1].night]
     if failed := [night for night in since if night.failed]:
         parts.append(f"FAILING since {failed[0].night}")
     elif any(night.valid for night in since):
         parts.append(f"not measured since {trend.points[-1].night}")
+    if configuration.nights[-1].night < axis.nights[-LASTING_NIGHTS:][0]:
+        parts.append(f"last run {configuration.nights[-1].night}")
     if trend.recent:
         parts.append(f"{size_of(trend.recent)} in the last {trend.recent.nights} night(s)")
     if trend.changes:
         last = trend.changes[-1]
         parts.append(f"{_direction(last)} of {size_of(last).lstrip('+-')} on {last.night}")
         if len(trend.changes) > 1 and last.relative is not None:
-            parts.append(f"{last.after / trend.changes[0].before - 1:+.1%} in all")
+            overall = last.after / trend.changes[0].before - 1
+            parts.append(f"{overall:+.1%} over {len(trend.changes)} changes")
     elif not trend.recent:
         parts.append("steady" if trend.can_show_change else "too few nights")
     if odd := [point.night for point in trend.points if point.is_outlier]:
@@ -191,10 +197,11 @@ def _change_table(history: History) -> Table:
 
 
 def _described(item: Difference, night: str) -> str:
-    if item.kind == "nodes":
+    if item.kind == "nodes" and item.name == NODES_IN_USE:
         moves = [(item.after, "joined"), (item.before, "left")]
         return "nodes: " + ", ".join(f"{nodes} {verb}" for nodes, verb in moves if nodes)
-    before, after = ("unset" if value is None else value for value in (item.before, item.after))
+    absent = "none" if item.kind == "nodes" else "unset"
+    before, after = (absent if value is None else value for value in (item.before, item.after))
     text = f"{item.name}: {before} -> {after}"
     return text if item.night == night else f"{text} (on {item.night})"
 
