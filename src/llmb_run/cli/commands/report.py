@@ -11,10 +11,11 @@ from llmb_run.cli.output import print_err, table, warn, write_output
 from llmb_run.cli.run_selection import chosen_evidence
 from llmb_run.contract.errors import UserError
 from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
+from llmb_run.results.evidence import Evidence
 from llmb_run.results.filters import Filter, parse_max_age
 from llmb_run.results.model import Report, Verdict
 from llmb_run.results.render import tables
-from llmb_run.results.render.formats import format_of, render
+from llmb_run.results.render.formats import PROMETHEUS_SUFFIX, format_of, render
 from llmb_run.workflows.judge import judge, report_of
 
 
@@ -29,7 +30,7 @@ def report(
     since: options.Since = None,
     until: options.Until = None,
     form: Annotated[
-        Literal["table", "json", "csv", "markdown", "html"] | None,
+        Literal["table", "json", "csv", "markdown", "html", "prometheus"] | None,
         Option("--format", case_sensitive=False, help="Default: by --output's ending, or a table."),
     ] = None,
     output: Annotated[
@@ -46,13 +47,16 @@ def report(
     """Summarise the runs by configuration. As JSON, this is a baseline for `compare`."""
     chosen = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until)
     rules = Rules(threshold, all_runs, parse_max_age(max_age))
-    if baseline is None and max_age is not None:
-        raise UserError("--max-age is a rule of the gate. Give --baseline too, or use --since.")
     if as_json:
         form = "json"
     elif form is None and output:
-        form = format_of(output)
+        form = "prometheus" if output.suffix.lower() == PROMETHEUS_SUFFIX else format_of(output)
+    if baseline is None and max_age is not None and form != "prometheus":
+        raise UserError("--max-age is a rule of the gate. Give --baseline too, or use --since.")
     with chosen_evidence(archive, chosen) as evidence:
+        if form == "prometheus":
+            _export(evidence, baseline, rules, output)
+            return
         verdicts: list[Verdict] = []
         if baseline is None:
             content = report_of(evidence)
@@ -71,6 +75,22 @@ def report(
         else:
             text = render(form, content, verdicts, evidence.runs)
     write_output(text, output)
+
+
+def _export(evidence: Evidence, baseline: Path | None, rules: Rules, output: Path | None) -> None:
+    # prometheus_client is slow to import.
+    from llmb_run.workflows.export import prometheus_text, write_textfile
+
+    verdicts = judge(evidence, baseline, rules, warn).verdicts if baseline else []
+    text = prometheus_text(evidence, verdicts, rules.max_age, warn)
+    if output is None:
+        write_output(text, None)
+        return
+    output = output.expanduser()
+    write_textfile(output, text)
+    print_err(f"Wrote {output}")
+    if output.is_file() and output.suffix != PROMETHEUS_SUFFIX:
+        warn(f"node-exporter reads only files that end in {PROMETHEUS_SUFFIX}.")
 
 
 def _as_text(content: Report, verdicts: Sequence[Verdict]) -> str:

@@ -18,6 +18,8 @@ FORMAT_BY_SUFFIX: dict[str, Format] = {
     ".html": "html",
     ".htm": "html",
 }
+# A file for Prometheus is no report: it has the latest results, by `workflows.export`.
+PROMETHEUS_SUFFIX = ".prom"
 
 
 def format_of(path: Path) -> Format | None:

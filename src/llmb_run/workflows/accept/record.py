@@ -86,11 +86,14 @@ class Attempt:
             _write(draft / _REQUEST_FILE, request)
         return cls(folder)
 
+    @staticmethod
+    def folders(install: Path) -> list[Path]:
+        """The folder of every attempt, the oldest first."""
+        return sorted(path for path in _root(install).glob("*/") if is_acceptance_tag(path.name))
+
     @classmethod
     def newest_first(cls, install: Path) -> Iterator["Attempt"]:
-        for folder in sorted(_root(install).glob("*/"), reverse=True):
-            if is_acceptance_tag(folder.name):
-                yield cls(folder)
+        return map(cls, reversed(cls.folders(install)))
 
     def chain(self) -> list["Attempt"]:
         """The first attempt and its retests, up to this one."""
