@@ -6,7 +6,9 @@ import select
 import shutil
 import subprocess
 import sys
+import sysconfig
 import termios
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,7 +20,7 @@ from llmb_run.launch.installer import InstallOptions
 from llmb_run.site.prepare import requirements_of
 from llmb_run.workflows import install as workflow
 from support import ROOT, eventually
-from support.install import BIN
+from support.install import ANY_SPEED, BIN, SHORT_NODES
 
 
 def express(site, line, code=0):
@@ -226,21 +228,46 @@ def checkout(tmp_path):
 @pytest.mark.slow
 @pytest.mark.train
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_runs_a_job(install, uv, checkout, tmp_path, source):
+def test_installed_outside_the_checkout_it_accepts_a_machine(
+    install, uv, checkout, tmp_path, source
+):
     requirement = f"git+{checkout.as_uri()}"
     if source == "wheel":
         uv("build", "--wheel", "--out-dir", tmp_path, checkout)
         [requirement] = tmp_path.glob("*.whl")
-    uv("venv", "--python", sys.executable, tmp_path / "env")
-    uv("pip", "install", "--python", tmp_path / "env", requirement)
+    env = tmp_path / "env"
+    uv("venv", "--python", sys.executable, env)
+    uv("pip", "install", "--no-compile-bytecode", "--python", env, requirement)
+    [libraries] = env.glob("lib/*/site-packages")
+    assert files_in(libraries / "llmb_run/workloads") == files_in(checkout / "workloads")
     shutil.rmtree(checkout)
-    program = tmp_path / "env/bin/llmb-run"
-    line = "submit -w finetune_granite_tiny -d fp32 --scale 1 --wait"
-    assert (
-        "install llmb-run's `train` extra" in install("bare").run(line, program=program, code=1).err
-    )
-    site = install(workloads={"config": {"finetune_granite": {"venv_path": sys.prefix}}})
-    assert "tokens/s" in site.run(line, program=program).out
+
+    site = install()
+    site.config.unlink()
+    site.env = {**site.env, "PYTHONPATH": "", "PATH": os.defpath, "UV": ""}
+    site.program = env / "bin/llmb-run"
+    installer = env / "bin/llmb-install"
+    site.run("express . --scheduler local --gpu-type cpu", program=installer)
+    with site.config.open("a") as config:
+        yaml.safe_dump({"acceptance": ANY_SPEED}, config)
+    line = f"accept --level quick --peers-only {SHORT_NODES}"
+    assert "`llmb-install express --workloads pretrain_llama3.1`" in site.run(line, code=1).err
+
+    # That fix takes 6 GB. This takes its path, with torch lent and a small library missing.
+    lent = tmp_path / "lent"
+    lent.mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not path.name.startswith(("llmb_run", "chess")):
+            (lent / path.name).symlink_to(path)
+    (libraries / "lent.pth").write_text(str(lent))
+    site.run("express --workloads finetune_chess_tiny", program=installer)
+    assert (libraries / "chess").is_dir()
+    assert site.json(line)["verdict"] == "pass"
+
+
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(folder) for path in files}
 
 
 @pytest.mark.slow

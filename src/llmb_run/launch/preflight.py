@@ -28,6 +28,8 @@ EXTRA_OF_MODULE = {
     "transformer_engine": "fp8",
     "transformers": "train",
 }
+# llmb-install does not offer the stages of `accept`. This has their libraries, and no download.
+_WORKLOAD_FOR_ACCEPT = "pretrain_llama3.1"
 _PRINT_MISSING_MODULES = (
     "import importlib.util as u, sys; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
 )
@@ -78,7 +80,11 @@ def _python_problems(cluster: Cluster, key: str, modules: Sequence[str]) -> Iter
         for module in missing_modules(python, modules):
             fix = "Install it there."
             if extra := EXTRA_OF_MODULE.get(module):
-                fix = f"Run `llmb-install`, or install llmb-run's `{extra}` extra there."
+                workload = _WORKLOAD_FOR_ACCEPT if key.startswith("accept_") else key
+                fix = (
+                    f"Run `llmb-install express --workloads {workload}`, or install llmb-run's "
+                    f"`{extra}` extra there."
+                )
             yield ProblemWithFix(f"{key} needs {module}, which {python} lacks", fix)
         yield from _outdated(python, modules)
 

@@ -3,12 +3,12 @@
 import importlib
 import importlib.metadata
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Collection
 
 from packaging.requirements import Requirement
+from uv import find_uv_bin
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.hub import hub_environment
@@ -27,7 +27,7 @@ _DOWNLOAD_MODULES = ("torch", "transformers")
 def prepare(cluster: Cluster, recipe: Recipe, supported: SupportedScales) -> None:
     """Install what one size of a native workload lacks, and fetch its model and data.
 
-    pip or uv and the download run as child processes, which draw their progress on our stderr.
+    uv and the download run as child processes, which draw their progress on our stderr.
     """
     config = cluster.config
     spec = recipe.smallest_spec(supported, config.gpu_type, config.hardware)
@@ -66,10 +66,9 @@ def _install(python: str, extras: Collection[str]) -> None:
             f"llmb-run's {', '.join(sorted(extras))} extra has nothing for this platform. Run "
             "llmb-install on a Linux machine."
         )
-    if uv := os.environ.get("UV") or shutil.which("uv"):
-        installer = [uv, "pip", "install", "--compile-bytecode", "--python", python]
-    else:
-        installer = [python, "-m", "pip", "install"]
+    # An environment that uv made has no pip, and its own uv need not be on the PATH.
+    uv = os.environ.get("UV") or find_uv_bin()
+    installer = [uv, "pip", "install", "--compile-bytecode", "--python", python]
     if subprocess.run([*installer, *requirements], check=False).returncode != 0:
         raise UserError(
             f"Could not install {' '.join(requirements)} for {python}. Install them by hand."
