@@ -251,7 +251,7 @@ def test_installed_outside_the_checkout_it_accepts_a_machine(
     with site.config.open("a") as config:
         yaml.safe_dump({"acceptance": ANY_SPEED}, config)
     line = f"accept --level quick --peers-only {SHORT_NODES}"
-    assert "`llmb-install express --workloads pretrain_llama3.1`" in site.run(line, code=1).err
+    assert "`llmb-install express --workloads microbenchmark_nodes`" in site.run(line, code=1).err
 
     # That fix takes 6 GB. This takes its path, with torch lent and a small library missing.
     lent = tmp_path / "lent"

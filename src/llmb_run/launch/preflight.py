@@ -29,7 +29,7 @@ EXTRA_OF_MODULE = {
     "transformers": "train",
 }
 # llmb-install does not offer the stages of `accept`. This has their libraries, and no download.
-_WORKLOAD_FOR_ACCEPT = "pretrain_llama3.1"
+_WORKLOAD_FOR_ACCEPT = "microbenchmark_nodes"
 _PRINT_MISSING_MODULES = (
     "import importlib.util as u, sys; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
 )
