@@ -1,6 +1,5 @@
-"""`accept` with real jobs: on one machine, on Slurm, and in the fault lab."""
+"""`accept` with real jobs, on one machine and on Slurm. test_guides.py has the fault lab."""
 
-import json
 import os
 import signal
 import socket
@@ -9,7 +8,8 @@ import pytest
 
 from llmb_run import api
 from support import eventually
-from support.install import ANY_SPEED, SHORT_NODES, SHORT_STAGES, events, pid_on, sets
+from support.guides import follow
+from support.install import ANY_SPEED, SHORT_NODES, SHORT_STAGES, pid_on, sets
 from support.slowing import held
 from support.slurm import Cluster
 
@@ -29,10 +29,6 @@ def mm(*arguments, count=[0], right=torch.mm, **options):
 
 torch.mm = mm
 """
-
-
-def places(verdict):
-    return [(item["part"], item["nodes"] or item["switch"]) for item in verdict["findings"]]
 
 
 def test_one_machine_through_every_stage(install):
@@ -78,9 +74,9 @@ def test_a_planted_wrong_answer_is_caught(install, tmp_path, fault, check):
 
 @pytest.mark.slurm
 def test_over_days_on_slurm(install):
-    """Interrupted, cancelled, with a node drained, one busy and one hung, and then repaired."""
+    """Interrupted, cancelled, with a node drained, one busy and one dead, and then repaired."""
     with Cluster(nodes=5) as cluster:
-        site = install(cluster=cluster, acceptance=ANY_SPEED)
+        site = install("llmb", cluster=cluster, acceptance=ANY_SPEED)
         cluster.ask("scontrol", "update", "NodeName=n4", "State=DRAIN", "Reason=bad fan")
         busy = cluster.ask(
             "sbatch", "--parsable", "-w", "n5", "-o", "/dev/null", "--wrap=sleep 900"
@@ -93,6 +89,7 @@ def test_over_days_on_slurm(install):
         line = f"accept --level quick --peers-only {SHORT_STAGES}"
         first = site.start(line)
         with held(pid_on(site, "n3")):
+            os.kill(pid_on(site, "n2"), signal.SIGKILL)
             first.send_signal(signal.SIGINT)
             assert "--resume" in site.wait(first, code=130).err
             assert "--resume" in site.run("accept --retest", code=1).err
@@ -100,8 +97,8 @@ def test_over_days_on_slurm(install):
             cluster.ask("scancel", "--signal=KILL", "--nodelist=n3")
             eventually(lambda: not cluster.ask("squeue", "-h", "--nodelist=n3"))
         verdict = site.json("accept --resume", code=3)
-        assert list(verdict["nodes"].values()) == ["pass"] * 3 + ["untested"] * 2
-        assert (verdict["verdict"], verdict["findings"]) == ("inconclusive", [])
+        assert list(verdict["nodes"].values()) == ["pass", "fail", "pass", "untested", "untested"]
+        assert [(item["part"], item["nodes"]) for item in verdict["findings"]] == [("host", ["n2"])]
         # Only the cancelled job was sent again.
         assert [job["workload"] for job in site.json("jobs")] == [
             *["accept_node"] * 4,
@@ -112,33 +109,9 @@ def test_over_days_on_slurm(install):
         cluster.ask("scancel", busy)
         cluster.ask("scontrol", "update", "NodeName=n4", "State=RESUME")
         eventually(lambda: cluster.ask("sinfo", "-h", "-p", "gpu", "-o", "%D %t") == "5 idle")
-        verdict = site.json("accept --retest")
+        follow("accept.md", site, start="Repair and retest")
+        verdict = site.json("accept --resume")
         assert set(verdict["nodes"].values()) == {"pass"}
         assert [item["untested"] for item in verdict["history"]] == ["n[4-5]"]
         assert "Nothing is left to retest" in site.run("accept --retest").err
         assert "nothing can be resumed" in site.run("submit --resume", code=1).err
-
-
-@pytest.mark.slurm
-@pytest.mark.alone
-def test_the_fault_lab(install):
-    with Cluster(nodes=6, switches=3) as lab:
-        site = install(cluster=lab)
-        lab.degrade("n1", "cpu", 60)
-        lab.degrade("n2", "link", 70)
-        lab.degrade("s2", "link", 50)
-        process = site.start("accept --level quick --peers-only --json")
-        os.kill(pid_on(site, "n6"), signal.SIGKILL)
-        verdict = json.loads(site.wait(process, code=3).out)
-    assert places(verdict) == [
-        ("host", ["n6"]),
-        ("device", ["n1"]),
-        ("link", ["n2"]),
-        ("switch", "s2"),
-    ]
-    # The lab's links carry 200 Mbit/s, of which TCP's headers take 4%.
-    link = verdict["findings"][2]
-    assert (link["measured"], link["expected"]) == pytest.approx((0.7 * 0.024, 0.024), rel=0.05)
-    assert verdict["exclude"] == "--exclude 'n[1-2,6]'"
-    [fabric] = site.dir.glob("workloads/accept_fabric/experiments/*/*")
-    assert len(events(fabric, "pair_transfer")) >= 8
