@@ -22,6 +22,7 @@ from support import ROOT, WORKLOADS
 from support.recipes import recorded_run
 
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *WORKLOADS.glob("*/README.md")])
+GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 H100 = {"gpu_type": "h100", "slurm": {"gpu_partition": "gpu"}}
 
 
@@ -29,23 +30,51 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
+def commands_of(page):
+    return re.findall(r"^llmb-run (.*)", "".join(blocks(page, "sh")), re.M)
+
+
 def text_of(*names):
     return "".join((ROOT / "docs" / name).read_text() for name in names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere_and_commands_work(install, page):
-    for target, anchor in re.findall(r"\]\(([^):#]+)#?([\w-]*)\)", page.read_text()):
-        assert (page.parent / target).exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text().lower(), re.M)
-            assert anchor in [heading.replace(" ", "-") for heading in headings]
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def prose_of(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.S | re.M)
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page).lower(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, *GUIDES], ids=name_of)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r'(?:\]\(|<img src=")([^)":]+)[)"]', prose_of(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), link
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", (ROOT / "README.md").read_text(), re.M)
+    assert sorted(listed) == sorted(map(name_of, (ROOT / "docs").rglob("*.md")))
+
+
+# tests/jobs/test_guides.py runs the commands of the guides.
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=name_of)
+def test_commands_work(install, page):
     site = install(**H100)
     (site.dir / "examples").symlink_to(ROOT / "examples")
     [job] = site.plan("-w pretrain_llama3.1_8b -d bf16 --scale 8")
     work = {"workload": job["workload"], "params": job["params"]}
     recorded_run(site, 60_000, **work)
-    for line in re.findall(r"^llmb-run (.*)", "".join(blocks(page, "sh")), re.M):
+    for line in commands_of(page):
         words = shlex.split(line, comments=True)
         if words[0] == "doctor" or ".html" in line:  # these need Slurm and matplotlib
             words = [*words, "--help"]
