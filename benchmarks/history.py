@@ -6,6 +6,7 @@ python benchmarks/history.py [changes] [nodes] [speed] [--trials N]
 import argparse
 import compileall
 import json
+import os
 import random
 import shutil
 import statistics
@@ -148,8 +149,8 @@ def speed(folder):
         print(f"{title}: {seconds:.2f} s, {max(mb for _, mb in results):.0f} MB", flush=True)
 
     print("Over 10,000 runs; the target for `history` is 3 s and 300 MB:")
-    index = site.dir / ".llmb/history"
-    measure("`history`, first call", "history", lambda: shutil.rmtree(index, ignore_errors=True))
+    index = site.dir / f".llmb/history-{os.getuid()}.json.gz"
+    measure("`history`, first call", "history", lambda: index.unlink(missing_ok=True))
     measure("`history`, later calls", "history")
     measure("`history --json`, later calls", "history --json")
     measure("`history --format csv`, later calls", "history --format csv")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 from llmb_run.contract.errors import LaterRelease, UserError, suggest
 from llmb_run.contract.reading import Unreadable
@@ -48,6 +49,16 @@ class Records:
     damaged: list[Damage] = field(default_factory=list)
 
 
+class Shortcut(Protocol):
+    """Has a quicker way to some of the runs, which `Store.load` then leaves to it."""
+
+    # The `output_dir` of each run that it has taken and whose record names one.
+    output_dirs: set[Path]
+
+    def take(self, folder: Path) -> bool:
+        """Whether it has dealt with this run directory. It never takes a damaged one."""
+
+
 class Store:
     """Makes and finds the run directories under an install's `workloads`."""
 
@@ -80,11 +91,13 @@ class Store:
             break
         return Run(folder, record)
 
-    def load(self, warn: Callable[[str], None]) -> Records:
+    def load(self, warn: Callable[[str], None], shortcut: Shortcut | None = None) -> Records:
         """Every run, the oldest first. A damaged one is reported and hides no other."""
         runs = []
         damaged: list[Damage] = []
         for folder in self._run_folders(damaged):
+            if shortcut and shortcut.take(folder):
+                continue
             found = load_run(folder, self.batch_of)
             if isinstance(found, Damage):
                 damaged.append(found)
@@ -93,6 +106,8 @@ class Store:
         if damaged:
             # The folder of a job that has its record elsewhere needs none.
             outputs = {run.output_dir for run in runs if run.record.output_dir}
+            if shortcut:
+                outputs |= shortcut.output_dirs
             damaged = [item for item in damaged if not (item.is_lost and item.path in outputs)]
         damaged.sort(key=lambda item: item.path)
         for item in damaged:

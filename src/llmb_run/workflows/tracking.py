@@ -28,12 +28,15 @@ from llmb_run.runs.state import (
     UNKNOWN,
     Status,
 )
-from llmb_run.runs.store import Damage, Records, Store, with_results
+from llmb_run.runs.store import Damage, Records, Shortcut, Store, with_results
 
 
-def current_records(cluster: Cluster, warn: Warn) -> Records:
-    """Every job of the install, up to date, and the records that cannot be read."""
-    records = with_results(Store(cluster.config.llmb_install).load(warn), warn)
+def current_records(cluster: Cluster, warn: Warn, shortcut: Shortcut | None = None) -> Records:
+    """Every job of the install, up to date, and the records that cannot be read.
+
+    The runs that `shortcut` takes are left out.
+    """
+    records = with_results(Store(cluster.config.llmb_install).load(warn, shortcut), warn)
     failed = refresh(records.runs, cluster, warn)
     unusable = {damage.run for damage in failed}
     runs = [

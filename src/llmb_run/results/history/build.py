@@ -15,13 +15,14 @@ from llmb_run.results.history.samples import Sample
 from llmb_run.results.history.trends import trends_of
 from llmb_run.results.model import Setup
 from llmb_run.results.setups import with_qualifiers
+from llmb_run.runs.store import Damage
 
 
 def build_history(
-    samples: Sequence[Sample], chosen: Filter, damaged: Sequence[str] = ()
+    samples: Sequence[Sample], chosen: Filter, damaged: Sequence[Damage] = ()
 ) -> History:
     """The history of the runs that the filter admits. Those of `accept` speak only of nodes."""
-    samples = sorted(samples, key=lambda sample: sample.run.submitted_at)
+    samples = sorted(samples, key=lambda sample: (sample.run.submitted_at, sample.run.run_id))
     nights = nights_of(samples)  # of all runs, so that no filter moves a date
     of_nodes = _admitted(samples, chosen.with_acceptance())
     shown = [item for item in of_nodes if chosen.admits_batch(item.run.batch, item.run.tag)]
@@ -41,7 +42,7 @@ def build_history(
         ],
         nodes=nodes,
         runs=[_row(sample, nights[sample], label_of[sample]) for sample in shown],
-        damaged=list(damaged),
+        damaged=[damage.message for damage in damaged],
     )
 
 

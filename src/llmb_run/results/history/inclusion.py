@@ -7,7 +7,7 @@ import itertools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llmb_run.acceptance.peers import upper_quartile
@@ -15,12 +15,14 @@ from llmb_run.results.grouping import grouped
 from llmb_run.results.history.model import LASTING_NIGHTS
 from llmb_run.results.history.nights import Nightly
 from llmb_run.results.history.node_tests import Reading
+from llmb_run.results.history.samples import has_ratios
 from llmb_run.results.history.trends import figures_of
 
 # The nights on each side whose better runs say how fast a run should have been.
 _WINDOW = 6
 _LEAST_TOLERANCE = 0.03
-_SLOW_DEVIATIONS = 3.5
+# Noise may pass this now and then, since it favours no node.
+_SLOW_DEVIATIONS = 2.2
 # The lower quartile of the absolute difference of two normal values, in standard deviations.
 _QUARTILE_DIFFERENCE = 0.451
 
@@ -103,7 +105,7 @@ def _speeds(line: Nightly) -> dict[str, dict[frozenset[str], float]]:
         for sample in samples:
             figure, value = next(figures_of(sample.run), (None, 0))
             first = first or figure
-            if figure and figure == first and value > 0 and sample.run.nodes:
+            if figure and figure == first and has_ratios(value) and sample.run.nodes:
                 values = speeds.setdefault(night, {}).setdefault(frozenset(sample.run.nodes), [])
                 values.append(value if figure.better == "higher" else 1 / value)
     return {night: _medians(by_nodes) for night, by_nodes in speeds.items()}
@@ -115,7 +117,7 @@ def _medians(values: dict[frozenset[str], list[float]]) -> dict[frozenset[str], 
 
 def _fisher(slow_with: int, included: int, slow: int, total: int) -> float:
     """The chance that a node which does no harm is in so many of the slow placements, or more."""
-    counts: Sequence[int] = range(slow_with, min(slow, included) + 1)
+    counts = range(slow_with, min(slow, included) + 1)
     every_way = _log_choices(total, included)
     return sum(
         math.exp(_log_choices(slow, n) + _log_choices(total - slow, included - n) - every_way)

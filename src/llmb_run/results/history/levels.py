@@ -1,14 +1,14 @@
 """Finding where a series of nightly values moves from one level to another, and stays there.
 
-Lone outliers are set aside first. Seeded binary segmentation (Kovács and others, 2023) then
-proposes cuts, and those are kept that a t test, corrected for the search, cannot put down to noise.
+Lone outliers are set aside first. Seeded binary segmentation then proposes cuts, and
+those are kept that a t test, corrected for the search, cannot put down to noise.
 """
 
 import bisect
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from llmb_run.results.history.model import LASTING_NIGHTS, LEAST_CHANGE
@@ -50,7 +50,6 @@ def find_levels(values: Sequence[float], series_count: int = 1) -> Levels:
     series = _Series([values[position] for position in kept])
     limit = 2 * math.log(len(values) * series_count / _CHANCE)
     cuts = series.confirmed(series.proposed(limit / 2 * rough_noise**2), limit)
-    noise = series.noise(cuts)
 
     levels = [statistics.median(series.values[a:b]) for a, b in series.spans(cuts)]
     starts = []
@@ -61,14 +60,21 @@ def find_levels(values: Sequence[float], series_count: int = 1) -> Levels:
             start -= 1
         starts.append(start)
 
-    margin = max(_OUTLYING * max(noise, _least_noise(len(values))), LEAST_CHANGE)
-    recent = _recent_move(values, starts[-1] if starts else 0, margin, rough_noise)
+    def margin(end: int) -> float:
+        """How far off a value must lie to stand out from those before this position."""
+        earlier = series.values[: bisect.bisect_left(kept, end)]
+        is_known = len(earlier) > (cuts[-1] if cuts else 1)
+        noise = _Series(earlier).noise(cuts) if is_known else rough_noise
+        return max(_OUTLYING * max(noise, _least_noise(end)), LEAST_CHANGE)
+
+    recent = _recent_move(values, starts[-1] if starts else 0, margin)
+    usual = margin(recent or len(values))
     outliers = {
         position
         for position, value in enumerate(values[:recent])
-        if abs(value - levels[bisect.bisect_right(starts, position)]) > margin
+        if abs(value - levels[bisect.bisect_right(starts, position)]) > usual
     }
-    return Levels(starts, recent, outliers, noise)
+    return Levels(starts, recent, outliers, series.noise(cuts))
 
 
 def _least_noise(nights: int) -> float:
@@ -88,17 +94,13 @@ def _without_outliers(values: Sequence[float], noise: float) -> list[int]:
     return kept if len(kept) > len(values) / 2 else list(range(len(values)))
 
 
-def _recent_move(values: Sequence[float], start: int, margin: float, noise: float) -> int | None:
+def _recent_move(values: Sequence[float], start: int, margin: Callable[[int], float]) -> int | None:
     """The earliest position from which all values lie off the last level, on one side of it."""
     earliest = max(start + LASTING_NIGHTS, len(values) - 2 * LASTING_NIGHTS)
     for position in range(earliest, len(values)):
         level = statistics.median(values[start:position])
-        offsets = [value - level for value in values[position:]]
-        # In a short series, the move itself has widened the margin.
-        least = min(margin, max(_OUTLYING * noise, LEAST_CHANGE)) if start == 0 else margin
-        if len(values) >= 2 * _FEW_NIGHTS:
-            least = margin
-        if min(offsets) > least or max(offsets) < -least:
+        tail = values[position:]
+        if max(min(tail) - level, level - max(tail)) > margin(position):
             return position
     return None
 
@@ -152,11 +154,7 @@ class _Series:
                 start, cut, end = bounds[index - 1 : index + 2]
                 shift = self._shift(start, cut, end)
                 gain = shift**2 * (cut - start) * (end - cut) / (end - start)
-                # A short level within the series has two ends, so far more were there to try.
-                is_inner = (cut - start < end - cut and start > 0) or (
-                    end - cut <= cut - start and end < len(self.values)
-                )
-                if gain < least_gain * (1.2 if is_inner else 1) or abs(shift) < LEAST_CHANGE:
+                if gain < least_gain or abs(shift) < LEAST_CHANGE:
                     weak.append((gain, index))
             if not weak:
                 break

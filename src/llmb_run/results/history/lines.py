@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from llmb_run.results.grouping import grouped
 from llmb_run.results.history.model import LASTING_NIGHTS
 from llmb_run.results.history.samples import Conditions, Sample
+from llmb_run.runs.tags import is_tuning_tag
 
 _Settings = frozenset[tuple[str, str]]
 # Between sweeps of hundreds of variants, nothing says which took over from which.
@@ -148,10 +149,17 @@ def _successions(starting: Sequence[_Stint], lines: Sequence[_Line]) -> dict[_St
 
 def _may_follow(stint: _Stint, line: _Line) -> bool:
     if line.last < stint.first:
-        # A short stint that comes back, such as a weekly variant, keeps to its own line.
-        return len(stint.runs) >= LASTING_NIGHTS or not stint.recurs
+        return len(stint.runs) >= LASTING_NIGHTS or not _is_aside(stint, line)
     overlap = line.last - stint.first + 1
     return overlap <= LASTING_NIGHTS <= min(stint.last - line.last, line.nights - overlap)
+
+
+def _is_aside(stint: _Stint, line: _Line) -> bool:
+    """Whether a short stint is seen to be other work: a weekly variant, or another tag's."""
+    tag = stint.runs[stint.first][0].run.tag
+    own_tag = line.samples[-1].run.tag
+    keeps_its_tag = line.nights > 1 and line.samples[0].run.tag == own_tag
+    return stint.recurs or is_tuning_tag(tag) or (keeps_its_tag and tag != own_tag)
 
 
 def _distance(stint: _Stint, line: _Line) -> tuple[bool, bool, int]:

@@ -79,12 +79,14 @@ class Trend:
     @property
     def has_standing_loss(self) -> bool:
         """Whether the latest level is worse than the one before some lasting loss."""
+        if self.changes and self.changes[-1].is_loss:
+            return True
         sign = 1 if self.better == "higher" else -1
         latest = self.points[-1].level
         return any(
             change.is_loss and sign * (change.before - latest) > LEAST_CHANGE * abs(change.before)
             for change in self.changes
-        ) or any(change.is_loss for change in self.changes[-1:])
+        )
 
 
 @dataclass(frozen=True)
@@ -196,3 +198,8 @@ class History:
     runs: list[RunRow]
     # What could not be read, and may hide runs.
     damaged: list[str]
+
+    @property
+    def trends(self) -> list[Trend]:
+        """Those of every configuration."""
+        return [trend for item in self.configurations for trend in item.trends]

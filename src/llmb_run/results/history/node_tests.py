@@ -11,7 +11,7 @@ from llmb_run.acceptance.criteria import CRITERIA
 from llmb_run.acceptance.ranks import RankLimits
 from llmb_run.contract.hardware import CPU
 from llmb_run.results.history.lines import family_of
-from llmb_run.results.history.samples import Sample
+from llmb_run.results.history.samples import Sample, has_ratios
 from llmb_run.results.history.trends import throughput_of
 
 RANK_SPEED = "rank speed"
@@ -55,7 +55,7 @@ def measured_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iter
     shares: dict[_Measure, dict[str, dict[str, list[float]]]] = {}
     for (measure, night, _), pool in pools.items():
         if len(pool) > 1:
-            speeds = {node: statistics.median(values) for node, values in pool.items()}
+            speeds = {node: _median(values) for node, values in pool.items()}
             # The high median, so that of two peers the faster is the reference.
             typical = statistics.median_high(speeds.values())
             by_node = shares.setdefault(measure, {})
@@ -109,14 +109,19 @@ def _as_speeds(values: dict[str, float], better: str) -> dict[str, float]:
     return {
         node: value if better == "higher" else 1 / value
         for node, value in values.items()
-        if value > 0
+        if has_ratios(value)
     }
+
+
+def _median(values: list[float]) -> float:
+    """Most nodes have one value a night, and there may be millions."""
+    return values[0] if len(values) == 1 else statistics.median(values)
 
 
 def _judged(measure: _Measure, shares: dict[str, dict[str, list[float]]]) -> NodeTest:
     """A measurement that swings from night to night gets a wider tolerance."""
     nightly = {
-        node: {night: statistics.median(values) for night, values in by_night.items()}
+        node: {night: _median(values) for night, values in by_night.items()}
         for node, by_night in shares.items()
     }
     swings = []

@@ -1,5 +1,6 @@
 """The little that a history needs of each run, so that thousands fit in memory and in an index."""
 
+import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -78,6 +79,11 @@ class Sample:
     run: RunSummary
 
 
+def has_ratios(value: float) -> bool:
+    """Whether a value can be held against another as a share. Zero, for one, cannot."""
+    return 1e-30 < value < 1e30
+
+
 class Sampler:
     """Makes samples, and sees that they share what they have in common."""
 
@@ -149,8 +155,9 @@ def _metrics(result: Result) -> dict[Metric, float]:
 def _rank_speeds(result: Result) -> dict[str, float]:
     speeds: dict[str, float] = {}
     for rank in result.ranks:
-        if rank.speed and rank.speed < speeds.get(rank.host, float("inf")):
+        if rank.speed and rank.speed < speeds.get(rank.host, math.inf):
             speeds[rank.host] = rank.speed
+    speeds = {node: speed for node, speed in speeds.items() if has_ratios(speed)}
     return speeds if len(speeds) > 1 else {}
 
 

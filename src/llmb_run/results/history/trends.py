@@ -11,7 +11,7 @@ from llmb_run.results.history.differences import SlowNodes, node_differences
 from llmb_run.results.history.levels import find_levels
 from llmb_run.results.history.model import Change, Difference, Point, Trend
 from llmb_run.results.history.nights import Nightly
-from llmb_run.results.history.samples import RunSummary
+from llmb_run.results.history.samples import RunSummary, has_ratios
 
 
 class Figure(NamedTuple):
@@ -81,14 +81,16 @@ class _TrendMaker:
         self._differences = differences
         self._slow = slow
         # A count of errors, for one, has no logarithm and no change in percent.
-        self._has_ratios = min(self._values) > 0
+        self._has_ratios = all(map(has_ratios, self._values))
 
     def trend(self, series_count: int) -> Trend:
         values = self._values
         if self._has_ratios:
             scaled = [math.log(value) for value in values]
         else:
-            usual = statistics.median([abs(value) for value in values if value] or [1])
+            usual = statistics.median(
+                [abs(value) for value in values if has_ratios(abs(value))] or [1]
+            )
             scaled = [value / usual for value in values]
         levels = find_levels(scaled, series_count)
         settled = levels.recent or len(values)

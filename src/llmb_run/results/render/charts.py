@@ -30,7 +30,9 @@ _STYLE = {
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
-def charts(report: Report, runs: Sequence[Run]) -> list[tuple[str, str]]:
+def charts(
+    report: Report, runs: Sequence[Run], history: History | None = None
+) -> list[tuple[str, str]]:
     """Each figure's title and SVG. A figure with nothing to show is left out."""
     drawings: list[Drawing] = [
         ("Scaling", partial(training_charts.scaling, report)),
@@ -38,12 +40,15 @@ def charts(report: Report, runs: Sequence[Run]) -> list[tuple[str, str]]:
         ("Speed of each node", partial(training_charts.node_speeds, report, runs)),
         *measurement_charts.drawings(report),
     ]
+    if history:
+        drawings.insert(0, history_charts.trend_drawing(history))
     return _drawn(drawings)
 
 
 def charts_of_history(history: History) -> list[tuple[str, str]]:
     """Each figure's title and SVG, as `charts` gives them."""
-    return _drawn(history_charts.drawings(history))
+    nodes = ("Each node by night", partial(history_charts.nodes_by_night, history))
+    return _drawn([history_charts.trend_drawing(history), nodes])
 
 
 def _drawn(drawings: Sequence[Drawing]) -> list[tuple[str, str]]:

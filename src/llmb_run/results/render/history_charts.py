@@ -20,8 +20,8 @@ _MOST_NIGHTS = 120
 _BLUE, _RED, _GREEN, _AMBER = "#2f6db5", "#c0272d", "#1a7f45", "#b76e00"
 
 
-def drawings(history: History) -> list[tuple[str, Callable[[Figure], bool]]]:
-    """Each figure's title, and the function that draws it and tells whether it had anything."""
+def trend_drawing(history: History) -> tuple[str, Callable[[Figure], bool]]:
+    """The title of the trends' figure, and the function that draws it."""
     panels = [
         (configuration, trend)
         for configuration in history.configurations
@@ -34,10 +34,7 @@ def drawings(history: History) -> list[tuple[str, Callable[[Figure], bool]]]:
     title = "Night by night"
     if len(panels) > _MOST_PANELS:
         title += f" ({_MOST_PANELS} of {len(panels)} figures, those that moved first)"
-    return [
-        (title, partial(_trends, panels[:_MOST_PANELS])),
-        ("Each node by night", partial(_nodes, history)),
-    ]
+    return title, partial(_trends, panels[:_MOST_PANELS])
 
 
 def _trends(panels: Sequence[tuple[ConfigurationHistory, Trend]], figure: Figure) -> bool:
@@ -81,16 +78,15 @@ def _trend(axes: Axes, configuration: ConfigurationHistory, trend: Trend) -> Non
     low, high = axes.get_ylim()
     axes.set_ylim(min(low, min(levels) * 0.95), max(high, max(levels) * 1.05))
     axes.set_title(caption(configuration.label))
-    axes.set_ylabel(
-        caption(trend.unit if trend.name.startswith("tokens") else f"{trend.name} ({trend.unit})")
-    )
+    axes.set_ylabel(caption(f"{trend.name} ({trend.unit})"))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
     locator = AutoDateLocator(minticks=1 if days[-1] - days[0] < 4 else 3, maxticks=9)
     axes.xaxis.set_major_locator(locator)
     axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
 
 
-def _nodes(history: History, figure: Figure) -> bool:
+def nodes_by_night(history: History, figure: Figure) -> bool:
+    """Draw a grid of the worst nodes by the latest nights, coloured by speed."""
     compared = [node for node in history.nodes if node.nights]
     nodes = compared[:_MOST_NODES]
     nights = sorted({item.night for node in nodes for item in node.nights})[-_MOST_NIGHTS:]

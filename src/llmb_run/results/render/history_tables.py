@@ -79,7 +79,7 @@ def history_tables(history: History, axis: Axis) -> dict[str, Table]:
     """The tables by title. Empty ones are left out."""
     tables = {
         "Configurations": _configuration_table(history, axis),
-        "Changes": _change_table(history),
+        "Changes": change_table(history),
         "Nodes": _node_table(history, axis),
         "Other differences, at which no change was found": _difference_table(history),
         "Failed runs": _failure_table(history),
@@ -180,7 +180,8 @@ def _changes(configuration: ConfigurationHistory) -> Iterator[tuple[Trend, Chang
             yield trend, change
 
 
-def _change_table(history: History) -> Table:
+def change_table(history: History) -> Table:
+    """A row for each change, lasting or not yet, with what else changed then."""
     rows = []
     for configuration in history.configurations:
         nights = [item.night for item in configuration.nights]

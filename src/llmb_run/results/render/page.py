@@ -7,11 +7,14 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from llmb_run.contract.errors import UserError
+from llmb_run.results.filters import Filter
 from llmb_run.results.grouping import grouped
+from llmb_run.results.history.build import build_history
 from llmb_run.results.history.model import History
+from llmb_run.results.history.samples import Sampler
 from llmb_run.results.model import Configuration, Report, Verdict
 from llmb_run.results.render import tables
-from llmb_run.results.render.history_tables import Axis, history_notes, history_tables
+from llmb_run.results.render.history_tables import Axis, change_table, history_notes, history_tables
 from llmb_run.runs.run import Run
 
 
@@ -20,6 +23,8 @@ def as_html(report: Report, verdicts: Sequence[Verdict], runs: Sequence[Run]) ->
     template = _template("page.html.j2")
     from llmb_run.results.render.charts import charts
 
+    history = build_history(list(map(Sampler().sample, runs)), Filter())
+    has_trend = any(trend.can_show_change for trend in history.trends)
     if verdicts:  # the charts show the judged runs, as the tables do
         shown = {run_id for item in report.configurations for run_id in item.run_ids}
         runs = [run for run in runs if run.record.id in shown]
@@ -36,7 +41,8 @@ def as_html(report: Report, verdicts: Sequence[Verdict], runs: Sequence[Run]) ->
         verdicts=tables.verdict_table(verdicts),
         main_tables=tables.main_tables(report),
         further_tables=tables.further_tables(report),
-        charts=charts(report, runs),
+        changes=change_table(history) if has_trend else None,
+        charts=charts(report, runs, history if has_trend else None),
         systems=[([item.label for item in group], _system(group[0])) for group in systems],
         run_count=sum(len(item.run_ids) for item in configurations),
         nodes={node for run in runs if run.result for node in run.result.nodes},
@@ -76,7 +82,7 @@ def _template(name: str) -> Template:
 
 def _history_headline(history: History) -> tuple[str, str]:
     """The style of the box at the top of a history's page, and its text."""
-    trends = [trend for item in history.configurations for trend in item.trends]
+    trends = history.trends
     faults = {
         "figure(s) below an earlier level": sum(trend.has_standing_loss for trend in trends),
         "node(s) slow or faulty again and again": sum(node.is_named for node in history.nodes),
