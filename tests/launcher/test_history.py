@@ -8,8 +8,10 @@ import shutil
 
 import pytest
 
+from llmb_run.config.cluster import read_cluster
 from llmb_run.results.history import index
 from llmb_run.runs.state import Status
+from llmb_run.site.doctor_sharing import sharing_checks
 from support.nightlies import moment, night, nightly_run
 from support.outside_runs import ended
 from support.recipes import new_run, recorded_check
@@ -157,6 +159,13 @@ def test_the_index_hides_no_edit_damage_or_removal(site, runs, indexed):
     assert "2 record(s) cannot be read" in answer.out and answer.err.count("Skipped") == 2
 
 
+def test_the_index_is_private_and_the_doctor_lets_it_be(site, indexed):
+    for folder in (site.dir, *site.dir.rglob("*/")):
+        folder.chmod(0o2775)
+    assert indexed.stat().st_mode & 0o077 == 0
+    assert [check.status for check in sharing_checks(read_cluster(site.config, print))] == ["ok"]
+
+
 def test_a_job_that_may_yet_change_is_asked_about_every_time(site, indexed, monkeypatch):
     waiting = new_run(site, 8, job_id="9001")
     failed = nightly_run(site, 11, 1, state="FAILED")
@@ -168,7 +177,7 @@ def test_a_job_that_may_yet_change_is_asked_about_every_time(site, indexed, monk
         asked.append({run.dir for run in runs})
         return [run.status if run.status.ended else Status("PENDING", "9001") for run in runs]
 
-    monkeypatch.setattr("llmb_run.launch.slurm.scheduler.SlurmScheduler.poll", poll)
+    monkeypatch.setattr("llmb_run.launch.slurm.scheduler.Slurm.poll", poll)
     for _ in range(2):
         assert "1 run(s) have not ended" in site.call("history").out
     assert asked == [{waiting.dir, failed.dir}] * 2

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from llmb_run.contract.result import StepBreakdown
 from llmb_run.results.history.samples import Measured
 from llmb_run.results.render.history_tables import Axis, history_notes, history_tables
 from support.nightlies import heavy_tailed, history_of, night, normal, sample, trend_of
@@ -129,6 +130,15 @@ def test_a_line_follows_a_variable_that_is_set_and_taken_back(rng):
     ]
     [other] = rows(samples, "Other differences, at which no change was found")
     assert (other[0], other[-1]) == (night(4), "driver: old -> new")
+
+
+def test_a_change_names_the_part_of_the_step_that_moved():
+    samples = [
+        sample(number, 100 / (0.9 + wait), step_breakdown_s=StepBreakdown(0.05, 0.8, wait, 0.05))
+        for number, wait in enumerate([0.1] * 5 + [0.3] * 5)
+    ]
+    [change] = rows(samples, "Changes")
+    assert change[-1] == "nothing on record; communication took 0.3 s a step, not 0.1"
 
 
 def test_a_sweeps_variants_stay_apart_through_changes_that_they_share(rng):

@@ -55,6 +55,8 @@ def sharing_checks(cluster: Cluster) -> Iterator[Check]:
 
 def _entries(install: Path) -> Iterator[tuple[Path, os.stat_result]]:
     for path in chain.from_iterable(install.glob(pattern) for pattern in _PATTERNS):
+        if path.match(".llmb/history-*"):
+            continue  # each user has an index of their own
         try:
             status = path.lstat()
         except OSError:

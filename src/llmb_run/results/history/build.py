@@ -114,6 +114,7 @@ def _row(sample: Sample, night: str, label: str) -> RunRow:
         nodes=run.nodes,
         flagged_nodes=sorted({node for nodes in run.flagged.values() for node in nodes}),
         metrics=run.metrics,
+        step_breakdown_s=run.step_breakdown_s,
         measurements={f"{item.title} ({item.unit})": item.median for item in run.measured},
         settings={**setup.overrides, **setup.env},
         versions=sample.conditions.versions,

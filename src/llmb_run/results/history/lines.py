@@ -137,7 +137,7 @@ def _successions(starting: Sequence[_Stint], lines: Sequence[_Line]) -> dict[_St
         if _may_follow(stint, line)
     ]
     claims.sort(key=lambda claim: claim[0])
-    successions = {}
+    successions: dict[_Stint, _Line] = {}
     settled: set[_Stint | _Line] = set()
     for equal in grouped(claims, lambda claim: claim[0]):
         pairs = [(stint, line) for _, stint, line in equal if settled.isdisjoint((stint, line))]

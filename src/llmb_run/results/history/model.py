@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llmb_run.contract.measurement import Better
+from llmb_run.contract.result import StepBreakdown
 from llmb_run.results.model import Metric, Setup
 
 SCHEMA_VERSION = 1
@@ -30,6 +31,15 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class StepPart:
+    """The part of the step, such as `communication`, that did most to bring a change about."""
+
+    name: str
+    before_s: float
+    after_s: float
+
+
+@dataclass(frozen=True)
 class Change:
     """A figure's move from one level to another."""
 
@@ -44,6 +54,8 @@ class Change:
     # How many nights with a value the new level has held.
     nights: int
     differences: list[Difference]
+    # Of a throughput, if the runs on both sides tell where their steps went.
+    step_part: StepPart | None
 
 
 @dataclass(frozen=True)
@@ -178,6 +190,7 @@ class RunRow:
     nodes: list[str]
     flagged_nodes: list[str]
     metrics: dict[Metric, float]
+    step_breakdown_s: StepBreakdown | None
     # By title and unit, the median over nodes and devices.
     measurements: dict[str, float]
     # The overrides and variables that it was submitted with.

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from llmb_run.contract.measurement import Better, Measurement, title_of
 from llmb_run.contract.node_checks import findings_of
-from llmb_run.contract.result import Result
+from llmb_run.contract.result import Result, StepBreakdown
 from llmb_run.results.grouping import grouped
 from llmb_run.results.history.model import RunOutcome
 from llmb_run.results.model import METRICS, Metric, Setup
@@ -64,6 +64,7 @@ class RunSummary:
     reason: str | None
     nodes: list[str]
     metrics: dict[Metric, float]
+    step_breakdown_s: StepBreakdown | None
     measured: list[Measured]
     # By node, its slowest rank's share of the median rank's speed.
     rank_speeds: dict[str, float]
@@ -136,6 +137,7 @@ def _summary(run: Run, fault: str | None, valid: Result | None) -> RunSummary:
         reason=fault,
         nodes=run.result.nodes if run.result else [],
         metrics=_metrics(valid) if valid else {},
+        step_breakdown_s=valid.step_breakdown_s if valid else None,
         measured=_measured(valid.measurements) if valid else [],
         rank_speeds=_rank_speeds(valid) if valid else {},
         flagged=flagged,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from llmb_run.contract.measurement import Better
 from llmb_run.results.history.differences import SlowNodes, node_differences
 from llmb_run.results.history.levels import find_levels
-from llmb_run.results.history.model import Change, Difference, Point, Trend
+from llmb_run.results.history.model import Change, Difference, Point, StepPart, Trend
 from llmb_run.results.history.nights import Nightly
 from llmb_run.results.history.samples import RunSummary, has_ratios
 
@@ -35,7 +35,7 @@ def throughput_of(run: RunSummary) -> tuple[Figure, float] | None:
     """The figure that says how fast a run's steps were, and its value."""
     for figure in _THROUGHPUT:
         if figure.name in run.metrics:
-            return figure, run.metrics[figure.name]  # type: ignore[index]
+            return figure, run.metrics[figure.name]
     return None
 
 
@@ -121,16 +121,41 @@ class _TrendMaker:
         since = old_nights[-2:][0]
         until = new_nights[:2][-1]
         nearby = [item for item in self._differences if since < item.night <= until]
+        is_loss = (after < before) == (self._figure.better == "higher")
         return Change(
             night=new_nights[0],
             previous_night=old_nights[-1],
             before=before,
             after=after,
             relative=after / before - 1 if self._has_ratios else None,
-            is_loss=(after < before) == (self._figure.better == "higher"),
+            is_loss=is_loss,
             nights=len(new),
+            step_part=self._step_part(old_nights, new_nights, is_loss),
             differences=[
                 *nearby,
                 *node_differences(self._line, self._slow, old_nights, new_nights),
             ],
         )
+
+    def _step_part(self, old: Sequence[str], new: Sequence[str], is_loss: bool) -> StepPart | None:
+        """The part that grew most in a loss, or shrank most in a gain."""
+        if self._figure not in _THROUGHPUT:
+            return None
+        before = self._breakdown(old)
+        after = self._breakdown(new)
+        sign = 1 if is_loss else -1
+        moves = {name: sign * (after[name] - before[name]) for name in before if name in after}
+        if max(moves.values(), default=0) <= 0:
+            return None
+        name = max(moves, key=moves.__getitem__)
+        return StepPart(name, before[name], after[name])
+
+    def _breakdown(self, nights: Sequence[str]) -> dict[str, float]:
+        """Each part's median over the runs of these nights."""
+        seconds: dict[str, list[float]] = {}
+        for night in nights:
+            for sample in self._line[night]:
+                if breakdown := sample.run.step_breakdown_s:
+                    for name, value in vars(breakdown).items():
+                        seconds.setdefault(name, []).append(value)
+        return {name: statistics.median(values) for name, values in seconds.items()}

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from datetime import date
 from functools import partial
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from llmb_run.results.history.model import ConfigurationHistory, History, Trend
 from llmb_run.results.render.history_tables import shown_trends, size_of
@@ -43,13 +43,13 @@ def _trends(panels: Sequence[tuple[ConfigurationHistory, Trend]], figure: Figure
     columns = 1 if len(panels) < 3 else 2
     rows = math.ceil(len(panels) / columns)
     figure.set_figheight(0.5 + 2.4 * rows)
-    legend = {}
+    legend: dict[str, Artist] = {}
     for position, (configuration, trend) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, position)
         _trend(axes, configuration, trend)
         handles, labels = axes.get_legend_handles_labels()
         legend |= dict(zip(labels, handles, strict=True))
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend))
+    figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=len(legend))
     return True
 
 
@@ -80,9 +80,8 @@ def _trend(axes: Axes, configuration: ConfigurationHistory, trend: Trend) -> Non
     axes.set_title(caption(configuration.label))
     axes.set_ylabel(caption(f"{trend.name} ({trend.unit})"))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
-    locator = AutoDateLocator(minticks=1 if days[-1] - days[0] < 4 else 3, maxticks=9)
-    axes.xaxis.set_major_locator(locator)
-    axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda day, _: str(date.fromordinal(int(day)))))
 
 
 def nodes_by_night(history: History, figure: Figure) -> bool:
@@ -120,5 +119,5 @@ def nodes_by_night(history: History, figure: Figure) -> bool:
     return True
 
 
-def _day(night: str) -> float:
-    return float(date2num(date.fromisoformat(night)))
+def _day(night: str) -> int:
+    return date.fromisoformat(night).toordinal()

@@ -3,9 +3,11 @@
 import csv
 import io
 import json
+from dataclasses import fields
 from pathlib import Path
 from typing import Literal
 
+from llmb_run.contract.result import StepBreakdown
 from llmb_run.results.history.model import History, RunRow
 from llmb_run.results.model import METRICS
 from llmb_run.results.render.spreadsheet import _inert
@@ -21,6 +23,7 @@ _RUN_COLUMNS = (
     *("night", "submitted_at", "configuration", "workload", "model_size", "dtype", "scale"),
     *("job_id", "run_id", "batch", "tag", "state", "outcome", "reason"),
 )
+_PART_COLUMNS = tuple(f"{part.name}_s" for part in fields(StepBreakdown))
 
 
 def history_format_of(path: Path) -> HistoryFormat | None:
@@ -42,7 +45,7 @@ def render_history(form: HistoryFormat, history: History) -> str:
 def _as_csv(history: History) -> str:
     """The fixed columns come first, and then one for each version and each measurement."""
     rows = [_cells(run) for run in history.runs]
-    fixed = [*_RUN_COLUMNS, *METRICS, "nodes", "flagged_nodes", "settings"]
+    fixed = [*_RUN_COLUMNS, *METRICS, *_PART_COLUMNS, "nodes", "flagged_nodes", "settings"]
     columns = list(dict.fromkeys([*fixed, *(column for row in rows for column in row)]))
     text = io.StringIO()
     writer = csv.writer(text)
@@ -52,9 +55,11 @@ def _as_csv(history: History) -> str:
 
 
 def _cells(run: RunRow) -> dict[str, str | float | None]:
+    breakdown = vars(run.step_breakdown_s) if run.step_breakdown_s else {}
     return {
         **{name: getattr(run, name) for name in _RUN_COLUMNS},
         **{str(metric): value for metric, value in run.metrics.items()},
+        **{f"{part}_s": seconds for part, seconds in breakdown.items()},
         "nodes": ",".join(run.nodes),
         "flagged_nodes": ",".join(run.flagged_nodes),
         "settings": " ".join(f"{name}={value}" for name, value in run.settings.items()),
@@ -66,11 +71,11 @@ def _cells(run: RunRow) -> dict[str, str | float | None]:
 def _as_json(history: History) -> str:
     """A line for each item of a list. Indenting is done in Python, and would take seconds."""
     encode = json.JSONEncoder(default=vars).encode
-    fields = []
+    lines = []
     for name, value in vars(history).items():
         if isinstance(value, list) and value:
             text = "[\n    " + ",\n    ".join(map(encode, value)) + "\n  ]"
         else:
             text = encode(value)
-        fields.append(f'  "{name}": {text}')
-    return "{\n" + ",\n".join(fields) + "\n}\n"
+        lines.append(f'  "{name}": {text}')
+    return "{\n" + ",\n".join(lines) + "\n}\n"

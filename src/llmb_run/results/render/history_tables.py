@@ -25,6 +25,8 @@ _FAILED, _NO_FIGURE, _NO_RUN = "x", "?", "·"
 _WIDEST_TREND = 31
 # The bars span at least this share of a figure, so that plain noise looks flat.
 _LEAST_SPAN = 0.12
+# All nodes share a scale, so that their rows can be compared.
+_NODE_SCALE = (0.75, 1.0)
 _MOST_STEADY_FIGURES = 4
 _MOST_SOUND_NODES = 8
 _MOST_ROWS = 12
@@ -55,19 +57,28 @@ class Axis:
             f"{_FAILED} failed, {_NO_FIGURE} no figure, {_NO_RUN} no run."
         )
 
-    def sparkline(self, values: dict[str, float], signs: dict[str, str]) -> str:
-        """A bar for each mark's median. A night with no value shows its sign, a failure always."""
+    def sparkline(
+        self,
+        values: dict[str, float],
+        signs: dict[str, str],
+        scale: tuple[float, float] | None = None,
+    ) -> str:
+        """A bar for each mark's median. A night with no value shows its sign, a failure always.
+
+        `scale` has the values of the lowest bar and the highest, by default the trend's own.
+        """
         medians = {
             self._mark_of[nights[0]]: statistics.median(values[night] for night in nights)
             for nights in grouped(values, self._mark_of.get)
         }
-        low = min(medians.values(), default=0)
-        high = max(medians.values(), default=0)
+        heights = list(medians.values()) or [0]
+        low, high = scale or (min(heights), max(heights))
         middle = (low + high) / 2
         span = max(high - low, _LEAST_SPAN * abs(middle)) or 1
         marks = [_NO_RUN] * self._width
         for mark, median in medians.items():
-            marks[mark] = _BARS[round((0.5 + (median - middle) / span) * (len(_BARS) - 1))]
+            height = min(max(0.5 + (median - middle) / span, 0), 1)
+            marks[mark] = _BARS[round(height * (len(_BARS) - 1))]
         for night, sign in signs.items():
             mark = self._mark_of[night]
             if night not in values and (sign == _FAILED or marks[mark] == _NO_RUN):
@@ -189,6 +200,9 @@ def change_table(history: History) -> Table:
             kind = _direction(change) + (", not yet lasting" if change is trend.recent else "")
             what = [_described(item, change.night) for item in change.differences]
             text = "; ".join(what) or "nothing on record"
+            if part := change.step_part:
+                text += f"; {part.name} took {number(part.after_s)} s a step"
+                text += f", not {number(part.before_s)}"
             if nights[nights.index(change.night) - 1] != change.previous_night:
                 text += f" (the last figure before is of {change.previous_night})"
             figures = [number(change.before), number(change.after), size_of(change)]
@@ -258,7 +272,7 @@ def _node_table(history: History, axis: Axis) -> Table:
                 node.node,
                 node.status,
                 f"{sum(item.is_slow for item in node.nights)} of {len(node.nights)}",
-                axis.sparkline(speeds, signs),
+                axis.sparkline(speeds, signs, _NODE_SCALE),
                 "-" if latest is None else f"{latest:.0%}",
                 _evidence_text(node.evidence),
             ]
