@@ -25,6 +25,7 @@ _COMMANDS = {
     "compare": "compare.compare",
     "history": "history.history",
     "archive": "archive.archive",
+    "prune": "prune.prune",
     "doctor": "doctor.doctor",
     "cluster": "cluster.app",
     "single": "deprecated.single",

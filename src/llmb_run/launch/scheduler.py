@@ -17,8 +17,9 @@ from llmb_run.launch.node_pool import NodePool
 from llmb_run.launch.quoting import quote
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.run import Run
-from llmb_run.runs.snapshot import Snapshot
+from llmb_run.runs.snapshot import Snapshot, snapshots_named_in, stored_snapshots
 from llmb_run.runs.state import Status
+from llmb_run.runs.store import Store
 
 TEST_ONLY_UNSUPPORTED = "--test-only needs `scheduler: slurm` and bundled workloads. Use --dry-run."
 
@@ -107,9 +108,13 @@ class Scheduler(ABC):
         paths = [run.dir]
         if (origin := run.origin) and origin.exists() and origin.samefile(run.dir):
             paths.append(origin)
-        if any(f"\ncd {quote(path)} " in script for path in paths):
-            return None
-        return "it has been copied or moved, and its script would write to the old directory"
+        if not any(f"\ncd {quote(path)} " in script for path in paths):
+            return "it has been copied or moved, and its script would write to the old directory"
+        private_dir = Store(self.cluster.config.llmb_install).private
+        stored = {folder.name for folder in stored_snapshots(private_dir)}
+        if gone := snapshots_named_in(script) - stored:
+            return f"the snapshot of the code that it ran, {min(gone)}, has been deleted"
+        return None
 
     def job_problems(self, job: NativeJob) -> list[str]:
         """Return what this job needs on this scheduler and lacks, such as a program."""

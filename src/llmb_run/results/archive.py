@@ -13,6 +13,7 @@ import zstandard
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import to_json
+from llmb_run.runs.artifacts import PRUNED_DIR
 from llmb_run.runs.record import RECORD_FILE
 from llmb_run.runs.scrubbing import Scrubber
 
@@ -21,7 +22,7 @@ DAMAGE_FILE = "damaged.json"
 DAMAGE_SCHEMA_VERSION = 1
 
 _LEFT_OUT_FOLDERS = {"code", "checkpoints", "nsys_profile", "torch_profile", "pytorch_profile"}
-_LEFT_OUT_OF_RUNS = {"model", "random_base", "examples"}
+_LEFT_OUT_OF_RUNS = {"model", "random_base", "examples", PRUNED_DIR}
 _LEFT_OUT_FILES = (
     *("*.nsys-rep", "*_trace.json", "*.pt.trace.json", "*.tar.*"),
     "dataset_1000_1000_*.txt",  # the prompts that NVIDIA's cpu_overhead recipe generates

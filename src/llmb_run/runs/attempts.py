@@ -5,13 +5,18 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from llmb_run.contract.errors import UserError
+from llmb_run.runs.artifacts import has_checkpoint, pruning_note
 from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
 from llmb_run.runs.sending import SUBMISSION_SETTLES_S
 
 
 def claim_next_attempt(run: Run) -> Path | None:
-    """Make the file that lets one command resume the run's job. None if another command has."""
+    """Make the file that lets one command resume the run's job. None if another command has.
+
+    Raises UserError if its checkpoints have been pruned.
+    """
     number = 0
     while (claim := _claim_file(run, str(run.record.job_id), number)).exists():
         # An older claim belongs to a resume that never reached the scheduler.
@@ -23,7 +28,27 @@ def claim_next_attempt(run: Run) -> Path | None:
             file.write(repr(run.record.submitted_at))
     except FileExistsError:
         return None
+    # Only now: `prune` writes its note, and then looks for a claim.
+    if (note := pruning_note(run)).exists():
+        claim.unlink()
+        job = f"Job {run.record.job_id}"
+        if has_checkpoint(run):
+            raise UserError(f"{job} is being pruned. If that was interrupted, remove {note}.")
+        raise UserError(
+            f"{job} cannot be resumed, as `llmb-run prune` has deleted its checkpoints. "
+            "`llmb-run submit --resume` sends the batch's failed jobs again from step 1."
+        )
     return claim
+
+
+def has_claim_since(run: Run, since: float) -> bool:
+    """Whether a command has begun to resume the run's job since this time."""
+    number = 0
+    while (claim := _claim_file(run, str(run.record.job_id), number)).exists():
+        if claim.stat().st_mtime > since:
+            return True
+        number += 1
+    return False
 
 
 def next_attempt(record: Record) -> Record:

@@ -4,6 +4,7 @@ The scheduler may still have a deleted run's job. With the copy, that job is not
 its directory is not given to a new run.
 """
 
+import os
 from pathlib import Path
 
 from llmb_run.runs.record import RECORD_FILE, write_record
@@ -44,6 +45,17 @@ def job_ids_near(run: Run, seconds: float) -> set[str]:
         for record in records
         if record.job_id and abs(record.submitted_at - run.record.submitted_at) <= seconds
     }
+
+
+def deleted_runs(install: Path) -> list[Run]:
+    """The copies of the records whose run directories have been deleted."""
+    found = []
+    for folder in install.glob(".llmb/ledger/*/*/*"):
+        workload, experiment, number = folder.parts[-3:]
+        run_dir = install / "workloads" / workload / "experiments" / experiment / number
+        if not os.path.lexists(run_dir / RECORD_FILE):
+            found.append(load_run(folder))
+    return [copy for copy in found if isinstance(copy, Run)]
 
 
 def _ledger_of(run_dir: Path) -> Path:

@@ -1,7 +1,9 @@
 """The copy of our code that a job runs, so that an upgrade cannot change a queued job."""
 
+import contextlib
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +16,7 @@ _JOB_MODULES = ("__init__.py", "hub.py", "yamlfile.py")
 _JOB_PACKAGES = ("acceptance", "checks", "contract", "train")
 _MAX_FILE_BYTES = 10 * 1024 * 1024
 _MAX_NAMES_SHOWN = 5
+_NAME = "[0-9a-f]{16}"
 
 
 class Snapshot:
@@ -46,12 +49,25 @@ class Snapshot:
 
     def install(self) -> None:
         """Write the files to `dir`, unless an earlier job has."""
+        # Its time tells `prune` that it is about to be used, before any record does.
+        with contextlib.suppress(OSError):
+            os.utime(self.dir)
         if self.dir.exists():
             return
         with atomic_folder(self.dir) as draft:
             for name, content in self.files.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).write_bytes(content)
+
+
+def stored_snapshots(private_dir: Path) -> list[Path]:
+    """The folder of each snapshot that an install has."""
+    return sorted(path for path in private_dir.glob("code/*") if re.fullmatch(_NAME, path.name))
+
+
+def snapshots_named_in(script: str) -> set[str]:
+    """The names of the snapshots that a job's script runs. A pod brings its own copy."""
+    return set(re.findall(rf"/\.llmb/code/({_NAME})\b", script))
 
 
 def _content(path: Path) -> bytes:

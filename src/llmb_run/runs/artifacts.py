@@ -1,0 +1,111 @@
+"""A run's large files, none of which is a result, and how to remove one whole or not at all."""
+
+import fnmatch
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from llmb_run.runs.run import Run
+
+Kind = Literal["checkpoints", "models", "traces", "snapshots"]
+
+# In a run directory, or beside the snapshots. It holds the note below, and what is being deleted.
+PRUNED_DIR = ".pruned"
+_NOTE = "checkpoints.txt"
+_FOLDERS: dict[Kind, tuple[str, ...]] = {
+    "checkpoints": ("checkpoints",),
+    # An adapter on random weights is of no use without them.
+    "models": ("model", "random_base"),
+}
+_TRACE_FOLDERS = ("torch_profile", "nsys_profile")
+_TRACES = ("*.pt.trace.json", "*.pt.trace.json.gz", "*.nsys-rep", "*.qdstrm")
+# Only those that an archive leaves out wherever they lie.
+_RECIPE_TRACES = ("*.pt.trace.json", "*_trace.json", "*.nsys-rep")
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What some files and folders hold. Links are not followed."""
+
+    bytes: int
+    modified_at: float
+    # Why they cannot all be deleted from here.
+    obstacle: str | None
+
+
+def paths_of(run: Run, kind: Kind) -> list[Path]:
+    """The files or folders of this kind that a native run has."""
+    if kind != "traces":
+        paths = (run.dir / name for name in _FOLDERS.get(kind, ()))
+        return [path for path in paths if path.is_dir() or path.is_symlink()]
+    paths_found = []
+    for folder in (run.dir / name for name in _TRACE_FOLDERS):
+        if folder.is_symlink():
+            paths_found.append(folder)
+        else:
+            paths_found += [path for pattern in _TRACES for path in folder.glob(pattern)]
+    return sorted(paths_found)
+
+
+def paths_of_recipe(output_dir: Path, kind: Kind) -> list[Path]:
+    """The same for an outside recipe's folder, whose layout is its own."""
+    found = []
+    for folder, folders, names in os.walk(output_dir):
+        if kind == "checkpoints" and "checkpoints" in folders:
+            found.append(Path(folder, "checkpoints"))
+        if kind == "traces":
+            traces = {name for pattern in _RECIPE_TRACES for name in fnmatch.filter(names, pattern)}
+            found += [Path(folder, name) for name in traces]
+        folders[:] = set(folders) - {"checkpoints", "code", PRUNED_DIR}
+    return sorted(found)
+
+
+def has_checkpoint(run: Run) -> bool:
+    return any(run.dir.glob("checkpoints/step-*"))
+
+
+def pruning_note(run: Run) -> Path:
+    """The file that says that a run's checkpoints have been pruned, or are about to be."""
+    return run.dir / PRUNED_DIR / _NOTE
+
+
+def usage_of(paths: Sequence[Path]) -> Usage:
+    size = 0
+    modified_at = 0.0
+    obstacle = None
+    for top in paths:
+        if top.is_symlink():
+            obstacle = f"{top.name} is a link to {top.readlink()}"
+        elif not os.access(top.parent, os.W_OK):
+            obstacle = f"you may not write to {top.parent}"
+        device = top.parent.stat().st_dev
+        waiting = [top]
+        while waiting:
+            path = waiting.pop()
+            status = path.lstat()
+            modified_at = max(modified_at, status.st_mtime)
+            if path.is_symlink() or not path.is_dir():
+                size += status.st_size
+            elif status.st_dev != device:
+                obstacle = f"{path} is on another file system"
+            elif not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                obstacle = f"you may not write to {path}"
+            else:
+                waiting += path.iterdir()
+    return Usage(size, modified_at, obstacle)
+
+
+def move_to_trash(folder: Path, kind: Kind) -> Path:
+    """Take a folder out of sight in one step, so that none is ever seen half deleted."""
+    trash = folder.parent / PRUNED_DIR / f"{kind}-{uuid.uuid4().hex}"
+    trash.parent.mkdir(exist_ok=True)
+    return folder.rename(trash)
+
+
+def trash_in(parent: Path, kind: Kind) -> Iterator[Path]:
+    """What an interrupted prune has left of this kind, in a run directory or among snapshots."""
+    if not (parent / PRUNED_DIR).is_symlink():
+        yield from sorted((parent / PRUNED_DIR).glob(f"{kind}-*"))
