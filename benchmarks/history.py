@@ -83,6 +83,17 @@ def changes(trials):
         print(f"{title}: {shares[0]:.1%} / {shares[1]:.1%}; target {target}", flush=True)
 
 
+def wandering(trials):
+    rng = random.Random(0)
+    false_alarms = 0
+    for _ in range(trials):
+        offsets = [normal(rng)]
+        while len(offsets) < NIGHTS:
+            offsets.append(0.6 * offsets[-1] + 0.8 * normal(rng))
+        false_alarms += bool(trend_of([1000 * (1 + offset) for offset in offsets]).changes)
+    print(f"Steady, with a correlation of 0.6 between nights: {false_alarms / trials:.1%} show one")
+
+
 def nodes(trials):
     """One run a night on 4 nodes drawn from 16. No rank and no check shows the slow one."""
     rng = random.Random(0)
@@ -176,5 +187,6 @@ if __name__ == "__main__":
             speed(Path(scratch))
     if "changes" in parts:
         changes(flags.trials)
+        wandering(flags.trials)
     if "nodes" in parts:
         nodes(flags.trials)

@@ -73,6 +73,11 @@ def test_a_bad_night_or_two_is_odd_or_at_the_end_not_yet_lasting(rng, count):
     assert not trend.changes and (trend.recent.night, trend.recent.nights) == (night(20), count)
 
 
+def test_two_bad_nights_and_a_middling_one_have_not_lasted():
+    trend = trend_of([99, 101] * 15 + [99, 95, 95])
+    assert not trend.changes and trend.recent.night == night(31)
+
+
 def test_few_nights_claim_no_more_than_they_show(rng):
     for count in range(1, 6):
         trend = trend_of(noisy(rng, (100, count)))

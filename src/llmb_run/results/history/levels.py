@@ -23,6 +23,8 @@ _OUTLYING = 4.0
 _MEDIAN_DIFFERENCE = 0.954
 # With fewer nights than this, their spread may well be far below the true noise.
 _FEW_NIGHTS = 10
+# More than this between one night and the next is a drift, which should show as changes.
+_MOST_CORRELATION = 0.7
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,9 @@ class _Series:
         self._settle(bounds, range(1, len(bounds) - 1))
         while len(bounds) > 2:
             variance = max(self.noise(bounds[1:-1]), LEAST_NOISE) ** 2
+            # Where each night takes after the one before, a mean of many is less sure.
+            correlation = self._correlation(bounds[1:-1])
+            variance *= (1 + correlation) / (1 - correlation)
             freedom = len(self.values) - len(bounds) + 1
             # The square of the t that is as rare as a normal value whose square is `limit`.
             least_gain = variance * freedom * math.expm1(limit / freedom)
@@ -154,7 +159,8 @@ class _Series:
                 start, cut, end = bounds[index - 1 : index + 2]
                 shift = self._shift(start, cut, end)
                 gain = shift**2 * (cut - start) * (end - cut) / (end - start)
-                if gain < least_gain or abs(shift) < LEAST_CHANGE:
+                is_clear = gain >= least_gain and abs(shift) >= LEAST_CHANGE
+                if not (is_clear and self._both_last(start, cut, end)):
                     weak.append((gain, index))
             if not weak:
                 break
@@ -162,6 +168,26 @@ class _Series:
             del bounds[index]
             self._settle(bounds, range(max(index - 1, 1), min(index + 1, len(bounds) - 1)))
         return bounds[1:-1]
+
+    def _correlation(self, cuts: Sequence[int]) -> float:
+        """That of each value's offset from its level with the next one's, if it is positive."""
+        offsets = []
+        for start, end in self.spans(cuts):
+            mean = statistics.fmean(self.values[start:end])
+            offsets += [value - mean for value in self.values[start:end]]
+        together = sum(first * second for first, second in itertools.pairwise(offsets))
+        apart = sum(offset * offset for offset in offsets) + len(offsets) * LEAST_NOISE**2
+        return min(max(together / apart, 0), _MOST_CORRELATION)
+
+    def _both_last(self, start: int, cut: int, end: int) -> bool:
+        """Whether each side has enough values nearer its own mean. Two bad nights have not."""
+        old = self.values[start:cut]
+        new = self.values[cut:end]
+        low, high = sorted((old, new), key=statistics.fmean)
+        middle = (statistics.fmean(old) + statistics.fmean(new)) / 2
+        below = sum(value < middle for value in low)
+        above = sum(value > middle for value in high)
+        return min(below, above) >= LASTING_NIGHTS
 
     def _settle(self, bounds: list[int], indexes: range) -> None:
         for index in indexes:
