@@ -104,6 +104,13 @@ def test_accepts_runs_speak_of_nodes_and_are_no_configuration(site):
     assert "matmul at 71% on 3 of 3 nights" in site.call("history").out
 
 
+def test_the_trials_of_tune_are_left_out_unless_their_tag_is_given(site):
+    tag = "tune-20250301-020000-abcd"
+    nightly_run(site, 0, 9000, tag=tag)
+    assert history(site)["runs"] == history(site)["nodes"] == []
+    assert len(history(site, f"--tag {tag}")["runs"]) == 1
+
+
 def test_an_outside_recipe_has_a_trend_or_says_that_it_has_no_figure(site):
     for number in range(8):
         line = "iteration {}/ 50 | elapsed time per iteration (ms): {} | lm loss: 2.0E+00 |\n"

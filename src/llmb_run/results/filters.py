@@ -1,4 +1,4 @@
-"""Choosing runs for `jobs`, `report` and `compare`."""
+"""Choosing runs for `jobs`, `report`, `compare` and `history`."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.text import as_list
 from llmb_run.results.model import Identity
 from llmb_run.runs.run import Run
-from llmb_run.runs.tags import is_acceptance_tag
+from llmb_run.runs.tags import is_workflow_tag
 
 Moment = datetime | timedelta | str
 _Names = str | Sequence[str] | None
@@ -35,7 +35,8 @@ class Filter:
     # Times of submission, in seconds since the epoch.
     since: float = -math.inf
     until: float = math.inf
-    # The stages of `accept` are no benchmarks. Otherwise only their tag or batch admits them.
+    # The stages of `accept` and the trials of `tune` are no benchmarks. Otherwise only their tag
+    # or batch admits them.
     admits_acceptance: bool = False
 
     @classmethod
@@ -95,7 +96,7 @@ class Filter:
 
     def admits_batch(self, batch_id: str | None, tag: str | None) -> bool:
         if self.tags is None and self.batches is None:
-            return self.admits_acceptance or not is_acceptance_tag(tag)
+            return self.admits_acceptance or not is_workflow_tag(tag)
         return _among(tag, self.tags) and _among(batch_id, self.batches)
 
     def admits_time(self, submitted_at: float) -> bool:

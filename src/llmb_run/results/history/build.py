@@ -16,6 +16,7 @@ from llmb_run.results.history.trends import trends_of
 from llmb_run.results.model import Setup
 from llmb_run.results.setups import with_qualifiers
 from llmb_run.runs.store import Damage
+from llmb_run.runs.tags import is_acceptance_tag
 
 
 def build_history(
@@ -24,8 +25,13 @@ def build_history(
     """The history of the runs that the filter admits. Those of `accept` speak only of nodes."""
     samples = sorted(samples, key=lambda sample: (sample.run.submitted_at, sample.run.run_id))
     nights = nights_of(samples)  # of all runs, so that no filter moves a date
-    of_nodes = _admitted(samples, chosen.with_acceptance())
-    shown = [item for item in of_nodes if chosen.admits_batch(item.run.batch, item.run.tag)]
+    shown = _admitted(samples, chosen)
+    of_nodes = [
+        sample
+        for sample in _admitted(samples, chosen.with_acceptance())
+        if is_acceptance_tag(sample.run.tag)
+        or chosen.admits_batch(sample.run.batch, sample.run.tag)
+    ]
     groups = sorted(lines_of(shown, nights), key=lambda line: line[0].conditions.setup.identity)
     setups = with_qualifiers([line[-1].conditions.setup for line in groups])
     labels = _distinct_labels(setups, groups)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from llmb_run.results.grouping import grouped
 from llmb_run.results.history.model import LASTING_NIGHTS
 from llmb_run.results.history.samples import Conditions, Sample
-from llmb_run.runs.tags import is_tuning_tag
 
 _Settings = frozenset[tuple[str, str]]
 # Between sweeps of hundreds of variants, nothing says which took over from which.
@@ -159,7 +158,7 @@ def _is_aside(stint: _Stint, line: _Line) -> bool:
     tag = stint.runs[stint.first][0].run.tag
     own_tag = line.samples[-1].run.tag
     keeps_its_tag = line.nights > 1 and line.samples[0].run.tag == own_tag
-    return stint.recurs or is_tuning_tag(tag) or (keeps_its_tag and tag != own_tag)
+    return stint.recurs or (keeps_its_tag and tag != own_tag)
 
 
 def _distance(stint: _Stint, line: _Line) -> tuple[bool, bool, int]:
