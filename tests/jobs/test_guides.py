@@ -1,6 +1,7 @@
 """Every command of the guides is run, and prints what its page shows."""
 
 import json
+import os
 import random
 from datetime import datetime, timedelta
 
@@ -68,7 +69,7 @@ def test_watch(install):
 def a_month_of_nights(site):
     """Three runs a night on two of four nodes, with 1% noise. A new driver costs 10%."""
     [job] = site.plan("-w pretrain_llama3.1_8b -d bf16 --scale 16")
-    work = {"workload": job["workload"], "params": job["params"]}
+    work = {"workload": job["workload"], "params": job["params"], "name": job["workload"]}
     rng = random.Random(0)
     for night in range(31):
         began = datetime.now() - timedelta(days=30 - night, minutes=1)
@@ -79,7 +80,7 @@ def a_month_of_nights(site):
                 {"rank": rank, "host": hosts[rank // 8], "device": f"cuda:{rank % 8}"}
                 for rank in range(16)
             ]
-            recorded_run(
+            run = recorded_run(
                 site,
                 round(rate * rng.gauss(1, 0.01)),
                 scale=16,
@@ -88,6 +89,10 @@ def a_month_of_nights(site):
                 tag="nightly" if night else "healthy",
                 **work,
             )
+        if night == 0:
+            site.write(run.dir / "checkpoints/step-20/shard", bytes(1_000_000))
+            for path in (run.dir, *run.dir.rglob("*")):
+                os.utime(path, (began.timestamp(),) * 2)
 
 
 @pytest.mark.slow
