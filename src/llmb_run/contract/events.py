@@ -21,6 +21,8 @@ ECHO_PREFIX = "LLMB_EVENT "
 # A start event takes about 150 bytes for each rank.
 MAX_LINE_BYTES = 32 * MB
 STEP_COUNTS = ("samples", "tokens", "supervised_tokens", "padded_tokens", "flops")
+# The first four make up a step. `host` lies within compute and the optimizer.
+BREAKDOWN_PARTS = ("data", "compute", "communication", "optimizer", "host")
 _STEP_OPENING = b'{"event": "step",'
 _NUMBERS = (float, int)
 # Each of these events holds one such value, under the event's own name.
@@ -92,6 +94,7 @@ class StartEvent(_Event, total=False):
     versions: dict[str, str]
     environment: dict[str, str]
     stand_ins: list[str]
+    no_breakdown_reason: str | None
     data: Json | None
 
 
@@ -111,6 +114,15 @@ class StepEvent(_Event, total=False):
     supervised_tokens: float
     padded_tokens: float
     flops: float
+
+
+class StepBreakdownEvent(_Event, total=False):
+    """Where the timed steps went, from the last such event up to this step."""
+
+    event: Literal["step_breakdown"]
+    step: int
+    # For each of BREAKDOWN_PARTS, the sum over those steps, as a mean over the ranks.
+    seconds: dict[str, float]
 
 
 class CheckpointEvent(_Event, total=False):
@@ -189,6 +201,7 @@ class DamagedLine(_Event, total=False):
 Event = (
     StartEvent
     | StepEvent
+    | StepBreakdownEvent
     | CheckpointEvent
     | EvaluationEvent
     | MeasurementEvent
@@ -345,6 +358,8 @@ def _wrong_fields(event: Json) -> list[str]:
         wrong += _wrong_in_step(event)
     elif kind == "start":
         wrong += _wrong_in_start(event)
+    elif kind == "step_breakdown":
+        wrong += _wrong_in_breakdown(event)
     elif kind == "end":
         needed = ["status"] if event.get("status") == "completed" else ["status", "reason"]
         wrong += _missing_or_mistyped(event, EndEvent, needed)
@@ -378,6 +393,13 @@ def _wrong_in_start(start: Json) -> list[str]:
     wrong = _missing_or_mistyped(start, StartEvent, needed)
     if not wrong and start.get("peak") and start["peak"]["tflops"] <= 0:
         wrong.append("peak")
+    return wrong
+
+
+def _wrong_in_breakdown(event: Json) -> list[str]:
+    wrong = _missing_or_mistyped(event, StepBreakdownEvent, ["step", "seconds"])
+    if not wrong and any(event["seconds"].get(part, -1) < 0 for part in BREAKDOWN_PARTS):
+        wrong.append("seconds")
     return wrong
 
 

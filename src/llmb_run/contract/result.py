@@ -34,6 +34,11 @@ class StepBreakdown:
     communication: float
     optimizer: float
 
+    def shares(self) -> dict[str, float]:
+        """Each part's share of the step."""
+        total = sum(vars(self).values())
+        return {part: seconds / total if total else 0.0 for part, seconds in vars(self).items()}
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -109,6 +114,8 @@ class Result:
     step_spikes: StepSpikes | None = None
     step_breakdown_s: StepBreakdown | None = None
     bound_by: Bound | None = None
+    # Why a training run has neither, where its device or settings are the cause.
+    no_breakdown_reason: str | None = None
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     supervised_tokens_per_s: float | None = None

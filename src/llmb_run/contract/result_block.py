@@ -52,6 +52,7 @@ def _step_rows(result: Result) -> Iterator[_Row]:
             yield "Global batch", round(result.samples_per_s * times.mean)
         yield "Total steps", f"{result.steps} ({result.timed_steps} timed)"
         yield "Avg step time", f"{times.mean:.3f} s (p95 {times.p95:.3f} s)"
+        yield from _breakdown_rows(result)
         yield "Step spikes", result.step_spikes and result.step_spikes.describe()
     rates = {"samples/s": result.samples_per_s, "tokens/s": result.tokens_per_s}
     texts = [f"{rate:,.2f} {unit}" for unit, rate in rates.items() if rate]
@@ -75,6 +76,17 @@ def _step_rows(result: Result) -> Iterator[_Row]:
         yield "Unusable rows", result.data.get("skipped")
         if isinstance(warnings := result.data.get("warnings"), list):
             yield from (("Data warning", text) for text in warnings)
+
+
+def _breakdown_rows(result: Result) -> Iterator[_Row]:
+    if breakdown := result.step_breakdown_s:
+        shares = breakdown.shares()
+        parts = [f"{part} {s:.3f} s ({shares[part]:.0%})" for part, s in vars(breakdown).items()]
+        yield "Step breakdown", ", ".join(parts)
+        is_host = result.bound_by == "host"
+        yield "Bound by", "host (the GPU waits for Python)" if is_host else result.bound_by
+    elif result.no_breakdown_reason:
+        yield "Step breakdown", f"unknown: {result.no_breakdown_reason}"
 
 
 def _mfu_text(result: Result) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from pathlib import Path
 
-from llmb_run.contract.events import EndEvent, Event, StartEvent, stream_events
+from llmb_run.contract.breakdown import breakdown_of
+from llmb_run.contract.events import EndEvent, Event, StartEvent, StepBreakdownEvent, stream_events
 from llmb_run.contract.files import write_json
 from llmb_run.contract.measurement import Finding, Measurement
 from llmb_run.contract.node_checks import NodeChecks, slow_device
@@ -46,6 +47,7 @@ class _Attempt:
 
     start: StartEvent = field(default_factory=StartEvent)
     steps: Steps = field(default_factory=Steps)
+    breakdowns: list[StepBreakdownEvent] = field(default_factory=list)
     measurements: _Measurements = field(default_factory=_Measurements)
     # By their text, since several ranks may flag the same fault.
     findings: dict[str, Finding] = field(default_factory=dict)
@@ -57,7 +59,10 @@ class _Attempt:
             self.steps.append(event)
         elif event["event"] == "start":
             self.steps.keep_before(event["first_step"])
-            return _Attempt(start=event, steps=self.steps)
+            kept = [item for item in self.breakdowns if item["step"] < event["first_step"]]
+            return _Attempt(start=event, steps=self.steps, breakdowns=kept)
+        elif event["event"] == "step_breakdown":
+            self.breakdowns.append(event)
         elif event["event"] == "measurement" and "measurement" in event:
             self.measurements.add(Measurement(**event["measurement"]))
         elif event["event"] == "finding" and "finding" in event:
@@ -176,6 +181,8 @@ def _of_ranks(attempt: _Attempt) -> Result:
     steps = attempt.steps
     end = attempt.end
     times = steps.timed_seconds()
+    step_time_s = step_time_statistics(times)
+    breakdown, bound_by = breakdown_of(attempt.breakdowns, step_time_s.mean)
     ranks = _ranks(start, end)
     peak = None
     if peak_info := start.get("peak"):
@@ -196,8 +203,11 @@ def _of_ranks(attempt: _Attempt) -> Result:
         device=start.get("device_name"),
         steps=len(steps),
         timed_steps=len(times),
-        step_time_s=step_time_statistics(times),
+        step_time_s=step_time_s,
         step_spikes=steps.spikes(),
+        step_breakdown_s=breakdown,
+        bound_by=bound_by,
+        no_breakdown_reason=start.get("no_breakdown_reason"),
         samples_per_s=steps.per_second("samples"),
         tokens_per_s=steps.per_second("tokens"),
         supervised_tokens_per_s=steps.per_second("supervised_tokens"),

@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from llmb_run.train.checkpoint import Checkpoints
 from llmb_run.train.data.order import derived_seed
 from llmb_run.train.data.step import Step
 from llmb_run.train.device import end_graph, keep_freed_memory
+from llmb_run.train.monitoring.step_timer import StepTimer, why_unmeasurable
+from llmb_run.train.monitoring.timeline import Timeline
 from llmb_run.train.optimizer import Optimizer, learning_rate
 from llmb_run.train.parallel.compiling import graphs_compiled
 from llmb_run.train.parallel.model import ParallelModel
@@ -93,6 +95,7 @@ def train(task: Task) -> int:
         data=task.data,
         parameter_count=task.parameter_count,
         precision=params.precision(dtype),
+        no_breakdown_reason=why_unmeasurable(parallel),
     )
     session.watchdog.progress.follow(parallel.blocks)
     session.watchdog.progress.follow_experts(parallel.mixtures)
@@ -107,9 +110,12 @@ def train(task: Task) -> int:
     with ExitStack() as stack:
         log = stack.enter_context(StepLog(session, params, first, task.max_steps))
         stack.enter_context(_manual_garbage_collection())
+        timer = stack.enter_context(closing(StepTimer(session, parallel)))
         loader = stack.enter_context(ThreadPoolExecutor(1))
         prefetched = loader.submit(load_step, first)
         for number in range(first, last + 1):
+            is_timed = first_timed <= number < traced.start
+            timer.before_step(is_timed)
             if traced and number == traced.start:
                 stack.enter_context(tracing(session, params))
             # The first step compiles, and opens every connection.
@@ -118,16 +124,18 @@ def train(task: Task) -> int:
 
             began = time.perf_counter()
             step = prefetched.result()
+            data_s = time.perf_counter() - began
+            timer.data_arrived()
             prefetched = loader.submit(load_step, min(number + 1, last))
             lr = learning_rate(params, number, task.max_steps)
             torch.manual_seed(derived_seed(params.seed, "dropout", number, world.rank))
-            outcome = run_step(task, parallel, optimizer, step, lr, stop)
+            outcome = run_step(task, parallel, optimizer, step, lr, stop, timer.timeline)
             seconds = time.perf_counter() - began
 
-            is_timed = first_timed <= number < traced.start
             if is_timed and outcome.compiled and number > first:
                 session.say(f"Step {number} is not timed, since a rank compiled during it.")
                 is_timed = False
+            timer.after_step(seconds, data_s, is_timed)
             log.add(number, step, outcome.loss, outcome.grad_norm, lr, seconds, is_timed)
             if session.compiling_only:
                 continue
@@ -137,7 +145,11 @@ def train(task: Task) -> int:
                 return 1
             stopping = outcome.stop_requested and number < last
             interval = params.checkpoint_interval
-            if interval and (number % interval == 0 or stopping):
+            saving = interval and (number % interval == 0 or stopping)
+            # Before each checkpoint, so that a resumed run has the figures of the steps it keeps.
+            if saving or stopping or number == last:
+                timer.record(number)
+            if saving:
                 checkpoints.save(number)
             if stopping:
                 session.stop("stopped", f"stopped after step {number} of {last}: {stop.reason()}")
@@ -164,13 +176,16 @@ def run_step(
     step: Step,
     lr: float,
     stop: StopRequest,
+    timeline: Timeline,
 ) -> StepOutcome:
     """Run the step's passes and update the weights. It waits for the device once, at its end."""
     world = task.world
     watchdog = task.session.watchdog
     graphs_before = graphs_compiled()
     local_loss = parallel.accumulate(step, optimizer.scaler.scale, watchdog.progress)
+    timeline.switch_to("optimizer")
     local_norm = optimizer.step(lr)
+    timeline.switch_to("compute")
 
     # One all-reduce carries everything. Every rank has the same norm, so it is divided first.
     flags = torch.tensor([stop.is_made(), graphs_compiled() > graphs_before], dtype=torch.float32)

@@ -1,7 +1,7 @@
 """How far each rank has come, and so which one the others wait for."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -33,6 +33,8 @@ class Progress:
         self._mark = Mark()
         # Each event, with the mark before its own.
         self._events: deque[tuple[Mark, Any]] = deque(maxlen=_EVENTS_KEPT)
+        # Is called at each mark.
+        self.on_pass: Callable[[], None] | None = None
 
     def advance(self) -> None:
         """Pass a mark. On a GPU it counts once the work queued so far is done."""
@@ -98,6 +100,8 @@ class Progress:
             event.record()
             self._events.append((self._mark, event))
         self._mark = mark
+        if self.on_pass:
+            self.on_pass()
 
 
 def laggards(answers: Sequence[Mark | None]) -> list[int]:
