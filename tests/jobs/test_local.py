@@ -41,10 +41,17 @@ def test_a_profiled_job_leaves_the_promised_records(install):
     assert result["mfu"] == result["tflops_per_device"] > 0
     assert result["environment"].items() >= {"HF_TOKEN": "***", "NCCL_DEBUG": "WARN"}.items()
     assert all(rank["cpus"] for rank in events(job, "start")[0]["ranks"])
-    [trace] = (folder / "torch_profile").iterdir()
-    assert any(
-        event.get("name") == "aten::mm" for event in json.loads(trace.read_text())["traceEvents"]
+    assert sum(result["step_breakdown_s"].values()) == pytest.approx(result["step_time_s"]["mean"])
+    [trace] = site.json("jobs show 1")["traces"]
+    names = [
+        item.get("name") for item in json.loads(Path(trace["path"]).read_text())["traceEvents"]
+    ]
+    assert "aten::mm" in names
+    top = trace["summary"]["top_operators"]
+    assert len(top) == 10 and all(
+        item["calls"] == names.count(item["name"]) for item in top if item["name"] == "aten::mm"
     )
+    assert {item["name"] for item in top} <= set(names) and trace["summary"]["steps"] == 2
     config = yaml.safe_load((folder / "llmb-config_1.yaml").read_text())
     assert list(config) == [
         "job_info",

@@ -1,10 +1,12 @@
 """Many training runs in one set of ranks, since importing torch takes longer than they do."""
 
+import contextlib
 import importlib.util
 import json
 import os
 import subprocess
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -18,6 +20,7 @@ XLA_ON_THE_CPU = {
     "NO_GCE_CHECK": "true",
     "XLA_REGISTER_INSTALLED_PLUGINS": "0",
 }
+_LAG_S = 0.015
 
 
 def case(workload, **flags):
@@ -47,6 +50,17 @@ def run_cases(folder, ranks, cases, mpi=False, python=sys.executable, env=None):
 def result(run_dir):
     assert not (run_dir / "error.txt").exists(), (run_dir / "error.txt").read_text()
     return json.loads((run_dir / "result.json").read_text())
+
+
+def assert_lag_is_communication(run_dir):
+    """For a case with `lagging=True` on two ranks: one's sleep is the other's wait."""
+    found = result(run_dir)
+    parts = found["step_breakdown_s"]
+    slept_s = float((run_dir / "slept_s").read_text()) / found["timed_steps"]
+    assert abs(sum(parts.values()) - found["step_time_s"]["mean"]) < 1e-9
+    # Each is the mean of the two ranks.
+    assert parts["communication"] > 0.8 * slept_s / 2 > 0, (parts, slept_s)
+    assert parts["compute"] > 0.9 * slept_s / 2, (parts, slept_s)
 
 
 def load_module(workload, name="train"):
@@ -80,6 +94,39 @@ def _copying_as_cuda_does():
     torch._foreach_copy_ = through_fp32
 
 
+@contextlib.contextmanager
+def _lagging(run_dir):
+    """In timed steps, sleep after each block in both passes and before the last all-reduce."""
+    from unittest import mock
+
+    from llmb_run.train.monitoring.progress import Progress
+    from llmb_run.train.monitoring.step_timer import StepTimer
+
+    advance, before_step, after_step = Progress.advance, StepTimer.before_step, StepTimer.after_step
+    sleeps, is_on = [], [False]
+
+    def begin(self, is_timed):
+        is_on[0] = is_timed
+        before_step(self, is_timed)
+
+    def end(self, *arguments):
+        is_on[0] = False
+        after_step(self, *arguments)
+
+    def advance_late(self):
+        if is_on[0]:
+            sleeps.append(_LAG_S)
+            time.sleep(_LAG_S)
+        advance(self)
+
+    with (
+        mock.patch.object(Progress, "advance", advance_late),
+        mock.patch.multiple(StepTimer, before_step=begin, after_step=end),
+    ):
+        yield
+    (run_dir / "slept_s").write_text(str(sum(sleeps)))
+
+
 def _run_all(folder):
     from unittest import mock
 
@@ -94,6 +141,7 @@ def _run_all(folder):
     for name, flags in json.loads((folder / "cases.json").read_text()).items():
         key = flags.pop("workload")
         stop_at = flags.pop("stop_at", None)
+        is_lagging = flags.pop("lagging", False)
         workload = load_workload(key)
         words = [f"--{k}={v}" if v is not None else f"--{k}" for k, v in flags.items()]
         words += ["--gpu_type=cpu", f"--output_dir={folder / name}"]
@@ -101,11 +149,15 @@ def _run_all(folder):
         world = world or join_world(arguments.spec)
         session = Session(arguments.spec, arguments.run_dir, world)
         step_numbers = iter(range(1, 10**6))
+        lags = is_lagging and world.rank == 1
         try:
-            with mock.patch(
-                "llmb_run.train.loop.StopRequest.is_made",
-                lambda self, step_numbers=step_numbers, stop_at=stop_at: (
-                    next(step_numbers) == stop_at
+            with (
+                _lagging(arguments.run_dir) if lags else contextlib.nullcontext(),
+                mock.patch(
+                    "llmb_run.train.loop.StopRequest.is_made",
+                    lambda self, step_numbers=step_numbers, stop_at=stop_at: (
+                        next(step_numbers) == stop_at
+                    ),
                 ),
             ):
                 workload(session).run()

@@ -10,7 +10,15 @@ import pytest
 
 from support import WORKLOADS
 from support.install import losses
-from support.ranks import MPIRUN, case, launcher, load_module, result, run_cases
+from support.ranks import (
+    MPIRUN,
+    assert_lag_is_communication,
+    case,
+    launcher,
+    load_module,
+    result,
+    run_cases,
+)
 
 pytestmark = pytest.mark.train
 
@@ -30,12 +38,13 @@ def test_half_precision_and_checkpoints_over_mpi(tmp_path):
         return case("finetune_qwen", backend="mpi", seq_len=128, timing_warmup_steps=1, **flags)
 
     cases = {
-        "fp32": qwen(),
+        "fp32": qwen(lagging=True),
         "fp16": qwen(dtype="fp16"),
         "bf16": qwen(dtype="bf16", master_weights=False),
     }
     runs = run_cases(tmp_path, 2, cases | {"cut": qwen(checkpoint_interval=9, stop_at=2)}, mpi=True)
     run_cases(tmp_path, 2, {"cut": qwen()}, mpi=True)
+    assert_lag_is_communication(runs["fp32"])
     for name, within in (("fp16", 0.03), ("bf16", 0.03), ("cut", 1e-6)):
         assert result(runs[name])["valid"]
         assert losses(runs[name]) == pytest.approx(losses(runs["fp32"]), abs=within)

@@ -169,6 +169,9 @@ def test_a_resumed_run_equals_an_uninterrupted_one(two_ranks, resumed, name):
     assert_same(run, two_ranks[f"whole-{name}"], within=1e-6)
     assert [start["first_step"] for start in events(run, "start")] == [1, 6]
     assert [step["step"] for step in events(run, "step") if step["timed"]] == [3, 4, 5, 8]
+    recorded = events(run, "step_breakdown")
+    assert [event["step"] for event in recorded] == [3, 5, 8]
+    assert result(run)["step_breakdown_s"]["communication"] > 0
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-6"]
 
 

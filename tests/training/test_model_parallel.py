@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from support.install import events, losses
-from support.ranks import case, result, run_cases
+from support.ranks import assert_lag_is_communication, case, result, run_cases
 
 # The first test waits for every run.
 pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.timeout(900)]
@@ -103,7 +103,7 @@ def runs(tmp_path_factory):
     for name in saving:
         on_four[name]["checkpoint_interval"] = 3
     found = {4: run_cases(folder / "4", 4, on_four, env=QUICK_TO_COMPILE)}
-    on_two = {name_of(*entry): run_of(*entry) for entry in ON_TWO}
+    on_two = {name_of(*entry): run_of(*entry, lagging=True) for entry in ON_TWO}
     on_two |= {f"bf16-{name_of(*entry)}": run_of(*entry, dtype="bf16") for entry in IN_BF16}
     for entry, source in zip(RESUMED, saving, strict=True):
         shutil.copytree(found[4][source], folder / "2" / name_of(*entry))
@@ -126,6 +126,11 @@ def assert_same(run, alone):
 @each(ON_TWO)
 def test_two_ranks_match_one_process(runs, entry):
     assert_same(runs[2][name_of(*entry)], runs[1][entry[0]])
+
+
+@each(ON_TWO)
+def test_waiting_for_a_late_rank_is_communication(runs, entry):
+    assert_lag_is_communication(runs[2][name_of(*entry)])
 
 
 @each(ON_FOUR)

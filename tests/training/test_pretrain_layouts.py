@@ -15,7 +15,7 @@ from llmb_run.train.models.decoder import Decoder
 from llmb_run.train.parallel.plan import planned
 from support import WORKLOADS
 from support.install import events, losses
-from support.ranks import XLA_ON_THE_CPU, case, result, run_cases
+from support.ranks import XLA_ON_THE_CPU, assert_lag_is_communication, case, result, run_cases
 
 pytestmark = pytest.mark.train
 
@@ -46,6 +46,8 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pretrain")
     found = run_cases(folder / "4", 4, layouts(ON_FOUR))
     on_two = layouts(ON_TWO)
+    for name in ON_TWO:
+        on_two[f"{MODELS[1]}-{name}"]["lagging"] = True
     on_one = {model: tiny(model) for model in MODELS}
     on_two |= {d: tiny(MODELS[1], tp=2, dtype=d, save_model=True) for d in ("bf16", "fp16", "fp8")}
     on_one["evaluated"] = tiny(MODELS[0], eval_interval=2)
@@ -68,6 +70,12 @@ def test_a_layout_matches_one_process(runs, model, layout):
     assert losses(run) == pytest.approx(losses(alone), abs=1e-5)
     norms = [[step["grad_norm"] for step in events(side, "step")] for side in (run, alone)]
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ON_TWO)
+def test_waiting_for_a_late_rank_is_communication(runs, layout):
+    assert_lag_is_communication(runs[f"{MODELS[1]}-{layout}"])
 
 
 @pytest.mark.slow
@@ -114,6 +122,8 @@ def test_the_xla_step_matches_eager_and_stops_compiling(runs, tmp_path):
     cases = {"short": tiny(MODELS[0], **flags), "resumed": tiny(MODELS[0], **flags, stop_at=2)}
     short = run_cases(tmp_path / "a", 1, cases, python=python, env=env)["short"]
     assert result(short)["backend"] == "xla"
+    assert result(short)["step_breakdown_s"] is None
+    assert "XLA" in result(short)["no_breakdown_reason"]
     assert losses(short) == pytest.approx(losses(runs[MODELS[0]]), abs=1e-5)
     resumed = run_cases(tmp_path / "a", 1, {"resumed": cases["short"]}, python=python, env=env)
     assert losses(resumed["resumed"]) == pytest.approx(losses(short), abs=1e-6)

@@ -8,6 +8,7 @@ from llmb_run.cli.output import table
 from llmb_run.config.resources import clock
 from llmb_run.contract.node_checks import findings_of, is_about_speed
 from llmb_run.contract.result import Result
+from llmb_run.results.traces import traces_of
 from llmb_run.runs.run import Run
 
 _HEADER = [
@@ -22,7 +23,7 @@ def jobs_table(runs: Sequence[Run]) -> str:
 
 
 def job_details(run: Run) -> str:
-    """A run's settings, and then its outcome."""
+    """A run's settings, its outcome, and any traces."""
     record = run.record
     earlier = [f"(earlier {job_id})" for job_id in record.earlier_job_ids]
     facts = {
@@ -41,7 +42,31 @@ def job_details(run: Run) -> str:
         "Log": run.log,
     }
     lines = [f"{name + ':':<12}{value}" for name, value in facts.items() if value]
-    return "\n".join([*lines, "", describe_outcome(run)])
+    return "\n".join([*lines, "", describe_outcome(run), *_trace_lines(run)])
+
+
+def _trace_lines(run: Run) -> list[str]:
+    """The first trace's path and top operators. `--json` has those of every rank."""
+    traces = traces_of(run)
+    if not traces:
+        if run.record.profile and run.status.ended:
+            return ["", f"Trace:      none in {run.output_dir}. It was deleted, or never written."]
+        return []
+    first = traces[0]
+    lines = ["", f"Trace:      {first.path}{'' if first.exists else ' (deleted)'}"]
+    if len(traces) > 1:
+        lines.append(f"            and {len(traces) - 1} more, which --json lists")
+    if (summary := first.summary) is None:
+        return [*lines, f"            {first.note}"]
+    rows = [
+        [f"{item.share:.1%}", f"{item.seconds:.4f}", str(item.calls), item.name]
+        for item in summary.top_operators
+    ]
+    return [
+        *lines,
+        f"Top operators, by their own {summary.timed_on.upper()} time in {summary.steps} step(s):",
+        table(["SHARE", "SECONDS", "CALLS", "OPERATOR"], rows, indent="  "),
+    ]
 
 
 def _row(run: Run) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from llmb_run.contract.measurement import Better, Finding, Labels
-from llmb_run.contract.result import Peak, Rank, StepSpikes
+from llmb_run.contract.result import Bound, Peak, Rank, StepBreakdown, StepSpikes
 
 SCHEMA_VERSION = 1
 
@@ -142,6 +142,9 @@ class Configuration(Setup):
     # Of the latest run's step times. It widens the interval of a single run.
     step_spread: float | None
     step_spikes: StepSpikes | None = None
+    # The mean of the runs that have one, and what bounds the most of them.
+    step_breakdown_s: StepBreakdown | None = None
+    bound_by: Bound | None = None
     timed_steps: int
     outliers: list[str | None]
     slow_ranks: list[SlowRank]

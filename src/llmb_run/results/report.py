@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 
 from llmb_run import __version__
+from llmb_run.contract.breakdown import pooled_breakdown
 from llmb_run.contract.fitting import FITTED_PARAMS
 from llmb_run.contract.node_checks import PAIR_BANDWIDTH, NodeChecks, is_about_speed
 from llmb_run.contract.result import Result
@@ -124,6 +125,7 @@ def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Confi
     results = [result for _, result in runs]
     latest_run, latest = runs[-1]
     times = latest.step_time_s
+    breakdown, bound_by = pooled_breakdown(results)
 
     def statistic(metric: Metric) -> Statistic | None:
         values = [value for result in results if (value := value_of(result, metric)) is not None]
@@ -151,6 +153,8 @@ def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Confi
         busbw_gb_per_s=statistic("busbw_gb_per_s"),
         step_spread=times.stdev / times.mean if times.stdev is not None and times.mean else None,
         step_spikes=latest.step_spikes,
+        step_breakdown_s=breakdown,
+        bound_by=bound_by,
         timed_steps=latest.timed_steps,
         outliers=[],
         slow_ranks=[

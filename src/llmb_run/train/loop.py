@@ -117,7 +117,7 @@ def train(task: Task) -> int:
             is_timed = first_timed <= number < traced.start
             timer.before_step(is_timed)
             if traced and number == traced.start:
-                stack.enter_context(tracing(session, params))
+                stack.enter_context(tracing(session, params, len(traced)))
             # The first step compiles, and opens every connection.
             limit_s = params.setup_timeout_s if number == first else params.hang_timeout_s
             session.watchdog.expect(f"step {number}", limit_s)

@@ -7,7 +7,16 @@ import torch
 
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.trace_summary import (
+    SUMMARY_SUFFIX,
+    TORCH_FOLDER,
+    TRACE_SUFFIX,
+    Operator,
+    TraceSummary,
+)
 from llmb_run.train.session import Session
+
+_TOP_OPERATORS = 10
 
 
 def traced_steps(spec: JobSpec, params: TrainParams, first: int, last: int) -> range:
@@ -21,7 +30,7 @@ def traced_steps(spec: JobSpec, params: TrainParams, first: int, last: int) -> r
 
 
 @contextmanager
-def tracing(session: Session, params: TrainParams) -> Iterator[None]:
+def tracing(session: Session, params: TrainParams, steps: int) -> Iterator[None]:
     """Profile the enclosed steps, if this rank is one of `profile_ranks`."""
     world = session.world
     if world.rank not in params.traced_ranks(world.size):
@@ -35,6 +44,24 @@ def tracing(session: Session, params: TrainParams) -> Iterator[None]:
             activities.append(torch.profiler.ProfilerActivity.CUDA)
         with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
             yield
-        folder = session.run_dir / "torch_profile"
+        folder = session.run_dir / TORCH_FOLDER
         folder.mkdir(exist_ok=True)
-        profiler.export_chrome_trace(str(folder / f"rank{world.rank}.pt.trace.json"))
+        profiler.export_chrome_trace(str(folder / f"rank{world.rank}{TRACE_SUFFIX}"))
+        summary = _summary(profiler, steps, on_gpu=world.device.type == "cuda")
+        summary.write(folder / f"rank{world.rank}{SUMMARY_SUFFIX}")
+
+
+def _summary(profiler: torch.profiler.profile, steps: int, on_gpu: bool) -> TraceSummary:
+    # A kernel's time is also that of the operator that launched it, so kernels are left out.
+    rows = [
+        (row.self_device_time_total if on_gpu else row.self_cpu_time_total, row.key, row.count)
+        for row in profiler.key_averages()
+        if row.device_type == torch.autograd.DeviceType.CPU
+    ]
+    total_us = sum(own_us for own_us, _, _ in rows)
+    operators = [
+        Operator(name, calls, own_us / 1e6, own_us / total_us)
+        for own_us, name, calls in sorted(rows, reverse=True)[:_TOP_OPERATORS]
+        if own_us > 0
+    ]
+    return TraceSummary(steps, "gpu" if on_gpu else "cpu", operators)

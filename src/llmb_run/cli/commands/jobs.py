@@ -18,6 +18,7 @@ from llmb_run.contract.errors import UserError
 from llmb_run.planning.flags import parse_env
 from llmb_run.results.diagnosis import diagnose
 from llmb_run.results.filters import Filter
+from llmb_run.results.traces import traces_of
 from llmb_run.runs.logs import read_from, tail_bytes
 from llmb_run.runs.run import Run
 from llmb_run.workflows import jobs, tracking
@@ -63,7 +64,7 @@ def show(job_id: JobId, as_json: options.AsJson = False) -> None:
     [run] = jobs.named_runs(load_cluster(), [job_id], warn)
     if as_json:
         cause = diagnose(run) if run.failed else None
-        print_json({**vars(jobs.SubmittedJob.of(run)), "cause": cause})
+        print_json({**vars(jobs.SubmittedJob.of(run)), "cause": cause, "traces": traces_of(run)})
     else:
         print_out(job_details(run))
 

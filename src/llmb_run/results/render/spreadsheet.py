@@ -30,6 +30,7 @@ _COLUMNS = [
         for part in ("mean", "stdev", "ci95_low", "ci95_high")
     ),
     *("scaling_efficiency", "job_ids", "outliers", "slow_nodes", "stand_ins", "reason", "findings"),
+    *("step_data_s", "step_compute_s", "step_communication_s", "step_optimizer_s", "bound_by"),
 ]
 
 
@@ -73,7 +74,10 @@ def _configuration_row(configuration: Configuration) -> _Row:
         "slow_nodes": "; ".join(configuration.slow_nodes),
         "stand_ins": "; ".join(configuration.stand_ins),
         "findings": _described(configuration.findings),
+        "bound_by": configuration.bound_by,
     }
+    if breakdown := configuration.step_breakdown_s:
+        row |= {f"step_{part}_s": seconds for part, seconds in vars(breakdown).items()}
     for metric in METRICS:
         if statistic := configuration.statistic(metric):
             row |= _metric_cells(metric, statistic)

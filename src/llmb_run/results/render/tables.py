@@ -121,10 +121,22 @@ def measurement_table(configurations: Sequence[Configuration | BaselineEntry]) -
     return Table([*header, "WORST ON"], rows)
 
 
+def breakdown_table(configurations: Sequence[Configuration]) -> Table:
+    """A row for each configuration that has a breakdown, with each part's share of the step."""
+    header = ["CONFIGURATION", "DATA", "COMPUTE", "COMMUNICATION", "OPTIMIZER", "BOUND BY"]
+    rows = [
+        [item.label, *map(_percent, item.step_breakdown_s.shares().values()), item.bound_by or "-"]
+        for item in configurations
+        if item.step_breakdown_s
+    ]
+    return Table(header, rows)
+
+
 def further_tables(report: Report) -> dict[str, Table]:
     """The tables that follow the configurations, by title. Empty ones are left out."""
     current_title = "Measurements after" if report.before else "Measurements"
     tables = {
+        "Where the step goes": breakdown_table(report.configurations),
         "Measurements before": measurement_table(report.before),
         current_title: measurement_table(report.configurations),
         "Invalid runs, in no average": _left_out_table(report.invalid),

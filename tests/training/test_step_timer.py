@@ -1,0 +1,132 @@
+"""A step's breakdown in one process, and a GPU's by a model of its stream."""
+
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from llmb_run.train.monitoring import step_timer, timeline
+from llmb_run.train.monitoring.waits import watch_waits
+from llmb_run.train.optimizer import Optimizer
+from support.ranks import result
+
+pytestmark = pytest.mark.train
+
+GPU = torch.device("cuda", 0)
+
+
+def delayed(function, seconds):
+    def call(*arguments):
+        time.sleep(seconds)
+        return function(*arguments)
+
+    return call
+
+
+def short_run(task):
+    return task("pretrain_llama3.1", max_steps=7, global_batch_size=1, batch_size=1, seq_len=16)
+
+
+@pytest.mark.slow
+def test_a_slow_loader_and_a_slow_optimizer_each_get_their_time(task, monkeypatch):
+    ours = short_run(task)
+    monkeypatch.setattr(ours, "step", delayed(ours.step, 0.4))
+    monkeypatch.setattr(Optimizer, "step", delayed(Optimizer.step, 0.05))
+    assert ours.run() == 0
+    found = result(ours.session.run_dir)
+    parts = found["step_breakdown_s"]
+    assert (found["bound_by"], parts["communication"]) == ("data", 0)
+    # The loader works during the step before.
+    assert parts["optimizer"] >= 0.05 and parts["data"] > 0.2 > parts["compute"]
+
+
+@pytest.mark.slow
+def test_dear_marks_are_made_in_few_steps(task, monkeypatch):
+    monkeypatch.setattr(step_timer.StepTimer, "_time_a_mark", lambda self: 1.0)
+    ours = short_run(task)
+    original = timeline.Timeline.seconds
+    with mock.patch.object(
+        timeline.Timeline, "seconds", autospec=True, side_effect=original
+    ) as read:
+        assert ours.run() == 0
+    found = result(ours.session.run_dir)
+    assert (read.call_count, found["timed_steps"]) == (1, 5)
+    assert sum(found["step_breakdown_s"].values()) == pytest.approx(found["step_time_s"]["mean"])
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A stream that runs what is queued in order, and a host with a clock of its own."""
+    state = SimpleNamespace(now=0.0, busy_until=0.0)
+
+    def queue(host_s, device_s):
+        state.now += host_s
+        state.busy_until = max(state.busy_until, state.now) + device_s
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self, stream):
+            assert stream is compute_stream
+            self.at = max(state.busy_until, state.now)
+
+        def synchronize(self):
+            state.now = max(state.now, self.at)
+
+        def elapsed_time(self, later):
+            assert state.now >= later.at, "both events must be completed"
+            return 1000 * (later.at - self.at)
+
+    class Stream:
+        def wait_event(self, done_at):
+            if self is compute_stream:
+                state.busy_until = max(state.busy_until, done_at)
+
+    state.stream = compute_stream = Stream()
+    state.queue = queue
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: state.stream)
+    monkeypatch.setattr(timeline, "time", SimpleNamespace(perf_counter=lambda: state.now))
+    return state
+
+
+@pytest.mark.parametrize(("host_s", "device_s", "idle_s"), [(0.001, 0.01, 0), (0.01, 1e-5, 0.1)])
+def test_a_gpu_that_waits_for_python_is_told_from_a_busy_one(gpu, host_s, device_s, idle_s):
+    line = timeline.Timeline(GPU)
+    line.start()
+    for _ in range(10):
+        gpu.queue(host_s, device_s)
+        line.mark()
+    line.stop()
+    seconds = line.seconds()
+    assert seconds["compute"] == pytest.approx(0.1, abs=0.002)
+    assert seconds.get("host", 0) == pytest.approx(idle_s, abs=0.002)
+
+
+def test_on_a_gpu_only_what_holds_up_the_compute_stream_is_communication(gpu, monkeypatch):
+    monkeypatch.setattr(dist, "all_reduce", lambda: gpu.queue(0, 0.25))
+    monkeypatch.setattr(dist, "all_gather", lambda: gpu.queue(2, 0))
+    before = (dist.all_reduce, torch.cuda.Stream.wait_event, vars(dist.Work)["wait"])
+    compute = gpu.stream
+    line = timeline.Timeline(GPU)
+    with watch_waits(line, torch.nn.Identity(), GPU):
+        line.start()
+        gpu.stream = torch.cuda.Stream()
+        dist.all_gather()  # its launch, for another stream
+        gpu.stream = compute
+        gpu.queue(0, 1)
+        compute.wait_event(2.5)  # hidden
+        compute.wait_event(3.5)
+        line.switch_to("optimizer")
+        gpu.queue(0, 2)
+        dist.all_reduce()
+        line.stop()
+    assert gpu.now == 2, "the host waited for the device"
+    seconds = line.seconds()
+    assert [seconds[part] for part in ("compute", "communication", "optimizer")] == [3, 0.75, 2]
+    assert before == (dist.all_reduce, torch.cuda.Stream.wait_event, vars(dist.Work)["wait"])
