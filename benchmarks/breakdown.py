@@ -1,6 +1,6 @@
 """What measuring a step's breakdown costs, on two ranks, and how it agrees with torch's profiler.
 
-A difference of 1% between steps drowns in a shared machine's noise. So the waits and marks of a real
+A difference of 1% between steps drowns in a shared machine's noise. So the waits of a real
 step are counted, and each is charged the CPU time that it adds in a tight loop, in the dearest way:
 through torch's dispatcher. Steps with and without marks also take turns, as a coarse check.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch._C._autograd import DeviceType
 
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.spec import JobSpec
@@ -56,7 +57,7 @@ def _summary(profiler: torch.profiler.profile, steps: int, on_gpu: bool) -> Trac
     rows = [
         (row.self_device_time_total if on_gpu else row.self_cpu_time_total, row.key, row.count)
         for row in profiler.key_averages()
-        if row.device_type == torch.autograd.DeviceType.CPU
+        if row.device_type == DeviceType.CPU
     ]
     total_us = sum(own_us for own_us, _, _ in rows)
     operators = [
