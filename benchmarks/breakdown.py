@@ -17,11 +17,11 @@ from measure import ROOT, alternate
 
 from llmb_run.train.arguments import parse_arguments
 from llmb_run.train.loop import StopRequest, run_step
-from llmb_run.train.monitoring.step_timer import StepTimer
 from llmb_run.train.monitoring.timeline import Timeline
 from llmb_run.train.monitoring.waits import watch_waits
 from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.session import Session
+from llmb_run.train.step_timer import StepTimer
 from llmb_run.train.world import join_world
 from support.ranks import load_workload
 

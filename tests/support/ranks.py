@@ -100,7 +100,7 @@ def _lagging(run_dir):
     from unittest import mock
 
     from llmb_run.train.monitoring.progress import Progress
-    from llmb_run.train.monitoring.step_timer import StepTimer
+    from llmb_run.train.step_timer import StepTimer
 
     advance, before_step, after_step = Progress.advance, StepTimer.before_step, StepTimer.after_step
     sleeps, is_on = [], [False]

@@ -1,5 +1,8 @@
 """A step's breakdown in one process, and a GPU's by a model of its stream."""
 
+import faulthandler
+import sys
+import threading
 import time
 from types import SimpleNamespace
 from unittest import mock
@@ -8,7 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from llmb_run.train.monitoring import step_timer, timeline
+from llmb_run.train import step_timer
+from llmb_run.train.monitoring import timeline
 from llmb_run.train.monitoring.waits import watch_waits
 from llmb_run.train.optimizer import Optimizer
 from support.ranks import result
@@ -55,6 +59,23 @@ def test_dear_marks_are_made_in_few_steps(task, monkeypatch):
     found = result(ours.session.run_dir)
     assert (read.call_count, found["timed_steps"]) == (1, 5)
     assert sum(found["step_breakdown_s"].values()) == pytest.approx(found["step_time_s"]["mean"])
+
+
+def test_other_threads_run_during_a_watched_wait():
+    """The transfer ends only if a Python thread can run, as is so when gloo frees a tensor."""
+    c10d, cpu = torch._C._distributed_c10d, torch.device("cpu")
+    tensor, future, line = torch.zeros(1), torch.futures.Future(), timeline.Timeline(cpu)
+    c10d._register_work(tensor, c10d._create_work_from_future(future))
+    faulthandler.dump_traceback_later(60, exit=True, file=sys.__stderr__)  # it needs no GIL
+    try:
+        with watch_waits(line, torch.nn.Identity(), cpu):
+            line.start()
+            threading.Timer(0.2, future.set_result, [[tensor]]).start()
+            torch.ops._c10d_functional.wait_tensor(tensor)
+            line.stop()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    assert line.seconds()["communication"] > 0.1
 
 
 @pytest.fixture

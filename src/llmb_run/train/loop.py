@@ -18,7 +18,6 @@ from llmb_run.train.checkpoint import Checkpoints
 from llmb_run.train.data.order import derived_seed
 from llmb_run.train.data.step import Step
 from llmb_run.train.device import end_graph, keep_freed_memory
-from llmb_run.train.monitoring.step_timer import StepTimer, why_unmeasurable
 from llmb_run.train.monitoring.timeline import Timeline
 from llmb_run.train.optimizer import Optimizer, learning_rate
 from llmb_run.train.parallel.compiling import graphs_compiled
@@ -26,6 +25,7 @@ from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.probe import Probe
 from llmb_run.train.profiling import traced_steps, tracing
 from llmb_run.train.step_log import StepLog
+from llmb_run.train.step_timer import StepTimer, why_unmeasurable
 from llmb_run.train.task import Task
 
 # Enough for Neuron's compiler to meet every graph of a run.

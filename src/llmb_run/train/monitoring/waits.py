@@ -22,6 +22,8 @@ _COLLECTIVES = (
 )
 # DTensor's collectives end in these, and so do the all-to-alls and those of compiled blocks.
 _WAIT_OPERATORS = ("wait_tensor", "wait_tensors")
+# The key of torch's own kernels for them. One for a single kind of device takes precedence.
+_ANY_DEVICE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 
 class WaitListener(Protocol):
@@ -73,11 +75,12 @@ def watch_waits(listener: WaitListener, model: nn.Module, device: torch.device) 
 
         library = torch.library.Library("_c10d_functional", "IMPL")
         stack.callback(library._destroy)
-        key = device.type.upper()
         for name in _WAIT_OPERATORS:
             if operator := getattr(torch.ops._c10d_functional, name, None):
-                kernel = torch.library.get_kernel(operator.default, key)
-                library.impl(name, timed(kernel.call_boxed), key, with_keyset=True)
+                # Not `torch.library.get_kernel`, whose call keeps the GIL while it waits. gloo's
+                # threads need that to free a tensor, so the ranks would hang.
+                kernel = partial(operator.default._op_dk, _ANY_DEVICE)
+                library.impl(name, timed(kernel), device.type.upper())
         yield
 
 
