@@ -21,7 +21,6 @@ def test_slow_links_add_to_communication_and_leave_compute_alone(install):
         lab.set_links(20)
         slowed = site.submit(line)["result"]
     before, after = healthy["step_breakdown_s"], slowed["step_breakdown_s"]
-    print(before, after)  # TEMP
     # Each of two ranks sends its gradients' size in an all-reduce.
     transfer_s = 4 * slowed["parameter_count"]["total"] / (0.2 * LINK_BYTES_PER_S)
     assert after["communication"] == pytest.approx(transfer_s, rel=0.3)
