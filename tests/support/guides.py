@@ -18,6 +18,7 @@ GUIDES = ROOT / "docs/guides"
 _VARYING = {
     "id": r"\d{8}-\d{6}-[0-9a-f]+",
     "time": r"\d{4}-\d\d-\d\dT[\d:]+",
+    "largest_part": "(?:compute|communication)",
     "trend": "[▁-█·]+",
     "number": r"(?<![\w.\[])\d(?:[\d,.]*\d)?",
 }
