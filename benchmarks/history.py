@@ -144,6 +144,11 @@ def many_runs(site):
                     (folder / name).write_text(json.dumps(content))
 
 
+def cpu_seconds():
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def speed(folder):
     slurm = {"account": "a", "gpu_partition": "gpu", "cpu_partition": "cpu"}
     site = Install(folder, gpu_type="h100", slurm=slurm)
@@ -153,11 +158,14 @@ def speed(folder):
 
     def measure(title, line, before=lambda: None):
         results = []
+        began = cpu_seconds()
         for _ in range(3):
             before()
             results.append(timed([BIN / "llmb-run", *line.split()], cwd=site.dir, env=site.env))
         seconds = statistics.median(elapsed for elapsed, _ in results)
-        print(f"{title}: {seconds:.2f} s, {max(mb for _, mb in results):.0f} MB", flush=True)
+        cpu = (cpu_seconds() - began) / len(results)
+        peak = max(megabytes for _, megabytes in results)
+        print(f"{title}: {seconds:.2f} s ({cpu:.2f} s of CPU), {peak:.0f} MB", flush=True)
 
     print("Over 10,000 runs; the target for `history` is 3 s and 300 MB:")
     index = site.dir / f".llmb/history-{os.getuid()}.json.gz"

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,9 @@ from llmb_run.results.model import METRICS, Metric, Setup
 from llmb_run.results.report import value_of
 from llmb_run.results.setups import setup_of, without_defaults
 from llmb_run.runs.run import Run
+
+# The latest setups that a run is compared with, before its own is worked out.
+_MOST_REMEMBERED = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +94,7 @@ class Sampler:
 
     def __init__(self, known: Iterable[Conditions] = ()) -> None:
         self._conditions = {repr(conditions): conditions for conditions in known}
-        self._by_source: dict[str, Conditions] = {}
+        self._latest: deque[tuple[object, Conditions]] = deque(maxlen=_MOST_REMEMBERED)
 
     def sample(self, run: Run) -> Sample:
         fault = run.fault
@@ -113,11 +117,14 @@ class Sampler:
         # Working out a setup is slow, and most runs repeat an earlier one's.
         asked = (record.params, record.incidental_params, record.overrides, record.env)
         given = (record.gpu_type, record.proxy, record.resources, kind, versions, environment)
-        source = repr((run.identity, asked, given))
-        if source not in self._by_source:
-            conditions = Conditions(setup_of([run]), kind, versions, environment)
-            self._by_source[source] = self._conditions.setdefault(repr(conditions), conditions)
-        return self._by_source[source]
+        source = (run.identity, asked, given)
+        for known, conditions in self._latest:
+            if known == source:
+                return conditions
+        conditions = Conditions(setup_of([run]), kind, versions, environment)
+        conditions = self._conditions.setdefault(repr(conditions), conditions)
+        self._latest.appendleft((source, conditions))
+        return conditions
 
 
 def _summary(run: Run, fault: str | None, valid: Result | None) -> RunSummary:
