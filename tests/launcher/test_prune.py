@@ -32,7 +32,7 @@ LARGE = {
     "torch_profile/rank0.pt.trace.json": 70,
     "nsys_profile/n1-77.nsys-rep": 8,
 }
-SMALL = ("torch_profile/rank0.operators.json", "notes.txt")
+SMALL = ("torch_profile/rank0.summary.json", "notes.txt")
 
 
 class Site:
