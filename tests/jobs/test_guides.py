@@ -97,6 +97,7 @@ def a_month_of_nights(site):
 
 @pytest.mark.slow
 @pytest.mark.train
+@pytest.mark.timeout(800)  # seven jobs in turn, or thirteen if the machine is noisy
 def test_tune(install):
     heading = "See where the step goes"
     follow("tune.md", install("gpus/llmb", **H100), stop=heading)
