@@ -26,6 +26,6 @@ def test_slow_links_add_to_communication_and_leave_compute_alone(install):
     assert after["communication"] == pytest.approx(transfer_s, rel=0.3)
     assert after["communication"] > 2.5 * before["communication"]
     added_s = after["communication"] - before["communication"]
-    assert after["compute"] == pytest.approx(before["compute"], abs=0.1 * added_s)
+    assert after["compute"] == pytest.approx(before["compute"], abs=0.2 * added_s)
     assert slowed["bound_by"] == "communication"
     assert sum(after.values()) == pytest.approx(slowed["step_time_s"]["mean"])

@@ -100,7 +100,8 @@ def _has_possible_figures(result: Result) -> bool:
         return False
     counts = (result.world_size, result.timed_steps)
     rates = (result.samples_per_s, result.tokens_per_s, result.tflops_per_device, result.mfu)
-    for figure in (*counts, *rates, times.mean, times.stdev, result.peak_memory_gb):
+    parts = vars(result.step_breakdown_s).values() if result.step_breakdown_s else ()
+    for figure in (*counts, *rates, *parts, times.mean, times.stdev, result.peak_memory_gb):
         if figure is not None and not 0 <= figure < LARGEST_NUMBER:
             return False
     try:
