@@ -104,6 +104,13 @@ def test_accepts_runs_speak_of_nodes_and_are_no_configuration(site):
     assert "matmul at 71% on 3 of 3 nights" in site.call("history").out
 
 
+def test_a_record_without_resources_is_in_the_line_of_the_same_request(site):
+    for hour, resources in enumerate([None, {"nodes": 2}, {"nodes": 2, "partition": "b"}]):
+        nightly_run(site, 0, 9000, hour, resources=resources)
+    labels = [row["configuration"] for row in history(site)["runs"]]
+    assert labels == ["pretrain_x_8b bf16 x8"] * 2 + ["pretrain_x_8b bf16 x8 partition=b"]
+
+
 def test_the_trials_of_tune_are_left_out_unless_their_tag_is_given(site):
     tag = "tune-20250301-020000-abcd"
     nightly_run(site, 0, 9000, tag=tag)

@@ -84,8 +84,22 @@ def _stints(family: Sequence[Sample], nights: dict[Sample, str]) -> list[_Stint]
 
 
 def _by_setup(family: Sequence[Sample]) -> Iterator[tuple[_Settings, list[Sample]]]:
-    """A run without a valid result is taken to be of the same kind as the one before it."""
-    for samples in grouped(family, lambda sample: sample.conditions.settings):
+    """A run without a valid result is taken to be of the same kind as the one before it.
+
+    One whose record lacks its resources joins the first that was asked for in the same words.
+    """
+    usual: dict[_Settings, _Settings] = {}
+    for sample in family:
+        if sample.conditions.setup.resources is not None:
+            usual.setdefault(sample.conditions.request, sample.conditions.settings)
+
+    def settings_of(sample: Sample) -> _Settings:
+        conditions = sample.conditions
+        if conditions.setup.resources is None:
+            return usual.get(conditions.request, conditions.settings)
+        return conditions.settings
+
+    for samples in grouped(family, settings_of):
         kinds = (sample.conditions.kind for sample in samples)
         kind = next(filter(None, kinds), {})
         by_kind: dict[_Settings, list[Sample]] = {}
@@ -93,7 +107,7 @@ def _by_setup(family: Sequence[Sample]) -> Iterator[tuple[_Settings, list[Sample
             kind = sample.conditions.kind or kind
             by_kind.setdefault(frozenset(kind.items()), []).append(sample)
         for items, of_kind in by_kind.items():
-            yield samples[0].conditions.settings | items, of_kind
+            yield settings_of(samples[0]) | items, of_kind
 
 
 def _joined(stints: Sequence[_Stint]) -> list[_Line]:

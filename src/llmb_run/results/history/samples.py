@@ -12,9 +12,9 @@ from llmb_run.contract.node_checks import findings_of
 from llmb_run.contract.result import Result, StepBreakdown
 from llmb_run.results.grouping import grouped
 from llmb_run.results.history.model import RunOutcome
-from llmb_run.results.model import METRICS, Metric, Setup
+from llmb_run.results.model import METRICS, Metric, Params, Setup
 from llmb_run.results.report import value_of
-from llmb_run.results.setups import setup_of, without_defaults
+from llmb_run.results.setups import node_share, setup_of, without_defaults
 from llmb_run.runs.run import Run
 
 # The latest setups that a run is compared with, before its own is worked out.
@@ -35,10 +35,17 @@ class Conditions:
     @cached_property
     def settings(self) -> frozenset[tuple[str, str]]:
         """The parameters, resources and variables that make it one configuration and no other."""
-        setup = self.setup
-        settings = without_defaults(setup.params) | (setup.resources or setup.overrides)
-        named = {name: str(value) for name, value in settings.items()}
-        return frozenset((named | {f"${name}": value for name, value in setup.env.items()}).items())
+        return self._settings_with(self.setup.resources or node_share(self.setup.overrides))
+
+    @cached_property
+    def request(self) -> frozenset[tuple[str, str]]:
+        """The same, with only the resources that were asked for. An older record has no more."""
+        return self._settings_with(node_share(self.setup.overrides))
+
+    def _settings_with(self, resources: Params) -> frozenset[tuple[str, str]]:
+        variables = {f"${name}": value for name, value in self.setup.env.items()}
+        settings = {**without_defaults(self.setup.params), **resources, **variables}
+        return frozenset((name, str(value)) for name, value in settings.items())
 
 
 @dataclass(frozen=True)
