@@ -8,8 +8,11 @@ from llmb_run.cli.output import table
 from llmb_run.config.resources import clock
 from llmb_run.contract.node_checks import findings_of, is_about_speed
 from llmb_run.contract.result import Result
+from llmb_run.planning.sweeps import differing, in_words
+from llmb_run.results.grouping import grouped
 from llmb_run.results.traces import traces_of
 from llmb_run.runs.run import Run
+from llmb_run.runs.tags import is_acceptance_tag
 
 _HEADER = [
     *("WORKLOAD", "DTYPE", "SCALE", "JOB", "PROFILE", "SUBMITTED", "STATE", "ELAPSED"),
@@ -17,9 +20,29 @@ _HEADER = [
 ]
 
 
-def jobs_table(runs: Sequence[Run]) -> str:
-    """A row for each run, with its state and its main figures."""
-    return table(_HEADER, [_row(run) for run in runs]) if runs else "No jobs."
+def jobs_table(runs: Sequence[Run], every_run: Sequence[Run]) -> str:
+    """A row for each run, with its state and its main figures. The others show what was swept."""
+    if not runs:
+        return "No jobs."
+    swept = _swept(every_run)
+    if not any(swept.get(run) for run in runs):
+        return table(_HEADER, [_row(run) for run in runs])
+    rows = [_before_note(_row(run), swept.get(run) or "-") for run in runs]
+    return table(_before_note(_HEADER, "SWEPT"), rows)
+
+
+def _before_note(cells: list[str], cell: str) -> list[str]:
+    return [*cells[:-1], cell, cells[-1]]
+
+
+def _swept(runs: Sequence[Run]) -> dict[Run, str]:
+    """What tells a run from the others of its batch that have its size, dtype and scale."""
+    swept: dict[Run, str] = {}
+    for alike in grouped(runs, lambda run: (run.record.batch, run.identity)):
+        if alike[0].record.batch and not is_acceptance_tag(alike[0].record.tag):
+            settings = differing([run.record.overrides | run.record.env for run in alike])
+            swept |= zip(alike, map(in_words, settings), strict=True)
+    return swept
 
 
 def job_details(run: Run) -> str:

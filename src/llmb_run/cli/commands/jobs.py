@@ -54,8 +54,9 @@ def list_jobs(
         return
     chosen = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until, state)
     chosen = chosen.with_acceptance()
-    runs = chosen.apply(tracking.current_runs(load_cluster(), warn))
-    _show_list(runs[-last:] if last else runs, as_json)
+    every_run = tracking.current_runs(load_cluster(), warn)
+    runs = chosen.apply(every_run)
+    _show_list(runs[-last:] if last else runs, every_run, as_json)
 
 
 @app.command()
@@ -146,7 +147,8 @@ def resume(
 @app.command()
 def refresh(job_ids: JobIds, as_json: options.AsJson = False) -> None:
     """Ask the scheduler again, and work the results out anew."""
-    _show_list(jobs.named_runs(load_cluster(), job_ids, warn, again=True), as_json)
+    runs = jobs.named_runs(load_cluster(), job_ids, warn, again=True)
+    _show_list(runs, runs, as_json)
 
 
 @app.command()
@@ -158,11 +160,11 @@ def rebuild() -> None:
     print_out(f"{len(runs)} job(s) are on record, {len(adopted)} of them newly found.")
 
 
-def _show_list(runs: Sequence[Run], as_json: bool) -> None:
+def _show_list(runs: Sequence[Run], every_run: Sequence[Run], as_json: bool) -> None:
     if as_json:
         print_jobs_json(runs)
     else:
-        print_out(jobs_table(runs))
+        print_out(jobs_table(runs, every_run))
 
 
 def _print_log(run: Run, cluster: Cluster, lines: int, follow: bool) -> None:
