@@ -201,6 +201,29 @@ def test_reports_and_verdicts_are_the_commands(install):
     assert opened.jobs(since=datetime.now() + timedelta(hours=1)) == []
 
 
+def test_history_the_export_and_prune_are_the_commands(install):
+    site = install()
+    opened = api.open_install(site.dir)
+    run = recorded_run(site, 60_000, submitted_at=1e9)
+    recorded_run(site, 30_000, state="FAILED", tag="broken")
+    assert [row.outcome for row in opened.history(site.dir / "all.csv").runs] == ["valid", "failed"]
+    assert (site.dir / "all.csv").read_text().split() == site.call(
+        "history --format csv"
+    ).out.split()
+    assert len(opened.history(state="FAILED").runs) == 1
+    opened.report(site.dir / "llmb.prom", until="2020-01-01")
+    assert "\nllmb_tokens_per_second{" in (site.dir / "llmb.prom").read_text()
+
+    model = site.write(run.dir / "model/weights", "0")
+    for path in run.dir.rglob("*"):
+        os.utime(path, (1e9, 1e9))
+    assert [item.paths for item in opened.prune().items] == [[model.parent]]
+    assert opened.prune(kind="traces", delete=True).items == [] and model.exists()
+    with pytest.raises(api.UserError, match="is empty"):
+        opened.prune(kind=[], delete=True)
+    assert opened.prune(delete=True).deleted and not model.exists()
+
+
 def test_submit_wait_cancel_and_resume_from_any_thread(sleeper, capfd):
     opened = api.open_install(sleeper.dir)
     with ThreadPoolExecutor() as pool:

@@ -324,6 +324,14 @@ def test_a_checkpoint_that_would_not_move_can_still_be_resumed(site):
     site.call(f"jobs resume {job.id}")
 
 
+def test_a_resume_says_if_its_checkpoint_was_removed_by_hand(site):
+    kept, removed = site.job("FAILED"), site.job("FAILED")
+    shutil.rmtree(removed.run_dir / "checkpoints")
+    for job in (kept, removed):
+        Run.load(job.run_dir).save(params={"checkpoint_interval": 5})
+        assert ("from step 1" in site.call(f"jobs resume {job.id}").err) == (job is removed)
+
+
 def between_listing_and_deleting(site, action):
     delete_listed = command.delete_listed
 

@@ -27,6 +27,7 @@ from llmb_run.api.arguments import (
     selection_of,
     several,
 )
+from llmb_run.api.outputs import write_history, write_report
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import CONFIG_FILE, Cluster, find_config, read_cluster
 from llmb_run.config.models import Warn
@@ -38,6 +39,7 @@ from llmb_run.contract.sharing import writing_in
 from llmb_run.planning.job import Job
 from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
 from llmb_run.results.filters import parse_max_age
+from llmb_run.results.history.model import History
 from llmb_run.results.model import (
     Comparison,
     Configuration,
@@ -48,17 +50,18 @@ from llmb_run.results.model import (
     Verdict,
 )
 from llmb_run.results.render.acceptance_page import renderer_for
-from llmb_run.results.render.formats import FORMAT_BY_SUFFIX, format_of, render
 from llmb_run.runs.run import Run
 from llmb_run.workflows import jobs as job_workflows
 from llmb_run.workflows import tracking
 from llmb_run.workflows.accept.attempt import Acceptor
 from llmb_run.workflows.accept.request import Options
 from llmb_run.workflows.accept.running import Progress
+from llmb_run.workflows.history import history_of
 from llmb_run.workflows.jobs import SubmittedJob
 from llmb_run.workflows.judge import evidence_of, judge, report_of
 from llmb_run.workflows.listing import WorkloadInfo, installed_workloads, named_workload
 from llmb_run.workflows.plan import LayoutChoice, PlannedJob, plan
+from llmb_run.workflows.prune import DEFAULT_AGE, Choice, Pruning, delete_listed, find_prunable
 from llmb_run.workflows.resume import remaining_work
 from llmb_run.workflows.submit import Listener, Work, submit
 from llmb_run.workflows.tune.model import TunedCandidate, Tuning
@@ -70,6 +73,7 @@ __all__ = [
     "Comparison",
     "Configuration",
     "Finding",
+    "History",
     "Install",
     "LayoutChoice",
     "LlmbError",
@@ -77,6 +81,7 @@ __all__ = [
     "MetricVerdict",
     "Plan",
     "PlannedJob",
+    "Pruning",
     "Report",
     "Result",
     "Series",
@@ -266,7 +271,7 @@ class Install:
         evidence = evidence_of(self._cluster, filter_of(filters), self._warn)
         report = report_of(evidence)
         if output is not None:
-            _write_report(output, report, [], evidence.runs)
+            write_report(output, report, evidence, self._warn)
         return report
 
     @public
@@ -290,8 +295,35 @@ class Install:
         against = baseline if isinstance(baseline, Report) else Path(baseline)
         comparison = judge(evidence, against, rules, self._warn)
         if output is not None:
-            _write_report(output, comparison.report, comparison.verdicts, evidence.runs)
+            verdicts = comparison.verdicts
+            write_report(output, comparison.report, evidence, self._warn, verdicts, rules.max_age)
         return comparison
+
+    @public
+    @_writes
+    def history(self, output: str | Path | None = None, **filters: Unpack[Filters]) -> History:
+        """Follow each configuration and node over time, and write that to `output` if given."""
+        history = history_of(self._cluster, filter_of(filters), self._warn)
+        if output is not None:
+            write_history(output, history)
+        return history
+
+    @public
+    @_writes
+    def prune(
+        self,
+        older_than: str = DEFAULT_AGE,
+        *,
+        kind: Names | None = None,
+        all_users: bool = False,
+        delete: bool = False,
+        **filters: Unpack[Filters],
+    ) -> Pruning:
+        """List old checkpoints, models, traces and snapshots, and with `delete` free them."""
+        kinds = None if kind is None else ",".join(map(str, several(kind)))
+        choice = Choice.parse(older_than, kinds, filter_of(filters), all_users)
+        listed = find_prunable(self._cluster, choice, self._warn)
+        return delete_listed(self._cluster, choice, listed, self._warn) if delete else listed
 
     @public
     @_writes
@@ -337,13 +369,3 @@ class Install:
     def _runs_of(self, jobs: _JobRef | Sequence[_JobRef]) -> list[Run]:
         ids = [job.run_id if isinstance(job, SubmittedJob) else str(job) for job in several(jobs)]
         return job_workflows.named_runs(self._cluster, ids, self._warn)
-
-
-def _write_report(
-    output: str | Path, report: Report, verdicts: Sequence[Verdict], runs: Sequence[Run]
-) -> None:
-    path = Path(output).expanduser()
-    form = format_of(path)
-    if form is None:
-        raise UserError(f"End {path} in one of {', '.join(FORMAT_BY_SUFFIX)}.")
-    write_output_file(path, render(form, report, verdicts, runs))

@@ -39,7 +39,7 @@ def plan_text(plan: Tuning) -> str:
     rows = [
         [
             f"#{candidate.number}",
-            _figure(candidate.estimated_memory_gb, ".1f", " GB"),
+            _figure(candidate.estimated_memory_gb, ".3g", " GB"),
             in_words(candidate.settings),
         ]
         for candidate in tried
@@ -98,9 +98,8 @@ def _row(candidate: TunedCandidate) -> list[str]:
     relative = _figure(candidate.relative, ".1%")
     if candidate.relative_ci95:
         relative += " ({:.1%} to {:.1%})".format(*candidate.relative_ci95)
-    share = None
-    if candidate.step_breakdown_s and candidate.step_time_s:
-        share = candidate.step_breakdown_s.communication / candidate.step_time_s
+    breakdown = candidate.step_breakdown_s
+    share = breakdown.shares()["communication"] if breakdown else None
     return [
         f"#{candidate.number}",
         candidate.place,

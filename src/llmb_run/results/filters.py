@@ -102,6 +102,9 @@ class Filter:
     def admits_time(self, submitted_at: float) -> bool:
         return self.since <= submitted_at <= self.until
 
+    def admits_state(self, state: str) -> bool:
+        return _among(state, self.states)
+
     def admits_record(self, run: Run) -> bool:
         """Whether a run is wanted, whatever its state."""
         record = run.record
@@ -114,7 +117,7 @@ class Filter:
     def apply(self, runs: Sequence[Run]) -> list[Run]:
         """The runs that are wanted."""
         return [
-            run for run in runs if self.admits_record(run) and _among(run.status.state, self.states)
+            run for run in runs if self.admits_record(run) and self.admits_state(run.status.state)
         ]
 
 

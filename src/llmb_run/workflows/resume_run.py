@@ -12,6 +12,7 @@ from llmb_run.launch.llmb_config import write_llmb_config
 from llmb_run.launch.registry import scheduler_of
 from llmb_run.launch.scheduler import Refused
 from llmb_run.runs import ledger
+from llmb_run.runs.artifacts import has_checkpoint
 from llmb_run.runs.attempts import claim_next_attempt, next_attempt
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.record import read_record
@@ -44,6 +45,8 @@ def resume_run(run: Run, cluster: Cluster, env: Mapping[str, str], warn: Warn) -
     handle = scheduler.resumed_handle(run)
     if not before.params.get("checkpoint_interval"):
         warn(f"{job} has no checkpoint_interval, so it starts again from step 1.")
+    elif cluster.config.traits.shared_filesystem and not has_checkpoint(run):
+        warn(f"{job} has no checkpoint, so it starts again from step 1.")
 
     with interrupt.deferred():
         claim = claim_next_attempt(run)

@@ -83,7 +83,7 @@ def _print_listing(listed: Pruning, install: Path) -> None:
             for item in items
         ]
         if rows:
-            print_out(f"{title}:\n{table(['Kind', 'Job', 'Age', 'Size', 'Where', 'Note'], rows)}\n")
+            print_out(f"{title}:\n{table(['KIND', 'JOB', 'AGE', 'SIZE', 'WHERE', 'NOTE'], rows)}\n")
 
 
 def _place(item: Item) -> str:

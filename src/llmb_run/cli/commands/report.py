@@ -64,10 +64,9 @@ def report(
             comparison = judge(evidence, baseline, rules, warn)
             content = comparison.report
             verdicts = comparison.verdicts
-        if hidden := len(chosen.with_acceptance().apply(evidence.records.runs)) - len(
-            evidence.runs
-        ):
-            print_err(f"{hidden} run(s) of `accept` are left out. It has a report of its own.")
+        selected = chosen.with_acceptance().apply(evidence.records.runs)
+        if hidden := len(selected) - len(evidence.runs):
+            print_err(f"{hidden} run(s) of `accept` or `tune` are left out. --tag shows them.")
         if not content.configurations:
             warn("There is no valid run to report.")
         if form is None or form == "table":

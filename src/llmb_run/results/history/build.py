@@ -61,6 +61,7 @@ def _admitted(samples: Sequence[Sample], chosen: Filter) -> list[Sample]:
         if sample.conditions in wanted
         and chosen.admits_batch(sample.run.batch, sample.run.tag)
         and chosen.admits_time(sample.run.submitted_at)
+        and chosen.admits_state(sample.run.state)
     ]
 
 

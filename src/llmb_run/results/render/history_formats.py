@@ -10,7 +10,7 @@ from typing import Literal
 from llmb_run.contract.result import StepBreakdown
 from llmb_run.results.history.model import History, RunRow
 from llmb_run.results.model import METRICS
-from llmb_run.results.render.spreadsheet import _inert
+from llmb_run.results.render.spreadsheet import inert
 
 HistoryFormat = Literal["json", "csv", "html"]
 _FORMAT_BY_SUFFIX: dict[str, HistoryFormat] = {
@@ -49,8 +49,8 @@ def _as_csv(history: History) -> str:
     columns = list(dict.fromkeys([*fixed, *(column for row in rows for column in row)]))
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_inert, columns))
-    writer.writerows(map(_inert, map(row.get, columns)) for row in rows)
+    writer.writerow(map(inert, columns))
+    writer.writerows(map(inert, map(row.get, columns)) for row in rows)
     return text.getvalue()
 
 

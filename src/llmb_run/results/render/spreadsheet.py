@@ -46,9 +46,9 @@ def as_csv(report: Report, verdicts: Sequence[Verdict]) -> str:
     columns = list(dict.fromkeys([*_COLUMNS, *(column for row in rows for column in row)]))
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_inert, columns))
+    writer.writerow(map(inert, columns))
     for row in rows:
-        writer.writerow(_inert(row.get(column)) for column in columns)
+        writer.writerow(inert(row.get(column)) for column in columns)
     return text.getvalue()
 
 
@@ -134,7 +134,7 @@ def _described(findings: Sequence[JobFinding]) -> str:
     return " ".join(sentences)
 
 
-def _inert(cell: _Cell) -> _Cell:
+def inert(cell: _Cell) -> _Cell:
     """A spreadsheet runs a cell that starts like a formula."""
     if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell):
         return f"'{cell}"

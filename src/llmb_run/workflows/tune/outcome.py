@@ -2,11 +2,10 @@
 
 import shlex
 import statistics
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
-from llmb_run.contract.result import StepBreakdown
+from llmb_run.contract.breakdown import pooled_breakdown
 from llmb_run.contract.secrets import MASK
 from llmb_run.planning.flags import DEDICATED_FLAGS
 from llmb_run.planning.sweeps import assignment
@@ -101,27 +100,15 @@ def _with_trials(candidate: TunedCandidate, trials: Trials) -> TunedCandidate:
     results = trials.results
     if not results:
         return candidate
-    bounds = Counter(result.bound_by for result in results)
+    breakdown, bound = pooled_breakdown(results)
     peaks = [result.peak_memory_gb for result in results if result.peak_memory_gb]
     return replace(
         candidate,
         tokens_per_s=statistic_of(trials.rates),
         step_time_s=statistics.fmean(result.step_time_s.mean or 0 for result in results),
-        step_breakdown_s=_mean_breakdown(result.step_breakdown_s for result in results),
-        bound_by=bounds.most_common(1)[0][0],
+        step_breakdown_s=breakdown,
+        bound_by=bound,
         peak_memory_gb=max(peaks, default=None),
-    )
-
-
-def _mean_breakdown(breakdowns: Iterable[StepBreakdown | None]) -> StepBreakdown | None:
-    """None unless every run has one, as it would not add up to the mean step."""
-    parts = []
-    for breakdown in breakdowns:
-        if breakdown is None:
-            return None
-        parts.append(asdict(breakdown))
-    return StepBreakdown(
-        **{name: statistics.fmean(run[name] for run in parts) for name in parts[0]}
     )
 
 

@@ -1,0 +1,42 @@
+"""Writing what the Python interface gives to a file, in the format of the file's ending."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+
+from llmb_run.config.models import Warn
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import write_output_file
+from llmb_run.results.evidence import Evidence
+from llmb_run.results.history.model import History
+from llmb_run.results.model import Report, Verdict
+from llmb_run.results.render.formats import FORMAT_BY_SUFFIX, PROMETHEUS_SUFFIX, format_of, render
+from llmb_run.results.render.history_formats import history_format_of, render_history
+from llmb_run.workflows.export import prometheus_text, write_textfile
+
+
+def write_report(
+    output: str | Path,
+    report: Report,
+    evidence: Evidence,
+    warn: Warn,
+    verdicts: Sequence[Verdict] = (),
+    max_age: timedelta | None = None,
+) -> None:
+    """Write what `report -o` would."""
+    path = Path(output).expanduser()
+    if path.suffix.lower() == PROMETHEUS_SUFFIX:
+        write_textfile(path, prometheus_text(evidence, verdicts, max_age, warn))
+    elif form := format_of(path):
+        write_output_file(path, render(form, report, verdicts, evidence.runs))
+    else:
+        raise UserError(f"End {path} in one of {', '.join(FORMAT_BY_SUFFIX)}, {PROMETHEUS_SUFFIX}.")
+
+
+def write_history(output: str | Path, history: History) -> None:
+    """Write what `history -o` would."""
+    path = Path(output).expanduser()
+    form = history_format_of(path)
+    if form is None:
+        raise UserError(f"End {path} in .json, .csv or .html.")
+    write_output_file(path, render_history(form, history))
