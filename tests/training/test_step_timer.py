@@ -37,14 +37,14 @@ def short_run(task):
 @pytest.mark.slow
 def test_a_slow_loader_and_a_slow_optimizer_each_get_their_time(task, monkeypatch):
     ours = short_run(task)
-    monkeypatch.setattr(ours, "step", delayed(ours.step, 0.4))
+    monkeypatch.setattr(ours, "step", delayed(ours.step, 1.2))
     monkeypatch.setattr(Optimizer, "step", delayed(Optimizer.step, 0.05))
     assert ours.run() == 0
     found = result(ours.session.run_dir)
     parts = found["step_breakdown_s"]
     assert (found["bound_by"], parts["communication"]) == ("data", 0)
     # The loader works during the step before.
-    assert parts["optimizer"] >= 0.05 and parts["data"] > 0.2 > parts["compute"]
+    assert parts["optimizer"] >= 0.05 and parts["data"] > 0.6 > parts["compute"]
 
 
 @pytest.mark.slow
@@ -76,6 +76,25 @@ def test_other_threads_run_during_a_watched_wait():
     finally:
         faulthandler.cancel_dump_traceback_later()
     assert line.seconds()["communication"] > 0.1
+
+
+@pytest.mark.slow
+def test_code_that_calls_a_collective_is_not_compiled_again(world):
+    @torch.compile(backend="eager", fullgraph=True)
+    def summed(tensor):
+        dist.all_reduce(tensor)
+        return tensor + 1
+
+    summed(torch.ones(1))
+    line = timeline.Timeline(world.device)
+    with (
+        watch_waits(line, torch.nn.Identity(), world.device),
+        torch.compiler.set_stance("fail_on_recompile"),
+    ):
+        line.start()
+        assert summed(torch.ones(1)) == 2
+        line.stop()
+    assert line.seconds()["communication"] > 0
 
 
 @pytest.fixture
@@ -130,24 +149,25 @@ def test_a_gpu_that_waits_for_python_is_told_from_a_busy_one(gpu, host_s, device
 
 
 def test_on_a_gpu_only_what_holds_up_the_compute_stream_is_communication(gpu, monkeypatch):
-    monkeypatch.setattr(dist, "all_reduce", lambda: gpu.queue(0, 0.25))
-    monkeypatch.setattr(dist, "all_gather", lambda: gpu.queue(2, 0))
-    before = (dist.all_reduce, torch.cuda.Stream.wait_event, vars(dist.Work)["wait"])
+    group = dist.ProcessGroup
+    monkeypatch.setattr(group, "allreduce", lambda: gpu.queue(0, 0.25))
+    monkeypatch.setattr(group, "allgather", lambda: gpu.queue(2, 0))
+    before = (group.allreduce, torch.cuda.Stream.wait_event, vars(dist.Work)["wait"])
     compute = gpu.stream
     line = timeline.Timeline(GPU)
     with watch_waits(line, torch.nn.Identity(), GPU):
         line.start()
         gpu.stream = torch.cuda.Stream()
-        dist.all_gather()  # its launch, for another stream
+        group.allgather()  # its launch, for another stream
         gpu.stream = compute
         gpu.queue(0, 1)
         compute.wait_event(2.5)  # hidden
         compute.wait_event(3.5)
         line.switch_to("optimizer")
         gpu.queue(0, 2)
-        dist.all_reduce()
+        group.allreduce()
         line.stop()
     assert gpu.now == 2, "the host waited for the device"
     seconds = line.seconds()
     assert [seconds[part] for part in ("compute", "communication", "optimizer")] == [3, 0.75, 2]
-    assert before == (dist.all_reduce, torch.cuda.Stream.wait_event, vars(dist.Work)["wait"])
+    assert before == (group.allreduce, torch.cuda.Stream.wait_event, vars(dist.Work)["wait"])

@@ -15,10 +15,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-# On NCCL these run on the caller's stream, with no `Work.wait`. Each release of torch has some.
+# A process group's methods, of which each release of torch has some. On NCCL they run on the
+# caller's stream, with no `Work.wait`.
 _COLLECTIVES = (
-    *("all_reduce", "all_gather", "all_gather_single", "all_gather_into_tensor", "broadcast"),
-    *("reduce_scatter", "reduce_scatter_single", "reduce_scatter_tensor", "all_to_all_single"),
+    *("allreduce", "broadcast", "allgather", "all_gather_single", "_allgather_base"),
+    *("reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base"),
+    *("alltoall", "all_to_all_single", "alltoall_base"),
 )
 # DTensor's collectives end in these, and so do the all-to-alls and those of compiled blocks.
 _WAIT_OPERATORS = ("wait_tensor", "wait_tensors")
@@ -59,9 +61,10 @@ def watch_waits(listener: WaitListener, model: nn.Module, device: torch.device) 
             stack.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, timed(getattr(owner, name), waits_itself))
 
+        # Not `dist.all_reduce` and its like, since torch.compile would trace our wrappers of those.
         for name in _COLLECTIVES:
-            if hasattr(dist, name):
-                wrap(dist, name)
+            if name in vars(dist.ProcessGroup):
+                wrap(dist.ProcessGroup, name)
         # A pipeline's sends and receives, and whatever else was started to be awaited later.
         wrap(dist.Work, "wait")
         if compute_stream is not None:
