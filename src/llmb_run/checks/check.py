@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from llmb_run.contract import host
-from llmb_run.contract.events import EventWriter, RankInfo
+from llmb_run.contract.event_types import RankInfo
+from llmb_run.contract.events import EventWriter
 from llmb_run.contract.job_secrets import with_secret_params
 from llmb_run.contract.measurement import Finding, Measurement, Reporter
 from llmb_run.contract.observations import Note

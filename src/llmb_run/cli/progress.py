@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 from llmb_run.cli.output import print_err
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.events import EventReader, StepEvent
+from llmb_run.contract.event_types import StepEvent
+from llmb_run.contract.events import EventReader
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import PENDING
 

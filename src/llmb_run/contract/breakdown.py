@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean, mode
 
-from llmb_run.contract.events import BREAKDOWN_PARTS, StepBreakdownEvent
+from llmb_run.contract.event_types import BREAKDOWN_PARTS, StepBreakdownEvent
 from llmb_run.contract.result import Bound, Result, StepBreakdown
 
 

@@ -3,9 +3,17 @@
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, TypedDict, cast
+from typing import Any, cast
 
 from llmb_run.contract.errors import LaterRelease
+from llmb_run.contract.event_types import (
+    BREAKDOWN_PARTS,
+    DamagedLine,
+    EndEvent,
+    Event,
+    StartEvent,
+    StepBreakdownEvent,
+)
 from llmb_run.contract.files import Json, append_line, to_json
 from llmb_run.contract.json_types import LARGEST_NUMBER, fits, wrong_fields
 from llmb_run.contract.measurement import Finding, Measurement
@@ -21,8 +29,6 @@ ECHO_PREFIX = "LLMB_EVENT "
 # A start event takes about 150 bytes for each rank.
 MAX_LINE_BYTES = 32 * MB
 STEP_COUNTS = ("samples", "tokens", "supervised_tokens", "padded_tokens", "flops")
-# The first four make up a step. `host` lies within compute and the optimizer.
-BREAKDOWN_PARTS = ("data", "compute", "communication", "optimizer", "host")
 _STEP_OPENING = b'{"event": "step",'
 _NUMBERS = (float, int)
 # Each of these events holds one such value, under the event's own name.
@@ -35,182 +41,6 @@ _REPORTED = {
 _EVENT_OF = {declared: name for name, declared in _REPORTED.items()}
 # These hold whatever JSON the workload gave.
 _FREE_FORM = ("data", "evaluation", "node_checks")
-
-
-class _Place(TypedDict):
-    rank: int
-    host: str
-    device: str
-
-
-class RankInfo(_Place, total=False):
-    """Where a rank runs."""
-
-    pid: int
-    gpu: str | None
-    cpus: str
-    threads: int
-
-
-class PeakInfo(TypedDict):
-    """The peak rate that a run's MFU is a share of."""
-
-    tflops: float
-    dtype: str
-    source: str
-
-
-class ParameterCountInfo(TypedDict):
-    """The model's parameters, and those that a token passes through."""
-
-    total: int
-    active: int
-
-
-class _Event(TypedDict, total=False):
-    time: float
-    # In a job with no process group, the number of the node that wrote the event.
-    node_rank: int
-    # In an event that was read from a log: its place among its writer's, and the submission.
-    number: int
-    attempt: int
-
-
-class StartEvent(_Event, total=False):
-    """The beginning of one attempt at a job."""
-
-    event: Literal["start"]
-    schema_version: int
-    ranks: list[RankInfo]
-    first_step: int
-    max_steps: int
-    planned_world_size: int
-    backend: str
-    device_name: str
-    peak: PeakInfo | None
-    precision: str
-    parameter_count: ParameterCountInfo | None
-    flops_convention: str
-    versions: dict[str, str]
-    environment: dict[str, str]
-    stand_ins: list[str]
-    no_breakdown_reason: str | None
-    data: Json | None
-
-
-class StepEvent(_Event, total=False):
-    """One optimizer step. The counts are over all ranks."""
-
-    event: Literal["step"]
-    step: int
-    timed: bool
-    step_time_s: float
-    # None if it was not finite.
-    loss: float | None
-    lr: float
-    grad_norm: float | None
-    samples: float
-    tokens: float
-    supervised_tokens: float
-    padded_tokens: float
-    flops: float
-
-
-class StepBreakdownEvent(_Event, total=False):
-    """Where the timed steps went, from the last such event up to this step."""
-
-    event: Literal["step_breakdown"]
-    step: int
-    # For each of BREAKDOWN_PARTS, the sum over those steps, as a mean over the ranks.
-    seconds: dict[str, float]
-
-
-class CheckpointEvent(_Event, total=False):
-    """A checkpoint was saved."""
-
-    event: Literal["checkpoint"]
-    step: int
-
-
-class EvaluationEvent(_Event, total=False):
-    """The loss on held-out data."""
-
-    event: Literal["evaluation"]
-    step: int
-    split: str
-    loss: float | None
-
-
-class MeasurementEvent(_Event, total=False):
-    """A call of `session.measure`."""
-
-    event: Literal["measurement"]
-    # The fields of a Measurement.
-    measurement: Json
-
-
-class FindingEvent(_Event, total=False):
-    """A call of `session.flag`."""
-
-    event: Literal["finding"]
-    # The fields of a Finding.
-    finding: Json
-
-
-class NoteEvent(_Event, total=False):
-    """A call of `session.note`."""
-
-    event: Literal["node_note"]
-    # The fields of a Note.
-    node_note: Json
-
-
-class TransferEvent(_Event, total=False):
-    """One direction of one pair, in a round of the fabric's test."""
-
-    event: Literal["pair_transfer"]
-    # The fields of a Transfer.
-    pair_transfer: Json
-
-
-class EndEvent(_Event, total=False):
-    """How an attempt ended. Unless it completed, only the status and the reason are given."""
-
-    event: Literal["end"]
-    status: Literal["completed", "stopped", "failed"]
-    reason: str
-    peak_memory_gb: float | None
-    slow_ranks: list[int]
-    rank_speeds: list[float | None]
-    rank_compute_s: list[float | None] | None
-    # By the number of a rank that was slow in training steps.
-    slow_when: dict[str, str]
-    evaluation: Json | None
-    node_checks: Json | None
-
-
-class DamagedLine(_Event, total=False):
-    """What a reader gives in place of a line that cannot be used. No job writes it."""
-
-    event: Literal["damaged_line"]
-    # Names the file and the line.
-    reason: str
-
-
-# A workload may also record kinds and fields of its own, which readers pass over.
-Event = (
-    StartEvent
-    | StepEvent
-    | StepBreakdownEvent
-    | CheckpointEvent
-    | EvaluationEvent
-    | MeasurementEvent
-    | FindingEvent
-    | NoteEvent
-    | TransferEvent
-    | EndEvent
-    | DamagedLine
-)
 
 
 class EventWriter:

@@ -8,7 +8,8 @@ from itertools import chain, repeat
 from pathlib import Path
 
 from llmb_run.contract.breakdown import breakdown_of
-from llmb_run.contract.events import EndEvent, Event, StartEvent, StepBreakdownEvent, stream_events
+from llmb_run.contract.event_types import EndEvent, Event, StartEvent, StepBreakdownEvent
+from llmb_run.contract.events import stream_events
 from llmb_run.contract.files import write_json
 from llmb_run.contract.measurement import Finding, Measurement
 from llmb_run.contract.node_checks import NodeChecks, slow_device

@@ -10,7 +10,8 @@ import torch
 
 from llmb_run.contract import host
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.events import EndEvent, EventWriter, RankInfo
+from llmb_run.contract.event_types import EndEvent, RankInfo
+from llmb_run.contract.events import EventWriter
 from llmb_run.contract.flops import CONVENTION
 from llmb_run.contract.hardware import nominal_memory_gb
 from llmb_run.contract.job_secrets import hide_secrets_in_output, with_secret_params

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import torch
 import torch.distributed as dist
 
-from llmb_run.contract.events import BREAKDOWN_PARTS
+from llmb_run.contract.event_types import BREAKDOWN_PARTS
 from llmb_run.train.monitoring.timeline import Timeline
 from llmb_run.train.monitoring.waits import watch_waits
 from llmb_run.train.parallel.model import ParallelModel

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from llmb_run.contract.events import ParameterCountInfo
+from llmb_run.contract.event_types import ParameterCountInfo
 from llmb_run.contract.files import Json
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.train.data.step import Step

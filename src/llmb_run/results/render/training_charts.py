@@ -8,7 +8,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from llmb_run.acceptance.hostlist import in_order
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.events import StepEvent, stream_events
+from llmb_run.contract.event_types import StepEvent
+from llmb_run.contract.events import stream_events
 from llmb_run.results.model import Configuration, Report
 from llmb_run.results.node_speeds import speeds_by_run
 from llmb_run.results.render.tables import caption

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from llmb_run.contract import host
-from llmb_run.contract.events import PeakInfo
+from llmb_run.contract.event_types import PeakInfo
 from llmb_run.contract.hardware import identify
 from llmb_run.contract.libraries import installed_version
 from llmb_run.contract.spec import JobSpec

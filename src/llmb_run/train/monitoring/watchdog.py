@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from llmb_run.contract.events import RankInfo
+from llmb_run.contract.event_types import RankInfo
 from llmb_run.train.monitoring.flight_recorder import save_last_collectives
 from llmb_run.train.monitoring.progress import Mark, Progress, laggards
 from llmb_run.train.world import World

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from llmb_run.acceptance.criteria import CRITERIA, TRAINING
 from llmb_run.acceptance.evidence import DOWN, SOLO_STAGES, JobEvidence, Stage, StageRun
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.events import EndEvent, stream_events
+from llmb_run.contract.event_types import EndEvent
+from llmb_run.contract.events import stream_events
 from llmb_run.contract.measurement import Finding, Labels, Measurement
 from llmb_run.contract.node_checks import findings_of
 from llmb_run.contract.observations import Note, Transfer
