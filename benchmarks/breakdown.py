@@ -5,9 +5,13 @@ step are counted, and each is charged the CPU time that it adds in a tight loop,
 through torch's dispatcher. Steps with and without marks also take turns, as a coarse check.
 
     python -m torch.distributed.run --standalone --nproc-per-node 2 benchmarks/breakdown.py
+
+It also takes a number of rounds, and then layouts, as in `200 strategy=fsdp2`.
 """
 
+import math
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,6 +19,7 @@ from pathlib import Path
 import torch
 from measure import ROOT, alternate
 
+from llmb_run.results.intervals import statistic_of
 from llmb_run.train.arguments import parse_arguments
 from llmb_run.train.loop import StopRequest, run_step
 from llmb_run.train.monitoring.timeline import Timeline
@@ -27,7 +32,7 @@ from support.ranks import load_workload
 
 WORKLOAD = "pretrain_llama3.1"
 LAYOUTS = ("--strategy=ddp", "--strategy=fsdp2", "--tp=2", "--cp=2", "--pp=2")
-ROUNDS = 12
+ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 12
 CALLS = 2000
 
 
@@ -69,12 +74,16 @@ def measure(session, wait_s):
         timer.timeline.stop()
         return time.thread_time() - began
 
-    for _ in range(2):
-        step(False)
-    times = alternate(ROUNDS, bare=lambda: step(False), marked=lambda: step(True))
+    def settled(is_marked):
+        step(is_marked)  # this one pays for the switch, which a run makes seldom or never
+        return step(is_marked)
+
+    step(False)
+    times = alternate(ROUNDS, bare=lambda: settled(False), marked=lambda: settled(True))
     bare_s = statistics.median(times["bare"])
     ratios = [marked / bare for bare, marked in zip(times["bare"], times["marked"], strict=True)]
-    low, middle, high = statistics.quantiles(ratios)
+    direct = statistic_of([math.log(ratio) for ratio in ratios])
+    middle, low, high = (math.expm1(value) for value in (direct.mean, *direct.ci95))
     waits = len(timer.timeline) // 2
 
     with torch.profiler.profile() as profiler:
@@ -87,14 +96,14 @@ def measure(session, wait_s):
     )
     return (
         f"{waits} waits add {waits * wait_s / bare_s:.2%} to {bare_s * 1000:.0f} ms of CPU time; "
-        f"in turns {middle:.3f} (quartiles {low:.3f}-{high:.3f}); communication "
+        f"in turns {middle:+.1%} (95%: {low:+.1%} to {high:+.1%}); communication "
         f"{ours_s * 1000:.0f} ms, and the profiler's time in gloo {theirs_s * 1000:.0f} ms"
     )
 
 
 def main():
     world = None
-    for layout in LAYOUTS:
+    for layout in [f"--{name}" for name in sys.argv[2:]] or LAYOUTS:
         words = f"--model_size=tiny --gpu_type=cpu --global_batch_size=8 --batch_size=2 {layout}"
         spec = parse_arguments(ROOT / "workloads" / WORKLOAD, {}, words.split()).spec
         world = world or join_world(spec)
