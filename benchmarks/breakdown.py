@@ -1,15 +1,14 @@
 """What measuring a step's breakdown costs, on two ranks, and how it agrees with torch's profiler.
 
-A difference of 1% between steps drowns in a shared machine's noise. So the waits of a real
-step are counted, and each is charged the CPU time that it adds in a tight loop, in the dearest way:
-through torch's dispatcher. Steps with and without marks also take turns, as a coarse check.
+A measured step and the one after it take turns with two that are not measured, so that switching
+the marks on and off is charged too. The CPU time that they add is set against the time of all the
+steps among which a run would measure one.
 
     python -m torch.distributed.run --standalone --nproc-per-node 2 benchmarks/breakdown.py
 
-It also takes a number of rounds, and then layouts, as in `200 strategy=fsdp2`.
+It also takes a number of rounds, and then layouts, as in `1000 strategy=ddp`.
 """
 
-import math
 import statistics
 import sys
 import tempfile
@@ -22,8 +21,6 @@ from measure import ROOT, alternate
 from llmb_run.results.intervals import statistic_of
 from llmb_run.train.arguments import parse_arguments
 from llmb_run.train.loop import StopRequest, run_step
-from llmb_run.train.monitoring.timeline import Timeline
-from llmb_run.train.monitoring.waits import watch_waits
 from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.session import Session
 from llmb_run.train.step_timer import StepTimer
@@ -32,59 +29,43 @@ from support.ranks import load_workload
 
 WORKLOAD = "pretrain_llama3.1"
 LAYOUTS = ("--strategy=ddp", "--strategy=fsdp2", "--tp=2", "--cp=2", "--pp=2")
-ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 12
-CALLS = 2000
+ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 150
 
 
-def cost_of_a_wait(device):
-    """The CPU time that watching adds to one wait, with its two marks and their reading."""
-    tensor = torch.zeros(1)
-    line = Timeline(device)
-
-    def waits():
-        began = time.thread_time()
-        line.start()
-        for _ in range(CALLS):
-            torch.ops._c10d_functional.wait_tensor(tensor)
-        line.stop()
-        line.seconds()
-        return (time.thread_time() - began) / CALLS
-
-    def watched():
-        with watch_waits(line, torch.nn.Identity(), device):
-            return waits()
-
-    times = alternate(5, bare=waits, watched=watched)
-    return statistics.median(times["watched"]) - statistics.median(times["bare"])
-
-
-def measure(session, wait_s):
+def measure(session):
     task = load_workload(WORKLOAD)(session)
     parallel = task.build()
     optimizer = Optimizer(parallel, "fp32")
     stop = StopRequest(session.run_dir, session.world.rank)
     timer = StepTimer(session, parallel)
     batches = task.step(1)
+    bare_steps_s, intervals = [], []
 
-    def step(is_marked):
-        timer.before_step(is_marked)
-        began = time.thread_time()
+    def step(is_measured):
+        timer.interval = 1
+        timer.before_step(is_measured)
+        began = time.perf_counter()
         timer.data_arrived()
         run_step(task, parallel, optimizer, batches, 1e-4, stop, timer.timeline)
-        timer.timeline.stop()
+        seconds = time.perf_counter() - began
+        timer.after_step(seconds, 0.0, is_measured)
+        if is_measured:
+            intervals.append(timer.interval)
+        else:
+            bare_steps_s.append(seconds)
+
+    def two_steps(is_measured):
+        began = time.thread_time()
+        step(is_measured)
+        step(False)
         return time.thread_time() - began
 
-    def settled(is_marked):
-        step(is_marked)  # this one pays for the switch, which a run makes seldom or never
-        return step(is_marked)
-
-    step(False)
-    times = alternate(ROUNDS, bare=lambda: settled(False), marked=lambda: settled(True))
-    bare_s = statistics.median(times["bare"])
-    ratios = [marked / bare for bare, marked in zip(times["bare"], times["marked"], strict=True)]
-    direct = statistic_of([math.log(ratio) for ratio in ratios])
-    middle, low, high = (math.expm1(value) for value in (direct.mean, *direct.ci95))
-    waits = len(timer.timeline) // 2
+    two_steps(True)
+    times = alternate(ROUNDS, bare=lambda: two_steps(False), marked=lambda: two_steps(True))
+    pairs = zip(times["marked"], times["bare"], strict=True)
+    added = statistic_of([marked - bare for marked, bare in pairs])
+    step_s, interval = statistics.median(bare_steps_s), statistics.median_low(intervals)
+    cost, low, high = (seconds / (interval * step_s) for seconds in (added.mean, *added.ci95))
 
     with torch.profiler.profile() as profiler:
         step(True)
@@ -95,9 +76,10 @@ def measure(session, wait_s):
         sum(row.cpu_time_total for row in profiler.key_averages() if "gloo:" in row.key) / 1e6
     )
     return (
-        f"{waits} waits add {waits * wait_s / bare_s:.2%} to {bare_s * 1000:.0f} ms of CPU time; "
-        f"in turns {middle:+.1%} (95%: {low:+.1%} to {high:+.1%}); communication "
-        f"{ours_s * 1000:.0f} ms, and the profiler's time in gloo {theirs_s * 1000:.0f} ms"
+        f"{len(timer.timeline) // 2} waits add {added.mean * 1000:.1f} ms to a step of "
+        f"{step_s * 1000:.0f} ms; with one in {interval} measured, that costs {cost:.2%} "
+        f"(95%: {low:.2%} to {high:.2%}; target <= 1%); communication {ours_s * 1000:.0f} ms, "
+        f"and the profiler's time in gloo {theirs_s * 1000:.0f} ms"
     )
 
 
@@ -109,9 +91,8 @@ def main():
         world = world or join_world(spec)
         with tempfile.TemporaryDirectory() as scratch:
             session = Session(spec, Path(scratch), world)
-            session.say(f"{layout}: {measure(session, cost_of_a_wait(world.device))}")
+            session.say(f"{layout}: {measure(session)}")
             session.watchdog.disarm()
-    session.say("Every step was marked, which a run does only while that is cheap; target <= 1%")
 
 
 if __name__ == "__main__":

@@ -61,6 +61,21 @@ def test_dear_marks_are_made_in_few_steps(task, monkeypatch):
     assert sum(found["step_breakdown_s"].values()) == pytest.approx(found["step_time_s"]["mean"])
 
 
+@pytest.mark.parametrize(("ranks", "step_s", "interval"), [(1, 0.05, 1), (2, 0.05, 8), (2, 1, 1)])
+def test_short_steps_on_several_ranks_pay_for_the_wrapping(monkeypatch, ranks, step_s, interval):
+    monkeypatch.setattr(step_timer.StepTimer, "_time_a_mark", lambda self: 1e-5)
+    world = SimpleNamespace(device=torch.device("cpu"), size=ranks)
+    params = SimpleNamespace(overlaps_tensor_parallel=False)
+    parallel = SimpleNamespace(world=world, params=params, model=torch.nn.Identity())
+    timer = step_timer.StepTimer(SimpleNamespace(world=world), parallel)
+    timer.before_step(is_timed=True)
+    timer.data_arrived()
+    timer.after_step(step_s, 0.0, is_timed=True)
+    timer.close()
+    # Wrapping takes about 1 ms: 0.25% of eight short steps, and 0.5% of four.
+    assert timer.interval == interval
+
+
 def test_other_threads_run_during_a_watched_wait():
     """The transfer ends only if a Python thread can run, as is so when gloo frees a tensor."""
     c10d, cpu = torch._C._distributed_c10d, torch.device("cpu")

@@ -15,8 +15,11 @@ from llmb_run.train.session import Session
 
 # Of the steps' time, the most that the marks may take. Beyond it, only some steps are measured.
 _BUDGET = 0.004
-# A mark in a step takes up to so many times a bare one, with its wrapper and cold caches.
-_MARK_COST_FACTOR = 5
+# With its wrapper and cold caches, a mark in a step takes up to so many times one in a tight loop.
+# These add less to a GPU's mark, which is dear already.
+_MARK_COST_FACTORS = {"cpu": 20, "cuda": 5}
+# Wrapping torch's functions for a step, and restoring them, costs about as much as so many marks.
+_WRAPPING_MARKS = 100
 _TRIAL_MARKS = 50
 
 
@@ -45,7 +48,8 @@ class StepTimer:
         self._watching: ExitStack | None = None
         self._is_sampled = False
         self._timed_steps = 0
-        self._interval = 1
+        # One timed step in so many is measured.
+        self.interval = 1
         # Of the last step that was measured, apart from its wait for data.
         self._shares: dict[str, float] = {}
         self._totals = dict.fromkeys(BREAKDOWN_PARTS, 0.0)
@@ -54,7 +58,7 @@ class StepTimer:
 
     def before_step(self, is_timed: bool) -> None:
         """Decide whether to measure the next step. Call it before the step's clock starts."""
-        self._is_sampled = self._is_on and is_timed and self._timed_steps % self._interval == 0
+        self._is_sampled = self._is_on and is_timed and self._timed_steps % self.interval == 0
         if not self._is_sampled:
             self.close()
         elif self._watching is None and self._world.size > 1:
@@ -75,9 +79,10 @@ class StepTimer:
             seconds = self.timeline.seconds()
             total_s = sum(value for part, value in seconds.items() if part != "host")
             self._shares = {part: value / total_s for part, value in seconds.items()}
+            marks = len(self.timeline) + (_WRAPPING_MARKS if self._watching else 0)
+            cost = marks * self._mark_s / step_s
             # A power of two, so that ranks with different intervals measure the same steps.
-            cost = len(self.timeline) * self._mark_s / step_s
-            self._interval = 2 ** max(math.ceil(math.log2(cost / _BUDGET)), 0)
+            self.interval = 2 ** max(math.ceil(math.log2(cost / _BUDGET)), 0)
         self._timed_steps += 1
         self._totals["data"] += data_s
         for part, share in self._shares.items():
@@ -113,4 +118,4 @@ class StepTimer:
             self.timeline.stop()
             self.timeline.seconds()
             trials.append(time.perf_counter() - began)
-        return _MARK_COST_FACTOR * min(trials) / _TRIAL_MARKS
+        return _MARK_COST_FACTORS[self._world.device.type] * min(trials) / _TRIAL_MARKS
