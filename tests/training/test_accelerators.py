@@ -208,6 +208,7 @@ def test_async_tensor_parallel_is_enabled_for_its_group(world):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_the_gpu_benchmark_rehearses_on_the_cpu():
     # Kernels without vector instructions compile in half the time.
