@@ -14,6 +14,7 @@ from llmb_run.contract.summary import write_result
 from llmb_run.launch.llmb_config import write_llmb_config
 from llmb_run.results.archive_reader import archived_records
 from llmb_run.results.finalise import finalise
+from llmb_run.runs.batch import Batch
 from llmb_run.runs.record import read_record
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Store, with_results
@@ -310,3 +311,11 @@ def test_what_an_archive_had_to_leave_out_still_holds_its_gate_back(site, tmp_pa
     site.call("archive -o", tmp_path / "a.tar.zst")
     done = site.call("compare --baseline base.json", tmp_path / "a.tar.zst", code=3)
     assert "INCONCLUSIVE" in done.out and "pretrain_x_8b_bf16_gpus16" in done.err
+
+
+@pytest.mark.parametrize("name", [".DS_Store", "notes.txt"])
+def test_a_stray_file_is_not_taken_for_a_batch(site, name):
+    store = Store(site.dir)
+    batch = Batch.create(store)
+    (site.dir / ".llmb/batches" / name).write_text("")
+    assert [folder.name for folder in Batch.folders(store)] == [batch.id]

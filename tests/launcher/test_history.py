@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -174,7 +175,7 @@ def test_the_index_hides_no_edit_damage_or_removal(site, runs, indexed):
 
 
 def test_the_index_is_private_and_the_doctor_lets_it_be(site, indexed):
-    for folder in (site.dir, *site.dir.rglob("*/")):
+    for folder in filter(Path.is_dir, (site.dir, *site.dir.rglob("*"))):
         folder.chmod(0o2775)
     assert indexed.stat().st_mode & 0o077 == 0
     assert [check.status for check in sharing_checks(read_cluster(site.config, print))] == ["ok"]

@@ -69,6 +69,12 @@ def write_output_file(path: Path, text: str) -> None:
             write_atomically(path.resolve(), text)
 
 
+def folders_in(parent: Path) -> list[Path]:
+    """A folder's subfolders, by name. On Python 3.10, `glob("*/")` would give its files too."""
+    # `Path.is_dir` raises for a link into a place that this user may not enter.
+    return sorted(filter(os.path.isdir, parent.glob("*")))
+
+
 def set_aside(path: Path) -> Path:
     """Rename a file that is about to be replaced, and give the name under which it is kept."""
     for number in itertools.count(1):

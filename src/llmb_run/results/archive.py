@@ -12,7 +12,7 @@ import zstandard
 
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import to_json
+from llmb_run.contract.files import folders_in, to_json
 from llmb_run.runs.artifacts import PRUNED_DIR
 from llmb_run.runs.record import RECORD_FILE
 from llmb_run.runs.scrubbing import Scrubber
@@ -88,7 +88,7 @@ def _add_damage(tar: tarfile.TarFile, root: str, paths: Sequence[str]) -> None:
 
 
 def _archived(workloads: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
-    for workload in sorted(workloads.glob("*/")):
+    for workload in folders_in(workloads):
         # Plain sbatch recipes write here.
         yield from sorted([*workload.glob("llmb-config_*.yaml"), *workload.glob("slurm-*.out")])
         if os.access(workload, os.X_OK) and not (workload / "experiments").exists():

@@ -12,7 +12,7 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 from typing_extensions import NotRequired, TypedDict
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import read_json, write_json
+from llmb_run.contract.files import folders_in, read_json, write_json
 from llmb_run.contract.secrets import masked_texts
 from llmb_run.runs.record import Record
 from llmb_run.runs.store import Store
@@ -83,7 +83,7 @@ class Batch:
     @staticmethod
     def folders(store: Store) -> list[Path]:
         """The folder of every batch, the newest first."""
-        return sorted(_batches_dir(store).glob("*/"), reverse=True)
+        return folders_in(_batches_dir(store))[::-1]
 
     @property
     def is_mine(self) -> bool:

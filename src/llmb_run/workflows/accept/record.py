@@ -12,7 +12,7 @@ from llmb_run.acceptance.evidence import Level
 from llmb_run.acceptance.model import SCHEMA_VERSION
 from llmb_run.acceptance.schedule import Scope, Step
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import atomic_folder, write_json
+from llmb_run.contract.files import atomic_folder, folders_in, write_json
 from llmb_run.runs.tags import is_acceptance_tag
 from llmb_run.workflows.stored import read_typed
 
@@ -89,7 +89,7 @@ class Attempt:
     @staticmethod
     def folders(install: Path) -> list[Path]:
         """The folder of every attempt, the oldest first."""
-        return sorted(path for path in _root(install).glob("*/") if is_acceptance_tag(path.name))
+        return [path for path in folders_in(_root(install)) if is_acceptance_tag(path.name)]
 
     @classmethod
     def newest_first(cls, install: Path) -> Iterator["Attempt"]:
