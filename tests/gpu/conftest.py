@@ -1,4 +1,12 @@
-"""Says on which device the GPU tests ran."""
+"""Leaves out what a CPU cannot rehearse, and says on which device the GPU tests ran."""
+
+
+def pytest_ignore_collect(collection_path):
+    if collection_path.name != "test_streams.py":
+        return None
+    import torch
+
+    return None if torch.cuda.is_available() else True
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -8,7 +8,6 @@ import importlib.util
 import json
 import os
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,8 +19,6 @@ from llmb_run.contract.spec import JobSpec
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.models.attention import prepare_kernel
 from llmb_run.train.models.mixture import GroupedLinear
-from llmb_run.train.monitoring.timeline import Timeline
-from llmb_run.train.monitoring.waits import watch_waits
 from support import ROOT
 from support.flash import check_packed_attention, register_flash_attention
 from support.install import Install, events, losses, program_of, sets, stopping_at
@@ -237,26 +234,6 @@ def test_a_job_follows_fp32_on_the_cpu(started, job):
         parts = result["step_breakdown_s"]
         assert parts["compute"] > 0 and parts["optimizer"] > 0
         assert (parts["communication"] > 0) == (job["scale"] > 1)
-
-
-@pytest.mark.skipif(not ON_GPU, reason="it needs CUDA's streams")
-def test_a_wait_for_another_stream_and_an_idle_gpu_are_timed():
-    device = torch.device("cuda", 0)
-    side, line = torch.cuda.Stream(), Timeline(device)
-    torch.cuda._sleep(1)
-    torch.cuda.synchronize()
-    with watch_waits(line, torch.nn.Identity(), device):
-        line.start()
-        time.sleep(0.05)
-        with torch.cuda.stream(side):
-            torch.cuda._sleep(10**9)  # cycles, so about half a second
-        began = time.perf_counter()
-        torch.cuda.current_stream().wait_stream(side)
-        line.stop()
-    torch.cuda.synchronize()
-    waited_s = time.perf_counter() - began
-    assert line.seconds()["communication"] == pytest.approx(waited_s, rel=0.1)
-    assert line.seconds()["host"] >= 0.045
 
 
 def test_variable_length_attention():
