@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -20,6 +21,8 @@ for _name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
     )
 for _name in ("LLMB_INSTALL", "GPUS_PER_NODE", "SLURM_CONF"):
     os.environ.pop(_name, None)
+# A script's `tests/run &` ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _NEEDS = {
     "train": (lambda: importlib.util.find_spec("torch"), "the train extra is not installed"),
