@@ -4,12 +4,15 @@ import importlib.util
 import os
 import shutil
 import signal
+import stat
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from support import ROOT
 from support.install import Install
 from support.slurm import Cluster, slurm_is_usable
 
@@ -90,6 +93,16 @@ def uv():
     return lambda *words, **options: subprocess.run(
         [find_uv_bin(), "--quiet", *map(str, words)], check=True, **options
     )
+
+
+@pytest.fixture
+def other_users():
+    """For a test that runs this Python and this checkout under another uid."""
+    if os.geteuid() != 0:
+        pytest.skip("only root can act as several users")
+    for needed in (ROOT, Path(sys.executable).resolve(), Path(sys.prefix)):
+        if not all(folder.stat().st_mode & stat.S_IXOTH for folder in (needed, *needed.parents)):
+            pytest.skip(f"other users cannot reach {needed}")
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slurm
 HELD = "submit -w probe_echo_1b --scale 1 --slurm-arg hold"
 
 
-def test_a_look_by_another_user_or_from_another_cluster(short_tmp, cluster):
+def test_a_look_by_another_user_or_from_another_cluster(short_tmp, cluster, other_users):
     nobody = pwd.getpwnam("nobody")
     with Cluster(nodes=1, PrivateData="jobs") as private:
         (short_tmp / "install").mkdir()

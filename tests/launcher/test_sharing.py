@@ -5,7 +5,6 @@ import os
 import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -74,12 +73,7 @@ class Team:
 
 
 @pytest.fixture
-def team(short_tmp):
-    if os.geteuid() != 0:
-        pytest.skip("only root can act as several users")
-    for needed in (ROOT, Path(sys.executable).resolve(), Path(sys.prefix)):
-        if not all(folder.stat().st_mode & stat.S_IXOTH for folder in (needed, *needed.parents)):
-            pytest.skip(f"other users cannot reach {needed}")
+def team(short_tmp, other_users):
     return Team(short_tmp)
 
 
