@@ -1,0 +1,138 @@
+"""What must change in a job whose device returns only zeros, and whose NCCL carries nothing.
+
+Each function patches one module, right after its import. Nothing here changes what a step launches.
+"""
+
+import dataclasses
+import json
+import math
+import os
+import struct
+
+STAND_IN = "a null GPU that computes nothing, so no figure here is a GPU's"
+AFTER_IMPORT = {}
+
+
+def after_import(name):
+    return lambda patch: AFTER_IMPORT.setdefault(name, patch)
+
+
+def wrap(owner, name):
+    """Replaces a function by the decorated one, which gets the original as its first argument."""
+    original = getattr(owner, name)
+    return lambda new: setattr(owner, name, lambda *args, **kw: new(original, *args, **kw))
+
+
+@after_import("llmb_run.train.session")
+def label_the_result(session):
+    @wrap(session.Session, "__init__")
+    def _(original, self, *args):
+        original(self, *args)
+        self.stand_ins.append(STAND_IN)
+
+    # With no peak there is no MFU, which would be far above 100%.
+    session.provenance.peak = lambda *_: None
+
+
+@after_import("llmb_run.train.world")
+def coordinate_over_gloo(world):
+    @wrap(world, "join_world")
+    def _(original, spec):
+        joined = original(spec)
+        if "RANK" not in os.environ:  # this is the only process
+            return joined
+        return dataclasses.replace(joined, control=world.dist.new_group(backend="gloo"))
+
+
+@after_import("torch.distributed.device_mesh")
+def tell_nccl_the_size_of_a_split(device_mesh):
+    import torch.distributed.distributed_c10d as c10d
+
+    @wrap(c10d, "_new_process_group_helper")
+    def _(original, size, *args, **options):
+        os.environ["NULL_CUDA_SPLIT"] = str(size)
+        return original(size, *args, **options)
+
+    for module in (c10d, device_mesh):
+
+        @wrap(module, "split_group")
+        def _(original, *args, split_ranks, **options):
+            os.environ["NULL_CUDA_SPLIT"] = str(len(split_ranks[0]))
+            return original(*args, split_ranks=split_ranks, **options)
+
+
+@after_import("torch.nn.parallel.distributed")
+def keep_ddps_first_buckets(ddp):
+    """DDP reads their new order back from the device."""
+    ddp.dist.Reducer._rebuild_buckets = lambda self: False
+
+
+@after_import("torch._inductor.config")
+def skip_tuning(config):
+    config.triton.autotune_pointwise = False
+
+
+@after_import("llmb_run.train.models.experts")
+def route_evenly(experts):
+    """With learned routing, the host reads how many rows each expert gets."""
+
+    @wrap(experts.Experts, "_read_counts")
+    def _(original, self, counts, rows):
+        read = original(self, counts, rows)
+        read += rows // read[0, 0].numel()
+        read.flatten(2)[..., 0] += rows % read[0, 0].numel()
+        return read
+
+
+@after_import("llmb_run.checks.pairs")
+def mark_the_third_message_as_the_last(pairs):
+    import torch
+
+    @wrap(pairs.Pairs, "_receive")
+    def _(original, self, partner):
+        markers = [pairs._LAST, pairs._MORE, pairs._MORE]
+        read = torch.Tensor.__int__
+        torch.Tensor.__int__ = lambda tensor: read(tensor) * 0 + markers.pop()
+        try:
+            return original(self, partner)
+        finally:
+            torch.Tensor.__int__ = read
+
+
+@after_import("llmb_run.train.models.random_init")
+def draw_no_weights(random_init):
+    """Drawing a full-size model's weights takes minutes."""
+    random_init.RandomInitModel._values = lambda self, name, offsets, size: random_init.torch.empty(
+        size, device=self._device
+    )
+
+
+@after_import("llmb_run.train.finetune.random_model")
+def write_weights_as_a_hole(random_model):
+    """A sparse file of zeros, so that a full-size model needs no memory and no disk."""
+    import torch
+
+    def write(folder, architecture, seed):
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        if folder.exists():
+            return folder
+        settings = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None, "dtype": "bfloat16"}
+        config = AutoConfig.for_model(**architecture | settings)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+        header, end = {"__metadata__": {"format": "pt"}}, 0
+        for name, weight in model.named_parameters():
+            start, end = end, end + 2 * math.prod(weight.shape)
+            header[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [start, end]}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with random_model.atomic_folder(folder) as draft:
+            config.save_pretrained(draft)
+            random_model.byte_tokenizer().save_pretrained(draft)
+            with (draft / "model.safetensors").open("wb") as file:
+                file.write(struct.pack("<Q", len(text)) + text)
+                file.truncate(file.tell() + end)
+        return folder
+
+    random_model.write_random_model = write
