@@ -12,7 +12,6 @@ from llmb_run.contract.architecture import Architecture
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.data.order import samples_at
 from llmb_run.train.device import TORCH_DTYPES, peak_memory_gb, synchronize
-from llmb_run.train.models.nf4 import import_bitsandbytes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -51,7 +50,6 @@ def pretraining(spec, folder):
 
 def lora_by_trainer(spec, folder):
     """The same examples in the same order, each batch padded to its longest."""
-    import_bitsandbytes()
     from peft import LoraConfig, get_peft_model
 
     params = spec.params

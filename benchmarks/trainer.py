@@ -60,15 +60,12 @@ def ours(flags, folder):
 def trl(flags, folder):
     import torch
     from datasets import Dataset
+    from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
 
     from llmb_run.train.data.order import samples_at
     from llmb_run.train.finetune.encoding import encode_chat
-    from llmb_run.train.models.nf4 import import_bitsandbytes
-
-    import_bitsandbytes()
-    from peft import LoraConfig, get_peft_model
-    from trl import SFTConfig, SFTTrainer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     count = flags.steps * flags.batch

@@ -67,7 +67,9 @@ def built():
 
 def _calls():
     """Every call that torch, bitsandbytes or Triton could make."""
-    users = [SITE / f"torch/lib/lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python")]
+    users = [
+        SITE / f"torch/lib/lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python")
+    ]
     users += SITE.glob("bitsandbytes/libbitsandbytes_cuda13*.so")
     undefined = subprocess.check_output(["nm", "--dynamic", "--undefined-only", *users], text=True)
     names = set(re.findall(r" ((?:__cuda|cuda[A-Z]|cublas|cudnn|nccl)\w+)", undefined))
@@ -81,7 +83,9 @@ def _compile(library, source, stubs=()):
     """Several processes may do this at once, so the library appears by a rename."""
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         weak = Path(scratch, "stubs.c")
-        weak.write_text("".join(f"__attribute__((weak)) int {n}() {{ return 0; }}\n" for n in stubs))
+        weak.write_text(
+            "".join(f"__attribute__((weak)) int {n}() {{ return 0; }}\n" for n in stubs)
+        )
         draft = Path(scratch, library.name)
         flags = ["-shared", "-fPIC", "-O1", f"-Wl,-soname,{library.name}"]
         flags += [f"-I{CUDA_HEADERS}", f"-I{DRIVER_HEADERS}"]

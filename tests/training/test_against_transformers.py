@@ -7,7 +7,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llmb_run.train.models.head import chunked_cross_entropy
-from llmb_run.train.models.nf4 import import_bitsandbytes
 from support.install import events, losses
 
 pytestmark = pytest.mark.train
@@ -112,7 +111,6 @@ def test_whole_steps_and_the_saved_model(task, dataset, workload):
 @pytest.mark.parametrize("adapter", ["lora", "qlora"])
 @pytest.mark.slow
 def test_a_saved_adapter_loads_on_transformers_own_base(task, dataset, adapter):
-    import_bitsandbytes()
     from peft import AutoPeftModelForCausalLM
     from transformers import BitsAndBytesConfig
 

@@ -18,6 +18,7 @@ UNPADDED = {"batching": "unpadded", "batch_size": 2, "lora_dropout": 0, "checkpo
 PRETRAINING = {
     "tp": case("pretrain_llama3.1", tp=2, recompute_layers=1, checkpoint_interval=3),
     "fp8": case("pretrain_llama3.1", dtype="fp8", reshard_weights=False, grad_accum=2),
+    "fp8-tp": case("pretrain_llama3.1", dtype="fp8", reshard_weights=False, tp=2),
     "gpt": case("pretrain_gpt3", tp=2, tp_engine="collectives"),
     "cp": case("pretrain_llama3.1", cp=2),
     "pp": case("pretrain_qwen3", pp=2, pp_schedule="interleaved"),
@@ -65,7 +66,7 @@ def test_the_versions_are_the_floors(runs):
 @pytest.mark.parametrize("name", PRETRAINING | FINETUNES)
 def test_the_losses_are_those_of_the_newest(runs, name):
     old, new = (side[name] for side in runs)
-    within = {"fp8": 0.01, "qlora-fsdp2": 0.01, "qlora-fsdp": 1e-4}.get(name, 1e-5)
+    within = {"fp8": 0.01, "fp8-tp": 0.01, "qlora-fsdp2": 0.01, "qlora-fsdp": 1e-4}.get(name, 1e-5)
     assert losses(old) == pytest.approx(losses(new), abs=within) and len(losses(old)) == 4
 
 

@@ -92,7 +92,9 @@ def save(folder: Path, count: int, tokenizer_name: str, length: int, seed: int) 
     if count < 1:
         raise UserError("--num_examples must be at least 1.")
     with explained("tokenizer of", tokenizer_name):
-        tokenizer = AutoTokenizer.from_pretrained(fetch_model(tokenizer_name, weights=False))
+        tokenizer = AutoTokenizer.from_pretrained(
+            fetch_model(tokenizer_name, weights=False), trust_remote_code=False
+        )
     rows = list(itertools.islice(_tokenised(tokenizer, seed, count, length), count))
     if len(rows) < count:
         raise UserError(f"Too few examples fit in {length} tokens. Raise --max_seq_length.")

@@ -37,7 +37,9 @@ def build(source: Path, prefix: Path, field: str, tokenizer_name: str) -> None:
     if not source.exists():
         raise UserError(f"{source} does not exist. Give a JSONL file as --input.")
     with explained("tokenizer of", tokenizer_name):
-        tokenizer = AutoTokenizer.from_pretrained(fetch_model(tokenizer_name, weights=False))
+        tokenizer = AutoTokenizer.from_pretrained(
+            fetch_model(tokenizer_name, weights=False), trust_remote_code=False
+        )
     type_code = _UINT16 if len(tokenizer) < 65500 else _INT32
     token_type = np.dtype(TOKEN_TYPES[type_code])
     lengths = array("q")

@@ -151,6 +151,7 @@ class EndEvent(_Event, total=False):
     status: Literal["completed", "stopped", "failed"]
     reason: str
     peak_memory_gb: float | None
+    attention_kernel: str | None
     slow_ranks: list[int]
     rank_speeds: list[float | None]
     rank_compute_s: list[float | None] | None

@@ -1,9 +1,10 @@
 """Dense peak rates and memory of one rank's device. Sources are in docs/metrics.md."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 CPU = "cpu"
 # In a workload's metadata, this stands for every GPU that has no entry of its own.
@@ -11,6 +12,13 @@ ANY_GPU = "any_gpu"
 NVIDIA, AMD, AWS = "nvidia", "amd", "aws"
 DTYPES = ("fp32", "bf16", "fp16", "fp8")
 _WITHOUT_FP8 = ("fp32", "bf16", "fp16")
+
+
+class Variant(NamedTuple):
+    """A device with the same peaks and another memory, and how sites label it."""
+
+    label: str
+    memory_gb: float
 
 
 @dataclass(frozen=True)
@@ -22,17 +30,23 @@ class Hardware:
     reported_as: str
     # By dtype, and for `tf32`. A peak that is not confirmed is left out.
     peak_tflops: Mapping[str, float]
+    # What the driver reports, in units of 10^9 bytes. An "80 GB" H100 has 85.
     memory_gb: float | None
     per_node: int | None
     compute_capability: float | None = None
     vendor: str = NVIDIA
     dtypes: tuple[str, ...] = DTYPES
-    # The memory of a variant that has the same peaks.
-    variant_memory_gb: float | None = None
+    variant: Variant | None = None
     # What collectives reach in each direction, in a usual system, for ranking layouts. The first
     # is 0 where a node's devices have no NVLink or the like.
     nvlink_gb_per_s: float = 0
     network_gb_per_s: float = 22
+    # The most nodes that one NVLink domain joins.
+    nvlink_nodes: int = 1
+
+    def segment(self, nodes: int) -> int:
+        """The largest equal share of a job's nodes that fits in one NVLink domain."""
+        return max(size for size in range(1, self.nvlink_nodes + 1) if nodes % size == 0)
 
     @property
     def is_gpu(self) -> bool:
@@ -54,6 +68,7 @@ _GRACE_BLACKWELL = _peaks(2450, fp32=80, tf32=1250, fp8=4900)
 _NVLINK4: dict[str, Any] = {"nvlink_gb_per_s": 360, "network_gb_per_s": 45}
 _NVLINK5: dict[str, Any] = {"nvlink_gb_per_s": 720, "network_gb_per_s": 45}
 _NVLINK5_800G: dict[str, Any] = _NVLINK5 | {"network_gb_per_s": 90}
+_NVL72: dict[str, Any] = {"nvlink_nodes": 18}
 _INSTINCT: dict[str, Any] = {"vendor": AMD, "nvlink_gb_per_s": 300, "network_gb_per_s": 45}
 
 HARDWARE = {
@@ -66,32 +81,34 @@ HARDWARE = {
         "A100",
         r"\bA100\b",
         _peaks(312, fp32=19.5, tf32=156),
-        80,
+        85,
         8,
         8.0,
         dtypes=_WITHOUT_FP8,
-        variant_memory_gb=40,
+        variant=Variant("40g", 42),
         nvlink_gb_per_s=240,
     ),
-    "h100": Hardware("H100 SXM", r"\bH100\b.*(HBM3|SXM)", _HOPPER, 80, 8, 9.0, **_NVLINK4),
+    "h100": Hardware("H100 SXM", r"\bH100\b.*(HBM3|SXM)", _HOPPER, 85, 8, 9.0, **_NVLINK4),
     "h100-pcie": Hardware(
-        "H100 PCIe", r"\bH100\b.*PCIe", _peaks(756, fp32=51, tf32=378, fp8=1513), 80, None, 9.0
+        "H100 PCIe", r"\bH100\b.*PCIe", _peaks(756, fp32=51, tf32=378, fp8=1513), 85, None, 9.0
     ),
-    "h100-nvl": Hardware("H100 NVL", r"\bH100 NVL\b", _peaks(835, fp8=1670), 94, None, 9.0),
-    "h200": Hardware("H200 SXM", r"\bH200\b(?!.*NVL)", _HOPPER, 141, 8, 9.0, **_NVLINK4),
-    "gh200": Hardware("GH200", r"\bGH200\b", _HOPPER, 96, None, 9.0, variant_memory_gb=144),
-    "b200": Hardware("B200", r"\bB200\b", _BLACKWELL, 180, 8, 10.0, **_NVLINK5),
-    "b300": Hardware("B300", r"\bB300\b", _BLACKWELL, 270, 8, 10.3, **_NVLINK5_800G),
-    "gb200": Hardware("GB200", r"\bGB200\b", _GRACE_BLACKWELL, 186, 4, 10.0, **_NVLINK5),
-    "gb300": Hardware("GB300", r"\bGB300\b", _GRACE_BLACKWELL, 279, 4, 10.3, **_NVLINK5_800G),
+    "h100-nvl": Hardware("H100 NVL", r"\bH100 NVL\b", _peaks(835, fp8=1670), 100, None, 9.0),
+    "h200": Hardware("H200 SXM", r"\bH200\b(?!.*NVL)", _HOPPER, 150, 8, 9.0, **_NVLINK4),
+    "gh200": Hardware("GH200", r"\bGH200\b", _HOPPER, 102, None, 9.0, variant=Variant("144g", 153)),
+    "b200": Hardware("B200", r"\bB200\b", _BLACKWELL, 192, 8, 10.0, **_NVLINK5),
+    "b300": Hardware("B300", r"\bB300\b", _BLACKWELL, 288, 8, 10.3, **_NVLINK5_800G),
+    "gb200": Hardware("GB200", r"\bGB200\b", _GRACE_BLACKWELL, 198, 4, 10.0, **_NVLINK5, **_NVL72),
+    "gb300": Hardware(
+        "GB300", r"\bGB300\b", _GRACE_BLACKWELL, 298, 4, 10.3, **_NVLINK5_800G, **_NVL72
+    ),
     "mi300x": Hardware(
-        "MI300X", r"\bMI300X\b", _peaks(1307, fp32=163.4, fp8=2610), 192, 8, **_INSTINCT
+        "MI300X", r"\bMI300X\b", _peaks(1307, fp32=163.4, fp8=2610), 206, 8, **_INSTINCT
     ),
     "mi325x": Hardware(
-        "MI325X", r"\bMI325X\b", _peaks(1300, fp32=163.4, fp8=2610), 256, 8, **_INSTINCT
+        "MI325X", r"\bMI325X\b", _peaks(1300, fp32=163.4, fp8=2610), 274, 8, **_INSTINCT
     ),
     "mi355x": Hardware(
-        "MI355X", r"\bMI355X\b", _peaks(2500, fp32=157.3, fp8=5000), 288, 8, **_INSTINCT
+        "MI355X", r"\bMI355X\b", _peaks(2500, fp32=157.3, fp8=5000), 309, 8, **_INSTINCT
     ),
     # A Trainium rank is a half (trn1) or a quarter (trn2) of a chip.
     "trn1": Hardware(
@@ -139,15 +156,17 @@ def hardware_of(
     )
 
 
-def nominal_memory_gb(gpu_type: str, measured_gib: float) -> float:
+def planned_memory_gb(gpu_type: str, reported_bytes: float) -> float:
     """The memory to plan for, given what the driver reports.
 
-    It is the table's figure if the device is of that size, since a driver keeps a little back.
+    That varies a little with the driver, and plans must not. So near the table's figure, it is that.
     """
-    listed = hardware_of(gpu_type).memory_gb
-    if listed and abs(measured_gib / listed - 1) < 0.1:
-        return listed
-    return round(measured_gib)
+    hardware = hardware_of(gpu_type)
+    reported_gb = reported_bytes / 1e9
+    for listed in (hardware.memory_gb, hardware.variant and hardware.variant.memory_gb):
+        if listed and abs(reported_gb / listed - 1) < 0.03:
+            return listed
+    return math.floor(reported_gb)
 
 
 def _unlisted(gpu_type: str, peaks: Mapping[str, float]) -> Hardware:

@@ -60,7 +60,9 @@ def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware)
         shape,
         params.seq_len,
         element_bytes=4 if params.compute_dtype(plain.dtype) == "fp32" else 2,
-        machine=_machine(hardware, params.peak_dtype(plain.dtype)),
+        machine=machine_of(
+            hardware, plain.scale, params.compute_dtype(plain.dtype), plain.dtype == "fp8"
+        ),
     )
     recomputation = _recomputation(given)
     schedules = [
@@ -86,11 +88,15 @@ def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware)
     return best
 
 
-def _machine(hardware: Hardware, dtype: str) -> Machine:
-    has_nvlink = hardware.nvlink_gb_per_s > 0
+def machine_of(hardware: Hardware, scale: int, dtype: str, has_fp8: bool) -> Machine:
+    """The model's view of so many devices, which compute in `dtype` where they do not use FP8."""
+    per_node = hardware.per_node or 1
+    tflops = hardware.peak_tflops.get(dtype, _NOMINAL_TFLOPS)
+    domain = per_node * hardware.segment(math.ceil(scale / per_node))
     return Machine(
-        flops_per_s=1e12 * hardware.peak_tflops.get(dtype, _NOMINAL_TFLOPS),
-        domain=(hardware.per_node or 1) if has_nvlink else 1,
+        flops_per_s=1e12 * tflops,
+        fp8_flops_per_s=1e12 * hardware.peak_tflops.get("fp8", 2 * tflops) if has_fp8 else None,
+        domain=domain if hardware.nvlink_gb_per_s > 0 else 1,
         nvlink_bytes_per_s=1e9 * (hardware.nvlink_gb_per_s or hardware.network_gb_per_s),
         network_bytes_per_s=1e9 * hardware.network_gb_per_s,
     )

@@ -133,6 +133,7 @@ class Result:
     flops_convention: str | None = None
     peak: Peak | None = None
     precision: str | None = None
+    attention_kernel: str | None = None
     parameter_count: ParameterCount | None = None
     versions: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)

@@ -42,6 +42,7 @@ def _setup_rows(result: Result, params: Mapping[str, object]) -> Iterator[_Row]:
         yield "World size", f"{result.world_size} on {len(result.nodes)} node(s)"
     yield "Device", result.device
     yield "Precision", result.precision
+    yield "Attention kernel", result.attention_kernel
     yield "Batch size/device", params.get("batch_size")
 
 

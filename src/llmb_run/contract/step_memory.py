@@ -88,6 +88,9 @@ class StepMemory:
         trained = self._master_bytes * self._held_count
         frozen = self._frozen_weights()
         copies = self.compute_bytes * self._trained_count
+        if self.has_fp8 and self.params.keeps_weights:
+            # The blocks' matrices in FP8, by rows and by columns.
+            trained += 2 * (self._trained_count - (0 if self._lora else self._outer_count))
         if not self._is_sharded:
             is_cast = self._master_bytes != self.compute_bytes
             return trained + frozen + (copies if is_cast else 0)  # autocast keeps its copies
@@ -240,8 +243,8 @@ class StepMemory:
     def _saved_by_experts(self) -> int:
         """The elements for each token: the router's input, and each active expert's tensors."""
         shape = self.shape
-        inner = (3 if self.params.compile else 4) * shape.mlp  # as a dense MLP's
-        return shape.hidden + shape.active_experts * (2 * shape.hidden + inner)
+        # Its input and output, its gate and up.
+        return shape.hidden + shape.active_experts * 2 * (shape.hidden + shape.mlp)
 
     def _saved_by_norm(self) -> int:
         """For each element of its input. A fused or compiled norm saves only that input."""

@@ -18,17 +18,31 @@ _OVERLAP_COST = 0.2
 _GRADIENT_BYTES = 4
 # A device could do this many FLOPs while it moves a byte of its own memory, as an H100 can.
 _FLOPS_PER_BYTE = 400
+# A cast to FP8 reads a tensor for its maximum, reads it again, and writes it in two layouts.
+_CAST_BYTES = 6
+# The kernels of one forward pass through a compiled block, and the host's time for each.
+_DENSE_LAUNCHES, _FP8_LAUNCHES, _EXPERT_LAUNCHES = 17, 25, 32
+_LAUNCH_S = 60e-6
+# A host that needs more than this share of the device's time makes the device wait now and then.
+_HOST_SHARE = 0.5
 
 
 @dataclass(frozen=True)
 class Machine:
     """What the model needs to know of a cluster. Rates are for each device, in one direction."""
 
+    # In the dtype of attention and the head.
     flops_per_s: float
     # The devices that NVLink joins; 1 without it.
     domain: int
     nvlink_bytes_per_s: float
     network_bytes_per_s: float
+    # For the blocks' linear layers. None unless they run in FP8.
+    fp8_flops_per_s: float | None = None
+
+    def memory_s(self, size: float) -> float:
+        """Reading or writing so many bytes of the device's own memory."""
+        return size * _FLOPS_PER_BYTE / self.flops_per_s
 
     def ring_s(self, size: float, ranks: int, stride: int) -> float:
         """An all-gather or reduce-scatter of `size` bytes in all, by ranks `stride` apart."""
@@ -70,10 +84,12 @@ class StepTime:
     # The transfers that no compute hides.
     traffic: float
     bubble: float
+    # The device's waits for the host to launch its kernels.
+    host: float
 
     @property
     def total(self) -> float:
-        return self.compute + self.traffic + self.bubble
+        return self.compute + self.traffic + self.bubble + self.host
 
 
 @dataclass(frozen=True)
@@ -92,7 +108,8 @@ class StepModel:
         shape = self.shape
         tokens = schedule.batch_size * self.seq_len / layout.cp
         block_s = self._block_s(layout, tokens)
-        head_s = self._matmul_s(tokens * 2 * shape.vocabulary * shape.hidden / layout.tp, tokens)
+        head_flops = tokens * 2 * shape.vocabulary * shape.hidden / layout.tp
+        head_s = _matmul_s(head_flops, tokens, self.machine.flops_per_s)
 
         loads = []
         for rank in layout.fullest_pipeline_ranks(shape.layers):
@@ -109,32 +126,61 @@ class StepModel:
         each_pass, each_step = self._sharding_s(schedule, blocks)
         exposed += self._copying_s(schedule, blocks)
         exposed += max(_OVERLAP_COST * each_pass, each_pass - compute - exposed)
+        launching = (3 * blocks + again) * self._launches() * _LAUNCH_S
+        host = max(launching - _HOST_SHARE * (compute + exposed), 0)
         passes = schedule.grad_accum
         idle_passes = (layout.pp - 1) / layout.stages_per_rank
         return StepTime(
             compute=passes * compute,
             traffic=passes * exposed + each_step,
-            bubble=idle_passes * (compute + exposed),
+            bubble=idle_passes * (compute + exposed + host),
+            host=passes * host,
         )
 
     def _block_s(self, layout: Layout, tokens: float) -> float:
-        """The arithmetic of one forward pass through a block."""
+        """One forward pass through a block: its matmuls, and the kernels between them."""
         shape = self.shape
+        machine = self.machine
         own_tokens = tokens / layout.tp
         # A causal mask spares half of attention's arithmetic.
-        flops = 2 * shape.block_matrices + 2 * shape.query_width * self.seq_len
-        if not shape.experts:
-            return self._matmul_s(own_tokens * flops, tokens)
-        share = shape.active_experts / shape.experts
-        in_experts = 2 * shape.expert_parameters * share
-        seconds = self._matmul_s(own_tokens * (flops - in_experts), tokens)
-        return seconds + self._matmul_s(own_tokens * in_experts, own_tokens * share * layout.ep)
+        attention = 2 * shape.query_width * self.seq_len
+        seconds = _matmul_s(own_tokens * attention, tokens, machine.flops_per_s)
+        linears = 2 * shape.block_matrices - self._expert_flops()
+        rate = machine.fp8_flops_per_s or machine.flops_per_s
+        seconds += _matmul_s(own_tokens * linears, tokens, rate) + self._experts_s(layout, tokens)
 
-    def _matmul_s(self, flops: float, rows: float) -> float:
-        return flops / (self.machine.flops_per_s * _EFFICIENCY * rows / (rows + _HALF_SPEED_ROWS))
+        # The elements of a token that the norms, sums, RoPE and the activation read and write.
+        elements = 10 * shape.hidden + 2 * shape.query_width
+        if shape.experts:  # each of its rows is also written out, and read back to be mixed
+            elements += shape.active_experts * (2 * shape.hidden + 3 * shape.mlp)
+        else:
+            elements += 3 * shape.mlp
+        size = elements * self.element_bytes
+        if machine.fp8_flops_per_s:
+            size += _CAST_BYTES * (3 * shape.hidden + 2 * shape.mlp)
+        return seconds + machine.memory_s(own_tokens * size)
+
+    def _expert_flops(self) -> float:
+        """For each token of a forward pass."""
+        shape = self.shape
+        return 2 * shape.expert_parameters * shape.active_experts / (shape.experts or 1)
+
+    def _experts_s(self, layout: Layout, tokens: float) -> float:
+        shape = self.shape
+        if not shape.experts:
+            return 0
+        own_tokens = tokens / layout.tp
+        halves = 2 if layout.ep > 1 else 1
+        rows = own_tokens * shape.active_experts / shape.experts * layout.ep / halves
+        return _matmul_s(own_tokens * self._expert_flops(), rows, self.machine.flops_per_s)
+
+    def _launches(self) -> int:
+        if self.shape.experts:
+            return _EXPERT_LAUNCHES
+        return _FP8_LAUNCHES if self.machine.fp8_flops_per_s else _DENSE_LAUNCHES
 
     def _in_a_block_s(self, layout: Layout, tokens: float) -> float:
-        """The transfers of tp, cp and ep in one pass through a block, none of them overlapped."""
+        """The transfers of tp, cp and ep in one pass through a block, as far as they are exposed."""
         shape = self.shape
         machine = self.machine
         per_feature = tokens * self.element_bytes
@@ -145,17 +191,22 @@ class StepModel:
         heads = per_feature * 2 * (shape.query_width + kv_width) / layout.tp
         seconds += machine.all_to_all_s(heads, layout.cp, layout.tp)
         routed = per_feature * shape.active_experts * shape.hidden / layout.tp
-        return seconds + 2 * machine.all_to_all_s(routed, layout.ep, 1)
+        both_ways = 2 * machine.all_to_all_s(routed, layout.ep, 1)
+        # The first half's way there and the second's way back have no matmuls beside them.
+        overlapped = min(both_ways / 2, self._experts_s(layout, tokens))
+        return seconds + both_ways - (1 - _OVERLAP_COST) * overlapped
 
     def _copying_s(self, schedule: Schedule, blocks: int) -> float:
-        """FSDP's copies to and from its buffers in each micro-batch, between the matmuls."""
+        """FSDP's copies of weights and gradients in each micro-batch, and FP8's casts of weights."""
         layout = schedule.layout
         weights = blocks * self.shape.block_share(layout.tp, layout.ep)
         # A gradient is read, and written or added in fp32. Each gather reads and writes a weight.
-        moved = self.element_bytes + _GRADIENT_BYTES * (2 if schedule.keeps_gradients else 1)
+        moved: float = self.element_bytes + _GRADIENT_BYTES * (2 if schedule.keeps_gradients else 1)
         if not schedule.keeps_weights:
             moved += 4 * self.element_bytes
-        return weights * moved * _FLOPS_PER_BYTE / self.machine.flops_per_s
+        if self.machine.fp8_flops_per_s:  # kept weights are cast once a step, others in each pass
+            moved += _CAST_BYTES * (1 / schedule.grad_accum if schedule.keeps_weights else 2)
+        return self.machine.memory_s(weights * moved)
 
     def _sharding_s(self, schedule: Schedule, blocks: int) -> tuple[float, float]:
         """FSDP's transfers for each micro-batch, which compute can hide, and once a step."""
@@ -183,3 +234,7 @@ class StepModel:
         else:
             each_pass, each_step = 2 * gather + reduce, 0.0
         return each_pass, each_step + between_replicas
+
+
+def _matmul_s(flops: float, rows: float, flops_per_s: float) -> float:
+    return flops / (flops_per_s * _EFFICIENCY * rows / (rows + _HALF_SPEED_ROWS))

@@ -216,6 +216,7 @@ def _of_ranks(attempt: _Attempt) -> Result:
         tflops_per_device=tflops,
         mfu=mfu,
         peak_memory_gb=end.get("peak_memory_gb"),
+        attention_kernel=end.get("attention_kernel"),
         loss=steps.loss(),
         slow_ranks=end.get("slow_ranks") or [],
         ranks=ranks,

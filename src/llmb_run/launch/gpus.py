@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from llmb_run.config.cluster import ClusterConfig
-from llmb_run.contract.hardware import AMD, HARDWARE, NVIDIA, gpu_type_of, nominal_memory_gb
+from llmb_run.contract.hardware import AMD, HARDWARE, NVIDIA, gpu_type_of, planned_memory_gb
 from llmb_run.launch import commands
 from llmb_run.launch.checks import WARN, Check, check
 
@@ -40,7 +40,7 @@ def find_gpus(run: Runner = commands.run, vendors: Sequence[str] = (NVIDIA, AMD)
             [(name, _)] = Counter(device.name for device in devices).most_common(1)
             gpu_type = gpu_type_of(name) or _unlisted_type(name)
             sizes = [device.memory_mib for device in devices if device.memory_mib]
-            memory_gb = nominal_memory_gb(gpu_type, min(sizes) / 1024) if sizes else None
+            memory_gb = planned_memory_gb(gpu_type, min(sizes) * 2**20) if sizes else None
             names = tuple(dict.fromkeys(device.name for device in devices))
             return Gpus(gpu_type, len(devices), vendor, memory_gb, names)
     return None

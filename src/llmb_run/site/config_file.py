@@ -78,7 +78,7 @@ def _device_settings(device: Device) -> list[Setting]:
     if device.gpu_type == CPU:
         return settings
     settings.append(
-        Setting("device_memory_gb", device.device_memory_gb, "40", "if it is not the usual")
+        Setting("device_memory_gb", device.device_memory_gb, "42", "if it is not the usual")
     )
     if device.gpu_type not in HARDWARE:
         settings += [

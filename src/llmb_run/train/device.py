@@ -20,7 +20,7 @@ from llmb_run.contract.hardware import (
     Hardware,
     gpu_type_of,
     hardware_of,
-    nominal_memory_gb,
+    planned_memory_gb,
 )
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -40,13 +40,13 @@ def local_hardware(gpu_type: str) -> Hardware:
     """The table's entry with this machine's vendor and memory, for a job started by hand."""
     if not hardware_of(gpu_type).is_gpu or not torch.cuda.is_available():
         return hardware_of(gpu_type)
-    memory_gb = nominal_memory_gb(gpu_type, total_memory_gib(torch.device("cuda", 0)))
+    memory_gb = device_memory_gb(torch.device("cuda", 0), gpu_type)
     return hardware_of(gpu_type, AMD if torch.version.hip else NVIDIA, memory_gb)
 
 
-def total_memory_gib(device: torch.device) -> float:
-    """A GPU's memory, as its driver reports it."""
-    return float(torch.cuda.get_device_properties(device).total_memory / 2**30)
+def device_memory_gb(device: torch.device, gpu_type: str) -> float:
+    """The memory that a plan may count on in this GPU."""
+    return planned_memory_gb(gpu_type, torch.cuda.get_device_properties(device).total_memory)
 
 
 def claim_device(gpu_type: str, backend: str, local_rank: int) -> torch.device:

@@ -24,6 +24,7 @@ def main(workload: type[Workload]) -> NoReturn:
     """Run a workload on this rank, record how it ended, and exit."""
     # Notices between the libraries, which every rank would repeat.
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
     try:
         folder = Path(inspect.getfile(workload)).parent

@@ -18,6 +18,7 @@ from llmb_run.train.checkpoint import Checkpoints
 from llmb_run.train.data.order import derived_seed
 from llmb_run.train.data.step import Step
 from llmb_run.train.device import end_graph, keep_freed_memory
+from llmb_run.train.monitoring.attention_kernel import AttentionKernel
 from llmb_run.train.monitoring.timeline import Timeline
 from llmb_run.train.optimizer import Optimizer, learning_rate
 from llmb_run.train.parallel.compiling import graphs_compiled
@@ -101,6 +102,7 @@ def train(task: Task) -> int:
     session.watchdog.progress.follow_experts(parallel.mixtures)
     stop = StopRequest(session.run_dir, world.rank)
     probe = Probe(session, parallel)
+    attention = AttentionKernel(world.device)
     keep_freed_memory(world.device)
 
     def load_step(number: int) -> Step:
@@ -129,7 +131,8 @@ def train(task: Task) -> int:
             prefetched = loader.submit(load_step, min(number + 1, last))
             lr = learning_rate(params, number, task.max_steps)
             torch.manual_seed(derived_seed(params.seed, "dropout", number, world.rank))
-            outcome = run_step(task, parallel, optimizer, step, lr, stop, timer.timeline)
+            with attention.watching():
+                outcome = run_step(task, parallel, optimizer, step, lr, stop, timer.timeline)
             seconds = time.perf_counter() - began
 
             if is_timed and outcome.compiled and number > first:
@@ -165,7 +168,12 @@ def train(task: Task) -> int:
     memory_gb = session.peak_memory_gb()
     del optimizer, checkpoints  # evaluation may need their memory
     evaluation = task.finish(parallel)
-    is_valid = session.complete(peak_memory_gb=memory_gb, evaluation=evaluation, **probe.verdict())
+    is_valid = session.complete(
+        peak_memory_gb=memory_gb,
+        attention_kernel=attention.name,
+        evaluation=evaluation,
+        **probe.verdict(),
+    )
     return 0 if is_valid else 1
 
 

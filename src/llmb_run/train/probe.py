@@ -5,6 +5,7 @@ steps, all ranks therefore multiply matrices for the same short time, each indep
 and within steps each times its own compute.
 """
 
+import math
 import statistics
 import time
 
@@ -25,12 +26,20 @@ SLOW_BELOW = 0.75
 _WINDOW_S = 0.2
 _CONFIRMING_WINDOW_S = 0.5
 _SHARE_OF_RUN = 0.004
+# Four such matmuls keep a B200 busy for 3 ms. With smaller ones, the host's wait after them would
+# be a large share of the time, and a busy core would read as a slow GPU.
+_ACCELERATOR_SIZE = 8192
+# The host draws only so much of a matrix, since it draws slowly.
+_TILE = 2048
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int, seconds: float) -> float:
     """Measure FLOP/s over a fixed time, in which a paused or throttled rank gets less done."""
     # Random, since a GPU draws less power, and so throttles less, on constants.
-    matrix = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    tile = min(size, _TILE)
+    matrix = torch.randn(tile, tile, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    repeats = math.ceil(size / tile)
+    matrix = matrix.repeat(repeats, repeats)[:size, :size].contiguous()
     product = torch.empty_like(matrix)
     # Twice, as timed, since XLA compiles one graph with the inputs in it and one without.
     for _ in range(2):
@@ -114,7 +123,7 @@ class Probe:
             size = 256
         else:
             dtype = torch.float16 if device.type == "cuda" else torch.bfloat16
-            size = 2048
+            size = _ACCELERATOR_SIZE
         self._world.barrier()
         speeds = relative(self._world.all_gather_scalar(matmul_rate(device, dtype, size, seconds)))
         self._speed_sums = [

@@ -13,7 +13,6 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.event_types import EndEvent, RankInfo
 from llmb_run.contract.events import EventWriter
 from llmb_run.contract.flops import CONVENTION
-from llmb_run.contract.hardware import nominal_memory_gb
 from llmb_run.contract.job_secrets import hide_secrets_in_output, with_secret_params
 from llmb_run.contract.measurement import Finding, Measurement, Reporter
 from llmb_run.contract.observations import Note
@@ -23,10 +22,10 @@ from llmb_run.contract.secrets import is_ordinary, scrubbed, secret_values
 from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.summary import write_result
 from llmb_run.train.device import (
+    device_memory_gb,
     device_name,
     gpu_id,
     peak_memory_gb,
-    total_memory_gib,
     usable_cores,
     uses_tf32,
 )
@@ -188,7 +187,7 @@ class Session(Reporter):
                     "GPU request and the binding of GPUs to tasks."
                 )
         planned_gb = self.spec.device_memory_gb or 0
-        real_gb = nominal_memory_gb(self.spec.gpu_type, total_memory_gib(self.world.device))
+        real_gb = device_memory_gb(self.world.device, self.spec.gpu_type)
         if real_gb < 0.9 * planned_gb:
             self.say(
                 f"WARNING: The job is planned for {planned_gb:g} GB, but the GPU has {real_gb:g}. "

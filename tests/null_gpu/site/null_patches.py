@@ -8,6 +8,7 @@ import json
 import math
 import os
 import struct
+from unittest import mock
 
 STAND_IN = "a null GPU that computes nothing, so no figure here is a GPU's"
 AFTER_IMPORT = {}
@@ -76,27 +77,26 @@ def skip_tuning(config):
 def route_evenly(experts):
     """With learned routing, the host reads how many rows each expert gets."""
 
-    @wrap(experts.Experts, "_read_counts")
+    @wrap(experts.Experts, "_loads")
     def _(original, self, counts, rows):
-        read = original(self, counts, rows)
-        read += rows // read[0, 0].numel()
-        read.flatten(2)[..., 0] += rows % read[0, 0].numel()
-        return read
+        def read_evenly(both):
+            read = both.to("cpu")
+            share, left_over = divmod(len(rows), counts.shape[1])
+            read += share
+            read.flatten(2)[..., 0] += left_over
+            return read
+
+        with mock.patch.object(experts.torch.Tensor, "cpu", read_evenly):
+            return original(self, counts, rows)
 
 
 @after_import("llmb_run.checks.pairs")
 def mark_the_third_message_as_the_last(pairs):
-    import torch
-
     @wrap(pairs.Pairs, "_receive")
     def _(original, self, partner):
-        markers = [pairs._LAST, pairs._MORE, pairs._MORE]
-        read = torch.Tensor.__int__
-        torch.Tensor.__int__ = lambda tensor: read(tensor) * 0 + markers.pop()
-        try:
+        markers = iter([pairs._MORE, pairs._MORE, pairs._LAST])
+        with mock.patch.object(pairs.torch.Tensor, "__int__", lambda _: next(markers)):
             return original(self, partner)
-        finally:
-            torch.Tensor.__int__ = read
 
 
 @after_import("llmb_run.train.models.random_init")

@@ -54,6 +54,10 @@ class FinetuneParams(TrainParams):
             changed["disable_amp"] = "amp_precision_mode" not in given
         return super().derived(spec, given) | changed
 
+    @property
+    def has_packed_weights(self) -> bool:
+        return self.adapter == "qlora"
+
     def resolved_fp8_library(self, spec: JobSpec) -> str:
         """The FP8 library, with `auto` replaced by the one that suits the job."""
         if self.fp8_library != "auto":

@@ -105,6 +105,11 @@ class TrainParams(RankParams):
         """Whether FSDP2 keeps the gathered weights through a step."""
         return self.keep_unsharded or not self.reshard_weights
 
+    @property
+    def has_packed_weights(self) -> bool:
+        """Whether some frozen weights are quantised, and so only look like floats."""
+        return False
+
     def recomputed(self, layers: int) -> int:
         """How many of a model's blocks are computed again in the backward pass."""
         return layers if self.gradient_checkpointing else min(self.recompute_layers, layers)

@@ -86,7 +86,7 @@ def hinted_type(text: str) -> str | None:
 
 def hinted_memory_gb(gpu_type: str | None, text: str) -> float | None:
     """Find the size of a known variant of the device. Any other, such as 512gb, is the host's."""
-    size = HARDWARE[gpu_type].variant_memory_gb if gpu_type in HARDWARE else None
-    if size and re.search(rf"(?<!\d){size:g}g", text.lower()):
-        return size
+    variant = HARDWARE[gpu_type].variant if gpu_type in HARDWARE else None
+    if variant and re.search(rf"(?<!\d){variant.label}", text.lower()):
+        return variant.memory_gb
     return None

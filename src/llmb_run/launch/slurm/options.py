@@ -16,7 +16,6 @@ from llmb_run.contract.secrets import scrubbed
 from llmb_run.launch.quoting import UNPRINTABLE
 from llmb_run.planning.job import NativeJob
 
-_NVLINK_DOMAIN_NODES = 18
 # In the config's `slurm` section these are resources, which the job's allocation has merged.
 _RESOURCE_OPTIONS = ("time", "mem", "exclusive")
 # The options beside --time that take a duration.
@@ -144,9 +143,10 @@ def gpu_request(cluster: Cluster, per_node: int, total: int) -> Options:
 
 def default_segment(cluster: Cluster, nodes: int) -> int | None:
     """Return the largest equal share of the nodes that fits in one NVLink domain."""
-    if cluster.config.gpu_type not in ("gb200", "gb300") or cluster.slurm.omits("segment"):
+    hardware = cluster.config.hardware
+    if hardware.nvlink_nodes == 1 or cluster.slurm.omits("segment"):
         return None
-    return max(size for size in range(1, _NVLINK_DOMAIN_NODES + 1) if nodes % size == 0)
+    return hardware.segment(nodes)
 
 
 def directives(options: Options) -> list[str]:

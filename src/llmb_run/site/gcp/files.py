@@ -52,7 +52,7 @@ def _config(request: Request, partition: Partition) -> str:
     }
     # These have the 40 GB A100.
     if re.match("a2-(high|mega)", partition.machine_type):
-        config["device_memory_gb"] = 40
+        config["device_memory_gb"] = 42
     config |= {
         "mpi_launcher": "mpirun",
         "slurm": {

@@ -82,7 +82,7 @@ class Finetune(Task, ABC):
         logging.disable_progress_bar()
         self._base = self.world.once_per_filesystem(self._fetch_model)
         with explained("tokenizer of", params.model):
-            self.tokenizer = AutoTokenizer.from_pretrained(self._base)
+            self.tokenizer = AutoTokenizer.from_pretrained(self._base, trust_remote_code=False)
         self.prepare_tokenizer()
         pretrained = PretrainedModel(
             self._base, params, self.session, packed=params.batching == "unpadded"

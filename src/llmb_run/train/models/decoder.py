@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn import functional
 
 from llmb_run.contract.architecture import Architecture
+from llmb_run.train.models.experts import swiglu
 from llmb_run.train.models.head import chunked_cross_entropy
-from llmb_run.train.models.mixture import Mixture, swiglu
+from llmb_run.train.models.mixture import Mixture
 from llmb_run.train.models.rope import rotated
 from llmb_run.train.parallel.all_to_all import to_all_heads, to_whole_sequence
 from llmb_run.train.parallel.plan import Plan, Style, shared_weight

@@ -8,10 +8,13 @@ from torch import nn
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.params.finetune import FP8_MULTIPLE
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.train.session import Session
 
 
-def convert_trained_linears(blocks: nn.Module, library: str, session: Session) -> None:
+def convert_trained_linears(
+    blocks: nn.Module, library: str, params: TrainParams, session: Session
+) -> None:
     """Replace the blocks' trained linear layers with this library's FP8 ones."""
     emulated = session.world.device.type == "cpu"
     convert = _torchao(emulated) if library == "torchao" else _transformer_engine()
@@ -25,6 +28,11 @@ def convert_trained_linears(blocks: nn.Module, library: str, session: Session) -
                 f"by {layer.out_features}. Use bf16."
             )
         blocks.set_submodule(name, convert(layer))
+    # Where FSDP gathers the weights for each pass, there is no room to keep them in FP8 either.
+    if library == "torchao" and params.keeps_weights:
+        from llmb_run.train.models.fp8_weights import cast_once_a_step
+
+        cast_once_a_step(blocks, params.compile)
     if emulated:
         session.stand_ins.append("FP8 emulated by torchao on the CPU")
 

@@ -1,61 +1,23 @@
-"""A mixture of experts in place of a block's MLP, whose experts may be spread over ranks."""
+"""A mixture of experts in place of a block's MLP: routing the tokens, and mixing the outputs."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from llmb_run.contract.architecture import Architecture
-from llmb_run.contract.shape import Shape
-from llmb_run.train.parallel.all_to_all import all_to_all
+from llmb_run.train.models.experts import Experts
+from llmb_run.train.models.permutation import Permutation
 from llmb_run.train.parallel.plan import shared_weight
-
-
-def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return functional.silu(gate) * up
-
-
-class GroupedLinear(nn.Module):
-    """One linear layer for each expert, as a single matmul.
-
-    Their matrices lie one below the other, so they are sharded, drawn and saved as any other is.
-    """
-
-    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(experts * outputs, inputs))
-
-    def forward(self, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        """`x` is sorted by expert, and `ends` says where each of this rank's experts' rows end."""
-        weight = self.weight.to_local() if isinstance(self.weight, DTensor) else self.weight
-        return functional.grouped_mm(x, weight.unflatten(0, (len(ends), -1)).mT, offs=ends)
-
-
-class Experts(nn.Module):
-    """The SwiGLU networks of a block's experts, or of this rank's share of them."""
-
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.gate = GroupedLinear(shape.experts, shape.hidden, shape.mlp)
-        self.up = GroupedLinear(shape.experts, shape.hidden, shape.mlp)
-        self.out = GroupedLinear(shape.experts, shape.mlp, shape.hidden)
-        self.activation: Callable[..., torch.Tensor] = swiglu
-
-    def forward(self, x: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-        ends = counts.cumsum(0, dtype=torch.int32)
-        inner = self.activation(self.gate(x, ends), self.up(x, ends))
-        output: torch.Tensor = self.out(inner, ends)
-        return output
 
 
 class Mixture(nn.Module):
     """Sends each token through its experts, and adds their outputs up by the router's weights.
 
-    With balanced routing the tokens take the experts in turn. The router still gives the weights,
-    and trains, so only the load differs from learned routing.
+    With balanced routing the tokens take the experts in turn. The router still gives the weights
+    and trains, and every row still travels, but no rows need sorting or counting.
     """
 
     def __init__(self, architecture: Architecture, is_balanced: bool) -> None:
@@ -63,31 +25,59 @@ class Mixture(nn.Module):
         shape = architecture.shape
         self.router = nn.Linear(shape.hidden, shape.experts, bias=False)
         self.experts = Experts(shape)
-        # The ranks over which the experts are spread. None where this one has them all.
-        self.group: dist.ProcessGroup | None = None
         self._count = shape.experts
         self._active = shape.active_experts
         self._is_balanced = is_balanced
         self._normalises = architecture.normalises_routing
+        self._ranks = 1
+
+    def spread_over(self, group: dist.ProcessGroup) -> None:
+        """Say that each of these ranks has its own share of the experts."""
+        self.experts.group = group
+        self._ranks = group.size()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weights, parts, orders, counts = self.dispatch(x)
+        return self.combine(self.experts(*parts, counts=counts), orders, weights).view_as(x)
+
+    def dispatch(
+        self, x: torch.Tensor
+    ) -> tuple[torch.Tensor, list[torch.Tensor], list[Permutation], torch.Tensor | None]:
+        """Copy each token once for each of its experts, in the order that `Experts` takes.
+
+        Returns the router's weights, and for each part its rows, their order and their counts.
+        """
         tokens = x.flatten(0, 1)
         weights, chosen = self._route(tokens, length=x.shape[1])
-        choices = chosen.flatten()
-        # Not bincount, which would wait for the device.
-        counts = choices.new_zeros(self._count).scatter_add_(0, choices, torch.ones_like(choices))
-        order = choices.argsort(stable=True)
-        routed = tokens.new_empty(len(order), tokens.shape[1])
-        routed[order.argsort().view_as(chosen)] = tokens.unsqueeze(1)
-
-        if self.group is None:
-            outputs = self.experts(routed, counts)
+        is_even = self._is_balanced and x.shape[1] * self._active % self._count == 0
+        rounds = chosen.numel() // self._count
+        # Two halves, so that one's all-to-all overlaps the other's matmuls.
+        can_halve = len(tokens) % 2 == 0 and not (is_even and rounds % 2)
+        pieces = 2 if self._ranks > 1 and can_halve else 1
+        counts = None
+        if is_even:
+            sizes = (rounds // pieces, self._ranks, self._count // self._ranks)
+            orders = [Permutation.transposing(*sizes, x.device)] * pieces
         else:
-            is_even = self._is_balanced and x.shape[1] * self._active % self._count == 0
-            outputs = self._on_their_ranks(routed, counts, self.group, is_even)
-        by_token = _moved(outputs, order).unflatten(0, (-1, self._active))
-        mixed: torch.Tensor = weights.to(x.dtype).unsqueeze(1) @ by_token
-        return mixed.view_as(x)
+            choices = chosen.view(pieces, -1)
+            # Not bincount, which would wait for the device.
+            counts = choices.new_zeros(pieces, self._count)
+            counts = counts.scatter_add(1, choices, torch.ones_like(choices))
+            # A radix sort makes a pass for each byte of its keys.
+            keys = choices.to(torch.int16 if self._count <= 2**15 else torch.int32)
+            orders = [Permutation.from_sources(part.argsort(stable=True)) for part in keys]
+        pairs = zip(orders, tokens.chunk(pieces), strict=True)
+        return weights, [order.apply(part, self._active) for order, part in pairs], orders, counts
+
+    def combine(
+        self, outputs: Sequence[torch.Tensor], orders: Sequence[Permutation], weights: torch.Tensor
+    ) -> torch.Tensor:
+        """Each token's weighted sum of its experts' outputs."""
+        mixed = []
+        for rows, order, shares in zip(outputs, orders, weights.chunk(len(outputs)), strict=True):
+            by_token = order.inverse().apply(rows).unflatten(0, (-1, self._active))
+            mixed.append((by_token * shares.to(rows.dtype).unsqueeze(2)).sum(1))
+        return torch.cat(mixed)
 
     def _route(self, tokens: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The weights and the numbers of each token's experts."""
@@ -100,32 +90,3 @@ class Mixture(nn.Module):
         if self._normalises:
             return logits.gather(1, chosen).softmax(-1, dtype=torch.float32), chosen
         return logits.softmax(-1, dtype=torch.float32).gather(1, chosen), chosen
-
-    def _on_their_ranks(
-        self, routed: torch.Tensor, counts: torch.Tensor, group: dist.ProcessGroup, is_even: bool
-    ) -> torch.Tensor:
-        """Send the rows to their experts' ranks, and return the outputs in the same order."""
-        ranks = group.size()
-        arriving = counts
-        sent = received = None
-        if not is_even:  # the host must then wait for the counts
-            arriving = torch.empty_like(counts)
-            dist.all_to_all_single(arriving, counts, group=group)
-            sent, received = torch.stack([counts, arriving]).view(2, ranks, -1).sum(-1).tolist()
-        rows = all_to_all(routed, group, received, sent)
-
-        # They arrive sorted by rank, and the matmul needs them by expert.
-        local_experts = torch.arange(self._count // ranks, device=rows.device).repeat(ranks)
-        order = local_experts.repeat_interleave(arriving, output_size=len(rows)).argsort(
-            stable=True
-        )
-        rows = _moved(rows, order.argsort())
-        rows = _moved(self.experts(rows, arriving.view(ranks, -1).sum(0)), order)
-        return all_to_all(rows, group, sent, received)
-
-
-def _moved(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """Put each row in its place. Unlike a gather's, the backward pass needs no atomic additions."""
-    moved = torch.empty_like(rows)
-    moved[places] = rows
-    return moved

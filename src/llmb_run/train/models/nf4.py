@@ -1,29 +1,7 @@
 """Frozen linear layers in bitsandbytes' four-bit NormalFloat format."""
 
-import importlib.util
-import logging
-import sys
-from functools import cache
-from typing import Any
-
 import torch
 from torch import nn
-
-
-@cache
-def import_bitsandbytes() -> Any:
-    """Import bitsandbytes, without letting it fetch a kernel from the hub. None if it is absent."""
-    if not importlib.util.find_spec("bitsandbytes"):
-        return None
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    kernels = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
-        return importlib.import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        if kernels:
-            sys.modules["kernels"] = kernels
 
 
 class Nf4Linear(nn.Module):
@@ -32,10 +10,11 @@ class Nf4Linear(nn.Module):
     def __init__(
         self, layer: nn.Linear, device: torch.device, dtype: torch.dtype, storage: torch.dtype
     ) -> None:
+        import bitsandbytes
+
         super().__init__()
         self.in_features = layer.in_features
         self.out_features = layer.out_features
-        bitsandbytes = import_bitsandbytes()
         packed, self._quantisation = bitsandbytes.functional.quantize_4bit(
             layer.weight.detach().to(device, dtype),
             quant_type="nf4",
@@ -55,6 +34,12 @@ class Nf4Linear(nn.Module):
             x.to(self._dtype), packed, self._quantisation, bias=bias
         )
         return output
+
+
+def holds_floats(module: nn.Module, parameter: nn.Parameter) -> bool:
+    """Whether a module's parameter may be cast. Packed bytes may not, whatever their dtype."""
+    is_packed = isinstance(module, Nf4Linear) and parameter is module.weight
+    return parameter.is_floating_point() and not is_packed
 
 
 def quantise_frozen_linears(

@@ -74,7 +74,10 @@ class PretrainedModel:
         AttentionInterface.register(attention.NAME, attention.packed_attention)
         with explained("model", params.model):
             self.lm = AutoModelForCausalLM.from_pretrained(
-                folder, dtype="auto", attn_implementation=attention.NAME if packed else None
+                folder,
+                dtype="auto",
+                attn_implementation=attention.NAME if packed else None,
+                trust_remote_code=False,
             )
         config = self.lm.config
         if packed and config.model_type not in _PACKABLE:
@@ -93,7 +96,7 @@ class PretrainedModel:
 
     def use_fp8(self) -> None:
         library = self._params.resolved_fp8_library(self._session.spec)
-        convert_trained_linears(self.blocks, library, self._session)
+        convert_trained_linears(self.blocks, library, self._params, self._session)
 
     def compile(self, block: nn.Module, recompute: bool) -> None:
         compile_transformers_block(block, recompute, varying_length=self._packed)
@@ -101,15 +104,16 @@ class PretrainedModel:
     def place(self, part: nn.Module) -> None:
         device = self._session.world.device
         if self._params.adapter == "qlora" and part is not self.model:
-            # FSDP flattens a block into one tensor of floats. FSDP2 must not get floats: on a GPU
-            # it copies them through fp32, which changes every pair of bytes that reads as a NaN.
-            storage = self._compute if self._params.strategy == "fsdp" else torch.uint8
+            # Both FSDPs need floats, and FSDP needs the block's own. FSDP2 gets fp32, since on a GPU
+            # it copies through that, which would change every pair of bytes that reads as a NaN.
+            by_strategy = {"ddp": torch.uint8, "fsdp": self._compute, "fsdp2": torch.float32}
+            storage = by_strategy[self._params.strategy]
             nf4.quantise_frozen_linears(part, device, self._compute, storage)
         trained_dtype = torch.float32 if self._params.master_weights else self._compute
         for module in _unsharded_modules(part):
             for parameter in module.parameters(recurse=False):
                 dtype = trained_dtype if parameter.requires_grad else self._compute
-                if parameter.is_floating_point():
+                if nf4.holds_floats(module, parameter):
                     parameter.data = parameter.data.to(device, dtype)
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
@@ -124,13 +128,13 @@ class PretrainedModel:
         """The plain transformers model, on the device in the compute dtype and in eval mode."""
         for part in (*self.blocks, self.model):
             self.place(part)
-        for parameter in self.lm.parameters():
-            if parameter.is_floating_point():
-                parameter.data = parameter.data.to(self._compute)
+        for module in self.lm.modules():
+            for parameter in module.parameters(recurse=False):
+                if nf4.holds_floats(module, parameter):
+                    parameter.data = parameter.data.to(self._compute)
         return self.lm.eval()
 
     def _add_adapters(self) -> Any:
-        nf4.import_bitsandbytes()  # before peft does
         from peft import LoraConfig, get_peft_model
 
         params = self._params

@@ -64,7 +64,7 @@ class RandomInitModel:
         self._names = {module: name for name, module in self.model.named_modules()}
 
     def use_fp8(self) -> None:
-        convert_trained_linears(self.blocks, "torchao", self._session)
+        convert_trained_linears(self.blocks, "torchao", self._params, self._session)
         self._names = {module: name for name, module in self.model.named_modules()}
 
     def share_sequences(self, group: dist.ProcessGroup | None) -> None:
@@ -76,7 +76,7 @@ class RandomInitModel:
         if self.mixtures:
             compile_expert_block(block, recompute)
         else:
-            compile_decoder_block(block, recompute)
+            compile_decoder_block(block, recompute, has_fp8=self._session.spec.dtype == "fp8")
 
     def place(self, part: nn.Module) -> None:
         if self._params.strategy == "fsdp2":

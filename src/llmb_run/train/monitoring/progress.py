@@ -77,16 +77,11 @@ class Progress:
         """Pass a mark before each all-to-all, in which the others would wait within the block."""
         for mixture in mixtures:
             mixture.register_forward_pre_hook(lambda *_: self.advance())
-            mixture.experts.register_forward_hook(self._after_experts, prepend=True)
+            mixture.experts.on_computed = self.advance
 
     def _after_block(self, block: nn.Module, inputs: Any, output: Any) -> None:
-        self._advance_both_ways(output[0] if isinstance(output, tuple) else output)
-
-    def _after_experts(self, experts: nn.Module, inputs: Any, output: Any) -> None:
-        self._advance_both_ways(inputs[0])
-
-    def _advance_both_ways(self, hidden: torch.Tensor) -> None:
-        """Pass a mark now, and another when the backward pass reaches this tensor."""
+        """Pass a mark now, and another when the backward pass reaches the block's output."""
+        hidden = output[0] if isinstance(output, tuple) else output
         self.advance()
         if hidden.requires_grad:
             hidden.register_hook(lambda gradient: self.advance())

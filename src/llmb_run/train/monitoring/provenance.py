@@ -14,6 +14,7 @@ from llmb_run.contract.spec import JobSpec
 
 _LIBRARIES = (
     "transformers",
+    "kernels",
     "peft",
     "bitsandbytes",
     "torchao",

@@ -1,21 +1,33 @@
 """The all-to-all of context and expert parallelism."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 
 
-def all_to_all(
+def start_all_to_all(
     rows: torch.Tensor,
-    group: dist.ProcessGroup,
-    received: list[int] | None = None,
-    sent: list[int] | None = None,
-) -> torch.Tensor:
-    """Deal the rows out to the group's ranks: in equal parts, or in parts of the given sizes."""
-    arrived: torch.Tensor = all_to_all_single_autograd(rows.contiguous(), received, sent, group)
-    return arrived
+    group: dist.ProcessGroup | None,
+    received: list[int] | None,
+    sent: list[int] | None,
+) -> Callable[[], torch.Tensor]:
+    """Start dealing the rows out to the ranks: in equal parts, or in parts of the given sizes.
+
+    Returns a function that waits for the rows that arrive. Autograd does not follow them.
+    """
+    if group is None:
+        return lambda: rows
+    arriving = rows.new_empty(len(rows) if received is None else sum(received), rows.shape[1])
+    work = dist.all_to_all_single(arriving, rows.contiguous(), received, sent, group, async_op=True)
+
+    def wait() -> torch.Tensor:
+        work.wait()
+        return arriving
+
+    return wait
 
 
 def to_whole_sequence(heads: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
@@ -29,10 +41,16 @@ def to_whole_sequence(heads: torch.Tensor, group: dist.ProcessGroup) -> torch.Te
     if repeats > 1:
         heads = heads.repeat_interleave(repeats, 2)
     by_rank = heads.unflatten(2, (ranks, -1)).movedim(2, 0)
-    return all_to_all(by_rank, group).movedim(0, 1).flatten(1, 2)
+    return _all_to_all(by_rank, group).movedim(0, 1).flatten(1, 2)
 
 
 def to_all_heads(heads: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     """Undo `to_whole_sequence`."""
     by_rank = heads.unflatten(1, (group.size(), -1)).movedim(1, 0)
-    return all_to_all(by_rank, group).movedim(0, 2).flatten(2, 3)
+    return _all_to_all(by_rank, group).movedim(0, 2).flatten(2, 3)
+
+
+def _all_to_all(by_rank: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """One that autograd and torch.compile can follow."""
+    arrived: torch.Tensor = all_to_all_single_autograd(by_rank.contiguous(), None, None, group)
+    return arrived

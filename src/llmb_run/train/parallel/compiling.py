@@ -28,22 +28,26 @@ def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
     return partial(checkpoint, forward, use_reentrant=False)
 
 
-def compile_decoder_block(block: nn.Module, recompute: bool) -> None:
+def compile_decoder_block(block: nn.Module, recompute: bool, has_fp8: bool) -> None:
     """Compile a block of our decoder as one graph. Only what backward needs is recomputed."""
     # As functions of the block, so that all blocks share a graph. Each partial would get its own.
     function = _recomputing_forward if recompute else type(block).forward
-    block.forward = partial(_compiled(function, fullgraph=True), block)
+    block.forward = partial(compiled(function, fullgraph=True, merges_launches=has_fp8), block)
 
 
 def compile_expert_block(block: Any, recompute: bool) -> None:
-    """Compile a block's attention, and its experts' activation.
+    """Compile all of a block but its experts' matmuls and the all-to-alls around them.
 
-    The rest cannot be in a graph: FSDP gathers the experts' weights there, and with learned routing
+    Those cannot be in a graph: FSDP gathers the experts' weights there, and with learned routing
     the host reads how many tokens each rank gets.
     """
-    block.before_mlp = partial(_compiled(type(block).before_mlp, fullgraph=True), block)
+    for module, name in ((block, "before_mlp"), (block.mlp, "dispatch"), (block.mlp, "combine")):
+        method = compiled(getattr(type(module), name), fullgraph=True)
+        setattr(module, name, partial(method, module))
     experts = block.mlp.experts
-    experts.activation = partial(_for_any_rows, _compiled(experts.activation, fullgraph=True))
+    for name in ("activation", "activation_backward"):
+        function = compiled(getattr(experts, name), fullgraph=True)
+        setattr(experts, name, partial(_for_any_rows, function))
     if recompute:
         block.forward = recomputed(block.forward)
 
@@ -63,7 +67,7 @@ def compile_transformers_block(block: nn.Module, recompute: bool, varying_length
 
     Recomputation goes around the compiled code: inside it, one graph break would leave all eager.
     """
-    forward = _compiled(block.forward, fullgraph=False)
+    forward = compiled(block.forward, fullgraph=False)
     if varying_length:
         forward = partial(_for_any_length, forward)
     block.forward = recomputed(forward) if recompute else forward
@@ -77,10 +81,16 @@ def _for_any_length(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return forward(*args, **kwargs)
 
 
-def _compiled(forward: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
+def compiled(
+    forward: Callable[..., Any], fullgraph: bool, merges_launches: bool = False
+) -> Callable[..., Any]:
+    """torch.compile, with our settings.
+
+    `merges_launches` lets independent kernels share a launch. FP8's scales need dozens of tiny ones.
+    """
     torch._dynamo.config.recompile_limit = _MAX_GRAPHS
     # Inductor's random numbers would give other dropout masks, and so other losses.
-    options: dict[str, Any] = {"fallback_random": True}
+    options: dict[str, Any] = {"fallback_random": True, "combo_kernels": merges_launches}
     return torch.compile(forward, fullgraph=fullgraph, options=options)
 
 

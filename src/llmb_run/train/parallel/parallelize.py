@@ -15,7 +15,6 @@ from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.layout import recomputed_in
-from llmb_run.contract.libraries import release
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.mpi.setup import reduce_bucket
@@ -25,9 +24,6 @@ from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.parallel.pipeline import PipelinedModel
 from llmb_run.train.parallel.plan import Plan
 from llmb_run.train.world import World
-
-# An earlier FSDP2 takes every weight for a float, so there QLoRA's packed ones stay whole.
-_SHARDS_BYTES_SINCE = (2, 13)
 
 
 class ModelBuilder(Protocol):
@@ -118,7 +114,7 @@ def parallelize_decoder(
         for mixture in builder.mixtures:
             if layout.ep > 1:
                 dtensor_tp.distribute(mixture.experts, expert_mesh, Shard(0))
-                mixture.group = expert_mesh.get_group()
+                mixture.spread_over(expert_mesh.get_group())
             shard(mixture.experts, mesh=expert_shards)
     if pipeline_group is None:
         return replace(
@@ -173,9 +169,9 @@ def _data_parallel(
     if params.strategy == "ddp" and world.size > 1 and not collectives:
         model = _wrap_in_ddp(model, world)
 
-    # FSDP casts the weights that it shards, so only the others need autocast.
-    has_unsharded_weights = shard is None or len(replicated) > 0
-    needs_autocast = compute != torch.float32 and params.master_weights and has_unsharded_weights
+    # FSDP casts the weights that it shards, unless some of them are packed bytes.
+    has_uncast_weights = shard is None or len(replicated) > 0 or params.has_packed_weights
+    needs_autocast = compute != torch.float32 and params.master_weights and has_uncast_weights
     return ParallelModel(
         model=model.train(),
         params=params,
@@ -215,16 +211,14 @@ def _prepare_blocks(
 def _shard_by_fsdp2(
     part: nn.Module, params: TrainParams, compute: torch.dtype, mesh: DeviceMesh
 ) -> nn.Module:
-    ignored = None
-    if release(torch.__version__) < _SHARDS_BYTES_SINCE:
-        ignored = {weight for weight in part.parameters() if not weight.is_floating_point()}
     reduce_dtype = torch.float32 if params.master_weights else compute
     sharded: nn.Module = cast(Callable[..., nn.Module], fully_shard)(
         part,
         mesh=mesh,
-        mp_policy=MixedPrecisionPolicy(compute, reduce_dtype),
+        mp_policy=MixedPrecisionPolicy(
+            None if params.has_packed_weights else compute, reduce_dtype
+        ),
         reshard_after_forward=False if params.keeps_weights else None,
-        ignored_params=ignored,
     )
     return sharded
 

@@ -1,7 +1,10 @@
 """Pipeline parallelism, on torch's stages and schedules."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,19 +16,69 @@ from llmb_run.train.data.step import MicroBatch, on_device
 from llmb_run.train.monitoring.progress import Progress
 from llmb_run.train.parallel.model import ParallelModel, local_gradient
 
+_NOWHERE = torch.device("meta")
 
-class _WatchedStage(PipelineStage):
-    """Tells the watchdog when this rank computes, and so does not wait for a neighbour."""
+
+class _Stage(PipelineStage):
+    """Tells the watchdog when this rank computes, and so does not wait for a neighbour.
+
+    It also holds a receive buffer only while that is in use, as torch 2.16 does by itself. Earlier
+    releases keep one for each micro-batch and direction, which adds up to 17 GB in a 405B job.
+    """
 
     progress: Progress
 
-    def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with self.progress.computing():
-            return super().forward_one_chunk(*args, **kwargs)
+    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        _move_buffers([self.args_recv_info[fwd_chunk_id]], self.device)
+        return super().get_fwd_recv_ops(fwd_chunk_id)
 
-    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        if self.has_backward:
+            _move_buffers([self.grad_recv_info.get(bwd_chunk_id, ())], self.device)
+        return super().get_bwd_recv_ops(bwd_chunk_id)
+
+    def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         with self.progress.computing():
-            return super().backward_one_chunk(*args, **kwargs)
+            output = super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
+        _move_buffers([self.args_recv_info[fwd_chunk_id]], _NOWHERE)
+        return output
+
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        with self.progress.computing():
+            output = super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+        _move_buffers([self.grad_recv_info.get(bwd_chunk_id, ())], _NOWHERE)
+        return output
+
+    def _prepare_forward_infra(self, *args: Any, **kwargs: Any) -> Any:
+        output = super()._prepare_forward_infra(*args, **kwargs)
+        _move_buffers(self.args_recv_info.values(), _NOWHERE)
+        return output
+
+    def _prepare_backward_infra(self, *args: Any, **kwargs: Any) -> Any:
+        output = super()._prepare_backward_infra(*args, **kwargs)
+        _move_buffers(self.grad_recv_info.values(), _NOWHERE)
+        return output
+
+
+def _move_buffers(micro_batches: Iterable[Iterable[Any]], device: torch.device) -> None:
+    """Replace the buffers of these receives with empty ones on the device."""
+    for receive in chain.from_iterable(micro_batches):
+        buffer = getattr(receive, "buffer", None)
+        if buffer is not None and buffer.device != device:
+            receive.buffer = torch.empty_like(
+                buffer, device=device, requires_grad=buffer.requires_grad
+            )
+
+
+def _use_a_communicator_for_each_edge() -> None:
+    """On a shared one, transfers to different neighbours wait for each other.
+
+    torch can do this from 2.16 on. Its own variable overrides us.
+    """
+    config = sys.modules.get("torch.distributed.config")
+    is_chosen = "TORCH_DISTRIBUTED_PIPELINE_PER_EDGE_P2P" in os.environ
+    if config and hasattr(config, "pipeline_per_edge_p2p") and not is_chosen:
+        config.pipeline_per_edge_p2p = True
 
 
 @dataclass(kw_only=True)
@@ -43,6 +96,7 @@ class PipelinedModel(ParallelModel):
     _weighted: Callable[[torch.Tensor], torch.Tensor] = field(init=False)
 
     def __post_init__(self) -> None:
+        _use_a_communicator_for_each_edge()
         self._stages = [self._stage(number, module) for number, module in self.stages.items()]
         # The loss is a sum, which the caller weights. torch would divide by the micro-batches.
         options: dict[str, Any] = {"loss_fn": self._note_loss, "scale_grads": False}
@@ -102,14 +156,14 @@ class PipelinedModel(ParallelModel):
             transfer.wait()
         gradient.add_(theirs)
 
-    def _stage(self, number: int, module: nn.Module) -> _WatchedStage:
+    def _stage(self, number: int, module: nn.Module) -> _Stage:
         """Given the shapes, torch needs no trial pass to find them."""
         count = self.layout.stages
         params = self.params
         length = params.seq_len // self.layout.cp
         tokens = torch.empty(params.batch_size, length, dtype=torch.int64, device="meta")
         loss = torch.empty((), device="meta", requires_grad=True)
-        return _WatchedStage(
+        return _Stage(
             module,
             number,
             count,

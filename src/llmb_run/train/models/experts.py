@@ -1,0 +1,195 @@
+"""A block's experts, which may be spread over ranks, and the all-to-alls to and from them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
+
+from llmb_run.contract.shape import Shape
+from llmb_run.train.models.grouped_matmul import Counted, Grouping, Interleaved, Sorted
+from llmb_run.train.models.permutation import Permutation
+from llmb_run.train.parallel.all_to_all import start_all_to_all
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+def swiglu_backward(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `gate` and `up`, and the output again, which so need not be kept."""
+    activated = functional.silu(gate)
+    return torch.ops.aten.silu_backward(gradient * up, gate), gradient * activated, activated * up
+
+
+class StackedMatrices(nn.Module):
+    """One matrix for each expert.
+
+    They lie one below the other, so they are sharded, drawn and saved as any other matrix is.
+    """
+
+    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts * outputs, inputs))
+
+    def local(self) -> Tensor:
+        return self.weight.to_local() if isinstance(self.weight, DTensor) else self.weight
+
+
+@dataclass(frozen=True)
+class _Load:
+    """How the rows of one part are spread over the ranks, and over this rank's experts."""
+
+    grouping: Grouping
+    # The rows that go to each rank, and that come from each. None where all get as many.
+    sent: list[int] | None = None
+    received: list[int] | None = None
+    # Sorts the rows by expert, if they arrive sorted by rank.
+    by_expert: Permutation | None = None
+
+
+class Experts(nn.Module):
+    """The SwiGLU networks of a block's experts, or of this rank's share of them."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate = StackedMatrices(shape.experts, shape.hidden, shape.mlp)
+        self.up = StackedMatrices(shape.experts, shape.hidden, shape.mlp)
+        self.out = StackedMatrices(shape.experts, shape.mlp, shape.hidden)
+        self.activation: Callable[..., Tensor] = swiglu
+        self.activation_backward: Callable[..., tuple[Tensor, ...]] = swiglu_backward
+        # Is called before each part goes back, in the forward and the backward pass.
+        self.on_computed: Callable[[], None] = lambda: None
+        # The ranks over which the experts are spread. None where this one has them all.
+        self.group: dist.ProcessGroup | None = None
+        self._count = shape.experts
+
+    @property
+    def ranks(self) -> int:
+        return self.group.size() if self.group else 1
+
+    @property
+    def local_count(self) -> int:
+        return self._count // self.ranks
+
+    def forward(self, *parts: Tensor, counts: Tensor | None) -> tuple[Tensor, ...]:
+        """Each part's outputs, in the order of its rows.
+
+        A part's rows are sorted by expert, and `counts` has their number by part and expert.
+        Without it, each rank gets as many rows, which take that rank's experts in turn.
+        """
+        if counts is None:
+            loads = [_Load(Interleaved(self.local_count))] * len(parts)
+        else:
+            loads = self._loads(counts, parts[0])
+        weights = (self.gate.local(), self.up.local(), self.out.local())
+        outputs: tuple[Tensor, ...] = _Passes.apply(self, loads, *weights, *parts)
+        return outputs
+
+    def round_trip(
+        self,
+        parts: Sequence[Tensor],
+        loads: Sequence[_Load],
+        compute: Callable[[Tensor, Grouping], Tensor],
+    ) -> tuple[Tensor, ...]:
+        """Compute each part on its experts' ranks. One part travels while another computes."""
+        arriving = [
+            start_all_to_all(rows, self.group, load.received, load.sent)
+            for rows, load in zip(parts, loads, strict=True)
+        ]
+        returning = []
+        for load in loads:
+            rows = arriving.pop(0)()
+            if order := load.by_expert:
+                rows = compute(rows.index_select(0, order.sources), load.grouping)
+                rows = rows.index_select(0, order.places)
+            else:
+                rows = compute(rows, load.grouping)
+            self.on_computed()
+            returning.append(start_all_to_all(rows, self.group, load.sent, load.received))
+        return tuple(wait() for wait in returning)
+
+    def _loads(self, counts: Tensor, rows: Tensor) -> list[_Load]:
+        """The host waits for the counts once for all parts, and only if it needs them."""
+        has_kernel = Sorted.has_kernel(rows)
+        if has_kernel and not self.group:
+            return [_Load(Sorted(ends)) for ends in counts.cumsum(1, dtype=torch.int32)]
+
+        # By rank, part and that rank's expert.
+        leaving = arriving = counts.unflatten(1, (self.ranks, -1)).transpose(0, 1).contiguous()
+        if self.group:
+            arriving = torch.empty_like(leaving)
+            dist.all_to_all_single(arriving, leaving, group=self.group)
+        both = torch.stack([leaving.transpose(0, 1), arriving.transpose(0, 1)])
+        loads = []
+        for on_device, sent, received in zip(both[1], *both.cpu(), strict=True):
+            grouping: Grouping = Counted(received.sum(0).tolist())
+            if has_kernel:
+                grouping = Sorted(on_device.sum(0).cumsum(0, dtype=torch.int32))
+            by_expert = _by_expert(on_device, int(received.sum())) if self.group else None
+            loads.append(_Load(grouping, sent.sum(1).tolist(), received.sum(1).tolist(), by_expert))
+        return loads
+
+
+class _Passes(torch.autograd.Function):
+    """The experts' two passes, written out.
+
+    Autograd's backward pass would not overlap the all-to-alls, would add the gradients up in
+    kernels of their own, and would take more of the host's time than the GPU needs for all of it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, experts: Experts, loads: list[_Load], *tensors: Tensor) -> Any:
+        weights, parts = tensors[:3], tensors[3:]
+        to_gate, to_up, to_out = (matrices.mT for matrices in _by_matrix(weights, experts))
+        saved: list[Tensor] = []
+
+        def compute(rows: Tensor, grouping: Grouping) -> Tensor:
+            gate, up = grouping.product(rows, to_gate), grouping.product(rows, to_up)
+            saved.extend((rows, gate, up))
+            return grouping.product(experts.activation(gate, up), to_out)
+
+        outputs = experts.round_trip(parts, loads, compute)
+        ctx.experts, ctx.loads = experts, loads
+        ctx.save_for_backward(*weights, *saved)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        experts: Experts = ctx.experts
+        tensors = ctx.saved_tensors
+        gate_weight, up_weight, out_weight = _by_matrix(tensors[:3], experts)
+        saved = iter(tensors[3:])
+        sums: list[Any] = [None] * 3
+
+        def compute(gradient: Tensor, grouping: Grouping) -> Tensor:
+            rows, gate, up = next(saved), next(saved), next(saved)
+            gradient = gradient.contiguous()
+            of_gate, of_up, inner = experts.activation_backward(
+                grouping.product(gradient, out_weight), gate, up
+            )
+            for index, factors in enumerate(((of_gate, rows), (of_up, rows), (gradient, inner))):
+                sums[index] = grouping.outer(*factors, sums[index])
+            return grouping.product(of_up, up_weight, grouping.product(of_gate, gate_weight))
+
+        of_parts = experts.round_trip(gradients, ctx.loads, compute)
+        return None, None, *(total.flatten(0, 1) for total in sums), *of_parts
+
+
+def _by_matrix(weights: Sequence[Tensor], experts: Experts) -> list[Tensor]:
+    """Each as (expert, output, input)."""
+    count = experts.local_count
+    return [weight.view(count, -1, weight.shape[1]) for weight in weights]
+
+
+def _by_expert(counts: Tensor, rows: int) -> Permutation:
+    """Sorts rows that lie by rank and then expert, as `counts` does, by expert and then rank."""
+    starts = counts.flatten().cumsum(0).view_as(counts) - counts
+    counts = counts.T.flatten()
+    shifts = starts.T.flatten() - (counts.cumsum(0) - counts)
+    numbers = torch.arange(rows, device=counts.device)
+    return Permutation.from_sources(numbers + shifts.repeat_interleave(counts, output_size=rows))
