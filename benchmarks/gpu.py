@@ -30,6 +30,7 @@ from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.finetune.encoding import IGNORED
 from llmb_run.train.finetune.random_model import write_random_model
 from llmb_run.yamlfile import read_metadata
+from support.null_gpu import is_null
 
 GPU_TYPE = local_gpu_type()
 HARDWARE = local_hardware(GPU_TYPE)
@@ -240,11 +241,9 @@ if __name__ == "__main__":
         parser.error("--peer needs a GPU, and the folder that holds torchtitan/train.py")
     if ON_GPU and "bf16" not in HARDWARE.dtypes:
         parser.error(f"the {HARDWARE.name} has no bf16")
-    where = (
-        torch.cuda.get_device_name()
-        if ON_GPU
-        else "NO GPU: a rehearsal, whose figures mean nothing"
-    )
+    where = "NO GPU: a rehearsal, whose figures mean nothing"
+    if ON_GPU and not is_null(torch.cuda.get_device_name()):
+        where = torch.cuda.get_device_name()
     print(f"{where}; torch {torch.__version__}. The targets are for one H100.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for part in (pretrain, experts, lora):

@@ -1,5 +1,31 @@
 """Leaves out what a CPU cannot rehearse, and says on which device the GPU tests ran."""
 
+import pytest
+
+from support.null_gpu import is_null
+
+
+@pytest.fixture
+def needs_values():
+    """Gives a function to call before a test compares what the device has computed or timed."""
+    import torch
+
+    def skip_on_the_null_device():
+        if torch.cuda.is_available() and is_null(torch.cuda.get_device_name()):
+            pytest.skip("it ran up to its comparison, and the null device computes nothing")
+
+    return skip_on_the_null_device
+
+
+@pytest.fixture(autouse=True)
+def comparing_tensors_needs_values(needs_values, monkeypatch):
+    import torch
+
+    compare = torch.testing.assert_close
+    monkeypatch.setattr(
+        torch.testing, "assert_close", lambda *args, **kw: needs_values() or compare(*args, **kw)
+    )
+
 
 def pytest_ignore_collect(collection_path):
     if collection_path.name != "test_streams.py":

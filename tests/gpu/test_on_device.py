@@ -18,10 +18,11 @@ from llmb_run.contract.memory import tensors_gb
 from llmb_run.contract.spec import JobSpec
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.models.attention import prepare_kernel
-from llmb_run.train.models.mixture import GroupedLinear
 from support import ROOT
+from support.experts import check_experts
 from support.flash import check_packed_attention, register_flash_attention
 from support.install import Install, events, losses, program_of, sets, stopping_at
+from support.null_gpu import is_null
 from support.ranks import case, run_cases
 
 pytestmark = [pytest.mark.train, pytest.mark.slow]
@@ -29,6 +30,7 @@ pytestmark = [pytest.mark.train, pytest.mark.slow]
 GPU_TYPE = local_gpu_type()
 HARDWARE = local_hardware(GPU_TYPE)
 ON_GPU = HARDWARE.is_gpu
+ON_NULL = ON_GPU and is_null(torch.cuda.get_device_name())
 MOST_RANKS = min(torch.cuda.device_count(), 2) if ON_GPU else 2
 PRETRAINS = ("pretrain_gpt3", "pretrain_llama3.1")
 # pretrain_custom's model.
@@ -67,6 +69,7 @@ if ON_GPU:
     JOBS[2:2] = [
         job_case("pretrain_llama3.1", "bf16", MOST_RANKS, compile=True),
         job_case("pretrain_llama3.1", "fp8", MOST_RANKS, compile=True),
+        job_case("pretrain_llama3.1", "fp8", MOST_RANKS, compile=True, reshard_weights=False),
         job_case("pretrain_gpt3", "bf16", MOST_RANKS, compile=True, recompute_layers=1),
         job_case("pretrain_qwen3", "bf16", MOST_RANKS, compile=True, recompute_layers=2),
         job_case("pretrain_qwen3", "bf16", routing="learned"),
@@ -94,13 +97,20 @@ if ON_GPU:
         ),
     ]
 if ON_GPU and MOST_RANKS > 1:
-    JOBS[2:2] = [
-        job_case("pretrain_llama3.1", "bf16", 2, tp=2, compile=True, async_tp=on)
-        for on in (False, True)
-    ] + [
-        job_case("pretrain_qwen3", "bf16", 2, batch_size=1, compile=True, **{axis: 2})
-        for axis in ("pp", "cp", "ep", "dp_replicate")
-    ]
+    JOBS[2:2] = (
+        [
+            job_case("pretrain_llama3.1", "bf16", 2, tp=2, compile=True, async_tp=on)
+            for on in (False, True)
+        ]
+        + [
+            job_case("pretrain_llama3.1", "bf16", 2, tp=2, compile=True, recompute_layers=1),
+            job_case("pretrain_qwen3", "bf16", 2, ep=2, routing="learned"),
+        ]
+        + [
+            job_case("pretrain_qwen3", "bf16", 2, batch_size=1, compile=True, **{axis: 2})
+            for axis in ("pp", "cp", "ep", "dp_replicate")
+        ]
+    )
 
 
 def name_of(job):
@@ -121,6 +131,8 @@ def skip_reason(job):
         needs = [*needs, "mpi4py"]
         if not shutil.which("mpirun"):
             return "mpirun is not installed"
+    if ON_NULL and (params.get("backend") == "mpi" or params.get("async_tp")):
+        return "it reads the device's memory, which the null device lacks"
     for name in needs:
         if not importlib.util.find_spec(name):
             return f"{name} is not installed"
@@ -208,28 +220,30 @@ def started(machine, request):
         for job in chosen
     }
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) // 2, 8) or 1) as pool:
+        cases = {} if ON_NULL else cases
         references = pool.submit(run_cases, machine.folder / "references", 1, cases)
         yield references, {name_of(job): pool.submit(machine.train, job) for job in chosen}
         pool.shutdown(cancel_futures=True)
 
 
 @pytest.mark.parametrize("job", JOBS, ids=name_of)
-def test_a_job_follows_fp32_on_the_cpu(started, job):
+def test_a_job_follows_fp32_on_the_cpu(started, job, needs_values):
     if reason := skip_reason(job):
         pytest.skip(reason)
     references, jobs = started
     done = jobs[name_of(job)].result()
-    reference = references.result()[reference_of(job)]
     result = done["result"]
     usual = "nccl" if ON_GPU else "gloo"
     assert result["valid"] and result["backend"] == job["params"].get("backend", usual)
     assert result["ranks"][0]["device"] == ("cuda:0" if ON_GPU else "cpu")
+    assert result["timed_steps"] == 3, "a later step compiled again"
+    needs_values()
+    reference = references.result()[reference_of(job)]
     is_tf32 = any("TF32" in text for text in result["stand_ins"])
     in_loss, in_norm = WITHIN["fp16" if is_tf32 and job["dtype"] == "fp32" else job["dtype"]]
     assert losses(done) == pytest.approx(losses(reference), abs=in_loss)
     norms = [events(run, "step")[0]["grad_norm"] for run in (done, reference)]
     assert norms[0] == pytest.approx(norms[1], rel=in_norm)
-    assert result["timed_steps"] == 3, "a later step compiled again"
     if not job["params"].get("async_tp"):
         parts = result["step_breakdown_s"]
         assert parts["compute"] > 0 and parts["optimizer"] > 0
@@ -246,23 +260,12 @@ def test_variable_length_attention():
     check_packed_attention(device, has_kernel=not ON_GPU or prepare_kernel(device))
 
 
-@pytest.mark.parametrize("counts", [(3, 0, 21, 1), (0, 0, 0, 0)], ids=str)
-def test_a_grouped_matmul_with_uneven_and_idle_experts(counts):
-    device = torch.device("cuda" if ON_GPU else "cpu")
-    if "bf16" not in HARDWARE.dtypes:
-        pytest.skip(f"the {HARDWARE.name} has no bf16")
-    grouped = GroupedLinear(len(counts), 32, 16).to(device, torch.bfloat16)
-    torch.nn.init.normal_(grouped.weight, std=0.2)
-    rows = torch.randn(sum(counts), 32, dtype=torch.bfloat16, device=device, requires_grad=True)
-    ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
-    pairs = zip(rows.split(counts), grouped.weight.chunk(len(counts)), strict=True)
-    one_by_one = torch.cat([part @ weight.T for part, weight in pairs])
-    upstream = torch.randn_like(one_by_one)
-    found, expected = (
-        (output, *torch.autograd.grad(output, (rows, grouped.weight), upstream))
-        for output in (grouped(rows, ends), one_by_one)
-    )
-    torch.testing.assert_close(found, expected, atol=0.05, rtol=0.02)
+@pytest.mark.parametrize("counts", [(3, 0, 21, 1), (0, 0, 0, 0), None], ids=str)
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_uneven_idle_and_interleaved_experts(dtype, counts):
+    if dtype not in HARDWARE.dtypes:
+        pytest.skip(f"the {HARDWARE.name} has no {dtype}")
+    check_experts("cuda" if ON_GPU else "cpu", dtype, counts)
 
 
 def test_the_node_benchmark(machine):
@@ -272,15 +275,18 @@ def test_the_node_benchmark(machine):
     assert result["valid"] and min(result["node_checks"]["matmul_tflops"]) > 0
 
 
-def test_the_device_checks_of_accept(machine):
+def test_the_device_checks_of_accept(machine, needs_values):
     """On a GPU, with the published figures' own sizes, so that those are tried too."""
-    quick = sets(matmul_seconds=10 if ON_GPU else 0.2, copy_seconds=0.5, storage_mb=8)
+    quick = sets(
+        matmul_seconds=10 if ON_GPU and not ON_NULL else 0.2, copy_seconds=0.5, storage_mb=8
+    )
     verdict = machine.site(gpus_per_node=MOST_RANKS).json(
         f"accept --level quick --peers-only {quick}", code=None
     )
     checks = {item["check"]: item for item in verdict["checks"]}
     copies = {"host_to_device", "device_to_host"} if ON_GPU else set()
     assert checks.keys() >= {"matmul", "memory_bandwidth", "storage_write", *copies}
+    needs_values()
     # On a CPU, other tests may have slowed a rank.
     faults = [item for item in verdict["findings"] if item["severity"] == "fail"]
     assert [item for item in faults if ON_GPU or item["check"] not in checks] == []

@@ -11,7 +11,7 @@ from llmb_run.train.monitoring.waits import watch_waits
 pytestmark = [pytest.mark.train, pytest.mark.slow]
 
 
-def test_a_wait_for_another_stream_and_an_idle_gpu_are_timed():
+def test_a_wait_for_another_stream_and_an_idle_gpu_are_timed(needs_values):
     device = torch.device("cuda", 0)
     side, line = torch.cuda.Stream(), Timeline(device)
     torch.cuda._sleep(1)
@@ -26,5 +26,6 @@ def test_a_wait_for_another_stream_and_an_idle_gpu_are_timed():
         line.stop()
     torch.cuda.synchronize()
     waited_s = time.perf_counter() - began
+    needs_values()
     assert line.seconds()["communication"] == pytest.approx(waited_s, rel=0.1)
     assert line.seconds()["host"] >= 0.045

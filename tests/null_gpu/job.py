@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import os
 import runpy
 import sys
@@ -24,6 +25,7 @@ from llmb_run.yamlfile import read_metadata
 
 # Those of the checkout whose code runs, so that PYTHONPATH can select another release.
 WORKLOADS = Path(llmb_run.__file__).parents[2] / "workloads"
+TRAINING = ("pretrain_", "finetune_")
 STEPS = {"max_steps": "3", "timing_warmup_steps": "1"}
 SHOWN = (*AXES, "batch_size", "grad_accum", "recompute_layers", "compile")
 
@@ -51,7 +53,7 @@ def planned(schema, size, dtype, scale, settings, run_dir):
     if layers:
         share = spec.params["recompute_layers"] / spec.architecture["num_hidden_layers"]
         spec = replace(spec, architecture=spec.architecture | {"num_hidden_layers": layers})
-        spec = with_params(spec, recompute_layers=round(share * layers))
+        spec = with_params(spec, recompute_layers=math.ceil(share * layers))
     return spec
 
 
@@ -133,12 +135,15 @@ def figures(steps, spec, memory):
 
 def main(run_dir, workload, size, dtype, scale, *words):
     folder = WORKLOADS / workload
+    names = sorted(path.name for path in WORKLOADS.iterdir() if path.name.startswith(TRAINING))
+    if workload not in names:
+        raise UserError(f"There is no training workload {workload}. Use {', '.join(names)}.")
     metadata = read_metadata(folder / "metadata.yaml")
     # Before torch starts its allocator.
     os.environ.update(metadata["run"]["gpu_configs"].get(ANY_GPU, {}).get("environment", {}))
     schema = ParamSchema(metadata)
-    if size not in schema.sizes or "grad_accum" not in schema.params:
-        raise UserError(f"{workload} trains no size {size}. It has {', '.join(schema.sizes)}.")
+    if size not in schema.sizes:
+        raise UserError(f"{workload} has no size {size}. It has {', '.join(schema.sizes)}.")
     settings = dict(word.split("=", 1) for word in words)
     rank, profile = settings.pop("rank", None), settings.pop("profile", None) == "true"
     spec = replace(planned(schema, size, dtype, int(scale), settings, run_dir), profile=profile)

@@ -1,4 +1,4 @@
-"""Megatron data, the schedule, the initialisation, and steps at cluster scale."""
+"""Megatron data, the schedule and the initialisation."""
 
 import json
 import math
@@ -14,7 +14,6 @@ from llmb_run.contract.megatron import read_layout
 from llmb_run.train.data.corpus import MegatronCorpus, split_spans
 from llmb_run.train.models.random_init import normal_region
 from llmb_run.train.optimizer import Optimizer, learning_rate
-from support import ROOT
 from support.ranks import load_module
 
 pytestmark = pytest.mark.train
@@ -140,27 +139,3 @@ def test_a_shard_is_a_slice_of_the_whole():
     whole = normal_region(5, (0, 0), (100, 5000))
     assert torch.equal(normal_region(5, (31, 2040), (40, 2100)), whole[31:71, 2040:4140])
     assert not torch.equal(whole[:32, :2048], whole[32:64, :2048])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("case", "limits"),
-    [
-        ("pretrain_llama3.1 8b 8 --layers=8", {"executed_over_model_flops": 1.1}),
-        ("pretrain_llama3.1 405b 512 --layers=6", {}),
-        ("pretrain_llama3.1 405b 512 --layers=8 tp=8 pp=2", {}),
-        ("pretrain_llama3.1 8b 8 --layers=4 seq_len=131072 layout=auto", {}),
-        ("pretrain_qwen3 235b 512 --layers=8 tp=2 pp=2", {}),
-        ("pretrain_gpt3 5b 512 --layers=4", {}),
-        # A quarter of what a unit for each adapter takes: 18 a block, and one for the root.
-        ("finetune_granite 2b 8 --layers=4", {"collectives": (18 * 4 + 1) / 4}),
-    ],
-)
-def test_a_step_at_scale_and_its_estimate(case, limits):
-    command = [sys.executable, ROOT / "benchmarks/simulate.py", *case.split()]
-    counts = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    assert counts["estimated_gb"] == pytest.approx(counts["tracked_gb"], rel=0.1)
-    assert (counts["compiled_blocks"], counts["graph_breaks"]) == (counts["blocks"], 0)
-    assert all(
-        0 < counts[name] <= limit for name, limit in (limits | {"host_gb": 4, "graphs": 4}).items()
-    )

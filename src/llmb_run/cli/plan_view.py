@@ -107,12 +107,12 @@ def _layouts(job: NativeJob) -> str:
             str(choice.params["recompute_layers"]),
             f"{choice.estimated_memory_gb:.1f} GB",
             f"{choice.relative_step_time:.2f}",
-            f"{choice.shares['traffic']:.0%}",
-            f"{choice.shares['bubble']:.0%}",
+            *(f"{choice.shares[part]:.0%}" for part in ("traffic", "bubble", "host")),
         ]
         for place, choice in enumerate(planned.layouts)
     ]
-    header = ["  LAYOUT", "BATCH", "KEEPS", "RECOMPUTED", "MEMORY", "TIME", "TRAFFIC", "BUBBLE"]
+    header = ["  LAYOUT", "BATCH", "KEEPS", "RECOMPUTED", "MEMORY", "TIME"]
+    header += ["TRAFFIC", "BUBBLE", "HOST"]
     kinds = ", ".join(f"{kind} {gb:.1f}" for kind, gb in (planned.memory_by_kind_gb or {}).items())
     return (
         f"layout=auto for {job.recipe.key}_{job.model_size} {job.dtype} at scale {job.scale}, "

@@ -159,7 +159,7 @@ def hardware_of(
 def planned_memory_gb(gpu_type: str, reported_bytes: float) -> float:
     """The memory to plan for, given what the driver reports.
 
-    That varies a little with the driver, and plans must not. So near the table's figure, it is that.
+    That varies a little with the driver, so within 3% of the table's figure it is that figure.
     """
     hardware = hardware_of(gpu_type)
     reported_gb = reported_bytes / 1e9

@@ -1,6 +1,6 @@
 """Estimating the peak of a device's memory in a training step, without torch.
 
-benchmarks/simulate.py checks the estimate against the tensors of a real step.
+benchmarks/null_gpu.py checks the estimate against CUDA's allocator, on a stand-in device.
 """
 
 from dataclasses import replace

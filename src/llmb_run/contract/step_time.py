@@ -197,14 +197,14 @@ class StepModel:
         return seconds + both_ways - (1 - _OVERLAP_COST) * overlapped
 
     def _copying_s(self, schedule: Schedule, blocks: int) -> float:
-        """FSDP's copies of weights and gradients in each micro-batch, and FP8's casts of weights."""
+        """FSDP's copies of weights and gradients in each micro-batch, and FP8's casts."""
         layout = schedule.layout
         weights = blocks * self.shape.block_share(layout.tp, layout.ep)
         # A gradient is read, and written or added in fp32. Each gather reads and writes a weight.
         moved: float = self.element_bytes + _GRADIENT_BYTES * (2 if schedule.keeps_gradients else 1)
         if not schedule.keeps_weights:
             moved += 4 * self.element_bytes
-        if self.machine.fp8_flops_per_s:  # kept weights are cast once a step, others in each pass
+        if self.machine.fp8_flops_per_s:  # weights that are kept are cast only once a step
             moved += _CAST_BYTES * (1 / schedule.grad_accum if schedule.keeps_weights else 2)
         return self.machine.memory_s(weights * moved)
 

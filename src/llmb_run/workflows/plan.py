@@ -28,7 +28,7 @@ class LayoutChoice:
     estimated_memory_gb: float | None
     # Its step time by the model, over that of the chosen layout.
     relative_step_time: float
-    # The shares of that time which go to `compute`, `traffic` and `bubble`.
+    # The shares of that time which go to `compute`, `traffic`, `bubble` and `host`.
     shares: dict[str, float]
 
 

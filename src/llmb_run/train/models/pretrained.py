@@ -104,8 +104,8 @@ class PretrainedModel:
     def place(self, part: nn.Module) -> None:
         device = self._session.world.device
         if self._params.adapter == "qlora" and part is not self.model:
-            # Both FSDPs need floats, and FSDP needs the block's own. FSDP2 gets fp32, since on a GPU
-            # it copies through that, which would change every pair of bytes that reads as a NaN.
+            # FSDP needs the block's own dtype, and before torch 2.13 FSDP2 needs floats. It copies
+            # those through fp32, which would change every pair of bytes that reads as a half NaN.
             by_strategy = {"ddp": torch.uint8, "fsdp": self._compute, "fsdp2": torch.float32}
             storage = by_strategy[self._params.strategy]
             nf4.quantise_frozen_linears(part, device, self._compute, storage)

@@ -21,7 +21,7 @@ _KEY = torch._C.DispatchKey.BackendSelect
 
 
 class AttentionKernel:
-    """The kernel that ran while `watching`. None before that, and on devices that compile theirs."""
+    """The name of the kernel that ran while `watching`. None on Trainium, which has its own."""
 
     def __init__(self, device: torch.device) -> None:
         self._can_tell = device.type in ("cpu", "cuda")

@@ -13,14 +13,19 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.libraries import release
 
 # Blocks share their code, and so the limit: with and without recomputation, gradients of the
 # input, and evaluation. Beyond it, a block would run uncompiled.
 _MAX_GRAPHS = 64
+# Within a graph, these save a device mesh as if it were a tensor, and crash. So there the whole
+# compiled block is run again, its last matmul included.
+_CANNOT_RECOMPUTE_DTENSORS = ((2, 12), (2, 13))
 
 
 def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,9 +35,12 @@ def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def compile_decoder_block(block: nn.Module, recompute: bool, has_fp8: bool) -> None:
     """Compile a block of our decoder as one graph. Only what backward needs is recomputed."""
+    is_split = any(isinstance(weight, DTensor) for weight in block.parameters())
+    around = recompute and is_split and release(torch.__version__) in _CANNOT_RECOMPUTE_DTENSORS
     # As functions of the block, so that all blocks share a graph. Each partial would get its own.
-    function = _recomputing_forward if recompute else type(block).forward
-    block.forward = partial(compiled(function, fullgraph=True, merges_launches=has_fp8), block)
+    function = _recomputing_forward if recompute and not around else type(block).forward
+    forward = partial(compiled(function, fullgraph=True, merges_launches=has_fp8), block)
+    block.forward = recomputed(forward) if around else forward
 
 
 def compile_expert_block(block: Any, recompute: bool) -> None:
@@ -86,7 +94,7 @@ def compiled(
 ) -> Callable[..., Any]:
     """torch.compile, with our settings.
 
-    `merges_launches` lets independent kernels share a launch. FP8's scales need dozens of tiny ones.
+    `merges_launches` lets independent kernels share a launch, as FP8's many tiny ones should.
     """
     torch._dynamo.config.recompile_limit = _MAX_GRAPHS
     # Inductor's random numbers would give other dropout masks, and so other losses.

@@ -1,0 +1,91 @@
+"""The null device fails as a GPU on an offline node does, and never passes for one."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import WORKLOADS
+from support.install import BIN, SHORT_NODES, events
+from support.kubernetes import free_port
+from support.null_gpu import RUN, run_job
+
+pytestmark = [pytest.mark.train, pytest.mark.slow]
+
+FAULTS = """
+import socket, torch, pytest
+held = torch.empty(80 * 10**9, dtype=torch.uint8, device="cuda")
+with pytest.raises(torch.OutOfMemoryError):
+    torch.empty(10 * 10**9, dtype=torch.uint8, device="cuda")
+del held
+torch.empty(84 * 10**9, dtype=torch.uint8, device="cuda")
+with pytest.raises(RuntimeError, match="same device"):
+    torch.ones(2, device="cuda") + torch.ones(2)
+with pytest.raises(socket.gaierror):
+    socket.getaddrinfo("hub.invalid", 443)
+torch.ones(2, device="cuda").sum().item()
+import ctypes; ctypes.CDLL(None).null_cuda_note(b"end")
+"""
+
+
+@pytest.mark.parametrize("allocator", ["expandable_segments:True", "expandable_segments:False"])
+def test_it_runs_out_of_memory_and_logs_waits_and_lookups(tmp_path, allocator):
+    log = tmp_path / "calls.log"
+    env = os.environ | {"NULL_CUDA_LOG": str(log), "PYTORCH_ALLOC_CONF": allocator}
+    subprocess.run([RUN, "--exec", sys.executable, "-c", FAULTS], env=env, check=True)
+    assert "network lookup hub.invalid\n" in log.read_text()
+    assert log.read_text().endswith("wait stream\nend\n")
+
+
+def test_a_fine_tune_that_asks_for_hub_kernels_is_seen_to_reach_for_them(tmp_path):
+    line = f"finetune_qwen tiny bf16 1 run_dir={tmp_path}"
+    with pytest.raises(AssertionError, match="kernels-community"):
+        run_job(line, USE_HUB_KERNELS="YES", HF_HOME=str(tmp_path / "empty"))
+    assert "network lookup" in (tmp_path / "calls.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("pretrain_llama3.1 tiny bf16", "WORKLOAD SIZE DTYPE SCALE"),
+        ("pretrain_lama tiny bf16 1", "pretrain_llama3.1"),
+        ("pretrain_llama3.1 tiny bf16 2 tp=3", "tp=3"),
+    ],
+)
+def test_a_wrong_request_is_explained(words, message):
+    done = subprocess.run([RUN, *words.split()], capture_output=True, text=True)
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_accept_checks_each_device_and_fails_it_for_its_wrong_answers(install):
+    site = install(gpu_type="h100", gpus_per_node=2)
+    site.program = RUN
+    site.env["NULL_CUDA_GPUS"] = "2"
+    words = f"accept --level quick --peers-only {SHORT_NODES} --set storage_mb=8"
+    verdict = site.json(f"--exec {BIN / 'llmb-run'} {words} --set matmul_size=1024", code=3)
+    measured = {item["check"] for item in verdict["checks"]}
+    assert measured >= {"matmul", "memory_bandwidth", "host_to_device", "device_to_host"}
+    assert verdict["inventory"].keys() >= {"driver", "VBIOS"}
+    messages = " ".join(finding["message"] for finding in verdict["findings"])
+    assert "wrong" in messages and "raised" not in messages
+
+
+def test_accepts_transfers_between_two_nodes(tmp_path):
+    command = [RUN, "--exec", sys.executable, WORKLOADS / "accept/fabric/train.py"]
+    command += [f"--output_dir={tmp_path}", "--pair_seconds=0.05"]
+    ranks = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    nodes = [
+        subprocess.Popen(command, env=os.environ | ranks | {"RANK": n, "LLMB_NODE_NAME": f"n{n}"})
+        for n in "01"
+    ]
+    assert [node.wait() for node in nodes] == [0, 0]
+    transfers = [event["pair_transfer"] for event in events(tmp_path, "pair_transfer")]
+    assert {(item["sender"], item["receiver"]) for item in transfers} == {
+        ("n0", "n1"),
+        ("n1", "n0"),
+    }
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert {finding["check"] for finding in result["findings"]} == {"wrong_transfer"}
+    assert any("null GPU" in text for text in result["stand_ins"])
