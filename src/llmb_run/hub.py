@@ -53,6 +53,11 @@ def _explanation(kind: str, name: str, error: BaseException, unreachable: str | 
             f"{name} is a gated {kind}. Accept its licence on the hub, and set HF_TOKEN under "
             "`environment` in cluster_config.yaml to a token of that account."
         )
+    if "trust_remote_code" in messages:
+        return (
+            f"The {kind} {name} needs custom code from its repository, which llmb-run never runs. "
+            "Use a model that your transformers supports by itself."
+        )
     if statuses & {401, 403, 404} or "DatasetNotFoundError" in messages:
         return (
             f"The {kind} {name} cannot be downloaded: the hub does not have it, or refuses access. "

@@ -98,13 +98,13 @@ def test_one_gpu_has_a_real_benchmark_by_name_only(install):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        (f"{LLAMA} --scale 8", {"recompute_layers": 0, "compile": True}),
-        (f"{LLAMA} --scale 64", {"recompute_layers": 0, "reshard_weights": False}),
+        (f"{LLAMA} --scale 8", {"recompute_layers": 0, "compile": True, "reshard_weights": False}),
+        ("-w pretrain_qwen3_30b -d bf16 --scale 16", {"ep": 8, "batch_size": 8, "grad_accum": 1}),
         (f"{LLAMA} --scale 8 --set gradient_checkpointing=true", {"recompute_layers": 32}),
         (f"{LLAMA} --scale 8 --set recompute_layers=5", {"recompute_layers": 5}),
         ("-w pretrain_llama3.1_70b -d bf16 --scale 64", {"tp": 1, "batch_size": 2}),
         ("-w pretrain_llama3.1_70b -d bf16 --scale 64 --set tp=8", {"tp": 8, "batch_size": 1}),
-        ("-w pretrain_llama3.1_405b -d bf16 --scale 128", {"tp": 8, "pp": 16, "grad_accum": 128}),
+        ("-w pretrain_llama3.1_405b -d fp8 --scale 128", {"tp": 8, "pp": 16, "grad_accum": 128}),
         ("-w pretrain_gpt3_5b --scale 8", {"tp": 1, "batch_size": 4, "global_batch_size": 1024}),
         ("-w pretrain_gpt3_5b --scale 1024", {"batch_size": 1, "global_batch_size": 1024}),
         (
@@ -212,19 +212,19 @@ def amd(name, mib):
         (
             "nvidia-smi",
             "NVIDIA A100-SXM4-40GB, 40960 MiB",
-            {"gpu_type": "a100", "device_memory_gb": 40},
+            {"gpu_type": "a100", "device_memory_gb": 42},
         ),
         (
             "nvidia-smi",
             "NVIDIA H100, 65536 MiB",
-            {"gpu_type": "h100-other", "device_memory_gb": 64},
+            {"gpu_type": "h100-other", "device_memory_gb": 68},
         ),
         ("nvidia-smi", "NVIDIA GB10, [N/A]", {"gpu_type": "gb10"}),
         ("amd-smi", json.dumps(amd("AMD Instinct MI300X", 196592)), {"gpu_type": "mi300x"}),
         (
             "amd-smi",
             "A notice.\n" + json.dumps({"gpu_data": amd("Radeon RX 7900", 24560)}, indent=4),
-            {"gpu_type": "radeonrx7900", "gpu_vendor": "amd", "device_memory_gb": 24},
+            {"gpu_type": "radeonrx7900", "gpu_vendor": "amd", "device_memory_gb": 25},
         ),
     ],
 )
@@ -244,7 +244,7 @@ def test_the_doctor_finds_less_memory_than_planned_and_no_compiler(install):
     env |= {"HF_HUB_OFFLINE": "1", "CC": ""}
     checks = json.loads(site.call("doctor --json", code=1, env=env).out)
     failures = {check["name"]: check for check in checks if check["status"] == "fail"}
-    assert failures["gpu memory"]["fix"] == "Set device_memory_gb to 40."
+    assert failures["gpu memory"]["fix"] == "Set device_memory_gb to 42."
     assert failures["programs"]["detail"] == "gcc is not on the PATH"
 
 
@@ -260,7 +260,7 @@ def test_the_doctor_finds_less_memory_than_planned_and_no_compiler(install):
         ("gpu:nvidia_gh200_480gb:1", "gh200", None),
         ("gpu:l40s:4", "l40s", None),
         ("gpu:l40:4", None, None),
-        ("gpu:nvidia_a100-sxm4-40gb:4", "a100", 40),
+        ("gpu:nvidia_a100-sxm4-40gb:4", "a100", 42),
         ("a100,240gb", "a100", None),
     ],
 )

@@ -85,7 +85,7 @@ class ScriptedPrompt:
 def test_the_gpu_partition_is_proposed_beside_a_cpu_partition(sinfo, tmp_path):
     sinfo("batch*|(null)|(null)", "big|gpu:nvidia_a100-sxm4-40gb:4|(null)")
     config = workflow.set_up(tmp_path / "new", InstallOptions(), pytest.fail).config
-    assert (config.gpu_type, config.gpus_per_node, config.device_memory_gb) == ("a100", 4, 40)
+    assert (config.gpu_type, config.gpus_per_node, config.device_memory_gb) == ("a100", 4, 42)
     assert config.slurm == {
         "gpu_partition": "big",
         "cpu_partition": "batch",

@@ -151,7 +151,7 @@ def test_a_fine_tune_has_an_estimate_once_its_config_is_cached(site):
     assert "no memory estimate, since the config.json of Qwen/Qwen3-32B is not" in answer.err
     assert json.loads(answer.out)[0]["estimated_memory_gb"] is None
     env = cached(site, "Qwen/Qwen3-32B", QWEN3_32B)
-    assert "GB on each device, which has 80 GB" in site.call(f"submit {line}", env=env, code=1).err
+    assert "GB on each device, which has 85 GB" in site.call(f"submit {line}", env=env, code=1).err
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_pp_and_cp_keep_the_global_batch(site):
 def test_a_sequence_too_long_for_one_device_points_to_auto(site):
     line = f"{LLAMA} --scale 8 --set seq_len=262144"
     assert "Try --set layout=auto" in site.call(f"submit {line}", code=1).err
-    assert site.plan(f"{line} --set layout=auto")[0]["estimated_memory_gb"] <= 72
+    assert site.plan(f"{line} --set layout=auto")[0]["estimated_memory_gb"] <= 0.9 * 85
 
 
 def test_auto_shows_its_choice_the_memory_and_the_runners_up(site):
@@ -202,7 +202,7 @@ def test_auto_shows_its_choice_the_memory_and_the_runners_up(site):
 
     for other in others:
         [by_hand] = site.plan(f"{LLAMA} --scale 8 --set seq_len=131072 {sets(**other['params'])}")
-        assert by_hand["estimated_memory_gb"] == other["estimated_memory_gb"] <= 72
+        assert by_hand["estimated_memory_gb"] == other["estimated_memory_gb"] <= 0.9 * 85
         assert by_hand["params"]["global_batch_size"] == job["params"]["global_batch_size"]
 
 
@@ -220,3 +220,13 @@ def test_auto_keeps_what_is_set_and_says_when_nothing_fits(site):
     assert (
         "found no layout" in site.call(f"submit {LLAMA} --scale 8 {too_long} --force --dry-run").err
     )
+
+
+@pytest.mark.parametrize(
+    ("gpu_type", "routing", "is_warned"),
+    [("a100", "learned", True), ("a100", "balanced", False), ("b200", "learned", False)],
+)
+def test_experts_that_wait_for_the_host_are_warned_of(install, gpu_type, routing, is_warned):
+    site = install(**H100 | {"gpu_type": gpu_type})
+    done = site.call(f"submit {QWEN} --scale 16 --set routing={routing} --dry-run")
+    assert ("partly measures the host" in " ".join(done.err.split())) == is_warned

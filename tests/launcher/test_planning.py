@@ -136,7 +136,7 @@ def test_every_listed_default_is_valid_and_fits(gpu):
         (
             "h100",
             "finetune_chess_7b -d bf16 --set master_weights=true --set strategy=ddp",
-            "which has 80 GB. Try --set strategy=fsdp2.",
+            "which has 85 GB. Try --set strategy=fsdp2.",
         ),
         (
             "h100",

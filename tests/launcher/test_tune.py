@@ -191,7 +191,7 @@ def test_what_cannot_fit_or_is_the_same_work_is_skipped_by_name(site):
     tried = [each["settings"] for each in plan["candidates"] if each["number"]]
     assert [list(settings) for settings in tried] == [["batch_size"]] * 2
     reasons = [each["reason"] for each in plan["candidates"] if each["place"] == "skipped"]
-    assert sum("which has 80 GB" in reason for reason in reasons) == 2
+    assert sum("which has 85 GB" in reason for reason in reasons) == 2
     assert sum("steps are those of" in reason for reason in reasons) == 2
 
 

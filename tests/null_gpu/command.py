@@ -17,6 +17,7 @@ NULL_CUDA_SM=80 or 100 makes the device an A100 or a B200, and NULL_CUDA_GPUS se
 """
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -41,7 +42,9 @@ def main(words):
         log.write_text("")
         rest = [f"{name}={value}" for name, value in settings.items()]
         command = [sys.executable, HERE / "job.py", run_dir, *words[:4], *rest]
-        return subprocess.run(command, env=environment() | {"NULL_CUDA_LOG": str(log)}).returncode
+        env = environment() | {"NULL_CUDA_LOG": str(log), "PYTHONFAULTHANDLER": "1"}
+        code = subprocess.run(command, env=env).returncode
+        return code if code >= 0 else f"The job was killed by {signal.Signals(-code).name}."
 
 
 if __name__ == "__main__":

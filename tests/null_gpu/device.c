@@ -365,7 +365,7 @@ int cuLaunchKernel(char *name, unsigned x, unsigned y, unsigned z) {
 
 int cuLaunchKernelEx(Dim3 *config, char *name) { return launch(name, *config); }
 
-/* cuBLAS and cuDNN */
+/* cuBLAS, cuDNN and CUPTI */
 
 GIVES(cublasCreate_v2, Handle, 1)
 GIVES(cublasLtCreate, Handle, 1)
@@ -411,29 +411,43 @@ int cudnnBackendGetAttribute(Handle descriptor, int which, int type, long wanted
 
 int cudnnBackendExecute(void) { return record("cudnn\n"); }
 
-/* NCCL. No rank hears from another, so a communicator is just its size. */
-
-static int new_communicator(int **out, int ranks) {
-    *out = malloc(sizeof ranks);
-    **out = ranks;
-    return record("communicator %d\n", ranks);
-}
-
-int ncclCommInitRankConfig(int **out, int ranks) { return new_communicator(out, ranks); }
-int ncclCommInitRankScalable(int **out, int ranks) { return new_communicator(out, ranks); }
-
-/* NCCL learns the new size from the other ranks. Here null_patches.py tells it. */
-int ncclCommSplit(int *parent, int color, int key, int **out) {
-    *out = NULL;
-    return color < 0 ? 0 : new_communicator(out, setting("NULL_CUDA_SPLIT", *parent));
-}
-
-int ncclCommCount(int *communicator, int *out) {
-    *out = *communicator;
+int cuptiGetResultString(int status, const char **out) {
+    *out = "the null device has no CUPTI";
     return 0;
 }
 
-int ncclCommUserRank(Handle communicator, int *out) { return *out = 0; }
+/* NCCL. No rank hears from another, so a communicator is just a size and a rank. */
+
+typedef struct { int size, rank; } Communicator;
+typedef struct { char bytes[128]; } UniqueId;
+
+int ncclCommInitRankScalable(Communicator **out, int size, int rank) {
+    *out = malloc(sizeof **out);
+    **out = (Communicator){size, rank};
+    return record("communicator %d\n", size);
+}
+
+int ncclCommInitRankConfig(Communicator **out, int size, UniqueId id, int rank) {
+    return ncclCommInitRankScalable(out, size, rank);
+}
+
+/* NCCL learns the new size from the other ranks. Here null_patches.py tells it. */
+int ncclCommSplit(Communicator *parent, int color, int key, Communicator **out) {
+    *out = NULL;
+    if (color < 0) return 0;
+    return ncclCommInitRankScalable(out, setting("NULL_CUDA_SPLIT", parent->size), key);
+}
+
+int ncclCommCount(Communicator *communicator, int *out) {
+    *out = communicator->size;
+    return 0;
+}
+
+int ncclCommUserRank(Communicator *communicator, int *out) {
+    *out = communicator->rank;
+    return 0;
+}
+
 int ncclCommGetAsyncError(Handle communicator, int *out) { return *out = 0; }
 
 #define COLLECTIVE(name)                                              \

@@ -65,12 +65,13 @@ def write_longest_examples(path, length):
 
 def without_other_ranks(rank, scale):
     """Answer for the other ranks as if they were all like this one."""
-    import torch.distributed as dist
+    from null_store import StoreWithEveryId
 
     from llmb_run.train import probe, session, world
     from llmb_run.train.monitoring.watchdog import Watchdog
 
-    world._rendezvous = lambda: (dist.HashStore(), rank, scale)
+    store = StoreWithEveryId()
+    world._rendezvous = lambda: (store, rank, scale)
     world.World.all_gather_scalar = lambda self, value: [value] * scale
     world.World.gather = lambda self, value: [value] * scale
     world.World.broadcast = lambda self, value: value

@@ -15,7 +15,10 @@ CUDA_HEADERS = SITE / "nvidia/cu13/include"
 DRIVER_HEADERS = SITE / "triton/backends/nvidia/include"
 SOURCES = [HERE / "device.c", HERE / "nvml.c", HERE.parent / "support/nvml.c", Path(__file__)]
 # These need no device, so the real libraries answer them.
-REAL_CALLS = re.compile("Get(Cudart)?Version|GetProperty|Error(String|Name)")
+REAL_CALLS = re.compile("(?<!cupti)Get(Cudart)?Version|GetProperty|Error(String|Name)")
+TORCH_LIBRARIES = ("torch_cpu", "torch_cuda", "c10_cuda", "torch_python")
+# CUPTI fails as it does where profiling is not permitted, so a trace has no kernels.
+CUPTI_NOT_INITIALIZED = 15
 
 
 def why_unavailable():
@@ -39,8 +42,8 @@ def environment():
         "PYTHONPATH": _joined(HERE / "site", os.environ.get("PYTHONPATH"), HERE.parents[1] / "src"),
         "TRITON_LIBCUDA_PATH": str(folder),
         # Kernels that were tuned here must never reach a GPU.
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
-        "TRITON_CACHE_DIR": str(folder / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder.parent / "inductor"),
+        "TRITON_CACHE_DIR": str(folder.parent / "triton"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -67,12 +70,10 @@ def built():
 
 def _calls():
     """Every call that torch, bitsandbytes or Triton could make."""
-    users = [
-        SITE / f"torch/lib/lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python")
-    ]
+    users = [SITE / f"torch/lib/lib{name}.so" for name in TORCH_LIBRARIES]
     users += SITE.glob("bitsandbytes/libbitsandbytes_cuda13*.so")
     undefined = subprocess.check_output(["nm", "--dynamic", "--undefined-only", *users], text=True)
-    names = set(re.findall(r" ((?:__cuda|cuda[A-Z]|cublas|cudnn|nccl)\w+)", undefined))
+    names = set(re.findall(r" ((?:__cuda|cuda[A-Z]|cublas|cudnn|cupti|nccl)\w+)", undefined))
     names = {name for name in names if not REAL_CALLS.search(name)}
     for name in re.findall(r"CUDAAPI (cu\w+)", (DRIVER_HEADERS / "cuda.h").read_text()):
         names |= {name, f"{name}_v2"}
@@ -83,14 +84,17 @@ def _compile(library, source, stubs=()):
     """Several processes may do this at once, so the library appears by a rename."""
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         weak = Path(scratch, "stubs.c")
-        weak.write_text(
-            "".join(f"__attribute__((weak)) int {n}() {{ return 0; }}\n" for n in stubs)
-        )
+        weak.write_text("".join(map(_stub, stubs)))
         draft = Path(scratch, library.name)
         flags = ["-shared", "-fPIC", "-O1", f"-Wl,-soname,{library.name}"]
         flags += [f"-I{CUDA_HEADERS}", f"-I{DRIVER_HEADERS}"]
         subprocess.run(["gcc", *flags, source, weak, "-o", draft], check=True)
         draft.replace(library)
+
+
+def _stub(name):
+    status = CUPTI_NOT_INITIALIZED if name.startswith("cupti") else 0
+    return f"__attribute__((weak)) int {name}() {{ return {status}; }}\n"
 
 
 def _joined(*paths):

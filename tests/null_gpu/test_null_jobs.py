@@ -5,6 +5,8 @@ import json
 import pytest
 
 from llmb_run.contract.layout import AXES
+from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.trace_summary import TORCH_FOLDER, TRACE_SUFFIX
 from support.install import events
 from support.null_gpu import default_jobs, line_of, one_for_each_mix, run_job
 from support.ranks import result
@@ -12,10 +14,10 @@ from support.ranks import result
 pytestmark = [pytest.mark.train, pytest.mark.slow]
 
 UNPADDED = "batching=unpadded lora_dropout=0"
-# Each job with its GPU, the host's waits in a step, and the attention kernel. The tiny Qwen3 has
-# four blocks, and with learned routing each waits once, as docs/performance.md says.
+# Each job with its GPU, the host's waits in a step beside those of `wrappers_waits`, and the
+# attention kernel. docs/performance.md lists the waits. The tiny Qwen3 has four blocks.
 TINY = [
-    ("pretrain_llama3.1 tiny fp32 2 strategy=ddp", "h100", 1, "unfused"),
+    ("pretrain_llama3.1 tiny fp32 2 strategy=ddp", "h100", 1, "memory-efficient"),
     ("pretrain_llama3.1 tiny bf16 8 tp=2 cp=2 dp_replicate=2", "h100", 1, "cudnn"),
     ("pretrain_llama3.1 tiny fp8 2 strategy=fsdp", "b200", 1, "cudnn"),
     ("pretrain_gpt3 tiny fp16 2", "a100", 1, "flash"),
@@ -23,7 +25,7 @@ TINY = [
     ("pretrain_qwen3 tiny bf16 1 routing=learned", "b200", 1, "cudnn"),
     ("pretrain_qwen3 tiny bf16 4 routing=learned ep=2 pp=2 grad_accum=2", "h100", 5, "cudnn"),
     ("pretrain_qwen3 tiny bf16 2 ep=2", "a100", 1, "flash"),
-    ("pretrain_qwen3 tiny fp32 1 routing=learned", "h100", 5, "unfused"),
+    ("pretrain_qwen3 tiny fp32 1 routing=learned", "h100", 5, "memory-efficient"),
     (f"finetune_chess tiny fp32 1 adapter=none {UNPADDED}", "h100", 1, "memory-efficient"),
     (
         f"finetune_granite tiny fp8 2 adapter=lora fp8_library=torchao {UNPADDED}",
@@ -32,7 +34,7 @@ TINY = [
         "flash",
     ),
     (f"finetune_llama2 tiny fp16 2 adapter=qlora strategy=fsdp2 {UNPADDED}", "h100", 1, "flash"),
-    ("finetune_qwen tiny bf16 2 adapter=lora batching=padded", "b200", 1, "cudnn"),
+    ("finetune_qwen tiny bf16 2 adapter=lora batching=padded", "b200", 2, "cudnn"),
 ]
 MIXTRAL = {"model_type": "mixtral", "num_hidden_layers": 2, "hidden_size": 64, "vocab_size": 512}
 MIXTRAL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
@@ -43,8 +45,18 @@ def ended_well(line, run_dir, gpu="h100", waits=1):
     assert result(run_dir)["valid"] and result(run_dir)["ranks"][0]["device"] == "cuda:0"
     assert gpu.upper() in found["device"] and found["launches"] > 0
     assert not any(found["graphs_by_step"][1:])
-    assert (found["network_calls"], found["host_waits"]) == (0, waits)
+    assert found["network_calls"] == 0
+    assert (
+        waits <= found["host_waits"] <= waits + wrappers_waits(JobSpec.load(run_dir / "spec.json"))
+    )
     return found
+
+
+def wrappers_waits(spec):
+    """The most that torch's DDP and FSDP add. They wait for events, which drains no queue."""
+    blocks = spec.architecture["num_hidden_layers"]
+    by_strategy = {"ddp": 8, "fsdp": (2 * blocks + 1) * spec.params["grad_accum"], "fsdp2": 0}
+    return by_strategy[spec.params["strategy"]] if spec.scale > 1 else 0
 
 
 def last_step(run_dir):
@@ -64,7 +76,8 @@ def test_a_tiny_job(tmp_path, line, gpu, waits, attention):
 def test_a_default_job_at_its_full_width_with_few_blocks(tmp_path, spec):
     params = spec.params
     stages = params.get("pp", 1) * (2 if params.get("pp_schedule") == "interleaved" else 1)
-    found = ended_well(f"{line_of(spec)} layers={max(2 * stages, 4)}", tmp_path)
+    waits = 1 + params["grad_accum"] * (params.get("batching") == "padded")
+    found = ended_well(f"{line_of(spec)} layers={max(2 * stages, 4)}", tmp_path, waits=waits)
     assert all(found["params"].get(axis) == params.get(axis) for axis in AXES)
     assert (found["graphs_by_step"][0] > 0) == params["compile"] and found["graphs_by_step"][0] < 12
     assert found["peak_gb"] == pytest.approx(found["estimate_gb"], rel=0.1)
@@ -82,12 +95,12 @@ def test_one_halfs_all_to_all_runs_beside_the_other_halfs_matmuls(tmp_path):
     assert order and not order.replace(forward + backward, "")
 
 
-def test_a_job_resumes_is_probed_and_is_traced(tmp_path):
+def test_a_job_resumes_and_is_traced(tmp_path):
     line = "pretrain_llama3.1 tiny bf16 1 checkpoint_interval=3"
     ended_well(line, tmp_path)
     ended_well(f"{line} max_steps=9 profile=true", tmp_path)
     assert [start["first_step"] for start in events(tmp_path, "start")] == [1, 4]
-    assert list(tmp_path.glob("**/*trace*.json*"))
+    assert (tmp_path / TORCH_FOLDER / f"rank0{TRACE_SUFFIX}").stat().st_size > 0
 
 
 def test_the_probes_matmuls_dwarf_the_hosts_wait(tmp_path):

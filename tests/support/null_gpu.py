@@ -17,7 +17,8 @@ GPUS = {"a100": "80", "h100": "90", "b200": "100"}
 def run_job(line, gpu="h100", **variables):
     """The figures of a job's last step. Raises if the job does not end well."""
     env = os.environ | {"NULL_CUDA_SM": GPUS[gpu]} | variables
-    done = subprocess.run([RUN, *line.split()], env=env, capture_output=True, text=True)
+    command = ["timeout", "--kill-after=5", "380", RUN, *line.split()]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, f"{line} failed:\n{done.stdout[-1500:]}{done.stderr[-5000:]}"
     return json.loads(done.stdout.splitlines()[-1])
 

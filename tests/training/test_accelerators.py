@@ -109,7 +109,7 @@ def test_a_smaller_gpu_than_planned_is_named(session, gpu, capsys):
     assert "WARNING" not in capsys.readouterr().out
     gpu.total_memory = 40 * 2**30
     session.check_ranks()
-    assert "Set `device_memory_gb: 40`" in capsys.readouterr().out
+    assert "Set `device_memory_gb: 42`" in capsys.readouterr().out
 
 
 def test_a_rank_may_see_only_its_own_gpu_but_not_share_one(session, gpu, monkeypatch):

@@ -53,17 +53,9 @@ def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware)
 
     What the user has `given` is kept. It is empty if no arrangement is valid and fits.
     """
-    assert plain.architecture
-    shape = Shape.of(plain.architecture)
     params = PretrainParams.of(plain.params)
-    model = StepModel(
-        shape,
-        params.seq_len,
-        element_bytes=4 if params.compute_dtype(plain.dtype) == "fp32" else 2,
-        machine=machine_of(
-            hardware, plain.scale, params.compute_dtype(plain.dtype), plain.dtype == "fp8"
-        ),
-    )
+    model = step_model(plain, hardware)
+    shape = model.shape
     recomputation = _recomputation(given)
     schedules = [
         schedule
@@ -88,8 +80,18 @@ def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware)
     return best
 
 
-def machine_of(hardware: Hardware, scale: int, dtype: str, has_fp8: bool) -> Machine:
-    """The model's view of so many devices, which compute in `dtype` where they do not use FP8."""
+def step_model(spec: JobSpec, hardware: Hardware) -> StepModel:
+    """The model of this job's step, in whatever layout."""
+    assert spec.architecture
+    params = PretrainParams.of(spec.params)
+    dtype = params.compute_dtype(spec.dtype)
+    machine = _machine(hardware, spec.scale, dtype, has_fp8=spec.dtype == "fp8")
+    return StepModel(
+        Shape.of(spec.architecture), params.seq_len, 4 if dtype == "fp32" else 2, machine
+    )
+
+
+def _machine(hardware: Hardware, scale: int, dtype: str, has_fp8: bool) -> Machine:
     per_node = hardware.per_node or 1
     tflops = hardware.peak_tflops.get(dtype, _NOMINAL_TFLOPS)
     domain = per_node * hardware.segment(math.ceil(scale / per_node))

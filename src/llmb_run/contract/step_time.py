@@ -180,7 +180,7 @@ class StepModel:
         return _FP8_LAUNCHES if self.machine.fp8_flops_per_s else _DENSE_LAUNCHES
 
     def _in_a_block_s(self, layout: Layout, tokens: float) -> float:
-        """The transfers of tp, cp and ep in one pass through a block, as far as they are exposed."""
+        """The exposed transfers of tp, cp and ep in one pass through a block."""
         shape = self.shape
         machine = self.machine
         per_feature = tokens * self.element_bytes

@@ -90,6 +90,15 @@ def route_evenly(experts):
             return original(self, counts, rows)
 
 
+@after_import("transformers.masking_utils")
+def find_one_example_in_each_row(masking):
+    """For a padded batch, transformers asks the device. A "no" would give attention a mask."""
+
+    @wrap(masking, "find_packed_sequence_indices")
+    def _(original, *args):
+        original(*args)
+
+
 @after_import("llmb_run.checks.pairs")
 def mark_the_third_message_as_the_last(pairs):
     @wrap(pairs.Pairs, "_receive")

@@ -157,6 +157,12 @@ class PretrainParams(TrainParams):
                 f"a {spec.architecture['model_type']} model has no {', '.join(unknown[:10])}, so "
                 "that is ignored, as in transformers. Check its spelling."
             )
+        if not self.is_balanced and _lacks_grouped_matmul(spec, self.compute_dtype(spec.dtype)):
+            yield (
+                "torch has a grouped matmul only for bf16 on Hopper and Blackwell. Here each expert "
+                "gets its own matmul and each block waits for the host, so the result partly "
+                "measures the host. routing=balanced avoids that."
+            )
 
     def _batch_settings(self, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, int]:
         """Make grad_accum and the global batch agree."""
@@ -264,3 +270,12 @@ class PretrainParams(TrainParams):
                 f"sliding_window={architecture.window} changes the arithmetic of longer sequences, "
                 "and llmb-run does not honour it. Lower seq_len to that, or set the key to null."
             )
+
+
+def _lacks_grouped_matmul(spec: JobSpec, dtype: str) -> bool:
+    hardware = spec.hardware
+    capability = hardware.compute_capability
+    is_other = hardware.vendor != NVIDIA or (
+        capability is not None and int(capability) not in (9, 10)
+    )
+    return hardware.is_gpu and (dtype != "bf16" or is_other)
