@@ -108,3 +108,13 @@ def test_the_probes_matmuls_dwarf_the_hosts_wait(tmp_path):
     between_steps = (tmp_path / "calls.log").read_text().rpartition("step ends")[2]
     assert "gemm plain 8192 8192 8192\n" * 4 + "wait device\n" in between_steps
     assert result(tmp_path)["ranks"][0]["speed"] == 1
+
+
+def test_a_pipeline_has_a_communicator_for_each_neighbour_and_direction(tmp_path):
+    def pairs_made(name, **variables):
+        line = "pretrain_qwen3 tiny bf16 4 pp=4 batch_size=1 grad_accum=4 rank=1"
+        run_job(f"{line} run_dir={tmp_path / name}", **variables)
+        return (tmp_path / name / "calls.log").read_text().count("communicator 2\n")
+
+    shared = pairs_made("shared", TORCH_DISTRIBUTED_PIPELINE_PER_EDGE_P2P="0")
+    assert pairs_made("default") == shared + 4

@@ -159,9 +159,9 @@ class PretrainParams(TrainParams):
             )
         if not self.is_balanced and _lacks_grouped_matmul(spec, self.compute_dtype(spec.dtype)):
             yield (
-                "torch has a grouped matmul only for bf16 on Hopper and Blackwell. Here each expert "
-                "gets its own matmul and each block waits for the host, so the result partly "
-                "measures the host. routing=balanced avoids that."
+                "torch has a grouped matmul only for bf16 on Hopper and Blackwell. Here each "
+                "expert gets its own matmul and each block waits for the host, so the result "
+                "partly measures the host. routing=balanced avoids that."
             )
 
     def _batch_settings(self, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, int]:

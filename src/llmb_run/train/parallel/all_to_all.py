@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,8 @@ def start_all_to_all(
     if group is None:
         return lambda: rows
     arriving = rows.new_empty(len(rows) if received is None else sum(received), rows.shape[1])
-    work = dist.all_to_all_single(arriving, rows.contiguous(), received, sent, group, async_op=True)
+    rows = rows.contiguous()
+    work: Any = dist.all_to_all_single(arriving, rows, received, sent, group, async_op=True)
 
     def wait() -> torch.Tensor:
         work.wait()

@@ -75,9 +75,9 @@ def _use_a_communicator_for_each_edge() -> None:
 
     torch can do this from 2.16 on. Its own variable overrides us.
     """
-    config = sys.modules.get("torch.distributed.config")
+    config: Any = sys.modules.get("torch.distributed.config")
     is_chosen = "TORCH_DISTRIBUTED_PIPELINE_PER_EDGE_P2P" in os.environ
-    if config and hasattr(config, "pipeline_per_edge_p2p") and not is_chosen:
+    if hasattr(config, "pipeline_per_edge_p2p") and not is_chosen:
         config.pipeline_per_edge_p2p = True
 
 
