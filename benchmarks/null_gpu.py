@@ -38,7 +38,15 @@ def row_of(line, found):
     params = found["params"]
     layout = [f"{name}={params[name]}" for name in AXES if params.get(name, 1) > 1]
     layout += [f"{params['batch_size']}×{params['grad_accum']}"]
-    names = ("peak_gb", "estimate_gb", "launches", "collectives", "host_waits", "host_cpu_s")
+    names = (
+        "peak_gb",
+        "estimate_gb",
+        "reserved_gb",
+        "launches",
+        "collectives",
+        "host_waits",
+        "host_cpu_s",
+    )
     figures = " ".join(f"{name}={found[name]}" for name in names)
     return f"{line}: {' '.join(layout)} recomputed={params['recompute_layers']} {figures}"
 

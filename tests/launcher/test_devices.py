@@ -104,7 +104,9 @@ def test_one_gpu_has_a_real_benchmark_by_name_only(install):
         (f"{LLAMA} --scale 8 --set recompute_layers=5", {"recompute_layers": 5}),
         ("-w pretrain_llama3.1_70b -d bf16 --scale 64", {"tp": 1, "batch_size": 2}),
         ("-w pretrain_llama3.1_70b -d bf16 --scale 64 --set tp=8", {"tp": 8, "batch_size": 1}),
-        ("-w pretrain_llama3.1_405b -d fp8 --scale 128", {"tp": 8, "pp": 16, "grad_accum": 128}),
+        ("-w pretrain_llama3.1_405b -d bf16 --scale 128", {"tp": 4, "pp": 1, "grad_accum": 4}),
+        # Without tp its tensors would fit, but not the idle pools of FSDP's streams beside them.
+        ("-w pretrain_llama3.1_70b -d fp8 --scale 32", {"tp": 2}),
         ("-w pretrain_gpt3_5b --scale 8", {"tp": 1, "batch_size": 4, "global_batch_size": 1024}),
         ("-w pretrain_gpt3_5b --scale 1024", {"batch_size": 1, "global_batch_size": 1024}),
         (

@@ -186,7 +186,8 @@ static size_t *entry(Handle key) {
     return value;
 }
 
-static atomic_size_t used_bytes;
+/* From the start, it holds what the estimate allows for CUDA's context and NCCL's buffers. */
+static atomic_size_t used_bytes = 1600000000;
 
 static int take(size_t size) {
     if (used_bytes + size > model()->mib << 20) return cudaErrorMemoryAllocation;

@@ -107,6 +107,7 @@ class Steps:
             self.host_cpu_s = time.process_time() - began
             self.graphs.append(loop.graphs_compiled() - graphs)
             self.peak_gb = torch.cuda.max_memory_allocated() / 1e9
+            self.reserved_gb = torch.cuda.max_memory_reserved() / 1e9
             note(b"step ends")
             return outcome
 
@@ -127,6 +128,7 @@ def figures(steps, spec, memory):
         "host_waits": calls["wait"],
         "host_cpu_s": round(steps.host_cpu_s, 3),
         "peak_gb": float(f"{steps.peak_gb:.4g}"),
+        "reserved_gb": float(f"{steps.reserved_gb:.4g}"),
         "estimate_gb": float(f"{memory.total - memory.runtime:.4g}"),
         "graphs_by_step": steps.graphs,
         "network_calls": sum(line.startswith("network") for line in log.splitlines()),

@@ -20,7 +20,7 @@ held = torch.empty(80 * 10**9, dtype=torch.uint8, device="cuda")
 with pytest.raises(torch.OutOfMemoryError):
     torch.empty(10 * 10**9, dtype=torch.uint8, device="cuda")
 del held
-torch.empty(84 * 10**9, dtype=torch.uint8, device="cuda")
+torch.empty(83 * 10**9, dtype=torch.uint8, device="cuda")
 with pytest.raises(RuntimeError, match="same device"):
     torch.ones(2, device="cuda") + torch.ones(2)
 with pytest.raises(socket.gaierror):

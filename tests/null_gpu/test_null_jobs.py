@@ -19,6 +19,7 @@ UNPADDED = "batching=unpadded lora_dropout=0"
 TINY = [
     ("pretrain_llama3.1 tiny fp32 2 strategy=ddp", "h100", 1, "memory-efficient"),
     ("pretrain_llama3.1 tiny bf16 8 tp=2 cp=2 dp_replicate=2", "h100", 1, "cudnn"),
+    ("pretrain_qwen3 tiny bf16 2 pp=2 pp_schedule=interleaved grad_accum=2", "h100", 1, "cudnn"),
     ("pretrain_llama3.1 tiny fp8 2 strategy=fsdp", "b200", 1, "cudnn"),
     ("pretrain_gpt3 tiny fp16 2", "a100", 1, "flash"),
     ("pretrain_gpt3 tiny bf16 2 tp=2 tp_engine=collectives", "h100", 1, "cudnn"),

@@ -7,12 +7,15 @@ from typing import Any
 
 from llmb_run.contract.hardware import CPU
 from llmb_run.contract.layout import AXES
-from llmb_run.contract.memory import estimate_gb, shape_of
+from llmb_run.contract.memory import estimate_gb, reserved_gb, shape_of
 from llmb_run.contract.params.base import AUTO, Problem
 from llmb_run.contract.spec import JobSpec
 
 # The rest is left for fragmentation, and for what the estimate misses.
 USABLE_SHARE = 0.9
+# With the allocator's idle pools. A job that needs more runs, but slowly: in every step the
+# allocator waits for the device, and moves memory from one pool to another.
+_RESERVABLE_SHARE = 0.97
 # What fitting may choose differently for each scale, with the same arithmetic.
 FITTED_PARAMS = (
     "batch_size",
@@ -30,7 +33,10 @@ FITTED_PARAMS = (
 def fits(spec: JobSpec) -> bool:
     """Whether the job fits its device's memory. True also where that cannot be known."""
     memory_gb = spec.hardware.memory_gb
-    return not memory_gb or (estimate_gb(spec) or 0) <= USABLE_SHARE * memory_gb
+    if not memory_gb:
+        return True
+    has_room = (estimate_gb(spec) or 0) <= USABLE_SHARE * memory_gb
+    return has_room and (reserved_gb(spec) or 0) <= _RESERVABLE_SHARE * memory_gb
 
 
 def first_that_fits(layouts: Sequence[JobSpec]) -> JobSpec:

@@ -3,6 +3,7 @@
 benchmarks/null_gpu.py checks the estimate against CUDA's allocator, on a stand-in device.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from llmb_run.contract.errors import UserError
@@ -35,18 +36,26 @@ def memory_by_kind(spec: JobSpec) -> Memory | None:
     return max(by_pipeline_rank(spec).values(), key=lambda memory: memory.total, default=None)
 
 
+def reserved_gb(spec: JobSpec) -> float | None:
+    """The estimate, and what CUDA's allocator keeps idle beside it."""
+    return max((peak.total + step.idle_at(peak) for step, peak in _peaks(spec)), default=None)
+
+
 def by_pipeline_rank(spec: JobSpec) -> dict[int, Memory]:
     """The peak of each rank of the pipeline that may be the fullest. Without one, that is 0."""
+    return {step.pipeline_rank: peak for step, peak in _peaks(spec)}
+
+
+def _peaks(spec: JobSpec) -> Iterator[tuple[StepMemory, Memory]]:
     params = _training_params(spec)
     shape = shape_of(spec)
     if params is None or shape is None:
-        return {}
+        return
     layout = params.layout_at(spec.scale)
     on_gpu = spec.hardware.is_gpu
     runtime_gb = 0.0
     if on_gpu:
         runtime_gb = _CONTEXT_GB if spec.scale == 1 else _CONTEXT_GB + _NCCL_GB
-    peaks = {}
     for rank in layout.fullest_pipeline_ranks(shape.layers):
         step = StepMemory(
             shape,
@@ -57,8 +66,7 @@ def by_pipeline_rank(spec: JobSpec) -> dict[int, Memory]:
             has_fp8=spec.dtype == "fp8",
             on_gpu=on_gpu,
         )
-        peaks[rank] = replace(step.peak(), runtime=runtime_gb)
-    return peaks
+        yield step, replace(step.peak(), runtime=runtime_gb)
 
 
 def shape_of(spec: JobSpec) -> Shape | None:

@@ -81,6 +81,20 @@ class StepMemory:
             workspace=workspace / _GB,
         )
 
+    def idle_at(self, peak: Memory) -> float:
+        """The GB that CUDA's allocator holds at the peak for FSDP's streams, with nothing in them.
+
+        Each stream has a pool of its own, so these bytes cannot hold activations.
+        """
+        if not (self.on_gpu and self._is_sharded and self.layout.shard_ranks > 1):
+            return 0
+        gathering = self.compute_bytes * self._outer_count + self._gathered_block()
+        reduced = self._held_count
+        if self.layout.ep == self.layout.shard_ranks:  # no other rank has these experts
+            reduced -= self._blocks * self.shape.expert_parameters / self.layout.ep
+        in_use = 0 if self.params.keep_unsharded else peak.gradients * _GB
+        return (gathering + max(self._master_bytes * reduced - in_use, 0)) / _GB
+
     # Weights and gradients
 
     def _weights(self) -> float:
