@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from null_patches import STAND_IN, wrap
+from null_patches import AFTER_IMPORT, STAND_IN, wrap
 
 import llmb_run
 from llmb_run.contract.errors import UserError
@@ -137,6 +137,7 @@ def figures(steps, spec, memory):
 
 
 def main(run_dir, workload, size, dtype, scale, *words):
+    del AFTER_IMPORT["llmb_run.train.world"]  # gloo would wait for the other ranks
     folder = WORKLOADS / workload
     names = sorted(path.name for path in WORKLOADS.iterdir() if path.name.startswith(TRAINING))
     if workload not in names:

@@ -283,7 +283,8 @@ class StepMemory:
         if shape.experts:
             return self.compute_bytes * shape.hidden  # attention's; the experts' are counted above
         if self.has_fp8 and compiled:
-            return shape.hidden  # one is kept in FP8; the others are recomputed with their casts
+            # One is kept in FP8, or both that tp gathers. The others are recomputed and cast again.
+            return shape.hidden * (2 if self._tp > 1 else 1)
         # Uncompiled, autocast makes a copy for each of the five layers that read a norm's output.
         has_copies = self._residual_bytes != self.compute_bytes and not compiled
         norm_outputs = 5 if has_copies else 2
@@ -295,7 +296,11 @@ class StepMemory:
         width = (2 if self.params.compile else 3) * shape.mlp
         if shape.experts:
             width = shape.active_experts * max(width, 2 * shape.hidden)
-        return self._tokens * self.compute_bytes * width / self._tp
+        # A whole sequence's input and gradient, each as it is gathered and in two FP8 layouts.
+        gathered = (
+            2 * (self.compute_bytes + 2) * shape.hidden if self.has_fp8 and self._tp > 1 else 0
+        )
+        return self._tokens * (self.compute_bytes * width / self._tp + gathered)
 
     # The job's settings
 

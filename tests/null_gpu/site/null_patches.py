@@ -40,8 +40,6 @@ def coordinate_over_gloo(world):
     @wrap(world, "join_world")
     def _(original, spec):
         joined = original(spec)
-        if "RANK" not in os.environ:  # this is the only process
-            return joined
         return dataclasses.replace(joined, control=world.dist.new_group(backend="gloo"))
 
 
