@@ -25,6 +25,7 @@ TINY = [
     ("pretrain_gpt3 tiny bf16 2 tp=2 tp_engine=collectives", "h100", 1, "cudnn"),
     ("pretrain_qwen3 tiny bf16 1 routing=learned", "b200", 1, "cudnn"),
     ("pretrain_qwen3 tiny bf16 4 routing=learned ep=2 pp=2 grad_accum=2", "h100", 5, "cudnn"),
+    ("pretrain_qwen3 tiny bf16 1 compile=true", "h100", 1, "cudnn"),
     ("pretrain_qwen3 tiny bf16 2 ep=2", "a100", 1, "flash"),
     ("pretrain_qwen3 tiny fp32 1 routing=learned", "h100", 5, "memory-efficient"),
     (f"finetune_chess tiny fp32 1 adapter=none {UNPADDED}", "h100", 1, "memory-efficient"),

@@ -125,10 +125,8 @@ def _varlen_attention(
         options["scale"] = scale
     elif scale is not None:
         query = query * (scale * query.shape[-1] ** 0.5)
-    if "enable_gqa" in _KERNEL_PARAMETERS:
+    if "enable_gqa" in _KERNEL_PARAMETERS:  # without it, fewer key heads reach the kernel unasked
         options["enable_gqa"] = True
-    else:
-        key, value = _repeat_kv_heads(key, query), _repeat_kv_heads(value, query)
     starts = packing.cu_seqlens
     longest = packing.pad_indices.shape[1]
     output = varlen_attn(query, key, value, starts, starts, longest, longest, **options)

@@ -32,8 +32,7 @@ class Permutation(NamedTuple):
 
     def apply(self, rows: torch.Tensor, repeats: int = 1) -> torch.Tensor:
         """Reorder the rows, of which each stands for `repeats` neighbouring ones."""
-        sources = self.sources if repeats == 1 else self.sources // repeats
-        moved: torch.Tensor = _Gather.apply(rows, sources, self.places, repeats)
+        moved: torch.Tensor = _Gather.apply(rows, self.sources // repeats, self.places, repeats)
         return moved
 
 
