@@ -236,8 +236,8 @@ def test_a_job_follows_fp32_on_the_cpu(started, job, needs_values):
     usual = "nccl" if ON_GPU else "gloo"
     assert result["valid"] and result["backend"] == job["params"].get("backend", usual)
     assert result["ranks"][0]["device"] == ("cuda:0" if ON_GPU else "cpu")
-    assert result["timed_steps"] == 3, "a later step compiled again"
     needs_values()
+    assert result["timed_steps"] == 3, "a later step compiled again"
     reference = references.result()[reference_of(job)]
     is_tf32 = any("TF32" in text for text in result["stand_ins"])
     in_loss, in_norm = WITHIN["fp16" if is_tf32 and job["dtype"] == "fp32" else job["dtype"]]
@@ -296,7 +296,8 @@ def test_the_device_checks_of_accept(machine, needs_values):
         assert HARDWARE.vendor != "nvidia" or {"driver", "VBIOS"} <= verdict["inventory"].keys()
 
 
-def test_a_cancelled_job_resumes(machine):
+def test_a_cancelled_job_resumes(machine, needs_values):
+    needs_values()  # the ranks agree to stop through an all-reduce on the device
     site = machine.site()
     steps = 300 if ON_GPU else 20
     saving = sets(max_steps=steps, checkpoint_interval=999)

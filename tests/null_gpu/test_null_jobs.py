@@ -86,6 +86,12 @@ def test_a_default_job_at_its_full_width_with_few_blocks(tmp_path, spec):
     assert "index_put" not in last_step(tmp_path)
 
 
+def test_the_estimate_of_an_interleaved_pipeline_with_many_micro_batches(tmp_path):
+    line = "pretrain_llama3.1 8b bf16 8 layers=4 pp=2 pp_schedule=interleaved compile=false"
+    found = ended_well(f"{line} batch_size=1 grad_accum=32 recompute_layers=0", tmp_path)
+    assert found["peak_gb"] == pytest.approx(found["estimate_gb"], rel=0.05)
+
+
 def test_one_halfs_all_to_all_runs_beside_the_other_halfs_matmuls(tmp_path):
     config = tmp_path / "config.json"
     config.write_text(json.dumps(MIXTRAL | {"num_hidden_layers": 1}))

@@ -209,7 +209,10 @@ class StepMemory:
         recomputed = self._recomputed_blocks
         saved = (self._blocks - recomputed) * block + recomputed * self._block_input()
         passes = self.layout.passes_in_flight(self.pipeline_rank, self.params.grad_accum)
-        return passes * saved / self.layout.stages_per_rank
+        # The interleaved schedule holds each gradient that a stage has sent until the step ends.
+        senders = (2 if self.pipeline_rank else 1) if self.layout.interleaved else 0
+        sent = senders * self.params.grad_accum * self._block_input()
+        return passes * saved / self.layout.stages_per_rank + sent
 
     def _logits(self) -> float:
         if not self._has_head:

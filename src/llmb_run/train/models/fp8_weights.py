@@ -31,8 +31,8 @@ def cast_once_a_step(blocks: nn.Module, compile_casts: bool) -> None:
     for block in blocks.children():
         layers = [layer for layer in block.modules() if isinstance(layer, Float8Linear)]
         for layer in layers:
+            layer.__class__ = _CastLinear
             layer.cast = None
-            layer.forward = partial(_forward, layer)
         if layers:  # FSDP's hook, which gathers the weights, will go before this one
             block.register_forward_pre_hook(partial(_cast_if_due, layers, cast))
         all_layers += layers
@@ -69,13 +69,18 @@ def _cast(weights: Sequence[Tensor], maxima: Tensor, dtype: torch.dtype) -> list
     return casts
 
 
-def _forward(layer: Any, x: Tensor) -> Tensor:
-    if torch.is_autocast_enabled():
-        x = x.to(torch.get_autocast_dtype("cuda"))
-    output: Tensor = _Linear.apply(
-        x, layer.weight, *layer.cast, layer.linear_mm_config, layer.config
-    )
-    return output if layer.bias is None else output + layer.bias.to(output.dtype)
+class _CastLinear(Float8Linear):  # type: ignore[misc]
+    """A class, since on older torch a patched `forward` gives each block its own graph."""
+
+    cast: Any
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled():
+            x = x.to(torch.get_autocast_dtype("cuda"))
+        output: Tensor = _Linear.apply(
+            x, self.weight, *self.cast, self.linear_mm_config, self.config
+        )
+        return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
 @torch._dynamo.allow_in_graph

@@ -2,8 +2,10 @@
 
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -22,15 +24,27 @@ _NOWHERE = torch.device("meta")
 class _Stage(PipelineStage):
     """Tells the watchdog when this rank computes, and so does not wait for a neighbour.
 
-    It also holds a receive buffer only while that is in use, as torch 2.16 does by itself. Earlier
-    releases keep one for each micro-batch and direction, which adds up to 17 GB in a 405B job.
+    It also frees receive buffers and sent activations after use, as torch 2.16 does by itself.
+    Earlier releases keep those of every micro-batch, which adds up to 17 GB in a 405B job.
     """
 
     progress: Progress
 
+    @cached_property
+    def _activations(self) -> dict[int, list[weakref.ref[torch.UntypedStorage]]]:
+        """The memory of what each micro-batch has received and sent in its forward pass."""
+        return {}
+
+    def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        sends = super().get_fwd_send_ops(fwd_chunk_id)
+        self._activations.setdefault(fwd_chunk_id, []).extend(_memory_of(sends))
+        return sends
+
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         _move_buffers([self.args_recv_info[fwd_chunk_id]], self.device)
-        return super().get_fwd_recv_ops(fwd_chunk_id)
+        receives = super().get_fwd_recv_ops(fwd_chunk_id)
+        self._activations[fwd_chunk_id] = _memory_of(receives)
+        return receives
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         if self.has_backward:
@@ -47,6 +61,10 @@ class _Stage(PipelineStage):
         with self.progress.computing():
             output = super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
         _move_buffers([self.grad_recv_info.get(bwd_chunk_id, ())], _NOWHERE)
+        for reference in self._activations.pop(bwd_chunk_id, []):
+            # The gradient has come back, so what was sent has arrived. An evaluation gets none.
+            if self.has_backward and (storage := reference()) is not None:
+                storage.resize_(0)
         return output
 
     def _prepare_forward_infra(self, *args: Any, **kwargs: Any) -> Any:
@@ -58,6 +76,10 @@ class _Stage(PipelineStage):
         output = super()._prepare_backward_infra(*args, **kwargs)
         _move_buffers(self.grad_recv_info.values(), _NOWHERE)
         return output
+
+
+def _memory_of(transfers: Iterable[dist.P2POp]) -> list[weakref.ref[torch.UntypedStorage]]:
+    return [weakref.ref(transfer.tensor.untyped_storage()) for transfer in transfers]
 
 
 def _move_buffers(micro_batches: Iterable[Iterable[Any]], device: torch.device) -> None:
