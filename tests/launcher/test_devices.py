@@ -12,7 +12,7 @@ import yaml
 from llmb_run.config.catalog import read_recipes
 from llmb_run.contract.fitting import with_params
 from llmb_run.contract.libraries import OLDEST
-from llmb_run.contract.memory import estimate_gb
+from llmb_run.contract.memory import estimate_gb, reserved_gb
 from llmb_run.launch.slurm.detect import hinted_memory_gb, hinted_type
 from support import ROOT
 from support.recipes import recipe, recorded_run
@@ -138,7 +138,12 @@ def test_auto_recomputes_no_more_than_memory_needs(size, scale, gpu):
     schema = read_recipes(None, pytest.fail)["pretrain_llama3.1"].schema
     spec = schema.spec(size, "bf16", scale, gpu, {})
     one_fewer = with_params(spec, recompute_layers=spec.params["recompute_layers"] - 1)
-    assert estimate_gb(spec) <= 0.9 * spec.device_memory_gb < estimate_gb(one_fewer)
+
+    def has_room(job):
+        memory_gb = job.device_memory_gb
+        return estimate_gb(job) <= 0.9 * memory_gb and reserved_gb(job) <= 0.97 * memory_gb
+
+    assert has_room(spec) and not has_room(one_fewer)
     assert estimate_gb(replace(spec, gpu_type="cpu")) < estimate_gb(spec) - 1  # no context, no NCCL
 
 

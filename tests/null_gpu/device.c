@@ -5,11 +5,8 @@
  * is not here. A function leaves out the trailing parameters that it does not read.
  */
 #define _GNU_SOURCE
-#include <arpa/inet.h>
 #include <dlfcn.h>
 #include <driver_types.h>
-#include <errno.h>
-#include <netdb.h>
 #include <pthread.h>
 #include <search.h>
 #include <stdarg.h>
@@ -180,7 +177,8 @@ static size_t *entry(Handle key) {
     Entry wanted = {key, 0};
     pthread_mutex_lock(&table_lock);
     Entry **found = tfind(&wanted, &table, by_key);
-    if (!found) found = tsearch(memcpy(malloc(sizeof wanted), &wanted, sizeof wanted), &table, by_key);
+    if (!found)
+        found = tsearch(memcpy(malloc(sizeof wanted), &wanted, sizeof wanted), &table, by_key);
     size_t *value = &(*found)->value;
     pthread_mutex_unlock(&table_lock);
     return value;
@@ -489,34 +487,4 @@ int ncclSend(void) {
 int ncclRecv(void) {
     receives++;
     return end_transfers();
-}
-
-/* The node is offline. An attempt to leave it is logged, and fails as it would there. */
-
-static int is_loopback(const struct sockaddr *address) {
-    if (address->sa_family == AF_INET)
-        return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == 127;
-    if (address->sa_family != AF_INET6) return 1;
-    const struct in6_addr *ip = &((const struct sockaddr_in6 *)address)->sin6_addr;
-    return IN6_IS_ADDR_LOOPBACK(ip) || (IN6_IS_ADDR_V4MAPPED(ip) && ip->s6_addr[12] == 127);
-}
-
-int connect(int socket, const struct sockaddr *address, socklen_t size) {
-    if (is_loopback(address)) return ((typeof(&connect))dlsym(RTLD_NEXT, "connect"))(socket, address, size);
-    null_cuda_note("network connect");
-    errno = ENETUNREACH;
-    return -1;
-}
-
-int getaddrinfo(const char *name, const char *service, const struct addrinfo *hints,
-                struct addrinfo **found) {
-    char own[256];
-    struct in6_addr ip;
-    gethostname(own, sizeof own);
-    if (!name || !strcmp(name, "localhost") || !strcmp(name, own) ||
-        inet_pton(AF_INET, name, &ip) || inet_pton(AF_INET6, name, &ip))
-        return ((typeof(&getaddrinfo))dlsym(RTLD_NEXT, "getaddrinfo"))(name, service, hints, found);
-    record("network lookup ");
-    null_cuda_note(name);
-    return EAI_AGAIN;
 }

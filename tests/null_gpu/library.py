@@ -13,7 +13,7 @@ HERE = Path(__file__).resolve().parent
 SITE = Path(sysconfig.get_path("purelib"))
 CUDA_HEADERS = SITE / "nvidia/cu13/include"
 DRIVER_HEADERS = SITE / "triton/backends/nvidia/include"
-SOURCES = [HERE / "device.c", HERE / "nvml.c", HERE.parent / "support/nvml.c", Path(__file__)]
+SOURCES = [*sorted(HERE.glob("*.c")), HERE.parent / "support/nvml.c", Path(__file__)]
 # These need no device, so the real libraries answer them.
 REAL_CALLS = re.compile("(?<!cupti)Get(Cudart)?Version|GetProperty|Error(String|Name)")
 TORCH_LIBRARIES = ("torch_cpu", "torch_cuda", "c10_cuda", "torch_python")
@@ -64,7 +64,7 @@ def built():
     folder.mkdir(exist_ok=True)
     if not (folder / "libcuda.so.1").exists():
         _compile(folder / "libnvidia-ml.so.1", HERE / "nvml.c")
-        _compile(folder / "libcuda.so.1", HERE / "device.c", stubs=_calls())
+        _compile(folder / "libcuda.so.1", HERE / "device.c", HERE / "offline.c", stubs=_calls())
     return folder
 
 
@@ -80,7 +80,7 @@ def _calls():
     return names
 
 
-def _compile(library, source, stubs=()):
+def _compile(library, *sources, stubs=()):
     """Several processes may do this at once, so the library appears by a rename."""
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         weak = Path(scratch, "stubs.c")
@@ -88,7 +88,7 @@ def _compile(library, source, stubs=()):
         draft = Path(scratch, library.name)
         flags = ["-shared", "-fPIC", "-O1", f"-Wl,-soname,{library.name}"]
         flags += [f"-I{CUDA_HEADERS}", f"-I{DRIVER_HEADERS}"]
-        subprocess.run(["gcc", *flags, source, weak, "-o", draft], check=True)
+        subprocess.run(["gcc", *flags, *sources, weak, "-o", draft], check=True)
         draft.replace(library)
 
 

@@ -33,7 +33,7 @@ TINY = [
         f"finetune_granite tiny fp8 2 adapter=lora fp8_library=torchao {UNPADDED}",
         "h100",
         1,
-        "flash",
+        "memory-efficient",  # all but the adapters is in fp32
     ),
     (f"finetune_llama2 tiny fp16 2 adapter=qlora strategy=fsdp2 {UNPADDED}", "h100", 1, "flash"),
     ("finetune_qwen tiny bf16 2 adapter=lora batching=padded", "b200", 2, "cudnn"),
