@@ -156,7 +156,8 @@ from llmb_run.train.pretrain.task import Pretrain
 class Stuck(Pretrain):
     def after_step(self, number, parallel):
         if self.world.rank == 3 and number == 4:
-            parallel.blocks[0].HOOK(lambda *_: time.sleep(1000))
+            hang = lambda *_: time.sleep(1000)
+            parallel.blocks[0].HOOK
 
 main(Stuck)
 """
@@ -164,7 +165,7 @@ main(Stuck)
 
 @pytest.mark.parametrize(
     "hook",
-    ["attention.register_forward_hook", "mlp.experts.out.register_full_backward_hook"],
+    ["attention.register_forward_hook(hang)", "mlp.experts.activation_backward = hang"],
 )
 def test_a_rank_that_hangs_within_a_pipelines_stage_is_named(tmp_path, hook):
     shutil.copy(WORKLOADS / "pretrain_qwen3/metadata.yaml", tmp_path)
