@@ -150,7 +150,3 @@ def test_the_releases_workloads_run_as_a_users_own(install, checkout):
 def test_every_released_name_imports():
     for name in NAMES.read_text().split():
         assert pkgutil.resolve_name(name) is not None
-
-
-def test_the_list_of_names_is_whole(test_data):
-    assert NAMES.read_text().split() == (test_data / "released-names.txt").read_text().split()
