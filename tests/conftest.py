@@ -1,5 +1,6 @@
 """Fixtures, and the rule that in CI nothing may be skipped for want of a program."""
 
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -13,10 +14,14 @@ from pathlib import Path
 import pytest
 
 from support import ROOT
-from support.install import Install
+from support.install import HF_HOME, Install
 from support.slurm import Cluster, slurm_is_usable
+from support.warm import warm_starts
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "LLMB_SKIP_PP": "1"}
+os.environ.setdefault("HF_HOME", HF_HOME)
+# Tests run side by side, so a thread that spins while it waits takes a core from another.
+os.environ |= {"OMP_NUM_THREADS": "1", "GOMP_SPINCOUNT": "0"}
 # One cache for all jobs, though each has a TMPDIR of its own.
 for _name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
     os.environ.setdefault(
@@ -33,6 +38,13 @@ _NEEDS = {
     "mpi": (lambda: shutil.which("mpirun"), "Open MPI is not installed"),
 }
 collect_ignore = [] if _NEEDS["train"][0]() else ["gpu", "null_gpu", "training"]
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # the workers inherit it
+        stack = contextlib.ExitStack()
+        stack.enter_context(warm_starts())
+        config.add_cleanup(stack.close)
 
 
 def pytest_runtest_setup(item):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from support import ROOT
 from support.install import BIN
+from support.warm import WARM_COMMAND
 
 GUIDES = ROOT / "docs/guides"
 
@@ -79,7 +80,7 @@ def follow(guide, site, start=None, stop=None, login=()):
     assert steps
     home = site.dir.parent
     assert site.dir == home / "llmb"
-    env = site.env | {"HOME": str(home), "PATH": f"{BIN}:{site.env['PATH']}"}
+    env = site.env | WARM_COMMAND | {"HOME": str(home), "PATH": f"{BIN}:{site.env['PATH']}"}
     outputs, complaints = {}, []
     for step in steps:
         process = subprocess.run(

@@ -21,8 +21,11 @@ from llmb_run.contract.events import read_events
 from llmb_run.contract.spec import STOP_FILE
 from support import eventually
 from support.slowing import held
+from support.warm import WARM_COMMAND
 
 BIN = Path(sys.executable).parent
+# Models are fetched once for all tests.
+HF_HOME = str(Path.home() / ".cache/huggingface")
 
 
 class Install:
@@ -30,8 +33,7 @@ class Install:
         self.dir, self.program = folder, "llmb-run"
         (folder / "tmp").mkdir(parents=True, exist_ok=True)
         self.env = {**os.environ, "TMPDIR": str(folder / "tmp")}
-        # Models are fetched once for all tests.
-        self.env.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
+        self.env.setdefault("HF_HOME", HF_HOME)
         config = {"schema_version": 2, "llmb_install": str(folder), "gpu_type": "cpu"}
         self._login = cluster.login if cluster else []
         if cluster:
@@ -56,8 +58,9 @@ class Install:
             text=True,
         )
 
-    def run(self, line, *more, code=0, **options):
-        return self.wait(self.start(line, *more, **options), code)
+    def run(self, line, *more, code=0, env=None, program=None):
+        process = self.start(line, *more, env=WARM_COMMAND | (env or {}), program=program)
+        return self.wait(process, code)
 
     def wait(self, process, code=0):
         out, err = process.communicate()

@@ -1,0 +1,3 @@
+import warm_client
+
+warm_client.hand_over()
