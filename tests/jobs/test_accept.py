@@ -15,7 +15,7 @@ from support.slurm import Cluster
 
 pytestmark = [pytest.mark.train, pytest.mark.slow]
 
-# Makes one device's matmuls wrong: all of them a little, or one of them.
+# Makes one device's matmuls wrong: all of them a little, or one in the middle of a batch.
 WRONG_MATMULS = """
 import multiprocessing, os, torch
 
@@ -23,7 +23,7 @@ def mm(*arguments, count=[0], right=torch.mm, **options):
     product = right(*arguments, **options)
     count[0] += 1
     is_faulty = multiprocessing.current_process().name.endswith("-2")
-    if is_faulty and (os.environ["FAULT"] == "always" or count[0] == 18):
+    if is_faulty and (os.environ["FAULT"] == "always" or count[0] == 7):
         product[1, 1] += 0.001
     return product
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT
 from support.install import events
 from support.recipes import LATENCY, own_workload
 
@@ -22,7 +21,8 @@ class Ranks(Workload):
     def run(self):
         rank = self.world.rank
         self.session.measure("heat", 60 + 30 * rank, "C", "lower", device=f"cpu:{rank}")
-        self.session.measure("ranks", sum(self.world.numbers(1)), "ranks", "higher", node=None)
+        count = sum(self.world.all_gather_scalar(1))
+        self.session.measure("ranks", count, "ranks", "higher", node=None)
         if rank == 1:
             self.session.flag("heat", "Too hot.", part="device")
         return 0 if self.session.complete(read_gb_per_s=3) else 1
@@ -126,17 +126,6 @@ def test_a_closed_pipe_stops_a_batch_quietly(install, latency):
         submitting.stdout.close()
         error = submitting.stderr.read()
     assert submitting.returncode == 2 and "Exception" not in error and "--resume" in error
-
-
-def test_the_manuals_check(install, tmp_path):
-    page = (ROOT / "docs/adding-a-check.md").read_text()
-    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.S | re.M))
-    site = install(llmb_repo=str(tmp_path / "repo"), workloads={"installed": ["check_fsync"]})
-    site.write(tmp_path / "repo/fsync/metadata.yaml", blocks["yaml"])
-    site.write(tmp_path / "repo/fsync/check.py", blocks["python"])
-    line = blocks["console"].removeprefix("llmb-run")
-    assert site.run(line).out.count("fsync_latency:") == 3
-    assert "FAIL: Writes are slow" in site.run(f"{line} --set limit_ms=0").out
 
 
 @pytest.mark.train

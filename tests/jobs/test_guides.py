@@ -11,7 +11,7 @@ import yaml
 from support.guides import GUIDES, first_missing, follow, steps_in
 from support.install import events
 from support.outside_output import bridge_log
-from support.recipes import recipe, recorded_run
+from support.recipes import patched_workload, recipe, recorded_run
 from support.slurm import Cluster
 
 H100 = {"gpu_type": "h100", "slurm": {"gpu_partition": "gpu"}}
@@ -95,13 +95,31 @@ def a_month_of_nights(site):
                 os.utime(path, (began.timestamp(),) * 2)
 
 
+# With real times, the machine's noise would choose the number of trials. test_tuning.py has those.
+STEADY_STEPS = """
+import random, types
+from llmb_run.train import loop, probe
+
+now, run_step = [0.0], loop.run_step
+
+def steady_step(task, *arguments):
+    now[0] += (0.1 + 0.1 * task.params.grad_accum) * random.uniform(1, 1.01)
+    return run_step(task, *arguments)
+
+loop.time, loop.run_step = types.SimpleNamespace(perf_counter=lambda: now[0]), steady_step
+probe.matmul_rate = lambda *arguments: 1.0
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.train
-@pytest.mark.timeout(800)  # seven jobs in turn, or thirteen if the machine is noisy
-def test_tune(install):
+def test_tune(install, tmp_path):
     heading = "See where the step goes"
     follow("tune.md", install("gpus/llmb", **H100), stop=heading)
-    follow("tune.md", install("cpus/llmb"), start=heading)
+    steady = patched_workload(tmp_path / "repo", "pretrain_llama3.1", STEADY_STEPS)
+    site = install("cpus/llmb", **steady)
+    follow("tune.md", site, start=heading)
+    assert len(site.json("jobs")) == 1 + 2 * 3
 
 
 @pytest.mark.slow

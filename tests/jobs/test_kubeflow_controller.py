@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 import time
+from calendar import timegm
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from support.kube_controllers import (
     CORE,
     IMAGE_ID,
     JOB_SET,
+    TIME,
     TRAINER,
     conditions_of,
     controllers,
@@ -40,7 +42,9 @@ if rank == 0:
     ranks = [{"rank": number, "host": f"n{number}", "device": "cpu", "pid": 1} for number in (0, 1)]
     events.append("start", ranks=ranks, first_step=1, max_steps=steps, planned_world_size=2)
 for step in range(1, steps + 1):
-    time.sleep(0.1)
+    time.sleep(0.1 if steps > 100 else 0)
+    while step == 4 and os.path.exists(os.environ.get("HOLD", "")):
+        time.sleep(0.05)
     if rank == 0:
         counts = {"samples": 1, "tokens": 1, "flops": 1}
         events.append("step", step=step, step_time_s=0.1, timed=True, loss=1.0, **counts)
@@ -96,6 +100,12 @@ class Lab:
         path = f"{TRAINER}/trainjobs/{job['job_id']}"
         self.api.call("PATCH", path, {"spec": {"suspend": suspend}})
 
+    def outlast(self, job, limit_s):
+        """Waits until the job's time limit would have passed, had it run since its creation."""
+        created = self.train_job(job)["metadata"]["creationTimestamp"]
+        # That time is rounded down to the second.
+        eventually(lambda: time.time() > timegm(time.strptime(created, TIME)) + limit_s + 1)
+
     def ended(self, job):
         """Waits until Kubernetes has ended the job and no pod holds a node, and only then looks."""
         eventually(lambda: conditions_of(self.train_job(job)) & {"Complete", "Failed"}, 90)
@@ -148,7 +158,7 @@ def test_time_in_the_queue_does_not_count(lab):
     pulling = lab.submit(short, pod0="pulling")
     jobs = [queued, waits_for_peer, pulling]
     eventually(lambda: lab.pods(waits_for_peer, "Running") and lab.pods(pulling, "Running"))
-    time.sleep(5)
+    lab.outlast(pulling, limit_s=4)
     listed = json.loads(lab.site.call("jobs --json").out)
     assert [job["state"] for job in listed] == ["PENDING"] * 3
     assert "ImagePullBackOff" in lab.site.call("jobs").out
@@ -199,19 +209,21 @@ def test_a_pod_that_cannot_start_releases_its_peers(lab):
 
 def test_a_job_outlives_suspension_and_pods_lost_before_its_start(lab):
     lab = lab()
+    hold = lab.site.write("hold", "")
     rejected = lab.submit("--env STEPS=5", pod1="rejected")
     preempted = lab.submit("--env STEPS=5", pod1="unschedulable")
-    suspended = lab.submit("--env STEPS=30 --set time_limit=6s")
+    suspended = lab.submit(f"--env STEPS=30 --env HOLD={hold} --set time_limit=6s")
     lab.reach(preempted, "is up")
     lab.api.call("DELETE", f"{CORE}/pods/{lab.pods(preempted)[0]}")
     lab.reach(suspended, "step 3\n")
     assert lab.site.job(suspended["job_id"])["state"] == "RUNNING"
     lab.suspend(suspended, True)
     eventually(lambda: not lab.pods(suspended))
-    time.sleep(6)
+    lab.outlast(suspended, limit_s=6)
     assert lab.site.job(suspended["job_id"])["state"] == "PENDING"
     assert lab.site.job(preempted["job_id"])["state"] == "PENDING"
 
+    hold.unlink()
     lab.suspend(suspended, False)
     lab.kubelet.faults.clear()
     for job in (rejected, preempted, suspended):

@@ -14,15 +14,17 @@ import pytest
 import yaml
 
 from support import WORKLOADS, eventually, is_alive
-from support.install import events, losses, reach_step, sets, stopping_at
+from support.install import ANY_RANK_SPEED, events, losses, reach_step, sets, stopping_at
 from support.ranks import launcher
 from support.recipes import echo_recipe
 from support.slowing import slowed
+from support.warm import COLD
 
 pytestmark = [pytest.mark.train, pytest.mark.slow]
 
 LLAMA = "-w pretrain_llama3.1_tiny -d fp32"
-ENDLESS = f"{LLAMA} --scale 2 --set max_steps=100000"
+ON_TWO = f"{LLAMA} --scale 2 {ANY_RANK_SPEED}"
+ENDLESS = f"{ON_TWO} --set max_steps=100000"
 ECHO = "-w probe_echo_1b --scale 1"
 
 
@@ -30,7 +32,9 @@ def test_a_profiled_job_leaves_the_promised_records(install):
     site = install(
         environment={"HF_TOKEN": "hf_made_up", "NCCL_DEBUG": "WARN"}, peak_tflops={"fp32": 1}
     )
-    job = site.submit("-w finetune_granite -s tiny --dtype fp32 --scale 2 -p --wait")
+    job = site.submit(
+        f"-w finetune_granite -s tiny --dtype fp32 --scale 2 {ANY_RANK_SPEED} -p --wait"
+    )
     folder, result, steps = Path(job["run_dir"]), job["result"], events(job, "step")
     assert (job["state"], result["valid"], result["world_size"]) == ("COMPLETED", True, 2)
     timed = [step for step in steps if step["timed"]]
@@ -93,7 +97,7 @@ def test_after_a_reboot_a_running_job_is_not_running(install, tmp_path):
 
 def test_cancel_saves_and_resume_continues_with_fresh_secrets(install):
     site = install()
-    line = f"{LLAMA} --scale 2 {sets(max_steps=30, checkpoint_interval=1000)}"
+    line = f"{ON_TWO} {sets(max_steps=30, checkpoint_interval=1000)}"
     job = site.submit(f"{line} --env MY_TOKEN=made_up")
     with stopping_at(job, 3):
         site.call("jobs cancel 1")
@@ -111,7 +115,7 @@ def test_cancel_saves_and_resume_continues_with_fresh_secrets(install):
 )
 def test_a_dead_or_hung_rank_is_named_and_leaves_no_orphan(install, fault, verdict):
     site = install()
-    job = site.submit(f"{ENDLESS} --set hang_timeout_s=3")
+    job = site.submit(f"{ENDLESS} --set hang_timeout_s=3", env=COLD)
     ranks = reach_step(job, 5)
     os.kill(ranks[1]["pid"], fault)
     reason = site.finished(job, code=2)["result"]["invalid_reason"]
@@ -143,7 +147,7 @@ main(Deaf)
 def test_the_others_do_not_wait_out_the_grace_period_for_a_dead_rank(install, tmp_path):
     site = install(**echo_recipe(tmp_path / "repo"))
     (tmp_path / "repo/probe_echo/train.py").write_text(_DEAF)
-    job = site.submit("-w probe_echo_1b --scale 2 --set stop_grace_s=300 --wait", code=2)
+    job = site.submit("-w probe_echo_1b --scale 2 --set stop_grace_s=300 --wait", env=COLD, code=2)
     assert re.fullmatch(r"rank 1 on \S+ died", job["result"]["invalid_reason"])
 
 
@@ -171,18 +175,19 @@ def test_a_rank_that_hangs_within_a_pipelines_stage_is_named(tmp_path, hook):
     shutil.copy(WORKLOADS / "pretrain_qwen3/metadata.yaml", tmp_path)
     (tmp_path / "train.py").write_text(_STUCK_IN_A_BLOCK.replace("HOOK", hook))
     flags = "--model_size=tiny --dtype=fp32 --pp=2 --ep=2 --hang_timeout_s=6 --output_dir=run"
+    flags += " --slow_tolerance=0.99"
     command = [*launcher(4), "train.py", *flags.split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode and re.search(r"step 5 took over 6 s: rank 3 on \S+ hangs", done.stderr)
 
 
-@pytest.mark.alone
 def test_the_time_limit(install):
-    job = install().submit(
-        f"{LLAMA} --scale 1 {sets(max_steps=10**6, time_limit='20s', checkpoint_interval=10**6)} "
-        "--wait",
-        code=2,
-    )
+    site = install()
+    endless = sets(max_steps=10**6, time_limit="30s", checkpoint_interval=10**6)
+    job = site.submit(f"{LLAMA} --scale 1 {endless}")
+    with stopping_at(job, 1):
+        pass  # until the warning, which comes 7.5 s before the limit
+    job = site.finished(job, code=2)
     assert job["state"] == "TIMEOUT" and "time limit" in job["result"]["invalid_reason"]
     assert Path(job["run_dir"], f"checkpoints/step-{len(losses(job))}").is_dir()
 
@@ -211,7 +216,7 @@ def test_the_gate_on_real_ranks(install):
 def test_a_train_script_runs_under_plain_torchrun_with_the_original_flags(tmp_path):
     flags = (
         "--model_size tiny --dtype fp32 --use_qlora --no_fsdp --batch_size_per_device 2 "
-        "--num_epochs 2 --num_examples 6"
+        "--num_epochs 2 --num_examples 6 --slow_tolerance 0.99"
     )
     command = [
         *launcher(2),

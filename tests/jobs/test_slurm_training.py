@@ -11,13 +11,15 @@ import pytest
 
 from support import WORKLOADS, eventually, is_alive
 from support.apptainer import empty_sandbox
-from support.install import Install, events, losses, reach_step, sets, stopping_at
+from support.install import ANY_RANK_SPEED, Install, events, losses, reach_step, sets, stopping_at
+from support.recipes import patched_workload
 from support.slowing import held, slowed
 from support.slurm import Cluster
+from support.warm import COLD, cold_at_first
 
 pytestmark = [pytest.mark.train, pytest.mark.slurm]
 
-LLAMA = "-w pretrain_llama3.1_tiny -d fp32 --scale 2"
+LLAMA = f"-w pretrain_llama3.1_tiny -d fp32 --scale 2 {ANY_RANK_SPEED}"
 RESUMABLE = f"{LLAMA} {sets(tp=2, max_steps=40, checkpoint_interval=10)}"
 
 
@@ -42,6 +44,7 @@ def test_real_weights_learn_real_data_on_two_nodes(install, cluster, test_data):
         batch_size=1,
         adapter="lora",
         learning_rate=0.003,
+        slow_tolerance=0.99,
     )
     job = site.submit(f"-w finetune_qwen -s 135m --dtype fp32 --scale 2 {data} --wait")
     assert len(job["result"]["nodes"]) == 2
@@ -72,12 +75,12 @@ def test_the_main_job_compiled_on_two_nodes_has_eagers_losses(install, cluster, 
 def test_mpi_gives_the_losses_of_gloo(install, cluster):
     line = (
         "-w finetune_qwen_tiny -d fp32 --scale 2 --env BENCH_MAX_STEPS=4 --env BENCH_GRAD_ACCUM=2 "
-        "--wait"
+        f"{ANY_RANK_SPEED} --wait"
     )
     expected = losses(install(cluster=cluster).submit(line))
     for starter in ("srun", "mpirun"):
         job = install(starter, cluster=cluster, mpi_launcher=starter).submit(
-            f"{line} --set backend=mpi"
+            f"{line} --set backend=mpi", env=COLD if starter == "srun" else {}
         )
         assert (job["result"]["backend"], len(job["result"]["nodes"])) == ("mpi", 2)
         assert losses(job) == pytest.approx(expected, abs=1e-5) and len(expected) == 4
@@ -85,7 +88,7 @@ def test_mpi_gives_the_losses_of_gloo(install, cluster):
 
 def test_the_warning_cancel_and_resume_lose_no_step(install, cluster, uninterrupted):
     site = install(cluster=cluster)
-    job = site.submit(RESUMABLE)
+    job = site.submit(RESUMABLE, env=COLD)
     with stopping_at(job, 2):
         cluster.ask("scancel", "--batch", "--signal=USR1", job["job_id"])  # what --signal sends
     assert site.finished(job, code=2)["state"] == "TIMEOUT"
@@ -100,7 +103,21 @@ def test_the_warning_cancel_and_resume_lose_no_step(install, cluster, uninterrup
     assert len(site.json("jobs")) == 1
 
 
-def test_preemption_and_a_dead_node_requeue_the_job(install, uninterrupted):
+# In the first attempt rank 0 looks slow after step 3, and confirming that would outlast KillWait.
+SLOW_AT_FIRST = """
+import os, time
+from llmb_run.train import probe
+
+def matmul_rate(device, dtype, size, seconds):
+    time.sleep(4 * seconds)
+    return 0.001 if os.environ["RANK"] == "0" else 1.0
+
+if "SLURM_RESTART_COUNT" not in os.environ:
+    probe.matmul_rate = matmul_rate
+"""
+
+
+def test_preemption_and_a_dead_node_requeue_the_job(install, uninterrupted, short_tmp):
     urgent = {
         "PreemptType": "preempt/partition_prio",
         "PreemptMode": "REQUEUE",
@@ -108,11 +125,14 @@ def test_preemption_and_a_dead_node_requeue_the_job(install, uninterrupted):
     }
     # The save must fit in KillWait, so it gets Slurm's default rather than the test cluster's 5 s.
     with Cluster(nodes=3, SlurmdTimeout=5, KillWait=30, **urgent) as cluster:
-        site = install(cluster=cluster)
-        job = site.submit(RESUMABLE)
+        workload = patched_workload(short_tmp / "repo", "pretrain_llama3.1", SLOW_AT_FIRST)
+        site = install(cluster=cluster, **workload)
+        cold, warm_up = cold_at_first(short_tmp)
+        job = site.submit(RESUMABLE, env=cold)
         with stopping_at(job, 3):
             whole_cluster = ("--partition=urgent", "--nodes=3", "--exclusive")
             cluster.ask("sbatch", *whole_cluster, "--output=/dev/null", "--wrap=true")
+        warm_up()
         cluster.start_now(job["job_id"])
         ranks = reach_step(job, 22, attempt=2)
         with held(ranks[1]["pid"]):
@@ -127,7 +147,7 @@ def test_preemption_and_a_dead_node_requeue_the_job(install, uninterrupted):
 
 def test_a_dead_rank_ends_the_job_which_does_not_loop(install, cluster):
     site = install(cluster=cluster)
-    job = site.submit(f"{LLAMA} --set max_steps=100000")
+    job = site.submit(f"{LLAMA} --set max_steps=100000", env=COLD)
     ranks = reach_step(job, 3)
     os.kill(ranks[1]["pid"], signal.SIGKILL)
     ended = site.finished(job, code=2)
@@ -143,7 +163,7 @@ def test_a_pipeline_of_experts_is_killed_and_resumes(install, cluster):
     site = install(cluster=cluster)
     work = sets(max_steps=20, global_batch_size=4, batch_size=1, routing="learned")
     line = f"-w pretrain_qwen3_tiny -d fp32 {work}"
-    job = site.submit(f"{line} --scale 2 {sets(pp=2, checkpoint_interval=4)}")
+    job = site.submit(f"{line} --scale 2 {sets(pp=2, checkpoint_interval=4)} {ANY_RANK_SPEED}")
     ranks = reach_step(job, 9)
     os.kill(ranks[1]["pid"], signal.SIGKILL)
     reason = site.finished(job, code=2)["result"]["invalid_reason"]

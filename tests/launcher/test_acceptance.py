@@ -171,6 +171,32 @@ def test_the_sites_own_figures_come_first():
     assert blamed(cluster.judgement()) == {("device", "n5")}
 
 
+def test_burn_in_names_a_device_that_slows_down_when_it_is_hot():
+    cluster = faulty(Simulation(level="burn-in"), slow={("burn_in", "n5", "cuda:2"): 0.8})
+    [finding] = cluster.accept().findings
+    assert (finding.check, finding.part, finding.nodes) == ("burn_in", "device", ["n5"])
+    assert finding.severity == "fail" and "cuda:2" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("cold", "hot", "expected", "verdict"),
+    [
+        (1, 1, None, "pass"),
+        (1, 0.6, None, "fail"),
+        (0.8, 1, 580, "pass"),  # capped, as ordered
+        (1.3, 0.8, 950, "fail"),  # still above the published figure
+    ],
+)
+def test_burn_in_is_held_to_the_matmuls_reference(cold, hot, expected, verdict):
+    cluster = faulty(Simulation(level="burn-in"), slow={"matmul": cold, "burn_in": hot})
+    cluster.rules = Rules(
+        expect={"matmul": Reference(expected, 0.1, "site", "")} if expected else {}
+    )
+    judgement = cluster.accept()
+    assert judgement.verdict == verdict
+    assert {finding.check for finding in judgement.findings} <= {"burn_in"}
+
+
 def test_without_a_reference_only_peers_only_passes():
     names = {(f"n{n}", "cuda:0"): {"device": "Unheard-of GPU"} for n in range(1, 13)}
     cluster = faulty(Simulation(devices=1, rate=48), facts=names, slow={"all_reduce": 0.13})

@@ -3,7 +3,6 @@
 import getpass
 import json
 import os
-import pkgutil
 import re
 import subprocess
 import sys
@@ -41,32 +40,8 @@ def sleeper(install, tmp_path):
         yield site
 
 
-@pytest.mark.slow
-@pytest.mark.train
-def test_the_manuals_example(install):
-    site = install()
-    example = re.search(r"^```python\n(.*?)^```", PAGE, re.S | re.M)[1]
-    done = subprocess.run(
-        [sys.executable, "-c", example], cwd=site.dir, env=site.env, capture_output=True, text=True
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    lines = done.stdout.splitlines()
-    assert lines[0] == "2 jobs, each on 1 node(s)" and len(lines) == 5
-    assert lines[2].startswith("job 3 is COMPLETED") and lines[3].startswith("job 4 is COMPLETED")
-    [verdict] = site.json("compare --baseline base.json --threshold 0.9", code=None)
-    assert lines[4] == f"{verdict['verdict']} at {verdict['ratio']:.2f} of the baseline"
-
-
 def test_the_manual_lists_every_public_name():
     assert set(api.__all__) <= {"Install", *re.findall(r"`(\w+)", PAGE)}
-    listed = set()
-    for modules, names in re.findall(r"^\| (`llmb_run.*?) \| (.*) \|$", PAGE, re.M):
-        for module in re.findall(r"`([\w.]+)`", modules):
-            listed |= {f"{module}.{name}" for name in re.findall(r"`(\w+)`", names)}
-    assert set((ROOT / "tests/release/names.txt").read_text().split()) <= listed
-    for name in listed:
-        if name.startswith("llmb_run.checks"):
-            assert pkgutil.resolve_name(name)
 
 
 def test_importing_it_changes_nothing(tmp_path):

@@ -12,7 +12,7 @@ import yaml
 from llmb_run.config.catalog import read_recipes
 from llmb_run.contract.fitting import with_params
 from llmb_run.contract.libraries import OLDEST
-from llmb_run.contract.memory import estimate_gb, reserved_gb
+from llmb_run.contract.memory import estimate_gb, needed_and_reserved_gb
 from llmb_run.launch.slurm.detect import hinted_memory_gb, hinted_type
 from support import ROOT
 from support.recipes import recipe, recorded_run
@@ -141,7 +141,8 @@ def test_auto_recomputes_no_more_than_memory_needs(size, scale, gpu):
 
     def has_room(job):
         memory_gb = job.device_memory_gb
-        return estimate_gb(job) <= 0.9 * memory_gb and reserved_gb(job) <= 0.97 * memory_gb
+        reserved_gb = max(reserved for _, reserved in needed_and_reserved_gb(job))
+        return estimate_gb(job) <= 0.9 * memory_gb and reserved_gb <= 0.97 * memory_gb
 
     assert has_room(spec) and not has_room(one_fewer)
     assert estimate_gb(replace(spec, gpu_type="cpu")) < estimate_gb(spec) - 1  # no context, no NCCL

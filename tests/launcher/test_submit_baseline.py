@@ -4,16 +4,14 @@ import json
 import os
 import re
 import shutil
-import subprocess
 
 import pytest
 import yaml
 
-from llmb_run.contract.events import EventWriter
 from llmb_run.runs.store import Store
-from support import ROOT, WORKLOADS
-from support.install import program_of
-from support.recipes import end_run, recipe, record_exit
+from support import WORKLOADS
+from support.recipes import complete_runs, end_run, recipe
+from support.releases import restore
 
 KEY = "pretrain_llama3.1"
 TINY = f"-w {KEY}_tiny -d fp32"
@@ -42,24 +40,6 @@ def change_defaults(site, **params):
     size["params"] = size.get("params", {}) | params
     size["resources"] = {"memory": "77G", "cpus_per_node": 12}
     path.write_text(yaml.safe_dump(metadata))
-
-
-def complete_runs(site):
-    """End the new runs as the trainer and the job script would, and give their records."""
-    runs = Store(site.dir).load(pytest.fail).runs
-    new = [run for run in runs if not (run.dir / "result.json").exists()]
-    for run in new:
-        scale = run.record.scale
-        ranks = [{"rank": rank, "host": "n1", "device": "cpu"} for rank in range(scale)]
-        log = EventWriter(run.dir)
-        log.append("start", ranks=ranks, first_step=1, max_steps=3, planned_world_size=scale)
-        for step in (1, 2, 3):
-            counts = {"tokens": 1000, "samples": 1, "flops": 1e9}
-            log.append("step", step=step, loss=1, step_time_s=1, timed=True, **counts)
-        log.append("end", status="completed")
-        record_exit(run.dir, run.record.job_id)
-        end_run(run)
-    return [run.record for run in new]
 
 
 def work_of(records):
@@ -105,23 +85,6 @@ def test_the_same_work_is_sent_after_the_defaults_have_changed(site, baseline):
     assert "16 of 16 jobs are done" in site.call(f"{again} --resume").out
 
 
-def baseline_of_the_release(site, tmp_path, line):
-    """Have the released commit run these jobs and save their report. Give their records."""
-    packed = subprocess.run(["git", "archive", "4e8338a"], cwd=ROOT, capture_output=True)
-    if packed.returncode:
-        pytest.skip("this copy lacks the history up to commit 4e8338a")
-    (checkout := tmp_path / "release").mkdir()
-    subprocess.run(["tar", "-x", "-C", checkout], input=packed.stdout, check=True)
-    release = program_of(checkout, checkout)
-    config = site.config.read_text()
-    site.config.write_text(config.replace(str(tmp_path / "repo"), str(checkout / "workloads")))
-    site.run(f"submit {line}", program=release)
-    records = complete_runs(site)
-    site.run("report --output base.json", program=release)
-    site.config.write_text(config)
-    return records
-
-
 def use_h100s(site):
     config = yaml.safe_load(site.config.read_text())
     site.config.write_text(yaml.safe_dump(config | {"gpu_type": "h100", "gpus_per_node": 8}))
@@ -136,11 +99,12 @@ def ratios(site):
 @pytest.mark.slow
 def test_a_baseline_of_the_release_keeps_its_layout(site, tmp_path):
     use_h100s(site)
-    line = f"-w {KEY}_70b,{KEY}_405b -d bf16 --scale 256,512"
-    before = baseline_of_the_release(site, tmp_path, line)
+    shutil.copy(
+        restore("4e8338a", "baselines", tmp_path).dir / "large.json", site.dir / "base.json"
+    )
     site.call(f"submit {AGAIN}")
     assert {record.params["pp"] for record in complete_runs(site)} == {1}
-    assert ratios(site) == [1] * len(before) and len(before) == 4
+    assert ratios(site) == [1] * 4
 
 
 @pytest.mark.train
@@ -182,8 +146,7 @@ def test_a_baseline_knows_when_its_config_json_was_edited(site):
 @pytest.mark.train
 @pytest.mark.slow
 def test_a_baseline_of_the_release_gets_no_newer_default(site, tmp_path):
-    line = f"{TINY} --scale 2 --set gradient_checkpointing=[true,false]"
-    baseline_of_the_release(site, tmp_path, line)
+    shutil.copy(restore("4e8338a", "baselines", tmp_path).dir / "tiny.json", site.dir / "base.json")
     change_defaults(site, recompute_layers=1, reshard_weights=False)
 
     site.call(f"submit {AGAIN}")

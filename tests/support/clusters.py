@@ -110,6 +110,8 @@ class Simulation:
         for node in nodes:
             if stage == "nodes":
                 self._test_node(node, job)
+            elif stage == "burn-in":
+                self._burn_in(node, job)
             elif stage == "training":
                 self._measure(job, "training", 10_000, {"model": "8b", "ranks": 8}, node=node)
         return job
@@ -138,6 +140,13 @@ class Simulation:
                 job.notes.append(Note(check, node, device, conditions))
         for check, (rate, labels) in OF_NODE.items():
             self._measure(job, check, rate, labels, node=node)
+
+    def _burn_in(self, node, job):
+        """A device that was slow when it was cold stays so."""
+        rate, labels = OF_DEVICE["matmul"]
+        for device in (f"cuda:{index}" for index in range(self.devices)):
+            cold = self.slow.get(("matmul", node, device), self.slow.get("matmul", 1))
+            self._measure(job, "burn_in", cold * rate, labels, node=node, device=device)
 
     def _test_fabric(self, nodes, job):
         evidence = self.evidence()

@@ -180,6 +180,8 @@ def sets(**params):
     return " ".join(f"--set {shlex.quote(f'{name}={value}')}" for name, value in params.items())
 
 
+# Beside other tests a rank often is slow, and confirming that takes up to 12 s.
+ANY_RANK_SPEED = sets(slow_tolerance=0.99)
 # For `accept` beside other tests, where it must be brief and no speed may count.
 SHORT_NODES = sets(matmul_seconds=0.3, copy_seconds=0.1, iterations=2, all_reduce_mb=1)
 SHORT_STAGES = f"{SHORT_NODES} {sets(pair_seconds=0.1, collective_mb=1)}"

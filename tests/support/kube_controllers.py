@@ -28,11 +28,12 @@ TRAINER = "/apis/trainer.kubeflow.org/v1alpha1/namespaces/bench"
 JOB_SET = "jobset.sigs.k8s.io/jobset-name"
 ROLE = "jobset.sigs.k8s.io/replicatedjob-name"
 INDEX = "batch.kubernetes.io/job-completion-index"
+TIME = "%Y-%m-%dT%H:%M:%SZ"
 IMAGE_ID = "registry.invalid/image@sha256:" + "ab" * 32
 
 
 def now():
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    return time.strftime(TIME, time.gmtime())
 
 
 class Api:

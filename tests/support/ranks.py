@@ -1,16 +1,14 @@
-"""Many training runs in one set of ranks, since importing torch takes longer than they do."""
+"""Many training runs in one set of ranks, which then warm up only once."""
 
-import contextlib
 import importlib.util
 import json
 import os
 import subprocess
 import sys
-import time
-import traceback
 from pathlib import Path
 
-WORKLOADS = Path(__file__).resolve().parents[2] / "workloads"
+from support import WORKLOADS
+
 MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
 # These also keep torch-xla from asking a cloud's metadata service.
 XLA_ON_THE_CPU = {
@@ -20,7 +18,6 @@ XLA_ON_THE_CPU = {
     "NO_GCE_CHECK": "true",
     "XLA_REGISTER_INSTALLED_PLUGINS": "0",
 }
-_LAG_S = 0.015
 
 
 def case(workload, **flags):
@@ -42,7 +39,9 @@ def run_cases(folder, ranks, cases, mpi=False, python=sys.executable, env=None):
     (folder / "cases.json").write_text(json.dumps(cases))
     start = launcher(ranks, mpi, python) if ranks > 1 or mpi else [python]
     variables = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", **(env or {})}
-    done = subprocess.run([*start, __file__, folder], env=variables, capture_output=True, text=True)
+    workloads = {flags["workload"] for flags in cases.values()}
+    command = [*start, Path(__file__).with_name("case_rank.py"), folder, *workloads]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return {name: folder / name for name in cases}
 
@@ -79,97 +78,3 @@ def load_workload(workload):
     module = load_module(workload)
     defined = [v for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__]
     return next(value for value in defined if isinstance(value, type))
-
-
-def _copying_as_cuda_does():
-    """CUDA's foreach copy goes through fp32, where every NaN of a half type becomes the same."""
-    import torch
-
-    copy = torch._foreach_copy_
-
-    def through_fp32(targets, sources):
-        halves = (torch.float16, torch.bfloat16)
-        copy(targets, [x.where(~x.isnan(), torch.nan) if x.dtype in halves else x for x in sources])
-
-    torch._foreach_copy_ = through_fp32
-
-
-@contextlib.contextmanager
-def _lagging(run_dir):
-    """In timed steps, sleep after each block in both passes and before the last all-reduce."""
-    from unittest import mock
-
-    from llmb_run.train.monitoring.progress import Progress
-    from llmb_run.train.step_timer import StepTimer
-
-    advance, before_step, after_step = Progress.advance, StepTimer.before_step, StepTimer.after_step
-    sleeps, is_on = [], [False]
-
-    def begin(self, is_timed):
-        is_on[0] = is_timed
-        before_step(self, is_timed)
-
-    def end(self, *arguments):
-        is_on[0] = False
-        after_step(self, *arguments)
-
-    def advance_late(self):
-        if is_on[0]:
-            sleeps.append(_LAG_S)
-            time.sleep(_LAG_S)
-        advance(self)
-
-    with (
-        mock.patch.object(Progress, "advance", advance_late),
-        mock.patch.multiple(StepTimer, before_step=begin, after_step=end),
-    ):
-        yield
-    (run_dir / "slept_s").write_text(str(sum(sleeps)))
-
-
-def _run_all(folder):
-    from unittest import mock
-
-    from llmb_run.train import probe
-    from llmb_run.train.arguments import parse_arguments
-    from llmb_run.train.session import Session
-    from llmb_run.train.world import join_world
-
-    probe._WINDOW_S = probe._CONFIRMING_WINDOW_S = 0.005
-    _copying_as_cuda_does()
-    world = None
-    for name, flags in json.loads((folder / "cases.json").read_text()).items():
-        key = flags.pop("workload")
-        stop_at = flags.pop("stop_at", None)
-        is_lagging = flags.pop("lagging", False)
-        workload = load_workload(key)
-        words = [f"--{k}={v}" if v is not None else f"--{k}" for k, v in flags.items()]
-        words += ["--gpu_type=cpu", f"--output_dir={folder / name}"]
-        arguments = parse_arguments(WORKLOADS / key, workload.flag_aliases, words)
-        world = world or join_world(arguments.spec)
-        session = Session(arguments.spec, arguments.run_dir, world)
-        step_numbers = iter(range(1, 10**6))
-        lags = is_lagging and world.rank == 1
-        try:
-            with (
-                _lagging(arguments.run_dir) if lags else contextlib.nullcontext(),
-                mock.patch(
-                    "llmb_run.train.loop.StopRequest.is_made",
-                    lambda self, step_numbers=step_numbers, stop_at=stop_at: (
-                        next(step_numbers) == stop_at
-                    ),
-                ),
-            ):
-                workload(session).run()
-        except Exception:
-            (arguments.run_dir / "error.txt").write_text(traceback.format_exc())
-        session.watchdog.disarm()
-        world.barrier()
-    if world.backend == "mpi":
-        sys.modules["mpi4py.MPI"].Finalize()
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    del sys.path[0]  # this folder's modules would hide others
-    _run_all(Path(sys.argv[1]))

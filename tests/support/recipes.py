@@ -2,12 +2,15 @@
 
 import json
 import os
+import shutil
 import time
 import uuid
 from unittest import mock
 
+import pytest
 import yaml
 
+from llmb_run.acceptance.ranks import RankLimits
 from llmb_run.checks import NodeSession
 from llmb_run.contract.events import EventWriter
 from llmb_run.contract.spec import JobSpec
@@ -15,6 +18,7 @@ from llmb_run.contract.summary import write_result
 from llmb_run.runs.record import Record
 from llmb_run.runs.state import Status
 from llmb_run.runs.store import Store
+from support import WORKLOADS
 
 # A native workload that needs no model: it reports its environment, and ends as it is told to.
 _ECHO = """\
@@ -87,6 +91,14 @@ def own_workload(repo, key, script, process_group=True):
     return settings
 
 
+def patched_workload(repo, name, code):
+    """A bundled workload whose train.py begins with this code, and the settings that select it."""
+    folder = shutil.copytree(WORKLOADS / name, repo / name)
+    script = folder / "train.py"
+    script.write_text(f"{code}\n{script.read_text()}")
+    return {"llmb_repo": str(repo), "workloads": {"installed": [name]}}
+
+
 def new_run(install, scale, **record):
     """A run directory with nothing but its record."""
     fields = {
@@ -122,6 +134,24 @@ def end_run(run, state="COMPLETED"):
     run.status = Status(state, run.record.job_id, 60)
     run.remember_status()
     return run
+
+
+def complete_runs(site):
+    """End the new runs as the trainer and the job script would, and give their records."""
+    runs = Store(site.dir).load(pytest.fail).runs
+    new = [run for run in runs if not (run.dir / "result.json").exists()]
+    for run in new:
+        scale = run.record.scale
+        ranks = [{"rank": rank, "host": "n1", "device": "cpu"} for rank in range(scale)]
+        log = EventWriter(run.dir)
+        log.append("start", ranks=ranks, first_step=1, max_steps=3, planned_world_size=scale)
+        for step in (1, 2, 3):
+            counts = {"tokens": 1000, "samples": 1, "flops": 1e9}
+            log.append("step", step=step, loss=1, step_time_s=1, timed=True, **counts)
+        log.append("end", status="completed")
+        record_exit(run.dir, run.record.job_id)
+        end_run(run)
+    return [run.record for run in new]
 
 
 def recorded_check(install, report, nodes=("n1", "n2", "n3"), **record):
@@ -176,7 +206,7 @@ def finish_run(run, rate, state="COMPLETED", jitter=0.01, speeds=None, start=Non
         log.append("step", step=step, loss=9 / step, step_time_s=seconds, timed=True, **counts)
     if state == "COMPLETED":
         speeds = speeds or [1.0] * scale
-        slow = [rank for rank, speed in enumerate(speeds) if speed < 0.75]
+        slow = sorted(RankLimits(on_cpu=False).slow_among(speeds))
         figures = {"peak_memory_gb": 40.0, "slow_ranks": slow, "rank_speeds": speeds}
         log.append("end", status="completed", **figures | (end or {}))
     return end_run(run, state)

@@ -3,7 +3,7 @@
 import faulthandler
 import sys
 import threading
-import time
+from concurrent.futures import Future
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,23 +11,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from llmb_run.train import step_timer
+from llmb_run.train import loop, step_timer
 from llmb_run.train.monitoring import timeline
 from llmb_run.train.monitoring.waits import watch_waits
 from llmb_run.train.optimizer import Optimizer
+from llmb_run.train.parallel.model import ParallelModel
 from support.ranks import result
 
 pytestmark = pytest.mark.train
 
 GPU = torch.device("cuda", 0)
-
-
-def delayed(function, seconds):
-    def call(*arguments):
-        time.sleep(seconds)
-        return function(*arguments)
-
-    return call
 
 
 def short_run(task):
@@ -36,15 +29,29 @@ def short_run(task):
 
 @pytest.mark.slow
 def test_a_slow_loader_and_a_slow_optimizer_each_get_their_time(task, monkeypatch):
+    """By a clock that moves only in the parts of a step, each by a known time."""
     ours = short_run(task)
-    monkeypatch.setattr(ours, "step", delayed(ours.step, 1.2))
-    monkeypatch.setattr(Optimizer, "step", delayed(Optimizer.step, 0.05))
+    now = [0.0]
+
+    def takes(seconds, owner, name):
+        original = getattr(owner, name)
+
+        def call(*arguments):
+            now[0] += seconds
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, call)
+
+    for module in (loop, timeline):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    takes(1.2, Future, "result")  # the wait for the loader's thread
+    takes(0.3, ParallelModel, "accumulate")
+    takes(0.05, Optimizer, "step")
     assert ours.run() == 0
     found = result(ours.session.run_dir)
-    parts = found["step_breakdown_s"]
-    assert (found["bound_by"], parts["communication"]) == ("data", 0)
-    # The loader works during the step before.
-    assert parts["optimizer"] >= 0.05 and parts["data"] > 0.6 > parts["compute"]
+    assert found["bound_by"] == "data"
+    expected = {"data": 1.2, "compute": 0.3, "communication": 0, "optimizer": 0.05}
+    assert {part: found["step_breakdown_s"][part] for part in expected} == pytest.approx(expected)
 
 
 @pytest.mark.slow

@@ -43,18 +43,20 @@ class RankLimits:
         return {rank for rank, speed in enumerate(speeds) if speed < floor}
 
     def confirm(
-        self, suspects: set[int], measure_round: Callable[[], Sequence[float]]
+        self, suspects: set[int], measure_round: Callable[[], Sequence[float] | None]
     ) -> dict[int, float]:
         """The suspects that stay slow in new rounds of relative speeds, and their means in those.
 
-        It stops measuring once all have recovered.
+        It stops measuring once all have recovered. A round of None calls it off, with none named.
         """
         wanted = _CONFIRMING_CPU_ROUNDS if self.on_cpu else _CONFIRMING_ROUNDS
         halfway = 1 - self.least_tolerance / 2
         rounds: list[Sequence[float]] = []
         means: list[float] = []
         while suspects and len(rounds) < wanted:
-            rounds.append(measure_round())
+            if (measured := measure_round()) is None:
+                return {}
+            rounds.append(measured)
             means = [statistics.fmean(speeds) for speeds in zip(*rounds, strict=True)]
             # Good rounds are counted too, since one long pause could drag a mean down.
             suspects = {

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from llmb_run.acceptance.criteria import BURN_IN, MATMUL, SCALING
+from llmb_run.acceptance.criteria import MATMUL, SCALING
 from llmb_run.contract.hardware import gpu_type_of
 from llmb_run.contract.measurement import Labels
 from llmb_run.contract.node_checks import PAIR_BANDWIDTH
@@ -109,7 +109,7 @@ _PUBLISHED: dict[str, dict[str, Reference]] = {
 def published(check: str, device_name: str, labels: Labels) -> Reference | None:
     """The figure for a device as its driver names it, if one was measured in the same way."""
     figures = _PUBLISHED.get(_variant(device_name) or "", {})
-    found = figures.get(MATMUL if check == BURN_IN else check)
+    found = figures.get(check)
     if check == SCALING and figures and int(labels.get("ranks", 0)) <= _MOST_SCALED_DEVICES:
         method = f"Llama 3.1 8B under FSDP, from 8 to {_MOST_SCALED_DEVICES} GPUs"
         found = Reference(97, 0.1, "pytorch/torchtitan", method, {"model": "8b"})

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from llmb_run.acceptance.criteria import CRITERIA
+from llmb_run.acceptance.criteria import BURN_IN, CRITERIA, MATMUL
 from llmb_run.acceptance.evidence import Rules, StageRun
 from llmb_run.acceptance.model import Conclusions, JudgedCheck
 from llmb_run.acceptance.peers import Limit, limit_of
@@ -94,7 +94,10 @@ def judge_speeds(
         if least and len(group) > 1:
             rates = [reading.comparable for reading in group]
             limit = limit_of(rates, least, rules.tolerance.get(first.name))
-        reference = rules.expect.get(first.name) or published(first.name, device_name, first.labels)
+        check = first.name
+        if check == BURN_IN and check not in rules.expect:
+            check = MATMUL  # the same work, for longer
+        reference = rules.expect.get(check) or published(check, device_name, first.labels)
         slow = [reading for reading in group if limit and reading.comparable < limit.floor]
         for reading in slow:
             assert limit is not None

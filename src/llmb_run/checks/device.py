@@ -1,4 +1,4 @@
-"""Loading one device, with every answer checked. Each method runs in the device's own process."""
+"""Loading one device and checking its answers. Each method runs in the device's own process."""
 
 import math
 import time
@@ -15,7 +15,7 @@ from llmb_run.contract.hardware import CPU
 from llmb_run.train.device import TORCH_DTYPES, device_name, synchronize
 from llmb_run.train.numa import bind_to_near_cores, pci_address
 
-# So many operations are queued between two looks at the clock and at the answer.
+# So many operations are queued between two looks at the clock and at the answers.
 _BATCH = 16
 _SAMPLED_ROWS = 64
 
@@ -82,10 +82,10 @@ class DeviceTests:
         is_close = torch.allclose(
             first[some, some].double().cpu(), exact, rtol=0.02, atol=0.002 * math.sqrt(size)
         )
-        product = torch.empty_like(first)
+        products = [torch.zeros_like(first) for _ in range(_BATCH)]
         outcome = self._repeat(
-            lambda: torch.mm(left, right, out=product),
-            lambda: torch.equal(product, first),
+            lambda place: torch.mm(left, right, out=products[place]),
+            lambda: sum(not torch.equal(product, first) for product in products),
             2 * size**3 / 1e12,
             seconds,
         )
@@ -123,35 +123,40 @@ class DeviceTests:
     def _copy(self, source: torch.Tensor, to: torch.device, moved: int, seconds: float) -> Outcome:
         is_pinned = to.type == "cpu" and source.is_cuda
         target = torch.zeros(source.shape, dtype=source.dtype, device=to, pin_memory=is_pinned)
-        # A comparison takes as long as a copy, so it waits until the clock has stopped.
+        # A comparison takes as long as a copy, so only the last one is checked.
         outcome = self._repeat(
-            lambda: target.copy_(source, non_blocking=True), lambda: True, moved / 1e9, seconds
+            lambda _: target.copy_(source, non_blocking=True), lambda: 0, moved / 1e9, seconds
         )
         is_right = torch.equal(source.to(self._device), target.to(self._device))
         return Outcome(outcome.rate, 0 if is_right else 1, outcome.cpu_share)
 
     def _repeat(
         self,
-        work: Callable[[], object],
-        is_right: Callable[[], bool],
+        work: Callable[[int], object],
+        count_wrong: Callable[[], int],
         amount: float,
         seconds: float,
     ) -> Outcome:
-        """For a fixed time, in which a device that pauses gets less done."""
-        work()
+        """Work for a fixed time, in which a device that pauses gets less done.
+
+        `work` is given its place in the batch. Checking a batch does not count towards the rate.
+        """
+        work(0)
         synchronize(self._device)
         count = 0
         wrong = 0
+        working_s = 0.0
         cpu_began = time.process_time()
         began = time.perf_counter()
-        while (elapsed := time.perf_counter() - began) < seconds or not count:
-            for _ in range(_BATCH):
-                work()
-            if not is_right():
-                wrong += 1
+        while (now := time.perf_counter()) - began < seconds or not count:
+            for place in range(_BATCH):
+                work(place)
             synchronize(self._device)
+            working_s += time.perf_counter() - now
+            wrong += count_wrong()
             count += _BATCH
-        return Outcome(amount * count / elapsed, wrong, (time.process_time() - cpu_began) / elapsed)
+        cpu_share = (time.process_time() - cpu_began) / (now - began)
+        return Outcome(amount * count / working_s, wrong, cpu_share)
 
 
 def _digest(product: torch.Tensor) -> str:

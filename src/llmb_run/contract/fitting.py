@@ -7,7 +7,7 @@ from typing import Any
 
 from llmb_run.contract.hardware import CPU
 from llmb_run.contract.layout import AXES
-from llmb_run.contract.memory import estimate_gb, reserved_gb, shape_of
+from llmb_run.contract.memory import estimate_gb, needed_and_reserved_gb, shape_of
 from llmb_run.contract.params.base import AUTO, Problem
 from llmb_run.contract.spec import JobSpec
 
@@ -35,8 +35,10 @@ def fits(spec: JobSpec) -> bool:
     memory_gb = spec.hardware.memory_gb
     if not memory_gb:
         return True
-    has_room = (estimate_gb(spec) or 0) <= USABLE_SHARE * memory_gb
-    return has_room and (reserved_gb(spec) or 0) <= _RESERVABLE_SHARE * memory_gb
+    return all(
+        needed <= USABLE_SHARE * memory_gb and reserved <= _RESERVABLE_SHARE * memory_gb
+        for needed, reserved in needed_and_reserved_gb(spec)
+    )
 
 
 def first_that_fits(layouts: Sequence[JobSpec]) -> JobSpec:

@@ -36,9 +36,9 @@ def memory_by_kind(spec: JobSpec) -> Memory | None:
     return max(by_pipeline_rank(spec).values(), key=lambda memory: memory.total, default=None)
 
 
-def reserved_gb(spec: JobSpec) -> float | None:
-    """The estimate, and what CUDA's allocator keeps idle beside it."""
-    return max((peak.total + step.idle_at(peak) for step, peak in _peaks(spec)), default=None)
+def needed_and_reserved_gb(spec: JobSpec) -> Iterator[tuple[float, float]]:
+    """Each possibly fullest rank's estimate, without and with the allocator's idle pools."""
+    return ((peak.total, peak.total + step.idle_at(peak)) for step, peak in _peaks(spec))
 
 
 def by_pipeline_rank(spec: JobSpec) -> dict[int, Memory]:

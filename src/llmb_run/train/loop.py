@@ -158,7 +158,9 @@ def train(task: Task) -> int:
                 session.stop("stopped", f"stopped after step {number} of {last}: {stop.reason()}")
                 return 2
             if number < traced.start:
-                probe.after_step(seconds, force=number in (first_timed, traced.start - 1))
+                # The last step ends a run even after a stop request, so that run needs its verdict.
+                must_stop = stop.is_made if number + 1 < last else lambda: False
+                probe.after_step(seconds, number in (first_timed, traced.start - 1), must_stop)
             task.after_step(number, parallel)
             if number % _STEPS_PER_FULL_COLLECTION == 0:
                 gc.collect()

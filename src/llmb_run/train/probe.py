@@ -8,6 +8,7 @@ and within steps each times its own compute.
 import math
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -82,8 +83,17 @@ class Probe:
         self._slow: dict[int, float] = {}
         self._steps_to_wait: int | None = None
 
-    def after_step(self, step_s: float, force: bool) -> None:
-        """Measure if that is due or forced. Every rank must call this after the same steps."""
+    def after_step(self, step_s: float, force: bool, must_stop: Callable[[], bool]) -> None:
+        """Measure if that is due or forced. Every rank must call this after the same steps.
+
+        Confirming a slow rank takes seconds, which a preempted job needs for its checkpoint. So
+        that ends as soon as `must_stop` is true on any rank.
+        """
+
+        def confirming_round() -> list[float] | None:
+            is_stopping = any(self._world.all_gather_scalar(must_stop()))
+            return None if is_stopping else self._round(_CONFIRMING_WINDOW_S)
+
         if self._steps_to_wait is not None:
             self._steps_to_wait -= 1
         if self._world.size == 1 or not (force or self._steps_to_wait == 0):
@@ -91,7 +101,7 @@ class Probe:
         self._session.expect_setup("measuring the ranks' speeds")
         began = time.perf_counter()
         suspects = self._limits.slow_among(self._round(_WINDOW_S)) - self._slow.keys()
-        self._slow |= self._limits.confirm(suspects, lambda: self._round(_CONFIRMING_WINDOW_S))
+        self._slow |= self._limits.confirm(suspects, confirming_round)
         cost = time.perf_counter() - began
         self._steps_to_wait = self._world.broadcast(int(cost / _SHARE_OF_RUN / step_s) + 1)
 

@@ -125,12 +125,6 @@ class World:
         self.barrier()
         return path
 
-    # The names under which these were released, which existing workloads use.
-    numbers = all_gather_scalar
-    share = broadcast
-    on_first = on_rank0
-    once = once_per_filesystem
-
 
 def join_world(spec: JobSpec) -> World:
     """Claim this rank's device, and start the default process group."""

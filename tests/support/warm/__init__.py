@@ -26,9 +26,10 @@ COLD = {ADDRESS: ""}
 WARM_COMMAND = {"WARM_COMMAND": "1"}
 
 
-def warm_variables():
-    """What a process needs in order to start warm, if it does not inherit our variables."""
-    return {name: os.environ[name] for name in (ADDRESS, "PYTHONPATH")}
+def cold_at_first(folder):
+    """Variables for a job that is requeued, and a function that makes its later starts warm."""
+    link = folder / "warm"
+    return {ADDRESS: str(link)}, lambda: link.symlink_to(os.environ[ADDRESS])
 
 
 class _Directory(socketserver.UnixStreamServer):

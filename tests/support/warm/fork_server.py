@@ -6,6 +6,7 @@ import gc
 import importlib
 import io
 import json
+import logging
 import os
 import pkgutil
 import resource
@@ -15,7 +16,9 @@ import signal
 import socket
 import sys
 import tempfile
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import CodeType
 
 SOURCE = Path(__file__).resolve().parents[3] / "src"
 TORCH = [
@@ -40,16 +43,38 @@ def load(kind):
     if kind == "command":
         from llmb_run.cli import commands
 
-        names = [item.name for item in pkgutil.iter_modules(commands.__path__, "llmb_run.cli.commands.")]
+        names = [
+            item.name for item in pkgutil.iter_modules(commands.__path__, "llmb_run.cli.commands.")
+        ]
     else:
         # It configures the libraries. A rank imports it again, from its own snapshot.
         sys.path.insert(0, str(SOURCE))
         importlib.import_module("llmb_run.train")
         for name in [name for name in sys.modules if name.startswith("llmb_run")]:
             del sys.modules[name]
+        reuse_bytecode()
         names = TORCH + TRANSFORMERS * (kind == "transformers")
     for name in names:
         importlib.import_module(name)
+
+
+def reuse_bytecode():
+    """Each test has a new snapshot, so each rank would compile the same files again."""
+    loaders = [SourceFileLoader("any", str(path)) for path in SOURCE.rglob("*.py")]
+    known = {each.get_data(each.path): each.get_code("any") for each in loaders}
+    compile_source = SourceFileLoader.source_to_code
+
+    def source_to_code(self, data, path, *more, **options):
+        if data not in known:
+            return compile_source(self, data, path, *more, **options)
+        return moved(known[data], path)
+
+    SourceFileLoader.source_to_code = source_to_code
+
+
+def moved(code, path):
+    inner = [moved(each, path) if isinstance(each, CodeType) else each for each in code.co_consts]
+    return code.replace(co_filename=path, co_consts=tuple(inner))
 
 
 def serve(listener):
@@ -155,6 +180,7 @@ def run(words, path):
         sys.path[:], sys.argv = [str(Path.cwd()), *path], words[1:]
         del sys.modules[words[1]]
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+        os._exit(0)  # unloading torch takes longer than torchrun's work
     else:
         sys.path[:], sys.argv = [str(Path(words[0]).resolve().parent), *path], words
         runpy.run_path(str(Path(words[0]).absolute()), run_name="__main__")
@@ -162,6 +188,7 @@ def run(words, path):
 
 if __name__ == "__main__":
     del sys.path[0]
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # as a rank does
     gc.disable()
     load(sys.argv[1])
     gc.freeze()

@@ -6,7 +6,7 @@ import sys
 
 # The libraries read these variables when they are imported, so each set of values has its server.
 _OF_PYTHON = r"LD_.*|LANG|LC_.*|PYTHON(?!PATH|UNBUFFERED).*"
-_OF_TORCH = rf"{_OF_PYTHON}|(ATEN|CUDA|GOMP|PYTORCH|TRITON|TORCH(?!_?ELASTIC|_NCCL)[A-Z]*)_.*"
+_OF_TORCH = rf"{_OF_PYTHON}|(CUDA|GOMP|PYTORCH|TRITON|TORCH(?!_?ELASTIC|_NCCL)[A-Z]*)_.*"
 _READ_AT_IMPORT = {
     "command": _OF_PYTHON,
     "torch": _OF_TORCH,
@@ -39,10 +39,13 @@ def _kind_of(words):
         return None
     with open(words[0], "rb") as script:
         source = script.read()
-    if b"llmb_run.train.finetune" in source or b"transformers" in source:
+    import re
+
+    if not re.search(rb"import torch|llmb_run\.(train|checks\.node)", source):
+        return None
+    if re.search(rb"finetune|transformers", source + os.fsencode(" ".join(words))):
         return "transformers"
-    users = (b"import torch", b"llmb_run.train", b"llmb_run.checks.node")
-    return "torch" if any(name in source for name in users) else None
+    return "torch"
 
 
 def _server_for(kind, address):
@@ -86,7 +89,7 @@ def _run_in_a_fork(address, words, is_unbuffered):
     pid = int(server.recv(64) or sys.exit("The fork server has ended."))
 
     def pass_on(number, frame):
-        try:  # noqa: SIM105  (contextlib is slow to import)
+        try:
             os.kill(pid, number)
         except ProcessLookupError:
             pass
