@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -40,11 +41,25 @@ _NEEDS = {
 collect_ignore = [] if _NEEDS["train"][0]() else ["gpu", "null_gpu", "training"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="Start no process by a fork.")
+
+
 def pytest_configure(config):
-    if not hasattr(config, "workerinput"):  # the workers inherit it
+    # The workers inherit it.
+    if not config.getoption("--cold") and not hasattr(config, "workerinput"):
         stack = contextlib.ExitStack()
         stack.enter_context(warm_starts())
         config.add_cleanup(stack.close)
+
+
+def pytest_collection_modifyitems(items):
+    """Begin with the slow files, so that the quick ones even out the workers' ends."""
+    weights = Counter()
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        weights[item.path] += 100 * ("long" in marks) + bool(marks & {"slow", "slurm", "mpi"})
+    items.sort(key=lambda item: -weights[item.path])
 
 
 def pytest_runtest_setup(item):

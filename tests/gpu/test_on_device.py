@@ -24,8 +24,9 @@ from support.flash import check_packed_attention, register_flash_attention
 from support.install import Install, events, losses, program_of, sets, stopping_at
 from support.null_gpu import is_null
 from support.ranks import case, run_cases
+from support.warm import COLD
 
-pytestmark = [pytest.mark.train, pytest.mark.slow]
+pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.long]
 
 GPU_TYPE = local_gpu_type()
 HARDWARE = local_hardware(GPU_TYPE)
@@ -166,7 +167,9 @@ class Machine:
         site = Install(self.folder / f"site{next(self._names)}", gpu_type=GPU_TYPE, **settings)
         site.program = self.program
         site.env["HF_HUB_OFFLINE"] = "1"
-        if not ON_GPU:  # halves the time to compile
+        if ON_GPU:  # CUDA does not survive a fork
+            site.env |= COLD
+        else:  # halves the time to compile
             site.env["ATEN_CPU_CAPABILITY"] = "default"
         return site
 
@@ -188,7 +191,7 @@ class Machine:
         line = (
             f"-w {job['workload']}_{size_of(job)} -d {job['dtype']} --scale {job['scale']} --wait"
         )
-        one_core = {"cpus_per_node": job["scale"]}
+        one_core = {"cpus_per_node": job["scale"], "slow_tolerance": 0.99}
         return self.site().submit(
             f"{line} {sets(**self.work(job, data_ranks) | job['params'] | one_core)}"
         )
@@ -212,7 +215,9 @@ def machine(tmp_path_factory):
 def started(machine, request):
     """The chosen tests' jobs and references, as futures."""
     chosen = [
-        item.callspec.params["job"] for item in request.session.items if "job" in item.fixturenames
+        item.callspec.params["job"]
+        for item in request.session.items
+        if "started" in item.fixturenames
     ]
     chosen = [job for job in chosen if not skip_reason(job)]
     cases = {

@@ -12,7 +12,7 @@ from support.install import BIN, SHORT_NODES, events
 from support.kubernetes import free_port
 from support.null_gpu import RUN, run_job
 
-pytestmark = [pytest.mark.train, pytest.mark.slow]
+pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.long]
 
 FAULTS = """
 import socket, torch, pytest

@@ -11,7 +11,7 @@ from support.install import events
 from support.null_gpu import default_jobs, line_of, one_for_each_mix, run_job
 from support.ranks import result
 
-pytestmark = [pytest.mark.train, pytest.mark.slow]
+pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.long]
 
 UNPADDED = "batching=unpadded lora_dropout=0"
 # Each job with its GPU, the host's waits in a step beside those of `wrappers_waits`, and the

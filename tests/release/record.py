@@ -9,6 +9,7 @@ machine is in the packs.
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -25,7 +26,7 @@ from support.recipe_setup import KEY, metadata, write_files
 from support.recipes import complete_runs
 from support.releases import HOME, LINES, PACKED, VENV
 from support.slurm import Cluster
-from support.warm import warm_starts
+from support.warm import COLD, warm_starts
 
 CHECKOUT = HOME / "release"
 # A Llama whose checkpoint is small enough to commit.
@@ -55,6 +56,7 @@ def runs():
     path.write_text(yaml.safe_dump(llama))
 
     site = new_site("runs")
+    site.env |= COLD  # a fork server has the settings that today's trainer gives its libraries
     for key, line in LINES.items():
         site.submit(f"-w {key} {line} --wait")
     site.run("report --output base.json")
@@ -166,6 +168,8 @@ def main(commit, *names):
                 pack(target, CHECKOUT, set(pages), private)
             else:
                 folder = PARTS[name]().dir
+                if name != "runs":  # only a job that is resumed needs its snapshot
+                    shutil.rmtree(folder / ".llmb/code", ignore_errors=True)
                 pack(target, folder, folder.rglob("*"), private)
 
 

@@ -29,7 +29,7 @@ WARM_COMMAND = {"WARM_COMMAND": "1"}
 def cold_at_first(folder):
     """Variables for a job that is requeued, and a function that makes its later starts warm."""
     link = folder / "warm"
-    return {ADDRESS: str(link)}, lambda: link.symlink_to(os.environ[ADDRESS])
+    return {ADDRESS: str(link)}, lambda: link.symlink_to(os.environ.get(ADDRESS) or "none")
 
 
 class _Directory(socketserver.UnixStreamServer):
@@ -75,7 +75,7 @@ def warm_starts():
     """Within it, this process's descendants start warm."""
     with tempfile.TemporaryDirectory(prefix="warm-") as folder, _Directory(Path(folder)) as server:
         os.environ[ADDRESS] = server.server_address
-        paths = [str(HERE / "site"), os.environ.get("PYTHONPATH")]
+        paths = [os.environ.get("PYTHONPATH"), str(HERE / "site")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:

@@ -1,5 +1,6 @@
 """Imports the libraries once, and forks for each client. Usage: fork_server.py KIND SOCKET_FD"""
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -16,6 +17,7 @@ import signal
 import socket
 import sys
 import tempfile
+import traceback
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
@@ -180,10 +182,27 @@ def run(words, path):
         sys.path[:], sys.argv = [str(Path.cwd()), *path], words[1:]
         del sys.modules[words[1]]
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
-        os._exit(0)  # unloading torch takes longer than torchrun's work
     else:
         sys.path[:], sys.argv = [str(Path(words[0]).resolve().parent), *path], words
         runpy.run_path(str(Path(words[0]).absolute()), run_name="__main__")
+
+
+@contextlib.contextmanager
+def quick_exit():
+    """Exit as Python does, but without unloading torch, which takes longer than a tiny job."""
+    code = 0
+    try:
+        yield
+    except SystemExit as ending:
+        code = ending.code or 0
+    except BaseException:
+        code = traceback.format_exc().rstrip()
+    if not isinstance(code, int):
+        print(code, file=sys.stderr)
+        code = 1
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(code)
 
 
 if __name__ == "__main__":
@@ -195,4 +214,5 @@ if __name__ == "__main__":
     gc.enable()
     request, streams = serve(socket.socket(fileno=int(sys.argv[2])))
     take_over(request, streams)
-    run(request["words"], request["path"])
+    with quick_exit() if "torch" in sys.modules else contextlib.nullcontext():
+        run(request["words"], request["path"])
