@@ -1,6 +1,7 @@
 """Fixtures, and the rule that in CI nothing may be skipped for want of a program."""
 
 import contextlib
+import copy
 import importlib.util
 import os
 import shutil
@@ -11,9 +12,11 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from llmb_run.contract import param_schema
 from support import ROOT
 from support.install import HF_HOME, Install
 from support.slurm import Cluster, slurm_is_usable
@@ -23,6 +26,10 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "LLMB_SKIP_PP": "1"}
 os.environ.setdefault("HF_HOME", HF_HOME)
 # Tests run side by side, so a thread that spins while it waits takes a core from another.
 os.environ |= {"OMP_NUM_THREADS": "1", "GOMP_SPINCOUNT": "0"}
+# Compiling for the CPU takes a fraction of the time without vector instructions or optimisation.
+os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+if shutil.which("g++"):
+    os.environ.setdefault("CXX", str(ROOT / "tests/support/unoptimised/g++"))
 # One cache for all jobs, though each has a TMPDIR of its own.
 for _name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
     os.environ.setdefault(
@@ -78,6 +85,21 @@ def pytest_runtest_makereport(item, call):
         report.outcome = "failed"
         report.longrepr = f"CI must not skip this test: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def layouts_searched_once():
+    """The search is a pure function, and hundreds of tests plan the same few jobs."""
+    search, found = param_schema.ranked_layouts, {}
+
+    def remembered(*arguments):
+        key = repr(arguments)
+        if key not in found:
+            found[key] = search(*arguments)
+        return copy.deepcopy(found[key])
+
+    with mock.patch.object(param_schema, "ranked_layouts", remembered):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -169,8 +169,6 @@ class Machine:
         site.env["HF_HUB_OFFLINE"] = "1"
         if ON_GPU:  # CUDA does not survive a fork
             site.env |= COLD
-        else:  # halves the time to compile
-            site.env["ATEN_CPU_CAPABILITY"] = "default"
         return site
 
     def work(self, job, data_ranks):

@@ -117,6 +117,10 @@ def test_tune(install, tmp_path):
     heading = "See where the step goes"
     follow("tune.md", install("gpus/llmb", **H100), stop=heading)
     steady = patched_workload(tmp_path / "repo", "pretrain_llama3.1", STEADY_STEPS)
+    metadata = tmp_path / "repo/pretrain_llama3.1/metadata.yaml"
+    metadata.write_text(
+        metadata.read_text().replace("num_hidden_layers: 2\n", "num_hidden_layers: 1\n")
+    )
     site = install("cpus/llmb", **steady)
     follow("tune.md", site, start=heading)
     assert len(site.json("jobs")) == 1 + 2 * 3

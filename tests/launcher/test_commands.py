@@ -9,6 +9,7 @@ import pytest
 from support import ROOT
 from support.install import BIN
 from support.recipes import recipe
+from support.warm import COLD
 
 H100 = {"gpu_type": "h100", "slurm": {"gpu_partition": "gpu", "gpu_gres": 8}}
 LLAMA = "-w pretrain_llama3.1"
@@ -130,9 +131,12 @@ def test_list_shows_parameters_and_defaults(install):
     assert ["backend", "mpi"] in [row[:2] for row in rows]
 
 
+IMPORTS = COLD | {"PYTHONPROFILEIMPORTTIME": "1"}
+
+
 def test_a_dry_run_of_outside_recipes_loads_little(install, tmp_path):
     site = install(**H100 | recipe(tmp_path / "repo", "pretrain_x"))
-    answer = site.run("submit --max-scale 2 --dry-run", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    answer = site.run("submit --max-scale 2 --dry-run", env=IMPORTS)
     assert "Jobs (2):" in answer.out and "llmb_run.planning.planner" in answer.err
     for slow in ("llmb_run.launch", "llmb_run.contract.memory", "jinja2", "scipy", "rich"):
         assert f" {slow}" not in answer.err
@@ -147,7 +151,7 @@ def test_looking_imports_no_torch_and_writes_nothing(install):
         "submit --max-scale 512 --dry-run",
         f"submit {LLAMA}_8b --scale 8 --show-script",
     ):
-        profile = site.run(line, env={"PYTHONPROFILEIMPORTTIME": "1", "PATH": ""}).err
+        profile = site.run(line, env=IMPORTS | {"PATH": ""}).err
         imported = {row.rpartition("|")[2].strip() for row in profile.splitlines()}
         assert "llmb_run" in imported and "torch" not in imported
     assert sorted(site.dir.rglob("*")) == before

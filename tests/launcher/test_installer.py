@@ -283,6 +283,9 @@ def test_the_demo(checkout, tmp_path):
         "HF_HOME": HF_HOME,
     }
     env |= {"TMPDIR": str(tmp_path), "UV_PYTHON": sys.executable}
+    # Compiling every library's bytecode takes longer than the demo does.
+    project = checkout / "pyproject.toml"
+    project.write_text(project.read_text().replace("compile-bytecode = true", ""))
     done = subprocess.run(
         [checkout / "install.sh", "--demo"], env=env, capture_output=True, text=True
     )

@@ -21,7 +21,7 @@ import zstandard
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from support import ROOT
-from support.install import Install, program_of, sets, stopping_at
+from support.install import ANY_RANK_SPEED, Install, program_of, sets, stopping_at
 from support.recipe_setup import KEY, metadata, write_files
 from support.recipes import complete_runs
 from support.releases import HOME, LINES, PACKED, VENV
@@ -56,14 +56,19 @@ def runs():
     path.write_text(yaml.safe_dump(llama))
 
     site = new_site("runs")
-    site.env |= COLD  # a fork server has the settings that today's trainer gives its libraries
+    has_tolerance = "slow_tolerance" in site.run("list -w microbenchmark_nodes").out
+    any_speed = ANY_RANK_SPEED if has_tolerance else ""
     for key, line in LINES.items():
-        site.submit(f"-w {key} {line} --wait")
+        # A fork server has given transformers the settings of today's trainer.
+        site.submit(f"-w {key} {line} {any_speed} --wait", env=COLD if "finetune" in key else {})
     site.run("report --output base.json")
+    site.run("compare --baseline base.json")
     site.run("archive --output runs.tar.zst")
     speck = "-w pretrain_llama3.1 -s speck -d fp32"
     site.submit(f"{speck} --scale 2 {sets(max_steps=6, checkpoint_interval=4, tp=2)} --wait")
-    cancelled = site.submit(f"{speck} --scale 1 {sets(max_steps=60, checkpoint_interval=99)}")
+    cancelled = site.submit(
+        f"{speck} --scale 1 {sets(max_steps=40, checkpoint_interval=99)}", env=COLD
+    )
     with stopping_at(cancelled, 2):
         site.run(f"jobs cancel {cancelled['job_id']}")
     site.run(f"jobs wait {cancelled['job_id']}", code=2)
@@ -135,15 +140,15 @@ def pack(target, root, paths, private):
     with tarfile.open(HOME / "draft", "w:xz", preset=9) as archive:
         for path in sorted(paths):
             name = path.relative_to(root)
-            if path.is_file() and LEFT_OUT.isdisjoint(name.parts):
-                content = path.read_bytes()
+            if LEFT_OUT.isdisjoint(name.parts):
+                content = path.read_bytes() if path.is_file() else bytes(path.resolve())
                 if path.suffix == ".zst":
                     content = zstandard.open(io.BytesIO(content)).read()
                 assert not (found := [text for text in private if text.encode() in content]), (
                     path,
                     found,
                 )
-                archive.add(path, str(name))
+                archive.add(path, str(name), recursive=False)
     target.write_bytes((HOME / "draft").read_bytes())
 
 

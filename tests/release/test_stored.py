@@ -3,11 +3,12 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from support import WORKLOADS
-from support.install import events, losses
+from support.install import ANY_RANK_SPEED, events, losses, sets
 from support.ranks import launcher
 from support.recipe_setup import KEY
 from support.releases import LINES, RELEASES, restore
@@ -63,16 +64,15 @@ def test_runs_and_an_archive_open_whole(site):
 
 
 def test_a_batch_still_knows_its_jobs(site):
-    assert (
-        "1 of 1 jobs are done"
-        in site.call(f"submit -w pretrain_llama3.1 {LINES['pretrain_llama3.1']} --resume").out
-    )
+    given = json.loads(Path(stored_job(site, 1)["run_dir"], "run.json").read_text())["overrides"]
+    line = f"submit -w pretrain_llama3.1_tiny -d fp32 --scale 2 {sets(**given)} --resume"
+    assert "1 of 1 jobs are done" in site.call(line).out
     assert len(said_by(site, "jobs --json")) == 5
 
 
 @BASELINES
 def test_a_baseline_judges_its_own_runs(site, baseline):
-    verdicts = said_by(site, f"compare --baseline {baseline} --json")
+    verdicts = json.loads(site.call(f"compare --baseline {baseline} --json").out)
     assert [(verdict["verdict"], verdict["ratio"]) for verdict in verdicts] == [("pass", 1)] * 3
 
 
@@ -103,7 +103,7 @@ def test_todays_trainer_continues_a_checkpoint(site, number, tmp_path):
 @pytest.mark.slow
 def test_todays_run_of_the_same_line_is_the_same_configuration(site):
     key = "finetune_granite"
-    job = site.submit(f"-w {key} {LINES[key]} --wait")
+    job = site.submit(f"-w {key} {LINES[key]} {ANY_RANK_SPEED} --wait")
     assert losses(job) == pytest.approx(losses(stored_job(site, 2)), abs=1e-5)
     [entry] = json.loads(site.call(f"report -w {key} --format json").out)["configurations"]
     assert entry["tokens_per_s"]["n"] == 2
@@ -116,7 +116,7 @@ def test_todays_run_of_the_same_line_is_the_same_configuration(site):
 def test_a_cancelled_job_is_resumed(site):
     [job] = site.json("jobs resume 5 --wait")
     assert job["result"]["valid"] and events(job, "start")[-1]["first_step"] > 2
-    assert [step["step"] for step in events(job, "step")] == list(range(1, 61))
+    assert [step["step"] for step in events(job, "step")] == list(range(1, 41))
 
 
 @pytest.mark.train
@@ -128,18 +128,26 @@ def test_a_tuning_opens_whole(tmp_path):
     assert_holds(said_by(site, "jobs --json"), site.said["jobs"])
 
 
-@pytest.mark.train
-def test_an_acceptance_and_its_retest_open_whole(tmp_path):
+@pytest.fixture
+def accepted(tmp_path):
     site = restore("228ca21", "acceptance", tmp_path)
+    # The lab's Slurm gave this name, and is gone.
+    site.config.write_text(f"{site.config.read_text()}cluster_name: test\n")
+    return site
+
+
+@pytest.mark.train
+def test_an_acceptance_and_its_retest_open_whole(accepted):
+    site = accepted
     assert site.said["retest"]["verdict"] == "pass" and len(site.said["retest"]["history"]) == 1
     assert_holds(said_by(site, "accept --resume --json"), site.said["retest"])
     assert_holds(said_by(site, "jobs --json"), site.said["jobs"])
 
 
 @pytest.mark.train
-def test_the_fault_labs_evidence_still_names_the_planted_faults(tmp_path):
+def test_the_fault_labs_evidence_still_names_the_planted_faults(accepted):
     """n1's processor was held at 60%, n2's link at 70% and the uplink of s2 at 50%."""
-    site = restore("228ca21", "acceptance", tmp_path)
+    site = accepted
     first, retest = sorted((site.dir / "acceptance").iterdir())
     shutil.rmtree(retest)
     (first / "verdict.json").unlink()

@@ -101,6 +101,8 @@ def _stopping_after(steps):
 
 
 def _run_all(folder, keys):
+    # Otherwise gloo's threads preempt one that holds their lock, and spin until it runs again.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     workloads = {key: load_workload(key) for key in keys}
     probe._WINDOW_S = probe._CONFIRMING_WINDOW_S = 0.005
     StepTimer._time_a_mark = lambda self: 1e-9  # so that every timed step is measured

@@ -27,9 +27,10 @@ LINES = {
 }
 
 
-def files_of(release, name):
+def members_of(release, name):
+    """Each entry of a pack, with its content if it is a file."""
     with tarfile.open(PACKED / f"{release}-{name}.tar.xz") as archive:
-        return [(item, archive.extractfile(item).read()) for item in archive if item.isfile()]
+        return [(item, item.isreg() and archive.extractfile(item).read()) for item in archive]
 
 
 def restore(release, name, folder):
@@ -39,20 +40,28 @@ def restore(release, name, folder):
     """
     site = Install(folder / name)
     moved = {f"{HOME}/{name}": str(site.dir), str(VENV): sys.prefix}
-    for item, content in files_of(release, name):
+    for item, content in members_of(release, name):
         parts = Path(item.name).parts
         if parts[0] == ".llmb":  # it has a folder for each user id
             parts = [str(os.getuid()) if part == "0" else part for part in parts]
-        if b"\0" not in content:
-            for old, new in moved.items():
+        path = site.dir.joinpath(*parts)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if item.isdir():
+            path.mkdir(exist_ok=True)
+        elif item.issym():
+            path.symlink_to(item.linkname)
+        elif item.islnk():
+            os.link(site.dir / item.linkname, path)
+        else:
+            for old, new in moved.items() if b"\0" not in content else ():
                 content = content.replace(old.encode(), new.encode())
-        path = site.write(Path(*parts), content)
-        path.chmod(item.mode)
-        os.utime(path, (item.mtime, item.mtime))
+            path.write_bytes(content)
+            path.chmod(item.mode)
+            os.utime(path, (item.mtime, item.mtime))
     site.said = {path.stem: json.loads(path.read_text()) for path in site.dir.glob("said/*.json")}
     return site
 
 
 def released_docs():
     """The text of each page and example, by its path."""
-    return {item.name: content.decode() for item, content in files_of(DOCUMENTED, "docs")}
+    return {item.name: content.decode() for item, content in members_of(DOCUMENTED, "docs")}

@@ -8,6 +8,7 @@ import contextlib
 import os
 import re
 import signal
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,7 +95,11 @@ class SimulatedSlurm:
         return self._real_time() + self._slept_s
 
     def sleep(self, seconds):
-        self._slept_s += seconds
+        # Another thread, such as the watchdog of an earlier test's training, would spin.
+        if threading.current_thread() is threading.main_thread():
+            self._slept_s += seconds
+        else:
+            threading.Event().wait(seconds)
 
     def live(self):
         return [job for job in self.jobs if job.is_live]

@@ -211,8 +211,7 @@ def test_async_tensor_parallel_is_enabled_for_its_group(world):
 @pytest.mark.long
 @pytest.mark.timeout(900)
 def test_the_gpu_benchmark_rehearses_on_the_cpu():
-    # Kernels without vector instructions compile in half the time.
-    env = os.environ | {"ATEN_CPU_CAPABILITY": "default", "CUDA_VISIBLE_DEVICES": ""}
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
         [sys.executable, ROOT / "benchmarks/gpu.py"], env=env, capture_output=True, text=True
     )

@@ -67,7 +67,6 @@ RESUMED = [
     ("balanced", {"ep": 2, "tp": 2}, {"pp": 2}),
     ("learned", INTERLEAVED | {"ep": 2, "recompute_layers": 2}, {"tp": 2}),
 ]
-QUICK_TO_COMPILE = {"ATEN_CPU_CAPABILITY": "default"}
 IN_BF16 = [("balanced", {"ep": 2}), ("dense", INTERLEAVED)]
 
 
@@ -93,23 +92,25 @@ def runs(tmp_path_factory):
     shared = {"global_batch_size": 8, "seq_len": 16, "learning_rate": 0.003}
     shared |= {"split": "8,1,0", "eval_iters": 1, "eval_interval": 2}
 
-    def run_of(model, layout, **flags):
-        return (
-            shared | models[model] | {"batch_size": 2 if len(layout) == 1 else 1} | layout | flags
-        )
+    def run_on(ranks, model, layout, **flags):
+        """In as few micro-batches as still accumulate, and fill a pipeline."""
+        tp, cp, pp = (layout.get(axis, 1) for axis in ("tp", "cp", "pp"))
+        sequences = shared["global_batch_size"] * tp * cp * pp // ranks
+        passes = 2 if pp == 1 else 4
+        return shared | models[model] | layout | flags | {"batch_size": sequences // passes}
 
     saving = [name_of(model, layout) for model, layout, _ in RESUMED]
-    on_four = {name_of(*entry): run_of(*entry) for entry in ON_FOUR}
+    on_four = {name_of(*entry): run_on(4, *entry) for entry in ON_FOUR}
     for name in saving:
         on_four[name]["checkpoint_interval"] = 3
-    found = {4: run_cases(folder / "4", 4, on_four, env=QUICK_TO_COMPILE)}
-    on_two = {name_of(*entry): run_of(*entry, lagging=True) for entry in ON_TWO}
-    on_two |= {f"bf16-{name_of(*entry)}": run_of(*entry, dtype="bf16") for entry in IN_BF16}
+    found = {4: run_cases(folder / "4", 4, on_four)}
+    on_two = {name_of(*entry): run_on(2, *entry, lagging=True) for entry in ON_TWO}
+    on_two |= {f"bf16-{name_of(*entry)}": run_on(2, *entry, dtype="bf16") for entry in IN_BF16}
     for entry, source in zip(RESUMED, saving, strict=True):
         shutil.copytree(found[4][source], folder / "2" / name_of(*entry))
-        on_two[name_of(*entry)] = run_of(entry[0], entry[2])
-    found[2] = run_cases(folder / "2", 2, on_two, env=QUICK_TO_COMPILE)
-    found[1] = run_cases(folder / "1", 1, {model: run_of(model, {}) for model in models})
+        on_two[name_of(*entry)] = run_on(2, entry[0], entry[2])
+    found[2] = run_cases(folder / "2", 2, on_two)
+    found[1] = run_cases(folder / "1", 1, {model: run_on(1, model, {}) for model in models})
     return found
 
 

@@ -33,18 +33,26 @@ ON_FOUR = {"tp-dp": {"tp": 2}, "collectives-dp": {"tp": 2, "tp_engine": "collect
 
 
 def tiny(model, **flags):
-    usual = {"global_batch_size": 4, "batch_size": 1, "split": "8,1,1", "eval_iters": 1}
+    """In two micro-batches on two ranks, whatever their layout."""
+    usual = {
+        "global_batch_size": 4,
+        "batch_size": flags.get("tp", 1),
+        "split": "8,1,1",
+        "eval_iters": 1,
+    }
     return case(model, **usual | {"checkpoint_interval": 3, "seq_len": 32} | flags)
 
 
-def layouts(chosen):
-    return {f"{m}-{name}": tiny(m, **flags) for m in MODELS for name, flags in chosen.items()}
+def layouts(chosen, **more):
+    return {
+        f"{m}-{name}": tiny(m, **flags | more) for m in MODELS for name, flags in chosen.items()
+    }
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pretrain")
-    found = run_cases(folder / "4", 4, layouts(ON_FOUR))
+    found = run_cases(folder / "4", 4, layouts(ON_FOUR, batch_size=1))
     on_two = layouts(ON_TWO)
     for name in ON_TWO:
         on_two[f"{MODELS[1]}-{name}"]["lagging"] = True
