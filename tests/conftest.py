@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import importlib.util
 import os
 import shutil
@@ -67,6 +68,10 @@ def pytest_collection_modifyitems(items):
         marks = {mark.name for mark in item.iter_markers()}
         weights[item.path] += 100 * ("long" in marks) + bool(marks & {"slow", "slurm", "mpi"})
     items.sort(key=lambda item: -weights[item.path])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would search the libraries' million objects
 
 
 def pytest_runtest_setup(item):

@@ -29,7 +29,7 @@ TABLE = [
 
 def qwen(**flags):
     usual = {"batching": "unpadded", "batch_size": 2, "lora_dropout": 0, "max_grad_norm": 0.5}
-    return case("finetune_qwen", **usual | flags)
+    return case("finetune_qwen", **usual | {"num_examples": 16} | flags)
 
 
 def resumable(strategy, adapter, **flags):

@@ -23,9 +23,8 @@ def hand_over():
     kind = _kind_of(words)
     if kind and address and os.access(address, os.W_OK):
         _exit_as(_run_in_a_fork(_server_for(kind, address), words, is_unbuffered))
-    if kind:
-        # A quarter of the time to import torch would go into collecting no garbage.
-        gc.set_threshold(100_000)
+    # A quarter of the time to import torch would go into collecting no garbage.
+    gc.set_threshold(100_000)
 
 
 def _kind_of(words):
