@@ -21,6 +21,7 @@ def nodes_in(*names):
                 yield file.relative_to(PACKAGE), node
 
 
+@pytest.mark.slow
 def test_results_and_workflows_pass_no_untyped_dict():
     signatures = {
         f"{path}:{node.lineno}": f"{ast.unparse(node.args)} -> {ast.unparse(node.returns)}"
@@ -31,6 +32,7 @@ def test_results_and_workflows_pass_no_untyped_dict():
     assert [place for place, text in signatures.items() if UNTYPED.search(text)] == []
 
 
+@pytest.mark.slow
 def test_workflows_neither_print_nor_exit():
     found = [
         f"{path}:{node.lineno}"
@@ -41,6 +43,7 @@ def test_workflows_neither_print_nor_exit():
     assert found == []
 
 
+@pytest.mark.slow
 def test_only_launch_and_the_config_model_branch_on_a_scheduler():
     others = [path.name for path in PACKAGE.iterdir() if path.suffix == ".py" or path.is_dir()]
     found = []

@@ -67,6 +67,7 @@ def follow(site, commands, request):
         site.call("", *words, env={"PATH": ""})
 
 
+@pytest.mark.slow
 @commands_where(without("doctor", ".html"))
 def test_commands_work(install, commands, request):
     follow(install(**H100), commands, request)
@@ -105,6 +106,7 @@ def test_every_flag_exists(page):
     assert set(re.findall(r"--\w[\w-]*", page)) - known == set()
 
 
+@pytest.mark.slow
 @examples_on("docs/job-files.md")
 def test_the_job_files(install, page):
     site = install(**H100)
