@@ -74,6 +74,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would search the libraries' million objects
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports frozen objects as leaks
+
+
 def pytest_runtest_setup(item):
     for marker, (is_there, reason) in _NEEDS.items():
         if item.get_closest_marker(marker) and not is_there():
