@@ -33,7 +33,7 @@ def test_a_profiled_job_leaves_the_promised_records(install):
         environment={"HF_TOKEN": "hf_made_up", "NCCL_DEBUG": "WARN"}, peak_tflops={"fp32": 1}
     )
     job = site.submit(
-        f"-w finetune_granite -s tiny --dtype fp32 --scale 2 {ANY_RANK_SPEED} -p --wait"
+        f"-w finetune_granite -s tiny --dtype fp32 --scale 2 {ANY_RANK_SPEED} -p --wait", env=COLD
     )
     folder, result, steps = Path(job["run_dir"]), job["result"], events(job, "step")
     assert (job["state"], result["valid"], result["world_size"]) == ("COMPLETED", True, 2)

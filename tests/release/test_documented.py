@@ -172,7 +172,7 @@ def test_the_python_example(install, page):
 def rows_under(heading, page):
     """The first two cells of each row of a section's table."""
     section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-    return re.findall(r"^\| (`.*?) \| (.*?) \|", section, re.M)[heading == "Functions" :]
+    return re.findall(r"^\| (`.*?) \| (.*?) \|", section, re.M)
 
 
 @pytest.mark.parametrize("page", versions_of("docs/python.md"))

@@ -1,14 +1,11 @@
 """The manual's pages, as they are today and as they were released."""
 
 import re
-from functools import cache
 
 import pytest
 
 from support import ROOT
 from support.releases import released_docs
-
-_released = cache(released_docs)
 
 
 def blocks(text, language):
@@ -19,7 +16,10 @@ def versions_of(name, part=str):
     """For `parametrize`: this part of the page today, and in the release if it differs there."""
     today = ROOT / name
     versions = {"today": part(today.read_text())} if today.exists() else {}
-    if name in _released() and (released := part(_released()[name])) not in versions.values():
+    if (
+        name in released_docs()
+        and (released := part(released_docs()[name])) not in versions.values()
+    ):
         versions["released"] = released
     return [
         pytest.param(text, id=f"{name}-{version}") for version, text in versions.items() if text
@@ -34,11 +34,11 @@ def code_of(text):
 def every_page():
     today = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("workloads/*/README.md")]
     names = {str(path.relative_to(ROOT)) for path in today}
-    return sorted(names | {name for name in _released() if name.endswith(".md")})
+    return sorted(names | {name for name in released_docs() if name.endswith(".md")})
 
 
 def write_released_examples(folder):
-    for name, text in _released().items():
+    for name, text in released_docs().items():
         if name.startswith("examples/"):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)

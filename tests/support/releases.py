@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tarfile
+from functools import cache
 from pathlib import Path
 
 from support import ROOT
@@ -62,6 +63,7 @@ def restore(release, name, folder):
     return site
 
 
+@cache
 def released_docs():
     """The text of each page and example, by its path."""
     return {item.name: content.decode() for item, content in members_of(DOCUMENTED, "docs")}

@@ -120,15 +120,15 @@ def serve(listener):
 
 def kill_with_descendants(pid):
     """As Slurm does at the end of a job. It knows only the client."""
-    with contextlib.suppress(OSError):
-        parents = {}
-        for folder in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                stat = (folder / "stat").read_text()
-                parents[int(folder.name)] = int(stat.rpartition(")")[2].split()[1])
-        family = [pid]
-        for member in family:
-            family += [child for child, parent in parents.items() if parent == member]
+    parents = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            stat = (folder / "stat").read_text()
+            parents[int(folder.name)] = int(stat.rpartition(")")[2].split()[1])
+    family = [pid]
+    for member in family:
+        family += [child for child, parent in parents.items() if parent == member]
+        with contextlib.suppress(ProcessLookupError):
             os.kill(member, signal.SIGKILL)
 
 
