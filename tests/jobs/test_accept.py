@@ -50,8 +50,9 @@ def test_one_machine_through_every_stage(install):
     ]
     assert site.json("accept --resume --peers-only")["verdict"] == "pass"
     config = site.config.read_text()
-    for share, outcome in ((0.5, "pass"), (50, "fail")):
-        expected = share * verdict["checks"][0]["lowest"]
+    # The figure holds for the burn-in too, and on a busy machine either may be much the slower.
+    rates = [item["lowest"] for item in verdict["checks"] if item["check"] in ("matmul", "burn_in")]
+    for expected, outcome in ((min(rates), "pass"), (2 * min(rates), "fail")):
         site.config.write_text(
             config.replace("acceptance:", f"acceptance:\n  expect: {{matmul: {expected}}}")
         )
