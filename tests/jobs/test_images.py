@@ -38,12 +38,13 @@ def test_the_install_steps_leave_the_images_torch_in_place(uv, tmp_path):
         [installer, *shlex.split(" ".join(steps))], env=env, check=True, capture_output=True
     )
     assert subprocess.run([installer, "torch<2.10"], env=env, capture_output=True).returncode
+    path = os.pathsep.join([str(ROOT / "src"), os.environ.get("PYTHONPATH", "")])
     script = (
         "import torch, llmb_run.train.finetune.task, peft, chess, mpi4py; print(torch.__version__)"
     )
     done = subprocess.run(
         ["python3", "-c", script],
-        env=env | {"PYTHONPATH": str(ROOT / "src")},
+        env=env | {"PYTHONPATH": path},
         capture_output=True,
         text=True,
     )

@@ -112,6 +112,7 @@ def _run_all(folder, keys):
         key = flags.pop("workload")
         stop_at = flags.pop("stop_at", None)
         is_lagging = flags.pop("lagging", False)
+        flags.setdefault("slow_tolerance", 0.99)
         workload = workloads[key]
         words = [f"--{k}={v}" if v is not None else f"--{k}" for k, v in flags.items()]
         words += ["--gpu_type=cpu", f"--output_dir={folder / name}"]
@@ -125,6 +126,7 @@ def _run_all(folder, keys):
         except Exception:
             (arguments.run_dir / "error.txt").write_text(traceback.format_exc())
         session.watchdog.disarm()
+        session.watchdog._siblings.clear()  # its thread lives on, and would keep looking at them
         world.barrier()
     if world.backend == "mpi":
         sys.modules["mpi4py.MPI"].Finalize()

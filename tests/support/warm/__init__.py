@@ -15,6 +15,7 @@ import socket
 import socketserver
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 from pathlib import Path
@@ -24,6 +25,7 @@ ADDRESS = "WARM_ADDRESS"
 COLD = {ADDRESS: ""}
 # Ranks start warm unless they are told not to, and `llmb-run` itself only with this.
 WARM_COMMAND = {"WARM_COMMAND": "1"}
+_LIBRARIES = {"WARM_LIBRARIES": sysconfig.get_path("purelib")}
 
 
 def cold_at_first(folder):
@@ -43,7 +45,7 @@ class _Directory(socketserver.UnixStreamServer):
         self.servers = {}
         self.env = {
             name: value for name, value in os.environ.items() if name in ("PATH", "HOME", "TMPDIR")
-        }
+        } | _LIBRARIES
 
     def finish_request(self, request, client_address):
         with contextlib.suppress(ConnectionError), request.makefile() as lines:
@@ -74,7 +76,7 @@ class _Directory(socketserver.UnixStreamServer):
 def warm_starts():
     """Within it, this process's descendants start warm."""
     with tempfile.TemporaryDirectory(prefix="warm-") as folder, _Directory(Path(folder)) as server:
-        os.environ[ADDRESS] = server.server_address
+        os.environ |= {ADDRESS: server.server_address} | _LIBRARIES
         paths = [os.environ.get("PYTHONPATH"), str(HERE / "site")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()

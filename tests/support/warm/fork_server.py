@@ -18,9 +18,7 @@ import socket
 import sys
 import tempfile
 import traceback
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType
 
 SOURCE = Path(__file__).resolve().parents[3] / "src"
 TORCH = [
@@ -54,29 +52,9 @@ def load(kind):
         importlib.import_module("llmb_run.train")
         for name in [name for name in sys.modules if name.startswith("llmb_run")]:
             del sys.modules[name]
-        reuse_bytecode()
         names = TORCH + TRANSFORMERS * (kind == "transformers")
     for name in names:
         importlib.import_module(name)
-
-
-def reuse_bytecode():
-    """Each test has a new snapshot, so each rank would compile the same files again."""
-    loaders = [SourceFileLoader("any", str(path)) for path in SOURCE.rglob("*.py")]
-    known = {each.get_data(each.path): each.get_code("any") for each in loaders}
-    compile_source = SourceFileLoader.source_to_code
-
-    def source_to_code(self, data, path, *more, **options):
-        if data not in known:
-            return compile_source(self, data, path, *more, **options)
-        return moved(known[data], path)
-
-    SourceFileLoader.source_to_code = source_to_code
-
-
-def moved(code, path):
-    inner = [moved(each, path) if isinstance(each, CodeType) else each for each in code.co_consts]
-    return code.replace(co_filename=path, co_consts=tuple(inner))
 
 
 def serve(listener):
