@@ -27,7 +27,7 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "LLMB_SKIP_PP": "1"}
 os.environ.setdefault("HF_HOME", HF_HOME)
 # Tests run side by side, so a thread that spins while it waits takes a core from another.
 os.environ |= {"OMP_NUM_THREADS": "1", "GOMP_SPINCOUNT": "0"}
-os.environ["OMPI_MCA_mpi_yield_when_idle"] = "1"
+os.environ |= {"OMPI_MCA_mpi_yield_when_idle": "1"}
 # Compiling for the CPU takes a fraction of the time without vector instructions or optimisation.
 os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 if shutil.which("g++"):
