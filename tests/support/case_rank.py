@@ -112,7 +112,6 @@ def _run_all(folder, keys):
         key = flags.pop("workload")
         stop_at = flags.pop("stop_at", None)
         is_lagging = flags.pop("lagging", False)
-        flags.setdefault("slow_tolerance", 0.99)
         workload = workloads[key]
         words = [f"--{k}={v}" if v is not None else f"--{k}" for k, v in flags.items()]
         words += ["--gpu_type=cpu", f"--output_dir={folder / name}"]

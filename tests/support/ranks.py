@@ -22,7 +22,8 @@ XLA_ON_THE_CPU = {
 
 def case(workload, **flags):
     """A short run of a workload's tiny size, for `run_cases`."""
-    return {"workload": workload, "model_size": "tiny", "dtype": "fp32", "max_steps": 4, **flags}
+    defaults = {"model_size": "tiny", "dtype": "fp32", "max_steps": 4, "slow_tolerance": 0.99}
+    return {"workload": workload, **defaults, **flags}
 
 
 def launcher(ranks, mpi=False, python=sys.executable):
