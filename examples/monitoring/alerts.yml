@@ -53,6 +53,13 @@ groups:
         annotations:
           summary: "{{ or $labels.node $labels.switch }} failed its latest acceptance."
 
+      # The whole cluster can fail with no node or switch to blame.
+      - alert: LlmbPartitionNotAccepted
+        expr: llmb_accept_verdict{verdict!="pass"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The verdict of the latest acceptance of {{ $labels.partition }} is {{ $labels.verdict }}.
+
       # The rest watch the watcher. Without them, silence could mean anything.
       - alert: LlmbExportStale
         expr: time() - llmb_export_timestamp_seconds > 30 * 3600

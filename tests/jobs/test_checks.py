@@ -114,7 +114,8 @@ def test_a_check_needs_no_library(install, latency, tmp_path):
     assert "latency:" in site.run("submit -w check_latency_1b --scale 1 --wait").out
     site.call("archive --output runs.tar.zst")
     assert "latency" in site.call("report runs.tar.zst").out
-    site.call("compare --baseline runs.tar.zst")
+    [verdict] = site.json("compare --baseline runs.tar.zst", code=3)
+    assert "no run since the baseline" in verdict["reason"]
 
 
 def test_a_closed_pipe_stops_a_batch_quietly(install, latency):

@@ -206,7 +206,6 @@ def test_the_gate_on_real_ranks(install):
     site, line = install(), f"{LLAMA} --scale 1 --set max_steps=80"
     site.submit(f"{line} --wait")
     site.call("report --output base.json")
-    site.call("compare --baseline base.json")
     job = site.submit(line)
     with slowed(reach_step(job, 1)[0]["pid"], speed=2 / 3):
         site.finished(job)

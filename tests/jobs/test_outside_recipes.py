@@ -73,12 +73,11 @@ def test_their_logs_become_results(install, cluster, tmp_path, framework, line):
     result = site.submit("-w pretrain_x_1b --scale 2 --wait")["result"]
     assert (result["step_time_s"]["mean"], result["samples_per_s"], result["mfu"]) == (2, 64, 0.5)
     site.call("report --output base.json")
-    site.call("compare --baseline base.json")
     fault, reason = (
         ("LAST=46", "ends at iteration 46") if framework == "nemo2" else ("NORM=nan", "NaN")
     )
     assert reason in site.run(f"submit -w pretrain_x_1b --scale 2 --env {fault} --wait", code=2).err
-    site.call("compare --baseline base.json", code=3)
+    assert reason in site.call("compare --baseline base.json", code=3).out
 
 
 def test_a_tree_with_every_launcher_type(install, cluster, test_data):

@@ -104,9 +104,8 @@ def test_through_failures_and_interruptions_to_a_verdict(site, tmp_path):
 
     assert site.json(f"{SUBMIT} --wait")[0]["result"]["samples_per_s"] == 64
     site.call("report --output base.json")
-    site.call("compare --baseline base.json")
     site.run(f"{SUBMIT} --wait", env={"STEP_MS": "2500"})
-    site.call("compare --baseline base.json", code=3)
+    assert site.json("compare --baseline base.json", code=3)[0]["verdict"] == "fail"
 
     site.run(f"{SUBMIT} -p --env A=1 --mbridge-arg=--mbs=2 --wait")
     arguments = max(workload.glob("experiments/*/arguments"), key=os.path.getmtime).read_text()

@@ -14,6 +14,8 @@ tests:
       - {series: 'llmb_runs{workload="a",model_size="8b",scale="8",state="valid"}', values: 3x400}
       - {series: 'llmb_runs{workload="a",model_size="8b",scale="8",state="failed"}', values: 0x400}
       - {series: 'llmb_accept_node_verdict{node="n1",verdict="fail"}', values: 0x400}
+      - {series: 'llmb_accept_verdict{partition="gpu",verdict="pass"}', values: 1x400}
+      - {series: 'llmb_accept_verdict{partition="gpu",verdict="fail"}', values: 0x400}
       # Work that the baseline has dropped.
       - {series: 'llmb_last_run_timestamp_seconds{workload="old"}', values: -999999x400}
       - {series: 'llmb_runs{workload="old",state="failed"}', values: 1x400}
@@ -46,6 +48,7 @@ tests:
       - {series: 'llmb_open_fault_timestamp_seconds{node="n2",check="device_speed",part="device"}', values: 0}
       - {series: 'llmb_accept_node_verdict{node="n3",verdict="fail"}', values: 1}
       - {series: 'llmb_accept_switch_verdict{switch="s1",verdict="fail"}', values: 1}
+      - {series: 'llmb_accept_verdict{partition="gpu",verdict="fail"}', values: 1}
     promql_expr_test:
       - expr: count by (alertname, workload, node, switch, tag) (ALERTS{alertstate="firing"})
         eval_time: 1m
@@ -58,6 +61,7 @@ tests:
           - {labels: '{alertname="LlmbOpenFault",node="n2"}', value: 1}
           - {labels: '{alertname="LlmbAcceptanceFailed",node="n3"}', value: 1}
           - {labels: '{alertname="LlmbAcceptanceFailed",switch="s1"}', value: 1}
+          - {labels: '{alertname="LlmbPartitionNotAccepted"}', value: 1}
           - {labels: '{alertname="LlmbNoVerdicts",tag="unjudged"}', value: 1}
           - {labels: '{alertname="LlmbUnreadableRecords"}', value: 1}
     alert_rule_test:

@@ -171,7 +171,7 @@ def test_reports_and_verdicts_are_the_commands(install):
     for source in (baseline, site.dir / "base.json"):
         comparison = opened.compare(source)
         assert not comparison and not comparison.passed and plain(comparison.verdicts) == expected
-    assert opened.compare(baseline, tag="before").passed
+    assert opened.compare(baseline, tag="after", threshold=0.4).passed
     assert plain(opened.jobs()) == json.loads(site.call("jobs --json").out)
     assert opened.jobs(since=datetime.now() + timedelta(hours=1)) == []
 

@@ -136,7 +136,8 @@ def test_each_edit_of_a_report_is_judged(install, run_count, is_released):
     site = install()
     for number in range(run_count):
         recorded_run(site, 60_000 + number)
-    assert edited(site, lambda entry: None, is_released).code == 0
+    [unedited] = json.loads(edited(site, lambda entry: None, is_released).out)
+    assert unedited["verdict"] == "inconclusive"
     for metric in TOO_GOOD:
         if (metric, run_count, is_released) == ("peak_memory_gb", 1, True):
             continue  # nothing shows that edit
@@ -147,14 +148,14 @@ def test_each_edit_of_a_report_is_judged(install, run_count, is_released):
 def test_edits_of_what_a_report_does_not_judge(install):
     site = install()
     recorded_run(site, 60_000, end={"node_checks": {"matmul_tflops": [700.0] * 8}})
-    for edit, code in (
-        (lambda entry: entry["measurements"].pop(), 0),
-        (lambda entry: entry["measurements"][3].update(mean=900), 3),
-        (lambda entry: entry["measurements"].append({"name": "MatMul", "mean": 900}), 3),
-        (lambda entry: entry.update(scaling_efficiency=1.5), 1),
-        (lambda entry: entry.update(tokens_per_sec=90_000), 1),
+    for edit, outcome in (
+        (lambda entry: entry["measurements"].pop(), "inconclusive"),
+        (lambda entry: entry["measurements"][3].update(mean=900), "fail"),
+        (lambda entry: entry["measurements"].append({"name": "MatMul", "mean": 900}), "fail"),
     ):
-        assert edited(site, edit).code == code
+        assert json.loads(edited(site, edit).out)[0]["verdict"] == outcome
+    assert edited(site, lambda entry: entry.update(scaling_efficiency=1.5)).code == 1
+    assert edited(site, lambda entry: entry.update(tokens_per_sec=90_000)).code == 1
 
 
 @pytest.mark.parametrize(
@@ -176,7 +177,7 @@ def test_a_baseline_beyond_the_limits_is_refused(site, monkeypatch, text, messag
     assert message in site.call("compare --baseline bad.json", code=1).err
 
 
-@pytest.mark.parametrize(("before", "after"), [(1, 0), (1, 1), (3, 0), (3, 3), (3, 1)])
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (3, 3), (3, 1)])
 def test_no_interval_has_zero_width(install, before, after):
     site = install()
     for _ in range(before):

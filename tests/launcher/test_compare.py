@@ -23,14 +23,14 @@ def verdicts(site, code, more="", baseline="base.json"):
     return json.loads(site.call(f"compare --baseline {baseline} --json {more}", code=code).out)
 
 
-def test_runs_held_against_themselves_pass_however_noisy(install):
+def test_a_baselines_own_runs_neither_pass_nor_fail_however_noisy(install):
     site = install()
     for rate in (60_000, 30_000):
         recorded_run(site, rate)
     recorded_run(site, 1, state="FAILED")
     site.call("report --output base.json")
-    [verdict] = verdicts(site, 0)
-    assert (verdict["verdict"], verdict["ratio"]) == ("pass", 1)
+    [verdict] = verdicts(site, 3)
+    assert (verdict["verdict"], verdict["ratio"]) == ("inconclusive", None)
 
 
 @pytest.mark.parametrize(

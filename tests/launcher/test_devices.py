@@ -162,6 +162,33 @@ def test_a_poor_trade_is_named_before_submission(install, line, warning):
     assert "WARNING" not in site.call("submit --dry-run -w finetune_chess_7b --scale 8").err
 
 
+@pytest.mark.parametrize(
+    ("line", "told"),
+    [
+        ("finetune_chess_7b --set save_model=true", "barely learns"),
+        ("finetune_chess_7b --set dataset=someone/games", "barely learns"),
+        ("finetune_qwen_tiny --set save_model=true --set learning_rate=0", "learns nothing"),
+        ("finetune_qwen_tiny --set save_model=1 --set adapter=lora --set lora_alpha=0", "nothing"),
+        ("pretrain_llama3.1_tiny --set save_model=true --set learning_rate=0", "learns nothing"),
+        (
+            "finetune_qwen_tiny --set save_model=1 --set max_steps=1 --set lr_schedule=linear",
+            "is 0",
+        ),
+    ],
+)
+def test_a_model_that_is_wanted_and_would_not_learn_is_refused(install, line, told):
+    site = install(gpu_type="h100", **SLURM)
+    line = f"submit --dry-run -d bf16 --scale 1 -w {line}"
+    assert told in site.call(line, code=1).err
+    site.call(f"{line} --force")
+
+
+def test_a_benchmark_saves_no_model_that_would_not_learn(install):
+    site = install(gpu_type="h100", **SLURM)
+    jobs = site.plan("-w finetune_chess_7b --scale 1,8")
+    assert {job["scale"]: job["params"]["save_model"] for job in jobs} == {1: False, 8: True}
+
+
 def test_scales_that_are_fitted_differently_stay_one_family(install):
     site = install()
     for scale, rate, count in ((8, 800, 5), (16, 1200, 2)):

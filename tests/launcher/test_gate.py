@@ -72,6 +72,8 @@ def as_released(path):
     for entry in content["configurations"]:
         for name in ("resources", "qualifiers", "submitted_at", "checksums", "measurements"):
             del entry[name]
+        for name in ("logical_time", "loss", "step_breakdown_s"):
+            del entry[name]
         entry["overrides"].pop("cpus_per_node", None)
     path.write_text(json.dumps(content))
 
@@ -147,7 +149,8 @@ def test_runs_older_than_the_baseline_are_not_current(install, is_released):
     site.call("report --tag good --output base.json")
     if is_released:
         as_released(site.dir / "base.json")
-    assert verdicts(site, 0)[0]["ratio"] == verdicts(site, 0, "--all-runs")[0]["ratio"] == 1
+    for flags in ("", "--all-runs"):
+        assert "no run since the baseline" in verdicts(site, 3, flags)[0]["reason"]
     assert "missing" in verdicts(site, 3, "--tag old")[0]["reason"]
 
 
@@ -158,11 +161,13 @@ def test_a_later_baseline_from_elsewhere_takes_all_runs(site, install):
     verdicts(other, 0, "--all-runs", site.dir / "base.json")
 
 
-def test_no_run_since_the_baseline_warns_and_max_age_fails_it(install):
+def test_no_run_since_the_baseline_does_not_pass_and_max_age_fails_it(install):
     site = install()
     night(site, 3)
     site.call("report --output base.json")
-    assert "no run since the baseline" in site.call("compare --baseline base.json").err
+    [verdict] = verdicts(site, 3, "--junit out.xml")
+    assert verdict["verdict"] == "inconclusive" and "no run since the baseline" in verdict["reason"]
+    assert ElementTree.parse(site.dir / "out.xml").getroot().get("errors") == "1"
     assert "no run since" in site.call("report --baseline base.json --format markdown").out
     assert verdicts(site, 3, "--max-age 1w")[0]["verdict"] == "fail"
     night(site, 2)
@@ -172,9 +177,139 @@ def test_no_run_since_the_baseline_warns_and_max_age_fails_it(install):
     assert "a duration" in site.call("compare --baseline base.json --max-age 24", code=1).err
 
 
-def test_a_cancelled_run_is_named_and_changes_nothing(site):
-    night(site, 1, [1], state="CANCELLED")
-    assert "cancelled: job 4" in site.call("compare --baseline base.json").err
+@pytest.mark.parametrize("flags", ["", "--max-age 1w", "--all-runs"])
+@pytest.mark.parametrize("completed", [0, 2])
+def test_a_cancelled_batch_does_not_pass_on_the_one_before(site, flags, completed):
+    night(site, 2)
+    night(site, 1, USUAL[:completed])
+    [cancelled] = night(site, 0.9, [1], state="CANCELLED", batch="night1")
+    [verdict] = verdicts(site, 3, flags)
+    assert verdict["verdict"] == "inconclusive"
+    assert f"cancelled: job {cancelled.record.job_id}" in verdict["reason"]
+    night(site, 0.5)
+    verdicts(site, 0, flags)
+
+
+@pytest.mark.parametrize("other", [{"env": {"A": "1"}}, {"workload": "pretrain_y"}])
+def test_other_cancelled_work_blocks_the_gate_only_until_the_next_batch(site, other):
+    night(site, 3)
+    night(site, 2, [1], state="CANCELLED", **other)
+    verdicts(site, 3)
+    night(site, 1)
+    assert "was not judged: job 7" in site.call("compare --baseline base.json").err
+
+
+def test_a_later_batch_of_other_work_does_not_excuse_a_cancelled_one(site):
+    night(site, 3)
+    night(site, 2, [1], state="CANCELLED")
+    night(site, 1, env={"A": "1"})
+    assert [item["verdict"] for item in verdicts(site, 3)] == ["inconclusive", "pass"]
+
+
+def on_nodes(*names):
+    hosts = [names[rank * len(names) // 8] for rank in range(8)]
+    return {
+        "ranks": [{"rank": n, "host": host, "device": "cuda:0"} for n, host in enumerate(hosts)]
+    }
+
+
+def spread(site, days_ago, speeds):
+    """A batch with a run on each of these groups of nodes, at its share of the usual speed."""
+    for nodes, speed in speeds:
+        night(site, days_ago, [60_000 * speed], start=on_nodes(*nodes.split()))
+
+
+@pytest.mark.parametrize("flags", ["", "--all-runs"])
+@pytest.mark.parametrize("speed", [0.6, 0.9])
+def test_a_slow_node_among_the_repeats_fails_the_gate(site, flags, speed):
+    spread(site, 2, [(f"n{n}", speed if n == 7 else 1) for n in range(1, 33)])
+    [verdict] = verdicts(site, 3, flags)
+    assert (verdict["verdict"], verdict["slow_nodes"]) == ("fail", ["n7"])
+    assert verdict["ratio"] > 0.98 and f"on n7 at {speed:.0%}" in verdict["reason"]
+    assert "--exclude n7" in site.call("compare --baseline base.json", code=3).out
+    exported = site.call("report --baseline base.json --format prometheus").out
+    of_n7 = [line for line in exported.splitlines() if 'node="n7"' in line]
+    values = {line.partition("{")[0]: float(line.split()[-1]) for line in of_n7}
+    assert values == {"llmb_findings": 1, "llmb_node_speed_ratio": pytest.approx(speed)}
+    spread(site, 1, [(f"n{n}", 1) for n in range(1, 33)])
+    verdicts(site, 0, flags)
+
+
+@pytest.mark.parametrize(
+    ("odd", "outcome", "told"),
+    [
+        ([("a b", 0.7)], "fail", "on a+b at 70%"),
+        ([("a", 0.7), ("a", 1)], "inconclusive", "unsteady"),
+        ([("a", 0.96)], "pass", ""),
+        ([(f"new{n}", 1.3) for n in range(30)], "pass", ""),
+    ],
+)
+def test_other_uneven_repeats(site, odd, outcome, told):
+    spread(site, 1, [*((f"n{n}", 1) for n in range(20)), *odd])
+    [verdict] = verdicts(site, None)
+    assert (verdict["verdict"], verdict["slow_nodes"]) == (outcome, [])
+    assert told in (verdict["reason"] or "")
+
+
+def with_loss(run, first, last):
+    path = run.dir / "result.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"loss": {"first": first, "last": last}})
+    )
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+@pytest.mark.parametrize(
+    ("last", "outcome"), [(50_000, "fail"), (0.9, "fail"), (0.47, "pass"), (0, "inconclusive")]
+)
+def test_a_loss_unlike_the_baselines_does_not_pass(site, is_released, last, outcome):
+    if is_released:
+        as_released(site.dir / "base.json")
+    odd = night(site, 1)[1]
+    with_loss(odd, last, last)  # the baseline's ends at 0.45
+    [verdict] = verdicts(site, None)
+    assert verdict["verdict"] == outcome
+    assert outcome == "pass" or f"job {odd.record.job_id} ended at" in verdict["reason"]
+
+
+def test_a_loss_that_rises_fails_with_no_loss_to_compare_with(site):
+    with_loss(night(site, 2, workload="pretrain_y")[0], 11, 40)
+    with_loss(night(site, 1)[0], 11, 40)
+    as_released(site.dir / "base.json")
+    for folder in site.dir.glob("workloads/pretrain_x/experiments/*/000[123]"):
+        shutil.rmtree(folder)
+    of_baseline, other = verdicts(site, 3)
+    assert "no loss to compare" in of_baseline["warnings"][0]
+    for verdict in (of_baseline, other):
+        assert verdict["verdict"] == "fail" and "40 after starting at 11" in verdict["reason"]
+
+
+def with_breakdown(runs, **parts):
+    seconds = {"data": 0.02, "compute": 0.7, "communication": 0.2, "optimizer": 0.08} | parts
+    for run in runs:
+        path = run.dir / "result.json"
+        stored = json.loads(path.read_text())
+        stored["step_time_s"]["mean"] = sum(seconds.values())
+        path.write_text(json.dumps(stored | {"step_breakdown_s": seconds, "bound_by": "compute"}))
+
+
+def test_a_verdict_says_which_part_of_the_step_grew(install):
+    site = install()
+    with_breakdown(night(site, 3))
+    site.call("report --output base.json")
+    with_breakdown(night(site, 2), data=0.04)
+    assert verdicts(site, 0)[0]["step_growth_s"] == {}
+    with_breakdown(night(site, 1, [rate / 1.31 for rate in USUAL]), communication=0.5, compute=0.71)
+    [verdict] = verdicts(site, 3)
+    assert verdict["step_growth_s"] == {"communication": pytest.approx(0.3)}
+    out = site.call("compare --baseline base.json", code=3).out
+    assert "communication grew from 0.2 to 0.5 s" in out and "compute" not in out
+
+
+def test_a_run_dated_in_the_future_does_not_meet_max_age(site):
+    night(site, -2)
+    verdicts(site, 0)
+    assert "48.0 hours ahead" in verdicts(site, 3, "--max-age 24h")[0]["reason"]
 
 
 @pytest.mark.parametrize(
@@ -225,7 +360,6 @@ def test_a_damaged_record_is_inconclusive_where_it_may_matter(site, name):
 
     (failed.dir.with_name("0001") / name).write_text("{")  # one of the baseline's own runs
     verdicts(site, 0)
-    assert "0001" in verdicts(site, 3, "--until 30d")[0]["reason"]
 
 
 def link_checks(slow_links=(), slow_nodes=()):
@@ -300,6 +434,7 @@ def test_a_report_shows_before_and_after_apart(site):
     content = json.loads((site.dir / "next.json").read_text())
     assert content["before"][0]["metrics"]["tokens_per_s"]["mean"] == pytest.approx(60_000)
     assert content["earlier_job_ids"] == ["4"] and content["verdicts"][0]["verdict"] == "fail"
+    night(site, 0.5, HALF)
     assert verdicts(site, 0, baseline="next.json")[0]["baseline"] == pytest.approx(30_000)
 
 
@@ -412,7 +547,7 @@ class Limited:
         self.site = site
         self.room = room
 
-    def submit(self, flags, room=99, states=()):
+    def submit(self, flags, room=99, states=(), rate=10_000):
         """Submit, and end the new jobs in these states, or else well."""
         self.room.write_text(str(room))
         self.site.call(f"submit {flags}", code=None)
@@ -420,7 +555,7 @@ class Limited:
         states = iter(states)
         for run in runs:
             if not (run.dir / "result.json").exists():
-                finish_run(run, 10_000, next(states, "COMPLETED"))
+                finish_run(run, rate, next(states, "COMPLETED"))
 
 
 @pytest.fixture
@@ -463,12 +598,39 @@ def test_a_failed_repeat_fails_its_batch_until_resume_replaces_it(limited):
     limited.submit(line)
     site.call("report --output base.json")
     limited.submit(line, room=2)
-    assert "lacks 1 of its 3 runs" in site.call("compare --baseline base.json").err
+    assert "lacks 1 of its 3 runs" in verdicts(site, 3)[0]["reason"]
     limited.submit(line, states=["FAILED"])
     assert "1 run(s) failed" in verdicts(site, 3)[0]["reason"]
     limited.submit("--resume")
     assert "retested and passed" in site.call("compare --baseline base.json").out
     assert len(api.open_install(site.dir).plan(baseline=site.dir / "base.json").jobs) == 1
+
+
+@pytest.mark.parametrize("skews_h", [(0, 0, -5), (0, 5, 0), (5, 0, 0), (0, -5, -9)])
+def test_the_order_of_batches_does_not_depend_on_a_clock(limited, skews_h):
+    site = limited.site
+    time_ns = time.time_ns
+
+    def submit(skew_h, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(time, "time_ns", lambda: time_ns() + skew_h * 3600 * 10**9)
+            patch.setattr(time, "time", lambda: time.time_ns() / 1e9)
+            limited.submit("-w microbenchmark_nodes --scale 1 -r 2", **options)
+
+    submit(skews_h[0])
+    site.call("report --output base.json")
+    submit(skews_h[1])
+    verdicts(site, 0)
+    submit(skews_h[2], rate=5_000)
+    site.call("archive --output runs.tar.zst")
+    for source in ("", "runs.tar.zst"):
+        assert verdicts(site, 3, source)[0]["ratio"] == pytest.approx(0.5)
+    submit(-24)
+    verdicts(site, 0)
+    submit(-48, room=0)
+    assert "never sent" in verdicts(site, 3)[0]["reason"]
+    limited.submit("--resume")
+    verdicts(site, 0)
 
 
 def test_a_variant_that_was_sent_does_not_stand_in_for_what_was_not(limited):

@@ -170,3 +170,37 @@ def test_a_job_gets_an_image_with_its_libraries_or_is_refused(install, gpu_type,
         err = site.call(f"submit {line}").err
         assert expected.name in (site.dir / "created").read_text()
         assert ("moves with each build" in " ".join(err.split())) == (expected is OPEN_DATA_HUB)
+
+
+def test_what_would_be_lost_with_the_pods_is_refused_or_not_written(install):
+    site = install(gpu_type="h100", scheduler="kubeflow")
+    line = f"{QWEN} --scale 8"
+    assert not site.plan(line)[0]["params"]["save_model"]
+    for flags in (
+        "--set save_model=true",
+        "--set dataset=someone/chats",
+        "--force --set save_model=1",
+    ):
+        assert "lost with the pods" in site.call(f"submit --dry-run {line} {flags}", code=1).err
+    for flags in ("-p", "--set tensorboard=true"):
+        assert "lost with the pods" in site.call(f"submit --dry-run {line} {flags}", code=1).err
+    with_claim = install(
+        "other", gpu_type="h100", scheduler="kubeflow", kubeflow={"volume_claim": "a"}
+    )
+    assert with_claim.plan(line)[0]["params"]["save_model"]
+
+
+@pytest.mark.parametrize(("flags", "is_apart"), [("", True), ("--set exclusive=false", False)])
+def test_pods_share_no_node_unless_asked_to(install, flags, is_apart):
+    site = install(gpu_type="h100", scheduler="kubeflow")
+    _, runtime, _ = yaml.safe_load_all(
+        site.call(f"submit --show-script {QWEN} --scale 1 {flags}").out
+    )
+    [job] = runtime["spec"]["template"]["spec"]["replicatedJobs"]
+    pod = job["template"]["spec"]["template"]
+    rules = pod["spec"].get("affinity", {}).get("podAntiAffinity", {})
+    avoided = rules.get("requiredDuringSchedulingIgnoredDuringExecution", [])
+    labels = pod["metadata"]["labels"].items()
+    assert (
+        any(rule["labelSelector"]["matchLabels"].items() <= labels for rule in avoided) == is_apart
+    )

@@ -117,6 +117,7 @@ def test_an_earlier_run_does_not_hide_a_lost_device(install, place):
     recorded_check(site, with_devices(1))
     assert verdict_of(site, 3)["reason"].endswith("gpu1")
     site.call("report --output base.json")  # that is how it is now
+    recorded_check(site, with_devices(1))
     verdict_of(site, 0)
 
 
@@ -156,7 +157,7 @@ def test_the_findings_of_a_run_that_then_fails_are_shown(site):
 def test_a_run_that_was_resumed_since_the_baseline_is_newer(site):
     run = recorded_check(site, lambda session: None)
     site.call("report --output base.json")
-    verdict_of(site, 0)
+    assert "no run since" in verdict_of(site, 3)["reason"]
     run.save(job_id="9", earlier_job_ids=[run.record.job_id])
     end_run(run, "FAILED")
     assert "job 9" in verdict_of(site, 3)["reason"]
@@ -238,6 +239,7 @@ def test_findings(site, details, code, excluded):
 
 
 def test_a_failing_finding_fails_without_a_reference(site):
+    latencies(site, USUAL)
     recorded_check(site, lambda session: session.flag("heat", "Too hot."), nodes=["n1"])
     verdicts = json.loads(site.call("compare --baseline base.json --json", code=3).out)
     assert [(item["scale"], item["verdict"]) for item in verdicts] == [(3, "pass"), (1, "fail")]

@@ -232,6 +232,6 @@ def test_an_archive_has_no_bulk_or_secrets_and_reads_like_the_install(install):
     expected = report(site)["configurations"]
     site.config.unlink()
     assert report(site, path.name)["configurations"] == expected
-    site.call(f"compare {path.name} --baseline {path.name}")
+    assert "no run since" in site.call(f"compare {path.name} --baseline {path.name}", code=3).out
     path.write_bytes(path.read_bytes()[:-40])
     assert "not a whole .tar.zst" in site.call("report", path, code=1).err

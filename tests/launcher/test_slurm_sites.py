@@ -1,5 +1,7 @@
 """What a site's rules change in a script: omitted options, GRES lists and shared nodes."""
 
+import re
+
 import pytest
 
 from llmb_run.config.gres import gpus_by_type
@@ -89,20 +91,25 @@ def test_the_config_may_list_several_entries(install):
 
 
 @pytest.mark.parametrize(
-    ("flags", "may_share"),
+    ("flags", "dependency", "warns"),
     [
-        ("", False),
-        ("-r 3", True),
-        ("--set seed=[1,2]", True),
-        ("-r 3 --set exclusive=true", False),
-        ("-r 3 --slurm-arg exclusive=user", True),
-        ("-r 3 --slurm-arg dependency=singleton", False),
+        ("", None, False),
+        ("-r 3", "singleton", False),
+        ("--set seed=[1,2]", "singleton", False),
+        ("-r 3 --set exclusive=true", None, False),
+        ("-r 3 --set exclusive=false", None, False),
+        ("-r 3 --slurm-arg oversubscribe", None, False),
+        ("-r 3 --slurm-arg exclusive=user", "singleton", False),
+        ("-r 3 --slurm-arg dependency=singleton", "singleton", False),
+        ("-r 3 --slurm-arg dependency=afterok:5", "afterok:5,singleton", False),
+        ("-r 3 --slurm-arg dependency=afterok:5?afterok:6", '"afterok:5?afterok:6"', True),
     ],
 )
-def test_jobs_that_may_share_a_node_get_a_warning(install, flags, may_share):
+def test_repeats_share_no_node_unless_asked_to(install, flags, dependency, warns):
     site = install(gpu_type="h100", slurm=SLURM)
-    warnings = site.call(f"submit --dry-run {PART_OF_A_NODE} {flags}").err
-    assert ("may share a node" in warnings) == may_share
+    shown = site.call(f"submit --show-script {PART_OF_A_NODE} {flags}")
+    assert set(re.findall(r"#SBATCH --dependency=(.*)", shown.out)) == {dependency} - {None}
+    assert ("may share a node" in shown.err) == warns
 
 
 def test_repeats_that_take_all_of_a_nodes_gpus_cannot_share_it(install):

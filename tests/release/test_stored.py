@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -71,9 +72,16 @@ def test_a_batch_still_knows_its_jobs(site):
 
 
 @BASELINES
-def test_a_baseline_judges_its_own_runs(site, baseline):
-    verdicts = json.loads(site.call(f"compare --baseline {baseline} --json").out)
-    assert [(verdict["verdict"], verdict["ratio"]) for verdict in verdicts] == [("pass", 1)] * 3
+def test_a_baseline_judges_the_same_figures_run_again(site, baseline):
+    line = f"compare --baseline {baseline} --threshold 0.1 --json"
+    assert site.call(line, code=3).out.count("no run since the baseline") == 3
+    for number in (1, 2, 3):
+        path = Path(stored_job(site, number)["run_dir"], "run.json")
+        again = {"id": f"again{number}", "logical_time": time.time()}
+        path.write_text(json.dumps(json.loads(path.read_text()) | again))
+    verdicts = json.loads(site.call(line, code=None).out)
+    judged = [(item["verdict"], item["ratio"]) for item in verdicts if item["ratio"]]
+    assert judged == [("pass", pytest.approx(1))] * 3
 
 
 @pytest.mark.train

@@ -13,7 +13,7 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.megatron import read_layout
 from llmb_run.train.data.corpus import MegatronCorpus, split_spans
 from llmb_run.train.models.random_init import normal_region
-from llmb_run.train.optimizer import Optimizer, learning_rate
+from llmb_run.train.optimizer import Optimizer
 from support.ranks import load_module
 
 pytestmark = pytest.mark.train
@@ -109,7 +109,7 @@ def test_training_on_a_split_corpus(task, prefix):
 def test_gpt3s_schedule(task):
     params = task("pretrain_gpt3", model_size="5b", tp=1).params
     rates = {
-        step: learning_rate(params, step, 143051) for step in (1, 154, 155, 62066, 123977, 143051)
+        step: params.learning_rate_at(step, 143051) for step in (1, 154, 155, 62066, 123977, 143051)
     }
     assert [rates[1], rates[154]] == pytest.approx([1.2e-4 / 154.97125, 1.2e-4 * 154 / 154.97125])
     assert list(rates.values())[2:] == pytest.approx([1.2e-4, 6.6e-5, 1.2e-5, 1.2e-5], rel=1e-5)

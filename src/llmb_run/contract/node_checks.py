@@ -13,7 +13,9 @@ from llmb_run.contract.result import DEVICE_SPEED, Rank, Result
 
 # The `check` of the finding that each slow link gets, and the name of each pair's measurement.
 PAIR_BANDWIDTH = "pair_bandwidth"
-_SPEED_CHECKS = (DEVICE_SPEED, PAIR_BANDWIDTH)
+# The `check` of the gate's finding for a node whose repeat was slower than the others.
+REPEAT_SPEED = "repeat_speed"
+_SPEED_CHECKS = (DEVICE_SPEED, PAIR_BANDWIDTH, REPEAT_SPEED)
 
 
 @dataclass(frozen=True)

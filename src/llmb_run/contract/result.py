@@ -9,6 +9,8 @@ RESULT_FILE = "result.json"
 SCHEMA_VERSION = 1
 # The `check` of the finding that each slow rank gets.
 DEVICE_SPEED = "device_speed"
+# In nats. A fine-tune's loss on a batch of one short example varies about this much.
+_MAX_LOSS_NOISE = 4
 
 # What a faster step needs first. "host" is Python, which keeps an accelerator waiting for work.
 Bound = Literal["compute", "communication", "data", "host"]
@@ -46,6 +48,13 @@ class Loss:
 
     first: float | None = None
     last: float | None = None
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether it has risen by more than the losses of two batches differ."""
+        if self.first is None or self.last is None:
+            return False
+        return self.last > self.first + max(abs(self.first) / 2, _MAX_LOSS_NOISE)
 
 
 @dataclass(frozen=True)

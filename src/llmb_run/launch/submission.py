@@ -20,6 +20,7 @@ from llmb_run.launch.scheduler import TEST_ONLY_UNSUPPORTED, Refused
 from llmb_run.planning.job import Job, NativeJob, OutsideJob, native_jobs, outside_jobs
 from llmb_run.runs import ledger
 from llmb_run.runs.batch import Batch
+from llmb_run.runs.clock import next_logical_time
 from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
 from llmb_run.runs.sending import sending
@@ -156,6 +157,7 @@ class Submitter:
             framework=job.recipe.metadata.general.framework,
             name=job.name,
             submitted_at=time.time(),
+            logical_time=next_logical_time(self._store),
             params=job.params,
             incidental_params=incidental_params,
             overrides=described["overrides"],

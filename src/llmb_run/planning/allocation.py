@@ -1,7 +1,7 @@
 """How a native job spreads over nodes, and what it asks of each."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from llmb_run.config import node_size
@@ -14,7 +14,7 @@ from llmb_run.config.resources import NO_MEMORY_REQUEST, Resources, is_unlimited
 from llmb_run.config.slurm import Options, options_of
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import CPU
-from llmb_run.planning.job import Allocation, Job, NativeJob, native_jobs
+from llmb_run.planning.job import Allocation
 
 _CORES_PER_GPU = 4
 _DEFAULT_TIME_LIMIT = "1h"
@@ -78,38 +78,6 @@ def allocate(
         max_requeues=_DEFAULT_MAX_REQUEUES if asked.max_requeues is None else asked.max_requeues,
         stop_grace_s=asked.stop_grace_s or _DEFAULT_STOP_GRACE_S,
     )
-
-
-def sharing_warning(cluster: Cluster, jobs: Sequence[Job]) -> str | None:
-    """Return a warning if Slurm may run two of these jobs on one node at the same time."""
-    if not cluster.config.traits.takes_sbatch_options:
-        return None
-    sharing = [job for job in native_jobs(jobs) if not _has_nodes_to_itself(job)]
-    # Slurm runs such jobs one at a time if they have the same name.
-    in_turn = {job.name for job in sharing if job.slurm_extras.get("dependency") == "singleton"}
-    at_once = [job for job in sharing if job.name not in in_turn]
-    if len(at_once) + len(in_turn) < 2:
-        return None
-    if cluster.config.gpu_type != CPU and cluster.slurm.gpu_request != "none":
-        two_smallest = sorted(job.ranks_per_node for job in sharing)[:2]
-        if sum(two_smallest) > (node_size.for_native_jobs(cluster) or math.inf):
-            return None
-    fix = "--slurm-arg dependency=singleton runs a job's repeats in turn."
-    if not cluster.slurm.omits("exclusive"):
-        fix = f"--set exclusive=true gives each its own nodes; {fix}"
-    are_repeats = len({job.identity() for job in sharing}) == 1
-    return (
-        f"{len(sharing)} {'repeats' if are_repeats else 'jobs'} may share a node, and then slow "
-        f"each other down. {fix}"
-    )
-
-
-def _has_nodes_to_itself(job: NativeJob) -> bool:
-    given = options_of(job.environment) | job.slurm_extras
-    if "exclusive" in given:
-        # Both of these let in the same user's other jobs.
-        return given["exclusive"] not in ("user", "mcs")
-    return job.allocation.exclusive
 
 
 def with_sbatch_time(

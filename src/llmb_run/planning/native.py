@@ -26,6 +26,7 @@ from llmb_run.planning.finetune_inputs import Inputs, check_inputs
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import NativeJob
 from llmb_run.planning.memory import suggestion
+from llmb_run.planning.saving import with_safe_saving
 
 # The estimate is rough, so a job up to this far over the device's memory gets only a warning.
 _ESTIMATE_MARGIN = 1.15
@@ -89,6 +90,7 @@ class NativePlanner:
             profiler=config.profiler,
             peak_tflops=dict(config.peak_tflops),
         )
+        spec = with_safe_saving(self._cluster, recipe, spec, given, self._flags.force, self._warn)
         memory = self._check(recipe, spec, given)
         secret_params = self._secret_params(recipe, spec)
         carriers = {param_variable(name): value for name, value in secret_params.items()}

@@ -34,7 +34,10 @@ from llmb_run.runs.state import COMPLETED
 _MOST_KEYS = 200
 # A configuration with one of these keys comes from a report.
 _RUN_KEYS = frozenset({"run_ids", "job_ids"})
-_FACTS_OF_RUNS = {"nodes", "step_spread", "timed_steps", "submitted_at", "checksums"}
+_FACTS_OF_RUNS = {
+    *("nodes", "step_spread", "step_breakdown_s", "timed_steps"),
+    *("submitted_at", "logical_time", "checksums"),
+}
 
 
 def _not_a_boolean(value: object) -> object:
@@ -169,15 +172,18 @@ class Reference(_Entry):
     mfu: Annotated[_Share | None, _AsFigure] = None
     peak_memory_gb: Annotated[_Amount | None, _AsFigure] = None
     busbw_gb_per_s: _OptionalRate = None
+    loss: Annotated[Figure | None, _AsFigure] = None
     scaling_efficiency: float | None = None
     measurements: Annotated[list[MeasurementReference], Field(fail_fast=True)] = []
     step_spread: _Number | None = None
+    step_breakdown_s: dict[str, _Number] | None = None
     timed_steps: int = 0
     device: str | None = None
     versions: dict[str, str] = {}
     environment: Annotated[dict[str, str], _Masked] = {}
     run_ids: Annotated[list[str], Field(fail_fast=True)] = []
     submitted_at: _Number | None = None
+    logical_time: _Number | None = None
     checksums: Annotated[frozenset[int], Field(fail_fast=True)] | None = None
     nodes: Annotated[list[str], Field(fail_fast=True)] = []
 

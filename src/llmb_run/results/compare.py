@@ -1,5 +1,6 @@
 """The gate: giving each configuration of a baseline a verdict on the runs made since."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,12 +11,15 @@ from llmb_run.results.baseline import Baseline, Reference
 from llmb_run.results.before import entries_of
 from llmb_run.results.evidence import Evidence, SinceBaseline
 from llmb_run.results.latest import CurrentSetup, History, newest_parts
-from llmb_run.results.matching import Matcher, folded
-from llmb_run.results.model import Comparison, Configuration, Identity, Report, Setup, Verdict
+from llmb_run.results.losses import with_losses
+from llmb_run.results.matching import Matcher, folded, is_same_request
+from llmb_run.results.model import Comparison, Configuration, Outcome, Report, Setup, Verdict
 from llmb_run.results.obstacles import Obstacles
+from llmb_run.results.repeats import with_slow_repeats
 from llmb_run.results.report import (
     ValidRun,
     build_report,
+    final_loss,
     result_kind,
     summarise,
     valid_groups,
@@ -31,12 +35,14 @@ from llmb_run.results.verdicts import (
     first_few,
     rank,
     with_findings,
+    with_step_growth,
 )
+from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import CANCELLED, COMPLETED
 
 DEFAULT_THRESHOLD = 0.95
-_NO_RUN_SINCE = "no run since the baseline"
+_MAX_CLOCK_SKEW_S = 300
 
 
 @dataclass(frozen=True)
@@ -84,9 +90,10 @@ class _Gate:
         self._identities_run = {
             folded(run.identity) for run in evidence.runs if run.status.state != CANCELLED
         }
-        self._current_runs = [run for run in evidence.runs if self._since.is_current(run)]
-        uncancelled = [run for run in self._current_runs if run.status.state != CANCELLED]
-        self._current = [self._current_of(runs) for runs in by_setup(uncancelled)]
+        current_runs = [run for run in evidence.runs if self._since.is_current(run)]
+        self._abandoned = self._abandoned_among(current_runs)
+        kept = [run for run in current_runs if run not in self._abandoned]
+        self._current = [self._current_of(runs) for runs in by_setup(kept)]
         # The valid runs whose figures the verdicts give.
         self._shown: set[Run] = set()
 
@@ -104,14 +111,6 @@ class _Gate:
             elif work.missing_count:
                 self._short_batches |= dict.fromkeys(work.runs, work)
 
-        # The baseline's own runs would water down a regression, so they count only if they are all.
-        measured = [item for item in references if not item.is_hand_written]
-        covered = {folded(item.identity) for item in measured}
-        self._uses_own_runs = not (
-            any(folded(run.identity) in covered for run in uncancelled)
-            or any(id(item) in self._unsent for item in measured)
-        )
-
     def comparison(self) -> Comparison:
         by_reference = [list(self._judge_reference(item)) for item in self._references]
         unjudged = [
@@ -120,7 +119,7 @@ class _Gate:
             for position, (configuration, _) in enumerate(current.configurations)
             if position not in current.judged
         ]
-        obstacles = Obstacles(self._since, self._uses_own_runs, unjudged)
+        obstacles = Obstacles(self._since, unjudged)
         judged: list[Judged] = []
         for reference, found in zip(self._references, by_reference, strict=True):
             judged += self._with_obstacles(reference, found, obstacles)
@@ -134,7 +133,10 @@ class _Gate:
             for item, subject in zip(judged, subjects, strict=True)
         ]
         report = self._report()
-        self._warn_of_cancelled_runs()
+        if abandoned := [run for run in self._evidence.runs if run in self._abandoned]:
+            self._warn(
+                f"Cancelled work that is not in the baseline was not judged: {_jobs(abandoned)}"
+            )
         self._warn_of_older_runs_without_result()
         for warning in dict.fromkeys(text for verdict in verdicts for text in verdict.warnings):
             self._warn(warning)
@@ -144,6 +146,23 @@ class _Gate:
             if item.run_ids[-1] in unjudged_runs and item.job_ids[-1] not in with_verdict:
                 self._warn(f"Not judged, as the baseline has no such work: {item.label}")
         return Comparison(verdicts, self._rules.threshold, report)
+
+    def _abandoned_among(self, runs: Sequence[Run]) -> set[Run]:
+        """The cancelled runs of work that is not the baseline's, once a later batch has been sent.
+
+        A user who cancels a mistyped job will not run it again, so it must not block the gate.
+        """
+        cancelled = [run for run in runs if run.status.state == CANCELLED]
+        if not cancelled:
+            return set()
+        latest_batch = set(self._submissions.batches(runs)[-1])
+        abandoned = set()
+        for alike in by_setup([run for run in cancelled if run not in latest_batch]):
+            setup = setup_of(alike)
+            references = self._matcher.matching(setup, alike[-1].record.params)
+            if not any(is_same_request(setup, reference) for reference in references):
+                abandoned.update(alike)
+        return abandoned
 
     def _current_of(self, runs: Sequence[Run]) -> CurrentSetup:
         if self._rules.all_runs:
@@ -159,37 +178,43 @@ class _Gate:
 
     def _judge_reference(self, reference: Reference) -> Iterator[Judged]:
         """A verdict for each configuration that did the reference's work, or is yet to."""
-        if self._uses_own_runs and not reference.is_hand_written:
-            yield from self._judge_own_runs(reference)
         for current in self._matched.get(id(reference), []):
             history = current.history
             verdicts: list[tuple[Setup, Verdict]] = []
             for position, (configuration, runs) in enumerate(current.configurations):
                 if not current.differences(configuration, reference):
                     current.judged.add(position)
-                    verdict = self._judge_figures(history, configuration, runs, reference)
-                    verdict = with_findings(verdict, configuration, self._rules.all_runs)
+                    verdict = self._judge_valid_runs(history, configuration, runs, reference)
                     verdicts.append((configuration, verdict))
             if not verdicts and self._has_runs_without_result(history):
                 verdicts.append((history.setup, blank(history.setup)))
             for subject, verdict in verdicts:
                 verdict = self._with_other_runs(verdict, history)
-                yield Judged(subject, verdict, history.submitted_at)
+                yield Judged(subject, verdict, history.newest)
 
-    def _judge_own_runs(self, reference: Reference) -> Iterator[Judged]:
-        runs = valid_runs(self._by_id[name] for name in reference.run_ids if name in self._by_id)
-        if not runs:
-            return
-        self._shown.update(run for run, _ in runs)
-        configuration = summarise(setup_of([run for run, _ in runs]), runs, self._retests)
-        verdict = by_figures(configuration, reference, self._rules.threshold)
-        warning = (
-            f"There is {_NO_RUN_SINCE}, so it is held against its own runs. "
-            "--max-age 24h makes that a failure."
-        )
-        if self._rules.max_age is None:
+    def _judge_valid_runs(
+        self,
+        history: History,
+        configuration: Configuration,
+        runs: Sequence[ValidRun],
+        reference: Reference,
+    ) -> Verdict:
+        """Judge their speed, their findings, each repeat against the others, and their losses."""
+        verdict = self._judge_figures(history, configuration, runs, reference)
+        verdict = with_findings(verdict, configuration, self._rules.all_runs)
+        if self._rules.all_runs:
+            runs = valid_runs(self._submissions.batches([run for run, _ in runs])[-1])
+        verdict = with_slow_repeats(verdict, runs, reference, self._rules.threshold)
+        # An older report has no loss, but its runs may still be here.
+        loss = reference.loss or final_loss([result for _, result in self._own_runs(reference)])
+        if configuration.loss and not loss and not reference.is_hand_written:
+            warning = "The baseline has no loss to compare with. A new one will have it."
             verdict = replace(verdict, warnings=[warning])
-        yield Judged(configuration, with_findings(verdict, configuration, heed_retests=True))
+        verdict = with_losses(verdict, runs, loss)
+        return with_step_growth(verdict, configuration.step_breakdown_s, reference)
+
+    def _own_runs(self, reference: Reference) -> list[ValidRun]:
+        return valid_runs(self._by_id[name] for name in reference.run_ids if name in self._by_id)
 
     def _judge_figures(
         self,
@@ -229,6 +254,7 @@ class _Gate:
                 self._shown.update(run for run, _ in runs)
                 verdict = replace(blank(configuration), job_ids=configuration.job_ids)
                 verdict = with_findings(verdict, configuration, heed_retests=True)
+                verdict = with_losses(verdict, runs, None)
                 if verdict.verdict == "fail":
                     yield Judged(configuration, verdict)
         if not current.references and self._has_runs_without_result(history):
@@ -242,32 +268,36 @@ class _Gate:
         others = [
             run for run in history.latest if run.fault and not self._retests.job_that_replaced(run)
         ]
-        if failed := [run for run in others if run.failed]:
+        findings = [finding for run in others for finding in self._retests.findings(run)]
+        verdict = replace(verdict, findings=[*verdict.findings, *findings])
+        cancelled = [run for run in others if run.status.state == CANCELLED]
+        if failed := [run for run in others if run.failed and run not in cancelled]:
             last = failed[-1]
             reason = f"{len(failed)} run(s) failed; job {last.record.job_id}: {last.fault}"
-            findings = [finding for run in failed for finding in self._retests.findings(run)]
-            verdict = replace(verdict, findings=[*verdict.findings, *findings])
             verdict = at_best(verdict, "fail", reason)
+        if cancelled:
+            found_fault = any(finding.is_open_fault for finding in findings)
+            outcome: Outcome = "fail" if found_fault else "inconclusive"
+            verdict = at_best(verdict, outcome, f"cancelled: {_jobs(cancelled)}")
         if waiting := [run for run in others if not run.status.ended]:
             states = [f"job {run.record.job_id or '-'} is {run.status.state}" for run in waiting]
             verdict = at_best(verdict, "inconclusive", f"no result yet: {first_few(states)}")
         if empty := [run for run in others if run.status.ended and not run.failed]:
-            job_ids = first_few([str(run.record.job_id) for run in empty])
-            reason = f"job {job_ids} completed with no result to judge"
+            reason = f"{_jobs(empty)} completed with no result to judge"
             verdict = at_best(verdict, "inconclusive", reason)
         if work := self._short_batches.get(history.latest[-1]):
-            warning = (
-                f"Batch {work.batch.id} lacks {work.missing_count} of its {work.job['count']} runs "
-                f"of {history.setup.label}. `llmb-run submit --resume` sends them."
+            reason = (
+                f"batch {work.batch.id} lacks {work.missing_count} of its {work.job['count']} "
+                "runs; `llmb-run submit --resume` sends them"
             )
-            verdict = replace(verdict, warnings=[*verdict.warnings, warning])
+            verdict = at_best(verdict, "inconclusive", reason)
         return verdict
 
     def _with_obstacles(
         self, reference: Reference, found: Sequence[Judged], obstacles: Obstacles
     ) -> Iterator[Judged]:
         """A reference's verdicts, lowered by whatever may be newer than the runs behind them."""
-        newest = max((item.submitted_at or 0 for item in found), default=0)
+        newest = max((item.order for item in found), default=-math.inf)
         doubts = obstacles.damage(reference.identity, newest)
         unsent = [work for work in self._unsent.get(id(reference), []) if _is_newer(work, found)]
         if unsent:
@@ -282,21 +312,26 @@ class _Gate:
             verdict = item.verdict
             for doubt in (*doubts, *obstacles.unlike_successor(item, reference)):
                 verdict = at_best(verdict, "inconclusive", doubt)
-            if reason := self._staleness(item):
-                verdict = at_best(verdict, "fail", reason)
-            yield replace(item, verdict=verdict)
+            yield replace(item, verdict=self._with_age(verdict, item.newest))
 
-    def _staleness(self, judged: Judged) -> str | None:
-        """Why `max_age` fails a verdict, if it does."""
+    def _with_age(self, verdict: Verdict, newest: Record | None) -> Verdict:
+        """The verdict, lowered unless its newest run is known to be within `max_age`."""
         max_age = self._rules.max_age
         if max_age is None:
-            return None
-        if judged.submitted_at is None:
-            return f"{_NO_RUN_SINCE}, which --max-age asks for"
-        age_s = time.time() - judged.submitted_at
+            return verdict
+        if newest is None:
+            return at_best(verdict, "fail", "no run is within --max-age")
+        age_s = time.time() - newest.submitted_at
+        if age_s < -_MAX_CLOCK_SKEW_S:
+            reason = (
+                f"its latest run is dated {-age_s / 3600:.1f} hours ahead, so --max-age cannot be "
+                "checked; synchronise the login nodes' clocks"
+            )
+            return at_best(verdict, "inconclusive", reason)
         if age_s <= max_age.total_seconds():
-            return None
-        return f"its latest run was submitted {age_s / 3600:.1f} hours ago, more than --max-age"
+            return verdict
+        reason = f"its latest run was submitted {age_s / 3600:.1f} hours ago, more than --max-age"
+        return at_best(verdict, "fail", reason)
 
     def _absent(self, reference: Reference, obstacles: Obstacles) -> Verdict:
         """The verdict of a reference that no run matches."""
@@ -304,8 +339,8 @@ class _Gate:
         if differences := obstacles.closest_differences(reference):
             reason = f"not compared, as the work differs ({differences})"
             return blank(setup, "inconclusive", reason)
-        if any(run_id in self._by_id for run_id in reference.run_ids):
-            return blank(setup, "inconclusive", "not run again since the baseline, as others were")
+        if runs := self._own_runs(reference):
+            return self._judge_own_runs(runs, reference)
         reason = "missing: there is no valid run of it"
         if not reference.is_hand_written and folded(reference.identity) in self._identities_run:
             reason += " since the baseline"
@@ -313,16 +348,17 @@ class _Gate:
                 reason += "; --all-runs takes older ones against a baseline from elsewhere"
         return blank(setup, "fail", reason)
 
-    def _warn_of_cancelled_runs(self) -> None:
-        """Name those that would have been the latest."""
-        newest: dict[Identity, list[Run]] = {}
-        for run in self._current_runs:
-            if run.status.state == CANCELLED:
-                newest.setdefault(run.identity, []).append(run)
-            else:
-                newest.pop(run.identity, None)
-        if job_ids := [str(run.record.job_id) for runs in newest.values() for run in runs]:
-            self._warn(f"Not judged, as it was cancelled: job {first_few(job_ids)}")
+    def _judge_own_runs(self, runs: Sequence[ValidRun], reference: Reference) -> Verdict:
+        """A baseline's own runs never pass. They fail on a fault, or on an edited figure."""
+        configuration = summarise(setup_of([run for run, _ in runs]), runs, self._retests)
+        verdict = by_figures(configuration, reference, self._rules.threshold)
+        verdict = with_findings(verdict, configuration, heed_retests=True)
+        if verdict.verdict == "fail":
+            self._shown.update(run for run, _ in runs)
+        else:
+            verdict = blank(reference.setup)
+        reason = "no run since the baseline; `llmb-run submit --baseline` runs its work again"
+        return at_best(verdict, "inconclusive", reason)
 
     def _warn_of_older_runs_without_result(self) -> None:
         """Name the work whose last job gave no numbers, so that the baseline has none for it."""
@@ -359,7 +395,11 @@ class _Gate:
         )
 
 
+def _jobs(runs: Sequence[Run]) -> str:
+    return f"job {first_few([str(run.record.job_id) for run in runs])}"
+
+
 def _is_newer(work: PlannedWork, judged: Sequence[Judged]) -> bool:
     """Whether work was planned after the judged runs with its variables, or else after all."""
     alike = [item for item in judged if item.subject.env == work.job["env"]]
-    return all((item.submitted_at or 0) < work.planned_at for item in alike or judged)
+    return all(item.order < work.planned_at for item in alike or judged)

@@ -53,11 +53,11 @@ class Evidence:
                 yield damage
 
     def is_older(self, folder: Path, than: float) -> bool:
-        """Whether a run directory is seen to be older than a time, as a later number is."""
+        """Whether a run directory is seen to be older than a logical time, as a later number is."""
         if not folder.name.isdecimal():
             return False
         return any(
-            int(run.dir.name) > int(folder.name) and run.record.submitted_at <= than
+            int(run.dir.name) > int(folder.name) and run.record.order <= than
             for run in self._by_parent.get(folder.parent, [])
         )
 
@@ -124,13 +124,12 @@ class SinceBaseline:
 
         records = evidence.records
         known = [*records.runs, *(damage.run for damage in records.damaged if damage.run)]
-        recorded = {run.record.id: run.record.submitted_at for run in known}
+        recorded = {run.record.id: run.record.order for run in known}
         run_ids = {run_id for item in measured for run_id in item.run_ids}
-        self._lacks_own_runs = not run_ids <= recorded.keys()
         # Whether it was made from other records than these, as on another cluster.
         self.is_foreign = run_ids.isdisjoint(recorded)
 
-        times = [item.submitted_at for item in measured if item.submitted_at is not None]
+        times = [time for item in measured if (time := item.logical_time or item.submitted_at)]
         if not times:  # an older report gives no times, but its runs may still be here
             times = [recorded[run_id] for run_id in run_ids & recorded.keys()]
         if measured and not times and baseline.generated_at:
@@ -146,20 +145,17 @@ class SinceBaseline:
     def is_current(self, run: Run) -> bool:
         if folded(run.identity) in self._timeless:
             return True
-        return run.record.submitted_at > self._time and not self.is_own(run)
+        return run.record.order > self._time and not self.is_own(run)
 
-    def damaged(self, with_own_runs: bool) -> Iterator[Damage]:
-        """The damage that may be to a current run, or else to one of the baseline's own."""
+    def damaged(self) -> Iterator[Damage]:
+        """The damage that may be to a current run."""
         for damage in self._evidence.damaged():
             if damage.run:
-                matters = self.is_current(damage.run) or (with_own_runs and self.is_own(damage.run))
+                matters = self.is_current(damage.run)
             else:
                 identity = identity_of(damage)
-                matters = (
-                    not self._evidence.is_older(damage.path, than=self._time)
-                    or (identity is not None and folded(identity) in self._timeless)
-                    or (with_own_runs and self._lacks_own_runs)
-                )
+                is_timeless = identity is not None and folded(identity) in self._timeless
+                matters = is_timeless or not self._evidence.is_older(damage.path, than=self._time)
             if matters:
                 yield damage
 

@@ -9,6 +9,7 @@ from llmb_run.results.model import Configuration, Setup
 from llmb_run.results.report import ValidRun
 from llmb_run.results.setups import setup_of
 from llmb_run.results.submissions import Submissions
+from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
 
 
@@ -31,17 +32,17 @@ class History:
     @classmethod
     def of(cls, runs: Sequence[Run], submissions: Submissions) -> "History":
         batch = submissions.batches(runs)[-1]
-        began_at = batch[0].record.submitted_at
+        began_at = batch[0].record.order
         return cls(
             setup=setup_of(runs),
-            latest=[run for run in runs if run.record.submitted_at >= began_at],
-            earlier=[run for run in runs if run.record.submitted_at < began_at],
+            latest=[run for run in runs if run.record.order >= began_at],
+            earlier=[run for run in runs if run.record.order < began_at],
             of_latest_batch=frozenset(batch),
         )
 
     @property
-    def submitted_at(self) -> float:
-        return self.latest[-1].record.submitted_at
+    def newest(self) -> Record:
+        return self.latest[-1].record
 
     def batches(self, runs: Sequence[ValidRun]) -> list[list[ValidRun]]:
         """Those of these latest runs that are of the latest batch, and then the others."""
@@ -61,7 +62,7 @@ class CurrentSetup:
     judged: set[int] = field(default_factory=set)
 
     def differences(self, configuration: Configuration, reference: Reference) -> list[str]:
-        return differences_in_work(configuration, reference, self.history.latest[-1].record.params)
+        return differences_in_work(configuration, reference, self.history.newest.params)
 
 
 def newest_parts(runs: Sequence[ValidRun], submissions: Submissions) -> Iterator[list[ValidRun]]:

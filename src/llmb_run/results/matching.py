@@ -154,6 +154,19 @@ def differences_in_work(setup: Setup, reference: Reference, all_params: Params) 
     return differences
 
 
+def is_same_request(setup: Setup, reference: Reference) -> bool:
+    """Whether a setup that matches a reference also has its variables and placement."""
+
+    def stated(side: Setup, kinds: Sequence[str]) -> dict[_Name, str]:
+        facts = _facts_of(side, {})
+        return {name: comparable(value) for name, value in facts.items() if name[0] in kinds}
+
+    if reference.is_hand_written:
+        return True  # it matches only what has all that it names
+    kinds = ["env"] if None in (setup.resources, reference.resources) else ["env", "placement"]
+    return stated(setup, kinds) == stated(reference.setup, kinds)
+
+
 def _facts_of(setup: Setup, all_params: Params) -> _Facts:
     resources = node_share(setup.overrides) if setup.resources is None else setup.resources
     return {

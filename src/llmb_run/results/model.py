@@ -138,6 +138,8 @@ class Configuration(Setup):
     mfu: Statistic | None
     peak_memory_gb: Statistic | None
     busbw_gb_per_s: Statistic | None
+    # Of each run's last step.
+    loss: Statistic | None = None
     scaling_efficiency: float | None = None
     # Of the latest run's step times. It widens the interval of a single run.
     step_spread: float | None
@@ -156,6 +158,8 @@ class Configuration(Setup):
     run_ids: list[str]
     # When the latest run was submitted, in seconds since the epoch.
     submitted_at: float
+    # The `Record.order` of that run. A later run is newer than a baseline with this configuration.
+    logical_time: float
     checksums: list[int] = field(default_factory=list)
     # Those of the latest run.
     nodes: list[str]
@@ -273,6 +277,8 @@ class Verdict(MetricVerdict, Request):
     # Measurements that the baseline has no value for.
     not_judged: list[str] = field(default_factory=list)
     findings: list[JobFinding] = field(default_factory=list)
+    # Unless it passes: the parts of the step that grew since the baseline, and by how much.
+    step_growth_s: dict[str, float] = field(default_factory=dict)
     # What weakens the verdict without changing it.
     warnings: list[str] = field(default_factory=list)
 

@@ -21,15 +21,14 @@ class Obstacles:
     def __init__(
         self,
         since: SinceBaseline,
-        uses_own_runs: bool,
         unjudged: Sequence[tuple[CurrentSetup, Configuration]],
     ) -> None:
         self._damaged: dict[Identity | None, list[Damage]] = {}
-        for damage in since.damaged(uses_own_runs):
+        for damage in since.damaged():
             identity = identity_of(damage)
             self._damaged.setdefault(folded(identity) if identity else None, []).append(damage)
         self._damaged_plans = list(since.damaged_plans())
-        oldest_first = sorted(unjudged, key=lambda pair: pair[1].submitted_at)
+        oldest_first = sorted(unjudged, key=lambda pair: pair[1].logical_time)
         self._unjudged = {
             folded(group[0][1].identity): group[-_MOST_CANDIDATES:]
             for group in grouped(oldest_first, lambda pair: pair[1].identity)
@@ -73,10 +72,10 @@ class Obstacles:
     def unlike_successor(self, judged: Judged, reference: Reference) -> list[str]:
         """A doubt if the same request has since run as other work, as after a change of config."""
         successor = self._newest_by_request.get(_request(judged.subject))
-        if successor is None or judged.submitted_at is None:
+        if successor is None or judged.newest is None:
             return []
         current, configuration = successor
-        if configuration.submitted_at <= judged.submitted_at:
+        if configuration.logical_time <= judged.order:
             return []
         differences = "; ".join(current.differences(configuration, reference))
         job_id = configuration.job_ids[-1]

@@ -151,6 +151,7 @@ def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Confi
         mfu=statistic("mfu"),
         peak_memory_gb=statistic("peak_memory_gb"),
         busbw_gb_per_s=statistic("busbw_gb_per_s"),
+        loss=final_loss(results),
         step_spread=times.stdev / times.mean if times.stdev is not None and times.mean else None,
         step_spikes=latest.step_spikes,
         step_breakdown_s=breakdown,
@@ -169,11 +170,18 @@ def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Confi
         job_ids=[run.record.job_id for run, _ in runs],
         run_ids=[run.record.id for run, _ in runs],
         submitted_at=latest_run.record.submitted_at,
+        logical_time=latest_run.record.order,
         nodes=latest.nodes,
         measurements=_series(results),
         findings=findings,
     )
     return replace(configuration, outliers=_outlying_jobs(runs, configuration.throughput_metric))
+
+
+def final_loss(results: Sequence[Result]) -> Statistic | None:
+    """The mean of the last steps' losses. None for work that does not train."""
+    losses = [result.loss.last for result in results if result.loss.last is not None]
+    return statistic_of(losses) if losses else None
 
 
 def value_of(result: Result, metric: Metric) -> float | None:

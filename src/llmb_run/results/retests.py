@@ -104,7 +104,7 @@ class Retests:
         node = next(iter(finding.nodes), None)
         last_found = self._last_found[workload, finding.check, frozenset(finding.nodes)]
         for tested in reversed(self._tested.get((workload, node), [])):
-            if tested.run.record.submitted_at <= last_found.record.submitted_at:
+            if tested.run.record.order <= last_found.record.order:
                 break
             is_later = self._submissions.is_later(tested.run, than=last_found)
             if is_later and tested.could_find(finding, found_in):
@@ -130,7 +130,7 @@ class Retests:
         for run, check, nodes in faults:
             workload = run.record.workload
             runs = [run, *(by_node[workload, check, node] for node in nodes)]
-            last_found[workload, check, nodes] = max(runs, key=lambda run: run.record.submitted_at)
+            last_found[workload, check, nodes] = max(runs, key=lambda run: run.record.order)
         return last_found
 
     @cached_property

@@ -31,7 +31,7 @@ class Submissions:
         for batch in grouped(runs, lambda run: (run.record.batch, side(run))):
             first = previous = batch[0]
             for run in batch:
-                if run.record.submitted_at - previous.record.submitted_at > _LONGEST_PAUSE_S:
+                if run.record.order - previous.record.order > _LONGEST_PAUSE_S:
                     first = run
                 self._first_of[run] = first
                 previous = run
@@ -43,7 +43,7 @@ class Submissions:
     def is_later(self, run: Run, than: Run) -> bool:
         """Whether `run` belongs to another submission, and was submitted after `than`."""
         is_apart = self._first_of[run] is not self._first_of[than]
-        return is_apart and run.record.submitted_at > than.record.submitted_at
+        return is_apart and run.record.order > than.record.order
 
     def batches(self, runs: Sequence[Run]) -> list[list[Run]]:
         """These runs by batch, in the order in which the batches began."""
@@ -55,14 +55,14 @@ def _began_at(batch: Sequence[Run]) -> float:
     """`jobs resume` renews a run's time, which must not make its batch the latest."""
     record = batch[0].record
     if record.batch is not None:
-        return min(record.submitted_at, time_of_batch(record.batch))
+        return min(record.order, time_of_batch(record.batch))
     if all(run.record.earlier_job_ids for run in batch):
         return -math.inf
-    return record.submitted_at
+    return record.order
 
 
 def time_of_batch(batch_id: str) -> float:
-    """When a batch began. Infinity if its id does not start with the time."""
+    """The logical time at which a batch began. Infinity if its id does not start with the time."""
     nanoseconds = re.match(r"\d{19}(?=-)", batch_id)
     return int(nanoseconds[0]) / 1e9 if nanoseconds else math.inf
 
@@ -119,7 +119,7 @@ class Plans:
             found = [self._by_folder.get(folder) for folder in set(batch.run_dirs(identity))]
             # A deleted run's directory may since have gone to another batch.
             runs = [run for run in found if isinstance(run, Run) and run.record.batch == batch.id]
-            runs.sort(key=lambda run: run.record.submitted_at)
+            runs.sort(key=lambda run: run.record.order)
             damaged = [damage for damage in found if isinstance(damage, Damage)]
             work.append(PlannedWork(batch, job, runs, damaged))
         return work

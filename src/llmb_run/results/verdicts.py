@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from llmb_run.contract.result import Result
+from llmb_run.contract.result import Result, StepBreakdown
 from llmb_run.results.baseline import Reference
 from llmb_run.results.metrics import MetricJudge
 from llmb_run.results.model import (
@@ -15,9 +15,14 @@ from llmb_run.results.model import (
     Setup,
     Verdict,
 )
+from llmb_run.runs.record import Record
 
 _WORST_FIRST: tuple[Outcome, ...] = ("fail", "inconclusive", "pass")
 _MOST_NAMED = 8
+# A part of the step is named if it has grown by these shares of the baseline's step, and of the
+# growth of the part that grew most.
+_MIN_GROWTH = 0.01
+_MIN_SHARE_OF_LARGEST = 0.25
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,12 @@ class Judged:
 
     subject: Setup
     verdict: Verdict
-    # Of the newest run since the baseline that it rests on. None if there is none.
-    submitted_at: float | None = None
+    # The newest run since the baseline that it rests on. None if there is none.
+    newest: Record | None = None
+
+    @property
+    def order(self) -> float:
+        return self.newest.order if self.newest else -math.inf
 
 
 def rank(verdict: MetricVerdict) -> int:
@@ -94,6 +103,23 @@ def with_findings(verdict: Verdict, configuration: Configuration, heed_retests: 
         return verdict
     reason = f"{len(failing)} failing finding(s); job {failing[-1].job_id}: {failing[-1].message}"
     return at_best(verdict, "fail", reason)
+
+
+def with_step_growth(verdict: Verdict, now: StepBreakdown | None, reference: Reference) -> Verdict:
+    """Unless the verdict is a pass, add which parts of the step have grown since the baseline."""
+    before = reference.step_breakdown_s
+    if verdict.verdict == "pass" or verdict.step_growth_s or not now or not before:
+        return verdict
+    growth = {part: seconds - before.get(part, 0) for part, seconds in vars(now).items()}
+    least = max(_MIN_GROWTH * sum(before.values()), _MIN_SHARE_OF_LARGEST * max(growth.values()))
+    grown = sorted((part for part in growth if growth[part] > least), key=lambda p: -growth[p])
+    if not grown:
+        return verdict
+    texts = [
+        f"{part} grew from {before.get(part, 0):.3g} to {vars(now)[part]:.3g} s" for part in grown
+    ]
+    verdict = replace(verdict, step_growth_s={part: growth[part] for part in grown})
+    return at_best(verdict, verdict.verdict, f"in each step, {' and '.join(texts)}")
 
 
 def first_few(names: Sequence[str], separator: str = ", ") -> str:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from llmb_run.contract.node_checks import REPEAT_SPEED
 from llmb_run.results.evidence import Evidence, identity_of
 from llmb_run.results.matching import folded
 from llmb_run.results.model import Configuration, Identity, JobFinding, Request, Verdict
@@ -40,6 +41,8 @@ class Watched:
     # Of the newest run, and of the newest valid one in any batch.
     submitted_at: float | None = None
     last_valid_at: float | None = None
+    # The `Record.order` of the newest run.
+    order: float = -math.inf
     # None and empty unless the batch has a valid run, and nothing may be newer.
     configuration: Configuration | None = None
     valid: list[ValidRun] = field(default_factory=list)
@@ -92,13 +95,14 @@ class Watch:
             runs=batch,
             states=Counter(map(_state_of, batch)),
             submitted_at=batch[-1].record.submitted_at,
-            last_valid_at=max(valid_times, default=None),
+            last_valid_at=valid_times[-1] if valid_times else None,
+            order=batch[-1].record.order,
             findings=[finding for run in batch for finding in self._retests.findings(run)],
         )
         # Unlike work has no mean. One batch has it only if a resume came after a change of config.
         groups = [group for same in by_setup(batch) for group in valid_groups(same)]
         if groups:
-            watched.valid = max(groups, key=lambda group: group[-1][0].record.submitted_at)
+            watched.valid = max(groups, key=lambda group: group[-1][0].record.order)
             setup = setup_of([run for run, _ in watched.valid])
             watched.configuration = summarise(setup, watched.valid, self._retests)
         return watched
@@ -132,12 +136,13 @@ class Watch:
         watched = self._watched.setdefault(name, Watched(name))
         if any(run.record.batch == work.batch.id for run in watched.runs):
             watched.states["unsent"] += work.missing_count
-        elif work.planned_at > (watched.submitted_at or -math.inf):
+        elif work.planned_at > watched.order:
             self._watched[name] = Watched(
                 name,
                 states=Counter({"unsent": work.missing_count}),
                 submitted_at=watched.submitted_at,
                 last_valid_at=watched.last_valid_at,
+                order=watched.order,
             )
 
     def _add_damage(self) -> None:
@@ -151,9 +156,9 @@ class Watch:
                 if damage.run:
                     record = damage.run.record
                     is_of_batch = record.batch is not None and record.batch == first.batch
-                    is_older = record.submitted_at < first.submitted_at and not is_of_batch
+                    is_older = record.order < first.order and not is_of_batch
                 else:
-                    is_older = self._evidence.is_older(damage.path, than=first.submitted_at)
+                    is_older = self._evidence.is_older(damage.path, than=first.order)
                 if not is_older:
                     watched.states["unreadable"] += 1
                     watched.drop_figures()
@@ -174,6 +179,7 @@ class Watch:
             watched = self._watched.setdefault(name, Watched(name))
             if watched.verdict is None or rank(verdict) < rank(watched.verdict):
                 watched.verdict = verdict
+            watched.findings += [item for item in verdict.findings if item.check == REPEAT_SPEED]
 
 
 def _names(runs: Sequence[Run]) -> Iterator[tuple[Run, Name]]:

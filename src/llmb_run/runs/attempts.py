@@ -7,9 +7,11 @@ from pathlib import Path
 
 from llmb_run.contract.errors import UserError
 from llmb_run.runs.artifacts import has_checkpoint, pruning_note
+from llmb_run.runs.clock import next_logical_time
 from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
 from llmb_run.runs.sending import SUBMISSION_SETTLES_S
+from llmb_run.runs.store import Store
 
 
 def claim_next_attempt(run: Run) -> Path | None:
@@ -25,7 +27,7 @@ def claim_next_attempt(run: Run) -> Path | None:
         number += 1
     try:
         with claim.open("x") as file:
-            file.write(repr(run.record.submitted_at))
+            file.write(f"{run.record.submitted_at!r} {run.record.order!r}")
     except FileExistsError:
         return None
     # Only now: `prune` writes its note, and then looks for a claim.
@@ -51,13 +53,14 @@ def has_claim_since(run: Run, since: float) -> bool:
     return False
 
 
-def next_attempt(record: Record) -> Record:
+def next_attempt(record: Record, store: Store) -> Record:
     """The record of the intent to resume."""
     return replace(
         record,
         job_id=None,
         earlier_job_ids=[*record.earlier_job_ids, str(record.job_id)],
         submitted_at=time.time(),
+        logical_time=next_logical_time(store),
     )
 
 
@@ -66,7 +69,8 @@ def previous_attempt(run: Run) -> Record:
     *earlier_job_ids, job_id = run.record.earlier_job_ids
     record = replace(run.record, job_id=job_id, earlier_job_ids=earlier_job_ids)
     with contextlib.suppress(OSError, ValueError):  # an older release's claims are empty
-        record = replace(record, submitted_at=float(_claim_file(run, job_id, 0).read_text()))
+        times = _claim_file(run, job_id, 0).read_text().split(" ")  # or have only the first
+        record = replace(record, submitted_at=float(times[0]), logical_time=float(times[-1]))
     return record
 
 

@@ -1,7 +1,6 @@
 """Batches: what one `submit` meant to send, and which runs it has made so far."""
 
 import os
-import time
 import uuid
 from collections.abc import Mapping
 from functools import cache, cached_property
@@ -14,6 +13,7 @@ from typing_extensions import NotRequired, TypedDict
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import folders_in, read_json, write_json
 from llmb_run.contract.secrets import masked_texts
+from llmb_run.runs.clock import next_logical_time
 from llmb_run.runs.record import Record
 from llmb_run.runs.store import Store
 
@@ -68,8 +68,9 @@ class Batch:
 
     @classmethod
     def create(cls, store: Store) -> "Batch":
-        """A new batch. Its id starts with the time, so that ids sort by age."""
-        folder = _batches_dir(store) / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
+        """A new batch. Its id starts with the logical time, so that ids sort by age."""
+        nanoseconds = round(next_logical_time(store) * 1e6) * 1000
+        folder = _batches_dir(store) / f"{nanoseconds}-{uuid.uuid4().hex[:8]}"
         folder.mkdir(parents=True)
         batch = cls(folder)
         batch.uid = os.getuid()

@@ -64,6 +64,13 @@ class Record:
     resources: Json | None = None
     # The identity of its job in the batch. None in an older record.
     batch_job: str | None = None
+    # The latest submission's time by `runs.clock`. None in an older or an adopted record.
+    logical_time: float | None = None
+
+    @property
+    def order(self) -> float:
+        """Greater for a later submission. Compare runs by this, and not by `submitted_at`."""
+        return self.submitted_at if self.logical_time is None else self.logical_time
 
 
 _FIELDS = frozenset(Record.__dataclass_fields__)
@@ -124,6 +131,7 @@ _TEXTS = list[str]
 _VALUE_TESTS: dict[str, Callable[[Any], bool]] = {
     "scale": lambda scale: 0 < scale < 2**31,
     "submitted_at": lambda seconds: 0 <= seconds < _YEAR_9000,
+    "logical_time": lambda seconds: 0 <= seconds < _YEAR_9000,
     "scheduler": _is_name,
     "job_id": _is_name,
     "earlier_job_ids": lambda job_ids: all(map(_is_name, job_ids)),

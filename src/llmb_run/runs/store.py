@@ -112,7 +112,7 @@ class Store:
         damaged.sort(key=lambda item: item.path)
         for item in damaged:
             warn(item.message)
-        runs.sort(key=lambda run: run.record.submitted_at)
+        runs.sort(key=lambda run: run.record.order)
         return Records(runs, damaged)
 
     def batch_of(self, run_dir: Path) -> str | None:

@@ -20,7 +20,7 @@ from llmb_run.train.data.step import Step
 from llmb_run.train.device import end_graph, keep_freed_memory
 from llmb_run.train.monitoring.attention_kernel import AttentionKernel
 from llmb_run.train.monitoring.timeline import Timeline
-from llmb_run.train.optimizer import Optimizer, learning_rate
+from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.parallel.compiling import graphs_compiled
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.probe import Probe
@@ -129,7 +129,7 @@ def train(task: Task) -> int:
             data_s = time.perf_counter() - began
             timer.data_arrived()
             prefetched = loader.submit(load_step, min(number + 1, last))
-            lr = learning_rate(params, number, task.max_steps)
+            lr = params.learning_rate_at(number, task.max_steps)
             torch.manual_seed(derived_seed(params.seed, "dropout", number, world.rank))
             with attention.watching():
                 outcome = run_step(task, parallel, optimizer, step, lr, stop, timer.timeline)

@@ -1,6 +1,5 @@
 """AdamW with its schedule, clipping and, for fp16, loss scaling."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,24 +8,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from llmb_run.contract.params.training import TrainParams
 from llmb_run.train.parallel.model import ParallelModel
-
-
-def learning_rate(params: TrainParams, step: int, max_steps: int) -> float:
-    """The learning rate of a step. Steps count from 1."""
-    length = params.lr_decay_steps or max_steps
-    warmup = params.lr_warmup_fraction * length
-    if step <= warmup:
-        return params.learning_rate * step / warmup
-    if params.lr_schedule == "constant":
-        return params.learning_rate
-    progress = 1 if step >= length else (step - warmup) / (length - warmup)
-    if params.lr_schedule == "linear":
-        factor = 1 - progress
-    else:
-        factor = (1 + math.cos(math.pi * progress)) / 2
-    return params.min_learning_rate + factor * (params.learning_rate - params.min_learning_rate)
 
 
 class Optimizer:

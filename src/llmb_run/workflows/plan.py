@@ -7,9 +7,9 @@ from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.secrets import masked
-from llmb_run.planning.allocation import sharing_warning
 from llmb_run.planning.flags import Flags, looks_like_sweep
 from llmb_run.planning.job import Job, NativeJob
+from llmb_run.planning.node_sharing import in_turn
 from llmb_run.planning.planner import Planner
 from llmb_run.planning.selection import Selection, select
 
@@ -99,9 +99,7 @@ def plan(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> li
         catalog = Catalog(cluster, warn)
         requests, problems = select(selection, flags, catalog, warn)
         jobs = Planner(cluster, catalog, flags, warn).plan(requests, problems)
-    if warning := sharing_warning(cluster, jobs):
-        warn(warning)
-    return jobs
+    return in_turn(cluster, jobs, warn)
 
 
 def plan_exemplar(cluster: Cluster, repeats: int | None, warn: Warn) -> list[Job]:
@@ -109,7 +107,8 @@ def plan_exemplar(cluster: Cluster, repeats: int | None, warn: Warn) -> list[Job
     from llmb_run.planning.exemplar import exemplar_entries  # its models would slow a dry run
 
     catalog = Catalog(cluster, warn)
-    return Planner(cluster, catalog, Flags(), warn).plan(exemplar_entries(catalog, repeats, warn))
+    jobs = Planner(cluster, catalog, Flags(), warn).plan(exemplar_entries(catalog, repeats, warn))
+    return in_turn(cluster, jobs, warn)
 
 
 def hint_at_sweeps(flags: Flags, warn: Warn) -> None:

@@ -52,7 +52,7 @@ def resume_run(run: Run, cluster: Cluster, env: Mapping[str, str], warn: Warn) -
         claim = claim_next_attempt(run)
         if claim is None or read_record(run.dir).submitted_at != stored.submitted_at:
             raise UserError(f"{job} is being resumed by another command.")
-        run.record = next_attempt(before)
+        run.record = next_attempt(before, Store(cluster.config.llmb_install))
         run.save(handle=handle)
         try:
             ledger.enter(run)

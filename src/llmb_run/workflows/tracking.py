@@ -42,7 +42,7 @@ def current_records(cluster: Cluster, warn: Warn, shortcut: Shortcut | None = No
     runs = [
         run for run in records.runs if run not in unusable and run.status.state != NOT_SUBMITTED
     ]
-    runs.sort(key=lambda run: run.record.submitted_at)  # a withdrawn resume changes the time
+    runs.sort(key=lambda run: run.record.order)  # a withdrawn resume changes the time
     return Records(runs, [*records.damaged, *failed])
 
 

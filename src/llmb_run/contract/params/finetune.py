@@ -12,9 +12,6 @@ from llmb_run.contract.spec import JobSpec
 
 # FP8 matmuls need every dimension to be a multiple of this.
 FP8_MULTIPLE = 16
-# Half the gap between bf16 numbers near 0.02, a typical weight. Adam's updates are about as large
-# as the learning rate, so below this they round away.
-_SMALLEST_BF16_UPDATE = 6e-5
 
 
 @dataclass(frozen=True)
@@ -58,6 +55,15 @@ class FinetuneParams(TrainParams):
     def has_packed_weights(self) -> bool:
         return self.adapter == "qlora"
 
+    @property
+    def trains_base_weights(self) -> bool:
+        return self.adapter == "none"
+
+    def why_it_cannot_learn(self, spec: JobSpec) -> str | None:
+        if self.adapter != "none" and (self.lora_alpha == 0 or self.lora_dropout == 1):
+            return "lora_alpha=0 or lora_dropout=1 turns the adapters off, so they learn nothing."
+        return super().why_it_cannot_learn(spec)
+
     def resolved_fp8_library(self, spec: JobSpec) -> str:
         """The FP8 library, with `auto` replaced by the one that suits the job."""
         if self.fp8_library != "auto":
@@ -98,13 +104,8 @@ class FinetuneParams(TrainParams):
                 f"with AMP off, it computes in {self.precision(spec.dtype)}. Expect it to be "
                 "several times slower than bf16."
             )
-        in_bf16 = computes_in == "bf16" and not self.master_weights and self.adapter == "none"
-        if in_bf16 and self.learning_rate < _SMALLEST_BF16_UPDATE:
-            yield (
-                f"with bf16 weights, most updates at a learning_rate of {self.learning_rate:g} "
-                "round away, so the model barely learns. master_weights=true fixes that, given "
-                "the memory: more devices and strategy=fsdp2."
-            )
+        if reason := self.why_it_cannot_learn(spec):
+            yield reason
 
     def _suits_transformer_engine(self, spec: JobSpec) -> bool:
         return spec.hardware.vendor == NVIDIA and self.adapter != "none"

@@ -1,5 +1,6 @@
 """The parameters of the shared training loop."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,11 @@ from llmb_run.contract.spec import JobSpec
 
 # The output layer works through its positions in chunks of this many logits.
 LOGITS_PER_CHUNK = 2**27
+
+
+# Half the gap between bf16 numbers near 0.02, a typical weight. Adam's updates are about as large
+# as the learning rate, so below this they round away.
+_SMALLEST_BF16_UPDATE = 6e-5
 
 
 @dataclass(frozen=True)
@@ -128,6 +134,50 @@ class TrainParams(RankParams):
         """What the run computes in, in words."""
         around = self.compute_dtype(dtype)
         return f"fp8 in the blocks' linear layers, else {around}" if dtype == "fp8" else around
+
+    def learning_rate_at(self, step: int, max_steps: int) -> float:
+        """The learning rate of a step. Steps count from 1."""
+        length = self.lr_decay_steps or max_steps
+        warmup = self.lr_warmup_fraction * length
+        if step <= warmup:
+            return self.learning_rate * step / warmup
+        if self.lr_schedule == "constant":
+            return self.learning_rate
+        progress = 1 if step >= length else (step - warmup) / (length - warmup)
+        if self.lr_schedule == "linear":
+            factor = 1 - progress
+        else:
+            factor = (1 + math.cos(math.pi * progress)) / 2
+        return self.min_learning_rate + factor * (self.learning_rate - self.min_learning_rate)
+
+    @property
+    def trains_base_weights(self) -> bool:
+        """False for adapters, half of whose weights start at zero, where no update rounds away."""
+        return True
+
+    def why_it_cannot_learn(self, spec: JobSpec) -> str | None:
+        """Why training would leave the weights much as they were, and the fix."""
+        rate = self._highest_learning_rate()
+        if rate == 0:
+            return "the learning rate is 0 in every step, so the model learns nothing."
+        in_bf16 = self.compute_dtype(spec.dtype) == "bf16" and not self.master_weights
+        # Trainium rounds stochastically, which keeps small updates.
+        rounds_away = in_bf16 and self.trains_base_weights and spec.hardware.vendor != AWS
+        if rounds_away and rate < _SMALLEST_BF16_UPDATE:
+            return (
+                f"with bf16 weights, most updates at a learning rate of {rate:g} round away, so "
+                "the model barely learns. master_weights=true fixes that, given the memory: more "
+                "devices and strategy=fsdp2."
+            )
+        return None
+
+    def _highest_learning_rate(self) -> float:
+        last = self.max_steps
+        if last < 1:  # the data decides how many steps there are
+            return max(self.learning_rate, self.min_learning_rate)
+        warmup = int(self.lr_warmup_fraction * (self.lr_decay_steps or last))
+        steps = {min(max(step, 1), last) for step in (warmup, warmup + 1, last)}
+        return max(self.learning_rate_at(step, last) for step in steps)
 
     def traced_ranks(self, scale: int) -> list[int]:
         """The ranks to profile, with -1 for an entry that is not a number."""

@@ -30,9 +30,12 @@ from llmb_run.launch.runtime import default_variables
 from llmb_run.launch.script import render_template
 from llmb_run.launch.yaml_text import yaml_text
 from llmb_run.planning.job import NativeJob
+from llmb_run.planning.node_sharing import is_asked_to_share
 from llmb_run.runs.snapshot import Snapshot
 
 MANAGED_LABELS = {"app.kubernetes.io/managed-by": "llmb-run"}
+# No two pods with this label run on a node at the same time.
+_OWN_NODE_LABEL = {"llmb-run/own-node": "true"}
 _API_VERSION = "trainer.kubeflow.org/v1alpha1"
 # JobSet must fit NAME-launcher-0-0-xxxxx in 63 characters, and a resume adds -rNN.
 _LONGEST_NAME = 40
@@ -59,9 +62,6 @@ def check_job(cluster: Cluster, job: NativeJob) -> None:
     if reserved := sorted(filter(_RESERVED_VARIABLES.fullmatch, job.environment)):
         detail = f"{', '.join(reserved)} is reserved on Kubeflow"
         raise UserError(ProblemWithFix(detail, "Remove it."))
-    if job.params.get("checkpoint_interval") and not cluster.config.kubeflow.volume_claim:
-        fix = f"Set kubeflow.volume_claim in {cluster.path}."
-        raise UserError(ProblemWithFix("Checkpoints would be lost with the pods", fix))
     if cluster.config.hardware.vendor == AMD and not cluster.pod_image(job.recipe.key):
         fix = f"Set kubeflow.image in {cluster.path} to one with ROCm's torch."
         raise UserError(ProblemWithFix("The default images are built for CUDA", fix))
@@ -238,7 +238,18 @@ def _pod_template(cluster: Cluster, job: NativeJob, name: str, container: Json) 
         "volumes": [{"name": volume, **source} for volume, source in volumes.items()],
     }
     container = container | {"volumeMounts": mounts}
-    return with_site_template(settings, {"labels": MANAGED_LABELS}, spec, container)
+    labels = MANAGED_LABELS
+    # Not a job of several nodes, which fills them, or on CPUs may have to put two pods on one.
+    if job.nodes == 1 and not is_asked_to_share(cluster, job):
+        labels = labels | _OWN_NODE_LABEL
+        apart = {
+            "labelSelector": {"matchLabels": _OWN_NODE_LABEL},
+            "topologyKey": "kubernetes.io/hostname",
+        }
+        spec["affinity"] = {
+            "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
+        }
+    return with_site_template(settings, {"labels": labels}, spec, container)
 
 
 def _volumes(cluster: Cluster, job: NativeJob, name: str) -> dict[str, Json]:

@@ -118,10 +118,6 @@ class Kubeflow(Scheduler):
                 self.warn(
                     f"Pods see {path} only if it is in the image. The volume is at {POD_VOLUME}."
                 )
-        if (job.profile or job.params.get("save_model")) and not settings.volume_claim:
-            self.warn(
-                "With no kubeflow.volume_claim, traces and saved models are lost with the pods."
-            )
         if images.image_of(self.cluster, job) == images.OPEN_DATA_HUB.name:
             self.warn(
                 f"The tag of {images.OPEN_DATA_HUB.name} moves with each build. For runs that can "

@@ -77,7 +77,9 @@ def belongs_to(row: Row, run: Run) -> bool:
         return -CLOCK_SKEW_S <= delay_s < _LONGEST_REQUEUE_DELAY_S
     if row.works_in(handle.workdir):
         # No other job works in a run's own directory, however far apart the clocks are.
-        return delay_s >= -CLOCK_SKEW_S or (run.native and row.is_live)
+        if delay_s >= -CLOCK_SKEW_S:
+            return True
+        return run.native and (row.is_live or run.log_of(row.status.job_id).exists())
     # `scontrol update` can change the directory too.
     name, _, workdir = row.name_and_workdir.rpartition("|")
     is_another_run = Path(workdir).name.isdecimal() and Path(workdir, RECORD_FILE).exists()

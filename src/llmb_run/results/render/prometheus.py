@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from llmb_run.acceptance.standing import Standing, Standings
 from llmb_run.contract.measurement import PLACE_LABELS, Finding, title_of
 from llmb_run.results.model import Metric, Outcome
+from llmb_run.results.repeats import single_node_speeds
 from llmb_run.results.watched import RunState, Watch, Watched
 
 _HELP = {
@@ -31,7 +32,7 @@ _HELP = {
     "bus_bandwidth_bytes_per_second": "Of the largest all-reduce, in the latest batch.",
     "verdict": "1 for the gate's verdict against the baseline, and 0 for the others.",
     "baseline_ratio": "The deciding metric as a share of the baseline's. Below 1 is worse.",
-    "node_speed_ratio": "The node's slowest rank against the median rank, in the latest batch.",
+    "node_speed_ratio": "The node's speed against other ranks or repeats, in the latest batch.",
     "node_slow_ranks": "How many of the node's ranks were slow, in the latest batch.",
     "measurement": "A measurement's mean over the latest batch, in the unit of its label.",
     "findings": "How many such findings the latest batch made.",
@@ -151,6 +152,9 @@ def _add_figures(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
 
 
 def _add_nodes(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
+    if watched.configuration and (metric := watched.configuration.throughput_metric):
+        for node, speed in single_node_speeds(watched.valid, metric).items():
+            gauges.add("node_speed_ratio", {**labels, "node": node}, speed, min)
     for _, result in watched.valid:
         slow_counts = Counter(rank.host for rank in result.ranks_found_slow())
         speeds: dict[str, list[float]] = {}

@@ -224,7 +224,7 @@ def gate_notes(comparison: Comparison) -> list[str]:
         *_open_finding_notes(report),
         *_retest_notes(report),
         *verdict_notes(comparison.verdicts),
-        *_exclusion_notes(report.findings),
+        *_exclusion_notes([*report.findings, *_findings_of(comparison.verdicts)]),
     ]
 
 
@@ -236,6 +236,10 @@ def case_notes(verdict: Verdict) -> list[str]:
         *_exclusion_notes(verdict.findings),
         *verdict.warnings,
     ]
+
+
+def _findings_of(verdicts: Sequence[Verdict]) -> list[JobFinding]:
+    return [finding for verdict in verdicts for finding in verdict.findings]
 
 
 def _exclusion_notes(findings: Sequence[JobFinding]) -> list[str]:

@@ -13,8 +13,8 @@ from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import SystemFailure
 from llmb_run.launch.submission import Submitter
-from llmb_run.planning.allocation import sharing_warning
 from llmb_run.planning.flags import Flags
+from llmb_run.planning.node_sharing import may_share_a_node
 from llmb_run.planning.selection import Selection
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.run import Run
@@ -119,7 +119,7 @@ class Tuner:
         """How many trials may be sent now, if each of them runs to its time limit."""
         left = self._request.budget_device_hours - standing.spent_device_hours
         affordable = max(math.floor(round(left / self._request.trial_device_hours, 6)), 0)
-        if sharing_warning(self._cluster, self._jobs):  # they would slow each other down
+        if may_share_a_node(self._cluster, self._jobs):  # they would slow each other down
             return min(affordable, 1)
         return affordable
 
