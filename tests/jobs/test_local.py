@@ -181,6 +181,17 @@ def test_a_rank_that_hangs_within_a_pipelines_stage_is_named(tmp_path, hook):
     assert done.returncode and re.search(r"step 5 took over 6 s: rank 3 on \S+ hangs", done.stderr)
 
 
+def test_an_evaluation_gives_way_to_the_checkpoint_of_a_job_that_must_stop(install):
+    site = install()
+    endless = sets(split="8,1,0", eval_interval=2, eval_iters=10**6, checkpoint_interval=10**6)
+    job = site.submit(f"{ENDLESS} {endless}")
+    reach_step(job, 2)
+    site.run(f"jobs cancel {job['job_id']}")
+    site.finished(job, code=2)
+    assert Path(job["run_dir"], "checkpoints/step-3").is_dir()
+    assert not events(job, "evaluation")
+
+
 def test_the_time_limit(install):
     site = install()
     endless = sets(max_steps=10**6, time_limit="30s", checkpoint_interval=10**6)

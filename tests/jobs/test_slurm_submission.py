@@ -235,3 +235,11 @@ def test_rebuild_finds_a_job_whose_record_is_lost(site):
     Path(job["run_dir"], "run.json").unlink()
     assert "1 of them newly found" in site.call("jobs rebuild").out
     assert site.job(job["job_id"])["state"] == "PENDING"
+
+
+@pytest.mark.parametrize(("flags", "waits"), [("", True), ("--set exclusive=false", False)])
+def test_slurm_holds_a_repeat_back_until_the_one_before_has_ended(site, cluster, flags, waits):
+    site.call(f"submit {ECHO} -r 2 --slurm-arg begin=now+1hour {flags}")
+    _, second = recorded(site)
+    remaining = cluster.ask("squeue", "--noheader", f"--jobs={second}", "--format=%E")
+    assert ("singleton(unfulfilled)" in remaining) == waits

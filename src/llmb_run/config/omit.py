@@ -26,7 +26,7 @@ LOSSES = {
     "output": "nothing, unless the site moves Slurm's default log",
     "open-mode": "a requeued job may overwrite its earlier log",
     "export": "nothing, unless the site keeps your variables from jobs",
-    "dependency": "no post-processing job runs, so results are finalised when you next look",
+    "dependency": "repeats may share a node, and results are finalised only when you next look",
     "immediate": "doctor waits longer for a busy cluster",
     "wait-all-nodes": "doctor may give up on a node that is booting",
     "mpi": "MPI ranks start with the site's MpiDefault",

@@ -101,6 +101,7 @@ def train(task: Task) -> int:
     session.watchdog.progress.follow(parallel.blocks)
     session.watchdog.progress.follow_experts(parallel.mixtures)
     stop = StopRequest(session.run_dir, world.rank)
+    task.is_asked_to_stop = stop.is_made
     probe = Probe(session, parallel)
     attention = AttentionKernel(world.device)
     keep_freed_memory(world.device)

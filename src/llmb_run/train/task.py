@@ -1,6 +1,7 @@
 """What the training loop asks of a fine-tune or a pretraining run."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from llmb_run.contract.event_types import ParameterCountInfo
 from llmb_run.contract.files import Json
@@ -18,6 +19,8 @@ class Task(Workload, ABC):
     # What was read and what was left out, for the record.
     data: Json | None = None
     parameter_count: ParameterCountInfo | None = None
+    # Whether this rank has been asked to stop. The loop sets it before the first step.
+    is_asked_to_stop: Callable[[], bool]
 
     @abstractmethod
     def build(self) -> ParallelModel:

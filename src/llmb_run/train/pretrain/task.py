@@ -80,9 +80,10 @@ class Pretrain(Task):
         if self.params.save_model:
             save_sharded(parallel, self.session.run_dir / "model")
         losses = {
-            f"{part}_loss": self._evaluate(part, self.max_steps, parallel)
+            f"{part}_loss": loss
             for part in ("validation", "test")
             if part in self._corpora
+            and (loss := self._evaluate(part, self.max_steps, parallel)) is not None
         }
         return losses or None
 
@@ -127,11 +128,17 @@ class Pretrain(Task):
             for batch in tokens.split(params.batch_size)
         ]
 
-    def _evaluate(self, part: str, step: int, parallel: ParallelModel) -> float:
+    def _evaluate(self, part: str, step: int, parallel: ParallelModel) -> float | None:
+        """The mean loss, or None if the job must stop and needs the time for its checkpoint."""
+        # The last step ends a run even after a stop request, so that run must be complete.
+        can_stop = step + 1 < self.max_steps
         params = self.params
         total = torch.zeros((), device=self.world.device)
         for number in range(1, params.eval_iters + 1):
             self.session.expect_setup(f"evaluating after step {step}")
+            if can_stop and any(self.world.all_gather_scalar(self.is_asked_to_stop())):
+                self.session.say(f"The evaluation after step {step} is skipped: the job must stop.")
+                return None
             total += parallel.evaluate(self._batches(part, number), self.session.watchdog.progress)
         dist.all_reduce(total)
         tokens = params.eval_iters * params.global_batch_size * params.seq_len
