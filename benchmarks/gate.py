@@ -23,13 +23,14 @@ from llmb_run.workflows.judge import judge, report_of
 NOISES = (0.005, 0.01, 0.02)
 # The runs in each batch, and the healthy nights between the baseline and the latest batch.
 SCHEDULES = ((1, 0), (1, 30), (3, 0), (3, 30))
+MANY_NODES = 32
 HEALTHY = 1.0
 WITH_LOSS = 0.9
 _DAY_S = 86_400
 
 
 def simulated_run(night, repeat, tokens_per_s):
-    """A run that exists only in memory. Its steps are even, so they tell nothing of the noise."""
+    """A run that exists only in memory. Each repeat has its own node, and its steps are even."""
     name = f"{night}.{repeat}"
     record = Record(
         id=name,
@@ -50,20 +51,26 @@ def simulated_run(night, repeat, tokens_per_s):
     )
     run = Run(Path(name), record)
     run.status = Status(COMPLETED, name)
-    run.result = Result(valid=True, step_time_s=StepTimes(), tokens_per_s=tokens_per_s)
+    run.result = Result(
+        valid=True, step_time_s=StepTimes(), tokens_per_s=tokens_per_s, nodes=[f"n{repeat}"]
+    )
     return run
 
 
-def outcome_shares(speed, noise, repeats, nights, trials):
-    """The share of each verdict when the latest batch runs at `speed` times the baseline's."""
+def outcome_shares(speed, noise, repeats, nights, trials, slowed=None):
+    """The share of each verdict when the latest batch runs at `speed` times the baseline's.
+
+    With `slowed`, only that many of its repeats do.
+    """
     rng = random.Random(f"{speed} {noise} {repeats} {nights}")
     counts = Counter()
     for _ in range(trials):
-        speeds = [HEALTHY] * (1 + nights) + [speed]
+        latest = [speed if repeat < (slowed or repeats) else HEALTHY for repeat in range(repeats)]
+        speeds = [[HEALTHY] * repeats] * (1 + nights) + [latest]
         runs = [
             simulated_run(night, repeat, 60_000 * true_speed * rng.gauss(1, noise))
-            for night, true_speed in enumerate(speeds)
-            for repeat in range(repeats)
+            for night, of_night in enumerate(speeds)
+            for repeat, true_speed in enumerate(of_night)
         ]
         baseline = report_of(Evidence(Records(runs[:repeats]), Filter()))
         [verdict] = judge(Evidence(Records(runs), Filter()), baseline, Rules(), print).verdicts
@@ -83,6 +90,18 @@ def main(trials):
             shares = (slow["pass"], slow["inconclusive"], healthy["fail"], healthy["inconclusive"])
             cells = " | ".join(f"{share:.1%}" for share in shares)
             print(f"| {repeats} | {nights} | {noise:.1%} | {cells} |", flush=True)
+    print(
+        f"\n| Noise | One of {MANY_NODES} nodes 10% slow: false pass | 20% slow: false pass "
+        "| Healthy: false fail |\n|---|---|---|---|"
+    )
+    for noise in NOISES:
+        tenth, fifth, healthy = (
+            outcome_shares(speed, noise, MANY_NODES, 0, trials, slowed=1)
+            for speed in (WITH_LOSS, 0.8, HEALTHY)
+        )
+        print(
+            f"| {noise:.1%} | {tenth['pass']:.1%} | {fifth['pass']:.1%} | {healthy['fail']:.1%} |"
+        )
 
 
 if __name__ == "__main__":

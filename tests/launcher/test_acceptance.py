@@ -426,8 +426,6 @@ def test_one_node_jobs_are_held_against_other_nodes(install):
         train_on(node, rate)
     assert speeds() == {"c": (0.85, True), "a": (1, False), "b": (1, False), "d": (1.01, False)}
     assert "c at 85% in 2 job(s)" in site.call("report").out
-    site.call("report --output base.json")
-    site.call("compare --baseline base.json")
     train_on("c", 60_000)
     assert speeds()["c"][1] is False
 

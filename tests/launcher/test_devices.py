@@ -169,7 +169,10 @@ def test_a_poor_trade_is_named_before_submission(install, line, warning):
         ("finetune_chess_7b --set dataset=someone/games", "barely learns"),
         ("finetune_qwen_tiny --set save_model=true --set learning_rate=0", "learns nothing"),
         ("finetune_qwen_tiny --set save_model=1 --set adapter=lora --set lora_alpha=0", "nothing"),
-        ("pretrain_llama3.1_tiny --set save_model=true --set learning_rate=0", "learns nothing"),
+        (
+            "pretrain_llama3.1_tiny --set save_model=1 --set min_learning_rate=0 --set max_steps=1",
+            "learns nothing",
+        ),
         (
             "finetune_qwen_tiny --set save_model=1 --set max_steps=1 --set lr_schedule=linear",
             "is 0",
@@ -220,7 +223,9 @@ def test_kubeflows_default_image_has_no_compiler(install):
     assert install("custom", **pods, kubeflow={"image": "mine"}).plan(line)[0]["params"]["compile"]
 
 
-@pytest.mark.parametrize("where", [SLURM, {"scheduler": "kubeflow"}])
+@pytest.mark.parametrize(
+    "where", [SLURM, {"scheduler": "kubeflow", "kubeflow": {"volume_claim": "a"}}]
+)
 def test_nsys_traces_only_the_gpu_and_is_looked_for(install, where):
     site = install(gpu_type="h100", profiler="nsys", **where)
     script = site.call(f"submit {LLAMA} --scale 8 -p --show-script").out

@@ -230,7 +230,7 @@ def test_a_slow_node_among_the_repeats_fails_the_gate(site, flags, speed):
     exported = site.call("report --baseline base.json --format prometheus").out
     of_n7 = [line for line in exported.splitlines() if 'node="n7"' in line]
     values = {line.partition("{")[0]: float(line.split()[-1]) for line in of_n7}
-    assert values == {"llmb_findings": 1, "llmb_node_speed_ratio": pytest.approx(speed)}
+    assert (values["llmb_findings"], values["llmb_node_speed_ratio"]) == (1, pytest.approx(speed))
     spread(site, 1, [(f"n{n}", 1) for n in range(1, 33)])
     verdicts(site, 0, flags)
 
@@ -241,7 +241,7 @@ def test_a_slow_node_among_the_repeats_fails_the_gate(site, flags, speed):
         ([("a b", 0.7)], "fail", "on a+b at 70%"),
         ([("a", 0.7), ("a", 1)], "inconclusive", "unsteady"),
         ([("a", 0.96)], "pass", ""),
-        ([(f"new{n}", 1.3) for n in range(30)], "pass", ""),
+        ([("a", 1.3)], "pass", ""),
     ],
 )
 def test_other_uneven_repeats(site, odd, outcome, told):
@@ -249,6 +249,16 @@ def test_other_uneven_repeats(site, odd, outcome, told):
     [verdict] = verdicts(site, None)
     assert (verdict["verdict"], verdict["slow_nodes"]) == (outcome, [])
     assert told in (verdict["reason"] or "")
+
+
+def test_a_slow_node_fails_whatever_the_baseline_holds(site):
+    spread(site, 2, [("a", 2), ("b", 2), ("c", 1.2)])
+    assert verdicts(site, 3)[0]["slow_nodes"] == ["c"]
+    verdicts(site, 0, "--threshold 0.5")
+    night(site, 1)
+    for node, rate in {"a": 100, "b": 100, "c": 60}.items():
+        night(site, 1, [rate], start=on_nodes(node), workload="pretrain_y")
+    assert [item["slow_nodes"] for item in verdicts(site, 3)] == [[], ["c"]]
 
 
 def with_loss(run, first, last):
@@ -275,7 +285,9 @@ def test_a_loss_unlike_the_baselines_does_not_pass(site, is_released, last, outc
 def test_a_loss_that_rises_fails_with_no_loss_to_compare_with(site):
     with_loss(night(site, 2, workload="pretrain_y")[0], 11, 40)
     with_loss(night(site, 1)[0], 11, 40)
-    as_released(site.dir / "base.json")
+    content = json.loads((site.dir / "base.json").read_text())
+    del content["configurations"][0]["loss"]
+    site.write("base.json", json.dumps(content))
     for folder in site.dir.glob("workloads/pretrain_x/experiments/*/000[123]"):
         shutil.rmtree(folder)
     of_baseline, other = verdicts(site, 3)

@@ -115,6 +115,7 @@ def test_a_baseline_may_be_piped(install):
     site = install()
     recorded_run(site, 1000)
     site.call("report --output base.json")
+    recorded_run(site, 1000)
     done = shell(site, "llmb-run compare --json --baseline <(iconv -t utf-16 base.json)")
     assert [verdict["verdict"] for verdict in json.loads(done.stdout)] == ["pass"]
 

@@ -194,7 +194,7 @@ def test_pyxis_names_every_variable_and_resolves_the_head_outside(install):
         {"slurm": SLURM, "mpi_launcher": "mpirun", "profiler": "nsys"},
         {},
         {"container": {"image": "a.sif", "runtime": "apptainer"}},
-        {"scheduler": "kubeflow", "profiler": "nsys"},
+        {"scheduler": "kubeflow", "profiler": "nsys", "kubeflow": {"volume_claim": "a"}},
     ],
 )
 def test_shellcheck_finds_nothing(install, settings):

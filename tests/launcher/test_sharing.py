@@ -88,7 +88,7 @@ def test_users_submit_and_finalise_in_one_install_and_a_reader_gets_right_answer
     assert [path.stat().st_uid for path in team.dir.rglob("result.json")] == [BOB, BOB]
     assert team.run(ALICE, "jobs rebuild").stderr == ""
     team.run(ALICE, "report --json -o baseline.json")
-    team.run(BOB, "compare --baseline baseline.json")
+    assert "no run since" in team.run(BOB, "compare --baseline baseline.json", code=3).stdout
     assert team.sharing_check(BOB)["status"] == "ok"
     team.run(ALICE, f"report -o {team.scratch}/tmp/mine.csv")
     assert stat.S_IMODE((team.scratch / "tmp/mine.csv").stat().st_mode) == 0o600

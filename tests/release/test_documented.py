@@ -62,6 +62,8 @@ def follow(site, commands, request):
     for words in commands:
         if words[0] == "submit":
             words = [*words, "--dry-run"]
+        # The gate passes only on runs that are newer than the baseline.
+        if words[0] in ("submit", "compare"):
             for _ in range(3):
                 recorded_run(site, 60_000, **work)
         site.call("", *words, env={"PATH": ""})

@@ -35,7 +35,7 @@ def with_safe_saving(
     outputs = {
         "Checkpoints": params.checkpoint_interval,
         "Traces": spec.profile,
-        "TensorBoard logs": params.tensorboard,
+        "TensorBoard logs": given.get("tensorboard"),  # a default one only repeats the events
     }
     for output, is_written in outputs.items():
         if is_written and not has_storage:

@@ -202,8 +202,7 @@ class _Gate:
         """Judge their speed, their findings, each repeat against the others, and their losses."""
         verdict = self._judge_figures(history, configuration, runs, reference)
         verdict = with_findings(verdict, configuration, self._rules.all_runs)
-        if self._rules.all_runs:
-            runs = valid_runs(self._submissions.batches([run for run, _ in runs])[-1])
+        runs = self._latest_among(runs)
         verdict = with_slow_repeats(verdict, runs, reference, self._rules.threshold)
         # An older report has no loss, but its runs may still be here.
         loss = reference.loss or final_loss([result for _, result in self._own_runs(reference)])
@@ -212,6 +211,12 @@ class _Gate:
             verdict = replace(verdict, warnings=[warning])
         verdict = with_losses(verdict, runs, loss)
         return with_step_growth(verdict, configuration.step_breakdown_s, reference)
+
+    def _latest_among(self, runs: Sequence[ValidRun]) -> Sequence[ValidRun]:
+        """`all_runs` pools speeds only. Older repeats and losses say nothing of today."""
+        if not self._rules.all_runs:
+            return runs
+        return valid_runs(self._submissions.batches([run for run, _ in runs])[-1])
 
     def _own_runs(self, reference: Reference) -> list[ValidRun]:
         return valid_runs(self._by_id[name] for name in reference.run_ids if name in self._by_id)
@@ -247,14 +252,16 @@ class _Gate:
         return verdict
 
     def _judge_without_reference(self, current: CurrentSetup) -> Iterator[Judged]:
-        """A failed run or a failing finding needs no reference to fail, nor one that may yet."""
+        """A failure, a fault or a slow node needs no reference, nor a run that may yet fail."""
         history = current.history
         for position, (configuration, runs) in enumerate(current.configurations):
             if position not in current.judged:
                 self._shown.update(run for run, _ in runs)
                 verdict = replace(blank(configuration), job_ids=configuration.job_ids)
                 verdict = with_findings(verdict, configuration, heed_retests=True)
-                verdict = with_losses(verdict, runs, None)
+                latest = self._latest_among(runs)
+                verdict = with_slow_repeats(verdict, latest, None, self._rules.threshold)
+                verdict = with_losses(verdict, latest, None)
                 if verdict.verdict == "fail":
                     yield Judged(configuration, verdict)
         if not current.references and self._has_runs_without_result(history):

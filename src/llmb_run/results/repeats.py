@@ -15,7 +15,7 @@ from llmb_run.results.report import ValidRun, value_of
 from llmb_run.results.verdicts import at_best, first_few, with_step_growth
 from llmb_run.runs.run import Run
 
-_SPEEDS: tuple[Metric, ...] = (*THROUGHPUT, "mfu", "busbw_gb_per_s")
+_SPEEDS: tuple[Metric, ...] = (*THROUGHPUT, "busbw_gb_per_s")
 
 
 @dataclass(frozen=True)
@@ -30,23 +30,25 @@ class _Repeat:
 
 
 def with_slow_repeats(
-    verdict: Verdict, runs: Sequence[ValidRun], reference: Reference, threshold: float
+    verdict: Verdict, runs: Sequence[ValidRun], reference: Reference | None, threshold: float
 ) -> Verdict:
-    """Lower the verdict if a repeat is slower than its peers, and below the threshold too.
+    """Lower the verdict if a repeat is slow among its peers, by more than the threshold allows.
 
     It fails where the nodes of that repeat were slow each time, and other nodes were not.
     """
-    for metric, figure in reference.judged_metrics(None).items():
-        repeats = _repeats(runs, metric) if metric in _SPEEDS else []
-        if len(repeats) < 2:
-            continue
-        limit = _limits(runs).of([repeat.speed for repeat in repeats])
-        floor = min(limit.floor, threshold * _as_speed(figure.mean, metric))
-        if slow := [repeat for repeat in repeats if repeat.speed < floor]:
-            verdict = _with_slow(verdict, slow, repeats, limit.typical)
-            slowest = min(slow, key=lambda repeat: repeat.speed)
-            return with_step_growth(verdict, slowest.result.step_breakdown_s, reference)
-    return verdict
+    repeats = next((found for metric in _SPEEDS if (found := _repeats(runs, metric))), [])
+    if len(repeats) < 2:
+        return verdict
+    limit = _limits(runs).of([repeat.speed for repeat in repeats])
+    floor = min(limit.floor, threshold * limit.typical)
+    slow = [repeat for repeat in repeats if repeat.speed < floor]
+    if not slow:
+        return verdict
+    verdict = _with_slow(verdict, slow, repeats, limit.typical)
+    if reference is None:
+        return verdict
+    slowest = min(slow, key=lambda repeat: repeat.speed)
+    return with_step_growth(verdict, slowest.result.step_breakdown_s, reference)
 
 
 def single_node_speeds(runs: Sequence[ValidRun], metric: Metric) -> dict[str, float]:
@@ -110,14 +112,10 @@ def _finding(repeat: _Repeat, typical: float) -> JobFinding:
 
 def _repeats(runs: Sequence[ValidRun], metric: Metric) -> list[_Repeat]:
     return [
-        _Repeat(run, result, _as_speed(value, metric))
+        _Repeat(run, result, 1 / value if metric == "step_time_s" else value)
         for run, result in runs
         if (value := value_of(result, metric))
     ]
-
-
-def _as_speed(value: float, metric: Metric) -> float:
-    return 1 / value if metric == "step_time_s" else value
 
 
 def _limits(runs: Sequence[ValidRun]) -> RankLimits:
