@@ -42,6 +42,10 @@ def installed(site):
     return yaml.safe_load(site.config.read_text())["workloads"]["installed"]
 
 
+def queue(site):
+    return subprocess.check_output(["squeue", "--noheader"], env=site.env, text=True)
+
+
 def stop_when(site, line, condition, signal_number):
     """Runs the installer as a terminal does, in a process group that gets the signal as a whole."""
     process = subprocess.Popen(
@@ -84,12 +88,11 @@ def test_through_failures_and_interruptions_to_a_verdict(site, tmp_path):
     assert lines(pulls) == [f"{pull} here", f"{pull} cpu"]
     journal.with_suffix(".fail").rename(journal.with_suffix(".hold"))
 
-    # The job outlives the installer, and is not sent a second time.
     assert "Interrupted" in stop_when(site, line, lambda: len(lines(journal)) == 5, signal.SIGINT)
-    assert installed(site) == []
+    assert installed(site) == [] and queue(site) == ""
     journal.with_suffix(".hold").unlink()
-    assert run_installer().count("already done") == 14
-    assert lines(journal) == [*TASKS, TASKS[-1]] and installed(site) == [KEY]
+    assert run_installer().count("already done") == 13
+    assert lines(journal) == [*TASKS, TASKS[-1], TASKS[-1]] and installed(site) == [KEY]
 
     workload = site.dir / "workloads" / KEY
     assert (workload / "Bridge/core/core.txt").exists()
@@ -123,4 +126,4 @@ def test_through_failures_and_interruptions_to_a_verdict(site, tmp_path):
     assert f"The image {image} is missing" in site.call(SUBMIT, code=1).err
     image.write_bytes(b"hsqs" + b"\1" * 100)
     assert run_installer().count("already done") == 9
-    assert len(lines(pulls)) == 3 and lines(journal)[5:] == TASKS
+    assert len(lines(pulls)) == 3 and lines(journal)[6:] == TASKS

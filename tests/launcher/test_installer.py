@@ -14,7 +14,6 @@ from unittest import mock
 import pytest
 import yaml
 
-from llmb_run.config.catalog import Catalog
 from llmb_run.contract.errors import UserError
 from llmb_run.launch.installer import InstallOptions
 from llmb_run.site.prepare import requirements_of
@@ -112,10 +111,8 @@ def test_kubeflow_asks_for_its_image_and_fetches_nothing_here(sinfo, tmp_path):
     assert prompt.defaults["Scheduler"] == "local"
     assert (cluster.config.kubeflow.image, cluster.config.gpus_per_node) == ("a.org/b:1", 4)
     progress = workflow.InstallProgress(on_fetch=pytest.fail)
-    catalog = Catalog(cluster, pytest.fail)
-    outcome = workflow.add_workloads(
-        cluster, catalog, ["finetune_qwen"], True, pytest.fail, progress
-    )
+    with workflow.installing(cluster, None, pytest.fail) as installer:
+        outcome = installer.add_workloads(["finetune_qwen"], True, progress)
     assert (outcome.installed, outcome.fetched) == (("finetune_qwen",), ())
 
 
@@ -128,14 +125,11 @@ def test_a_failed_fetch_is_reported_and_the_rest_goes_on(install, tmp_path, caps
     site.write(tmp_path / "venv/bin/python3", '#!/bin/sh\ntest "$1" = -c\n').chmod(0o755)
     cluster = workflow.set_up(site.dir, InstallOptions(), pytest.fail)
     events = []
-    outcome = workflow.add_workloads(
-        cluster,
-        Catalog(cluster, pytest.fail),
-        ["finetune_qwen_1.5b", "pretrain_gpt3_5b"],
-        True,
-        pytest.fail,
-        workflow.InstallProgress(events.append, events.append),
-    )
+    progress = workflow.InstallProgress(events.append, events.append)
+    with workflow.installing(cluster, None, pytest.fail) as installer:
+        outcome = installer.add_workloads(
+            ["finetune_qwen_1.5b", "pretrain_gpt3_5b"], True, progress
+        )
     [failure] = outcome.failures
     assert events == ["finetune_qwen_1.5b", failure, "pretrain_gpt3_5b"]
     assert outcome.fetched == ("pretrain_gpt3_5b",) and "is not ready" in failure.message

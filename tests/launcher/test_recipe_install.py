@@ -8,63 +8,30 @@ import sys
 import pytest
 import yaml
 
-from llmb_run.config.catalog import Catalog
 from llmb_run.config.recipe_setup import Image
 from llmb_run.contract.errors import UserError
-from llmb_run.launch.installer import InstallOptions
 from llmb_run.site.edit_config import set_value
-from llmb_run.site.recipe_setup.runner import SetupOptions
+from llmb_run.site.recipe_setup.journal import TREE
+from llmb_run.site.recipe_setup.session import Session
 from llmb_run.site.recipe_setup.tools import download_url
 from llmb_run.site.recipe_setup.tree import copy_tree
-from llmb_run.workflows import install as workflow
 from support.install import BIN
-from support.recipe_setup import HUB_FILES, KEY, commit, git, hub_of, metadata, write_files
+from support.recipe_setup import (
+    HUB_FILES,
+    KEY,
+    RecipeSite,
+    commit,
+    git,
+    hub_of,
+    write_files,
+)
 
-SUBMIT = f"submit -w {KEY} -s 1b --scale 2"
 COUNT = {"name": "count", "cmd": 'echo >>"$LLMB_INSTALL/count"'}
-
-
-class Site:
-    """An install and a tree with one recipe, which is set up in this process."""
-
-    def __init__(self, install, tree):
-        self.site = install(gpu_type="h100", slurm={"gpu_partition": "gpu"})
-        self.dir = self.site.dir
-        self.tree = tree
-        self.warnings = []
-        # Saves copying 50 MB.
-        write_files(self.dir / "bin" / os.uname().machine, {"uv": ""})
-
-    def declare(self, files=None, **sections):
-        text = yaml.safe_dump(metadata(**sections), sort_keys=False)
-        text = text.replace("launcher_type: megatron_bridge", "launcher_type: sbatch")
-        files = {"metadata.yaml": text, "launch.sh": "#!/bin/sh", **(files or {})}
-        write_files(self.tree / "heron", files)
-
-    def set_up(self, names=(KEY,), fetch=True, **options):
-        warn = self.warnings.append
-        cluster = workflow.set_up(self.dir, InstallOptions(repo=self.tree), warn)
-        progress = workflow.InstallProgress()
-        return workflow.add_workloads(
-            cluster, Catalog(cluster, warn), names, fetch, warn, progress, SetupOptions(**options)
-        )
-
-    def failure(self, **options):
-        outcome = self.set_up(**options)
-        assert KEY not in outcome.installed and KEY not in self.site.config.read_text()
-        return outcome.failures[0].message
-
-    def refusal(self):
-        return self.site.call(SUBMIT, code=1).err
-
-    @property
-    def count(self):
-        return len((self.dir / "count").read_text())
 
 
 @pytest.fixture
 def site(install, tmp_path):
-    return Site(install, tmp_path / "tree")
+    return RecipeSite(install, tmp_path / "tree")
 
 
 def test_a_recipe_is_not_listed_before_its_setup_and_the_bundled_ones_stay(site):
@@ -91,7 +58,7 @@ def test_a_new_pin_is_refused_until_it_is_installed_and_loses_no_edit(site, tmp_
     assert f"{KEY} declares another set-up now" in site.warnings[-1]
     assert "declares another set-up for h100" in site.refusal()
     assert "has 000000" in site.set_up().failures[0].message
-    assert "has not finished" in site.refusal() and (clone / "mine").exists()
+    assert "declares another set-up" in site.refusal() and (clone / "mine").exists()
 
     site.declare(repositories={"lib": second | {"commit": "v2"}}, setup={"tasks": [COUNT]})
     assert site.set_up().failures == site.set_up().failures == ()
@@ -216,13 +183,20 @@ def test_the_copy_follows_its_source_and_keeps_what_was_made_or_edited(tmp_path)
     install = source / "install"
     copy = write_files(install / "llmb_repo", {"theirs": "0"})
     warnings = []
-    copy_tree(source, install, warnings.append)
+
+    def update(source, install):
+        with Session(install, warnings.append) as session:
+            session.begin()
+            copy_tree(source, install, session.journal, warnings.append)
+            session.journal.commit(TREE)
+
+    update(source, install)
     assert (install / "llmb_repo.replaced-1/theirs").exists()
     assert os.access(copy / "run.sh", os.X_OK) and (copy / "same").stat().st_mode & 0o200
     write_files(copy, dict.fromkeys(("edited", "both", "made"), "mine"))
     (source / "gone").unlink()
     write_files(source, dict.fromkeys(("changed", "both", "gone/new"), "2"))
-    copy_tree(source, install, warnings.append)
+    update(source, install)
     files = {str(p.relative_to(copy)): p.read_text() for p in copy.rglob("[!.]*") if p.is_file()}
     assert files == {
         **dict.fromkeys(("edited", "both.replaced-1", "made"), "mine"),
@@ -233,7 +207,7 @@ def test_the_copy_follows_its_source_and_keeps_what_was_made_or_edited(tmp_path)
     assert len(warnings) == 3
     shutil.rmtree(copy)
     with pytest.raises(UserError, match="another folder"):
-        copy_tree(install, install, warnings.append)
+        update(install, install)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -11,9 +12,13 @@ from urllib.parse import unquote, urlsplit
 
 import yaml
 
+from llmb_run.launch.installer import InstallOptions
+from llmb_run.site.recipe_setup.runner import SetupOptions
+from llmb_run.workflows import install as workflow
 from support.hub import serving
 
 KEY = "pretrain_heron"
+SUBMIT = f"submit -w {KEY} -s 1b --scale 2"
 IMAGE = "birds+heron+1.0.sqsh"
 NSYS = "2025.5.1.121-3638078"
 CUPTI = "13.0.85"
@@ -139,6 +144,46 @@ def metadata(**sections):
         "run": {"launcher_type": "megatron_bridge", "gpu_configs": {"h100": configs}},
         **sections,
     }
+
+
+class RecipeSite:
+    """An install and a tree with one recipe, which is set up in this process."""
+
+    def __init__(self, install, tree, **settings):
+        self.site = install(gpu_type="h100", **(settings or {"slurm": {"gpu_partition": "gpu"}}))
+        self.dir = self.site.dir
+        self.workload = self.dir / "workloads" / KEY
+        self.tree = tree
+        self.warnings = []
+        # Saves copying 50 MB.
+        write_files(self.dir / "bin" / os.uname().machine, {"uv": ""})
+
+    def declare(self, files=None, name="heron", **sections):
+        declared = metadata(**sections)
+        declared["general"]["workload"] = name
+        declared["run"]["launcher_type"] = "sbatch"
+        text = yaml.safe_dump(declared, sort_keys=False)
+        files = {"metadata.yaml": text, "launch.sh": "#!/bin/sh", **(files or {})}
+        write_files(self.tree / name, files)
+
+    def set_up(self, names=(KEY,), fetch=True, **options):
+        warn = self.warnings.append
+        cluster = workflow.set_up(self.dir, InstallOptions(repo=self.tree), warn)
+        progress = workflow.InstallProgress()
+        with workflow.installing(cluster, self.tree, warn) as installer:
+            return installer.add_workloads(names, fetch, progress, SetupOptions(**options))
+
+    def failure(self, **options):
+        outcome = self.set_up(**options)
+        assert KEY not in outcome.installed and KEY not in self.site.config.read_text()
+        return outcome.failures[0].message
+
+    def refusal(self):
+        return self.site.call(SUBMIT, code=1).err
+
+    @property
+    def count(self):
+        return len((self.dir / "count").read_text())
 
 
 def _repositories(folder):

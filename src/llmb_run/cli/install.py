@@ -2,7 +2,8 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -12,13 +13,13 @@ from typer import Argument, Option
 from llmb_run.cli.app import new_app, run_app
 from llmb_run.cli.output import error, print_err, print_out, warn
 from llmb_run.cli.questions import TerminalPrompt, ask_workloads
-from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import as_list
 from llmb_run.contract.errors import UserError
 from llmb_run.launch.installer import InstallOptions
 from llmb_run.launch.registry import scheduler_choices
 from llmb_run.site.recipe_setup.runner import SetupOptions
+from llmb_run.site.recipe_setup.session import Stopped
 from llmb_run.workflows import install
 
 app = new_app("Set up an install directory for llmb-run. With no command, it asks questions.")
@@ -34,6 +35,11 @@ ImportInJob = Annotated[
 SkipTools = Annotated[
     bool, Option("--skip-tools", help="Leave out recipes' profiling tools, which only -p needs.")
 ]
+_PROGRESS = install.InstallProgress(
+    on_fetch=lambda target: print_err(f"Preparing {target}"),
+    on_failure=lambda failure: error(failure.message),
+    on_step=lambda text: print_err(f"  {text}"),
+)
 
 
 @app.callback(invoke_without_command=True)
@@ -55,13 +61,15 @@ def interactive(
     if path.exists():
         print_out(f"Keeping {path} and adding to it.")
     cluster = install.set_up_by_asking(folder, TerminalPrompt(), warn)
-    cluster = install.use_repo(cluster, repo, warn)
-    catalog = Catalog(cluster, warn)
-    names = ask_workloads(install.installable(catalog), catalog.installed_keys)
-    fetch = False
-    if names:
-        fetch = typer.confirm("Fetch their libraries, models and data now?", default=True)
-    _add_workloads(cluster, catalog, names, fetch, SetupOptions(import_in_job, skip_tools))
+    with _installing(cluster, repo) as installer:
+        catalog = installer.catalog
+        names = ask_workloads(install.installable(catalog), catalog.installed_keys)
+        fetch = False
+        if names:
+            fetch = typer.confirm("Fetch their libraries, models and data now?", default=True)
+        setup = SetupOptions(import_in_job, skip_tools)
+        outcome = installer.add_workloads(names, fetch, _PROGRESS, setup)
+    _finish(outcome, fetch)
 
 
 @app.command()
@@ -109,29 +117,28 @@ def express(
         repo=repo,
     )
     cluster = install.set_up(path or folder or install.default_folder(), options, warn)
-    catalog = Catalog(cluster, warn)
-    if workloads in (None, "all"):
-        names = [recipe.key for recipe in install.installable(catalog)]
-    else:
-        names = as_list(workloads)
-    _add_workloads(
-        cluster, catalog, names, bool(workloads), SetupOptions(import_in_job, skip_tools)
-    )
+    with _installing(cluster, repo) as installer:
+        if workloads in (None, "all"):
+            names = [recipe.key for recipe in install.installable(installer.catalog)]
+        else:
+            names = as_list(workloads)
+        setup = SetupOptions(import_in_job, skip_tools)
+        outcome = installer.add_workloads(names, bool(workloads), _PROGRESS, setup)
+    _finish(outcome, bool(workloads))
 
 
-def _add_workloads(
-    cluster: Cluster, catalog: Catalog, names: Sequence[str], fetch: bool, options: SetupOptions
-) -> NoReturn:
-    progress = install.InstallProgress(
-        on_fetch=lambda target: print_err(f"Preparing {target}"),
-        on_failure=lambda failure: error(failure.message),
-        on_step=lambda text: print_err(f"  {text}"),
-    )
+@contextmanager
+def _installing(cluster: Cluster, repo: Path | None) -> Iterator[install.Installer]:
     try:
-        outcome = install.add_workloads(cluster, catalog, names, fetch, warn, progress, options)
-    except KeyboardInterrupt:
-        print_err("Interrupted. The same command goes on from here, and takes up any set-up job.")
-        raise
+        with install.installing(cluster, repo, warn) as installer:
+            yield installer
+    except KeyboardInterrupt as stop:
+        with suppress(OSError):  # after SIGHUP there is no terminal
+            print_err("Interrupted. Nothing is left running. The same command does what is left.")
+        raise typer.Exit(stop.exit_code if isinstance(stop, Stopped) else 130) from None
+
+
+def _finish(outcome: install.InstallOutcome, fetch: bool) -> NoReturn:
     print_out(f"The config is {outcome.config_path}.")
     if outcome.failures:
         failed = ", ".join(failure.target for failure in outcome.failures)

@@ -75,13 +75,15 @@ def folders_in(parent: Path) -> list[Path]:
     return sorted(filter(os.path.isdir, parent.glob("*")))
 
 
+def aside_name(path: Path) -> Path:
+    """A free name under which to keep a file that is about to be replaced."""
+    names = (path.with_name(f"{path.name}.replaced-{number}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
 def set_aside(path: Path) -> Path:
     """Rename a file that is about to be replaced, and give the name under which it is kept."""
-    for number in itertools.count(1):
-        kept = path.with_name(f"{path.name}.replaced-{number}")
-        if not os.path.lexists(kept):
-            break
-    return path.rename(kept)
+    return path.rename(aside_name(path))
 
 
 def append_line(path: Path, line: str) -> None:

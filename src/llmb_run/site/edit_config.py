@@ -35,12 +35,20 @@ def add_installed(path: Path, keys: Sequence[str]) -> None:
     _write_if_right(path, edited, expected, f"add {', '.join(new)} to workloads.installed")
 
 
-def set_value(path: Path, keys: Sequence[str], value: str) -> None:
+def stored_value(path: Path, keys: Sequence[str]) -> str | None:
+    """Return the text under these nested keys, as the file has it."""
+    value: Any = parse_yaml(read_text(path), path)
+    for key in keys:
+        value = (value or {}).get(key)
+    return cast(str | None, value)
+
+
+def set_value(path: Path, keys: Sequence[str], value: str | None) -> None:
     """Set the value under these nested keys, adding those that the file lacks."""
     text = read_text(path)
     config = parse_yaml(text, path)
     expected = _with_value(config, keys, value)
-    if expected != config:
+    if stored_value(path, keys) != value:
         document = cast(yaml.MappingNode, yaml.compose(text, yaml.BaseLoader))
         edited = _spliced(text, document, keys, value)
         _write_if_right(path, edited, expected, f"set {'.'.join(keys)} to {value}")
@@ -53,7 +61,7 @@ def _with_value(section: Mapping[str, Any] | None, keys: Sequence[str], value: A
     return {**section, keys[0]: _with_value(section.get(keys[0]), keys[1:], value)}
 
 
-def _spliced(text: str, mapping: yaml.MappingNode, keys: Sequence[str], value: str) -> str:
+def _spliced(text: str, mapping: yaml.MappingNode, keys: Sequence[str], value: str | None) -> str:
     """Return the text with the value written into this mapping of it, and all else as it is."""
     indent = None if mapping.flow_style else mapping.value[0][0].start_mark.column
     for key, node in mapping.value:
@@ -73,10 +81,10 @@ def _spliced(text: str, mapping: yaml.MappingNode, keys: Sequence[str], value: s
     return text[:at] + entry + text[at:]
 
 
-def _nested(keys: Sequence[str], value: str, indent: int | None) -> str:
+def _nested(keys: Sequence[str], value: str | None, indent: int | None) -> str:
     """Write what follows a key's colon, at this indent or, with None, between braces."""
     if not keys:
-        return f" {scalar(value)}"
+        return " null" if value is None else f" {scalar(value)}"
     if indent is None:
         return f" {json.dumps(_with_value(None, keys, value))}"
     return f"\n{' ' * (indent + 2)}{scalar(keys[0])}:{_nested(keys[1:], value, indent + 2)}"

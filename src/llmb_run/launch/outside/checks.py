@@ -13,7 +13,7 @@ from llmb_run.launch.outside import launcher_types
 from llmb_run.launch.outside.environment import recipe_environment
 from llmb_run.launch.outside.launcher_types import launcher_type, submits_itself
 from llmb_run.launch.outside.profiling_tools import IMAGE_VARIABLE, recipe_images
-from llmb_run.launch.outside.setup_record import SetupRecord
+from llmb_run.launch.outside.setup_record import SetupRecord, update_marker
 from llmb_run.planning.job import OutsideJob
 
 
@@ -51,6 +51,9 @@ def _installer(job: OutsideJob) -> str:
 def _check_setup(cluster: Cluster, job: OutsideJob) -> None:
     config = cluster.config
     recipe = job.recipe
+    if update_marker(config.llmb_install, recipe.key).exists():
+        fix = f"Wait for llmb-install to end. If none is running, run {_installer(job)}."
+        raise UserError(ProblemWithFix(f"The set-up of {recipe.key} has not finished", fix))
     record = SetupRecord.load(config.llmb_install, recipe.key)
     # With no record, it was set up by hand or by NVIDIA's installer.
     if not record.path.exists():

@@ -10,14 +10,14 @@ from llmb_run.runs.store import Store
 SCHEMA_VERSION = 1
 
 
-@dataclass
-class SetupJob:
-    """A Slurm job that carries out one step, and that may outlive `llmb-install`."""
+def work_folder(install: Path) -> Path:
+    """Return the folder that exists only while an installer's changes may have to be undone."""
+    return Store(install).private / "setup" / "work"
 
-    # Unique, and stored before sbatch runs, so that the job is found even if its id is lost.
-    name: str
-    step: str
-    fingerprint: str
+
+def update_marker(install: Path, key: str) -> Path:
+    """Return the file that exists while a recipe may be part old and part new."""
+    return work_folder(install) / f"{key}.changing"
 
 
 @dataclass
@@ -29,7 +29,8 @@ class SetupRecord:
     done: dict[str, str] = field(default_factory=dict)
     # The fingerprint of the whole set-up, once every step has been done.
     finished: str | None = None
-    job: SetupJob | None = None
+    # The job that an earlier release left in the queue when it was interrupted.
+    job_name: str | None = None
 
     @classmethod
     def load(cls, install: Path, key: str) -> "SetupRecord":
@@ -37,7 +38,7 @@ class SetupRecord:
         path = Store(install).private / "setup" / f"{key}.json"
         try:
             stored = read_json(path, SCHEMA_VERSION)
-            job = SetupJob(**stored["job"]) if stored["job"] else None
+            job = stored["job"]["name"] if stored["job"] else None
             return cls(path, dict(stored["done"]), stored["finished"], job)
         except FileNotFoundError:
             return cls(path)
@@ -46,5 +47,6 @@ class SetupRecord:
 
     def save(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        content = {"done": self.done, "finished": self.finished, "job": self.job}
+        job = {"name": self.job_name} if self.job_name else None
+        content = {"done": self.done, "finished": self.finished, "job": job}
         write_json(self.path, {"schema_version": SCHEMA_VERSION, **content}, durable=True)

@@ -23,6 +23,8 @@ class Controller:
     # How long a client keeps trying, and how long a node may take to boot.
     message_timeout_s: int
     resume_timeout_s: int
+    # How long it remembers a job that has ended. 0 is for ever.
+    min_job_age_s: int = 300
 
     @classmethod
     def ask(cls, cluster_flags: Sequence[str] = ()) -> "Controller":
@@ -36,6 +38,7 @@ class Controller:
             settings.get("PrivateData"),
             _seconds(settings.get("MessageTimeout"), default=10),
             _seconds(settings.get("ResumeTimeout"), default=60),
+            _seconds(settings.get("MinJobAge"), default=300),
         )
 
     def why_hidden(self, run: Run, configured_name: str | None) -> str | None:

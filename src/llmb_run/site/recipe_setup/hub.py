@@ -1,12 +1,16 @@
 """Downloading a recipe's tokenizers, configs, models and data sets from the Hugging Face hub."""
 
 import json
+import os
+import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from llmb_run.config.recipe_setup import fingerprint
+from llmb_run.site.recipe_setup.journal import remove
 from llmb_run.site.recipe_setup.step import Context, Kind, Step
 
 # Each asset may have code of its own, and a tokenizer's class may be named only in the config.
@@ -17,6 +21,7 @@ _PATTERNS = {
         *("vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json", "chat_template*"),
     ],
 }
+_BOOKKEEPING = ".cache"
 # The repository must have one of these, or it lacks the asset.
 _ESSENTIAL = {
     "config": ["config.json"],
@@ -32,6 +37,7 @@ def hub_steps(context: Context) -> Iterator[Step]:
             context,
             f"{' and '.join(entry.assets)} of {entry.repo_id}",
             Path(context.env["HF_HUB_CACHE"], in_cache, "snapshots"),
+            _download_to_cache,
             [_ESSENTIAL[asset] for asset in entry.assets],
             repo_id=entry.repo_id,
             repo_type="model",
@@ -47,27 +53,99 @@ def hub_steps(context: Context) -> Iterator[Step]:
             context,
             f"download {folder.relative_to(context.install)}",
             folder,
+            _download_to_folder,
             [repo.include or ["*"]],
             repo_id=repo.repo_id,
             repo_type=repo.repo_type,
             revision=repo.revision,
             allow_patterns=repo.include or None,
             ignore_patterns=repo.exclude or None,
-            local_dir=str(folder),
         )
 
 
+@dataclass(frozen=True)
+class _Download:
+    context: Context
+    folder: Path
+    essential: Sequence[Sequence[str]]
+    # Those of huggingface_hub's snapshot_download.
+    options: Mapping[str, object]
+
+    def run(self, **options: str) -> None:
+        # Without this limit, a download takes more memory than many login nodes allow.
+        env = {"HF_XET_FIXED_DOWNLOAD_CONCURRENCY": "1", **self.context.env, "HF_HUB_OFFLINE": "0"}
+        request = {
+            "essential": self.essential,
+            "options": {**self.options, **options},
+            "target": str(self.folder),
+        }
+        program = (sys.executable, "-m", "llmb_run.site.recipe_setup.hub_download")
+        self.context.run(*program, json.dumps(request), env=env, name="The download")
+
+
 def _step(
-    context: Context, name: str, folder: Path, essential: Sequence[Sequence[str]], **options: object
+    context: Context,
+    name: str,
+    folder: Path,
+    work: Callable[[_Download], None],
+    essential: Sequence[Sequence[str]],
+    **options: object,
 ) -> Step:
-    # Without this limit, a download takes more memory than many login nodes allow.
-    env = {"HF_XET_FIXED_DOWNLOAD_CONCURRENCY": "1", **context.env, "HF_HUB_OFFLINE": "0"}
-    request = json.dumps({"essential": essential, "options": options})
-    command = (sys.executable, "-m", "llmb_run.site.recipe_setup.hub_download", request)
     return Step(
         name=name,
         kind=Kind.RECORDED,
-        fingerprint=fingerprint({key: options[key] for key in options if key != "local_dir"}),
-        work=partial(context.run, *command, env=env, name="The download"),
+        fingerprint=fingerprint(options),
+        work=partial(work, _Download(context, folder, essential, options)),
         is_present=lambda: any(folder.glob("[!.]*")),
     )
+
+
+def _download_to_cache(download: _Download) -> None:
+    """The cache only gains files, but a ref moves to the new revision before that has arrived."""
+    context = download.context
+    for ref in list(download.folder.with_name("refs").rglob("[!.]*")):
+        if ref.is_file():
+            context.session.journal.preserve(context.recipe.key, ref)
+    download.run()
+
+
+def _download_to_folder(download: _Download) -> None:
+    """Download beside the folder, and move the files in once all have arrived.
+
+    The stage outlives a failure, so that the next try goes on from there.
+    """
+    context = download.context
+    journal = context.session.journal
+    folder = Path(os.path.realpath(download.folder))
+    prefix = f".{folder.name}.update-"
+    stage = folder.with_name(prefix + fingerprint(download.options))
+    stage.mkdir(parents=True, exist_ok=True)
+    for other in folder.parent.iterdir():
+        if other.name.startswith(prefix) and other != stage:
+            remove(other)
+    _show_present_files(folder, stage)
+    # From its cache, the library would copy a file through the stage's link into the folder.
+    download.run(local_dir=str(stage), cache_dir=str(stage / _BOOKKEEPING / "unused"))
+    if not folder.exists():
+        for link in [path for path in stage.rglob("*") if path.is_symlink()]:
+            link.unlink()
+        stage.rename(folder)
+        return
+    journal.remove_on_success(context.recipe.key, stage)
+    for path in [path for path in stage.rglob("*") if path.is_file() and not path.is_symlink()]:
+        target = folder / path.relative_to(stage)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        journal.replace(context.recipe.key, path, target, goes_back=True)
+
+
+def _show_present_files(folder: Path, stage: Path) -> None:
+    """Link the folder's files into the stage, so that only what has changed is fetched."""
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder)
+        if not path.is_file() or os.path.lexists(stage / name):
+            continue
+        (stage / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.parts[0] == _BOOKKEEPING:  # which the library writes in place
+            shutil.copyfile(path, stage / name)
+        else:
+            (stage / name).symlink_to(path)

@@ -16,8 +16,11 @@ from llmb_run.hub import explained
 _SOURCE_FILE = ".llmb-source"
 
 
-def download(essential: list[list[str]], options: dict[str, Any]) -> None:
-    """Download a repository's files. For each list of `essential` patterns it must have one."""
+def download(essential: list[list[str]], options: dict[str, Any], target: str) -> None:
+    """Download a repository's files. For each list of `essential` patterns it must have one.
+
+    `target` is where the files are to end up.
+    """
     repo_id = options["repo_id"]
     unreachable = (
         f"The hub cannot be reached for {repo_id}. Check https_proxy and HF_ENDPOINT, or install "
@@ -33,7 +36,7 @@ def download(essential: list[list[str]], options: dict[str, Any]) -> None:
             if not _matching(wanted, patterns):
                 raise UserError(f"{repo_id} has no {' or '.join(patterns)}. Correct the recipe.")
         if "local_dir" in options:
-            _claim(Path(options["local_dir"]), f"{options['repo_type']} {repo_id}")
+            _claim(Path(options["local_dir"]), f"{options['repo_type']} {repo_id}", target)
         workers = int(os.environ.get("LLMB_HF_MAX_WORKERS", "4"))
         folder = Path(snapshot_download(**options, max_workers=workers))
     if missing := [name for name in wanted if not (folder / name).is_file()]:
@@ -46,11 +49,12 @@ def _matching(names: list[str], allow: list[str] | None, ignore: Any = None) -> 
     return list(filter_repo_objects(names, allow_patterns=allow, ignore_patterns=ignore))
 
 
-def _claim(folder: Path, source: str) -> None:
+def _claim(folder: Path, source: str, target: str) -> None:
     """Keep two repositories from being mixed in one folder."""
     marker = folder / ".cache" / _SOURCE_FILE
-    if marker.exists() and (earlier := marker.read_text()) not in ("", source):
-        raise UserError(f"{folder} holds the {earlier}. Move it, or give the {source} a `name`.")
+    claimed = Path(target, ".cache", _SOURCE_FILE)
+    if claimed.exists() and (earlier := claimed.read_text()) not in ("", source):
+        raise UserError(f"{target} holds the {earlier}. Move it, or give the {source} a `name`.")
     marker.parent.mkdir(parents=True, exist_ok=True)
     marker.write_text(source)
 

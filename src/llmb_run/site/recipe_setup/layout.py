@@ -2,60 +2,36 @@
 
 import os
 import sysconfig
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from llmb_run.config.cluster import Cluster, read_cluster
 from llmb_run.config.models import Warn
-from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import set_aside
-from llmb_run.contract.sharing import shared_access, writing_in
-from llmb_run.runs.store import Store
-from llmb_run.site.edit_config import set_value
+from llmb_run.site.recipe_setup.journal import Journal
 from llmb_run.site.recipe_setup.tree import copy_of, copy_tree
 
 
-@contextmanager
-def only_installer(install: Path) -> Iterator[None]:
-    """Keep other installers out, since each removes the drafts that it finds."""
-    folder = Store(install).private / "setup"
-    with writing_in(install):
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / "lock", mode=0o664 if shared_access(install) else 0o644)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise UserError(
-                f"Another llmb-install is at work in {install}. Run this one when it has ended."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
-
-
-def with_own_copy(cluster: Cluster, warn: Warn) -> Cluster:
+def with_own_copy(cluster: Cluster, journal: Journal, warn: Warn) -> Cluster:
     """Copy the config's tree of recipes into the install, unless it is there, and use the copy."""
     install = cluster.config.llmb_install
     source = cluster.config.llmb_repo
     copy = copy_of(install)
     if source is None or source.resolve() == copy.resolve():
         return cluster
-    copy_tree(source, install, warn)
+    copy_tree(source, install, journal, warn)
     warn(
         f"The recipes now run from their copy in {copy}. To take in later changes to {source}, "
         "give it to llmb-install as --repo."
     )
-    return with_repo(cluster, copy, warn)
+    return with_repo(cluster, copy, journal, warn)
 
 
-def with_repo(cluster: Cluster, repo: Path, warn: Warn) -> Cluster:
+def with_repo(cluster: Cluster, repo: Path, journal: Journal, warn: Warn) -> Cluster:
     """Make this the config's tree of recipes."""
     is_flat = cluster.config.schema_version == 2
-    set_value(cluster.path, ["llmb_repo"] if is_flat else ["launcher", "llmb_repo"], str(repo))
+    journal.set_value(
+        cluster.path, ["llmb_repo"] if is_flat else ["launcher", "llmb_repo"], str(repo)
+    )
     return read_cluster(cluster.path, warn)
 
 

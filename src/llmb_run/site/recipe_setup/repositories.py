@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from llmb_run.config.recipe_setup import Repository, fingerprint
-from llmb_run.contract.files import set_aside
+from llmb_run.contract.files import aside_name
 from llmb_run.launch import commands
-from llmb_run.site.recipe_setup.step import Context, Kind, Step, draft
+from llmb_run.site.recipe_setup.journal import draft
+from llmb_run.site.recipe_setup.step import Context, Kind, Step
 
 # In .git: what the recipe pins, which may be a tag, and the hash that it stood for.
 _PIN_FILE = "llmb-pin"
@@ -58,10 +59,8 @@ def _clone(context: Context, repository: Repository, folder: Path) -> None:
         if repository.submodules:
             context.run("git", "submodule", "update", "--init", "--recursive", cwd=clone)
         _fetch_large_files(context, clone)
-        if folder.exists():
-            kept = set_aside(folder)
+        if kept := context.put(clone, folder, aside_name(folder)):
             context.warn(f"{folder} is cloned anew at {repository.commit}. The old one is {kept}.")
-        clone.rename(folder)
 
 
 def _fetch_large_files(context: Context, clone: Path) -> None:

@@ -1,23 +1,28 @@
 """Doing the steps of one recipe's set-up that are not done yet, and recording each."""
 
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmb_run.config.layers import known_secrets
 from llmb_run.config.recipe_setup import setup_fingerprint
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.secrets import scrubbed
-from llmb_run.launch.outside.setup_record import SetupJob, SetupRecord
+from llmb_run.launch.outside.setup_record import SetupRecord
 from llmb_run.site.edit_config import set_value
-from llmb_run.site.recipe_setup import slurm
 from llmb_run.site.recipe_setup.hub import hub_steps
 from llmb_run.site.recipe_setup.images import image_steps
+from llmb_run.site.recipe_setup.journal import rejects_folder, remove
 from llmb_run.site.recipe_setup.repositories import repository_steps
-from llmb_run.site.recipe_setup.step import Batch, Context, Kind, Step
+from llmb_run.site.recipe_setup.step import Context, Kind, Step
 from llmb_run.site.recipe_setup.tasks import task_steps
 from llmb_run.site.recipe_setup.tools import tool_steps
-from llmb_run.site.recipe_setup.venvs import own_venv, users_venv, uv_steps, venv_steps
+from llmb_run.site.recipe_setup.venvs import (
+    own_venv,
+    publish_venv,
+    users_venv,
+    uv_steps,
+    venv_steps,
+)
 
 
 @dataclass(frozen=True)
@@ -30,14 +35,23 @@ class SetupOptions:
 
 
 class Runner:
-    """Sets one recipe up. It may be interrupted at any point, and run again."""
+    """Sets one recipe up. It may be interrupted at any point, and run again.
 
-    def __init__(
-        self, context: Context, options: SetupOptions, on_progress: Callable[[str], None]
-    ) -> None:
+    Until the last step is done, the stored record describes what a failure would leave: what
+    worked before, and the steps that replaced nothing.
+    """
+
+    def __init__(self, context: Context, options: SetupOptions, has_worked: bool) -> None:
         self._context = context
-        self._on_progress = on_progress
+        self._journal = context.session.journal
+        self._has_worked = has_worked
         self._record = SetupRecord.load(context.install, context.recipe.key)
+        # A recipe that was set up by other means would be refused once it had an unfinished record.
+        self._keeps_record = self._record.path.exists() or not has_worked
+        # The steps that are done if this set-up succeeds.
+        self._done = dict(self._record.done)
+        self._replacements_before = self._journal.replacements
+        self._is_backed_up = False
         # What is quick comes first, so that a missing token does not show after an hour.
         self._steps = [
             *uv_steps(context),
@@ -56,77 +70,91 @@ class Runner:
         recipe = context.recipe
         script = recipe.folder / recipe.script
         context.workload_dir.mkdir(parents=True, exist_ok=True)
-        if self._record.job:
-            self._take_up_job(self._record.job)
+        if self._record.job_name:
+            context.session.cancel_named(self._record.job_name, context.clusters)
+            self._record.job_name = None
         if self._record.finished and not script.is_file():
             self._forget_tasks(self._steps)  # one of them may make it
         for number, step in enumerate(self._steps, 1):
             heading = f"[{number}/{len(self._steps)}] {step.name}"
             if self._is_done(step):
-                self._on_progress(f"{heading}: already done")
-                self._record.done[step.name] = step.fingerprint
+                context.on_progress(f"{heading}: already done")
+                self._done[step.name] = self._record.done[step.name] = step.fingerprint
             else:
-                self._on_progress(heading)
+                context.on_progress(heading)
                 self._do(step, self._steps[number:])
         if not script.is_file():
             self._forget_tasks(self._steps)
-            self._record.finished = None
-            self._record.save()
+            self._save()
             raise UserError(f"{script} is missing, and no task has made it. Correct the recipe.")
-        self._configure_venv()
-        self._record.finished = setup_fingerprint(recipe, context.cluster.config.gpu_type)
-        self._record.save()
+        self._commit()
 
     def _is_done(self, step: Step) -> bool:
         unrecorded = step.fingerprint if step.kind in (Kind.FILE, Kind.TOOL) else None
-        return (
-            self._record.done.get(step.name, unrecorded) == step.fingerprint and step.is_present()
-        )
+        return self._done.get(step.name, unrecorded) == step.fingerprint and step.is_present()
 
     def _do(self, step: Step, later: Sequence[Step]) -> None:
-        record = self._record
         if step.kind is not Kind.TOOL:
-            record.finished = None
-            self._forget_tasks(later)
-        if step.kind in (Kind.RECORDED, Kind.TASK):
-            record.done.pop(step.name, None)
-        if isinstance(step.work, Batch):
-            name = f"llmb-setup-{self._context.recipe.key}-{uuid.uuid4().hex[:8]}"
-            record.job = SetupJob(name, step.name, step.fingerprint)
-        record.save()
+            self._journal.mark_changing(self._context.recipe.key)
+            self._forget_tasks([step, *later])
+        self._save()
+        if step.kind is Kind.TASK and self._has_worked:
+            self._back_up()
+        replacements = self._journal.replacements
         try:
-            if isinstance(step.work, Batch):
-                slurm.submit(self._context, name, step.work)
-                if failure := self._wait(name):
-                    raise UserError(failure)
-            else:
-                step.work()
+            step.work()
             if not step.is_present():
-                raise UserError("It ended well, but left no usable result.")
+                raise UserError("It succeeded, but left no usable result.")
         except UserError as error:
             message = f"{step.name}: {error} {step.advice}".strip().replace("\n ", "\n")
-            raise UserError(scrubbed(message, known_secrets(self._context.cluster))) from None
-        record.done[step.name] = step.fingerprint
-        record.save()
+            secrets = known_secrets(self._context.cluster)
+            raise UserError(scrubbed(message, secrets)) from None
+        self._done[step.name] = step.fingerprint
+        if step.kind is Kind.TASK:
+            survives = not self._has_worked and replacements == self._replacements_before
+        else:
+            survives = replacements == self._journal.replacements
+        if survives:
+            self._record.done[step.name] = step.fingerprint
+            self._save()
 
-    def _take_up_job(self, job: SetupJob) -> None:
-        """Wait for the job that an interrupted installer has left, so that none runs twice."""
-        self._on_progress(f"{job.step}: looking for its job from last time")
-        if self._wait(job.name) is None:
-            self._record.done[job.step] = job.fingerprint
-        self._record.save()
+    def _back_up(self) -> None:
+        """Keep what the tasks may overwrite, before the first of them runs."""
+        if self._is_backed_up:
+            return
+        self._is_backed_up = True
+        context = self._context
+        key = context.recipe.key
+        remove(rejects_folder(context.install, key))
+        for folder in (context.recipe.folder, context.workload_dir, context.install / "datasets"):
+            self._journal.back_up(key, folder)
+        if context.declared.setup.needs_venv and not context.new_venvs:
+            self._journal.back_up(key, users_venv(context) or own_venv(context), is_venv=True)
 
-    def _wait(self, name: str) -> str | None:
-        failure = slurm.wait(self._context, name, self._on_progress)
-        self._record.job = None
-        if failure:
-            self._record.save()
-        return failure
+    def _commit(self) -> None:
+        context = self._context
+        key = context.recipe.key
+        publish_venv(context)
+        self._configure_venv()
+        path = self._record.path
+        if path.exists():
+            self._journal.preserve(key, path)
+        else:
+            self._journal.add(key, path)
+        finished = setup_fingerprint(context.recipe, context.cluster.config.gpu_type)
+        SetupRecord(path, self._done, finished).save()
+        self._journal.remove_on_success(key, rejects_folder(context.install, key))
+        self._journal.commit(key)
 
     def _forget_tasks(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if step.kind is Kind.TASK:
+                self._done.pop(step.name, None)
                 self._record.done.pop(step.name, None)
+
+    def _save(self) -> None:
+        if self._keeps_record:
+            self._record.save()
 
     def _configure_venv(self) -> None:
         context = self._context

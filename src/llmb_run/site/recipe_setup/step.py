@@ -2,14 +2,11 @@
 
 import os
 import platform
-import shutil
-import subprocess
-import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from llmb_run.config.cluster import Cluster
@@ -18,15 +15,15 @@ from llmb_run.config.layers import merged_environment
 from llmb_run.config.models import Warn
 from llmb_run.config.recipe import Recipe
 from llmb_run.config.recipe_setup import RecipeSetup
-from llmb_run.contract.errors import UserError
+from llmb_run.launch.outside.setup_record import work_folder
 from llmb_run.launch.slurm.client import login_environment
 from llmb_run.runs.store import Store
+from llmb_run.site.recipe_setup.session import TICK_S, Session
 
 # These come with Grace processors, whatever the login node has.
 _ARM_GPUS = ("gh200", "gb200", "gb300")
 # They belong to the launcher's own Python, and would lead a recipe's astray.
 _PYTHON_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONHOME")
-_STDERR = 2
 
 
 class Kind(Enum):
@@ -36,19 +33,10 @@ class Kind(Enum):
     FILE = "file"
     # As FILE, but no task depends on it.
     TOOL = "tool"
-    # It works in place, so only the record can say that it has finished.
+    # Only the record can say that it has finished.
     RECORDED = "recorded"
     # As RECORDED, and it runs again whenever an earlier step has.
     TASK = "task"
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A step's work, as a Slurm job."""
-
-    # What follows sbatch's own options, for bash to expand: a script and its arguments, or --wrap.
-    arguments: str
-    env: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -60,7 +48,7 @@ class Step:
     kind: Kind
     # Changes when the step must be done again.
     fingerprint: str
-    work: Callable[[], None] | Batch
+    work: Callable[[], None]
     is_present: Callable[[], bool] = lambda: True
     # What to do if it fails.
     advice: str = ""
@@ -74,6 +62,10 @@ class Context:
     recipe: Recipe
     declared: RecipeSetup
     warn: Warn
+    session: Session
+    on_progress: Callable[[str], None]
+    # A venv that has been built and is not yet in use, by the path that it is to have.
+    new_venvs: dict[Path, Path] = field(default_factory=dict)
 
     @property
     def install(self) -> Path:
@@ -86,6 +78,11 @@ class Context:
     @property
     def workload_dir(self) -> Path:
         return Store(self.install).workload_dir(self.recipe.key)
+
+    @property
+    def clusters(self) -> str:
+        """The value of sbatch's --clusters, or nothing for this cluster."""
+        return self.cluster.slurm.gpu.get("SBATCH_CLUSTERS") or self.env.get("SBATCH_CLUSTERS", "")
 
     @property
     def node_architecture(self) -> str:
@@ -130,18 +127,29 @@ class Context:
         name: str | None = None,
     ) -> None:
         """Run a program, which draws its progress on our stderr. Raise UserError if it fails."""
-        program = Path(command[0]).name
-        name = name or program
-        try:
-            code = subprocess.call(
-                command, cwd=cwd, env=env or self.env, stdin=subprocess.DEVNULL, stdout=_STDERR
-            )
-        except FileNotFoundError:
-            raise UserError(f"{program} is not on the PATH. Install it.") from None
-        if code < 0:
-            raise UserError(f"{name} was killed by signal {-code}, perhaps for want of memory.")
-        if code:
-            raise UserError(f"{name} exited with {code}; its output above says why.")
+        self.session.run(command, cwd, env or self.env, name or Path(command[0]).name)
+
+    def run_to_end(
+        self, *command: str, cwd: Path, env: Mapping[str, str], name: str, submits: bool = False
+    ) -> None:
+        """As `run`, and wait for all the processes and Slurm jobs that it starts.
+
+        With `submits`, it must start a job, which it names $SLURM_JOB_NAME.
+        """
+        with self.session.jobs(self.recipe.key, self.clusters) as jobs:
+            look = partial(jobs.look, self.workload_dir, self.on_progress)
+            env = jobs.tracking(env, work_folder(self.install).with_name("bin"))
+            self.session.run(command, cwd, env, name, look)
+            if submits:
+                jobs.require_one()
+            look()
+            while not jobs.are_done():
+                time.sleep(TICK_S)
+                look()
+
+    def put(self, new: Path, target: Path, keep_as: Path | None = None) -> Path | None:
+        """Rename a finished draft into place. See `Journal.put`."""
+        return self.session.journal.put(self.recipe.key, new, target, keep_as)
 
 
 def _saved_token() -> str:
@@ -154,22 +162,3 @@ def _saved_token() -> str:
 def with_path(env: Mapping[str, str], folders: Sequence[Path]) -> dict[str, str]:
     """Return the variables with these folders at the head of the PATH."""
     return {**env, "PATH": os.pathsep.join([*map(str, folders), env["PATH"]])}
-
-
-@contextmanager
-def draft(target: Path) -> Iterator[Path]:
-    """Give a folder in which to make the target. What is not renamed out of it is removed.
-
-    So are the drafts that a killed installer has left.
-    """
-    prefix = f".{target.name}.partial-"
-    target.parent.mkdir(parents=True, exist_ok=True)
-    for path in target.parent.iterdir():
-        if path.name.startswith(prefix):
-            shutil.rmtree(path, ignore_errors=True)
-    folder = target.with_name(prefix + uuid.uuid4().hex)
-    folder.mkdir()
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 from string import Template
 
 from llmb_run.config.recipe_setup import Task, fingerprint
-from llmb_run.site.recipe_setup.slurm import slurm_variables
-from llmb_run.site.recipe_setup.step import Batch, Context, Kind, Step, with_path
+from llmb_run.site.recipe_setup.slurm import run_job, slurm_variables
+from llmb_run.site.recipe_setup.step import Context, Kind, Step, with_path
 from llmb_run.site.recipe_setup.venvs import login_node_env, uv_folder
 
 
@@ -17,18 +17,27 @@ def task_steps(context: Context) -> Iterator[Step]:
     """Only an `sbatch` task is a job. The others run here, and call srun themselves if need be."""
     folder = context.recipe.folder
     for number, task in enumerate(context.declared.setup.all_tasks, 1):
-        env = _environment(context, task)
-        script = _script(task, folder)
         scripts = [path.read_bytes() for path in _files_named(task, folder)]
-        here = partial(context.run, "bash", "-c", task.cmd, cwd=folder, env=env, name="The task")
-        # sbatch reads a script's #SBATCH lines only if it is given the script itself.
-        job = Batch(task.cmd if script else f"--wrap={shlex.quote(task.cmd)}", env)
         yield Step(
             name=f"task {number}, {task.name}",
             kind=Kind.TASK,
-            fingerprint=fingerprint(task.model_dump(), scripts, env["GPU_TYPE"]),
-            work=job if task.job_type == "sbatch" else here,
+            fingerprint=fingerprint(
+                task.model_dump(), scripts, _environment(context, task)["GPU_TYPE"]
+            ),
+            work=partial(_run, context, task),
         )
+
+
+def _run(context: Context, task: Task) -> None:
+    folder = context.recipe.folder
+    env = _environment(context, task)
+    if task.job_type != "sbatch":
+        context.run_to_end("bash", "-c", task.cmd, cwd=folder, env=env, name="The task")
+    # sbatch reads a script's #SBATCH lines only if it is given the script itself.
+    elif _script(task, folder):
+        run_job(context, task.cmd, env)
+    else:
+        run_job(context, f"--wrap={shlex.quote(task.cmd)}", env)
 
 
 def _environment(context: Context, task: Task) -> dict[str, str]:

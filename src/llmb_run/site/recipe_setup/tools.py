@@ -6,8 +6,9 @@ from pathlib import Path
 
 from llmb_run.config.recipe_setup import fingerprint, tool_folder
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import set_aside
-from llmb_run.site.recipe_setup.step import Context, Kind, Step, draft
+from llmb_run.contract.files import aside_name
+from llmb_run.site.recipe_setup.journal import draft
+from llmb_run.site.recipe_setup.step import Context, Kind, Step
 
 MIRROR_VARIABLE = "LLMB_TOOLS_MIRROR"
 _NSYS_SITE = "https://developer.nvidia.com/downloads/assets/tools/secure/nsight-systems"
@@ -63,6 +64,5 @@ def _install(context: Context, tool: str, url: str, folder: Path) -> None:
             context.run("tar", "-xf", archive, "--strip-components=1", "-C", installed)
         if not (installed / _MAIN_FILE[tool]).exists():
             raise UserError(f"{name} has no {_MAIN_FILE[tool]}.")
-        if folder.exists():
-            context.warn(f"{folder} is replaced, and kept as {set_aside(folder)}.")
-        installed.rename(folder)
+        if kept := context.put(installed, folder, aside_name(folder)):
+            context.warn(f"{folder} is replaced, and kept as {kept}.")

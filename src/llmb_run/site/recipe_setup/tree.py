@@ -12,8 +12,8 @@ from pathlib import Path
 
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import read_json, set_aside, write_json
-from llmb_run.site.recipe_setup.step import draft
+from llmb_run.contract.files import aside_name, read_json, write_json
+from llmb_run.site.recipe_setup.journal import TREE, Journal, draft
 
 _COPY_NAME = "llmb_repo"
 _MANIFEST = ".llmb-copy.json"
@@ -26,7 +26,7 @@ def copy_of(install: Path) -> Path:
     return install / _COPY_NAME
 
 
-def copy_tree(source: Path, install: Path, warn: Warn) -> None:
+def copy_tree(source: Path, install: Path, journal: Journal, warn: Warn) -> None:
     """Make the install's copy of the tree, or bring it up to date."""
     copy = copy_of(install)
     source = source.resolve()
@@ -38,37 +38,63 @@ def copy_tree(source: Path, install: Path, warn: Warn) -> None:
         str(path.relative_to(source)): _digest(path) for path in _files(source, install.resolve())
     }
     if (copy / _MANIFEST).exists() and not copy.is_symlink():
-        _update(source, copy, files, warn)
+        _update(source, copy, files, journal, warn)
         return
     with draft(copy) as drafts:
         new = drafts / _COPY_NAME
         new.mkdir()
-        _update(source, new, files, warn)
-        if os.path.lexists(copy):
-            warn(f"{copy} is replaced, and kept as {set_aside(copy)}.")
-        new.rename(copy)
+        for name in files:
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            _copy_file(source / name, new / name)
+        _write_manifest(new, source=source, files=files)
+        if kept := journal.put(TREE, new, copy, aside_name(copy)):
+            warn(f"{copy} is replaced, and kept as {kept}.")
 
 
-def _update(source: Path, copy: Path, files: dict[str, str | None], warn: Warn) -> None:
-    manifest = copy / _MANIFEST
-    copied = read_json(manifest, _SCHEMA_VERSION).get("files", {}) if manifest.exists() else {}
+def settle_manifest(install: Path) -> None:
+    """After an update, list the files that it did not change, or that were put back, as before."""
+    copy = copy_of(install)
+    if not (copy / _MANIFEST).exists() or copy.is_symlink():
+        return
+    manifest = read_json(copy / _MANIFEST, _SCHEMA_VERSION)
+    if changes := manifest.get("changes"):
+        files = manifest["files"]
+        for name, (present, copied) in changes.items():
+            if _digest(copy / name) == present:
+                files[name] = copied
+        files = {name: digest for name, digest in files.items() if digest}
+        _write_manifest(copy, source=manifest["source"], files=files)
+
+
+def _update(
+    source: Path, copy: Path, files: dict[str, str | None], journal: Journal, warn: Warn
+) -> None:
+    copied = read_json(copy / _MANIFEST, _SCHEMA_VERSION).get("files", {})
+    # For each file to change: what is there now, and what was copied last.
+    changes = {}
     # What has gone comes first, since a folder may take a file's name.
     for name in [*(copied.keys() - files.keys()), *files]:
-        target = copy / name
-        present = _digest(target)
+        present = _digest(copy / name)
         wanted = files.get(name)
-        if present == wanted:
-            continue
-        if present and wanted == copied.get(name):
-            warn(f"{target} has been edited, and stays so. Delete it to have it copied again.")
-            continue
-        if present and present != copied.get(name):
-            warn(f"{target} had been edited, and is kept as {set_aside(target)}.")
-        if wanted:
-            _copy_file(source, name, target)
-        else:
-            target.unlink(missing_ok=True)
-    write_json(manifest, {"schema_version": _SCHEMA_VERSION, "source": source, "files": files})
+        if present and present != wanted and wanted == copied.get(name):
+            warn(f"{copy / name} has been edited, and stays so. Delete it to have it copied again.")
+        elif present != wanted:
+            changes[name] = (present, copied.get(name))
+    _write_manifest(copy, source=source, files=files, changes=changes)
+    for name, (present, last_copied) in changes.items():
+        target = copy / name
+        is_edited = present is not None and present != last_copied
+        # A folder in the file's place may hold what a task or the user has made.
+        keeps_old = is_edited or (present is None and target.is_dir())
+        with draft(target) as drafts:
+            new = _copy_file(source / name, drafts / target.name) if files.get(name) else None
+            kept = journal.replace(TREE, new, target, aside_name(target) if keeps_old else None)
+        if is_edited:
+            warn(f"{target} had been edited, and is kept as {kept}.")
+
+
+def _write_manifest(copy: Path, **content: object) -> None:
+    write_json(copy / _MANIFEST, {"schema_version": _SCHEMA_VERSION, **content})
 
 
 def _files(source: Path, install: Path) -> Iterator[Path]:
@@ -96,15 +122,11 @@ def _digest(path: Path) -> str | None:
     return digest.hexdigest()
 
 
-def _copy_file(source: Path, name: str, target: Path) -> None:
-    """Replace by renaming, since a running job may be reading the old file."""
-    original = source / name
-    with draft(target) as drafts:
-        new = drafts / target.name
-        if original.is_file():
-            # Not the source's mode, which may be read-only or closed to the install's group.
-            new.touch(0o777 if original.stat().st_mode & 0o100 else 0o666)
-            shutil.copyfile(original, new)
-        else:
-            new.symlink_to(os.path.realpath(original))
-        new.replace(target)
+def _copy_file(original: Path, new: Path) -> Path:
+    if original.is_file():
+        # Not the source's mode, which may be read-only or closed to the install's group.
+        new.touch(0o777 if original.stat().st_mode & 0o100 else 0o666)
+        shutil.copyfile(original, new)
+    else:
+        new.symlink_to(os.path.realpath(original))
+    return new

@@ -1,9 +1,15 @@
-"""Making a recipe's virtual environment with uv, and putting uv where its scripts look for it."""
+"""Making a recipe's virtual environment with uv, and putting uv where its scripts look for it.
+
+A venv cannot be moved, since its scripts hold its path. So each is built in a folder of its own,
+and `venvs/KEY_venv` is a link, which moves to a new build only when the whole set-up is done.
+"""
 
 import importlib.metadata
+import os
 import platform
 import shutil
 import sys
+import uuid
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,8 +18,9 @@ from uv import find_uv_bin
 
 from llmb_run.config.recipe_setup import GitDependency, PipDependency, fingerprint
 from llmb_run.launch import commands
+from llmb_run.site.recipe_setup.journal import draft, remove
 from llmb_run.site.recipe_setup.repositories import clone_of
-from llmb_run.site.recipe_setup.step import Context, Kind, Step, draft, with_path
+from llmb_run.site.recipe_setup.step import Context, Kind, Step, with_path
 
 # The one for which NVIDIA's recipes are written.
 _PYTHON = "3.12"
@@ -28,8 +35,25 @@ _IMPORT = (
 
 
 def own_venv(context: Context) -> Path:
-    """Return where the installer makes the recipe's venv."""
+    """Return the path by which the config and the jobs know the installer's venv."""
     return context.install / "venvs" / f"{context.recipe.key}_venv"
+
+
+def publish_venv(context: Context) -> None:
+    """Point the recipe's venv at the one that this set-up has built, if it has built one."""
+    link = own_venv(context)
+    if not (build := context.new_venvs.get(link)):
+        return
+    # A process that was started from the previous build may still need it. Older ones go.
+    in_use = (build.resolve(), Path(os.path.realpath(link)))
+    for older in build.parent.iterdir():
+        if older.resolve() not in in_use:
+            context.session.journal.remove_on_success(context.recipe.key, older)
+    with draft(link) as drafts:
+        (drafts / link.name).symlink_to(build.relative_to(link.parent))
+        # A folder in the link's place becomes the previous build.
+        keep_as = None if link.is_symlink() else build.with_name(uuid.uuid4().hex[:8])
+        context.put(drafts / link.name, link, keep_as)
 
 
 def users_venv(context: Context) -> Path | None:
@@ -49,7 +73,8 @@ def login_node_env(context: Context) -> dict[str, str]:
     env = with_path(context.env, [uv_folder(context, platform.machine())])
     if not context.declared.setup.needs_venv:
         return env
-    venv = users_venv(context) or own_venv(context)
+    link = own_venv(context)
+    venv = users_venv(context) or context.new_venvs.get(link, link)
     is_conda = (venv / "conda-meta").is_dir()
     return with_path(env, [venv / "bin"]) | {
         "CONDA_PREFIX" if is_conda else "VIRTUAL_ENV": str(venv),
@@ -89,7 +114,7 @@ def venv_steps(context: Context) -> Iterator[Step]:
         # A venv cannot be moved, so its place is part of it.
         fingerprint=fingerprint(str(venv), [entry.model_dump() for entry in entries], commits),
         work=partial(_make_venv, context, venv),
-        is_present=(venv / "bin/python3").exists,
+        is_present=lambda: (context.new_venvs.get(venv, venv) / "bin/python3").exists(),
         advice="UV_PYTHON chooses the Python, and UV_CONSTRAINT a file of versions to keep to.",
     )
 
@@ -110,11 +135,28 @@ def _install_uv(context: Context, architecture: str) -> None:
             Path(shutil.copy(source / program, drafts)).replace(folder / program)
 
 
-def _make_venv(context: Context, venv: Path) -> None:
+def _make_venv(context: Context, link: Path) -> None:
+    key = context.recipe.key
+    build = link.parent / ".builds" / key / uuid.uuid4().hex[:8]
+    build.parent.mkdir(parents=True, exist_ok=True)
+    context.new_venvs[link] = build
+    if os.path.lexists(link):
+        context.session.journal.add(key, build)
+        _build(context, build)
+        return
+    # With no venv to protect, it is put to use at once, and a later failure does not cost it.
+    try:
+        _build(context, build)
+    except BaseException:
+        remove(build)
+        raise
+    publish_venv(context)
+    del context.new_venvs[link]
+
+
+def _build(context: Context, venv: Path) -> None:
     uv = find_uv_bin()
     setup = context.declared.setup
-    if venv.exists():
-        shutil.rmtree(venv)
     python = context.env.get("UV_PYTHON") or _PYTHON
     # Recipes' scripts call pip too.
     context.run(uv, "venv", "--no-project", "--seed", "--python", python, venv)
@@ -122,7 +164,7 @@ def _make_venv(context: Context, venv: Path) -> None:
     for git in setup.install_scripts:
         clone = clone_of(context, git.repo_key)
         script = str(git.install_method.path)
-        context.run("bash", script, cwd=clone, env=env, name=script)
+        context.run_to_end("bash", script, cwd=clone, env=env, name=script)
     if not setup.dependencies.pip:
         return
     constraints = venv / "constraints.txt"

@@ -1,0 +1,119 @@
+"""Backing up a folder before an update's tasks run, since a task may change any file in place.
+
+Small files are copied. Large ones get a hard link, which takes no space and survives a task that
+deletes or replaces them, but not one that writes into them.
+"""
+
+import itertools
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+
+from llmb_run.contract.files import read_json, write_json
+from llmb_run.contract.reading import MB
+
+_SCHEMA_VERSION = 1
+_INDEX_FILE = "index.json"
+_MAX_FILES = 200_000
+_MAX_COPIED_FILE_BYTES = 64 * MB
+_MAX_COPIED_BYTES = 1024 * MB
+# What jobs and the installer itself write. The first count only at the top of the folder.
+_LEFT_OUT_AT_TOP = ("experiments", "slurm-*.out", "llmb-config_*.yaml")
+_LEFT_OUT = ("__pycache__", ".git", "*.replaced-*", ".*.old-*", ".*.partial-*", ".*.update-*")
+
+
+def take(folder: Path, store: Path, is_venv: bool) -> None:
+    """Back the folder's files up in `store`.
+
+    Installers replace a venv's files and never write into them, so links are enough there. And
+    a library that a task adds changes what the venv does, so `restore` removes it.
+    """
+    store.mkdir()
+    names = list(itertools.islice(_files(folder), _MAX_FILES + 1))
+    files = None
+    if len(names) <= _MAX_FILES:
+        files = {name: mark for name in names if (mark := _mark(folder / name))}
+        budget = 0 if is_venv else _MAX_COPIED_BYTES
+        # The smallest first, so that the budget covers as many files as it can.
+        files = dict(sorted(files.items(), key=lambda item: item[1]))
+        for number, (name, (size, *_)) in enumerate(files.items()):
+            budget -= size
+            # `restore` reports a file that is changed and has no backup.
+            with suppress(OSError):
+                if size <= _MAX_COPIED_FILE_BYTES and budget > 0:
+                    shutil.copy2(folder / name, store / str(number), follow_symlinks=False)
+                else:
+                    os.link(folder / name, store / str(number), follow_symlinks=False)
+    index = {"schema_version": _SCHEMA_VERSION, "files": files, "is_venv": is_venv}
+    write_json(store / _INDEX_FILE, index, durable=True)
+
+
+def restore(folder: Path, store: Path, rejects: Path) -> tuple[int, str | None]:
+    """Put back the files that have changed or gone, and move the changed ones to `rejects`.
+
+    Return how many were put back, and a sentence if the folder is not as it was.
+    """
+    index = read_json(store / _INDEX_FILE, _SCHEMA_VERSION)
+    files = index["files"]
+    if files is None:
+        return 0, f"{folder} has over {_MAX_FILES:,} files, too many to back up for its tasks."
+    restored = 0
+    lost = None
+    if index["is_venv"]:
+        for name in set(_files(folder)) - files.keys():
+            try:
+                _reject(folder / name, rejects / name)
+                restored += 1
+            except OSError as error:
+                lost = f"a task has added {folder / name}, which cannot be moved: {error.strerror}."
+            # Python would import an empty folder as a package.
+            shutil.rmtree((folder / name).with_name("__pycache__"), ignore_errors=True)
+            with suppress(OSError):
+                os.removedirs((folder / name).parent)
+    for number, (name, mark) in enumerate(files.items()):
+        path = folder / name
+        kept = store / str(number)
+        if _mark(path) == mark:
+            continue
+        if _mark(kept) != mark:
+            lost = f"a task has changed {path}, which could not be backed up."
+            continue
+        try:
+            _reject(path, rejects / name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(kept, path)
+            restored += 1
+        except OSError as error:
+            lost = f"a task has changed {path}, which cannot be restored: {error.strerror}."
+    return restored, lost
+
+
+def _reject(path: Path, place: Path) -> None:
+    if os.path.lexists(path):
+        place.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, place)
+
+
+def _files(folder: Path) -> Iterator[str]:
+    """Yield the relative names of the files and links, without following a link."""
+    for parent, folders, names in os.walk(folder):
+        patterns = _LEFT_OUT + (_LEFT_OUT_AT_TOP if parent == str(folder) else ())
+        inside = Path(parent).relative_to(folder)
+        folders[:] = [name for name in folders if not any(fnmatch(name, p) for p in patterns)]
+        yield from (str(inside / name) for name in folders if Path(parent, name).is_symlink())
+        yield from (str(inside / n) for n in names if not any(fnmatch(n, p) for p in patterns))
+
+
+def _mark(path: Path) -> list[int] | None:
+    """Return what changes when a file or a link does. None if it is neither."""
+    try:
+        status = path.lstat()
+    except OSError:
+        return None
+    if not stat.S_ISREG(status.st_mode) and not stat.S_ISLNK(status.st_mode):
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_mode]
