@@ -287,7 +287,6 @@ def whole_recipe(folder):
 @contextlib.contextmanager
 def hub_of(repositories, token="hf_good_token"):
     """Yields the address of a hub that has these files, for this token alone."""
-    revision = "1" * 40
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -298,6 +297,7 @@ def hub_of(repositories, token="hf_good_token"):
             if self.headers.get("Authorization") != f"Bearer {token}":
                 return self.answer(401, "", {"X-Error-Code": "GatedRepo"})
             files = repositories[name]
+            revision = _oid(json.dumps(files))
             verb, _, rest = path.removeprefix(f"/{name}").strip("/").partition("/")
             if verb == "resolve":
                 text = files[rest.partition("/")[2]]
