@@ -55,3 +55,7 @@ class Tuning:
     candidates: list[TunedCandidate]
     # What to know before trusting the ranking.
     notes: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        """True where the command exits with 0, so that `assert tuning` cannot pass a failure."""
+        return self.verdict in ("planned", "winner", "tie")
