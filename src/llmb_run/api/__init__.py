@@ -34,6 +34,7 @@ from llmb_run.config.models import Warn
 from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
 from llmb_run.contract.files import write_output_file
 from llmb_run.contract.measurement import Finding, Measurement
+from llmb_run.contract.paths import output_path, user_path
 from llmb_run.contract.result import Result, StepBreakdown
 from llmb_run.contract.sharing import writing_in
 from llmb_run.planning.job import Job
@@ -146,7 +147,7 @@ def open_install(path: str | Path | None = None, warn: Warn | None = None) -> "I
     logger `llmb_run`.
     """
     warn = warn or logging.getLogger("llmb_run").warning
-    config = find_config() if path is None else Path(path).expanduser().absolute()
+    config = find_config() if path is None else user_path(path).absolute()
     if config.is_dir():
         config /= CONFIG_FILE
     return Install(read_cluster(config, warn), warn)
@@ -199,8 +200,8 @@ class Install:
             selection_of(workload, model_size, dtype, scale),
             max_scale=max_scale,
             min_scale=min_scale,
-            file=None if file is None else Path(file).expanduser(),
-            baseline=None if baseline is None else Path(baseline).expanduser(),
+            file=None if file is None else user_path(file),
+            baseline=None if baseline is None else user_path(baseline),
         )
         flags = replace(
             flags_of(params, env, sweep_env, slurm, mbridge_args),
@@ -292,7 +293,7 @@ class Install:
         """
         rules = Rules(threshold, all_runs, parse_max_age(max_age))
         evidence = evidence_of(self._cluster, filter_of(filters), self._warn)
-        against = baseline if isinstance(baseline, Report) else Path(baseline)
+        against = baseline if isinstance(baseline, Report) else user_path(baseline)
         comparison = judge(evidence, against, rules, self._warn)
         if output is not None:
             verdicts = comparison.verdicts
@@ -331,7 +332,7 @@ class Install:
         self, *, output: str | Path | None = None, **options: Unpack[AcceptOptions]
     ) -> Acceptance:
         """Test the cluster as `accept` does, and give the verdict. Only a pass is true."""
-        path = None if output is None else Path(output).expanduser()
+        path = None if output is None else output_path(output)
         render_acceptance = renderer_for(path) if path else None
         overrides = {name: str(value) for name, value in options.pop("params", {}).items()}
         chosen = Options(**options, overrides=overrides)  # type: ignore[misc]

@@ -1,7 +1,8 @@
 """Checking the arguments of the Python interface, and turning them into what the commands pass."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -9,7 +10,9 @@ from pydantic import ConfigDict, PositiveInt, ValidationError, validate_call, wi
 from typing_extensions import TypedDict
 
 from llmb_run.config.models import as_list
-from llmb_run.contract.errors import SystemFailure, UserError
+from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
+from llmb_run.contract.paths import is_system_text
+from llmb_run.contract.secrets import scrubbed
 from llmb_run.planning.flags import (
     DEDICATED_FLAGS,
     Flags,
@@ -57,27 +60,55 @@ class AcceptOptions(TypedDict, total=False):
 
 def public(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Hold the arguments to their annotations, and raise only our own errors."""
-    validated = validate_call(config=ConfigDict(defer_build=True))(function)
+
+    @validate_call(config=ConfigDict(defer_build=True))
+    @wraps(function)
+    def validated(*args: _P.args, **kwargs: _P.kwargs) -> Callable[[], _R]:
+        """Make no call yet, so that a ValidationError is known to be about the arguments."""
+        positional = zip(inspect.signature(function).parameters, args, strict=False)
+        for name, value in (*positional, *kwargs.items()):
+            if not all(map(is_system_text, _texts(value))):
+                reason = "It holds a NUL character or a lone surrogate. Remove that"
+                raise UserError(f"{function.__name__}(), argument {name}: {reason}.")
+        return partial(function, *args, **kwargs)
 
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
-            return validated(*args, **kwargs)
-        except ValidationError as error:
-            raise UserError(*_argument_problems(function.__name__, error)) from None
+            try:
+                work = validated(*args, **kwargs)
+            except ValidationError as error:
+                raise UserError(*_argument_problems(function, error)) from None
+            return work()
+        except LlmbError:
+            raise
         except OSError as error:
             raise SystemFailure.of(error) from error
+        except Exception as error:
+            problem = scrubbed(f"{type(error).__name__}: {error}")
+            raise SystemFailure(f"Unexpected {problem}, in {function.__name__}().") from error
 
     return call
 
 
-def _argument_problems(function_name: str, error: ValidationError) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str | Path):
+        yield str(value)
+    elif isinstance(value, Mapping | Sequence):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+
+
+def _argument_problems(function: Callable[..., object], error: ValidationError) -> Iterator[str]:
     """One message for each argument. Its value is left out, as it may hold a secret."""
+    names: dict[str | int, str] = dict(enumerate(inspect.signature(function).parameters))
     reasons: dict[str | int, str] = {}
     for found in error.errors():
-        reasons.setdefault(found["loc"][0], found["msg"])
+        place = found["loc"][0]
+        is_extra = found["type"] == "unexpected_positional_argument"
+        reasons.setdefault(place if is_extra else names.get(place, place), found["msg"])
     for argument, reason in reasons.items():
-        yield f"{function_name}(), argument {argument}: {reason}. docs/python.md lists them."
+        yield f"{function.__name__}(), argument {argument}: {reason}. docs/python.md lists them."
 
 
 def several(value: object) -> list[object]:
@@ -104,6 +135,8 @@ def flags_of(
     slurm: SlurmOptions | None,
     mbridge_args: Sequence[str] = (),
 ) -> Flags:
+    if any("=" in name for name in env or {}):
+        raise UserError("A name in env holds `=`. Use letters, digits and underscores.")
     sweeps = {name: list(map(str, values)) for name, values in (sweep_env or {}).items()}
     return Flags(
         env=parse_env([f"{name}={value}" for name, value in (env or {}).items()], mbridge_args),

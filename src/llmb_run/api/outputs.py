@@ -5,13 +5,14 @@ from datetime import timedelta
 from pathlib import Path
 
 from llmb_run.config.models import Warn
-from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import write_output_file
+from llmb_run.contract.paths import format_by_ending, output_path
 from llmb_run.results.evidence import Evidence
 from llmb_run.results.history.model import History
 from llmb_run.results.model import Report, Verdict
-from llmb_run.results.render.formats import FORMAT_BY_SUFFIX, PROMETHEUS_SUFFIX, format_of, render
-from llmb_run.results.render.history_formats import history_format_of, render_history
+from llmb_run.results.render.formats import FORMAT_BY_SUFFIX, PROMETHEUS_SUFFIX, render
+from llmb_run.results.render.history_formats import FORMAT_BY_SUFFIX as HISTORY_FORMATS
+from llmb_run.results.render.history_formats import render_history
 from llmb_run.workflows.export import prometheus_text, write_textfile
 
 
@@ -24,19 +25,16 @@ def write_report(
     max_age: timedelta | None = None,
 ) -> None:
     """Write what `report -o` would."""
-    path = Path(output).expanduser()
-    if path.suffix.lower() == PROMETHEUS_SUFFIX:
+    path = output_path(output)
+    form = format_by_ending(path, {**FORMAT_BY_SUFFIX, PROMETHEUS_SUFFIX: None})
+    if form is None:
         write_textfile(path, prometheus_text(evidence, verdicts, max_age, warn))
-    elif form := format_of(path):
-        write_output_file(path, render(form, report, verdicts, evidence.runs))
     else:
-        raise UserError(f"End {path} in one of {', '.join(FORMAT_BY_SUFFIX)}, {PROMETHEUS_SUFFIX}.")
+        write_output_file(path, render(form, report, verdicts, evidence.runs))
 
 
 def write_history(output: str | Path, history: History) -> None:
     """Write what `history -o` would."""
-    path = Path(output).expanduser()
-    form = history_format_of(path)
-    if form is None:
-        raise UserError(f"End {path} in .json, .csv or .html.")
+    path = output_path(output)
+    form = format_by_ending(path, HISTORY_FORMATS)
     write_output_file(path, render_history(form, history))

@@ -7,6 +7,7 @@ from pathlib import Path
 import typer
 
 from llmb_run.contract.files import to_json, write_output_file
+from llmb_run.contract.paths import output_path
 
 _COLOURS = {
     **dict.fromkeys(("COMPLETED", "PASS", "ok"), "green"),
@@ -45,7 +46,7 @@ def write_output(text: str, path: Path | None) -> None:
     if path is None:
         print(text, end="", flush=True)
         return
-    path = path.expanduser()
+    path = output_path(path)
     write_output_file(path, text)
     print_err(f"Wrote {path}")
 

@@ -27,6 +27,7 @@ from llmb_run.config.slurm import SlurmSettings, read_slurm
 from llmb_run.config.traits import SCHEDULER_TRAITS, SchedulerTraits
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import Hardware, hardware_of
+from llmb_run.contract.paths import user_path
 from llmb_run.contract.sections import Section
 from llmb_run.yamlfile import read_yaml
 
@@ -139,7 +140,7 @@ def find_config() -> Path:
     """Look for the config in the current directory, then in $LLMB_INSTALL."""
     folders = [Path.cwd()]
     if install := os.environ.get("LLMB_INSTALL"):
-        folders.append(Path(install).expanduser().absolute())
+        folders.append(user_path(install).absolute())
     for folder in folders:
         if (folder / CONFIG_FILE).exists():
             return folder / CONFIG_FILE

@@ -10,6 +10,7 @@ from pathlib import Path
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.layers import merged_environment
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.paths import user_path
 
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1"}
 # A job's other variables, such as PYTHONPATH, are for its nodes and may break a process here.
@@ -32,7 +33,7 @@ def hub_environment(cluster: Cluster, workload: str, job_env: Mapping[str, str])
     It is what base.sh.j2 works out in the job.
     """
     shell = dict(os.environ)
-    users_home = Path(shell.get("HF_HOME") or "~/.cache/huggingface").expanduser()
+    users_home = user_path(shell.get("HF_HOME") or "~/.cache/huggingface")
     shell["HF_TOKEN_PATH"] = shell.get("HF_TOKEN_PATH") or str(users_home / "token")
     if cluster.container(workload) or not shell.get("HF_HOME"):
         shell["HF_HOME"] = str(hf_home(cluster))

@@ -20,8 +20,10 @@ from pydantic import (
 )
 
 from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.paths import user_path
 from llmb_run.contract.sections import Section
 from llmb_run.contract.text import as_list as as_list
+from llmb_run.contract.text import variable_problem
 
 _PLUGIN_SWITCH = "PYDANTIC_DISABLE_PLUGINS"
 Warn = Callable[[str], None]
@@ -159,7 +161,10 @@ def located(value: Any, info: ValidationInfo) -> Any:
     if not isinstance(value, str):
         return value
     base = info.context.path.parent if info.context and info.context.path else Path.cwd()
-    expanded = Path(os.path.expandvars(value)).expanduser()
+    try:
+        expanded = user_path(os.path.expandvars(value))
+    except UserError as error:
+        raise ValueError(f"is wrong: {error}") from None
     return Path(os.path.normpath(base.absolute() / expanded))
 
 
@@ -171,8 +176,8 @@ def variable_name(name: str) -> str:
 
 
 def _variable_value(value: str) -> str:
-    if "\0" in value:
-        raise ValueError("holds a NUL character, which no variable can. Remove it")
+    if problem := variable_problem("", value):
+        raise ValueError(problem)
     return value
 
 

@@ -12,6 +12,8 @@ from llmb_run.contract.errors import UserError
 
 MAX_BYTES = 4 * 1024 * 1024
 MAX_PIPE_BYTES = 256 * 1024 * 1024
+# The kernel's MAX_ARG_STRLEN, less the closing NUL.
+MAX_VARIABLE_BYTES = 128 * 1024 - 1
 # json.detect_encoding looks no further.
 _HEAD_BYTES = 4
 _UNDECODABLE = "\ufffd"
@@ -50,6 +52,33 @@ def read_text(path: Path) -> str:
             if _UNDECODABLE in line.partition(" #")[0] and not line.lstrip().startswith("#"):
                 raise UserError(f"{path}:{number}: this line is not UTF-8. Save the file as UTF-8.")
     return text
+
+
+def text_problem(text: str) -> str | None:
+    """Why a user's text cannot be stored or given to a job, as the words that follow its name."""
+    if "\0" in text:
+        return "holds a NUL character, which no variable can. Remove it"
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return f"is not valid UTF-8 at character {error.start + 1}. Convert it to UTF-8"
+    return None
+
+
+def variable_problem(name: str, value: str) -> str | None:
+    """As `text_problem`, for a variable, which Linux also limits in length."""
+    return text_problem(value) or text_problem(name) or length_problem(name, value)
+
+
+def length_problem(name: str, value: str) -> str | None:
+    """Why a variable is too long for any program to be started with it."""
+    size = len(f"{name}={value}".encode(errors="replace"))
+    if size <= MAX_VARIABLE_BYTES:
+        return None
+    return (
+        f"has {size:,} bytes with its name, and Linux allows {MAX_VARIABLE_BYTES:,}. Put the "
+        "value in a file, and give that file's path"
+    )
 
 
 def as_list(value: Any) -> Any:

@@ -18,6 +18,7 @@ from llmb_run.launch.outside.launch import RecipeLaunch
 from llmb_run.launch.registry import configured_scheduler
 from llmb_run.launch.scheduler import TEST_ONLY_UNSUPPORTED, Refused
 from llmb_run.planning.job import Job, NativeJob, OutsideJob, native_jobs, outside_jobs
+from llmb_run.planning.storable import job_problems, setting_problems
 from llmb_run.runs import ledger
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.clock import next_logical_time
@@ -56,6 +57,9 @@ class Submitter:
         """Raise UserError for anything that would stop one of the jobs, before any is sent."""
         # The repeats of a job are one object.
         distinct = list({id(job): job for job in jobs}.values())
+        problems = [problem for job in distinct for problem in self._storage_problems(job)]
+        if problems:
+            raise UserError(*dict.fromkeys(problems))
         problems = preflight.problems(self._scheduler, native_jobs(distinct))
         for job in outside_jobs(distinct):
             try:
@@ -115,6 +119,11 @@ class Submitter:
         if is_skipped or not runs:
             return None
         return self._scheduler.submit_postprocessing(runs)
+
+    def _storage_problems(self, job: Job) -> list[str]:
+        """Beside the job's own values, a record holds paths, names and settings of the site."""
+        settings = llmb_config.describe(self._cluster, job, self._cluster.config.cluster_name)
+        return list(job_problems(job)) or list(setting_problems(settings))
 
     def _launch(self, job: Job, cluster_name: str | None) -> NativeLaunch | RecipeLaunch:
         if isinstance(job, NativeJob):

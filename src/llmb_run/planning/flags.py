@@ -11,6 +11,7 @@ from llmb_run.config.request import JobRequest
 from llmb_run.config.slurm import Options
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.secrets import scrubbed
+from llmb_run.planning.storable import value_problems
 
 # The sbatch options that have a flag of the same name.
 DEDICATED_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
@@ -35,6 +36,12 @@ class Flags:
     env_sweeps: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if problems := [
+            *value_problems("The variable", {**self.env, **self.env_sweeps}),
+            *value_problems("Parameter", self.params),
+            *value_problems("The sbatch option", self.slurm_extras),
+        ]:
+            raise UserError(*dict.fromkeys(problems))
         for name in self.env_sweeps:
             if name in self.env:
                 raise UserError(f"--sweep-env sweeps {name}, which is also set. Keep one.")

@@ -20,6 +20,7 @@ from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.secrets import is_ordinary, masked_value, scrubbed, secret_values
 from llmb_run.planning.flags import MBRIDGE_VARIABLE, Flags
 from llmb_run.planning.job import Job, OutsideJob
+from llmb_run.planning.storable import batch_problems, job_problems, value_problems
 from llmb_run.planning.sweeps import combinations, variable_sets
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ class Planner:
             raise UserError(*found, "Nothing was submitted. --skip-invalid submits the valid jobs.")
         for problem in found:
             self._warn(f"Skipped: {problem}")
+        if too_large := list(batch_problems({id(job): job for job in jobs}.values())):
+            raise UserError(*too_large)
         return sorted(jobs, key=lambda job: -job.scale)
 
     def _check_slurm_extras(self) -> None:
@@ -129,7 +132,10 @@ class Planner:
                         else:
                             problems.append(request.where + message)
                 else:
-                    yield from jobs
+                    if unstorable := [request.where + text for text in job_problems(job)]:
+                        problems += unstorable
+                    else:
+                        yield from jobs
 
     def _without_unread_arguments(self, request: JobRequest, recipe: Recipe) -> JobRequest:
         """Keep --mbridge-arg from other launchers' jobs, whose records would else claim it."""
@@ -271,6 +277,8 @@ def _parse_outside_param(name: str, value: Any) -> Any:
 
 def parse_param(recipe: Recipe, name: str, value: Any) -> Any:
     """Validate one of a job's parameters or resources, and give it its type."""
+    if problems := list(value_problems("Parameter", {name: value})):
+        raise UserError(*problems)
     if not recipe.native:
         return _parse_outside_param(name, value)
     if name in RESOURCE_NAMES:

@@ -16,6 +16,7 @@ from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.events import EVENTS_FILE
 from llmb_run.contract.files import read_json
+from llmb_run.contract.paths import user_path
 from llmb_run.contract.reading import MAX_RECORD_BYTES, MB
 from llmb_run.contract.result import RESULT_FILE
 from llmb_run.results.archive import DAMAGE_FILE, DAMAGE_SCHEMA_VERSION
@@ -36,7 +37,7 @@ _MAX_HEADER_BYTES = MB
 def archived_records(archive: Path, warn: Warn) -> Iterator[Records]:
     """The runs in an archive. Their directories last as long as the context."""
     with tempfile.TemporaryDirectory() as scratch:
-        _unpack(archive.expanduser(), Path(scratch))
+        _unpack(user_path(archive), Path(scratch))
         records = with_results(Store(Path(scratch)).load(_ignore), _ignore)
         records = _with_left_out(records, archive, Path(scratch))
         damaged = [_named_in(archive, damage, scratch) for damage in records.damaged]

@@ -11,6 +11,7 @@ from llmb_run.config.layers import known_secrets
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import read_json
+from llmb_run.contract.paths import format_by_ending, user_path
 from llmb_run.contract.result import RESULT_FILE, SCHEMA_VERSION
 from llmb_run.contract.secrets import is_ordinary, secret_values
 from llmb_run.launch.llmb_config import release_version
@@ -32,9 +33,11 @@ def make_archive(cluster: Cluster, output: Path | None, warn: Warn) -> tuple[Pat
         warn(f"{len(unfinished)} job(s) have not ended, and go in as they stand.")
 
     stamp = datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%SZ")
-    target = (output or config.llmb_install).expanduser().absolute()
+    target = user_path(output or config.llmb_install).absolute()
     if target.is_dir():
         target /= f"llmb-archive_{release_version(config.llmb_repo) or __version__}_{stamp}.tar.zst"
+    else:
+        format_by_ending(target, dict.fromkeys((".zst", ".tzst", "")), ", as in runs.tar.zst")
     target.parent.mkdir(parents=True, exist_ok=True)
     root = f"llmb-archive-{stamp}"
     damaged = [damage.path for damage in records.damaged]

@@ -14,6 +14,7 @@ from llmb_run.config.recipe import Recipe, SupportedScales
 from llmb_run.config.recipe_setup import needs_setup, read_setup, setup_fingerprint
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.contract.paths import user_path
 from llmb_run.launch.installer import InstallOptions, Prompt
 from llmb_run.launch.outside.setup_record import SetupRecord
 from llmb_run.site.config_file import write_config
@@ -63,12 +64,12 @@ def default_folder() -> Path:
     """Return the current directory if it is an install, else $LLMB_INSTALL or ~/llmb."""
     if (Path.cwd() / CONFIG_FILE).exists():
         return Path.cwd()
-    return Path(os.environ.get("LLMB_INSTALL") or "~/llmb").expanduser()
+    return user_path(os.environ.get("LLMB_INSTALL") or "~/llmb")
 
 
 def config_path(folder: Path) -> Path:
     """Return where an install in this folder has its config."""
-    return folder.expanduser().resolve() / CONFIG_FILE
+    return user_path(folder).resolve() / CONFIG_FILE
 
 
 def set_up(folder: Path, options: InstallOptions, warn: Warn) -> Cluster:

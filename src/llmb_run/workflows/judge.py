@@ -5,6 +5,7 @@ from pathlib import Path
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.paths import user_path
 from llmb_run.results.archive_reader import archived_records
 from llmb_run.results.baseline import Baseline, baseline_of
 from llmb_run.results.baseline_reader import read_baseline
@@ -50,7 +51,7 @@ def load_baseline(source: Path | Report, warn: Warn, chosen: Filter | None = Non
     if isinstance(source, Report):
         return baseline_of(source, "This report")
     if source.suffix.lower() != ".zst":
-        return read_baseline(source.expanduser())
+        return read_baseline(user_path(source))
     # Tags, batches and times choose among the current runs, not among the baseline's.
     needed = chosen.by_identity() if chosen else Filter()
     with archived_records(source, warn) as records:

@@ -10,6 +10,7 @@ from llmb_run.cli import options
 from llmb_run.cli.acceptance_view import ShownProgress, plan_text, verdict_text
 from llmb_run.cli.context import load_cluster
 from llmb_run.cli.output import print_err, print_json, print_out, warn, write_output
+from llmb_run.contract.paths import output_path
 from llmb_run.planning.flags import parse_params
 from llmb_run.results.render import acceptance as formats
 from llmb_run.results.render.acceptance_page import renderer_for
@@ -64,6 +65,7 @@ def accept(
     as_json: options.AsJson = False,
 ) -> None:
     """Test every node and the fabric, and name the faulty parts. Exits with 3 unless all pass."""
+    output, junit = (output_path(path) if path else None for path in (output, junit))
     render = renderer_for(output) if output else None
     chosen = Options(
         partition=partition,

@@ -7,6 +7,7 @@ from typer import Option
 
 from llmb_run.cli.app import new_app
 from llmb_run.cli.output import print_out
+from llmb_run.contract.paths import user_path
 from llmb_run.site.gcp.blueprint import BLUEPRINT_FILE
 from llmb_run.site.gcp.files import write_files
 from llmb_run.site.gcp.home_disk import HomeDisk, parse_home_disk
@@ -73,7 +74,7 @@ def gcp(
     force: Annotated[bool, Option("--force", help="Overwrite files that differ.")] = False,
 ) -> None:
     """Write a Cluster Toolkit blueprint for Slurm on Google Cloud, and its cluster_config.yaml."""
-    folder = output.expanduser().absolute()
+    folder = user_path(output).absolute()
     request = parse_request(
         project,
         bucket,

@@ -8,11 +8,16 @@ from typer import Option
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
 from llmb_run.cli.output import table, warn, write_output
+from llmb_run.contract.paths import format_by_ending, output_path
 from llmb_run.results.filters import Filter
 from llmb_run.results.history.model import History
-from llmb_run.results.render.history_formats import history_format_of, render_history
+from llmb_run.results.render.formats import TABLE_SUFFIXES
+from llmb_run.results.render.history_formats import FORMAT_BY_SUFFIX, render_history
 from llmb_run.results.render.history_tables import Axis, history_notes, history_tables
 from llmb_run.workflows.history import history_of, history_of_archive
+
+_Format = Literal["table", "json", "csv", "html"]
+_FORMAT_BY_SUFFIX: dict[str, _Format] = {**FORMAT_BY_SUFFIX, **TABLE_SUFFIXES}
 
 
 def history(
@@ -26,7 +31,7 @@ def history(
     since: options.Since = None,
     until: options.Until = None,
     form: Annotated[
-        Literal["table", "json", "csv", "html"] | None,
+        _Format | None,
         Option("--format", case_sensitive=False, help="Default: by --output's ending, or a table."),
     ] = None,
     output: Annotated[
@@ -36,10 +41,11 @@ def history(
 ) -> None:
     """Show each configuration and node night by night, and date the lasting changes."""
     chosen = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until)
+    output = output_path(output) if output else None
     if as_json:
         form = "json"
     elif form is None and output:
-        form = history_format_of(output)
+        form = format_by_ending(output, _FORMAT_BY_SUFFIX, ", or give --format")
     if archive is None:
         content = history_of(load_cluster(), chosen, warn)
     else:

@@ -10,13 +10,26 @@ from llmb_run.cli import options
 from llmb_run.cli.output import print_err, table, warn, write_output
 from llmb_run.cli.run_selection import chosen_evidence
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.paths import format_by_ending, output_path
 from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
 from llmb_run.results.evidence import Evidence
 from llmb_run.results.filters import Filter, parse_max_age
 from llmb_run.results.model import Report, Verdict
 from llmb_run.results.render import tables
-from llmb_run.results.render.formats import PROMETHEUS_SUFFIX, format_of, render
+from llmb_run.results.render.formats import (
+    FORMAT_BY_SUFFIX,
+    PROMETHEUS_SUFFIX,
+    TABLE_SUFFIXES,
+    render,
+)
 from llmb_run.workflows.judge import judge, report_of
+
+_Format = Literal["table", "json", "csv", "markdown", "html", "prometheus"]
+_FORMAT_BY_SUFFIX: dict[str, _Format] = {
+    **FORMAT_BY_SUFFIX,
+    PROMETHEUS_SUFFIX: "prometheus",
+    **TABLE_SUFFIXES,
+}
 
 
 def report(
@@ -30,7 +43,7 @@ def report(
     since: options.Since = None,
     until: options.Until = None,
     form: Annotated[
-        Literal["table", "json", "csv", "markdown", "html", "prometheus"] | None,
+        _Format | None,
         Option("--format", case_sensitive=False, help="Default: by --output's ending, or a table."),
     ] = None,
     output: Annotated[
@@ -47,10 +60,11 @@ def report(
     """Summarise the runs by configuration. As JSON, this is a baseline for `compare`."""
     chosen = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until)
     rules = Rules(threshold, all_runs, parse_max_age(max_age))
+    output = output_path(output) if output else None
     if as_json:
         form = "json"
     elif form is None and output:
-        form = "prometheus" if output.suffix.lower() == PROMETHEUS_SUFFIX else format_of(output)
+        form = format_by_ending(output, _FORMAT_BY_SUFFIX, ", or give --format")
     if baseline is None and max_age is not None and form != "prometheus":
         raise UserError("--max-age is a rule of the gate. Give --baseline too, or use --since.")
     with chosen_evidence(archive, chosen) as evidence:
@@ -85,7 +99,6 @@ def _export(evidence: Evidence, baseline: Path | None, rules: Rules, output: Pat
     if output is None:
         write_output(text, None)
         return
-    output = output.expanduser()
     write_textfile(output, text)
     print_err(f"Wrote {output}")
     if output.is_file() and output.suffix != PROMETHEUS_SUFFIX:

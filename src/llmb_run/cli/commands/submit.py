@@ -10,6 +10,7 @@ from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
 from llmb_run.cli.dispatch import dispatch
 from llmb_run.cli.output import warn
+from llmb_run.contract.paths import user_path
 from llmb_run.planning.flags import (
     DEDICATED_FLAGS,
     Flags,
@@ -97,8 +98,8 @@ def submit(
         Selection.parse(workload, model_size, dtype, scale),
         max_scale=max_scale,
         min_scale=min_scale,
-        file=file.expanduser() if file else None,
-        baseline=baseline.expanduser() if baseline else None,
+        file=user_path(file) if file else None,
+        baseline=user_path(baseline) if baseline else None,
     )
     mode = options.SubmitMode(
         dry_run=dry_run,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.paths import user_path
 from llmb_run.contract.secrets import masked_value
 from llmb_run.contract.spec import JobSpec
 
@@ -94,7 +95,10 @@ class Param:
             return text
         if "://" in text:
             raise self._refusal(text, "a hub id or a path")
-        path = Path(text).expanduser()
+        try:
+            path = user_path(text)
+        except UserError as error:
+            raise UserError(f"Parameter '{self.name}': {error}") from None
         # Megatron data sets are named by the prefix that their .bin and .idx share.
         if path.exists() or Path(f"{path}.idx").exists() or Path(f"{path}.bin").exists():
             return str(path.resolve())

@@ -9,6 +9,7 @@ from llmb_run.config.models import Warn
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.config.recipe_setup import needs_setup, setup_fingerprint
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.text import length_problem
 from llmb_run.launch.outside import launcher_types
 from llmb_run.launch.outside.environment import recipe_environment
 from llmb_run.launch.outside.launcher_types import launcher_type, submits_itself
@@ -41,7 +42,10 @@ def check_recipe(cluster: Cluster, job: OutsideJob, warn: Warn) -> None:
         fix = f"Set gpus_per_node in {cluster.path}."
         raise UserError(ProblemWithFix("Node sizes vary for this GPU", fix))
     # Building its variables finds a missing tool, and those that conflict with the job's flags.
-    recipe_environment(cluster, job, cluster.config.llmb_install, warn)
+    env = recipe_environment(cluster, job, cluster.config.llmb_install, warn)
+    for name, value in env.items():
+        if problem := length_problem(name, value):
+            raise UserError(f"The variable {name}, which {recipe.key} would get, {problem}.")
 
 
 def _installer(job: OutsideJob) -> str:

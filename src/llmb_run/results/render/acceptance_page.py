@@ -10,9 +10,8 @@ from llmb_run.acceptance.criteria import CRITERIA
 from llmb_run.acceptance.hostlist import compress
 from llmb_run.acceptance.model import Acceptance, JudgedCheck, Switch
 from llmb_run.acceptance.wording import some_nodes
-from llmb_run.contract.errors import UserError
+from llmb_run.contract.paths import format_by_ending
 from llmb_run.results.render import acceptance as text
-from llmb_run.results.render.formats import format_of
 from llmb_run.results.render.tables import number
 
 # With more nodes, those that pass share a row with the others under their switch.
@@ -64,12 +63,7 @@ class _Histogram:
 
 def renderer_for(path: Path) -> Callable[[Acceptance], str]:
     """What writes the format that a file's ending asks for. Ask before the jobs run."""
-    form = format_of(path)
-    if form == "html":
-        return as_html
-    if form == "json":
-        return text.as_json
-    raise UserError(f"End {path} in .html for the page, or in .json.")
+    return format_by_ending(path, {".html": as_html, ".htm": as_html, ".json": text.as_json})
 
 
 def as_html(acceptance: Acceptance) -> str:

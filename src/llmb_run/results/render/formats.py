@@ -1,7 +1,6 @@
 """The formats in which a report can be stored."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
 from llmb_run.contract.files import to_json
@@ -18,13 +17,10 @@ FORMAT_BY_SUFFIX: dict[str, Format] = {
     ".html": "html",
     ".htm": "html",
 }
+# The endings that get a command's own table. /dev/stdout has none.
+TABLE_SUFFIXES: dict[str, Literal["table"]] = {".txt": "table", ".log": "table", "": "table"}
 # A file for Prometheus is no report: it has the latest results, by `workflows.export`.
 PROMETHEUS_SUFFIX = ".prom"
-
-
-def format_of(path: Path) -> Format | None:
-    """The format that a file's ending asks for."""
-    return FORMAT_BY_SUFFIX.get(path.suffix.lower())
 
 
 def render(form: Format, report: Report, verdicts: Sequence[Verdict], runs: Sequence[Run]) -> str:

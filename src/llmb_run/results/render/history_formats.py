@@ -4,7 +4,6 @@ import csv
 import io
 import json
 from dataclasses import fields
-from pathlib import Path
 from typing import Literal
 
 from llmb_run.contract.result import StepBreakdown
@@ -13,7 +12,7 @@ from llmb_run.results.model import METRICS
 from llmb_run.results.render.spreadsheet import inert
 
 HistoryFormat = Literal["json", "csv", "html"]
-_FORMAT_BY_SUFFIX: dict[str, HistoryFormat] = {
+FORMAT_BY_SUFFIX: dict[str, HistoryFormat] = {
     ".json": "json",
     ".csv": "csv",
     ".html": "html",
@@ -24,11 +23,6 @@ _RUN_COLUMNS = (
     *("job_id", "run_id", "batch", "tag", "state", "outcome", "reason"),
 )
 _PART_COLUMNS = tuple(f"{part.name}_s" for part in fields(StepBreakdown))
-
-
-def history_format_of(path: Path) -> HistoryFormat | None:
-    """The format that a file's ending asks for."""
-    return _FORMAT_BY_SUFFIX.get(path.suffix.lower())
 
 
 def render_history(form: HistoryFormat, history: History) -> str:

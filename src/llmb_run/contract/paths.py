@@ -1,0 +1,60 @@
+"""Paths that users give: expanding them, and checking an output before the work is done."""
+
+import errno
+import os
+import stat
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from llmb_run.contract.errors import UserError
+
+_Format = TypeVar("_Format")
+
+
+def user_path(path: str | Path) -> Path:
+    """Expand a leading `~` or `~user`. Raise UserError for text that cannot be a path."""
+    text = os.fspath(path)
+    if not is_system_text(text):
+        raise UserError(f"The path {text!a} has a character that no path can hold. Remove it.")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise UserError(
+            f"{text} starts with {Path(text).parts[0]}, whose home directory is unknown here. "
+            "Correct the name, or give the full path."
+        ) from None
+
+
+def is_system_text(text: str) -> bool:
+    """Whether the system can take it as a path, an argument or a variable."""
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
+
+
+def output_path(path: str | Path) -> Path:
+    """Expand the path of a file to write, and raise OSError now if it cannot be written."""
+    output = user_path(path)
+    with suppress(FileNotFoundError):
+        mode = output.stat().st_mode
+        if stat.S_ISDIR(mode):
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), str(output))
+        if not stat.S_ISREG(mode):  # such as /dev/stdout
+            return output
+    folder = next(parent for parent in output.resolve().parents if parent.exists())
+    try:
+        tempfile.NamedTemporaryFile(dir=folder, prefix=".llmb-").close()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(output)) from None
+    return output
+
+
+def format_by_ending(path: Path, formats: Mapping[str, _Format], advice: str = "") -> _Format:
+    """Return the format that an output's ending asks for. Raise UserError for an unknown ending."""
+    if (ending := path.suffix.lower()) not in formats:
+        raise UserError(f"End {path} in one of {', '.join(filter(None, formats))}{advice}.")
+    return formats[ending]
