@@ -174,7 +174,7 @@ def test_no_run_since_the_baseline_does_not_pass_and_max_age_fails_it(install):
     assert site.call("compare --baseline base.json --max-age 3d").err == ""
     assert "48.0 hours ago" in verdicts(site, 3, "--max-age 24h")[0]["reason"]
     assert not api.open_install(site.dir).compare(site.dir / "base.json", max_age=timedelta(1))
-    assert "a duration" in site.call("compare --baseline base.json --max-age 24", code=1).err
+    assert "24h or 24d" in site.call("compare --baseline base.json --max-age 24", code=1).err
 
 
 @pytest.mark.parametrize("flags", ["", "--max-age 1w", "--all-runs"])
@@ -542,7 +542,7 @@ def test_times_and_durations_filter_everywhere(site):
         assert [job.job_id for job in opened.jobs(**arguments)] == expected
         assert opened.report(**arguments).configurations[0].job_ids == expected
         assert verdicts(site, 3, flags)[0]["job_ids"] == expected
-    for flags in ("--since 24", "--until soon", "--since ''", "--since 99999999w"):
+    for flags in ("--since 2026-03", "--until soon", "--since ''", "--since 99999999w"):
         assert "takes a time" in site.call(f"report {flags}", code=1).err
     assert "Swap them" in site.call("jobs --since 1h --until 2h", code=1).err
 

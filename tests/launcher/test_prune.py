@@ -140,8 +140,10 @@ def test_kinds_filters_and_bad_input(site):
         "models",
     ]
     for flags, fix in {
-        "--older-than 30": "such as 12h or 30d",
-        "--older-than 0d": "such as 12h or 30d",
+        "--older-than 30": "Write 30s, 30min, 30h or 30d",
+        "--older-than 0d": "longer than zero",
+        "--older-than 3M": "Write 3min for minutes or 90d for months",
+        "--older-than 3m": "Write 3min for minutes or 90d for months",
         "--kind model": "Did you mean",
         "--kind ''": "is empty",
         "--kind snapshots --tag sweep": "without filters",
@@ -374,7 +376,7 @@ def test_a_snapshot_stays_for_a_submission_that_has_no_record_yet(site):
         outcome = site.prune("--kind snapshots --delete")
     assert reasons(outcome) == {(None, "snapshots"): "a submission has just used it"}
     site.slurm.sleep(600)
-    assert "within the hour" in site.call("prune --older-than 1m --delete").out
+    assert "within the hour" in site.call("prune --older-than 1min --delete").out
     assert site.snapshots() == [code.dir]
 
 

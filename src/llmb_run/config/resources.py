@@ -1,31 +1,20 @@
 """What a native job asks of the scheduler."""
 
-import math
 import re
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from llmb_run.config.durations import parse_duration
 from llmb_run.config.models import Count, Model
 
 # As `memory`, it asks for none and so takes the scheduler's default.
 NO_MEMORY_REQUEST = "none"
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def seconds(time_limit: str) -> int:
-    """Read a duration in any of sbatch's forms, or with a unit such as `2h`."""
-    if with_unit := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", time_limit.lower()):
-        return math.ceil(float(with_unit[1]) * _UNIT_SECONDS[with_unit[2]])
-    parts = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time_limit)
-    if not parts:
-        raise ValueError("must be a time such as 30 (minutes), 1:30:00, 2-00:00:00 or 2h")
-    days, time_of_day = parts.groups()
-    numbers = [int(number) for number in time_of_day.split(":")]
-    # The first number is hours after a day or with three numbers, and otherwise minutes.
-    units = "hms" if days or len(numbers) == 3 else "ms"
-    total = sum(number * _UNIT_SECONDS[unit] for number, unit in zip(numbers, units, strict=False))
-    return int(days or 0) * _UNIT_SECONDS["d"] + total
+    """Read a time limit. As for sbatch, a bare number is minutes."""
+    return parse_duration(time_limit, as_sbatch=True)
 
 
 def is_unlimited(time_limit: str) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
+from llmb_run.config.durations import AmbiguousDuration, parse_duration
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.text import as_list
 from llmb_run.results.model import Identity
@@ -14,10 +15,6 @@ from llmb_run.runs.tags import is_workflow_tag
 
 Moment = datetime | timedelta | str
 _Names = str | Sequence[str] | None
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_AMOUNT = r"(\d{1,9}(?:\.\d+)?) ?([smhdw]) ?"
-_LONGEST = timedelta(days=36_500)
 
 
 @dataclass(frozen=True)
@@ -123,25 +120,30 @@ class Filter:
 
 def parse_max_age(age: timedelta | str | None) -> timedelta | None:
     """The value of `--max-age`."""
-    if age is None:
-        return None
-    duration = _duration(age) if isinstance(age, str) else age
-    if duration is None or duration <= timedelta(0):
-        raise UserError(f"--max-age takes a duration such as 90m, 24h or 7d, not '{age}'.")
-    return duration
+    return None if age is None else parse_age("--max-age", age)
+
+
+def parse_age(flag: str, age: timedelta | str, may_be_months: bool = False) -> timedelta:
+    """The value of a flag that takes a duration above zero."""
+    if isinstance(age, str):
+        try:
+            age = timedelta(seconds=parse_duration(age, may_be_months=may_be_months))
+        except ValueError as error:
+            raise UserError(f"{flag} {error}.") from None
+    if age <= timedelta(0):
+        raise UserError(f"{flag} must be longer than zero.")
+    return age
 
 
 def _timestamp(moment: Moment, flag: str) -> float:
     try:
         if isinstance(moment, str):
-            duration = _duration(moment)
-            if duration is None:
-                # Python 3.10 does not read a Z.
-                return datetime.fromisoformat(re.sub("Z$", "+00:00", moment.strip())).timestamp()
-            moment = duration
+            moment = _parse_moment(moment.strip())
         if isinstance(moment, timedelta):
             return datetime.now().timestamp() - moment.total_seconds()
         return moment.timestamp()
+    except AmbiguousDuration as error:
+        raise UserError(f"{flag} {error}.") from None
     except (ValueError, OverflowError):
         raise UserError(
             f"{flag} takes a time such as 2026-03-01 or 2026-03-01T14:00, or a duration such as "
@@ -149,16 +151,12 @@ def _timestamp(moment: Moment, flag: str) -> float:
         ) from None
 
 
-def _duration(text: str) -> timedelta | None:
-    """Read `24h` or `1h30m`. None if the text is no duration, or one of over a century."""
-    text = text.strip().lower()
-    if not re.fullmatch(f"({_AMOUNT})+", text):
-        return None
-    seconds = sum(
-        float(amount) * timedelta(**{_UNITS[unit]: 1}).total_seconds()
-        for amount, unit in re.findall(_AMOUNT, text)
-    )
-    return timedelta(seconds=seconds) if seconds <= _LONGEST.total_seconds() else None
+def _parse_moment(text: str) -> datetime | timedelta:
+    try:
+        # Python 3.10 does not read a Z.
+        return datetime.fromisoformat(re.sub("Z$", "+00:00", text))
+    except ValueError:
+        return timedelta(seconds=parse_duration(text))
 
 
 def _among(value: str | None, alternatives: Sequence[str | int] | None) -> bool:

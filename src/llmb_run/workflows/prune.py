@@ -18,7 +18,7 @@ from llmb_run.contract.events import EVENTS_FILE
 from llmb_run.contract.files import write_atomically
 from llmb_run.contract.text import as_list
 from llmb_run.launch.commands import login_name
-from llmb_run.results.filters import Filter, parse_max_age
+from llmb_run.results.filters import Filter, parse_age
 from llmb_run.runs import artifacts
 from llmb_run.runs.artifacts import Kind
 from llmb_run.runs.attempts import has_claim_since
@@ -50,14 +50,7 @@ class Choice:
         runs: Filter | None = None,
         all_users: bool = False,
     ) -> "Choice":
-        try:
-            age = parse_max_age(older_than)
-        except UserError:
-            age = None
-        if age is None:
-            raise UserError(
-                f"--older-than takes a duration such as 12h or 30d, not '{older_than}'."
-            )
+        age = parse_age("--older-than", older_than, may_be_months=True)
         runs = runs or Filter()
         names = as_list(kinds)
         if kinds is not None and not names:

@@ -10,7 +10,7 @@ from llmb_run.acceptance.model import Judgement
 from llmb_run.acceptance.schedule import Scope, scope_of_retest
 from llmb_run.acceptance.topology import Topology
 from llmb_run.acceptance.wording import some_nodes
-from llmb_run.config.resources import seconds
+from llmb_run.config.durations import parse_duration
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.launch.commands import login_name
 from llmb_run.launch.node_pool import NodePool
@@ -206,9 +206,9 @@ def _listed(nodelist: str | None, pool: NodePool) -> list[str]:
 
 def _seconds(flag: str, text: str) -> int:
     try:
-        duration_s = seconds(text.strip())
-    except (ValueError, OverflowError):
-        duration_s = 0
+        duration_s = parse_duration(text)
+    except ValueError as error:
+        raise UserError(f"{flag} {error}.") from None
     if not 0 < duration_s <= _LONGEST_DURATION_S:
-        raise UserError(f"{flag} takes a time such as 90s, 30m, 2h or 1:30:00, up to 30d.")
+        raise UserError(f"{flag} must be longer than zero, and at most 30d.")
     return duration_s

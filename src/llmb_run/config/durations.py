@@ -1,0 +1,90 @@
+"""The one reader of durations, for flags, config keys and Slurm's own output."""
+
+import math
+import re
+
+_DAY_S = 86_400
+# The largest first, which is the order in which they must be written.
+_UNITS = {
+    7 * _DAY_S: "w|weeks?",
+    _DAY_S: "d|days?",
+    3600: "h|hrs?|hours?",
+    60: "m|mins?|minutes?",
+    1: "s|secs?|seconds?",
+}
+_NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,9})?"
+_WITH_UNITS = "".join(f"(?:({_NUMBER}) ?(?:{names}) ?)?" for names in _UNITS.values())
+_CLOCK = r"(?:([0-9]{1,12})-)?([0-9]{1,12}(?::[0-9]{1,12}){0,2})"
+_MAX_DAYS = 36_500
+_DAYS_IN = {"month": 30, "year": 365}
+# Up to so many `m` may be meant as months, as restic and borg read them.
+_PLAUSIBLE_MONTHS = 24
+
+
+class AmbiguousDuration(ValueError):
+    """The text has two readings. The message gives a spelling for each."""
+
+
+def parse_duration(text: str, *, as_sbatch: bool = False, may_be_months: bool = False) -> int:
+    """The seconds in `90m`, `1h30m`, `1:30:00` or `2-00:00:00`, rounded up.
+
+    `as_sbatch` also takes sbatch's short forms, such as `30` and `1:30`. `may_be_months` is for a
+    place where months are a likely unit, and refuses `3m`. A ValueError's message completes a
+    sentence that begins with the name of the flag or key.
+    """
+    text = text.strip()
+    total = _with_units(text, may_be_months)
+    if total is None:
+        total = _clock(text, as_sbatch)
+    if total is None:
+        _refuse_calendar_units(text)
+        minutes = "30 (minutes), " if as_sbatch else ""
+        raise ValueError(f"must be a time such as {minutes}90s, 30m, 1h30m, 7d or 1:30:00")
+    if total > _MAX_DAYS * _DAY_S and not as_sbatch:
+        raise ValueError(f"must be at most {_MAX_DAYS}d")
+    return total
+
+
+def _with_units(text: str, may_be_months: bool) -> int | None:
+    found = re.fullmatch(_WITH_UNITS, text, re.IGNORECASE | re.ASCII)
+    if not text or not found:
+        return None
+    weeks, days, hours, minutes, seconds = found.groups()
+    if minutes and not (hours or seconds) and text[-1] in "mM":
+        is_few = not (weeks or days) and 0 < float(minutes) <= _PLAUSIBLE_MONTHS
+        if text[-1] == "M" or (may_be_months and is_few):
+            months = float(minutes) * _DAYS_IN["month"]
+            raise _ambiguous(text, f"{minutes}min for minutes or {months:g}d for months")
+    parts = zip(found.groups(), _UNITS, strict=True)
+    # As floats, 1.1h is a little over 3,960 s.
+    return math.ceil(round(sum(float(amount or 0) * unit for amount, unit in parts), 6))
+
+
+def _clock(text: str, as_sbatch: bool) -> int | None:
+    found = re.fullmatch(_CLOCK, text)
+    if not found:
+        return None
+    days = found[1]
+    numbers = [int(number) for number in found[2].split(":")]
+    if len(numbers) < 3 and not as_sbatch:
+        if days:
+            return None  # it may be part of a date
+        if len(numbers) == 1:
+            raise _ambiguous(text, f"{text}s, {text}min, {text}h or {text}d")
+        first, second = numbers
+        raise _ambiguous(text, f"{first}h{second}m or {first}m{second}s")
+    # The first number is hours after a day or with three numbers, and otherwise minutes.
+    units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+    total = sum(number * unit for number, unit in zip(numbers, units, strict=False))
+    return int(days or 0) * _DAY_S + total
+
+
+def _refuse_calendar_units(text: str) -> None:
+    if found := re.fullmatch(f"({_NUMBER}) ?(?:(mo|mon|months?)|y|yrs?|years?)", text.lower()):
+        unit = "month" if found[2] else "year"
+        days = float(found[1]) * _DAYS_IN[unit]
+        raise _ambiguous(text, f"{days:g}d, since a {unit} has no fixed length")
+
+
+def _ambiguous(text: str, spellings: str) -> AmbiguousDuration:
+    return AmbiguousDuration(f"is ambiguous as '{text}'. Write {spellings}")
