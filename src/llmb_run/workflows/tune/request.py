@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
+from llmb_run.config.durations import parse_duration
 from llmb_run.config.models import Warn
-from llmb_run.config.resources import clock, seconds
+from llmb_run.config.resources import clock
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.secrets import MASK
 from llmb_run.planning.flags import Flags
@@ -42,7 +43,7 @@ class Limits:
         if self.trial_time is None:
             return None
         try:
-            duration_s = seconds(self.trial_time)
+            duration_s = parse_duration(self.trial_time)
         except ValueError as error:
             raise UserError(f"--trial-time {error}.") from None
         if not duration_s:
