@@ -23,7 +23,7 @@ def read_recipes(
     recipes = {}
     for root in dict.fromkeys([BUNDLED, repo or BUNDLED]):
         seen: dict[str, Path] = {}
-        for path in _metadata_files(root):
+        for path in metadata_files(root):
             try:
                 recipe = Recipe.read(path, unseen_root)
             except UserError as error:
@@ -36,7 +36,7 @@ def read_recipes(
     return dict(sorted(recipes.items()))
 
 
-def _metadata_files(root: Path) -> Iterator[Path]:
+def metadata_files(root: Path) -> Iterator[Path]:
     for folder, folders, files in os.walk(root):
         # An install inside the tree holds thousands of runs and no recipe.
         if ".llmb" in folders and folder != str(root):
