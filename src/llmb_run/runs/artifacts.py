@@ -1,7 +1,10 @@
 """A run's large files, none of which is a result, and how to remove one whole or not at all."""
 
 import fnmatch
+import itertools
 import os
+import re
+import stat
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,12 +17,15 @@ Kind = Literal["checkpoints", "models", "traces", "snapshots"]
 
 # In a run directory, or beside the snapshots. It holds the note below, and what is being deleted.
 PRUNED_DIR = ".pruned"
+_MOUNT_TABLE = Path("/proc/self/mountinfo")
 _NOTE = "checkpoints.txt"
 _FOLDERS: dict[Kind, tuple[str, ...]] = {
     "checkpoints": ("checkpoints",),
     # An adapter on random weights is of no use without them.
     "models": ("model", "random_base"),
 }
+# Those that a job may read.
+RESULT_FOLDERS = frozenset(name for names in _FOLDERS.values() for name in names)
 _TRACE_FOLDERS = ("torch_profile", "nsys_profile")
 _TRACES = ("*.pt.trace.json", "*.pt.trace.json.gz", "*.nsys-rep", "*.qdstrm")
 # Only those that an archive leaves out wherever they lie.
@@ -98,6 +104,49 @@ def usage_of(paths: Sequence[Path]) -> Usage:
     return Usage(size, modified_at, obstacle)
 
 
+class Boundary:
+    """Where an install ends: at any link, and at any mount."""
+
+    def __init__(self, install: Path) -> None:
+        self._real = os.path.realpath(install)
+        self._starts = (install.parts, Path(self._real).parts)
+        self._device = install.stat().st_dev
+        # A bind mount may be of the same file system, so only this table shows it.
+        inside = f"{self._real}/"
+        self._mounts = [
+            path.removeprefix(inside) for path in _mount_points() if path.startswith(inside)
+        ]
+
+    def why_outside(self, path: Path) -> str | None:
+        """Why deleting this path, or moving it to the trash, could reach beyond the install."""
+        start = next((top for top in self._starts if path.parts[: len(top)] == top), ())
+        parts = path.parts[len(start) :]
+        if not start or ".." in parts:
+            return "it lies outside the install"
+        steps = list(itertools.accumulate((*parts[:-1], PRUNED_DIR), "{}/{}".format))
+        for step in steps:
+            place = f"{self._real}/{step}"
+            try:
+                status = os.lstat(place)
+            except FileNotFoundError:
+                break
+            if stat.S_ISLNK(status.st_mode):
+                return f"it is reached by a link: {step} leads to {Path(place).readlink()}"
+            if status.st_dev != self._device:
+                return f"{step} is on another file system"
+        for mount in self._mounts:
+            if mount in steps or f"{mount}/".startswith("/".join((*parts, ""))):
+                return f"{mount} is on another file system"
+        return None
+
+
+def _mount_points() -> Iterator[str]:
+    if _MOUNT_TABLE.exists():  # only Linux has it
+        for line in _MOUNT_TABLE.read_bytes().splitlines():
+            name = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), line.split()[4])
+            yield os.fsdecode(name)
+
+
 def move_to_trash(folder: Path, kind: Kind) -> Path:
     """Take a folder out of sight in one step, so that none is ever seen half deleted."""
     trash = folder.parent / PRUNED_DIR / f"{kind}-{uuid.uuid4().hex}"
@@ -107,5 +156,6 @@ def move_to_trash(folder: Path, kind: Kind) -> Path:
 
 def trash_in(parent: Path, kind: Kind) -> Iterator[Path]:
     """What an interrupted prune has left of this kind, in a run directory or among snapshots."""
-    if not (parent / PRUNED_DIR).is_symlink():
-        yield from sorted((parent / PRUNED_DIR).glob(f"{kind}-*"))
+    trash = parent / PRUNED_DIR
+    if trash.is_dir() and not trash.is_symlink():
+        yield from sorted(trash.glob(f"{kind}-*"))

@@ -14,7 +14,6 @@ from typing import get_args
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import SystemFailure, UserError, suggest
-from llmb_run.contract.events import EVENTS_FILE
 from llmb_run.contract.files import write_atomically
 from llmb_run.contract.text import as_list
 from llmb_run.launch.commands import login_name
@@ -23,10 +22,16 @@ from llmb_run.runs import artifacts
 from llmb_run.runs.artifacts import Kind
 from llmb_run.runs.attempts import has_claim_since
 from llmb_run.runs.record import read_record
-from llmb_run.runs.run import EXIT_FILE, Run
+from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import stored_snapshots
 from llmb_run.runs.store import Store
-from llmb_run.workflows.prune_needs import UNDER_WAY_S, Needs, is_resumable, why_unsettled
+from llmb_run.workflows.prune_needs import (
+    UNDER_WAY_S,
+    Needs,
+    is_resumable,
+    last_active,
+    why_unsettled,
+)
 
 DEFAULT_AGE = "30d"
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -99,7 +104,7 @@ class Pruning:
 def find_prunable(cluster: Cluster, choice: Choice, warn: Warn) -> Pruning:
     """List what is old enough. Nothing is deleted."""
     needs = Needs(cluster, choice.cutoff, warn)
-    found = list(_Finder(cluster, choice, needs, warn).items())
+    found = _with_needs(list(_Finder(cluster, choice, needs, warn).items()), needs)
     return Pruning(
         items=[item for item in found if item.reason is None],
         kept=[item for item in found if item.reason is not None],
@@ -108,26 +113,35 @@ def find_prunable(cluster: Cluster, choice: Choice, warn: Warn) -> Pruning:
 
 def delete_listed(cluster: Cluster, choice: Choice, listed: Pruning, warn: Warn) -> Pruning:
     """Delete a listing's items, but for those that have come into use since it was made."""
+    if not listed.items:
+        return replace(listed, deleted=True)
     needs = Needs(cluster, choice.cutoff, warn)
-    runs = {(run.record.id, run.record.job_id): run for run in needs.runs}
+    boundary = artifacts.Boundary(cluster.config.llmb_install)
     outcome = Pruning(deleted=True, kept=list(listed.kept))
     # Deleting takes minutes, in which a new job could begin to read an item that is still in place.
     withdrawn: list[tuple[Item, list[Path]]] = []
-    for item in listed.items:
+    # The newest first, so that an adapter which will not go still has its base.
+    for item in reversed(_with_needs(listed.items, needs)):
+        run = needs.run_of(item.run_id, item.job_id, item.paths[0])
         try:
+            if reason := item.reason or _why_outside(item.paths, boundary):
+                raise _InUse(reason)
             if item.is_leftover:
                 paths = item.paths
-            elif item.run_id is None:
-                paths = _withdraw_snapshot(item, needs)
+            elif run is None:
+                paths = _withdraw_snapshot(item)
             else:
-                paths = _withdraw(item, runs.get((item.run_id, item.job_id)), needs)
+                paths = _withdraw(item, run, needs)
         except _InUse as error:
             outcome.kept.append(replace(item, reason=str(error)))
         except (UserError, OSError) as error:
             outcome.failed.append(_failed(item, error))
         else:
             withdrawn.append((item, paths))
-    for item, paths in withdrawn:
+            continue
+        if run:
+            needs.keep(run, item.paths)
+    for item, paths in reversed(withdrawn):
         try:
             for path in paths:
                 _remove(path)
@@ -138,14 +152,50 @@ def delete_listed(cluster: Cluster, choice: Choice, listed: Pruning, warn: Warn)
     return outcome
 
 
+def _with_needs(items: Sequence[Item], needs: Needs) -> list[Item]:
+    """The items, with a reason for each that is referred to. One that stays may need others."""
+    settled = list(items)
+    free = {
+        index: needs.run_of(item.run_id, item.job_id, item.paths[0])
+        for index, item in reversed(list(enumerate(items)))
+        if item.reason is None and not item.is_leftover
+    }
+    if free:
+        needs.gather({path for index, run in free.items() if run for path in items[index].paths})
+    while free:
+        count = len(free)
+        for index, run in list(free.items()):
+            if reason := _why_needed(items[index], run, needs):
+                settled[index] = replace(items[index], reason=reason)
+                del free[index]
+                if run:
+                    needs.keep(run, items[index].paths)
+        if len(free) == count:
+            break
+    return settled
+
+
+def _why_needed(item: Item, run: Run | None, needs: Needs) -> str | None:
+    if item.run_id is None:
+        return needs.why_code_needed(item.paths[0])
+    if run is None:
+        return "its job has been resumed, or its record has changed"
+    return why_unsettled(run) or needs.why_needed(run, item.paths, item.kind != "traces")
+
+
+def _why_outside(paths: Sequence[Path], boundary: artifacts.Boundary) -> str | None:
+    return next(filter(None, map(boundary.why_outside, paths)), None)
+
+
 class _Finder:
-    """Finds the items of an install that are old enough, each with any reason to keep it."""
+    """Finds the items of an install that are old enough, with any reason of their own to stay."""
 
     def __init__(self, cluster: Cluster, choice: Choice, needs: Needs, warn: Warn) -> None:
         self._store = Store(cluster.config.llmb_install)
         self._choice = choice
         self._needs = needs
         self._warn = warn
+        self._boundary = artifacts.Boundary(self._store.install)
         self._login_name = login_name()
         self._outputs = Counter(run.output_dir for run in needs.runs)
         self._above_outputs = {parent for folder in self._outputs for parent in folder.parents}
@@ -173,10 +223,10 @@ class _Finder:
         if not paths:
             return
         usage = artifacts.usage_of(paths)
-        modified_at = max(usage.modified_at, _last_active(run))
+        modified_at = max(usage.modified_at, last_active(run))
         if modified_at > self._choice.cutoff:
             return
-        reason = why_unsettled(run) or self._why_not_ours(run, kind) or usage.obstacle
+        reason = why_unsettled(run) or _why_outside(paths, self._boundary)
         yield Item(
             kind=kind,
             paths=paths,
@@ -185,7 +235,7 @@ class _Finder:
             job_id=run.record.job_id,
             run_id=run.record.id,
             ends_resume=kind == "checkpoints" and is_resumable(run),
-            reason=reason or self._needs.why_needed(run, paths, kind != "traces"),
+            reason=reason or self._why_not_ours(run, kind) or usage.obstacle,
         )
 
     def _of_recipe(self, run: Run, kind: Kind) -> list[Path]:
@@ -200,10 +250,6 @@ class _Finder:
     def _why_not_ours(self, run: Run, kind: Kind) -> str | None:
         if not run.native and kind == "checkpoints":
             return "an outside recipe's later jobs may load it"
-        install = self._store.install.resolve()
-        made_in = run.made_in
-        if made_in and made_in.resolve() != install and install not in run.dir.resolve().parents:
-            return f"it is reached by a link, and belongs to {made_in}"
         if run.record.user not in (None, self._login_name) and not self._choice.all_users:
             return f"it is {run.record.user}'s; --all-users takes it"
         return self._why_anothers(run.dir)
@@ -218,10 +264,8 @@ class _Finder:
         if used_at > self._choice.cutoff or folder.name in self._needs.recent_snapshots:
             return
         usage = artifacts.usage_of([folder])
-        reason = self._needs.why_code_needed(folder) or usage.obstacle or self._why_anothers(folder)
-        if self._store.install.resolve() not in folder.resolve().parents:
-            reason = "it is reached by a link, and another install may use it"
-        elif reason is None and time.time() - used_at < UNDER_WAY_S:
+        reason = self._boundary.why_outside(folder) or usage.obstacle or self._why_anothers(folder)
+        if reason is None and time.time() - used_at < UNDER_WAY_S:
             reason = "a submission has used it within the hour"
         yield Item(
             kind="snapshots", paths=[folder], bytes=usage.bytes, modified_at=used_at, reason=reason
@@ -236,7 +280,7 @@ class _Finder:
                 bytes=usage.bytes,
                 modified_at=usage.modified_at,
                 is_leftover=True,
-                reason=usage.obstacle,
+                reason=_why_outside(paths, self._boundary) or usage.obstacle,
             )
 
     @contextlib.contextmanager
@@ -253,19 +297,9 @@ class _InUse(Exception):
     """An item has come into use since it was listed."""
 
 
-def _last_active(run: Run) -> float:
-    """A job may have ended weeks after it was submitted."""
-    files = (run.dir / EXIT_FILE, run.dir / EVENTS_FILE, run.log)
-    return max(
-        [run.record.submitted_at, *(path.stat().st_mtime for path in files if path.exists())]
-    )
-
-
-def _withdraw(item: Item, run: Run | None, needs: Needs) -> list[Path]:
+def _withdraw(item: Item, run: Run, needs: Needs) -> list[Path]:
     """Put a run's item out of the reach of jobs, and give the paths that are then to be deleted."""
-    if run is None:
-        raise _InUse("its job has been resumed, or its record has changed")
-    if reason := why_unsettled(run) or needs.why_needed(run, item.paths, item.kind != "traces"):
+    if reason := _why_needed(item, run, needs):
         raise _InUse(reason)
     usage = artifacts.usage_of(item.paths)
     if usage.obstacle or usage.modified_at > item.modified_at:
@@ -296,10 +330,8 @@ def _barring_resume(run: Run) -> Iterator[None]:
         raise
 
 
-def _withdraw_snapshot(item: Item, needs: Needs) -> list[Path]:
+def _withdraw_snapshot(item: Item) -> list[Path]:
     [folder] = item.paths
-    if reason := needs.why_code_needed(folder):
-        raise _InUse(reason)
     if folder.stat().st_mtime == item.modified_at:
         trash = artifacts.move_to_trash(folder, "snapshots")
         # A submission touches the folder, and writes it anew only if it is gone by then.

@@ -1,46 +1,47 @@
 """Finding out who may still read a run's files or a code snapshot."""
 
-import contextlib
-import json
 import os
-import re
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from llmb_run.config.catalog import metadata_files
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.events import EVENTS_FILE
+from llmb_run.contract.files import folders_in
 from llmb_run.contract.reading import read_stored_bytes
 from llmb_run.contract.spec import SPEC_FILE
 from llmb_run.launch.registry import scheduler_of
 from llmb_run.results.submissions import time_of_batch
 from llmb_run.runs import ledger
-from llmb_run.runs.artifacts import has_checkpoint, pruning_note
+from llmb_run.runs.artifacts import PRUNED_DIR, RESULT_FOLDERS, has_checkpoint, pruning_note
 from llmb_run.runs.batch import Batch
-from llmb_run.runs.run import Run
+from llmb_run.runs.run import EXIT_FILE, Run
 from llmb_run.runs.sending import is_being_sent
 from llmb_run.runs.snapshot import snapshots_named_in
 from llmb_run.runs.state import NOT_SUBMITTED, PURGED
 from llmb_run.runs.store import Damage, Store, with_results
+from llmb_run.workflows.accept.record import Attempt
+from llmb_run.workflows.prune_files import (
+    entries_in_install,
+    entries_of,
+    read_any_json,
+    record_texts,
+    texts_in,
+    texts_of_job_file,
+)
+from llmb_run.workflows.prune_references import References, Referrer
+from llmb_run.workflows.referrers import note_files, read_note
 from llmb_run.workflows.tally import doubt_about
 from llmb_run.workflows.tracking import by_scheduler, refresh
 
 # A submission or a resume that has begun is taken to be under way for this long.
 UNDER_WAY_S = 3600
-# A path in quotes may have spaces. Elsewhere, it may be one of a list.
-_PATHS = (r'"(/[^"\n]+)"', r"'(/[^'\n]+)'", r"(?m)[ =](/.+)$", r"""(/[^\s"':,;=]+)""")
-# A container or a variable can give a run directory another beginning, but not another end.
-_END_OF_RUN_PATH = re.compile(r"""[^/\s"']+_gpus\d+/\d+(?:/[\w.-]+)?""")
-
-
-@dataclass(frozen=True)
-class _Reader:
-    """Whatever names a path."""
-
-    who: str
-    run_dir: Path | None = None
+# However short --older-than is, a model that a nightly or weekly job reads is in use.
+_MIN_RECENT_S = 7 * 86_400
 
 
 def why_unsettled(run: Run) -> str | None:
@@ -62,89 +63,165 @@ def is_resumable(run: Run) -> bool:
     return run.native and run.failed and not pruning_note(run).exists()
 
 
+def last_active(run: Run) -> float:
+    """A job may have ended weeks after it was submitted."""
+    files = (run.dir / EXIT_FILE, run.dir / EVENTS_FILE, run.log)
+    return max([run.record.submitted_at, *map(_modified_at, files)])
+
+
 class Needs:
-    """The install's runs as they are now, and the paths that jobs and the config name."""
+    """The install's runs as they are now, and what anything in use refers to."""
 
     def __init__(self, cluster: Cluster, cutoff: float, warn: Warn) -> None:
         """A run that was submitted after `cutoff` keeps its snapshot in use."""
         self._cluster = cluster
         self._warn = warn
-        self._readers: dict[str, list[_Reader]] = {}
+        self._store = Store(cluster.config.llmb_install)
+        self._recent = min(cutoff, time.time() - _MIN_RECENT_S)
+        self._references = References(self._store.install, cluster.config.environment, warn)
+        self._script_names: dict[str, str] = {}
+        self._runs_read: set[Run] = set()
         self._snapshots: dict[str, str] = {}
         self.recent_snapshots: set[str] = set()
-        # A job that may be live, and of which we cannot tell what it reads, or what code it runs.
-        self._unknown_reader: str | None = None
+        # A job that may be live, and of which we cannot tell what code it runs.
         self._unknown_code: str | None = None
 
-        store = Store(cluster.config.llmb_install)
-        records = with_results(store.load(warn), warn)
-        damaged = [*records.damaged, *refresh(records.runs, cluster, warn)]
-        unusable = {damage.run for damage in damaged}
+        records = with_results(self._store.load(warn), warn)
+        self._damaged = [*records.damaged, *refresh(records.runs, cluster, warn)]
+        unusable = {damage.run for damage in self._damaged}
         self.runs = [run for run in records.runs if run not in unusable]
+        self._by_attempt: dict[tuple[str | None, str | None], list[Run]] = {}
         for run in self.runs:
-            self._add_run(run, cutoff)
-        for damage in damaged:
+            self._by_attempt.setdefault((run.record.id, run.record.job_id), []).append(run)
+            if run.record.submitted_at > cutoff and not (why_unsettled(run) or is_resumable(run)):
+                self.recent_snapshots |= snapshots_named_in(self._script_of(run))
+
+    def run_of(self, run_id: str | None, job_id: str | None, path: Path) -> Run | None:
+        """The run that has this file. A link or a copy can show one run in several places."""
+        for run in self._by_attempt.get((run_id, job_id), []):
+            if path.is_relative_to(run.dir) or path.is_relative_to(run.output_dir):
+                return run
+        return None
+
+    def gather(self, going: Collection[Path]) -> None:
+        """Read every referrer. Of the runs' folders, all but those in `going` stay, and count."""
+        # The first to name a path is given as the reason, so live jobs come first.
+        for run in self.runs:
+            self._add_if_live(run)
+        self._add_deleted(ledger.deleted_runs(self._store.install))
+        for damage in self._damaged:
             self._add_damage(damage)
-        self._add_deleted(ledger.deleted_runs(store.install))
-        self._add(_Reader(cluster.path.name), _text_of(cluster.path))
-        for folder in Batch.folders(store):
-            if 0 <= time.time() - time_of_batch(folder.name) < UNDER_WAY_S:
-                self._add_plan(folder)
+        self._add_files()
+        for run in reversed(self.runs):
+            if run.status.state != NOT_SUBMITTED and self._is_recent(run):
+                self._add_inputs(run, f"the recent {_job(run)}")
+            self._add_kept_folders(run, going)
+        self._add_batches()
+        self._add_tunings()
+        self._add_acceptances()
+        for run in self.runs:
+            if baseline := self._references.run_ids.get(run.record.id):
+                self._add_inputs(run, f"{_job(run)} (in {baseline})")
+
+    def keep(self, run: Run, paths: Sequence[Path]) -> None:
+        """These folders stay after all, and so must whatever they need."""
+        for path in paths:
+            if path.name in RESULT_FOLDERS:
+                self._references.add_result(path)
+                # A whole model needs nothing. Otherwise a line of fine-tunes would never go.
+                if run.record.params.get("adapter", "none") != "none":
+                    self._add_inputs(run, f"the kept adapter of {_job(run)}")
 
     def why_needed(self, run: Run, paths: Sequence[Path], is_input: bool) -> str | None:
-        """Who else names one of these paths of a run, or its whole directory.
+        """Who else names one of these paths of a run, or a folder that holds it.
 
         `is_input` says that they are of a kind which jobs read.
         """
-        keys = [os.path.realpath(path) for path in (run.dir, run.output_dir, *paths)]
-        end = "/".join(run.dir.parts[-2:])
-        keys += [end, *(f"{end}/{path.name}" for path in paths)]
-        keys += [f"{os.path.realpath(path)}/" for path in paths]
-        for key in keys:
-            for reader in self._readers.get(key, []):
-                if reader.run_dir != run.dir:
-                    return f"{reader.who} names it"
-        if is_input and self._unknown_reader:
-            return f"{self._unknown_reader} may need it"
+        # Every job names the install, and an outside recipe names its workload's folder.
+        top = self._store.workload_dir(run.record.workload) / ("" if run.native else "experiments")
+        for path in paths:
+            if who := self._references.who_names(path, top):
+                return f"{who} names it"
+        if is_input and self._references.unknown:
+            return f"{self._references.unknown} may need it"
         return None
 
     def why_code_needed(self, snapshot: Path) -> str | None:
         if who := self._snapshots.get(snapshot.name):
             return f"{who} needs it"
+        if who := self._references.who_names(snapshot, snapshot):
+            return f"{who} names it"
         return f"{self._unknown_code} may need it" if self._unknown_code else None
 
-    def _add_run(self, run: Run, cutoff: float) -> None:
-        is_recent = run.record.submitted_at > cutoff
+    def _is_recent(self, run: Run) -> bool:
+        return run.record.submitted_at > self._recent or last_active(run) > self._recent
+
+    def _add_if_live(self, run: Run) -> None:
         if run.status.state == NOT_SUBMITTED and not is_being_sent(run, UNDER_WAY_S):
             return
-        job = f"job {run.record.job_id}" if run.record.job_id else f"a job of {run.label}"
         if run.status.state == NOT_SUBMITTED or why_unsettled(run):
-            who = f"{job} ({run.status.state})"
+            who = f"{_job(run)} ({run.status.state})"
             script = self._script_of(run)
             self._add_code(who, script)
-            self._add(_Reader(who, run.dir), f"{_text_of_record(run)}\n{script}")
+            self._add_inputs(run, who)
             if run.native and not script:
                 self._unknown_code = who
         elif is_resumable(run):
-            who = f"{job} (resumable)"
-            script = self._script_of(run)
-            self._add_code(who, script)
-            if is_recent or has_checkpoint(run):
-                self._add(_Reader(who, run.dir), f"{_text_of_record(run)}\n{script}")
-        elif is_recent:
-            self.recent_snapshots |= snapshots_named_in(self._script_of(run))
+            who = f"{_job(run)} (resumable)"
+            self._add_code(who, self._script_of(run))
+            if has_checkpoint(run):
+                self._add_inputs(run, who)
+
+    def _add_inputs(self, run: Run, who: str) -> None:
+        """The script has what the record lacks: the config's variables and mounts of that day."""
+        if run in self._runs_read:
+            return
+        self._runs_read.add(run)
+        script = ""
+        if path := self._script_path(run):
+            with self._references.reading(path):
+                script = os.fsdecode(read_stored_bytes(path))
+        self._add_job(who, run.dir, record_texts(run.record), script)
+
+    def _add_job(self, who: str, folder: Path, texts: Iterable[str], script: str) -> None:
+        referrer = Referrer(who, str(folder), home=self._references.real(folder))
+        self._references.add_texts(referrer, filter(_may_be_path, texts))
+        # With its own folder and snapshot taken out, a script's lines are those of the last one.
+        for ending in "/ \n":
+            script = script.replace(f"{folder}{ending}", f".{ending}")
+        for name in snapshots_named_in(script):
+            script = script.replace(f"/code/{name}", "/code")
+        lines = [line for line in script.splitlines() if "/" in line]
+        self._references.add_texts(replace(referrer, uses_folders=False), lines)
+
+    def _add_kept_folders(self, run: Run, going: Collection[Path]) -> None:
+        for entry in entries_of(run.dir):
+            if entry.is_symlink() or entry.name.startswith("base"):
+                self._references.add_entry(entry)
+            if run.native and entry.name != PRUNED_DIR and os.path.isdir(entry):  # noqa: PTH112
+                folder = Path(entry.path)
+                if folder not in going:
+                    self._references.add_result(folder)
+                    if entry.name in RESULT_FOLDERS:
+                        self._add_inputs(run, f"{_job(run)} (its {entry.name} folder is kept)")
 
     def _add_damage(self, damage: Damage) -> None:
         """Its job may be live. The job's own files may still tell what it needs."""
         who = f"the unreadable {damage.path}"
-        scripts = "\n".join(map(_text_of, _scripts_in(damage.path)))
-        inputs = _text_of_record(damage.run) if damage.run else _text_of(damage.path / SPEC_FILE)
+        entries = entries_of(damage.path)
+        paths = [Path(entry.path) for entry in entries if entry.name.endswith((".sh", ".sbatch"))]
+        scripts = "\n".join(map(_text_of, paths))
         self._add_code(who, scripts)
-        self._add(_Reader(who, damage.path), f"{inputs}\n{scripts}")
-        if not inputs:
-            self._unknown_reader = who
-        if not snapshots_named_in(scripts) and (damage.run is None or damage.run.native):
-            self._unknown_code = who
+        inputs = list(record_texts(damage.run.record)) if damage.run else _spec_texts(damage.path)
+        if damage.run is None or damage.run.native:
+            if not snapshots_named_in(scripts):
+                self._unknown_code = who
+            if not (inputs and scripts):
+                self._references.unknown = who
+        self._add_job(who, damage.path, inputs, scripts)
+        for entry in entries:
+            if entry.name in RESULT_FOLDERS and os.path.isdir(entry):  # noqa: PTH112
+                self._references.add_result(Path(entry.path))
 
     def _add_deleted(self, copies: Sequence[Run]) -> None:
         """A job goes on when its directory is deleted."""
@@ -152,61 +229,107 @@ class Needs:
             for copy, status in zip(group, scheduler.poll(group), strict=True):
                 if not status.ended:
                     who = f"job {status.job_id} ({status.state}, its directory deleted)"
-                    self._add(_Reader(who), _text_of_record(copy))
+                    self._add_job(who, copy.origin or copy.dir, record_texts(copy.record), "")
                     self._unknown_code = who
 
-    def _add_plan(self, folder: Path) -> None:
-        """The jobs of a batch that are yet to be sent have no record."""
-        with contextlib.suppress(UserError, OSError):  # no launcher can send from a damaged plan
-            batch = Batch(folder)
-            for identity, job in batch.jobs.items():
-                sent = [path for path in batch.run_dirs(identity) if path.exists()]
-                if len(sent) < job["count"]:
-                    text = json.dumps(job, ensure_ascii=False)
-                    self._add(_Reader(f"batch {batch.id} (not all sent)"), text)
+    def _add_files(self) -> None:
+        """The config and its recipes, the files that were used, and those in the install."""
+        references, install = self._references, self._store.install
+        repo = self._cluster.config.llmb_repo
+        for path in (self._cluster.path, *(metadata_files(repo) if repo else ())):
+            with references.reading(path):
+                references.is_new_file(str(path))
+                references.add_file_texts(str(path), texts_of_job_file(path))
+        for path in note_files(self._store):
+            with references.reading(path):
+                note = read_note(path)
+                with references.reading(note.path):
+                    references.is_new_file(note.path)
+                    references.add_file_texts(note.path, note.texts(self._recent))
+        for entry in entries_in_install(install, repo):
+            references.add_entry(entry, any_name=Path(entry.path).parent == install)
+
+    def _add_batches(self) -> None:
+        """`submit --resume` sends a batch's unsent jobs, and the last batch's failed ones."""
+        failed = {run.dir for run in self.runs if run.failed}
+        users = set()
+        for folder in Batch.folders(self._store):
+            with self._references.reading(folder):
+                batch = Batch(folder)
+                is_last = batch.uid not in users
+                users.add(batch.uid)
+                is_recent = time_of_batch(batch.id) > self._recent
+                for identity, job in batch.jobs.items():
+                    texts = list(filter(_may_be_path, texts_in(job)))
+                    if not texts:
+                        continue
+                    sent = [path for path in batch.run_dirs(identity) if path.exists()]
+                    if len(sent) < job["count"]:
+                        self._add_plan(f"batch {batch.id} (not all sent)", texts)
+                    elif (is_last or is_recent) and not failed.isdisjoint(sent):
+                        self._add_plan(f"batch {batch.id} (resumable)", texts)
+
+    def _add_tunings(self) -> None:
+        """`tune --resume` takes a user's last one, however old it is."""
+        for folder in folders_in(self._store.private / "tunings"):
+            paths = sorted(folder.glob("[!.]*.json"))
+            for path in paths:
+                if path == paths[-1] or _modified_at(path) > self._recent:
+                    with self._references.reading(path):
+                        texts = filter(_may_be_path, texts_in(read_any_json(path)))
+                        self._add_plan(f"the tuning {path.stem}", texts)
+
+    def _add_acceptances(self) -> None:
+        """`accept` can resume one that has not ended, and retest the last."""
+        folders = Attempt.folders(self._store.install)
+        for folder in folders:
+            with self._references.reading(folder):
+                attempt = Attempt(folder)
+                is_recent = _modified_at(folder) > self._recent
+                if folder == folders[-1] or is_recent or not attempt.finished_at:
+                    texts = filter(_may_be_path, texts_in(attempt.request.overrides))
+                    self._add_plan(f"the acceptance {attempt.id}", texts)
+
+    def _add_plan(self, who: str, texts: Iterable[str]) -> None:
+        self._references.add_texts(Referrer(who, str(self._store.install)), texts)
 
     def _add_code(self, who: str, script: str) -> None:
         self._snapshots |= dict.fromkeys(snapshots_named_in(script), who)
 
-    def _add(self, reader: _Reader, text: str) -> None:
-        keys = set(_END_OF_RUN_PATH.findall(text))
-        for path in _real_paths(text, reader.run_dir):
-            # With a slash, a key stands for something inside that folder.
-            keys |= {str(path), *(f"{parent}/" for parent in path.parents)}
-        for key in keys:
-            self._readers.setdefault(key, []).append(reader)
+    def _script_path(self, run: Run) -> Path | None:
+        if not run.native:
+            return None
+        name = run.record.scheduler
+        if name not in self._script_names:
+            self._script_names[name] = scheduler_of(run, self._cluster, self._warn).script_name
+        return run.dir / self._script_names[name]
 
     def _script_of(self, run: Run) -> str:
-        if not run.native:
-            return ""
-        return _text_of(run.dir / scheduler_of(run, self._cluster, self._warn).script_name)
+        path = self._script_path(run)
+        return _text_of(path) if path else ""
 
 
-def _real_paths(text: str, working_dir: Path | None) -> Iterator[Path]:
-    """The paths that a text may name, with their links resolved."""
-    text = text.replace("\0", "")
-    named = {found for pattern in _PATHS for found in re.findall(pattern, text)}
-    if working_dir:
-        named |= {f"{working_dir}/{path}" for path in re.findall(r"""\.\./[^\s"':,;]+""", text)}
-    for name in named:
-        with contextlib.suppress(OSError, ValueError):
-            path = Path(os.path.realpath(name))
-            yield path
-            # A model's folder may be made of links to another's weights.
-            if (path / "config.json").exists():
-                yield from (Path(os.path.realpath(entry)) for entry in path.iterdir())
+def _job(run: Run) -> str:
+    return f"job {run.record.job_id}" if run.record.job_id else f"a job of {run.label}"
 
 
-def _scripts_in(folder: Path) -> list[Path]:
+def _may_be_path(text: str) -> bool:
+    return "/" in text or "$" in text or "\\" in text or "%" in text
+
+
+def _modified_at(path: Path) -> float:
     try:
-        return [path for path in folder.iterdir() if path.suffix in (".sh", ".sbatch")]
+        return path.stat().st_mtime
     except OSError:
+        return 0
+
+
+def _spec_texts(folder: Path) -> list[str]:
+    """Empty if the spec cannot be read."""
+    try:
+        return list(texts_in(read_any_json(folder / SPEC_FILE)))
+    except (UserError, OSError):
         return []
-
-
-def _text_of_record(run: Run) -> str:
-    record = run.record
-    return json.dumps([record.params, record.env, record.output_dir], ensure_ascii=False)
 
 
 def _text_of(path: Path) -> str:
