@@ -15,6 +15,7 @@ from llmb_run.results.filters import Filter
 from llmb_run.results.model import Comparison, Report
 from llmb_run.results.report import build_report
 from llmb_run.runs.store import Store
+from llmb_run.workflows.referrers import remember
 from llmb_run.workflows.tracking import current_records
 
 
@@ -37,6 +38,7 @@ def judge(evidence: Evidence, against: Path | Report, rules: Rules, warn: Warn) 
         raise UserError(f"The threshold must be a ratio from 0.01 to 10, not {rules.threshold:g}.")
     chosen = evidence.chosen
     baseline = load_baseline(against, warn, chosen)
+    remember(evidence.store, "baseline", against, warn)
     kept = [item for item in baseline.configurations if chosen.admits(item.identity)]
     if not kept:
         name = against if isinstance(against, Path) else "the baseline"
