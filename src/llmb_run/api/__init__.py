@@ -38,6 +38,7 @@ from llmb_run.contract.paths import output_path, user_path
 from llmb_run.contract.result import Result, StepBreakdown
 from llmb_run.contract.sharing import writing_in
 from llmb_run.planning.job import Job
+from llmb_run.planning.selection import Selection
 from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
 from llmb_run.results.filters import parse_max_age
 from llmb_run.results.history.model import History
@@ -61,7 +62,7 @@ from llmb_run.workflows.history import history_of
 from llmb_run.workflows.jobs import SubmittedJob
 from llmb_run.workflows.judge import evidence_of, judge, report_of
 from llmb_run.workflows.listing import WorkloadInfo, installed_workloads, named_workload
-from llmb_run.workflows.plan import LayoutChoice, PlannedJob, plan
+from llmb_run.workflows.plan import LayoutChoice, PlannedJob, plan, remember_source
 from llmb_run.workflows.prune import DEFAULT_AGE, Choice, Pruning, delete_listed, find_prunable
 from llmb_run.workflows.resume import remaining_work
 from llmb_run.workflows.submit import Listener, Work, submit
@@ -124,6 +125,7 @@ class Plan:
     jobs: list[PlannedJob]
     _jobs: list[Job] = field(repr=False)
     _cluster: Cluster = field(repr=False)
+    _selection: Selection = field(repr=False)
 
 
 def _writes(
@@ -213,7 +215,7 @@ class Install:
             skip_invalid=skip_invalid,
         )
         jobs = plan(self._cluster, selection, flags, self._warn)
-        return Plan([PlannedJob.of(job) for job in jobs], jobs, self._cluster)
+        return Plan([PlannedJob.of(job) for job in jobs], jobs, self._cluster, selection)
 
     @public
     @_writes
@@ -227,6 +229,7 @@ class Install:
         """
         if plan._cluster != self._cluster:
             raise UserError("This plan was made with another config. Plan the jobs again.")
+        remember_source(self._cluster, plan._selection, self._warn)
         work = Work.new(plan._jobs)
         if resume:
             work = remaining_work(plan._jobs, self._cluster, self._warn)

@@ -14,6 +14,7 @@ from llmb_run.results.render.formats import FORMAT_BY_SUFFIX, PROMETHEUS_SUFFIX,
 from llmb_run.results.render.history_formats import FORMAT_BY_SUFFIX as HISTORY_FORMATS
 from llmb_run.results.render.history_formats import render_history
 from llmb_run.workflows.export import prometheus_text, write_textfile
+from llmb_run.workflows.referrers import remember
 
 
 def write_report(
@@ -31,6 +32,8 @@ def write_report(
         write_textfile(path, prometheus_text(evidence, verdicts, max_age, warn))
     else:
         write_output_file(path, render(form, report, verdicts, evidence.runs))
+        if form == "json":
+            remember(evidence.store, "baseline", path, warn)
 
 
 def write_history(output: str | Path, history: History) -> None:

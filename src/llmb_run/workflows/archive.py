@@ -19,6 +19,8 @@ from llmb_run.results.archive import write_archive
 from llmb_run.runs.record import RECORD_FILE, read_stored
 from llmb_run.runs.run import Run
 from llmb_run.runs.scrubbing import Scrubber
+from llmb_run.runs.store import Store
+from llmb_run.workflows.referrers import remember
 from llmb_run.workflows.tracking import current_records
 
 
@@ -44,6 +46,7 @@ def make_archive(cluster: Cluster, output: Path | None, warn: Warn) -> tuple[Pat
     count = write_archive(
         config.llmb_install, target, root, damaged, _scrubber(cluster, runs), warn
     )
+    remember(Store(config.llmb_install), "baseline", target, warn)
     return target, count
 
 

@@ -102,6 +102,18 @@ def plan(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> li
     return in_turn(cluster, jobs, warn)
 
 
+def remember_source(cluster: Cluster, selection: Selection, warn: Warn) -> None:
+    """Tell `prune` of the job file or the baseline whose jobs are about to be submitted."""
+    if selection.file or selection.baseline:
+        # Here, since they would slow a dry run.
+        from llmb_run.runs.store import Store
+        from llmb_run.workflows.referrers import remember
+
+        store = Store(cluster.config.llmb_install)
+        remember(store, "job file", selection.file, warn)
+        remember(store, "baseline", selection.baseline, warn)
+
+
 def plan_exemplar(cluster: Cluster, repeats: int | None, warn: Warn) -> list[Job]:
     """The jobs of the certification suite."""
     from llmb_run.planning.exemplar import exemplar_entries  # its models would slow a dry run

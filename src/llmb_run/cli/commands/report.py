@@ -23,6 +23,7 @@ from llmb_run.results.render.formats import (
     render,
 )
 from llmb_run.workflows.judge import judge, report_of
+from llmb_run.workflows.referrers import remember
 
 _Format = Literal["table", "json", "csv", "markdown", "html", "prometheus"]
 _FORMAT_BY_SUFFIX: dict[str, _Format] = {
@@ -88,6 +89,8 @@ def report(
         else:
             text = render(form, content, verdicts, evidence.runs)
     write_output(text, output)
+    if form == "json":
+        remember(evidence.store, "baseline", output, warn)
 
 
 def _export(evidence: Evidence, baseline: Path | None, rules: Rules, output: Path | None) -> None:

@@ -20,7 +20,7 @@ from llmb_run.planning.flags import (
     parse_slurm_extras,
 )
 from llmb_run.planning.selection import Selection
-from llmb_run.workflows.plan import plan
+from llmb_run.workflows.plan import plan, remember_source
 
 
 def submit(
@@ -116,4 +116,7 @@ def submit(
 
         resume_last_batch(cluster, flags, mode)
     else:
-        dispatch(plan(cluster, selection, flags, warn), cluster, mode)
+        jobs = plan(cluster, selection, flags, warn)
+        if not (dry_run or show_script or test_only):
+            remember_source(cluster, selection, warn)
+        dispatch(jobs, cluster, mode)
