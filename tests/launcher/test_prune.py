@@ -12,11 +12,14 @@ from unittest import mock
 import pytest
 import zstandard
 
+from llmb_run.acceptance.schedule import Scope
 from llmb_run.cli.commands import prune as command
 from llmb_run.runs import artifacts
 from llmb_run.runs.attempts import claim_next_attempt
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot
+from llmb_run.runs.tags import new_acceptance_tag
+from llmb_run.workflows.accept.record import Attempt, Request
 from support.recipes import echo_recipe, end_run, new_run
 from support.simulated_slurm import Killed, SimulatedSlurm, files_in
 
@@ -225,7 +228,312 @@ def test_what_another_job_or_the_config_names_stays_until_it_does_not(site, tmp_
     assert kept[jobs[1].id, "models"] == f"job {reader.id} (PENDING) names it"
     site.slurm.end(reader, "COMPLETED")
     site.install.config.write_text(config)
+    assert reasons(site.prune())[jobs[1].id, "models"] == f"the recent job {reader.id} names it"
+    site.grow_old()
     assert reasons(site.prune()).keys() == {(jobs[6].id, "models")}
+
+
+def held(site, flags="", **options):
+    """The reason for each job's model that stays, by the job's id."""
+    outcome = json.loads(site.call(f"prune --json {flags}", **options).out)
+    return {job: why for (job, kind), why in reasons(outcome).items() if kind == "models"}
+
+
+def make_adapter(site, job, base):
+    config = {"base_model_name_or_path": str(base)}
+    site.install.write(job.run_dir / "model/adapter_config.json", json.dumps(config))
+
+
+def test_a_model_in_nightly_use_stays_whatever_the_filters_and_the_age(site):
+    base, unused = site.job(flags="--tag old"), site.job(flags="--tag old")
+    site.grow_old()
+    nightly = site.job(flags=f"--tag nightly --env BASE={base.run_dir}/model")
+    for name in ("model", "random_base", "checkpoints"):
+        shutil.rmtree(nightly.run_dir / name)
+    site.call("jobs")
+    site.slurm.purge()
+    site.slurm.sleep(2 * 86_400)
+    for flags in ("", "--tag old", "--older-than 1h --delete"):
+        assert held(site, flags) == {base.id: f"the recent job {nightly.id} names it"}
+    assert (base.run_dir / "model").exists() and not (unused.run_dir / "model").exists()
+    site.slurm.sleep(AGE_S)
+    assert held(site, "--delete") == {} and not (base.run_dir / "model").exists()
+
+
+def test_every_spelling_keeps_the_model_that_it_means_and_no_other(site, tmp_path):
+    meant, other = site.job(), site.job()
+    site.grow_old()
+    run, model = meant.run_dir, meant.run_dir / "model"
+    inside = model.relative_to(site.dir)
+    (tmp_path / "the best").symlink_to(model)
+    (tmp_path / "alias").symlink_to(site.dir)
+    (tmp_path / "stale").symlink_to(f"/old/place/{inside}")
+    (model / "out").symlink_to(tmp_path / "repo")
+    os.utime(model, (0, 0))
+    os.utime(model / "out", (0, 0), follow_symlinks=False)
+    (tmp_path / "through").symlink_to(model / "out")
+    site.install.write(tmp_path / "env.sh", f"export BASE={model}\n")
+    site.install.write(tmp_path / "lora/adapter_config.json", json.dumps({"base": str(model)}))
+    (tmp_path / "shelf").mkdir()
+    (tmp_path / "shelf/a").symlink_to(model)
+    config = site.install.config.read_text()
+
+    def held_by(text):
+        variables = json.dumps({"X": text, "N": "the best"})
+        site.install.config.write_text(f"{config}environment: {variables}\n")
+        return held(site, env={"HOME": str(tmp_path), "SHELF": str(tmp_path)})
+
+    for text in (
+        f"./{inside}/",
+        "../the best",
+        "~/the best",
+        "$SHELF/$N",
+        "${SHELF}/the best/model.safetensors",
+        f"${{UNSET:-{tmp_path}}}/the best",
+        f"$LLMB_INSTALL/{inside}",
+        f"$UNSET/{run.name}/model",
+        f"/in/a/container/{run.name}/model",
+        f"{other.run_dir}/../{run.name}//model/.",
+        f"{tmp_path}/alias/{inside}",
+        f"/old/place/{inside}",
+        f"{tmp_path}/stale",
+        f"{tmp_path}/through",
+        f"file://{tmp_path}/the%20best",
+        f"--base '{tmp_path}/the best' --fast",
+        f"--base {tmp_path}/the\\ best:x",
+        '"$SHELF"/"the best"',
+        f"[a,{model}]",
+        f"It starts from {model}.",
+        json.dumps({"base": str(model)}).replace("/", "\\/"),
+        str(model).replace("/", "\\u002f"),
+        str(run),
+        f"{run.parent}/*1/mod*",
+        f"{site.dir}/**/{run.name}/model/*.safetensors",
+        f"{tmp_path}/env.sh",
+        f"{tmp_path}/lora",
+        f"{tmp_path}/shelf",
+    ):
+        assert held_by(text).keys() == {meant.id}, text
+    for text in (str(run.parent), f"/old/{inside.parents[2]}", f"{run.parent}/000{{1,2}}/model"):
+        assert held_by(text).keys() == {meant.id, other.id}, text
+    for text in (f"{site.dir}:/mnt", "/", f"{run}/result.json", f"{run}0/model", "$A/$B", "*/*"):
+        assert held_by(text) == {}, text
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "report -o {0}.json",
+        "archive --output {0}.tar.zst",
+        "compare --baseline {0}-copy",
+        "report --baseline {0}-copy",
+        "submit --baseline {0}-copy",
+        "submit -f {0}.yaml",
+    ],
+)
+def test_a_file_used_elsewhere_keeps_what_it_names_until_it_is_deleted(site, tmp_path, use):
+    base, unused = site.job(), site.job()
+    site.job(flags=f"--env BASE={base.run_dir}/model")
+    place = tmp_path / "else where/kept"
+    site.install.write(f"{place}-copy", site.call("report --json").out)
+    task = f"{{dtypes: bf16, scales: 1, overrides: {{env: {{BASE: {base.run_dir}/model}}}}}}"
+    site.install.write(f"{place}.yaml", f"probe_echo_1b:\n  tasks:\n  - {task}\n")
+    line = use.format(f"'{place}'")
+    if line.startswith("submit"):
+        before = files_in(site.dir)
+        site.call(f"{line} --dry-run")
+        assert files_in(site.dir) == before
+    site.call(line, code=None)
+    for job in site.slurm.live():
+        site.slurm.end(job, "COMPLETED")
+    site.grow_old()
+    [(job_id, reason)] = held(site, "--delete").items()
+    assert job_id == base.id and str(place) in reason
+    assert not (unused.run_dir / "model").exists()
+    for path in place.parent.iterdir():
+        path.unlink()
+    assert held(site) == {}
+
+
+def test_a_baseline_in_a_workspace_that_is_gone_holds_while_its_use_is_recent(site, tmp_path):
+    base = site.job()
+    site.grow_old()
+    entry = {"workload": "probe_echo", "model_size": "1b", "dtype": "bf16", "scale": 1}
+    entry |= {"tokens_per_s": 1, "env": {"BASE": f"{base.run_dir}/model", "X": "hunter2/abc"}}
+    path = site.install.write(tmp_path / "ci/b.json", json.dumps({"configurations": [entry]}))
+    site.call(f"compare --baseline {path}", code=None)
+    shutil.rmtree(path.parent)
+    assert held(site).keys() == {base.id}
+    [note] = site.dir.glob(".llmb/referrers/*")
+    assert "hunter2" not in note.read_text()
+    site.slurm.sleep(AGE_S)
+    assert held(site) == {}
+
+
+def test_files_in_the_install_count_unless_they_are_logs_or_listings(site, tmp_path):
+    base = site.job()
+    config = site.install.config.read_text()
+    # Only this job's script has the path, since it came from the config of that day.
+    site.install.config.write_text(f"{config}environment:\n  BASE: {base.run_dir}/model\n")
+    site.job()
+    site.install.config.write_text(config)
+    site.call("archive --output ../a.tar.zst")
+    archive = (tmp_path / "a.tar.zst").read_bytes()
+    (tmp_path / "a.tar.zst").unlink()
+    site.grow_old()
+    for command_line in ("prune --json", "prune", "jobs --json", "history --format json"):
+        site.install.write(f"{command_line}.json", site.call(command_line).out)
+    site.install.write("installer.sh", b"#!/bin/sh\n\0\xff")
+    assert held(site) == {}
+    model = base.run_dir / "model"
+    for name, content in {
+        "gold": site.call("report --json").out,
+        "old/2026.tar.zst": archive,
+        "a/b/hand.json": json.dumps({"Configurations": [{"params": {"model": str(model)}}]}),
+        "jobs/night.yaml": f"x: {{tasks: [{{model: {model}}}]}}\nx: {{}}\n",
+        base.run_dir / "baseline.json": site.call("report --json").out,
+        "nightly.sh": f"llmb-run submit --set model={model}\n",
+        "keep/lora/adapter_config.json": json.dumps({"base_model_name_or_path": str(model)}),
+        tmp_path / "repo/probe_new/metadata.yaml": f"params: {{model: {model}}}\n",
+    }.items():
+        path = site.install.write(name, content)
+        assert path.name in held(site)[base.id]
+        path.unlink()
+    (base.run_dir.parent / "best").symlink_to(base.run_dir.name)
+    assert "best names it" in site.call("prune --delete").out and has_all(base)
+
+
+def test_a_referrer_that_cannot_be_read_keeps_every_model(site, tmp_path):
+    old = site.job()
+    site.grow_old()
+    young = site.job()
+    site.call("report -o ../gold.json")
+    [note] = site.dir.glob(".llmb/referrers/*")
+    batch = min(site.dir.glob(".llmb/batches/*/batch.json"))
+    others = ("baseline.json", "a.tar.zst", ".llmb/tunings/0/t.json")
+    adapter = young.run_dir / "model/adapter_config.json"
+    for path in (tmp_path / "gold.json", note, batch, adapter, *map(site.dir.joinpath, others)):
+        content = path.read_bytes() if path.exists() else None
+        site.install.write(path, '{"config')
+        result = site.call("prune --delete")
+        assert str(path) in result.err and "may need it" in result.out
+        assert (old.run_dir / "model").exists() and (old.run_dir / "checkpoints").exists()
+        path.unlink() if content is None else path.write_bytes(content)
+    assert held(site) == {}
+
+
+def test_a_kept_result_keeps_its_whole_chain_and_a_chain_that_nothing_needs_goes(site):
+    root, linked, middle, top, lone_base, lone = (site.job(flags=f"--tag t{n}") for n in range(6))
+    # The older one refers to the newer, so one pass from the newest would not do.
+    (root.run_dir / "model/shard").symlink_to(linked.run_dir / "model/model.safetensors")
+    (linked.run_dir / "model/shard").symlink_to("../checkpoints/step-5/progress.json")
+    make_adapter(site, middle, f"../../{root.run_dir.name}/model")
+    make_adapter(site, top, middle.run_dir / "model")
+    make_adapter(site, lone, lone_base.run_dir / "model")
+    site.grow_old()
+    outcome = site.prune("--tag t0,t1,t2,t4,t5 --delete")
+    expected = {(job.id, "models") for job in (root, linked, middle)}
+    assert reasons(outcome).keys() == {*expected, (linked.id, "checkpoints")}
+    assert "model/adapter_config.json names it" in reasons(outcome)[middle.id, "models"]
+    assert not (lone_base.run_dir / "model").exists()
+    assert held(site, "--delete") == {} and not list(site.dir.rglob("*.safetensors"))
+
+
+def test_an_adapter_that_will_not_go_keeps_its_base(site):
+    base, adapter = site.job(), site.job()
+    make_adapter(site, adapter, base.run_dir / "model")
+    site.grow_old()
+    move_to_trash = artifacts.move_to_trash
+
+    def busy(folder, kind):
+        if folder.parent == adapter.run_dir:
+            raise OSError(16, "Device is busy")
+        return move_to_trash(folder, kind)
+
+    with mock.patch.object(artifacts, "move_to_trash", busy):
+        site.prune("--kind models --delete", code=2)
+    assert has_all(base)
+
+
+def test_what_can_be_resumed_keeps_its_inputs(site):
+    tuned, earlier, batched, accepted = (site.job() for _ in range(4))
+    for name, job in (("tune-1", earlier), ("tune-2", tuned)):
+        candidates = [{"job": {"overrides": {"model": f"{job.run_dir}/model"}}}]
+        site.install.write(f".llmb/tunings/0/{name}.json", json.dumps({"candidates": candidates}))
+    failed = site.job("FAILED", f"--env BASE={batched.run_dir}/model")
+    shutil.rmtree(failed.run_dir / "checkpoints")
+    request = Request(
+        **dict.fromkeys(("started_at", "user", "scheduler", "gpu_type", "topology"), ""),
+        **dict.fromkeys(("partition", "nodelist", "reservation", "retest_of")),
+        level="quick",
+        duration_s=0,
+        queue_time_s=0,
+        nodes=[],
+        unavailable={},
+        peers_only=False,
+        has_fabric=False,
+        scope=Scope(1, []),
+        overrides={"dataset": f"{accepted.run_dir}/model"},
+    )
+    Attempt.create(site.dir, new_acceptance_tag(), request)
+    site.grow_old()
+    kept = held(site)
+    assert kept.keys() == {tuned.id, batched.id, accepted.id}
+    assert "tuning tune-2" in kept[tuned.id] and "(resumable)" in kept[batched.id]
+
+
+def test_a_moved_install_keeps_what_its_old_paths_name_and_frees_the_rest(site, install):
+    base, unused = site.job(), site.job()
+    site.grow_old()
+    site.job(flags=f"--env BASE={base.run_dir}/model")
+    site.call("jobs")
+    moved = install("moved")
+    shutil.copytree(site.dir, moved.dir, symlinks=True, dirs_exist_ok=True)
+    shutil.rmtree(site.dir)
+    moved.call("prune --delete")
+    models = [moved.dir / job.run_dir.relative_to(site.dir) / "model" for job in (base, unused)]
+    assert [path.exists() for path in models] == [True, False]
+
+
+def test_a_link_at_any_level_ends_the_install(site, tmp_path):
+    job = site.job()
+    site.upgrade()
+    site.install.write(job.run_dir / ".pruned/models-left/w", "x")
+    site.install.write(".llmb/code/.pruned/snapshots-left/w", "x")
+    site.grow_old()
+    levels = [job.run_dir / ".pruned", job.run_dir, *job.run_dir.parents[:4]]
+    for number, level in enumerate([*levels, site.dir / ".llmb/code", site.dir / ".llmb"]):
+        kinds = "checkpoints,models" if level in levels else "snapshots"
+        outside = level.rename(tmp_path / f"outside-{number}")
+        level.symlink_to(outside)
+        before = files_in(outside)
+        outcome = site.prune(f"--kind {kinds} --delete")
+        assert outcome["items"] == [] and files_in(outside) == before
+        assert all("reached by a link" in item["reason"] for item in outcome["kept"])
+        assert len(outcome["kept"]) > 1
+        level.unlink()
+        outside.rename(level)
+
+
+def test_a_run_that_is_moved_out_after_the_listing_stays(site, tmp_path):
+    job = site.job()
+    site.grow_old()
+    between_listing_and_deleting(
+        site, lambda: job.run_dir.symlink_to(job.run_dir.rename(tmp_path / "best"))
+    )
+    assert has_all(job)
+
+
+def test_a_mount_ends_the_install_even_on_the_same_file_system(site, tmp_path, monkeypatch):
+    whole, part, free = site.job(), site.job(), site.job()
+    site.grow_old()
+    # The format of proc_pid_mountinfo(5).
+    mounts = (site.dir, whole.run_dir, f"{part.run_dir}/model/a\\040b")
+    lines = [f"36 35 98:0 /data {place} rw - ext4 /dev/root rw\n" for place in mounts]
+    monkeypatch.setattr(artifacts, "_MOUNT_TABLE", site.install.write("../mounts", "".join(lines)))
+    kept = held(site, "--delete")
+    assert kept.keys() == {whole.id, part.id} and "a b is on another file system" in kept[part.id]
+    assert has_all(whole) and not (free.run_dir / "model").exists()
 
 
 def test_a_damaged_run_keeps_its_own_and_what_it_may_need(site):
