@@ -15,6 +15,7 @@ from typing import Literal
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.contract.files import write_json
+from llmb_run.contract.paths import user_path
 from llmb_run.runs.store import Store
 from llmb_run.workflows.prune_files import RUN_ID, texts_of_baseline, texts_of_job_file
 from llmb_run.workflows.prune_paths import words_in
@@ -60,7 +61,7 @@ def remember(store: Store | None, kind: Kind, path: object, warn: Warn) -> None:
     """Note a file that has been used or written. An archive has no store, and a Report no path."""
     if store is None or not isinstance(path, Path):
         return
-    path = path.expanduser()
+    path = user_path(path)
     # If the file itself is a link, it may be pointed at another later.
     path = Path(os.path.realpath(path.parent), path.name)
     if path.parts[1:2] in (("dev",), ("proc",)):
