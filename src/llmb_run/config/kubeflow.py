@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from llmb_run.config.durations import parse_duration
 from llmb_run.config.models import Location, Model
 from llmb_run.config.pod_template import read_annotations, read_labels, read_pod_template
+from llmb_run.config.resources import seconds
 
 
 def _cores(text: str) -> str:
@@ -23,7 +23,7 @@ def _quantity(text: str) -> str:
 
 
 def _duration(text: str) -> str:
-    if parse_duration(text) == 0:
+    if seconds(text) == 0:
         raise ValueError("must be longer than zero")
     return text
 
