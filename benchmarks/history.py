@@ -1,6 +1,6 @@
 """How well `history` dates changes and names nodes, and its time and memory over 10,000 runs.
 
-python benchmarks/history.py [changes] [nodes] [speed] [--trials N]
+python benchmarks/history.py [changes] [slides] [nodes] [speed] [--trials N]
 """
 
 import argparse
@@ -19,6 +19,7 @@ from measure import ROOT, timed
 
 from support.install import BIN, Install
 from support.nightlies import (
+    correlated,
     heavy_tailed,
     history_of,
     moment,
@@ -26,6 +27,7 @@ from support.nightlies import (
     nightly_run,
     normal,
     sample,
+    slide,
     trend_of,
 )
 
@@ -37,8 +39,8 @@ def rates(rng, noise, loss=0.0, start=NIGHTS, end=NIGHTS):
     return [1000 * (1 - loss * (start <= n < end)) * (1 + noise(rng)) for n in range(NIGHTS)]
 
 
-def is_near(change, number):
-    return night(number - 1) <= change.night <= night(number + 1)
+def is_step_near(change, number):
+    return not change.is_gradual and night(number - 1) <= change.night <= night(number + 1)
 
 
 def changes(trials):
@@ -55,13 +57,13 @@ def changes(trials):
     def dated(noise, loss=0.05):
         start = rng.randint(3, NIGHTS - 3)
         found = trend_of(rates(rng, noise, loss, start)).changes
-        return len(found) == 1 and is_near(found[0], start)
+        return len(found) == 1 and is_step_near(found[0], start)
 
     def repaired(noise):
         start = rng.randint(5, NIGHTS - 15)
         end = start + rng.randint(4, 10)
         found = trend_of(rates(rng, noise, 0.05, start, end)).changes
-        return len(found) == 2 and is_near(found[0], start) and is_near(found[1], end)
+        return len(found) == 2 and is_step_near(found[0], start) and is_step_near(found[1], end)
 
     def bad_nights(noise):
         start = rng.randrange(NIGHTS)
@@ -84,14 +86,61 @@ def changes(trials):
 
 
 def wandering(trials):
+    for correlation, nights in ((0.6, NIGHTS), (0.6, 14), (0.8, NIGHTS), (0.8, 14)):
+        rng = random.Random(0)
+        false_alarms = 0
+        for _ in range(trials):
+            offsets = correlated(rng, correlation, nights)
+            false_alarms += bool(trend_of([1000 * (1 + offset) for offset in offsets]).changes)
+        title = f"Steady for {nights} nights, with a correlation of {correlation} between them"
+        print(f"{title}: {false_alarms / trials:.1%} show a change", flush=True)
+
+
+def slides(trials):
+    """A slide is found if there is a lasting loss and no gain, be it called a step or gradual."""
     rng = random.Random(0)
-    false_alarms = 0
-    for _ in range(trials):
-        offsets = [normal(rng)]
-        while len(offsets) < NIGHTS:
-            offsets.append(0.6 * offsets[-1] + 0.8 * normal(rng))
-        false_alarms += bool(trend_of([1000 * (1 + offset) for offset in offsets]).changes)
-    print(f"Steady, with a correlation of 0.6 between nights: {false_alarms / trials:.1%} show one")
+    cases = {f"10% over {nights} nights": slide(0.1, nights) for nights in (14, 20, 30, 60)}
+    cases |= {
+        "15% over 20 nights": slide(0.15, 20),
+        "30% over 14 nights": slide(0.3, 14),
+        "5% over 30 nights": slide(0.05, 30),
+        "10% over 14 nights, after 46 steady ones": [1] * 46 + slide(0.1, 14),
+        "10% over 14 nights, then 46 steady ones": slide(0.1, 14) + [0.9] * 46,
+        "10% over 30 nights, ever faster": slide(0.1, 30, power=2),
+        "10% over 30 nights, ever slower": slide(0.1, 30, power=0.5),
+        "10% over 30 nights, without weekends": [
+            level if number % 7 < 5 else 0 for number, level in enumerate(slide(0.1, 30))
+        ],
+        "10% over 14 nights, one of which loses 10% more": [
+            level * (0.9 if number == 5 else 1) for number, level in enumerate(slide(0.1, 14))
+        ],
+    }
+
+    def changes_in(levels, noise):
+        return trend_of([1000 * level * (1 + noise(rng)) for level in levels]).changes
+
+    def shares(levels, noise):
+        found = gradual = 0
+        for _ in range(trials):
+            changes = changes_in(levels, noise)
+            found += bool(changes) and all(change.is_loss for change in changes)
+            gradual += [(change.is_loss, change.is_gradual) for change in changes] == [(True, True)]
+        return f"{found / trials:.1%} ({gradual / trials:.1%})"
+
+    print("Slides that are found (as one gradual loss), normal / heavy-tailed; target >= 95%:")
+    for title, levels in cases.items():
+        print(f"{title}: {shares(levels, normal)} / {shares(levels, heavy_tailed)}", flush=True)
+    print(f"20% over 30 nights, 0.2% noise: {shares(slide(0.2, 30), lambda r: normal(r) / 5)}")
+    stepped = [level * (0.95 if n >= 30 else 1) for n, level in enumerate(slide(0.1, NIGHTS))]
+    dated = [
+        sum(
+            any(is_step_near(item, 30) for item in changes_in(stepped, noise))
+            for _ in range(trials)
+        )
+        for noise in (normal, heavy_tailed)
+    ]
+    title = "A 5% step amid 10% over 60 nights is dated"
+    print(f"{title}: {dated[0] / trials:.1%} / {dated[1] / trials:.1%}", flush=True)
 
 
 def nodes(trials):
@@ -184,17 +233,19 @@ def speed(folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="changes, nodes or speed; by default all")
+    parser.add_argument("parts", nargs="*", help="changes, slides, nodes or speed; by default all")
     parser.add_argument("--trials", type=int, default=1000)
     flags = parser.parse_args()
-    parts = flags.parts or ["changes", "nodes", "speed"]
-    if unknown := set(parts) - {"changes", "nodes", "speed"}:
-        parser.error(f"{min(unknown)} is none of changes, nodes and speed")
+    parts = flags.parts or ["changes", "slides", "nodes", "speed"]
+    if unknown := set(parts) - {"changes", "slides", "nodes", "speed"}:
+        parser.error(f"{min(unknown)} is none of changes, slides, nodes and speed")
     if "speed" in parts:  # first, as a child's peak memory is never less than this process's
         with tempfile.TemporaryDirectory() as scratch:
             speed(Path(scratch))
     if "changes" in parts:
         changes(flags.trials)
         wandering(flags.trials)
+    if "slides" in parts:
+        slides(flags.trials)
     if "nodes" in parts:
         nodes(flags.trials)

@@ -55,6 +55,18 @@ def test_the_table_dates_the_loss_and_names_its_causes(site, runs):
     assert "--exclude node1\n" in out and "broke off" in out
 
 
+def test_a_steady_decline_is_a_gradual_loss_in_every_format(site):
+    for number in range(14):
+        nightly_run(site, number, 50_000 * 0.98**number)
+    out = site.call("history").out
+    assert f"gradual loss of 23.1% from {night(1)} to {night(13)}" in out and "steady" not in out
+    [change] = history(site)["configurations"][0]["trends"][0]["changes"]
+    assert change["is_gradual"] and change["is_loss"] and change["end_night"] == night(13)
+    assert change["relative"] == pytest.approx(0.98**13 - 1, abs=1e-4)
+    page = site.call("history --format html").out
+    assert "1 figure(s) below an earlier level" in page and "-23.1% </text>" in page
+
+
 def test_csv_and_json_have_a_row_for_each_run(site, runs):
     table = list(csv.DictReader(io.StringIO(site.call("history --format csv").out)))
     rows = history(site)["runs"]

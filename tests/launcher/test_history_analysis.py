@@ -7,7 +7,16 @@ import pytest
 from llmb_run.contract.result import StepBreakdown
 from llmb_run.results.history.samples import Measured
 from llmb_run.results.render.history_tables import Axis, history_notes, history_tables
-from support.nightlies import heavy_tailed, history_of, night, normal, sample, trend_of
+from support.nightlies import (
+    correlated,
+    heavy_tailed,
+    history_of,
+    night,
+    normal,
+    sample,
+    slide,
+    trend_of,
+)
 
 NODES = [f"n{number}" for number in range(8)]
 
@@ -49,9 +58,88 @@ def test_a_loss_is_dated_within_a_night_and_a_steady_history_shows_none(rng, noi
     for _ in range(60):
         start = rng.randint(3, 57)
         found = trend_of(noisy(rng, (100, start), (95, 60 - start), noise=noise)).changes
-        dated += len(found) == 1 and night(start - 1) <= found[0].night <= night(start + 1)
+        steps = [change.night for change in found if not change.is_gradual]
+        dated += len(found) == len(steps) == 1 and night(start - 1) <= steps[0] <= night(start + 1)
         false_alarms += bool(trend_of(noisy(rng, (100, 60), noise=noise)).changes)
     assert dated >= 57 and false_alarms < 3
+
+
+@pytest.mark.parametrize("nights", [14, 30, 60])
+def test_a_slide_of_a_tenth_is_found_through_noise(rng, nights):
+    levels = [(100 * level, 1) for level in slide(0.1, nights)]
+    trends = [trend_of(noisy(rng, *levels)) for _ in range(20)]
+    assert sum(trend.has_standing_loss for trend in trends) >= 19
+    assert sum([item.is_gradual for item in trend.changes] == [True] for trend in trends) >= 17
+
+
+def test_correlated_noise_is_seldom_a_slide(rng):
+    trends = [trend_of([1 + offset for offset in correlated(rng, 0.6, 20)]) for _ in range(60)]
+    assert sum(any(item.is_gradual for item in trend.changes) for trend in trends) < 3
+
+
+def falling(nights, start=100):
+    """2% less on each of these nights than on the one before."""
+    return [start * 0.98**number for number in range(1, nights + 1)]
+
+
+@pytest.mark.parametrize(
+    ("rates", "expected"),
+    [
+        ([100, *falling(13)], [(1, 13, -0.231)]),
+        ([100] * 40 + falling(6), [(40, 45, -0.114)]),
+        ([100, *falling(6), *[88.58] * 20], [(1, 6, -0.114)]),
+        ([100, *falling(13)][::-1], [(1, 13, 0.3)]),
+        ([100, *falling(5), 50, None, None, *falling(13)[8:]], [(1, 13, -0.231)]),
+        ([100, *falling(3), *[None] * 9, *falling(16)[12:]], [(1, 16, -0.276)]),
+        ([100, *falling(10), *[100] * 5], [(1, 10, -0.183), (11, 11, 0.224)]),
+        ([100, *falling(10), *falling(9)[::-1], 100], [(1, 10, -0.183), (11, 20, 0.224)]),
+        (
+            [100, *falling(7), *falling(15, 90)[7:]],
+            [(1, 7, -0.132), (8, 8, -0.118), (9, 15, -0.132)],
+        ),
+        ([100] * 9 + [95] * 9 + [90] * 9, [(9, 9, -0.05), (18, 18, -0.053)]),
+    ],
+    ids=["all", "late", "levels-off", "rise", "bad-night", "gap", "repair", "v", "step", "stairs"],
+)
+def test_slides_and_steps_are_told_apart_and_dated(rates, expected):
+    trend = trend_of(rates)
+    found = [(item.night, item.end_night, item.is_gradual, item.relative) for item in trend.changes]
+    assert found == [
+        (night(first), night(last), first != last, pytest.approx(size, abs=0.002))
+        for first, last, size in expected
+    ]
+    assert not trend.recent
+    assert [point.value for point in trend.points if point.is_outlier] == [50] * (50 in rates)
+
+
+@pytest.mark.parametrize("slows", [False, True])
+def test_a_curved_slide_is_one_gradual_loss(slows):
+    levels = slide(0.2, 30, power=2)
+    [change] = trend_of([1.8 - level for level in levels[::-1]] if slows else levels).changes
+    assert change.is_gradual and change.relative == pytest.approx(-0.2, abs=0.025)
+
+
+def test_a_sudden_loss_at_the_end_of_a_slide_is_not_yet_lasting():
+    trend = trend_of([100, *falling(12), 60])
+    assert [item.end_night for item in trend.changes] == [night(12)]
+    assert (trend.recent.night, trend.recent.after) == (night(13), 60)
+
+
+def test_a_slide_lists_what_changed_during_it_and_the_part_that_grew():
+    samples = [
+        sample(
+            number,
+            100 / (0.9 + wait),
+            driver="old" if number < 12 else "new",
+            step_breakdown_s=StepBreakdown(0.05, 0.8, 0.05, wait),
+        )
+        for number, wait in enumerate([0.1] * 5 + [1.01**n - 0.9 for n in range(1, 15)])
+    ]
+    [[*_, state]] = rows(samples, "Configurations")
+    assert state == f"gradual loss of 13.0% from {night(5)} to {night(18)}"
+    [[nights, *_, kind, what]] = rows(samples, "Changes")
+    assert (nights, kind) == (f"{night(5)} to {night(18)}", "gradual loss")
+    assert what.startswith(f"driver: old -> new (on {night(12)}); optimizer took 0.2")
 
 
 def test_a_loss_and_its_repair_are_two_changes_and_a_gain_is_one(rng):
@@ -210,6 +298,22 @@ def test_a_rise_is_a_loss_where_lower_is_better_and_a_count_needs_no_ratio(rng):
     latency, errors = history_of(samples).trends
     assert dates(latency) == [(night(10), True)] and dates(errors) == [(night(15), True)]
     assert errors.changes[0].relative is None
+
+
+def test_a_latency_or_a_count_that_creeps_up_is_a_gradual_loss():
+    samples = [
+        check(n, measured("latency", {"n0": 10 * 1.01**n}), measured("errors", {"n0": 2 * n}))
+        for n in range(15)
+    ]
+    [latency], [errors] = (trend.changes for trend in history_of(samples).trends)
+    assert latency.is_gradual and latency.is_loss and errors.is_gradual and errors.is_loss
+    assert (errors.before, errors.after) == pytest.approx((0, 28), abs=1e-6)
+
+
+def test_a_slow_majority_is_named():
+    latencies = {node: 1.25 if node in NODES[:5] else 1 for node in NODES}
+    samples = [check(number, measured("latency", latencies)) for number in range(5)]
+    assert statuses(samples) == dict.fromkeys(NODES[:5], "slow")
 
 
 def test_a_node_is_named_on_repeated_evidence_and_recovers(rng):

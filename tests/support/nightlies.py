@@ -78,6 +78,19 @@ def heavy_tailed(rng):
     return rng.gauss(0, 0.01) / math.sqrt(rng.gammavariate(1.5, 2))
 
 
+def correlated(rng, correlation, nights):
+    """Noise with a standard deviation of 1%, in which each night takes after the one before."""
+    offsets = [normal(rng)]
+    while len(offsets) < nights:
+        offsets.append(correlation * offsets[-1] + math.sqrt(1 - correlation**2) * normal(rng))
+    return offsets
+
+
+def slide(loss, nights, power=1):
+    """Levels that fall from 1 on the first night to 1 - `loss` on the last."""
+    return [1 - loss * (number / (nights - 1)) ** power for number in range(nights)]
+
+
 def nightly_run(site, number, rate, hour=2.0, **options):
     """A run directory of that night."""
     job_id = str(next(_job_ids))

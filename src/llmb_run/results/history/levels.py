@@ -1,7 +1,8 @@
 """Finding where a series of nightly values moves from one level to another, and stays there.
 
 Lone outliers are set aside first. Seeded binary segmentation then proposes cuts, and
-those are kept that a t test, corrected for the search, cannot put down to noise.
+those are kept that a t test, corrected for the search, cannot put down to noise. If the series
+moves gradually somewhere, that drift is taken out, and the cuts are sought again.
 """
 
 import bisect
@@ -10,8 +11,11 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from llmb_run.results.history.drift import Drift, find_drift
 from llmb_run.results.history.model import LASTING_NIGHTS, LEAST_CHANGE
+from llmb_run.results.history.noise import least_gain
 from llmb_run.results.intervals import ASSUMED_NOISE, LEAST_NOISE
 
 # Sets the limit of the t test. benchmarks/history.py measures the false alarms that come of it.
@@ -23,8 +27,6 @@ _OUTLYING = 4.0
 _MEDIAN_DIFFERENCE = 0.954
 # With fewer nights than this, their spread may well be far below the true noise.
 _FEW_NIGHTS = 10
-# More than this between one night and the next is a drift, which should show as changes.
-_MOST_CORRELATION = 0.7
 
 
 @dataclass(frozen=True)
@@ -33,25 +35,32 @@ class Levels:
 
     # Where each level but the first begins.
     cuts: list[int]
+    drift: Drift
     # Where a move at the end begins, if it is too short or too unsure to be a cut.
     recent: int | None
     outliers: set[int]
     noise: float | None
 
 
-def find_levels(values: Sequence[float], series_count: int = 1) -> Levels:
+def find_levels(days: Sequence[int], values: Sequence[float], series_count: int = 1) -> Levels:
     """Divide a series on a scale where 0.01 is 1%, such as that of logarithms.
 
     The more series are searched together, the more evidence each needs.
     """
     if len(values) <= LASTING_NIGHTS:
-        return Levels([], None, set(), None)
-    steps = (abs(after - before) for before, after in itertools.pairwise(values))
-    rough_noise = max(statistics.median(steps) / _MEDIAN_DIFFERENCE, _least_noise(len(values)))
-    kept = _without_outliers(values, rough_noise)
-    series = _Series([values[position] for position in kept])
+        return Levels([], Drift.none(len(values)), None, set(), None)
     limit = 2 * math.log(len(values) * series_count / _CHANCE)
-    cuts = series.confirmed(series.proposed(limit / 2 * rough_noise**2), limit)
+    rough_noise, kept, series, proposed, cuts = _search(values, limit)
+    drift = find_drift(days, values, kept, proposed, cuts, limit)
+    if any(drift.directions):
+        rough_noise, kept, series, _, cuts = _search(drift.removed_from(values), limit)
+        # Ramps follow a curve only roughly, so a smooth shift along one is drift too.
+        for start, cut, end in zip([0, *cuts], list(cuts), [*cuts[1:], len(kept)], strict=False):
+            if drift.directions[kept[cut]] and not series.is_abrupt(start, cut, end):
+                drift = drift.shifted(kept[cut], series.shift(start, cut, end))
+                cuts.remove(cut)
+        values = drift.removed_from(values)
+        series = _Series([values[position] for position in kept])
 
     levels = [statistics.median(series.values[a:b]) for a, b in series.spans(cuts)]
     starts = []
@@ -76,7 +85,25 @@ def find_levels(values: Sequence[float], series_count: int = 1) -> Levels:
         for position, value in enumerate(values[:recent])
         if abs(value - levels[bisect.bisect_right(starts, position)]) > usual
     }
-    return Levels(starts, recent, outliers, series.noise(cuts))
+    return Levels(starts, drift, recent, outliers, series.noise(cuts))
+
+
+class _Search(NamedTuple):
+    rough_noise: float
+    # The positions of the values that are no outliers. The cuts are positions among these.
+    kept: list[int]
+    series: "_Series"
+    proposed: list[int]
+    cuts: list[int]
+
+
+def _search(values: Sequence[float], limit: float) -> _Search:
+    steps = (abs(after - before) for before, after in itertools.pairwise(values))
+    rough_noise = max(statistics.median(steps) / _MEDIAN_DIFFERENCE, _least_noise(len(values)))
+    kept = _without_outliers(values, rough_noise)
+    series = _Series([values[position] for position in kept])
+    proposed = series.proposed(limit / 2 * rough_noise**2)
+    return _Search(rough_noise, kept, series, proposed, series.confirmed(proposed, limit))
 
 
 def _least_noise(nights: int) -> float:
@@ -125,7 +152,7 @@ class _Series:
         explained = sum((sums[b] - sums[a]) ** 2 / (b - a) for a, b in self.spans(cuts))
         return math.sqrt(max(self._squares - explained, 0) / (len(self.values) - len(cuts) - 1))
 
-    def proposed(self, least_gain: float) -> list[int]:
+    def proposed(self, threshold: float) -> list[int]:
         """The best cut of each of many overlapping spans, unless a better one lies in that span."""
         count = len(self.values)
         candidates = []
@@ -133,7 +160,7 @@ class _Series:
         while width >= 2 * LASTING_NIGHTS:
             for start in [*range(0, count - width, width // 2), count - width]:
                 gain, cut = self._best_cut(start, start + width)
-                if gain > least_gain:
+                if gain > threshold:
                     candidates.append((gain, cut, start, start + width))
             width = width // 2 if width > 4 * LASTING_NIGHTS else width - LASTING_NIGHTS
         cuts: list[int] = []
@@ -147,19 +174,14 @@ class _Series:
         bounds = [0, *proposed, len(self.values)]
         self._settle(bounds, range(1, len(bounds) - 1))
         while len(bounds) > 2:
-            variance = max(self.noise(bounds[1:-1]), LEAST_NOISE) ** 2
-            # Where each night takes after the one before, a mean of many is less sure.
-            correlation = self._correlation(bounds[1:-1])
-            variance *= (1 + correlation) / (1 - correlation)
             freedom = len(self.values) - len(bounds) + 1
-            # The square of the t that is as rare as a normal value whose square is `limit`.
-            least_gain = variance * freedom * math.expm1(limit / freedom)
+            needed = least_gain(self._offsets(bounds[1:-1]), freedom, limit)
             weak = []
             for index in range(1, len(bounds) - 1):
                 start, cut, end = bounds[index - 1 : index + 2]
-                shift = self._shift(start, cut, end)
+                shift = self.shift(start, cut, end)
                 gain = shift**2 * (cut - start) * (end - cut) / (end - start)
-                is_clear = gain >= least_gain and abs(shift) >= LEAST_CHANGE
+                is_clear = gain >= needed and abs(shift) >= LEAST_CHANGE
                 if not (is_clear and self._both_last(start, cut, end)):
                     weak.append((gain, index))
             if not weak:
@@ -169,15 +191,18 @@ class _Series:
             self._settle(bounds, range(max(index - 1, 1), min(index + 1, len(bounds) - 1)))
         return bounds[1:-1]
 
-    def _correlation(self, cuts: Sequence[int]) -> float:
-        """That of each value's offset from its level with the next one's, if it is positive."""
+    def is_abrupt(self, start: int, cut: int, end: int) -> bool:
+        """Whether most of the shift at a cut came in one night."""
+        shift = self.shift(start, cut, end)
+        return (self.values[cut] - self.values[cut - 1]) * shift > shift**2 / 2
+
+    def _offsets(self, cuts: Sequence[int]) -> list[float]:
+        """Each value less the mean of its level."""
         offsets = []
         for start, end in self.spans(cuts):
             mean = statistics.fmean(self.values[start:end])
             offsets += [value - mean for value in self.values[start:end]]
-        together = sum(first * second for first, second in itertools.pairwise(offsets))
-        apart = sum(offset * offset for offset in offsets) + len(offsets) * LEAST_NOISE**2
-        return min(max(together / apart, 0), _MOST_CORRELATION)
+        return offsets
 
     def _both_last(self, start: int, cut: int, end: int) -> bool:
         """Whether each side has enough values nearer its own mean. Two bad nights have not."""
@@ -193,7 +218,8 @@ class _Series:
         for index in indexes:
             _, bounds[index] = self._best_cut(bounds[index - 1], bounds[index + 1])
 
-    def _shift(self, start: int, cut: int, end: int) -> float:
+    def shift(self, start: int, cut: int, end: int) -> float:
+        """The mean after a cut less that before it."""
         sums = self._sums
         return (sums[end] - sums[cut]) / (end - cut) - (sums[cut] - sums[start]) / (cut - start)
 

@@ -41,11 +41,14 @@ class StepPart:
 
 @dataclass(frozen=True)
 class Change:
-    """A figure's move from one level to another."""
+    """A figure's move from one level to another, in one step or gradually."""
 
-    # The first night at the new level, and the last one with a value before it.
+    # The first night off the old level, and the last one with a value before it.
     night: str
     previous_night: str
+    # The first night at the new level. For a step it is `night`.
+    end_night: str
+    is_gradual: bool
     before: float
     after: float
     # -0.05 if the figure fell by 5%. None if it has values of zero or below.
@@ -64,7 +67,7 @@ class Point:
 
     night: str
     value: float
-    # The median of the nights between the lasting changes around this one.
+    # The median of the nights between the steps around this one, following any gradual change.
     level: float
     is_outlier: bool
 

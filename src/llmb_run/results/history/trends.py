@@ -4,12 +4,21 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from datetime import date
 from typing import NamedTuple
 
 from llmb_run.contract.measurement import Better
 from llmb_run.results.history.differences import SlowNodes, node_differences
-from llmb_run.results.history.levels import find_levels
-from llmb_run.results.history.model import Change, Difference, Point, StepPart, Trend
+from llmb_run.results.history.levels import Levels, find_levels
+from llmb_run.results.history.model import (
+    LASTING_NIGHTS,
+    LEAST_CHANGE,
+    Change,
+    Difference,
+    Point,
+    StepPart,
+    Trend,
+)
 from llmb_run.results.history.nights import Nightly
 from llmb_run.results.history.samples import RunSummary, has_ratios
 
@@ -63,6 +72,37 @@ def trends_of(line: Nightly, differences: Sequence[Difference], slow: SlowNodes)
     ]
 
 
+class _Move(NamedTuple):
+    """The last position at the old level, and the first at the new one."""
+
+    first: int
+    last: int
+    is_gradual: bool = False
+
+
+def _moves(levels: Levels, settled: int) -> list[_Move]:
+    """The lasting moves in order. A step divides a gradual move that goes on through it."""
+    offsets, directions = levels.drift
+    moves = [_Move(cut - 1, cut) for cut in levels.cuts]
+    for start, end in itertools.pairwise([0, *levels.cuts, settled]):
+        moving = [position for position in range(start + 1, end) if directions[position]]
+        for _, alike in itertools.groupby(moving, directions.__getitem__):
+            for first, last in _stretches(list(alike)):
+                if abs(offsets[last] - offsets[first - 1]) >= LEAST_CHANGE:
+                    moves.append(_Move(first - 1, last, is_gradual=True))
+    return sorted(moves)
+
+
+def _stretches(positions: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The first and the last position of each stretch that has no lasting pause."""
+    first = positions[0]
+    for position, following in itertools.pairwise(positions):
+        if following - position > LASTING_NIGHTS:
+            yield first, position
+            first = following
+    yield first, positions[-1]
+
+
 class _TrendMaker:
     """Turns positions in one figure's series into nights and changes."""
 
@@ -82,22 +122,29 @@ class _TrendMaker:
         self._slow = slow
         # A count of errors, for one, has no logarithm and no change in percent.
         self._has_ratios = all(map(has_ratios, self._values))
+        sizes = [abs(value) for value in self._values if has_ratios(abs(value))]
+        self._usual = statistics.median(sizes or [1])
 
     def trend(self, series_count: int) -> Trend:
         values = self._values
-        if self._has_ratios:
-            scaled = [math.log(value) for value in values]
-        else:
-            usual = statistics.median(
-                [abs(value) for value in values if has_ratios(abs(value))] or [1]
-            )
-            scaled = [value / usual for value in values]
-        levels = find_levels(scaled, series_count)
+        scaled = [math.log(value) if self._has_ratios else value / self._usual for value in values]
+        days = [date.fromisoformat(night).toordinal() for night in self._nights]
+        levels = find_levels(days, scaled, series_count)
         settled = levels.recent or len(values)
-        spans = [range(a, b) for a, b in itertools.pairwise([0, *levels.cuts, settled])]
-        level_at = [level for span in spans for level in [self._level(span)] * len(span)]
-        level_at += level_at[-1:] * (len(values) - settled)
-        recent = range(settled, len(values))
+        level_at = self._level_at(levels, settled)
+        moves = _moves(levels, settled)
+        # The nights that each level has held, before and after each move.
+        starts = [0, *(move.last for move in moves)]
+        ends = [*(move.first + 1 for move in moves), settled]
+        held = list(map(range, starts, ends))
+        changes = [
+            self._change(move, old, new, level_at[move.first], level_at[move.last])
+            for move, (old, new) in zip(moves, itertools.pairwise(held), strict=True)
+        ]
+        recent = None
+        if tail := range(settled, len(values)):
+            after = statistics.median(values[settled:])
+            recent = self._change(_Move(settled - 1, settled), held[-1], tail, level_at[-1], after)
         return Trend(
             *self._figure,
             points=[
@@ -105,26 +152,40 @@ class _TrendMaker:
                 for position, night in enumerate(self._nights)
             ],
             noise=levels.noise if self._has_ratios else None,
-            changes=[self._change(old, new) for old, new in itertools.pairwise(spans)],
-            recent=self._change(spans[-1], recent) if recent else None,
+            changes=changes,
+            recent=recent,
         )
 
-    def _level(self, span: range) -> float:
-        return statistics.median(self._values[span.start : span.stop])
+    def _level_at(self, levels: Levels, settled: int) -> list[float]:
+        """Each night's level. The nights from `settled` on have that of the night before them."""
+        drifted = levels.drift.offsets
+        found = []
+        for start, end in itertools.pairwise([0, *levels.cuts, settled]):
+            span = range(start, end)
+            level = statistics.median(self._moved(self._values[at], -drifted[at]) for at in span)
+            found += [self._moved(level, drifted[at]) for at in span]
+        return found + found[-1:] * (len(self._values) - settled)
 
-    def _change(self, old: range, new: range) -> Change:
-        before = self._level(old)
-        after = self._level(new)
-        old_nights = self._nights[old.start : old.stop]
-        new_nights = self._nights[new.start : new.stop]
+    def _moved(self, value: float, drift: float) -> float:
+        return value * math.exp(drift) if self._has_ratios else value + drift * self._usual
+
+    def _change(self, move: _Move, old: range, new: range, before: float, after: float) -> Change:
+        nights = self._nights
+        # A gradual move may have no level on one side. Its own nights at that end stand in.
+        inner = LASTING_NIGHTS if move.is_gradual else 0
+        middle = (move.first + move.last + 1) // 2
+        old_nights = nights[old.start : max(old.stop, min(old.start + inner, middle))]
+        new_nights = nights[min(new.start, max(new.stop - inner, middle)) : new.stop]
         # Noise can put the date out by a night, so the nights on both sides of it count too.
-        since = old_nights[-2:][0]
-        until = new_nights[:2][-1]
+        since = nights[max(move.first - 1, old.start)]
+        until = nights[min(move.last + 1, new.stop - 1)]
         nearby = [item for item in self._differences if since < item.night <= until]
         is_loss = (after < before) == (self._figure.better == "higher")
         return Change(
-            night=new_nights[0],
-            previous_night=old_nights[-1],
+            night=nights[move.first + 1],
+            previous_night=nights[move.first],
+            end_night=nights[move.last],
+            is_gradual=move.is_gradual,
             before=before,
             after=after,
             relative=after / before - 1 if self._has_ratios else None,

@@ -1,7 +1,7 @@
 """The figures of a history: each trend with its levels and changes, and the nodes by night."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import date
 from functools import partial
 
@@ -59,7 +59,7 @@ def _trend(axes: Axes, configuration: ConfigurationHistory, trend: Trend) -> Non
         days, [point.value for point in trend.points], ".", color=_BLUE, label="night's median"
     )
     levels = [point.level for point in trend.points]
-    axes.step(days, levels, where="post", color="black", linewidth=1, label="level")
+    axes.plot(*zip(*_level_line(trend), strict=True), color="black", linewidth=1, label="level")
     if odd := [point for point in trend.points if point.is_outlier]:
         places = [_day(point.night) for point in odd], [point.value for point in odd]
         axes.plot(*places, "o", color=_AMBER, fillstyle="none", label="odd night")
@@ -69,9 +69,12 @@ def _trend(axes: Axes, configuration: ConfigurationHistory, trend: Trend) -> Non
         axes.plot(failed, heights, "x", color=_RED, transform=along_the_edge, label="a run failed")
     for change in [*trend.changes, *filter(None, [trend.recent])]:
         colour = _RED if change.is_loss else _GREEN
-        day = _day(change.night)
+        day = _day(change.end_night)
         is_recent = change is trend.recent
-        axes.axvline(day, color=colour, linewidth=1, linestyle=":" if is_recent else "-")
+        if change.is_gradual:
+            axes.axvspan(_day(change.previous_night), day, color=colour, alpha=0.1, linewidth=0)
+        else:
+            axes.axvline(day, color=colour, linewidth=1, linestyle=":" if is_recent else "-")
         text = f"{size_of(change)}{'?' if is_recent else ''} "
         axes.text(day, 0.98, text, color=colour, ha="right", va="top", transform=along_the_edge)
     # Plain noise should look flat.
@@ -82,6 +85,15 @@ def _trend(axes: Axes, configuration: ConfigurationHistory, trend: Trend) -> Non
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda day, _: str(date.fromordinal(int(day)))))
+
+
+def _level_line(trend: Trend) -> Iterator[tuple[int, float]]:
+    """The corners of the line through the levels, which is upright at a step."""
+    steps = {change.night: change for change in trend.changes if not change.is_gradual}
+    for point in trend.points:
+        if point.night in steps:
+            yield _day(point.night), steps[point.night].before
+        yield _day(point.night), point.level
 
 
 def nodes_by_night(history: History, figure: Figure) -> bool:

@@ -170,7 +170,8 @@ def _state(configuration: ConfigurationHistory, trend: Trend, axis: Axis) -> str
         parts.append(f"{size_of(trend.recent)} in the last {trend.recent.nights} night(s)")
     if trend.changes:
         last = trend.changes[-1]
-        parts.append(f"{_direction(last)} of {size_of(last).lstrip('+-')} on {last.night}")
+        when = f"from {_nights(last)}" if last.is_gradual else f"on {last.night}"
+        parts.append(f"{_kind(last)} of {size_of(last).lstrip('+-')} {when}")
         if len(trend.changes) > 1 and last.relative is not None:
             overall = last.after / trend.changes[0].before - 1
             parts.append(f"{overall:+.1%} over {len(trend.changes)} changes")
@@ -181,8 +182,12 @@ def _state(configuration: ConfigurationHistory, trend: Trend, axis: Axis) -> str
     return "; ".join(parts)
 
 
-def _direction(change: Change) -> str:
-    return "loss" if change.is_loss else "gain"
+def _kind(change: Change) -> str:
+    return ("gradual " if change.is_gradual else "") + ("loss" if change.is_loss else "gain")
+
+
+def _nights(change: Change) -> str:
+    return f"{change.night} to {change.end_night}" if change.is_gradual else change.night
 
 
 def _changes(configuration: ConfigurationHistory) -> Iterator[tuple[Trend, Change]]:
@@ -197,7 +202,7 @@ def change_table(history: History) -> Table:
     for configuration in history.configurations:
         nights = [item.night for item in configuration.nights]
         for trend, change in _changes(configuration):
-            kind = _direction(change) + (", not yet lasting" if change is trend.recent else "")
+            kind = _kind(change) + (", not yet lasting" if change is trend.recent else "")
             what = [_described(item, change.night) for item in change.differences]
             text = "; ".join(what) or "nothing on record"
             if part := change.step_part:
@@ -206,7 +211,7 @@ def change_table(history: History) -> Table:
             if nights[nights.index(change.night) - 1] != change.previous_night:
                 text += f" (the last figure before is of {change.previous_night})"
             figures = [number(change.before), number(change.after), size_of(change)]
-            rows.append([change.night, configuration.label, trend.name, *figures, kind, text])
+            rows.append([_nights(change), configuration.label, trend.name, *figures, kind, text])
     header = ["NIGHT", "CONFIGURATION", "FIGURE", "BEFORE", "AFTER", "CHANGE", "KIND"]
     return Table([*header, "WHAT CHANGED THEN"], sorted(rows, key=lambda row: row[0]))
 
