@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from llmb_run.acceptance.criteria import CRITERIA
+from llmb_run.acceptance.peers import limit_of
 from llmb_run.acceptance.ranks import RankLimits
 from llmb_run.contract.hardware import CPU
 from llmb_run.results.history.lines import family_of
@@ -56,8 +57,7 @@ def measured_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iter
     for (measure, night, _), pool in pools.items():
         if len(pool) > 1:
             speeds = {node: _median(values) for node, values in pool.items()}
-            # The high median, so that of two peers the faster is the reference.
-            typical = statistics.median_high(speeds.values())
+            typical = limit_of(list(speeds.values()), measure.tolerance).typical
             by_node = shares.setdefault(measure, {})
             for node, speed in speeds.items():
                 by_node.setdefault(node, {}).setdefault(night, []).append(speed / typical)
