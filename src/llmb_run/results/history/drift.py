@@ -20,8 +20,10 @@ _MIN_RAMP_NIGHTS = 4
 # A shorter piece is flat.
 _MIN_SLOPED_PIECE = 6
 # In variances, what a ramp must explain beyond a step, and more for each end that was searched for.
-_RAMP_PENALTY = 5
+_RAMP_PENALTY = 3
 _END_PENALTY = 3
+# Divided by its nights, since noise can make a step look like a short ramp.
+_SHORTNESS_PENALTY = 40
 # Correlated noise also forms ramps. So one that replaces no step must be many standard deviations
 # high, or fewer if it is also large in itself.
 _CLEAR_DEVIATIONS = 12
@@ -69,8 +71,10 @@ class _Piece(NamedTuple):
 
     @property
     def ramp_penalty(self) -> float:
+        if not self.has_ramp:
+            return 0
         ends = (self.first > self.start) + (self.last < self.end - 1)
-        return _RAMP_PENALTY + _END_PENALTY * ends if self.has_ramp else 0
+        return _RAMP_PENALTY + _END_PENALTY * ends + _SHORTNESS_PENALTY / (self.last - self.first)
 
 
 class Drift(NamedTuple):
