@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from llmb_run.contract.dataset.conversation import Call, Conversation, PlainText, Turn
-from llmb_run.contract.dataset.files import data_files, text_rows
+from llmb_run.contract.dataset.files import choose_files, data_files, text_rows
 from llmb_run.contract.dataset.layouts import read_conversation
 from llmb_run.contract.dataset.rows import BadRow
 from llmb_run.contract.errors import UserError
@@ -245,6 +245,93 @@ def test_a_sheet_beside_its_conversion_is_read_once(tmp_path):
 
 SUBMIT = "submit -s tiny -d fp32 --scale 1 --dry-run -w finetune_qwen"
 GOOD = json.dumps({"question": "Q", "answer": "A"}) + "\n"
+
+
+def listed(first, count, indent=None):
+    return json.dumps([{"text": f"{n}"} for n in range(first, first + count)], indent=indent)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "count"),
+    [
+        ("a.json", f"{listed(0, 3)}\n{listed(3, 500)}\n", 503),
+        ("a.json", f"[]{listed(0, 5000)}\ufeff{listed(5000, 2, 2)}", 5002),
+        ("a.json.gz", listed(0, 2) + " " * 70_000 + listed(2, 1), 3),
+        ("a.jsonl", f'{listed(0, 2, 1)}\n{{"text": "2"}}\n{{"text": "3"}}\n', 4),
+        ("a.json", f'{{\n"text": "0"\n}}\n{listed(1, 2)}', 3),
+    ],
+    ids=["two", "three", "gzip", "then-lines", "object-first"],
+)
+def test_what_follows_a_json_list_is_read(tmp_path, name, text, count):
+    pack = gzip.compress if name.endswith(".gz") else bytes
+    (tmp_path / name).write_bytes(pack(text.encode()))
+    rows = [row.fields()["text"] for row in text_rows(tmp_path / name)]
+    assert rows == list(map(str, range(count)))
+
+
+@pytest.mark.parametrize("rest", ["oops", "]", "42", '"text"', '{"text": ', '[{"text": "a"}'])
+def test_other_text_after_a_json_list_is_refused_with_its_line(tmp_path, rest):
+    # The list has three lines for each item, and two of its own.
+    (tmp_path / "a.json").write_text(f"{listed(0, 1000, 1)}\n{rest}")
+    with pytest.raises(UserError, match=r"a\.json:3003: .*item 100[012]"):
+        list(text_rows(tmp_path / "a.json"))
+
+
+def filled(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text('{"lr": 0.1}' if "args" in name else GOOD)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "left_out"),
+    [
+        ("train/a.jsonl train/b/c.jsonl", "test/a.jsonl x/y/dev/a.jsonl z.jsonl"),
+        ("data/sft-train_01.jsonl", "data/sft-val_01.jsonl data/evalSet.jsonl data/Test.csv"),
+        ("a.jsonl contest.jsonl interval.csv", "valid.jsonl a.test.jsonl test2/a.jsonl"),
+        ("train/unit_test_tasks.jsonl train/a.jsonl", "train/test-0-of-1.jsonl test/train.jsonl"),
+        ("train/a_train.jsonl", "train/a_test.jsonl"),
+        ("train_test_split/train.jsonl", "train_test_split/test.jsonl train_val.jsonl"),
+        ("train_val.jsonl", "test.jsonl"),
+        ("data.jsonl one.json", "training_args.json config.json a.tar.gz b.jsonl.zst README.md"),
+        ("a.jsonl b.parquet", "a.jsonl.gz a.json a.parquet b.csv .c.jsonl"),
+    ],
+)
+def test_a_folder_gives_its_training_files_and_names_the_rest(tmp_path, chosen, left_out):
+    filled(tmp_path, [*chosen.split(), *left_out.split()])
+    choice = choose_files(tmp_path)
+    assert choice.chosen == sorted(chosen.split())
+    assert set(choice.left_out) == set(left_out.split())
+
+
+def test_a_linked_split_is_read_once(tmp_path):
+    filled(tmp_path, ["store/a.jsonl", "set/.cache/train.jsonl", "set/test.jsonl"])
+    (tmp_path / "set/train").symlink_to(tmp_path / "store")
+    (tmp_path / "store/loop").symlink_to(tmp_path / "set")
+    choice = choose_files(tmp_path / "set")
+    assert choice.chosen == ["train/a.jsonl"]
+    assert list(choice.left_out) == [".cache/", "test.jsonl", "train/loop/"]
+
+
+def test_the_plan_shows_the_files_that_are_read_and_left_out(install):
+    site = install()
+    filled(site.dir / "set", ["train/a.jsonl", "test/a.jsonl", "train/g.pgn", "test/g.pgn"])
+    said = site.call(f"{SUBMIT} --set dataset=set --json")
+    assert "Read: train/a.jsonl\n  Left out (test split): test/a.jsonl\n" in said.err
+    assert json.loads(said.out)[0]["data_files"]["chosen"] == ["train/a.jsonl"]
+    chess = SUBMIT.replace("qwen", "chess")
+    assert "Read: train/g.pgn\n" in site.call(f"{chess} --set dataset=set").err
+    assert "not expanded" in site.call(f"{SUBMIT} --set dataset=set/*", code=1).err
+
+
+def test_a_test_split_is_trained_on_only_if_it_is_named(install):
+    site = install()
+    filled(site.dir / "set", ["test/a.jsonl", "training_args.json"])
+    said = site.call(f"{SUBMIT} --set dataset=set", code=1).err
+    assert "has no training data" in said and "(test split): test/a.jsonl" in said
+    assert "Read: a.jsonl" in site.call(f"{SUBMIT} --set dataset=set/test").err
+    site.write("saved/dataset_dict.json", '{"splits": ["test"]}')
+    assert "has no training data" in site.call(f"{SUBMIT} --set dataset=saved", code=1).err
 
 
 @pytest.mark.parametrize(

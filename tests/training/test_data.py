@@ -59,6 +59,39 @@ def test_files_as_people_save_them(tmp_path, name, content):
         assert [row.fields() for row in read_rows(str(source))] == ROWS
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train/a.jsonl x/training_2/b.jsonl test/a.jsonl x/dev-1/a.jsonl other.jsonl",
+        "my.train.jsonl a/train2.jsonl a_valid.jsonl val.jsonl eval-0.jsonl pretrain.jsonl",
+        "data/train-00000-of-00002.jsonl data/train-00001-of-00002.jsonl "
+        "data/test-00000-of-00001.jsonl",
+        "a.jsonl b/latest.jsonl .c.jsonl .d/e.jsonl __MACOSX/a.jsonl config.json",
+    ],
+    ids=["folders", "names", "shards", "none"],
+)
+def test_a_folders_training_files_are_those_of_datasets(tmp_path, names, capsys):
+    from datasets.data_files import DataFilesDict, get_data_patterns
+
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(json.dumps({"text": str(tmp_path / name)}))
+    splits = DataFilesDict.from_patterns(get_data_patterns(str(tmp_path)), str(tmp_path))
+    assert {row.fields()["text"] for row in read_rows(str(tmp_path))} == set(splits["train"])
+    log = capsys.readouterr().err
+    assert [name for name in names.split() if name not in log and name[0] not in "._"] == []
+
+
+def test_of_a_saved_data_set_the_train_split_is_read(tmp_path, capsys):
+    from datasets import Dataset, DatasetDict
+
+    splits = {name: Dataset.from_list([{"text": name}]) for name in ("test", "train")}
+    DatasetDict(splits).save_to_disk(tmp_path)
+    assert [row.fields() for row in read_rows(str(tmp_path))] == [{"text": "train"}]
+    assert "Left out (not the train split): test/" in capsys.readouterr().err
+    assert [row.fields() for row in read_rows(str(tmp_path / "test"))] == [{"text": "test"}]
+
+
 @pytest.mark.parametrize("as_list", [False, True], ids=["lines", "list"])
 def test_a_piped_file_loses_no_row(tmp_path, as_list):
     rows = [{"text": f"row {number}"} for number in range(10_000)]

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from llmb_run.contract.dataset.files import GAMES
 from llmb_run.contract.errors import UserError
 from llmb_run.train.entry import main
 from llmb_run.train.finetune.encoding import encode_text
 from llmb_run.train.finetune.examples import Example
 from llmb_run.train.finetune.generation import continuations
 from llmb_run.train.finetune.task import Fields, Finetune
-from llmb_run.train.rows import BadRow, Row, text_field
+from llmb_run.train.rows import BadRow, Row, chosen_files, file_rows, text_field
 
 _POSITIONS_PER_GAME = 4
 
@@ -51,14 +52,16 @@ class Chess(Finetune):
 
     def rows(self) -> Iterator[Row]:
         path = Path(self.params.dataset)
-        found = sorted(path.rglob("*")) if path.is_dir() else [path]
-        pgn_files = [file for file in found if file.suffix.lower() == ".pgn"]
-        if not pgn_files:
+        if not path.exists():
             yield from super().rows()
-        for file in pgn_files:
-            from games import read_pgn
+            return
+        for file in chosen_files(path, GAMES):
+            if file.suffix.lower() == GAMES:
+                from games import read_pgn
 
-            yield from read_pgn(file)
+                yield from read_pgn(file)
+            else:
+                yield from file_rows(file)
 
     def synthetic_rows(self) -> Iterator[Fields]:
         from games import random_game

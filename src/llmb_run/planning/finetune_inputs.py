@@ -5,16 +5,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from llmb_run.config.recipe import Recipe
 from llmb_run.contract.dataset.conversation import Conversation, PlainText
-from llmb_run.contract.dataset.files import (
-    check_format,
-    data_files,
-    is_parquet,
-    is_saved_dataset,
-    text_rows,
-)
+from llmb_run.contract.dataset.files import GAMES, check_format, choose_files, is_parquet, text_rows
+from llmb_run.contract.dataset.folders import FileChoice
 from llmb_run.contract.dataset.layouts import read_conversation
 from llmb_run.contract.dataset.rows import BadRow, Row
 from llmb_run.contract.dataset.tally import Tally
@@ -55,8 +51,18 @@ class Inputs:
         )
 
 
-def check_inputs(inputs: Inputs) -> tuple[list[str], list[str]]:
-    """The reasons why the job would fail, and the warnings for one that will run."""
+class Checked(NamedTuple):
+    """What the check of the inputs found."""
+
+    # The reasons why the job would fail.
+    refusals: list[str]
+    warnings: list[str]
+    # If the data set is a folder.
+    files: FileChoice | None
+
+
+def check_inputs(inputs: Inputs) -> Checked:
+    """Check the model's tokenizer, choose the data files, and read their first rows."""
     refusals: list[str] = []
     warnings: list[str] = []
     excess = excess_tokens(inputs.model) if inputs.model else None
@@ -64,15 +70,21 @@ def check_inputs(inputs: Inputs) -> tuple[list[str], list[str]]:
         # Published models have added tokens that they never use, so those alone are no fault.
         is_fatal = excess.ordinary or excess.eos_token in excess.added
         (refusals if is_fatal else warnings).append(f"{inputs.model}: {_describe(excess)}")
+    choice = None
     if inputs.dataset:
         try:
-            if inputs.reads_conversations:
-                warnings += _sample_warnings(inputs.dataset, inputs, excess)
+            if inputs.dataset.is_dir():
+                choice = choose_files(inputs.dataset, None if inputs.reads_conversations else GAMES)
+            files = choice.paths if choice else [inputs.dataset]
+            # Parquet and saved splits need pyarrow, and a pipe can be read only once.
+            is_text = all(file.is_file() and not is_parquet(file) for file in files)
+            if inputs.reads_conversations and is_text:
+                warnings += _sample_warnings(files, inputs, excess)
             else:
-                check_format(inputs.dataset)
+                check_format(files[0])
         except UserError as error:
             refusals += error.problems
-    return refusals, warnings
+    return Checked(refusals, warnings, choice)
 
 
 def _local(value: str) -> Path | None:
@@ -89,15 +101,8 @@ def _describe(excess: Excess) -> str:
     return f"{start}, such as {names}. A row that has one cannot be used. {RESIZE}."
 
 
-def _sample_warnings(dataset: Path, inputs: Inputs, excess: Excess | None) -> list[str]:
+def _sample_warnings(files: list[Path], inputs: Inputs, excess: Excess | None) -> list[str]:
     """What the first rows show. Raises UserError if the job would find nothing to learn."""
-    if is_saved_dataset(dataset):
-        return []
-    files = data_files(dataset)
-    # Parquet needs pyarrow, and a pipe can be read only once.
-    if any(is_parquet(file) or not file.is_file() for file in files):
-        check_format(files[0])
-        return []
     tally = Tally()
     deadline = time.monotonic() + _SAMPLE_SECONDS
     is_whole = True
@@ -118,7 +123,7 @@ def _sample_warnings(dataset: Path, inputs: Inputs, excess: Excess | None) -> li
     warnings += [f"The job will skip {fault}." for fault in tally.faults[:_SHOWN]]
     if tally.skipped > _SHOWN:
         rows = f"{'its' if is_whole else 'the first'} {tally.used + tally.skipped:,} rows"
-        warnings.append(f"{dataset}: the job will skip {tally.skipped:,} of {rows}.")
+        warnings.append(f"{inputs.dataset}: the job will skip {tally.skipped:,} of {rows}.")
     return warnings
 
 

@@ -1,21 +1,29 @@
 """Reading the rows of a data set one at a time, from text files, Parquet or the hub."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from llmb_run.contract.dataset.files import (
     check_format,
-    data_files,
+    choose_files,
     is_parquet,
-    is_saved_dataset,
     text_rows,
 )
 from llmb_run.contract.dataset.rows import BadRow, Row, numbered, text_field
 from llmb_run.contract.errors import UserError
 from llmb_run.train.hub import explained
 
-__all__ = ["BadRow", "Row", "open_hub_dataset", "read_rows", "text_field"]
+__all__ = [
+    "BadRow",
+    "Row",
+    "chosen_files",
+    "file_rows",
+    "open_hub_dataset",
+    "read_rows",
+    "text_field",
+]
 
 
 def read_rows(source: str, config: str = "default") -> Iterator[Row]:
@@ -23,19 +31,30 @@ def read_rows(source: str, config: str = "default") -> Iterator[Row]:
     path = Path(source)
     if not path.exists():
         yield from numbered(source, open_hub_dataset(source, config))
-    elif is_saved_dataset(path):
+    else:
+        for file in chosen_files(path):
+            yield from file_rows(file)
+
+
+def chosen_files(path: Path, own_suffix: str | None = None) -> list[Path]:
+    """The file itself, or a folder's training files. Logs what a folder's choice leaves out."""
+    if not path.is_dir():
+        return [path]
+    choice = choose_files(path, own_suffix)
+    print(choice.describe(), file=sys.stderr, flush=True)
+    return choice.paths
+
+
+def file_rows(path: Path) -> Iterator[Row]:
+    """The rows of one of the `chosen_files`, which may be the folder of a saved split."""
+    if path.is_dir():
         from datasets import load_from_disk
 
-        with explained("data set", source):
-            saved = load_from_disk(source)
-        yield from numbered(source, _training_split(source, saved))
-    else:
-        for file in data_files(path):
-            check_format(file)
-            if is_parquet(file):
-                yield from numbered(str(file), _parquet_rows(file))
-            else:
-                yield from text_rows(file)
+        with explained("data set", str(path)):
+            saved = load_from_disk(str(path))
+        return numbered(str(path), saved)
+    check_format(path)
+    return numbered(str(path), _parquet_rows(path)) if is_parquet(path) else text_rows(path)
 
 
 def open_hub_dataset(name: str, config: str) -> Any:
@@ -44,17 +63,13 @@ def open_hub_dataset(name: str, config: str) -> Any:
 
     with explained("data set", name):
         splits = load_dataset(name, None if config == "default" else config)
-    return _training_split(name, splits)
-
-
-def _training_split(source: str, dataset: Any) -> Any:
-    if not isinstance(dataset, dict):
-        return dataset
-    if "train" not in dataset and len(dataset) > 1:
-        raise UserError(f"{source} has no split named train, only {', '.join(dataset)}.")
-    if "train" in dataset:
-        return dataset["train"]
-    return next(iter(dataset.values()))
+    if "train" in splits:
+        return splits["train"]
+    if len(splits) > 1:
+        raise UserError(f"{name} has no split named train, only {', '.join(splits)}.")
+    [(split, rows)] = splits.items()
+    print(f"Data of {name}: its only split, {split}.", file=sys.stderr, flush=True)
+    return rows
 
 
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:

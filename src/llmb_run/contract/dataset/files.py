@@ -1,24 +1,31 @@
 """Which files hold a data set, what format each has, and the rows of those that are text."""
 
 import gzip
+import json
 import re
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TextIO
 
+from llmb_run.contract.dataset.folders import SHOWN_FILES, FileChoice, contents
 from llmb_run.contract.dataset.json_rows import json_rows
-from llmb_run.contract.dataset.rows import Row
+from llmb_run.contract.dataset.layouts import read_conversation
+from llmb_run.contract.dataset.rows import LONGEST_ROW, BadRow, Row
+from llmb_run.contract.dataset.splits import TRAIN, outside_training, splits_in
 from llmb_run.contract.dataset.table_rows import table_rows
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.text import open_text
 
 FORMATS = "JSONL, a JSON list, CSV, TSV or Parquet"
+# Chess games, which a fine-tune that reads no conversations takes before any other file.
+GAMES = ".pgn"
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
-_SUFFIXES = (".jsonl", ".json", ".ndjson", ".parquet", ".gz", *_TABLE_SUFFIXES)
+# Of files whose names differ only in these, the first is read.
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", *_TABLE_SUFFIXES, ".gz")
 # LLaMA-Factory and datasets keep these beside the data.
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "config.json")
 _OPENING_CHARACTERS = 4096
 _HEAD_BYTES = 64
 _PARQUET = b"PAR1"
@@ -44,9 +51,9 @@ _OTHER_FORMATS: list[tuple[bytes | tuple[bytes, ...], str, str]] = [
 ]
 
 
-def is_saved_dataset(path: Path) -> bool:
-    """Whether this is a folder that `save_to_disk` wrote."""
-    return (path / "state.json").exists() or (path / "dataset_dict.json").exists()
+def _is_saved_split(path: Path) -> bool:
+    """Whether this is a folder that `save_to_disk` wrote for one split."""
+    return (path / "state.json").exists() and any(path.glob("*.arrow"))
 
 
 def is_parquet(path: Path) -> bool:
@@ -55,23 +62,95 @@ def is_parquet(path: Path) -> bool:
 
 
 def data_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's data files. If some are named `train*`, only those."""
-    if not path.is_dir():
-        return [path]
-    files = [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.suffix.lower() in _SUFFIXES
-        and file.name not in _NOT_DATA
-        and not file.is_dir()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    ]
-    if not files:
-        raise UserError(f"{path} holds no {', '.join(_SUFFIXES)} file. Name one as `dataset`.")
+    """The file itself, or the files of a folder that are trained on."""
+    return choose_files(path).paths if path.is_dir() else [path]
+
+
+def choose_files(folder: Path, own_suffix: str | None = None) -> FileChoice:
+    """Choose a folder's training files. If some end in `own_suffix`, only those are data."""
+    if _is_saved_split(folder):
+        return FileChoice(str(folder), ["./"], {})
+    if (folder / "dataset_dict.json").exists():
+        reasons = _saved_splits(folder / "dataset_dict.json")
+    else:
+        reasons = _loose_files(folder, own_suffix)
+    chosen = [name for name, reason in reasons.items() if not reason]
+    choice = FileChoice(str(folder), chosen, {name: why for name, why in reasons.items() if why})
+    if not chosen:
+        listing = f"\n{choice.describe(SHOWN_FILES)}\n" if reasons else " "
+        raise UserError(
+            f"{folder} has no training data in {FORMATS}.{listing}To train on a file or a folder "
+            "that is left out, or is elsewhere, name it as `dataset`."
+        )
+    return choice
+
+
+def _saved_splits(index: Path) -> dict[str, str | None]:
+    """The splits of a saved DatasetDict, each with the reason to leave it out, if there is one."""
+    try:
+        names = [str(name) for name in json.loads(index.read_bytes())["splits"]]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        raise UserError(f"{index} does not list its splits. Save the data set again.") from None
+    is_alone = len(names) == 1 and splits_in(names[0]) <= {TRAIN}
+    return {
+        f"{name}/": None if name == TRAIN or is_alone else "not the train split" for name in names
+    }
+
+
+def _loose_files(folder: Path, own_suffix: str | None) -> dict[str, str | None]:
+    """Everything in a folder, with the reason to leave it out, if there is one."""
+    reasons = dict(contents(folder))
+
+    def remaining() -> list[str]:
+        return [name for name, reason in reasons.items() if not reason]
+
+    has_own = own_suffix and any(name.lower().endswith(own_suffix) for name in remaining())
+    suffixes = (own_suffix,) if own_suffix and has_own else _SUFFIXES
+    for name in remaining():
+        if not name.lower().endswith(suffixes) or name.lower().endswith(".tar.gz"):
+            reasons[name] = "another format"
+        elif PurePath(name).name in _NOT_DATA:
+            reasons[name] = "metadata"
+    # A folder of nothing but such objects has one row in each file.
+    if len(metadata := [n for n in remaining() if _is_metadata(folder / n)]) < len(remaining()):
+        reasons |= dict.fromkeys(metadata, "metadata")
+    outside = outside_training([PurePath(name) for name in remaining()])
+    reasons |= {str(file): reason for file, reason in outside.items()}
     # A sheet that is kept beside its conversion must not double the data.
-    converted = {file.with_suffix("") for file in files if not _is_table(file)}
-    files = [file for file in files if not (_is_table(file) and file.with_suffix("") in converted)]
-    return [file for file in files if file.name.startswith("train")] or files
+    first_of: dict[str, str] = {}
+    for name in sorted(remaining(), key=_preference):
+        if first_of.setdefault(_stem_and_suffix(name)[0], name) != name:
+            reasons[name] = "another form of a file that is read"
+    return reasons
+
+
+def _stem_and_suffix(name: str) -> tuple[str, str]:
+    plain = name[: -len(".gz")] if name.lower().endswith(".gz") else name
+    suffix = PurePath(plain).suffix.lower()
+    return (plain[: -len(suffix)], suffix) if suffix in _SUFFIXES else (plain, ".gz")
+
+
+def _preference(name: str) -> tuple[int, int]:
+    return _SUFFIXES.index(_stem_and_suffix(name)[1]), len(name)
+
+
+def _is_metadata(path: Path) -> bool:
+    """Whether a file is one JSON object that is no example, as `training_args.json` is."""
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    try:
+        with _open(path) as file:
+            if not file.read(_OPENING_CHARACTERS).lstrip().startswith("{"):
+                return False
+            file.seek(0)
+            fields = json.loads(file.read(LONGEST_ROW), strict=False)
+    except (OSError, ValueError, RecursionError):
+        return False  # it has more rows, or the reader will say what is wrong with it
+    try:
+        read_conversation(fields)
+    except BadRow:
+        return "input_ids" not in fields
+    return False
 
 
 def check_format(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The rows of a JSONL file or a JSON list, one at a time."""
+"""The rows of a JSONL file or of JSON lists, one at a time."""
 
 import io
 import itertools
@@ -12,11 +12,13 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.reading import MAX_DEPTH, TOO_DEEP, is_too_deep
 
 _CHUNK_CHARACTERS = 1 << 16
+# Concatenated files have a BOM wherever one of them began.
+_BLANK = " \t\r\n\ufeff"
 
 
 def json_rows(path: Path, opening: str, file: TextIO) -> Iterator[Row]:
     """The rows of a file whose `opening` has been read."""
-    first_line = opening.lstrip().partition("\n")[0].strip()
+    first_line = opening.lstrip(_BLANK).partition("\n")[0].strip()
     is_list = first_line.startswith("[") and path.suffix.lower() != ".jsonl"
     # A bracket that is alone on its line starts indented JSON, whatever the file is called.
     if is_list or first_line in ("[", "{"):
@@ -27,8 +29,7 @@ def json_rows(path: Path, opening: str, file: TextIO) -> Iterator[Row]:
     for number, line in enumerate(itertools.chain(first_lines, other_lines), 1):
         if len(line.removesuffix("\n")) > LONGEST_ROW:
             raise too_long(f"{path}:{number}")
-        # Concatenated files have a BOM wherever one of them began.
-        if line := line.lstrip("\ufeff").strip():
+        if line := line.lstrip(_BLANK).strip():
             yield Row(f"{path}:{number}", _parsed(line))
 
 
@@ -51,37 +52,47 @@ def _unless_too_deep(value: Any, text: str) -> Any:
 
 
 def _items(path: Path, opening: str, file: TextIO) -> Iterator[Any]:
-    """Stream the items of one big JSON list, or indented objects that follow each other.
+    """Stream the items of JSON lists, and the objects between and after them, to the file's end.
 
     No library does it here: a training image need not have ijson or datasets, and datasets would
     load the whole list, and refuse it if one row's fields had other types than the rest.
     """
     decoder = json.JSONDecoder(strict=False)
-    is_list = opening.lstrip().startswith("[")
-    pending = opening.lstrip().removeprefix("[")
+    pending = opening
+    # The newlines that have been read, with those that are still pending.
+    newlines = opening.count("\n")
+    is_in_list = False
     count = 0
+
+    def refusal(problem: str) -> UserError:
+        line = newlines - pending.count("\n") + 1
+        return UserError(f"{path}:{line}: {problem}")
+
     while True:
-        pending = pending.lstrip(" \t\r\n,")
-        if pending.startswith("]"):
-            return
+        pending = pending.lstrip(f"{_BLANK},")
+        if pending.startswith("]" if is_in_list else "["):
+            is_in_list = not is_in_list
+            pending = pending[1:]
+            continue
+        if pending and not is_in_list and not pending.startswith("{"):
+            raise refusal(f"the text after item {count} is no JSON list or object. Remove it.")
         try:
             item, end = decoder.raw_decode(pending)
         except RecursionError:
-            raise UserError(f"{path}: item {count + 1}: {TOO_DEEP}. Remove it.") from None
+            raise refusal(f"item {count + 1}: {TOO_DEEP}. Remove it.") from None
         except ValueError:
             if len(pending) > LONGEST_ROW:
-                raise UserError(
-                    f"{path}: item {count + 1} is not valid JSON, or is longer than "
+                raise refusal(
+                    f"item {count + 1} is not valid JSON, or is longer than "
                     f"{LONGEST_ROW:,} characters. Correct it or split it."
                 ) from None
             wanted = max(len(pending), _CHUNK_CHARACTERS)
             more = file.read(min(wanted, LONGEST_ROW + 1 - len(pending)))
-            if not more and not pending and not is_list:
+            if not more and not pending and not is_in_list:
                 return
             if not more:
-                raise UserError(
-                    f"{path}: item {count + 1} is not valid JSON. Correct it."
-                ) from None
+                raise refusal(f"item {count + 1} is not valid JSON. Correct it.") from None
+            newlines += more.count("\n")
             pending += more
         else:
             yield _unless_too_deep(item, pending[:end])

@@ -26,6 +26,8 @@ class Row:
         """The row's fields by name. Raises BadRow if it has none."""
         if isinstance(self.value, BadRow):
             raise self.value
+        if isinstance(self.value, list):
+            raise BadRow(f"it is not a JSON object, but a list of {len(self.value):,} item(s)")
         if not isinstance(self.value, dict):
             raise BadRow("it is not a JSON object")
         return self.value
