@@ -102,6 +102,8 @@ class Param:
         # Megatron data sets are named by the prefix that their .bin and .idx share.
         if path.exists() or Path(f"{path}.idx").exists() or Path(f"{path}.bin").exists():
             return str(path.resolve())
+        if set(text) & set("*?["):
+            raise self._refusal(text, "one file or folder", " Patterns are not expanded.")
         if text.startswith(("/", ".", "~")) or text.count("/") > 1 or path.suffix in _DATA_SUFFIXES:
             raise UserError(
                 f"Parameter '{self.name}': {path.absolute()} does not exist. "
