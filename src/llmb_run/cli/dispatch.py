@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from llmb_run.cli.options import SubmitMode
-from llmb_run.cli.plan_view import show_plan
+from llmb_run.cli.plan_view import show_data_files, show_plan
 from llmb_run.config.cluster import Cluster
 from llmb_run.planning.job import Job
 from llmb_run.runs.tags import check_tag
@@ -12,6 +12,7 @@ from llmb_run.runs.tags import check_tag
 def dispatch(jobs: Sequence[Job], cluster: Cluster, mode: SubmitMode) -> None:
     """Do what the flags ask for. A plain dry run is quicker for not importing the schedulers."""
     check_tag(mode.tag)
+    show_data_files(jobs)
     if mode.dry_run and not (mode.show_script or mode.resume):
         show_plan(jobs, mode.heading, mode.as_json)
     else:

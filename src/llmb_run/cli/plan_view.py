@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from llmb_run.cli.output import print_err, print_json, print_out, table
 from llmb_run.config.resources import clock
+from llmb_run.contract.dataset.folders import SHOWN_FILES
 from llmb_run.contract.files import Json
 from llmb_run.contract.secrets import masked
-from llmb_run.planning.job import Job, NativeJob
+from llmb_run.planning.job import Job, NativeJob, native_jobs
 from llmb_run.planning.sweeps import differing, in_words
 from llmb_run.workflows.plan import PlannedJob
 
@@ -31,6 +32,13 @@ def show_plan(jobs: Sequence[Job], heading: str, as_json: bool) -> None:
     print_err("Dry run: nothing was submitted.")
 
 
+def show_data_files(jobs: Sequence[Job]) -> None:
+    """Say which files of each data folder the jobs will read, and which they leave out."""
+    choices = {id(job.data_files): job.data_files for job in native_jobs(jobs) if job.data_files}
+    for text in dict.fromkeys(choice.describe(SHOWN_FILES) for choice in choices.values()):
+        print_err(text)
+
+
 def job_list(jobs: Sequence[Job], heading: str) -> str:
     """A line for each job, in a format that users' scripts read."""
     # Repeats are one object, whose line is made once.
@@ -43,7 +51,11 @@ def planned_json(job: Job) -> Json:
     """A planned job, with null for what only a submitted one has."""
     unknown = dict.fromkeys(("job_id", "state", "run_dir", "result"))
     planned = PlannedJob.of(job)
-    return unknown | vars(planned) | {"layouts": [vars(choice) for choice in planned.layouts]}
+    parts = {
+        "layouts": [vars(choice) for choice in planned.layouts],
+        "data_files": vars(planned.data_files) if planned.data_files else None,
+    }
+    return unknown | vars(planned) | parts
 
 
 def _line(job: Job) -> str:

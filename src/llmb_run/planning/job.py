@@ -15,6 +15,7 @@ from llmb_run.contract.spec import JobSpec
 
 # Slow to import, and outside recipes need neither.
 if TYPE_CHECKING:
+    from llmb_run.contract.dataset.folders import FileChoice
     from llmb_run.contract.layout_search import Option
     from llmb_run.contract.step_memory import Memory
 
@@ -114,6 +115,8 @@ class NativeJob(Job):
     memory: "Memory | None"
     # With layout=auto, the layout that was chosen and then the runners-up.
     layouts: Sequence["Option"] = ()
+    # Of a fine-tune whose data set is a folder here, what is read and what is left out.
+    data_files: "FileChoice | None" = None
 
     @property
     def params(self) -> Json:

@@ -13,6 +13,7 @@ from llmb_run.config.models import Warn
 from llmb_run.config.recipe import Recipe
 from llmb_run.config.request import JobRequest
 from llmb_run.config.resources import RESOURCE_NAMES
+from llmb_run.contract.dataset.folders import FileChoice
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.memory import memory_by_kind
 from llmb_run.contract.param_schema import Resolved
@@ -129,6 +130,7 @@ class NativePlanner:
             environment=environment,
             memory=memory,
             layouts=resolved.layouts,
+            data_files=self._data_files(recipe, spec),
         )
 
     def params(
@@ -200,7 +202,7 @@ class NativePlanner:
 
     def _input_problems(self, recipe: Recipe, spec: JobSpec) -> list[Problem]:
         """Check a fine-tune's local data and model, as far as we know how it reads them."""
-        refusals, warnings = self._check_inputs(Inputs.of(recipe, spec))
+        refusals, warnings, _ = self._check_inputs(Inputs.of(recipe, spec))
         if not recipe.bundled:
             # Its code may read the data, or change the tokenizer, in a way of its own.
             warnings = [*refusals, *warnings]
@@ -208,6 +210,11 @@ class NativePlanner:
         for text in warnings:
             self._warn(text)
         return [Problem(text, forceable=True) for text in refusals]
+
+    def _data_files(self, recipe: Recipe, spec: JobSpec) -> FileChoice | None:
+        if recipe.schema.group is not FinetuneParams:
+            return None
+        return self._check_inputs(Inputs.of(recipe, spec)).files
 
     def _memory_problems(self, spec: JobSpec, needed_gb: float) -> list[Problem]:
         limit_gb = self._hardware.memory_gb

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
+from llmb_run.contract.dataset.folders import FileChoice
 from llmb_run.contract.secrets import masked
 from llmb_run.planning.flags import Flags, looks_like_sweep
 from llmb_run.planning.job import Job, NativeJob
@@ -52,6 +53,8 @@ class PlannedJob:
     layouts: list[LayoutChoice] = field(default_factory=list)
     # The variables that this job alone was given, with secrets masked.
     env: dict[str, str] = field(default_factory=dict)
+    # Of a fine-tune whose data set is a folder here, what is read and what is left out.
+    data_files: FileChoice | None = None
 
     @classmethod
     def of(cls, job: Job) -> "PlannedJob":
@@ -72,6 +75,7 @@ class PlannedJob:
             if native
             else [],
             env=masked(job.env, job.secrets),
+            data_files=native.data_files if native else None,
         )
 
 
