@@ -25,10 +25,12 @@ _END_PENALTY = 3
 # Divided by its nights, since noise can make a step look like a short ramp.
 _SHORTNESS_PENALTY = 40
 # Correlated noise also forms ramps. So one that replaces no step must be many standard deviations
-# high, or fewer if it is also large in itself.
+# high, or fewer if it is also large in itself. Over many nights, less counts as large.
 _CLEAR_DEVIATIONS = 12
 _LARGE_DEVIATIONS = 4
 _LARGE = 0.06
+_LARGE_IF_LONG = 0.045
+_LONG_NIGHTS = 24
 _REFINEMENTS = 2
 # So many starts of a long last piece are followed at once, which keeps a long history quick.
 _MAX_STARTS = 8
@@ -154,7 +156,9 @@ def _real_ramps(division: _Division, confirmed: Sequence[int]) -> Iterator[_Piec
     for _, group in itertools.groupby(division.pieces, lambda piece: piece.direction):
         alike = list(group)
         height = abs(sum(piece.height for piece in alike))
-        deviations = _LARGE_DEVIATIONS if height >= _LARGE else _CLEAR_DEVIATIONS
+        is_long = alike[-1].last - alike[0].first >= _LONG_NIGHTS
+        is_large = height >= (_LARGE_IF_LONG if is_long else _LARGE)
+        deviations = _LARGE_DEVIATIONS if is_large else _CLEAR_DEVIATIONS
         replaces_step = any(alike[0].start < cut < alike[-1].end for cut in confirmed)
         if height >= LEAST_CHANGE and (replaces_step or height >= deviations * division.noise):
             yield from alike
