@@ -117,6 +117,8 @@ class NativeJob(Job):
     layouts: Sequence["Option"] = ()
     # Of a fine-tune whose data set is a folder here, what is read and what is left out.
     data_files: "FileChoice | None" = None
+    # Whether its script ends it at the time limit, whatever Slurm enforces.
+    ends_itself: bool = False
 
     @property
     def params(self) -> Json:
