@@ -8,9 +8,9 @@ from llmb_run.cli.output import print_err, table
 from llmb_run.cli.progress import showing_progress
 from llmb_run.config.resources import clock
 from llmb_run.planning.sweeps import in_words
-from llmb_run.results.ranking import FEWEST_RUNS, MOST_RUNS
 from llmb_run.runs.run import Run
 from llmb_run.workflows.tune.model import TunedCandidate, Tuning
+from llmb_run.workflows.tune.ranking import CLOSE_RUNS, CONFIRMING_RUNS, MOST_RUNS
 from llmb_run.workflows.tune.tuner import TuningProgress
 
 _WIDTH = 100
@@ -44,7 +44,7 @@ def plan_text(plan: Tuning) -> str:
         ]
         for candidate in tried
     ]
-    first_round = len(tried) * plan.scale * plan.trial_time_s / 3600
+    first_round = len(tried) * plan.trial_device_hours
     budget = f"Budget: {_hours(plan.budget_device_hours)} device-hours"
     if plan.spent_device_hours:
         budget += f", of which {_hours(plan.spent_device_hours)} are spent."
@@ -56,7 +56,7 @@ def plan_text(plan: Tuning) -> str:
             table(["", "MEMORY/DEVICE", "SETTINGS"], rows),
             *_left_out(plan),
             f"A trial times {plan.timed_steps} steps, within {clock(plan.trial_time_s)}. The "
-            f"leaders get {FEWEST_RUNS} trials, or {MOST_RUNS} if they are close.",
+            f"leaders get {CONFIRMING_RUNS} trials, or {CLOSE_RUNS} to {MOST_RUNS} if they are close.",
             budget,
         ]
     )

@@ -86,7 +86,7 @@ def tune(
         tuning = tuner.run(progress)
     except (KeyboardInterrupt, SystemFailure):
         if progress.has_begun:
-            print_err("\nTrials that were sent go on. `llmb-run tune --resume` takes up from here.")
+            print_err("\n`llmb-run tune --resume` takes up from here.")
         raise
     if as_json:
         print_json(tuning)

@@ -25,7 +25,7 @@ class TunedCandidate:
     submit: str | None = None
     job_ids: list[str] = field(default_factory=list)
     tokens_per_s: Statistic | None = None
-    # Its rate as a share of the fastest candidate's, and the 95% interval of that.
+    # Its rate as a share of the fastest candidate's, in pairs of trials, and the 95% interval.
     relative: float | None = None
     relative_ci95: tuple[float, float] | None = None
     step_time_s: float | None = None
@@ -51,6 +51,8 @@ class Tuning:
     budget_device_hours: float
     spent_device_hours: float
     trial_time_s: int
+    # What the budget sets aside for each trial.
+    trial_device_hours: float
     timed_steps: int
     candidates: list[TunedCandidate]
     # What to know before trusting the ranking.

@@ -2,7 +2,7 @@
 
 import shlex
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from llmb_run.contract.breakdown import pooled_breakdown
@@ -10,16 +10,18 @@ from llmb_run.contract.secrets import MASK
 from llmb_run.planning.flags import DEDICATED_FLAGS
 from llmb_run.planning.sweeps import assignment
 from llmb_run.results.intervals import statistic_of
-from llmb_run.results.ranking import Ranking
 from llmb_run.runs.batch import JobDescription
+from llmb_run.runs.run import Run
 from llmb_run.workflows.tune import reasons
+from llmb_run.workflows.tune.budget import Budget
 from llmb_run.workflows.tune.model import Place, TunedCandidate, Tuning
-from llmb_run.workflows.tune.record import Request
+from llmb_run.workflows.tune.ranking import Ranking
 from llmb_run.workflows.tune.trials import Standing, Trials
 
 
-def plan_of(request: Request, spent_device_hours: float) -> Tuning:
+def plan_of(budget: Budget, runs: Sequence[Run]) -> Tuning:
     """A tuning before any of its trials is looked at."""
+    request = budget.request
     first = request.candidates[0]
     untried = [
         TunedCandidate(
@@ -42,17 +44,18 @@ def plan_of(request: Request, spent_device_hours: float) -> Tuning:
         scale=request.scale,
         verdict="planned",
         budget_device_hours=request.budget_device_hours,
-        spent_device_hours=spent_device_hours,
+        spent_device_hours=float(budget.spent(runs)),
         trial_time_s=request.trial_time_s,
+        trial_device_hours=budget.of_next_trial(runs),
         timed_steps=first.trial["max_steps"] - first.trial["timing_warmup_steps"],
         candidates=[*untried, *skipped],
     )
 
 
-def outcome_of(request: Request, standing: Standing, is_settled: bool) -> Tuning:
+def outcome_of(budget: Budget, standing: Standing, is_settled: bool) -> Tuning:
     """Rank the candidates. There is a winner only if no more trials are wanted."""
-    plan = plan_of(request, standing.spent_device_hours)
-    ranking = standing.ranking()
+    plan = plan_of(budget, standing.runs)
+    ranking = standing.ranking
     by_number = {
         number: _with_trials(plan.candidates[number - 1], trials)
         for number, trials in standing.trials.items()
@@ -62,12 +65,12 @@ def outcome_of(request: Request, standing: Standing, is_settled: bool) -> Tuning
     tuning = replace(
         plan,
         candidates=[*ranked, *by_number.values(), *skipped],
-        notes=list(reasons.notes(request, standing, ranking)),
+        notes=list(reasons.notes(budget.request, standing)),
     )
     if not is_settled:
-        return replace(tuning, verdict="incomplete", reason=reasons.of_budget(request, standing))
+        return replace(tuning, verdict="incomplete", reason=reasons.of_budget(plan, standing))
     if not ranked:
-        return replace(tuning, verdict="failed", reason="No candidate gave a result.")
+        return replace(tuning, verdict="failed", reason="Every candidate failed.")
     if ranked[0].place == "winner":
         reason = reasons.of_win(ranked)
         return replace(tuning, verdict="winner", reason=reason, submit=ranked[0].submit)
@@ -104,7 +107,7 @@ def _with_trials(candidate: TunedCandidate, trials: Trials) -> TunedCandidate:
     peaks = [result.peak_memory_gb for result in results if result.peak_memory_gb]
     return replace(
         candidate,
-        tokens_per_s=statistic_of(trials.rates),
+        tokens_per_s=statistic_of([sample.rate for sample in trials.samples]),
         step_time_s=statistics.fmean(result.step_time_s.mean or 0 for result in results),
         step_breakdown_s=breakdown,
         bound_by=bound,
@@ -117,15 +120,15 @@ def _placed(
 ) -> list[TunedCandidate]:
     leaders = ranking.leaders()
     leading: Place = "winner" if is_settled and len(leaders) == 1 else "leader"
-    placed: list[TunedCandidate] = []
-    for number, candidate in zip(ranking.order, ranked, strict=True):
-        low, high = ranking.lead_over(number)
+    placed = [replace(first, place=leading, relative=1.0) for first in ranked[:1]]
+    for number, candidate in zip(ranking.order[1:], ranked[1:], strict=True):
+        lead = ranking.lead_over(number)
         placed.append(
             replace(
                 candidate,
                 place=leading if number in leaders else "slower",
-                relative=ranking.share_of_fastest(number),
-                relative_ci95=(1 / high, 1 / low) if placed else None,
+                relative=1 / lead.ratio,
+                relative_ci95=lead.interval and (1 / lead.interval[1], 1 / lead.interval[0]),
             )
         )
     return placed

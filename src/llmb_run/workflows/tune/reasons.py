@@ -6,8 +6,9 @@ from dataclasses import asdict
 from llmb_run.contract.node_checks import exclusion, findings_of
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.planning.sweeps import in_words
-from llmb_run.results.ranking import Ranking
-from llmb_run.workflows.tune.model import TunedCandidate
+from llmb_run.workflows.tune.failures import job_ids
+from llmb_run.workflows.tune.model import TunedCandidate, Tuning
+from llmb_run.workflows.tune.pairs import changed_conditions
 from llmb_run.workflows.tune.record import Request
 from llmb_run.workflows.tune.trials import Standing
 
@@ -33,6 +34,12 @@ def of_win(ranked: Sequence[TunedCandidate]) -> str:
 def of_tie(ranked: Sequence[TunedCandidate]) -> str:
     """Which candidates cannot be told apart, and how large a difference could hide."""
     leaders = [candidate for candidate in ranked if candidate.place == "leader"]
+    if unmatched := [f"#{leader.number}" for leader in leaders[1:] if not leader.relative_ci95]:
+        return (
+            f"#{leaders[0].number} cannot be told apart from {', '.join(unmatched)}: too few of "
+            "their trials had the same nodes and software, which could explain any lead. Tune on "
+            "nodes that are free, with --reservation or --nodelist."
+        )
     lowest = min(leader.relative_ci95[0] for leader in leaders if leader.relative_ci95)
     numbers = ", ".join(f"#{leader.number}" for leader in leaders)
     return (
@@ -41,37 +48,54 @@ def of_tie(ranked: Sequence[TunedCandidate]) -> str:
     )
 
 
-def of_budget(request: Request, standing: Standing) -> str:
+def of_budget(plan: Tuning, standing: Standing) -> str:
     """What is left to run, and the budget that would surely cover it."""
-    missing = len(standing.missing())
-    enough = standing.spent_device_hours + missing * request.trial_device_hours
+    missing = sum(map(len, standing.missing()))
+    enough = plan.spent_device_hours + missing * plan.trial_device_hours
     return (
         f"The budget does not cover another trial at its time limit, and this round lacks "
         f"{missing}. `llmb-run tune --resume --budget {enough * 1.01:.3g}` covers them."
     )
 
 
-def notes(request: Request, standing: Standing, ranking: Ranking) -> Iterator[str]:
-    """What may have decided the ranking, other than the speed of the settings."""
+def notes(request: Request, standing: Standing) -> Iterator[str]:
+    """What happened in the trials that the table does not show."""
+    order = standing.ranking.order
     results = [result for trials in standing.trials.values() for result in trials.results]
     if blamed := exclusion(finding for result in results for finding in findings_of(result)):
         title, flag = blamed
         yield f"{title} took part in some trials, and may have held them back. Tune with {flag}."
-    for number in ranking.order:
+    for number in order:
         if failed := standing.trials[number].failed:
-            ids = ", ".join(str(run.record.job_id) for run in failed)
-            yield f"#{number} also has trials that gave no result: job {ids}."
-    if len(ranking.order) < 2:
-        return
-    first, second = ranking.order[:2]
-    if not _node_sets(standing, first) & _node_sets(standing, second):
-        yield (
-            f"#{first} and #{second} never ran on the same nodes, which may differ in speed. "
-            "--nodelist keeps the trials on the same ones."
-        )
-    training = [_training(request, number) for number in ranking.order]
-    if differ := [name for name in training[0] if len({each[name] for each in training}) > 1]:
+            yield f"#{number} also has trials that gave no result: job {job_ids(failed)}."
+    yield from _notes_on_pairs(standing)
+    training = [_training(request, number) for number in order]
+    names = training[0] if training else {}
+    if differ := [name for name in names if len({each[name] for each in training}) > 1]:
         yield f"The candidates differ in {', '.join(differ)}, which also changes what is learnt."
+
+
+def _notes_on_pairs(standing: Standing) -> Iterator[str]:
+    order = standing.ranking.order
+    changed = {name: 0 for n in order for name in changed_conditions(standing.trials[n].samples)}
+    if changed:
+        yield (
+            f"The trials differ in {', '.join(changed)}. Each was compared only with trials that "
+            "had the same."
+        )
+    leads = {number: standing.ranking.lead_over(number) for number in order[1:]}
+    if apart := [f"#{n}" for n, lead in leads.items() if lead.interval and not lead.on_same_nodes]:
+        yield (
+            f"#{order[0]} seldom had the same nodes as {', '.join(apart)}, so the intervals "
+            "include the spread between nodes."
+        )
+    for number, lead in leads.items():
+        if pair := lead.outlier:
+            yield (
+                f"Jobs {pair.first.job_id} and {pair.second.job_id} are left out of the comparison "
+                f"of #{order[0]} with #{number}: their ratio of {pair.ratio:.3g} is far from that "
+                "of all other pairs."
+            )
 
 
 def _name(candidate: TunedCandidate) -> str:
@@ -92,10 +116,6 @@ def _saving(winner: TunedCandidate, runner_up: TunedCandidate) -> str:
         f"It saves most in {part}: {ours[part]:.3g} s a step, against {theirs[part]:.3g} s for "
         "the same tokens."
     )
-
-
-def _node_sets(standing: Standing, number: int) -> set[frozenset[str]]:
-    return {frozenset(result.nodes) for result in standing.trials[number].results}
 
 
 def _training(request: Request, number: int) -> dict[str, str]:

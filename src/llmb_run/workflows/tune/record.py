@@ -57,11 +57,6 @@ class Request:
     def scale(self) -> int:
         return self.candidates[0].job["scale"]
 
-    @property
-    def trial_device_hours(self) -> float:
-        """What a trial takes if it runs to its time limit."""
-        return self.scale * self.trial_time_s / 3600
-
 
 def save(store: Store, request: Request) -> None:
     """Store a tuning that has started."""

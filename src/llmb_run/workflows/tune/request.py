@@ -13,10 +13,11 @@ from llmb_run.contract.secrets import MASK
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import NativeJob, native_jobs
 from llmb_run.planning.selection import Selection
-from llmb_run.results.ranking import MOST_RUNS
 from llmb_run.runs.store import Store
 from llmb_run.workflows.resume import plan_again
+from llmb_run.workflows.tune.budget import longest_s, most_devices
 from llmb_run.workflows.tune.candidates import Search, search_of, setup_of
+from llmb_run.workflows.tune.ranking import CLOSE_RUNS, FIRST_RUNS
 from llmb_run.workflows.tune.record import Candidate, Request, my_tunings
 
 # The bounds of a trial's time limit, unless it is given.
@@ -56,21 +57,22 @@ def new_request(
 ) -> Request:
     """The candidates that the flags make, with a budget that covers at least one trial."""
     search = search_of(cluster, selection, flags, limits.steps, warn)
-    scale = selection.scales[0]
+    devices = most_devices(cluster, search.candidates)
     count = len(search.candidates)
-    trial_time_s = limits.trial_time_s() or _default_trial_time_s(search, scale, limits)
-    trials = count + min(count, _LEADERS_IN_BUDGET) * (MOST_RUNS - 1)
+    trial_time_s = limits.trial_time_s() or _default_trial_time_s(search, devices, limits)
+    trials = count * FIRST_RUNS + min(count, _LEADERS_IN_BUDGET) * (CLOSE_RUNS - FIRST_RUNS)
+    trial_device_hours = devices * longest_s(cluster, trial_time_s) / 3600
     request = Request(
         candidates=search.candidates,
         skipped=search.skipped,
-        budget_device_hours=limits.budget_device_hours or trials * scale * trial_time_s / 3600,
+        budget_device_hours=limits.budget_device_hours or trials * trial_device_hours,
         trial_time_s=trial_time_s,
         slurm_extras=flags.slurm_extras,
     )
-    if request.budget_device_hours < request.trial_device_hours:
+    if request.budget_device_hours < trial_device_hours:
         raise UserError(
-            f"A trial may take {request.trial_device_hours:.3g} device-hours, at its limit of "
-            f"{clock(trial_time_s)}. Raise --budget, or lower --trial-time."
+            f"A trial may take {trial_device_hours:.3g} device-hours, on {devices} device(s) for "
+            f"{clock(longest_s(cluster, trial_time_s))}. Raise --budget, or lower --trial-time."
         )
     return request
 
@@ -118,17 +120,17 @@ def trial_jobs(cluster: Cluster, request: Request, flags: Flags, warn: Warn) -> 
         )
         [job] = native_jobs([plan_again(candidate.job, cluster, catalog, on_top, warn)])
         _check_trial(job, candidate, request)
-        jobs.append(job)
+        jobs.append(replace(job, ends_itself=True))
     return jobs
 
 
-def _default_trial_time_s(search: Search, scale: int, limits: Limits) -> int:
+def _default_trial_time_s(search: Search, devices: int, limits: Limits) -> int:
     """As long as lets every candidate have one run within the budget."""
-    longest_s = min(search.time_limit_s, _LONGEST_TRIAL_S)
+    limit_s = min(search.time_limit_s, _LONGEST_TRIAL_S)
     if limits.budget_device_hours is None:
-        return longest_s
-    minutes = math.floor(60 * limits.budget_device_hours / scale / len(search.candidates))
-    return min(max(60 * minutes, _SHORTEST_TRIAL_S), longest_s)
+        return limit_s
+    minutes = math.floor(60 * limits.budget_device_hours / devices / len(search.candidates))
+    return min(max(60 * minutes, _SHORTEST_TRIAL_S), limit_s)
 
 
 def _asked(candidates: list[Candidate]) -> list[object]:

@@ -1,7 +1,7 @@
 """Running a tuning round by round, within its budget.
 
-Each step is a function of the stored request, the batch and the runs. So a tuning that is
-interrupted and resumed sends the same trials as one that is not.
+Which trials come next is a function of the stored request, the batch and the runs. So a tuning
+that is interrupted and resumed sends the same trials as one that is not.
 """
 
 import math
@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
+from llmb_run.config.slurm import Options
 from llmb_run.contract.errors import SystemFailure
 from llmb_run.launch.submission import Submitter
 from llmb_run.planning.flags import Flags
@@ -21,14 +22,22 @@ from llmb_run.runs.run import Run
 from llmb_run.runs.state import CANCELLED
 from llmb_run.runs.store import Store
 from llmb_run.runs.tags import new_tuning_tag
-from llmb_run.workflows import tracking
 from llmb_run.workflows.plan import hint_at_sweeps, warn_of_unused_flags
 from llmb_run.workflows.submit import Listener, Slot, Work, submit
 from llmb_run.workflows.tune import record
+from llmb_run.workflows.tune.budget import Budget
+from llmb_run.workflows.tune.failures import job_ids, since_last_result
 from llmb_run.workflows.tune.model import Tuning
 from llmb_run.workflows.tune.outcome import outcome_of, plan_of
+from llmb_run.workflows.tune.placement import Placement, Placer
+from llmb_run.workflows.tune.ranking import FIRST_RUNS
 from llmb_run.workflows.tune.request import Limits, new_request, resumed_request, trial_jobs
+from llmb_run.workflows.tune.stops import stop_of
 from llmb_run.workflows.tune.trials import Standing, identity_of, standing_of
+from llmb_run.workflows.tune.watching import Watcher, withdraw
+
+# A candidate that the cluster has failed so often in a row is not out, so the tuning must stop.
+_LOST_TRIALS_TO_STOP = 6
 
 
 class TuningProgress:
@@ -67,11 +76,13 @@ class Tuner:
         self._request = request_of(cluster, selection, flags, limits, warn)
         self._jobs = trial_jobs(cluster, self._request, flags, warn)
         self._forgiven: set[str] = set()
+        on_slurm = cluster.config.traits.takes_sbatch_options
+        self._placer = Placer(on_slurm, self._request.slurm_extras)
+        self._has_no_limit = on_slurm and cluster.slurm.omits("time")
 
     def plan(self) -> Tuning:
         """The candidates and the budget, and what is spent of it. Nothing is sent."""
-        spent = self._standing().spent_device_hours if self._request.batch else 0.0
-        return plan_of(self._request, spent)
+        return plan_of(self._budget, self._standing().runs if self._request.batch else [])
 
     def run(self, progress: TuningProgress) -> Tuning:
         """Send trials until the ranking is settled or the budget is spent."""
@@ -81,52 +92,71 @@ class Tuner:
         standing = self._standing()
         # Whoever resumes may have repaired what made these fail.
         self._forgiven = {run.record.id for run in standing.runs if run.status.ended}
-        progress.began(plan_of(self._request, standing.spent_device_hours))
+        progress.began(plan_of(self._budget, standing.runs))
         while True:
-            standing = self._standing()
             if live := [run for run in standing.runs if not run.status.ended]:
-                self._wait(live, progress)
+                self._watch(live, standing, self._patience_s(live, standing.batch), progress)
             elif missing := standing.missing():
+                self._stop_if_cluster_fails(standing)
                 room = self._room(standing)
                 if not room:
-                    return outcome_of(self._request, standing, is_settled=False)
-                self._wait(self._send(missing[:room], standing, progress), progress)
+                    return outcome_of(self._budget, standing, is_settled=False)
+                self._try(self._placer.place(missing[0][:room], standing), standing, progress)
             elif counts := standing.next_round():
                 self._plan_round(standing.batch, counts)
             else:
-                return outcome_of(self._request, standing, is_settled=True)
+                return outcome_of(self._budget, standing, is_settled=True)
+            standing = self._standing()
+
+    @property
+    def _budget(self) -> Budget:
+        return Budget(self._cluster, self._request)
 
     def _start(self) -> None:
         Submitter(self._cluster, self._warn).check(self._jobs)  # a refusal leaves nothing behind
         batch = Batch.create(self._store)
         self._request = replace(self._request, id=new_tuning_tag(), batch=batch.id)
-        self._plan_round(batch, dict.fromkeys(range(1, len(self._jobs) + 1), 1))
+        self._plan_round(batch, dict.fromkeys(range(1, len(self._jobs) + 1), FIRST_RUNS))
 
     def _standing(self) -> Standing:
         batch = Batch.named(self._store, str(self._request.batch))
         return standing_of(self._cluster, self._request, batch, self._forgiven, self._warn)
 
-    def _slot(self, number: int, count: int, batch: Batch) -> Slot:
-        return Slot(self._jobs[number - 1], identity_of(number), count, batch)
+    def _slot(self, number: int, count: int, batch: Batch, options: Options) -> Slot:
+        job = self._jobs[number - 1]
+        placed = replace(job, slurm_extras=job.slurm_extras | options)
+        return Slot(placed, identity_of(number), count, batch)
 
     def _plan_round(self, batch: Batch, counts: Mapping[int, int]) -> None:
-        slots = [self._slot(number, count, batch) for number, count in counts.items()]
+        slots = [self._slot(number, count, batch, {}) for number, count in counts.items()]
         batch.plan(
             {slot.identity: (slot.description, slot.count) for slot in slots}, self._request.id
         )
 
+    def _stop_if_cluster_fails(self, standing: Standing) -> None:
+        for number, trials in standing.trials.items():
+            lost = since_last_result(trials.failed, trials.good, self._forgiven)
+            if len(lost) >= _LOST_TRIALS_TO_STOP and not trials.given_up:
+                raise SystemFailure(
+                    f"The last {len(lost)} trials of #{number} gave no result, mostly because of "
+                    f"failed nodes or preemption: jobs {job_ids(lost)}."
+                )
+
     def _room(self, standing: Standing) -> int:
         """How many trials may be sent now, if each of them runs to its time limit."""
-        left = self._request.budget_device_hours - standing.spent_device_hours
-        affordable = max(math.floor(round(left / self._request.trial_device_hours, 6)), 0)
-        if may_share_a_node(self._cluster, self._jobs):  # they would slow each other down
+        affordable = self._budget.room(standing.runs)
+        # They would slow each other down, or Slurm would let them all overrun.
+        if may_share_a_node(self._cluster, self._jobs) or self._has_no_limit:
             return min(affordable, 1)
         return affordable
 
-    def _send(
-        self, numbers: Sequence[int], standing: Standing, progress: TuningProgress
-    ) -> list[Run]:
-        slots = [self._slot(number, standing.wanted(number), standing.batch) for number in numbers]
+    def _try(self, placement: Placement, standing: Standing, progress: TuningProgress) -> None:
+        """Send these trials and wait for them. Those that do not get their nodes stay missing."""
+        options = self._placer.options(placement)
+        slots = [
+            self._slot(number, standing.wanted(number), standing.batch, options)
+            for number in placement.numbers
+        ]
         submission = submit(
             Work(slots, len(slots)),
             self._cluster,
@@ -135,19 +165,47 @@ class Tuner:
             self._request.id,
             postprocess=False,  # that job could disturb a trial
         )
-        number_of = {identity_of(number): number for number in numbers}
-        for run in submission.sent:
+        sent = submission.sent
+        number_of = {identity_of(number): number for number in placement.numbers}
+        for run in sent:
             progress.sent(number_of[str(run.record.batch_job)], run)
         if submission.interrupted:
+            self._leave(sent)
             raise KeyboardInterrupt
+        was_refused = bool(options and submission.refusals)
         # A limit on submissions lifts as the trials that went in end.
-        if submission.errors and not submission.sent:
+        if submission.errors and not sent and not was_refused:
             raise SystemFailure(*submission.errors[0].problems)
-        return submission.sent
+        watcher = self._watch(sent, standing, self._patience_s(sent, standing.batch), progress)
+        was_missed = was_refused or watcher.gave_up_waiting
+        self._placer.learn(placement, sent, was_missed, watcher.waited_s)
 
-    def _wait(self, runs: Sequence[Run], progress: TuningProgress) -> None:
-        with progress.waiting(runs) as tick:
-            tracking.wait(runs, self._cluster, self._warn, tick)
+    def _patience_s(self, runs: Sequence[Run], batch: Batch) -> float:
+        """Only a wait for nodes that a launcher has chosen is cut short."""
         for run in runs:
-            if run.status.state == CANCELLED:
+            planned = batch.jobs[str(run.record.batch_job)]
+            sent_with = planned.get("resumed_as", planned)["slurm_extras"]
+            if self._placer.has_chosen(sent_with):
+                return self._placer.patience_s
+        return math.inf
+
+    def _watch(
+        self, runs: Sequence[Run], standing: Standing, patience_s: float, progress: TuningProgress
+    ) -> Watcher:
+        spent = self._budget.spent(run for run in standing.runs if run not in runs)
+        watcher = Watcher(runs, self._budget, spent, patience_s, self._warn)
+        try:
+            with progress.waiting(runs) as tick:
+                watcher.wait(tick)
+        except KeyboardInterrupt:
+            self._leave(runs)
+            raise
+        for run in runs:
+            if run.status.state == CANCELLED and not stop_of(run):
                 raise SystemFailure(f"Job {run.record.job_id} was cancelled.")
+        return watcher
+
+    def _leave(self, runs: Sequence[Run]) -> None:
+        """Trials go on after Ctrl-C only if the scheduler has their time limit."""
+        if self._has_no_limit:
+            withdraw(runs, self._cluster, self._warn)
