@@ -1,4 +1,4 @@
-"""A state machine that submits, resumes, cancels and deletes at random, with faults throughout.
+"""State machines that submit, tune, resume, cancel and delete at random, with faults throughout.
 
 The simulated Slurm is the oracle: it knows which jobs it has, whatever the records say.
 """
@@ -25,8 +25,13 @@ from hypothesis.stateful import (
 from support.install import Install
 from support.recipes import echo_recipe, recipe
 from support.simulated_slurm import COLLEAGUE, FAULTS, OWNER, Killed, SimulatedSlurm, files_in
+from support.tuning import CRASH, WorkingSlurm
 
 _FAULTS = st.lists(st.none() | st.sampled_from(FAULTS), max_size=4)
+# What befalls the next trials of a tuning, or its launcher. None lets a trial pass.
+_FATES = st.lists(
+    st.sampled_from([None, CRASH, "NODE_FAIL", "RUNNING", KeyboardInterrupt, Killed]), max_size=5
+)
 _PICK = st.integers(0, 50)
 _USERS = st.sampled_from([OWNER, OWNER, COLLEAGUE])
 _LIVE = ("PENDING", "RUNNING")
@@ -224,7 +229,70 @@ class ExactlyOnce(RuleBasedStateMachine):
             self.totals["jobs in Slurm"] += len(self.slurm.jobs)
 
 
-def run_sequences(count, steps, random_seed):
+class TrialsOnce(RuleBasedStateMachine):
+    """Tunes and resumes, while trials fail, hang or lose their nodes, and launchers die."""
+
+    BUDGET = 2.5
+
+    def __init__(self, totals):
+        super().__init__()
+        self.totals = totals
+        self.folder = tempfile.TemporaryDirectory()
+        image = {"image": "example/torch:1", "runtime": "pyxis"}
+        settings = {"gpu_type": "h100", "slurm": {"gpu_partition": "gpu"}, "container": image}
+        self.site = Install(Path(self.folder.name), **settings)
+        self.slurm = WorkingSlurm(self.outcome)
+        self.fates, self.has_begun = [], False
+
+    def outcome(self, record):
+        self.no_candidate_runs_twice_at_once()
+        fate = self.fates.pop(0) if self.fates else None
+        if isinstance(fate, type):
+            raise fate
+        return fate or {"a": 800, "b": 1000}[record["env"]["MODE"]]
+
+    def tune(self, flags=""):
+        job = "-w pretrain_llama3.1_tiny -d bf16 --scale 8 --sweep-env MODE=a,b --trial-time 1m"
+        line = "tune --resume" if self.has_begun else f"tune {job} --budget {self.BUDGET}"
+        self.has_begun = True
+        try:
+            with self.slurm.installed(), contextlib.suppress(Killed):
+                return self.site.call(f"{line} {flags}", code=None)
+        finally:
+            self.slurm.faults, self.slurm.is_down = [], False
+
+    @rule(fates=_FATES, faults=_FAULTS, gives_nodes=st.booleans())
+    def tune_or_resume(self, fates, faults, gives_nodes):
+        self.fates, self.slurm.faults = fates, list(faults)
+        self.slurm.place = lambda asked, _: ["n1"] if gives_nodes or not asked else None
+        self.tune()
+
+    @precondition(lambda self: self.slurm.live())
+    @rule(pick=_PICK)
+    def cancel(self, pick):
+        self.slurm.end(_one(self.slurm.live(), pick), "CANCELLED")
+
+    @invariant()
+    def no_candidate_runs_twice_at_once(self):
+        modes = [re.search(r"export MODE=(\w)", job.script)[1] for job in self.slurm.live()]
+        assert len(set(modes)) == len(modes)
+
+    @invariant()
+    def the_budget_holds(self):
+        assert 8 * self.slurm.node_seconds / 3600 <= self.BUDGET
+
+    def teardown(self):
+        with self.folder:
+            self.fates = []
+            tuning = json.loads(self.tune("--json" + " --budget 99" * self.has_begun).out)
+            job_ids = [job_id for each in tuning["candidates"] for job_id in each["job_ids"]]
+            assert sorted(job_ids) == [job.id for job in self.slurm.jobs]
+            best = next(each for each in tuning["candidates"] if each["settings"]["MODE"] == "b")
+            assert not self.slurm.live() and best["place"] in ("winner", "failed")
+            self.totals["trials"] += len(job_ids)
+
+
+def run_sequences(count, steps, random_seed, machine=ExactlyOnce):
     """Raises with the shortest failing sequence. Otherwise gives how often each thing was done."""
     totals = Counter()
     chosen = settings(
@@ -237,10 +305,10 @@ def run_sequences(count, steps, random_seed):
     )
 
     @seed(random_seed)
-    def machine():
-        return ExactlyOnce(totals)
+    def new_machine():
+        return machine(totals)
 
-    run_state_machine_as_test(machine, settings=chosen)
+    run_state_machine_as_test(new_machine, settings=chosen)
     return totals
 
 

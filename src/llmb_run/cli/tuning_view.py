@@ -10,7 +10,7 @@ from llmb_run.config.resources import clock
 from llmb_run.planning.sweeps import in_words
 from llmb_run.runs.run import Run
 from llmb_run.workflows.tune.model import TunedCandidate, Tuning
-from llmb_run.workflows.tune.ranking import CLOSE_RUNS, CONFIRMING_RUNS, MOST_RUNS
+from llmb_run.workflows.tune.ranking import CONFIRMING_RUNS, MOST_RUNS
 from llmb_run.workflows.tune.tuner import TuningProgress
 
 _WIDTH = 100
@@ -56,7 +56,7 @@ def plan_text(plan: Tuning) -> str:
             table(["", "MEMORY/DEVICE", "SETTINGS"], rows),
             *_left_out(plan),
             f"A trial times {plan.timed_steps} steps, within {clock(plan.trial_time_s)}. The "
-            f"leaders get {CONFIRMING_RUNS} trials, or {CLOSE_RUNS} to {MOST_RUNS} if they are close.",
+            f"leaders get {CONFIRMING_RUNS} trials, or up to {MOST_RUNS} if they are close.",
             budget,
         ]
     )

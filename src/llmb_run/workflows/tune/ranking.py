@@ -12,8 +12,8 @@ CONFIRMING_RUNS = 3
 CLOSE_RUNS = 6
 # The trials of a candidate that noise or a lack of pairs leaves undecided even then.
 MOST_RUNS = 12
-# A look after the one at CLOSE_RUNS asks for this much, so that it adds few false winners.
-_LATE_LEAD = 1.015
+# Weaker evidence must surely show this lead: that of different nodes, or of a second look.
+_LEAD_IN_DOUBT = 1.015
 # The repeats end early only for a lead that is surely this large.
 _CLEAR_LEAD = 1.02
 # A few nodes may all be slow by chance.
@@ -71,7 +71,8 @@ class Ranking:
     def _is_slower(self, number: int) -> bool:
         lead = self.lead_over(number)
         is_late = len(lead.pairs) >= (CLOSE_RUNS + MOST_RUNS) / 2
-        if len(lead.pairs) >= CLOSE_RUNS and lead.exceeds(_LATE_LEAD if is_late else 1):
+        least = _LEAD_IN_DOUBT if is_late or not lead.on_same_nodes else 1
+        if len(lead.pairs) >= CLOSE_RUNS and lead.exceeds(least):
             return True
         # A winner is always measured against a runner-up that has been confirmed.
         if number == self.order[1] and len(lead.pairs) < CONFIRMING_RUNS:
@@ -126,5 +127,13 @@ def _is_clear(lead: Comparison) -> bool:
         return lead.exceeds(_CLEAR_LEAD)
     if not lead.on_same_nodes:
         return count >= CONFIRMING_RUNS and lead.exceeds(_CLEAR_LEAD_ON_OTHER_NODES)
-    least = _CLEAR_LEAD_OF_ONE_PAIR if count < CONFIRMING_RUNS else 1
-    return lead.exceeds(_CLEAR_LEAD) and all(pair.ratio > least for pair in lead.pairs)
+    if not lead.exceeds(_CLEAR_LEAD):
+        return False
+    if count >= CONFIRMING_RUNS:
+        return all(pair.ratio > 1 for pair in lead.pairs)
+    earlier, later = lead.pairs
+    # One slow spell may have covered both trials of the slower, if they lay between the other's.
+    is_enclosed = (
+        earlier.first.order < earlier.second.order < later.second.order < later.first.order
+    )
+    return not is_enclosed and min(earlier.ratio, later.ratio) > _CLEAR_LEAD_OF_ONE_PAIR

@@ -94,6 +94,7 @@ class Tuner:
         self._forgiven = {run.record.id for run in standing.runs if run.status.ended}
         progress.began(plan_of(self._budget, standing.runs))
         while True:
+            standing = self._standing()
             if live := [run for run in standing.runs if not run.status.ended]:
                 self._watch(live, standing, self._patience_s(live, standing.batch), progress)
             elif missing := standing.missing():
@@ -106,7 +107,6 @@ class Tuner:
                 self._plan_round(standing.batch, counts)
             else:
                 return outcome_of(self._budget, standing, is_settled=True)
-            standing = self._standing()
 
     @property
     def _budget(self) -> Budget:
