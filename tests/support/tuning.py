@@ -39,6 +39,7 @@ class WorkingSlurm(SimulatedSlurm):
         self.records, self.most_live = [], 0
         # By job id: when one that hangs began, and how long an ended one has run.
         self._hangs_since, self._ran_s = {}, {}
+        self._down_s = 0
 
     @property
     def node_seconds(self):
@@ -46,6 +47,8 @@ class WorkingSlurm(SimulatedSlurm):
 
     def sleep(self, seconds):
         super().sleep(seconds)
+        self._down_s = self._down_s + seconds if self.is_down else 0
+        self.is_down &= self._down_s < 30  # a controller comes back
         self.most_live = max(self.most_live, len(self.live()))
         for job in self.live():
             if self._hangs_since:  # and holds the nodes
