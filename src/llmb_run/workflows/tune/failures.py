@@ -64,7 +64,7 @@ def since_last_result(
         run
         for run in failed
         if run.record.id not in forgiven
-        and not (good and good[-1].record.submitted_at > run.record.submitted_at)
+        and not (good and good[-1].record.order > run.record.order)
     ]
 
 

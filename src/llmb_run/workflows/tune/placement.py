@@ -68,7 +68,7 @@ class Placer:
         if failure:
             # The nodes may be to blame, so it is tried on others.
             suspects = self._nodes_of(failure)
-            works_since = last_good and last_good.record.submitted_at > failure.record.submitted_at
+            works_since = last_good and last_good.record.order > failure.record.order
             if suspects & nodes or not works_since:
                 may_avoid = not (self._listed or self._has_just_missed)
                 return Placement(turn[:1], avoided=suspects if may_avoid else frozenset())
@@ -128,6 +128,6 @@ def _unanswered_failure(number: int, standing: Standing) -> Run | None:
     """The candidate's latest trial that ran, if it failed."""
     trials = standing.trials[number]
     latest = max(
-        [*trials.good, *trials.failed], key=lambda run: run.record.submitted_at, default=None
+        [*trials.good, *trials.failed], key=lambda run: run.record.order, default=None
     )
     return latest if latest in trials.failed else None

@@ -27,7 +27,7 @@ def sample_of(run: Run) -> Sample:
     return Sample(
         job_id=str(run.record.job_id),
         rate=result.tokens_per_s,
-        order=run.record.submitted_at,
+        order=run.record.order,
         nodes=frozenset(result.nodes),
         platform=platform | {"device": result.device or ""},
         software=software | {"image": ",".join(images), "code": _code_of(run)},

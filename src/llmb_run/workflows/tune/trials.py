@@ -82,7 +82,7 @@ class Standing:
         good = self.trials[number].good
         out = [trials for trials in self.trials.values() if trials.given_up]
         if any(
-            trials.failed[-1].record.submitted_at > good[-1].record.submitted_at for trials in out
+            trials.failed[-1].record.order > good[-1].record.order for trials in out
         ):
             return {number: len(good) + 1}
         return {}
@@ -120,4 +120,4 @@ def _trials_of(tally: Tally, request: Request, forgiven: Collection[str]) -> Tri
 
 
 def _oldest_first(runs: Iterable[Run]) -> list[Run]:
-    return sorted(runs, key=lambda run: run.record.submitted_at)
+    return sorted(runs, key=lambda run: run.record.order)
