@@ -108,6 +108,8 @@ def unused_resources(cluster: Cluster, job: NativeJob) -> Iterator[str]:
     for resource, option in _OPTION_OF_RESOURCE.items():
         if getattr(asked, resource) in (None, False, NO_MEMORY_REQUEST) or option in options:
             continue
+        if option == "time" and job.ends_itself:
+            continue
         if cluster.slurm.omits(option):
             yield f"{resource} has no effect, as slurm.omit has {option}: {LOSSES[option]}."
         else:
