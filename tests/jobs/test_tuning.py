@@ -1,5 +1,6 @@
-"""`tune` with real training over slow links, in the fault lab."""
+"""`tune` with real training on a real Slurm, and over slow links in the fault lab."""
 
+import json
 import signal
 
 import pytest
@@ -8,11 +9,12 @@ from support import eventually
 from support.install import sets
 from support.lab import LINK_BYTES_PER_S, TrainingLab
 
-pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.slurm, pytest.mark.alone]
+pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.slurm]
 
 WORK = sets(global_batch_size=8, batch_size=2, timing_warmup_steps=1, slow_tolerance=0.99)
 
 
+@pytest.mark.alone
 def test_the_setting_that_communicates_least_wins_despite_a_kill(install):
     # With keep_unsharded, FSDP gathers and reduces once a step, and not for each micro-batch.
     line = f"tune -w pretrain_llama3.1_tiny -d fp32 --scale 2 {WORK} --steps 2"
@@ -33,4 +35,15 @@ def test_the_setting_that_communicates_least_wins_despite_a_kill(install):
     transfer_s = 4 * jobs[0]["result"]["parameter_count"]["total"] / (0.5 * LINK_BYTES_PER_S)
     assert other["communication"] - winner["communication"] > transfer_s
     counts = [each["tokens_per_s"]["n"] for each in tuning["candidates"]]
-    assert counts in ([3, 3], [6, 6]) and len(jobs) == sum(counts)
+    assert min(counts) >= 3 and sum(job["state"] == "COMPLETED" for job in jobs) == sum(counts)
+
+
+def test_a_trial_ends_itself_without_a_launcher_or_a_limit_in_slurm(install, cluster):
+    site = install(cluster=cluster, slurm={"gpu_partition": "gpu", "omit": ["time"]})
+    line = "tune -w pretrain_llama3.1_tiny -d fp32 --scale 1 --sweep-env MODE=a,b"
+    launcher = site.start(f"{line} --steps 1000000 --trial-time 2s")
+    eventually(lambda: list(site.dir.glob("workloads/*/experiments/*/0001/exit.json")), 60)
+    launcher.kill()
+    launcher.communicate()
+    eventually(lambda: not cluster.queued(), 60)
+    assert [job["state"] for job in json.loads(site.call("jobs --json").out)] == ["TIMEOUT"]

@@ -63,8 +63,7 @@ def since_last_result(
     return [
         run
         for run in failed
-        if run.record.id not in forgiven
-        and not (good and good[-1].record.order > run.record.order)
+        if run.record.id not in forgiven and not (good and good[-1].record.order > run.record.order)
     ]
 
 

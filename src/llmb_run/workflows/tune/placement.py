@@ -127,7 +127,5 @@ class Placer:
 def _unanswered_failure(number: int, standing: Standing) -> Run | None:
     """The candidate's latest trial that ran, if it failed."""
     trials = standing.trials[number]
-    latest = max(
-        [*trials.good, *trials.failed], key=lambda run: run.record.order, default=None
-    )
+    latest = max([*trials.good, *trials.failed], key=lambda run: run.record.order, default=None)
     return latest if latest in trials.failed else None

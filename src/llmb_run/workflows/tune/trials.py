@@ -81,9 +81,7 @@ class Standing:
         number = self.ranking.order[0]
         good = self.trials[number].good
         out = [trials for trials in self.trials.values() if trials.given_up]
-        if any(
-            trials.failed[-1].record.order > good[-1].record.order for trials in out
-        ):
+        if any(trials.failed[-1].record.order > good[-1].record.order for trials in out):
             return {number: len(good) + 1}
         return {}
 

@@ -1,6 +1,7 @@
 """Watching the trials under way, and cancelling those that overrun or cannot start."""
 
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 
@@ -15,8 +16,8 @@ from llmb_run.workflows.tune.budget import Budget
 from llmb_run.workflows.tune.stops import Reason, Stop, note_stop, stop_of
 
 _QUEUED = (state.PENDING, "REQUEUED", "REQUEUE_HOLD")
-# Slurm's reason for a job whose nodes are down, drained or reserved.
-_NODES_UNAVAILABLE = "ReqNodeNotAvail"
+# Slurm's reason for a job whose nodes are down or drained. For busy ones it goes on otherwise.
+_NODES_DOWN = re.compile(r"ReqNodeNotAvail(, ?UnavailableNodes:\S+)?")
 # Two of a scheduler's reports of the elapsed time may disagree by this much.
 _ELAPSED_JITTER_S = 5
 _CANCEL_PAUSE_S = 3
@@ -92,7 +93,7 @@ class Watcher:
             if status.ended and run not in self._ended_cost:
                 self._ended_cost[run] = self._budget.spent([run])
                 self._last_served = now
-            elif status.state == state.RUNNING and not self._was_requeued(run):
+            elif status.state == state.RUNNING and not (status.doubt or self._was_requeued(run)):
                 self._elapsed_s[run] = status.elapsed_s or 0
                 started_at = now - self._elapsed_s[run]
                 self._started_at[run] = min(started_at, self._started_at.get(run, started_at))
@@ -129,7 +130,7 @@ class Watcher:
 
     def _is_stuck(self, run: Run) -> bool:
         idle_s = time.monotonic() - self._last_served
-        if self._patience_s < math.inf and _NODES_UNAVAILABLE in (run.status.reason or ""):
+        if self._patience_s < math.inf and _NODES_DOWN.fullmatch(run.status.reason or ""):
             return idle_s > _CANCEL_PAUSE_S
         return idle_s > self._patience_s
 
