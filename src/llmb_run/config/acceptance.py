@@ -25,6 +25,7 @@ def _as_mapping(value: Any) -> Any:
 class Expectation(Model):
     """What a healthy part reaches, in its check's unit, and the share of it that it may lack."""
 
+    strict_keys = True
     value: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     tolerance: Tolerance = 0.1
 
@@ -38,6 +39,7 @@ Expected = Annotated[
 class AcceptanceSettings(Model):
     """The `acceptance` section."""
 
+    strict_keys = True
     expect: dict[CheckName, Expected] = {}
     tolerance: dict[CheckName, Annotated[float, Field(gt=0, lt=1)]] = {}
     oversubscription: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None

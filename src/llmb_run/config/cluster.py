@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, ValidationInfo
 
 from llmb_run.config.acceptance import AcceptanceSettings
+from llmb_run.config.guarded_keys import near_misses
 from llmb_run.config.kubeflow import Kubeflow
 from llmb_run.config.models import (
     Count,
@@ -43,6 +44,13 @@ def _image(image: str, info: ValidationInfo) -> str:
     if is_file_name or image.startswith(("~", "./", "../", "$")):
         return str(located(image, info))
     return image
+
+
+def _secret_name(name: str) -> str:
+    """An entry such as `A B` or `A=value` would protect nothing."""
+    if not re.fullmatch(r"[A-Za-z_][\w.-]*", name):
+        raise ValueError("must list only names, with commas between them, as in [MY_KEY, OTHER]")
+    return name
 
 
 class Container(Model):
@@ -97,7 +105,7 @@ class ClusterConfig(Model):
     profiler: Annotated[Literal["torch", "nsys"], Lower] = "torch"
     install: Install = Field(default_factory=Install)
     environment: Environment = {}
-    secrets: Annotated[list[str], Listed] = []
+    secrets: Annotated[list[Annotated[str, AfterValidator(_secret_name)]], Listed] = []
     slurm: dict[str, Any] = {}
     resources: Resources = Field(default_factory=Resources)
     container: Container | None = None
@@ -151,9 +159,11 @@ def find_config() -> Path:
 
 
 def read_cluster(path: Path, warn: Warn) -> Cluster:
-    """Read a config of either schema version. Unknown keys go to `warn`."""
+    """Read a config of either schema version. Harmless unknown keys go to `warn`."""
     written = read_yaml(path)
     data = _flattened(written, path)
+    if problems := list(near_misses(data, path)):
+        raise UserError(*problems)
     config = validate(ClusterConfig, data, path, warn)
     slurm = read_slurm(data.get("slurm") or Section(), path, warn)
     # A version 1 file may do without the section, and so use the default partition.

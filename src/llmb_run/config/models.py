@@ -36,6 +36,8 @@ class _Context:
 
     path: Path | None
     unknown_keys: list[str] = field(default_factory=list)
+    # Whether one of them is in a model with `strict_keys`.
+    must_refuse: bool = False
 
     def prefix(self, line: int | None) -> str:
         """The start of a message about this line, such as "jobs.yaml:12: "."""
@@ -48,6 +50,8 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
     # True where the file belongs to another program, which knows more keys than we do.
     open_ended: ClassVar[bool] = False
+    # True where ignoring a key could turn a failure into a pass.
+    strict_keys: ClassVar[bool] = False
     # Keys that are unknown here, and where each belongs.
     misplaced: ClassVar[dict[str, str]] = {}
 
@@ -76,6 +80,7 @@ class Model(BaseModel):
                 line = data.lines[key] if isinstance(data, Section) else None
                 hint = cls.misplaced.get(key) or suggest(key, known).strip()
                 hint = hint or f"Known here: {', '.join(known)}."
+                info.context.must_refuse |= cls.strict_keys
                 info.context.unknown_keys.append(
                     f"{info.context.prefix(line)}unknown key '{key}'. {hint}"
                 )
@@ -86,7 +91,7 @@ class Model(BaseModel):
 def validate(model: type[M], data: Any, path: Path | None, warn: Warn | None = None) -> M:
     """Check data against a model, and raise every problem with its line.
 
-    Unknown keys go to `warn`; without it they are errors.
+    Unknown keys go to `warn`; without it, or with `strict_keys`, they are errors.
     """
     context = _Context(path)
     try:
@@ -97,7 +102,7 @@ def validate(model: type[M], data: Any, path: Path | None, warn: Warn | None = N
             for found in error.errors()
         ]
         raise UserError(*problems, *context.unknown_keys) from None
-    if warn is not None:
+    if warn is not None and not context.must_refuse:
         for message in context.unknown_keys:
             warn(message)
     elif context.unknown_keys:
