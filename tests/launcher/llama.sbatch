@@ -19,6 +19,16 @@
 
 cd /install/workloads/pretrain_llama3.1/experiments/pretrain_llama3.1_8b_bf16_gpus16/0001 || exit 1
 
+# Wait until the log's filter has written everything, or 5 s if a leftover process keeps it open.
+filter_pid=
+finish_log() {
+    exec &>/dev/null
+    for _ in {1..250}; do
+        kill -0 "$filter_pid" || break
+        sleep 0.02
+    done
+}
+
 # Write exit.json, which tells how the job ended after the scheduler has forgotten it.
 record_exit() {
     printf '{"schema_version": 1, "job_id": "%s", "exit_code": %s, "stop": "%s", "elapsed_s": %d}\n' \
@@ -38,8 +48,26 @@ rm -f stop result.json
 trap 'request_stop time_limit' USR1
 trap 'request_stop cancelled' USR2
 trap 'request_stop terminated' TERM
-trap 'record_exit $?' EXIT
+trap 'record_exit $?; finish_log' EXIT
 record_exit null # no exit code yet: the job is running
+
+# All output reaches the log through this filter, which masks secrets. It ignores the signals that
+# stop a job, so that the log has the last lines.
+mask_secrets() {
+    trap '' HUP INT TERM USR1 USR2
+    PYTHONPATH=/install/.llmb/code/HASH exec "$1" -S -m llmb_run.contract.log_filter HF_TOKEN
+}
+for filter_python in python python3; do
+    if (mask_secrets "$filter_python") </dev/null &>/dev/null; then
+        exec > >(mask_secrets "$filter_python") 2>&1
+        filter_pid=$!
+        break
+    fi
+done
+if [[ -z $filter_pid ]]; then
+    echo "WARNING: $HOSTNAME has no Python 3.9 or later. This log is masked when the job ends."
+    touch .unmasked
+fi
 
 # Mark where this attempt's log begins. One that a node failure ended has left no last line.
 if ((${SLURM_RESTART_COUNT:-0} > 0)); then

@@ -1,27 +1,22 @@
 """Secrets reach the job and no file or output, and masking alters nothing else."""
 
-import io
 import json
-import os
 import re
 import shlex
-import tarfile
 from pathlib import Path
 from urllib.parse import quote, quote_plus
 
 import pytest
 import yaml
-import zstandard
 
 from llmb_run import api
-from llmb_run.contract.secrets import holds_secret, is_secret, masked_value, scrubbed
+from llmb_run.contract.secrets import holds_secret, is_secret, masked_value, scrubbed, secret_values
 from llmb_run.runs.scrubbing import Scrubber
-from support.recipes import own_workload, recipe, recorded_run
+from support.recipes import complete_runs, own_workload, recipe, recorded_run
+from support.secrets import AWKWARD, SLURM, archived, leaks, stand_in_slurm
 
 LLAMA = "-w pretrain_llama3.1_tiny -d fp32 --scale 1"
-SLURM = {"slurm": {"gpu_partition": "gpu"}, "gpus_per_node": 1}
 PROXY = "http://alice:MadeUp1@proxy.invalid:3128"
-AWKWARD = "MadeUp \"é'\\/&@:1"
 
 # It stores what it got outside the install, then prints it and fails with it.
 TALKER = """
@@ -44,33 +39,10 @@ main(Talker)
 def sbatch(tmp_path, monkeypatch):
     """A stand-in for Slurm's clients. Gives a function that reads the last job's variables."""
     folder = tmp_path / "bin"
-    folder.mkdir()
-    scripts = {
-        "sbatch": f"env -0 >{folder}/env; echo $$",
-        "squeue": "",
-        "sacct": "",
-        "scontrol": "",
-    }
-    for name, script in scripts.items():
-        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
-        (folder / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", stand_in_slurm(folder, f"env -0 >{folder}/env; echo $$")["PATH"])
     return lambda: dict(
         item.split("=", 1) for item in (folder / "env").read_text().split("\0") if item
     )
-
-
-def leaks(site):
-    files = [path for path in site.dir.rglob("*") if path.is_file() and path != site.config]
-    return [path for path in files if b"MadeUp" in path.read_bytes()]
-
-
-def archived(site, **env):
-    """The text of each file in a new archive, by its name."""
-    path = site.dir.parent / "a.tar.zst"
-    site.call("archive -o", path, env=env)
-    with zstandard.open(path) as stream, tarfile.open(fileobj=io.BytesIO(stream.read())) as tar:
-        return {Path(member.name).name: tar.extractfile(member).read().decode() for member in tar}
 
 
 def test_names_in_their_usual_spellings():
@@ -104,6 +76,116 @@ def test_names_in_their_usual_spellings():
 def test_only_the_secret_inside_a_value_is_masked(template):
     for password in ("MadeUp1", "pw", "Made@Up", "Made/Up+1=", "Made%40Up:1"):
         assert masked_value("ANY", template.format(password)) == template.format("***")
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "scheme"),
+    [
+        ("ANY", "Authorization={},team=a", "Bearer "),
+        ("ANY", "authorization={}", "Bearer%20"),
+        ("ANY", "-H 'Authorization: {}' -v", "Basic "),
+        ("ANY", '{{"Authorization":"{}"}}', "token "),
+        ("ANY", "X-Api-Key: {}", ""),
+        ("ANY", "Cookie: {}", "session="),
+        ("ANY", "Bearer {}", ""),
+        ("ANY", '{{"password":"{}"}}', ""),
+        ("ANY", "-u alice:{} -v", ""),
+        ("ANY", "curl -su alice:{} a.invalid", ""),
+        ("ANY", "--user='alice:{}'", ""),
+        ("ANY", "alice:{}", ""),
+        ("ANY", "alice:{}@db:5432", ""),
+        ("ANY", "docker login -u bob -p {} registry.invalid", ""),
+        ("ANY", "https://hooks.slack.invalid/services/{}", "T000/B000/"),
+        ("ANY", "https://chat.invalid/api/webhooks/{}", "123/"),
+        ("SLACK_URL", "https://chat.invalid/{}", "in/"),
+        ("OTLP_HEADERS", "x-team={}", ""),
+    ],
+)
+def test_a_secret_is_known_by_its_form(name, template, scheme):
+    value = template.format(f"{scheme}MadeUpTokenA123")
+    assert masked_value(name, value) == masked_value(name, template.format("***"))
+    assert masked_value(name, value) == template.format("***")
+    assert scrubbed("got MadeUpTokenA123.", secret_values({name: value})) == "got ***."
+
+
+def test_well_known_tokens_are_secret_under_any_name():
+    prefixes = "hf_ ghp_ github_pat_11A_ glpat- nvapi- sk-proj- xoxb-12-34- eyJhbGciOiJ.eyJzdWIi."
+    tokens = [f"{prefix}MadeUpTokenA123" for prefix in prefixes.split()]
+    for token in (*tokens, "AKIAMADEUP0123456789", "hf_" + "x" * 34):
+        assert masked_value("ANY", f"--x {token} -v") == "--x *** -v"
+
+
+def test_ordinary_settings_and_output_stay():
+    lines = """python -u train.py|docker run -u bob:bench x|-u 1000:1000|--user $(id -u):$(id -g)
+        |rsync -u host:/a b|date -u +%H:%M|max_tokens=128|TOKENIZERS_PARALLELISM=false|mlx5_0:1
+        |backend:cudaMallocAsync|/ckpt/hf_Llama31Instruct8B/x|hf_tokenizer_config|sk-learn-1-4-cpu
+        |https://docs.invalid/hooks/index.html|PASS: all_reduce 412 GB/s|PASS=8 FAIL=0
+        |Authorization: required|Bearer token is missing|time to first token: 12ms|node01:29500
+        |git@git.invalid:a/b.git|user:alice@corp.invalid|llama3:8B-Instruct|ssh login01 -p 2222
+        |Authorization=*** --fast|tokenizer:Llama3Tokenizer|pad_token = tokenizer.eos_token"""
+    texts = [text.strip() for text in lines.split("|")]
+    assert [masked_value("ANY", text) for text in texts] == texts
+
+
+def test_runs_that_differ_only_in_a_token_are_one_configuration(install, sbatch):
+    site = install(**SLURM)
+    for number in "12":
+        given = {
+            "OTEL_EXPORTER_OTLP_HEADERS": f"Authorization=Bearer MadeUpTokenA{number}",
+            "EXTRA_HEADER": f"Authorization: Bearer MadeUpTokenB{number}",
+            "EXTRA_ARGS": f"--lr 3 login MadeUpTokenC{number}",
+        }
+        flags = [f"--env={name}={value}" for name, value in given.items()]
+        shell = {"WANDB_API_KEY": f"MadeUpTokenC{number}", "LLMB_SKIP_PP": "1"}
+        shown = site.call(f"submit {LLAMA}", *flags, env=shell)
+        assert sbatch().items() >= given.items() and "MadeUp" not in str(shown)
+    complete_runs(site)
+    for line in ("report -o m.prom", "report -o r.md", "report -o r.json", "history -o h.csv"):
+        site.call(line)
+    [configuration] = json.loads((site.dir / "r.json").read_text())["configurations"]
+    assert configuration["env"]["EXTRA_ARGS"] == "--lr 3 login ***"
+    assert len(configuration["job_ids"]) == 2 and not leaks(site)
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        ("secret: [MINE]", "unknown key 'secret'. Write `secrets:` at the top level."),
+        ("Secrets: [MINE]", "Write `secrets:`"),
+        ("secerts: [MINE]", "Write `secrets:`"),
+        ("secret_names: [MINE]", "Write `secrets:`"),
+        ("slurm: {secrets: MINE}", "'slurm.secrets'"),
+        ("install: {secrets: [MINE]}", "'install.secrets'"),
+        ("environment: {secrets: MINE}", "'environment.secrets'"),
+        ("kubeflow: {secrets: ours}", "or `secret:` here"),
+        ("workloads: {config: {a: {secrets: [MINE]}}}", "'workloads.config.a.secrets'"),
+        ("secrets: MINE OTHER", "must list only names"),
+        ("acceptence: {}", "Write `acceptance:`"),
+        ("accept: {}", "Write `acceptance:`"),
+        ("expect: {storage_write: 20}", "Write `expect:` under `acceptance:`."),
+        ("limits: {tolerances: {matmul: 0.1}}", "Write `tolerance:` under"),
+        ("acceptance: {expected: {storage_write: 20}}", "Did you mean 'expect'?"),
+        ("acceptance: {storage_write: 20}", "Known here: expect"),
+        ("acceptance: {expect: {matmul: {value: 1, tolerence: 0}}}", "Did you mean 'tolerance'?"),
+    ],
+)
+def test_a_near_miss_of_a_key_that_protects_or_judges_is_an_error(install, written, message):
+    site = install()
+    before = site.config.read_text()
+    site.config.write_text(f"{before}{written}\n")
+    err = site.call("jobs", code=1).err
+    assert f"{site.config}:{before.count(chr(10)) + 1}: " in err and message in err
+
+
+def test_other_unknown_keys_stay_warnings(install):
+    site = install(
+        colour="blue",
+        security="high",
+        environment={"SECRET": "1", "EXPECTED": "1"},
+        slurm={"gpu_partition": "gpu", "oversubscribe": "yes"},
+        kubeflow={"secret": "ours", "tolerations": "none"},
+    )
+    assert site.call("jobs").err.count("WARNING") == 4
 
 
 def test_addresses_with_and_without_a_secret():
@@ -237,6 +319,8 @@ def test_exported_variables_are_those_of_env(install, monkeypatch):
         ("--slurm-arg=--export=MINE=MadeUp1", "takes no dashes"),
         ("--slurm-arg export=A_KEY=Made,MadeUp1", "variable 2 is neither"),
         ("--slurm-arg export=A_KEY=MadeUp1 --env A_KEY=MadeUp2", "both set A_KEY"),
+        ("--slurm-arg 'comment=Bearer MadeUp123'", "--slurm-arg comment holds a secret"),
+        ("--tag hf_MadeUpTokenA123", "The tag holds a secret"),
         (f"--env {PROXY}?a=b", "is not a variable name"),
         (f"--set dataset={PROXY}", "must be a hub id or a path"),
         (f"--set seq_len={PROXY}", "must be a whole number"),
@@ -261,6 +345,7 @@ def test_pods_get_a_login_secret_by_reference(install):
     assert references(secret="ours")["MINE"] == {"name": "ours", "key": "MINE", "optional": True}
     for kubeflow, message in (
         ({"secret": "ours"}, "https_proxy holds a secret"),
+        ({"annotations": {"notify": "https://hooks.a.invalid/MadeUp123"}}, "notify holds a secret"),
         ({"image": "alice:MadeUp1@registry.invalid/torch"}, "no password in an image"),
     ):
         site = install(scheduler="kubeflow", kubeflow=kubeflow, environment={"https_proxy": PROXY})

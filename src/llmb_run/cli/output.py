@@ -8,6 +8,7 @@ import typer
 
 from llmb_run.contract.files import to_json, write_output_file
 from llmb_run.contract.paths import output_path
+from llmb_run.contract.secret_forms import without_secret_forms
 
 _COLOURS = {
     **dict.fromkeys(("COMPLETED", "PASS", "ok"), "green"),
@@ -33,7 +34,7 @@ def warn(text: str) -> None:
     """Print a warning, unless the same one has been printed already."""
     if text not in _warned:
         _warned.add(text)
-        print_err(f"WARNING: {text}")
+        print_err(f"WARNING: {without_secret_forms(text)}")
 
 
 def error(text: str) -> None:

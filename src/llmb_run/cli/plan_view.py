@@ -7,7 +7,6 @@ from llmb_run.cli.output import print_err, print_json, print_out, table
 from llmb_run.config.resources import clock
 from llmb_run.contract.dataset.folders import SHOWN_FILES
 from llmb_run.contract.files import Json
-from llmb_run.contract.secrets import masked
 from llmb_run.planning.job import Job, NativeJob, native_jobs
 from llmb_run.planning.sweeps import differing, in_words
 from llmb_run.workflows.plan import PlannedJob
@@ -78,7 +77,7 @@ def _swept(jobs: Sequence[NativeJob]) -> dict[int, str]:
     """By a job's `id`, what tells it from the others of its workload, dtype and scale."""
     alike: dict[tuple[str, int], dict[int, Json]] = {}
     for key, job in {id(job): job for job in jobs}.items():
-        settings = masked({**job.overrides, **job.env}, job.secrets)
+        settings = job.masked({**job.overrides, **job.env})
         alike.setdefault((job.name, job.scale), {})[key] = settings
     return {
         key: in_words(swept)

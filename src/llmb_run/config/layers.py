@@ -51,6 +51,13 @@ def known_secrets(cluster: Cluster, names: Collection[str] = ()) -> set[str]:
     return {value for layer in layers for value in secret_values(layer, listed)}
 
 
+def job_secrets(
+    known: set[str], listed: Collection[str], *given: Mapping[str, Any]
+) -> frozenset[str]:
+    """The `known` secret values, and those in the variables and parameters of one job."""
+    return frozenset(known.union(*(secret_values(layer, listed) for layer in given)))
+
+
 def merged_resources(
     cluster: Cluster,
     workload: str,

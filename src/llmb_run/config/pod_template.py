@@ -14,6 +14,7 @@ from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from llmb_run.contract.errors import suggest
 from llmb_run.contract.files import Json
+from llmb_run.contract.secret_forms import without_secret_forms
 from llmb_run.contract.secrets import holds_secret
 
 CONTAINER = "node"
@@ -87,6 +88,8 @@ def read_annotations(value: Any, place: Place = ()) -> dict[str, str]:
     for name in entries:
         if not _QUALIFIED_NAME.fullmatch(name):
             raise _error((*place, name), "is not a name such as `example.org/name`. Correct it")
+        if without_secret_forms(entries[name]) != entries[name]:
+            raise _error((*place, name), "holds a secret, which would be stored. Remove it")
     return entries
 
 

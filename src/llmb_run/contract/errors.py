@@ -4,6 +4,8 @@ import difflib
 import errno
 from collections.abc import Iterable
 
+from llmb_run.contract.secret_forms import without_secret_forms
+
 _DISK_ADVICE = {
     errno.ENOSPC: "Free some space and try again. Earlier records are unharmed.",
     errno.EDQUOT: "Free some space and try again. Earlier records are unharmed.",
@@ -18,8 +20,9 @@ class LlmbError(Exception):
     exit_code = 2
 
     def __init__(self, *problems: str) -> None:
-        super().__init__("\n".join(problems))
-        self.problems = problems
+        # A message may quote what the user gave, or what another program printed.
+        self.problems = tuple(map(_without_secrets, problems))
+        super().__init__("\n".join(self.problems))
 
 
 class UserError(LlmbError):
@@ -45,6 +48,11 @@ class SystemFailure(LlmbError):
         where = f"{error.filename}: " if error.filename else ""
         advice = _DISK_ADVICE.get(error.errno or 0, "")
         return cls(f"{where}{error.strerror or error}. {advice}".strip())
+
+
+def _without_secrets(problem: str) -> str:
+    masked = without_secret_forms(problem)
+    return problem if masked == problem else masked  # it may be a subclass that has a fix
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ import re
 import socket
 
 from llmb_run import __version__
-from llmb_run.contract.secrets import masked
+from llmb_run.contract.secrets import masked, secret_values, unmistakable
 from llmb_run.contract.spec import JobSpec
 
 # Variables that tune speed are recorded even if they came from the user's shell or the image.
@@ -30,7 +30,8 @@ def node_name() -> str:
 def environment(spec: JobSpec) -> dict[str, str]:
     """The job's variables and those that tune speed, with secrets masked."""
     names = [name for name in os.environ if name in spec.environment or _TUNING.fullmatch(name)]
-    return masked({name: os.environ[name] for name in sorted(names)}, spec.secrets)
+    known = unmistakable(secret_values(os.environ, spec.secrets))
+    return masked({name: os.environ[name] for name in sorted(names)}, spec.secrets, known)
 
 
 def versions() -> dict[str, str]:

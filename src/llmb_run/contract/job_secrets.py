@@ -24,7 +24,8 @@ def with_secret_params(spec: JobSpec) -> JobSpec:
 def hide_secrets_in_output(spec: JobSpec) -> None:
     """Mask the job's secrets in what this process prints from now on, tracebacks included.
 
-    Only the job knows them all: nobody who reads its log later has the values of `--env`.
+    The job's log filter does not see a rank that is started by hand, or on a node with no Python
+    outside its container.
     """
     if values := secret_values(os.environ, spec.secrets):
         sys.stdout = _ScrubbingStream(sys.stdout, values)

@@ -6,11 +6,12 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, SupportsIndex, get_args
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.observations import Note
-from llmb_run.contract.secrets import scrubbed, secret_values
+from llmb_run.contract.secrets import is_ordinary, scrubbed, secret_values
 
 Better = Literal["higher", "lower"]
 Severity = Literal["fail", "warn"]
@@ -111,8 +112,8 @@ class Reporter(ABC):
             if isinstance(label_value, SupportsIndex):  # numpy's integers too
                 kept[label] = operator.index(label_value)
             elif label_value is not None:
-                kept[label] = str(label_value)
-        self._keep(Measurement(str(name), number, str(unit), better, kept, bool(judged)))
+                kept[label] = self._as_label(label_value)
+        self._keep(Measurement(self._as_label(name), number, str(unit), better, kept, bool(judged)))
 
     def flag(
         self,
@@ -153,6 +154,15 @@ class Reporter(ABC):
         """Record facts in words about this node or one of its devices, for `accept` to read."""
         texts = {name: self.without_secrets(str(value)) for name, value in facts.items()}
         self._keep(Note(topic, self.node, device, texts))
+
+    def _as_label(self, value: object) -> str:
+        """A name or a label, masked. One that is a mere word or number stays."""
+        return scrubbed(str(value), self._label_secrets)
+
+    @cached_property
+    def _label_secrets(self) -> list[str]:
+        values = secret_values(os.environ, self._secret_names)
+        return [value for value in values if not is_ordinary(value)]
 
     @abstractmethod
     def _keep(self, item: Measurement | Finding | Note) -> None:

@@ -4,18 +4,19 @@ A value is secret as a whole, by its name, or has a secret inside it, as a URL m
 Whatever is masked contains MASK, by which a reader knows to get the value afresh.
 """
 
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-MASK = "***"
+from llmb_run.contract.secret_forms import MASK as MASK
+from llmb_run.contract.secret_forms import Span, address_spans, form_spans, hidden, looks_random
+from llmb_run.contract.secret_forms import is_ordinary as is_ordinary
 
 # A shorter value, such as `1`, would match all over a log.
 _SHORTEST_SECRET = 6
-# A URL's user name that is this long and has no password is taken for a token.
-_SHORTEST_TOKEN = 12
 
 # The patterns are compiled when first used, as most commands need few of them.
 # Those for names are searched in the name's words, in capitals and joined by spaces.
@@ -44,22 +45,13 @@ _HARMLESS_WORD = (
 # A switch, or a tokenizer's special token.
 _HARMLESS_VALUE = r"(?i)0|1|true|false|yes|no|on|off|none|null|<\S+>"
 
-# People leave `@` and `/` unquoted in a password. But `host:443/` is a port, and `@sha256:` is an
-# image's digest.
-_USER_AND_PASSWORD = (
-    r"(?P<user>[^\s/:,\"\[]{0,256}):(?!\d+[/,;\"'])"
-    r"(?P<password>(?:(?!://)[^\s@]){0,2048}(?:@[^\s/@,\"]{0,256}(?=@)){0,8})@(?!sha256:)"
-)
-_URL_PASSWORD = rf"://{_USER_AND_PASSWORD}"
-_URL_TOKEN = rf"https?://([\w.~%+=-]{{{_SHORTEST_TOKEN},}})(?::|:x-oauth-basic)?@(?![^\s/@,]*@)"
-_URL_QUERY = r"(?i)[?&](?:token|key|auth|sig|[\w-]*signature|[\w-]+[_-]token)=([^\s&\"'#]+)"
+# Each secret name has one of these in it.
+_KEYWORDS = "token|key|secret|pass|pw|auth|cred|pat|jwt|bearer|webhook|cookie"
 _ASSIGNED_NAME = (
     r"(?<![\w-])(?P<dashes>--?)?(?P<name>[A-Za-z_][\w-]*)"
-    r"(?P<sign>=|[\"']?: +|(?(dashes) (?!-)|(?!)))"
+    r"(?P<sign>=| = |[\"']?: +|[\"']:|:(?![:/])|(?(dashes) (?!-)|(?!)))"
 )
 _ASSIGNED_VALUE = r"""(?:\$?'[^'\n]*'|"(?:\\.|[^"\\\n])*")+|(?:(?![;&][\w-]+=)[^\s,"'])+"""
-
-_Span = tuple[int, int]
 
 
 def is_secret(name: str, listed: Collection[str] = ()) -> bool:
@@ -69,30 +61,42 @@ def is_secret(name: str, listed: Collection[str] = ()) -> bool:
 
 def is_secret_label(name: str, listed: Collection[str] = ()) -> bool:
     """Like `is_secret`, for a name in a log or a document, where `key` or `token` is anything."""
-    if name.isupper() or _words(name).endswith(" TOKEN"):
+    is_header = name.lower().startswith("x-") or name.endswith("-Key")
+    if name.isupper() or is_header or _words(name).endswith(" TOKEN"):
         return is_secret(name, listed)
     return name in listed or _has_secret_word(name)
 
 
-def masked_value(name: str, value: Any, listed: Collection[str] = ()) -> Any:
-    """The value of a variable or a parameter, with whatever is secret in it hidden."""
+def masked_value(
+    name: str, value: Any, listed: Collection[str] = (), known: Collection[str] = ()
+) -> Any:
+    """The value of a variable or a parameter, with whatever is secret in it hidden.
+
+    `known` are the secrets of other variables, which this one may repeat.
+    """
     if _is_wholly_secret(name, value, listed):
         return MASK
     if isinstance(value, list):
-        return [masked_value(name, item, listed) for item in value]
+        return [masked_value(name, item, listed, known) for item in value]
     if isinstance(value, str):
-        return _hidden(value, _spans_in_value(name, value, listed))
+        return hidden(value, [*_spans_in_value(name, value, listed), *value_spans(value, known)])
     return value
 
 
-def holds_secret(name: str, value: Any, listed: Collection[str] = ()) -> bool:
+def holds_secret(
+    name: str, value: Any, listed: Collection[str] = (), known: Collection[str] = ()
+) -> bool:
     """Whether a variable or a parameter is secret, or has a secret inside its value."""
-    return _is_wholly_secret(name, value, listed) or masked_value(name, value, listed) != value
+    if _is_wholly_secret(name, value, listed):
+        return True
+    return bool(masked_value(name, value, listed, known) != value)
 
 
-def masked(environment: Mapping[str, Any], listed: Collection[str] = ()) -> dict[str, Any]:
+def masked(
+    environment: Mapping[str, Any], listed: Collection[str] = (), known: Collection[str] = ()
+) -> dict[str, Any]:
     """A copy of the variables, with whatever is secret in them hidden."""
-    return {name: masked_value(name, value, listed) for name, value in environment.items()}
+    return {name: masked_value(name, value, listed, known) for name, value in environment.items()}
 
 
 def masked_texts(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,14 +114,15 @@ def masked_overrides(params: Mapping[str, Any], overrides: Collection[str]) -> d
 
 def secret_values(environment: Mapping[str, Any], listed: Collection[str] = ()) -> list[str]:
     """The secrets in these variables that are long enough to look for in text."""
-    values = set()
-    for name, value in environment.items():
-        text = str(value)
-        if _is_wholly_secret(name, value, listed):
-            values.add(text.strip())
-        for start, end in _spans_in_value(name, text, listed):
-            values.add(unquote(text[start:end]))
-    return sorted(value for value in values if len(value) >= _SHORTEST_SECRET)
+    names = tuple(listed)
+    return sorted(
+        {part for name, value in environment.items() for part in _parts(name, str(value), names)}
+    )
+
+
+def unmistakable(values: Iterable[str]) -> list[str]:
+    """Those of the secrets that no setting or name would hold by chance."""
+    return sorted(value for value in values if len(value) >= 10 and looks_random(value, 6))
 
 
 def param_variable(name: str) -> str:
@@ -125,20 +130,52 @@ def param_variable(name: str) -> str:
     return "LLMB_PARAM_" + re.sub(r"\W", "_", name.upper(), flags=re.ASCII)
 
 
-def is_ordinary(value: str) -> bool:
-    """Whether a secret is a mere number or word, which other data may equal by chance."""
-    return re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|[A-Z]?[a-z]{1,15}|[A-Z]{1,15}", value) is not None
-
-
 def scrubbed(text: str, values: Iterable[str] = (), listed: Collection[str] = ()) -> str:
     """The text with these values hidden, however they are escaped or quoted.
 
-    Passwords in URLs and assignments to secret names are hidden too, as they may be unknown to us.
+    Secrets of a known form and assignments to secret names are hidden too, as they may be unknown
+    to us.
     """
-    spans = list(_spans_in_text(text, listed))
+    return hidden(text, [*text_spans(text, listed), *value_spans(text, values)])
+
+
+def text_spans(text: str, listed: Collection[str] = ()) -> Iterator[Span]:
+    """Where the text has a secret of a known form, or gives a value to a secret name."""
+    yield from form_spans(text)
+    # Few lines of a log have a keyword, and finding them is much faster than reading every line.
+    keywords = re.compile("|".join([_KEYWORDS, *(re.escape(name.lower()) for name in listed)]))
+    lower = text.encode("ascii", "replace").decode().lower()  # its offsets are the same
+    end = 0
+    while found := keywords.search(lower, end):
+        start = text.rfind("\n", 0, found.start()) + 1
+        end = text.find("\n", found.end()) + 1 or len(text)
+        for first, last in _assigned_secrets(text[start:end], listed):
+            yield start + first, start + last
+
+
+def value_spans(text: str, values: Iterable[str]) -> Iterator[Span]:
+    """Where the text has one of these values, however it is escaped or quoted."""
     for value in values:
-        spans += [found.span() for found in _spellings(value).finditer(text)]
-    return _hidden(text, spans)
+        # No spelling changes a letter or a digit, so most text needs no pattern.
+        if max(re.split(r"[^A-Za-z0-9]", value), key=len) in text:
+            yield from (found.span() for found in _spellings(value).finditer(text))
+
+
+@lru_cache(maxsize=4096)
+def _parts(name: str, value: str, listed: tuple[str, ...]) -> frozenset[str]:
+    """A variable's secrets, and the pieces of them that a program may print on their own."""
+    inner = [value[start:end] for start, end in _spans_in_value(name, value, listed)]
+    whole = [value.strip()] if _is_wholly_secret(name, value, listed) else []
+    # A name such as SSL_KEY often says where the secret is kept.
+    if value.startswith("/") and os.path.exists(value):  # noqa: PTH110
+        whole = []
+    parts = {*whole, *inner, *map(unquote, inner)}
+    for secret in inner or whole:
+        pieces = re.split(r"[\s,;:\"']+", secret)
+        if inner:
+            pieces += [piece for piece in re.split("[/=;]", secret) if looks_random(piece, 12)]
+        parts.update(piece for piece in pieces if looks_random(piece))
+    return frozenset(part for part in parts if len(part.strip("*")) >= _SHORTEST_SECRET)
 
 
 def _is_listed(name: str, listed: Collection[str]) -> bool:
@@ -184,43 +221,44 @@ def _is_wholly_secret(name: str, value: Any, listed: Collection[str]) -> bool:
     return name.isupper() and re.search(f"({_AMBIGUOUS_WORD})$", _words(name)) is not None
 
 
-def _spans_in_value(name: str, value: str, listed: Collection[str]) -> Iterator[_Span]:
-    yield from _spans_in_text(value, listed)
-    # The addresses of proxies and images need no scheme.
-    needs_no_scheme = name.lower().endswith(("proxy", "image", "images", "url"))
-    if needs_no_scheme and "://" not in value and (found := re.match(_USER_AND_PASSWORD, value)):
-        yield found.span("password")
+def _spans_in_value(name: str, value: str, listed: Collection[str]) -> Iterator[Span]:
+    yield from text_spans(value, listed)
+    yield from address_spans(_words(name), value)
 
 
-def _spans_in_text(text: str, listed: Collection[str]) -> Iterator[_Span]:
-    if "://" in text:
-        for found in re.finditer(_URL_PASSWORD, text):
-            if found["password"] not in ("", "x-oauth-basic"):
-                yield found.span("password")
-        for pattern in (_URL_TOKEN, _URL_QUERY):
-            yield from (found.span(1) for found in re.finditer(pattern, text))
-    if "=" in text or ": " in text or "--" in text:
-        yield from _assigned_secrets(text, listed)
-
-
-def _assigned_secrets(text: str, listed: Collection[str]) -> Iterator[_Span]:
+def _assigned_secrets(text: str, listed: Collection[str]) -> Iterator[Span]:
     """Where the text gives a value to a secret name, as in `HF_TOKEN=abc` or `"password": "a"`."""
     end = 0
     for assignment in re.finditer(_ASSIGNED_NAME, text):
         if assignment.start() < end:
             continue  # it is part of the last secret
         name = assignment["name"]
-        is_prose = assignment["sign"].startswith(":") and name.isalpha() and not name.isupper()
-        is_token_flag = assignment["dashes"] and name == "token"
-        if is_prose or not (is_token_flag or is_secret_label(name, listed)):
+        is_token = name.lower() == "token"
+        if not (is_token or is_secret_label(name, listed)):
             continue
-        value = re.compile(_ASSIGNED_VALUE).match(text, assignment.end())
+        # Its start is enough to judge it by, and a line may have thousands of assignments.
+        pattern = re.compile(_ASSIGNED_VALUE)
+        head = text[assignment.end() : assignment.end() + 64].lstrip("$'\"")
+        word = pattern.match(head)
+        if _may_be_prose(assignment) and not (word and looks_random(word[0])):
+            continue
+        value = pattern.match(text, assignment.end())
         if value and _is_wholly_secret(name, value[0].strip("'\""), listed):
             start, end = value.span()
             if value[0].startswith(("'", '"')) and value[0][0] == value[0][-1]:
                 yield start + 1, end - 1
             else:
                 yield start, end
+
+
+def _may_be_prose(assignment: re.Match[str]) -> bool:
+    """Whether a log may have these words with no secret, as in `password: wrong` or `PASS=8`."""
+    name, sign = assignment["name"], assignment["sign"]
+    if assignment["dashes"]:
+        return False
+    if sign in (":", " = ") or name.upper() in ("PASS", "KEY") or name in ("token", "Token"):
+        return True
+    return sign.startswith(":") and name.isalpha() and not name.isupper()
 
 
 @lru_cache(maxsize=1024)
@@ -249,16 +287,3 @@ def _character_spellings(character: str) -> str:
     if character in special:
         escapes.append(special[character])
     return rf"(?:(?i:{'|'.join(dict.fromkeys(escapes))})|\\{{0,3}}{re.escape(character)})"
-
-
-def _hidden(text: str, spans: Iterable[_Span]) -> str:
-    """The text with one MASK in place of each span, or of each run of spans that overlap."""
-    pieces = []
-    position = 0
-    for start, end in sorted(spans):
-        if start == end:
-            continue
-        if start >= position:
-            pieces += [text[position:start], MASK]
-        position = max(position, end)
-    return "".join([*pieces, text[position:]])

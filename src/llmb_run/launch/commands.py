@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from llmb_run.contract.secrets import is_ordinary, scrubbed, secret_values
+
 # The exit codes that a shell and timeout(1) give.
 NOT_FOUND = 127
 TIMED_OUT = 124
@@ -42,7 +44,8 @@ def run(
 
     With `out_file`, the standard output goes there, and not into the result.
     """
-    log.debug("Running %s", shlex.join(command)[:2000])
+    if log.isEnabledFor(logging.DEBUG):
+        log.debug("Running %s", _without_secrets(shlex.join(command), env)[:2000])
     try:
         done = subprocess.run(
             command,
@@ -62,7 +65,15 @@ def run(
         return CommandResult(NOT_FOUND, "", f"{command[0]} is not on the PATH.")
     except subprocess.TimeoutExpired:
         return CommandResult(TIMED_OUT, "", f"{command[0]} timed out after {timeout_s:g} s.")
-    return CommandResult(done.returncode, done.stdout or "", done.stderr.strip())
+    return CommandResult(
+        done.returncode, done.stdout or "", _without_secrets(done.stderr.strip(), env)
+    )
+
+
+def _without_secrets(text: str, env: Mapping[str, str] | None) -> str:
+    """A word or a number stays, since callers tell errors apart by their text."""
+    values = secret_values(os.environ if env is None else env) if text else []
+    return scrubbed(text, [value for value in values if not is_ordinary(value)])
 
 
 def login_name() -> str:

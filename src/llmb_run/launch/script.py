@@ -1,5 +1,6 @@
 """Rendering the bash script of a native job."""
 
+import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from llmb_run.contract.spec import SPEC_FILE
 from llmb_run.launch import runtime
 from llmb_run.launch.quoting import quote
 from llmb_run.planning.job import NativeJob
+from llmb_run.runs.run_secrets import UNMASKED_FILE
 
 if TYPE_CHECKING:
     import jinja2
@@ -71,6 +73,10 @@ def render_script(
         code_dir=code_dir,
         hf_home=hf_home(cluster),
         python=runtime.job_python(cluster, job.recipe.key),
+        # The script itself runs outside any container, where a node may not see our Python.
+        filter_pythons=[sys.executable, "python3"],
+        secret_names=job.secret_names,
+        unmasked_file=UNMASKED_FILE,
         trainer=code_dir / "workload" / job.recipe.script,
         spec_file=run_dir / SPEC_FILE,
         container=container,

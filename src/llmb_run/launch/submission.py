@@ -22,6 +22,7 @@ from llmb_run.planning.storable import job_problems, setting_problems
 from llmb_run.runs import ledger
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.clock import next_logical_time
+from llmb_run.runs.fingerprints import add_fingerprints
 from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
 from llmb_run.runs.sending import sending
@@ -91,6 +92,7 @@ class Submitter:
         launch = self._launch(job, self._cluster_name)
         run = self._store.create(self._record(job, batch, identity), self._first_number(launch))
         try:
+            add_fingerprints(run.dir, job.known_secrets)
             launch.write_intent(run)
             ledger.enter(run)
             if not batch.claim(identity, run.dir):

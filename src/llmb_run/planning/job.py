@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from llmb_run.config.recipe import Recipe
 from llmb_run.config.slurm import Options
 from llmb_run.contract.files import Json
-from llmb_run.contract.secrets import masked
+from llmb_run.contract.secrets import masked, unmistakable
 from llmb_run.contract.spec import JobSpec
 
 # Slow to import, and outside recipes need neither.
@@ -61,6 +61,8 @@ class Job(ABC):
     ranks_per_node: int | None
     # Those of `slurm_extras` that a baseline gave to this job alone.
     baseline_extras: Options = field(default_factory=dict, kw_only=True)
+    # The values of the secrets that the job gets, from wherever they come.
+    known_secrets: frozenset[str] = field(default=frozenset(), kw_only=True, repr=False)
 
     @property
     def name(self) -> str:
@@ -79,6 +81,10 @@ class Job(ABC):
         }
         return {"nodes": self.nodes, **placement}
 
+    def masked(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy of the job's variables or parameters, with its secrets hidden under any name."""
+        return masked(values, self.secrets, unmistakable(self.known_secrets))
+
     def describe(self) -> Json:
         """Return enough to plan the same job again, except for the values of secrets."""
         return {
@@ -88,8 +94,8 @@ class Job(ABC):
             "scale": self.scale,
             "profile": self.profile,
             "proxy": self.proxy,
-            "env": masked(self.env, self.secrets),
-            "overrides": masked(self.overrides, self.secrets),
+            "env": self.masked(self.env),
+            "overrides": self.masked(self.overrides),
             "slurm_extras": self.slurm_extras,
         }
 
@@ -133,6 +139,11 @@ class NativeJob(Job):
         } | super().resources
 
     @property
+    def secret_names(self) -> list[str]:
+        """The variables that hold a secret, or would if the job had them."""
+        return sorted({*self.secrets, *self.spec.secrets})
+
+    @property
     def is_check(self) -> bool:
         """Whether each node runs one process, alone, in place of ranks in a process group."""
         return not self.recipe.metadata.run.process_group
@@ -147,7 +158,7 @@ class OutsideJob(Job):
 
     @property
     def params(self) -> Json:
-        return masked(self.overrides, self.secrets)
+        return self.masked(self.overrides)
 
 
 def native_jobs(jobs: Iterable[Job]) -> list[NativeJob]:

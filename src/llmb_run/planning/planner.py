@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from llmb_run.config import node_size
 from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import known_secrets
+from llmb_run.config.layers import job_secrets, known_secrets
 from llmb_run.config.models import Warn, validate, variable_name
 from llmb_run.config.recipe import Recipe, SupportedScales
 from llmb_run.config.request import MAX_JOBS, JobRequest
 from llmb_run.config.resources import RESOURCE_NAMES, Resources
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.contract.secrets import is_ordinary, masked_value, scrubbed, secret_values
+from llmb_run.contract.secrets import is_ordinary, masked_value, scrubbed
 from llmb_run.planning.flags import MBRIDGE_VARIABLE, Flags
 from llmb_run.planning.job import Job, OutsideJob
 from llmb_run.planning.storable import batch_problems, job_problems, value_problems
@@ -35,6 +35,7 @@ class Planner:
         self._catalog = catalog
         self._flags = flags
         self._warn = warn
+        self._known_secrets = known_secrets(cluster)
 
     @cached_property
     def _native(self) -> "NativePlanner":
@@ -80,7 +81,7 @@ class Planner:
         if not extras:
             return
         listed = self._cluster.config.secrets
-        known = known_secrets(self._cluster).union(secret_values(self._flags.env, listed))
+        known = job_secrets(self._known_secrets, listed, self._flags.env)
         # An account or a partition may well be the same word as a poor password.
         values = [value for value in known if not is_ordinary(value)]
         for name, text in extras.items():
@@ -229,6 +230,7 @@ class Planner:
             slurm_extras={**request.slurm_extras, **self._flags.slurm_extras},
             baseline_extras=dict(request.slurm_extras),
             secrets=tuple(config.secrets),
+            known_secrets=job_secrets(self._known_secrets, config.secrets, request.env, overrides),
             nodes=math.ceil(scale / per_node) if per_node else None,
             ranks_per_node=min(scale, per_node) if per_node else None,
         )

@@ -14,6 +14,7 @@ from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import folders_in, to_json
 from llmb_run.runs.artifacts import PRUNED_DIR
+from llmb_run.runs.fingerprints import FINGERPRINTS_FILE
 from llmb_run.runs.record import RECORD_FILE
 from llmb_run.runs.scrubbing import Scrubber
 
@@ -25,12 +26,18 @@ _LEFT_OUT_FOLDERS = {"code", "checkpoints", "nsys_profile", "torch_profile", "py
 _LEFT_OUT_OF_RUNS = {"model", "random_base", "examples", PRUNED_DIR}
 _LEFT_OUT_FILES = (
     *("*.nsys-rep", "*_trace.json", "*.pt.trace.json", "*.tar.*"),
+    f"*{FINGERPRINTS_FILE}*",
     "dataset_1000_1000_*.txt",  # the prompts that NVIDIA's cpu_overhead recipe generates
 )
 
 
 def write_archive(
-    install: Path, target: Path, root: str, damaged: Sequence[Path], scrubber: Scrubber, warn: Warn
+    install: Path,
+    target: Path,
+    root: str,
+    damaged: Sequence[Path],
+    scrubber_for: Callable[[Path], Scrubber],
+    warn: Warn,
 ) -> int:
     """Pack an install's experiments under the folder `root`, and give the number of files."""
     try:
@@ -52,7 +59,7 @@ def write_archive(
             for path in _archived(workloads, leave_out):
                 name = f"{root}/{path.relative_to(workloads)}"
                 try:
-                    if path != target and _add(tar, path, name, scrubber):
+                    if path != target and _add(tar, path, name, scrubber_for(path)):
                         count += 1
                 except (PermissionError, FileNotFoundError) as error:
                     leave_out(error)  # it is another user's, or a running job has removed it

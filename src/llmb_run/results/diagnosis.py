@@ -9,13 +9,14 @@ from dataclasses import replace
 from llmb_run.config.cluster import find_config, read_cluster
 from llmb_run.config.layers import known_secrets
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.secrets import scrubbed, secret_values
+from llmb_run.contract.secrets import secret_values
 from llmb_run.results import diagnosis_causes as causes
 from llmb_run.results.diagnosis_causes import UNKNOWN, Cause
 from llmb_run.results.diagnosis_log import Ending, Error, read_ending, without_label
 from llmb_run.runs import state
 from llmb_run.runs.full_disk import could_not_record_end, log_ran_out_of_space
 from llmb_run.runs.run import Run
+from llmb_run.runs.run_secrets import scrubber_of
 
 __all__ = ["UNKNOWN", "Cause", "diagnose"]
 
@@ -60,15 +61,15 @@ def diagnose(run: Run) -> Cause | None:
     if cause is None or not cause.lines:
         return cause
     # Masked before they are shortened, which could leave half of a secret.
-    values = _secrets_of(run)
-    shown = [scrubbed(line, values, run.record.secrets)[:_LONGEST_LINE] for line in cause.lines]
+    scrubber = scrubber_of(run, run.record.secrets, _secrets_of(run))
+    shown = [scrubber.text(line)[:_LONGEST_LINE] for line in cause.lines]
     return replace(cause, lines=tuple(dict.fromkeys(shown)))
 
 
 def _secrets_of(run: Run) -> set[str]:
-    """The secrets that the job may have printed, as far as they can be known after it."""
+    """The secrets of the config and the user's shell, which the job may have printed."""
     names = run.record.secrets
-    values = {*secret_values(os.environ, names), *secret_values(run.record.env, names)}
+    values = set(secret_values(os.environ, names))
     # The Python interface needs no config in the usual places, and a pipe has been read already.
     with suppress(UserError):
         path = find_config()

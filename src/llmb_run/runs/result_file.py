@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,9 +14,11 @@ from llmb_run.contract.json_types import LARGEST_NUMBER
 from llmb_run.contract.node_checks import NodeChecks
 from llmb_run.contract.reading import Unreadable, damaged, has_too_many_values, read_stored_bytes
 from llmb_run.contract.result import RESULT_FILE, SCHEMA_VERSION, Result
-from llmb_run.contract.secrets import masked_texts
+from llmb_run.contract.secret_forms import form_spans, hidden
+from llmb_run.contract.secrets import masked_texts, secret_values, unmistakable, value_spans
 from llmb_run.contract.summary import with_implied_reports
 from llmb_run.runs.packed_result import PackedResult
+from llmb_run.runs.record import secrets_in_clear
 
 # A result with more ranks and measurements than this is kept compressed.
 _MOST_UNPACKED = 512
@@ -35,9 +38,24 @@ def read_result(folder: Path) -> Result | None:
         raise damaged(path, "it holds a count, a time or a rate that no run can have")
     if not result.measurements and not result.findings:
         result = with_implied_reports(result)  # it may be older than those two fields
-    # An earlier release stored some kinds of secrets in clear.
+    return compact(_without_secrets(result, folder))
+
+
+def _without_secrets(result: Result, folder: Path) -> Result:
+    """An earlier release stored some kinds of secrets in clear."""
+    if result.invalid_reason or result.findings:
+        values = unmistakable({*secrets_in_clear(folder), *secret_values(result.environment)})
+
+        def mask(text: str) -> str:
+            return hidden(text, [*form_spans(text), *value_spans(text, values)])
+
+        result = replace(
+            result,
+            invalid_reason=result.invalid_reason and mask(result.invalid_reason),
+            findings=[replace(item, message=mask(item.message)) for item in result.findings],
+        )
     result.environment.update(masked_texts(result.environment))
-    return compact(result)
+    return result
 
 
 def compact(result: Result) -> Result:

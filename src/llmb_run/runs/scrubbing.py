@@ -4,15 +4,30 @@ JSON and YAML are masked value by value. Keys and numbers stay, and so does a wo
 equals a secret.
 """
 
+import contextlib
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import BinaryIO
 
 import yaml
 
-from llmb_run.contract.secrets import MASK, is_ordinary, is_secret_label, masked_value, scrubbed
+from llmb_run.contract.events import MAX_LINE_BYTES
+from llmb_run.contract.secret_forms import Span, merged
+from llmb_run.contract.secrets import (
+    MASK,
+    is_ordinary,
+    is_secret_label,
+    masked_value,
+    scrubbed,
+    text_spans,
+    unmistakable,
+    value_spans,
+)
+from llmb_run.runs.fingerprints import Fingerprint, secrets_in
 
 _BLOCK_BYTES = 4 * 1024 * 1024
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -34,26 +49,48 @@ _JSON_TOKEN = re.compile(
 
 @dataclass(frozen=True)
 class Scrubber:
-    """Masks these values, what is given to these or other secret names, and passwords in URLs."""
+    """Masks these values, what is given to these or other secret names, and known forms."""
 
     names: Collection[str] = ()
     values: Collection[str] = ()
+    # Of more values.
+    fingerprints: Collection[Fingerprint] = ()
 
     def file(self, path: Path) -> Iterator[bytes]:
         """The file's content, masked as its format requires, in blocks of whole lines."""
         suffix = path.suffix.lower()
-        mask = self.text
+        mask = Scrubber.text
         if suffix in (".json", ".jsonl"):
-            mask = self.json
+            mask = Scrubber.json
         elif suffix in (".yaml", ".yml") and path.stat().st_size < _BLOCK_BYTES:
-            mask = self.yaml
+            mask = Scrubber.yaml
         with path.open("rb") as file:
-            while block := b"".join(file.readlines(_BLOCK_BYTES)):
-                yield mask(block.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+            for block in _blocks(file):
+                yield _encoded(mask(self._with_values_in(block), block))
+
+    def overwrite(self, log: Path) -> None:
+        """Put a star in place of each byte of a secret in a log.
+
+        Nothing moves, so this needs no free space, and is safe beside a reader or a last write.
+        """
+        offset = 0
+        with log.open("rb") as file:
+            times = os.fstat(file.fileno())
+            for block in _blocks(file):
+                data = _encoded(block)
+                hidden = _starred(block, self._with_values_in(block)._spans_in_log(block))
+                if hidden != data:
+                    with log.open("r+b") as target:
+                        target.seek(offset)
+                        target.write(hidden)
+                    # `prune` reads a run's age from it. Only the owner may set it.
+                    with contextlib.suppress(PermissionError):
+                        os.utime(log, ns=(times.st_atime_ns, times.st_mtime_ns))
+                offset += len(data)
 
     def text(self, text: str) -> str:
         """Mask free text, such as a log."""
-        return scrubbed(text, self.values, self.names)
+        return scrubbed(text, self._with_values_in(text).values, self.names)
 
     def json(self, text: str) -> str:
         """Mask JSON or JSON lines, even if they are cut short. The layout stays."""
@@ -96,17 +133,54 @@ class Scrubber:
                 scalar.implicit = (True, True)  # quoted only if it has to be
         return yaml.emit(events, allow_unicode=True, width=_BLOCK_BYTES) if has_secret else text
 
+    def _with_values_in(self, text: str) -> "Scrubber":
+        """A scrubber with no fingerprints, but with the values of those that the text has."""
+        if not self.fingerprints:
+            return self
+        values = {*self.values, *secrets_in(text, self.fingerprints)}
+        return replace(self, values=values, fingerprints=())
+
+    def _spans_in_log(self, text: str) -> Iterator[Span]:
+        yield from text_spans(text, self.names)
+        yield from value_spans(text, [value for value in self.values if not is_ordinary(value)])
+        # Results are read from these logs, so a mere word or number stays in a line of figures.
+        for start, end in value_spans(text, filter(is_ordinary, self.values)):
+            before = text[max(start - 1000, 0) : start].rpartition("\n")[2]
+            line = before + text[start : end + 1000].partition("\n")[0]
+            if line.startswith("+") or not re.search(r"\d", line):
+                yield start, end
+
     def _scalar(self, key: str, value: str, is_in_list: bool) -> str:
         if key in _IDENTIFYING_KEYS:
-            return scrubbed(value)
+            return scrubbed(value, unmistakable(self.values) if key == "tag" else ())
         is_labelled = not is_in_list and is_secret_label(key, self.names)
         if is_labelled and value and masked_value(key, value, self.names) == MASK:
             return MASK
-        if key.lower().endswith(("proxy", "image", "images", "url")):
+        if key.lower().endswith(("proxy", "image", "images", "url")) or key.isupper():
             value = masked_value(key, value)
         is_sentence = " " in value
         values = [secret for secret in self.values if is_sentence or not is_ordinary(secret)]
         return scrubbed(value, values, self.names)
+
+
+def _blocks(file: BinaryIO) -> Iterator[str]:
+    """The file in blocks that end with a line, unless that line is longer than any of ours."""
+    while block := file.read(_BLOCK_BYTES):
+        block += file.readline(MAX_LINE_BYTES)
+        yield block.decode(errors="surrogateescape")
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _starred(text: str, spans: Iterator[Span]) -> bytes:
+    pieces = []
+    position = 0
+    for start, end in merged(spans):
+        pieces += [_encoded(text[position:start]), re.sub(rb".", b"*", _encoded(text[start:end]))]
+        position = end
+    return b"".join([*pieces, _encoded(text[position:])])
 
 
 @dataclass

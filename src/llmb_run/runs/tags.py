@@ -2,9 +2,12 @@
 
 import re
 import uuid
+from collections.abc import Iterable
 from datetime import datetime, timezone
+from functools import lru_cache
 
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.secrets import scrubbed
 
 _LONGEST_TAG = 100
 _MOMENT = r"\d{8}-\d{6}-[0-9a-f]{4}"
@@ -40,8 +43,14 @@ def is_workflow_tag(tag: str | None) -> bool:
     return is_acceptance_tag(tag) or is_tuning_tag(tag)
 
 
-def check_tag(tag: str | None) -> None:
-    """Refuse a tag that a filter, which takes several with commas, could not select."""
+@lru_cache(maxsize=1024)
+def masked_tag(tag: str) -> str:
+    """An earlier release took a tag with a secret in it."""
+    return scrubbed(tag)
+
+
+def check_tag(tag: str | None, secrets: Iterable[str] = ()) -> None:
+    """Refuse a tag that holds a secret, or that a filter could not select."""
     if tag is None:
         return
     is_one_word = tag.isprintable() and " " not in tag and "," not in tag
@@ -49,3 +58,5 @@ def check_tag(tag: str | None) -> None:
         raise UserError(
             f"A tag is one word of up to {_LONGEST_TAG} characters with no comma, such as nightly."
         )
+    if scrubbed(tag, secrets) != tag:
+        raise UserError("The tag holds a secret, and every report shows it. Choose another.")

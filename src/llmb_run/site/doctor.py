@@ -16,7 +16,7 @@ from llmb_run.config.recipe import Recipe
 from llmb_run.config.request import JobRequest
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import CPU, HARDWARE
-from llmb_run.contract.secrets import is_secret
+from llmb_run.contract.secrets import holds_secret
 from llmb_run.launch import preflight
 from llmb_run.launch.checks import FAIL, OK, WARN, Check, check, problem_check
 from llmb_run.launch.outside.checks import check_recipe
@@ -120,10 +120,10 @@ def _settings(cluster: Cluster) -> Iterator[Check]:
     if config.gpu_type not in (CPU, *HARDWARE) and not config.peak_tflops:
         fix = f"Set peak_tflops to get an MFU.{suggest(config.gpu_type, HARDWARE)}"
         yield Check("config", WARN, f"no peak is on record for {config.gpu_type}", fix)
-    variables = list(config.environment)
+    variables = list(config.environment.items())
     for key in config.workloads.config:
-        variables += cluster.workload(key).environment
-    if any(is_secret(name, config.secrets) for name in variables):
+        variables += cluster.workload(key).environment.items()
+    if any(holds_secret(name, value, config.secrets) for name, value in variables):
         yield _secret_in_config(cluster.path)
 
 

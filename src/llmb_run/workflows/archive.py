@@ -1,7 +1,7 @@
 """Packing an install's records and logs, without its secrets."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -10,14 +10,13 @@ from llmb_run.config.cluster import Cluster
 from llmb_run.config.layers import known_secrets
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import read_json
 from llmb_run.contract.paths import format_by_ending, user_path
-from llmb_run.contract.result import RESULT_FILE, SCHEMA_VERSION
-from llmb_run.contract.secrets import is_ordinary, secret_values
+from llmb_run.contract.secrets import is_ordinary
 from llmb_run.launch.llmb_config import release_version
 from llmb_run.results.archive import write_archive
-from llmb_run.runs.record import RECORD_FILE, read_stored
+from llmb_run.runs.fingerprints import Fingerprint
 from llmb_run.runs.run import Run
+from llmb_run.runs.run_secrets import scrubber_of
 from llmb_run.runs.scrubbing import Scrubber
 from llmb_run.runs.store import Store
 from llmb_run.workflows.referrers import remember
@@ -44,13 +43,14 @@ def make_archive(cluster: Cluster, output: Path | None, warn: Warn) -> tuple[Pat
     root = f"llmb-archive-{stamp}"
     damaged = [damage.path for damage in records.damaged]
     count = write_archive(
-        config.llmb_install, target, root, damaged, _scrubber(cluster, runs), warn
+        config.llmb_install, target, root, damaged, _scrubbers(cluster, runs), warn
     )
     remember(Store(config.llmb_install), "baseline", target, warn)
     return target, count
 
 
-def _scrubber(cluster: Cluster, runs: Sequence[Run]) -> Scrubber:
+def _scrubbers(cluster: Cluster, runs: Sequence[Run]) -> Callable[[Path], Scrubber]:
+    """A function that gives the scrubber for each file."""
     names = cluster.config.secrets
     values = known_secrets(cluster)
     # A name may have been listed when a job ran, and not be now. But records also name variables
@@ -59,18 +59,17 @@ def _scrubber(cluster: Cluster, runs: Sequence[Run]) -> Scrubber:
     for value in known_secrets(cluster, recorded_names):
         if not is_ordinary(value) and "/" not in value:
             values.add(value)
-    # An earlier release stored some secrets in clear, and the logs may repeat them.
+    fingerprints: dict[Path, set[Fingerprint]] = defaultdict(set)
+    store = Store(cluster.config.llmb_install)
     for run in runs:
-        for variables in _stored_variables(run):
-            values.update(secret_values(variables, names))
-    return Scrubber(names, values)
+        own = scrubber_of(run, names)
+        values.update(own.values)
+        fingerprints[run.dir].update(own.fingerprints)
+        if not run.native:  # it may write anywhere in its workload's folder
+            fingerprints[store.workload_dir(run.record.workload)].update(own.fingerprints)
 
+    def scrubber_for(path: Path) -> Scrubber:
+        nearest = next((folder for folder in path.parents if folder in fingerprints), None)
+        return Scrubber(names, values, fingerprints[nearest] if nearest else ())
 
-def _stored_variables(run: Run) -> Iterator[Mapping[str, object]]:
-    """A run's variables as its files have them. Its record and result have them masked."""
-    with contextlib.suppress(FileNotFoundError):  # it has just been deleted or resumed
-        record = read_stored(run.dir, RECORD_FILE)
-        yield record["env"]
-        yield record.get("overrides", {})
-        if run.result:
-            yield read_json(run.dir / RESULT_FILE, SCHEMA_VERSION).get("environment", {})
+    return scrubber_for

@@ -7,7 +7,6 @@ from llmb_run.config.catalog import Catalog
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.dataset.folders import FileChoice
-from llmb_run.contract.secrets import masked
 from llmb_run.planning.flags import Flags, looks_like_sweep
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.planning.node_sharing import in_turn
@@ -74,8 +73,8 @@ class PlannedJob:
             layouts=[_choice(option, native.layouts[0]) for option in native.layouts]
             if native
             else [],
-            env=masked(job.env, job.secrets),
             data_files=native.data_files if native else None,
+            env=job.masked(job.env),
         )
 
 

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from llmb_run.config.cluster import Cluster
+from llmb_run.config.layers import known_secrets
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.contract.result import RESULT_FILE
+from llmb_run.contract.secrets import secret_values
 from llmb_run.launch import interrupt
 from llmb_run.launch.llmb_config import write_llmb_config
 from llmb_run.launch.registry import scheduler_of
@@ -15,6 +17,7 @@ from llmb_run.runs import ledger
 from llmb_run.runs.artifacts import has_checkpoint
 from llmb_run.runs.attempts import claim_next_attempt, next_attempt
 from llmb_run.runs.batch import Batch
+from llmb_run.runs.fingerprints import add_fingerprints
 from llmb_run.runs.record import read_record
 from llmb_run.runs.run import Run
 from llmb_run.runs.sending import sending
@@ -56,6 +59,8 @@ def resume_run(run: Run, cluster: Cluster, env: Mapping[str, str], warn: Warn) -
         run.save(handle=handle)
         try:
             ledger.enter(run)
+            given = secret_values(secrets, before.secrets)
+            add_fingerprints(run.dir, known_secrets(cluster).union(given))
             # After the intent, so that a `submit --resume` which sees the claim sees that too.
             if place and not place[0].claim(place[1], run.dir):
                 raise Refused(f"{job} is being replaced by another command.")

@@ -1,12 +1,15 @@
-"""Reading secrets afresh to run a job again, since records keep only their names."""
+"""Finding a job's secrets again, since records keep only their names."""
 
 import os
 from collections.abc import Mapping, Sequence
 
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import merged_environment
+from llmb_run.config.layers import known_secrets, merged_environment
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.secrets import param_variable
+from llmb_run.runs.run import Run
+from llmb_run.runs.run_secrets import scrubber_of
+from llmb_run.runs.scrubbing import Scrubber
 
 
 def secret_variables(
@@ -30,3 +33,8 @@ def secret_param(name: str, cluster: Cluster, workload: str, given: Mapping[str,
     raise UserError(
         f"The job needs the secret {name}. Give it with --set, or export {param_variable(name)}."
     )
+
+
+def log_scrubber(run: Run, cluster: Cluster) -> Scrubber:
+    """What masks a run's logs: its own secrets, and those of the config and the user's shell."""
+    return scrubber_of(run, cluster.config.secrets, known_secrets(cluster))

@@ -9,6 +9,7 @@ from dataclasses import replace
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.models import Warn
 from llmb_run.contract.errors import SystemFailure, UserError
+from llmb_run.contract.result import RESULT_FILE
 from llmb_run.launch.llmb_config import write_llmb_config
 from llmb_run.launch.registry import scheduler_of
 from llmb_run.launch.scheduler import Scheduler
@@ -17,6 +18,7 @@ from llmb_run.runs import ledger
 from llmb_run.runs.attempts import previous_attempt
 from llmb_run.runs.record import Record, read_record
 from llmb_run.runs.run import Run
+from llmb_run.runs.run_secrets import scrub_logs
 from llmb_run.runs.sending import SUBMISSION_SETTLES_S, is_being_sent
 from llmb_run.runs.state import (
     COMPLETING,
@@ -29,6 +31,7 @@ from llmb_run.runs.state import (
     Status,
 )
 from llmb_run.runs.store import Damage, Records, Shortcut, Store, with_results
+from llmb_run.workflows.secrets import log_scrubber
 
 
 def current_records(cluster: Cluster, warn: Warn, shortcut: Shortcut | None = None) -> Records:
@@ -151,7 +154,7 @@ def _ask_about(runs: Sequence[Run], cluster: Cluster, warn: Warn, again: bool) -
             withdrawn.append(run)
         else:
             try:
-                _update(run, status, again, warn)
+                _update(run, status, cluster, again, warn)
             except (UserError, OSError) as error:
                 damaged.append(_damage(run, error, warn))
     if withdrawn:
@@ -201,7 +204,7 @@ def _damage(run: Run, error: Exception, warn: Warn) -> Damage:
     return Damage(run.dir, message, run)
 
 
-def _update(run: Run, status: Status, again: bool, warn: Warn) -> None:
+def _update(run: Run, status: Status, cluster: Cluster, again: bool, warn: Warn) -> None:
     if run.record.job_id is None and status.job_id is not None:
         _record_job_id(run, status.job_id)
     known = run.status
@@ -220,8 +223,12 @@ def _update(run: Run, status: Status, again: bool, warn: Warn) -> None:
         if problem := run.exit_problem():
             warn(problem)
         is_news = status.was_seen_to_end and status.state != known.state
+        # Before the result, which may quote them.
+        is_clean = True
+        if again or is_news or not (run.dir / RESULT_FILE).exists():
+            is_clean = scrub_logs(run, log_scrubber(run, cluster), warn)
         has_result = finalise(run, again or (is_news and _may_be_premature(run)), warn)
-        if has_result and (again or replace(status, doubt=None) != known):
+        if has_result and is_clean and (again or replace(status, doubt=None) != known):
             run.remember_status()
 
 

@@ -22,6 +22,7 @@ from llmb_run.results.traces import traces_of
 from llmb_run.runs.logs import read_from, tail_bytes
 from llmb_run.runs.run import Run
 from llmb_run.workflows import jobs, tracking
+from llmb_run.workflows.secrets import log_scrubber
 
 app = new_app("Show, follow, cancel and resume jobs.")
 
@@ -168,23 +169,28 @@ def _show_list(runs: Sequence[Run], every_run: Sequence[Run], as_json: bool) -> 
 
 
 def _print_log(run: Run, cluster: Cluster, lines: int, follow: bool) -> None:
+    scrubber = log_scrubber(run, cluster)
     source = run.log
-    text, offset = tail_bytes(source, lines)
-    _write(text)
+    unfinished, offset = tail_bytes(source, lines)
+
+    def write(data: bytes) -> None:
+        text = scrubber.text(data.decode(errors="surrogateescape"))
+        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
+        sys.stdout.buffer.flush()
 
     def print_new() -> None:
-        nonlocal source, offset
+        nonlocal source, offset, unfinished
         if source != run.log:  # a retry has begun a log of its own
             source = run.log
             offset = 0
         new = read_from(source, offset)
-        _write(new)
         offset += len(new)
+        # Only whole lines, since half of a secret would not be found.
+        data = unfinished + new
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        unfinished = data[end:]
+        write(data[:end])
 
     if follow:
         tracking.wait([run], cluster, warn, print_new)
-
-
-def _write(data: bytes) -> None:
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
+    write(unfinished)

@@ -9,7 +9,6 @@ from llmb_run.config.layers import login_secrets, merged_environment
 from llmb_run.config.models import Warn
 from llmb_run.config.slurm import GRES_VARIABLE, Options
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.secrets import holds_secret
 from llmb_run.launch.outside.launcher_types import (
     CONFIGURED_SBATCH,
     MEGATRON_BRIDGE,
@@ -132,7 +131,7 @@ def _add_arguments(env: dict[str, str], job: OutsideJob, dump_env: bool, warn: W
     for name, value in job.env.items():
         if name == MBRIDGE_VARIABLE:
             continue
-        if holds_secret(name, value, job.secrets) or not _ONE_SAFE_WORD.fullmatch(value):
+        if job.masked({name: value})[name] != value or not _ONE_SAFE_WORD.fullmatch(value):
             warn(f"{name} is exported, but kept out of {variable}: it is secret or not one word.")
         else:
             words.append(f"-E {name}={value}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from llmb_run.config.cluster import Cluster
 from llmb_run.config.layers import merged_environment
 from llmb_run.config.models import Warn
-from llmb_run.contract.secrets import masked, scrubbed, secret_values
+from llmb_run.contract.secrets import scrubbed
 from llmb_run.launch import commands
 from llmb_run.launch.outside.environment import SEGMENT_VARIABLE, option_words, recipe_environment
 from llmb_run.launch.outside.launcher_types import (
@@ -62,8 +62,7 @@ class RecipeLaunch:
             if os.environ.get(name) != value
         }
         exports = [
-            f"export {name}={quote(value)}"
-            for name, value in masked(changed, self.job.secrets).items()
+            f"export {name}={quote(value)}" for name, value in self.job.masked(changed).items()
         ]
         if submits_itself(self.job):
             command = [self._recipe_script]
@@ -110,7 +109,7 @@ class RecipeLaunch:
             message = (
                 f"{self._recipe_script} exited with {result.code}; it must exit with 0 and "
                 f"report one job (reported: {job_ids}).\n"
-                + scrubbed("\n".join(output), secret_values(env, self.job.secrets))
+                + scrubbed("\n".join(output), self.job.known_secrets, self.job.secrets)
             )
             # A job that it has reported is in the queue, so its run must stay.
             if reported:

@@ -18,6 +18,7 @@ from llmb_run.launch.slurm.options import directives, sbatch_options
 from llmb_run.launch.slurm.search import Search, settle_cluster
 from llmb_run.planning.job import NativeJob
 from llmb_run.runs.run import Run
+from llmb_run.runs.run_secrets import without_secrets
 
 _RETRY_PAUSES_S = (1, 4, 10)
 _SEARCHES_AFTER_TIMEOUT = 6
@@ -48,6 +49,8 @@ def submit(
     """Submit the job and record its id, through transient failures and a silent controller."""
     for pause_s in (*_RETRY_PAUSES_S, None):
         result = commands.run(["sbatch", "--parsable", *arguments], env, cwd)
+        if result.error:  # a site's wrapper may print any of the job's variables
+            result = replace(result, error=without_secrets(result.error, run))
         if result.ok:
             if result.error:
                 warn(result.error)

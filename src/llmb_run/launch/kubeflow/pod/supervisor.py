@@ -6,6 +6,7 @@ peers of a failed pod only by deleting them, with their logs.
 
 import argparse
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -16,8 +17,11 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmb_run.contract.events import ECHO_PREFIX
 from llmb_run.contract.host import node_name
+from llmb_run.contract.log_filter import LogFilter
 from llmb_run.contract.spec import STOP_FILE
+from llmb_run.contract.text import as_list
 from llmb_run.launch.kubeflow.pod import exit_codes
 from llmb_run.launch.kubeflow.pod.peers import FirstPod, OtherPod, Peers
 
@@ -41,14 +45,19 @@ class Options:
     first_pod: str
     port: int
     role: str
+    secrets: str
 
 
 class Child:
-    """The supervised command. Its output goes to the pod's log, and is kept for `new_output`."""
+    """The supervised command. Its output, masked, goes to the pod's log and to `new_output`."""
 
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, options: Options) -> None:
+        self._filter = LogFilter(os.environ, as_list(options.secrets))
         self._process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+            options.command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
         )
         self._lines: deque[str] = deque()
         self._copier = threading.Thread(target=self._copy_output, daemon=True)
@@ -79,9 +88,18 @@ class Child:
 
     def _copy_output(self) -> None:
         for line in self._process.stdout or ():
-            text = line.decode(errors="replace").removesuffix("\n")
+            text = self._masked(line.decode(errors="replace"))
             _say(text)
             self._lines.append(text)
+
+    def _masked(self, line: str) -> str:
+        # An echoed event is a record, whose numbers must stay. Its text is masked already.
+        plain, prefix, rest = line.removesuffix("\n").partition(ECHO_PREFIX)
+        try:
+            end = json.JSONDecoder().raw_decode(rest)[1]
+        except (ValueError, RecursionError):
+            return self._filter.line(plain + prefix + rest)
+        return self._filter.line(plain) + prefix + rest[:end] + self._filter.line(rest[end:])
 
 
 class Supervisor:
@@ -133,7 +151,7 @@ class Supervisor:
 
     def _serve(self) -> int:
         """Run an MPI worker's sshd until the launcher has ended."""
-        sshd = Child(self._options.command)
+        sshd = Child(self._options)
         if code := self._wait_for_peers(sshd):
             return code
         failure = None
@@ -154,7 +172,7 @@ class Supervisor:
             # It sets this attempt's lines apart from those of one that Kueue has suspended.
             _say(f"llmb-run: All pods are up at {time.strftime('%Y-%m-%dT%H:%M:%S%z')}.")
         _say("llmb-run: The time limit starts now.")
-        child = Child(self._options.command)
+        child = Child(self._options)
         interruption = self._watch(child)
         status = child.status()
         child.end()
@@ -230,6 +248,7 @@ def _parse_options() -> Options:
     parser.add_argument("--pods", type=int, default=1, help="how many start together")
     parser.add_argument("--first-pod", default="", help="the address of pod 0")
     parser.add_argument("--port", type=int, default=0, help="where pod 0 listens")
+    parser.add_argument("--secrets", default="", help="the names of secret variables")
     parser.add_argument("command", nargs="+")
     return Options(**vars(parser.parse_args()))
 
