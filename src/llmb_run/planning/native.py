@@ -8,7 +8,13 @@ from typing import Any
 
 from llmb_run.config import hub
 from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import IMAGE_VARIABLE, login_secrets, merged_environment
+from llmb_run.config.layers import (
+    IMAGE_VARIABLE,
+    job_secrets,
+    known_secrets,
+    login_secrets,
+    merged_environment,
+)
 from llmb_run.config.models import Warn
 from llmb_run.config.recipe import Recipe
 from llmb_run.config.request import JobRequest
@@ -19,7 +25,7 @@ from llmb_run.contract.memory import memory_by_kind
 from llmb_run.contract.param_schema import Resolved
 from llmb_run.contract.params.base import Problem
 from llmb_run.contract.params.finetune import FinetuneParams
-from llmb_run.contract.secrets import holds_secret, masked, param_variable, scrubbed
+from llmb_run.contract.secrets import holds_secret, masked, param_variable, scrubbed, unmistakable
 from llmb_run.contract.spec import JobSpec
 from llmb_run.contract.step_memory import Memory
 from llmb_run.planning.allocation import allocate, ranks_per_node, with_sbatch_time
@@ -67,6 +73,7 @@ class NativePlanner:
         self._hardware = cluster.config.hardware
         self._flags = flags
         self._warn = warn
+        self._known_secrets = known_secrets(cluster)
         # A sweep asks for the same model many times.
         self._config_text = cache(hub.config_text)
         self._check_inputs = cache(check_inputs)
@@ -93,16 +100,20 @@ class NativePlanner:
         )
         spec = with_safe_saving(self._cluster, recipe, spec, given, self._flags.force, self._warn)
         memory = self._check(recipe, spec, given)
-        secret_params = self._secret_params(recipe, spec)
+        known = job_secrets(self._known_secrets, config.secrets, environment, overrides)
+        repeated = unmistakable(known)
+        secret_params = self._secret_params(recipe, spec, repeated)
         carriers = {param_variable(name): value for name, value in secret_params.items()}
         environment |= carriers
         listed = [*config.secrets, *carriers, IMAGE_VARIABLE]
         spec = replace(
             spec,
-            params=spec.params | masked(secret_params, config.secrets),
+            params=spec.params | masked(secret_params, config.secrets, repeated),
             environment=sorted(environment),
             secrets=sorted(
-                name for name, value in environment.items() if holds_secret(name, value, listed)
+                name
+                for name, value in environment.items()
+                if holds_secret(name, value, listed, repeated)
             ),
         )
         if self._flags.slurm_extras.get("export", "ALL") != "ALL":
@@ -123,6 +134,7 @@ class NativePlanner:
             slurm_extras={**request.slurm_extras, **self._flags.slurm_extras},
             baseline_extras=dict(request.slurm_extras),
             secrets=tuple(config.secrets),
+            known_secrets=known,
             nodes=scale // ranks,
             ranks_per_node=ranks,
             spec=spec,
@@ -226,7 +238,7 @@ class NativePlanner:
         self._warn(f"{spec.workload}_{spec.model_size} at scale {spec.scale} may not fit: {text}")
         return []
 
-    def _secret_params(self, recipe: Recipe, spec: JobSpec) -> dict[str, str]:
+    def _secret_params(self, recipe: Recipe, spec: JobSpec, known: list[str]) -> dict[str, str]:
         """Return the parameters that reach the job as variables, since no file may hold them."""
         defaults = recipe.schema.defaults(spec.model_size, spec.dtype, spec.gpu_type)
         found = {}
@@ -236,7 +248,7 @@ class NativePlanner:
                 continue
             # Whatever its name, a workload's default is no user's secret.
             is_plain_default = value == defaults[name] and scrubbed(value) == value
-            if not is_plain_default and holds_secret(name, value, self._config.secrets):
+            if not is_plain_default and holds_secret(name, value, self._config.secrets, known):
                 found[name] = value
         return found
 

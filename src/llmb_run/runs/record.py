@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType
@@ -10,12 +10,13 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from llmb_run.contract.errors import LaterRelease
+from llmb_run.contract.errors import LaterRelease, UserError
 from llmb_run.contract.files import Json, read_json, write_atomically
 from llmb_run.contract.json_types import fits, required_fields, wrong_fields
 from llmb_run.contract.reading import MB, damaged, parse_json
-from llmb_run.contract.secrets import masked_overrides, masked_texts
+from llmb_run.contract.secrets import masked_overrides, masked_texts, secret_values
 from llmb_run.contract.spec import NATIVE
+from llmb_run.runs.tags import masked_tag
 
 SCHEMA_VERSION = 1
 RECORD_FILE = "run.json"
@@ -96,8 +97,7 @@ def read_record(folder: Path, batch_of: Callable[[Path], str | None] | None = No
         )
     if batch_of and stored.get("batch") is None:
         stored["batch"] = batch_of(folder)
-    if stored.get("resources") is None:
-        _mask_secrets(stored)
+    _mask_secrets(stored)
     if stored.get("output_dir"):
         _follow_install(stored, folder.parents[_DEPTH_IN_INSTALL])
     return Record(**stored)
@@ -140,12 +140,32 @@ _VALUE_TESTS: dict[str, Callable[[Any], bool]] = {
 }
 
 
+def secrets_in_clear(folder: Path, listed: Collection[str] = ()) -> set[str]:
+    """The secrets that an earlier release left in a run's record, which its logs may repeat."""
+    try:
+        stored = read_stored(folder, RECORD_FILE)
+    except (UserError, OSError):
+        return set()
+    given = [stored.get(name) for name in ("env", "overrides")]
+    return {
+        value for part in given if isinstance(part, dict) for value in secret_values(part, listed)
+    }
+
+
 def _mask_secrets(stored: Json) -> None:
     """An older record has some kinds of secrets in clear, which no output may repeat."""
-    stored["env"] = masked_texts(stored["env"])
+    if stored["env"]:
+        stored["env"] = masked_texts(stored["env"])
     if overrides := stored.get("overrides"):
         stored["overrides"] = masked_texts(overrides)
         stored["params"] |= masked_overrides(stored["params"], overrides)
+    if tag := stored.get("tag"):
+        stored["tag"] = masked_tag(tag)
+    # A resume writes these to a new llmb-config file.
+    job_config = stored.get("settings", {}).get("job_config")
+    for name in ("env_overrides", "model_overrides") if isinstance(job_config, dict) else ():
+        if job_config.get(name) and isinstance(job_config[name], dict):
+            job_config[name] = masked_texts(job_config[name])
 
 
 def _follow_install(stored: Json, install: Path) -> None:

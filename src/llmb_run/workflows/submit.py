@@ -100,7 +100,7 @@ def submit(
     An error is raised only while nothing has been sent. Later errors, and Ctrl-C, are in the
     returned submission, beside the runs that went in.
     """
-    check_tag(tag)
+    check_tag(tag, {value for job in work.to_send for value in job.known_secrets})
     submitter = Submitter(cluster, warn, dump_env)
     submitter.check(work.to_send)
     listener.checked(work.to_send)
