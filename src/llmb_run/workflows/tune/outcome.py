@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from llmb_run.contract.breakdown import pooled_breakdown
-from llmb_run.contract.secrets import MASK
+from llmb_run.contract.secrets import MASK, masked_texts
 from llmb_run.planning.flags import DEDICATED_FLAGS
 from llmb_run.planning.sweeps import assignment
 from llmb_run.results.intervals import statistic_of
@@ -83,7 +83,7 @@ def submit_line(job: JobDescription, slurm_extras: Mapping[str, str | None]) -> 
     words = [shlex.join(["llmb-run", "submit", "-w", target, "-d", job["dtype"]])]
     words.append(f"--scale {job['scale']}")
     for flag, values in (("--set", job["overrides"]), ("--env", job["env"])):
-        for name, value in values.items():
+        for name, value in masked_texts(values).items():  # an earlier release masked less
             if MASK in str(value):
                 words.append(f'{flag} "{name}=${name}"')
             else:
