@@ -12,6 +12,7 @@ from llmb_run.site.edit_config import set_value
 from llmb_run.site.recipe_setup.hub import hub_steps
 from llmb_run.site.recipe_setup.images import image_steps
 from llmb_run.site.recipe_setup.journal import rejects_folder, remove
+from llmb_run.site.recipe_setup.masking import masking
 from llmb_run.site.recipe_setup.repositories import repository_steps
 from llmb_run.site.recipe_setup.step import Context, Kind, Step
 from llmb_run.site.recipe_setup.tasks import task_steps
@@ -102,7 +103,8 @@ class Runner:
             self._back_up()
         replacements = self._journal.replacements
         try:
-            step.work()
+            with masking(self._context):
+                step.work()
             if not step.is_present():
                 raise UserError("It succeeded, but left no usable result.")
         except UserError as error:
