@@ -32,7 +32,7 @@ def near_misses(section: Section, path: Path, parents: tuple[str, ...] = ()) -> 
         if meant:
             where = "at the top level" if meant in _TOP_LEVEL else "under `acceptance:`"
             fix = f"Write `{meant}:` {where}"
-            if parents == ("kubeflow",) and meant == "secrets":
+            if meant == "secrets" and (*parents, "secret") in _NOT_SEARCHED:
                 fix += ", or `secret:` here for a Kubernetes Secret"
             yield f"{path}:{section.lines[key]}: unknown key '{'.'.join(place)}'. {fix}."
         elif isinstance(value, Section):
