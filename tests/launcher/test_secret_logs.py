@@ -109,7 +109,7 @@ def test_a_stopped_script_keeps_its_last_lines_and_its_status(install, tmp_path,
     srun = tmp_path / "bin/srun"
     srun.write_text(
         "#!/bin/bash\ntrap 'echo saved $A_KEY; exit 3' TERM\n"
-        "printf 'up %s\\nhalf of %.12s' $A_KEY $A_KEY\nwhile :; do sleep 0.1; done\n"
+        "env printf 'up %s\\nhalf of %.12s' $A_KEY $A_KEY\nwhile :; do sleep 0.1; done\n"
     )
     srun.chmod(0o755)
     [job] = json.loads(site.call(f"submit -w check_x_1b --scale 1 --env A_KEY={KEY} --json").out)
