@@ -14,7 +14,7 @@ from llmb_run.contract.paths import format_by_ending, user_path
 from llmb_run.contract.secrets import is_ordinary
 from llmb_run.launch.llmb_config import release_version
 from llmb_run.results.archive import write_archive
-from llmb_run.runs.fingerprints import Fingerprint
+from llmb_run.runs.fingerprints import Fingerprint, read_fingerprints
 from llmb_run.runs.run import Run
 from llmb_run.runs.run_secrets import scrubber_of
 from llmb_run.runs.scrubbing import Scrubber
@@ -43,13 +43,13 @@ def make_archive(cluster: Cluster, output: Path | None, warn: Warn) -> tuple[Pat
     root = f"llmb-archive-{stamp}"
     damaged = [damage.path for damage in records.damaged]
     count = write_archive(
-        config.llmb_install, target, root, damaged, _scrubbers(cluster, runs), warn
+        config.llmb_install, target, root, damaged, _scrubbers(cluster, runs, warn), warn
     )
     remember(Store(config.llmb_install), "baseline", target, warn)
     return target, count
 
 
-def _scrubbers(cluster: Cluster, runs: Sequence[Run]) -> Callable[[Path], Scrubber]:
+def _scrubbers(cluster: Cluster, runs: Sequence[Run], warn: Warn) -> Callable[[Path], Scrubber]:
     """A function that gives the scrubber for each file."""
     names = cluster.config.secrets
     values = known_secrets(cluster)
@@ -64,6 +64,15 @@ def _scrubbers(cluster: Cluster, runs: Sequence[Run]) -> Callable[[Path], Scrubb
     for run in runs:
         own = scrubber_of(run, names)
         values.update(own.values)
+        try:
+            read_fingerprints(run.dir)
+        except UserError as error:
+            if not run.status.ended:
+                raise UserError(
+                    f"The secrets of job {run.record.job_id} cannot be found in its logs: {error} "
+                    "Wait until it has ended, or let its owner make the archive."
+                ) from None
+            warn(f"Only the logs of job {run.record.job_id} are known to be masked: {error}")
         fingerprints[run.dir].update(own.fingerprints)
         if not run.native:  # it may write anywhere in its workload's folder
             fingerprints[store.workload_dir(run.record.workload)].update(own.fingerprints)
