@@ -134,9 +134,13 @@ ranks_pid=$!
 # A trapped signal ends `wait` early, so repeat it until the ranks are gone.
 while kill -0 "$ranks_pid" 2>/dev/null; do
     wait "$ranks_pid"
+    ranks_status=$?
 done
-wait "$ranks_pid"
-ranks_status=$?
+# If a signal came just as they ended, bash has missed that, and would wait for the filter for ever.
+if [[ -z $(jobs -rp) ]]; then
+    wait "$ranks_pid"
+    ranks_status=$?
+fi
 
 if ((ranks_status == 0)); then
     echo SUCCESS

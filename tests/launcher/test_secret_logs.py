@@ -125,7 +125,9 @@ def test_a_stopped_script_keeps_its_last_lines_and_its_status(install, tmp_path,
         rest = script.stdout.read()
     assert first_line == "up ***\n" and rest.startswith("half of ***") and "MadeUp" not in rest
     if stop == signal.SIGTERM:
-        assert script.returncode == 3 and rest.endswith("saved ***\nINTERRUPT: terminated\n")
+        # bash loses the status of a child that ends just as a trapped signal arrives.
+        assert script.returncode in (3, 128 + stop)
+        assert rest.endswith("saved ***\nINTERRUPT: terminated\n")
 
 
 @pytest.mark.slow
