@@ -137,7 +137,7 @@ while kill -0 "$ranks_pid" 2>/dev/null; do
     ranks_status=$?
 done
 # If a signal came just as they ended, bash has missed that, and would wait for the filter for ever.
-if [[ -z $(jobs -rp) ]]; then
+if ! jobs -rp | grep -qx "$ranks_pid"; then
     wait "$ranks_pid"
     ranks_status=$?
 fi
