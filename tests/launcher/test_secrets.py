@@ -1,5 +1,6 @@
 """Secrets reach the job and no file or output, and masking alters nothing else."""
 
+import base64
 import json
 import re
 import shlex
@@ -437,3 +438,9 @@ def test_a_secret_in_a_workload_s_metadata_stays_out_of_its_snapshot(install, sb
 def test_a_mistyped_command_shows_no_secret(install):
     err = install().call(f"submit {LLAMA} HF_TOKEN=MadeUp1", code=1).err
     assert "HF_TOKEN=***" in err and "MadeUp" not in err
+
+
+def test_a_basic_credential_is_masked_without_its_header():
+    encoded = base64.b64encode(b"alice:made-up1").decode()
+    assert masked_value("ANY", f"Basic {encoded} next") == "Basic *** next"
+    assert masked_value("ANY", "basic configuration") == "basic configuration"

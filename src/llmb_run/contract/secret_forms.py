@@ -3,6 +3,7 @@
 The patterns are compiled when first used, and each is tried only on text that has its keyword.
 """
 
+import base64
 import re
 from collections.abc import Iterable, Iterator
 
@@ -54,6 +55,7 @@ _AUTHORIZATION = (
     rf"((?:({_SCHEME}|[a-z]{{2,12}}(?= \S*\d))(?:\\? +|%20|\+))?({_CREDENTIAL}))"
 )
 _BEARER = rf"(?i)(?<![a-z])bearer(?:\\? +|%20)({_CREDENTIAL})"
+_BASIC = r"(?i)(?<![a-z])basic(?:\\? +|%20)([A-Za-z0-9+/]{8,})=*"
 _COOKIE = r"(?i)(?<![a-z])cookie[\"']?: *[\"']?([\w.-]+=[^\s\"';]+(?:; ?[\w.-]+=[^\s\"';]+)*)"
 _ARGUMENT = r"[\"']?([^\s\"'$<-][^\s\"']*)"
 _LOGIN_COMMAND = (
@@ -106,6 +108,10 @@ def form_spans(text: str) -> Iterator[Span]:
         for found in re.finditer(_BEARER, text):
             if len(found[1]) >= 8 and not re.fullmatch(r"[A-Za-z][a-z]{0,15}[.:]?", found[1]):
                 yield found.span(1)
+    if "basic" in lower:
+        for found in re.finditer(_BASIC, text):
+            if _is_encoded_login(found[1]):
+                yield found.start(1), found.end()
     if "cookie" in lower:
         yield from (found.span(1) for found in re.finditer(_COOKIE, text))
     if "PRIVATE KEY-----" in text:
@@ -231,6 +237,12 @@ def _is_password(user: str, text: str) -> bool:
     """Whether `user:text` is a login. It may also be an owner, a host and its port, or a path."""
     is_group = text == user or re.fullmatch(_GROUP, text) or (user + text).isdecimal()
     return not is_group and not text.startswith(("$", "/", "~", "%"))
+
+
+def _is_encoded_login(text: str) -> bool:
+    """Whether it is `user:password` in base64, as HTTP's Basic scheme has it."""
+    whole_bytes = text[:-1] if len(text) % 4 == 1 else text
+    return re.fullmatch(rb"[!-9;-~]+:[ -~]+", base64.b64decode(f"{whole_bytes}==")) is not None
 
 
 def _is_strong(password: str) -> bool:
