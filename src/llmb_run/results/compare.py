@@ -292,7 +292,8 @@ class _Gate:
         if empty := [run for run in others if run.status.ended and not run.failed]:
             reason = f"{_jobs(empty)} completed with no result to judge"
             verdict = at_best(verdict, "inconclusive", reason)
-        if work := self._short_batches.get(history.latest[-1]):
+        latest_batch = self._submissions.batches(history.latest)[-1]
+        if work := self._short_batches.get(latest_batch[-1]):
             reason = (
                 f"batch {work.batch.id} lacks {work.missing_count} of its {work.job['count']} "
                 "runs; `llmb-run submit --resume` sends them"
