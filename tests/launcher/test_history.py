@@ -55,6 +55,7 @@ def test_the_table_dates_the_loss_and_names_its_causes(site, runs):
     assert "--exclude node1\n" in out and "broke off" in out
 
 
+@pytest.mark.train  # for matplotlib
 def test_a_steady_decline_is_a_gradual_loss_in_every_format(site):
     for number in range(14):
         nightly_run(site, number, 50_000 * 0.98**number)

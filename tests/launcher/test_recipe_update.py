@@ -227,7 +227,8 @@ def test_a_stopped_update_ends_its_processes_and_is_undone(site, name):
         setup=tasks(f'echo 2 >"$LLMB_WORKLOAD/data"; setsid sleep 600 & echo $! >{pid}; wait')
     )
     command = [BIN / "llmb-install", "express", site.dir, "--repo", site.tree, "-w", KEY]
-    installer = subprocess.Popen(command, start_new_session=True)
+    # Under nohup or in the background, the tests would pass on signals that are ignored.
+    installer = subprocess.Popen(["env", "--default-signal", *command], start_new_session=True)
     sleeper = int(eventually(lambda: pid.exists() and pid.read_text()))
     assert "has not finished" in site.refusal()
     number = getattr(signal, name, signal.SIGKILL)

@@ -188,6 +188,7 @@ def test_an_outside_recipe_s_logs_are_masked_with_no_stored_secret(install, tmp_
     assert (log.stat().st_size, log.stat().st_mtime) == (before.st_size, before.st_mtime)
 
 
+@pytest.mark.train
 def test_a_refusal_by_sbatch_repeats_no_secret(install, tmp_path):
     site = install(**SLURM, secrets=["MINE"])
     site.env |= stand_in_slurm(tmp_path / "bin", sbatch='echo "denied $MINE" >&2; exit 1')
@@ -195,6 +196,7 @@ def test_a_refusal_by_sbatch_repeats_no_secret(install, tmp_path):
     assert "denied ***" in site.call(line, code=2).err
 
 
+@pytest.mark.train  # for matplotlib
 def test_an_earlier_release_s_half_masked_header_is_shown_nowhere(install):
     site = install()
     env = {"OTEL_EXPORTER_OTLP_HEADERS": "Authorization=*** MadeUpTokenA123"}

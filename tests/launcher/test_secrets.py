@@ -128,6 +128,7 @@ def test_ordinary_settings_and_output_stay():
     assert [masked_value("ANY", text) for text in texts] == texts
 
 
+@pytest.mark.train
 def test_runs_that_differ_only_in_a_token_are_one_configuration(install, sbatch):
     site = install(**SLURM)
     for number in "12":

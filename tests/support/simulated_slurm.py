@@ -85,7 +85,7 @@ class SimulatedSlurm:
         with (
             mock.patch("llmb_run.launch.commands.run", self.run),
             mock.patch("os.getuid", lambda: self.uid),
-            mock.patch("time.sleep", self.sleep),
+            mock.patch("time.sleep", self._sleep_in_any_thread),
             mock.patch("time.time", self.now),
             mock.patch("time.monotonic", lambda: self._real_monotonic() + self._slept_s),
         ):
@@ -95,9 +95,13 @@ class SimulatedSlurm:
         return self._real_time() + self._slept_s
 
     def sleep(self, seconds):
-        # Another thread, such as the watchdog of an earlier test's training, would spin.
+        self._slept_s += seconds
+
+    def _sleep_in_any_thread(self, seconds):
+        # Another thread, such as the watchdog of an earlier test's training, must neither spin
+        # nor move the simulation on.
         if threading.current_thread() is threading.main_thread():
-            self._slept_s += seconds
+            self.sleep(seconds)
         else:
             threading.Event().wait(seconds)
 
