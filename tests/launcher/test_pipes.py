@@ -111,6 +111,15 @@ def test_open_text_refuses_an_endless_device():
         open_text(Path("/dev/zero"))
 
 
+def test_prune_learns_of_a_baseline_that_the_shell_writes(install, tmp_path):
+    site = install()
+    recorded_run(site, 1000)
+    shell(site, f"llmb-run report --json >{tmp_path}/base.json")
+    shell(site, f"(date; llmb-run report --json) >{tmp_path}/log; llmb-run report --json | cat")
+    [note] = site.dir.glob(".llmb/referrers/*")
+    assert json.loads(note.read_text())["path"] == str(tmp_path / "base.json")
+
+
 def test_a_baseline_may_be_piped(install):
     site = install()
     recorded_run(site, 1000)

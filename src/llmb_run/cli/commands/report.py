@@ -90,7 +90,13 @@ def report(
             text = render(form, content, verdicts, evidence.runs)
     write_output(text, output)
     if form == "json":
-        remember(evidence.store, "baseline", output, warn)
+        remember(evidence.store, "baseline", output or _redirected_to(text), warn)
+
+
+def _redirected_to(text: str) -> Path | None:
+    """Standard output, if it is a file that holds this text alone, as after `> base.json`."""
+    path = Path("/dev/stdout")
+    return path if path.is_file() and path.stat().st_size == len(text.encode()) else None
 
 
 def _export(evidence: Evidence, baseline: Path | None, rules: Rules, output: Path | None) -> None:
