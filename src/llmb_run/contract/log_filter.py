@@ -83,8 +83,8 @@ class LogFilter:
         for value in self._long_values:
             for found in re.finditer(re.escape(value[:_TELLING_START]), text):
                 rest = text[found.start() : found.start() + len(value)]
-                shared = os.path.commonprefix([value, rest])  # noqa: RUF071
-                yield found.start(), found.start() + len(shared)
+                shared = next((i for i, char in enumerate(rest) if char != value[i]), len(rest))
+                yield found.start(), found.start() + shared
 
     def _give(self, end: int) -> str:
         text, written = self._text, self._written
