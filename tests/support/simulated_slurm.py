@@ -98,8 +98,7 @@ class SimulatedSlurm:
         self._slept_s += seconds
 
     def _sleep_in_any_thread(self, seconds):
-        # Another thread, such as the watchdog of an earlier test's training, must neither spin
-        # nor move the simulation on.
+        # Another thread must neither spin nor move the simulation on.
         if threading.current_thread() is threading.main_thread():
             self.sleep(seconds)
         else:

@@ -1,6 +1,7 @@
 """Fixtures for training in the test's process."""
 
 import signal
+from unittest import mock
 
 import pytest
 
@@ -14,11 +15,10 @@ def world():
     from llmb_run.train.arguments import parse_arguments
     from llmb_run.train.world import join_world
 
-    return join_world(
-        parse_arguments(
-            WORKLOADS / "finetune_qwen", {}, ["--model_size=tiny", "--gpu_type=cpu"]
-        ).spec
-    )
+    words = ["--model_size=tiny", "--gpu_type=cpu"]
+    # A watchdog's loop lasts as long as its process, and would call later tests' `time.sleep`.
+    with mock.patch("llmb_run.train.monitoring.watchdog.Watchdog._watch", lambda *_: None):
+        yield join_world(parse_arguments(WORKLOADS / "finetune_qwen", {}, words).spec)
 
 
 @pytest.fixture
