@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from llmb_run.config.models import Warn
+from llmb_run.results import left_out
 from llmb_run.results.baseline import Baseline, Reference
 from llmb_run.results.before import entries_of
 from llmb_run.results.evidence import Evidence, SinceBaseline
 from llmb_run.results.latest import CurrentSetup, History, newest_parts
 from llmb_run.results.losses import with_losses
-from llmb_run.results.matching import Matcher, folded, is_same_request
+from llmb_run.results.matching import Matcher, folded
 from llmb_run.results.model import Comparison, Configuration, Outcome, Report, Setup, Verdict
 from llmb_run.results.obstacles import Obstacles
 from llmb_run.results.repeats import with_slow_repeats
@@ -33,13 +34,14 @@ from llmb_run.results.verdicts import (
     blank,
     by_figures,
     first_few,
+    named_jobs,
     rank,
     with_findings,
     with_step_growth,
 )
 from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
-from llmb_run.runs.state import CANCELLED, COMPLETED
+from llmb_run.runs.state import CANCELLED
 
 DEFAULT_THRESHOLD = 0.95
 _MAX_CLOCK_SKEW_S = 300
@@ -91,7 +93,7 @@ class _Gate:
             folded(run.identity) for run in evidence.runs if run.status.state != CANCELLED
         }
         current_runs = [run for run in evidence.runs if self._since.is_current(run)]
-        self._abandoned = self._abandoned_among(current_runs)
+        self._abandoned = left_out.abandoned_among(current_runs, self._submissions, self._matcher)
         kept = [run for run in current_runs if run not in self._abandoned]
         self._current = [self._current_of(runs) for runs in by_setup(kept)]
         # The valid runs whose figures the verdicts give.
@@ -133,36 +135,15 @@ class _Gate:
             for item, subject in zip(judged, subjects, strict=True)
         ]
         report = self._report()
-        if abandoned := [run for run in self._evidence.runs if run in self._abandoned]:
-            self._warn(
-                f"Cancelled work that is not in the baseline was not judged: {_jobs(abandoned)}"
-            )
-        self._warn_of_older_runs_without_result()
-        for warning in dict.fromkeys(text for verdict in verdicts for text in verdict.warnings):
+        runs = self._evidence.runs
+        for warning in (
+            *left_out.abandoned_warnings(runs, self._abandoned),
+            *left_out.no_result_warnings(runs, self._since),
+            *dict.fromkeys(text for verdict in verdicts for text in verdict.warnings),
+            *left_out.no_reference_warnings(report, [item for _, item in unjudged], verdicts),
+        ):
             self._warn(warning)
-        with_verdict = {job_id for verdict in verdicts for job_id in verdict.job_ids}
-        unjudged_runs = {configuration.run_ids[-1] for _, configuration in unjudged}
-        for item in report.configurations:
-            if item.run_ids[-1] in unjudged_runs and item.job_ids[-1] not in with_verdict:
-                self._warn(f"Not judged, as the baseline has no such work: {item.label}")
         return Comparison(verdicts, self._rules.threshold, report)
-
-    def _abandoned_among(self, runs: Sequence[Run]) -> set[Run]:
-        """The cancelled runs of work that is not the baseline's, once a later batch has been sent.
-
-        A user who cancels a mistyped job will not run it again, so it must not block the gate.
-        """
-        cancelled = [run for run in runs if run.status.state == CANCELLED]
-        if not cancelled:
-            return set()
-        latest_batch = set(self._submissions.batches(runs)[-1])
-        abandoned = set()
-        for alike in by_setup([run for run in cancelled if run not in latest_batch]):
-            setup = setup_of(alike)
-            references = self._matcher.matching(setup, alike[-1].record.params)
-            if not any(is_same_request(setup, reference) for reference in references):
-                abandoned.update(alike)
-        return abandoned
 
     def _current_of(self, runs: Sequence[Run]) -> CurrentSetup:
         if self._rules.all_runs:
@@ -285,12 +266,12 @@ class _Gate:
         if cancelled:
             found_fault = any(finding.is_open_fault for finding in findings)
             outcome: Outcome = "fail" if found_fault else "inconclusive"
-            verdict = at_best(verdict, outcome, f"cancelled: {_jobs(cancelled)}")
+            verdict = at_best(verdict, outcome, f"cancelled: {named_jobs(cancelled)}")
         if waiting := [run for run in others if not run.status.ended]:
             states = [f"job {run.record.job_id or '-'} is {run.status.state}" for run in waiting]
             verdict = at_best(verdict, "inconclusive", f"no result yet: {first_few(states)}")
         if empty := [run for run in others if run.status.ended and not run.failed]:
-            reason = f"{_jobs(empty)} completed with no result to judge"
+            reason = f"{named_jobs(empty)} completed with no result to judge"
             verdict = at_best(verdict, "inconclusive", reason)
         latest_batch = self._submissions.batches(history.latest)[-1]
         if work := self._short_batches.get(latest_batch[-1]):
@@ -368,20 +349,6 @@ class _Gate:
         reason = "no run since the baseline; `llmb-run submit --baseline` runs its work again"
         return at_best(verdict, "inconclusive", reason)
 
-    def _warn_of_older_runs_without_result(self) -> None:
-        """Name the work whose last job gave no numbers, so that the baseline has none for it."""
-        empty = {
-            run
-            for run in self._evidence.runs
-            if run.status.state == COMPLETED and not run.result and not self._since.is_current(run)
-        }
-        identities = {run.identity for run in empty}
-        alike = [run for run in self._evidence.runs if run.identity in identities]
-        latest = [runs[-1] for runs in by_setup(alike)]
-        names = [f"job {run.record.job_id} ({run.label})" for run in latest if run in empty]
-        if names:
-            self._warn(f"Not judged, as it completed with no result: {first_few(names)}")
-
     def _report(self) -> Report:
         """The judged runs, with the baseline's figures and the runs in between apart from them."""
         runs = [
@@ -401,10 +368,6 @@ class _Gate:
                 if finding.severity == "fail"
             ],
         )
-
-
-def _jobs(runs: Sequence[Run]) -> str:
-    return f"job {first_few([str(run.record.job_id) for run in runs])}"
 
 
 def _is_newer(work: PlannedWork, judged: Sequence[Judged]) -> bool:

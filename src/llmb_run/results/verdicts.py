@@ -16,6 +16,7 @@ from llmb_run.results.model import (
     Verdict,
 )
 from llmb_run.runs.record import Record
+from llmb_run.runs.run import Run
 
 _WORST_FIRST: tuple[Outcome, ...] = ("fail", "inconclusive", "pass")
 _MOST_NAMED = 8
@@ -120,6 +121,10 @@ def with_step_growth(verdict: Verdict, now: StepBreakdown | None, reference: Ref
     ]
     verdict = replace(verdict, step_growth_s={part: growth[part] for part in grown})
     return at_best(verdict, verdict.verdict, f"in each step, {' and '.join(texts)}")
+
+
+def named_jobs(runs: Sequence[Run]) -> str:
+    return f"job {first_few([str(run.record.job_id) for run in runs])}"
 
 
 def first_few(names: Sequence[str], separator: str = ", ") -> str:
