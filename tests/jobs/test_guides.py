@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 from datetime import datetime, timedelta
 
 import pytest
@@ -43,7 +44,9 @@ def test_accept(install):
         lab.degrade("n1", "cpu", 60)
         lab.degrade("n2", "link", 70)
         lab.degrade("s2", "link", 50)
-        follow("accept.md", site, stop="Repair and retest", login=lab.login)
+        outputs = follow("accept.md", site, stop="Repair and retest", login=lab.login)
+    # Noise may have a healthy node measured again beside n1.
+    assert re.search(r"nodes: confirming n(1|\[1[,-]\S+) beside", "".join(outputs.values()))
     [stored] = site.dir.glob("acceptance/*/verdict.json")
     findings = json.loads(stored.read_text())["findings"]
     assert [(item["part"], item["nodes"] or item["switch"]) for item in findings] == [
