@@ -8,7 +8,6 @@ import contextlib
 import os
 import re
 import signal
-import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,7 +84,7 @@ class SimulatedSlurm:
         with (
             mock.patch("llmb_run.launch.commands.run", self.run),
             mock.patch("os.getuid", lambda: self.uid),
-            mock.patch("time.sleep", self._sleep_in_any_thread),
+            mock.patch("time.sleep", self.sleep),
             mock.patch("time.time", self.now),
             mock.patch("time.monotonic", lambda: self._real_monotonic() + self._slept_s),
         ):
@@ -96,13 +95,6 @@ class SimulatedSlurm:
 
     def sleep(self, seconds):
         self._slept_s += seconds
-
-    def _sleep_in_any_thread(self, seconds):
-        # Another thread must neither spin nor move the simulation on.
-        if threading.current_thread() is threading.main_thread():
-            self.sleep(seconds)
-        else:
-            threading.Event().wait(seconds)
 
     def live(self):
         return [job for job in self.jobs if job.is_live]
