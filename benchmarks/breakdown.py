@@ -18,12 +18,12 @@ from pathlib import Path
 import torch
 from measure import ROOT, alternate
 
-from llmb_run.results.intervals import statistic_of
+from llmb_run.report.statistics import statistic_of
 from llmb_run.train.arguments import parse_arguments
 from llmb_run.train.loop import StopRequest, run_step
 from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.session import Session
-from llmb_run.train.step_timer import StepTimer
+from llmb_run.train.timing.step_timer import StepTimer
 from llmb_run.train.world import join_world
 from support.ranks import load_workload
 

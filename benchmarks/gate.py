@@ -10,15 +10,15 @@ from pathlib import Path
 
 import measure  # noqa: F401  (makes the checkout's code importable)
 
-from llmb_run.contract.result import Result, StepTimes
-from llmb_run.results.compare import Rules
-from llmb_run.results.evidence import Evidence
-from llmb_run.results.filters import Filter
+from llmb_run.contract.records.result import Result, StepTimes
+from llmb_run.gate.compare import GateSettings
+from llmb_run.gate.evidence import RunSelection
+from llmb_run.gate.judge import judge, report_of
+from llmb_run.report.filters import Filter
 from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import COMPLETED, Status
 from llmb_run.runs.store import Records
-from llmb_run.workflows.judge import judge, report_of
 
 NOISES = (0.005, 0.01, 0.02)
 # The runs in each batch, and the healthy nights between the baseline and the latest batch.
@@ -72,8 +72,10 @@ def outcome_shares(speed, noise, repeats, nights, trials, slowed=None):
             for night, of_night in enumerate(speeds)
             for repeat, true_speed in enumerate(of_night)
         ]
-        baseline = report_of(Evidence(Records(runs[:repeats]), Filter()))
-        [verdict] = judge(Evidence(Records(runs), Filter()), baseline, Rules(), print).verdicts
+        baseline = report_of(RunSelection(Records(runs[:repeats]), Filter()))
+        [verdict] = judge(
+            RunSelection(Records(runs), Filter()), baseline, GateSettings(), print
+        ).verdicts
         counts[verdict.verdict] += 1
     return {outcome: counts[outcome] / trials for outcome in ("pass", "inconclusive", "fail")}
 

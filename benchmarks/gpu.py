@@ -22,10 +22,10 @@ import numpy as np
 import torch
 from measure import ROOT, alternate, report
 
-from llmb_run.contract.events import read_events
-from llmb_run.contract.fitting import USABLE_SHARE, with_params
-from llmb_run.contract.memory import estimate_gb, tensors_gb
-from llmb_run.contract.param_schema import ParamSchema
+from llmb_run.contract.estimate.fitting import USABLE_SHARE, with_params
+from llmb_run.contract.estimate.memory import estimate_gb, tensors_gb
+from llmb_run.contract.kinds.schema import ParamSchema
+from llmb_run.contract.records.events import read_events
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.finetune.encoding import IGNORED
 from llmb_run.train.finetune.random_model import write_random_model

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from llmb_run.contract.architecture import Architecture
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.model.architecture import Architecture
+from llmb_run.contract.records.spec import JobSpec
 from llmb_run.train.data.order import samples_at
 from llmb_run.train.device import TORCH_DTYPES, peak_memory_gb, synchronize
 

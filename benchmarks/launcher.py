@@ -14,7 +14,7 @@ from pathlib import Path
 import yaml
 from measure import ROOT, alternate, report, timed
 
-from llmb_run.config.catalog import read_recipes
+from llmb_run.config.workload.catalog import read_recipes
 from support.install import BIN, Install
 from support.recipes import recorded_run
 from support.slurm import Cluster, slurm_is_usable

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from measure import alternate, report
 
-from llmb_run.contract.layout import AXES
+from llmb_run.contract.model.layout import AXES
 from support.null_gpu import default_jobs, line_of, one_for_each_mix, run_job
 
 EXPERTS = "pretrain_qwen3 30b bf16 16"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from measure import timed
 
-from llmb_run.contract.events import ECHO_PREFIX
+from llmb_run.contract.records.events import ECHO_PREFIX
 from support.install import BIN, Install
 from support.large import long_events
 from support.recipes import new_run, record_exit, recorded_run
@@ -23,12 +23,12 @@ STEPS = 1_400_000
 TARGET_MB = 300
 SUMMARY = """
 import pathlib, sys
-from llmb_run.contract.summary import write_result
+from llmb_run.contract.records.summary import write_result
 assert write_result(pathlib.Path(sys.argv[1])).valid
 """
 RELAY = """
 import pathlib, sys
-from llmb_run.runs.relay import ingest_log
+from llmb_run.runs.logs.relay import ingest_log
 from llmb_run.runs.run import Run
 with open(sys.argv[2]) as log:
     ingest_log(Run.load(pathlib.Path(sys.argv[1])), "1", log)

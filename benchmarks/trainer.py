@@ -26,7 +26,7 @@ RATE = 2e-5
 def ours(flags, folder):
     import torch
 
-    from llmb_run.contract.events import read_events
+    from llmb_run.contract.records.events import read_events
     from llmb_run.train.arguments import parse_arguments
     from llmb_run.train.probe import matmul_rate
     from llmb_run.train.session import Session

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import measure  # noqa: F401  (makes the checkout's code importable)
 
-from llmb_run.workflows.tune.pairs import Sample
-from llmb_run.workflows.tune.ranking import FIRST_RUNS, Ranking, in_turns
+from llmb_run.tune.pairs import TrialSample
+from llmb_run.tune.ranking import FIRST_RUNS, Ranking, in_turns
 
 # Each candidate's true rate. The first is the best, unless they are equal.
 CANDIDATES = {
@@ -75,7 +75,7 @@ def tuning(true_rates, noise, site, rng):
             rate *= (1 + site.step * (count >= step_at)) * (1 + site.drift_per_trial) ** count
             rate *= 1 - site.bad_luck * (places[number] == 0 and not samples[number])
             driver = {"driver": str(site.is_driver and count >= step_at)}
-            samples[number].append(Sample("", rate, count, frozenset(map(str, nodes)), driver))
+            samples[number].append(TrialSample("", rate, count, frozenset(map(str, nodes)), driver))
             count += 1
         ranking = Ranking(samples)
         if not (more := ranking.next_round()):

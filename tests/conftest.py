@@ -17,7 +17,7 @@ from unittest import mock
 
 import pytest
 
-from llmb_run.contract import param_schema
+from llmb_run.contract.kinds import schema as param_schema
 from support import ROOT
 from support.install import HF_HOME, Install
 from support.slurm import Cluster, slurm_is_usable

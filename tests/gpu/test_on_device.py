@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from llmb_run.contract.memory import tensors_gb
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.estimate.memory import tensors_gb
+from llmb_run.contract.records.spec import JobSpec
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.models.attention import prepare_kernel
 from support import ROOT

@@ -31,7 +31,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.program("kube-controller-manager")]
 # Ranks that start in an instant. Like ranks that wait in NCCL, they do not notice a peer's end.
 RANKS = """
 import os, pathlib, sys, time
-from llmb_run.contract.events import EventWriter
+from llmb_run.contract.records.events import EventWriter
 
 rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PET_NODE_RANK"])
 steps = int(os.environ["STEPS"])

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from llmb_run.site.recipe_setup import jobs
+from llmb_run.recipes.setup import jobs
 from support import eventually
 from support.install import BIN
 from support.recipe_setup import KEY, RecipeSite

@@ -55,7 +55,7 @@ record_exit null # no exit code yet: the job is running
 # stop a job, so that the log has the last lines.
 mask_secrets() {
     trap '' HUP INT TERM USR1 USR2
-    PYTHONPATH=/install/.llmb/code/HASH exec "$1" -S -m llmb_run.contract.log_filter HF_TOKEN
+    PYTHONPATH=/install/.llmb/code/HASH exec "$1" -S -m llmb_run.contract.secrets.log_filter HF_TOKEN
 }
 for filter_python in python python3; do
     if (mask_secrets "$filter_python") </dev/null &>/dev/null; then

@@ -8,17 +8,17 @@ from xml.etree import ElementTree
 
 import pytest
 
-from llmb_run.acceptance.evidence import Rules
-from llmb_run.acceptance.hostlist import compress, expand
-from llmb_run.acceptance.peers import limit_of
-from llmb_run.acceptance.ranks import ComputeTimes, RankLimits
-from llmb_run.acceptance.references import Reference, published
-from llmb_run.acceptance.topology import Topology
-from llmb_run.config.cluster import read_cluster
+from llmb_run.accept.evidence import Rules
+from llmb_run.accept.jobs import as_stages_see_it
+from llmb_run.accept.references import ExpectedValue, published
+from llmb_run.config.cluster.model import read_cluster
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.summary import summarise
-from llmb_run.launch.runtime import job_python
-from llmb_run.workflows.accept.jobs import as_stages_see_it
+from llmb_run.contract.records.summary import summarise
+from llmb_run.schedulers.scripts.runtime import job_python
+from llmb_run.topology.hostlist import compress, expand
+from llmb_run.topology.peers import limit_of
+from llmb_run.topology.ranks import ComputeTimes, RankLimits
+from llmb_run.topology.tree import Topology
 from support import in_browser
 from support.clusters import Simulation, store
 from support.fabrics import Network, tree
@@ -157,9 +157,9 @@ def test_a_fabric_that_is_slow_throughout_fails_by_its_ports_own_rate():
 
 def test_the_sites_own_figures_come_first():
     cluster = faulty(slow={"matmul": 0.7})
-    cluster.rules = Rules(expect={"matmul": Reference(500, 0.1, "site", "")})
+    cluster.rules = Rules(expect={"matmul": ExpectedValue(500, 0.1, "site", "")})
     assert cluster.accept().verdict == "pass"
-    cluster.rules = Rules(expect={"storage_write": Reference(5, 0.1, "site", "")})
+    cluster.rules = Rules(expect={"storage_write": ExpectedValue(5, 0.1, "site", "")})
     cluster.slow = {}
     judgement = cluster.accept()
     assert blamed(judgement) == {("storage", "")} and not judgement.nodes_with("fail")
@@ -190,7 +190,7 @@ def test_burn_in_names_a_device_that_slows_down_when_it_is_hot():
 def test_burn_in_is_held_to_the_matmuls_reference(cold, hot, expected, verdict):
     cluster = faulty(Simulation(level="burn-in"), slow={"matmul": cold, "burn_in": hot})
     cluster.rules = Rules(
-        expect={"matmul": Reference(expected, 0.1, "site", "")} if expected else {}
+        expect={"matmul": ExpectedValue(expected, 0.1, "site", "")} if expected else {}
     )
     judgement = cluster.accept()
     assert judgement.verdict == verdict
@@ -260,7 +260,7 @@ def test_rates_that_the_processors_set_blame_only_a_very_slow_link(has_topology)
     cluster = Simulation(devices=1, rate=1.2)
     links = {"n2": 0.2, "n3": 0.25, "s3": 0.4, "n7": 0.02}
     faulty(cluster, links=links, has_topology=has_topology, slow={"all_reduce": 0.13})
-    expect = {"pair_bandwidth": Reference(0.2, 0.1, "site", "")}
+    expect = {"pair_bandwidth": ExpectedValue(0.2, 0.1, "site", "")}
     cluster.rules = Rules(on_cpu=True, expect=expect)
     judgement = cluster.accept()
     assert blamed(judgement) == {("link", "n7")} and not judgement.obstacles

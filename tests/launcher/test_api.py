@@ -152,7 +152,7 @@ def test_slurm_options_as_python_values(install):
     plan = api.open_install(install(**H100).dir).plan(
         "pretrain_llama3.1_8b", scale=8, slurm=options
     )
-    assert plan._jobs[0].slurm_extras == {"exclude": "n1,n2", "hold": None, "nice": "5"}
+    assert plan._jobs[0].placement.as_options() == {"exclude": "n1,n2", "hold": None, "nice": "5"}
 
 
 def test_warnings_go_to_the_logger(install, caplog):

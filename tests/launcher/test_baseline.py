@@ -9,12 +9,12 @@ from unittest import mock
 
 import pytest
 
-from llmb_run.results import baseline_reader, matching
-from llmb_run.results.compare import Rules
-from llmb_run.results.evidence import Evidence
-from llmb_run.results.filters import Filter
+from llmb_run.gate import baseline_reader, matching
+from llmb_run.gate.compare import GateSettings
+from llmb_run.gate.evidence import RunSelection
+from llmb_run.gate.judge import judge, report_of
+from llmb_run.report.filters import Filter
 from llmb_run.runs.store import Records
-from llmb_run.workflows.judge import judge, report_of
 from support import ROOT
 from support.recipes import recorded_run
 
@@ -227,7 +227,7 @@ def test_each_run_of_a_sweep_is_compared_with_one_reference(simulation, monkeypa
             runs.append(run)
     compare_work = mock.Mock(wraps=matching.differences_in_work)
     monkeypatch.setattr(matching, "differences_in_work", compare_work)
-    before = report_of(Evidence(Records(runs[:40]), Filter()))
-    comparison = judge(Evidence(Records(runs), Filter()), before, Rules(), pytest.fail)
+    before = report_of(RunSelection(Records(runs[:40]), Filter()))
+    comparison = judge(RunSelection(Records(runs), Filter()), before, GateSettings(), pytest.fail)
     assert comparison.passed and len({verdict.label for verdict in comparison.verdicts}) == 40
     assert compare_work.call_count == 40

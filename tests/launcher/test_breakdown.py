@@ -6,10 +6,10 @@ import json
 
 import pytest
 
-from llmb_run.contract.event_types import BREAKDOWN_PARTS
-from llmb_run.contract.events import EventWriter
-from llmb_run.contract.summary import write_result
-from llmb_run.contract.trace_summary import Operator, TraceSummary
+from llmb_run.contract.records.event_types import BREAKDOWN_PARTS
+from llmb_run.contract.records.events import EventWriter
+from llmb_run.contract.records.summary import write_result
+from llmb_run.contract.records.trace_summary import Operator, TraceSummary
 from support.recipes import recorded_run
 
 

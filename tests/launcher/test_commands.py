@@ -138,7 +138,13 @@ def test_a_dry_run_of_outside_recipes_loads_little(install, tmp_path):
     site = install(**H100 | recipe(tmp_path / "repo", "pretrain_x"))
     answer = site.run("submit --max-scale 2 --dry-run", env=IMPORTS)
     assert "Jobs (2):" in answer.out and "llmb_run.planning.planner" in answer.err
-    for slow in ("llmb_run.launch", "llmb_run.contract.memory", "jinja2", "scipy", "rich"):
+    for slow in (
+        "llmb_run.schedulers",
+        "llmb_run.contract.estimate.memory",
+        "jinja2",
+        "scipy",
+        "rich",
+    ):
         assert f" {slow}" not in answer.err
 
 

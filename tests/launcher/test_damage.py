@@ -8,12 +8,12 @@ import time
 import pytest
 
 from llmb_run.contract.errors import LaterRelease
-from llmb_run.contract.events import EventWriter
-from llmb_run.contract.spec import JobSpec
-from llmb_run.contract.summary import write_result
-from llmb_run.launch.llmb_config import write_llmb_config
-from llmb_run.results.archive_reader import archived_records
-from llmb_run.results.finalise import finalise
+from llmb_run.contract.records.events import EventWriter
+from llmb_run.contract.records.spec import JobSpec
+from llmb_run.contract.records.summary import write_result
+from llmb_run.jobs.finalise import finalise
+from llmb_run.recipes.llmb_config import write_llmb_config
+from llmb_run.runs.archive import archived_records
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.record import read_record
 from llmb_run.runs.run import Run

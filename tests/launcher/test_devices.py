@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from llmb_run.config.catalog import read_recipes
-from llmb_run.contract.fitting import with_params
+from llmb_run.config.workload.catalog import read_recipes
+from llmb_run.contract.estimate.fitting import with_params
+from llmb_run.contract.estimate.memory import estimate_gb, needed_and_reserved_gb
 from llmb_run.contract.libraries import OLDEST
-from llmb_run.contract.memory import estimate_gb, needed_and_reserved_gb
-from llmb_run.launch.slurm.detect import hinted_memory_gb, hinted_type
+from llmb_run.schedulers.slurm.detect import hinted_memory_gb, hinted_type
 from support import ROOT
 from support.recipes import recipe, recorded_run
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from llmb_run.results.diagnosis import diagnose
+from llmb_run.jobs.diagnosis.diagnose import diagnose
 from support.recipes import end_run, new_run, recorded_run
 
 

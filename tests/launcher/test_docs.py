@@ -7,15 +7,15 @@ import typer.main
 
 from llmb_run.cli import install as installer
 from llmb_run.cli.main import build_app
-from llmb_run.config.acceptance import AcceptanceSettings
-from llmb_run.config.cluster import (
+from llmb_run.config.cluster.acceptance import AcceptanceSettings
+from llmb_run.config.cluster.kubeflow import KubeflowSettings
+from llmb_run.config.cluster.model import (
     ClusterConfig,
     Container,
-    Install,
+    InstallSection,
     Workloads,
     WorkloadSettings,
 )
-from llmb_run.config.kubeflow import Kubeflow
 from llmb_run.config.resources import Resources
 from support import ROOT, WORKLOADS
 
@@ -86,12 +86,12 @@ def keys_in(section):
     [
         (ClusterConfig, "configuration.md", "Top level"),
         (AcceptanceSettings, "configuration.md", "acceptance"),
-        (Install, "configuration.md", "install"),
+        (InstallSection, "configuration.md", "install"),
         (Resources, "configuration.md", "resources"),
         (Workloads, "configuration.md", "workloads"),
         (WorkloadSettings, "configuration.md", "workloads"),
         (Container, "platforms.md", "Containers"),
-        (Kubeflow, "kubeflow.md", "Settings"),
+        (KubeflowSettings, "kubeflow.md", "Settings"),
     ],
 )
 def test_every_config_key_is_described_in_its_section(model, page, heading):

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from llmb_run.config.cluster.edit import add_installed
 from llmb_run.contract.errors import UserError
-from llmb_run.site.edit_config import add_installed
 
 HEAD = """\
 ---

@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 import pytest
 
 from llmb_run import api
+from llmb_run.jobs import tracking
 from llmb_run.runs.state import Status
 from llmb_run.runs.store import Store
-from llmb_run.workflows import tracking
 from support.recipes import finish_run, new_run, recorded_run
 
 pytestmark = pytest.mark.slow

@@ -10,10 +10,10 @@ from datetime import datetime
 
 import pytest
 
-from llmb_run.checks import ports, xids
-from llmb_run.checks.gpu_health import GpuHealth
-from llmb_run.checks.storage import measure_storage
-from llmb_run.checks.workers import Workers
+from llmb_run.checks.node import ports, xids
+from llmb_run.checks.node.gpu_health import GpuHealth
+from llmb_run.checks.node.storage import measure_storage
+from llmb_run.checks.node.workers import Workers
 from support import ROOT, eventually, is_alive
 from support.reporting import Kept
 
@@ -134,7 +134,7 @@ def watch(nvml_library, monkeypatch):
     import pynvml
 
     monkeypatch.setattr(pynvml, "nvmlLib", nvml_library)
-    monkeypatch.setattr("llmb_run.checks.gpu_health._SAMPLE_INTERVAL_S", 0.005)
+    monkeypatch.setattr("llmb_run.checks.node.gpu_health._SAMPLE_INTERVAL_S", 0.005)
 
     def run(before=(), under_load=()):
         session = Kept()

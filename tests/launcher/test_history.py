@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from llmb_run.config.cluster import read_cluster
-from llmb_run.results.history import index
+from llmb_run.config.cluster.model import read_cluster
 from llmb_run.runs.state import Status
-from llmb_run.site.doctor_sharing import sharing_checks
+from llmb_run.site.doctor.sharing import sharing_checks
+from llmb_run.watch.history import index
 from support.nightlies import moment, night, nightly_run
 from support.outside_runs import ended
 from support.recipes import new_run, recorded_check
@@ -205,7 +205,7 @@ def test_a_job_that_may_yet_change_is_asked_about_every_time(site, indexed, monk
         asked.append({run.dir for run in runs})
         return [run.status if run.status.ended else Status("PENDING", "9001") for run in runs]
 
-    monkeypatch.setattr("llmb_run.launch.slurm.scheduler.Slurm.poll", poll)
+    monkeypatch.setattr("llmb_run.schedulers.slurm.scheduler.Slurm.poll", poll)
     for _ in range(2):
         assert "1 run(s) have not ended" in site.call("history").out
     assert asked == [{waiting.dir, failed.dir}] * 2

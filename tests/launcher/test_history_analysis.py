@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from llmb_run.contract.result import StepBreakdown
-from llmb_run.results.history.samples import Measured
-from llmb_run.results.render.history_tables import Axis, history_notes, history_tables
+from llmb_run.contract.records.result import StepBreakdown
+from llmb_run.watch.history.samples import Measured
+from llmb_run.watch.history.tables import Axis, history_notes, history_tables
 from support.nightlies import (
     correlated,
     heavy_tailed,

@@ -15,9 +15,9 @@ import pytest
 import yaml
 
 from llmb_run.contract.errors import UserError
-from llmb_run.launch.installer import InstallOptions
-from llmb_run.site.prepare import requirements_of
-from llmb_run.workflows import install as workflow
+from llmb_run.schedulers.installer import InstallOptions
+from llmb_run.site.install import installer as workflow
+from llmb_run.site.install.prepare import requirements_of
 from support import ROOT, eventually
 from support.install import ANY_SPEED, BIN, SHORT_NODES
 

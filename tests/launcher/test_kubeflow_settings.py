@@ -6,8 +6,8 @@ import sys
 import pytest
 import yaml
 
-from llmb_run.config.pod_template import read_pod_template
-from llmb_run.launch.kubeflow.images import NVIDIA_PYTORCH, OPEN_DATA_HUB
+from llmb_run.config.cluster.pod_template import read_pod_template
+from llmb_run.schedulers.kubeflow.images import NVIDIA_PYTORCH, OPEN_DATA_HUB
 from support.kubernetes import SITE_SETTINGS, with_settings
 
 QWEN = "-w finetune_qwen_1.5b -d fp32"

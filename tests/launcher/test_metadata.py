@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmb_run.config.recipe import Recipe
+from llmb_run.config.workload.recipe import Recipe
 
 METADATA = """\
 general: {workload: typed, workload_type: finetune}

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from llmb_run.contract.result import Result, StepTimes
-from llmb_run.contract.result_block import result_block
+from llmb_run.contract.records.result import Result, StepTimes
+from llmb_run.contract.records.result_block import result_block
 from support.outside_output import (
     MIB,
     megatron_log,

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from llmb_run.results.finalise import finalise
-from llmb_run.results.outside.reading import outside_result
+from llmb_run.jobs.finalise import finalise
+from llmb_run.recipes.logs.reading import outside_result
 from support.outside_output import (
     COLLECTIVES,
     MIB,

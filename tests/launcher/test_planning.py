@@ -3,11 +3,11 @@
 import pytest
 import yaml
 
-from llmb_run.config.catalog import read_recipes
-from llmb_run.contract.flops import ModelCost
+from llmb_run.config.workload.catalog import read_recipes
+from llmb_run.contract.estimate.memory import estimate_gb
 from llmb_run.contract.hardware import HARDWARE, identify
-from llmb_run.contract.memory import estimate_gb
-from llmb_run.contract.shape import Shape
+from llmb_run.contract.model.flops import ModelCost
+from llmb_run.contract.model.shape import Shape
 from support import WORKLOADS
 
 

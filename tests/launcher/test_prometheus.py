@@ -9,10 +9,10 @@ import time
 
 import pytest
 
+from llmb_run.jobs import tracking
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.state import Status
 from llmb_run.runs.store import Store
-from llmb_run.workflows import tracking
 from support import ROOT
 from support.clusters import Simulation, store
 from support.prometheus import EXAMPLES, Metrics

@@ -12,14 +12,14 @@ from unittest import mock
 import pytest
 import zstandard
 
-from llmb_run.acceptance.schedule import Scope
+from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest
+from llmb_run.accept.schedule import Scope
 from llmb_run.cli.commands import prune as command
 from llmb_run.runs import artifacts
 from llmb_run.runs.attempts import claim_next_attempt
 from llmb_run.runs.run import Run
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.tags import new_acceptance_tag
-from llmb_run.workflows.accept.record import Attempt, Request
 from support.recipes import echo_recipe, end_run, new_run
 from support.simulated_slurm import Killed, SimulatedSlurm, files_in
 
@@ -462,7 +462,7 @@ def test_what_can_be_resumed_keeps_its_inputs(site):
         site.install.write(f".llmb/tunings/0/{name}.json", json.dumps({"candidates": candidates}))
     failed = site.job("FAILED", f"--env BASE={batched.run_dir}/model")
     shutil.rmtree(failed.run_dir / "checkpoints")
-    request = Request(
+    request = AcceptanceRequest(
         **dict.fromkeys(("started_at", "user", "scheduler", "gpu_type", "topology"), ""),
         **dict.fromkeys(("partition", "nodelist", "reservation", "retest_of")),
         level="quick",
@@ -475,7 +475,7 @@ def test_what_can_be_resumed_keeps_its_inputs(site):
         scope=Scope(1, []),
         overrides={"dataset": f"{accepted.run_dir}/model"},
     )
-    Attempt.create(site.dir, new_acceptance_tag(), request)
+    AcceptanceAttempt.create(site.dir, new_acceptance_tag(), request)
     site.grow_old()
     kept = held(site)
     assert kept.keys() == {tuned.id, batched.id, accepted.id}

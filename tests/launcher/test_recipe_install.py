@@ -8,13 +8,13 @@ import sys
 import pytest
 import yaml
 
-from llmb_run.config.recipe_setup import Image
+from llmb_run.config.cluster.edit import set_value
 from llmb_run.contract.errors import UserError
-from llmb_run.site.edit_config import set_value
-from llmb_run.site.recipe_setup.journal import TREE
-from llmb_run.site.recipe_setup.session import Session
-from llmb_run.site.recipe_setup.tools import download_url
-from llmb_run.site.recipe_setup.tree import copy_tree
+from llmb_run.recipes.declarations import RecipeImage
+from llmb_run.recipes.setup.journal import TREE
+from llmb_run.recipes.setup.session import SetupSession
+from llmb_run.recipes.setup.steps.tools import download_url
+from llmb_run.recipes.setup.tree import copy_tree
 from support.install import BIN
 from support.recipe_setup import (
     HUB_FILES,
@@ -185,7 +185,7 @@ def test_the_copy_follows_its_source_and_keeps_what_was_made_or_edited(tmp_path)
     warnings = []
 
     def update(source, install):
-        with Session(install, warnings.append) as session:
+        with SetupSession(install, warnings.append) as session:
             session.begin()
             copy_tree(source, install, session.journal, warnings.append)
             session.journal.commit(TREE)
@@ -221,7 +221,7 @@ def test_the_copy_follows_its_source_and_keeps_what_was_made_or_edited(tmp_path)
     ],
 )
 def test_an_image_gets_the_name_that_its_recipe_expects(url, uri, name):
-    image = Image(url=url)
+    image = RecipeImage(url=url)
     assert (image.enroot_uri, image.file_name) == (f"docker://{uri or url}", f"{name}.sqsh")
 
 

@@ -9,10 +9,10 @@ import sys
 import pytest
 
 from llmb_run import api
+from llmb_run.config.cluster.edit import set_value
 from llmb_run.contract.errors import UserError
-from llmb_run.launch.outside.checks import check_recipe
-from llmb_run.site.edit_config import set_value
-from llmb_run.site.recipe_setup import backup
+from llmb_run.recipes.launch.checks import check_recipe
+from llmb_run.recipes.setup import backup
 from support import eventually, is_alive
 from support.install import BIN
 from support.recipe_setup import KEY, RecipeSite, commit, hub_of, write_files

@@ -12,9 +12,9 @@ import pytest
 import zstandard
 from scipy import stats
 
-from llmb_run.contract.events import read_events
-from llmb_run.contract.summary import summarise
-from llmb_run.results.intervals import Estimate, ratio_interval, t_quantile
+from llmb_run.contract.records.events import read_events
+from llmb_run.contract.records.summary import summarise
+from llmb_run.report.statistics import Estimate, ratio_interval, t_quantile
 from support import in_browser
 from support.recipes import recorded_run
 

@@ -9,21 +9,21 @@ from unittest import mock
 
 import pytest
 
-from llmb_run.config.catalog import Catalog
-from llmb_run.config.cluster import ClusterConfig, read_cluster
+from llmb_run.config.cluster.model import ClusterConfig, read_cluster
+from llmb_run.config.cluster.traits import SCHEDULER_TRAITS
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.config.request import JobRequest
-from llmb_run.config.traits import SCHEDULER_TRAITS
+from llmb_run.config.workload.catalog import Catalog
 from llmb_run.contract.errors import UserError
-from llmb_run.launch.commands import CommandResult, login_name
-from llmb_run.launch.registry import SCHEDULERS, configured_scheduler, scheduler_class
-from llmb_run.launch.slurm.failures import Failure, classify
-from llmb_run.launch.submission import Submitter
+from llmb_run.jobs.submission import Submitter
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.planner import Planner
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Store
+from llmb_run.schedulers.commands import CommandResult, login_name
+from llmb_run.schedulers.registry import SCHEDULERS, configured_scheduler, scheduler_class
+from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
 from support.recipes import recipe, recorded_run
 
 SLURM = {"gpu_type": "h100", "slurm": {"gpu_partition": "gpu"}}
@@ -103,12 +103,12 @@ def test_only_native_jobs_on_slurm_can_be_tested(install, tmp_path):
 @pytest.mark.parametrize(
     ("code", "error", "expected"),
     [
-        (1, "Socket timed out on send/recv operation", Failure.UNANSWERED),
-        (-9, "", Failure.UNANSWERED),
-        (1, "Unable to contact slurm controller (connect failure)", Failure.TRANSIENT),
-        (1, "AssocMaxSubmitJobLimit", Failure.SUBMIT_LIMIT),
-        (1, "Invalid generic resource (gres) specification", Failure.BAD_GPU_REQUEST),
-        (1, "Operation now in progress", Failure.OTHER),
+        (1, "Socket timed out on send/recv operation", SlurmFailure.UNANSWERED),
+        (-9, "", SlurmFailure.UNANSWERED),
+        (1, "Unable to contact slurm controller (connect failure)", SlurmFailure.TRANSIENT),
+        (1, "AssocMaxSubmitJobLimit", SlurmFailure.SUBMIT_LIMIT),
+        (1, "Invalid generic resource (gres) specification", SlurmFailure.BAD_GPU_REQUEST),
+        (1, "Operation now in progress", SlurmFailure.OTHER),
     ],
 )
 def test_slurms_errors_are_classified(code, error, expected):

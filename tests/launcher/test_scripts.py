@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from llmb_run.config.resources import seconds
-from llmb_run.launch.quoting import quote
+from llmb_run.schedulers.scripts.quoting import quote
 
 GOLDEN = Path(__file__).with_name("llama.sbatch")
 SLURM = {"account": "bench", "gpu_partition": "gpu", "gpu_gres": 8}

@@ -12,11 +12,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from llmb_run.contract.events import EventWriter
-from llmb_run.contract.log_filter import LogFilter
-from llmb_run.contract.summary import write_result
-from llmb_run.runs.fingerprints import FINGERPRINTS_FILE
-from llmb_run.site.recipe_setup.masking import masking
+from llmb_run.contract.records.events import EventWriter
+from llmb_run.contract.records.summary import write_result
+from llmb_run.contract.secrets.log_filter import LogFilter
+from llmb_run.recipes.setup.masking import masking
+from llmb_run.runs.secrets.fingerprints import FINGERPRINTS_FILE
 from support.outside_output import megatron_log
 from support.recipes import own_workload, recipe, recorded_run
 from support.secrets import AWKWARD, SLURM, archived, leaks, stand_in_slurm
@@ -74,7 +74,7 @@ def test_a_private_key_is_masked_line_by_line():
 
 
 def test_the_filter_writes_an_unfinished_line_and_keeps_every_byte():
-    command = [sys.executable, "-m", "llmb_run.contract.log_filter"]
+    command = [sys.executable, "-m", "llmb_run.contract.secrets.log_filter"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as job:
         job.stdin.write(b"50% \xff\0\xc3")
         assert select.select([job.stdout], [], [], 60)[0]
@@ -147,7 +147,7 @@ def test_a_node_with_no_python_runs_the_job_and_has_its_log_masked_later(install
 @pytest.mark.slow
 def test_a_pod_masks_its_output_and_leaves_its_events_alone(tmp_path):
     event = 'LLMB_EVENT {"tokens": 131072}'
-    command = [sys.executable, "-m", "llmb_run.launch.kubeflow.pod.supervisor", "--role=check"]
+    command = [sys.executable, "-m", "llmb_run.schedulers.kubeflow.pod.supervisor", "--role=check"]
     command += [f"--run-dir={tmp_path}", "--time-limit=60", "--stop-grace=1", "--start-timeout=60"]
     command += ["--secrets=MINE,PIN", "--", "sh", "-c", f"echo $MINE $PIN '{event}' $MINE >&2"]
     env = {**os.environ, "MINE": KEY, "PIN": "131072"}

@@ -11,8 +11,14 @@ import pytest
 import yaml
 
 from llmb_run import api
-from llmb_run.contract.secrets import holds_secret, is_secret, masked_value, scrubbed, secret_values
-from llmb_run.runs.scrubbing import Scrubber
+from llmb_run.contract.secrets.masking import (
+    holds_secret,
+    is_secret,
+    masked_value,
+    scrubbed,
+    secret_values,
+)
+from llmb_run.runs.secrets.scrubbing import Scrubber
 from support.recipes import complete_runs, own_workload, recipe, recorded_run
 from support.secrets import AWKWARD, SLURM, archived, leaks, stand_in_slurm
 

@@ -10,14 +10,14 @@ import tracemalloc
 import pytest
 import zstandard
 
-from llmb_run.cli.outcomes import print_jobs_json
-from llmb_run.cli.progress import showing_progress
-from llmb_run.contract.events import ECHO_PREFIX, read_events
+from llmb_run.cli.terminal.progress import showing_progress
+from llmb_run.cli.views.outcomes import print_jobs_json
 from llmb_run.contract.files import to_json
-from llmb_run.contract.summary import summarise, write_result
-from llmb_run.results import archive_reader
-from llmb_run.results.finalise import finalise
-from llmb_run.runs.relay import ingest_log
+from llmb_run.contract.records.events import ECHO_PREFIX, read_events
+from llmb_run.contract.records.summary import summarise, write_result
+from llmb_run.jobs.finalise import finalise
+from llmb_run.runs import archive as archive_reader
+from llmb_run.runs.logs.relay import ingest_log
 from llmb_run.runs.result_file import read_result
 from llmb_run.runs.run import Run
 from support.large import long_events, pack

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from llmb_run.config.gres import gpus_by_type
+from llmb_run.config.cluster.gres import gpus_by_type
 
 SLURM = {"gpu_partition": "gpu", "gpu_gres": 4}
 LLAMA = "-w pretrain_llama3.1_8b -d bf16"

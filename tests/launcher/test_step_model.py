@@ -2,11 +2,11 @@
 
 import pytest
 
+from llmb_run.contract.estimate.layout_search import step_model
+from llmb_run.contract.estimate.step_time import Schedule
 from llmb_run.contract.hardware import HARDWARE, planned_memory_gb
-from llmb_run.contract.layout import Layout
-from llmb_run.contract.layout_search import step_model
-from llmb_run.contract.param_schema import ParamSchema
-from llmb_run.contract.step_time import Schedule
+from llmb_run.contract.kinds.schema import ParamSchema
+from llmb_run.contract.model.layout import Layout
 from llmb_run.yamlfile import read_metadata
 from support import WORKLOADS
 

@@ -5,10 +5,11 @@ import re
 
 import pytest
 
-from llmb_run.config.traits import SCHEDULER_TRAITS
+from llmb_run.config.cluster.traits import SCHEDULER_TRAITS
 from support import ROOT
 
 PACKAGE = ROOT / "src/llmb_run"
+FEATURES = ("accept", "gate", "jobs", "render", "report", "storage", "tune", "watch")
 # An annotation that says nothing of what a dict holds.
 UNTYPED = re.compile(r"\b(Json|Any|Section)\b|\b(dict|Mapping)\b(?!\[)")
 
@@ -25,7 +26,7 @@ def nodes_in(*names):
 def test_results_and_workflows_pass_no_untyped_dict():
     signatures = {
         f"{path}:{node.lineno}": f"{ast.unparse(node.args)} -> {ast.unparse(node.returns)}"
-        for path, node in nodes_in("results", "workflows", "api")
+        for path, node in nodes_in(*FEATURES, "api")
         if isinstance(node, ast.FunctionDef)
     }
     assert len(signatures) > 100
@@ -36,7 +37,7 @@ def test_results_and_workflows_pass_no_untyped_dict():
 def test_workflows_neither_print_nor_exit():
     found = [
         f"{path}:{node.lineno}"
-        for path, node in nodes_in("workflows", "api", "planning", "results", "runs")
+        for path, node in nodes_in(*FEATURES, "api", "planning", "runs")
         if isinstance(node, ast.Name | ast.Attribute)
         and ast.unparse(node) in ("print", "sys.exit", "SystemExit", "sys.stdout", "sys.stderr")
     ]
@@ -47,15 +48,15 @@ def test_workflows_neither_print_nor_exit():
 def test_only_launch_and_the_config_model_branch_on_a_scheduler():
     others = [path.name for path in PACKAGE.iterdir() if path.suffix == ".py" or path.is_dir()]
     found = []
-    for path, node in nodes_in(*(name for name in others if name != "launch")):
-        if isinstance(node, ast.Compare | ast.Match) and str(path) != "config/cluster.py":
+    for path, node in nodes_in(*(name for name in others if name != "schedulers")):
+        if isinstance(node, ast.Compare | ast.Match) and str(path) != "config/cluster/model.py":
             text = ast.unparse(node)
             if any(repr(name) in text for name in SCHEDULER_TRAITS):
                 found.append(f"{path}:{node.lineno}")
     assert found == []
 
 
-@pytest.mark.parametrize("folder", ["", "launch", "train", "results", "cli", "contract"])
+@pytest.mark.parametrize("folder", ["", "schedulers", "train", "cli", "contract"])
 def test_the_architecture_page_names_every_package(folder):
     page = (ROOT / "docs/architecture.md").read_text()
     packages = [path.parent.name for path in (PACKAGE / folder).glob("*/__init__.py")]

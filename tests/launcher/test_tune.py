@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from llmb_run import api
-from llmb_run.launch.commands import CommandResult
+from llmb_run.schedulers.commands import CommandResult
 from support.exactly_once import TrialsOnce, run_sequences
 from support.simulated_slurm import Killed, files_in
 from support.tuning import CRASH, OUT_OF_MEMORY, WorkingSlurm

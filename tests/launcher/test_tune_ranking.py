@@ -5,8 +5,8 @@ import math
 import pytest
 from scipy import stats
 
-from llmb_run.workflows.tune.pairs import Sample, compare
-from llmb_run.workflows.tune.ranking import FIRST_RUNS, Ranking, in_turns
+from llmb_run.tune.pairs import TrialSample, compare
+from llmb_run.tune.ranking import FIRST_RUNS, Ranking, in_turns
 
 NOISE = (1.0, 1.004, 0.997, 0.995, 1.002, 1.003, 0.999)
 
@@ -21,7 +21,7 @@ def settled(rates, speed=lambda trial: 1, nodes=lambda trial, number: ["n1"], **
                 rate = rates[number] * speed(trial) * NOISE[trial % len(NOISE)]
                 place = frozenset(nodes(trial, number))
                 known = {kind: {"version": str(of(trial, number))} for kind, of in facts.items()}
-                samples[number].append(Sample(str(trial), rate, trial, place, **known))
+                samples[number].append(TrialSample(str(trial), rate, trial, place, **known))
                 trial += 1
         ranking = Ranking(samples)
         if not ranking.next_round():
@@ -33,7 +33,7 @@ def test_pairs_on_nodes_of_their_own_give_the_paired_t_interval():
     rates = [(103, 100), (81.5, 80), (62.7, 60), (93, 90.5)]
     sides = [
         [
-            Sample("", pair[side], 2 * turn + (side + turn) % 2, frozenset({f"n{turn}"}))
+            TrialSample("", pair[side], 2 * turn + (side + turn) % 2, frozenset({f"n{turn}"}))
             for turn, pair in enumerate(rates)
         ]
         for side in (0, 1)

@@ -15,11 +15,11 @@ from null_patches import AFTER_IMPORT, STAND_IN, wrap
 
 import llmb_run
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.fitting import with_params
+from llmb_run.contract.estimate.fitting import with_params
+from llmb_run.contract.estimate.memory import by_pipeline_rank
 from llmb_run.contract.hardware import ANY_GPU
-from llmb_run.contract.layout import AXES
-from llmb_run.contract.memory import by_pipeline_rank
-from llmb_run.contract.param_schema import ParamSchema
+from llmb_run.contract.kinds.schema import ParamSchema
+from llmb_run.contract.model.layout import AXES
 from llmb_run.contract.params.base import RANDOM
 from llmb_run.yamlfile import read_metadata
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from llmb_run.contract.layout import AXES
-from llmb_run.contract.spec import JobSpec
-from llmb_run.contract.trace_summary import TORCH_FOLDER, TRACE_SUFFIX
+from llmb_run.contract.model.layout import AXES
+from llmb_run.contract.records.spec import JobSpec
+from llmb_run.contract.records.trace_summary import TORCH_FOLDER, TRACE_SUFFIX
 from support.install import events
 from support.null_gpu import default_jobs, line_of, one_for_each_mix, run_job
 from support.ranks import result

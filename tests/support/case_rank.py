@@ -16,9 +16,9 @@ import torch
 
 from llmb_run.train import loop, probe
 from llmb_run.train.arguments import parse_arguments
-from llmb_run.train.monitoring.progress import Progress
+from llmb_run.train.monitoring.progress import RankProgress
 from llmb_run.train.session import Session
-from llmb_run.train.step_timer import StepTimer
+from llmb_run.train.timing.step_timer import StepTimer
 from llmb_run.train.world import join_world
 from support import WORKLOADS, eventually
 from support.ranks import load_workload
@@ -66,7 +66,11 @@ def _lagging(session):
 
     A sleep counts only if that rank was blocked throughout, so a busy machine changes nothing.
     """
-    advance, before_step, after_step = Progress.advance, StepTimer.before_step, StepTimer.after_step
+    advance, before_step, after_step = (
+        RankProgress.advance,
+        StepTimer.before_step,
+        StepTimer.after_step,
+    )
     sleeps, is_on = [], [False]
 
     def begin(self, is_timed):
@@ -84,7 +88,7 @@ def _lagging(session):
         advance(self)
 
     with (
-        mock.patch.object(Progress, "advance", advance_late),
+        mock.patch.object(RankProgress, "advance", advance_late),
         mock.patch.multiple(StepTimer, before_step=begin, after_step=end),
     ):
         yield

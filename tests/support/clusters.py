@@ -3,20 +3,20 @@
 import itertools
 import random
 
-from llmb_run.acceptance.criteria import COLLECTIVES, CRITERIA
-from llmb_run.acceptance.evidence import Evidence, JobEvidence, Rules, StageRun
-from llmb_run.acceptance.judge import judge
-from llmb_run.acceptance.links import LINE_RATE, Links
-from llmb_run.acceptance.schedule import Scope, next_step, scope_of_retest
-from llmb_run.contract.events import EventWriter
-from llmb_run.contract.measurement import Measurement
-from llmb_run.contract.observations import Note
-from llmb_run.contract.summary import write_result
+from llmb_run.accept.evidence import Evidence, JobEvidence, Rules, StageRun
+from llmb_run.accept.reading import identity_of
+from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest, SentStep
+from llmb_run.accept.rules.judge import judge
+from llmb_run.accept.rules.links import Links
+from llmb_run.accept.schedule import Scope, next_step, scope_of_retest
+from llmb_run.contract.records.events import EventWriter
+from llmb_run.contract.records.measurement import Measurement
+from llmb_run.contract.records.observations import LINE_RATE, Note
+from llmb_run.contract.records.summary import write_result
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.store import Store
 from llmb_run.runs.tags import new_acceptance_tag
-from llmb_run.workflows.accept.reading import identity_of
-from llmb_run.workflows.accept.record import Attempt, Request, SentStep
+from llmb_run.topology.criteria import COLLECTIVES, CRITERIA
 from support.fabrics import Network, tree
 from support.recipes import end_run, new_run
 
@@ -172,7 +172,7 @@ class Simulation:
 
 def store(site, simulation):
     """Leave a quick acceptance in an install, as its jobs and its launcher would have."""
-    request = Request(
+    request = AcceptanceRequest(
         started_at="2026-03-02T08:00:00+00:00",
         user="ops",
         scheduler="slurm",
@@ -192,7 +192,7 @@ def store(site, simulation):
         scope=Scope(0, simulation.nodes),
         retest_of=None,
     )
-    attempt = Attempt.create(site.dir, new_acceptance_tag(), request)
+    attempt = AcceptanceAttempt.create(site.dir, new_acceptance_tag(), request)
     for index, (step, done) in enumerate(zip(simulation.steps, simulation.runs, strict=True)):
         batch = Batch.create(Store(site.dir))
         attempt.add_step(index, SentStep(**vars(step), batch=batch.id))

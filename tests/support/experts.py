@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from llmb_run.contract.shape import Shape
+from llmb_run.contract.model.shape import Shape
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.models.experts import Experts
 

@@ -2,10 +2,10 @@
 
 import random
 
-from llmb_run.acceptance.fabric import Fabric
-from llmb_run.acceptance.rounds import next_round
-from llmb_run.acceptance.topology import Topology
-from llmb_run.contract.observations import Transfer
+from llmb_run.contract.records.observations import Transfer
+from llmb_run.topology.fabric import Fabric
+from llmb_run.topology.rounds import next_round
+from llmb_run.topology.tree import Topology
 
 
 def tree(leaves, each, pods=1):

@@ -13,12 +13,12 @@ from unittest import mock
 
 import yaml
 
-from llmb_run.acceptance.criteria import CRITERIA
-from llmb_run.cli import output
 from llmb_run.cli.app import run_app
 from llmb_run.cli.main import build_app
-from llmb_run.contract.events import read_events
-from llmb_run.contract.spec import STOP_FILE
+from llmb_run.cli.terminal import output
+from llmb_run.contract.records.events import read_events
+from llmb_run.contract.records.spec import STOP_FILE
+from llmb_run.topology.criteria import CRITERIA
 from support import eventually
 from support.slowing import held
 from support.warm import WARM_COMMAND

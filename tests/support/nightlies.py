@@ -6,10 +6,10 @@ import math
 from datetime import date, datetime, timedelta
 from functools import cache
 
-from llmb_run.results.filters import Filter
-from llmb_run.results.history.build import build_history
-from llmb_run.results.history.samples import Conditions, RunSummary, Sample
-from llmb_run.results.model import Setup
+from llmb_run.report.filters import Filter
+from llmb_run.report.model import Setup
+from llmb_run.watch.history.build import build_history
+from llmb_run.watch.history.samples import Conditions, RunSummary, Sample
 from support.recipes import recorded_run
 
 FIRST_NIGHT = date(2025, 3, 1)

@@ -5,7 +5,7 @@ import os
 import subprocess
 
 from llmb_run.contract.hardware import ANY_GPU
-from llmb_run.contract.param_schema import ParamSchema
+from llmb_run.contract.kinds.schema import ParamSchema
 from llmb_run.yamlfile import read_metadata
 from support import ROOT, WORKLOADS
 

@@ -1,6 +1,6 @@
 """Stored runs of outside recipes, without a job to make them."""
 
-from llmb_run.results.finalise import finalise
+from llmb_run.jobs.finalise import finalise
 from llmb_run.runs.state import Status
 from support.recipes import new_run
 

@@ -12,9 +12,9 @@ from urllib.parse import unquote, urlsplit
 
 import yaml
 
-from llmb_run.launch.installer import InstallOptions
-from llmb_run.site.recipe_setup.runner import SetupOptions
-from llmb_run.workflows import install as workflow
+from llmb_run.recipes.setup.runner import SetupOptions
+from llmb_run.schedulers.installer import InstallOptions
+from llmb_run.site.install import installer as workflow
 from support.hub import serving
 
 KEY = "pretrain_heron"

@@ -10,14 +10,14 @@ from unittest import mock
 import pytest
 import yaml
 
-from llmb_run.acceptance.ranks import RankLimits
 from llmb_run.checks import NodeSession
-from llmb_run.contract.events import EventWriter
-from llmb_run.contract.spec import JobSpec
-from llmb_run.contract.summary import write_result
+from llmb_run.contract.records.events import EventWriter
+from llmb_run.contract.records.spec import JobSpec
+from llmb_run.contract.records.summary import write_result
 from llmb_run.runs.record import Record
 from llmb_run.runs.state import Status
 from llmb_run.runs.store import Store
+from llmb_run.topology.ranks import RankLimits
 from support import WORKLOADS
 
 # A native workload that needs no model: it reports its environment, and ends as it is told to.

@@ -1,7 +1,7 @@
 """A session that keeps what is reported to it."""
 
-from llmb_run.contract.measurement import Finding, Measurement, Reporter
-from llmb_run.contract.observations import Note
+from llmb_run.contract.records.measurement import Finding, Measurement, Reporter
+from llmb_run.contract.records.observations import Note
 
 
 class Kept(Reporter):

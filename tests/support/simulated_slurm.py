@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-from llmb_run.contract.events import EventWriter
-from llmb_run.contract.summary import write_result
-from llmb_run.launch.commands import CommandResult
+from llmb_run.contract.records.events import EventWriter
+from llmb_run.contract.records.summary import write_result
+from llmb_run.schedulers.commands import CommandResult
 from support.recipes import record_exit
 
 OWNER, COLLEAGUE = 1000, 1001
@@ -82,7 +82,7 @@ class SimulatedSlurm:
     @contextlib.contextmanager
     def installed(self):
         with (
-            mock.patch("llmb_run.launch.commands.run", self.run),
+            mock.patch("llmb_run.schedulers.commands.run", self.run),
             mock.patch("os.getuid", lambda: self.uid),
             mock.patch("time.sleep", self.sleep),
             mock.patch("time.time", self.now),

@@ -3,10 +3,10 @@
 import json
 import re
 
-from llmb_run.acceptance.hostlist import expand
-from llmb_run.contract.events import EventWriter
-from llmb_run.contract.summary import write_result
-from llmb_run.launch.commands import CommandResult
+from llmb_run.contract.records.events import EventWriter
+from llmb_run.contract.records.summary import write_result
+from llmb_run.schedulers.commands import CommandResult
+from llmb_run.topology.hostlist import expand
 from support.recipes import record_exit
 from support.simulated_slurm import SimulatedSlurm
 

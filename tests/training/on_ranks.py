@@ -105,7 +105,7 @@ def neuron():
     """As torch-neuronx: any use of the device starts the runtime, which the backend must do."""
     from types import SimpleNamespace
 
-    from llmb_run.contract.spec import JobSpec
+    from llmb_run.contract.records.spec import JobSpec
     from llmb_run.train.device import peak_memory_gb
     from llmb_run.train.world import join_world
 
@@ -131,7 +131,7 @@ def layouts(folder):
     import warnings
 
     from llmb_run.train.arguments import parse_arguments
-    from llmb_run.train.monitoring.progress import Progress
+    from llmb_run.train.monitoring.progress import RankProgress
     from llmb_run.train.optimizer import Optimizer
     from llmb_run.train.session import Session
     from llmb_run.train.world import join_world
@@ -152,7 +152,7 @@ def layouts(folder):
             """Returns the names of its passes' collectives."""
             with torch.profiler.profile() as profiler:
                 parallel.accumulate(
-                    task.step(1), optimizer.scaler.scale, Progress(task.world.device)
+                    task.step(1), optimizer.scaler.scale, RankProgress(task.world.device)
                 )
             optimizer.step(0.001)
             return [event.name for event in profiler.events() if event.name.startswith("c10d::")]

@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from llmb_run.contract import host
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records import host
+from llmb_run.contract.records.spec import JobSpec
 from llmb_run.train import device, numa
 from llmb_run.train.models import attention
 from llmb_run.train.monitoring import provenance
-from llmb_run.train.monitoring.progress import Progress, laggards
+from llmb_run.train.monitoring.progress import RankProgress, laggards
 from llmb_run.train.mpi import setup as mpi
 from llmb_run.train.session import Session
 from support import ROOT
@@ -136,7 +136,7 @@ def test_a_hung_gpu_is_named_though_every_host_has_run_ahead(gpu):
     def reached(passed):
         gpu.recorded = 0
         gpu.passed = passed
-        progress = Progress(CUDA)
+        progress = RankProgress(CUDA)
         blocks = [torch.nn.Linear(1, 1) for _ in range(3)]
         progress.follow(blocks)
         torch.nn.Sequential(*blocks)(torch.ones(1)).backward()

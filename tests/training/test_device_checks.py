@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from llmb_run.checks.device import DeviceTests
+from llmb_run.checks.node.device import DeviceTests
 
 pytestmark = pytest.mark.train
 

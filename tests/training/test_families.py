@@ -8,7 +8,7 @@ import torch
 import transformers
 import yaml
 
-from llmb_run.contract.architecture import FAMILIES, Architecture
+from llmb_run.contract.model.architecture import FAMILIES, Architecture
 from llmb_run.train.models.decoder import Decoder
 from llmb_run.train.models.rope import rotation_table
 from support import WORKLOADS

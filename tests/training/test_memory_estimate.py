@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from llmb_run.contract.memory import estimate_gb
-from llmb_run.contract.param_schema import ParamSchema
+from llmb_run.contract.estimate.memory import estimate_gb
+from llmb_run.contract.kinds.schema import ParamSchema
 from support import WORKLOADS
 
 

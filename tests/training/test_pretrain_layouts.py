@@ -9,7 +9,7 @@ import pytest
 import torch.distributed.checkpoint as dcp
 import yaml
 
-from llmb_run.contract.architecture import Architecture
+from llmb_run.contract.model.architecture import Architecture
 from llmb_run.train import loop
 from llmb_run.train.models.decoder import Decoder
 from llmb_run.train.parallel.plan import planned

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from transfers import all_reduce_bandwidth, pair_bandwidth, pairings
 
-from llmb_run.acceptance.fabric import port_limit_of
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json
+from llmb_run.topology.fabric import port_limit_of
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.entry import main
 from llmb_run.train.probe import matmul_rate, rank_limits, relative

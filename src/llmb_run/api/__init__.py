@@ -14,7 +14,11 @@ from typing import Concatenate, ParamSpec, TypeVar
 from pydantic import InstanceOf, PositiveInt
 from typing_extensions import Unpack
 
-from llmb_run.acceptance.model import Acceptance
+from llmb_run.accept.attempt import Acceptor
+from llmb_run.accept.model import Acceptance
+from llmb_run.accept.page import renderer_for
+from llmb_run.accept.request import AcceptFlags
+from llmb_run.accept.running import AcceptanceProgress
 from llmb_run.api.arguments import (
     AcceptOptions,
     Filters,
@@ -27,22 +31,30 @@ from llmb_run.api.arguments import (
     selection_of,
     several,
 )
+from llmb_run.api.judging import judge
 from llmb_run.api.outputs import write_history, write_report
-from llmb_run.config.catalog import Catalog
-from llmb_run.config.cluster import CONFIG_FILE, Cluster, find_config, read_cluster
-from llmb_run.config.models import Warn
-from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
+from llmb_run.api.planning import plan, remember_source
+from llmb_run.config.cluster.model import CONFIG_FILE, Cluster, find_config, read_cluster
+from llmb_run.config.workload.catalog import Catalog
+from llmb_run.contract.errors import LlmbError, SystemFailure, UserError, Warn
 from llmb_run.contract.files import write_output_file
-from llmb_run.contract.measurement import Finding, Measurement
 from llmb_run.contract.paths import output_path, user_path
-from llmb_run.contract.result import Result, StepBreakdown
+from llmb_run.contract.records.measurement import Finding, Measurement
+from llmb_run.contract.records.result import Result, StepBreakdown
 from llmb_run.contract.sharing import writing_in
+from llmb_run.gate.compare import DEFAULT_THRESHOLD, GateSettings
+from llmb_run.gate.judge import evidence_of, report_of
+from llmb_run.jobs import submitted as job_workflows
+from llmb_run.jobs import tracking
+from llmb_run.jobs.plan import LayoutChoice, PlannedJob
+from llmb_run.jobs.resume import remaining_work
+from llmb_run.jobs.submit import Listener, Work, submit
+from llmb_run.jobs.submitted import SubmittedJob
 from llmb_run.planning.job import Job
+from llmb_run.planning.listing import WorkloadInfo, installed_workloads, named_workload
 from llmb_run.planning.selection import Selection
-from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
-from llmb_run.results.filters import parse_max_age
-from llmb_run.results.history.model import History
-from llmb_run.results.model import (
+from llmb_run.report.filters import parse_max_age
+from llmb_run.report.model import (
     Comparison,
     Configuration,
     MetricVerdict,
@@ -51,24 +63,19 @@ from llmb_run.results.model import (
     Statistic,
     Verdict,
 )
-from llmb_run.results.render.acceptance_page import renderer_for
 from llmb_run.runs.run import Run
-from llmb_run.workflows import jobs as job_workflows
-from llmb_run.workflows import tracking
-from llmb_run.workflows.accept.attempt import Acceptor
-from llmb_run.workflows.accept.request import Options
-from llmb_run.workflows.accept.running import Progress
-from llmb_run.workflows.history import history_of
-from llmb_run.workflows.jobs import SubmittedJob
-from llmb_run.workflows.judge import evidence_of, judge, report_of
-from llmb_run.workflows.listing import WorkloadInfo, installed_workloads, named_workload
-from llmb_run.workflows.plan import LayoutChoice, PlannedJob, plan, remember_source
-from llmb_run.workflows.prune import DEFAULT_AGE, Choice, Pruning, delete_listed, find_prunable
-from llmb_run.workflows.resume import remaining_work
-from llmb_run.workflows.submit import Listener, Work, submit
-from llmb_run.workflows.tune.model import TunedCandidate, Tuning
-from llmb_run.workflows.tune.request import Limits
-from llmb_run.workflows.tune.tuner import Tuner, TuningProgress
+from llmb_run.storage.prune.sweep import (
+    DEFAULT_AGE,
+    PruneFilter,
+    Pruning,
+    delete_listed,
+    find_prunable,
+)
+from llmb_run.tune.model import TunedCandidate, Tuning
+from llmb_run.tune.request import Limits
+from llmb_run.tune.tuner import Tuner, TuningProgress
+from llmb_run.watch.history.load import history_of
+from llmb_run.watch.history.model import History
 
 __all__ = [
     "Acceptance",
@@ -294,7 +301,7 @@ class Install:
 
         `output` gets what `report --baseline` would write.
         """
-        rules = Rules(threshold, all_runs, parse_max_age(max_age))
+        rules = GateSettings(threshold, all_runs, parse_max_age(max_age))
         evidence = evidence_of(self._cluster, filter_of(filters), self._warn)
         against = baseline if isinstance(baseline, Report) else user_path(baseline)
         comparison = judge(evidence, against, rules, self._warn)
@@ -325,7 +332,7 @@ class Install:
     ) -> Pruning:
         """List old checkpoints, models, traces and snapshots, and with `delete` free them."""
         kinds = None if kind is None else ",".join(map(str, several(kind)))
-        choice = Choice.parse(older_than, kinds, filter_of(filters), all_users)
+        choice = PruneFilter.parse(older_than, kinds, filter_of(filters), all_users)
         listed = find_prunable(self._cluster, choice, self._warn)
         return delete_listed(self._cluster, choice, listed, self._warn) if delete else listed
 
@@ -338,8 +345,8 @@ class Install:
         path = None if output is None else output_path(output)
         render_acceptance = renderer_for(path) if path else None
         overrides = {name: str(value) for name, value in options.pop("params", {}).items()}
-        chosen = Options(**options, overrides=overrides)  # type: ignore[misc]
-        acceptance = Acceptor(self._cluster, chosen, self._warn).run(Progress())
+        chosen = AcceptFlags(**options, overrides=overrides)  # type: ignore[misc]
+        acceptance = Acceptor(self._cluster, chosen, self._warn).run(AcceptanceProgress())
         if path and render_acceptance:
             write_output_file(path, render_acceptance(acceptance))
         return acceptance

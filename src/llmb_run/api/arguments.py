@@ -10,18 +10,19 @@ from pydantic import ConfigDict, PositiveInt, ValidationError, validate_call, wi
 from typing_extensions import TypedDict
 
 from llmb_run.config.models import as_list
+from llmb_run.config.placement import Placement
 from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
 from llmb_run.contract.paths import is_system_text
-from llmb_run.contract.secrets import scrubbed
+from llmb_run.contract.secrets.masking import scrubbed
 from llmb_run.planning.flags import (
     DEDICATED_FLAGS,
     Flags,
     checked_env_sweeps,
     parse_env,
-    parse_slurm_extras,
+    parse_placement,
 )
 from llmb_run.planning.selection import Selection, parse_scales
-from llmb_run.results.filters import Filter, Moment
+from llmb_run.report.filters import Filter, Moment
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -142,7 +143,7 @@ def flags_of(
         env=parse_env([f"{name}={value}" for name, value in (env or {}).items()], mbridge_args),
         env_sweeps=checked_env_sweeps(sweeps),
         params={name: _swept(name, value) for name, value in (params or {}).items()},
-        slurm_extras=_slurm_extras(slurm or {}),
+        placement=_placement(slurm or {}),
     )
 
 
@@ -153,7 +154,7 @@ def _swept(name: str, value: Value | Sequence[Value]) -> list[str]:
     return values
 
 
-def _slurm_extras(options: SlurmOptions) -> dict[str, str | None]:
+def _placement(options: SlurmOptions) -> Placement:
     """Check sbatch options as the command line's are checked."""
     flags = {}
     others = []
@@ -167,7 +168,7 @@ def _slurm_extras(options: SlurmOptions) -> dict[str, str | None]:
             flags[name] = text
         else:
             others.append(f"{name}={text}")
-    return parse_slurm_extras(flags, others)
+    return parse_placement(flags, others)
 
 
 def filter_of(filters: Filters) -> Filter:

@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
-from llmb_run.config.models import Warn
+from llmb_run.contract.errors import Warn
 from llmb_run.contract.files import write_output_file
 from llmb_run.contract.paths import format_by_ending, output_path
-from llmb_run.results.evidence import Evidence
-from llmb_run.results.history.model import History
-from llmb_run.results.model import Report, Verdict
-from llmb_run.results.render.formats import FORMAT_BY_SUFFIX, PROMETHEUS_SUFFIX, render
-from llmb_run.results.render.history_formats import FORMAT_BY_SUFFIX as HISTORY_FORMATS
-from llmb_run.results.render.history_formats import render_history
-from llmb_run.workflows.export import prometheus_text, write_textfile
-from llmb_run.workflows.referrers import remember
+from llmb_run.gate.evidence import RunSelection
+from llmb_run.render.formats import FORMAT_BY_SUFFIX, PROMETHEUS_SUFFIX, render
+from llmb_run.report.model import Report, Verdict
+from llmb_run.storage.prune.referrers import remember
+from llmb_run.watch.history.formats import FORMAT_BY_SUFFIX as HISTORY_FORMATS
+from llmb_run.watch.history.formats import render_history
+from llmb_run.watch.history.model import History
+from llmb_run.watch.prometheus.export import prometheus_text, write_textfile
 
 
 def write_report(
     output: str | Path,
     report: Report,
-    evidence: Evidence,
+    evidence: RunSelection,
     warn: Warn,
     verdicts: Sequence[Verdict] = (),
     max_age: timedelta | None = None,

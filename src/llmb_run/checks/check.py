@@ -5,13 +5,13 @@ import sys
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from llmb_run.contract import host
-from llmb_run.contract.event_types import RankInfo
-from llmb_run.contract.events import EventWriter
-from llmb_run.contract.job_secrets import with_secret_params
-from llmb_run.contract.measurement import Finding, Measurement, Reporter
-from llmb_run.contract.observations import Note
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records import host
+from llmb_run.contract.records.event_types import RankInfo
+from llmb_run.contract.records.events import EventWriter
+from llmb_run.contract.records.job_secrets import with_secret_params
+from llmb_run.contract.records.measurement import Finding, Measurement, Reporter
+from llmb_run.contract.records.observations import Note
+from llmb_run.contract.records.spec import JobSpec
 
 
 class NodeSession(Reporter):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from llmb_run.acceptance.criteria import COLLECTIVES
+from llmb_run.topology.criteria import COLLECTIVES
 from llmb_run.train.device import synchronize
 from llmb_run.train.workload import Workload
 

@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from llmb_run.checks.check import Check, NodeSession
 from llmb_run.contract.errors import LlmbError
-from llmb_run.contract.job_secrets import hide_secrets_in_output
 from llmb_run.contract.params.checks import CheckParams
-from llmb_run.contract.spec import STOP_FILE, JobSpec
+from llmb_run.contract.records.job_secrets import hide_secrets_in_output
+from llmb_run.contract.records.spec import STOP_FILE, JobSpec
 
 _POLL_S = 0.2
 _ENDING = threading.Lock()

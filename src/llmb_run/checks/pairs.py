@@ -7,21 +7,20 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from llmb_run.acceptance.fabric import Fabric
-from llmb_run.acceptance.links import LINE_RATE
-from llmb_run.acceptance.rounds import Pair, next_round
-from llmb_run.acceptance.topology import Topology
-from llmb_run.checks import ports
+from llmb_run.checks.node import ports
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.node_checks import PAIR_BANDWIDTH
-from llmb_run.contract.observations import UNREAD, Transfer
+from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
+from llmb_run.contract.records.observations import LINE_RATE, UNREAD, Transfer
+from llmb_run.topology.fabric import Fabric
+from llmb_run.topology.rounds import Pair, next_round
+from llmb_run.topology.tree import Topology
 from llmb_run.train.device import synchronize
 from llmb_run.train.numa import pci_address
 from llmb_run.train.workload import Workload
 
 # A message's first number says whether more will follow.
 _MORE, _LAST = 0, 1
-_FEWEST_MESSAGES = 3
+_MIN_MESSAGES = 3
 
 
 class Pairs(Workload):
@@ -126,7 +125,7 @@ class Pairs(Workload):
         """For a fixed time, so that slow and fast pairs load their uplinks together throughout."""
         ends_at = time.perf_counter() + self.spec.params["pair_seconds"]
         sent = 0
-        while time.perf_counter() < ends_at or sent < _FEWEST_MESSAGES:
+        while time.perf_counter() < ends_at or sent < _MIN_MESSAGES:
             dist.send(self._message, partner)
             synchronize(self.world.device)
             sent += 1

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 import typer
 
-from llmb_run.cli import output
+from llmb_run.cli.terminal import output
 from llmb_run.contract.errors import LlmbError, SystemFailure
-from llmb_run.contract.secrets import scrubbed
+from llmb_run.contract.secrets.masking import scrubbed
 
 _MAX_PROBLEMS_SHOWN = 200
 # For contexts that last until the command ends.

@@ -1,8 +1,8 @@
 """The install that a command works on."""
 
 from llmb_run.cli.app import command_scope
-from llmb_run.cli.output import warn
-from llmb_run.config.cluster import Cluster, find_config, read_cluster
+from llmb_run.cli.terminal.output import warn
+from llmb_run.config.cluster.model import Cluster, find_config, read_cluster
 from llmb_run.contract.sharing import writing_in
 
 

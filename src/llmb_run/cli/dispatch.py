@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from llmb_run.cli.options import SubmitMode
-from llmb_run.cli.plan_view import show_data_files, show_plan
-from llmb_run.config.cluster import Cluster
+from llmb_run.cli.views.plan import show_data_files, show_plan
+from llmb_run.config.cluster.model import Cluster
 from llmb_run.planning.job import Job
 from llmb_run.runs.tags import check_tag
 
@@ -16,6 +16,6 @@ def dispatch(jobs: Sequence[Job], cluster: Cluster, mode: SubmitMode) -> None:
     if mode.dry_run and not (mode.show_script or mode.resume):
         show_plan(jobs, mode.heading, mode.as_json)
     else:
-        from llmb_run.cli.submission_view import send_or_show
+        from llmb_run.cli.views.submission import send_or_show
 
         send_or_show(jobs, cluster, mode)

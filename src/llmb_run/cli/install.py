@@ -11,16 +11,16 @@ import typer
 from typer import Argument, Option
 
 from llmb_run.cli.app import new_app, run_app
-from llmb_run.cli.output import error, print_err, print_out, warn
-from llmb_run.cli.questions import TerminalPrompt, ask_workloads
-from llmb_run.config.cluster import Cluster
+from llmb_run.cli.terminal.output import error, print_err, print_out, warn
+from llmb_run.cli.terminal.questions import TerminalPrompt, ask_workloads
+from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.models import as_list
 from llmb_run.contract.errors import UserError
-from llmb_run.launch.installer import InstallOptions
-from llmb_run.launch.registry import scheduler_choices
-from llmb_run.site.recipe_setup.runner import SetupOptions
-from llmb_run.site.recipe_setup.session import Stopped
-from llmb_run.workflows import install
+from llmb_run.recipes.setup.runner import SetupOptions
+from llmb_run.recipes.setup.session import Stopped
+from llmb_run.schedulers.installer import InstallOptions
+from llmb_run.schedulers.registry import scheduler_choices
+from llmb_run.site.install import installer as install
 
 app = new_app("Set up an install directory for llmb-run. With no command, it asks questions.")
 

@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from llmb_run import __version__
-from llmb_run.cli import output
 from llmb_run.cli.app import new_app, run_app
+from llmb_run.cli.terminal import output
 
 # Each command's module, and the function or the group of subcommands in it.
 _COMMANDS = {

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from llmb_run.cli.completion import complete_dtype, complete_size, complete_workload
+from llmb_run.cli.terminal.completion import complete_dtype, complete_size, complete_workload
 
 Workload = Annotated[
     str | None,

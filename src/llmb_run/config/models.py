@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,19 +19,18 @@ from pydantic import (
     model_validator,
 )
 
-from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.errors import UserError, Warn, suggest
 from llmb_run.contract.paths import user_path
 from llmb_run.contract.sections import Section
 from llmb_run.contract.text import as_list as as_list
 from llmb_run.contract.text import variable_problem
 
 _PLUGIN_SWITCH = "PYDANTIC_DISABLE_PLUGINS"
-Warn = Callable[[str], None]
 M = TypeVar("M", bound="Model")
 
 
 @dataclass
-class _Context:
+class _Validation:
     """The file that is being validated, and the unknown keys found in it so far."""
 
     path: Path | None
@@ -93,7 +92,7 @@ def validate(model: type[M], data: Any, path: Path | None, warn: Warn | None = N
 
     Unknown keys go to `warn`; without it, or with `strict_keys`, they are errors.
     """
-    context = _Context(path)
+    context = _Validation(path)
     try:
         value = model.model_validate(data, context=context)
     except ValidationError as error:
@@ -142,7 +141,7 @@ _REASONS = {
 
 
 def _problem(
-    context: _Context, data: Any, loc: Sequence[str | int], kind: str, message: str
+    context: _Validation, data: Any, loc: Sequence[str | int], kind: str, message: str
 ) -> str:
     # The value is never quoted: it may be a secret.
     line = getattr(data, "line", None)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from llmb_run.config.placement import Placement
+
 MAX_JOBS = 10_000
 
 
@@ -23,8 +25,8 @@ class JobRequest:
     # Each variable's and each parameter's alternatives. The jobs are their cross-product.
     env_sweeps: Mapping[str, Sequence[str]] = field(default_factory=dict, kw_only=True)
     params: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    # sbatch options for these jobs alone. Only a baseline gives any.
-    slurm_extras: Mapping[str, str | None] = field(default_factory=dict)
+    # For these jobs alone. Only a baseline gives one.
+    placement: Placement = field(default_factory=Placement)
     # Prefixes for messages, such as "jobs.yaml:12: ", by what the message is about.
     where: str = ""
     where_is: Mapping[str, str] = field(default_factory=dict)

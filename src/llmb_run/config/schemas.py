@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from llmb_run.config.cluster import LAUNCHER_KEYS, ClusterConfig
-from llmb_run.config.jobfile import JobSection, Task
-from llmb_run.config.metadata import Metadata
-from llmb_run.config.omit import LOSSES
-from llmb_run.config.slurm import GPU_REQUESTS
+from llmb_run.config.cluster.model import LAUNCHER_KEYS, ClusterConfig
+from llmb_run.config.cluster.omit import LOSSES
+from llmb_run.config.cluster.slurm import GPU_REQUESTS
+from llmb_run.config.jobfile.reader import JobFileTask, JobSection
+from llmb_run.config.workload.metadata import Metadata
 from llmb_run.contract.files import Json
 
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
@@ -48,7 +48,7 @@ def _cluster_config() -> Json:
 
 def _job_file() -> Json:
     section = JobSection.model_json_schema()
-    task = Task.model_json_schema()
+    task = JobFileTask.model_json_schema()
     parts = section.pop("$defs") | task.pop("$defs")
     section["properties"]["tasks"]["items"] = task
     return {"title": "Job file", "type": "object", "additionalProperties": section, "$defs": parts}

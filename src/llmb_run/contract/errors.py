@@ -2,9 +2,12 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from llmb_run.contract.secret_forms import without_secret_forms
+from llmb_run.contract.secrets.forms import without_secret_forms
+
+# Receives each warning as a complete message.
+Warn = Callable[[str], None]
 
 _DISK_ADVICE = {
     errno.ENOSPC: "Free some space and try again. Earlier records are unharmed.",

@@ -7,7 +7,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 # No count, time or rate comes near this, and sums and squares of such numbers stay finite.
-LARGEST_NUMBER = 1e100
+MAX_NUMBER = 1e100
 
 _EXACT_TYPES: tuple[type, ...] = (str, int, bool, NoneType)
 _Test = Callable[[Any], bool]
@@ -16,7 +16,7 @@ _Test = Callable[[Any], bool]
 def is_number(value: object) -> bool:
     """Whether this is an int or a float that is safe to calculate with. A boolean is not."""
     is_numeric = type(value) is float or type(value) is int
-    return is_numeric and -LARGEST_NUMBER < value < LARGEST_NUMBER  # type: ignore[operator]
+    return is_numeric and -MAX_NUMBER < value < MAX_NUMBER  # type: ignore[operator]
 
 
 def wrong_fields(stored: dict[str, Any], declared: type) -> list[str]:

@@ -14,7 +14,7 @@ _REMAKE = "Copy the pair again, or rebuild it with build_tokens.py."
 
 
 @dataclass(frozen=True)
-class Layout:
+class IndexLayout:
     """Where things are in a pair of Megatron files.
 
     After its header, the index has each sequence's length (int32), each sequence's byte offset
@@ -40,7 +40,7 @@ class Layout:
         return HEADER.size + 12 * self.sequences
 
 
-def read_layout(dataset: str) -> Layout:
+def read_layout(dataset: str) -> IndexLayout:
     """Read the index's header, and check that both files have the sizes that it implies."""
     prefix = dataset.removesuffix(".idx").removesuffix(".bin")
     index = Path(f"{prefix}.idx")
@@ -56,7 +56,7 @@ def read_layout(dataset: str) -> Layout:
         magic, version, type_code, sequences, bounds = HEADER.unpack(header)
         if magic != MAGIC or version != 1 or type_code not in TOKEN_TYPES:
             raise UserError(f"{index} is not a Megatron index of integer tokens. {_REMAKE}")
-        layout = Layout(index, tokens, TOKEN_TYPES[type_code], sequences, bounds - 1)
+        layout = IndexLayout(index, tokens, TOKEN_TYPES[type_code], sequences, bounds - 1)
         if not sequences or index.stat().st_size < layout.documents_at + 8 * bounds:
             raise UserError(f"{index} is truncated or empty. {_REMAKE}")
         file.seek(layout.offsets_at - 4)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # Whoever is not in the group never gets to write.
-_MOST_GRANTED = stat.S_IRWXG | stat.S_IROTH | stat.S_IXOTH
+_MAX_GRANTED = stat.S_IRWXG | stat.S_IROTH | stat.S_IXOTH
 
 
 def shared_access(folder: Path) -> int:
@@ -28,7 +28,7 @@ def shared_access(folder: Path) -> int:
         # A sticky folder with no setgid bit, such as /tmp, is everybody's and no group's.
         is_public = status.st_mode & (stat.S_ISVTX | stat.S_ISGID) == stat.S_ISVTX
         if status.st_mode & stat.S_IWGRP and keeps_group and not is_public:
-            return status.st_mode & _MOST_GRANTED
+            return status.st_mode & _MAX_GRANTED
         break
     return 0
 

@@ -4,14 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from llmb_run.config import node_size
-from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import merged_resources
-from llmb_run.config.metadata import Size
+from llmb_run.config.cluster import node_size
+from llmb_run.config.cluster.layers import merged_resources
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.cluster.slurm import options_of
 from llmb_run.config.models import validate
-from llmb_run.config.recipe import Recipe
+from llmb_run.config.placement import Placement
 from llmb_run.config.resources import NO_MEMORY_REQUEST, Resources, is_unlimited, seconds
-from llmb_run.config.slurm import Options, options_of
+from llmb_run.config.workload.metadata import Size
+from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import CPU
 from llmb_run.planning.job import Allocation
@@ -83,7 +84,7 @@ def allocate(
 def with_sbatch_time(
     cluster: Cluster,
     overrides: Mapping[str, Any],
-    slurm_extras: Options,
+    placement: Placement,
     job_env: Mapping[str, str],
     environment: Mapping[str, str],
 ) -> Mapping[str, Any]:
@@ -93,8 +94,8 @@ def with_sbatch_time(
     comes `--slurm-arg time`, then the job's SBATCH_TIMELIMIT, its `time_limit`, and the config's
     SBATCH_TIMELIMIT, which `environment` holds. An unlimited one goes to sbatch as it is.
     """
-    if "time" in slurm_extras:
-        return {**overrides, "time_limit": _time_limit("--slurm-arg time", slurm_extras["time"])}
+    if "time" in (given := placement.options):
+        return {**overrides, "time_limit": _time_limit("--slurm-arg time", given["time"])}
     if cluster.config.traits.takes_sbatch_options:
         variables = job_env if "time_limit" in overrides else environment
         time = options_of(variables).get("time")

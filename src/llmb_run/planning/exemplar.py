@@ -6,11 +6,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from llmb_run.config.catalog import Catalog
-from llmb_run.config.models import Count, Listed, Model, Name, Warn, validate
-from llmb_run.config.recipe import BUNDLED, Recipe, size_order
+from llmb_run.config.models import Count, Listed, Model, Name, validate
 from llmb_run.config.request import JobRequest
-from llmb_run.contract.errors import UserError
+from llmb_run.config.workload.catalog import Catalog
+from llmb_run.config.workload.recipe import BUNDLED, Recipe, size_order
+from llmb_run.contract.errors import UserError, Warn
 from llmb_run.yamlfile import read_yaml
 
 _BUNDLED_SUITE = ("pretrain_gpt3", "pretrain_llama3.1")
@@ -38,7 +38,7 @@ class Suite(Model):
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _SuiteChoice:
     recipe: Recipe
     size: str
     dtype: str
@@ -70,7 +70,7 @@ def exemplar_entries(catalog: Catalog, repeats: int | None, warn: Warn) -> list[
     ]
 
 
-def _by_rule(catalog: Catalog, scale: int) -> list[_Choice]:
+def _by_rule(catalog: Catalog, scale: int) -> list[_SuiteChoice]:
     """Choose every pretraining size and dtype that lists the scale."""
     # Other bundled workloads, and all beside an outside tree, take part once they are installed.
     required = _BUNDLED_SUITE if catalog.root == BUNDLED else ()
@@ -80,7 +80,7 @@ def _by_rule(catalog: Catalog, scale: int) -> list[_Choice]:
         if recipe.key in (*catalog.installed_keys, *required) or not recipe.bundled
     ]
     chosen = [
-        _Choice(recipe, supported.size, supported.dtype)
+        _SuiteChoice(recipe, supported.size, supported.dtype)
         for recipe in candidates
         for supported in catalog.discoverable(recipe)
         if recipe.metadata.general.workload_type == "pretrain" and scale in supported.scales
@@ -90,7 +90,7 @@ def _by_rule(catalog: Catalog, scale: int) -> list[_Choice]:
     return chosen
 
 
-def _from_file(path: Path, catalog: Catalog, warn: Warn) -> tuple[SuiteConfig, list[_Choice]]:
+def _from_file(path: Path, catalog: Catalog, warn: Warn) -> tuple[SuiteConfig, list[_SuiteChoice]]:
     data = read_yaml(path)
     suite = validate(Suite, data, path, warn)
     gpu = catalog.gpu_type
@@ -98,7 +98,7 @@ def _from_file(path: Path, catalog: Catalog, warn: Warn) -> tuple[SuiteConfig, l
         raise UserError(
             f"{path}:{data.lines['workloads']}: no workloads for {gpu}. Add a `{gpu}:` list."
         )
-    chosen: list[_Choice] = []
+    chosen: list[_SuiteChoice] = []
     problems = []
     seen = set()
     for index, item in enumerate(members):
@@ -118,11 +118,11 @@ def _from_file(path: Path, catalog: Catalog, warn: Warn) -> tuple[SuiteConfig, l
     return suite.config, chosen
 
 
-def _listed(catalog: Catalog, name: str, dtype: str, scale: int) -> _Choice:
+def _listed(catalog: Catalog, name: str, dtype: str, scale: int) -> _SuiteChoice:
     recipe, size = catalog.resolve(name)
     for supported in catalog.scales_of_size(recipe, size or ""):
         if supported.dtype == dtype and scale in supported.scales:
-            return _Choice(recipe, supported.size, dtype)
+            return _SuiteChoice(recipe, supported.size, dtype)
     raise UserError(
         f"{name} does not list {dtype} at scale {scale} on {catalog.gpu_type}. Remove it or change "
         "the scale."

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from llmb_run.config.recipe import Recipe
+from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.dataset.conversation import Conversation, PlainText
 from llmb_run.contract.dataset.files import GAMES, check_format, choose_files, is_parquet, text_rows
 from llmb_run.contract.dataset.folders import FileChoice
 from llmb_run.contract.dataset.layouts import read_conversation
 from llmb_run.contract.dataset.rows import BadRow, Row
-from llmb_run.contract.dataset.tally import Tally
+from llmb_run.contract.dataset.tally import RowCounts
 from llmb_run.contract.dataset.vocabulary import RESIZE, Excess, beyond_vocabulary, excess_tokens
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
 
 # Reading stops after so many rows, if one of them is usable, and in any case after so long.
 _SAMPLE_ROWS = 1000
@@ -103,7 +103,7 @@ def _describe(excess: Excess) -> str:
 
 def _sample_warnings(files: list[Path], inputs: Inputs, excess: Excess | None) -> list[str]:
     """What the first rows show. Raises UserError if the job would find nothing to learn."""
-    tally = Tally()
+    tally = RowCounts()
     deadline = time.monotonic() + _SAMPLE_SECONDS
     is_whole = True
     for row in itertools.islice(_rows(files), inputs.row_limit):

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from llmb_run.config.models import variable_name
+from llmb_run.config.placement import Options, Placement
 from llmb_run.config.request import JobRequest
-from llmb_run.config.slurm import Options
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.secrets import scrubbed
+from llmb_run.contract.secrets.masking import scrubbed
 from llmb_run.planning.storable import value_problems
 
 # The sbatch options that have a flag of the same name.
@@ -32,14 +32,14 @@ class Flags:
     skip_invalid: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
     params: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    slurm_extras: Options = field(default_factory=dict)
+    placement: Placement = field(default_factory=Placement)
     env_sweeps: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if problems := [
             *value_problems("The variable", {**self.env, **self.env_sweeps}),
             *value_problems("Parameter", self.params),
-            *value_problems("The sbatch option", self.slurm_extras),
+            *value_problems("The sbatch option", self.placement.as_options()),
         ]:
             raise UserError(*dict.fromkeys(problems))
         for name in self.env_sweeps:
@@ -64,14 +64,14 @@ class Flags:
 
         Only so do they reach containers, tell configurations apart, and stay secret.
         """
-        exported = self.slurm_extras.get("export") or ""
+        exported = self.placement.options.get("export") or ""
         if exported.upper() in ("", "NONE", "NIL"):
             return self
         env = dict(self.env)
         for name, value in _exported_variables(exported).items():
             if env.setdefault(name, value) != value:
                 raise UserError(f"--env and --slurm-arg export both set {name}. Keep one.")
-        return replace(self, env=env, slurm_extras=self.slurm_extras | {"export": "ALL"})
+        return replace(self, env=env, placement=self.placement | Placement.of({"export": "ALL"}))
 
 
 def _exported_variables(text: str) -> dict[str, str]:
@@ -192,7 +192,7 @@ def _parse_assignments(flag: str, assignments: Sequence[str]) -> dict[str, str]:
     return values
 
 
-def parse_slurm_extras(dedicated: Mapping[str, object], slurm_args: Sequence[str]) -> Options:
+def parse_placement(dedicated: Mapping[str, object], slurm_args: Sequence[str]) -> Placement:
     """Merge the values of flags such as --nodelist, in `dedicated`, with those of --slurm-arg."""
     extras: Options = {
         name: str(dedicated[name]) for name in DEDICATED_FLAGS if dedicated.get(name) is not None
@@ -209,4 +209,4 @@ def parse_slurm_extras(dedicated: Mapping[str, object], slurm_args: Sequence[str
         if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or (equals and not value):
             raise UserError(f"--slurm-arg takes NAME or NAME=VALUE, not '{scrubbed(argument)}'.")
         extras[name] = value if equals else None
-    return extras
+    return Placement.of(extras)

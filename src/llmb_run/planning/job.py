@@ -7,17 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from llmb_run.config.recipe import Recipe
-from llmb_run.config.slurm import Options
+from llmb_run.config.placement import Placement
+from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.files import Json
-from llmb_run.contract.secrets import masked, unmistakable
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
+from llmb_run.contract.secrets.masking import masked, unmistakable
 
 # Slow to import, and outside recipes need neither.
 if TYPE_CHECKING:
     from llmb_run.contract.dataset.folders import FileChoice
-    from llmb_run.contract.layout_search import Option
-    from llmb_run.contract.step_memory import Memory
+    from llmb_run.contract.estimate.layout_search import Option
+    from llmb_run.contract.estimate.step_memory import Memory
 
 # The sbatch options that choose what kind of nodes a job gets, and how much of each.
 PLACEMENT_OPTIONS = frozenset(
@@ -53,14 +53,14 @@ class Job(ABC):
     # What this job alone was given, by a job file or by flags.
     env: Mapping[str, str]
     overrides: Mapping[str, Any]
-    slurm_extras: Options
+    placement: Placement
     # The names that the config lists as secret.
     secrets: tuple[str, ...]
     # None only for an outside recipe, on a device whose node size is unknown.
     nodes: int | None
     ranks_per_node: int | None
-    # Those of `slurm_extras` that a baseline gave to this job alone.
-    baseline_extras: Options = field(default_factory=dict, kw_only=True)
+    # The part of `placement` that a baseline gave to this job alone.
+    baseline_placement: Placement = field(default_factory=Placement, kw_only=True)
     # The values of the secrets that the job gets, from wherever they come.
     known_secrets: frozenset[str] = field(default=frozenset(), kw_only=True, repr=False)
 
@@ -76,9 +76,8 @@ class Job(ABC):
     @property
     def resources(self) -> Json:
         """What the job asks of its nodes that can change its speed."""
-        placement = {
-            name: value for name, value in self.slurm_extras.items() if name in PLACEMENT_OPTIONS
-        }
+        options = self.placement.as_options()
+        placement = {name: value for name, value in options.items() if name in PLACEMENT_OPTIONS}
         return {"nodes": self.nodes, **placement}
 
     def masked(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,14 +95,14 @@ class Job(ABC):
             "proxy": self.proxy,
             "env": self.masked(self.env),
             "overrides": self.masked(self.overrides),
-            "slurm_extras": self.slurm_extras,
+            "slurm_extras": self.placement.as_options(),
         }
 
     def identity(self) -> str:
         """Return the hash by which a stored batch recognises this job and its repeats."""
         # Moving a job off a bad node does not make it another job. But two configurations of a
         # baseline may differ in nothing but their partition.
-        described = self.describe() | {"slurm_extras": self.baseline_extras or None}
+        described = self.describe() | {"slurm_extras": self.baseline_placement.as_options() or None}
         return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from llmb_run.contract.fitting import with_params
-from llmb_run.contract.memory import estimate_gb
+from llmb_run.contract.estimate.fitting import with_params
+from llmb_run.contract.estimate.memory import estimate_gb
 from llmb_run.contract.params.pretrain import MANUAL
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
 
 
 def suggestion(spec: JobSpec, limit_gb: float) -> str:

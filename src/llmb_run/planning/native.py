@@ -6,28 +6,33 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from llmb_run.config import hub
-from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import (
+from llmb_run.config.cluster import hub
+from llmb_run.config.cluster.layers import (
     IMAGE_VARIABLE,
     job_secrets,
     known_secrets,
     login_secrets,
     merged_environment,
 )
-from llmb_run.config.models import Warn
-from llmb_run.config.recipe import Recipe
+from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.request import JobRequest
 from llmb_run.config.resources import RESOURCE_NAMES
+from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.dataset.folders import FileChoice
-from llmb_run.contract.errors import UserError
-from llmb_run.contract.memory import memory_by_kind
-from llmb_run.contract.param_schema import Resolved
+from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.estimate.memory import memory_by_kind
+from llmb_run.contract.estimate.step_memory import Memory
+from llmb_run.contract.kinds.schema import Resolved
 from llmb_run.contract.params.base import Problem
 from llmb_run.contract.params.finetune import FinetuneParams
-from llmb_run.contract.secrets import holds_secret, masked, param_variable, scrubbed, unmistakable
-from llmb_run.contract.spec import JobSpec
-from llmb_run.contract.step_memory import Memory
+from llmb_run.contract.records.spec import JobSpec
+from llmb_run.contract.secrets.masking import (
+    holds_secret,
+    masked,
+    param_variable,
+    scrubbed,
+    unmistakable,
+)
 from llmb_run.planning.allocation import allocate, ranks_per_node, with_sbatch_time
 from llmb_run.planning.finetune_inputs import Inputs, check_inputs
 from llmb_run.planning.flags import Flags
@@ -116,11 +121,11 @@ class NativePlanner:
                 if holds_secret(name, value, listed, repeated)
             ),
         )
-        if self._flags.slurm_extras.get("export", "ALL") != "ALL":
+        if self._flags.placement.options.get("export", "ALL") != "ALL":
             self._warn("--slurm-arg export has no effect: a native job gets all variables.")
         ranks = ranks_per_node(self._cluster, scale)
         resources = with_sbatch_time(
-            self._cluster, overrides, self._flags.slurm_extras, request.env, environment
+            self._cluster, overrides, self._flags.placement, request.env, environment
         )
         return NativeJob(
             recipe=recipe,
@@ -131,8 +136,8 @@ class NativePlanner:
             proxy=request.proxy,
             env=request.env,
             overrides=overrides,
-            slurm_extras={**request.slurm_extras, **self._flags.slurm_extras},
-            baseline_extras=dict(request.slurm_extras),
+            placement=request.placement | self._flags.placement,
+            baseline_placement=request.placement,
             secrets=tuple(config.secrets),
             known_secrets=known,
             nodes=scale // ranks,

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llmb_run.config import node_size
-from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import merged_resources
-from llmb_run.config.models import Warn
-from llmb_run.config.slurm import Options, options_of
+from llmb_run.config.cluster import node_size
+from llmb_run.config.cluster.layers import merged_resources
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.cluster.slurm import options_of
+from llmb_run.config.placement import Options, Placement
+from llmb_run.contract.errors import Warn
 from llmb_run.contract.hardware import CPU
 from llmb_run.planning.job import Job, NativeJob, native_jobs
 
@@ -35,8 +36,8 @@ def in_turn(cluster: Cluster, jobs: Sequence[Job], warn: Warn) -> list[Job]:
         at_once.append(min(alike, key=lambda job: job.ranks_per_node))
         for job in alike:
             if id(job) not in queued:
-                extras = {**job.slurm_extras, "dependency": dependencies[id(job)]}
-                queued[id(job)] = replace(job, slurm_extras=extras)
+                waiting = Placement.of({"dependency": dependencies[id(job)]})
+                queued[id(job)] = replace(job, placement=job.placement | waiting)
     if _fit_on_one_node(cluster, at_once):
         fix = "--set exclusive=true gives each its own nodes."
         if cluster.slurm.omits("exclusive"):
@@ -91,4 +92,4 @@ def _dependency(cluster: Cluster, job: NativeJob) -> str | None:
 
 
 def _given_options(job: NativeJob) -> Options:
-    return options_of(job.environment) | job.slurm_extras
+    return options_of(job.environment) | job.placement.as_options()

@@ -8,16 +8,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from llmb_run.config import node_size
-from llmb_run.config.catalog import Catalog
-from llmb_run.config.cluster import Cluster
-from llmb_run.config.layers import job_secrets, known_secrets
-from llmb_run.config.models import Warn, validate, variable_name
-from llmb_run.config.recipe import Recipe, SupportedScales
+from llmb_run.config.cluster import node_size
+from llmb_run.config.cluster.layers import job_secrets, known_secrets
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.models import validate, variable_name
 from llmb_run.config.request import MAX_JOBS, JobRequest
 from llmb_run.config.resources import RESOURCE_NAMES, Resources
-from llmb_run.contract.errors import UserError, suggest
-from llmb_run.contract.secrets import is_ordinary, masked_value, scrubbed
+from llmb_run.config.workload.catalog import Catalog
+from llmb_run.config.workload.recipe import Recipe, SupportedScales
+from llmb_run.contract.errors import UserError, Warn, suggest
+from llmb_run.contract.secrets.masking import is_ordinary, masked_value, scrubbed
 from llmb_run.planning.flags import MBRIDGE_VARIABLE, Flags
 from llmb_run.planning.job import Job, OutsideJob
 from llmb_run.planning.storable import batch_problems, job_problems, value_problems
@@ -52,7 +52,7 @@ class Planner:
         """
         requests = [self._flags.applied_to(request) for request in requests]
         _check_count(requests)
-        self._check_slurm_extras()
+        self._check_placement()
         found = list(problems)
         grouped: dict[str, dict[str, list[Job]]] = {}
         self._warn_of_secret_sweeps(self._flags.env_sweeps)
@@ -75,9 +75,9 @@ class Planner:
             raise UserError(*too_large)
         return sorted(jobs, key=lambda job: -job.scale)
 
-    def _check_slurm_extras(self) -> None:
+    def _check_placement(self) -> None:
         """Refuse a secret in an sbatch option. Slurm would show it to every user, and store it."""
-        extras = self._flags.slurm_extras
+        extras = self._flags.placement.as_options()
         if not extras:
             return
         listed = self._cluster.config.secrets
@@ -227,8 +227,8 @@ class Planner:
             proxy=request.proxy,
             env=request.env,
             overrides=overrides,
-            slurm_extras={**request.slurm_extras, **self._flags.slurm_extras},
-            baseline_extras=dict(request.slurm_extras),
+            placement=request.placement | self._flags.placement,
+            baseline_placement=request.placement,
             secrets=tuple(config.secrets),
             known_secrets=job_secrets(self._known_secrets, config.secrets, request.env, overrides),
             nodes=math.ceil(scale / per_node) if per_node else None,

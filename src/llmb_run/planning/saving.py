@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llmb_run.config.cluster import Cluster
-from llmb_run.config.models import Warn
-from llmb_run.config.recipe import Recipe
-from llmb_run.contract.errors import UserError
-from llmb_run.contract.fitting import with_params
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.workload.recipe import Recipe
+from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.estimate.fitting import with_params
 from llmb_run.contract.params.training import TrainParams
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
 
 _SPEED_ONLY = "To measure only its speed, give --set save_model=false."
 

@@ -28,8 +28,8 @@ def job_problems(job: Job) -> Iterator[str]:
     params = {**job.params, **job.overrides}
     yield from value_problems("The variable", variables)
     yield from value_problems("Parameter", params)
-    yield from value_problems("The sbatch option", job.slurm_extras)
-    if (size := len(_stored(variables, params, job.slurm_extras))) > _MAX_JOB_BYTES:
+    yield from value_problems("The sbatch option", job.placement.as_options())
+    if (size := len(_stored(variables, params, job.placement.as_options()))) > _MAX_JOB_BYTES:
         yield (
             f"The variables and parameters of {job.name} take {size:,} bytes in its record, and "
             f"the limit is {_MAX_JOB_BYTES:,}. Put the long values in files, and give their paths."
@@ -40,7 +40,7 @@ def batch_problems(jobs: Iterable[Job]) -> Iterator[str]:
     """Yield a message if these distinct jobs together are too much for their batch's record."""
     size = separators = 0
     for job in jobs:
-        text = _stored(job.env, job.overrides, job.slurm_extras)
+        text = _stored(job.env, job.overrides, job.placement.as_options())
         size += len(text)
         separators += sum(map(text.count, ",[{"))
         if size > _MAX_BATCH_BYTES or separators > _MAX_BATCH_SEPARATORS:

@@ -12,7 +12,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import folders_in, read_json, write_json
-from llmb_run.contract.secrets import masked_texts
+from llmb_run.contract.secrets.masking import masked_texts
 from llmb_run.runs.clock import next_logical_time
 from llmb_run.runs.record import Record
 from llmb_run.runs.store import Store
@@ -43,7 +43,7 @@ class BatchJob(JobDescription):
     resumed_as: NotRequired[JobDescription]
 
 
-class _Plan(TypedDict):
+class _BatchPlan(TypedDict):
     jobs: dict[str, BatchJob]
     tag: NotRequired[str | None]
     uid: NotRequired[int | None]
@@ -140,7 +140,7 @@ class Batch:
             links.setdefault(link.stem, []).append(link)
         return links
 
-    def _read_plan(self) -> _Plan:
+    def _read_plan(self) -> _BatchPlan:
         path = self._dir / _PLAN_FILE
         try:
             return _plan_reader().validate_python(read_json(path, SCHEMA_VERSION))
@@ -163,5 +163,5 @@ def _number_of(link: Path) -> int:
 
 
 @cache
-def _plan_reader() -> TypeAdapter[_Plan]:
-    return TypeAdapter(_Plan)
+def _plan_reader() -> TypeAdapter[_BatchPlan]:
+    return TypeAdapter(_BatchPlan)

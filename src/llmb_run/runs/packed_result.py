@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import Any
 
-from llmb_run.contract.result import Rank, Result
+from llmb_run.contract.records.result import Rank, Result
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from llmb_run.contract.errors import LaterRelease, UserError
 from llmb_run.contract.files import Json, read_json, write_atomically
 from llmb_run.contract.json_types import fits, required_fields, wrong_fields
 from llmb_run.contract.reading import MB, damaged, parse_json
-from llmb_run.contract.secrets import masked_overrides, masked_texts, secret_values
-from llmb_run.contract.spec import NATIVE
+from llmb_run.contract.records.spec import NATIVE
+from llmb_run.contract.secrets.masking import masked_overrides, masked_texts, secret_values
 from llmb_run.runs.tags import masked_tag
 
 SCHEMA_VERSION = 1

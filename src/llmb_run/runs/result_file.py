@@ -10,18 +10,18 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from llmb_run.contract.errors import LaterRelease, UserError
 from llmb_run.contract.files import Json, read_json
-from llmb_run.contract.json_types import LARGEST_NUMBER
-from llmb_run.contract.node_checks import NodeChecks
+from llmb_run.contract.json_types import MAX_NUMBER
 from llmb_run.contract.reading import Unreadable, damaged, has_too_many_values, read_stored_bytes
-from llmb_run.contract.result import RESULT_FILE, SCHEMA_VERSION, Result
-from llmb_run.contract.secret_forms import form_spans, hidden
-from llmb_run.contract.secrets import masked_texts, secret_values, unmistakable, value_spans
-from llmb_run.contract.summary import with_implied_reports
+from llmb_run.contract.records.node_checks import NodeChecks
+from llmb_run.contract.records.result import RESULT_FILE, SCHEMA_VERSION, Result
+from llmb_run.contract.records.summary import with_implied_reports
+from llmb_run.contract.secrets.forms import form_spans, hidden
+from llmb_run.contract.secrets.masking import masked_texts, secret_values, unmistakable, value_spans
 from llmb_run.runs.packed_result import PackedResult
 from llmb_run.runs.record import secrets_in_clear
 
 # A result with more ranks and measurements than this is kept compressed.
-_MOST_UNPACKED = 512
+_MAX_UNPACKED = 512
 
 
 def read_result(folder: Path) -> Result | None:
@@ -60,7 +60,7 @@ def _without_secrets(result: Result, folder: Path) -> Result:
 
 def compact(result: Result) -> Result:
     """The same result, compressed in memory if it is large."""
-    if len(result.ranks) + len(result.measurements) <= _MOST_UNPACKED:
+    if len(result.ranks) + len(result.measurements) <= _MAX_UNPACKED:
         return result
     return PackedResult(**vars(result))
 
@@ -120,13 +120,13 @@ def _has_possible_figures(result: Result) -> bool:
     rates = (result.samples_per_s, result.tokens_per_s, result.tflops_per_device, result.mfu)
     parts = vars(result.step_breakdown_s).values() if result.step_breakdown_s else ()
     for figure in (*counts, *rates, *parts, times.mean, times.stdev, result.peak_memory_gb):
-        if figure is not None and not 0 <= figure < LARGEST_NUMBER:
+        if figure is not None and not 0 <= figure < MAX_NUMBER:
             return False
     try:
         NodeChecks.of(result)
     except OverflowError:
         return False
-    return all(abs(item.value) < LARGEST_NUMBER for item in result.measurements)
+    return all(abs(item.value) < MAX_NUMBER for item in result.measurements)
 
 
 @cache

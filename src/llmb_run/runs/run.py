@@ -11,8 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from llmb_run.contract.errors import LaterRelease, UserError
 from llmb_run.contract.files import write_json
-from llmb_run.contract.result import Result
-from llmb_run.contract.spec import NATIVE
+from llmb_run.contract.records.result import Result
+from llmb_run.contract.records.spec import NATIVE
 from llmb_run.runs.record import (
     RECORD_FILE,
     SCHEMA_VERSION,
@@ -117,7 +117,7 @@ class Run:
 
     @cached_property
     def status(self) -> Status:
-        """The job's state as last known. `workflows.tracking.refresh` brings it up to date."""
+        """The job's state as last known. `jobs.tracking.refresh` brings it up to date."""
         job_id = self.record.job_id
         # Only a cache, so a damaged one is as good as none.
         with contextlib.suppress(UserError, OSError, KeyError, ValidationError):

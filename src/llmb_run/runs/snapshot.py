@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmb_run.contract.files import atomic_folder
-from llmb_run.runs.scrubbing import Scrubber
+from llmb_run.runs.secrets.scrubbing import Scrubber
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # All that a job may import of llmb_run.
 _JOB_MODULES = ("__init__.py", "hub.py", "yamlfile.py")
-_JOB_PACKAGES = ("acceptance", "checks", "contract", "train")
+_JOB_PACKAGES = ("checks", "contract", "topology", "train")
 _MAX_FILE_BYTES = 10 * 1024 * 1024
 _MAX_NAMES_SHOWN = 5
 _NAME = "[0-9a-f]{16}"

@@ -7,9 +7,9 @@ from datetime import datetime, timezone
 from functools import lru_cache
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.secrets import scrubbed
+from llmb_run.contract.secrets.masking import scrubbed
 
-_LONGEST_TAG = 100
+_MAX_TAG = 100
 _MOMENT = r"\d{8}-\d{6}-[0-9a-f]{4}"
 _ACCEPTANCE_TAG = re.compile(f"accept-{_MOMENT}")
 _TUNING_TAG = re.compile(f"tune-{_MOMENT}")
@@ -54,9 +54,9 @@ def check_tag(tag: str | None, secrets: Iterable[str] = ()) -> None:
     if tag is None:
         return
     is_one_word = tag.isprintable() and " " not in tag and "," not in tag
-    if not is_one_word or not 0 < len(tag) <= _LONGEST_TAG:
+    if not is_one_word or not 0 < len(tag) <= _MAX_TAG:
         raise UserError(
-            f"A tag is one word of up to {_LONGEST_TAG} characters with no comma, such as nightly."
+            f"A tag is one word of up to {_MAX_TAG} characters with no comma, such as nightly."
         )
     if scrubbed(tag, secrets) != tag:
         raise UserError("The tag holds a secret, and every report shows it. Choose another.")

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware
-from llmb_run.contract.param_schema import ParamSchema
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.kinds.schema import ParamSchema
+from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.text import as_list
 from llmb_run.hub import config_text
 from llmb_run.train.device import local_gpu_type, local_hardware

@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, read_json, write_json
-from llmb_run.contract.model_source import HASH_PARAM
+from llmb_run.contract.kinds.model_source import HASH_PARAM
 from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.parallel.collective_tp import split_of
 from llmb_run.train.parallel.model import ParallelModel

@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from llmb_run.contract.spec import STOP_FILE
+from llmb_run.contract.records.spec import STOP_FILE
 from llmb_run.train.checkpoint import Checkpoints
 from llmb_run.train.data.order import derived_seed
-from llmb_run.train.data.step import Step
+from llmb_run.train.data.step import StepData
 from llmb_run.train.device import end_graph, keep_freed_memory
 from llmb_run.train.monitoring.attention_kernel import AttentionKernel
 from llmb_run.train.monitoring.timeline import Timeline
@@ -24,10 +24,10 @@ from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.parallel.compiling import graphs_compiled
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.probe import Probe
-from llmb_run.train.profiling import traced_steps, tracing
 from llmb_run.train.step_log import StepLog
-from llmb_run.train.step_timer import StepTimer, why_unmeasurable
 from llmb_run.train.task import Task
+from llmb_run.train.timing.profiling import traced_steps, tracing
+from llmb_run.train.timing.step_timer import StepTimer, why_unmeasurable
 
 # Enough for Neuron's compiler to meet every graph of a run.
 _COMPILE_PASS_STEPS = 65
@@ -106,7 +106,7 @@ def train(task: Task) -> int:
     attention = AttentionKernel(world.device)
     keep_freed_memory(world.device)
 
-    def load_step(number: int) -> Step:
+    def load_step(number: int) -> StepData:
         step = task.step(number)
         return step.pinned() if world.device.type == "cuda" else step
 
@@ -184,7 +184,7 @@ def run_step(
     task: Task,
     parallel: ParallelModel,
     optimizer: Optimizer,
-    step: Step,
+    step: StepData,
     lr: float,
     stop: StopRequest,
     timeline: Timeline,

@@ -12,15 +12,15 @@ from collections.abc import Callable
 
 import torch
 
-from llmb_run.acceptance.ranks import RankLimits
 from llmb_run.contract.files import Json
 from llmb_run.contract.hardware import CPU
 from llmb_run.contract.params.ranks import RankParams
-from llmb_run.contract.spec import JobSpec
-from llmb_run.train.compute_timer import ComputeTimer
+from llmb_run.contract.records.spec import JobSpec
+from llmb_run.topology.ranks import RankLimits
 from llmb_run.train.device import end_graph, synchronize
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.session import Session
+from llmb_run.train.timing.compute_timer import ComputeTimer
 
 # For workloads that set a fixed limit. Ours draw theirs from the spread, with `rank_limits`.
 SLOW_BELOW = 0.75

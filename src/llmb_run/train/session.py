@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from llmb_run.contract import host
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.event_types import EndEvent, RankInfo
-from llmb_run.contract.events import EventWriter
-from llmb_run.contract.flops import CONVENTION
-from llmb_run.contract.job_secrets import hide_secrets_in_output, with_secret_params
-from llmb_run.contract.measurement import Finding, Measurement, Reporter
-from llmb_run.contract.observations import Note
+from llmb_run.contract.model.flops import CONVENTION
 from llmb_run.contract.params.ranks import RankParams
-from llmb_run.contract.result_block import result_block
-from llmb_run.contract.secrets import is_ordinary, scrubbed, secret_values
-from llmb_run.contract.spec import JobSpec
-from llmb_run.contract.summary import write_result
+from llmb_run.contract.records import host
+from llmb_run.contract.records.event_types import EndEvent, RankInfo
+from llmb_run.contract.records.events import EventWriter
+from llmb_run.contract.records.job_secrets import hide_secrets_in_output, with_secret_params
+from llmb_run.contract.records.measurement import Finding, Measurement, Reporter
+from llmb_run.contract.records.observations import Note
+from llmb_run.contract.records.result_block import result_block
+from llmb_run.contract.records.spec import JobSpec
+from llmb_run.contract.records.summary import write_result
+from llmb_run.contract.secrets.masking import is_ordinary, scrubbed, secret_values
 from llmb_run.train.device import (
     device_memory_gb,
     device_name,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from llmb_run.contract.params.training import TrainParams
-from llmb_run.train.data.step import Step
+from llmb_run.train.data.step import StepData
 from llmb_run.train.session import Session
 
 
@@ -30,7 +30,7 @@ class StepLog:
     def add(
         self,
         number: int,
-        step: Step,
+        step: StepData,
         loss: float,
         grad_norm: float,
         lr: float,

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from llmb_run.contract.event_types import ParameterCountInfo
 from llmb_run.contract.files import Json
 from llmb_run.contract.params.training import TrainParams
-from llmb_run.train.data.step import Step
+from llmb_run.contract.records.event_types import ParameterCountInfo
+from llmb_run.train.data.step import StepData
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.workload import Workload
 
@@ -27,7 +27,7 @@ class Task(Workload, ABC):
         """Prepare the data, and the model in the form in which it trains."""
 
     @abstractmethod
-    def step(self, number: int) -> Step:
+    def step(self, number: int) -> StepData:
         """The data of a step.
 
         It depends only on the seed and the number, so that a restart sees the same data.

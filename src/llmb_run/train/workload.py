@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
 from llmb_run.train.arguments import Aliases
 from llmb_run.train.session import Session
 

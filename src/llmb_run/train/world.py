@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.params.ranks import RankParams
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
 from llmb_run.train.device import claim_device, usable_cores
 from llmb_run.train.mpi.setup import join_mpi, require_cuda_support
 from llmb_run.train.numa import bind_to_near_cores

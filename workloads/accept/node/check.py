@@ -8,7 +8,7 @@ class Node(Check):
 
     def run(self) -> None:
         # Only now, so that a node that hangs while it loads torch is on record as having begun.
-        from llmb_run.checks.node import NodeCheck
+        from llmb_run.checks.node.check import NodeCheck
 
         NodeCheck(self.session).run()
 

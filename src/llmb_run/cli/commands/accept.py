@@ -6,17 +6,17 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from llmb_run.accept import document as formats
+from llmb_run.accept.attempt import Acceptor
+from llmb_run.accept.page import renderer_for
+from llmb_run.accept.record import REPORT_FILE
+from llmb_run.accept.request import AcceptFlags, single_values
 from llmb_run.cli import options
-from llmb_run.cli.acceptance_view import ShownProgress, plan_text, verdict_text
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.output import print_err, print_json, print_out, warn, write_output
+from llmb_run.cli.terminal.output import print_err, print_json, print_out, warn, write_output
+from llmb_run.cli.views.acceptance import AcceptanceView, plan_text, verdict_text
 from llmb_run.contract.paths import output_path
 from llmb_run.planning.flags import parse_params
-from llmb_run.results.render import acceptance as formats
-from llmb_run.results.render.acceptance_page import renderer_for
-from llmb_run.workflows.accept.attempt import Acceptor
-from llmb_run.workflows.accept.record import REPORT_FILE
-from llmb_run.workflows.accept.request import Options, single_values
 
 
 def accept(
@@ -67,7 +67,7 @@ def accept(
     """Test every node and the fabric, and name the faulty parts. Exits with 3 unless all pass."""
     output, junit = (output_path(path) if path else None for path in (output, junit))
     render = renderer_for(output) if output else None
-    chosen = Options(
+    chosen = AcceptFlags(
         partition=partition,
         nodelist=nodelist,
         nodes=nodes,
@@ -89,7 +89,7 @@ def accept(
             print_out(plan_text(plan))
         return
 
-    progress = ShownProgress()
+    progress = AcceptanceView()
     try:
         acceptance = acceptor.run(progress)
     except KeyboardInterrupt:

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.output import print_out, warn
-from llmb_run.workflows.archive import make_archive
+from llmb_run.cli.terminal.output import print_out, warn
+from llmb_run.storage.archive.pack import make_archive
 
 
 def archive(

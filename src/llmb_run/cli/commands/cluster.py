@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from llmb_run.cli.app import new_app
-from llmb_run.cli.output import print_out
+from llmb_run.cli.terminal.output import print_out
 from llmb_run.contract.paths import user_path
 from llmb_run.site.gcp.blueprint import BLUEPRINT_FILE
 from llmb_run.site.gcp.files import write_files

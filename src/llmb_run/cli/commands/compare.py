@@ -6,15 +6,15 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from llmb_run.api.judging import judge
 from llmb_run.cli import options
-from llmb_run.cli.output import print_json, print_out, table, warn, write_output
 from llmb_run.cli.run_selection import chosen_evidence
-from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
-from llmb_run.results.filters import Filter, parse_max_age
-from llmb_run.results.model import Comparison
-from llmb_run.results.render import tables
-from llmb_run.results.render.junit import as_junit
-from llmb_run.workflows.judge import judge
+from llmb_run.cli.terminal.output import print_json, print_out, table, warn, write_output
+from llmb_run.gate.compare import DEFAULT_THRESHOLD, GateSettings
+from llmb_run.render import tables
+from llmb_run.render.junit import as_junit
+from llmb_run.report.filters import Filter, parse_max_age
+from llmb_run.report.model import Comparison
 
 
 def compare(
@@ -40,7 +40,7 @@ def compare(
 ) -> None:
     """Judge the latest runs against a baseline. Exits with 3 unless all configurations pass."""
     chosen = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until)
-    rules = Rules(threshold, all_runs, parse_max_age(max_age))
+    rules = GateSettings(threshold, all_runs, parse_max_age(max_age))
     with chosen_evidence(archive, chosen) as evidence:
         comparison = judge(evidence, baseline, rules, warn)
     if junit:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from llmb_run.cli import options
 from llmb_run.cli.commands.submit import submit
-from llmb_run.cli.output import warn
+from llmb_run.cli.terminal.output import warn
 
 _DryRun = Annotated[bool, Option("-d", "--dryrun", "--dry-run", help="Submit nothing.")]
 _SHORT = {"workload": "-w", "model_size": "-s", "file": "-f", "repeats": "-r", "profile": "-p"}

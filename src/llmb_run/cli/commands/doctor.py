@@ -3,11 +3,11 @@
 import typer
 
 from llmb_run.cli import options
-from llmb_run.cli.output import coloured, print_json, print_out
+from llmb_run.cli.terminal.output import coloured, print_json, print_out
 from llmb_run.contract.errors import SystemFailure, UserError
-from llmb_run.launch.checks import FAIL, WARN, Check
 from llmb_run.planning.selection import parse_names
-from llmb_run.site.doctor import examine
+from llmb_run.schedulers.doctor.checks import FAIL, WARN, DoctorCheck
+from llmb_run.site.doctor.examine import examine
 
 _STATUS_WIDTH = 6
 _NAME_WIDTH = 13
@@ -32,7 +32,7 @@ def doctor(workload: options.Workload = None, as_json: options.AsJson = False) -
         raise typer.Exit(UserError.exit_code)
 
 
-def _print_check(check: Check) -> None:
+def _print_check(check: DoctorCheck) -> None:
     print_out(f"{coloured(check.status, _STATUS_WIDTH)}{check.name:<{_NAME_WIDTH}}{check.detail}")
     if check.fix:
         print_out(" " * (_STATUS_WIDTH + _NAME_WIDTH) + f"Fix: {check.fix}")

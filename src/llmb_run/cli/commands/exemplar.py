@@ -4,11 +4,11 @@ from typing import Annotated
 
 from typer import Option
 
+from llmb_run.api.planning import plan_exemplar
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
 from llmb_run.cli.dispatch import dispatch
-from llmb_run.cli.output import warn
-from llmb_run.workflows.plan import plan_exemplar
+from llmb_run.cli.terminal.output import warn
 
 
 def exemplar(

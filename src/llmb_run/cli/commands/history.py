@@ -7,14 +7,14 @@ from typer import Option
 
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.output import table, warn, write_output
+from llmb_run.cli.terminal.output import table, warn, write_output
 from llmb_run.contract.paths import format_by_ending, output_path
-from llmb_run.results.filters import Filter
-from llmb_run.results.history.model import History
-from llmb_run.results.render.formats import TABLE_SUFFIXES
-from llmb_run.results.render.history_formats import FORMAT_BY_SUFFIX, render_history
-from llmb_run.results.render.history_tables import Axis, history_notes, history_tables
-from llmb_run.workflows.history import history_of, history_of_archive
+from llmb_run.render.formats import TABLE_SUFFIXES
+from llmb_run.report.filters import Filter
+from llmb_run.watch.history.formats import FORMAT_BY_SUFFIX, render_history
+from llmb_run.watch.history.load import history_of, history_of_archive
+from llmb_run.watch.history.model import History
+from llmb_run.watch.history.tables import Axis, history_notes, history_tables
 
 _Format = Literal["table", "json", "csv", "html"]
 _FORMAT_BY_SUFFIX: dict[str, _Format] = {**FORMAT_BY_SUFFIX, **TABLE_SUFFIXES}

@@ -10,19 +10,20 @@ from typer import Argument, Option
 from llmb_run.cli import options
 from llmb_run.cli.app import new_app
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.jobs_view import job_details, jobs_table
-from llmb_run.cli.outcomes import print_jobs_json, wait_and_show
-from llmb_run.cli.output import print_err, print_json, print_out, warn
-from llmb_run.config.cluster import Cluster
+from llmb_run.cli.terminal.output import print_err, print_json, print_out, warn
+from llmb_run.cli.views.jobs import job_details, jobs_table
+from llmb_run.cli.views.outcomes import print_jobs_json, wait_and_show
+from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import UserError
+from llmb_run.jobs import submitted as jobs
+from llmb_run.jobs import tracking
+from llmb_run.jobs.diagnosis.diagnose import diagnose
+from llmb_run.jobs.secrets import log_scrubber
+from llmb_run.jobs.traces import traces_of
 from llmb_run.planning.flags import parse_env
-from llmb_run.results.diagnosis import diagnose
-from llmb_run.results.filters import Filter
-from llmb_run.results.traces import traces_of
-from llmb_run.runs.logs import read_from, tail_bytes
+from llmb_run.report.filters import Filter
+from llmb_run.runs.logs.reading import read_from, tail_bytes
 from llmb_run.runs.run import Run
-from llmb_run.workflows import jobs, tracking
-from llmb_run.workflows.secrets import log_scrubber
 
 app = new_app("Show, follow, cancel and resume jobs.")
 
@@ -131,7 +132,7 @@ def resume(
     as_json: options.AsJson = False,
 ) -> None:
     """Continue ended jobs from their checkpoints, in the same directories."""
-    from llmb_run.workflows.resume_run import resume_run  # slow to import
+    from llmb_run.jobs.resume_run import resume_run  # slow to import
 
     cluster = load_cluster()
     runs = jobs.named_runs(cluster, job_ids, warn)
@@ -155,7 +156,7 @@ def refresh(job_ids: JobIds, as_json: options.AsJson = False) -> None:
 @app.command()
 def rebuild() -> None:
     """Refresh all jobs, and add those that have only a llmb-config file."""
-    from llmb_run.workflows.rebuild import rebuild as rebuild_records
+    from llmb_run.jobs.rebuild import rebuild as rebuild_records
 
     runs, adopted = rebuild_records(load_cluster(), warn)
     print_out(f"{len(runs)} job(s) are on record, {len(adopted)} of them newly found.")

@@ -4,10 +4,10 @@ from itertools import groupby
 
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.output import print_json, print_out, table, warn
-from llmb_run.config.catalog import Catalog
+from llmb_run.cli.terminal.output import print_json, print_out, table, warn
 from llmb_run.config.resources import RESOURCE_NAMES
-from llmb_run.workflows.listing import SizeInfo, WorkloadInfo, installed_workloads, named_workload
+from llmb_run.config.workload.catalog import Catalog
+from llmb_run.planning.listing import SizeInfo, WorkloadInfo, installed_workloads, named_workload
 
 
 def list_workloads(workload: options.Workload = None, as_json: options.AsJson = False) -> None:

@@ -12,13 +12,13 @@ from typer import Option
 
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.output import error, print_json, print_out, table, warn
-from llmb_run.results.filters import Filter
-from llmb_run.workflows.prune import (
+from llmb_run.cli.terminal.output import error, print_json, print_out, table, warn
+from llmb_run.report.filters import Filter
+from llmb_run.storage.prune.sweep import (
     DEFAULT_AGE,
     KINDS,
-    Choice,
     Item,
+    PruneFilter,
     Pruning,
     delete_listed,
     find_prunable,
@@ -48,7 +48,7 @@ def prune(
 ) -> None:
     """List old checkpoints, models, traces and unused snapshots, and with --delete free them."""
     runs = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until)
-    choice = Choice.parse(older_than, kinds, runs, all_users)
+    choice = PruneFilter.parse(older_than, kinds, runs, all_users)
     cluster = load_cluster()
     listed = find_prunable(cluster, choice, warn)
     if not as_json:

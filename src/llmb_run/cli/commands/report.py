@@ -6,24 +6,25 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from llmb_run.api.judging import judge
 from llmb_run.cli import options
-from llmb_run.cli.output import print_err, table, warn, write_output
 from llmb_run.cli.run_selection import chosen_evidence
+from llmb_run.cli.terminal.output import print_err, table, warn, write_output
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.paths import format_by_ending, output_path
-from llmb_run.results.compare import DEFAULT_THRESHOLD, Rules
-from llmb_run.results.evidence import Evidence
-from llmb_run.results.filters import Filter, parse_max_age
-from llmb_run.results.model import Report, Verdict
-from llmb_run.results.render import tables
-from llmb_run.results.render.formats import (
+from llmb_run.gate.compare import DEFAULT_THRESHOLD, GateSettings
+from llmb_run.gate.evidence import RunSelection
+from llmb_run.gate.judge import report_of
+from llmb_run.render import tables
+from llmb_run.render.formats import (
     FORMAT_BY_SUFFIX,
     PROMETHEUS_SUFFIX,
     TABLE_SUFFIXES,
     render,
 )
-from llmb_run.workflows.judge import judge, report_of
-from llmb_run.workflows.referrers import remember
+from llmb_run.report.filters import Filter, parse_max_age
+from llmb_run.report.model import Report, Verdict
+from llmb_run.storage.prune.referrers import remember
 
 _Format = Literal["table", "json", "csv", "markdown", "html", "prometheus"]
 _FORMAT_BY_SUFFIX: dict[str, _Format] = {
@@ -60,7 +61,7 @@ def report(
 ) -> None:
     """Summarise the runs by configuration. As JSON, this is a baseline for `compare`."""
     chosen = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until)
-    rules = Rules(threshold, all_runs, parse_max_age(max_age))
+    rules = GateSettings(threshold, all_runs, parse_max_age(max_age))
     output = output_path(output) if output else None
     if as_json:
         form = "json"
@@ -99,9 +100,11 @@ def _redirected_to(text: str) -> Path | None:
     return path if path.is_file() and path.stat().st_size == len(text.encode()) else None
 
 
-def _export(evidence: Evidence, baseline: Path | None, rules: Rules, output: Path | None) -> None:
+def _export(
+    evidence: RunSelection, baseline: Path | None, rules: GateSettings, output: Path | None
+) -> None:
     # prometheus_client is slow to import.
-    from llmb_run.workflows.export import prometheus_text, write_textfile
+    from llmb_run.watch.prometheus.export import prometheus_text, write_textfile
 
     verdicts = judge(evidence, baseline, rules, warn).verdicts if baseline else []
     text = prometheus_text(evidence, verdicts, rules.max_age, warn)

@@ -6,10 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
+from llmb_run.api.planning import plan, remember_source
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
 from llmb_run.cli.dispatch import dispatch
-from llmb_run.cli.output import warn
+from llmb_run.cli.terminal.output import warn
 from llmb_run.contract.paths import user_path
 from llmb_run.planning.flags import (
     DEDICATED_FLAGS,
@@ -17,10 +18,9 @@ from llmb_run.planning.flags import (
     parse_env,
     parse_env_sweeps,
     parse_params,
-    parse_slurm_extras,
+    parse_placement,
 )
 from llmb_run.planning.selection import Selection
-from llmb_run.workflows.plan import plan, remember_source
 
 
 def submit(
@@ -92,7 +92,7 @@ def submit(
         env=parse_env(env or [], mbridge_args or []),
         env_sweeps=parse_env_sweeps(sweep_env or []),
         params=parse_params(params or []),
-        slurm_extras=parse_slurm_extras(slurm_flags, slurm_args or []),
+        placement=parse_placement(slurm_flags, slurm_args or []),
     ).with_exports_as_env()
     selection = replace(
         Selection.parse(workload, model_size, dtype, scale),
@@ -112,7 +112,7 @@ def submit(
         tag=tag,
     )
     if resume and selection.is_empty():
-        from llmb_run.cli.submission_view import resume_last_batch  # it imports the schedulers
+        from llmb_run.cli.views.submission import resume_last_batch  # it imports the schedulers
 
         resume_last_batch(cluster, flags, mode)
     else:

@@ -7,8 +7,8 @@ from typer import Option
 
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.output import print_err, print_json, print_out, warn
-from llmb_run.cli.tuning_view import ShownProgress, outcome_text, plan_text
+from llmb_run.cli.terminal.output import print_err, print_json, print_out, warn
+from llmb_run.cli.views.tuning import TuningView, outcome_text, plan_text
 from llmb_run.contract.errors import SystemFailure
 from llmb_run.planning.flags import (
     DEDICATED_FLAGS,
@@ -16,11 +16,11 @@ from llmb_run.planning.flags import (
     parse_env,
     parse_env_sweeps,
     parse_params,
-    parse_slurm_extras,
+    parse_placement,
 )
 from llmb_run.planning.selection import Selection
-from llmb_run.workflows.tune.request import Limits
-from llmb_run.workflows.tune.tuner import Tuner
+from llmb_run.tune.request import Limits
+from llmb_run.tune.tuner import Tuner
 
 _EXIT_CODES = {"failed": 2, "incomplete": 3}
 
@@ -68,7 +68,7 @@ def tune(
         env=parse_env(env or []),
         env_sweeps=parse_env_sweeps(sweep_env or []),
         params=parse_params(params or []),
-        slurm_extras=parse_slurm_extras(slurm_flags, slurm_args or []),
+        placement=parse_placement(slurm_flags, slurm_args or []),
     )
     selection = Selection.parse(workload, model_size, dtype, scale)
     tuner = Tuner(load_cluster(), selection, flags, Limits(budget, trial_time, steps), resume, warn)
@@ -81,7 +81,7 @@ def tune(
         print_err("Dry run: nothing was submitted.")
         return
 
-    progress = ShownProgress()
+    progress = TuningView()
     try:
         tuning = tuner.run(progress)
     except (KeyboardInterrupt, SystemFailure):

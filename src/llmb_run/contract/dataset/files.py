@@ -11,7 +11,7 @@ from typing import TextIO
 from llmb_run.contract.dataset.folders import SHOWN_FILES, FileChoice, contents
 from llmb_run.contract.dataset.json_rows import json_rows
 from llmb_run.contract.dataset.layouts import read_conversation
-from llmb_run.contract.dataset.rows import LONGEST_ROW, BadRow, Row
+from llmb_run.contract.dataset.rows import MAX_ROW, BadRow, Row
 from llmb_run.contract.dataset.splits import TRAIN, outside_training, splits_in
 from llmb_run.contract.dataset.table_rows import table_rows
 from llmb_run.contract.errors import UserError
@@ -143,7 +143,7 @@ def _is_metadata(path: Path) -> bool:
             if not file.read(_OPENING_CHARACTERS).lstrip().startswith("{"):
                 return False
             file.seek(0)
-            fields = json.loads(file.read(LONGEST_ROW), strict=False)
+            fields = json.loads(file.read(MAX_ROW), strict=False)
     except (OSError, ValueError, RecursionError):
         return False  # it has more rows, or the reader will say what is wrong with it
     try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from llmb_run.contract.dataset.rows import LONGEST_ROW, BadRow, Row, numbered, too_long
+from llmb_run.contract.dataset.rows import MAX_ROW, BadRow, Row, numbered, too_long
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.reading import MAX_DEPTH, TOO_DEEP, is_too_deep
 
@@ -24,10 +24,10 @@ def json_rows(path: Path, opening: str, file: TextIO) -> Iterator[Row]:
     if is_list or first_line in ("[", "{"):
         yield from numbered(str(path), _items(path, opening, file))
         return
-    first_lines = io.StringIO(opening + file.readline(LONGEST_ROW + 1))
-    other_lines = iter(lambda: file.readline(LONGEST_ROW + 1), "")
+    first_lines = io.StringIO(opening + file.readline(MAX_ROW + 1))
+    other_lines = iter(lambda: file.readline(MAX_ROW + 1), "")
     for number, line in enumerate(itertools.chain(first_lines, other_lines), 1):
-        if len(line.removesuffix("\n")) > LONGEST_ROW:
+        if len(line.removesuffix("\n")) > MAX_ROW:
             raise too_long(f"{path}:{number}")
         if line := line.lstrip(_BLANK).strip():
             yield Row(f"{path}:{number}", _parsed(line))
@@ -81,13 +81,13 @@ def _items(path: Path, opening: str, file: TextIO) -> Iterator[Any]:
         except RecursionError:
             raise refusal(f"item {count + 1}: {TOO_DEEP}. Remove it.") from None
         except ValueError:
-            if len(pending) > LONGEST_ROW:
+            if len(pending) > MAX_ROW:
                 raise refusal(
                     f"item {count + 1} is not valid JSON, or is longer than "
-                    f"{LONGEST_ROW:,} characters. Correct it or split it."
+                    f"{MAX_ROW:,} characters. Correct it or split it."
                 ) from None
             wanted = max(len(pending), _CHUNK_CHARACTERS)
-            more = file.read(min(wanted, LONGEST_ROW + 1 - len(pending)))
+            more = file.read(min(wanted, MAX_ROW + 1 - len(pending)))
             if not more and not pending and not is_in_list:
                 return
             if not more:

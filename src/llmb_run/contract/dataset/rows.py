@@ -7,7 +7,7 @@ from typing import Any
 from llmb_run.contract.errors import UserError
 
 # In characters. A context of a million tokens takes about four million.
-LONGEST_ROW = 16_000_000
+MAX_ROW = 16_000_000
 
 
 class BadRow(Exception):
@@ -52,7 +52,7 @@ def numbered(source: str, values: Iterable[Any]) -> Iterator[Row]:
         where = f"{source}, row {number}"
         if isinstance(value, dict):
             texts = [field for field in value.values() if isinstance(field, str)]
-            if sum(map(len, texts)) > LONGEST_ROW:
+            if sum(map(len, texts)) > MAX_ROW:
                 raise too_long(where)
         yield Row(where, value)
 
@@ -60,5 +60,5 @@ def numbered(source: str, values: Iterable[Any]) -> Iterator[Row]:
 def too_long(where: str) -> UserError:
     """The error for a row of more than LONGEST_ROW characters."""
     return UserError(
-        f"{where}: the row is longer than {LONGEST_ROW:,} characters. Split it or remove it."
+        f"{where}: the row is longer than {MAX_ROW:,} characters. Split it or remove it."
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from llmb_run.contract.dataset.columns import KNOWN_COLUMNS, column_name
-from llmb_run.contract.dataset.rows import LONGEST_ROW, BadRow, Row
+from llmb_run.contract.dataset.rows import MAX_ROW, BadRow, Row
 from llmb_run.contract.errors import UserError
 
 _DELIMITERS = ",;\t|"
@@ -36,8 +36,8 @@ class _Header:
 
 def table_rows(path: Path, opening: str, file: TextIO) -> Iterator[Row]:
     """The rows of a file whose `opening` has been read. Every value is text."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
-    first_lines = list(io.StringIO(opening + file.readline(LONGEST_ROW)))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+    first_lines = list(io.StringIO(opening + file.readline(MAX_ROW)))
     header = _find_header(first_lines[: _LINES_ABOVE_HEADER + 1])
     if header is None:
         return

@@ -9,7 +9,7 @@ from llmb_run.contract.dataset.rows import BadRow, Row
 _REPORTED = 20
 
 
-class Tally:
+class RowCounts:
     """What became of a data set's rows. Its size does not grow with their number."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from llmb_run.contract.dataset.rows import BadRow
 from llmb_run.contract.reading import is_too_deep
 
 _NAMES_SHOWN = 12
-_LONGEST_NAME = 40
+_MAX_NAME = 40
 
 
 def decoded(value: Any, what: str) -> Any:
@@ -98,6 +98,6 @@ def read_call(value: Any, null_filled: bool = False) -> Call:
 def listed(names: Iterable[str]) -> str:
     """Names of columns or keys, for a message."""
     names = list(names)
-    shown = ", ".join(f"`{name[:_LONGEST_NAME]}`" for name in names[:_NAMES_SHOWN])
+    shown = ", ".join(f"`{name[:_MAX_NAME]}`" for name in names[:_NAMES_SHOWN])
     more = len(names) - _NAMES_SHOWN
     return f"{shown} and {more} more" if more > 0 else shown

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.paths import user_path
-from llmb_run.contract.secrets import masked_value
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
+from llmb_run.contract.secrets.masking import masked_value
 
 # Stand-ins are chosen by these names, as the value of `model` and of `dataset`.
 RANDOM = "random"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llmb_run.contract.params.base import ParamGroup, Problem, param
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
 
 
 @dataclass(frozen=True)

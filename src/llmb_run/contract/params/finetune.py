@@ -8,7 +8,7 @@ from typing import Any
 from llmb_run.contract.hardware import NVIDIA
 from llmb_run.contract.params.base import RANDOM, Problem, param
 from llmb_run.contract.params.training import TrainParams
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
 
 # FP8 matmuls need every dimension to be a multiple of this.
 FP8_MULTIPLE = 16

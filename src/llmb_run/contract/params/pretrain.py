@@ -6,18 +6,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmb_run.contract.architecture import Architecture
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import NVIDIA
-from llmb_run.contract.layout import Layout
 from llmb_run.contract.megatron import read_layout
+from llmb_run.contract.model.architecture import Architecture
+from llmb_run.contract.model.layout import Layout
+from llmb_run.contract.model.shape import Shape
 from llmb_run.contract.params import splitting
 from llmb_run.contract.params.base import AUTO, RANDOM, SYNTHETIC, Problem, param
 from llmb_run.contract.params.finetune import FP8_MULTIPLE
 from llmb_run.contract.params.multiples import divisors, nearest, nearest_multiples
 from llmb_run.contract.params.training import TrainParams
-from llmb_run.contract.shape import Shape
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
 
 MANUAL = "manual"
 # A grouped matmul needs rows of a multiple of 16 bytes.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llmb_run.contract.hardware import CPU, DTYPES, HARDWARE, NVIDIA
 from llmb_run.contract.params.base import ParamGroup, Problem, param
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
 
 _DEFAULT_BACKEND = {CPU: "gloo", "trn1": "xla", "trn2": "neuron"}
 

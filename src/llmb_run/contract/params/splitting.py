@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from llmb_run.contract.layout import AXES, Layout
+from llmb_run.contract.model.layout import AXES, Layout
+from llmb_run.contract.model.shape import Shape
 from llmb_run.contract.params.multiples import divisors, nearest, nearest_multiples
-from llmb_run.contract.shape import Shape
 
 
 def tensor_degrees(shape: Shape) -> list[int]:

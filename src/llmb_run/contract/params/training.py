@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmb_run.contract.hardware import AWS
-from llmb_run.contract.layout import Layout
+from llmb_run.contract.model.layout import Layout
 from llmb_run.contract.params.base import SYNTHETIC, Problem, param
 from llmb_run.contract.params.ranks import RankParams
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records.spec import JobSpec
 
 # The output layer works through its positions in chunks of this many logits.
 LOGITS_PER_CHUNK = 2**27
@@ -17,7 +17,7 @@ LOGITS_PER_CHUNK = 2**27
 
 # Half the gap between bf16 numbers near 0.02, a typical weight. Adam's updates are about as large
 # as the learning rate, so below this they round away.
-_SMALLEST_BF16_UPDATE = 6e-5
+_MIN_BF16_UPDATE = 6e-5
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ class TrainParams(RankParams):
         in_bf16 = self.compute_dtype(spec.dtype) == "bf16" and not self.master_weights
         # Trainium rounds stochastically, which keeps small updates.
         rounds_away = in_bf16 and self.trains_base_weights and spec.hardware.vendor != AWS
-        if rounds_away and rate < _SMALLEST_BF16_UPDATE:
+        if rounds_away and rate < _MIN_BF16_UPDATE:
             return (
                 f"with bf16 weights, most updates at a learning rate of {rate:g} round away, so "
                 "the model barely learns. master_weights=true fixes that, given the memory: more "

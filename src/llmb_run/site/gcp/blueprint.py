@@ -8,7 +8,7 @@ from pathlib import Path
 from llmb_run.contract.files import Json
 from llmb_run.site.gcp import home_disk
 from llmb_run.site.gcp.capacity import FLEX_START, RESERVED, SPOT
-from llmb_run.site.gcp.request import Partition, Request
+from llmb_run.site.gcp.request import GcpPartition, GcpRequest
 
 BLUEPRINT_FILE = "blueprint.yaml"
 BOOT_DISK_GB = 200
@@ -30,7 +30,7 @@ _APIS = (
 )
 
 
-def blueprint(request: Request, wheel: str) -> Json:
+def blueprint(request: GcpRequest, wheel: str) -> Json:
     """The blueprint as data. `wheel` is the name of the file beside it that the image installs."""
     services = {"gcp_service_list": [f"{api}.googleapis.com" for api in _APIS]}
     bucket = {
@@ -76,14 +76,14 @@ def escaped(text: str) -> str:
     return re.sub(r"(\\*)\$\(", lambda found: found[1] * 2 + r"\$(", text)
 
 
-def node_disk_type(partition: Partition) -> str:
+def node_disk_type(partition: GcpPartition) -> str:
     """The type of the nodes' boot disks."""
     # The newest machines boot from Hyperdisk only, and none with an L4 or better from pd-standard.
     needs_hyperdisk = partition.machine_type.startswith(("a3-ultra", "c4", "n4", "m4"))
     return "hyperdisk-balanced" if needs_hyperdisk else "pd-balanced"
 
 
-def _variables(request: Request) -> Json:
+def _variables(request: GcpRequest) -> Json:
     variables: Json = {
         "project_id": request.project,
         "deployment_name": request.name,
@@ -144,7 +144,7 @@ def _setup(wheel: str, disk: home_disk.HomeDisk) -> list[Json]:
     ]
 
 
-def _cluster(request: Request) -> list[Json]:
+def _cluster(request: GcpRequest) -> list[Json]:
     modules = []
     for partition in request.partitions:
         kind = partition.kind
@@ -197,7 +197,7 @@ def _cluster(request: Request) -> list[Json]:
     ]
 
 
-def _nodeset(partition: Partition, zones: list[str]) -> Json:
+def _nodeset(partition: GcpPartition, zones: list[str]) -> Json:
     settings: Json = {
         "machine_type": partition.machine_type,
         "node_count_dynamic_max": partition.nodes,

@@ -4,16 +4,16 @@ import re
 import shlex
 from pathlib import Path
 
-from llmb_run.config.cluster import CONFIG_FILE
+from llmb_run.config.cluster.model import CONFIG_FILE
 from llmb_run.contract.errors import UserError
-from llmb_run.launch.yaml_text import yaml_text
+from llmb_run.schedulers.scripts.yaml_text import yaml_text
 from llmb_run.site.gcp.blueprint import BLUEPRINT_FILE, blueprint
 from llmb_run.site.gcp.instructions import instructions
-from llmb_run.site.gcp.request import Partition, Request
+from llmb_run.site.gcp.request import GcpPartition, GcpRequest
 from llmb_run.site.gcp.staged_wheel import WHEEL_NAME, write_wheel
 
 
-def write_files(request: Request, folder: Path, force: bool) -> str:
+def write_files(request: GcpRequest, folder: Path, force: bool) -> str:
     """Write the blueprint, the configs, a README and the wheel, and return what to do next.
 
     Without `force`, nothing is written if that would replace a text file that differs.
@@ -41,7 +41,7 @@ def write_files(request: Request, folder: Path, force: bool) -> str:
     )
 
 
-def _config(request: Request, partition: Partition) -> str:
+def _config(request: GcpRequest, partition: GcpPartition) -> str:
     config: dict[str, object] = {
         "schema_version": 2,
         "llmb_install": "~/llmb",

@@ -1,8 +1,8 @@
 """The README beside the blueprint: how to prepare the project, deploy and destroy."""
 
-from llmb_run.config.cluster import CONFIG_FILE
+from llmb_run.config.cluster.model import CONFIG_FILE
 from llmb_run.site.gcp.blueprint import BOOT_DISK_GB, DATA_GROUP, node_disk_type
-from llmb_run.site.gcp.request import Partition, Request
+from llmb_run.site.gcp.request import GcpPartition, GcpRequest
 
 # The image's builder and the controller make machines, and all of them log and read buckets.
 _ROLES = (
@@ -16,7 +16,7 @@ _ROLES = (
 _CONTROLLER_STATE_GB = 50
 
 
-def instructions(request: Request) -> str:
+def instructions(request: GcpRequest) -> str:
     """The README's text."""
     project = request.project
     where = f"--project {project} --zone {request.zones[0]} --tunnel-through-iap"
@@ -71,13 +71,13 @@ Destroy all but the bucket. The home disk leaves a snapshot, and the image stays
 """
 
 
-def _standing_ssd_gb(request: Request) -> int:
+def _standing_ssd_gb(request: GcpRequest) -> int:
     """Of the home disk, the login node and the controller. Balanced disks count as SSD."""
     home_gb = 0 if request.home.type == "pd-standard" else request.home.size_gb
     return home_gb + BOOT_DISK_GB + _CONTROLLER_STATE_GB
 
 
-def _needs_of(partition: Partition) -> str:
+def _needs_of(partition: GcpPartition) -> str:
     gpus = partition.nodes * partition.gpus_per_node
     with_gpus = f"{gpus} GPUs and " if gpus else ""
     return (

@@ -33,7 +33,7 @@ _ZONE_LETTERS = {"us-east1": "bcd", "europe-west1": "bcd"}
 
 
 @dataclass(frozen=True)
-class Partition:
+class GcpPartition:
     """Nodes of one machine type. `kind` is their GPU type or `cpu`, and names the partition."""
 
     kind: str
@@ -44,7 +44,7 @@ class Partition:
 
 
 @dataclass(frozen=True)
-class Request:
+class GcpRequest:
     """The cluster to deploy, and where."""
 
     project: str
@@ -53,7 +53,7 @@ class Request:
     region: str
     zones: list[str]
     # The default comes first, and the CPUs last.
-    partitions: list[Partition]
+    partitions: list[GcpPartition]
     home: HomeDisk
 
 
@@ -71,7 +71,7 @@ def parse_request(
     flex_start: bool,
     reservations: Sequence[str],
     home: HomeDisk,
-) -> Request:
+) -> GcpRequest:
     """Check the flags of `cluster gcp`, and fill in the defaults."""
     zone_list: list[str] = as_list((zones or "").lower())
     if not region:
@@ -104,10 +104,12 @@ def parse_request(
     machines = {partition.kind: partition.machine_type for partition in partitions}
     capacities = parse_capacity(machines, zone_list, spot, flex_start, reservations)
     partitions = [replace(each, capacity=capacities[each.kind]) for each in partitions]
-    return Request(project, bucket, name, region, zone_list, partitions, home)
+    return GcpRequest(project, bucket, name, region, zone_list, partitions, home)
 
 
-def _partitions(gpus: str, machine_types: Sequence[str], nodes: Sequence[str]) -> list[Partition]:
+def _partitions(
+    gpus: str, machine_types: Sequence[str], nodes: Sequence[str]
+) -> list[GcpPartition]:
     machines = {}
     for kind in [*as_list(gpus.lower()), CPU]:
         _require("--gpus", kind, "|".join(_USUAL_MACHINE), f"among {', '.join(_USUAL_MACHINE)}")
@@ -123,7 +125,7 @@ def _partitions(gpus: str, machine_types: Sequence[str], nodes: Sequence[str]) -
         kind, _, count = text.rpartition("=")
         counts |= dict.fromkeys([kind] if kind else machines, int(count))
     return [
-        Partition(kind, machines[kind], _gpus_of(machines[kind])[1], counts[kind])
+        GcpPartition(kind, machines[kind], _gpus_of(machines[kind])[1], counts[kind])
         for kind in sorted(machines, key=lambda kind: kind == CPU)
     ]
 

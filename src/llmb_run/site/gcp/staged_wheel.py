@@ -9,7 +9,7 @@ from zipfile import ZipInfo
 from wheel.wheelfile import WheelFile  # type: ignore[import-untyped]
 
 import llmb_run
-from llmb_run.config.recipe import BUNDLED
+from llmb_run.config.workload.recipe import BUNDLED
 
 WHEEL_NAME = f"llmb_run-{llmb_run.__version__}-py3-none-any.whl"
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.megatron import HEADER, Layout
+from llmb_run.contract.megatron import HEADER, IndexLayout
 from llmb_run.train.data.order import derived_seed
 
 _ENTRIES_AT_ONCE = 1 << 20
@@ -43,7 +43,7 @@ class SyntheticCorpus:
 class MegatronCorpus:
     """The samples in a span of a Megatron .bin file, which is mapped into memory."""
 
-    def __init__(self, layout: Layout, span: range, seq_len: int, vocabulary: int) -> None:
+    def __init__(self, layout: IndexLayout, span: range, seq_len: int, vocabulary: int) -> None:
         self._tokens = np.memmap(layout.tokens, layout.token_type, "r")[span.start : span.stop]
         self._layout = layout
         self._seq_len = seq_len
@@ -62,7 +62,7 @@ class MegatronCorpus:
         return tokens
 
 
-def split_spans(layout: Layout, shares: Sequence[float]) -> list[range]:
+def split_spans(layout: IndexLayout, shares: Sequence[float]) -> list[range]:
     """Split the documents by these shares, and return each part's span of tokens.
 
     It first checks that the index's lengths and offsets agree.
@@ -83,7 +83,7 @@ def split_spans(layout: Layout, shares: Sequence[float]) -> list[range]:
 
 
 def _is_consistent(
-    layout: Layout, lengths: NDArray[Any], offsets: NDArray[Any], first_sequences: NDArray[Any]
+    layout: IndexLayout, lengths: NDArray[Any], offsets: NDArray[Any], first_sequences: NDArray[Any]
 ) -> bool:
     if offsets[0] != 0 or first_sequences[0] != 0 or first_sequences[-1] != layout.sequences:
         return False
@@ -94,5 +94,5 @@ def _is_consistent(
     return True
 
 
-def _array(layout: Layout, dtype: str, offset: int, count: int) -> NDArray[Any]:
+def _array(layout: IndexLayout, dtype: str, offset: int, count: int) -> NDArray[Any]:
     return np.memmap(layout.index, dtype, "r", offset, (count,))

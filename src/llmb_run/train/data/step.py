@@ -10,7 +10,7 @@ MicroBatch = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Step:
+class StepData:
     """This rank's micro-batches, and counts over all ranks."""
 
     micro_batches: list[MicroBatch]
@@ -20,7 +20,7 @@ class Step:
     padded_tokens: int
     flops: int
 
-    def pinned(self) -> "Step":
+    def pinned(self) -> "StepData":
         """Move the tensors to pinned memory, from which a GPU copies them asynchronously."""
         for batch in self.micro_batches:
             for name, value in batch.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from llmb_run.contract.dataset.tally import Tally
+from llmb_run.contract.dataset.tally import RowCounts
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, atomic_folder, read_json, write_json
 from llmb_run.train.rows import BadRow, Row
@@ -39,7 +39,7 @@ def _write(
     folder: Path, rows: Iterable[Row], encode: Callable[[Row], Example], seq_len: int
 ) -> Json:
     start = truncated = 0
-    tally = Tally()
+    tally = RowCounts()
     with (
         (folder / "tokens").open("wb") as tokens,
         (folder / "supervised").open("wb") as supervised,

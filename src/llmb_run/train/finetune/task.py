@@ -12,11 +12,11 @@ from llmb_run.contract.dataset.vocabulary import beyond_vocabulary
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.params.base import RANDOM, SYNTHETIC
 from llmb_run.contract.params.finetune import FP8_MULTIPLE, FinetuneParams
+from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.sharing import open_like_folder
-from llmb_run.contract.spec import JobSpec
 from llmb_run.train.checkpoint import gather_trained
 from llmb_run.train.data.order import balanced_bins, samples_at
-from llmb_run.train.data.step import Step
+from llmb_run.train.data.step import StepData
 from llmb_run.train.finetune import batching
 from llmb_run.train.finetune.encoding import from_columns
 from llmb_run.train.finetune.examples import Example, Examples, write_examples
@@ -100,7 +100,7 @@ class Finetune(Task, ABC):
         self.parameter_count = {"total": count, "active": count}
         return parallelize(pretrained, params, self.spec.dtype, self.world)
 
-    def step(self, number: int) -> Step:
+    def step(self, number: int) -> StepData:
         params = self.params
         examples = self._examples
         size = self._global_batch
@@ -125,7 +125,7 @@ class Finetune(Task, ABC):
             head_tokens = supervised
             padded_tokens = tokens
         flops = self._cost.flops(tokens, head_tokens, int((lengths**2).sum()))
-        return Step(batches, size, tokens, supervised, padded_tokens, flops)
+        return StepData(batches, size, tokens, supervised, padded_tokens, flops)
 
     def finish(self, parallel: ParallelModel) -> dict[str, float] | None:
         evaluation = None

@@ -15,7 +15,7 @@ NAME = "llmb_packed"
 # The kernel gained parameters one by one after torch 2.10, and an image's version does not
 # tell which it has.
 _KERNEL_PARAMETERS = frozenset(inspect.signature(varlen_attn).parameters)
-_LARGEST_KERNEL_HEAD = 256
+_MAX_KERNEL_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def packed_attention(
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     head_size = query.shape[-1]
     suits_kernel = (
-        value.dtype != torch.float32 and head_size % 8 == 0 and head_size <= _LARGEST_KERNEL_HEAD
+        value.dtype != torch.float32 and head_size % 8 == 0 and head_size <= _MAX_KERNEL_HEAD
     )
     if packing.has_kernel and suits_kernel and not dropout:
         output = _varlen_attention(query, key, value, packing, scaling)

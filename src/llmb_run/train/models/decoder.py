@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
-from llmb_run.contract.architecture import Architecture
+from llmb_run.contract.model.architecture import Architecture
 from llmb_run.train.models.experts import swiglu
 from llmb_run.train.models.head import chunked_cross_entropy
 from llmb_run.train.models.mixture import Mixture
@@ -207,7 +207,7 @@ class Decoder(nn.Module):
         return _dropout(x, self.dropout, self.training)
 
 
-class Stage(nn.Module):
+class DecoderStage(nn.Module):
     """A part of a decoder as a model of its own, which FSDP and a pipeline can take."""
 
     def __init__(self, decoder: Decoder, span: range) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from llmb_run.contract.shape import Shape
+from llmb_run.contract.model.shape import Shape
 from llmb_run.train.models.grouped_matmul import Counted, Grouping, Interleaved, Sorted
 from llmb_run.train.models.permutation import Permutation
 from llmb_run.train.parallel.all_to_all import start_all_to_all

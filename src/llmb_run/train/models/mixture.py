@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
-from llmb_run.contract.architecture import Architecture
+from llmb_run.contract.model.architecture import Architecture
 from llmb_run.train.models.experts import Experts
 from llmb_run.train.models.permutation import Permutation
 from llmb_run.train.parallel.plan import shared_weight

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.nn.functional import cross_entropy
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.flops import ModelCost
+from llmb_run.contract.model.flops import ModelCost
 from llmb_run.contract.params.finetune import FinetuneParams
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.hub import explained

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from llmb_run.contract.architecture import Architecture
+from llmb_run.contract.model.architecture import Architecture
 from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.train.data.order import derived_seed
 from llmb_run.train.device import TORCH_DTYPES, end_graph
-from llmb_run.train.models.decoder import Attention, Decoder, Stage
+from llmb_run.train.models.decoder import Attention, Decoder, DecoderStage
 from llmb_run.train.models.fp8 import convert_trained_linears
 from llmb_run.train.models.head import chunked_cross_entropy
 from llmb_run.train.models.mixture import Mixture
@@ -110,7 +110,7 @@ class RandomInitModel:
     def _cut_into(self, spans: dict[int, range]) -> None:
         """Keep only these stages, and the plan's patterns but for those of other ranks' modules."""
         elsewhere = {pattern for pattern in self.plan if matching(self.model, pattern)}
-        self.stages = {number: Stage(self.model, span) for number, span in spans.items()}
+        self.stages = {number: DecoderStage(self.model, span) for number, span in spans.items()}
         self.model.keep_only(list(spans.values()))
         for pattern in elsewhere:
             if not matching(self.model, pattern):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from llmb_run.contract.architecture import Rope
+from llmb_run.contract.model.architecture import Rope
 
 
 def rotation_table(rope: Rope, head_size: int, positions: range) -> torch.Tensor:

@@ -25,7 +25,7 @@ class Mark(NamedTuple):
     computes: int = 0
 
 
-class Progress:
+class RankProgress:
     """Counts the marks that this rank's device has passed."""
 
     def __init__(self, device: torch.device) -> None:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from llmb_run.contract import host
-from llmb_run.contract.event_types import PeakInfo
 from llmb_run.contract.hardware import identify
 from llmb_run.contract.libraries import installed_version
-from llmb_run.contract.spec import JobSpec
+from llmb_run.contract.records import host
+from llmb_run.contract.records.event_types import PeakInfo
+from llmb_run.contract.records.spec import JobSpec
 
 _LIBRARIES = (
     "transformers",

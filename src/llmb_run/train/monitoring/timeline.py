@@ -11,7 +11,7 @@ import torch
 _EMPTY_QUEUE_S = 0.0005
 
 
-class _Mark(NamedTuple):
+class _TimelineMark(NamedTuple):
     # What the time up to the next mark goes to.
     part: str
     queued_at: float
@@ -24,7 +24,7 @@ class Timeline:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream() if device.type == "cuda" else None
-        self._marks: list[_Mark] = []
+        self._marks: list[_TimelineMark] = []
         # None between steps, where nothing is marked.
         self._work: str | None = None
         self._open_waits = 0
@@ -62,7 +62,7 @@ class Timeline:
             event = torch.cuda.Event(enable_timing=True)
             event.record(self._stream)
         part = "communication" if self._open_waits else self._work
-        self._marks.append(_Mark(part, time.perf_counter(), event))
+        self._marks.append(_TimelineMark(part, time.perf_counter(), event))
 
     def stop(self) -> None:
         self.mark()

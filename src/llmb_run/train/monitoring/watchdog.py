@@ -14,9 +14,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from llmb_run.contract.event_types import RankInfo
+from llmb_run.contract.records.event_types import RankInfo
 from llmb_run.train.monitoring.flight_recorder import save_last_collectives
-from llmb_run.train.monitoring.progress import Mark, Progress, laggards
+from llmb_run.train.monitoring.progress import Mark, RankProgress, laggards
 from llmb_run.train.world import World
 
 _TIME_TO_ANSWER_S = 3
@@ -38,7 +38,7 @@ class Watchdog:
         self._ranks = ranks
         self._on_hang = on_hang
         self._run_dir = run_dir
-        self.progress = Progress(world.device)
+        self.progress = RankProgress(world.device)
         # A connection serves one request at a time, and the answering thread blocks its own.
         self._store: Any = world.store.clone()  # its stubs lack `append`
         self._deadline: float | None = None

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from llmb_run.contract.layout import Layout
+from llmb_run.contract.model.layout import Layout
 from llmb_run.train.world import World
 
 

@@ -14,11 +14,11 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from llmb_run.contract.layout import Layout
+from llmb_run.contract.model.layout import Layout
 from llmb_run.contract.params.training import TrainParams
-from llmb_run.train.data.step import MicroBatch, Step, on_device
+from llmb_run.train.data.step import MicroBatch, StepData, on_device
 from llmb_run.train.device import end_graph
-from llmb_run.train.monitoring.progress import Progress
+from llmb_run.train.monitoring.progress import RankProgress
 from llmb_run.train.parallel import collective_tp
 from llmb_run.train.world import World
 
@@ -45,7 +45,7 @@ class ParallelModel:
         return self.params.layout_at(self.world.size)
 
     def accumulate(
-        self, step: Step, scaled: Callable[[torch.Tensor], torch.Tensor], progress: Progress
+        self, step: StepData, scaled: Callable[[torch.Tensor], torch.Tensor], progress: RankProgress
     ) -> torch.Tensor:
         """Leave the gradient of the step's mean loss, as `scaled` scales it, in the model.
 
@@ -65,7 +65,7 @@ class ParallelModel:
             torch._foreach_mul_(list(map(local_gradient, weights)), layout.tp / layout.ep)
         return total / layout.tp
 
-    def evaluate(self, batches: Sequence[MicroBatch], progress: Progress) -> torch.Tensor:
+    def evaluate(self, batches: Sequence[MicroBatch], progress: RankProgress) -> torch.Tensor:
         """This rank's share of the summed loss of a global batch, without dropout."""
         self.model.eval()
         with torch.no_grad():
@@ -123,7 +123,7 @@ class ParallelModel:
         self,
         batches: Sequence[MicroBatch],
         weighted: Callable[[torch.Tensor], torch.Tensor],
-        progress: Progress,
+        progress: RankProgress,
     ) -> torch.Tensor:
         device = self.world.device
         total = torch.zeros((), device=device)
@@ -137,7 +137,9 @@ class ParallelModel:
             progress.advance()
         return total
 
-    def _forward_passes(self, batches: Sequence[MicroBatch], progress: Progress) -> torch.Tensor:
+    def _forward_passes(
+        self, batches: Sequence[MicroBatch], progress: RankProgress
+    ) -> torch.Tensor:
         device = self.world.device
         total = torch.zeros((), device=device)
         for batch in batches:

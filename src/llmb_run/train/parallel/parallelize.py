@@ -14,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_s
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from llmb_run.contract.layout import recomputed_in
+from llmb_run.contract.model.layout import recomputed_in
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.mpi.setup import reduce_bucket

@@ -15,20 +15,20 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
 from llmb_run.train.data.step import MicroBatch, on_device
-from llmb_run.train.monitoring.progress import Progress
+from llmb_run.train.monitoring.progress import RankProgress
 from llmb_run.train.parallel.model import ParallelModel, local_gradient
 
 _NOWHERE = torch.device("meta")
 
 
-class _Stage(PipelineStage):
+class _WatchedStage(PipelineStage):
     """Tells the watchdog when this rank computes, and so does not wait for a neighbour.
 
     It also frees receive buffers and sent activations after use, as torch 2.16 does by itself.
     Earlier releases keep those of every micro-batch, which adds up to 17 GB in a 405B job.
     """
 
-    progress: Progress
+    progress: RankProgress
 
     @cached_property
     def _activations(self) -> dict[int, list[weakref.ref[torch.UntypedStorage]]]:
@@ -138,17 +138,19 @@ class PipelinedModel(ParallelModel):
         self,
         batches: Sequence[MicroBatch],
         weighted: Callable[[torch.Tensor], torch.Tensor],
-        progress: Progress,
+        progress: RankProgress,
     ) -> torch.Tensor:
         self._weighted = weighted
         return self._run(self._schedule.step, batches, progress)
 
-    def _forward_passes(self, batches: Sequence[MicroBatch], progress: Progress) -> torch.Tensor:
+    def _forward_passes(
+        self, batches: Sequence[MicroBatch], progress: RankProgress
+    ) -> torch.Tensor:
         self._weighted = torch.clone
         return self._run(self._schedule.eval, batches, progress)
 
     def _run(
-        self, passes: Callable[..., Any], batches: Sequence[MicroBatch], progress: Progress
+        self, passes: Callable[..., Any], batches: Sequence[MicroBatch], progress: RankProgress
     ) -> torch.Tensor:
         device = self.world.device
         moved = [on_device(batch, device) for batch in batches]
@@ -178,14 +180,14 @@ class PipelinedModel(ParallelModel):
             transfer.wait()
         gradient.add_(theirs)
 
-    def _stage(self, number: int, module: nn.Module) -> _Stage:
+    def _stage(self, number: int, module: nn.Module) -> _WatchedStage:
         """Given the shapes, torch needs no trial pass to find them."""
         count = self.layout.stages
         params = self.params
         length = params.seq_len // self.layout.cp
         tokens = torch.empty(params.batch_size, length, dtype=torch.int64, device="meta")
         loss = torch.empty((), device="meta", requires_grad=True)
-        return _Stage(
+        return _WatchedStage(
             module,
             number,
             count,

@@ -8,13 +8,13 @@ import torch.distributed as dist
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.megatron import read_layout
+from llmb_run.contract.model.shape import Shape
 from llmb_run.contract.params.base import SYNTHETIC
 from llmb_run.contract.params.pretrain import PretrainParams
-from llmb_run.contract.shape import Shape
 from llmb_run.train.checkpoint import save_sharded
 from llmb_run.train.data.corpus import Corpus, MegatronCorpus, SyntheticCorpus, split_spans
 from llmb_run.train.data.order import samples_at
-from llmb_run.train.data.step import MicroBatch, Step
+from llmb_run.train.data.step import MicroBatch, StepData
 from llmb_run.train.loop import train
 from llmb_run.train.models.random_init import RandomInitModel
 from llmb_run.train.parallel.model import ParallelModel
@@ -58,10 +58,10 @@ class Pretrain(Task):
         builder.initialise()
         return parallel
 
-    def step(self, number: int) -> Step:
+    def step(self, number: int) -> StepData:
         samples = self.params.global_batch_size
         tokens = samples * self.params.seq_len
-        return Step(
+        return StepData(
             self._batches("training", number),
             samples=samples,
             tokens=tokens,

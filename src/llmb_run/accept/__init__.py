@@ -1,0 +1,1 @@
+"""`llmb-run accept`: its stages, rules, record and document."""

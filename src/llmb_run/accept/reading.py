@@ -1,0 +1,171 @@
+"""Turning an attempt's runs into evidence."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from llmb_run.accept.evidence import SOLO_STAGES, JobEvidence, Stage, StageRun
+from llmb_run.accept.record import AcceptanceAttempt, GivenUp, SentStep
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.records.event_types import EndEvent
+from llmb_run.contract.records.events import stream_events
+from llmb_run.contract.records.measurement import Finding, Labels, Measurement
+from llmb_run.contract.records.node_checks import findings_of
+from llmb_run.contract.records.observations import Note, Transfer
+from llmb_run.jobs.diagnosis.diagnose import diagnose
+from llmb_run.runs import state
+from llmb_run.runs.batch import Batch
+from llmb_run.runs.run import Run
+from llmb_run.runs.store import Damage, Store, load_run
+from llmb_run.schedulers.node_pool import DOWN
+from llmb_run.topology.criteria import CRITERIA, TRAINING
+
+_WHAT_STATE_MEANS = {
+    state.NODE_FAIL: "the node failed",
+    "BOOT_FAIL": "the node did not boot",
+    state.TIMEOUT: "it hung until the job's time limit",
+}
+# How a check says that it ran out of time, and that it was stopped from outside.
+_HUNG = "the check took over"
+_STOPPED = "the job was stopped"
+
+
+def identity_of(job: int) -> str:
+    """The name of a step's job in its batch."""
+    return f"job{job}"
+
+
+def runs_of(step: SentStep, store: Store) -> dict[int, Run]:
+    """The latest run of each of a step's jobs that has one."""
+    batch = Batch.named(store, step.batch)
+    runs = {}
+    for job in range(len(step.groups)):
+        for folder in batch.run_dirs(identity_of(job)):
+            found = load_run(folder)
+            if isinstance(found, Damage):
+                raise UserError(found.message)
+            if found and (found.record.batch, found.record.batch_job) == (
+                batch.id,
+                identity_of(job),
+            ):
+                runs[job] = found
+    return runs
+
+
+def stage_run(
+    attempt: AcceptanceAttempt, index: int, step: SentStep, runs: Mapping[int, Run]
+) -> StageRun:
+    """The evidence of a step whose jobs have all ended or been given up."""
+    given_up = attempt.given_up(index)
+    jobs = [JobEvidence(None, skipped=dict(step.skipped))]
+    for job, nodes in enumerate(step.groups):
+        why = given_up.get(job)
+        if why and not why.hung_for_s:
+            jobs.append(JobEvidence(None, skipped=dict(why.skipped)))
+        elif job not in runs:
+            jobs.append(JobEvidence(None, skipped=dict.fromkeys(nodes, "its run has been deleted")))
+        else:
+            is_pinned = bool(attempt.request.nodes)
+            jobs.append(_job_evidence(step.stage, runs[job], nodes if is_pinned else [], why))
+    for evidence in jobs:
+        for node, reason in list(evidence.skipped.items()):
+            if reason.startswith(DOWN) and node not in attempt.request.unavailable:
+                evidence.lost[node] = f"it went {evidence.skipped.pop(node)}"
+    return StageRun(step.stage, attempt.request.scope.attempt, step.subjects, step.partners, jobs)
+
+
+def _job_evidence(stage: Stage, run: Run, nodes: Sequence[str], why: GivenUp | None) -> JobEvidence:
+    """`nodes` are those that the job was sent to, if it could be."""
+    evidence = JobEvidence(run.record.job_id)
+    if run.status.state == state.PREEMPTED:
+        evidence.skipped = dict.fromkeys(nodes, "its job was preempted")
+        return evidence
+    if stage in ("training", "scaling"):
+        _read_training(stage, run, evidence)
+    else:
+        ends = _read_events(run, evidence)
+        if stage in SOLO_STAGES:
+            _settle_nodes(ends, evidence)
+        elif run.fault is None and run.result:
+            evidence.finished = list(run.result.nodes)
+    if nodes and (strangers := {*evidence.finished, *evidence.lost, *evidence.errors} - {*nodes}):
+        raise UserError(
+            f"Job {evidence.job_id} ran on {min(strangers)}, which it was not sent to. Unset "
+            "LLMB_NODE_NAME, and run `llmb-run accept` afresh."
+        )
+    if why or run.fault:
+        _blame(stage, run, nodes, why, evidence)
+    return evidence
+
+
+def _read_events(run: Run, evidence: JobEvidence) -> dict[str, EndEvent]:
+    """Take in what the job reported. Give how each writer's node ended, empty if it did not."""
+    hosts: dict[int, str] = {}
+    ends: dict[int, EndEvent] = {}
+    for event in stream_events(run.dir):
+        if event["event"] == "measurement" and "measurement" in event:
+            evidence.measurements.append(Measurement(**event["measurement"]))
+        elif event["event"] == "node_note" and "node_note" in event:
+            evidence.notes.append(Note(**event["node_note"]))
+        elif event["event"] == "pair_transfer" and "pair_transfer" in event:
+            evidence.transfers.append(Transfer(**event["pair_transfer"]))
+        elif event["event"] == "finding" and "finding" in event:
+            evidence.findings.append(Finding(**event["finding"]))
+        elif event["event"] == "start":
+            hosts[event.get("node_rank", 0)] = event["ranks"][0]["host"]
+            evidence.transfers.clear()  # those of a job that has since been resumed by hand
+        elif event["event"] == "end":
+            ends[event.get("node_rank", 0)] = event
+        elif event["event"] == "damaged_line" and run.status.state == state.COMPLETED:
+            raise UserError(
+                f"{run.dir}: {event.get('reason')}. Restore it, or run `llmb-run accept` afresh."
+            )
+    return {host: ends.get(writer, EndEvent()) for writer, host in hosts.items()}
+
+
+def _settle_nodes(ends: Mapping[str, EndEvent], evidence: JobEvidence) -> None:
+    for node, end in ends.items():
+        reason = end.get("reason", _STOPPED)
+        if end.get("status") == "completed":
+            evidence.finished.append(node)
+        elif reason.startswith(_HUNG):
+            evidence.lost[node] = f"it hung: {reason}"
+        elif reason != _STOPPED:
+            evidence.errors[node] = reason
+
+
+def _read_training(stage: Stage, run: Run, evidence: JobEvidence) -> None:
+    result = run.result
+    if run.fault or result is None or not result.tokens_per_s:
+        return
+    evidence.finished = list(result.nodes)
+    evidence.findings = [finding for finding in findings_of(result) if finding.nodes]
+    labels: Labels = {"model": run.record.model_size, "ranks": result.world_size}
+    if stage == "training":
+        labels["node"] = result.nodes[0]
+    rate = result.tokens_per_s / result.world_size
+    evidence.measurements = [Measurement(TRAINING, rate, CRITERIA[TRAINING].unit, "higher", labels)]
+
+
+def _blame(
+    stage: Stage, run: Run, nodes: Sequence[str], why: GivenUp | None, evidence: JobEvidence
+) -> None:
+    """Put a job's failure down to a node, if it can only be that one's."""
+    lost_because = _WHAT_STATE_MEANS.get(run.status.state)
+    if why:
+        lost_because = f"it hung: nothing had come of it after {why.hung_for_s} s"
+    if stage in SOLO_STAGES and nodes:
+        is_heard_of = evidence.finished or evidence.lost or evidence.errors
+        if len(nodes) == 1 and not is_heard_of:
+            blamed = evidence.lost if lost_because else evidence.errors
+            blamed[nodes[0]] = lost_because or str(run.fault)
+        return
+    # As the ranks' watchdog names them. Both ends of a link that hangs lag, and name no one.
+    # A hung rank 0 keeps no record, so the log is read too.
+    cause = diagnose(run)
+    said = "\n".join([str(run.fault), *(cause.lines if cause else ())])
+    evidence.problem = lost_because if why else str(run.fault)
+    if hung := re.search(r"[^:\n]*: ((?:rank \d+ on \S+?(?:, )?)+) hangs", said):
+        evidence.problem = hung[0].strip()
+        hosts = set(re.findall(r"on ([^\s,]+)", hung[1]))
+        if len(hosts) == 1:
+            evidence.lost[hosts.pop()] = evidence.problem

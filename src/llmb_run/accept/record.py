@@ -1,0 +1,152 @@
+"""An attempt's folder, `acceptance/ID`: what was asked, and which jobs each step sent.
+
+The evidence itself stays in the runs. Each file here is written once, but for the verdict.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from llmb_run.accept.evidence import Level
+from llmb_run.accept.model import SCHEMA_VERSION
+from llmb_run.accept.schedule import Scope, StageStep
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import atomic_folder, folders_in, write_json
+from llmb_run.runs.records import read_typed
+from llmb_run.runs.tags import is_acceptance_tag
+
+_REQUEST_FILE = "request.json"
+_STEP_FILE = "step.json"
+_SUMMARY_FILE = "summary.json"
+VERDICT_FILE = "verdict.json"
+REPORT_FILE = "report.html"
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AcceptanceRequest:
+    """What an attempt was started with, and how the cluster stood then."""
+
+    started_at: str
+    user: str
+    scheduler: str
+    gpu_type: str
+    level: Level
+    partition: str | None
+    nodelist: str | None
+    reservation: str | None
+    duration_s: int
+    queue_time_s: int
+    peers_only: bool
+    overrides: dict[str, str]
+    # All that the verdict is about. Empty where pods land on any nodes.
+    nodes: list[str]
+    unavailable: dict[str, str]
+    topology: str
+    has_fabric: bool
+    scope: Scope
+    retest_of: str | None
+
+
+@dataclass(frozen=True)
+class SentStep(StageStep):
+    """A step, and the batch of its jobs."""
+
+    batch: str
+
+
+@dataclass(frozen=True)
+class GivenUp:
+    """Why a job was cancelled or never sent: it hung, or these nodes could not be had."""
+
+    hung_for_s: int | None = None
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class AttemptSummary:
+    """What marks an attempt as ended."""
+
+    finished_at: str
+
+
+class AcceptanceAttempt:
+    """The first test of a cluster, or a retest. Its id is also the tag of its runs."""
+
+    def __init__(self, folder: Path) -> None:
+        self.dir = folder
+        self.id = folder.name
+        self.request = _read(folder / _REQUEST_FILE, AcceptanceRequest)
+
+    @classmethod
+    def create(
+        cls, install: Path, attempt_id: str, request: AcceptanceRequest
+    ) -> "AcceptanceAttempt":
+        folder = _root(install) / attempt_id
+        with atomic_folder(folder) as draft:
+            _write(draft / _REQUEST_FILE, request)
+        return cls(folder)
+
+    @staticmethod
+    def folders(install: Path) -> list[Path]:
+        """The folder of every attempt, the oldest first."""
+        return [path for path in folders_in(_root(install)) if is_acceptance_tag(path.name)]
+
+    @classmethod
+    def newest_first(cls, install: Path) -> Iterator["AcceptanceAttempt"]:
+        return map(cls, reversed(cls.folders(install)))
+
+    def chain(self) -> list["AcceptanceAttempt"]:
+        """The first attempt and its retests, up to this one."""
+        attempts = [self]
+        while earlier := attempts[0].request.retest_of:
+            if earlier >= attempts[0].id:
+                raise UserError(f"{attempts[0].dir / _REQUEST_FILE} is damaged (retest_of).")
+            attempts.insert(0, AcceptanceAttempt(self.dir.with_name(earlier)))
+        return attempts
+
+    def steps(self) -> list[SentStep]:
+        count = len(list(self.dir.glob("step-*")))
+        return [_read(self._step_dir(index) / _STEP_FILE, SentStep) for index in range(count)]
+
+    def add_step(self, index: int, step: SentStep) -> SentStep:
+        """Store a step and give it, or else the one that another launcher has stored first."""
+        with atomic_folder(self._step_dir(index)) as draft:
+            _write(draft / _STEP_FILE, step)
+        return _read(self._step_dir(index) / _STEP_FILE, SentStep)
+
+    def give_up(self, index: int, job: int, why: GivenUp) -> None:
+        _write(self._step_dir(index) / f"given-up-{job}.json", why)
+
+    def given_up(self, index: int) -> dict[int, GivenUp]:
+        """By the job's place in its step."""
+        return {
+            int(path.stem.rpartition("-")[2]): _read(path, GivenUp)
+            for path in self._step_dir(index).glob("given-up-*[0-9].json")
+        }
+
+    @property
+    def finished_at(self) -> str | None:
+        path = self.dir / _SUMMARY_FILE
+        return _read(path, AttemptSummary).finished_at if path.exists() else None
+
+    def finish(self, finished_at: str) -> None:
+        _write(self.dir / _SUMMARY_FILE, AttemptSummary(finished_at))
+
+    def _step_dir(self, index: int) -> Path:
+        return self.dir / f"step-{index + 1:02}"
+
+
+def _root(install: Path) -> Path:
+    return install / "acceptance"
+
+
+def _write(path: Path, record: object) -> None:
+    write_json(path, {"schema_version": SCHEMA_VERSION, **vars(record)}, durable=True)
+
+
+def _read(path: Path, declared: type[_T]) -> _T:
+    return read_typed(
+        path, declared, SCHEMA_VERSION, "Restore it, or run `llmb-run accept` afresh."
+    )

@@ -1,0 +1,213 @@
+"""From the flags of `accept` to a new attempt's request, or to the attempt that is to go on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+
+from llmb_run.accept.evidence import STAGES, Level
+from llmb_run.accept.model import Judgement
+from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest
+from llmb_run.accept.schedule import Scope, scope_of_retest
+from llmb_run.config.durations import parse_duration
+from llmb_run.contract.errors import UserError, suggest
+from llmb_run.schedulers.base import Scheduler
+from llmb_run.schedulers.commands import login_name
+from llmb_run.schedulers.node_pool import NodePool
+from llmb_run.topology.hostlist import MAX_NODES, expand, in_order, some_nodes
+from llmb_run.topology.tree import Topology
+
+_DEFAULT_DURATION = "1h"
+_MAX_DURATION_S = 30 * 86400
+
+
+@dataclass(frozen=True)
+class AcceptFlags:
+    """The flags, as given."""
+
+    partition: str | None = None
+    nodelist: str | None = None
+    # How many pods, where jobs cannot choose their nodes.
+    nodes: int | None = None
+    reservation: str | None = None
+    level: str | None = None
+    duration: str | None = None
+    queue_time: str | None = None
+    peers_only: bool = False
+    retest: bool = False
+    resume: bool = False
+    overrides: Mapping[str, str] = field(default_factory=dict)
+
+
+def single_values(params: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """The values of --set, none of which may be a sweep."""
+    for name, values in params.items():
+        if len(values) > 1:
+            raise UserError(f"--set {name}: accept takes one value, not a sweep.")
+    return {name: values[0] for name, values in params.items()}
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def first_request(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceRequest:
+    """All nodes of the partition, or those of the list."""
+    config = scheduler.cluster.config
+    level = _level(options)
+    pool = scheduler.node_pool(options.partition, options.reservation)
+    _refuse_unusable_flags(options, pool, config.traits.takes_sbatch_options)
+    if pool is None:
+        nodes = []
+        subjects = [f"pod-{number + 1}" for number in range(options.nodes or 0)]
+    else:
+        nodes = _listed(options.nodelist, pool)
+        subjects = nodes
+    duration = options.duration or _DEFAULT_DURATION
+    request = AcceptanceRequest(
+        started_at=now(),
+        user=login_name(),
+        scheduler=config.scheduler,
+        gpu_type=config.gpu_type,
+        level=level,
+        partition=pool.name if pool else None,
+        nodelist=options.nodelist,
+        reservation=options.reservation,
+        duration_s=_seconds("--duration", duration) if level == "burn-in" else 0,
+        queue_time_s=0,
+        peers_only=options.peers_only,
+        overrides=dict(options.overrides),
+        nodes=nodes,
+        unavailable=pool.unavailable if pool else {},
+        # Of the whole partition, which tells how much of each switch a node list leaves out.
+        topology=Topology.parse(scheduler.topology()).of(pool.nodes if pool else []).as_text(),
+        has_fabric=len(pool.nodes if pool else subjects) > 1,
+        scope=Scope(0, subjects),
+        retest_of=None,
+    )
+    return with_queue_time(request, options)
+
+
+def retest_request(
+    scheduler: Scheduler, options: AcceptFlags, earlier: AcceptanceAttempt, judgement: Judgement
+) -> AcceptanceRequest:
+    """What has not passed, and the nodes that have joined the partition since."""
+    before = earlier.request
+    reservation = options.reservation or before.reservation
+    pool = scheduler.node_pool(before.partition, reservation)
+    nodes = before.nodes
+    wanted = list(judgement.nodes)
+    if pool:
+        if before.nodelist is None:
+            nodes = in_order({*nodes, *pool.nodes})
+        wanted = _listed(options.nodelist, NodePool("the last acceptance", nodes))
+    known = Topology.parse(f"{scheduler.topology()}\n{before.topology}")
+    return replace(
+        with_queue_time(before, options),
+        started_at=now(),
+        user=login_name(),
+        reservation=reservation,
+        peers_only=options.peers_only or before.peers_only,
+        nodes=nodes,
+        unavailable=unavailable_of(pool, nodes) if pool else {},
+        topology=known.of([*nodes, *(pool.nodes if pool else ())]).as_text(),
+        has_fabric=before.has_fabric or len(nodes) > 1,
+        scope=scope_of_retest(before.scope.attempt + 1, judgement, wanted),
+        retest_of=earlier.id,
+    )
+
+
+def with_queue_time(request: AcceptanceRequest, options: AcceptFlags) -> AcceptanceRequest:
+    if options.queue_time is None:
+        return request
+    return replace(request, queue_time_s=_seconds("--queue-time", options.queue_time))
+
+
+def unavailable_of(pool: NodePool, nodes: list[str]) -> dict[str, str]:
+    """Why each of these nodes cannot be had, if it cannot."""
+    gone = set(nodes).difference(pool.nodes)
+    return pool.unavailable | dict.fromkeys(gone, "it has left the partition")
+
+
+def latest_attempt(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceAttempt:
+    """The one that --resume or --retest goes on from. Flags may not change what it tests."""
+    config = scheduler.cluster.config
+    flag = "--resume" if options.resume else "--retest"
+    attempts = AcceptanceAttempt.newest_first(config.llmb_install)
+    found = next(
+        (item for item in attempts if options.partition in (None, item.request.partition)), None
+    )
+    if found is None:
+        place = f" of partition {options.partition}" if options.partition else ""
+        raise UserError(f"There is no acceptance{place} to go on from. Leave {flag} out.")
+    request = found.request
+    if (request.scheduler, request.gpu_type) != (config.scheduler, config.gpu_type):
+        raise UserError(
+            f"{found.id} was of {request.gpu_type} on {request.scheduler}, and the config has "
+            f"changed since. Leave {flag} out."
+        )
+    differs = {
+        "--level": options.level not in (None, request.level),
+        "--duration": options.duration
+        and _seconds("--duration", options.duration) != request.duration_s,
+        "--set": options.overrides and options.overrides != request.overrides,
+        "--nodes": options.nodes and options.nodes != len(found.chain()[0].request.scope.nodes),
+    }
+    if options.resume:
+        differs["--nodelist"] = (
+            options.nodelist not in (None, request.nodelist) and not options.retest
+        )
+        differs["--reservation"] = options.reservation not in (None, request.reservation)
+    for name, is_different in differs.items():
+        if is_different:
+            raise UserError(
+                f"{name} differs from what {found.id} was started with. Leave it out, or leave "
+                f"{flag} out to start afresh."
+            )
+    return found
+
+
+def _level(options: AcceptFlags) -> Level:
+    name = options.level or ("burn-in" if options.duration else "standard")
+    for level in STAGES:
+        if level == name:
+            if options.duration and level != "burn-in":
+                raise UserError("--duration is the length of a burn-in. Use --level burn-in.")
+            return level
+    raise UserError(f"--level is one of {', '.join(STAGES)}, not '{name}'.{suggest(name, STAGES)}")
+
+
+def _refuse_unusable_flags(options: AcceptFlags, pool: NodePool | None, is_slurm: bool) -> None:
+    if not is_slurm and (options.partition or options.reservation):
+        raise UserError("--partition and --reservation are Slurm's. Leave them out.")
+    if pool is None and (options.nodelist or not options.nodes):
+        raise UserError(
+            "Pods cannot choose their nodes. Give their number with --nodes, and no --nodelist."
+        )
+    if pool is not None and options.nodes:
+        raise UserError("--nodes is for Kubeflow. Choose the nodes with --nodelist.")
+    if (options.nodes or 0) > MAX_NODES:
+        raise UserError(f"--nodes may be {MAX_NODES:,} at most.")
+
+
+def _listed(nodelist: str | None, pool: NodePool) -> list[str]:
+    if nodelist is None:
+        return pool.nodes
+    nodes = expand(nodelist)
+    if not nodes:
+        raise UserError("--nodelist is empty. Name some nodes, or leave it out to test all.")
+    if strangers := set(nodes).difference(pool.nodes):
+        raise UserError(
+            f"--nodelist: {pool.name or 'this machine'} has no {some_nodes(strangers)}. Its nodes "
+            f"are {some_nodes(pool.nodes)}."
+        )
+    return in_order(nodes)
+
+
+def _seconds(flag: str, text: str) -> int:
+    try:
+        duration_s = parse_duration(text)
+    except ValueError as error:
+        raise UserError(f"{flag} {error}.") from None
+    if not 0 < duration_s <= _MAX_DURATION_S:
+        raise UserError(f"{flag} must be longer than zero, and at most 30d.")
+    return duration_s

@@ -1,0 +1,1 @@
+"""The rules that turn an acceptance's evidence into its verdict."""

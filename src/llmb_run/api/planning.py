@@ -1,0 +1,48 @@
+"""Turning a request into jobs that have passed every check. Nothing is submitted."""
+
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.workload.catalog import Catalog
+from llmb_run.contract.errors import Warn
+from llmb_run.jobs.plan import hint_at_sweeps, warn_of_unused_flags
+from llmb_run.planning.flags import Flags
+from llmb_run.planning.job import Job
+from llmb_run.planning.node_sharing import in_turn
+from llmb_run.planning.planner import Planner
+from llmb_run.planning.selection import Selection, select
+
+
+def plan(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> list[Job]:
+    """The jobs that a selection asks for, the largest first."""
+    flags = flags.with_exports_as_env()
+    warn_of_unused_flags(cluster, flags, warn)
+    hint_at_sweeps(flags, warn)
+    if selection.baseline:
+        from llmb_run.gate.rerun import plan_baseline  # it would slow a dry run
+
+        jobs = plan_baseline(cluster, selection.baseline, selection, flags, warn)
+    else:
+        catalog = Catalog(cluster, warn)
+        requests, problems = select(selection, flags, catalog, warn)
+        jobs = Planner(cluster, catalog, flags, warn).plan(requests, problems)
+    return in_turn(cluster, jobs, warn)
+
+
+def remember_source(cluster: Cluster, selection: Selection, warn: Warn) -> None:
+    """Tell `prune` of the job file or the baseline whose jobs are about to be submitted."""
+    if selection.file or selection.baseline:
+        # Here, since they would slow a dry run.
+        from llmb_run.runs.store import Store
+        from llmb_run.storage.prune.referrers import remember
+
+        store = Store(cluster.config.llmb_install)
+        remember(store, "job file", selection.file, warn)
+        remember(store, "baseline", selection.baseline, warn)
+
+
+def plan_exemplar(cluster: Cluster, repeats: int | None, warn: Warn) -> list[Job]:
+    """The jobs of the certification suite."""
+    from llmb_run.planning.exemplar import exemplar_entries  # its models would slow a dry run
+
+    catalog = Catalog(cluster, warn)
+    jobs = Planner(cluster, catalog, Flags(), warn).plan(exemplar_entries(catalog, repeats, warn))
+    return in_turn(cluster, jobs, warn)

@@ -1,0 +1,1 @@
+"""The test of one node: its inventory, health, devices and disk."""

@@ -1,0 +1,216 @@
+"""The test of one node by itself: its inventory, its health, its devices and its storage."""
+
+import os
+import platform
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from llmb_run.checks.check import Check
+from llmb_run.checks.node import ports
+from llmb_run.checks.node.device import DeviceTests, Identity, Outcome
+from llmb_run.checks.node.gpu_health import GpuHealth
+from llmb_run.checks.node.storage import measure_storage
+from llmb_run.checks.node.workers import Workers
+from llmb_run.checks.node.xids import check_kernel_log
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.hardware import AMD, CPU, NVIDIA
+from llmb_run.contract.records.measurement import Part
+from llmb_run.contract.records.observations import ANSWER, DEVICE_NAME, INVENTORY, UNREAD, UUID
+from llmb_run.topology.criteria import BURN_IN, CRITERIA, MATMUL
+from llmb_run.train.device import device_name
+
+_BURN_IN_WINDOWS = 20
+_MIN_WINDOW_S = 5
+_CORRUPTS = "It corrupts results silently. Have it replaced."
+# A device's outcome, and its conditions meanwhile.
+_Results = dict[str, tuple[Outcome, dict[str, str]]]
+
+
+class NodeCheck(Check):
+    """Tests all devices of a node at once, each in a process of its own."""
+
+    def run(self) -> None:
+        spec = self.spec
+        session = self.session
+        kind = "cpu" if spec.gpu_type == CPU else "cuda"
+        self._count = spec.scale // session.node_count
+        self._wrong: dict[tuple[str, str], int] = {}
+        makers = {
+            f"{kind}:{index}": partial(DeviceTests, spec.gpu_type, index)
+            for index in range(self._count)
+        }
+        with Workers(makers) as self._workers, tempfile.TemporaryDirectory() as self._scratch:
+            identities = self._workers.run(DeviceTests.start, within_s=self._patience_s)
+            if not identities:
+                raise UserError(f"no device works: {next(iter(self._workers.lost.values()))}")
+            uuids = {name: str(identity.uuid) for name, identity in identities.items()}
+            self._health = GpuHealth(uuids if spec.hardware.vendor == NVIDIA else {}, session)
+            if spec.params["burn_in_s"]:
+                self._burn_in()
+            else:
+                self._test_devices(identities)
+                measure_storage(session.run_dir, spec.params["storage_mb"], session)
+                self._take_inventory(identities)
+            self._report_faults(identities)
+
+    @property
+    def _patience_s(self) -> float:
+        """How much longer than planned a device may take."""
+        return float(self.spec.params["device_timeout_s"])
+
+    def _test_devices(self, identities: Mapping[str, Identity]) -> None:
+        params = self.spec.params
+        size = params["matmul_size"]
+        results = self._matmul(params["matmul_seconds"])
+        self._report(MATMUL, results, size=size, dtype=self.spec.dtype)
+        for name, (outcome, _) in results.items():
+            identity = identities[name]
+            method = f"{identity.name}, torch {identity.libraries}, {self.spec.dtype} {size}"
+            self.session.note(ANSWER, {"method": method, "digest": outcome.digest}, name)
+
+        copy_bytes = params["copy_mb"] * 2**20
+        seconds = params["copy_seconds"]
+        results = self._timed(DeviceTests.memory_copy, copy_bytes, seconds=seconds)
+        self._report("memory_bandwidth", results, bytes=copy_bytes)
+        if self.spec.gpu_type != CPU:
+            copies = {
+                "host_to_device": DeviceTests.copy_to_device,
+                "device_to_host": DeviceTests.copy_to_host,
+            }
+            for check, method_of_copy in copies.items():
+                # One at a time, since GPUs may share a PCIe switch.
+                for name in self._workers.names:
+                    results = self._timed(method_of_copy, copy_bytes, seconds=seconds, on=name)
+                    self._report(check, results, bytes=copy_bytes)
+        if rate := self._all_reduce():
+            size = params["all_reduce_mb"] * 2**20
+            self.session.measure(
+                "node_all_reduce", rate, "GB/s", "higher", bytes=size, ranks=self._count
+            )
+
+    def _burn_in(self) -> None:
+        """Repeat the load, and keep each device's slowest window, in which heat shows."""
+        params = self.spec.params
+        total_s = params["burn_in_s"]
+        window_s = min(max(total_s / _BURN_IN_WINDOWS, _MIN_WINDOW_S), total_s)
+        ends_at = time.monotonic() + total_s
+        slowest: _Results = {}
+        while self._workers.names and (left_s := ends_at - time.monotonic()) > 0:
+            # A last window that is cut too short would be the slowest by chance.
+            for name, result in self._matmul(max(min(window_s, left_s), window_s / 2)).items():
+                if name not in slowest or result[0].rate < slowest[name][0].rate:
+                    slowest[name] = result
+            self._timed(DeviceTests.memory_copy, params["copy_mb"] * 2**20, seconds=window_s / 10)
+            self._all_reduce()
+            print(
+                f"{self.session.node}: {max(ends_at - time.monotonic(), 0):.0f} s of burn-in left"
+            )
+        self._report(BURN_IN, slowest, size=params["matmul_size"], dtype=self.spec.dtype)
+
+    def _matmul(self, seconds: float) -> _Results:
+        size = self.spec.params["matmul_size"]
+        return self._timed(DeviceTests.matmul, self.spec.dtype, size, seconds=seconds)
+
+    def _timed(
+        self,
+        method: Callable[..., Outcome],
+        *arguments: object,
+        seconds: float,
+        on: str | None = None,
+    ) -> _Results:
+        with self._health.watching() as conditions:
+            outcomes = self._workers.run(
+                method,
+                *arguments,
+                seconds,
+                within_s=seconds + self._patience_s,
+                on=[on] if on else None,
+            )
+        results = {}
+        for name, outcome in outcomes.items():
+            self._count_wrong(name, method.__name__.replace("_", " "), outcome)
+            facts = conditions.get(name, {})
+            if self.spec.gpu_type == CPU:
+                facts = {"CPU time": f"{outcome.cpu_share:.0%} of a core"}
+            results[name] = (outcome, facts)
+        return results
+
+    def _all_reduce(self) -> float | None:
+        """None with one device, or once any has been lost."""
+        if self._count == 1 or self._workers.lost:
+            return None
+        params = self.spec.params
+        outcomes = self._workers.run(
+            DeviceTests.all_reduce,
+            str(Path(self._scratch, "store")),
+            self._count,
+            params["all_reduce_mb"] * 2**20,
+            params["iterations"],
+            within_s=self._patience_s,
+        )
+        if self._workers.lost:  # one device stalls them all, so none can be named
+            raise UserError(f"among its devices, {next(iter(self._workers.lost.values()))}")
+        for name, outcome in outcomes.items():
+            self._count_wrong(name, "all-reduce", outcome)
+        return min(outcome.rate for outcome in outcomes.values())
+
+    def _count_wrong(self, name: str, activity: str, outcome: Outcome) -> None:
+        if outcome.wrong_answers:
+            self._wrong[name, activity] = (
+                self._wrong.get((name, activity), 0) + outcome.wrong_answers
+            )
+
+    def _report(self, check: str, results: _Results, **labels: str | int) -> None:
+        unit = CRITERIA[check].unit
+        for name, (outcome, conditions) in results.items():
+            labels["device"] = name
+            self.session.measure(check, outcome.rate, unit, "higher", judged=True, **labels)
+            if conditions:
+                self.session.note(check, conditions, name)
+
+    def _take_inventory(self, identities: Mapping[str, Identity]) -> None:
+        session = self.session
+        found = ports.read_ports()
+        memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+        facts = {
+            "devices": len(identities),
+            "processor": device_name(torch.device("cpu"), CPU),
+            "logical CPUs": os.cpu_count(),
+            # Two digits, since firmware keeps a little more or less of it.
+            "host memory (GiB)": f"{float(f'{memory_gib:.2g}'):g}",
+            "kernel": platform.release(),
+            "torch": torch.__version__,
+        }
+        session.note(INVENTORY, facts | ports.inventory_of(found))
+        ports.flag_states(found, session)
+        if not found:
+            session.note(UNREAD, {"the ports' state": "sysfs shows no InfiniBand or RoCE port"})
+        for name, identity in identities.items():
+            of_device = {DEVICE_NAME: identity.name, **self._health.inventory(name)}
+            if identity.uuid:
+                of_device[UUID] = identity.uuid
+            session.note(INVENTORY, of_device, name)
+
+    def _report_faults(self, identities: Mapping[str, Identity]) -> None:
+        session = self.session
+        for (name, activity), count in self._wrong.items():
+            message = f"{session.node} {name}: {count} wrong answer(s) in the {activity}."
+            # A wrong sum reaches every device, wherever it arose.
+            part: Part = "host" if activity == "all-reduce" else "device"
+            session.flag("wrong_answer", message, part=part, action=_CORRUPTS)
+        for name, reason in self._workers.lost.items():
+            message = f"{session.node} {name}: {reason.rstrip('.')}."
+            action = "Reset the device or reboot the node, and have it replaced if this comes back."
+            session.flag("device_response", message, part="device", action=action)
+        self._health.report()
+        vendor = self.spec.hardware.vendor
+        if vendor == NVIDIA:
+            by_address = {str(identity.pci_address): name for name, identity in identities.items()}
+            check_kernel_log(by_address, session)
+        elif vendor == AMD:
+            session.note(UNREAD, {"ECC, links and throttling": "only NVIDIA's are read"})

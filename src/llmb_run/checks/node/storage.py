@@ -1,0 +1,63 @@
+"""How fast one node writes to the run directory's file system, and reads it back."""
+
+import errno
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from llmb_run.contract.records.measurement import Reporter
+from llmb_run.contract.records.observations import UNREAD
+
+_SUBJECT = "the shared file system's speed"
+_BLOCK_BYTES = 4 * 2**20
+# The best counts, since other clients' load can slow any one of them tenfold.
+_PASSES = 4
+
+
+def measure_storage(folder: Path, megabytes: int, reporter: Reporter) -> None:
+    """Report both rates, of one stream. A size of 0 says that there is no shared file system."""
+    if not megabytes:
+        reporter.note(UNREAD, {_SUBJECT: "storage_mb is 0"})
+        return
+    try:
+        _write_and_read(folder, -(-megabytes * 2**20 // _BLOCK_BYTES), reporter)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            reporter.note(UNREAD, {_SUBJECT: error.strerror})
+        else:
+            message = f"{reporter.node}: the shared file system failed ({error.strerror})."
+            reporter.flag("storage_errors", message, part="storage", action="Check the mount.")
+
+
+def _write_and_read(folder: Path, blocks: int, reporter: Reporter) -> None:
+    block = os.urandom(_BLOCK_BYTES)  # a file system may compress zeros away
+    size = blocks * _BLOCK_BYTES
+    write_s = []
+    read_s = []
+    wrong = 0
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for _ in range(_PASSES):
+            file.seek(0)
+            began = time.perf_counter()
+            for _ in range(blocks):
+                file.write(block)
+            file.flush()
+            os.fsync(file.fileno())
+            write_s.append(time.perf_counter() - began)
+            if sys.platform == "linux":
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                file.seek(0)
+                began = time.perf_counter()
+                wrong += sum(file.read(_BLOCK_BYTES) != block for _ in range(blocks))
+                read_s.append(time.perf_counter() - began)
+    for check, seconds in (("storage_write", write_s), ("storage_read", read_s)):
+        if seconds:
+            reporter.measure(check, size / min(seconds) / 1e9, "GB/s", "higher", bytes=size)
+        else:
+            reporter.note(UNREAD, {"the speed of reading": "only Linux can drop a file's cache"})
+    if wrong:
+        message = f"{reporter.node}: {wrong} block(s) did not read back as written."
+        action = "Check the client, its network and the file servers before storing anything."
+        reporter.flag("storage_errors", message, part="storage", action=action)

@@ -1,0 +1,1 @@
+"""Output, progress, questions and completion on the terminal."""

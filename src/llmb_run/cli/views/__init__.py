@@ -1,0 +1,1 @@
+"""How plans, jobs and progress are shown on the terminal."""

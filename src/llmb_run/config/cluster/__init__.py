@@ -1,0 +1,1 @@
+"""cluster_config.yaml and its sections."""

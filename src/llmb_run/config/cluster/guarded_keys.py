@@ -1,0 +1,53 @@
+"""Keys of the config that protect or judge. If one were ignored, a job would leak or pass."""
+
+import re
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from pathlib import Path
+
+from llmb_run.config.cluster.acceptance import AcceptanceSettings
+from llmb_run.contract.sections import Section
+
+_TOP_LEVEL = ("secrets", "acceptance")
+_SHORT_FORMS = {"accept": "acceptance", "expectation": "expect", "expectations": "expect"}
+_LIKENESS = 0.8
+# These are checked where they are read, or hold names that are Kubernetes' or the user's.
+_NOT_SEARCHED = {
+    *((key,) for key in _TOP_LEVEL),
+    *(("kubeflow", key) for key in ("secret", "labels", "annotations", "pod_template")),
+}
+
+
+def near_misses(section: Section, path: Path, parents: tuple[str, ...] = ()) -> Iterator[str]:
+    """A message for each such key that is misspelt, or is in the wrong section."""
+    for key, value in section.items():
+        place = (*parents, key)
+        if place in _NOT_SEARCHED:
+            continue
+        if parents[-1:] == ("environment",) or parents == ("workloads", "config"):
+            # Here a key is a variable's or a workload's name, unless it is indented too far.
+            meant = key if key in _TOP_LEVEL else None
+        else:
+            meant = _guarded_key_like(key)
+        if meant:
+            where = "at the top level" if meant in _TOP_LEVEL else "under `acceptance:`"
+            fix = f"Write `{meant}:` {where}"
+            if meant == "secrets" and (*parents, "secret") in _NOT_SEARCHED:
+                fix += ", or `secret:` here for a Kubernetes Secret"
+            yield f"{path}:{section.lines[key]}: unknown key '{'.'.join(place)}'. {fix}."
+        elif isinstance(value, Section):
+            yield from near_misses(value, path, place)
+
+
+def _guarded_key_like(key: str) -> str | None:
+    """The key that this one, or one of its words, is a near miss of."""
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key)]
+    if key.lower() in _SHORT_FORMS:
+        return _SHORT_FORMS[key.lower()]
+    for guarded in (*_TOP_LEVEL, *AcceptanceSettings.model_fields):
+        # `secret_names` is meant for `secrets`, but `expected_users` has nothing to do with us.
+        for word in ["".join(words), *(words if guarded in _TOP_LEVEL else [])]:
+            for spelling in {guarded, guarded.removesuffix("s")}:
+                if SequenceMatcher(None, word, spelling).ratio() >= _LIKENESS:
+                    return guarded
+    return None

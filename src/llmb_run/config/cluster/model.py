@@ -1,0 +1,231 @@
+"""cluster_config.yaml. docs/configuration.md describes every key."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, ValidationInfo
+
+from llmb_run.config.cluster.acceptance import AcceptanceSettings
+from llmb_run.config.cluster.guarded_keys import near_misses
+from llmb_run.config.cluster.kubeflow import KubeflowSettings
+from llmb_run.config.cluster.slurm import SlurmSettings, read_slurm
+from llmb_run.config.cluster.traits import SCHEDULER_TRAITS, SchedulerTraits
+from llmb_run.config.models import (
+    Count,
+    Environment,
+    Listed,
+    Location,
+    Lower,
+    Model,
+    Name,
+    located,
+    validate,
+)
+from llmb_run.config.resources import Resources
+from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.hardware import Hardware, hardware_of
+from llmb_run.contract.paths import user_path
+from llmb_run.contract.sections import Section
+from llmb_run.yamlfile import read_yaml
+
+CONFIG_FILE = "cluster_config.yaml"
+LAUNCHER_KEYS = ("llmb_repo", "llmb_install", "gpu_type", "cluster_name")
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _image(image: str, info: ValidationInfo) -> str:
+    """An image that is a file is written as other paths are. Any other is a registry's."""
+    is_file_name = image.endswith((".sqsh", ".sif")) and not re.search(r"^/|[:#]", image)
+    if is_file_name or image.startswith(("~", "./", "../", "$")):
+        return str(located(image, info))
+    return image
+
+
+def _secret_name(name: str) -> str:
+    """An entry such as `A B` or `A=value` would protect nothing."""
+    if not re.fullmatch(r"[A-Za-z_][\w.-]*", name):
+        raise ValueError("must list only names, with commas between them, as in [MY_KEY, OTHER]")
+    return name
+
+
+class Container(Model):
+    """The image that native jobs run in, and how it is started."""
+
+    image: Annotated[str, AfterValidator(_image)]
+    runtime: Annotated[Literal["pyxis", "apptainer"], Lower] = "pyxis"
+    mounts: Annotated[list[str], Listed] = []
+    workdir: str | None = None
+    python: str = "python3"
+
+
+class WorkloadSettings(Model):
+    """What the config sets for one workload alone."""
+
+    venv_path: Location | None = None
+    venv_type: Annotated[Literal["venv", "uv", "conda"], Lower] | None = None
+    environment: Environment = {}
+    resources: Resources = Field(default_factory=Resources)
+    container: Container | None = None
+
+
+class Workloads(Model):
+    """The `workloads` section: which are installed, and their settings."""
+
+    installed: Annotated[list[str], Listed] | None = None
+    config: dict[str, WorkloadSettings | None] = {}
+
+
+class InstallSection(Model):
+    """The `install` section, of which only the nodes' architecture is read."""
+
+    open_ended = True
+    node_architecture: Name | None = None
+
+
+class ClusterConfig(Model):
+    """Schema version 2. A version 1 file is brought into this shape first."""
+
+    schema_version: Annotated[int, Field(ge=1, le=2)] = 1
+    llmb_install: Location
+    llmb_repo: Location | None = None
+    gpu_type: Name
+    cluster_name: str | None = None
+    scheduler: Annotated[Literal["slurm", "local", "kubeflow"], Lower] = "slurm"
+    gpus_per_node: Count | None = None
+    gpu_vendor: Annotated[Literal["nvidia", "amd"], Lower] | None = None
+    device_memory_gb: Positive | None = None
+    peak_tflops: dict[Name, Positive] = {}
+    master_addr: Annotated[str, Field(pattern=r"^([\w.:-]|\{host\})+$")] = "{host}"
+    mpi_launcher: Annotated[Literal["srun", "mpirun"], Lower] = "srun"
+    profiler: Annotated[Literal["torch", "nsys"], Lower] = "torch"
+    install: InstallSection = Field(default_factory=InstallSection)
+    environment: Environment = {}
+    secrets: Annotated[list[Annotated[str, AfterValidator(_secret_name)]], Listed] = []
+    slurm: dict[str, Any] = {}
+    resources: Resources = Field(default_factory=Resources)
+    container: Container | None = None
+    kubeflow: KubeflowSettings = Field(default_factory=KubeflowSettings)
+    workloads: Workloads = Field(default_factory=Workloads)
+    acceptance: AcceptanceSettings = Field(default_factory=AcceptanceSettings)
+
+    @property
+    def hardware(self) -> Hardware:
+        return hardware_of(self.gpu_type, self.gpu_vendor, self.device_memory_gb, self.peak_tflops)
+
+    @property
+    def traits(self) -> SchedulerTraits:
+        return SCHEDULER_TRAITS[self.scheduler]
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """A cluster_config.yaml that has been read and validated."""
+
+    path: Path
+    config: ClusterConfig
+    slurm: SlurmSettings
+    # The `resources` section, over those that the `slurm` section gives.
+    resources: dict[str, object]
+
+    def workload(self, key: str) -> WorkloadSettings:
+        return self.config.workloads.config.get(key) or WorkloadSettings()
+
+    def container(self, key: str) -> Container | None:
+        return self.workload(key).container or self.config.container
+
+    def pod_image(self, key: str) -> str | None:
+        """Return the image that the config names for the workload's pods, if any."""
+        container = self.workload(key).container
+        return container.image if container else self.config.kubeflow.image
+
+
+def find_config() -> Path:
+    """Look for the config in the current directory, then in $LLMB_INSTALL."""
+    folders = [Path.cwd()]
+    if install := os.environ.get("LLMB_INSTALL"):
+        folders.append(user_path(install).absolute())
+    for folder in folders:
+        if (folder / CONFIG_FILE).exists():
+            return folder / CONFIG_FILE
+    raise UserError(
+        f"{CONFIG_FILE} not found in {' or '.join(map(str, folders))}. Change to your install "
+        "directory, set LLMB_INSTALL to it, or run `llmb-install` to make one."
+    )
+
+
+def read_cluster(path: Path, warn: Warn) -> Cluster:
+    """Read a config of either schema version. Harmless unknown keys go to `warn`."""
+    written = read_yaml(path)
+    data = _flattened(written, path)
+    if problems := list(near_misses(data, path)):
+        raise UserError(*problems)
+    config = validate(ClusterConfig, data, path, warn)
+    slurm = read_slurm(data.get("slurm") or Section(), path, warn)
+    # A version 1 file may do without the section, and so use the default partition.
+    needs_partition = "slurm" in data or config.schema_version == 2
+    if config.scheduler == "slurm" and needs_partition and "SBATCH_PARTITION" not in slurm.gpu:
+        raise UserError(
+            f"{path}:{data.lines.get('slurm', 1)}: slurm names no GPU partition. "
+            "Add `gpu_partition: NAME` under `slurm:`, or set `scheduler: local`."
+        )
+    resources = validate(Resources, slurm.resources, path).given() | config.resources.given()
+    return Cluster(path, _relocated(config, path, warn), slurm, resources)
+
+
+def _relocated(config: ClusterConfig, path: Path, warn: Warn) -> ClusterConfig:
+    """Keep a copied or moved install from working in the folder that it came from."""
+    folder = path.parent
+    if folder == config.llmb_install or not (folder / "workloads").is_dir():
+        return config
+    from llmb_run.config.cluster.relocation import (
+        has_runs_from,  # slow to import, and rarely needed
+    )
+
+    if not has_runs_from(folder, config.llmb_install):
+        return config
+    warn(
+        f"{folder} has been copied or moved from {config.llmb_install}, and is used in its place. "
+        f"Set llmb_install to {folder} in {path}."
+    )
+    return config.model_copy(update={"llmb_install": folder})
+
+
+def _flattened(data: Section, path: Path) -> Section:
+    """Bring a version 1 file, which has the top-level keys under `launcher`, into shape."""
+    version = data.get("schema_version") or "1"
+    flat = [key for key in LAUNCHER_KEYS if key in data]
+    if version not in ("1", "2"):
+        raise UserError(f"{path}:{data.lines['schema_version']}: schema_version must be 1 or 2.")
+    if "launcher" in data and (flat or version == "2"):
+        conflicting = flat[0] if flat else "schema_version: 2"
+        raise UserError(
+            f"{path}:{data.lines['launcher']}: `launcher` belongs to schema version 1 and "
+            f"`{conflicting}` to version 2. Use one of the two."
+        )
+    if version == "2":
+        return data
+    if flat:
+        raise UserError(
+            f"{path}:{data.lines[flat[0]]}: `{flat[0]}` at the top level needs `schema_version: 2`."
+            " Add that line, or move the key under `launcher:`."
+        )
+    if not isinstance(data.get("launcher"), Section):
+        raise UserError(
+            f"{path}:{data.lines.get('launcher', 1)}: llmb_install and gpu_type are missing. "
+            "Put them under `launcher:`, or at the top level with `schema_version: 2`."
+        )
+    flattened = Section(data.lines["launcher"])
+    for key, line, value in (*data.entries, *data["launcher"].entries):
+        if key in flattened:
+            raise UserError(
+                f"{path}:{line}: '{key}' is also on line {flattened.lines[key]}. Keep one."
+            )
+        if key == "node_architecture":
+            flattened.put("install", line, {key: value})
+        elif key != "launcher":
+            flattened.put(key, line, value)
+    return flattened

@@ -1,0 +1,61 @@
+"""How many GPUs a node has.
+
+Four sources can say. They rank differently for outside recipes and in llmb-config files, since
+both must match NVIDIA's launcher, for which the recipes and the analysis scripts were written.
+
+    native jobs        gpus_per_node, $GPUS_PER_NODE, slurm.gpu_gres, the hardware table
+    outside recipes    $GPUS_PER_NODE, gpus_per_node, the hardware table
+    llmb-config files  slurm.gpu_gres, gpus_per_node
+"""
+
+import os
+
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.problems import ProblemWithFix
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.hardware import CPU
+
+
+class UnknownNodeSize(UserError):
+    """No source says how many GPUs a node has, so no native job can be planned."""
+
+
+def for_native_jobs(cluster: Cluster) -> int | None:
+    """Return the most ranks that a node takes, or None if one machine takes any number."""
+    config = cluster.config
+    if config.traits.single_machine and config.gpu_type == CPU:
+        return None
+    if config.traits.single_machine or config.gpu_type == CPU:
+        return config.gpus_per_node
+    size = set_by_user(cluster) or config.hardware.per_node
+    if size is None:
+        raise UnknownNodeSize(
+            ProblemWithFix(f"{config.gpu_type} nodes vary", f"Set gpus_per_node in {cluster.path}.")
+        )
+    return size
+
+
+def set_by_user(cluster: Cluster) -> int | None:
+    """Return the size for native jobs, without the hardware table to fall back on."""
+    return cluster.config.gpus_per_node or _from_environment() or cluster.slurm.gres[1]
+
+
+def for_outside_recipes(cluster: Cluster) -> int | None:
+    """Return None if it is unknown. A recipe that submits by itself can do without."""
+    return _from_environment() or cluster.config.gpus_per_node or cluster.config.hardware.per_node
+
+
+def for_llmb_config(cluster: Cluster) -> int | None:
+    """Return the size that llmb-config_<JOBID>.yaml records."""
+    return cluster.slurm.gres[1] or cluster.config.gpus_per_node
+
+
+def _from_environment() -> int | None:
+    text = os.environ.get("GPUS_PER_NODE")
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) == 0:
+        raise UserError(
+            ProblemWithFix(f"GPUS_PER_NODE is '{text}'", "Set it to a whole number, or unset it.")
+        )
+    return int(text)

@@ -1,0 +1,1 @@
+"""Job files, in YAML and in plain text."""

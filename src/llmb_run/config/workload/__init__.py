@@ -1,0 +1,1 @@
+"""Workloads' folders and their metadata.yaml."""

@@ -1,0 +1,116 @@
+"""Fitting a training job to its device: the layout, the micro-batch and the recomputation."""
+
+import bisect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from llmb_run.contract.estimate.memory import estimate_gb, needed_and_reserved_gb, shape_of
+from llmb_run.contract.hardware import CPU
+from llmb_run.contract.model.layout import AXES
+from llmb_run.contract.params.base import AUTO, Problem
+from llmb_run.contract.records.spec import JobSpec
+
+# The rest is left for fragmentation, and for what the estimate misses.
+USABLE_SHARE = 0.9
+# With the allocator's idle pools. A job that needs more runs, but slowly: in every step the
+# allocator waits for the device, and moves memory from one pool to another.
+_RESERVABLE_SHARE = 0.97
+# What fitting may choose differently for each scale, with the same arithmetic.
+FITTED_PARAMS = (
+    "batch_size",
+    "grad_accum",
+    "global_batch_size",
+    "recompute_layers",
+    *AXES,
+    "pp_schedule",
+    "strategy",
+    "keep_unsharded",
+    "reshard_weights",
+)
+
+
+def fits(spec: JobSpec) -> bool:
+    """Whether the job fits its device's memory. True also where that cannot be known."""
+    memory_gb = spec.hardware.memory_gb
+    if not memory_gb:
+        return True
+    return all(
+        needed <= USABLE_SHARE * memory_gb and reserved <= _RESERVABLE_SHARE * memory_gb
+        for needed, reserved in needed_and_reserved_gb(spec)
+    )
+
+
+def first_that_fits(layouts: Sequence[JobSpec]) -> JobSpec:
+    """The first layout that fits, with the least recomputation. If none fits, the smallest."""
+    tried = []
+    for layout in layouts:
+        candidate = with_least_recomputation(layout)
+        if fits(candidate):
+            return candidate
+        tried.append(candidate)
+    return min(tried, key=lambda spec: estimate_gb(spec) or 0)
+
+
+def with_least_recomputation(spec: JobSpec) -> JobSpec:
+    """Turn recompute_layers=auto into the fewest blocks with which the job fits, or else all."""
+    shape = shape_of(spec)
+    if spec.params["recompute_layers"] != AUTO or shape is None:
+        return spec
+
+    def fits_with(count: int) -> bool:
+        return fits(with_params(spec, recompute_layers=count))
+
+    if fits_with(0):
+        return with_params(spec, recompute_layers=0)
+    if not fits_with(shape.layers):
+        return with_params(spec, recompute_layers=shape.layers)
+    count = bisect.bisect_left(range(shape.layers), True, lo=1, key=fits_with)
+    return with_params(spec, recompute_layers=count)
+
+
+def with_recomputation_counted(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
+    """Replace `auto` by a count, and make it agree with gradient_checkpointing."""
+    if spec.params["recompute_layers"] == AUTO:
+        # There is no estimate. On a GPU, a slow job is better than one that runs out of memory.
+        recomputes = spec.gpu_type != CPU or spec.params["gradient_checkpointing"]
+        spec = with_params(spec, gradient_checkpointing=recomputes, recompute_layers=0)
+    if spec.params["gradient_checkpointing"] and given.get("recompute_layers", AUTO) == AUTO:
+        shape = shape_of(spec)
+        spec = with_params(spec, recompute_layers=shape.layers if shape else 0)
+    return spec
+
+
+def recomputation_problems(spec: JobSpec) -> Iterator[Problem]:
+    """What is wrong with the count of blocks to recompute."""
+    count = spec.params.get("recompute_layers")
+    if not isinstance(count, int) or count == 0:
+        return
+    shape = shape_of(spec)
+    if shape is None:
+        return
+    if count > shape.layers:
+        yield Problem(f"recompute_layers={count} is more than the {shape.layers} blocks.")
+    elif count < shape.layers and spec.params["gradient_checkpointing"]:
+        yield Problem("gradient_checkpointing and recompute_layers disagree. Set only one.")
+
+
+def with_largest_micro_batch(spec: JobSpec) -> JobSpec:
+    """Merge a step's micro-batches as far as memory allows. The global batch stays."""
+    batch_size = spec.params["batch_size"]
+    grad_accum = spec.params["grad_accum"]
+    largest = spec
+    for factor in range(2, grad_accum + 1):
+        if grad_accum % factor == 0:
+            merged = with_params(
+                spec, batch_size=batch_size * factor, grad_accum=grad_accum // factor
+            )
+            if not fits(merged):
+                break
+            largest = merged
+    return largest
+
+
+def with_params(spec: JobSpec, **changes: object) -> JobSpec:
+    """A copy of the spec with these parameters changed."""
+    return replace(spec, params=spec.params | changes)

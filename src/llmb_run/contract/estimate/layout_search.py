@@ -1,0 +1,196 @@
+"""layout=auto: the layouts that fit a device's memory, the fastest first."""
+
+import bisect
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from llmb_run.contract.estimate.fitting import fits, with_least_recomputation, with_params
+from llmb_run.contract.estimate.memory import estimate_gb, shape_of
+from llmb_run.contract.estimate.step_time import Machine, Schedule, StepModel, StepTime
+from llmb_run.contract.hardware import CPU, Hardware
+from llmb_run.contract.model.layout import AXES, Layout
+from llmb_run.contract.model.shape import Shape
+from llmb_run.contract.params import splitting
+from llmb_run.contract.params.base import AUTO
+from llmb_run.contract.params.multiples import divisors
+from llmb_run.contract.params.pretrain import PretrainParams
+from llmb_run.contract.records.spec import JobSpec
+
+# The choice and its runners-up.
+_OPTIONS_KEPT = 4
+# The limits of the search. What the user sets may lie beyond them.
+_MAX_MICRO_BATCH = 16
+_MAX_PIPELINE = 16
+_MIN_SLICE = 4096
+# For a device whose peak is unknown, such as a CPU. Only the ratios to the links' rates matter.
+_NOMINAL_TFLOPS = 500
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to run a job, and its step time by the model."""
+
+    spec: JobSpec
+    layout: Layout
+    time: StepTime
+    memory_gb: float | None
+    # The parameters that the search set.
+    settings: dict[str, Any]
+
+
+def can_choose_layout(spec: JobSpec) -> bool:
+    """Whether the search has what it needs: the axes, the shape, and the size of the memory."""
+    knows_memory = bool(spec.device_memory_gb) or spec.gpu_type == CPU
+    params = PretrainParams.of(spec.params)
+    return knows_memory and params.has_fsdp2_and_dtensor(spec) and shape_of(spec) is not None
+
+
+def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware) -> list[Option]:
+    """The best arrangements of `plain`'s global batch, each with other degrees of parallelism.
+
+    What the user has `given` is kept. It is empty if no arrangement is valid and fits.
+    """
+    params = PretrainParams.of(plain.params)
+    model = step_model(plain, hardware)
+    shape = model.shape
+    recomputation = _recomputation(given)
+    schedules = [
+        schedule
+        for layout in _layouts(plain.scale, shape, params, given, model.machine.domain)
+        for schedule in _schedules(layout, params, given)
+    ]
+    # Recomputation only adds time, so the search ends at the first that is too slow without it.
+    least_times = [model.time(schedule).total for schedule in schedules]
+    best: list[Option] = []
+    for least_s, index in sorted(zip(least_times, range(len(schedules)), strict=True)):
+        if len(best) == _OPTIONS_KEPT and least_s >= best[-1].time.total:
+            break
+        schedule = schedules[index]
+        spec = with_params(plain, **_params_of(schedule), **recomputation)
+        spec = with_least_recomputation(spec)
+        if not fits(spec) or not _is_valid(spec):
+            continue
+        recomputed = PretrainParams.of(spec.params).recomputed(shape.layers)
+        time = model.time(replace(schedule, recompute_layers=recomputed))
+        settings = _params_of(schedule) | {"recompute_layers": recomputed}
+        best = _with_option(best, Option(spec, schedule.layout, time, estimate_gb(spec), settings))
+    return best
+
+
+def step_model(spec: JobSpec, hardware: Hardware) -> StepModel:
+    """The model of this job's step, in whatever layout."""
+    assert spec.architecture
+    params = PretrainParams.of(spec.params)
+    dtype = params.compute_dtype(spec.dtype)
+    machine = _machine(hardware, spec.scale, dtype, has_fp8=spec.dtype == "fp8")
+    return StepModel(
+        Shape.of(spec.architecture), params.seq_len, 4 if dtype == "fp32" else 2, machine
+    )
+
+
+def _machine(hardware: Hardware, scale: int, dtype: str, has_fp8: bool) -> Machine:
+    per_node = hardware.per_node or 1
+    tflops = hardware.peak_tflops.get(dtype, _NOMINAL_TFLOPS)
+    domain = per_node * hardware.segment(math.ceil(scale / per_node))
+    return Machine(
+        flops_per_s=1e12 * tflops,
+        fp8_flops_per_s=1e12 * hardware.peak_tflops.get("fp8", 2 * tflops) if has_fp8 else None,
+        domain=domain if hardware.nvlink_gb_per_s > 0 else 1,
+        nvlink_bytes_per_s=1e9 * (hardware.nvlink_gb_per_s or hardware.network_gb_per_s),
+        network_bytes_per_s=1e9 * hardware.network_gb_per_s,
+    )
+
+
+def _recomputation(given: Mapping[str, Any]) -> dict[str, Any]:
+    if "gradient_checkpointing" in given:
+        return {"recompute_layers": given.get("recompute_layers", 0)}
+    return {
+        "gradient_checkpointing": False,
+        "recompute_layers": given.get("recompute_layers", AUTO),
+    }
+
+
+def _layouts(
+    scale: int, shape: Shape, params: PretrainParams, given: Mapping[str, Any], domain: int
+) -> Iterator[Layout]:
+    """Every layout of the ranks that can split the model, with the degrees that were given."""
+
+    def tried(name: str, degrees: list[Any]) -> list[Any]:
+        return [given[name]] if name in given else degrees
+
+    in_domain = [degree for degree in splitting.tensor_degrees(shape) if domain % degree == 0]
+    most_slices = max(params.seq_len // _MIN_SLICE, 1)
+    slices = [degree for degree in divisors(shape.heads) if degree <= most_slices]
+    lengths = [degree for degree in divisors(scale) if degree <= _MAX_PIPELINE]
+    expert_degrees = divisors(shape.experts or 1)
+    if params.ep > 1:  # the workload's own, whose all-to-all it is there to measure
+        expert_degrees = [math.gcd(params.ep, params.layout_at(scale).shard_ranks)]
+    for tp, cp, pp in product(tried("tp", in_domain), tried("cp", slices), tried("pp", lengths)):
+        if scale % (tp * cp * pp):
+            continue
+        data_ranks = scale // (tp * cp * pp)
+        # A pipeline reduces once a step anyway. Replicas within a node would only take memory.
+        copies = [
+            count
+            for count in divisors(data_ranks)
+            if count == 1 or (pp == 1 and scale // count % max(domain, 8) == 0)
+        ]
+        for replicas, ep, schedule in product(
+            tried("dp_replicate", copies),
+            tried("ep", expert_degrees),
+            tried("pp_schedule", ["1f1b", "interleaved"] if pp > 1 else ["1f1b"]),
+        ):
+            shards = data_ranks // replicas
+            layout = Layout(replicas, shards, tp, cp, pp, ep, schedule == "interleaved")
+            is_whole = layout.size == scale and layout.shard_ranks % ep == 0
+            multiple = splitting.sequence_multiple(layout, shape, params.is_balanced)
+            can_split = is_whole and params.seq_len % multiple == 0
+            if can_split and not any(splitting.model_faults(layout, shape)):
+                yield layout
+
+
+def _schedules(
+    layout: Layout, params: PretrainParams, given: Mapping[str, Any]
+) -> Iterator[Schedule]:
+    """Each way to run the global batch on this layout, as yet without recomputation."""
+    sequences, left_over = divmod(params.global_batch_size, layout.data_ranks)
+    if left_over:
+        return
+    keeping = [(True, True)] if layout.pp > 1 else [(False, False), (True, False), (True, True)]
+    for batch_size in divisors(sequences):
+        if batch_size > _MAX_MICRO_BATCH and "batch_size" not in given:
+            break
+        passes = sequences // batch_size
+        if any(splitting.pipeline_faults(layout, passes)):
+            continue
+        for keeps_weights, keeps_gradients in keeping:
+            schedule = Schedule(layout, batch_size, passes, 0, keeps_weights, keeps_gradients)
+            if all(given.get(name, value) == value for name, value in _params_of(schedule).items()):
+                yield schedule
+
+
+def _params_of(schedule: Schedule) -> dict[str, Any]:
+    layout = schedule.layout
+    return {name: getattr(layout, name) for name in AXES} | {
+        "pp_schedule": "interleaved" if layout.interleaved else "1f1b",
+        "batch_size": schedule.batch_size,
+        "grad_accum": schedule.grad_accum,
+        "keep_unsharded": schedule.keeps_gradients,
+        "reshard_weights": schedule.keeps_gradients or not schedule.keeps_weights,
+    }
+
+
+def _is_valid(spec: JobSpec) -> bool:
+    return all(problem.forceable for problem in PretrainParams.of(spec.params).problems(spec))
+
+
+def _with_option(best: list[Option], new: Option) -> list[Option]:
+    """Rank a new option in. Each layout stands once, so that the runners-up really differ."""
+    if any(old.layout == new.layout and old.time.total <= new.time.total for old in best):
+        return best
+    ranked = [old for old in best if old.layout != new.layout]
+    bisect.insort(ranked, new, key=lambda option: option.time.total)
+    return ranked[:_OPTIONS_KEPT]

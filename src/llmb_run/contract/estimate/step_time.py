@@ -1,0 +1,240 @@
+"""A rough model of a pretraining step's time, by which layouts are ranked. It predicts no result.
+
+docs/parallelism.md states it in words.
+"""
+
+from dataclasses import dataclass
+
+from llmb_run.contract.model.layout import Layout
+from llmb_run.contract.model.shape import Shape
+
+# The share of the peak that large matmuls reach, and the rows with which they reach half of it.
+_EFFICIENCY = 0.65
+_HALF_SPEED_ROWS = 256
+# Each rank of a ring adds this to a collective.
+_LATENCY_S = 3e-6
+# The share of their time that overlapped transfers still cost, as they take cores from matmuls.
+_OVERLAP_COST = 0.2
+_GRADIENT_BYTES = 4
+# A device could do this many FLOPs while it moves a byte of its own memory, as an H100 can.
+_FLOPS_PER_BYTE = 400
+# A cast to FP8 reads a tensor for its maximum, reads it again, and writes it in two layouts.
+_CAST_BYTES = 6
+# The kernels of one forward pass through a compiled block, and the host's time for each.
+_DENSE_LAUNCHES, _FP8_LAUNCHES, _EXPERT_LAUNCHES = 17, 25, 32
+_LAUNCH_S = 60e-6
+# A host that needs more than this share of the device's time makes the device wait now and then.
+_HOST_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the model needs to know of a cluster. Rates are for each device, in one direction."""
+
+    # In the dtype of attention and the head.
+    flops_per_s: float
+    # The devices that NVLink joins; 1 without it.
+    domain: int
+    nvlink_bytes_per_s: float
+    network_bytes_per_s: float
+    # For the blocks' linear layers. None unless they run in FP8.
+    fp8_flops_per_s: float | None = None
+
+    def memory_s(self, size: float) -> float:
+        """Reading or writing so many bytes of the device's own memory."""
+        return size * _FLOPS_PER_BYTE / self.flops_per_s
+
+    def ring_s(self, size: float, ranks: int, stride: int) -> float:
+        """An all-gather or reduce-scatter of `size` bytes in all, by ranks `stride` apart."""
+        near = self._in_one_domain(ranks, stride)
+        rate = self.nvlink_bytes_per_s
+        if near < ranks:  # each of a domain's members lends its port
+            rate = min(rate, near * self.network_bytes_per_s)
+        return size * (ranks - 1) / ranks / rate + (ranks - 1) * _LATENCY_S
+
+    def all_to_all_s(self, size: float, ranks: int, stride: int) -> float:
+        """Each rank deals `size` bytes out evenly."""
+        near = self._in_one_domain(ranks, stride)
+        over_nvlink = size * (near - 1) / ranks / self.nvlink_bytes_per_s
+        over_network = size * (ranks - near) / ranks / self.network_bytes_per_s
+        return max(over_nvlink, over_network) + (ranks - 1) * _LATENCY_S
+
+    def _in_one_domain(self, ranks: int, stride: int) -> int:
+        return min(ranks, max(self.domain // stride, 1))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a step's work is arranged on a layout."""
+
+    layout: Layout
+    batch_size: int
+    grad_accum: int
+    recompute_layers: int
+    # Whether FSDP gathers the weights, and reduces the gradients, only once a step.
+    keeps_weights: bool
+    keeps_gradients: bool
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Where a step's seconds go."""
+
+    compute: float
+    # The transfers that no compute hides.
+    traffic: float
+    bubble: float
+    # The device's waits for the host to launch its kernels.
+    host: float
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.traffic + self.bubble + self.host
+
+
+@dataclass(frozen=True)
+class StepModel:
+    """Estimates the step time of one model and sequence length on one machine."""
+
+    shape: Shape
+    seq_len: int
+    # The size of an element of the weights and activations that travel.
+    element_bytes: int
+    machine: Machine
+
+    def time(self, schedule: Schedule) -> StepTime:
+        """The time of a step. A pipeline goes at the pace of its busiest rank."""
+        layout = schedule.layout
+        shape = self.shape
+        tokens = schedule.batch_size * self.seq_len / layout.cp
+        block_s = self._block_s(layout, tokens)
+        head_flops = tokens * 2 * shape.vocabulary * shape.hidden / layout.tp
+        head_s = _matmul_s(head_flops, tokens, self.machine.flops_per_s)
+
+        loads = []
+        for rank in layout.fullest_pipeline_ranks(shape.layers):
+            blocks, again = layout.blocks_of(rank, shape.layers, schedule.recompute_layers)
+            heads = 1 if rank == layout.pp - 1 else 0
+            # A backward pass costs two forward passes.
+            loads.append(((3 * blocks + again) * block_s + 3 * heads * head_s, blocks, again))
+        compute, blocks, again = max(loads)
+
+        exposed = (2 * blocks + again) * self._in_a_block_s(layout, tokens)
+        if layout.pp > 1:
+            boundary = tokens * shape.hidden * self.element_bytes / layout.tp
+            exposed += 2 * layout.stages_per_rank * boundary / self.machine.network_bytes_per_s
+        each_pass, each_step = self._sharding_s(schedule, blocks)
+        exposed += self._copying_s(schedule, blocks)
+        exposed += max(_OVERLAP_COST * each_pass, each_pass - compute - exposed)
+        launching = (3 * blocks + again) * self._launches() * _LAUNCH_S
+        host = max(launching - _HOST_SHARE * (compute + exposed), 0)
+        passes = schedule.grad_accum
+        idle_passes = (layout.pp - 1) / layout.stages_per_rank
+        return StepTime(
+            compute=passes * compute,
+            traffic=passes * exposed + each_step,
+            bubble=idle_passes * (compute + exposed + host),
+            host=passes * host,
+        )
+
+    def _block_s(self, layout: Layout, tokens: float) -> float:
+        """One forward pass through a block: its matmuls, and the kernels between them."""
+        shape = self.shape
+        machine = self.machine
+        own_tokens = tokens / layout.tp
+        # A causal mask spares half of attention's arithmetic.
+        attention = 2 * shape.query_width * self.seq_len
+        seconds = _matmul_s(own_tokens * attention, tokens, machine.flops_per_s)
+        linears = 2 * shape.block_matrices - self._expert_flops()
+        rate = machine.fp8_flops_per_s or machine.flops_per_s
+        seconds += _matmul_s(own_tokens * linears, tokens, rate) + self._experts_s(layout, tokens)
+
+        # The elements of a token that the norms, sums, RoPE and the activation read and write.
+        elements = 10 * shape.hidden + 2 * shape.query_width
+        if shape.experts:  # each of its rows is also written out, and read back to be mixed
+            elements += shape.active_experts * (2 * shape.hidden + 3 * shape.mlp)
+        else:
+            elements += 3 * shape.mlp
+        size = elements * self.element_bytes
+        if machine.fp8_flops_per_s:
+            size += _CAST_BYTES * (3 * shape.hidden + 2 * shape.mlp)
+        return seconds + machine.memory_s(own_tokens * size)
+
+    def _expert_flops(self) -> float:
+        """For each token of a forward pass."""
+        shape = self.shape
+        return 2 * shape.expert_parameters * shape.active_experts / (shape.experts or 1)
+
+    def _experts_s(self, layout: Layout, tokens: float) -> float:
+        shape = self.shape
+        if not shape.experts:
+            return 0
+        own_tokens = tokens / layout.tp
+        halves = 2 if layout.ep > 1 else 1
+        rows = own_tokens * shape.active_experts / shape.experts * layout.ep / halves
+        return _matmul_s(own_tokens * self._expert_flops(), rows, self.machine.flops_per_s)
+
+    def _launches(self) -> int:
+        if self.shape.experts:
+            return _EXPERT_LAUNCHES
+        return _FP8_LAUNCHES if self.machine.fp8_flops_per_s else _DENSE_LAUNCHES
+
+    def _in_a_block_s(self, layout: Layout, tokens: float) -> float:
+        """The exposed transfers of tp, cp and ep in one pass through a block."""
+        shape = self.shape
+        machine = self.machine
+        per_feature = tokens * self.element_bytes
+        # Attention, and a dense MLP, each gather the sequence and scatter it again.
+        collectives = 2 if shape.experts else 4
+        seconds = collectives * machine.ring_s(per_feature * shape.hidden, layout.tp, 1)
+        kv_width = max(shape.kv_width, layout.tp * layout.cp * shape.head_size)
+        heads = per_feature * 2 * (shape.query_width + kv_width) / layout.tp
+        seconds += machine.all_to_all_s(heads, layout.cp, layout.tp)
+        routed = per_feature * shape.active_experts * shape.hidden / layout.tp
+        both_ways = 2 * machine.all_to_all_s(routed, layout.ep, 1)
+        # The first half's way there and the second's way back have no matmuls beside them.
+        overlapped = min(both_ways / 2, self._experts_s(layout, tokens))
+        return seconds + both_ways - (1 - _OVERLAP_COST) * overlapped
+
+    def _copying_s(self, schedule: Schedule, blocks: int) -> float:
+        """FSDP's copies of weights and gradients in each micro-batch, and FP8's casts."""
+        layout = schedule.layout
+        weights = blocks * self.shape.block_share(layout.tp, layout.ep)
+        # A gradient is read, and written or added in fp32. Each gather reads and writes a weight.
+        moved: float = self.element_bytes + _GRADIENT_BYTES * (2 if schedule.keeps_gradients else 1)
+        if not schedule.keeps_weights:
+            moved += 4 * self.element_bytes
+        if self.machine.fp8_flops_per_s:  # weights that are kept are cast only once a step
+            moved += _CAST_BYTES * (1 / schedule.grad_accum if schedule.keeps_weights else 2)
+        return self.machine.memory_s(weights * moved)
+
+    def _sharding_s(self, schedule: Schedule, blocks: int) -> tuple[float, float]:
+        """FSDP's transfers for each micro-batch, which compute can hide, and once a step."""
+        layout = schedule.layout
+        shape = self.shape
+        ring_s = self.machine.ring_s
+        experts = shape.expert_parameters / layout.ep
+        others = (shape.block_parameters - shape.expert_parameters) / layout.tp
+
+        def of_all_blocks(element_bytes: int) -> float:
+            seconds = ring_s(element_bytes * others, layout.shard_ranks // layout.tp, layout.tp)
+            if experts:
+                ranks = layout.shard_ranks // layout.ep
+                seconds += ring_s(element_bytes * experts, ranks, layout.ep)
+            return blocks * seconds
+
+        gather = of_all_blocks(self.element_bytes)
+        reduce = of_all_blocks(_GRADIENT_BYTES)
+        shard = _GRADIENT_BYTES * shape.block_parameters / layout.shard_ranks
+        between_replicas = 2 * blocks * ring_s(shard, layout.dp_replicate, layout.shard_ranks)
+        if schedule.keeps_gradients:
+            each_pass, each_step = 0.0, gather + reduce
+        elif schedule.keeps_weights:
+            each_pass, each_step = reduce, gather
+        else:
+            each_pass, each_step = 2 * gather + reduce, 0.0
+        return each_pass, each_step + between_replicas
+
+
+def _matmul_s(flops: float, rows: float, flops_per_s: float) -> float:
+    return flops / (flops_per_s * _EFFICIENCY * rows / (rows + _HALF_SPEED_ROWS))

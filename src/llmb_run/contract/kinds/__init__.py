@@ -1,0 +1,1 @@
+"""The kinds of workload, and resolving a job's parameters from its metadata."""

@@ -1,0 +1,1 @@
+"""A model's architecture, size, FLOPs and parallel layout."""

@@ -1,0 +1,249 @@
+"""What our decoder computes, read from a transformers configuration.
+
+Each key is honoured, refused, known to leave training alone, or named as unknown.
+"""
+
+import math
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.files import Json
+from llmb_run.contract.model.config_keys import ConfigKeys
+from llmb_run.contract.model.shape import OWN_SPELLING, Shape
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt2")
+_GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
+_NOT_HONOURED = "changes the arithmetic, and llmb-run does not honour it."
+# Keys for loading, generating, and heads other than the language model's; and those that matter
+# only beside a key that is checked.
+INERT_KEY = re.compile(
+    r"_.*|.*_token_id|summary_.*|transformers[._].*|(torch_)?dtype|architectures|use_cache"
+    r"|task_specific_params|id2label|label2id|n_ctx|pretraining_tp|is_llama_config|unsloth_.*"
+    r"|router_aux_loss_coef|gradient_checkpointing|output_(past|attentions|hidden_states)"
+)
+# Keys that a family does not read, with the values at which they change nothing. Null is one.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "add_cross_attention": (False,),
+    "attention_multiplier": (),
+    "attn_logit_softcapping": (),
+    "auto_map": (),
+    "clip_qkv": (),
+    "decoder_sparse_step": (1,),
+    "embedding_multiplier": (1,),
+    "final_logit_softcapping": (),
+    "first_k_dense_replace": (0,),
+    "is_causal": (True,),
+    "kv_lora_rank": (),
+    "logits_scaling": (1,),
+    "mlp_only_layers": ([],),
+    "moe_intermediate_size": (),
+    "n_routed_experts": (0,),
+    "n_shared_experts": (0,),
+    "num_experts": (0,),
+    "num_experts_per_tok": (0,),
+    "num_local_experts": (0,),
+    "num_nextn_predict_layers": (0,),
+    "output_router_logits": (False,),
+    "partial_rotary_factor": (1,),
+    "per_layer_config": ({},),
+    "pruned_heads": ({},),
+    "quantization_config": (),
+    "reorder_and_upcast_attn": (False,),
+    "residual_multiplier": (1,),
+    "rope_interleaved": (False,),
+    "router_jitter_noise": (0,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "scale_attn_weights": (True,),
+    "shared_expert_intermediate_size": (0,),
+    "sliding_window": (),
+    "use_qk_norm": (False,),
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary position embeddings, and how they are stretched for long sequences."""
+
+    theta: float
+    # default, linear, llama3 or yarn
+    kind: str = "default"
+    factor: float = 1.0
+    original_positions: int = 0
+    # Channels that turn fewer times over the original positions are stretched in full, and those
+    # that turn more often not at all.
+    fewest_turns: float = 0.0
+    most_turns: float = 0.0
+    # Of the cosine and the sine.
+    amplitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A decoder's shape, and the rest of what decides its loss."""
+
+    shape: Shape
+    norm_eps: float
+    initializer_range: float
+    # None for GPT.
+    rope: Rope | None = None
+    # torch's name for the approximation of GPT's GELU.
+    gelu: str = "none"
+    attention_dropout: float = 0.0
+    residual_dropout: float = 0.0
+    embedding_dropout: float = 0.0
+    # Whether the weights of a token's experts are made to add up to 1.
+    normalises_routing: bool = False
+    # The longest sequence that a sliding window covers whole. 0 if there is none.
+    window: int = 0
+    # The length that the model was made for. 0 if it is not given.
+    positions: int = 0
+    unknown_keys: tuple[str, ...] = field(default=(), compare=False)
+
+    @classmethod
+    def of(cls, config: Json) -> "Architecture":
+        """Read a configuration. A UserError names each key that is wrong or not honoured."""
+        keys = ConfigKeys(config)
+        family = keys.value("model_type")
+        if family not in FAMILIES:
+            found = f"={family} is not supported" if "model_type" in keys else " is missing"
+            hint = suggest(str(family), FAMILIES)
+            raise UserError(f"model_type{found}.{hint} Use one of {', '.join(FAMILIES)}.")
+        shape = Shape.read(keys)
+        if not keys.problems:
+            _check_shape(keys, shape)
+        architecture = _gpt(keys, shape) if shape.is_gpt else _llama(keys, shape, family)
+        unknown = []
+        for key in keys.unread():
+            if key in _NEUTRAL and config[key] not in (None, *_NEUTRAL[key]):
+                keys.refuse(key, f"{_NOT_HONOURED} Remove it to train a plain {family}.")
+            elif key not in _NEUTRAL and not INERT_KEY.fullmatch(str(key)):
+                unknown.append(str(key))
+        keys.check()
+        return replace(architecture, unknown_keys=tuple(unknown))
+
+
+def _check_shape(keys: ConfigKeys, shape: Shape) -> None:
+    if shape.heads % shape.kv_heads:
+        keys.problems.append(
+            f"num_key_value_heads={shape.kv_heads} must divide the {shape.heads} heads."
+        )
+    if not shape.head_dim and shape.hidden % shape.heads:
+        name = "n_head" if "n_head" in keys else "num_attention_heads"
+        keys.refuse(name, f"must divide the hidden size of {shape.hidden}.")
+    elif not shape.is_gpt and shape.head_size % 2:
+        keys.problems.append(f"head_dim={shape.head_size} must be even, since RoPE turns pairs.")
+    if shape.active_experts > shape.experts:
+        keys.problems.append(
+            f"num_experts_per_tok={shape.active_experts} is more than the {shape.experts} experts."
+        )
+
+
+def _gpt(keys: ConfigKeys, shape: Shape) -> Architecture:
+    is_own = OWN_SPELLING in keys
+    dropout = 0.0 if is_own else 0.1
+    activation = str(keys.value("activation_function", default="gelu" if is_own else "gelu_new"))
+    if activation not in _GELUS:
+        keys.refuse("activation_function", f"{_NOT_HONOURED} Use {', '.join(_GELUS)}.")
+    return Architecture(
+        shape,
+        norm_eps=keys.number("layer_norm_epsilon", OWN_SPELLING, default=1e-5),
+        initializer_range=keys.number("initializer_range", default=0.02),
+        gelu=_GELUS.get(activation, "none"),
+        attention_dropout=keys.number("attn_pdrop", default=dropout, below=1),
+        residual_dropout=keys.number("resid_pdrop", default=dropout, below=1),
+        embedding_dropout=keys.number("embd_pdrop", default=dropout, below=1),
+        positions=shape.positions,
+    )
+
+
+def _llama(keys: ConfigKeys, shape: Shape, family: str) -> Architecture:
+    """Any of the families that descend from Llama."""
+    is_mixtral = family == "mixtral"
+    if keys.value("hidden_act", default="silu") not in ("silu", "swish"):
+        keys.refuse("hidden_act", f"{_NOT_HONOURED} Use silu.")
+    if family == "qwen3_moe":
+        keys.value("intermediate_size")  # that of its dense layers, of which we allow none
+    positions = keys.count("max_position_embeddings", default=0, most=2**31)
+    return Architecture(
+        shape,
+        norm_eps=keys.number("rms_norm_eps", OWN_SPELLING, default=1e-5 if is_mixtral else 1e-6),
+        initializer_range=keys.number("initializer_range", default=0.02),
+        rope=_rope(keys, 1e6 if is_mixtral else 1e4, positions),
+        attention_dropout=keys.number("attention_dropout", default=0.0, below=1),
+        normalises_routing=is_mixtral or (family == "qwen3_moe" and keys.flag("norm_topk_prob")),
+        window=_window(keys, shape, family),
+        positions=positions,
+    )
+
+
+def _window(keys: ConfigKeys, shape: Shape, family: str) -> int:
+    """The sliding window, if any layer has one."""
+    kinds = keys.value("layer_types") or []
+    known = ("full_attention", "sliding_attention") if "qwen" in family else ("full_attention",)
+    if not isinstance(kinds, list) or any(kind not in known for kind in kinds):
+        keys.refuse("layer_types", f"{_NOT_HONOURED} Remove it to train a plain {family}.")
+        return 0
+    if family == "llama":
+        return 0
+    has_default = "sliding_window" not in keys and OWN_SPELLING not in keys and family != "mixtral"
+    window = keys.count("sliding_window", default=4096 if has_default else 0, most=2**31)
+    if "qwen" not in family:
+        return window
+    first_sliding = keys.value("max_window_layers", default=28)
+    if family == "qwen3_moe":
+        slides = True
+    elif kinds:
+        slides = "sliding_attention" in kinds
+    else:
+        slides = not isinstance(first_sliding, int) or first_sliding < shape.layers
+    return window if keys.flag("use_sliding_window") and slides else 0
+
+
+def _rope(outer: ConfigKeys, default_theta: float, positions: int) -> Rope:
+    """transformers 4 has `rope_theta` and `rope_scaling`, and 5 has both in `rope_parameters`."""
+    outer.value("rope_parameters")
+    name = "rope_scaling" if outer.value("rope_scaling") else "rope_parameters"
+    theta = outer.number("rope_theta", default=default_theta)
+    section = outer.value(name) or {}
+    if not isinstance(section, dict):
+        outer.refuse(name, "must be a mapping.")
+        return Rope(theta)
+    keys = ConfigKeys(section, f"{name}.")
+    rope = _stretched(keys, Rope(keys.number("rope_theta", default=theta)), positions)
+    if not keys.problems:
+        for key in keys.unread():
+            if section[key] not in (None, *_NEUTRAL.get(key, ())):
+                keys.refuse(key, f"{_NOT_HONOURED} Remove it.")
+        if rope.theta <= 1:
+            outer.problems.append(f"rope_theta={rope.theta:g} must be above 1.")
+        if rope.factor == 0 or (rope.original_positions and rope.fewest_turns >= rope.most_turns):
+            outer.refuse(name, "needs a factor above 0, and its low frequency below its high one.")
+    outer.problems += keys.problems
+    return rope
+
+
+def _stretched(keys: ConfigKeys, rope: Rope, positions: int) -> Rope:
+    kind = keys.value("rope_type", "type") or ("llama3" if "low_freq_factor" in keys else "default")
+    if kind == "default":
+        return rope
+    if kind not in ("linear", "llama3", "yarn"):
+        name = "rope_type" if "rope_type" in keys else "type"
+        keys.refuse(name, f"{_NOT_HONOURED} Use default, linear, llama3 or yarn.")
+        return rope
+    rope = replace(rope, kind=kind, factor=keys.number("factor"))
+    if kind == "linear":
+        return rope
+    original = keys.count("original_max_position_embeddings", default=positions or None)
+    if kind == "llama3":
+        fewest = keys.number("low_freq_factor")
+        most = keys.number("high_freq_factor")
+        return replace(rope, original_positions=original, fewest_turns=fewest, most_turns=most)
+    return replace(
+        rope,
+        original_positions=original,
+        fewest_turns=keys.number("beta_slow", default=1.0) or 1.0,
+        most_turns=keys.number("beta_fast", default=32.0) or 32.0,
+        amplitude=keys.number("attention_factor", default=1 + 0.1 * math.log(max(rope.factor, 1))),
+    )

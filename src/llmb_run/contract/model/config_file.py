@@ -1,0 +1,70 @@
+"""Finding and reading the config.json of a model that the user names."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import Json
+from llmb_run.contract.model.architecture import INERT_KEY, Architecture
+from llmb_run.contract.text import read_text
+
+# Gives the text of a hub model's config.json from the cache. If it is not there, that is None,
+# unless the second argument allows a download.
+Hub = Callable[[str, bool], str | None]
+
+
+def config_to_train(model: str, hub: Hub) -> Json:
+    """The configuration in a file, a folder or the hub, if our decoder can train it."""
+    where, text = _text(model, hub, may_download=True)
+    config = _parsed(where, text)
+    try:
+        Architecture.of(config)
+    except UserError as error:
+        raise UserError(*(_located(where, text, problem) for problem in error.problems)) from None
+    return {key: value for key, value in config.items() if not INERT_KEY.fullmatch(key)}
+
+
+def config_at_hand(model: str, hub: Hub) -> Json | None:
+    """The configuration of a fine-tune's model, if it can be read without a download."""
+    with suppress(UserError):  # the job says what is wrong with the model
+        return _parsed(*_text(model, hub, may_download=False))
+    return None
+
+
+def config_hash(config: Json) -> str:
+    """What tells two models apart that were read from the same path."""
+    return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _text(model: str, hub: Hub, may_download: bool) -> tuple[str, str]:
+    """The name to show for the model's config.json, and its text."""
+    if not model.startswith("/"):
+        return f"{model}/config.json", hub(model, may_download) or ""
+    path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
+    return str(path), read_text(path)
+
+
+def _parsed(where: str, text: str) -> Json:
+    advice = "Give a config.json as transformers saves it."
+    try:
+        config = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{where}:{error.lineno}: this is not JSON ({error.msg}). {advice}"
+        ) from None
+    except (RecursionError, ValueError):
+        raise UserError(f"{where}:1: a value is too long or too deep. {advice}") from None
+    if not isinstance(config, dict):
+        raise UserError(f"{where}:1: this is not a JSON object. {advice}")
+    return config
+
+
+def _located(where: str, text: str, problem: str) -> str:
+    """The problem after the file's name, and the line of the key that it starts with."""
+    key = re.split(r"[= ]", problem)[0].rpartition(".")[2]
+    line = text.count("\n", 0, max(text.find(f'"{key}"'), 0)) + 1
+    return f"{where}:{line}: {problem}"

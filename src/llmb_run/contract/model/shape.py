@@ -1,0 +1,195 @@
+"""The sizes of a decoder, read from a transformers configuration."""
+
+from dataclasses import dataclass, replace
+
+from llmb_run.contract.files import Json
+from llmb_run.contract.model.config_keys import ConfigKeys
+from llmb_run.contract.model.flops import ModelCost
+
+# A key of ours, not transformers'. With it, absent keys default as in the first release.
+OWN_SPELLING = "norm_eps"
+_MAX_LAYERS = 1024
+_MAX_EXPERTS = 4096
+# transformers' defaults, where they are not as many as the heads.
+_KV_HEADS = {"mistral": 8, "mixtral": 8, "qwen2": 32, "qwen3": 32, "qwen3_moe": 4}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The dimensions of a decoder, and the parameter counts that follow."""
+
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    # The width of the MLP's inner layer, or of each expert's.
+    mlp: int
+    vocabulary: int
+    # Whether the head shares the embedding's matrix.
+    tied: bool
+    # GPT's learned positions come with LayerNorm and a GELU. Without them it is a Llama.
+    positions: int = 0
+    # 0 where the heads share the hidden size.
+    head_dim: int = 0
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    # Whether each head's query and key have a norm.
+    qk_norm: bool = False
+    # Of each block, and how many of them a token passes through. 0 in a dense model.
+    experts: int = 0
+    active_experts: int = 0
+
+    @classmethod
+    def of(cls, architecture: Json) -> "Shape":
+        """Read a configuration, taking an unknown type for a Llama. UserError if a size is bad."""
+        keys = ConfigKeys(architecture)
+        shape = cls.read(keys)
+        keys.check()
+        return shape
+
+    @classmethod
+    def read(cls, keys: ConfigKeys) -> "Shape":
+        """As `of`, but leave the problems in `keys`."""
+        family = str(keys.value("model_type"))
+        vocabulary = keys.count("vocab_size")
+        vocabulary += -vocabulary % keys.count("pad_vocab_to", default=1)
+        if family == "gpt2":
+            return _gpt(keys, vocabulary)
+        heads = keys.count("num_attention_heads")
+        takes_default = "num_key_value_heads" not in keys and OWN_SPELLING not in keys
+        kv_heads = _KV_HEADS.get(family, heads) if takes_default else heads
+        has_biases = family not in ("mistral", "mixtral", "qwen2") and keys.flag("attention_bias")
+        is_qwen_mixture = family == "qwen3_moe"
+        shape = cls(
+            layers=keys.count("num_hidden_layers", most=_MAX_LAYERS),
+            hidden=keys.count("hidden_size"),
+            heads=heads,
+            kv_heads=keys.count("num_key_value_heads", default=kv_heads),
+            mlp=keys.count("moe_intermediate_size" if is_qwen_mixture else "intermediate_size"),
+            vocabulary=vocabulary,
+            tied=keys.flag("tie_word_embeddings"),
+            head_dim=keys.count("head_dim", default=128 if family == "qwen3" else 0),
+            qkv_bias=has_biases or family == "qwen2",
+            out_bias=has_biases,
+            mlp_bias=family == "llama" and keys.flag("mlp_bias"),
+            qk_norm=family in ("qwen3", "qwen3_moe"),
+        )
+        if family != "mixtral" and not is_qwen_mixture:
+            return shape
+        experts, active = (128, 8) if is_qwen_mixture else (8, 2)
+        experts = keys.count("num_experts", "num_local_experts", default=experts, most=_MAX_EXPERTS)
+        active = keys.count("num_experts_per_tok", default=active)
+        return replace(shape, experts=experts, active_experts=active)
+
+    @property
+    def is_gpt(self) -> bool:
+        return self.positions > 0
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden // self.heads
+
+    @property
+    def query_width(self) -> int:
+        """The output features of the query projection."""
+        return self.heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        """The output features of the key projection, and of the value projection."""
+        return self.kv_heads * self.head_size
+
+    @property
+    def expert_parameters(self) -> int:
+        """The weights of all experts of one block."""
+        return self.experts * self._mlp_matrices
+
+    @property
+    def block_matrices(self) -> int:
+        """The weights that a token is multiplied with in one block."""
+        attention = 2 * self.hidden * (self.query_width + self.kv_width)
+        router = self.experts * self.hidden
+        return attention + router + (self.active_experts or 1) * self._mlp_matrices
+
+    @property
+    def block_parameters(self) -> int:
+        """All parameters of one block: its matrices, its norms and any biases."""
+        count = self.block_matrices + self._idle_matrices + 2 * self.norm_parameters
+        if self.qk_norm:
+            count += 2 * self.head_size
+        if self.qkv_bias:
+            count += self.query_width + 2 * self.kv_width
+        if self.out_bias:
+            count += self.hidden
+        if self.mlp_bias:
+            count += (1 if self.is_gpt else 2) * self.mlp + self.hidden
+        return count
+
+    def block_share(self, tp: int, ep: int) -> float:
+        """The weights of a block that a rank computes with: what tp and ep leave it."""
+        experts = self.expert_parameters
+        return (self.block_parameters - experts) / tp + experts / ep
+
+    @property
+    def norm_parameters(self) -> int:
+        """LayerNorm has a weight and a bias; RMSNorm has only the weight."""
+        return 2 * self.hidden if self.is_gpt else self.hidden
+
+    def outer_parameters(self, has_first: bool = True, has_last: bool = True) -> int:
+        """The parameters before the first block and after the last, for a rank that has those."""
+        count = 0
+        if has_first:
+            count += (self.vocabulary + self.positions) * self.hidden
+        if has_last:
+            count += self.norm_parameters
+            if not (self.tied and has_first):
+                count += self.vocabulary * self.hidden
+        return count
+
+    @property
+    def parameters(self) -> int:
+        return self.layers * self.block_parameters + self.outer_parameters()
+
+    @property
+    def active_parameters(self) -> int:
+        """All but the experts that a token does not pass through."""
+        return self.parameters - self.layers * self._idle_matrices
+
+    def cost(self) -> ModelCost:
+        """What the count of FLOPs needs, for training every weight."""
+        return ModelCost(
+            trained_weights=self.layers * self.block_matrices,
+            frozen_weights=0,
+            head_weights=self.vocabulary * self.hidden,
+            head_is_trained=True,
+            layers=self.layers,
+            attention_width=self.query_width,
+        )
+
+    @property
+    def _mlp_matrices(self) -> int:
+        return (2 if self.is_gpt else 3) * self.hidden * self.mlp  # Llama's has a gate
+
+    @property
+    def _idle_matrices(self) -> int:
+        return (self.experts - self.active_experts) * self._mlp_matrices
+
+
+def _gpt(keys: ConfigKeys, vocabulary: int) -> Shape:
+    is_own = OWN_SPELLING in keys
+    hidden = keys.count("n_embd", "hidden_size")
+    heads = keys.count("n_head", "num_attention_heads")
+    return Shape(
+        layers=keys.count("n_layer", "num_hidden_layers", most=_MAX_LAYERS),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=keys.count("num_key_value_heads", default=heads) if is_own else heads,
+        mlp=keys.count("n_inner", "intermediate_size", default=4 * hidden),
+        vocabulary=vocabulary,
+        tied=keys.flag("tie_word_embeddings", default=not is_own),
+        positions=keys.count("n_positions", "max_position_embeddings", default=1024),
+        qkv_bias=True,
+        out_bias=True,
+        mlp_bias=True,
+    )

@@ -1,0 +1,163 @@
+"""The type of result.json: a run's numbers, and whether they can be trusted."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from llmb_run.contract.records.measurement import Finding, Measurement
+
+RESULT_FILE = "result.json"
+SCHEMA_VERSION = 1
+# The `check` of the finding that each slow rank gets.
+DEVICE_SPEED = "device_speed"
+# In nats. A fine-tune's loss on a batch of one short example varies about this much.
+_MAX_LOSS_NOISE = 4
+
+# What a faster step needs first. "host" is Python, which keeps an accelerator waiting for work.
+Bound = Literal["compute", "communication", "data", "host"]
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    """Statistics of the timed steps, in seconds."""
+
+    mean: float | None = None
+    median: float | None = None
+    p95: float | None = None
+    stdev: float | None = None
+
+
+@dataclass(frozen=True)
+class StepBreakdown:
+    """Where the mean step went, in seconds that add up to it."""
+
+    data: float
+    compute: float
+    # Only the waits for other ranks: a transfer that computation hides costs the step nothing.
+    communication: float
+    optimizer: float
+
+    def shares(self) -> dict[str, float]:
+        """Each part's share of the step."""
+        total = sum(vars(self).values())
+        return {part: seconds / total if total else 0.0 for part, seconds in vars(self).items()}
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The loss of the first step and of the last."""
+
+    first: float | None = None
+    last: float | None = None
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether it has risen by more than the losses of two batches differ."""
+        if self.first is None or self.last is None:
+            return False
+        return self.last > self.first + max(abs(self.first) / 2, _MAX_LOSS_NOISE)
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Where a rank ran, and its speed as a share of the median rank's."""
+
+    rank: int
+    host: str
+    device: str
+    speed: float | None = None
+    # Its mean time in the blocks' forward passes in a step, without any wait for other ranks.
+    compute_s: float | None = None
+    # If it was slow in training steps, in how many.
+    slow_when: str | None = None
+
+
+@dataclass(frozen=True)
+class StepSpikes:
+    """The timed steps that took far longer than the usual one."""
+
+    count: int
+    worst_step: int
+    # Its time as a multiple of the usual.
+    worst_ratio: float
+    # Of the timed steps' time, the share that the spikes added.
+    lost_share: float
+
+    def describe(self) -> str:
+        return (
+            f"{self.count}, which cost {self.lost_share:.1%} of the time; step {self.worst_step} "
+            f"took {self.worst_ratio:.1f} times the usual"
+        )
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The dense peak of one device, which the MFU is a share of."""
+
+    tflops: float
+    dtype: str
+    source: str
+
+
+@dataclass(frozen=True)
+class ParameterCount:
+    """The model's parameters. `active` leaves out the experts that a token does not reach."""
+
+    total: int
+    active: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What one run measured. A field with a default may be newer than a stored result."""
+
+    schema_version: int = SCHEMA_VERSION
+    valid: bool
+    invalid_reason: str | None = None
+    world_size: int = 0
+    nodes: list[str] = field(default_factory=list)
+    backend: str | None = None
+    device: str | None = None
+    steps: int = 0
+    timed_steps: int = 0
+    step_time_s: StepTimes
+    step_spikes: StepSpikes | None = None
+    step_breakdown_s: StepBreakdown | None = None
+    bound_by: Bound | None = None
+    # Why a training run has neither, where its device or settings are the cause.
+    no_breakdown_reason: str | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    supervised_tokens_per_s: float | None = None
+    padded_tokens_per_s: float | None = None
+    tflops_per_device: float | None = None
+    mfu: float | None = None
+    peak_memory_gb: float | None = None
+    loss: Loss = Loss()
+    slow_ranks: list[int] = field(default_factory=list)
+    ranks: list[Rank] = field(default_factory=list)
+    # These three hold whatever JSON the workload gave.
+    node_checks: Any = None
+    evaluation: Any = None
+    data: Any = None
+    flops_convention: str | None = None
+    peak: Peak | None = None
+    precision: str | None = None
+    attention_kernel: str | None = None
+    parameter_count: ParameterCount | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    stand_ins: list[str] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+    @classmethod
+    def invalid(cls, reason: str) -> "Result":
+        """The result of a run that has no numbers."""
+        return cls(valid=False, invalid_reason=reason, step_time_s=StepTimes())
+
+    def ranks_found_slow(self) -> list[Rank]:
+        """The entries of `ranks` that `slow_ranks` names."""
+        if not self.slow_ranks:
+            return []
+        slow = set(self.slow_ranks)
+        return [rank for rank in self.ranks if rank.rank in slow]

@@ -1,0 +1,1 @@
+"""`llmb-run compare`: judging runs against a baseline."""

@@ -1,0 +1,1 @@
+"""Planning, submitting, following and resuming jobs."""

@@ -1,0 +1,248 @@
+"""Bringing runs up to date with their schedulers, and giving ended ones a result."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.contract.errors import SystemFailure, UserError, Warn
+from llmb_run.contract.records.result import RESULT_FILE
+from llmb_run.jobs.finalise import finalise
+from llmb_run.jobs.secrets import log_scrubber
+from llmb_run.recipes.llmb_config import write_llmb_config
+from llmb_run.runs import ledger
+from llmb_run.runs.attempts import previous_attempt
+from llmb_run.runs.record import Record, read_record
+from llmb_run.runs.run import Run
+from llmb_run.runs.secrets.run_secrets import scrub_logs
+from llmb_run.runs.sending import SUBMISSION_SETTLES_S, is_being_sent
+from llmb_run.runs.state import (
+    COMPLETING,
+    NOT_SUBMITTED,
+    PENDING,
+    PURGED,
+    RUNNING,
+    SUBMITTING,
+    UNKNOWN,
+    Status,
+)
+from llmb_run.runs.store import Damage, Records, Shortcut, Store, with_results
+from llmb_run.schedulers.base import Scheduler
+from llmb_run.schedulers.registry import scheduler_of
+
+
+def current_records(cluster: Cluster, warn: Warn, shortcut: Shortcut | None = None) -> Records:
+    """Every job of the install, up to date, and the records that cannot be read.
+
+    The runs that `shortcut` takes are left out.
+    """
+    records = with_results(Store(cluster.config.llmb_install).load(warn, shortcut), warn)
+    failed = refresh(records.runs, cluster, warn)
+    unusable = {damage.run for damage in failed}
+    runs = [
+        run for run in records.runs if run not in unusable and run.status.state != NOT_SUBMITTED
+    ]
+    runs.sort(key=lambda run: run.record.order)  # a withdrawn resume changes the time
+    return Records(runs, [*records.damaged, *failed])
+
+
+def current_runs(cluster: Cluster, warn: Warn) -> list[Run]:
+    """Every job of the install that can be read, oldest first."""
+    return current_records(cluster, warn).runs
+
+
+def refresh(runs: Sequence[Run], cluster: Cluster, warn: Warn, again: bool = False) -> list[Damage]:
+    """Ask the schedulers about these runs, and give those whose files could not be used.
+
+    `again` also asks about those that have ended, and works their results out anew.
+    """
+    open_runs = [run for run in runs if again or not run.status.ended or run.status.requeueable]
+    return _ask_about(open_runs, cluster, warn, again)
+
+
+def settle(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> list[Damage]:
+    """Refresh runs before any is replaced, and wait a while for those in transition."""
+    damaged = refresh(runs, cluster, warn)
+    doubtful = list(runs)
+    deadline = time.monotonic() + 2 * SUBMISSION_SETTLES_S
+    while time.monotonic() < deadline:
+        doubtful = [run for run in doubtful if run.is_in_transition]
+        if not doubtful:
+            break
+        time.sleep(1)
+        damaged += refresh(doubtful, cluster, warn)
+    unusable = {damage.run for damage in damaged}
+    usable = Records([run for run in runs if run not in unusable], damaged)
+    return with_results(usable, warn).damaged
+
+
+def wait(
+    runs: Sequence[Run],
+    cluster: Cluster,
+    warn: Warn,
+    tick: Callable[[], None] = lambda: None,
+    timeout_s: float | None = None,
+) -> bool:
+    """Wait until every run has ended, calling `tick` a few times a second.
+
+    False if `timeout_s` passed first.
+    """
+    schedulers = [scheduler for scheduler, _ in by_scheduler(runs, cluster, warn)]
+    longest_pause_s = max((scheduler.max_poll_interval_s for scheduler in schedulers), default=0)
+    began = time.monotonic()
+    polled_at = -math.inf
+    awaited = list(runs)
+    unusable: set[Run | None] = set()
+    while True:
+        waited_s = time.monotonic() - began
+        is_overdue = timeout_s is not None and waited_s >= timeout_s
+        # The longer a job has run, the less often the scheduler is asked about it.
+        pause_s = min(longest_pause_s, 0.5 + waited_s / 20)
+        if any(_is_about_to_end(run) for run in runs[-20:]):
+            pause_s = min(pause_s, 1)
+        if is_overdue or time.monotonic() >= polled_at + pause_s:
+            unusable |= {damage.run for damage in refresh(awaited, cluster, warn)}
+            awaited = [run for run in awaited if not run.status.ended and run not in unusable]
+            polled_at = time.monotonic()
+        tick()
+        if not awaited:
+            if not all(run.status.ended for run in runs):
+                raise SystemFailure("Some jobs cannot be followed; the warnings above say why.")
+            return True
+        if is_overdue:
+            return False
+        time.sleep(0.25)
+
+
+def by_scheduler(
+    runs: Sequence[Run], cluster: Cluster, warn: Warn
+) -> Iterator[tuple[Scheduler, list[Run]]]:
+    """Each scheduler that these runs were submitted to, with its runs."""
+    for group in _grouped_by_scheduler(runs):
+        yield scheduler_of(group[0], cluster, warn), group
+
+
+def _grouped_by_scheduler(runs: Sequence[Run]) -> Iterator[list[Run]]:
+    for name in dict.fromkeys(run.record.scheduler for run in runs):
+        yield [run for run in runs if run.record.scheduler == name]
+
+
+def _is_about_to_end(run: Run) -> bool:
+    """Whether the job's script has exited, though the scheduler still has it running."""
+    if run.status.state not in (RUNNING, COMPLETING):
+        return False
+    recorded = run.script_status()
+    return recorded is not None and recorded.ended
+
+
+def _ask_about(runs: Sequence[Run], cluster: Cluster, warn: Warn, again: bool) -> list[Damage]:
+    # In this order, a launcher that finishes at any moment is seen as at work or by its job.
+    in_hand = {run for run in runs if run.record.job_id is None and _is_in_hand(run)}
+    damaged = []
+    withdrawn = []
+    for run, status in _polled(runs, cluster, warn):
+        if isinstance(status, Exception):
+            damaged.append(_damage(run, status, warn))
+        elif run in in_hand and status.job_id is None:
+            run.status = Status(SUBMITTING)
+        elif status.state == NOT_SUBMITTED and run.record.earlier_job_ids:
+            # Only in memory, so that a job which arrives after all is still looked for.
+            run.go_back_to(previous_attempt(run))
+            withdrawn.append(run)
+        else:
+            try:
+                _update(run, status, cluster, again, warn)
+            except (UserError, OSError) as error:
+                damaged.append(_damage(run, error, warn))
+    if withdrawn:
+        damaged += _ask_about(withdrawn, cluster, warn, again)
+    return damaged
+
+
+def _is_in_hand(run: Run) -> bool:
+    """Whether a launcher is at work on the run. If it has finished, take its record."""
+    if is_being_sent(run):
+        return True
+    with contextlib.suppress(UserError, OSError):  # discarded or damaged since it was read
+        stored = read_record(run.dir)
+        if stored.id == run.record.id and _attempt(stored) != _attempt(run.record):
+            run.go_back_to(replace(stored, batch=run.record.batch))
+            return stored.job_id is None and is_being_sent(run)
+    return False
+
+
+def _attempt(record: Record) -> tuple[str | None, float]:
+    return record.job_id, record.submitted_at
+
+
+def _polled(
+    runs: Sequence[Run], cluster: Cluster, warn: Warn
+) -> Iterator[tuple[Run, Status | Exception]]:
+    """Each run with its status, or with the error that its files cause."""
+    for group in _grouped_by_scheduler(runs):
+        try:
+            statuses = scheduler_of(group[0], cluster, warn).poll(group)
+        except (UserError, OSError) as error:
+            if len(group) == 1:
+                yield group[0], error
+            else:
+                # By halves, so that one bad run hides no other and costs few queries.
+                yield from _polled(group[: len(group) // 2], cluster, warn)
+                yield from _polled(group[len(group) // 2 :], cluster, warn)
+        else:
+            yield from zip(group, statuses, strict=True)
+
+
+def _damage(run: Run, error: Exception, warn: Warn) -> Damage:
+    problem = SystemFailure.of(error) if isinstance(error, OSError) else error
+    message = f"Skipped job {run.record.job_id}: {problem}"
+    warn(message)
+    run.result = None
+    return Damage(run.dir, message, run)
+
+
+def _update(run: Run, status: Status, cluster: Cluster, again: bool, warn: Warn) -> None:
+    if run.record.job_id is None and status.job_id is not None:
+        _record_job_id(run, status.job_id)
+    known = run.status
+    # What was once known for sure outlives the scheduler's memory of it.
+    if known.was_seen_to_end and (status.state in (PURGED, UNKNOWN) or not status.settled):
+        status = replace(known, doubt=status.doubt if known.requeueable else None)
+    run.status = status
+    if not status.ended:
+        if known.was_seen_to_end:
+            run.remember_status()
+        if status.state == PENDING:
+            run.result = None  # any that it has is from before a requeue, or a mistaken look
+        if status.doubt:
+            warn(f"The state of some jobs is not certain: {status.doubt.rstrip('.')}.")
+    elif run.record.job_id is not None:
+        if problem := run.exit_problem():
+            warn(problem)
+        is_news = status.was_seen_to_end and status.state != known.state
+        # Before the result, which may quote them.
+        is_clean = True
+        if again or is_news or not (run.dir / RESULT_FILE).exists():
+            is_clean = scrub_logs(run, log_scrubber(run, cluster), warn)
+        has_result = finalise(run, again or (is_news and _may_be_premature(run)), warn)
+        if has_result and is_clean and (again or replace(status, doubt=None) != known):
+            run.remember_status()
+
+
+def _may_be_premature(run: Run) -> bool:
+    """Whether a stored result may be from a look that took the job for ended while it was not."""
+    run.forget_result()
+    return run.result is not None and not (run.native and run.result.valid)
+
+
+def _record_job_id(run: Run, job_id: str) -> None:
+    intent = run.record
+    run.record = replace(intent, job_id=job_id)
+    with contextlib.suppress(UserError, OSError):  # it is found the same way next time
+        # The launcher's own record may have come meanwhile, or even a resume's.
+        if _attempt(read_record(run.dir)) == _attempt(intent):
+            run.save()
+            ledger.enter(run)
+            write_llmb_config(run)

@@ -1,1 +1,0 @@
-"""From planned jobs to scripts, and the schedulers that run them."""

@@ -1,0 +1,1 @@
+"""Checking and launching an outside recipe."""

@@ -1,0 +1,96 @@
+"""Checking an outside recipe's files and settings, for `submit` and `doctor`."""
+
+import os
+import re
+
+from llmb_run.config.cluster.layers import merged_environment
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.problems import ProblemWithFix
+from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.text import length_problem
+from llmb_run.planning.job import OutsideJob
+from llmb_run.recipes.declarations import needs_setup, setup_fingerprint
+from llmb_run.recipes.launch import launcher_types
+from llmb_run.recipes.launch.environment import recipe_environment
+from llmb_run.recipes.launch.launcher_types import launcher_type, submits_itself
+from llmb_run.recipes.launch.profiling_tools import IMAGE_VARIABLE, recipe_images
+from llmb_run.recipes.setup_record import SetupRecord, update_marker
+
+
+def check_recipe(cluster: Cluster, job: OutsideJob, warn: Warn) -> None:
+    """Raise UserError for the first thing that would keep the recipe from starting."""
+    recipe = job.recipe
+    script = recipe.folder / recipe.script
+    if launcher_type(job) not in launcher_types.ALL:
+        detail = f"{recipe.path}: run.launcher_type '{launcher_type(job)}' is unknown"
+        raise UserError(ProblemWithFix(detail, f"Use {', '.join(launcher_types.ALL)}."))
+    _check_setup(cluster, job)
+    if not script.is_file():
+        fix = "Correct run.launch_script."
+        if "setup" in recipe.data:
+            fix = (
+                f"If a set-up task makes it, run {_installer(job)}; else correct run.launch_script."
+            )
+        raise UserError(ProblemWithFix(f"{script} is missing", fix))
+    _check_images(cluster, job)
+    if submits_itself(job):
+        if not os.access(script, os.X_OK):
+            raise UserError(ProblemWithFix(f"{script} is not executable", "Run chmod +x on it."))
+        _check_venv(cluster, job)
+    elif job.nodes is None:
+        fix = f"Set gpus_per_node in {cluster.path}."
+        raise UserError(ProblemWithFix("Node sizes vary for this GPU", fix))
+    # Building its variables finds a missing tool, and those that conflict with the job's flags.
+    env = recipe_environment(cluster, job, cluster.config.llmb_install, warn)
+    for name, value in env.items():
+        if problem := length_problem(name, value):
+            raise UserError(f"The variable {name}, which {recipe.key} would get, {problem}.")
+
+
+def _installer(job: OutsideJob) -> str:
+    return f"`llmb-install express --workloads {job.recipe.key}`"
+
+
+def _check_setup(cluster: Cluster, job: OutsideJob) -> None:
+    config = cluster.config
+    recipe = job.recipe
+    if update_marker(config.llmb_install, recipe.key).exists():
+        fix = f"Wait for llmb-install to end. If none is running, run {_installer(job)}."
+        raise UserError(ProblemWithFix(f"The set-up of {recipe.key} has not finished", fix))
+    record = SetupRecord.load(config.llmb_install, recipe.key)
+    # With no record, it was set up by hand or by NVIDIA's installer.
+    if not record.path.exists():
+        return
+    if record.finished is None:
+        detail = f"The set-up of {recipe.key} has not finished"
+    elif record.finished != setup_fingerprint(recipe, config.gpu_type):
+        detail = f"{recipe.path} declares another set-up for {config.gpu_type} than was installed"
+    else:
+        return
+    fix = f"Run {_installer(job)}. If you have set it up by hand, delete {record.path}."
+    raise UserError(ProblemWithFix(detail, fix))
+
+
+def _check_images(cluster: Cluster, job: OutsideJob) -> None:
+    env = merged_environment(cluster, job.recipe.key, job.env, os.environ)
+    env |= {name.upper(): str(value) for name, value in job.overrides.items()}
+    # A script may also pull its image itself, or be given another.
+    if env.get(IMAGE_VARIABLE) or not re.search(r"LLMB_INSTALL\W*/images/", job.recipe.script_text):
+        return
+    for image in recipe_images(cluster, job):
+        if not image.is_file():
+            fix = f"Run {_installer(job)}, or name another in {IMAGE_VARIABLE}."
+            raise UserError(ProblemWithFix(f"The image {image} is missing", fix))
+
+
+def _check_venv(cluster: Cluster, job: OutsideJob) -> None:
+    key = job.recipe.key
+    settings = cluster.workload(key)
+    if settings.venv_type and settings.venv_path and (settings.venv_path / "bin/python3").exists():
+        return
+    detail = (
+        f"{key} needs workloads.config.{key}.venv_type, and a venv_path that holds bin/python3, in "
+        f"{cluster.path}"
+    )
+    fix = f"Run {_installer(job)}." if needs_setup(job.recipe) else "Add them."
+    raise UserError(ProblemWithFix(detail, fix))

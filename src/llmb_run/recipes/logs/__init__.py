@@ -1,0 +1,1 @@
+"""A reader for each log format that outside recipes write."""

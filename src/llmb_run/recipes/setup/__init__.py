@@ -1,0 +1,1 @@
+"""Installing what an outside recipe declares, as one transaction."""

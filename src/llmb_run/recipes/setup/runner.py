@@ -1,0 +1,185 @@
+"""Doing the steps of one recipe's set-up that are not done yet, and recording each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llmb_run.config.cluster.edit import set_value
+from llmb_run.config.cluster.layers import known_secrets
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.secrets.masking import scrubbed
+from llmb_run.recipes.declarations import setup_fingerprint
+from llmb_run.recipes.setup.journal import rejects_folder, remove
+from llmb_run.recipes.setup.masking import masking
+from llmb_run.recipes.setup.step import Kind, RecipeContext, SetupStep
+from llmb_run.recipes.setup.steps.hub import hub_steps
+from llmb_run.recipes.setup.steps.images import image_steps
+from llmb_run.recipes.setup.steps.repositories import repository_steps
+from llmb_run.recipes.setup.steps.tasks import task_steps
+from llmb_run.recipes.setup.steps.tools import tool_steps
+from llmb_run.recipes.setup.steps.venvs import (
+    own_venv,
+    publish_venv,
+    users_venv,
+    uv_steps,
+    venv_steps,
+)
+from llmb_run.recipes.setup_record import SetupRecord
+
+
+@dataclass(frozen=True)
+class SetupOptions:
+    """What the user has decided about the set-up of outside recipes."""
+
+    # Import images in a job even if enroot is here, as where a login node lacks the memory.
+    import_in_job: bool = False
+    skip_tools: bool = False
+
+
+class Runner:
+    """Sets one recipe up. It may be interrupted at any point, and run again.
+
+    Until the last step is done, the stored record describes what a failure would leave: what
+    worked before, and the steps that replaced nothing.
+    """
+
+    def __init__(self, context: RecipeContext, options: SetupOptions, has_worked: bool) -> None:
+        self._context = context
+        self._journal = context.session.journal
+        self._has_worked = has_worked
+        self._record = SetupRecord.load(context.install, context.recipe.key)
+        # A recipe that was set up by other means would be refused once it had an unfinished record.
+        self._keeps_record = self._record.path.exists() or not has_worked
+        # The steps that are done if this set-up succeeds.
+        self._done = dict(self._record.done)
+        self._replacements_before = self._journal.replacements
+        self._is_backed_up = False
+        # What is quick comes first, so that a missing token does not show after an hour.
+        self._steps = [
+            *uv_steps(context),
+            *repository_steps(context),
+            *venv_steps(context),
+            *hub_steps(context),
+            *([] if options.skip_tools else tool_steps(context)),
+            *image_steps(context, options.import_in_job),
+            *task_steps(context),
+        ]
+        _check_distinct(self._steps, context)
+
+    def run(self) -> None:
+        """Bring the recipe to where it can be submitted, or raise UserError."""
+        context = self._context
+        recipe = context.recipe
+        script = recipe.folder / recipe.script
+        context.workload_dir.mkdir(parents=True, exist_ok=True)
+        if self._record.job_name:
+            context.session.cancel_named(self._record.job_name, context.clusters)
+            self._record.job_name = None
+        if self._record.finished and not script.is_file():
+            self._forget_tasks(self._steps)  # one of them may make it
+        for number, step in enumerate(self._steps, 1):
+            heading = f"[{number}/{len(self._steps)}] {step.name}"
+            if self._is_done(step):
+                context.on_progress(f"{heading}: already done")
+                self._done[step.name] = self._record.done[step.name] = step.fingerprint
+            else:
+                context.on_progress(heading)
+                self._do(step, self._steps[number:])
+        if not script.is_file():
+            self._forget_tasks(self._steps)
+            self._save()
+            raise UserError(f"{script} is missing, and no task has made it. Correct the recipe.")
+        self._commit()
+
+    def _is_done(self, step: SetupStep) -> bool:
+        unrecorded = step.fingerprint if step.kind in (Kind.FILE, Kind.TOOL) else None
+        return self._done.get(step.name, unrecorded) == step.fingerprint and step.is_present()
+
+    def _do(self, step: SetupStep, later: Sequence[SetupStep]) -> None:
+        if step.kind is not Kind.TOOL:
+            self._journal.mark_changing(self._context.recipe.key)
+            self._forget_tasks([step, *later])
+        self._save()
+        if step.kind is Kind.TASK and self._has_worked:
+            self._back_up()
+        replacements = self._journal.replacements
+        try:
+            with masking(self._context):
+                step.work()
+            if not step.is_present():
+                raise UserError("It succeeded, but left no usable result.")
+        except UserError as error:
+            message = f"{step.name}: {error} {step.advice}".strip().replace("\n ", "\n")
+            secrets = known_secrets(self._context.cluster)
+            raise UserError(scrubbed(message, secrets)) from None
+        self._done[step.name] = step.fingerprint
+        if step.kind is Kind.TASK:
+            survives = not self._has_worked and replacements == self._replacements_before
+        else:
+            survives = replacements == self._journal.replacements
+        if survives:
+            self._record.done[step.name] = step.fingerprint
+            self._save()
+
+    def _back_up(self) -> None:
+        """Keep what the tasks may overwrite, before the first of them runs."""
+        if self._is_backed_up:
+            return
+        self._is_backed_up = True
+        context = self._context
+        key = context.recipe.key
+        remove(rejects_folder(context.install, key))
+        for folder in (context.recipe.folder, context.workload_dir, context.install / "datasets"):
+            self._journal.back_up(key, folder)
+        if context.declared.setup.needs_venv and not context.new_venvs:
+            self._journal.back_up(key, users_venv(context) or own_venv(context), is_venv=True)
+
+    def _commit(self) -> None:
+        context = self._context
+        key = context.recipe.key
+        publish_venv(context)
+        self._configure_venv()
+        path = self._record.path
+        if path.exists():
+            self._journal.preserve(key, path)
+        else:
+            self._journal.add(key, path)
+        finished = setup_fingerprint(context.recipe, context.cluster.config.gpu_type)
+        SetupRecord(path, self._done, finished).save()
+        self._journal.remove_on_success(key, rejects_folder(context.install, key))
+        self._journal.commit(key)
+
+    def _forget_tasks(self, steps: Sequence[SetupStep]) -> None:
+        for step in steps:
+            if step.kind is Kind.TASK:
+                self._done.pop(step.name, None)
+                self._record.done.pop(step.name, None)
+
+    def _save(self) -> None:
+        if self._keeps_record:
+            self._record.save()
+
+    def _configure_venv(self) -> None:
+        context = self._context
+        if not context.declared.setup.needs_venv:
+            return
+        key = context.recipe.key
+        section = ("workloads", "config", key)
+        path = context.cluster.path
+        if kept := users_venv(context):
+            if not context.cluster.workload(key).venv_type:
+                kind = "conda" if (kept / "conda-meta").is_dir() else "venv"
+                set_value(path, (*section, "venv_type"), kind)
+        else:
+            set_value(path, (*section, "venv_type"), "uv")
+            set_value(path, (*section, "venv_path"), str(own_venv(context)))
+
+
+def _check_distinct(steps: Sequence[SetupStep], context: RecipeContext) -> None:
+    """Refuse two entries that would take each other's place."""
+    seen: dict[str, str] = {}
+    for step in steps:
+        if seen.setdefault(step.name, step.fingerprint) != step.fingerprint:
+            raise UserError(
+                f"{context.recipe.path}: two entries give the {step.name}, and they differ. Keep "
+                "one, or give them different names."
+            )

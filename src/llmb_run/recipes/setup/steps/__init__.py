@@ -1,0 +1,1 @@
+"""The kinds of set-up step."""

@@ -1,0 +1,1 @@
+"""One document type, and one writer for each output format."""

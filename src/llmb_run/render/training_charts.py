@@ -1,0 +1,153 @@
+"""The figures of training runs: scaling, step times and losses, and the speed of each node."""
+
+import math
+from collections.abc import Sequence
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.records.event_types import StepEvent
+from llmb_run.contract.records.events import stream_events
+from llmb_run.render.tables import caption
+from llmb_run.report.build import grouped, scaling_key
+from llmb_run.report.model import Configuration, Report
+from llmb_run.report.node_speeds import speeds_by_run
+from llmb_run.runs.run import Run
+from llmb_run.topology.hostlist import in_order
+
+_MAX_LINES = 10
+_MAX_POINTS = 1000
+_MAX_NODES = 16
+_MAX_RUNS = 16
+
+
+def scaling(report: Report, figure: Figure) -> bool:
+    """Draw the throughput and the efficiency of each request over its scales."""
+    usable = [item for item in report.configurations if item.scaling_efficiency]
+    with_several_scales = [family for family in grouped(usable, scaling_key) if len(family) > 1]
+    families = sorted(with_several_scales, key=len, reverse=True)[:_MAX_LINES]
+    if not families:
+        return False
+    speed, efficiency = figure.subplots(1, 2)
+    for family in families:
+        scales = [item.scale for item in family]
+        shares = [item.scaling_efficiency or 0 for item in family]
+        devices_worth = [share * scale for share, scale in zip(shares, scales, strict=True)]
+        name = caption(family[0].label).replace(f" x{scales[0]}", "")
+        speed.plot(scales, devices_worth, "o-", label=name)
+        efficiency.errorbar(scales, shares, list(map(_margin, family)), fmt="o-", capsize=3)
+    ticks = sorted({item.scale for family in families for item in family})
+    speed.plot(ticks, ticks, ":", color="grey", label="linear")
+    speed.set_yscale("log", base=2)
+    speed.set_yticks(ticks, map(str, ticks))
+    speed.set_title("Throughput, in devices' worth")
+    efficiency.axhline(1, linestyle=":", color="grey")
+    efficiency.yaxis.set_major_formatter(PercentFormatter(1))
+    efficiency.set_ylim(0, min(max(efficiency.get_ylim()[1], 1.1), 2))
+    efficiency.set_title("Efficiency, with its 95% interval")
+    for axes in (speed, efficiency):
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(ticks, map(str, ticks))
+        axes.set_xlabel("devices")
+    figure.legend(loc="outside lower center", ncols=3)
+    return True
+
+
+def steps(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
+    """Draw the step times and the losses of each configuration's latest run."""
+    labels = {item.run_ids[-1]: caption(item.label) for item in report.configurations}
+    shown = [run for run in runs if run.record.id in labels and _has_curves(run)][-_MAX_LINES:]
+    if not shown:
+        return False
+    times, losses = figure.subplots(1, 2)
+    for run in shown:
+        label = labels[run.record.id]
+        try:
+            sampled = _sampled_steps(run)
+        except UserError:
+            sampled = []
+        if not sampled:
+            label += " (its events cannot be read)"
+        timed = [step for step in sampled if step.get("timed") and step.get("step_time_s")]
+        times.plot(
+            [step["step"] for step in timed],
+            [step["step_time_s"] for step in timed],
+            ".-",
+            label=label,
+        )
+        losses.plot(
+            [step["step"] for step in sampled], [step.get("loss") for step in sampled], ".-"
+        )
+    times.set(title="Seconds a step, after warm-up", ylim=(0, None))
+    losses.set(title="Loss")
+    for axes in (times, losses):
+        axes.set_xlabel("step of the latest run")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside lower center", ncols=3)
+    return True
+
+
+def node_speeds(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
+    """Draw a grid of the latest jobs by their nodes, coloured by speed."""
+    by_run = speeds_by_run(report.configurations, runs)
+    jobs = [(run.record.job_id, speeds) for run, speeds in by_run.items()][-_MAX_RUNS:]
+    if not jobs:
+        return False
+    lowest: dict[str, float] = {}
+    for _, speeds in jobs:
+        for node, speed in speeds.items():
+            lowest[node] = min(speed, lowest.get(node, speed))
+    nodes = in_order(sorted(lowest, key=lowest.__getitem__)[:_MAX_NODES])
+    grid = [[speeds.get(node, math.nan) for node in nodes] for _, speeds in jobs]
+
+    figure.set_figheight(1.8 + 0.24 * len(jobs))
+    axes = figure.subplots()
+    cells = axes.pcolormesh(
+        grid, cmap="RdYlBu", vmin=0.5, vmax=1.05, edgecolors="white", linewidth=0.5
+    )
+    axes.set_xticks(
+        [column + 0.5 for column in range(len(nodes))],
+        nodes,
+        rotation=0 if len(nodes) < 9 else 90,
+    )
+    axes.set_yticks([row + 0.5 for row in range(len(jobs))], [f"job {id_}" for id_, _ in jobs])
+    for y, row in enumerate(grid):
+        for x, speed in enumerate(row):
+            if not math.isnan(speed):
+                colour = "black" if 0.6 < speed < 0.95 else "white"
+                axes.text(x + 0.5, y + 0.5, f"{speed:.0%}", ha="center", va="center", color=colour)
+    axes.invert_yaxis()
+    title = "Each node against its peers"
+    if len(nodes) < len(lowest):
+        title += f" (the {len(nodes)} slowest of {len(lowest)} nodes)"
+    axes.set_title(title)
+    figure.colorbar(cells, format=PercentFormatter(1, 0), pad=0.01)
+    return True
+
+
+def _margin(configuration: Configuration) -> float:
+    """Half the width of the efficiency's 95% interval."""
+    throughput = configuration.throughput
+    if throughput is None or throughput.ci95 is None:
+        return 0
+    return (configuration.scaling_efficiency or 0) * (throughput.ci95[1] / throughput.mean - 1)
+
+
+def _sampled_steps(run: Run) -> list[StepEvent]:
+    """Evenly spaced steps of a valid run, each from the last attempt that did it."""
+    count = run.result.steps if run.result else 0
+    wanted = range(1, count + 1, count // _MAX_POINTS + 1)
+    by_number = {
+        event["step"]: event
+        for event in stream_events(run.dir)
+        if event["event"] == "step" and (event.get("step") or 0) in wanted
+    }
+    return list(by_number.values())
+
+
+def _has_curves(run: Run) -> bool:
+    """Steps with no loss and a fixed length would only draw a flat line."""
+    if not run.native or run.result is None:
+        return False
+    return run.result.loss.last is not None or bool(run.result.step_time_s.stdev)

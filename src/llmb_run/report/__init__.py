@@ -1,0 +1,1 @@
+"""`llmb-run report`: grouping runs into configurations, with their statistics."""

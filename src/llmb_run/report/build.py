@@ -1,0 +1,273 @@
+"""Grouping runs into configurations, and summarising each."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
+
+from llmb_run import __version__
+from llmb_run.contract.estimate.fitting import FITTED_PARAMS
+from llmb_run.contract.grouping import grouped as grouped
+from llmb_run.contract.records.breakdown import pooled_breakdown
+from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH, NodeChecks, is_about_speed
+from llmb_run.contract.records.result import Result
+from llmb_run.report.model import (
+    METRICS,
+    Configuration,
+    LeftOutRun,
+    Metric,
+    Report,
+    Series,
+    Setup,
+    SlowRank,
+    Statistic,
+    checksum,
+)
+from llmb_run.report.node_speeds import pooled_speeds
+from llmb_run.report.retests import Retests
+from llmb_run.report.setups import (
+    NODE_SHARE,
+    by_setup,
+    setup_of,
+    with_qualifiers,
+    without_defaults,
+)
+from llmb_run.report.statistics import outliers, statistic_of
+from llmb_run.report.submissions import Plans, Submissions
+from llmb_run.runs.run import Run
+from llmb_run.runs.store import Records
+
+ValidRun = tuple[Run, Result]
+
+
+def build_report(runs: Sequence[Run], retests: Retests | None = None) -> Report:
+    """Summarise the valid runs by configuration, and list the others apart.
+
+    `retests` may know of more runs than these, and of their batches' plans.
+    """
+    retests = retests or Retests(runs, Submissions(runs), Plans(None, Records()))
+    entries: list[Configuration | LeftOutRun] = []
+    left_out: dict[Run, LeftOutRun] = {}
+    for same_setup in by_setup(runs):
+        setup = setup_of(same_setup)
+        entries += [summarise(setup, group, retests) for group in valid_groups(same_setup)]
+        left_out |= {run: _left_out(setup, run, retests) for run in same_setup if run.fault}
+    entries.sort(key=lambda entry: entry.identity)
+    entries += [left_out[run] for run in runs if run in left_out]
+    entries = with_qualifiers(entries)
+
+    configurations = [entry for entry in entries if isinstance(entry, Configuration)]
+    others = [entry for entry in entries if isinstance(entry, LeftOutRun)]
+    failed_ids = {run.record.id for run in left_out if run.failed}
+    return Report(
+        llmb_run=__version__,
+        generated_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        configurations=list(map(_with_checksums, _with_scaling(configurations))),
+        invalid=[run for run in others if run.run_id in failed_ids],
+        unfinished=[run for run in others if run.run_id not in failed_ids],
+        node_speeds=pooled_speeds(configurations, runs),
+    )
+
+
+def valid_runs(runs: Iterable[Run]) -> list[ValidRun]:
+    """Those that have numbers, each with its result."""
+    return [(run, run.result) for run in runs if run.result and run.fault is None]
+
+
+def valid_groups(runs: Iterable[Run]) -> list[list[ValidRun]]:
+    """The valid runs of one setup by configuration, which only their results tell."""
+    return grouped(valid_runs(runs), lambda valid: result_kind(valid[1]))
+
+
+def result_kind(result: Result) -> Hashable:
+    """What the results of one configuration have in common."""
+    return result.flops_convention, *result.stand_ins
+
+
+def scaling_key(configuration: Configuration) -> Hashable:
+    """What the same request has in common at every scale."""
+    # What is fitted to each scale, such as grad_accum, may differ.
+    params = {
+        name: value
+        for name, value in without_defaults(configuration.params).items()
+        if name not in FITTED_PARAMS
+    }
+    # So may a job's share of its nodes, unless that is what sets it apart at its scale.
+    resources = {
+        name: value
+        for name, value in (configuration.resources or {}).items()
+        if name not in (*NODE_SHARE, "nodes") or name in configuration.qualifiers
+    }
+    return (
+        configuration.workload,
+        configuration.model_size,
+        configuration.dtype,
+        configuration.gpu_type,
+        configuration.proxy,
+        configuration.flops_convention,
+        tuple(configuration.stand_ins),
+        repr(sorted((params | resources | configuration.overrides).items())),
+        frozenset(configuration.env.items()),
+    )
+
+
+def throughput_per_device(configuration: Configuration) -> float | None:
+    """None where only a step time is known, which says nothing without a batch size."""
+    metric = configuration.throughput_metric
+    if configuration.throughput is None or metric == "step_time_s":
+        return None
+    if metric == "tflops_per_device":
+        return configuration.throughput.mean
+    return configuration.throughput.mean / configuration.scale
+
+
+def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Configuration:
+    """These runs as one configuration."""
+    results = [result for _, result in runs]
+    latest_run, latest = runs[-1]
+    times = latest.step_time_s
+    breakdown, bound_by = pooled_breakdown(results)
+
+    def statistic(metric: Metric) -> Statistic | None:
+        values = [value for result in results if (value := value_of(result, metric)) is not None]
+        return statistic_of(values) if values else None
+
+    findings = [finding for run, _ in runs for finding in retests.findings(run)]
+    slow = [finding for finding in findings if finding.is_open_fault and is_about_speed(finding)]
+    slow_links = {
+        " - ".join(finding.nodes)
+        for finding in slow
+        if finding.check == PAIR_BANDWIDTH and len(finding.nodes) == 2
+    }
+    configuration = Configuration(
+        **vars(setup),
+        stand_ins=latest.stand_ins,
+        flops_convention=latest.flops_convention,
+        device=latest.device,
+        peak=latest.peak,
+        tokens_per_s=statistic("tokens_per_s"),
+        tflops_per_device=statistic("tflops_per_device"),
+        samples_per_s=statistic("samples_per_s"),
+        step_time_s=statistic("step_time_s"),
+        mfu=statistic("mfu"),
+        peak_memory_gb=statistic("peak_memory_gb"),
+        busbw_gb_per_s=statistic("busbw_gb_per_s"),
+        loss=final_loss(results),
+        step_spread=times.stdev / times.mean if times.stdev is not None and times.mean else None,
+        step_spikes=latest.step_spikes,
+        step_breakdown_s=breakdown,
+        bound_by=bound_by,
+        timed_steps=latest.timed_steps,
+        outliers=[],
+        slow_ranks=[
+            SlowRank(**vars(rank), job_id=run.record.job_id)
+            for run, result in runs
+            for rank in result.ranks_found_slow()
+        ],
+        slow_nodes=sorted({node for finding in slow for node in finding.nodes_to_exclude}),
+        slow_links=sorted(slow_links),
+        versions=_all_values(result.versions for result in results),
+        environment=_all_values(result.environment for result in results),
+        job_ids=[run.record.job_id for run, _ in runs],
+        run_ids=[run.record.id for run, _ in runs],
+        submitted_at=latest_run.record.submitted_at,
+        logical_time=latest_run.record.order,
+        nodes=latest.nodes,
+        measurements=_series(results),
+        findings=findings,
+    )
+    return replace(configuration, outliers=_outlying_jobs(runs, configuration.throughput_metric))
+
+
+def final_loss(results: Sequence[Result]) -> Statistic | None:
+    """The mean of the last steps' losses. None for work that does not train."""
+    losses = [result.loss.last for result in results if result.loss.last is not None]
+    return statistic_of(losses) if losses else None
+
+
+def value_of(result: Result, metric: Metric) -> float | None:
+    """One run's value of a metric."""
+    if metric == "busbw_gb_per_s":
+        return NodeChecks.of(result).largest_busbw_gb_per_s
+    if metric == "step_time_s":
+        return result.step_time_s.mean
+    value: float | None = getattr(result, metric)
+    return value
+
+
+def _outlying_jobs(runs: Sequence[ValidRun], metric: Metric | None) -> list[str | None]:
+    if metric is None:
+        return []
+    speeds = []
+    for _, result in runs:
+        value = value_of(result, metric) or 0
+        speeds.append(1 / value if value and metric == "step_time_s" else value)
+    return [
+        run.record.job_id
+        for (run, _), is_outlier in zip(runs, outliers(speeds), strict=True)
+        if is_outlier
+    ]
+
+
+def _series(results: Sequence[Result]) -> list[Series]:
+    groups = grouped(
+        (item for result in results for item in result.measurements),
+        lambda item: item.key,
+    )
+    latest = {id(item) for item in results[-1].measurements}
+    return [
+        Series(
+            **vars(statistic_of([item.value for item in group])),
+            name=group[-1].name,
+            unit=group[-1].unit,
+            better=group[-1].better,
+            labels=group[-1].labels,
+            judged=group[-1].judged,
+            in_latest_run=id(group[-1]) in latest,
+        )
+        for group in groups
+    ]
+
+
+def _all_values(mappings: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Every value that the runs had for each name, the oldest first."""
+    seen: dict[str, list[str]] = {}
+    for name, value in dict.fromkeys(item for mapping in mappings for item in mapping.items()):
+        seen.setdefault(name, []).append(value)
+    seen.pop("MASTER_ADDR", None)  # it differs from job to job, and changes nothing
+    return {name: " | ".join(values) for name, values in seen.items()}
+
+
+def _with_scaling(configurations: Sequence[Configuration]) -> list[Configuration]:
+    """The configurations must be sorted by their identity, and so by scale."""
+    at_smallest_scale: dict[Hashable, float | None] = {}
+    scaled = []
+    for configuration in configurations:
+        per_device = throughput_per_device(configuration)
+        reference = at_smallest_scale.setdefault(scaling_key(configuration), per_device)
+        efficiency = per_device / reference if per_device is not None and reference else None
+        scaled.append(replace(configuration, scaling_efficiency=efficiency))
+    return scaled
+
+
+def _with_checksums(configuration: Configuration) -> Configuration:
+    """Cover the figures that the gate leaves alone unless they have been edited."""
+    figures: list[tuple[str, float]] = []
+    for metric in METRICS:
+        if statistic := configuration.statistic(metric):
+            figures.append((metric, statistic.mean))
+    if configuration.scaling_efficiency is not None:
+        figures.append(("scaling_efficiency", configuration.scaling_efficiency))
+    figures += [(item.name, item.mean) for item in configuration.measurements if not item.judged]
+    return replace(configuration, checksums=sorted({checksum(*figure) for figure in figures}))
+
+
+def _left_out(setup: Setup, run: Run, retests: Retests) -> LeftOutRun:
+    return LeftOutRun(
+        **vars(setup),
+        job_id=run.record.job_id,
+        run_id=run.record.id,
+        state=run.status.state,
+        reason=str(run.fault),
+        findings=retests.findings(run),
+        retested_by=retests.job_that_replaced(run),
+    )

@@ -1,0 +1,165 @@
+"""Choosing runs for `jobs`, `report`, `compare` and `history`."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from llmb_run.config.durations import AmbiguousDuration, parse_duration
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.text import as_list
+from llmb_run.report.model import Identity
+from llmb_run.runs.run import Run
+from llmb_run.runs.tags import is_workflow_tag
+
+Moment = datetime | timedelta | str
+_Names = str | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Which runs to look at. Each field lists alternatives, and None admits all."""
+
+    # Each as KEY or KEY_SIZE.
+    workloads: Sequence[str] | None = None
+    model_sizes: Sequence[str] | None = None
+    dtypes: Sequence[str] | None = None
+    scales: Sequence[str | int] | None = None
+    states: Sequence[str] | None = None
+    tags: Sequence[str] | None = None
+    batches: Sequence[str] | None = None
+    # Times of submission, in seconds since the epoch.
+    since: float = -math.inf
+    until: float = math.inf
+    # The stages of `accept` and the trials of `tune` are no benchmarks. Otherwise only their tag
+    # or batch admits them.
+    admits_acceptance: bool = False
+
+    @classmethod
+    def parse(
+        cls,
+        workload: _Names = None,
+        model_size: _Names = None,
+        dtype: _Names = None,
+        scale: _Names = None,
+        tag: _Names = None,
+        batch: _Names = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        state: _Names = None,
+    ) -> "Filter":
+        """Read the flags. Text lists alternatives with commas, and a duration means so long ago."""
+        earliest = -math.inf if since is None else _timestamp(since, "--since")
+        if isinstance(until, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", until):
+            until += "T23:59:59.999999"  # the whole of that day
+        latest = math.inf if until is None else _timestamp(until, "--until")
+        if earliest > latest:
+            raise UserError("--since is later than --until, which leaves no run. Swap them.")
+        return cls(
+            workloads=as_list(workload),
+            model_sizes=as_list(model_size),
+            dtypes=as_list(dtype),
+            scales=as_list(scale),
+            states=as_list(state),
+            tags=as_list(tag),
+            batches=as_list(batch),
+            since=earliest,
+            until=latest,
+        )
+
+    def with_acceptance(self) -> "Filter":
+        return replace(self, admits_acceptance=True)
+
+    def by_identity(self) -> "Filter":
+        """This filter, with only its workloads, sizes, dtypes and scales."""
+        return Filter(self.workloads, self.model_sizes, self.dtypes, self.scales)
+
+    def admits(self, identity: Identity) -> bool:
+        """Whether a run or a baseline's configuration of this identity is wanted."""
+        workload, model_size, dtype, scale = identity
+        return (
+            (_among(workload, self.workloads) or _among(f"{workload}_{model_size}", self.workloads))
+            and _among(model_size, self.model_sizes)
+            and _among(dtype, self.dtypes)
+            and _among(str(scale), self.scales)
+        )
+
+    def may_admit_workload(self, key: str) -> bool:
+        """Whether some size of this workload may be wanted."""
+        if self.workloads is None:
+            return True
+        return any(f"{name}_".lower().startswith(f"{key}_".lower()) for name in self.workloads)
+
+    def admits_batch(self, batch_id: str | None, tag: str | None) -> bool:
+        if self.tags is None and self.batches is None:
+            return self.admits_acceptance or not is_workflow_tag(tag)
+        return _among(tag, self.tags) and _among(batch_id, self.batches)
+
+    def admits_time(self, submitted_at: float) -> bool:
+        return self.since <= submitted_at <= self.until
+
+    def admits_state(self, state: str) -> bool:
+        return _among(state, self.states)
+
+    def admits_record(self, run: Run) -> bool:
+        """Whether a run is wanted, whatever its state."""
+        record = run.record
+        return (
+            self.admits(run.identity)
+            and self.admits_batch(record.batch, record.tag)
+            and self.admits_time(record.submitted_at)
+        )
+
+    def apply(self, runs: Sequence[Run]) -> list[Run]:
+        """The runs that are wanted."""
+        return [
+            run for run in runs if self.admits_record(run) and self.admits_state(run.status.state)
+        ]
+
+
+def parse_max_age(age: timedelta | str | None) -> timedelta | None:
+    """The value of `--max-age`."""
+    return None if age is None else parse_age("--max-age", age)
+
+
+def parse_age(flag: str, age: timedelta | str, may_be_months: bool = False) -> timedelta:
+    """The value of a flag that takes a duration above zero."""
+    if isinstance(age, str):
+        try:
+            age = timedelta(seconds=parse_duration(age, may_be_months=may_be_months))
+        except ValueError as error:
+            raise UserError(f"{flag} {error}.") from None
+    if age <= timedelta(0):
+        raise UserError(f"{flag} must be longer than zero.")
+    return age
+
+
+def _timestamp(moment: Moment, flag: str) -> float:
+    try:
+        if isinstance(moment, str):
+            moment = _parse_moment(moment.strip())
+        if isinstance(moment, timedelta):
+            return datetime.now().timestamp() - moment.total_seconds()
+        return moment.timestamp()
+    except AmbiguousDuration as error:
+        raise UserError(f"{flag} {error}.") from None
+    except (ValueError, OverflowError):
+        raise UserError(
+            f"{flag} takes a time such as 2026-03-01 or 2026-03-01T14:00, or a duration such as "
+            f"90m, 24h or 7d, not '{moment}'."
+        ) from None
+
+
+def _parse_moment(text: str) -> datetime | timedelta:
+    try:
+        # Python 3.10 does not read a Z.
+        return datetime.fromisoformat(re.sub("Z$", "+00:00", text))
+    except ValueError:
+        return timedelta(seconds=parse_duration(text))
+
+
+def _among(value: str | None, alternatives: Sequence[str | int] | None) -> bool:
+    if alternatives is None:
+        return True
+    return value is not None and value.lower() in (str(item).lower() for item in alternatives)

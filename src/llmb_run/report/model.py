@@ -1,0 +1,301 @@
+"""The types of a report and of a comparison. Their fields are those of the JSON."""
+
+import zlib
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from llmb_run.contract.records.measurement import Better, Finding, Labels
+from llmb_run.contract.records.result import Bound, Peak, Rank, StepBreakdown, StepSpikes
+
+SCHEMA_VERSION = 1
+
+Metric = Literal[
+    "tokens_per_s",
+    "tflops_per_device",
+    "samples_per_s",
+    "step_time_s",
+    "mfu",
+    "peak_memory_gb",
+    "busbw_gb_per_s",
+]
+# The first of these that a configuration has is its throughput.
+THROUGHPUT: tuple[Metric, ...] = (
+    "tokens_per_s",
+    "tflops_per_device",
+    "samples_per_s",
+    "step_time_s",
+)
+METRICS: tuple[Metric, ...] = (*THROUGHPUT, "mfu", "peak_memory_gb", "busbw_gb_per_s")
+
+Outcome = Literal["pass", "fail", "inconclusive"]
+# By name. The workload declares the type of each.
+Params = dict[str, object]
+# The workload, size, dtype and scale.
+Identity = tuple[str, str, str, int]
+
+
+def checksum(name: str, value: float) -> int:
+    """What a report stores of a figure, so that `compare` can tell when it has been edited."""
+    return zlib.crc32(f"{name} {value:.9g}".encode(errors="replace"))
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """The mean of `n` runs, with its 95% interval if there are several."""
+
+    mean: float
+    stdev: float | None
+    ci95: tuple[float, float] | None
+    n: int
+
+
+@dataclass(frozen=True)
+class Series(Statistic):
+    """One measurement, in one place, over a configuration's runs."""
+
+    name: str
+    unit: str
+    better: Better
+    labels: Labels
+    judged: bool
+    in_latest_run: bool
+
+    @property
+    def key(self) -> Hashable:
+        """The `Measurement.key` of its values."""
+        return self.name, self.unit, self.better, frozenset(self.labels.items())
+
+
+@dataclass(frozen=True)
+class JobFinding(Finding):
+    """A finding, and the job that made it."""
+
+    job_id: str | None
+    # The later job that tested the same nodes again, and found them sound.
+    retested_by: str | None = None
+
+    @property
+    def is_open_fault(self) -> bool:
+        return self.severity == "fail" and self.retested_by is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlowRank(Rank):
+    """A slow rank, and the job that it was slow in."""
+
+    job_id: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRequest:
+    """What the user asked to run."""
+
+    workload: str
+    model_size: str
+    dtype: str
+    scale: int
+    overrides: Params
+    env: dict[str, str]
+    # What the job asked of its nodes. None in an older record, where only `overrides` tells.
+    resources: Params | None
+    # What tells it from others that were asked for in the same words, such as a partition.
+    qualifiers: Params = field(default_factory=dict)
+
+    @property
+    def identity(self) -> Identity:
+        return self.workload, self.model_size, self.dtype, self.scale
+
+    @property
+    def label(self) -> str:
+        """The request in words, such as `pretrain_llama3.1_8b bf16 x8 seq_len=4096`."""
+        name = f"{self.workload}_{self.model_size} {self.dtype} x{self.scale}"
+        settings = {**self.overrides, **self.env, **self.qualifiers}
+        return " ".join([name, *(f"{key}={value}" for key, value in settings.items())])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(RunRequest):
+    """What was run: the request, its device, and every parameter that can change the speed."""
+
+    gpu_type: str
+    proxy: bool
+    params: Params
+
+
+@dataclass(frozen=True, kw_only=True)
+class Configuration(Setup):
+    """The valid runs of one setup, summarised."""
+
+    stand_ins: list[str]
+    flops_convention: str | None
+    device: str | None
+    peak: Peak | None
+    tokens_per_s: Statistic | None
+    tflops_per_device: Statistic | None
+    samples_per_s: Statistic | None
+    step_time_s: Statistic | None
+    mfu: Statistic | None
+    peak_memory_gb: Statistic | None
+    busbw_gb_per_s: Statistic | None
+    # Of each run's last step.
+    loss: Statistic | None = None
+    scaling_efficiency: float | None = None
+    # Of the latest run's step times. It widens the interval of a single run.
+    step_spread: float | None
+    step_spikes: StepSpikes | None = None
+    # The mean of the runs that have one, and what bounds the most of them.
+    step_breakdown_s: StepBreakdown | None = None
+    bound_by: Bound | None = None
+    timed_steps: int
+    outliers: list[str | None]
+    slow_ranks: list[SlowRank]
+    slow_nodes: list[str]
+    slow_links: list[str]
+    versions: dict[str, str]
+    environment: dict[str, str]
+    job_ids: list[str | None]
+    run_ids: list[str]
+    # When the latest run was submitted, in seconds since the epoch.
+    submitted_at: float
+    # The `Record.order` of that run. A later run is newer than a baseline with this configuration.
+    logical_time: float
+    checksums: list[int] = field(default_factory=list)
+    # Those of the latest run.
+    nodes: list[str]
+    measurements: list[Series]
+    findings: list[JobFinding]
+
+    def statistic(self, metric: Metric) -> Statistic | None:
+        found: Statistic | None = getattr(self, metric)
+        return found
+
+    @property
+    def throughput_metric(self) -> Metric | None:
+        """The metric that says how fast it ran. None if it has no steps."""
+        return next((metric for metric in THROUGHPUT if self.statistic(metric)), None)
+
+    @property
+    def throughput(self) -> Statistic | None:
+        metric = self.throughput_metric
+        return self.statistic(metric) if metric else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeftOutRun(Setup):
+    """A run that is in no average, and why."""
+
+    job_id: str | None
+    run_id: str
+    state: str
+    reason: str
+    # What it found before it failed.
+    findings: list[JobFinding]
+    # The later job that did the same work, and gave a valid result.
+    retested_by: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaselineEntry(RunRequest):
+    """A baseline's figures for one configuration, to be shown beside the current ones."""
+
+    # 0 if it was written by hand.
+    run_count: int
+    metrics: dict[Metric, Statistic]
+    measurements: list[Series]
+
+
+@dataclass(frozen=True)
+class NodeSpeed:
+    """A node's median share of its peers' speed, in its newest jobs."""
+
+    node: str
+    speed: float
+    jobs: int
+    is_slow: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Runs by configuration. As JSON, it is also a baseline."""
+
+    schema_version: int = SCHEMA_VERSION
+    llmb_run: str
+    generated_at: str
+    configurations: list[Configuration]
+    invalid: list[LeftOutRun]
+    unfinished: list[LeftOutRun]
+    node_speeds: list[NodeSpeed] = field(default_factory=list)
+    # The rest is filled in only against a baseline, where `configurations` has the judged runs.
+    before: list[BaselineEntry] = field(default_factory=list)
+    # The valid runs since the baseline that a later batch has replaced.
+    earlier_job_ids: list[str | None] = field(default_factory=list)
+    # What those and the baseline's own runs found.
+    earlier_findings: list[JobFinding] = field(default_factory=list)
+
+    @property
+    def findings(self) -> list[JobFinding]:
+        """Those of every run, valid or not, and earlier or not."""
+        return [*self.earlier_findings, *self.findings_of_runs]
+
+    @property
+    def findings_of_runs(self) -> list[JobFinding]:
+        """Those of the runs in `configurations` and `invalid`."""
+        sources: list[Configuration | LeftOutRun] = [*self.configurations, *self.invalid]
+        return [finding for source in sources for finding in source.findings]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricVerdict:
+    """How one metric or measurement compares with the baseline's."""
+
+    verdict: Outcome
+    reason: str | None = None
+    metric: str | None = None
+    labels: Labels = field(default_factory=dict)
+    unit: str | None = None
+    better: Better | None = None
+    baseline: float | None = None
+    current: float | None = None
+    # Above 1 is better than the baseline, whichever direction that is.
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None
+    repeats_needed: int | None = None
+    # How many runs from before the latest batch have narrowed the interval.
+    earlier_runs: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict(MetricVerdict, RunRequest):
+    """How a configuration compares with the baseline. The figures are those of its worst metric."""
+
+    changes: list[str] = field(default_factory=list)
+    slow_nodes: list[str] = field(default_factory=list)
+    job_ids: list[str | None] = field(default_factory=list)
+    # Every metric and measurement that was judged.
+    metrics: list[MetricVerdict] = field(default_factory=list)
+    # Measurements that the baseline has no value for.
+    not_judged: list[str] = field(default_factory=list)
+    findings: list[JobFinding] = field(default_factory=list)
+    # Unless it passes: the parts of the step that grew since the baseline, and by how much.
+    step_growth_s: dict[str, float] = field(default_factory=dict)
+    # What weakens the verdict without changing it.
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The verdicts of the gate."""
+
+    verdicts: list[Verdict]
+    threshold: float
+    # The runs that were judged, and the baseline's figures apart from them.
+    report: Report = field(repr=False)
+
+    def __bool__(self) -> bool:
+        """So that `assert comparison` cannot pass a cluster that failed."""
+        return self.passed
+
+    @property
+    def passed(self) -> bool:
+        return all(verdict.verdict == "pass" for verdict in self.verdicts)

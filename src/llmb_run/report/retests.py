@@ -1,0 +1,145 @@
+"""Finding the later run that shows a failed job or a faulty node to be sound again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from llmb_run.contract.records.measurement import Finding
+from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH, NodeChecks, findings_of
+from llmb_run.contract.records.result import DEVICE_SPEED, Result
+from llmb_run.report.model import JobFinding
+from llmb_run.report.setups import by_setup
+from llmb_run.report.submissions import Plans, Submissions
+from llmb_run.runs.run import Run
+
+# Speeds are held against the median of the same job, which a smaller job may itself drag down.
+_MIN_NODES = {DEVICE_SPEED: 2, PAIR_BANDWIDTH: 3}
+
+
+@dataclass(frozen=True)
+class _Tested:
+    """What a valid run has tested."""
+
+    run: Run
+    nodes: set[str]
+    ranks_per_node: float
+    pairs: set[frozenset[str]]
+
+    @classmethod
+    def of(cls, run: Run, result: Result) -> "_Tested":
+        pairs = set(map(frozenset, NodeChecks.of(result).pair_gb_per_s))
+        return cls(run, set(result.nodes), result.world_size / max(len(result.nodes), 1), pairs)
+
+    def could_find(self, finding: Finding, found_in: "_Tested") -> bool:
+        """Whether this run would have shown the fault, had it still been there."""
+        if not self.nodes.issuperset(finding.nodes or found_in.nodes):
+            return False
+        if self.ranks_per_node < found_in.ranks_per_node:
+            return False  # it may have left the faulty device out
+        if len(self.nodes) < min(len(found_in.nodes), _MIN_NODES.get(finding.check, 1)):
+            return False
+        if finding.check == PAIR_BANDWIDTH and found_in.pairs:
+            return any(pair.issuperset(finding.nodes) for pair in self.pairs)
+        return True
+
+
+class Retests:
+    """Says which failures among some runs have been retested, and by which job.
+
+    Only a later submission retests. A repeat that passes beside one that fails shows a fault that
+    comes and goes.
+    """
+
+    def __init__(self, runs: Sequence[Run], submissions: Submissions, plans: Plans) -> None:
+        self._runs = runs
+        self._submissions = submissions
+        self._plans = plans
+
+    def findings(self, run: Run) -> list[JobFinding]:
+        """A run's findings. Each failing one names the job that has retested it, if one has."""
+        if run.result is None or not run.result.findings:
+            return []
+        found_in = _Tested.of(run, run.result)
+        return [
+            JobFinding(
+                **vars(finding),
+                job_id=run.record.job_id,
+                retested_by=self._job_that_cleared(finding, found_in),
+            )
+            for finding in findings_of(run.result)
+        ]
+
+    def job_that_replaced(self, failed: Run) -> str | None:
+        """The later job that did a failed run's work, and gave a valid result."""
+        replacement = self._replacements.get(failed)
+        return replacement.record.job_id if replacement else None
+
+    @cached_property
+    def _replacements(self) -> dict[Run, Run]:
+        failed = {run for run in self._runs if run.failed}
+        if not failed:
+            return {}
+        # `submit --resume` has replaced a batch's failed runs once it has all that it planned.
+        replacements: dict[Run, Run] = {}
+        with_plan = set()
+        for batch_id in {run.record.batch for run in failed}:
+            for work in self._plans.of(batch_id):
+                with_plan.add(batch_id)
+                valid = [run for run in work.runs if run.fault is None]
+                if valid and len(valid) >= work.job["count"]:
+                    replacements |= {run: valid[-1] for run in work.runs if run in failed}
+        for runs in by_setup(self._runs):
+            newest = next((run for run in reversed(runs) if run.fault is None), None)
+            for run in failed.intersection(runs):
+                if newest is None or not self._submissions.is_later(newest, than=run):
+                    continue
+                if run.record.batch not in with_plan or run.record.batch != newest.record.batch:
+                    replacements.setdefault(run, newest)
+        return replacements
+
+    def _job_that_cleared(self, finding: Finding, found_in: _Tested) -> str | None:
+        if finding.severity != "fail":
+            return None
+        workload = found_in.run.record.workload
+        node = next(iter(finding.nodes), None)
+        last_found = self._last_found[workload, finding.check, frozenset(finding.nodes)]
+        for tested in reversed(self._tested.get((workload, node), [])):
+            if tested.run.record.order <= last_found.record.order:
+                break
+            is_later = self._submissions.is_later(tested.run, than=last_found)
+            if is_later and tested.could_find(finding, found_in):
+                return tested.run.record.job_id
+        return None
+
+    @cached_property
+    def _last_found(self) -> dict[tuple[str, str, frozenset[str]], Run]:
+        """By workload, check and nodes, the last run that had the fault there."""
+        faults = [
+            (run, finding.check, frozenset(finding.nodes))
+            for run in self._runs
+            if run.result
+            for finding in findings_of(run.result)
+            if finding.severity == "fail"
+        ]
+        by_node = {
+            (run.record.workload, check, node): run
+            for run, check, nodes in faults
+            for node in nodes
+        }
+        last_found = {}
+        for run, check, nodes in faults:
+            workload = run.record.workload
+            runs = [run, *(by_node[workload, check, node] for node in nodes)]
+            last_found[workload, check, nodes] = max(runs, key=lambda run: run.record.order)
+        return last_found
+
+    @cached_property
+    def _tested(self) -> dict[tuple[str, str | None], list[_Tested]]:
+        """By workload and node, the valid runs there. Under None are all of the workload's."""
+        by_node: dict[tuple[str, str | None], list[_Tested]] = {}
+        for run in self._runs:
+            if run.result and run.fault is None:
+                tested = _Tested.of(run, run.result)
+                for node in (None, *tested.nodes):
+                    by_node.setdefault((run.record.workload, node), []).append(tested)
+        return by_node

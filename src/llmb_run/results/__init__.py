@@ -1,1 +1,0 @@
-"""From runs to statistics, reports and verdicts."""

@@ -1,1 +1,0 @@
-"""Configurations and nodes over time: their trends, lasting changes and slow nodes."""

@@ -1,1 +1,0 @@
-"""A report and its verdicts as tables, CSV, Markdown, JUnit and HTML."""

@@ -1,0 +1,195 @@
+"""Reading the runs in an archive."""
+
+import os
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import IO, BinaryIO, cast
+
+import zstandard
+
+from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.files import read_json
+from llmb_run.contract.paths import user_path
+from llmb_run.contract.reading import MAX_RECORD_BYTES, MB
+from llmb_run.contract.records.events import EVENTS_FILE
+from llmb_run.contract.records.result import RESULT_FILE
+from llmb_run.runs.record import RECORD_FILE
+from llmb_run.runs.run import EXIT_FILE, STATE_FILE
+from llmb_run.runs.store import Damage, Records, Store, is_job_file, with_results
+
+DAMAGE_FILE = "damaged.json"
+DAMAGE_SCHEMA_VERSION = 1
+_RECORDS = (RECORD_FILE, STATE_FILE, EXIT_FILE, RESULT_FILE, DAMAGE_FILE)
+# Each limit is a floor and a share of the archive's size, which real runs stay far below.
+_FREE_BYTES = 1024 * MB
+_MAX_EXPANSION = 1000
+_FREE_MEMBERS = 100_000
+_MIN_BYTES_PER_MEMBER = 32
+_MAX_HEADER_BYTES = MB
+
+
+@contextmanager
+def archived_records(archive: Path, warn: Warn) -> Iterator[Records]:
+    """The runs in an archive. Their directories last as long as the context."""
+    with tempfile.TemporaryDirectory() as scratch:
+        _unpack(user_path(archive), Path(scratch))
+        records = with_results(Store(Path(scratch)).load(_ignore), _ignore)
+        records = _with_left_out(records, archive, Path(scratch))
+        damaged = [_named_in(archive, damage, scratch) for damage in records.damaged]
+        for damage in damaged:
+            warn(damage.message)
+        yield replace(records, damaged=damaged)
+
+
+def _ignore(message: str) -> None:
+    """Drop a warning that names the temporary folder."""
+
+
+def _with_left_out(records: Records, archive: Path, scratch: Path) -> Records:
+    """Add the damage that the install had, and of which the archive's files show nothing."""
+    try:
+        names = read_json(scratch / DAMAGE_FILE, DAMAGE_SCHEMA_VERSION).get("paths")
+    except FileNotFoundError:
+        return records
+    except UserError as error:
+        raise UserError(str(error).replace(f"{scratch}/", f"{archive}:")) from None
+    if not isinstance(names, list):
+        raise UserError(f"{archive}:{DAMAGE_FILE} lists no paths. Make the archive again.")
+    runs = {run.dir: run for run in records.runs}
+    damaged = {damage.path: damage for damage in records.damaged}
+    for name in names:
+        path = scratch / "workloads" / str(name)
+        is_whole = path in runs and runs[path].result is not None
+        if path not in damaged and not is_whole:
+            message = f"Skipped {path}: it could not be read when it was archived. Repair it."
+            damaged[path] = Damage(path, message, runs.pop(path, None))
+    return Records(list(runs.values()), list(damaged.values()))
+
+
+def _named_in(archive: Path, damage: Damage, scratch: str) -> Damage:
+    """The same damage, with the archive in the place of the folder that it was unpacked to."""
+    message = damage.message.replace(f"{scratch}/workloads/", f"{archive}:")
+    return replace(damage, message=f"{message} Do so in the install, and archive it again.")
+
+
+class _BeyondLimit(Exception):
+    """The archive cannot be one of real runs. The message says why."""
+
+
+class _CountingStream:
+    """A stream that counts what is read from it, and can be held to an allowance."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.position = 0
+        self.last_allowed: int | None = None
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self.position += len(data)
+        if self.last_allowed is not None and self.position > self.last_allowed:
+            raise _BeyondLimit(f"a member's header is larger than {_MAX_HEADER_BYTES // MB} MB")
+        return data
+
+
+def _unpack(path: Path, scratch: Path) -> None:
+    """Unpack an archive's records, and nothing else, into `scratch`."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        with file:
+            for tar, member in _members(file):
+                _unpack_member(tar, member, scratch)
+    except (zstandard.ZstdError, tarfile.TarError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a whole .tar.zst ({error}). Copy it again.") from None
+    except _BeyondLimit as error:
+        raise UserError(
+            f"{path} is refused: {error}. If you trust it, unpack it into an install's `workloads`."
+        ) from None
+
+
+def _members(file: BinaryIO) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
+    """Each member, once its header has been held to the limits and before its data is read."""
+    file_size = os.fstat(file.fileno()).st_size
+    packed = _CountingStream(file)
+    unpacked = _CountingStream(zstandard.ZstdDecompressor().stream_reader(cast(BinaryIO, packed)))
+    # tarfile reads an extended header whole, whatever its size.
+    unpacked.last_allowed = _MAX_HEADER_BYTES
+    count = 0
+    total_size = 0
+    with tarfile.open(fileobj=cast(BinaryIO, unpacked), mode="r|") as tar:
+        while member := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # it would keep every header
+            count += 1
+            total_size += abs(member.size)
+            if count > _FREE_MEMBERS + packed.position // _MIN_BYTES_PER_MEMBER:
+                raise _BeyondLimit(f"it has over {_FREE_MEMBERS:,} members, nearly all empty")
+            allowed_size = _FREE_BYTES + _MAX_EXPANSION * max(file_size, packed.position)
+            if max(total_size, tar.offset) > allowed_size:
+                raise _BeyondLimit(
+                    f"with {member.name[:200]} it unpacks to over 1 GB and {_MAX_EXPANSION:,} "
+                    "times its size"
+                )
+            unpacked.last_allowed = tar.offset + _MAX_HEADER_BYTES
+            yield tar, member
+        # tarfile takes the end of the data, or a garbled header, for the end of the archive.
+        ending = tar.fileobj.read(tarfile.BLOCKSIZE)
+        if count and ending != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it is cut short")
+        while unpacked.read(tarfile.RECORDSIZE):
+            pass  # the checksum, if there is one, comes last
+
+
+def _unpack_member(tar: tarfile.TarFile, member: tarfile.TarInfo, scratch: Path) -> None:
+    copy = _place_of(member.name, scratch)
+    if copy is None:
+        return
+    try:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        _copy(tar, member, copy, scratch)
+    except (IsADirectoryError, FileExistsError):
+        raise tarfile.ReadError(f"it holds {member.name} twice") from None
+
+
+def _copy(tar: tarfile.TarFile, member: tarfile.TarInfo, copy: Path, scratch: Path) -> None:
+    """Where a member cannot be used, leave a file that shows its reader the same fault."""
+    linked = _place_of(member.linkname, scratch) if member.islnk() else None
+    if copy.name not in (*_RECORDS, EVENTS_FILE):
+        copy.touch()  # it only shows that the folder had a job
+    elif linked and linked != copy and linked.is_file():
+        copy.hardlink_to(linked)
+    elif not member.isfile():
+        copy.mkdir()
+    elif copy.name in _RECORDS and member.size > MAX_RECORD_BYTES:
+        with copy.open("wb") as file:
+            file.truncate(MAX_RECORD_BYTES + 1)  # a hole, which takes no space
+    else:
+        source = tar.extractfile(member)
+        assert source
+        with copy.open("wb") as file:
+            shutil.copyfileobj(source, file)
+
+
+def _place_of(name: str, scratch: Path) -> Path | None:
+    """Where to unpack a member. None for one that we have no use for."""
+    parts = PurePosixPath(name).parts
+    if parts[1:] == (DAMAGE_FILE,):
+        return scratch / DAMAGE_FILE
+    if not _is_in_run_folder(parts):
+        return None
+    is_description = parts[-1].startswith("llmb-config_") and is_job_file(parts[-1])
+    if is_description or parts[-1] in (*_RECORDS, EVENTS_FILE):
+        return scratch.joinpath("workloads", *parts[1:])
+    return None
+
+
+def _is_in_run_folder(parts: Sequence[str]) -> bool:
+    """Whether this is ROOT/WORKLOAD/experiments/NAME/NUMBER/FILE."""
+    return len(parts) == 6 and ".." not in parts and parts[2] == "experiments"

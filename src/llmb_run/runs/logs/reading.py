@@ -1,0 +1,64 @@
+"""Reading a job's log, which may be huge or still growing."""
+
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from llmb_run.contract.reading import MB, open_stored
+
+_BLOCK = 64 * 1024
+_MAX_TAIL_BYTES = 32 * MB
+_MAX_LINE = MB
+
+
+def log_lines(path: Path) -> Iterator[str]:
+    """Each line without its line break, and a very long one in pieces. None if there is no file."""
+    try:
+        file = open_stored(path)
+    except FileNotFoundError:
+        return
+    with io.TextIOWrapper(file, "utf-8", "replace") as text:
+        while line := text.readline(_MAX_LINE):
+            yield line.removesuffix("\n")
+
+
+def tail(path: Path, lines: int) -> list[str]:
+    """The last lines, as far as the last 32 MB hold them; none if there is no such file."""
+    return tail_bytes(path, lines, _MAX_TAIL_BYTES)[0].decode(errors="replace").splitlines()
+
+
+def tail_bytes(path: Path, lines: int, max_bytes: int | None = None) -> tuple[bytes, int]:
+    """The last lines as bytes, and the offset at which they end."""
+    try:
+        file = open_stored(path)
+    except FileNotFoundError:
+        return b"", 0
+    with file:
+        end = start = file.seek(0, os.SEEK_END)
+        blocks: list[bytes] = []
+        newlines = 0
+        earliest = 0 if max_bytes is None else max(end - max_bytes, 0)
+        while start > earliest and newlines <= lines:
+            size = min(start, _BLOCK)
+            start = file.seek(start - size)
+            blocks.append(file.read(size))
+            newlines += blocks[-1].count(b"\n")
+    kept = b"".join(reversed(blocks)).splitlines(keepends=True)[-lines:] if lines else []
+    return b"".join(kept), end
+
+
+def read_from(path: Path, offset: int) -> bytes:
+    """What the file holds from this offset on; nothing if there is no such file."""
+    try:
+        with open_stored(path) as file:
+            file.seek(offset)
+            return file.read()
+    except FileNotFoundError:
+        return b""
+
+
+def ends_mid_line(path: Path) -> bool:
+    """Whether the last line lacks its line break."""
+    last_line, _ = tail_bytes(path, 1, max_bytes=1)
+    return last_line != b"" and not last_line.endswith(b"\n")

@@ -1,0 +1,1 @@
+"""Finding and masking the secrets in a run's files."""

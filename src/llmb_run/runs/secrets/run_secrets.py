@@ -1,0 +1,98 @@
+"""The secrets that a run's files may hold, and removing them from its logs once it has ended."""
+
+import contextlib
+import glob
+import os
+import re
+import shlex
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import read_json
+from llmb_run.contract.reading import read_stored_bytes
+from llmb_run.contract.records.result import RESULT_FILE, SCHEMA_VERSION
+from llmb_run.contract.secrets.masking import is_ordinary, scrubbed, secret_values
+from llmb_run.runs.record import secrets_in_clear
+from llmb_run.runs.run import Run
+from llmb_run.runs.secrets.fingerprints import read_fingerprints, secrets_in
+from llmb_run.runs.secrets.scrubbing import Scrubber
+
+# The job's script leaves this if its node has no Python that could mask its output.
+UNMASKED_FILE = ".unmasked"
+# Any other native job has masked its log, and a large one is not worth reading again.
+_LARGE_BYTES = 16 * 1024 * 1024
+_LOG_SUFFIXES = (".out", ".err", ".log")
+# These hold the recipe's code and weights.
+_NO_LOGS_IN = {"code", "checkpoints", "model"}
+
+
+def scrubber_of(run: Run, names: Collection[str] = (), values: Collection[str] = ()) -> Scrubber:
+    """A scrubber of these names and values, and of all that the run itself tells of its secrets."""
+    known = {*values, *secrets_in_clear(run.dir, names)}
+    # An earlier release stored some of the config's secrets in clear, in these two.
+    known.update(secret_values(_exported(run)))
+    with contextlib.suppress(UserError, OSError):
+        environment = read_json(run.dir / RESULT_FILE, SCHEMA_VERSION).get("environment")
+        if isinstance(environment, dict):
+            known.update(secret_values(environment))
+    scrubber = Scrubber(names, known)
+    # A user outside the install's group may not read them.
+    with contextlib.suppress(UserError, OSError):
+        return replace(scrubber, fingerprints=read_fingerprints(run.dir))
+    return scrubber
+
+
+def without_secrets(message: str, run: Run) -> str:
+    """A scheduler's message about the run, masked. Its words stay, as they tell errors apart."""
+    found = secrets_in(message, scrubber_of(run).fingerprints)
+    return scrubbed(message, [value for value in found if not is_ordinary(value)])
+
+
+def scrub_logs(run: Run, scrubber: Scrubber, warn: Callable[[str], None]) -> bool:
+    """Overwrite the secrets in an ended job's logs. False if one of them still has some."""
+    return overwrite_logs(_log_files(run), scrubber, warn)
+
+
+def overwrite_logs(logs: Iterable[Path], scrubber: Scrubber, warn: Callable[[str], None]) -> bool:
+    """Overwrite the secrets in these files. False if one of them still has some."""
+    is_clean = True
+    for path in logs:
+        try:
+            scrubber.overwrite(path)
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            warn(f"Cannot mask the secrets in {path}: {error.strerror}.")
+            is_clean = False
+    return is_clean
+
+
+def _exported(run: Run) -> dict[str, str]:
+    """The variables that a native job's script sets."""
+    variables = {}
+    for path in run.dir.glob("job.s*"):
+        with contextlib.suppress(UserError, OSError):
+            script = read_stored_bytes(path).decode(errors="surrogateescape")
+            for name, word in re.findall(r"(?m)^export (\w+)=(.*)$", script):
+                with contextlib.suppress(ValueError):
+                    variables[name] = " ".join(shlex.split(word))
+    return variables
+
+
+def _log_files(run: Run) -> list[Path]:
+    roots = {run.dir, run.output_dir}
+    if run.dir != run.output_dir and run.dir.is_relative_to(run.output_dir):
+        # A plain sbatch recipe writes to its workload's folder, which has other jobs' files too.
+        pattern = f"*_{glob.escape(str(run.record.job_id))}"
+        roots = {run.dir, *run.output_dir.glob(pattern), *run.dir.parents[1].glob(pattern)}
+    paths = set(run.logs())
+    for root in roots:
+        for folder, subfolders, names in os.walk(root):
+            subfolders[:] = set(subfolders) - _NO_LOGS_IN
+            paths.update(Path(folder, name) for name in names if name.endswith(_LOG_SUFFIXES))
+    files = {path for path in paths if path.is_file() and not path.is_symlink()}
+    if run.native and not (run.dir / UNMASKED_FILE).exists():
+        files -= {path for path in files & set(run.logs()) if path.stat().st_size > _LARGE_BYTES}
+    return sorted(files)

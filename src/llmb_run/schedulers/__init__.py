@@ -1,0 +1,1 @@
+"""The schedulers, each in its own folder behind one registry."""

@@ -1,0 +1,1 @@
+"""What the schedulers' doctor checks share."""

@@ -1,0 +1,36 @@
+"""What Kubernetes' Job controller does when one of a job's pods fails.
+
+A Job that fails deletes its active pods, and their logs with them. So once the ranks have started,
+a pod fails only its own index, and the supervisors end the others. The Job fails after the last.
+"""
+
+from llmb_run.config.cluster.pod_template import CONTAINER
+from llmb_run.contract.files import Json
+from llmb_run.planning.job import NativeJob
+from llmb_run.schedulers.kubeflow.pod import exit_codes
+
+# How often a pod is replaced that no rule matches, such as one that its node has rejected.
+_REPLACEMENTS = 10
+
+
+def failure_policy(job: NativeJob, is_worker: bool) -> Json:
+    """Return these fields of the spec of a Job: MPI's workers', or the one that has rank 0."""
+    rules = [_on_exit("Ignore", "In", exit_codes.GAVE_WAY)]
+    # Its peers would wait in vain, and have no log to lose yet. Those of a check do not wait.
+    if not job.is_check:
+        rules.append(_on_exit("FailJob", "In", *exit_codes.NEVER_STARTED))
+    # A worker is replaced instead: if its Job failed, JobSet would delete the launcher's.
+    if not is_worker:
+        disrupted = [{"type": "DisruptionTarget", "status": "True"}]
+        rules.append(_on_exit("FailIndex", "NotIn", 0))
+        rules.append({"action": "FailIndex", "onPodConditions": disrupted})
+    return {
+        "completionMode": "Indexed",
+        "backoffLimitPerIndex": _REPLACEMENTS,
+        "podFailurePolicy": {"rules": rules},
+    }
+
+
+def _on_exit(action: str, operator: str, *codes: int) -> Json:
+    requirement = {"containerName": CONTAINER, "operator": operator, "values": list(codes)}
+    return {"action": action, "onExitCodes": requirement}

@@ -1,0 +1,184 @@
+"""How a job's pods start together and learn of each other's end. Each is linked to pod 0.
+
+A pod says `hello`, and pod 0 answers `go` once all have. Pod 0 then passes on any `failure`, and
+sends its `output` to pod 1. Either side leaves with `end`, which the other answers with `bye`.
+"""
+
+import socket
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from llmb_run.contract.records.events import ECHO_PREFIX
+from llmb_run.schedulers.kubeflow.pod.link import Link, say_goodbye
+
+# The pod that keeps a copy of pod 0's events, and how many of its other lines.
+_KEEPER = 1
+_KEPT_LINES = 200
+_RETRY_S = 1
+
+
+class Peers:
+    """The other pods of a job. This base class is for a pod that has none."""
+
+    def __init__(self) -> None:
+        # What happened to the first pod that failed.
+        self.failure: str | None = None
+        self.first_pod_has_ended = False
+
+    def have_gathered(self) -> bool:
+        """Look whether all pods are up."""
+        return True
+
+    def missing(self) -> str:
+        """Say which pods are not up yet."""
+        return ""
+
+    def keep_in_touch(self, output: Sequence[str]) -> None:
+        """Bring `failure` and `first_pod_has_ended` up to date. `output` is this pod's latest."""
+
+    def leave(self, failure: str | None, is_being_deleted: bool) -> None:
+        """Tell the others how this pod ends."""
+
+
+class FirstPod(Peers):
+    """Pod 0's side."""
+
+    def __init__(self, job: str, port: int, count: int) -> None:
+        super().__init__()
+        self._job = job
+        self._others = {str(number) for number in range(1, count)}
+        both = socket.has_dualstack_ipv6()
+        self._listener = socket.create_server(
+            ("", port),
+            family=socket.AF_INET6 if both else socket.AF_INET,
+            backlog=max(count, 128),
+            dualstack_ipv6=both,
+        )
+        self._listener.setblocking(False)
+        self._callers: list[Link] = []
+        self._links: dict[str, Link] = {}
+
+    def have_gathered(self) -> bool:
+        self._accept_callers()
+        for link in self._callers:
+            for kind, text in link.exchange():
+                job, _, number = text.partition(" ")
+                if kind == "hello" and job == self._job and number in self._others:
+                    self._links[number] = link
+        # Until the start, a pod may be replaced.
+        self._callers = [link for link in self._callers if link.is_open]
+        self._links = {number: link for number, link in self._links.items() if link.is_open}
+        if self._links.keys() != self._others:
+            return False
+        self._listener.close()
+        self._tell_all("go")
+        return True
+
+    def missing(self) -> str:
+        return "pod " + ", ".join(sorted(self._others - self._links.keys(), key=int))
+
+    def keep_in_touch(self, output: Sequence[str]) -> None:
+        if keeper := self._links.get(str(_KEEPER)):
+            for line in output:
+                keeper.send("output", line)
+        for number, link in list(self._links.items()):
+            for kind, text in link.exchange():
+                if kind == "failure":
+                    self._spread(text)
+                elif kind == "end":
+                    link.send("bye")
+                    link.exchange()
+                    del self._links[number]
+            if number in self._links and not link.is_open:
+                self._spread(f"pod {number} is gone")
+
+    def leave(self, failure: str | None, is_being_deleted: bool) -> None:
+        if failure:
+            self._spread(failure)
+        say_goodbye(list(self._links.values()), "deleted" if is_being_deleted else "")
+
+    def _accept_callers(self) -> None:
+        try:
+            while True:
+                self._callers.append(Link(self._listener.accept()[0]))
+        except (BlockingIOError, ConnectionError):
+            return
+
+    def _spread(self, failure: str) -> None:
+        if self.failure is None:
+            self.failure = failure
+            self._tell_all("failure", failure)
+
+    def _tell_all(self, kind: str, text: str = "") -> None:
+        for link in self._links.values():
+            link.send(kind, text)
+
+
+class OtherPod(Peers):
+    """The side of every pod but the first."""
+
+    def __init__(self, job: str, address: tuple[str, int], number: int, patience_s: float) -> None:
+        super().__init__()
+        self._hello = f"{job} {number}"
+        self._address = address
+        self._is_keeper = number == _KEEPER
+        self._patience_s = patience_s
+        self._link: Link | None = None
+        self._may_go = False
+        self._first_log_stays = False
+        self._events: list[str] = []
+        self._last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
+
+    def have_gathered(self) -> bool:
+        if self._link is None or not self._link.is_open:
+            try:
+                self._link = Link(socket.create_connection(self._address, _RETRY_S))
+            except OSError:  # pod 0 has no address yet, or does not listen yet
+                time.sleep(_RETRY_S)
+                return False
+            self._link.send("hello", self._hello)
+        self.keep_in_touch([])
+        return self._may_go
+
+    def missing(self) -> str:
+        if self._link and self._link.is_open:
+            return "the other pods"
+        return f"pod 0 ({self._address[0]}, port {self._address[1]})"
+
+    def keep_in_touch(self, output: Sequence[str]) -> None:
+        if self._link is None:
+            return
+        for kind, text in self._link.exchange():
+            if kind == "go":
+                self._may_go = True
+            elif kind == "output":
+                (self._events if ECHO_PREFIX in text else self._last_lines).append(text)
+            elif kind == "failure":
+                self.failure = self.failure or text
+            elif kind == "end":
+                self.first_pod_has_ended = True
+                self._first_log_stays = text != "deleted"
+                self._link.send("bye")
+        if self._may_go and not self._link.is_open and not self.first_pod_has_ended:
+            self.first_pod_has_ended = True
+            self.failure = self.failure or "pod 0 is gone"
+
+    def leave(self, failure: str | None, is_being_deleted: bool) -> None:
+        if self._link is None:
+            return
+        if failure:
+            self._link.send("failure", failure)
+        if self._is_keeper and (failure or self.failure) and not is_being_deleted:
+            self._save_first_log()
+        say_goodbye([self._link], "")
+
+    def _save_first_log(self) -> None:
+        """Print the copy of pod 0's output, unless that pod ends in a way that keeps its log."""
+        deadline = time.monotonic() + self._patience_s
+        while not self.first_pod_has_ended and time.monotonic() < deadline:
+            self.keep_in_touch([])
+            time.sleep(0.1)
+        if not self._first_log_stays:
+            heading = "llmb-run: The log of pod 0 may be lost. Its last lines were:"
+            print(heading, *self._last_lines, *self._events, sep="\n", flush=True)

@@ -1,0 +1,145 @@
+"""What a pod's status says about it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from llmb_run.config.cluster.pod_template import CONTAINER
+from llmb_run.contract.files import Json
+from llmb_run.schedulers.kubeflow.pod import exit_codes
+
+# The reasons of a container that never ran, or that the kubelet has lost with its log.
+_WITHOUT_LOG = ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
+
+
+@dataclass(frozen=True)
+class Pod:
+    """A pod, as the API server lists it."""
+
+    item: Json
+
+    @property
+    def name(self) -> str:
+        return str(self.item["metadata"]["name"])
+
+    @property
+    def node(self) -> str:
+        return str(self.item["spec"].get("nodeName", "no node"))
+
+    @property
+    def created_at(self) -> float:
+        return epoch(self.item["metadata"]["creationTimestamp"])
+
+    @property
+    def grace_s(self) -> int:
+        return int(self.item["spec"].get("terminationGracePeriodSeconds", 0))
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._status.get("phase", "Pending") == "Pending")
+
+    @property
+    def is_being_deleted(self) -> bool:
+        return "deletionTimestamp" in self.item["metadata"]
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._ending.get("exitCode")
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether it ended before the job began, in a way that gets it a successor."""
+        was_rejected = (
+            self._status.get("phase") == "Failed"
+            and self._status.get("reason") not in (None, "DeadlineExceeded")
+            and not self._container
+        )
+        return was_rejected or self.exit_code == exit_codes.GAVE_WAY
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has failed for good. Suspending a job deletes its pods, and is no failure."""
+        failed = self._status.get("phase") == "Failed"
+        return failed and not self.is_replaced and not self.is_being_deleted
+
+    @property
+    def has_log(self) -> bool:
+        """Whether its container has run, and the kubelet should have what it printed."""
+        if self._ending:
+            return self._ending.get("reason") not in _WITHOUT_LOG
+        return self._status.get("phase") in ("Running", "Succeeded")
+
+    @property
+    def started_at(self) -> float | None:
+        """When its container started, which is after the image was pulled."""
+        state = self._ending or self._container.get("state", {}).get("running", {})
+        timestamp = state.get("startedAt") or self._status.get("startTime")
+        return epoch(timestamp) if timestamp and self.has_log else None
+
+    @property
+    def ended_at(self) -> float:
+        """When its container ended. If that is not known, a time before it."""
+        timestamp = self._ending.get("finishedAt")
+        return epoch(timestamp) if timestamp else self.started_at or self.created_at
+
+    @property
+    def image_id(self) -> str | None:
+        """The image with its digest, once it has been pulled."""
+        return self._container.get("imageID") or None
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why it or its containers wait or have ended, then why it is not scheduled."""
+        return [item["reason"] for item in self._explanations()]
+
+    @property
+    def trouble(self) -> str:
+        """What Kubernetes says of it beyond an exit code, on one line."""
+        plain = ("Completed", "Error", "ContainerCreating", "PodInitializing")
+        texts = [
+            f"{item['reason']}: {item['message']}" if item.get("message") else item["reason"]
+            for item in self._explanations()
+            if item["reason"] not in plain
+        ]
+        texts += [
+            f"its init container {container['name']} ended with exit status {code}"
+            for container in self._status.get("initContainerStatuses", ())
+            if (code := container["state"].get("terminated", {}).get("exitCode"))
+            and not self.has_log
+        ]
+        return " ".join("; ".join(texts).split())
+
+    @property
+    def _status(self) -> Json:
+        return dict(self.item.get("status", {}))
+
+    @property
+    def _container(self) -> Json:
+        statuses = self._status.get("containerStatuses", ())
+        return next((status for status in statuses if status["name"] == CONTAINER), {})
+
+    @property
+    def _ending(self) -> Json:
+        return dict(self._container.get("state", {}).get("terminated", {}))
+
+    def _explanations(self) -> list[Json]:
+        status = self._status
+        starters = () if self.has_log else status.get("initContainerStatuses", ())
+        items = [
+            status,
+            *(
+                state
+                for container in [*starters, self._container]
+                for state in container.get("state", {}).values()
+            ),
+            *(
+                condition
+                for condition in status.get("conditions", ())
+                if condition["type"] in ("PodScheduled", "DisruptionTarget")
+            ),
+        ]
+        return [item for item in items if item.get("reason")]
+
+
+def epoch(timestamp: str) -> float:
+    """Convert a time as Kubernetes writes it."""
+    return datetime.fromisoformat(timestamp.replace("Z", "+00:00")).timestamp()

@@ -1,0 +1,153 @@
+"""The Kubeflow Trainer scheduler."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from llmb_run.config.cluster.pod_volume import POD_VOLUME
+from llmb_run.contract.errors import SystemFailure, UserError
+from llmb_run.planning.job import Job, NativeJob, native_jobs
+from llmb_run.runs.run import Run
+from llmb_run.runs.snapshot import Snapshot
+from llmb_run.runs.state import CANCELLED, Status
+from llmb_run.schedulers.base import Halted, InDoubt, Refused, Scheduler
+from llmb_run.schedulers.commands import CommandResult
+from llmb_run.schedulers.doctor.checks import DoctorCheck
+from llmb_run.schedulers.kubeflow import doctor, images, manifest, state
+from llmb_run.schedulers.kubeflow.client import (
+    TRAIN_JOBS,
+    Kubectl,
+    KubectlFailure,
+    classify,
+    current_client,
+)
+from llmb_run.schedulers.kubeflow.handle import KubeflowHandle, current_name
+from llmb_run.schedulers.kubeflow.installer import KubeflowInstaller
+from llmb_run.schedulers.kubeflow.pod_spec import server_problem, site_container
+from llmb_run.schedulers.scripts.quoting import quote
+from llmb_run.schedulers.scripts.runtime import input_paths
+
+_DOCUMENT_SEPARATOR = "\n---\n"
+
+
+class Kubeflow(Scheduler):
+    """Creates a TrainJob for each job. Its code travels in a ConfigMap, its events in the log."""
+
+    script_name = "trainjob.yaml"
+    installer = KubeflowInstaller
+
+    def render(self, job: NativeJob, run_dir: Path, code: Snapshot) -> str:
+        return manifest.render(self.cluster, job, run_dir, code)
+
+    def handle(self, job: NativeJob, run_dir: Path) -> KubeflowHandle:
+        settings = self.cluster.config.kubeflow
+        return KubeflowHandle(
+            name=manifest.object_name(job, run_dir),
+            owns_secret=bool(job.spec.secrets) and not settings.secret,
+            has_volume=bool(settings.volume_claim),
+            time_limit_s=job.allocation.time_limit_s,
+            context=self._current_client.context,
+            namespace=self._current_client.namespace,
+            is_supervised=True,
+            needs_every_pod=not job.is_check,
+        )
+
+    def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
+        handle = KubeflowHandle.of(run)
+        if handle.name is None:
+            raise Refused("Its record was rebuilt, and lacks the namespace. Submit it again.")
+        if run.record.earlier_job_ids and not handle.has_volume:
+            raise Refused(
+                "It ran with no kubeflow.volume_claim, so nothing is left to resume. Submit it "
+                "again."
+            )
+        name = current_name(run)
+        text = (run.dir / self.script_name).read_text().replace(handle.name, name)
+        *dependencies, train_job = text.split(_DOCUMENT_SEPARATOR)
+        if handle.owns_secret:
+            dependencies.append(manifest.render_secret(name, secrets))
+        client = handle.client(self.cluster.config.kubeflow)
+        # In two calls: kubectl goes on after an error, and the TrainJob must not start alone.
+        result = client.run("create", "--filename=-", stdin=_DOCUMENT_SEPARATOR.join(dependencies))
+        if not result.ok:
+            _raise_unless_created(run, client, result, may_exist=False)
+        result = client.run("create", "--filename=-", stdin=train_job)
+        if not result.ok:
+            _raise_unless_created(run, client, result, may_exist=True)
+        run.save(job_id=name)
+
+    def why_misplaced(self, run: Run) -> str | None:
+        # The manifest names no path of the install, so a move does no harm.
+        if run.is_copy:
+            return f"it is a copy, and would write to the volume's folder of {run.origin}"
+        return None
+
+    def poll(self, runs: Sequence[Run]) -> list[Status]:
+        return state.poll(runs, self.cluster.config.kubeflow, self.warn)
+
+    def cancel(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            client = KubeflowHandle.of(run).client(self.cluster.config.kubeflow)
+            state.save_log(run, client, self.warn)
+            deleted = state.delete_objects(run, client)
+            if not deleted.ok:
+                raise SystemFailure(deleted.error)
+            state.record_end(run, Status(CANCELLED, current_name(run), run.status.elapsed_s))
+
+    def doctor_checks(self, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
+        return doctor.checks(self.cluster, jobs)
+
+    def job_problems(self, job: NativeJob) -> list[str]:
+        return images.problems(self.cluster, job)
+
+    def preflight(self, jobs: Sequence[Job]) -> None:
+        native = native_jobs(jobs)
+        for job in native:
+            manifest.check_job(self.cluster, job)
+            self._warn_about(job)
+        # This also refuses a user who is not logged in before the batch is recorded.
+        client = self._current_client
+        if native and self.cluster.config.kubeflow.pod_template:
+            pod = manifest.sample_pod(self.cluster, native[0])
+            if problem := server_problem(self.cluster, client, pod):
+                raise UserError(problem)
+
+    def drain_command(self, nodes: Sequence[str], reason: str) -> str:
+        return f"kubectl cordon {' '.join(map(quote, nodes))}"
+
+    def _warn_about(self, job: NativeJob) -> None:
+        settings = self.cluster.config.kubeflow
+        mounts = site_container(settings).get("volumeMounts", ())
+        mounted = (POD_VOLUME, *(mount["mountPath"] for mount in mounts))
+        for path in input_paths(job):
+            if not path.startswith(mounted):
+                self.warn(
+                    f"Pods see {path} only if it is in the image. The volume is at {POD_VOLUME}."
+                )
+        if images.image_of(self.cluster, job) == images.OPEN_DATA_HUB.name:
+            self.warn(
+                f"The tag of {images.OPEN_DATA_HUB.name} moves with each build. For runs that can "
+                "be compared, set kubeflow.image to the digest at the end of a job's log."
+            )
+
+    @cached_property
+    def _current_client(self) -> Kubectl:
+        return current_client(self.cluster.config.kubeflow)
+
+
+def _raise_unless_created(
+    run: Run, client: Kubectl, failed: CommandResult, may_exist: bool
+) -> None:
+    """Clean up after a failed `create` and raise, unless the TrainJob exists after all."""
+    if classify(failed) is KubectlFailure.ALREADY_EXISTS:
+        raise Refused(f"{failed.error}\nAn earlier install in the same folder left it. Delete it.")
+    found = client.run("get", TRAIN_JOBS, current_name(run), "--ignore-not-found", "--output=name")
+    if may_exist and not found.ok:
+        raise InDoubt(f"{failed.error} The job may yet exist; `llmb-run jobs` will then find it.")
+    if found.out.strip():
+        return
+    state.delete_objects(run, client)
+    message = f"{failed.error}\n`llmb-run doctor` checks the set-up."
+    if found.ok:
+        raise Refused(message)
+    raise Halted(message)

@@ -1,0 +1,195 @@
+"""Reading the state of TrainJobs, and saving each one's log and end before it is deleted."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from llmb_run.config.cluster.kubeflow import KubeflowSettings as Settings
+from llmb_run.contract.errors import Warn
+from llmb_run.contract.files import Json, write_json
+from llmb_run.runs import state
+from llmb_run.runs.record import SCHEMA_VERSION
+from llmb_run.runs.run import EXIT_FILE, Run
+from llmb_run.runs.state import Status
+from llmb_run.schedulers.commands import CommandResult
+from llmb_run.schedulers.kubeflow.client import JOB_KINDS, TRAIN_JOBS, Kubectl
+from llmb_run.schedulers.kubeflow.handle import KubeflowHandle, current_name
+from llmb_run.schedulers.kubeflow.logs import fetch_log, image_ids, note_pods
+from llmb_run.schedulers.kubeflow.manifest import MANAGED_LABELS
+from llmb_run.schedulers.kubeflow.pod import exit_codes
+from llmb_run.schedulers.kubeflow.pod_status import Pod, epoch
+
+_JOB_SET_LABEL = "jobset.sigs.k8s.io/jobset-name"
+# How much longer than their grace period the peers of a failed pod may take to end.
+_WIND_DOWN_S = 60
+
+
+def poll(runs: Sequence[Run], settings: Settings, warn: Warn) -> list[Status]:
+    """Return each run's status, from one listing for each context and namespace."""
+    listings: dict[tuple[str | None, str | None], list[Json] | None] = {}
+    statuses = []
+    for run in runs:
+        client = KubeflowHandle.of(run).client(settings)
+        place = (client.context, client.namespace)
+        if place not in listings:
+            listings[place] = _list_objects(client, warn)
+        statuses.append(_poll_one(run, client, listings[place], warn))
+    return statuses
+
+
+def save_log(run: Run, client: Kubectl, warn: Warn) -> None:
+    """Fetch the log of a job that is about to be deleted."""
+    pods = _pods_of(current_name(run), _list_objects(client, warn) or [])
+    problem = fetch_log(run, client, pods).problem
+    if pods and problem:
+        warn(f"Some of the log of {current_name(run)} is lost ({problem}).")
+    note_pods(run, pods)
+
+
+def delete_objects(run: Run, client: Kubectl) -> CommandResult:
+    """Delete the TrainJob and the objects that were made for it."""
+    kinds = ",".join(_kinds_of(run))
+    return client.run("delete", kinds, current_name(run), "--ignore-not-found", "--wait=false")
+
+
+def record_end(run: Run, status: Status) -> None:
+    """Write exit.json, which alone tells how the job ended once its objects are deleted."""
+    completed = status.state == state.COMPLETED
+    write_json(
+        run.dir / EXIT_FILE,
+        {
+            "schema_version": SCHEMA_VERSION,
+            "job_id": status.job_id,
+            "exit_code": 0 if completed else 1,
+            "elapsed_s": status.elapsed_s,
+            "stop": "" if completed else status.state,
+        },
+    )
+
+
+def _list_objects(client: Kubectl, warn: Warn) -> list[Json] | None:
+    """Return our TrainJobs and pods, or None if the server did not answer."""
+    selector = ",".join(f"{key}={value}" for key, value in MANAGED_LABELS.items())
+    result = client.run("get", f"{TRAIN_JOBS},pods", f"--selector={selector}", "--output=json")
+    if not result.ok:
+        last_line = result.error.rpartition("\n")[2]
+        warn(f"Kubernetes gave no state: {last_line}")
+        return None
+    return list(json.loads(result.out)["items"])
+
+
+def _poll_one(run: Run, client: Kubectl, listing: list[Json] | None, warn: Warn) -> Status:
+    name = current_name(run)
+    objects = listing or []
+    jobs = [
+        item for item in objects if item["kind"] == "TrainJob" and item["metadata"]["name"] == name
+    ]
+    if not jobs:
+        return _status_without_job(run, server_answered=listing is not None)
+    pods = _pods_of(name, objects)
+    fetched = fetch_log(run, client, pods)
+    status = _status_of(jobs[0], pods, KubeflowHandle.of(run), fetched.has_events)
+    if not status.ended:
+        return status
+    record_end(run, status)
+    note_pods(run, pods)
+    if len(image_ids(pods)) > 1:
+        warn(f"The pods of {name} ran different builds of their image. Name it by its digest.")
+    if fetched.problem:
+        warn(
+            f"The log of {name} could not be fetched: {fetched.problem}. `llmb-run jobs refresh "
+            f"{name}` tries again, and `kubectl delete {','.join(_kinds_of(run))} {name}` gives up."
+        )
+    # The original of a copied install has yet to fetch the log.
+    elif not run.is_copy and not (deleted := delete_objects(run, client)).ok:
+        warn(f"TrainJob {name} has ended, but could not be deleted: {deleted.error}")
+    return status
+
+
+def _pods_of(name: str, objects: Sequence[Json]) -> list[Pod]:
+    return [
+        Pod(item)
+        for item in objects
+        if item["kind"] == "Pod" and item["metadata"]["labels"].get(_JOB_SET_LABEL) == name
+    ]
+
+
+def _kinds_of(run: Run) -> list[str]:
+    return [*JOB_KINDS, "secrets"] if KubeflowHandle.of(run).owns_secret else list(JOB_KINDS)
+
+
+def _status_without_job(run: Run, server_answered: bool) -> Status:
+    if recorded := run.script_status():
+        # `record_end` keeps the state in the place of the reason for a stop.
+        if recorded.reason in state.ENDED:
+            return replace(recorded, state=recorded.reason)
+        return recorded
+    if run.record.job_id is not None:
+        return Status(state.PURGED if server_answered else state.UNKNOWN, current_name(run))
+    return Status(state.NOT_SUBMITTED if server_answered else state.SUBMITTING)
+
+
+def _status_of(
+    job: Json, all_pods: Sequence[Pod], handle: KubeflowHandle, has_events: bool
+) -> Status:
+    """Work out a TrainJob's state. It has no condition for running, and none for a time-out."""
+    name = job["metadata"]["name"]
+    conditions = {
+        condition["type"]: condition
+        for condition in job.get("status", {}).get("conditions", ())
+        if condition["status"] == "True"
+    }
+    pods = [pod for pod in all_pods if not pod.is_replaced]
+    # The ranks start when the last pod is up.
+    has_begun = has_events or sum(pod.has_log for pod in pods) >= job["spec"]["trainer"]["numNodes"]
+    end = conditions.get("Failed") or conditions.get("Complete")
+    until = epoch(end["lastTransitionTime"]) if end else time.time()
+    starts = [pod.started_at for pod in pods if pod.started_at]
+    elapsed_s = max(round(until - max(starts, default=until)), 0) if has_begun else 0
+
+    if "Failed" in conditions:
+        failed_as = _kind_of_failure(pods, has_begun)
+        if not handle.is_supervised and failed_as == state.FAILED:
+            # Its Job had the deadline, and Kubernetes has deleted the pods that reached it.
+            age_s = until - epoch(job["metadata"]["creationTimestamp"])
+            has_own_end = any(pod.has_failed for pod in pods)
+            if not has_own_end and handle.time_limit_s and age_s >= handle.time_limit_s:
+                return Status(
+                    state.TIMEOUT, name, round(age_s), conditions["Failed"].get("message")
+                )
+        return Status(failed_as, name, elapsed_s, conditions["Failed"].get("message"))
+    if "Complete" in conditions:
+        return Status(state.COMPLETED, name, elapsed_s)
+    if "Suspended" in conditions:
+        return Status(state.PENDING, name, reason="Suspended")
+    if handle.needs_every_pod and (failed := _awaited_in_vain(pods, has_begun)):
+        if has_begun:
+            elapsed_s = max(round(failed.ended_at - max(starts, default=failed.ended_at)), 0)
+        return Status(_kind_of_failure(pods, has_begun), name, elapsed_s, f"{failed.name} failed")
+    if has_begun:
+        return Status(state.RUNNING, name, elapsed_s)
+    reasons = [reason for pod in [*pods, *all_pods] for reason in pod.reasons]
+    return Status(state.PENDING, name, reason=reasons[0] if reasons else None)
+
+
+def _awaited_in_vain(pods: Sequence[Pod], has_begun: bool) -> Pod | None:
+    """Return a failed pod whose peers will not end by themselves, so that the job never would.
+
+    Before the start they have not heard from it. Later, one of them may be on a dead node.
+    """
+    for pod in pods:
+        is_overdue = time.time() > pod.ended_at + pod.grace_s + _WIND_DOWN_S
+        if pod.has_failed and (is_overdue or not has_begun):
+            return pod
+    return None
+
+
+def _kind_of_failure(pods: Sequence[Pod], has_begun: bool) -> str:
+    reasons = [reason for pod in pods for reason in pod.reasons]
+    if "OOMKilled" in reasons:
+        return "OUT_OF_MEMORY"
+    reached_deadline = has_begun and "DeadlineExceeded" in reasons
+    if reached_deadline or any(pod.exit_code == exit_codes.TIMED_OUT for pod in pods):
+        return state.TIMEOUT
+    return state.FAILED

@@ -1,0 +1,117 @@
+"""The local scheduler."""
+
+import fcntl
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from llmb_run.config.problems import ProblemWithFix
+from llmb_run.contract.errors import SystemFailure
+from llmb_run.contract.records.host import node_name
+from llmb_run.contract.records.spec import STOP_FILE
+from llmb_run.planning.job import NativeJob
+from llmb_run.runs.run import Run
+from llmb_run.runs.snapshot import Snapshot
+from llmb_run.runs.state import Status
+from llmb_run.runs.store import Store
+from llmb_run.schedulers.base import Refused, Scheduler
+from llmb_run.schedulers.doctor.checks import DoctorCheck
+from llmb_run.schedulers.local import doctor, supervisor
+from llmb_run.schedulers.local.installer import LocalInstaller
+from llmb_run.schedulers.local.state import LocalHandle, status_of
+from llmb_run.schedulers.node_pool import NodePool
+from llmb_run.schedulers.scripts.render import render_script
+
+
+class Local(Scheduler):
+    """Starts a supervisor process for each job, which waits its turn and outlives the launcher."""
+
+    script_name = "job.sh"
+    installer = LocalInstaller
+    # A poll only reads files.
+    max_poll_interval_s = 0.5
+
+    def render(self, job: NativeJob, run_dir: Path, code: Snapshot) -> str:
+        return render_script("local/job.sh.j2", self.cluster, job, run_dir, code.dir)
+
+    def handle(self, job: NativeJob, run_dir: Path) -> LocalHandle:
+        return LocalHandle(job.allocation.time_limit_s, job.allocation.stop_grace_s)
+
+    def submit(self, run: Run, secrets: Mapping[str, str]) -> None:
+        handle = LocalHandle.of(run)
+        if handle.time_limit_s is None:
+            raise Refused("Its record was rebuilt, and lacks the time limit. Submit it again.")
+        job_id = self._next_id()
+        ticket = _queue_dir() / f"{time.time_ns()}-{os.getpid()}.ticket"
+        # The job inherits the lock and holds it for as long as it lives, and no longer.
+        with ticket.open("w") as locked, run.log_of(job_id).open("ab") as log:
+            fcntl.flock(locked, fcntl.LOCK_EX)
+            handle = replace(handle, ticket=str(ticket), host=socket.gethostname())
+            run.save(job_id=job_id, handle=handle.to_json())
+            arguments = [self.script_name, job_id, ticket, handle.time_limit_s, handle.stop_grace_s]
+            # The supervisor forks and its parent ends at once, so nothing is left to reap.
+            subprocess.run(
+                [sys.executable, "-IS", supervisor.__file__, *map(str, arguments)],
+                cwd=run.dir,
+                env={**os.environ, **secrets},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[locked.fileno()],
+                start_new_session=True,
+                check=False,
+            )
+
+    def poll(self, runs: Sequence[Run]) -> list[Status]:
+        return [status_of(run) for run in runs]
+
+    def cancel(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            # In this order, so that the supervisor knows why a job that stops at once has ended.
+            (run.dir / supervisor.cancel_file(str(run.record.job_id))).touch()
+            (run.dir / STOP_FILE).write_text("cancelled\n")
+
+    def doctor_checks(self, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
+        return doctor.checks(self.cluster, jobs)
+
+    def job_problems(self, job: NativeJob) -> list[str]:
+        problems: list[str] = []
+        if job.uses_mpi and not shutil.which("mpirun"):
+            fix = "Install Open MPI, or --set backend=auto."
+            problems.append(ProblemWithFix("backend=mpi needs mpirun", fix))
+        on_host = self.cluster.container(job.recipe.key) is None
+        if on_host and job.spec.uses_nsys and not shutil.which("nsys"):
+            fix = "Install it, or set profiler to torch."
+            problems.append(ProblemWithFix("nsys is not on the PATH", fix))
+        return problems
+
+    def node_pool(self, partition: str | None, reservation: str | None) -> NodePool:
+        return NodePool(None, [node_name()])
+
+    def _next_id(self) -> str:
+        """Claim the next number, by making a file that only one launcher can make."""
+        claimed = Store(self.cluster.config.llmb_install).private / "local_job_ids"
+        claimed.mkdir(parents=True, exist_ok=True)
+        number = len(list(claimed.iterdir())) + 1
+        while True:
+            try:
+                (claimed / str(number)).touch(exist_ok=False)
+                return str(number)
+            except FileExistsError:
+                number += 1
+
+
+def _queue_dir() -> Path:
+    """Return the folder of tickets for all of this user's installs, on a disk where locks work."""
+    folder = Path(tempfile.gettempdir()) / f"llmb-run-{os.getuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise SystemFailure(f"{folder} belongs to another user. Set TMPDIR to a folder of yours.")
+    return folder

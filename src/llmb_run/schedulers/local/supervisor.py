@@ -1,0 +1,135 @@
+"""Supervises one local job: waits for its turn, runs it, and ends it on time.
+
+It runs as a plain script in the run directory and imports nothing of ours, so an upgrade while
+the job waits cannot change it.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+_TICK_S = 0.1
+_HEARTBEAT_S = 2
+
+
+def state_file(job_id: str) -> str:
+    """Name the file in which the supervisor keeps the job's state."""
+    return f"local-{job_id}.json"
+
+
+def cancel_file(job_id: str) -> str:
+    """Name the file whose existence cancels the job."""
+    return f"local-{job_id}.cancel"
+
+
+def is_held(ticket: Path) -> bool:
+    """Whether the ticket's job is alive. It holds a lock on the file for as long as it is."""
+    try:
+        with ticket.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    return False
+
+
+class LocalSupervisor:
+    """Takes its arguments as they come from the command line."""
+
+    def __init__(self, script: str, job_id: str, ticket: str, limit_s: str, grace_s: str) -> None:
+        self._script = script
+        self._job_id = job_id
+        self._ticket = Path(ticket)
+        self._limit_s = float(limit_s)
+        self._grace_s = float(grace_s)
+        self._started_at: float | None = None
+
+    def run(self) -> None:
+        self._write_state("PENDING")
+        threading.Thread(target=self._beat, daemon=True).start()
+        final_state = self._run_script() if self._wait_for_turn() else "CANCELLED"
+        self._write_state(final_state, ended_at=time.time())
+        self._ticket.unlink(missing_ok=True)
+
+    def _beat(self) -> None:
+        """Show that the job lives to those who cannot see its ticket, such as other users."""
+        while True:
+            time.sleep(_HEARTBEAT_S)
+            with contextlib.suppress(OSError):
+                os.utime(state_file(self._job_id))
+
+    def _wait_for_turn(self) -> bool:
+        """Return once the earlier jobs have ended, or False if this one is cancelled first."""
+        tickets = self._ticket.parent.glob("*.ticket")
+        earlier = sorted(ticket for ticket in tickets if ticket < self._ticket)
+        # Tickets keep the order. The lock settles two that were drawn at the same instant.
+        turn = os.open(self._ticket.with_name("turn"), os.O_CREAT | os.O_WRONLY, 0o600)
+        while not self._is_cancelled():
+            while earlier and not is_held(earlier[-1]):
+                earlier.pop()
+            with contextlib.suppress(BlockingIOError):
+                if not earlier:
+                    fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    return True
+            time.sleep(_TICK_S)
+        return False
+
+    def _run_script(self) -> str:
+        """Run the job's script, and return the state in which it ended."""
+        self._started_at = time.time()
+        began = time.monotonic()
+        self._write_state("RUNNING")
+        env = {**os.environ, "LLMB_JOB_ID": self._job_id}
+        job = subprocess.Popen(
+            ["bash", self._script], env=env, close_fds=False, start_new_session=True
+        )
+        warn_at = began + self._limit_s - min(self._grace_s, self._limit_s / 4)
+        kill_at = began + self._limit_s
+        stopped_as = None
+        while job.poll() is None:
+            now = time.monotonic()
+            if stopped_as is None and self._is_cancelled():
+                stopped_as = "CANCELLED"
+                kill_at = min(kill_at, now + self._grace_s)
+                job.send_signal(signal.SIGUSR2)
+            elif stopped_as is None and now > warn_at:
+                stopped_as = "TIMEOUT"
+                job.send_signal(signal.SIGUSR1)
+            elif now > kill_at:
+                # Ranks have sessions of their own, and end themselves when their parent is gone.
+                os.killpg(job.pid, signal.SIGKILL)
+            time.sleep(_TICK_S)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+        if job.returncode == 0:
+            return "COMPLETED"
+        # A job that watches the stop file may have ended between two of our looks.
+        if stopped_as is None and self._is_cancelled():
+            return "CANCELLED"
+        return stopped_as or "FAILED"
+
+    def _is_cancelled(self) -> bool:
+        return Path(cancel_file(self._job_id)).exists()
+
+    def _write_state(self, state: str, ended_at: float | None = None) -> None:
+        record = {
+            "schema_version": 1,
+            "state": state,
+            "started_at": self._started_at,
+            "ended_at": ended_at,
+        }
+        draft = Path(f".{state_file(self._job_id)}")
+        draft.write_text(json.dumps(record))
+        draft.replace(state_file(self._job_id))
+
+
+if __name__ == "__main__" and os.fork() == 0:
+    LocalSupervisor(*sys.argv[1:]).run()

@@ -1,0 +1,46 @@
+"""The schedulers, by the names that configs and run records use."""
+
+from pkgutil import resolve_name
+
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.contract.errors import UserError, Warn
+from llmb_run.runs.record import RECORD_FILE
+from llmb_run.runs.run import Run
+from llmb_run.schedulers.base import Scheduler
+
+# Each is imported only when it is used. The installer proposes the first that it detects.
+SCHEDULERS = {
+    "slurm": "llmb_run.schedulers.slurm.scheduler:Slurm",
+    "local": "llmb_run.schedulers.local.scheduler:Local",
+    "kubeflow": "llmb_run.schedulers.kubeflow.scheduler:Kubeflow",
+}
+
+
+def scheduler_choices() -> str:
+    """Return the names for a help text, as in "a, b or c"."""
+    *others, last = SCHEDULERS
+    return f"{', '.join(others)} or {last}"
+
+
+def scheduler_class(name: str) -> type[Scheduler]:
+    """Import and return the scheduler of this name."""
+    if name not in SCHEDULERS:
+        raise UserError(f"The scheduler must be one of {', '.join(SCHEDULERS)}, not '{name}'.")
+    found: type[Scheduler] = resolve_name(SCHEDULERS[name])
+    return found
+
+
+def configured_scheduler(cluster: Cluster, warn: Warn) -> Scheduler:
+    """Return the scheduler that new jobs go to."""
+    return scheduler_class(cluster.config.scheduler)(cluster, warn)
+
+
+def scheduler_of(run: Run, cluster: Cluster, warn: Warn) -> Scheduler:
+    """Return the scheduler that the run was submitted to, whatever the config says now."""
+    name = run.record.scheduler
+    if name not in SCHEDULERS:
+        raise UserError(
+            f"{run.dir / RECORD_FILE} names the scheduler '{name}', and this llmb-run has only "
+            f"{', '.join(SCHEDULERS)}. Upgrade llmb-run, or correct the file."
+        )
+    return scheduler_class(name)(cluster, warn)

@@ -1,0 +1,1 @@
+"""Rendering job scripts and manifests."""

@@ -1,0 +1,52 @@
+"""Running Slurm's command-line clients in a clean environment."""
+
+import os
+
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.placement import Options
+from llmb_run.schedulers import commands
+
+# Inherited from an allocation, these would bind the new job to the old one's cores and nodes.
+_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_")
+_GPU_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES")
+# These tell a client where Slurm is, so they stay.
+_CLIENT_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# A user's defaults for these clients would filter or reformat their answers.
+_QUERY_PREFIXES = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_")
+
+
+def login_environment() -> dict[str, str]:
+    """Return the caller's environment as it would be on a login node, outside any job."""
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _CLIENT_SETTINGS or not name.startswith(_JOB_PREFIXES)
+    }
+    if "SLURM_JOB_ID" in os.environ:
+        for name in _GPU_VISIBILITY:
+            env.pop(name, None)
+    return env
+
+
+def ask_slurm(*command: str) -> commands.CommandResult:
+    """Run a client with its default output, and with times in seconds since the epoch."""
+    env = {
+        name: value
+        for name, value in login_environment().items()
+        if not name.startswith(_QUERY_PREFIXES)
+    }
+    return commands.run(command, env | {"SLURM_TIME_FORMAT": "%s"})
+
+
+def cluster_flags(cluster: Cluster, options: Options | None = None) -> list[list[str]]:
+    """Return a client's flags for each cluster that a job with these options may go to."""
+    variables = {**os.environ, **cluster.slurm.gpu, **cluster.config.environment}
+    choice = (options or {}).get("clusters") or variables.get("SBATCH_CLUSTERS")
+    return [[f"--clusters={name}"] for name in cluster_names(choice or "")] or [[]]
+
+
+def cluster_names(choice: str) -> list[str]:
+    """Return the clusters that a value of sbatch's --clusters names."""
+    if choice == "all":
+        return ask_slurm("sacctmgr", "-nP", "show", "clusters", "format=cluster").out.split()
+    return [name for name in choice.split(",") if name]

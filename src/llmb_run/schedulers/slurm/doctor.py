@@ -1,0 +1,179 @@
+"""The doctor's checks of Slurm: the controller, the config, the requests and then a node."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+
+from llmb_run.config.cluster import node_size
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.cluster.omit import LOSSES
+from llmb_run.contract.errors import LlmbError, UserError, suggest
+from llmb_run.contract.hardware import CPU
+from llmb_run.planning.job import NativeJob
+from llmb_run.schedulers.doctor.checks import FAIL, OK, WARN, DoctorCheck, check, problem_check
+from llmb_run.schedulers.doctor.container_trial import jobs_under
+from llmb_run.schedulers.node_pool import DOWN
+from llmb_run.schedulers.slurm import detect, doctor_plugins, sbatch
+from llmb_run.schedulers.slurm.client import ask_slurm, cluster_flags
+from llmb_run.schedulers.slurm.doctor_node import node_checks
+from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
+from llmb_run.schedulers.slurm.limits import exceeded_limits
+from llmb_run.schedulers.slurm.nodes import DRAINED, node_pool
+from llmb_run.schedulers.slurm.options import gpu_request
+from llmb_run.topology.hostlist import some_nodes
+
+
+def checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
+    """Check the controller and the config, then, if those pass, the jobs and a node."""
+    controller = _controller(cluster)
+    yield controller
+    if controller.status == FAIL:
+        return
+    settings = [*_account(cluster), *_partitions(cluster)]
+    yield from settings
+    if all(result.status != FAIL for result in settings):
+        yield from _nodes_out_of_service(cluster)
+    for option in sorted(cluster.slurm.omitted):
+        yield DoctorCheck("omitted", OK, f"--{option} is left out; the cost: {LOSSES[option]}")
+    yield from doctor_plugins.native_checks(cluster, jobs)
+    if jobs and all(result.status != FAIL for result in settings):
+        try:
+            yield from _requests(cluster, jobs)
+        except UserError as error:  # an option that no #SBATCH line can hold
+            yield problem_check("request", str(error), "Correct it in the config.")
+            return
+        # Other checks report a runtime that is missing.
+        is_there = {"pyxis": doctor_plugins.has_pyxis(), "apptainer": shutil.which("apptainer")}
+        runtimes = [runtime for runtime, found in is_there.items() if found]
+        yield from node_checks(cluster, jobs, jobs_under(cluster, jobs, runtimes))
+
+
+def _controller(cluster: Cluster) -> DoctorCheck:
+    if not shutil.which("sbatch"):
+        fix = "Use a login node, or set `scheduler: local`."
+        return DoctorCheck("scheduler", FAIL, "sbatch is not on the PATH", fix)
+    ping = ask_slurm("scontrol", *cluster_flags(cluster)[0], "ping")
+    first_line = (ping.out.strip() or ping.error or "no answer").splitlines()[0]
+    if " is UP" not in ping.out:
+        fix = "Check SLURM_CONF, or ask the administrator about slurmctld."
+        return DoctorCheck("scheduler", FAIL, first_line, fix, system=True)
+    return DoctorCheck("scheduler", OK, first_line)
+
+
+def _account(cluster: Cluster) -> Iterator[DoctorCheck]:
+    account = cluster.slurm.gpu.get("SBATCH_ACCOUNT")
+    known = detect.accounts()
+    if account and known:
+        yield check(
+            "account",
+            account.lower() in known,
+            good=account,
+            bad=f"you have no account '{account}'",
+            fix=f"Set slurm.account to one of: {', '.join(known)}.",
+        )
+
+
+def _partitions(cluster: Cluster) -> Iterator[DoctorCheck]:
+    known = {partition.name: partition for partition in detect.partitions(cluster_flags(cluster))}
+    gpu_names = cluster.slurm.gpu.get("SBATCH_PARTITION", "").split(",")
+    cpu_names = cluster.slurm.cpu.get("SBATCH_PARTITION", "").split(",")
+    for name in dict.fromkeys(gpu_names + cpu_names):
+        if name:
+            yield check(
+                "partition",
+                name in known,
+                good=name,
+                bad=f"there is no partition '{name}'",
+                fix=f"Use one of: {', '.join(known)}.{suggest(name, known)}",
+            )
+    gpu_type = cluster.config.gpu_type
+    if gpu_names[0] in known and gpu_type != CPU and not gpu_type.startswith("trn"):
+        yield _gpu_request(cluster, known[gpu_names[0]])
+        yield from _gpu_mix(cluster, known[gpu_names[0]])
+
+
+def _nodes_out_of_service(cluster: Cluster) -> Iterator[DoctorCheck]:
+    try:
+        pool = node_pool(cluster, None, None)
+    except LlmbError as error:
+        yield DoctorCheck("node states", WARN, str(error), "Check the partition with sinfo.")
+        return
+    by_reason: dict[str, list[str]] = {}
+    for node, reason in pool.unavailable.items():
+        if reason.startswith((DRAINED, DOWN)):
+            by_reason.setdefault(reason, []).append(node)
+    listed = "; ".join(f"{some_nodes(nodes)} {reason}" for reason, nodes in by_reason.items())
+    yield check(
+        "node states",
+        not by_reason,
+        good=f"none of the {len(pool.nodes)} node(s) of {pool.name} is drained or down",
+        bad=f"some of the {len(pool.nodes)} node(s) of {pool.name} take no jobs: {listed}",
+        fix="Ask the administrator. `llmb-run accept` cannot pass until they are tested.",
+        severity=WARN,
+    )
+
+
+def _gpu_request(cluster: Cluster, partition: detect.Partition) -> DoctorCheck:
+    available = partition.gpus_per_node
+    if not gpu_request(cluster, 1, 1):
+        return check(
+            "gpu request",
+            available == 0,
+            good="none is needed",
+            bad=f"jobs ask for no GPU, though {partition.name} has them as a GRES",
+            fix="Set gpus_per_node, or slurm.gpu_request, unless whole nodes come with their GPUs.",
+            severity=WARN,
+        )
+    try:
+        asked = node_size.set_by_user(cluster) or 1
+    except UserError as error:
+        return problem_check("gpu request", error.problems[0], "Set gpus_per_node.")
+    detail = f"the config has {asked} GPU(s) a node, and {partition.name} has {available}"
+    # A type that no node has is left to Slurm's own answer to the request.
+    gres_type = cluster.slurm.gres[0] if cluster.slurm.gpu_request != "gres" else None
+    of_type = max(gpus[gres_type] for gpus in partition.node_gpus) if gres_type else 0
+    if 0 < of_type < available:
+        available = of_type
+        detail += f", of which {of_type} {gres_type}"
+    fix = f"Set gpus_per_node to {available}." if available else "Set slurm.gpu_request to none."
+    return check("gpu request", asked <= available, good=detail, bad=detail, fix=fix)
+
+
+def _gpu_mix(cluster: Cluster, partition: detect.Partition) -> Iterator[DoctorCheck]:
+    types = sorted({kind for gpus in partition.node_gpus for kind in gpus if kind})
+    names_a_type = cluster.slurm.gres[0] or cluster.slurm.gpu_request == "typed-gres"
+    if len(types) > 1 and not names_a_type and "SBATCH_CONSTRAINT" not in cluster.slurm.gpu:
+        detail = f"{partition.name} has {' and '.join(types)}, and a job may get any of them"
+        fix = f"For runs that compare, name one in slurm.gpu_gres, as in {types[0]}:COUNT."
+        yield DoctorCheck("gpu types", WARN, detail, fix)
+
+
+def _requests(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
+    """Ask Slurm about each job. Only what stops even the smallest is a failure."""
+    for job in jobs:
+        is_smallest = job is jobs[0]
+        severity = FAIL if is_smallest else WARN
+        exceeded = list(exceeded_limits(cluster, [job]))
+        for message in exceeded:
+            fix = "Lower time_limit or the scale, or use another partition."
+            yield DoctorCheck("limits", severity, message, fix)
+        if exceeded:
+            continue
+        label = f"{job.name} at scale {job.scale}"
+        result = sbatch.test_only(cluster, job)
+        if not result.ok:
+            if classify(result) is SlurmFailure.BAD_GPU_REQUEST:
+                fix = "Check slurm.gpu_request and gpu_gres in the config."
+            else:
+                fix = (
+                    "Check the GPU request, memory, cpus_per_node and qos in the config. List any "
+                    "option that your site bans under slurm.omit."
+                )
+            yield DoctorCheck("request", severity, f"{label}: {_one_line(result.error)}", fix)
+            if is_smallest:
+                return
+        elif is_smallest:
+            yield DoctorCheck("request", OK, f"Slurm would take {label}")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

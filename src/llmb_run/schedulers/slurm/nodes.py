@@ -1,0 +1,79 @@
+"""Asking Slurm for a partition's nodes, their states and the switches above them."""
+
+import re
+
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.contract.errors import SystemFailure, UserError, suggest
+from llmb_run.schedulers.node_pool import BUSY, DOWN, NodePool
+from llmb_run.schedulers.slurm.client import ask_slurm
+from llmb_run.topology.hostlist import in_order
+
+DRAINED = "drained"
+RESERVED = "reserved"
+_KIND_OF_STATE = {
+    **dict.fromkeys(("allocated", "mixed"), BUSY),
+    **dict.fromkeys(("drained", "draining", "fail", "failing", "inval"), DRAINED),
+    **dict.fromkeys(("down", "future", "unknown"), DOWN),
+    **dict.fromkeys(("reserved", "maint"), RESERVED),
+}
+
+
+def node_pool(cluster: Cluster, partition: str | None, reservation: str | None) -> NodePool:
+    """The nodes of a partition: by default the config's, or else Slurm's default one."""
+    answer = ask_slurm(
+        "sinfo", *_cluster_flags(cluster), "--noheader", "--all", "--Node", "--format=%P|%N|%T|%E"
+    )
+    if not answer.ok:
+        raise SystemFailure(f"Slurm does not list its nodes: {answer.error}")
+    rows = [line.split("|", 3) for line in answer.out.splitlines() if line.count("|") >= 3]
+    known = list(dict.fromkeys(row[0].rstrip("*") for row in rows))
+    default = next((row[0].rstrip("*") for row in rows if row[0].endswith("*")), "")
+    name = partition or cluster.slurm.gpu.get("SBATCH_PARTITION") or default
+    for wanted in name.split(","):
+        if wanted not in known:
+            raise UserError(
+                f"Slurm has no nodes in a partition '{wanted}'.{suggest(wanted, known)} Use "
+                f"--partition with one of: {', '.join(known)}."
+            )
+    has_reservation = bool(reservation or cluster.slurm.gpu.get("SBATCH_RESERVATION"))
+    reasons = {
+        node: _why_unavailable(state, remark.strip(), has_reservation)
+        for row_partition, node, state, remark in rows
+        if row_partition.rstrip("*") in name.split(",")
+    }
+    unavailable = {node: reason for node, reason in reasons.items() if reason}
+    return NodePool(name, in_order(reasons), unavailable)
+
+
+def must_boot(cluster: Cluster) -> bool:
+    """Whether a job may be given a node that is powered down, as in a cloud."""
+    partition = cluster.slurm.gpu.get("SBATCH_PARTITION")
+    flags = [*_cluster_flags(cluster), *([f"--partition={partition}"] if partition else [])]
+    states = ask_slurm("sinfo", *flags, "--noheader", "--format=%T").out
+    # The marks for powered down, powering up and powering down.
+    return any(mark in states for mark in "~#%")
+
+
+def topology(cluster: Cluster) -> str:
+    """What scontrol shows. It is empty where no topology is configured."""
+    answer = ask_slurm("scontrol", *_cluster_flags(cluster), "show", "topology")
+    if not answer.ok and not re.search("no topology|not supported", answer.error, re.IGNORECASE):
+        raise SystemFailure(f"Slurm does not show its topology: {answer.error}")
+    return answer.out
+
+
+def _why_unavailable(state: str, remark: str, has_reservation: bool) -> str | None:
+    # Marks follow the state, such as * for a node that does not answer, and ~ for one asleep.
+    word = re.sub("[^a-z_].*", "", state.lower())
+    kind = _KIND_OF_STATE.get(word)
+    if "*" in state and kind != DRAINED:
+        kind = DOWN
+        remark = "Not responding" if remark == "none" else remark
+    if kind is None or (kind == RESERVED and has_reservation):
+        return None
+    return kind if remark in ("", "none") else f"{kind}: {remark}"
+
+
+def _cluster_flags(cluster: Cluster) -> list[str]:
+    name = cluster.slurm.gpu.get("SBATCH_CLUSTERS")
+    return [f"--clusters={name}"] if name else []

@@ -1,0 +1,116 @@
+"""Calling sbatch, so that each job is submitted exactly once."""
+
+import re
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.cluster.slurm import option_of
+from llmb_run.contract.errors import Warn
+from llmb_run.planning.job import NativeJob
+from llmb_run.runs.run import Run
+from llmb_run.runs.secrets.run_secrets import without_secrets
+from llmb_run.schedulers import commands, interrupt
+from llmb_run.schedulers.base import Halted, InDoubt, Refused
+from llmb_run.schedulers.slurm.client import login_environment
+from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
+from llmb_run.schedulers.slurm.handle import SlurmHandle
+from llmb_run.schedulers.slurm.options import directives, sbatch_options
+from llmb_run.schedulers.slurm.search import JobSearch, settle_cluster
+
+_RETRY_PAUSES_S = (1, 4, 10)
+_SEARCHES_AFTER_TIMEOUT = 6
+_ACCEPTED = re.compile(r"^(?:Submitted batch job )?(?P<id>\d+)(?:;(?P<cluster>\S+))?", re.MULTILINE)
+_REFUSAL_ADVICE = (
+    "Check the account, partition and GPU request in cluster_config.yaml; `llmb-run doctor` tests "
+    "them. List any option that your site bans under slurm.omit."
+)
+# A native job's script decides these even when it leaves them out.
+_ALWAYS_DECIDED = (
+    "requeue",
+    "no-requeue",
+    "gres",
+    "gpus",
+    "gpus-per-node",
+    "error",
+    "mem",
+    "mem-per-cpu",
+    "mem-per-gpu",
+    "exclusive",
+    "wait",
+)
+
+
+def submit(
+    run: Run, arguments: Sequence[str], env: Mapping[str, str], cwd: Path, warn: Warn
+) -> None:
+    """Submit the job and record its id, through transient failures and a silent controller."""
+    for pause_s in (*_RETRY_PAUSES_S, None):
+        result = commands.run(["sbatch", "--parsable", *arguments], env, cwd)
+        if result.error:  # a site's wrapper may print any of the job's variables
+            result = replace(result, error=without_secrets(result.error, run))
+        if result.ok:
+            if result.error:
+                warn(result.error)
+            if accepted := _ACCEPTED.search(result.out):
+                handle = SlurmHandle.of(run)
+                handle = replace(handle, cluster=accepted["cluster"] or handle.cluster)
+                run.save(job_id=accepted["id"], handle=handle.to_json())
+                return
+        failure = classify(result)
+        if failure is SlurmFailure.UNANSWERED:
+            if job_id := _search_for(run, result.error or "sbatch gave no job id.", warn):
+                run.save(job_id=job_id)
+                return
+        elif failure is SlurmFailure.NOT_INSTALLED:
+            raise Halted(f"{result.error} Submit from a login node, or set `scheduler: local`.")
+        elif failure is SlurmFailure.SUBMIT_LIMIT:
+            raise Halted(result.error)
+        elif failure is not SlurmFailure.TRANSIENT:
+            raise Refused(f"{result.error}\n{_REFUSAL_ADVICE}")
+        if pause_s is not None:
+            warn(f"{result.error} Trying again in {pause_s} s.")
+            if not interrupt.pause_before_retry(pause_s):
+                break
+    raise Halted(result.error)
+
+
+def test_only(cluster: Cluster, job: NativeJob) -> commands.CommandResult:
+    """Ask whether and when the job would start. sbatch answers on standard error."""
+    options = sbatch_options(cluster, job, Path("/"))
+    script = "\n".join(["#!/bin/bash", *directives(options), "true", ""])
+    return commands.run(["sbatch", "--test-only"], environment(cluster, options), stdin=script)
+
+
+def environment(cluster: Cluster, options: Collection[str]) -> dict[str, str]:
+    """Return the variables for submitting a native job whose script has these options.
+
+    SBATCH_* variables override #SBATCH lines, so those that would are left out.
+    """
+    decided = {*options, *_ALWAYS_DECIDED, *cluster.slurm.omitted}
+    env = {**login_environment(), **cluster.slurm.gpu}
+    return {
+        name: value
+        for name, value in env.items()
+        if not (name.startswith("SBATCH_") and option_of(name) in decided)
+    }
+
+
+def _search_for(run: Run, error: str, warn: Warn) -> str | None:
+    """Return the job's id, or None once the controller has twice said that it has no such job."""
+    warn(f"{error} Looking for the job before any retry.")
+    denials = 0
+    for _ in range(_SEARCHES_AFTER_TIMEOUT):
+        time.sleep(2)
+        if not settle_cluster(run):
+            continue
+        search = JobSearch.around([run], SlurmHandle.of(run).cluster_flags)
+        if job_id := search.job_id_of(run):
+            return job_id
+        if search.controller_answered:
+            denials += 1
+        if denials == 2:
+            return None
+    raise InDoubt(f"{error} Slurm may yet create the job; `llmb-run jobs` will then find it.")

@@ -1,0 +1,243 @@
+"""Finding what would make a job fail, before it waits in a queue."""
+
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llmb_run.config.cluster import node_size
+from llmb_run.config.cluster.model import Cluster, find_config, read_cluster
+from llmb_run.config.request import JobRequest
+from llmb_run.config.workload.catalog import Catalog
+from llmb_run.config.workload.metadata import Size
+from llmb_run.config.workload.recipe import Recipe
+from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.contract.secrets.masking import holds_secret
+from llmb_run.planning.flags import Flags
+from llmb_run.planning.job import Job, NativeJob, native_jobs, outside_jobs
+from llmb_run.planning.planner import Planner
+from llmb_run.recipes.launch.checks import check_recipe
+from llmb_run.recipes.launch.plugins import plugin_checks
+from llmb_run.recipes.setup.layout import foreign_link
+from llmb_run.schedulers import preflight
+from llmb_run.schedulers.base import Scheduler
+from llmb_run.schedulers.doctor.checks import FAIL, OK, WARN, DoctorCheck, check, problem_check
+from llmb_run.schedulers.registry import configured_scheduler
+from llmb_run.site.doctor.hub import hub_checks
+from llmb_run.site.doctor.sharing import sharing_checks
+
+_WARN_BELOW_GB = 50
+_FAIL_BELOW_GB = 1
+_CONFIG_FIX = "Correct it in the config."
+
+
+@dataclass
+class _Trial:
+    """The smallest job of each size, and what planning them had to say."""
+
+    jobs: list[Job] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+
+def examine(workloads: Sequence[str]) -> Iterator[DoctorCheck]:
+    """Check the install for the named workloads, or for all that are installed."""
+    trial = _Trial()
+    try:
+        cluster = read_cluster(find_config(), trial.warnings.append)
+        _plan_smallest_jobs(cluster, workloads, trial)
+    except UserError as error:
+        for problem in error.problems:
+            yield problem_check("config", problem, _CONFIG_FIX)
+        return
+    yield DoctorCheck("config", OK, str(cluster.path))
+    for warning in dict.fromkeys(trial.warnings):
+        yield problem_check("config", warning, _CONFIG_FIX, WARN)
+    yield from _settings(cluster)
+    for failure in dict.fromkeys(trial.failures):
+        yield problem_check("workloads", failure, _CONFIG_FIX)
+    yield _workloads(cluster, trial.jobs)
+    yield from _disk(cluster.config.llmb_install)
+    yield from sharing_checks(cluster)
+    if link := foreign_link(cluster.config.llmb_install):
+        detail = f"{link} leads to another llmb-run, {link.readlink()}"
+        yield DoctorCheck("link", WARN, detail, "Run `llmb-install`, which points it at this one.")
+
+    scheduler = configured_scheduler(cluster, _ignore)
+    native = native_jobs(trial.jobs)
+    yield from scheduler.doctor_checks(native)
+    yield from plugin_checks(cluster, outside_jobs(trial.jobs))
+    yield from _environments(scheduler, trial.jobs)
+    yield from _containers(cluster, native)
+    yield from hub_checks(cluster, native)
+
+
+def _plan_smallest_jobs(cluster: Cluster, names: Sequence[str], trial: _Trial) -> None:
+    catalog = Catalog(cluster, trial.warnings.append)
+    planner = Planner(cluster, catalog, Flags(), trial.warnings.append)
+    for recipe, request in _smallest_requests(catalog, names):
+        try:
+            if recipe.native:
+                # The planner would report this too, but as the problem of one job.
+                node_size.for_native_jobs(cluster)
+            trial.jobs += planner.plan([request])
+        except node_size.UnknownNodeSize as error:
+            trial.failures += error.problems
+        except UserError as error:
+            # A size that is too large for this cluster is no fault of its set-up.
+            trial.warnings += error.problems
+    trial.jobs.sort(key=_demand)
+
+
+def _smallest_requests(
+    catalog: Catalog, names: Sequence[str]
+) -> Iterator[tuple[Recipe, JobRequest]]:
+    """Yield a request for each size, in its first dtype and at its first scale."""
+    targets = [catalog.resolve(name) for name in names]
+    if not targets:
+        targets = [(recipe, None) for recipe in catalog.installed()]
+    for recipe, size in targets:
+        listed = catalog.scales_of_size(recipe, size) if size else catalog.discoverable(recipe)
+        seen = set()
+        for supported in listed:
+            if supported.scales and supported.size not in seen:
+                seen.add(supported.size)
+                target = f"{recipe.key}_{supported.size}"
+                yield recipe, JobRequest(target, [supported.dtype], supported.scales[:1])
+
+
+def _demand(job: Job) -> tuple[int, float]:
+    size = job.recipe.metadata.sizes.get(job.model_size) or Size()
+    return job.scale, size.host_memory_gb_per_rank
+
+
+def _settings(cluster: Cluster) -> Iterator[DoctorCheck]:
+    config = cluster.config
+    if config.gpu_type not in (CPU, *HARDWARE) and not config.peak_tflops:
+        fix = f"Set peak_tflops to get an MFU.{suggest(config.gpu_type, HARDWARE)}"
+        yield DoctorCheck("config", WARN, f"no peak is on record for {config.gpu_type}", fix)
+    variables = list(config.environment.items())
+    for key in config.workloads.config:
+        variables += cluster.workload(key).environment.items()
+    if any(holds_secret(name, value, config.secrets) for name, value in variables):
+        yield _secret_in_config(cluster.path)
+
+
+def _secret_in_config(path: Path) -> DoctorCheck:
+    folder_mode = path.parent.stat().st_mode
+    if folder_mode & stat.S_ISGID and folder_mode & stat.S_IWGRP:
+        # Making it private would lock the other users out.
+        fix = "Remove it, list its name under `secrets`, and have each user export their own."
+        return DoctorCheck(
+            "config mode", FAIL, f"{path} holds a secret, and its folder is shared", fix
+        )
+    return _private_file("config mode", path)
+
+
+def _workloads(cluster: Cluster, jobs: Sequence[Job]) -> DoctorCheck:
+    config = cluster.config
+    if config.hardware.is_described or config.gpu_type == CPU:
+        fix = "Correct gpu_type, or add some with `llmb-install`."
+    else:
+        fix = "Correct gpu_type, or describe the GPU with peak_tflops and device_memory_gb."
+    return check(
+        "workloads",
+        bool(jobs),
+        good=f"{len(jobs)} size(s) are listed for {config.gpu_type}",
+        bad=f"none that is installed runs on {config.gpu_type}",
+        fix=fix,
+    )
+
+
+def _private_file(name: str, path: Path) -> DoctorCheck:
+    mode = path.stat().st_mode & 0o777
+    return check(
+        name,
+        mode & 0o077 == 0,
+        good=f"{path} is private",
+        bad=f"{path} holds a secret, and its mode is {mode:o}",
+        fix=f"Run chmod 600 {path}",
+    )
+
+
+def _disk(install: Path) -> Iterator[DoctorCheck]:
+    # The first job makes the folder if it is not there. Path.exists may raise PermissionError.
+    nearest = next(path for path in (install, *install.parents) if os.path.exists(path))  # noqa: PTH110
+    try:
+        with tempfile.NamedTemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"llmb")
+    except OSError as error:
+        fix = "Set llmb_install to a folder that you can write to and that the nodes see."
+        yield DoctorCheck("install", FAIL, f"cannot write to {install}: {error.strerror}", fix)
+        return
+    yield check(
+        "install",
+        nearest == install,
+        good=f"{install} is writable",
+        bad=f"{install} does not exist yet",
+        fix="Correct llmb_install, or make it.",
+        severity=WARN,
+    )
+    free_gb = shutil.disk_usage(nearest).free / 1e9
+    detail = f"{free_gb:,.1f} GB free in {nearest}"
+    yield check(
+        "disk",
+        free_gb >= _WARN_BELOW_GB,
+        good=detail,
+        bad=detail,
+        fix="Free some space: models take tens of GB.",
+        severity=FAIL if free_gb < _FAIL_BELOW_GB else WARN,
+    )
+
+
+def _environments(scheduler: Scheduler, jobs: Sequence[Job]) -> Iterator[DoctorCheck]:
+    cluster = scheduler.cluster
+    problems = preflight.problems(scheduler, native_jobs(jobs))
+    for job in outside_jobs(jobs):
+        try:
+            check_recipe(cluster, job, _ignore)
+        except UserError as error:
+            problems += error.problems
+    for problem in dict.fromkeys(problems):
+        yield problem_check("environment", problem, "Correct it in the workload's environment.")
+    # Where the nodes have other files than this machine, nothing was checked.
+    if not problems and cluster.config.traits.shared_filesystem:
+        yield DoctorCheck(
+            "environment", OK, "each workload has its Python and libraries, or an image"
+        )
+
+
+def _containers(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
+    containers = [cluster.container(job.recipe.key) for job in jobs]
+    runtimes = {container.runtime for container in containers if container}
+    if "apptainer" in runtimes:
+        apptainer = shutil.which("apptainer")
+        yield check(
+            "container",
+            apptainer is not None,
+            good=str(apptainer),
+            bad="apptainer is not on the PATH",
+            fix="Load its module before you submit, or correct container.runtime.",
+        )
+    credentials = {
+        "pyxis": _enroot_config_dir(cluster) / ".credentials",
+        "apptainer": Path.home() / ".apptainer/docker-config.json",
+    }
+    for runtime in sorted(runtimes):
+        if credentials[runtime].exists():
+            yield _private_file("credentials", credentials[runtime])
+
+
+def _enroot_config_dir(cluster: Cluster) -> Path:
+    variable = "ENROOT_CONFIG_PATH"
+    if folder := cluster.config.environment.get(variable) or os.environ.get(variable):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "enroot")
+
+
+def _ignore(warning: str) -> None:
+    """Drop a warning that belongs to a submission."""

@@ -1,0 +1,1 @@
+"""`llmb-install`: making an install and adding workloads to it."""

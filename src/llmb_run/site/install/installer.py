@@ -1,0 +1,296 @@
+"""Making an install directory, and adding workloads to it."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from llmb_run.config.cluster.edit import add_installed
+from llmb_run.config.cluster.model import CONFIG_FILE, Cluster, read_cluster
+from llmb_run.config.workload.catalog import Catalog
+from llmb_run.config.workload.recipe import Recipe, SupportedScales
+from llmb_run.contract.errors import UserError, Warn, suggest
+from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.contract.paths import user_path
+from llmb_run.recipes.declarations import needs_setup, read_setup, setup_fingerprint
+from llmb_run.recipes.setup.journal import TREE
+from llmb_run.recipes.setup.layout import take_over_link, with_own_copy, with_repo
+from llmb_run.recipes.setup.runner import Runner, SetupOptions
+from llmb_run.recipes.setup.session import SetupSession
+from llmb_run.recipes.setup.step import RecipeContext
+from llmb_run.recipes.setup.tree import copy_of, copy_tree
+from llmb_run.recipes.setup_record import SetupRecord
+from llmb_run.schedulers.installer import InstallOptions, Prompt
+from llmb_run.site.install.config_file import write_config
+from llmb_run.site.install.prepare import prepare
+from llmb_run.site.install.proposal import ask_settings, propose_settings
+
+
+@dataclass(frozen=True)
+class FetchFailure:
+    """A size, written KEY_SIZE, that could not be fetched, or a recipe that was not set up."""
+
+    target: str
+    message: str
+
+
+@dataclass(frozen=True)
+class InstallOutcome:
+    """What `Installer.add_workloads` did."""
+
+    config_path: Path
+    # The keys of all workloads that the config now lists.
+    installed: tuple[str, ...]
+    # The sizes, written KEY_SIZE, and the recipes that are now ready to run on an offline node.
+    fetched: tuple[str, ...]
+    failures: tuple[FetchFailure, ...]
+
+
+@dataclass(frozen=True)
+class InstallProgress:
+    """Callbacks for a fetch, which can take hours and goes on after a failure."""
+
+    # Gets the size, written KEY_SIZE, or the key of an outside recipe.
+    on_fetch: Callable[[str], None] = lambda target: None
+    on_failure: Callable[[FetchFailure], None] = lambda failure: None
+    # Gets a line about a step of an outside recipe's set-up.
+    on_step: Callable[[str], None] = lambda text: None
+
+
+def default_folder() -> Path:
+    """Return the current directory if it is an install, else $LLMB_INSTALL or ~/llmb."""
+    if (Path.cwd() / CONFIG_FILE).exists():
+        return Path.cwd()
+    return user_path(os.environ.get("LLMB_INSTALL") or "~/llmb")
+
+
+def config_path(folder: Path) -> Path:
+    """Return where an install in this folder has its config."""
+    return user_path(folder).resolve() / CONFIG_FILE
+
+
+def set_up(folder: Path, options: InstallOptions, warn: Warn) -> Cluster:
+    """Open the install. If it has no config, write one from the options and by detection."""
+    path = config_path(folder)
+    gpu_type = options.gpu_type
+    if gpu_type and gpu_type not in (CPU, *HARDWARE):
+        warn(
+            f"No peak rates are on record for {gpu_type}.{suggest(gpu_type, [CPU, *HARDWARE])} "
+            "Set peak_tflops and device_memory_gb in the config."
+        )
+    if not path.exists():
+        write_config(path, propose_settings(path.parent, options))
+    cluster = read_cluster(path, warn)
+    config = cluster.config
+    if options.scheduler and options.scheduler != config.scheduler:
+        warn(f"{path} keeps scheduler: {config.scheduler}. Edit it to change that.")
+    if gpu_type and gpu_type != config.gpu_type:
+        warn(f"{path} keeps gpu_type: {config.gpu_type}. Edit it to change that.")
+    return cluster
+
+
+def set_up_by_asking(folder: Path, prompt: Prompt, warn: Warn) -> Cluster:
+    """Open the install. If it has no config, write one from the user's answers."""
+    path = config_path(folder)
+    if not path.exists():
+        write_config(path, ask_settings(path.parent, prompt))
+    return read_cluster(path, warn)
+
+
+def installable(catalog: Catalog) -> list[Recipe]:
+    """Return the workloads that run on the cluster's device."""
+    readable = catalog.readable(list(catalog.recipes.values()))
+    return [recipe for recipe in readable if catalog.supported_scales(recipe)]
+
+
+@contextmanager
+def installing(cluster: Cluster, repo: Path | None, warn: Warn) -> Iterator["Installer"]:
+    """Give an installer that takes the recipes from this tree.
+
+    However the block ends, nothing that it started is left running. The recipes whose set-up it has
+    not finished are as they were before.
+    """
+    with SetupSession(cluster.config.llmb_install, warn) as session:
+        # Cleaning up after a killed installer may have changed the config.
+        installer = Installer(read_cluster(cluster.path, lambda _: None), session, warn)
+        installer.use_repo(repo)
+        yield installer
+
+
+class Installer:
+    """Adds workloads to an install. `installing` makes one."""
+
+    def __init__(self, cluster: Cluster, session: SetupSession, warn: Warn) -> None:
+        self._cluster = cluster
+        self._session = session
+        self._warn = warn
+        self._installed_before = set(cluster.config.workloads.installed or ())
+        self._has_new_tree = False
+        # The folders of the tree's recipes, before any update.
+        self._folders_before: dict[str, Path] = {}
+        if cluster.config.llmb_repo:
+            with suppress(UserError):  # a new tree may be given because the old one has gone
+                recipes = Catalog(cluster, lambda _: None).recipes.values()
+                self._folders_before = {r.key: r.folder for r in recipes if not r.bundled}
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return Catalog(self._cluster, self._warn)
+
+    def use_repo(self, repo: Path | None) -> None:
+        """Take the recipes from this tree from now on. If the install has a copy, update that."""
+        cluster = self._cluster
+        install = cluster.config.llmb_install
+        current = cluster.config.llmb_repo
+        if repo is None or (current and current.resolve() == repo.resolve()):
+            return
+        self._session.begin()
+        self._has_new_tree = True
+        journal = self._session.journal
+        if current is None:
+            # With no tree and no list, all bundled workloads count as installed. They stay so.
+            keys = Catalog(cluster, self._warn).installed_keys
+            add_installed(cluster.path, keys)
+            self._installed_before.update(keys)
+        if current == copy_of(install):
+            copy_tree(repo, install, journal, self._warn)
+        else:
+            self._cluster = with_repo(cluster, repo.absolute(), journal, self._warn)
+
+    def add_workloads(
+        self,
+        names: Sequence[str],
+        fetch: bool,
+        progress: InstallProgress,
+        options: SetupOptions | None = None,
+    ) -> InstallOutcome:
+        """List the workloads in the config, and with `fetch` get their libraries, models and data.
+
+        A name is KEY, or KEY_SIZE to fetch only that size. An unknown one raises UserError before
+        anything has changed. An outside recipe that declares a set-up is listed only once that is
+        done.
+        """
+        cluster = self._cluster
+        config = cluster.config
+        catalog = self.catalog
+        targets = [catalog.resolve(name) for name in names]
+        sizes = _sizes(catalog, targets)
+        to_set_up = {recipe.key: recipe for recipe, _ in targets if needs_setup(recipe)}
+        if fetch:
+            _check_can_set_up(cluster, catalog, list(to_set_up.values()))
+        if self._has_new_tree and not (fetch and to_set_up):
+            self._session.journal.commit(TREE)
+        ready = [recipe.key for recipe, _ in targets if recipe.key not in to_set_up]
+        add_installed(cluster.path, list(dict.fromkeys([*catalog.installed_keys, *ready])))
+        take_over_link(config.llmb_install, self._warn)
+
+        fetched: list[str] = []
+        failures: list[FetchFailure] = []
+
+        def attempt(target: str, work: Callable[[], None]) -> None:
+            progress.on_fetch(target)
+            try:
+                work()
+            except UserError as error:
+                failures.append(FetchFailure(target, str(error)))
+                progress.on_failure(failures[-1])
+            else:
+                fetched.append(target)
+
+        # What is fetched here is of no use to nodes that cannot see it.
+        if fetch and config.traits.shared_filesystem:
+            for recipe, supported in sizes:
+                if recipe.native:
+                    work = partial(prepare, cluster, recipe, supported)
+                    attempt(f"{recipe.key}_{supported.size}", work)
+        if fetch and to_set_up:
+            self._begin_setups(list(to_set_up), ready)
+            for key in to_set_up:
+                attempt(key, partial(self._set_up, key, progress, options or SetupOptions()))
+        ready += [key for key in to_set_up if key in fetched]
+        installed = tuple(dict.fromkeys([*self.catalog.installed_keys, *ready]))
+        if not fetch and (left_out := [key for key in to_set_up if key not in installed]):
+            self._warn(f"Not installed, since they must be set up first: {', '.join(left_out)}.")
+        failed = {failure.target for failure in failures}
+        if not to_set_up or not to_set_up.keys() <= failed:
+            _warn_of_outdated(self._cluster, self.catalog, failed, self._warn)
+        return InstallOutcome(cluster.path, installed, tuple(fetched), tuple(failures))
+
+    def _begin_setups(self, keys: Sequence[str], ready: Sequence[str]) -> None:
+        """Copy the tree, and say which parts of it are put back if a set-up does not finish."""
+        self._session.begin()
+        journal = self._session.journal
+        self._cluster = with_own_copy(self._cluster, journal, self._warn)
+        del self.catalog
+        recipes = self.catalog.recipes
+        for key in keys:
+            if self._has_worked(key):
+                journal.begin(key, recipes[key].folder)
+                journal.begin(key, self._folders_before.get(key, recipes[key].folder))
+            else:
+                journal.exempt(recipes[key].folder)
+        bundled = {key for key, recipe in recipes.items() if recipe.bundled}
+        # Recipes that need no set-up are listed by now, and so need the new tree.
+        if self._installed_before <= bundled or not set(ready) <= bundled | self._installed_before:
+            journal.commit(TREE)
+
+    def _has_worked(self, key: str) -> bool:
+        with suppress(UserError):  # its set-up names a damaged record
+            record = SetupRecord.load(self._session.install, key)
+            if record.path.exists():
+                return record.finished is not None
+        return key in self._installed_before and key in self._folders_before
+
+    def _set_up(self, key: str, progress: InstallProgress, options: SetupOptions) -> None:
+        cluster = self._cluster
+        recipe = self.catalog.recipes[key]
+        has_worked = self._has_worked(key)
+        try:
+            declared = read_setup(recipe, cluster.config.gpu_type)
+            context = RecipeContext(
+                cluster, recipe, declared, self._warn, self._session, progress.on_step
+            )
+            Runner(context, options, has_worked).run()
+        except UserError as error:
+            for note in self._session.journal.undo(key):
+                self._warn(note)
+            outcome = "is not updated" if has_worked else "is not set up"
+            raise UserError(f"{key} {outcome}: {error}") from None
+        add_installed(cluster.path, [key])
+
+
+def _check_can_set_up(cluster: Cluster, catalog: Catalog, recipes: Sequence[Recipe]) -> None:
+    config = cluster.config
+    for recipe in recipes:
+        if not config.traits.runs_outside_recipes:
+            raise UserError(f"{recipe.key} is an outside recipe, which needs `scheduler: slurm`.")
+        if not catalog.supported_scales(recipe):
+            raise UserError(catalog.unsupported(recipe))
+
+
+def _warn_of_outdated(cluster: Cluster, catalog: Catalog, failed: set[str], warn: Warn) -> None:
+    """Name the recipes whose set-up a newer tree has changed, as `submit` will refuse them."""
+    config = cluster.config
+    for key, recipe in catalog.recipes.items():
+        with suppress(UserError):  # a damaged record is named when its recipe is used
+            finished = SetupRecord.load(config.llmb_install, key).finished
+            if (
+                key not in failed
+                and finished
+                and finished != setup_fingerprint(recipe, config.gpu_type)
+            ):
+                warn(f"{key} declares another set-up now. Give it to llmb-install --workloads.")
+
+
+def _sizes(
+    catalog: Catalog, targets: Sequence[tuple[Recipe, str | None]]
+) -> list[tuple[Recipe, SupportedScales]]:
+    """Return each size that the targets name once, in its first dtype."""
+    sizes: dict[tuple[str, str], tuple[Recipe, SupportedScales]] = {}
+    for recipe, size in targets:
+        listed = catalog.scales_of_size(recipe, size) if size else catalog.discoverable(recipe)
+        for supported in listed:
+            sizes.setdefault((recipe.key, supported.size), (recipe, supported))
+    return list(sizes.values())

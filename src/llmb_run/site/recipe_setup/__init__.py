@@ -1,1 +1,0 @@
-"""Carrying out the set-up that an outside recipe declares in its metadata.yaml."""

@@ -1,0 +1,1 @@
+"""Packing an install's records, and freeing its disk space."""

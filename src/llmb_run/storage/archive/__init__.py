@@ -1,0 +1,1 @@
+"""`llmb-run archive`, and the reader of its files."""

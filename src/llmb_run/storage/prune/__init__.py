@@ -1,0 +1,1 @@
+"""`llmb-run prune`: deleting large files that nothing refers to."""

@@ -1,0 +1,113 @@
+"""Remembering the baselines and job files that an install has used, wherever they lie.
+
+`prune` keeps what they name. Each has a note in `.llmb/referrers`.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from llmb_run.contract.errors import SystemFailure, UserError, Warn
+from llmb_run.contract.files import write_json
+from llmb_run.contract.paths import user_path
+from llmb_run.runs.records import read_typed
+from llmb_run.runs.store import Store
+from llmb_run.storage.prune.files import RUN_ID, texts_of_baseline, texts_of_job_file
+from llmb_run.storage.prune.paths import words_in
+
+SCHEMA_VERSION = 1
+Kind = Literal["baseline", "job file"]
+_READERS = {"baseline": texts_of_baseline, "job file": texts_of_job_file}
+_RUN_PATH = re.compile(r"[\w./${}~*-]*_gpus\d+[\w./*-]*")
+
+
+@dataclass(frozen=True)
+class ReferrerNote:
+    """A file, and what it named when it was last used."""
+
+    kind: Kind
+    path: str
+    used_at: float
+    # The file's size and time, which show whether it has changed since.
+    stamp: str
+    # Paths and run ids only, so that no secret is stored.
+    names: list[str]
+
+    def texts(self, recent: float) -> list[str]:
+        """What the file says now. Raises UserError or OSError if that cannot be known."""
+        path = Path(self.path)
+        try:
+            path.lstat()
+        except (FileNotFoundError, NotADirectoryError):
+            # With its folder gone too, it may be on another node or in a CI workspace.
+            is_out_of_sight = not path.parent.is_dir() and self.used_at > recent
+            return self.names if is_out_of_sight else []
+        except PermissionError:
+            return self.names  # it is in another user's folder
+        is_unchanged = path.exists() and self.stamp == _stamp_of(path)
+        # An archive is slow to unpack.
+        if is_unchanged and (path.suffix.lower() == ".zst" or not os.access(path, os.R_OK)):
+            return self.names
+        return _READERS[self.kind](path)
+
+
+def remember(store: Store | None, kind: Kind, path: object, warn: Warn) -> None:
+    """Note a file that has been used or written. An archive has no store, and a Report no path."""
+    if store is None or not isinstance(path, Path):
+        return
+    path = user_path(path)
+    # If the file itself is a link, it may be pointed at another later.
+    path = Path(os.path.realpath(path.parent), path.name)
+    if path.parts[1:2] in (("dev",), ("proc",)):
+        path = Path(os.path.realpath(path))  # /dev/stdout is another file in each process
+    # A pipe is gone once it is read. Whoever may only read an install stores nothing in it.
+    if not path.is_file() or not os.access(store.install, os.W_OK):
+        return
+    name = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    note_file = _folder(store) / f"{name}.json"
+    try:
+        stamp = _stamp_of(path)
+        note = ReferrerNote(
+            kind, str(path), time.time(), stamp, _names(kind, path, stamp, note_file)
+        )
+        note_file.parent.mkdir(parents=True, exist_ok=True)
+        write_json(note_file, {"schema_version": SCHEMA_VERSION, **vars(note)})
+    except (UserError, OSError) as error:
+        problem = SystemFailure.of(error) if isinstance(error, OSError) else error
+        warn(f"`prune` will not know of {path}: {problem}")
+
+
+def note_files(store: Store) -> list[Path]:
+    return sorted(_folder(store).glob("[!.]*.json"))
+
+
+def read_note(path: Path) -> ReferrerNote:
+    return read_typed(path, ReferrerNote, SCHEMA_VERSION, "Remove it, and use its baseline again.")
+
+
+def _names(kind: Kind, path: Path, stamp: str, note_file: Path) -> list[str]:
+    with contextlib.suppress(UserError):  # a lost or damaged note is replaced
+        if (earlier := read_note(note_file)).stamp == stamp:
+            return earlier.names
+    words = {word for text in set(_READERS[kind](path)) for word in words_in(text)}
+    return sorted(filter(_is_name, words))
+
+
+def _is_name(word: str) -> bool:
+    if RUN_ID.fullmatch(word) or _RUN_PATH.fullmatch(word):
+        return True
+    return "/" in word and os.path.lexists(os.path.expanduser(os.path.expandvars(word)))  # noqa: PTH111
+
+
+def _stamp_of(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _folder(store: Store) -> Path:
+    return store.private / "referrers"

@@ -1,0 +1,268 @@
+"""Choosing the pairs of the fabric's next round from what the earlier ones showed.
+
+In a round, the first node of every pair sends to the second, and then the second to the first.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from llmb_run.topology.fabric import FULL_LOAD, UPLINK_TOLERANCE, Fabric, Lane
+
+# Only several faults that hide each other take more than six.
+MAX_ROUNDS = 9
+# A cluster that shows nothing still gets these, so that every node meets several partners.
+_MIN_ROUNDS = 4
+# Among so few switches, two slow ones make every path slow, and hide the healthy one.
+_FEW_SWITCHES = 4
+# With less asked of it, an uplink is tried with other partners.
+_GOOD_LOAD = 0.85
+# What an uplink has carried is only the least that it can, so a little more is asked of it.
+_HOPED_FOR = 1.1
+
+Pair = tuple[str, str]
+
+
+def next_round(fabric: Fabric) -> list[Pair]:
+    """The pairs to measure next. There are none once all is settled, or after MAX_ROUNDS."""
+    if len(fabric.nodes) < 2 or fabric.rounds == MAX_ROUNDS:
+        return []
+    if fabric.rounds == 0:
+        return _neighbours(fabric)
+    has_uplinks = bool(fabric.behind) and not fabric.is_cpu_bound
+    if not has_uplinks and fabric.rounds < 3:
+        return _new_partners(fabric)
+    planned = _Round(fabric)
+    if has_uplinks:
+        planned.load_uplinks(planned.unsettled_switches())
+    is_loading = bool(planned.pairs)
+    planned.confirm_ports()
+    if not is_loading and (quiet := planned.quiet_round()):
+        return quiet
+    planned.load_uplinks(planned.switches_slow_only_once())
+    planned.repeat_slow_paths()
+    if planned.pairs or fabric.rounds >= _MIN_ROUNDS:
+        return planned.pairs
+    return _new_partners(fabric)
+
+
+def _neighbours(fabric: Fabric) -> list[Pair]:
+    """Pairs within each leaf, where no uplink is in the way. The odd ones out meet each other."""
+    groups = list(fabric.topology.by_leaf(fabric.nodes).values())
+    odd_ones = [group[-1] for group in groups if len(group) % 2]
+    return [
+        pair for group in (*groups, odd_ones) for pair in zip(group[::2], group[1::2], strict=False)
+    ]
+
+
+def _new_partners(fabric: Fabric) -> list[Pair]:
+    """Pairs that have not met, as far apart as can be. Those who have met fewest choose first."""
+    met = _partners_met(fabric)
+    nodes = fabric.nodes
+    places = {node: place for place, node in enumerate(nodes)}
+    free = set(nodes)
+    pairs = []
+    for node in sorted(nodes, key=lambda node: len(met[node])):
+        if node not in free:
+            continue
+        opposite = places[node] + len(nodes) // 2
+        others = (nodes[(opposite + step) % len(nodes)] for step in range(len(nodes)))
+        unmet = (other for other in others if other in free and other not in met[node])
+        if partner := next((other for other in unmet if other != node), None):
+            pairs.append((node, partner))
+            free -= {node, partner}
+    return pairs
+
+
+def _partners_met(fabric: Fabric) -> dict[str, set[str]]:
+    met: dict[str, set[str]] = {node: set() for node in fabric.nodes}
+    for transfer in fabric.transfers:
+        met[transfer.sender].add(transfer.receiver)
+    return met
+
+
+class _Round:
+    """A round that is being filled, with the tests that matter most first."""
+
+    def __init__(self, fabric: Fabric) -> None:
+        self.pairs: list[Pair] = []
+        self._fabric = fabric
+        self._free = set(fabric.nodes)
+        self._met = _partners_met(fabric)
+        self._suspect_nodes = {lane.owner for lane in fabric.suspect_ports}
+        self._slow_nodes = {lane.owner for lane in fabric.slow_ports}
+        self._suspect_switches = {lane.owner for lane in fabric.suspect_uplinks}
+        self._loadings = {lane.owner: uplink.loadings for lane, uplink in fabric.uplinks.items()}
+        # Those that have not carried all that their nodes can send, which may be by design.
+        self._doubtful = {
+            lane.owner
+            for lane, uplink in fabric.uplinks.items()
+            if uplink.efficiency < 1 - UPLINK_TOLERANCE
+        }
+        # Those that are under test in this round, and must carry nothing else.
+        self._busy_switches: set[str] = set()
+
+    def unsettled_switches(self) -> list[str]:
+        """Those that were never loaded, or that were slow and may have been held back."""
+        fabric = self._fabric
+        unproven = {lane.owner for lane in fabric.suspect_uplinks - fabric.slow_uplinks}
+        hidden = {name for name in self._doubtful - self._suspect_switches if self._is_few(name)}
+        hidden |= {lane.owner for lane in fabric.uplinks if self._had_slow_partners(lane)}
+        return [
+            switch
+            for switch in fabric.behind
+            if switch not in self._loadings
+            or switch in unproven
+            or (switch in hidden and self._loadings[switch] < 3)
+        ]
+
+    def switches_slow_only_once(self) -> list[str]:
+        """Those that a passing load from other jobs could have made look slow."""
+        slow = {lane.owner for lane in self._fabric.slow_uplinks}
+        return [name for name in self._fabric.behind if name in slow and self._loadings[name] < 2]
+
+    def load_uplinks(self, switches: Sequence[str]) -> None:
+        """Have all nodes behind each switch send across its uplink at once."""
+        fabric = self._fabric
+        for switch in sorted(
+            switches, key=lambda switch: (fabric.tier(switch), self._loadings.get(switch, 0))
+        ):
+            if switch in self._busy_switches:
+                continue
+            senders = self._free_behind(switch)
+            siblings = [name for name in self._siblings(switch) if name not in self._busy_switches]
+            pairs = list(zip(senders, self._receivers(switch, siblings), strict=False))
+            if len(pairs) >= FULL_LOAD * len(fabric.behind[switch]):
+                self._add(pairs)
+                receivers = {receiver for _, receiver in pairs}
+                self._busy_switches.add(switch)
+                self._busy_switches |= {
+                    name for name in siblings if not receivers.isdisjoint(fabric.behind[name])
+                }
+
+    def confirm_ports(self) -> None:
+        """Give each suspect, and each node that has met too few, the nearest healthy partner.
+
+        One that has met all healthy ones gets another suspect, which may clear both.
+        """
+        fabric = self._fabric
+        unsettled = {lane.owner for lane in fabric.suspect_ports - fabric.slow_ports}
+        places = {node: place for place, node in enumerate(fabric.nodes)}
+        leaf_of = fabric.topology.leaf_of
+        # One transfer across each leaf's uplink leaves it room, unless the uplink is very slow.
+        narrow = {
+            lane.owner
+            for lane in fabric.suspect_uplinks
+            if fabric.uplinks[lane].carried < fabric.port_limit.floor
+        }
+        crossings = Counter[str | None]()
+        by_need = sorted(fabric.nodes, key=lambda node: len(self._met[node]))
+        # Those that can learn from a new partner choose first.
+        for takes_any, node in itertools.product((False, True), by_need):
+            needed = 2 if node in self._suspect_nodes else 1
+            is_settled = node not in unsettled and len(self._met[node]) >= needed
+            if is_settled or node not in self._free:
+                continue
+            leaf = leaf_of.get(node)
+            may_cross = not crossings[leaf] and leaf not in self._busy_switches
+            candidates = [
+                (
+                    other in self._met[node] or leaf_of.get(other) in narrow - {leaf},
+                    other in self._suspect_nodes,
+                    leaf_of.get(other) != leaf,
+                    leaf_of.get(other) in self._suspect_switches,
+                    crossings[leaf_of.get(other)],
+                    abs(places[other] - places[node]),
+                    other,
+                )
+                for other in self._free - self._slow_nodes - {node}
+                if leaf_of.get(other) == leaf
+                or (may_cross and leaf_of.get(other) not in self._busy_switches)
+            ]
+            if not candidates:
+                continue
+            tells_little, *_, partner = min(candidates)
+            if takes_any or not tells_little:
+                self._add([(node, partner)])
+                if leaf_of.get(partner) != leaf:
+                    crossings.update([leaf, leaf_of.get(partner)])
+
+    def quiet_round(self) -> list[Pair]:
+        """A few of the pairs, if a suspect's switch is unknown. Those tried least go first."""
+        fabric = self._fabric
+        unsettled = {lane.owner for lane in fabric.suspect_ports - fabric.slow_ports}
+        unplaced = unsettled.difference(fabric.topology.leaf_of)
+        pairs = [pair for pair in self.pairs if pair[0] in unplaced]
+        pairs.sort(key=lambda pair: len(fabric.of_port[pair[0], "out"]))
+        return pairs[: fabric.quiet_pairs]
+
+    def repeat_slow_paths(self) -> None:
+        """Measure again, all together as they were, the paths that no part explains."""
+        slow = [transfer for transfer, _ in self._fabric.slow_paths()]
+        for transfer in sorted(slow, key=lambda transfer: transfer.round):
+            pair = (transfer.sender, transfer.receiver)
+            if self._free.issuperset(pair):
+                self._add([pair[::-1] if transfer.turn else pair])
+
+    def _had_slow_partners(self, lane: Lane) -> bool:
+        fabric = self._fabric
+        own_ports = (lane._replace(owner=node) for node in fabric.behind[lane.owner])
+        possible = sum(fabric.best.get(port, 0) for port in own_ports)
+        return fabric.tier(lane.owner) == 0 and fabric.uplinks[lane].demand < _GOOD_LOAD * possible
+
+    def _is_few(self, switch: str) -> bool:
+        return len(self._siblings(switch)) < _FEW_SWITCHES
+
+    def _siblings(self, switch: str) -> list[str]:
+        """The other switches of its tier, those under the same parent if there are any."""
+        fabric = self._fabric
+        parent_of = fabric.topology.parent_of
+        tier = fabric.tier(switch)
+        others = [name for name in fabric.behind if name != switch and fabric.tier(name) == tier]
+        return [name for name in others if parent_of.get(name) == parent_of.get(switch)] or others
+
+    def _receivers(self, switch: str, siblings: Sequence[str]) -> Iterator[str]:
+        """Whole switches in turn, so that each is loaded too. If none is known to be healthy,
+        a few nodes of each, so that none of them holds this one back."""
+        untested = [name for name in siblings if name not in self._loadings]
+        is_first_try = switch not in self._loadings and bool(untested)
+        if self._is_few(switch) and not is_first_try:
+            return self._with_most_room(siblings)
+        suspects = [name for name in siblings if name in self._suspect_switches]
+        healthy = [name for name in siblings if name in self._loadings and name not in suspects]
+        if is_first_try:
+            ranked = [*untested, *healthy, *suspects]
+        elif healthy:
+            ranked = [*sorted(healthy, key=self._loadings.__getitem__), *untested, *suspects]
+        else:
+            spread = itertools.zip_longest(*map(self._free_behind, siblings[:_FEW_SWITCHES]))
+            return filter(None, itertools.chain.from_iterable(spread))
+        return itertools.chain.from_iterable(map(self._free_behind, ranked))
+
+    def _with_most_room(self, switches: Sequence[str]) -> Iterator[str]:
+        """Their nodes, those first that can take the most through their port and their uplink."""
+        fabric = self._fabric
+        room = dict.fromkeys(switches, math.inf)
+        for lane, uplink in fabric.uplinks.items():
+            if lane.owner in room and uplink.efficiency < 1 - UPLINK_TOLERANCE:
+                room[lane.owner] = min(room[lane.owner], _HOPED_FOR * uplink.carried)
+        port_rates = dict.fromkeys(fabric.nodes, fabric.port_limit.typical)
+        for lane in fabric.suspect_ports:
+            port_rates[lane.owner] = min(port_rates[lane.owner], fabric.best[lane])
+        takes = {}
+        for switch in sorted(switches, key=lambda name: self._loadings.get(name, 0)):
+            for node in self._free_behind(switch):
+                takes[node] = min(port_rates[node], room[switch])
+                room[switch] -= takes[node]
+        return iter(sorted(takes, key=takes.__getitem__, reverse=True))
+
+    def _free_behind(self, switch: str) -> list[str]:
+        """Healthy nodes first, and rotated so that the same nodes do not meet again."""
+        nodes = [node for node in self._fabric.behind[switch] if node in self._free]
+        shift = self._loadings.get(switch, 0) % max(len(nodes), 1)
+        return sorted(nodes[shift:] + nodes[:shift], key=self._suspect_nodes.__contains__)
+
+    def _add(self, pairs: Sequence[Pair]) -> None:
+        self.pairs += pairs
+        self._free.difference_update(*pairs)

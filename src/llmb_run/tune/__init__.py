@@ -1,0 +1,1 @@
+"""`llmb-run tune`: its candidates, trials, ranking and record."""

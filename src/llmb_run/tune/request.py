@@ -1,0 +1,169 @@
+"""The request of a new tuning, or of one that is taken up again, and the jobs of its trials."""
+
+import math
+from dataclasses import dataclass, replace
+
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.durations import parse_duration
+from llmb_run.config.placement import Placement
+from llmb_run.config.resources import clock
+from llmb_run.config.workload.catalog import Catalog
+from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.secrets.masking import MASK
+from llmb_run.jobs.resume import plan_again
+from llmb_run.planning.flags import Flags
+from llmb_run.planning.job import NativeJob, native_jobs
+from llmb_run.planning.selection import Selection
+from llmb_run.runs.store import Store
+from llmb_run.tune.budget import longest_s, most_devices
+from llmb_run.tune.candidates import SearchSpace, search_of, setup_of
+from llmb_run.tune.ranking import CLOSE_RUNS, FIRST_RUNS
+from llmb_run.tune.record import Candidate, TuningRequest, my_tunings
+
+# The bounds of a trial's time limit, unless it is given.
+_MIN_TRIAL_S = 5 * 60
+_MAX_TRIAL_S = 30 * 60
+# Without --budget, there is room for so many leaders to have all their runs at that limit.
+_LEADERS_IN_BUDGET = 3
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the user says that a tuning may spend. None leaves it to the default."""
+
+    budget_device_hours: float | None = None
+    trial_time: str | None = None
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        budget = self.budget_device_hours
+        if budget is not None and not 0 < budget < math.inf:
+            raise UserError(f"--budget takes a number of device-hours above zero, not {budget}.")
+
+    def trial_time_s(self) -> int | None:
+        if self.trial_time is None:
+            return None
+        try:
+            duration_s = parse_duration(self.trial_time)
+        except ValueError as error:
+            raise UserError(f"--trial-time {error}.") from None
+        if not duration_s:
+            raise UserError("--trial-time must be longer than zero.")
+        return duration_s
+
+
+def new_request(
+    cluster: Cluster, selection: Selection, flags: Flags, limits: Limits, warn: Warn
+) -> TuningRequest:
+    """The candidates that the flags make, with a budget that covers at least one trial."""
+    search = search_of(cluster, selection, flags, limits.steps, warn)
+    devices = most_devices(cluster, search.candidates)
+    count = len(search.candidates)
+    trial_time_s = limits.trial_time_s() or _default_trial_time_s(search, devices, limits)
+    trials = count * FIRST_RUNS + min(count, _LEADERS_IN_BUDGET) * (CLOSE_RUNS - FIRST_RUNS)
+    trial_device_hours = devices * longest_s(cluster, trial_time_s) / 3600
+    request = TuningRequest(
+        candidates=search.candidates,
+        skipped=search.skipped,
+        budget_device_hours=limits.budget_device_hours or trials * trial_device_hours,
+        trial_time_s=trial_time_s,
+        slurm_extras=flags.placement.as_options(),
+    )
+    if request.budget_device_hours < trial_device_hours:
+        raise UserError(
+            f"A trial may take {trial_device_hours:.3g} device-hours, on {devices} device(s) for "
+            f"{clock(longest_s(cluster, trial_time_s))}. Raise --budget, or lower --trial-time."
+        )
+    return request
+
+
+def resumed_request(
+    cluster: Cluster, selection: Selection, flags: Flags, limits: Limits, warn: Warn
+) -> TuningRequest:
+    """The user's last tuning, or the last of these candidates, with new limits and nodes."""
+    tunings = my_tunings(Store(cluster.config.llmb_install))
+    if selection.is_empty():
+        stored = next(tunings, None)
+        if stored is None:
+            raise UserError("You have tuned nothing in this install, so nothing can be resumed.")
+        _refuse_other_candidates(stored, flags, limits)
+    else:
+        wanted = _asked(search_of(cluster, selection, flags, limits.steps, warn).candidates)
+        stored = next((each for each in tunings if _asked(each.candidates) == wanted), None)
+        if stored is None:
+            raise UserError(
+                "None of your tunings has these candidates. Leave out --resume to start one, or "
+                "give it alone to go on with the last."
+            )
+    return replace(
+        stored,
+        budget_device_hours=limits.budget_device_hours or stored.budget_device_hours,
+        trial_time_s=limits.trial_time_s() or stored.trial_time_s,
+        slurm_extras=stored.slurm_extras | flags.placement.as_options(),
+    )
+
+
+def trial_jobs(
+    cluster: Cluster, request: TuningRequest, flags: Flags, warn: Warn
+) -> list[NativeJob]:
+    """A brief job for each candidate. Of the flags, only the secrets are taken."""
+    catalog = Catalog(cluster, warn)
+    # The trial's own time limit takes the place of sbatch's.
+    extras = {name: value for name, value in request.slurm_extras.items() if name != "time"}
+    jobs = []
+    for candidate in request.candidates:
+        secrets = _secret_names(candidate)
+        overrides = candidate.trial | {"time_limit": clock(request.trial_time_s)}
+        on_top = Flags(
+            env={name: value for name, value in flags.env.items() if name in secrets},
+            params={name: values for name, values in flags.params.items() if name in secrets}
+            | {name: [str(value)] for name, value in overrides.items()},
+            placement=Placement.of(extras),
+        )
+        [job] = native_jobs([plan_again(candidate.job, cluster, catalog, on_top, warn)])
+        _check_trial(job, candidate, request)
+        jobs.append(replace(job, ends_itself=True))
+    return jobs
+
+
+def _default_trial_time_s(search: SearchSpace, devices: int, limits: Limits) -> int:
+    """As long as lets every candidate have one run within the budget."""
+    limit_s = min(search.time_limit_s, _MAX_TRIAL_S)
+    if limits.budget_device_hours is None:
+        return limit_s
+    minutes = math.floor(60 * limits.budget_device_hours / devices / len(search.candidates))
+    return min(max(60 * minutes, _MIN_TRIAL_S), limit_s)
+
+
+def _asked(candidates: list[Candidate]) -> list[object]:
+    return [(candidate.job, candidate.trial) for candidate in candidates]
+
+
+def _secret_names(candidate: Candidate) -> set[str]:
+    given = {**candidate.job["env"], **candidate.job["overrides"]}
+    return {name for name, value in given.items() if MASK in str(value)}
+
+
+def _refuse_other_candidates(stored: TuningRequest, flags: Flags, limits: Limits) -> None:
+    changes = [*flags.params, *flags.env, *flags.env_sweeps]
+    if limits.steps:
+        changes.append("--steps")
+    for name in changes:
+        if name not in _secret_names(stored.candidates[0]):
+            raise UserError(
+                f"{name} would change the trials of the last tuning. Leave it out, or start "
+                "another without --resume."
+            )
+
+
+def _check_trial(job: NativeJob, candidate: Candidate, request: TuningRequest) -> None:
+    if job.allocation.time_limit_s != request.trial_time_s:
+        raise UserError("SBATCH_TIMELIMIT would lift the trials' limit. Use --trial-time instead.")
+    setup = setup_of(job)
+    # A parameter that a later release adds has the default that earlier runs had in effect.
+    names = [*candidate.setup, *job.resources]
+    if changed := [name for name in names if setup.get(name) != candidate.setup.get(name)]:
+        raise UserError(
+            f"{changed[0]} has changed since this tuning began, so new trials would not compare "
+            "with the old. Undo that, or start another without --resume."
+        )

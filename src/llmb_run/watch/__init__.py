@@ -1,0 +1,1 @@
+"""Watching a cluster over time."""

@@ -1,0 +1,1 @@
+"""`llmb-run history`: configurations and nodes, night by night."""

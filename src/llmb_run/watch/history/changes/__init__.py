@@ -1,0 +1,1 @@
+"""Finding steps and drifts in a series of nightly values."""

@@ -1,0 +1,129 @@
+"""Finding the nodes with which a configuration's runs are slow, and without which they are not.
+
+That shows a fault which no rank and no check sees, such as a slow link.
+"""
+
+import itertools
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from llmb_run.contract.grouping import grouped
+from llmb_run.topology.peers import upper_quartile
+from llmb_run.watch.history.model import LASTING_NIGHTS
+from llmb_run.watch.history.nights import Nightly
+from llmb_run.watch.history.node_tests import NodeOutcome
+from llmb_run.watch.history.samples import has_ratios
+from llmb_run.watch.history.trends import figures_of
+
+# The nights on each side whose better runs say how fast a run should have been.
+_WINDOW = 6
+_MIN_TOLERANCE = 0.03
+# Noise may pass this now and then, since it favours no node.
+_SLOW_DEVIATIONS = 2.2
+# The lower quartile of the absolute difference of two normal values, in standard deviations.
+_QUARTILE_DIFFERENCE = 0.451
+
+
+@dataclass(frozen=True)
+class _NodeSetNight:
+    """The runs of one night on one set of nodes."""
+
+    night: str
+    nodes: frozenset[str]
+    speed: float
+    is_slow: bool
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """Nodes that were in the same runs, which were slow. By night, how those runs did."""
+
+    nodes: list[str]
+    readings: dict[str, NodeOutcome]
+
+
+def suspects_in(line: Nightly, known: set[str], chance: float) -> Iterator[Suspects]:
+    """The clearest first. Slow runs that a `known` node or an earlier suspect explains are dropped.
+
+    `chance` is that of naming any node where none is slow.
+    """
+    placements = [item for item in _placements(line) if not (item.is_slow and item.nodes & known)]
+    while slow := [item for item in placements if item.is_slow]:
+        included = Counter(node for item in placements for node in item.nodes)
+        slow_with = Counter(node for item in slow for node in item.nodes)
+        chances = {
+            node: _fisher(count, included[node], len(slow), len(placements))
+            for node, count in slow_with.items()
+            if count >= LASTING_NIGHTS
+        }
+        least = min(chances.values(), default=1)
+        if least * len(included) > chance:
+            return
+        tied = sorted(node for node in chances if chances[node] == least)
+        own = [item for item in placements if tied[0] in item.nodes]
+        readings = {}
+        for of_night in grouped(own, lambda item: item.night):
+            best = max(of_night, key=lambda item: item.speed)  # any other had a slow partner
+            readings[best.night] = NodeOutcome(best.speed, best.is_slow)
+        if sum(reading.is_slow for reading in readings.values()) >= LASTING_NIGHTS:
+            yield Suspects([n for n in tied if all(n in item.nodes for item in own)], readings)
+        placements = [item for item in placements if not (item.is_slow and tied[0] in item.nodes)]
+
+
+def _placements(line: Nightly) -> list[_NodeSetNight]:
+    """A run is slow beside both the nights before and those after, and sound beside both.
+
+    Any other lies at a change of the whole cluster, or is too new to tell, and is left out.
+    """
+    speeds = _speeds(line)
+    if len({nodes for by_nodes in speeds.values() for nodes in by_nodes}) < 2:
+        return []
+    series = [speed for by_nodes in speeds.values() for speed in by_nodes.values()]
+    steps = sorted(abs(math.log(b / a)) for a, b in itertools.pairwise(series))
+    noise = steps[len(steps) // 4] / _QUARTILE_DIFFERENCE
+    floor = math.exp(-max(_MIN_TOLERANCE, _SLOW_DEVIATIONS * noise))
+    nightly = [upper_quartile(list(by_nodes.values())) for by_nodes in speeds.values()]
+    placements = []
+    for index, (night, by_nodes) in enumerate(speeds.items()):
+        earlier = upper_quartile(nightly[max(index - _WINDOW, 0) : index + 1])
+        later = upper_quartile(nightly[index : index + _WINDOW + 1])
+        low, high = sorted((earlier, later))
+        for nodes, speed in by_nodes.items():
+            if speed < floor * low or speed >= floor * high:
+                placements.append(_NodeSetNight(night, nodes, speed / low, speed < floor * low))
+    return placements
+
+
+def _speeds(line: Nightly) -> dict[str, dict[frozenset[str], float]]:
+    """By night and set of nodes, the median of the line's first figure. More is better."""
+    speeds: dict[str, dict[frozenset[str], list[float]]] = {}
+    first = None
+    for night, samples in line.items():
+        for sample in samples:
+            figure, value = next(figures_of(sample.run), (None, 0))
+            first = first or figure
+            if figure and figure == first and has_ratios(value) and sample.run.nodes:
+                values = speeds.setdefault(night, {}).setdefault(frozenset(sample.run.nodes), [])
+                values.append(value if figure.better == "higher" else 1 / value)
+    return {night: _medians(by_nodes) for night, by_nodes in speeds.items()}
+
+
+def _medians(values: dict[frozenset[str], list[float]]) -> dict[frozenset[str], float]:
+    return {nodes: statistics.median(of_nodes) for nodes, of_nodes in values.items()}
+
+
+def _fisher(slow_with: int, included: int, slow: int, total: int) -> float:
+    """The chance that a node which does no harm is in so many of the slow placements, or more."""
+    counts = range(slow_with, min(slow, included) + 1)
+    every_way = _log_choices(total, included)
+    return sum(
+        math.exp(_log_choices(slow, n) + _log_choices(total - slow, included - n) - every_way)
+        for n in counts
+    )
+
+
+def _log_choices(total: int, chosen: int) -> float:
+    return math.lgamma(total + 1) - math.lgamma(chosen + 1) - math.lgamma(total - chosen + 1)

@@ -1,0 +1,150 @@
+"""An index of finished runs' samples, which spares a history the reading of their files.
+
+It is only a cache. An entry counts while the run's files are just as they were before they were
+read, so a run that has since been changed, damaged or removed is seen as it is now.
+"""
+
+import contextlib
+import gzip
+import os
+import time
+import zlib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from llmb_run import __version__
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import write_atomically
+from llmb_run.contract.reading import open_stored
+from llmb_run.contract.records.result import RESULT_FILE
+from llmb_run.runs.record import RECORD_FILE
+from llmb_run.runs.run import STATE_FILE, Run
+from llmb_run.runs.store import Store, load_run
+from llmb_run.watch.history import samples
+from llmb_run.watch.history.samples import Conditions, RunSummary, Sample, Sampler
+
+# A file this new could change again within its time stamp's resolution, and look the same.
+SETTLES_S = 2
+# All that the sample of a finished run is made from.
+_SOURCES = (RECORD_FILE, STATE_FILE, RESULT_FILE)
+
+
+@dataclass(frozen=True)
+class _CachedSample:
+    signature: str
+    # A position in `_Content.conditions`.
+    conditions: int
+    run: RunSummary
+    output_dir: str | None
+
+
+@dataclass(frozen=True)
+class _Content:
+    made_by: str
+    conditions: list[Conditions]
+    # By run directory.
+    entries: dict[str, _CachedSample]
+
+
+class SampleCache:
+    """Takes the finished runs off `Store.load`'s hands, and keeps only their samples."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        # One for each user, since each may be allowed to read other runs.
+        self._path = store.private / f"history-{os.getuid()}.json.gz"
+        self._old = _read(self._path)
+        self._settled_ns = time.time_ns() - SETTLES_S * 10**9
+        self._entries: dict[str, _CachedSample] = {}
+        self._positions: dict[Conditions, int] = {}
+        self._has_news = False
+        self.sampler = Sampler(self._old.conditions)
+        self.samples: list[Sample] = []
+        self.output_dirs: set[Path] = set()
+
+    def take(self, folder: Path) -> bool:
+        """Add a finished run's sample. False for any other run, and for a damaged one."""
+        name = str(folder)
+        signature = self._signature(name)
+        if signature is None:
+            return False
+        entry = self._old.entries.get(name)
+        if entry and entry.signature == signature:
+            sample = Sample(self._old.conditions[entry.conditions], entry.run)
+            output_dir = entry.output_dir
+        elif run := self._finished_run(folder):
+            sample = self.sampler.sample(run)
+            output_dir = run.record.output_dir
+            self._has_news = True
+        else:
+            return False
+        position = self._positions.setdefault(sample.conditions, len(self._positions))
+        self._entries[name] = _CachedSample(signature, position, sample.run, output_dir)
+        self.samples.append(sample)
+        if output_dir:
+            self.output_dirs.add(Path(output_dir))
+        return True
+
+    def save(self) -> None:
+        """Store what has been taken. Where that cannot be done, each history reads every run."""
+        if not self._has_news and len(self._entries) == len(self._old.entries):
+            return
+        content = _Content(_this_code(), list(self._positions), self._entries)
+        # ValueError is for text that is no UTF-8.
+        with contextlib.suppress(OSError, ValueError):
+            data = gzip.compress(_adapter().dump_json(content), compresslevel=1)
+            self._path.parent.mkdir(exist_ok=True)
+            write_atomically(self._path, data.decode(errors="surrogateescape"), mode=0o600)
+
+    def _signature(self, folder: str) -> str | None:
+        """What any write, replacement or chmod changes. None if it cannot be trusted."""
+        signature = ""
+        for name in _SOURCES:
+            path = f"{folder}/{name}"
+            try:
+                status = os.stat(path)  # noqa: PTH116  (a Path is slow to make)
+            except OSError:
+                if name != RESULT_FILE or os.path.lexists(path):
+                    return None
+                continue
+            if status.st_ctime_ns > self._settled_ns:
+                return None
+            signature += f"{status.st_ino} {status.st_size} {status.st_ctime_ns} "
+        return signature
+
+    def _finished_run(self, folder: Path) -> Run | None:
+        """The run, if it is sound and its scheduler has nothing more to say of it."""
+        run = load_run(folder, self._store.batch_of)
+        if not isinstance(run, Run) or not run.status.ended or run.status.requeueable:
+            return None
+        try:
+            _ = run.result
+        except UserError:
+            return None
+        return run
+
+
+def _read(path: Path) -> _Content:
+    """An empty index takes the place of a missing or damaged one, and of other code's."""
+    with (
+        contextlib.suppress(OSError, UserError, EOFError, zlib.error, ValueError),
+        open_stored(path) as file,
+    ):
+        if os.fstat(file.fileno()).st_uid == os.getuid():
+            content = _adapter().validate_json(gzip.decompress(file.read()))  # it has a checksum
+            if content.made_by == _this_code():
+                return content
+    return _Content(_this_code(), [], {})
+
+
+def _this_code() -> str:
+    """Two builds of one version may make their samples differently."""
+    return f"{__version__} {Path(samples.__file__).stat().st_ctime_ns}"
+
+
+@cache
+def _adapter() -> TypeAdapter[_Content]:
+    return TypeAdapter(_Content)

@@ -1,0 +1,144 @@
+"""Each node over time, and which are slow again and again."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
+from llmb_run.contract.records.result import DEVICE_SPEED
+from llmb_run.topology.hostlist import in_order
+from llmb_run.watch.history.inclusion import suspects_in
+from llmb_run.watch.history.model import (
+    LASTING_NIGHTS,
+    NodeEvidence,
+    NodeHistory,
+    NodeNight,
+    NodeStatus,
+)
+from llmb_run.watch.history.nights import Nightly
+from llmb_run.watch.history.node_tests import NodeOutcome, NodeTest, flagged_tests, measured_tests
+from llmb_run.watch.history.samples import Sample
+
+# Of naming any node where none is slow, in one test.
+_CHANCE = 0.02
+# The share of its nights on which a sound node looks slow is taken to lie between these.
+_MIN_FALSE_RATE = 0.005
+_MAX_FALSE_RATE = 0.2
+# A node that is slow only now and then has recovered once so long a pause is this unlikely.
+_CHANCE_OF_PAUSE = 0.05
+
+
+def node_histories(
+    samples: Sequence[Sample], nights: dict[Sample, str], lines: dict[str, Nightly]
+) -> list[NodeHistory]:
+    """Every node that these runs name, the worst first. `lines` are by their labels."""
+    tests = [*measured_tests(samples, nights), *flagged_tests(samples, nights)]
+    evidence: dict[str, list[NodeEvidence]] = {}
+    for test in tests:
+        for node in _repeatedly_slow(test):
+            evidence.setdefault(node, []).append(_evidence(test, node, []))
+    known = set(evidence)
+    for label, line in lines.items():
+        for suspects in suspects_in(line, known, _CHANCE / len(lines)):
+            test = NodeTest(label, "included", dict.fromkeys(suspects.nodes, suspects.readings))
+            tests.append(test)
+            for node in suspects.nodes:
+                others = [other for other in suspects.nodes if other != node]
+                evidence.setdefault(node, []).append(_evidence(test, node, others))
+
+    readings: dict[str, list[dict[str, NodeOutcome]]] = {
+        node: [] for sample in samples for node in sample.run.nodes
+    }
+    for test in tests:
+        for node, by_night in test.readings.items():
+            readings.setdefault(node, []).append(by_night)
+    histories = [_history(n, readings[n], evidence.get(n, [])) for n in in_order(readings)]
+    return sorted(histories, key=lambda history: get_args(NodeStatus).index(history.status))
+
+
+def _repeatedly_slow(test: NodeTest) -> Iterator[str]:
+    """The nodes that were slow on several nights, and on more than the others' luck explains."""
+    outcomes = {
+        node: [reading.is_slow for reading in by_night.values()]
+        for node, by_night in test.readings.items()
+    }
+    rates = {node: min(sum(slow) / len(slow), _MAX_FALSE_RATE) for node, slow in outcomes.items()}
+    total = sum(rates.values())
+    for node, slow in outcomes.items():
+        if sum(slow) < LASTING_NIGHTS:
+            continue
+        rate = max((total - rates[node]) / max(len(rates) - 1, 1), _MIN_FALSE_RATE)
+        chance = _binomial_tail(sum(slow), len(slow), rate)
+        streak = max(len(list(same)) for is_slow, same in itertools.groupby(slow) if is_slow)
+        if streak >= LASTING_NIGHTS:
+            chance = min(chance, (len(slow) - streak + 1) * rate**streak)
+        if chance * len(outcomes) < _CHANCE:
+            yield node
+
+
+def _binomial_tail(count: int, trials: int, rate: float) -> float:
+    """The chance of `count` or more."""
+    log_all = math.lgamma(trials + 1)
+    return sum(
+        math.exp(
+            log_all
+            - math.lgamma(n + 1)
+            - math.lgamma(trials - n + 1)
+            + n * math.log(rate)
+            + (trials - n) * math.log1p(-rate)
+        )
+        for n in range(count, trials + 1)
+    )
+
+
+def _evidence(test: NodeTest, node: str, together_with: list[str]) -> NodeEvidence:
+    readings = test.readings[node]
+    nights = sorted(readings)
+    slow = [night for night in nights if readings[night].is_slow]
+    speeds = [speed for night in slow if (speed := readings[night].speed) is not None]
+    last = nights.index(slow[-1])
+    sound_nights = len(nights) - 1 - last
+    rate = len(slow) / (last - nights.index(slow[0]) + 1)
+    is_long_pause = (1 - rate) ** sound_nights < _CHANCE_OF_PAUSE
+    return NodeEvidence(
+        name=test.name,
+        source=test.source,
+        slow_nights=len(slow),
+        nights=len(nights),
+        first_night=slow[0],
+        last_night=slow[-1],
+        speed=statistics.median(speeds) if speeds else None,
+        sound_nights=sound_nights,
+        has_recovered=sound_nights >= LASTING_NIGHTS and is_long_pause,
+        together_with=together_with,
+    )
+
+
+def _history(
+    node: str, tests: Sequence[dict[str, NodeOutcome]], evidence: list[NodeEvidence]
+) -> NodeHistory:
+    speeds: dict[str, float] = {}
+    is_slow: dict[str, bool] = {}
+    for by_night in tests:
+        for night, reading in by_night.items():
+            is_slow[night] = reading.is_slow or is_slow.get(night, False)
+            if reading.speed is not None and reading.speed < speeds.get(night, math.inf):
+                speeds[night] = reading.speed
+    nights = [NodeNight(night, speeds.get(night), is_slow[night]) for night in sorted(is_slow)]
+    return NodeHistory(node, _status(nights, evidence), nights, evidence)
+
+
+def _status(nights: Sequence[NodeNight], evidence: Sequence[NodeEvidence]) -> NodeStatus:
+    if standing := [item for item in evidence if not item.has_recovered]:
+        return "slow" if any(map(_is_about_speed, standing)) else "faulty"
+    if not nights:
+        return "not compared"
+    if nights[-1].is_slow:
+        return "watch"
+    return "recovered" if evidence else "ok"
+
+
+def _is_about_speed(evidence: NodeEvidence) -> bool:
+    return evidence.source != "flagged" or evidence.name in (DEVICE_SPEED, PAIR_BANDWIDTH)

@@ -1,0 +1,208 @@
+"""The little that a history needs of each run, so that thousands fit in memory and in an index."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from llmb_run.contract.grouping import grouped
+from llmb_run.contract.records.measurement import Better, Measurement, title_of
+from llmb_run.contract.records.node_checks import findings_of
+from llmb_run.contract.records.result import Result, StepBreakdown
+from llmb_run.report.build import value_of
+from llmb_run.report.model import METRICS, Metric, Params, Setup
+from llmb_run.report.setups import node_share, setup_of, without_defaults
+from llmb_run.runs.run import Run
+from llmb_run.watch.history.model import RunOutcome
+
+# The latest setups that a run is compared with, before its own is worked out.
+_MAX_REMEMBERED = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Conditions:
+    """What a run was asked to do, and what it ran on. Runs that agree in all share one object."""
+
+    setup: Setup
+    # The FLOPs convention and the stand-ins, which only a valid result tells.
+    kind: dict[str, str] | None
+    # With the device's name.
+    versions: dict[str, str]
+    environment: dict[str, str]
+
+    @cached_property
+    def settings(self) -> frozenset[tuple[str, str]]:
+        """The parameters, resources and variables that make it one configuration and no other."""
+        return self._settings_with(self.setup.resources or node_share(self.setup.overrides))
+
+    @cached_property
+    def request(self) -> frozenset[tuple[str, str]]:
+        """The same, with only the resources that were asked for. An older record has no more."""
+        return self._settings_with(node_share(self.setup.overrides))
+
+    def _settings_with(self, resources: Params) -> frozenset[tuple[str, str]]:
+        variables = {f"${name}": value for name, value in self.setup.env.items()}
+        settings = {**without_defaults(self.setup.params), **resources, **variables}
+        return frozenset((name, str(value)) for name, value in settings.items())
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One measurement of a run, over all the places where it was made."""
+
+    name: str
+    title: str
+    unit: str
+    better: Better
+    judged: bool
+    median: float
+    by_node: dict[str, float]
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """What is particular to one run. Only a valid one has figures."""
+
+    run_id: str
+    job_id: str | None
+    batch: str | None
+    tag: str | None
+    submitted_at: float
+    state: str
+    outcome: RunOutcome
+    reason: str | None
+    nodes: list[str]
+    metrics: dict[Metric, float]
+    step_breakdown_s: StepBreakdown | None
+    measured: list[Measured]
+    # By node, its slowest rank's share of the median rank's speed.
+    rank_speeds: dict[str, float]
+    # By check, the nodes that its findings blame.
+    flagged: dict[str, list[str]]
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One run, as a history sees it."""
+
+    conditions: Conditions
+    run: RunSummary
+
+
+def has_ratios(value: float) -> bool:
+    """Whether a value can be held against another as a share. Zero, for one, cannot."""
+    return 1e-30 < value < 1e30
+
+
+class Sampler:
+    """Makes samples, and sees that they share what they have in common."""
+
+    def __init__(self, known: Iterable[Conditions] = ()) -> None:
+        self._conditions = {repr(conditions): conditions for conditions in known}
+        self._latest: deque[tuple[object, Conditions]] = deque(maxlen=_MAX_REMEMBERED)
+
+    def sample(self, run: Run) -> Sample:
+        fault = run.fault
+        valid = None if fault else run.result
+        return Sample(self._conditions_of(run, valid), _summary(run, fault, valid))
+
+    def _conditions_of(self, run: Run, valid: Result | None) -> Conditions:
+        record = run.record
+        kind = None
+        versions: dict[str, str] = {}
+        environment: dict[str, str] = {}
+        if valid:
+            kind = {
+                "flops_convention": valid.flops_convention or "none",
+                "stand_ins": ",".join(valid.stand_ins) or "none",
+            }
+            versions = ({"device": valid.device} if valid.device else {}) | valid.versions
+            environment = dict(valid.environment)
+            environment.pop("MASTER_ADDR", None)  # it differs from job to job, and changes nothing
+        # Working out a setup is slow, and most runs repeat an earlier one's.
+        asked = (record.params, record.incidental_params, record.overrides, record.env)
+        given = (record.gpu_type, record.proxy, record.resources, kind, versions, environment)
+        source = (run.identity, asked, given)
+        for known, conditions in self._latest:
+            if known == source:
+                return conditions
+        conditions = Conditions(setup_of([run]), kind, versions, environment)
+        conditions = self._conditions.setdefault(repr(conditions), conditions)
+        self._latest.appendleft((source, conditions))
+        return conditions
+
+
+def _summary(run: Run, fault: str | None, valid: Result | None) -> RunSummary:
+    record = run.record
+    flagged: dict[str, list[str]] = {}
+    for finding in findings_of(run.result) if run.result else []:
+        if finding.nodes_to_exclude:
+            flagged.setdefault(finding.check, []).extend(finding.nodes_to_exclude)
+    return RunSummary(
+        run_id=record.id,
+        job_id=record.job_id,
+        batch=record.batch,
+        tag=record.tag,
+        submitted_at=record.submitted_at,
+        state=run.status.state,
+        outcome="valid" if valid else _outcome_without_figures(run),
+        reason=fault,
+        nodes=run.result.nodes if run.result else [],
+        metrics=_metrics(valid) if valid else {},
+        step_breakdown_s=valid.step_breakdown_s if valid else None,
+        measured=_measured(valid.measurements) if valid else [],
+        rank_speeds=_rank_speeds(valid) if valid else {},
+        flagged=flagged,
+    )
+
+
+def _outcome_without_figures(run: Run) -> RunOutcome:
+    if run.failed:
+        return "failed"
+    return "unread" if run.status.ended else "unfinished"
+
+
+def _metrics(result: Result) -> dict[Metric, float]:
+    return {metric: value for metric in METRICS if (value := value_of(result, metric)) is not None}
+
+
+def _rank_speeds(result: Result) -> dict[str, float]:
+    speeds: dict[str, float] = {}
+    for rank in result.ranks:
+        if rank.speed and rank.speed < speeds.get(rank.host, math.inf):
+            speeds[rank.host] = rank.speed
+    speeds = {node: speed for node, speed in speeds.items() if has_ratios(speed)}
+    return speeds if len(speeds) > 1 else {}
+
+
+def _measured(measurements: list[Measurement]) -> list[Measured]:
+    groups = grouped(
+        measurements, lambda item: (title_of(item.name, item.labels), item.unit, item.better)
+    )
+    return [
+        Measured(
+            name=group[0].name,
+            title=title_of(group[0].name, group[0].labels),
+            unit=group[0].unit,
+            better=group[0].better,
+            judged=group[0].judged,
+            median=statistics.median(item.value for item in group),
+            by_node=_by_node(group),
+        )
+        for group in groups
+    ]
+
+
+def _by_node(group: list[Measurement]) -> dict[str, float]:
+    """A node is as good as its worst device. But of its pairs the best counts, as a slow pair may
+    be the other end's doing."""
+    values: dict[str, list[float]] = {}
+    for item in group:
+        for label in ("node", "peer"):
+            if label in item.labels:
+                values.setdefault(str(item.labels[label]), []).append(item.value)
+    best, worst = (max, min) if group[0].better == "higher" else (min, max)
+    choose = best if "peer" in group[0].labels else worst
+    return {node: choose(of_node) for node, of_node in values.items()}

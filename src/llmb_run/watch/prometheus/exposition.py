@@ -1,0 +1,197 @@
+"""The latest results in Prometheus's text format, for node-exporter's textfile collector."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from llmb_run.accept.standing import Standing, Standings
+from llmb_run.contract.records.measurement import PLACE_LABELS, Finding, title_of
+from llmb_run.gate.repeats import single_node_speeds
+from llmb_run.report.model import Metric, Outcome
+from llmb_run.watch.prometheus.watched import RunState, Watch, Watched
+
+_HELP = {
+    "export_timestamp_seconds": "When this file was written.",
+    "unreadable_records": "Records of runs, batches and acceptances that could not be read.",
+    "last_run_timestamp_seconds": "When the configuration's latest run was submitted.",
+    "last_valid_run_timestamp_seconds": "When its latest valid run was submitted.",
+    "runs": "The runs of the latest batch, by state.",
+    "tokens_per_second": "Tokens per second of the whole job, in the latest batch.",
+    "samples_per_second": "Samples per second of the whole job, in the latest batch.",
+    "device_flops_per_second": "Model FLOPs per second of one device, in the latest batch.",
+    "step_time_seconds": "The mean time of a step, in the latest batch.",
+    "step_part_seconds": "Where the mean step went, in the latest batch.",
+    "mfu_ratio": "Model FLOPs utilisation, in the latest batch.",
+    "peak_memory_bytes": "The peak memory of a device, in the latest batch.",
+    "bus_bandwidth_bytes_per_second": "Of the largest all-reduce, in the latest batch.",
+    "verdict": "1 for the gate's verdict against the baseline, and 0 for the others.",
+    "baseline_ratio": "The deciding metric as a share of the baseline's. Below 1 is worse.",
+    "node_speed_ratio": "The node's speed against other ranks or repeats, in the latest batch.",
+    "node_slow_ranks": "How many of the node's ranks were slow, in the latest batch.",
+    "measurement": "A measurement's mean over the latest batch, in the unit of its label.",
+    "findings": "How many such findings the latest batch made.",
+    "open_fault_timestamp_seconds": "When a fault that no job has cleared since was last found.",
+    "accept_verdict": "1 for the verdict of the partition's latest acceptance.",
+    "accept_timestamp_seconds": "When that acceptance ended.",
+    "accept_node_verdict": "1 for the node's latest verdict from accept.",
+    "accept_node_timestamp_seconds": "When the node got that verdict.",
+    "accept_switch_verdict": "1 for the latest verdict from accept on the switch's uplink.",
+    "accept_switch_timestamp_seconds": "When the switch got that verdict.",
+}
+# Each metric's name here, and the factor that gives Prometheus's base unit.
+_FIGURES: dict[Metric, tuple[str, float]] = {
+    "tokens_per_s": ("tokens_per_second", 1),
+    "samples_per_s": ("samples_per_second", 1),
+    "tflops_per_device": ("device_flops_per_second", 1e12),
+    "step_time_s": ("step_time_seconds", 1),
+    "mfu": ("mfu_ratio", 1),
+    "peak_memory_gb": ("peak_memory_bytes", 1e9),
+    "busbw_gb_per_s": ("bus_bandwidth_bytes_per_second", 1e9),
+}
+_PART_VERDICTS = ("pass", "fail", "untested")
+
+_Labels = Mapping[str, object]
+_Merge = Callable[[Sequence[float]], float]
+
+
+class _Gauges(Collector):
+    """Samples by name and labels. Prometheus refuses two with the same, so those are merged."""
+
+    def __init__(self, common: _Labels) -> None:
+        self._common = common
+        self._values: dict[str, dict[tuple[tuple[str, str], ...], list[float]]] = {}
+        self._merges: dict[str, _Merge] = {}
+
+    def add(self, name: str, labels: _Labels, value: float | None, merge: _Merge = max) -> None:
+        if value is None:
+            return
+        # To Prometheus, an empty label is the same as none.
+        texts = {label: _as_utf8(given) for label, given in {**self._common, **labels}.items()}
+        key = tuple(sorted((label, text) for label, text in texts.items() if text))
+        self._values.setdefault(name, {}).setdefault(key, []).append(value)
+        self._merges[name] = merge
+
+    def add_verdict(self, name: str, labels: _Labels, given: str, possible: Iterable[str]) -> None:
+        """A series for each possible verdict, so that a new verdict changes no label."""
+        for verdict in possible:
+            self.add(name, {**labels, "verdict": verdict}, int(verdict == given))
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, samples in sorted(self._values.items()):
+            family = GaugeMetricFamily(f"llmb_{name}", _HELP[name])
+            for labels, values in sorted(samples.items()):
+                family.add_sample(family.name, dict(labels), self._merges[name](values))
+            yield family
+
+
+def as_prometheus(watch: Watch, standings: Standings, common: _Labels, now: float) -> str:
+    """The text of the file. Every series has the `common` labels."""
+    gauges = _Gauges(common)
+    gauges.add("export_timestamp_seconds", {}, now)
+    gauges.add("unreadable_records", {}, len(watch.damaged) + standings.unreadable)
+    for watched in watch.configurations:
+        workload, model_size, dtype, scale = watched.name.identity
+        labels = {
+            "workload": workload,
+            "model_size": model_size,
+            "dtype": dtype,
+            "scale": scale,
+            "settings": watched.name.settings,
+        }
+        _add_state(gauges, labels, watched)
+        _add_figures(gauges, labels, watched)
+        _add_nodes(gauges, labels, watched)
+    for run, fault in watch.open_faults():
+        for place in _places(fault):
+            gauges.add("open_fault_timestamp_seconds", place, run.record.submitted_at)
+    _add_standings(gauges, "accept", "partition", standings.partitions, get_args(Outcome))
+    _add_standings(gauges, "accept_node", "node", standings.nodes, _PART_VERDICTS)
+    _add_standings(gauges, "accept_switch", "switch", standings.switches, _PART_VERDICTS)
+    registry = CollectorRegistry()
+    registry.register(gauges)
+    return generate_latest(registry).decode()
+
+
+def _add_state(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
+    gauges.add("last_run_timestamp_seconds", labels, watched.submitted_at)
+    gauges.add("last_valid_run_timestamp_seconds", labels, watched.last_valid_at)
+    for state in get_args(RunState):
+        gauges.add("runs", {**labels, "state": state}, watched.states[state])
+    if verdict := watched.verdict:
+        gauges.add_verdict("verdict", labels, verdict.verdict, get_args(Outcome))
+        if watched.configuration:
+            gauges.add("baseline_ratio", labels, verdict.ratio)
+
+
+def _add_figures(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
+    configuration = watched.configuration
+    if configuration is None:
+        return
+    for metric, (name, factor) in _FIGURES.items():
+        if statistic := configuration.statistic(metric):
+            gauges.add(name, labels, statistic.mean * factor)
+    for _, result in watched.valid:
+        if result.step_breakdown_s:
+            for part, seconds in asdict(result.step_breakdown_s).items():
+                gauges.add("step_part_seconds", {**labels, "part": part}, seconds, statistics.fmean)
+    for series in configuration.measurements:
+        measured = {
+            "name": series.name,
+            "detail": title_of("", series.labels).strip(),
+            "unit": series.unit,
+            "better": series.better,
+            **{label: series.labels.get(label) for label in PLACE_LABELS},
+        }
+        gauges.add("measurement", {**labels, **measured}, series.mean, statistics.fmean)
+
+
+def _add_nodes(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
+    if watched.configuration and (metric := watched.configuration.throughput_metric):
+        for node, speed in single_node_speeds(watched.valid, metric).items():
+            gauges.add("node_speed_ratio", {**labels, "node": node}, speed, min)
+    for _, result in watched.valid:
+        slow_counts = Counter(rank.host for rank in result.ranks_found_slow())
+        speeds: dict[str, list[float]] = {}
+        for rank in result.ranks:
+            if rank.speed is not None:
+                speeds.setdefault(rank.host, []).append(rank.speed)
+        for node in {*speeds, *slow_counts}:
+            gauges.add("node_slow_ranks", {**labels, "node": node}, slow_counts[node])
+        for node, of_ranks in speeds.items():
+            gauges.add("node_speed_ratio", {**labels, "node": node}, min(of_ranks), min)
+    for finding in watched.findings:
+        for place in _places(finding):
+            gauges.add("findings", {**labels, **place, "severity": finding.severity}, 1, sum)
+
+
+def _places(finding: Finding) -> list[_Labels]:
+    """The labels of each part that a finding blames. Its message differs every night."""
+    kind = {"check": finding.check, "part": finding.part}
+    if finding.switch:
+        return [{**kind, "switch": finding.switch}]
+    if finding.part == "link" and len(finding.nodes) == 2:
+        return [{**kind, "node": min(finding.nodes), "peer": max(finding.nodes)}]
+    return [{**kind, "node": node} for node in finding.nodes] or [kind]
+
+
+def _add_standings(
+    gauges: _Gauges,
+    prefix: str,
+    label: str,
+    standings: Mapping[str, Standing],
+    possible: Sequence[str],
+) -> None:
+    for name, standing in standings.items():
+        gauges.add_verdict(f"{prefix}_verdict", {label: name}, standing.verdict, possible)
+        gauges.add(f"{prefix}_timestamp_seconds", {label: name}, standing.finished_at)
+
+
+def _as_utf8(value: object) -> str:
+    """A variable or a path may hold bytes that are not UTF-8, for which the file is refused."""
+    return "" if value is None else str(value).encode(errors="backslashreplace").decode()

@@ -1,0 +1,246 @@
+"""Each configuration as a monitor sees it: its latest batch, under a name that does not change."""
+
+import math
+import shlex
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from llmb_run.contract.records.node_checks import REPEAT_SPEED
+from llmb_run.gate.evidence import RunSelection, identity_of
+from llmb_run.gate.matching import folded
+from llmb_run.gate.verdicts import rank
+from llmb_run.report.build import ValidRun, summarise, valid_groups
+from llmb_run.report.model import Configuration, Identity, JobFinding, RunRequest, Verdict
+from llmb_run.report.setups import NODE_SHARE, by_setup, setup_of
+from llmb_run.report.submissions import PlannedWork, Submissions
+from llmb_run.runs.run import Run
+from llmb_run.runs.state import CANCELLED
+
+RunState = Literal["valid", "failed", "cancelled", "unfinished", "empty", "unsent", "unreadable"]
+
+
+@dataclass(frozen=True, order=True)
+class Name:
+    """What a configuration is called. Unlike its label, it does not depend on what else has run."""
+
+    identity: Identity
+    # What was asked for with --set and --env, and sbatch options such as the partition.
+    settings: str
+
+
+@dataclass
+class Watched:
+    """The latest batch of the runs that have one name."""
+
+    name: Name
+    # The runs that were sent, less failed ones that a resume has replaced.
+    runs: list[Run] = field(default_factory=list)
+    states: Counter[RunState] = field(default_factory=Counter)
+    # Of the newest run, and of the newest valid one in any batch.
+    submitted_at: float | None = None
+    last_valid_at: float | None = None
+    # The `Record.order` of the newest run.
+    order: float = -math.inf
+    # None and empty unless the batch has a valid run, and nothing may be newer.
+    configuration: Configuration | None = None
+    valid: list[ValidRun] = field(default_factory=list)
+    findings: list[JobFinding] = field(default_factory=list)
+    verdict: Verdict | None = None
+
+    def drop_figures(self) -> None:
+        self.configuration = None
+        self.valid = []
+
+
+class Watch:
+    """The present state of every configuration that the evidence or the verdicts know."""
+
+    def __init__(self, evidence: RunSelection, verdicts: Sequence[Verdict], oldest: float) -> None:
+        """Figures of runs that were submitted before `oldest` are left out."""
+        self._evidence = evidence
+        self._submissions = Submissions(evidence.runs)
+        self._retests = evidence.retests(self._submissions)
+        self._name_of = dict(_names(evidence.runs))
+        runs_by_name: dict[Name, list[Run]] = {}
+        for run in evidence.runs:
+            runs_by_name.setdefault(self._name_of[run], []).append(run)
+        self._watched = {name: self._latest(name, runs) for name, runs in runs_by_name.items()}
+        self._add_unsent()
+        self.damaged = list(evidence.damaged()) + list(evidence.plans.damaged.values())
+        self._add_damage()
+        self._add_verdicts(verdicts)
+        for item in self._watched.values():
+            if item.configuration and item.configuration.submitted_at < oldest:
+                item.drop_figures()
+
+    @property
+    def configurations(self) -> list[Watched]:
+        return [self._watched[name] for name in sorted(self._watched)]
+
+    def open_faults(self) -> Iterator[tuple[Run, JobFinding]]:
+        """The faults, of any night, that no later job has tested again and found gone."""
+        for run in self._evidence.runs:
+            for finding in self._retests.findings(run):
+                if finding.is_open_fault:
+                    yield run, finding
+
+    def _latest(self, name: Name, runs: Sequence[Run]) -> Watched:
+        batch = self._submissions.batches(runs)[-1]
+        batch = [run for run in batch if not self._is_replaced(run, batch)]
+        valid_times = [run.record.submitted_at for run in runs if run.fault is None]
+        watched = Watched(
+            name=name,
+            runs=batch,
+            states=Counter(map(_state_of, batch)),
+            submitted_at=batch[-1].record.submitted_at,
+            last_valid_at=valid_times[-1] if valid_times else None,
+            order=batch[-1].record.order,
+            findings=[finding for run in batch for finding in self._retests.findings(run)],
+        )
+        # Unlike work has no mean. One batch has it only if a resume came after a change of config.
+        groups = [group for same in by_setup(batch) for group in valid_groups(same)]
+        if groups:
+            watched.valid = max(groups, key=lambda group: group[-1][0].record.order)
+            setup = setup_of([run for run, _ in watched.valid])
+            watched.configuration = summarise(setup, watched.valid, self._retests)
+        return watched
+
+    def _is_replaced(self, run: Run, batch: Sequence[Run]) -> bool:
+        job_id = self._retests.job_that_replaced(run) if run.failed else None
+        return job_id is not None and any(other.record.job_id == job_id for other in batch)
+
+    def _add_unsent(self) -> None:
+        """A night whose jobs the scheduler refused has left nothing but its plan."""
+        chosen = self._evidence.chosen
+        plans = self._evidence.plans
+        names_by_request: dict[Hashable, dict[Name, Mapping[str, object]]] = {}
+        for run, name in self._name_of.items():
+            record = run.record
+            request = (run.identity, _settings(record.overrides, record.env, {}, record.proxy))
+            names_by_request.setdefault(request, {})[name] = _placement(record.resources)
+        for batch_id in plans.batch_ids(after=chosen.since):
+            for work in plans.of(batch_id):
+                asked = _name_of_plan(work)
+                is_chosen = (
+                    chosen.admits(asked.identity)
+                    and chosen.admits_batch(batch_id, work.batch.tag)
+                    and chosen.admits_time(work.planned_at)
+                )
+                if is_chosen and work.missing_count:
+                    alike = names_by_request.get((asked.identity, asked.settings), {})
+                    self._count_unsent(work, _closest(alike, work.job["slurm_extras"]) or asked)
+
+    def _count_unsent(self, work: PlannedWork, name: Name) -> None:
+        watched = self._watched.setdefault(name, Watched(name))
+        if any(run.record.batch == work.batch.id for run in watched.runs):
+            watched.states["unsent"] += work.missing_count
+        elif work.planned_at > watched.order:
+            self._watched[name] = Watched(
+                name,
+                states=Counter({"unsent": work.missing_count}),
+                submitted_at=watched.submitted_at,
+                last_valid_at=watched.last_valid_at,
+                order=watched.order,
+            )
+
+    def _add_damage(self) -> None:
+        """A run that cannot be read may be last night's, so the one before must not stand in."""
+        for damage in self._evidence.damaged():
+            identity = identity_of(damage)
+            for watched in self._watched.values():
+                if not watched.runs or identity not in (None, watched.name.identity):
+                    continue
+                first = watched.runs[0].record
+                if damage.run:
+                    record = damage.run.record
+                    is_of_batch = record.batch is not None and record.batch == first.batch
+                    is_older = record.order < first.order and not is_of_batch
+                else:
+                    is_older = self._evidence.is_older(damage.path, than=first.order)
+                if not is_older:
+                    watched.states["unreadable"] += 1
+                    watched.drop_figures()
+
+    def _add_verdicts(self, verdicts: Sequence[Verdict]) -> None:
+        """Where several verdicts have one name, the worst holds."""
+        if not verdicts:
+            return
+        by_job = {(run.identity, run.record.job_id): name for run, name in self._name_of.items()}
+        by_words = {
+            _words(setup_of([run])): self._name_of[run]
+            for run in sorted(self._evidence.runs, key=lambda run: not run.record.proxy)
+        }
+        for verdict in verdicts:
+            job_id = verdict.job_ids[-1] if verdict.job_ids else ""
+            name = by_job.get((verdict.identity, job_id)) or by_words.get(_words(verdict))
+            name = name or _name(verdict, proxy=False)
+            watched = self._watched.setdefault(name, Watched(name))
+            if watched.verdict is None or rank(verdict) < rank(watched.verdict):
+                watched.verdict = verdict
+            watched.findings += [item for item in verdict.findings if item.check == REPEAT_SPEED]
+
+
+def _names(runs: Sequence[Run]) -> Iterator[tuple[Run, Name]]:
+    """A setup keeps the words of its first run: after an upgrade, the same work takes others."""
+    for same_setup in by_setup(runs):
+        first = setup_of(same_setup[:1])
+        name = _name(replace(first, resources=setup_of(same_setup).resources), first.proxy)
+        for run in same_setup:
+            yield run, name
+
+
+def _name(request: RunRequest, proxy: bool) -> Name:
+    placement = _placement(request.resources)
+    return Name(request.identity, _settings(request.overrides, request.env, placement, proxy))
+
+
+def _name_of_plan(work: PlannedWork) -> Name:
+    job = work.job
+    identity = (job["workload"], job["model_size"], job["dtype"], job["scale"])
+    return Name(identity, _settings(job["overrides"], job["env"], {}, job["proxy"]))
+
+
+def _words(request: RunRequest) -> Hashable:
+    return folded(request.identity), _name(request, proxy=False).settings
+
+
+def _settings(
+    overrides: Mapping[str, object],
+    env: Mapping[str, str],
+    placement: Mapping[str, object],
+    proxy: bool,
+) -> str:
+    """Quoted, so that no value can read as two settings."""
+    words = [f"{name}={value}" for name, value in sorted(overrides.items())]
+    words += [f"{name}={value}" for name, value in sorted(env.items())]
+    for name, value in sorted(placement.items()):
+        words.append(f"--{name}" if value is None else f"--{name}={value}")
+    if proxy:
+        words.append("--proxy")
+    return shlex.join(words)
+
+
+def _placement(resources: Mapping[str, object] | None) -> dict[str, object]:
+    """The sbatch options among a job's resources."""
+    others = ("nodes", *NODE_SHARE)
+    return {name: value for name, value in (resources or {}).items() if name not in others}
+
+
+def _closest(
+    placements: Mapping[Name, Mapping[str, object]], options: Mapping[str, object]
+) -> Name | None:
+    """The name whose placement has the most of these sbatch options, and no other."""
+    fitting = [name for name, placed in placements.items() if placed.items() <= options.items()]
+    return max(fitting, key=lambda name: len(placements[name]), default=None)
+
+
+def _state_of(run: Run) -> RunState:
+    if run.fault is None:
+        return "valid"
+    if run.status.state == CANCELLED:
+        return "cancelled"
+    if run.failed:
+        return "failed"
+    return "empty" if run.status.ended else "unfinished"

@@ -1,1 +1,0 @@
-"""Whole tasks, such as submitting or judging. They neither print nor exit."""

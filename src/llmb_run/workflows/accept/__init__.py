@@ -1,1 +1,0 @@
-"""`llmb-run accept`: testing a cluster in stages, and judging it."""

@@ -1,1 +1,0 @@
-"""`tune`: trying candidate settings of one job briefly, and ranking them."""
