@@ -32,7 +32,7 @@ GPU_TYPE = local_gpu_type()
 HARDWARE = local_hardware(GPU_TYPE)
 ON_GPU = HARDWARE.is_gpu
 ON_NULL = ON_GPU and is_null(torch.cuda.get_device_name())
-MOST_RANKS = min(torch.cuda.device_count(), 2) if ON_GPU else 2
+MAX_RANKS = min(torch.cuda.device_count(), 2) if ON_GPU else 2
 PRETRAINS = ("pretrain_gpt3", "pretrain_llama3.1")
 # pretrain_custom's model.
 MIXTRAL = {"model_type": "mixtral", "num_hidden_layers": 2, "hidden_size": 64, "vocab_size": 512}
@@ -53,42 +53,42 @@ JOBS = [
     job_case(
         "finetune_granite",
         "bf16",
-        MOST_RANKS,
+        MAX_RANKS,
         **QLORA,
         strategy="fsdp",
         compile=True,
         gradient_checkpointing=True,
     ),
-    job_case("pretrain_llama3.1", "fp32", MOST_RANKS, compile=True),
+    job_case("pretrain_llama3.1", "fp32", MAX_RANKS, compile=True),
     job_case("pretrain_gpt3", "fp16"),
-    job_case("pretrain_custom", "bf16", MOST_RANKS, routing="learned", layout="auto"),
+    job_case("pretrain_custom", "bf16", MAX_RANKS, routing="learned", layout="auto"),
     job_case("finetune_chess", "fp32", adapter="none"),
     job_case("finetune_llama2", "fp16", **QLORA, strategy="fsdp2"),
     job_case("finetune_qwen", "fp8", adapter="lora", fp8_library="torchao"),
 ]
 if ON_GPU:
     JOBS[2:2] = [
-        job_case("pretrain_llama3.1", "bf16", MOST_RANKS, compile=True),
-        job_case("pretrain_llama3.1", "fp8", MOST_RANKS, compile=True),
-        job_case("pretrain_llama3.1", "fp8", MOST_RANKS, compile=True, reshard_weights=False),
-        job_case("pretrain_gpt3", "bf16", MOST_RANKS, compile=True, recompute_layers=1),
-        job_case("pretrain_qwen3", "bf16", MOST_RANKS, compile=True, recompute_layers=2),
+        job_case("pretrain_llama3.1", "bf16", MAX_RANKS, compile=True),
+        job_case("pretrain_llama3.1", "fp8", MAX_RANKS, compile=True),
+        job_case("pretrain_llama3.1", "fp8", MAX_RANKS, compile=True, reshard_weights=False),
+        job_case("pretrain_gpt3", "bf16", MAX_RANKS, compile=True, recompute_layers=1),
+        job_case("pretrain_qwen3", "bf16", MAX_RANKS, compile=True, recompute_layers=2),
         job_case("pretrain_qwen3", "bf16", routing="learned"),
         job_case("pretrain_qwen3", "fp32"),
         job_case(
             "finetune_chess",
             "bf16",
-            MOST_RANKS,
+            MAX_RANKS,
             compile=True,
             strategy="fsdp2",
             master_weights=True,
         ),
-        job_case("finetune_llama2", "bf16", MOST_RANKS, **QLORA, compile=True),
+        job_case("finetune_llama2", "bf16", MAX_RANKS, **QLORA, compile=True),
         job_case(
-            "finetune_llama2", "fp16", MOST_RANKS, **QLORA, strategy="fsdp2", master_weights=True
+            "finetune_llama2", "fp16", MAX_RANKS, **QLORA, strategy="fsdp2", master_weights=True
         ),
         job_case("finetune_qwen", "fp8", adapter="lora", fp8_library="transformer_engine"),
-        job_case("finetune_qwen", "fp32", MOST_RANKS, backend="mpi"),
+        job_case("finetune_qwen", "fp32", MAX_RANKS, backend="mpi"),
         *(job_case(name, dtype) for name in PRETRAINS for dtype in WITHIN),
         *(
             job_case(name, dtype, adapter=adapter, fp8_library="torchao")
@@ -97,7 +97,7 @@ if ON_GPU:
             for adapter in ADAPTERS
         ),
     ]
-if ON_GPU and MOST_RANKS > 1:
+if ON_GPU and MAX_RANKS > 1:
     JOBS[2:2] = (
         [
             job_case("pretrain_llama3.1", "bf16", 2, tp=2, compile=True, async_tp=on)
@@ -273,7 +273,7 @@ def test_uneven_idle_and_interleaved_experts(dtype, counts):
 
 def test_the_node_benchmark(machine):
     quick = sets(matmul_rounds=2, matmul_seconds=0.2, max_message_mb=4, iterations=2)
-    line = f"-w microbenchmark_nodes --scale {MOST_RANKS} {quick} --wait"
+    line = f"-w microbenchmark_nodes --scale {MAX_RANKS} {quick} --wait"
     result = machine.site().submit(line)["result"]
     assert result["valid"] and min(result["node_checks"]["matmul_tflops"]) > 0
 
@@ -283,7 +283,7 @@ def test_the_device_checks_of_accept(machine, needs_values):
     quick = sets(
         matmul_seconds=10 if ON_GPU and not ON_NULL else 0.2, copy_seconds=0.5, storage_mb=8
     )
-    verdict = machine.site(gpus_per_node=MOST_RANKS).json(
+    verdict = machine.site(gpus_per_node=MAX_RANKS).json(
         f"accept --level quick --peers-only {quick}", code=None
     )
     checks = {item["check"]: item for item in verdict["checks"]}

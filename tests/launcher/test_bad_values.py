@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from llmb_run import api
-from llmb_run.api.arguments import AcceptFlags, Filters
+from llmb_run.api.arguments import AcceptOptions, Filters
 from support import ROOT
 from support.recipes import recorded_run
 from support.simulated_slurm import SimulatedSlurm
@@ -101,7 +101,7 @@ def test_every_argument_of_the_api_answers_a_bad_value_with_our_own_error(site, 
     refused = 0
     for function, arguments in usual.items():
         names = list(inspect.signature(function).parameters)
-        more = {"filters": Filters, "options": AcceptFlags}.get(names[-1])
+        more = {"filters": Filters, "options": AcceptOptions}.get(names[-1])
         for name in [*names[:-1], *typing.get_type_hints(more)] if more else names:
             for value in values:
                 try:

@@ -171,8 +171,8 @@ def test_edits_of_what_a_report_does_not_judge(install):
     ids=["repeat", "threshold", "bottomless", "deep", "many", "large"],
 )
 def test_a_baseline_beyond_the_limits_is_refused(site, monkeypatch, text, message):
-    monkeypatch.setattr(baseline_reader, "_MOST_MEGABYTES", 1)
-    monkeypatch.setattr(baseline_reader, "_MOST_VALUES", 300_000)
+    monkeypatch.setattr(baseline_reader, "_MAX_MEGABYTES", 1)
+    monkeypatch.setattr(baseline_reader, "_MAX_VALUES", 300_000)
     site.write("bad.json", text)
     assert message in site.call("compare --baseline bad.json", code=1).err
 

@@ -58,7 +58,7 @@ def numbered(source: str, values: Iterable[Any]) -> Iterator[Row]:
 
 
 def too_long(where: str) -> UserError:
-    """The error for a row of more than LONGEST_ROW characters."""
+    """The error for a row of more than MAX_ROW characters."""
     return UserError(
         f"{where}: the row is longer than {MAX_ROW:,} characters. Split it or remove it."
     )
