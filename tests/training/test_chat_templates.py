@@ -12,7 +12,6 @@ import pytest
 from llmb_run.contract.dataset.layouts import read_conversation
 from llmb_run.contract.errors import UserError
 from llmb_run.train.finetune.encoding import (
-    chat_messages,
     encode_chat,
     encode_conversation,
     from_columns,
@@ -176,11 +175,9 @@ def test_a_dropped_call_is_never_an_empty_reply(with_template):
     first_call_only = with_template(THINKING.replace("m.tool_calls", "(m.tool_calls or [])[:1]"))
     with pytest.raises(BadRow, match="drops one of its `tool_calls`"):
         encoded(first_call_only, messages=CALLS)
-    # Nor through the functions that users' own workloads call.
+    # Nor through the function that users' own workloads call.
     with pytest.raises(BadRow, match="`tool_calls`"):
         encode_chat(with_template(ONE_EOS), CALLS)
-    with pytest.raises(BadRow, match="`tool_calls`"):
-        chat_messages(CALLS)
 
 
 def test_a_template_that_wants_arguments_as_text(with_template):

@@ -12,7 +12,7 @@ _MAX_WIDENING = 0.05
 # fifteen of the devices that are 10% slow would pass among 4,096.
 _FALSE_ALARMS = 0.003
 # Turns a median absolute deviation into a normal distribution's standard deviation.
-_MAD_TO_STDEV = 1.4826
+MAD_TO_STDEV = 1.4826
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def limit_of(
     # The high median, so that of two peers the faster is the reference.
     typical = statistics.median_high(healthy)
     deviation = statistics.median_low(abs(rate - typical) for rate in healthy)
-    spread = _MAD_TO_STDEV * deviation / typical if typical else 0
+    spread = MAD_TO_STDEV * deviation / typical if typical else 0
     deviations = statistics.NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(rates))
     tolerance = min(max(deviations * spread, least_tolerance), most_tolerance)
     return Limit(typical, spread, fixed or tolerance)

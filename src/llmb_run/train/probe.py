@@ -22,8 +22,6 @@ from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.session import Session
 from llmb_run.train.timing.compute_timer import ComputeTimer
 
-# For workloads that set a fixed limit. Ours draw theirs from the spread, with `rank_limits`.
-SLOW_BELOW = 0.75
 _WINDOW_S = 0.2
 _CONFIRMING_WINDOW_S = 0.5
 _SHARE_OF_RUN = 0.004
@@ -73,7 +71,7 @@ def rank_limits(spec: JobSpec) -> RankLimits:
 class Probe:
     """Measures the ranks' speeds between steps, in a small share of the run's time."""
 
-    def __init__(self, session: Session, parallel: ParallelModel | None = None) -> None:
+    def __init__(self, session: Session, parallel: ParallelModel) -> None:
         self._session = session
         self._world = session.world
         self._limits = rank_limits(session.spec)

@@ -67,23 +67,6 @@ def from_columns(fields: dict[str, Any], vocabulary: int) -> Example:
     )
 
 
-def chat_messages(value: Any) -> list[Message]:
-    """Check a row's `messages`, and keep each one's role and content.
-
-    A row with tool calls is refused, since its reply would be empty. ChatFinetune takes those.
-    """
-    if not isinstance(value, list) or not all(
-        isinstance(message, dict)
-        and isinstance(message.get("role"), str)
-        and isinstance(message.get("content"), str)
-        for message in value
-    ):
-        raise BadRow("`messages` is not a list of objects with a role and text as content")
-    if any(message.get("tool_calls") or message.get("function_call") for message in value):
-        raise BadRow("it has `tool_calls`, which only a workload based on ChatFinetune learns")
-    return [{"role": message["role"].lower(), "content": message["content"]} for message in value]
-
-
 def render(tokenizer: Any, messages: Sequence[Message], prompt: bool = False) -> str:
     """Apply the chat template. With `prompt`, the text ends by opening an assistant turn."""
     return template_of(tokenizer).render(messages, prompt=prompt)

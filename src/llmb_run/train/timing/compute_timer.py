@@ -22,7 +22,7 @@ _STEPS_IN_A_WINDOW = 100
 class ComputeTimer:
     """Times the blocks with device events, and has rank 0 compare the ranks."""
 
-    def __init__(self, world: World, parallel: ParallelModel | None, limits: RankLimits) -> None:
+    def __init__(self, world: World, parallel: ParallelModel, limits: RankLimits) -> None:
         self._world = world
         self._times = ComputeTimes(world.size, limits)
         # Each block's start and end in turn: events on a GPU, and otherwise times.
@@ -36,7 +36,7 @@ class ComputeTimer:
         # XLA only records a graph in the forward pass, and Neuron has no such events.
         has_clock = world.device.type in ("cpu", "cuda")
         self._blocks = 0
-        if parallel is None or world.size == 1 or not has_clock or parallel.layout.cp > 1:
+        if world.size == 1 or not has_clock or parallel.layout.cp > 1:
             return
         self._blocks = len(parallel.blocks)
         for block in parallel.blocks:
