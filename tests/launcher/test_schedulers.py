@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from llmb_run.config.cluster.model import ClusterConfig, read_cluster
-from llmb_run.config.cluster.traits import SCHEDULER_TRAITS
+from llmb_run.config.cluster.schedulers import SCHEDULERS as SCHEDULER_TRAITS
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.config.request import JobRequest
 from llmb_run.config.workload.catalog import Catalog

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 # Option names without their dashes; a flag has no value.
 Options = dict[str, str | None]
 
-_NAMED = ("nodelist", "exclude", "partition", "reservation")
+PLACEMENT_FIELDS = ("nodelist", "exclude", "partition", "reservation")
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,15 @@ class Placement:
     @classmethod
     def of(cls, options: Mapping[str, str | None]) -> "Placement":
         """Read the flat form, which flags and stored records use."""
-        named = {name: value for name, value in options.items() if name in _NAMED and value}
+        named = {
+            name: value for name, value in options.items() if name in PLACEMENT_FIELDS and value
+        }
         return cls(**named, options={k: v for k, v in options.items() if k not in named})
 
     def as_options(self) -> Options:
         """Return the flat form, in which the names are sbatch's."""
-        return {name: value for name in _NAMED if (value := getattr(self, name))} | self.options
+        named = {name: value for name in PLACEMENT_FIELDS if (value := getattr(self, name))}
+        return named | self.options
 
     def __or__(self, other: "Placement") -> "Placement":
         """Merge two placements. Where both set something, `other` wins."""

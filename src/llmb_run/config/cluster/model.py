@@ -11,8 +11,8 @@ from pydantic import AfterValidator, Field, ValidationInfo
 from llmb_run.config.cluster.acceptance import AcceptanceSettings
 from llmb_run.config.cluster.guarded_keys import near_misses
 from llmb_run.config.cluster.kubeflow import KubeflowSettings
+from llmb_run.config.cluster.schedulers import SCHEDULERS, SchedulerTraits
 from llmb_run.config.cluster.slurm import SlurmSettings, read_slurm
-from llmb_run.config.cluster.traits import SCHEDULER_TRAITS, SchedulerTraits
 from llmb_run.config.models import (
     Count,
     Environment,
@@ -118,7 +118,18 @@ class ClusterConfig(Model):
 
     @property
     def traits(self) -> SchedulerTraits:
-        return SCHEDULER_TRAITS[self.scheduler]
+        return SCHEDULERS[self.scheduler]
+
+    @property
+    def has_storage(self) -> bool:
+        """Whether the files that a job writes outlast it."""
+        return self.traits.shared_filesystem or bool(self.kubeflow.volume_claim)
+
+    @property
+    def unseen_root(self) -> str | None:
+        """The folder that jobs can read but this machine cannot, if there is one."""
+        volume = self.traits.volume_path
+        return volume if volume and not Path(volume).exists() else None
 
 
 @dataclass(frozen=True)
