@@ -76,7 +76,7 @@ class StageJobs:
             if size == "tiny":
                 params |= _TINY_PARAMS
         config = self._cluster.config
-        has_storage = config.traits.shared_filesystem or config.kubeflow.volume_claim
+        has_storage = config.has_storage
         if stage == "nodes" and not has_storage:
             params["storage_mb"] = 0
         params |= {

@@ -55,7 +55,7 @@ def first_request(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceReque
     config = scheduler.cluster.config
     level = _level(options)
     pool = scheduler.node_pool(options.partition, options.reservation)
-    _refuse_unusable_flags(options, pool, config.traits.takes_sbatch_options)
+    _refuse_unusable_flags(options, pool, config.traits.takes_placement)
     if pool is None:
         nodes = []
         subjects = [f"pod-{number + 1}" for number in range(options.nodes or 0)]
@@ -176,15 +176,23 @@ def _level(options: AcceptFlags) -> Level:
     raise UserError(f"--level is one of {', '.join(STAGES)}, not '{name}'.{suggest(name, STAGES)}")
 
 
-def _refuse_unusable_flags(options: AcceptFlags, pool: NodePool | None, is_slurm: bool) -> None:
-    if not is_slurm and (options.partition or options.reservation):
-        raise UserError("--partition and --reservation are Slurm's. Leave them out.")
+def _refuse_unusable_flags(
+    options: AcceptFlags, pool: NodePool | None, takes_placement: bool
+) -> None:
+    if not takes_placement and (options.partition or options.reservation):
+        raise UserError(
+            "--partition and --reservation have no effect with this scheduler. Leave them out."
+        )
     if pool is None and (options.nodelist or not options.nodes):
         raise UserError(
-            "Pods cannot choose their nodes. Give their number with --nodes, and no --nodelist."
+            "This scheduler cannot send a job to named nodes. Give the number of nodes with "
+            "--nodes, and leave out --nodelist."
         )
     if pool is not None and options.nodes:
-        raise UserError("--nodes is for Kubeflow. Choose the nodes with --nodelist.")
+        raise UserError(
+            "--nodes is only for a scheduler that cannot send a job to named nodes. Choose the "
+            "nodes with --nodelist."
+        )
     if (options.nodes or 0) > MAX_NODES:
         raise UserError(f"--nodes may be {MAX_NODES:,} at most.")
 

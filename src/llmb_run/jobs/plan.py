@@ -97,9 +97,8 @@ def hint_at_sweeps(flags: Flags, warn: Warn) -> None:
 
 def warn_of_unused_flags(cluster: Cluster, flags: Flags, warn: Warn) -> None:
     """Say so if the scheduler has no use for the Slurm flags that were given."""
-    # The variables of `export` reach a job on any scheduler.
-    if (
-        flags.placement.as_options().keys() - {"export"}
-        and not cluster.config.traits.takes_sbatch_options
-    ):
-        warn(f"Slurm flags have no effect with scheduler {cluster.config.scheduler}.")
+    if ignored := cluster.config.traits.ignored_options(flags.placement):
+        warn(
+            f"Slurm flags have no effect with scheduler {cluster.config.scheduler}. "
+            f"Ignored: {', '.join(ignored)}."
+        )

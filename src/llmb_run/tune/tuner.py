@@ -76,7 +76,7 @@ class Tuner:
         self._jobs = trial_jobs(cluster, self._request, flags, warn)
         self._forgiven: set[str] = set()
         on_slurm = cluster.config.traits.takes_sbatch_options
-        self._placer = Placer(on_slurm, self._request.placement)
+        self._placer = Placer(cluster.config.traits.takes_placement, self._request.placement)
         self._has_no_limit = on_slurm and cluster.slurm.omits("time")
 
     def plan(self) -> Tuning:
