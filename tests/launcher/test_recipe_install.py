@@ -238,12 +238,15 @@ def test_the_tools_addresses_are_as_published():
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ("x: 010  # mine\n", "a:\n  b:\n    c: /v\nx: 010  # mine\n"),
+        ("x: 010  # mine\n", "x: 010  # mine\na:\n  b:\n    c: /v\n"),
         ("a:\nx: 1\n", "a:\n  b:\n    c: /v\nx: 1\n"),
         ("a:\n    # note\n    x: 1\n", "a:\n    # note\n    b:\n      c: /v\n    x: 1\n"),
         ("a:\n  b:\n    c: 'old'  # mine\n", "a:\n  b:\n    c: /v  # mine\n"),
         ("a:\n  b:\n    c:\n    x: é\n", "a:\n  b:\n    c: /v\n    x: é\n"),
-        ("a: {}\n", 'a: {b: {"c": "/v"}}\n'),
+        ("a: {}  # mine\n", "a:  # mine\n  b:\n    c: /v\n"),
+        ("{a: {}}\n", "{a: {b: {c: /v}}}\n"),
+        ("a:\n  b:\n    c:\n      old\n", "a:\n  b:\n    c:\n      /v\n"),
+        ("a:\n  b:\n    c: [x]\n", "a:\n  b:\n    c: /v\n"),
         ("a: {b: {x: 1}}\n", "a: {b: {c: /v, x: 1}}\n"),
     ],
 )
