@@ -13,8 +13,8 @@ from llmb_run.config.workload.catalog import Catalog
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.secrets.masking import MASK
 from llmb_run.jobs.plan import warn_of_unused_flags
+from llmb_run.jobs.run_batch import Slot, Work
 from llmb_run.jobs.secrets import secret_param, secret_variables
-from llmb_run.jobs.submit import Slot, Work
 from llmb_run.jobs.tally import Tally, tallies
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job
