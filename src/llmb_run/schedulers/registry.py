@@ -1,12 +1,16 @@
 """The schedulers, by the names that configs and run records use."""
 
+from collections.abc import Sequence
 from pkgutil import resolve_name
 
+from llmb_run.config.cluster import schedulers
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.runs.record import RECORD_FILE
 from llmb_run.runs.run import Run
 from llmb_run.schedulers.base import Scheduler
+from llmb_run.schedulers.scripts.quoting import quote
+from llmb_run.topology.hostlist import compress
 
 # Each is imported only when it is used. The installer proposes the first that it detects.
 SCHEDULERS = {
@@ -44,3 +48,9 @@ def scheduler_of(run: Run, cluster: Cluster, warn: Warn) -> Scheduler:
             f"{', '.join(SCHEDULERS)}. Upgrade llmb-run, or correct the file."
         )
     return scheduler_class(name)(cluster, warn)
+
+
+def exclusion_flag(scheduler: str | None, nodes: Sequence[str]) -> str | None:
+    """Return the flag of `submit` that keeps a job off these nodes, if the scheduler has one."""
+    traits = schedulers.SCHEDULERS.get(scheduler or "")
+    return f"--exclude {quote(compress(nodes))}" if traits and traits.takes_placement else None
