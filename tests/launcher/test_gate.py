@@ -405,7 +405,8 @@ def test_a_slow_node_or_link_fails_until_it_is_retested(site, fault, note, exclu
         out = site.call(line).out
         assert "in job 4, and passed when retested in job 8" in out
         assert "--exclude" not in out and "Slow" not in out
-    assert json.loads(site.call("report --json").out)["configurations"][0]["slow_nodes"] == []
+    [finding] = json.loads(site.call("report --json").out)["configurations"][0]["findings"]
+    assert finding["retested_by"] == "8"
 
 
 @pytest.mark.parametrize(

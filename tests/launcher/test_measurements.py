@@ -294,7 +294,7 @@ def test_the_node_benchmarks_figures_reach_the_report(install, is_older):
         del stored["measurements"], stored["findings"]
         path.write_text(json.dumps(stored))
     [entry] = json.loads(site.call("report --json").out)["configurations"]
-    assert (entry["slow_nodes"], entry["slow_links"]) == (["node1"], ["node0 - node2"])
+    assert [finding["nodes"] for finding in entry["findings"]] == [["node1"], ["node0", "node2"]]
     assert entry["busbw_gb_per_s"]["mean"] == 400
     assert (len(entry["measurements"]), len(entry["findings"])) == (8 + 2 + 1, 2)
     out = " ".join(site.call("report").out.split())

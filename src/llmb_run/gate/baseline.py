@@ -16,13 +16,11 @@ from llmb_run.contract.files import plain
 from llmb_run.contract.kinds.schema import GROUPS
 from llmb_run.contract.secrets.masking import masked_overrides, masked_texts
 from llmb_run.contract.sections import Section
+from llmb_run.report.metrics import BUS_BANDWIDTH, METRICS, THROUGHPUT, throughput_among
 from llmb_run.report.model import (
-    METRICS,
     SCHEMA_VERSION,
-    THROUGHPUT,
     Configuration,
     Identity,
-    Metric,
     Params,
     Report,
     Setup,
@@ -34,6 +32,7 @@ from llmb_run.runs.state import COMPLETED
 _MAX_KEYS = 200
 # A configuration with one of these keys comes from a report.
 _RUN_KEYS = frozenset({"run_ids", "job_ids"})
+_REPEATED_FINDINGS = {"slow_ranks", "slow_nodes", "slow_links"}
 _FACTS_OF_RUNS = {
     *("nodes", "step_spread", "step_breakdown_s", "timed_steps"),
     *("submitted_at", "logical_time", "checksums"),
@@ -194,7 +193,8 @@ class Reference(_BaselineModel):
         # Written by hand, `"slow_nodes": []` would be an expectation that nothing checks.
         if _RUN_KEYS.isdisjoint(keys):
             return frozenset()
-        return frozenset(field.name for field in fields(Configuration)) - cls.model_fields.keys()
+        written = {field.name for field in fields(Configuration)} | _REPEATED_FINDINGS
+        return frozenset(written - cls.model_fields.keys())
 
     @model_validator(mode="before")
     @classmethod
@@ -211,7 +211,7 @@ class Reference(_BaselineModel):
 
     @model_validator(mode="after")
     def _every_value_can_be_judged(self) -> "Reference":
-        if self.is_hand_written and not (self.judged_metrics(None) or self.measurements):
+        if self.is_hand_written and not (self.metrics or self.measurements):
             raise ValueError(
                 f"has no value. Give it `measurements`, or one of {', '.join(METRICS)}"
             )
@@ -257,34 +257,40 @@ class Reference(_BaselineModel):
             resources=resources,
         )
 
-    def figure(self, metric: Metric) -> ReferenceValue | None:
-        found: ReferenceValue | None = getattr(self, metric)
-        return found
+    @property
+    def metrics(self) -> dict[str, MeasurementReference]:
+        """The named metrics that it has, in the same form as its measurements."""
+        return {
+            name: MeasurementReference(
+                **value.model_dump(exclude_unset=True),
+                name=name,
+                unit=metric.unit,
+                better=metric.better,
+            )
+            for name, metric in METRICS.items()
+            if (value := getattr(self, name))
+        }
 
-    def judged_metrics(self, device: str | None) -> dict[Metric, ReferenceValue]:
+    def judged_metrics(self, device: str | None) -> list[MeasurementReference]:
         """The figures to hold runs on this device against.
 
         A report's rates all say the same, so its first stands for the rest. Whatever a person has
         written or edited is judged too.
         """
-        given = {metric: figure for metric in METRICS if (figure := self.figure(metric))}
+        given = self.metrics
         if self.is_hand_written:
-            return given
-        wanted = {"busbw_gb_per_s", next((metric for metric in THROUGHPUT if metric in given), "")}
+            return list(given.values())
+        wanted = {throughput_among(given), BUS_BANDWIDTH}
         if self.checksums is None and len(self.run_ids) == 1:
             # Nothing would show an edit in an older report of one run. Unedited, these agree.
             wanted.update(THROUGHPUT)
             if device == self.device:
                 wanted.add("mfu")
-        return {
-            metric: figure
-            for metric, figure in given.items()
-            if metric in wanted or self.is_edited(metric, figure)
-        }
+        return [item for item in given.values() if item.name in wanted or self.is_edited(item)]
 
-    def is_edited(self, name: str, figure: ReferenceValue) -> bool:
+    def is_edited(self, figure: MeasurementReference) -> bool:
         """Whether a figure is seen to be other than the report wrote it."""
-        if figure.is_hand_written or self._fails_checksum(name, figure.mean):
+        if figure.is_hand_written or self._fails_checksum(figure.name, figure.mean):
             return True
         if figure.ci95 is None:
             return False

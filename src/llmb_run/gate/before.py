@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from llmb_run.gate.baseline import Reference, ReferenceValue
-from llmb_run.report.model import METRICS, BaselineEntry, Series, Statistic
+from llmb_run.report.model import BaselineEntry, Series, Statistic
 from llmb_run.report.setups import with_qualifiers
 
 
@@ -21,11 +21,7 @@ def entries_of(references: Sequence[Reference]) -> list[BaselineEntry]:
             resources=setup.resources,
             qualifiers=setup.qualifiers,
             run_count=len(reference.run_ids),
-            metrics={
-                metric: _statistic(figure)
-                for metric in METRICS
-                if (figure := reference.figure(metric))
-            },
+            metrics={name: _statistic(item) for name, item in reference.metrics.items()},
             measurements=[
                 Series(
                     **vars(_statistic(item)),

@@ -37,6 +37,7 @@ from llmb_run.report.build import (
     valid_runs,
 )
 from llmb_run.report.model import Comparison, Configuration, Outcome, Report, Setup, Verdict
+from llmb_run.report.retests import Retests
 from llmb_run.report.setups import by_setup, setup_of, with_qualifiers
 from llmb_run.report.submissions import PlannedWork, Submissions
 from llmb_run.runs.record import Record
@@ -86,7 +87,7 @@ class _Gate:
         self._warn = warn
         self._since = SinceBaseline(evidence, baseline, rules.all_runs)
         self._submissions = Submissions(evidence.runs, side=self._since.is_current)
-        self._retests = evidence.retests(self._submissions)
+        self._retests = Retests(evidence.runs, self._submissions, evidence.plans)
         self._matcher = Matcher(references)
         self._by_id = {run.record.id: run for run in evidence.runs}
         self._identities_run = {

@@ -9,22 +9,15 @@ from llmb_run.gate.baseline import Baseline, baseline_of
 from llmb_run.gate.baseline_reader import read_baseline
 from llmb_run.gate.compare import GateSettings, compare
 from llmb_run.gate.evidence import RunSelection
-from llmb_run.jobs.tracking import current_records
-from llmb_run.report.build import build_report
+from llmb_run.report.build import report_of as report_of
 from llmb_run.report.filters import Filter
 from llmb_run.report.model import Comparison, Report
 from llmb_run.runs.archive import archived_records
-from llmb_run.runs.store import Store
 
 
 def evidence_of(cluster: Cluster, chosen: Filter, warn: Warn) -> RunSelection:
     """An install's records as they are now."""
-    return RunSelection(current_records(cluster, warn), chosen, Store(cluster.config.llmb_install))
-
-
-def report_of(evidence: RunSelection) -> Report:
-    """The chosen runs by configuration, with all the repeats of each pooled."""
-    return build_report(evidence.runs, evidence.retests())
+    return RunSelection.of_install(cluster, chosen, warn)
 
 
 def judge(

@@ -3,17 +3,18 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from llmb_run.contract.errors import suggest
-from llmb_run.contract.records.measurement import Better, Labels, place_of, title_of
+from llmb_run.contract.records.measurement import Better
 from llmb_run.contract.records.result import Result
 from llmb_run.gate.baseline import MeasurementReference, Reference, ReferenceValue
 from llmb_run.gate.references import indexes_of
-from llmb_run.report.build import value_of
-from llmb_run.report.model import Configuration, Metric, MetricVerdict, Series, Statistic
+from llmb_run.report.metrics import as_speed, metrics_of
+from llmb_run.report.metrics import describe_measurement as describe_measurement
+from llmb_run.report.model import Configuration, MetricVerdict, Series, Statistic
 from llmb_run.report.statistics import (
     ASSUMED_NOISE,
     MIN_NOISE,
@@ -25,25 +26,6 @@ from llmb_run.report.statistics import (
 
 # Runs agree with the latest batch while they lie within this share of its mean.
 _AGREEMENT = 3 * ASSUMED_NOISE
-_UNITS: dict[Metric, str] = {
-    "tokens_per_s": "tokens/s",
-    "tflops_per_device": "TFLOPS",
-    "samples_per_s": "samples/s",
-    "step_time_s": "s",
-    "mfu": "of the peak",
-    "peak_memory_gb": "GB",
-    "busbw_gb_per_s": "GB/s",
-}
-_LOWER_IS_BETTER = ("step_time_s", "peak_memory_gb")
-# Gives one figure's value in each run, the newest first. None where a run lacks it.
-_Values = Callable[[], Iterable[float | None]]
-
-
-def describe_measurement(name: str, labels: Labels) -> str:
-    """What was measured and where, such as `read_latency on n2`."""
-    title = title_of(name, labels)
-    place = place_of(labels)
-    return f"{title} on {place}" if place else title
 
 
 @dataclass(frozen=True)
@@ -57,9 +39,21 @@ class MetricJudge:
     history: Sequence[Result] = ()
 
     def metrics(self) -> list[MetricVerdict]:
-        """A verdict for each of the reference's figures that is not a measurement."""
-        figures = self.reference.judged_metrics(self.current.device)
-        return [self._metric(metric, figure) for metric, figure in figures.items()]
+        """Return a verdict for each of the reference's named metrics that is to be judged."""
+        measured = self.current.metrics
+        verdicts = []
+        for expected in self.reference.judged_metrics(self.current.device):
+            series = measured.get(expected.name)
+            if series is None:
+                verdicts.append(_not_measured(expected, f"the runs have no {expected.name}"))
+                continue
+            verdict = self._judge(series, expected, is_named=True)
+            missing = len(self.current.run_ids) - series.n
+            if missing and verdict.verdict == "pass" and verdict.ratio and not self._has_same_runs:
+                reason = f"{missing} of the runs have no {series.name}"
+                verdict = replace(verdict, verdict="inconclusive", reason=reason)
+            verdicts.append(verdict)
+        return verdicts
 
     def measurements(self) -> tuple[list[MetricVerdict], list[str]]:
         """A verdict for each measurement with a reference, and the titles of those with none."""
@@ -70,41 +64,27 @@ class MetricJudge:
             references = [
                 found for index in indexes for found in index.matching(series) if found.judged
             ]
-            verdicts += [self._measurement(series, found) for found in references]
+            name = describe_measurement(series.name, series.labels)
+            for expected in references:
+                verdict = self._judge(series, expected, is_named=False)
+                verdicts.append(
+                    replace(verdict, reason=verdict.reason and f"{name}: {verdict.reason}")
+                )
             if series.judged and not references:
-                not_judged.append(describe_measurement(series.name, series.labels))
+                not_judged.append(name)
         names = {series.name for series in self.current.measurements}
         for index in indexes:
-            verdicts += [_not_measured(item, names) for item in index.not_measured(self.current)]
+            for expected in index.not_measured(self.current):
+                name = describe_measurement(expected.name, expected.labels)
+                reason = f"the latest run did not measure {name}"
+                if expected.name not in names and (hint := suggest(expected.name, names)):
+                    reason += f".{hint}"
+                verdicts.append(_not_measured(expected, reason))
         return verdicts, not_judged
 
-    def _metric(self, metric: Metric, figure: ReferenceValue) -> MetricVerdict:
-        statistic = self.current.statistic(metric)
-        better: Better = "lower" if metric in _LOWER_IS_BETTER else "higher"
-        if statistic is None:
-            verdict = MetricVerdict(verdict="inconclusive", reason=f"the runs have no {metric}")
-        elif statistic.mean <= 0 or figure.mean <= 0:
-            verdict = _by_difference(statistic.mean, figure.mean, better)
-        else:
-            now = _estimate(statistic, better, _error_of_steps(self.current))
-            before = _estimate(figure, better, _error_of_steps(self.reference))
-            verdict = self._by_interval(
-                now, before, better, lambda: (value_of(result, metric) for result in self.history)
-            )
-            lacking = len(self.current.run_ids) - statistic.n
-            if lacking and verdict.verdict == "pass" and not self._has_same_runs:
-                reason = f"{lacking} of the runs have no {metric}"
-                verdict = replace(verdict, verdict="inconclusive", reason=reason)
-        return replace(
-            verdict,
-            metric=metric,
-            unit=_UNITS[metric],
-            better=better,
-            baseline=figure.mean,
-            current=statistic.mean if statistic else None,
-        )
-
-    def _measurement(self, series: Series, reference: MeasurementReference) -> MetricVerdict:
+    def _judge(
+        self, series: Series, reference: MeasurementReference, is_named: bool
+    ) -> MetricVerdict:
         if not _is_same_unit(reference.unit, series.unit):
             reason = f"it is in {series.unit}, and the baseline's is in {reference.unit}"
             verdict = MetricVerdict(verdict="inconclusive", reason=reason)
@@ -114,16 +94,14 @@ class MetricJudge:
         elif series.mean <= 0 or reference.mean <= 0:
             verdict = _by_difference(series.mean, reference.mean, series.better)
         else:
-            verdict = self._by_interval(
-                _estimate(series, series.better),
-                _estimate(reference, series.better),
-                series.better,
-                lambda: (values.get(series.key) for values in self._measured_history),
+            # A named metric is computed from the steps, so uneven steps make it less certain.
+            now = _estimate(series, series.better, _error_of_steps(self.current) if is_named else 0)
+            before = _estimate(
+                reference, series.better, _error_of_steps(self.reference) if is_named else 0
             )
-        name = describe_measurement(series.name, series.labels)
+            verdict = self._by_interval(now, before, series)
         return replace(
             verdict,
-            reason=f"{name}: {verdict.reason}" if verdict.reason else None,
             metric=series.name,
             labels=series.labels,
             unit=series.unit,
@@ -132,9 +110,7 @@ class MetricJudge:
             current=series.mean,
         )
 
-    def _by_interval(
-        self, now: Estimate, before: Estimate, better: Better, values: _Values
-    ) -> MetricVerdict:
+    def _by_interval(self, now: Estimate, before: Estimate, series: Series) -> MetricVerdict:
         ratio = now.mean / before.mean
         if self._has_same_runs:
             # No difference between the sides is chance, so the ratio alone decides.
@@ -150,9 +126,10 @@ class MetricJudge:
         if verdict.verdict != "inconclusive":
             return verdict
 
-        if agreeing := _agreeing(values(), now.count):
+        values = (measured.get(series.key) for measured in self._measured_history)
+        if agreeing := _agreeing(values, now.count):
             # The interval must hold the latest batch's ratio as well as that of all these runs.
-            pooled = _estimate(statistic_of(agreeing), better)
+            pooled = _estimate(statistic_of(agreeing), series.better)
             pooled_low, pooled_high = ratio_interval(pooled, before)
             shift = now.mean / pooled.mean
             low = max(low, pooled_low * min(shift, 1))
@@ -185,14 +162,17 @@ class MetricJudge:
 
     @cached_property
     def _measured_history(self) -> list[dict[Hashable, float]]:
-        return [{item.key: item.value for item in result.measurements} for result in self.history]
+        return [
+            {item.key: item.value for item in (*result.measurements, *metrics_of(result).values())}
+            for result in self.history
+        ]
 
 
 def _estimate(
     figure: Statistic | ReferenceValue, better: Better, error_of_steps: float = 0
 ) -> Estimate:
     """The figure as a speed, so that more is better."""
-    speed = 1 / figure.mean if better == "lower" else figure.mean
+    speed = as_speed(figure.mean, better)
     if isinstance(figure, ReferenceValue) and figure.is_exact:
         return Estimate(speed, 0, 1, is_measured=False)
     if figure.stdev is None:
@@ -237,10 +217,7 @@ def _is_same_unit(written: str | None, measured: str) -> bool:
     return written in (None, measured, measured.lower(), measured.upper())
 
 
-def _not_measured(missing: MeasurementReference, measured_names: set[str]) -> MetricVerdict:
-    reason = f"the latest run did not measure {describe_measurement(missing.name, missing.labels)}"
-    if missing.name not in measured_names and (hint := suggest(missing.name, measured_names)):
-        reason += f".{hint}"
+def _not_measured(missing: MeasurementReference, reason: str) -> MetricVerdict:
     return MetricVerdict(
         verdict="inconclusive",
         reason=reason,

@@ -18,7 +18,7 @@ def indexes_of(reference: Reference) -> list["ReferenceIndex"]:
     for item in reference.measurements:
         if reference.is_hand_written or item.is_hand_written:
             by_hand.append(item)
-        elif not item.judged and reference.is_edited(item.name, item):
+        elif not item.judged and reference.is_edited(item):
             measured.append(item.model_copy(update={"judged": True}))
         else:
             measured.append(item)

@@ -10,12 +10,13 @@ from llmb_run.contract.records.node_checks import REPEAT_SPEED
 from llmb_run.contract.records.result import Result
 from llmb_run.gate.baseline import Reference
 from llmb_run.gate.verdicts import at_best, first_few, with_step_growth
-from llmb_run.report.build import ValidRun, value_of
-from llmb_run.report.model import THROUGHPUT, JobFinding, Metric, Verdict
+from llmb_run.report.build import ValidRun
+from llmb_run.report.metrics import BUS_BANDWIDTH, THROUGHPUT, as_speed, metrics_of
+from llmb_run.report.model import JobFinding, Verdict
 from llmb_run.runs.run import Run
 from llmb_run.topology.ranks import RankLimits
 
-_SPEEDS: tuple[Metric, ...] = (*THROUGHPUT, "busbw_gb_per_s")
+_SPEEDS = (*THROUGHPUT, BUS_BANDWIDTH)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def with_slow_repeats(
     return with_step_growth(verdict, slowest.result.step_breakdown_s, reference)
 
 
-def single_node_speeds(runs: Sequence[ValidRun], metric: Metric) -> dict[str, float]:
+def single_node_speeds(runs: Sequence[ValidRun], metric: str) -> dict[str, float]:
     """Of repeats on one node each, every node's share of the usual speed. It takes two nodes."""
     repeats = [repeat for repeat in _repeats(runs, metric) if len(repeat.nodes) == 1]
     speeds = {
@@ -80,11 +81,7 @@ def _with_slow(
         return verdict
     # A slow job of several nodes does not show which of them, or which link, is at fault.
     findings = [_finding(repeat, typical) for repeat in blamed if len(repeat.nodes) == 1]
-    verdict = replace(
-        verdict,
-        findings=[*verdict.findings, *findings],
-        slow_nodes=sorted({*verdict.slow_nodes, *(finding.nodes[0] for finding in findings)}),
-    )
+    verdict = replace(verdict, findings=[*verdict.findings, *findings])
     return at_best(verdict, "fail", f"slower than the other repeats: {listed(blamed)}")
 
 
@@ -110,11 +107,11 @@ def _finding(repeat: _Repeat, typical: float) -> JobFinding:
     )
 
 
-def _repeats(runs: Sequence[ValidRun], metric: Metric) -> list[_Repeat]:
+def _repeats(runs: Sequence[ValidRun], metric: str) -> list[_Repeat]:
     return [
-        _Repeat(run, result, 1 / value if metric == "step_time_s" else value)
+        _Repeat(run, result, as_speed(measured.value, measured.better))
         for run, result in runs
-        if (value := value_of(result, metric))
+        if (measured := metrics_of(result).get(metric)) and measured.value
     ]
 
 

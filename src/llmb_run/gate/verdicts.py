@@ -96,7 +96,7 @@ def at_best(verdict: Verdict, outcome: Outcome, reason: str) -> Verdict:
 def with_findings(verdict: Verdict, configuration: Configuration, heed_retests: bool) -> Verdict:
     """Add a configuration's findings, and fail it if one of them does."""
     findings = configuration.findings
-    verdict = replace(verdict, slow_nodes=configuration.slow_nodes, findings=findings)
+    verdict = replace(verdict, findings=findings)
     failing = [finding for finding in findings if finding.severity == "fail"]
     if heed_retests:
         failing = [finding for finding in failing if finding.is_open_fault]

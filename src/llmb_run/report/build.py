@@ -8,22 +8,21 @@ from llmb_run import __version__
 from llmb_run.contract.estimate.fitting import FITTED_PARAMS
 from llmb_run.contract.grouping import grouped as grouped
 from llmb_run.contract.records.breakdown import pooled_breakdown
-from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH, NodeChecks, is_about_speed
+from llmb_run.contract.records.measurement import Measurement
 from llmb_run.contract.records.result import Result
+from llmb_run.report.metrics import METRICS, as_speed, metrics_of, throughput_among
 from llmb_run.report.model import (
-    METRICS,
     Configuration,
     LeftOutRun,
-    Metric,
     Report,
     Series,
     Setup,
-    SlowRank,
     Statistic,
     checksum,
 )
 from llmb_run.report.node_speeds import pooled_speeds
 from llmb_run.report.retests import Retests
+from llmb_run.report.selection import RunSelection
 from llmb_run.report.setups import (
     NODE_SHARE,
     by_setup,
@@ -32,19 +31,23 @@ from llmb_run.report.setups import (
     without_defaults,
 )
 from llmb_run.report.statistics import outliers, statistic_of
-from llmb_run.report.submissions import Plans, Submissions
+from llmb_run.report.submissions import Submissions
 from llmb_run.runs.run import Run
-from llmb_run.runs.store import Records
 
 ValidRun = tuple[Run, Result]
 
 
-def build_report(runs: Sequence[Run], retests: Retests | None = None) -> Report:
+def report_of(selection: RunSelection) -> Report:
+    """Summarise the selected runs by configuration, pooling all the repeats of each."""
+    runs = selection.runs
+    return build_report(runs, Retests(runs, Submissions(runs), selection.plans))
+
+
+def build_report(runs: Sequence[Run], retests: Retests) -> Report:
     """Summarise the valid runs by configuration, and list the others apart.
 
     `retests` may know of more runs than these, and of their batches' plans.
     """
-    retests = retests or Retests(runs, Submissions(runs), Plans(None, Records()))
     entries: list[Configuration | LeftOutRun] = []
     left_out: dict[Run, LeftOutRun] = {}
     for same_setup in by_setup(runs):
@@ -112,12 +115,12 @@ def scaling_key(configuration: Configuration) -> Hashable:
 
 def throughput_per_device(configuration: Configuration) -> float | None:
     """None where only a step time is known, which says nothing without a batch size."""
-    metric = configuration.throughput_metric
-    if configuration.throughput is None or metric == "step_time_s":
+    throughput = configuration.throughput
+    if throughput is None or throughput.name == "step_time_s":
         return None
-    if metric == "tflops_per_device":
-        return configuration.throughput.mean
-    return configuration.throughput.mean / configuration.scale
+    if throughput.name == "tflops_per_device":
+        return throughput.mean
+    return throughput.mean / configuration.scale
 
 
 def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Configuration:
@@ -126,45 +129,26 @@ def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Confi
     latest_run, latest = runs[-1]
     times = latest.step_time_s
     breakdown, bound_by = pooled_breakdown(results)
-
-    def statistic(metric: Metric) -> Statistic | None:
-        values = [value for result in results if (value := value_of(result, metric)) is not None]
-        return statistic_of(values) if values else None
-
-    findings = [finding for run, _ in runs for finding in retests.findings(run)]
-    slow = [finding for finding in findings if finding.is_open_fault and is_about_speed(finding)]
-    slow_links = {
-        " - ".join(finding.nodes)
-        for finding in slow
-        if finding.check == PAIR_BANDWIDTH and len(finding.nodes) == 2
+    measured = [metrics_of(result) for result in results]
+    means = {
+        name: statistic_of(values)
+        for name in METRICS
+        if (values := [metrics[name].value for metrics in measured if name in metrics])
     }
-    configuration = Configuration(
+    return Configuration(
         **vars(setup),
         stand_ins=latest.stand_ins,
         flops_convention=latest.flops_convention,
         device=latest.device,
         peak=latest.peak,
-        tokens_per_s=statistic("tokens_per_s"),
-        tflops_per_device=statistic("tflops_per_device"),
-        samples_per_s=statistic("samples_per_s"),
-        step_time_s=statistic("step_time_s"),
-        mfu=statistic("mfu"),
-        peak_memory_gb=statistic("peak_memory_gb"),
-        busbw_gb_per_s=statistic("busbw_gb_per_s"),
+        **{name: means.get(name) for name in METRICS},  # type: ignore[arg-type]
         loss=final_loss(results),
         step_spread=times.stdev / times.mean if times.stdev is not None and times.mean else None,
         step_spikes=latest.step_spikes,
         step_breakdown_s=breakdown,
         bound_by=bound_by,
         timed_steps=latest.timed_steps,
-        outliers=[],
-        slow_ranks=[
-            SlowRank(**vars(rank), job_id=run.record.job_id)
-            for run, result in runs
-            for rank in result.ranks_found_slow()
-        ],
-        slow_nodes=sorted({node for finding in slow for node in finding.nodes_to_exclude}),
-        slow_links=sorted(slow_links),
+        outliers=_outlying_jobs(runs, measured, throughput_among(means)),
         versions=_all_values(result.versions for result in results),
         environment=_all_values(result.environment for result in results),
         job_ids=[run.record.job_id for run, _ in runs],
@@ -173,9 +157,8 @@ def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Confi
         logical_time=latest_run.record.order,
         nodes=latest.nodes,
         measurements=_series(results),
-        findings=findings,
+        findings=[finding for run, _ in runs for finding in retests.findings(run)],
     )
-    return replace(configuration, outliers=_outlying_jobs(runs, configuration.throughput_metric))
 
 
 def final_loss(results: Sequence[Result]) -> Statistic | None:
@@ -184,23 +167,13 @@ def final_loss(results: Sequence[Result]) -> Statistic | None:
     return statistic_of(losses) if losses else None
 
 
-def value_of(result: Result, metric: Metric) -> float | None:
-    """One run's value of a metric."""
-    if metric == "busbw_gb_per_s":
-        return NodeChecks.of(result).largest_busbw_gb_per_s
-    if metric == "step_time_s":
-        return result.step_time_s.mean
-    value: float | None = getattr(result, metric)
-    return value
-
-
-def _outlying_jobs(runs: Sequence[ValidRun], metric: Metric | None) -> list[str | None]:
+def _outlying_jobs(
+    runs: Sequence[ValidRun], measured: Sequence[Mapping[str, Measurement]], metric: str | None
+) -> list[str | None]:
     if metric is None:
         return []
-    speeds = []
-    for _, result in runs:
-        value = value_of(result, metric) or 0
-        speeds.append(1 / value if value and metric == "step_time_s" else value)
+    values = [metrics[metric].value if metric in metrics else 0 for metrics in measured]
+    speeds = [as_speed(value, METRICS[metric].better) for value in values]
     return [
         run.record.job_id
         for (run, _), is_outlier in zip(runs, outliers(speeds), strict=True)
@@ -251,10 +224,7 @@ def _with_scaling(configurations: Sequence[Configuration]) -> list[Configuration
 
 def _with_checksums(configuration: Configuration) -> Configuration:
     """Cover the figures that the gate leaves alone unless they have been edited."""
-    figures: list[tuple[str, float]] = []
-    for metric in METRICS:
-        if statistic := configuration.statistic(metric):
-            figures.append((metric, statistic.mean))
+    figures = [(name, series.mean) for name, series in configuration.metrics.items()]
     if configuration.scaling_efficiency is not None:
         figures.append(("scaling_efficiency", configuration.scaling_efficiency))
     figures += [(item.name, item.mean) for item in configuration.measurements if not item.judged]

@@ -1,32 +1,18 @@
 """The types of a report and of a comparison. Their fields are those of the JSON."""
 
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from llmb_run.contract.records.measurement import Better, Finding, Labels
-from llmb_run.contract.records.result import Bound, Peak, Rank, StepBreakdown, StepSpikes
+from llmb_run.contract.records.node_checks import is_about_speed
+from llmb_run.contract.records.result import Bound, Peak, StepBreakdown, StepSpikes
+from llmb_run.report.metrics import METRICS as METRICS
+from llmb_run.report.metrics import throughput_among
 
+Metric = str
 SCHEMA_VERSION = 1
-
-Metric = Literal[
-    "tokens_per_s",
-    "tflops_per_device",
-    "samples_per_s",
-    "step_time_s",
-    "mfu",
-    "peak_memory_gb",
-    "busbw_gb_per_s",
-]
-# The first of these that a configuration has is its throughput.
-THROUGHPUT: tuple[Metric, ...] = (
-    "tokens_per_s",
-    "tflops_per_device",
-    "samples_per_s",
-    "step_time_s",
-)
-METRICS: tuple[Metric, ...] = (*THROUGHPUT, "mfu", "peak_memory_gb", "busbw_gb_per_s")
 
 Outcome = Literal["pass", "fail", "inconclusive"]
 # By name. The workload declares the type of each.
@@ -57,9 +43,9 @@ class Series(Statistic):
     name: str
     unit: str
     better: Better
-    labels: Labels
-    judged: bool
-    in_latest_run: bool
+    labels: Labels = field(default_factory=dict)
+    judged: bool = True
+    in_latest_run: bool = True
 
     @property
     def key(self) -> Hashable:
@@ -80,11 +66,10 @@ class JobFinding(Finding):
         return self.severity == "fail" and self.retested_by is None
 
 
-@dataclass(frozen=True, kw_only=True)
-class SlowRank(Rank):
-    """A slow rank, and the job that it was slow in."""
-
-    job_id: str | None
+def slow_nodes_in(findings: Iterable[JobFinding]) -> list[str]:
+    """Return the nodes that these findings call slow, and that no retest has cleared."""
+    slow = (finding for finding in findings if finding.is_open_fault and is_about_speed(finding))
+    return sorted({node for finding in slow for node in finding.nodes_to_exclude})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,9 +134,6 @@ class Configuration(Setup):
     bound_by: Bound | None = None
     timed_steps: int
     outliers: list[str | None]
-    slow_ranks: list[SlowRank]
-    slow_nodes: list[str]
-    slow_links: list[str]
     versions: dict[str, str]
     environment: dict[str, str]
     job_ids: list[str | None]
@@ -167,18 +149,27 @@ class Configuration(Setup):
     findings: list[JobFinding]
 
     def statistic(self, metric: Metric) -> Statistic | None:
-        found: Statistic | None = getattr(self, metric)
-        return found
+        return self.metrics.get(metric)
 
     @property
-    def throughput_metric(self) -> Metric | None:
+    def metrics(self) -> dict[str, Series]:
+        """The named metrics that it has, in the same form as its measurements."""
+        return {
+            name: Series(**vars(statistic), name=name, unit=metric.unit, better=metric.better)
+            for name, metric in METRICS.items()
+            if (statistic := getattr(self, name))
+        }
+
+    @property
+    def throughput(self) -> Series | None:
         """The metric that says how fast it ran. None if it has no steps."""
-        return next((metric for metric in THROUGHPUT if self.statistic(metric)), None)
+        metrics = self.metrics
+        name = throughput_among(metrics)
+        return metrics[name] if name else None
 
     @property
-    def throughput(self) -> Statistic | None:
-        metric = self.throughput_metric
-        return self.statistic(metric) if metric else None
+    def slow_nodes(self) -> list[str]:
+        return slow_nodes_in(self.findings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -270,7 +261,8 @@ class Verdict(MetricVerdict, RunRequest):
     """How a configuration compares with the baseline. The figures are those of its worst metric."""
 
     changes: list[str] = field(default_factory=list)
-    slow_nodes: list[str] = field(default_factory=list)
+    # Derived from `findings`.
+    slow_nodes: list[str] = field(init=False)
     job_ids: list[str | None] = field(default_factory=list)
     # Every metric and measurement that was judged.
     metrics: list[MetricVerdict] = field(default_factory=list)
@@ -281,6 +273,9 @@ class Verdict(MetricVerdict, RunRequest):
     step_growth_s: dict[str, float] = field(default_factory=dict)
     # What weakens the verdict without changing it.
     warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "slow_nodes", slow_nodes_in(self.findings))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from llmb_run.report.model import Statistic
+from llmb_run.topology.peers import MAD_TO_STDEV
 
 # The standard deviation between runs, as a share of their mean, where there is only one run.
 ASSUMED_NOISE = 0.01
@@ -17,8 +18,6 @@ _MAX_REPEATS = 100
 # Values that scatter around zero have a spread that is many times their mean.
 _WIDEST_LOG_MARGIN = 20
 _WIDEST_SPREAD = 1e6
-# The median absolute deviation of a normal distribution, in standard deviations.
-_NORMAL_MAD = 0.6745
 
 
 def statistic_of(values: Sequence[float]) -> Statistic:
@@ -38,7 +37,7 @@ def outliers(speeds: Sequence[float]) -> list[bool]:
         return [speed < 0.9 * max(speeds) for speed in speeds]
     # By the median and its deviation, which the outliers themselves cannot drag along.
     median = statistics.median(speeds)
-    deviation = statistics.median(abs(speed - median) for speed in speeds) / _NORMAL_MAD
+    deviation = statistics.median(abs(speed - median) for speed in speeds) * MAD_TO_STDEV
     limit = min(max(3.5 * deviation, 0.05 * median), 0.25 * median)
     return [abs(speed - median) > limit for speed in speeds]
 

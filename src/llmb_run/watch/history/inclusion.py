@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llmb_run.contract.grouping import grouped
+from llmb_run.report.metrics import as_speed
 from llmb_run.topology.peers import upper_quartile
 from llmb_run.watch.history.model import LASTING_NIGHTS
 from llmb_run.watch.history.nights import Nightly
@@ -107,7 +108,7 @@ def _speeds(line: Nightly) -> dict[str, dict[frozenset[str], float]]:
             first = first or figure
             if figure and figure == first and has_ratios(value) and sample.run.nodes:
                 values = speeds.setdefault(night, {}).setdefault(frozenset(sample.run.nodes), [])
-                values.append(value if figure.better == "higher" else 1 / value)
+                values.append(as_speed(value, figure.better))
     return {night: _medians(by_nodes) for night, by_nodes in speeds.items()}
 
 

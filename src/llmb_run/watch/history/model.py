@@ -5,7 +5,7 @@ from typing import Literal
 
 from llmb_run.contract.records.measurement import Better
 from llmb_run.contract.records.result import StepBreakdown
-from llmb_run.report.model import Metric, Setup
+from llmb_run.report.model import Setup
 
 SCHEMA_VERSION = 1
 # A change has lasted, and a node has been slow again and again, after this many nights.
@@ -192,7 +192,7 @@ class RunRow:
     reason: str | None
     nodes: list[str]
     flagged_nodes: list[str]
-    metrics: dict[Metric, float]
+    metrics: dict[str, float]
     step_breakdown_s: StepBreakdown | None
     # By title and unit, the median over nodes and devices.
     measurements: dict[str, float]

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from llmb_run.contract.hardware import CPU
+from llmb_run.contract.records.measurement import Better
+from llmb_run.report.metrics import as_speed
 from llmb_run.topology.criteria import CRITERIA
-from llmb_run.topology.peers import limit_of
+from llmb_run.topology.peers import MAD_TO_STDEV, limit_of
 from llmb_run.topology.ranks import RankLimits
 from llmb_run.watch.history.lines import family_of
 from llmb_run.watch.history.samples import Sample, has_ratios
 from llmb_run.watch.history.trends import throughput_of
 
 RANK_SPEED = "rank speed"
-# The median absolute deviation of a normal distribution, in standard deviations.
-_NORMAL_MAD = 0.6745
 _SLOW_DEVIATIONS = 3
 
 
@@ -104,13 +104,9 @@ def _speeds(sample: Sample) -> Iterator[tuple[_Measure, dict[str, float]]]:
             )
 
 
-def _as_speeds(values: dict[str, float], better: str) -> dict[str, float]:
+def _as_speeds(values: dict[str, float], better: Better) -> dict[str, float]:
     """A value of zero or below has no ratio to another. A check flags those that are faults."""
-    return {
-        node: value if better == "higher" else 1 / value
-        for node, value in values.items()
-        if has_ratios(value)
-    }
+    return {node: as_speed(value, better) for node, value in values.items() if has_ratios(value)}
 
 
 def _median(values: list[float]) -> float:
@@ -127,7 +123,7 @@ def _judged(measure: _Measure, shares: dict[str, dict[str, list[float]]]) -> Nod
     swings = []
     for by_night in nightly.values():
         swings += [abs(math.log(b / a)) for a, b in itertools.pairwise(by_night.values())]
-    noise = statistics.median_low(swings or [0]) / _NORMAL_MAD / math.sqrt(2)
+    noise = statistics.median_low(swings or [0]) * MAD_TO_STDEV / math.sqrt(2)
     floor = min(1 - measure.tolerance, math.exp(-_SLOW_DEVIATIONS * noise))
     readings = {
         node: {night: NodeOutcome(share, share < floor) for night, share in by_night.items()}

@@ -11,8 +11,8 @@ from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Better, Measurement, title_of
 from llmb_run.contract.records.node_checks import findings_of
 from llmb_run.contract.records.result import Result, StepBreakdown
-from llmb_run.report.build import value_of
-from llmb_run.report.model import METRICS, Metric, Params, Setup
+from llmb_run.report.metrics import metrics_of
+from llmb_run.report.model import Params, Setup
 from llmb_run.report.setups import node_share, setup_of, without_defaults
 from llmb_run.runs.run import Run
 from llmb_run.watch.history.model import RunOutcome
@@ -74,7 +74,7 @@ class RunSummary:
     outcome: RunOutcome
     reason: str | None
     nodes: list[str]
-    metrics: dict[Metric, float]
+    metrics: dict[str, float]
     step_breakdown_s: StepBreakdown | None
     measured: list[Measured]
     # By node, its slowest rank's share of the median rank's speed.
@@ -164,8 +164,8 @@ def _outcome_without_figures(run: Run) -> RunOutcome:
     return "unread" if run.status.ended else "unfinished"
 
 
-def _metrics(result: Result) -> dict[Metric, float]:
-    return {metric: value for metric in METRICS if (value := value_of(result, metric)) is not None}
+def _metrics(result: Result) -> dict[str, float]:
+    return {name: item.value for name, item in metrics_of(result).items()}
 
 
 def _rank_speeds(result: Result) -> dict[str, float]:

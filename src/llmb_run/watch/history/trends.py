@@ -8,6 +8,7 @@ from datetime import date
 from typing import NamedTuple
 
 from llmb_run.contract.records.measurement import Better
+from llmb_run.report.metrics import BUS_BANDWIDTH, METRICS, THROUGHPUT, throughput_among
 from llmb_run.watch.history.changes.levels import Levels, find_levels
 from llmb_run.watch.history.differences import SlowNodes, node_differences
 from llmb_run.watch.history.model import (
@@ -31,29 +32,22 @@ class Figure(NamedTuple):
     better: Better
 
 
-_THROUGHPUT = (
-    Figure("tokens_per_s", "tokens/s", "higher"),
-    Figure("tflops_per_device", "TFLOPS", "higher"),
-    Figure("samples_per_s", "samples/s", "higher"),
-    Figure("step_time_s", "s", "lower"),
-)
-_BUSBW = Figure("busbw_gb_per_s", "GB/s", "higher")
+def _named(run: RunSummary, name: str) -> tuple[Figure, float]:
+    return Figure(name, METRICS[name].unit, METRICS[name].better), run.metrics[name]
 
 
 def throughput_of(run: RunSummary) -> tuple[Figure, float] | None:
-    """The figure that says how fast a run's steps were, and its value."""
-    for figure in _THROUGHPUT:
-        if figure.name in run.metrics:
-            return figure, run.metrics[figure.name]
-    return None
+    """Return the metric that says how fast a run's steps were, and its value."""
+    name = throughput_among(run.metrics)
+    return _named(run, name) if name else None
 
 
 def figures_of(run: RunSummary) -> Iterator[tuple[Figure, float]]:
-    """Those that `compare` would judge. Of a run that has none, all its measurements."""
+    """Yield the values that `compare` would judge. If there are none, yield every measurement."""
     if throughput := throughput_of(run):
         yield throughput
-    if "busbw_gb_per_s" in run.metrics:
-        yield _BUSBW, run.metrics["busbw_gb_per_s"]
+    if BUS_BANDWIDTH in run.metrics:
+        yield _named(run, BUS_BANDWIDTH)
     judged = [item for item in run.measured if item.judged]
     for item in judged if judged or run.metrics else run.measured:
         yield Figure(item.title, item.unit, item.better), item.median
@@ -200,7 +194,7 @@ class _TrendMaker:
 
     def _step_part(self, old: Sequence[str], new: Sequence[str], is_loss: bool) -> StepPart | None:
         """The part that grew most in a loss, or shrank most in a gain."""
-        if self._figure not in _THROUGHPUT:
+        if self._figure.name not in THROUGHPUT:
             return None
         before = self._breakdown(old)
         after = self._breakdown(new)

@@ -11,8 +11,8 @@ from llmb_run.accept.standing import Standings
 from llmb_run.accept.standings import standings_of
 from llmb_run.contract.errors import Warn
 from llmb_run.contract.files import write_atomically, write_output_file
-from llmb_run.gate.evidence import RunSelection
 from llmb_run.report.model import Verdict
+from llmb_run.report.selection import RunSelection
 from llmb_run.watch.prometheus.exposition import as_prometheus
 from llmb_run.watch.prometheus.watched import Watch
 

@@ -13,7 +13,8 @@ from prometheus_client.registry import Collector
 from llmb_run.accept.standing import Standing, Standings
 from llmb_run.contract.records.measurement import PLACE_LABELS, Finding, title_of
 from llmb_run.gate.repeats import single_node_speeds
-from llmb_run.report.model import Metric, Outcome
+from llmb_run.report.metrics import METRICS
+from llmb_run.report.model import Outcome
 from llmb_run.watch.prometheus.watched import RunState, Watch, Watched
 
 _HELP = {
@@ -43,16 +44,6 @@ _HELP = {
     "accept_node_timestamp_seconds": "When the node got that verdict.",
     "accept_switch_verdict": "1 for the latest verdict from accept on the switch's uplink.",
     "accept_switch_timestamp_seconds": "When the switch got that verdict.",
-}
-# Each metric's name here, and the factor that gives Prometheus's base unit.
-_FIGURES: dict[Metric, tuple[str, float]] = {
-    "tokens_per_s": ("tokens_per_second", 1),
-    "samples_per_s": ("samples_per_second", 1),
-    "tflops_per_device": ("device_flops_per_second", 1e12),
-    "step_time_s": ("step_time_seconds", 1),
-    "mfu": ("mfu_ratio", 1),
-    "peak_memory_gb": ("peak_memory_bytes", 1e9),
-    "busbw_gb_per_s": ("bus_bandwidth_bytes_per_second", 1e9),
 }
 _PART_VERDICTS = ("pass", "fail", "untested")
 
@@ -133,9 +124,9 @@ def _add_figures(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
     configuration = watched.configuration
     if configuration is None:
         return
-    for metric, (name, factor) in _FIGURES.items():
-        if statistic := configuration.statistic(metric):
-            gauges.add(name, labels, statistic.mean * factor)
+    for name, series in configuration.metrics.items():
+        metric = METRICS[name]
+        gauges.add(metric.exported_name, labels, series.mean * metric.exported_factor)
     for _, result in watched.valid:
         if result.step_breakdown_s:
             for part, seconds in asdict(result.step_breakdown_s).items():
@@ -152,8 +143,8 @@ def _add_figures(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
 
 
 def _add_nodes(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
-    if watched.configuration and (metric := watched.configuration.throughput_metric):
-        for node, speed in single_node_speeds(watched.valid, metric).items():
+    if watched.configuration and (throughput := watched.configuration.throughput):
+        for node, speed in single_node_speeds(watched.valid, throughput.name).items():
             gauges.add("node_speed_ratio", {**labels, "node": node}, speed, min)
     for _, result in watched.valid:
         slow_counts = Counter(rank.host for rank in result.ranks_found_slow())

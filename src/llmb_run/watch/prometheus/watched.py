@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from llmb_run.contract.records.node_checks import REPEAT_SPEED
-from llmb_run.gate.evidence import RunSelection, identity_of
 from llmb_run.gate.matching import folded
 from llmb_run.gate.verdicts import rank
 from llmb_run.report.build import ValidRun, summarise, valid_groups
 from llmb_run.report.model import Configuration, Identity, JobFinding, RunRequest, Verdict
+from llmb_run.report.retests import Retests
+from llmb_run.report.selection import RunSelection, identity_of
 from llmb_run.report.setups import NODE_SHARE, by_setup, setup_of
 from llmb_run.report.submissions import PlannedWork, Submissions
 from llmb_run.runs.run import Run
@@ -61,7 +62,7 @@ class Watch:
         """Figures of runs that were submitted before `oldest` are left out."""
         self._evidence = evidence
         self._submissions = Submissions(evidence.runs)
-        self._retests = evidence.retests(self._submissions)
+        self._retests = Retests(evidence.runs, self._submissions, evidence.plans)
         self._name_of = dict(_names(evidence.runs))
         runs_by_name: dict[Name, list[Run]] = {}
         for run in evidence.runs:
