@@ -169,6 +169,15 @@ def planned_memory_gb(gpu_type: str, reported_bytes: float) -> float:
     return math.floor(reported_gb)
 
 
+def has_grouped_matmul(vendor: str, compute_capability: float | None, dtype: str) -> bool:
+    """Return whether torch has a grouped matmul kernel for a GPU: bf16 on Hopper and Blackwell.
+
+    An NVIDIA GPU whose compute capability is unknown is assumed to have one.
+    """
+    is_supported = compute_capability is None or int(compute_capability) in (9, 10)
+    return vendor == NVIDIA and dtype == "bf16" and is_supported
+
+
 def _unlisted(gpu_type: str, peaks: Mapping[str, float]) -> Hardware:
     if gpu_type == CPU:
         return Hardware(CPU, CPU, {}, None, None, vendor=CPU)

@@ -29,7 +29,7 @@ def with_safe_saving(
     if not isinstance(params, TrainParams):
         return spec
     config = cluster.config
-    has_storage = config.traits.shared_filesystem or config.kubeflow.volume_claim
+    has_storage = config.has_storage
     lost = f"would be lost with the pods. Set kubeflow.volume_claim in {cluster.path}."
     outputs = {
         "Checkpoints": params.checkpoint_interval,

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.cluster.pod_volume import unseen_root_of
 from llmb_run.config.workload.metadata import OUTSIDE_MAPPED_DTYPES
 from llmb_run.config.workload.recipe import BUNDLED, METADATA_FILE, Recipe, SupportedScales
 from llmb_run.contract.errors import UserError, Warn, suggest
@@ -60,7 +59,7 @@ class Catalog:
         self.gpu_type = config.gpu_type
         self.hardware = config.hardware
         self.root = config.llmb_repo or BUNDLED
-        self.recipes = read_recipes(config.llmb_repo, warn, unseen_root_of(config))
+        self.recipes = read_recipes(config.llmb_repo, warn, config.unseen_root)
         self.installed_keys = config.workloads.installed or []
         if config.workloads.installed is None and config.llmb_repo is None:
             self.installed_keys = list(self.recipes)
@@ -71,7 +70,7 @@ class Catalog:
     def for_acceptance(cls, cluster: Cluster, warn: Warn) -> "Catalog":
         """The bundled workloads and the stages of `accept`, none of which need be installed."""
         catalog = cls(cluster, warn)
-        catalog.recipes = read_recipes(_ACCEPT_STAGES, warn, unseen_root_of(cluster.config))
+        catalog.recipes = read_recipes(_ACCEPT_STAGES, warn, cluster.config.unseen_root)
         catalog.installed_keys = list(catalog.recipes)
         return catalog
 

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
+from llmb_run.contract.booleans import parse_boolean
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.sections import Items, Section
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 # What the core computes with. These are never text, even in quotes.
@@ -50,7 +50,8 @@ def with_types(value: Any) -> Any:
         return int(value)
     if _FLOAT.fullmatch(value):
         return float(value)
-    return _BOOLEANS.get(value.lower(), value)
+    flag = parse_boolean(value)
+    return value if flag is None else flag
 
 
 def _entry(key: str, value: Any, is_quoted: bool) -> Any:

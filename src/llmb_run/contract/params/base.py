@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from llmb_run.contract.booleans import parse_boolean
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.paths import user_path
 from llmb_run.contract.records.spec import JobSpec
@@ -16,8 +17,6 @@ RANDOM = "random"
 SYNTHETIC = "synthetic"
 AUTO = "auto"
 
-_TRUE = ("true", "yes", "on", "1")
-_FALSE = ("false", "no", "off", "0")
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".pgn", ".csv", ".tsv", ".txt", ".gz")
 
 Group = TypeVar("Group", bound="ParamGroup")
@@ -50,9 +49,9 @@ class Param:
         if value is None or not text or isinstance(value, list | dict):
             raise UserError(f"Parameter '{self.name}' needs one value.")
         if self.type is bool:
-            if text.lower() not in _TRUE + _FALSE:
+            if (flag := parse_boolean(text, digits=True)) is None:
                 raise self._refusal(text, "true or false")
-            return text.lower() in _TRUE
+            return flag
         if self.auto and text.lower() == AUTO:
             return AUTO
         if self.type is not str:

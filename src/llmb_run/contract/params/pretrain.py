@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.hardware import NVIDIA
+from llmb_run.contract.hardware import NVIDIA, has_grouped_matmul
 from llmb_run.contract.megatron import read_layout
 from llmb_run.contract.model.architecture import Architecture
 from llmb_run.contract.model.layout import Layout
@@ -157,7 +157,10 @@ class PretrainParams(TrainParams):
                 f"a {spec.architecture['model_type']} model has no {', '.join(unknown[:10])}, so "
                 "that is ignored, as in transformers. Check its spelling."
             )
-        if not self.is_balanced and _lacks_grouped_matmul(spec, self.compute_dtype(spec.dtype)):
+        gpu = spec.hardware
+        dtype = self.compute_dtype(spec.dtype)
+        has_kernel = has_grouped_matmul(gpu.vendor, gpu.compute_capability, dtype)
+        if not self.is_balanced and gpu.is_gpu and not has_kernel:
             yield (
                 "torch has a grouped matmul only for bf16 on Hopper and Blackwell. Here each "
                 "expert gets its own matmul and each block waits for the host, so the result "
@@ -270,12 +273,3 @@ class PretrainParams(TrainParams):
                 f"sliding_window={architecture.window} changes the arithmetic of longer sequences, "
                 "and llmb-run does not honour it. Lower seq_len to that, or set the key to null."
             )
-
-
-def _lacks_grouped_matmul(spec: JobSpec, dtype: str) -> bool:
-    hardware = spec.hardware
-    capability = hardware.compute_capability
-    is_other = hardware.vendor != NVIDIA or (
-        capability is not None and int(capability) not in (9, 10)
-    )
-    return hardware.is_gpu and (dtype != "bf16" or is_other)
