@@ -6,8 +6,8 @@ import sys
 import pytest
 import yaml
 
-from llmb_run.config.cluster.pod_template import read_pod_template
 from llmb_run.schedulers.kubeflow.images import NVIDIA_PYTORCH, OPEN_DATA_HUB
+from llmb_run.schedulers.kubeflow.pod_template import read_pod_template
 from support.kubernetes import SITE_SETTINGS, with_settings
 
 QWEN = "-w finetune_qwen_1.5b -d fp32"
@@ -60,7 +60,7 @@ def test_the_template_reaches_every_pod_and_keeps_what_we_set(install):
     [
         ("toleration: []", "Did you mean 'tolerations'?"),
         ("tolerations: {key: a}", "must be a list"),
-        ("tolerations: [{key: a, operator: exists}]", "must be Equal or Exists"),
+        ("tolerations: [{key: a, operator: exists}]", "must be 'Equal', 'Exists'"),
         ("tolerations: [{key: a, operator: Exists, value: b}]", "Remove one"),
         ("nodeSelector: {a: b c}", "up to 63 letters"),
         ("imagePullSecrets: [mine]", "`name: value` lines"),
@@ -71,7 +71,7 @@ def test_the_template_reaches_every_pod_and_keeps_what_we_set(install):
         ("containers: [{image: mine}]", "Use kubeflow.image"),
         ("containers: [{resources: {limits: {cpu: 4}}}]", "Use kubeflow.cpu"),
         ("containers: [{resources: {limits: {rdma/ib: all}}}]", "must be an amount"),
-        ("containers: [{volumeMounts: [{name: a, mountPath: /a}]}]", "names no volume"),
+        ("containers: [{volumeMounts: [{name: a, mountPath: /a}]}]", "is not a known volume"),
         ("containers: [{env: [{name: HF_TOKEN, value: MadeUp1}]}]", "is a secret"),
         ("volumes: [{name: work, emptyDir: {}}]", "is taken by llmb-run"),
     ],

@@ -135,7 +135,7 @@ _REASONS = {
     "string_type": "must be one value. Put quotes around text with brackets or braces.",
     "dict_type": "must hold indented `name: value` lines.",
     "model_type": "must hold indented `name: value` lines.",
-    "list_type": "must be a list.",
+    "list_type": "must be a list. Start each entry with `- `.",
     "too_short": "is empty. Give it at least one entry.",
 }
 
@@ -170,6 +170,17 @@ def located(value: Any, info: ValidationInfo) -> Any:
     except UserError as error:
         raise ValueError(f"is wrong: {error}") from None
     return Path(os.path.normpath(base.absolute() / expanded))
+
+
+def matching(pattern: str, reason: str) -> AfterValidator:
+    """Return a validator that rejects text, with this reason, unless all of it matches."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(reason)
+        return text
+
+    return AfterValidator(check)
 
 
 def variable_name(name: str) -> str:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field
 
 from llmb_run.config.durations import parse_duration
 from llmb_run.config.models import Count, Model
+from llmb_run.contract.booleans import FALSE_WORDS
 
 # As `memory`, it asks for none and so takes the scheduler's default.
 NO_MEMORY_REQUEST = "none"
@@ -31,14 +32,15 @@ def clock(total_seconds: float) -> str:
     return f"{days}-{time_of_day}" if days else time_of_day
 
 
-def _time_limit(text: str) -> str:
+def positive_duration(text: str) -> str:
+    """Return a duration as sbatch writes it. Raises ValueError unless it is longer than zero."""
     if seconds(text) == 0:
         raise ValueError("must be longer than zero")
     return clock(seconds(text))
 
 
 def _memory(text: str) -> str:
-    if text.lower() in (NO_MEMORY_REQUEST, "off", "no", "false"):
+    if text.lower() in (NO_MEMORY_REQUEST, *FALSE_WORDS):
         return NO_MEMORY_REQUEST
     size = re.fullmatch(r"(\d+) ?(?:([MGT])I?B?)?", text.upper())
     if not size:
@@ -52,7 +54,7 @@ def _memory(text: str) -> str:
 class Resources(Model):
     """One layer of resource settings. What it leaves as None comes from another layer."""
 
-    time_limit: Annotated[str, AfterValidator(_time_limit)] | None = None
+    time_limit: Annotated[str, AfterValidator(positive_duration)] | None = None
     cpus_per_node: Count | None = None
     memory: Annotated[str, AfterValidator(_memory)] | None = None
     exclusive: bool | None = None

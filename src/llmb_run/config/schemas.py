@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field, create_model
+
 from llmb_run.config.cluster.model import LAUNCHER_KEYS, ClusterConfig
 from llmb_run.config.cluster.omit import LOSSES
+from llmb_run.config.cluster.schedulers import WITH_SETTINGS, settings_class
 from llmb_run.config.cluster.slurm import GPU_REQUESTS
 from llmb_run.config.jobfile.reader import JobFileTask, JobSection
 from llmb_run.config.workload.metadata import Metadata
@@ -28,7 +31,13 @@ def schemas() -> dict[str, Json]:
 
 def _cluster_config() -> Json:
     """Both schema versions in one."""
-    config = ClusterConfig.model_json_schema()
+    models = {name: settings_class(name) for name in WITH_SETTINGS}
+    sections: dict[str, Any] = {
+        name: (model, Field(default_factory=model)) for name, model in models.items()
+    }
+    config: Json = create_model(
+        "ClusterConfig", __base__=ClusterConfig, **sections
+    ).model_json_schema()
     named = ("account", "gpu_partition", "gpu_gres", "cpu_partition", "cpu_gres")
     slurm = dict.fromkeys(named, _SCALAR) | {"gpu_request": {"enum": list(GPU_REQUESTS)}}
     omit = {"type": "array", "items": {"type": "string", "examples": list(LOSSES)}}

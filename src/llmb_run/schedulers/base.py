@@ -19,6 +19,7 @@ from llmb_run.schedulers.doctor.checks import DoctorCheck
 from llmb_run.schedulers.installer import SchedulerSetup
 from llmb_run.schedulers.node_pool import NodePool
 from llmb_run.schedulers.scripts.quoting import quote
+from llmb_run.topology.hostlist import compress
 
 TEST_ONLY_UNSUPPORTED = "--test-only needs `scheduler: slurm` and bundled workloads. Use --dry-run."
 
@@ -59,7 +60,7 @@ class Scheduler(ABC):
 
     # The name of the rendered script in a run directory.
     script_name: ClassVar[str]
-    installer: ClassVar[type[SchedulerSetup]]
+    installer: ClassVar[type[SchedulerSetup]] = SchedulerSetup
     # The longest pause between two polls of a wait, each of which costs the scheduler a request.
     max_poll_interval_s: ClassVar[float] = 15
     supports_pyxis: ClassVar[bool] = False
@@ -148,7 +149,9 @@ class Scheduler(ABC):
         self, nodes: Sequence[str], partition: str | None, reservation: str | None
     ) -> Placement:
         """Return the placement that sends a job to exactly these nodes."""
-        return Placement()
+        if not self.cluster.config.traits.takes_placement:
+            return Placement()
+        return Placement(compress(nodes), None, partition, reservation)
 
     def exclusion_flag(self, nodes: Sequence[str]) -> str | None:
         """Return the flag of `submit` that keeps a job off these nodes."""

@@ -1,13 +1,12 @@
 """A scheduler's part in making a new cluster_config.yaml."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.hardware import CPU, HARDWARE
+from llmb_run.contract.hardware import CPU, HARDWARE, hardware_of
 from llmb_run.schedulers.gpus import find_gpus
 
 
@@ -56,7 +55,7 @@ class Prompt(Protocol):
         """Ask once. An empty answer gives None."""
 
 
-class SchedulerSetup(ABC):
+class SchedulerSetup:
     """Detects and asks for what one scheduler needs, and gives its section of the config.
 
     The methods are called in the order in which they stand here. Without a terminal, only
@@ -66,11 +65,11 @@ class SchedulerSetup(ABC):
     def __init__(self, options: InstallOptions) -> None:
         self.options = options
 
-    @abstractmethod
     def is_detected(self) -> bool:
-        """Whether to propose this scheduler to a user who has named none."""
+        """Whether to propose this scheduler to a user who has not named one."""
+        return False
 
-    def ask_placement(self, prompt: Prompt) -> None:  # noqa: B027
+    def ask_placement(self, prompt: Prompt) -> None:
         """Ask where jobs are to run, if the GPU type depends on it."""
 
     def default_gpu_type(self) -> str | None:
@@ -78,22 +77,20 @@ class SchedulerSetup(ABC):
         found = find_gpus()
         return found.gpu_type if found else CPU
 
-    @abstractmethod
     def propose_device(self, gpu_type: str | None) -> DeviceSettings:
-        """Describe the nodes' device. If `gpu_type` is None, detect it or raise UserError."""
+        """Describe the nodes' device, by default from the hardware table.
 
-    def ask_details(self, prompt: Prompt) -> None:  # noqa: B027
+        If `gpu_type` is None, a subclass may detect it. Otherwise the user is asked for the flag.
+        """
+        if gpu_type is None:
+            raise UserError(
+                f"The GPU type cannot be detected. Give --gpu-type: {', '.join([*HARDWARE, CPU])}."
+            )
+        return DeviceSettings(gpu_type, hardware_of(gpu_type).per_node)
+
+    def ask_details(self, prompt: Prompt) -> None:
         """Ask for the rest of the scheduler's section."""
 
     def config_section(self, device: DeviceSettings) -> list[Setting]:
         """Return the settings that go under the scheduler's name."""
         return []
-
-
-def require_gpu_type(gpu_type: str | None) -> str:
-    """Return the GPU type, or ask for the flag if none was given or detected."""
-    if gpu_type is None:
-        raise UserError(
-            f"The GPU type cannot be detected. Give --gpu-type: {', '.join([*HARDWARE, CPU])}."
-        )
-    return gpu_type

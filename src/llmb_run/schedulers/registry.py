@@ -1,23 +1,15 @@
-"""The schedulers, by the names that configs and run records use."""
+"""Loading the schedulers that `config.cluster.schedulers` registers, each only when it is used."""
 
 from collections.abc import Sequence
-from pkgutil import resolve_name
 
-from llmb_run.config.cluster import schedulers
 from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.cluster.schedulers import SCHEDULERS, import_class
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.runs.record import RECORD_FILE
 from llmb_run.runs.run import Run
 from llmb_run.schedulers.base import Scheduler
 from llmb_run.schedulers.scripts.quoting import quote
 from llmb_run.topology.hostlist import compress
-
-# Each is imported only when it is used. The installer proposes the first that it detects.
-SCHEDULERS = {
-    "slurm": "llmb_run.schedulers.slurm.scheduler:Slurm",
-    "local": "llmb_run.schedulers.local.scheduler:Local",
-    "kubeflow": "llmb_run.schedulers.kubeflow.scheduler:Kubeflow",
-}
 
 
 def scheduler_choices() -> str:
@@ -30,7 +22,7 @@ def scheduler_class(name: str) -> type[Scheduler]:
     """Import and return the scheduler of this name."""
     if name not in SCHEDULERS:
         raise UserError(f"The scheduler must be one of {', '.join(SCHEDULERS)}, not '{name}'.")
-    found: type[Scheduler] = resolve_name(SCHEDULERS[name])
+    found: type[Scheduler] = import_class(name, "scheduler")
     return found
 
 
@@ -52,5 +44,5 @@ def scheduler_of(run: Run, cluster: Cluster, warn: Warn) -> Scheduler:
 
 def exclusion_flag(scheduler: str | None, nodes: Sequence[str]) -> str | None:
     """Return the flag of `submit` that keeps a job off these nodes, if the scheduler has one."""
-    traits = schedulers.SCHEDULERS.get(scheduler or "")
+    traits = SCHEDULERS.get(scheduler or "")
     return f"--exclude {quote(compress(nodes))}" if traits and traits.takes_placement else None

@@ -6,23 +6,20 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from llmb_run.config.cluster.acceptance import AcceptanceSettings
+from llmb_run.config.cluster.schedulers import WITH_SETTINGS, settings_class
 from llmb_run.contract.sections import Section
 
 _TOP_LEVEL = ("secrets", "acceptance")
 _SHORT_FORMS = {"accept": "acceptance", "expectation": "expect", "expectations": "expect"}
 _LIKENESS = 0.8
-# These are checked where they are read, or hold names that are Kubernetes' or the user's.
-_NOT_SEARCHED = {
-    *((key,) for key in _TOP_LEVEL),
-    *(("kubeflow", key) for key in ("secret", "labels", "annotations", "pod_template")),
-}
 
 
 def near_misses(section: Section, path: Path, parents: tuple[str, ...] = ()) -> Iterator[str]:
     """A message for each such key that is misspelt, or is in the wrong section."""
+    skipped = _skipped_keys(parents)
     for key, value in section.items():
         place = (*parents, key)
-        if place in _NOT_SEARCHED:
+        if key in skipped:
             continue
         if parents[-1:] == ("environment",) or parents == ("workloads", "config"):
             # Here a key is a variable's or a workload's name, unless it is indented too far.
@@ -32,11 +29,18 @@ def near_misses(section: Section, path: Path, parents: tuple[str, ...] = ()) -> 
         if meant:
             where = "at the top level" if meant in _TOP_LEVEL else "under `acceptance:`"
             fix = f"Write `{meant}:` {where}"
-            if meant == "secrets" and (*parents, "secret") in _NOT_SEARCHED:
+            if meant == "secrets" and "secret" in skipped:
                 fix += ", or `secret:` here for a Kubernetes Secret"
             yield f"{path}:{section.lines[key]}: unknown key '{'.'.join(place)}'. {fix}."
         elif isinstance(value, Section):
             yield from near_misses(value, path, place)
+
+
+def _skipped_keys(parents: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the section's keys that are checked elsewhere, or that hold the user's own names."""
+    if len(parents) == 1 and parents[0] in WITH_SETTINGS:
+        return settings_class(parents[0]).free_form_keys
+    return () if parents else _TOP_LEVEL
 
 
 def _guarded_key_like(key: str) -> str | None:

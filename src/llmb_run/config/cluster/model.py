@@ -4,14 +4,19 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, ValidationInfo
+from pydantic import AfterValidator, Field, ValidationInfo, create_model
 
 from llmb_run.config.cluster.acceptance import AcceptanceSettings
 from llmb_run.config.cluster.guarded_keys import near_misses
-from llmb_run.config.cluster.kubeflow import KubeflowSettings
-from llmb_run.config.cluster.schedulers import SCHEDULERS, SchedulerTraits
+from llmb_run.config.cluster.schedulers import (
+    SCHEDULERS,
+    WITH_SETTINGS,
+    SchedulerSettings,
+    SchedulerTraits,
+    settings_class,
+)
 from llmb_run.config.cluster.slurm import SlurmSettings, read_slurm
 from llmb_run.config.models import (
     Count,
@@ -22,6 +27,7 @@ from llmb_run.config.models import (
     Model,
     Name,
     located,
+    matching,
     validate,
 )
 from llmb_run.config.resources import Resources
@@ -45,11 +51,27 @@ def _image(image: str, info: ValidationInfo) -> str:
     return image
 
 
-def _secret_name(name: str) -> str:
-    """An entry such as `A B` or `A=value` would protect nothing."""
-    if not re.fullmatch(r"[A-Za-z_][\w.-]*", name):
-        raise ValueError("must list only names, with commas between them, as in [MY_KEY, OTHER]")
-    return name
+def _read_section(value: Any, info: ValidationInfo) -> SchedulerSettings:
+    """Validate a scheduler's own section. Its model is imported only if the file has one."""
+    return settings_class(str(info.field_name)).model_validate(value, context=info.context)
+
+
+# An entry such as `A B` or `A=value` would protect nothing.
+_SECRET_NAME = matching(
+    r"[A-Za-z_][\w.-]*", "must list only names, with commas between them, as in [MY_KEY, OTHER]"
+)
+
+# These two are made from the registry, which a type checker cannot follow.
+if TYPE_CHECKING:
+    _SchedulerName = str
+    _SchedulerSections = Model
+else:
+    _SchedulerName = Literal[tuple(SCHEDULERS)]
+    _SchedulerSections = create_model(
+        "SchedulerSections",
+        __base__=Model,
+        **dict.fromkeys(WITH_SETTINGS, (Annotated[Any, AfterValidator(_read_section)], None)),
+    )
 
 
 class Container(Model):
@@ -86,7 +108,7 @@ class InstallSection(Model):
     node_architecture: Name | None = None
 
 
-class ClusterConfig(Model):
+class ClusterConfig(_SchedulerSections):
     """Schema version 2. A version 1 file is brought into this shape first."""
 
     schema_version: Annotated[int, Field(ge=1, le=2)] = 1
@@ -94,7 +116,7 @@ class ClusterConfig(Model):
     llmb_repo: Location | None = None
     gpu_type: Name
     cluster_name: str | None = None
-    scheduler: Annotated[Literal["slurm", "local", "kubeflow"], Lower] = "slurm"
+    scheduler: Annotated[_SchedulerName, Lower] = "slurm"
     gpus_per_node: Count | None = None
     gpu_vendor: Annotated[Literal["nvidia", "amd"], Lower] | None = None
     device_memory_gb: Positive | None = None
@@ -104,11 +126,10 @@ class ClusterConfig(Model):
     profiler: Annotated[Literal["torch", "nsys"], Lower] = "torch"
     install: InstallSection = Field(default_factory=InstallSection)
     environment: Environment = {}
-    secrets: Annotated[list[Annotated[str, AfterValidator(_secret_name)]], Listed] = []
+    secrets: Annotated[list[Annotated[str, _SECRET_NAME]], Listed] = []
     slurm: dict[str, Any] = {}
     resources: Resources = Field(default_factory=Resources)
     container: Container | None = None
-    kubeflow: KubeflowSettings = Field(default_factory=KubeflowSettings)
     workloads: Workloads = Field(default_factory=Workloads)
     acceptance: AcceptanceSettings = Field(default_factory=AcceptanceSettings)
 
@@ -123,13 +144,19 @@ class ClusterConfig(Model):
     @property
     def has_storage(self) -> bool:
         """Whether the files that a job writes outlast it."""
-        return self.traits.shared_filesystem or bool(self.kubeflow.volume_claim)
+        return self.traits.shared_filesystem or self.section(self.scheduler).has_volume()
 
     @property
     def unseen_root(self) -> str | None:
         """The folder that jobs can read but this machine cannot, if there is one."""
         volume = self.traits.volume_path
         return volume if volume and not Path(volume).exists() else None
+
+    def section(self, scheduler: str) -> SchedulerSettings:
+        """Return a scheduler's own section, or its defaults if the file has none."""
+        if scheduler not in WITH_SETTINGS:
+            return SchedulerSettings()
+        return getattr(self, scheduler) or settings_class(scheduler)()
 
 
 @dataclass(frozen=True)
@@ -150,8 +177,9 @@ class Cluster:
 
     def pod_image(self, key: str) -> str | None:
         """Return the image that the config names for the workload's pods, if any."""
-        container = self.workload(key).container
-        return container.image if container else self.config.kubeflow.image
+        if container := self.workload(key).container:
+            return container.image
+        return self.config.section(self.config.scheduler).job_image()
 
 
 def find_config() -> Path:

@@ -10,6 +10,7 @@ from llmb_run.config.cluster.gres import gpus_by_type
 from llmb_run.config.cluster.omit import LOSSES, omitted_options, option_named
 from llmb_run.config.placement import Options
 from llmb_run.config.resources import RESOURCE_NAMES
+from llmb_run.contract.booleans import FALSE_WORDS
 from llmb_run.contract.errors import UserError, Warn, suggest
 from llmb_run.contract.sections import Section
 
@@ -31,7 +32,7 @@ _AS_RESOURCE = {"time": "time_limit", "mem": "memory"} | {
 _FLAT_STYLE = ("gpu_partition", "gpu_gres", "cpu_partition", "cpu_gres")
 _OWN_KEYS = ("gpu_request", "omit")
 # As the value of an option that we would add, these leave it out.
-_NONE = ("none", "off", "no", "false")
+_NONE = ("none", *FALSE_WORDS)
 
 
 @dataclass(frozen=True)

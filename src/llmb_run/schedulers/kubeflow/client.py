@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import IO
 
-from llmb_run.config.cluster.kubeflow import KubeflowSettings as Settings
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.contract.errors import UserError
 from llmb_run.schedulers import commands
+from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
 
 TRAIN_JOBS = "trainjobs.trainer.kubeflow.org"
 # The kinds of which every job has one object. It may also have a Secret.
@@ -40,7 +40,7 @@ _PATTERNS = {
 class Kubectl:
     """The client for one context and namespace. None leaves them to the config and kubeconfig."""
 
-    settings: Settings
+    settings: KubeflowSettings
     context: str | None = None
     namespace: str | None = None
 
@@ -62,7 +62,7 @@ class Kubectl:
         return "oc" if shutil.which("oc") and not shutil.which("kubectl") else "kubectl"
 
 
-def current_client(settings: Settings) -> Kubectl:
+def current_client(settings: KubeflowSettings) -> Kubectl:
     """Look up the context and namespace that new jobs go to."""
     result = Kubectl(settings).run("config", "view", "--minify", "--output=json")
     if result.ok:

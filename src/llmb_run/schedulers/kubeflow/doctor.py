@@ -16,6 +16,7 @@ from llmb_run.schedulers.kubeflow.client import (
 )
 from llmb_run.schedulers.kubeflow.manifest import check_job, sample_pod
 from llmb_run.schedulers.kubeflow.pod_spec import server_problem
+from llmb_run.schedulers.kubeflow.settings import settings_of
 
 
 def checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
@@ -23,7 +24,7 @@ def checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]
     try:
         for job in jobs:
             check_job(cluster, job)
-        client = current_client(cluster.config.kubeflow)
+        client = current_client(settings_of(cluster))
     except UserError as error:
         for problem in error.problems:
             yield problem_check("scheduler", problem, "Correct the config's kubeflow section.")

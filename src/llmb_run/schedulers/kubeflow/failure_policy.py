@@ -4,9 +4,9 @@ A Job that fails deletes its active pods, and their logs with them. So once the 
 a pod fails only its own index, and the supervisors end the others. The Job fails after the last.
 """
 
-from llmb_run.config.cluster.pod_template import CONTAINER
 from llmb_run.contract.files import Json
 from llmb_run.planning.job import NativeJob
+from llmb_run.schedulers.kubeflow.names import CONTAINER
 from llmb_run.schedulers.kubeflow.pod import exit_codes
 
 # How often a pod is replaced that no rule matches, such as one that its node has rejected.

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from llmb_run.config.cluster.kubeflow import KubeflowSettings as Settings
 from llmb_run.runs.run import Run
 from llmb_run.schedulers.base import Handle
 from llmb_run.schedulers.kubeflow.client import Kubectl
+from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class KubeflowHandle(Handle):
     # One pod's failure ends the job. The pods of a check work alone.
     needs_every_pod: bool = False
 
-    def client(self, settings: Settings) -> Kubectl:
+    def client(self, settings: KubeflowSettings) -> Kubectl:
         return Kubectl(settings, self.context, self.namespace)
 
 

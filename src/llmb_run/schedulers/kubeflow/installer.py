@@ -1,27 +1,12 @@
 """Proposing a config for Kubeflow, whose nodes cannot be seen from here."""
 
-from llmb_run.contract.hardware import hardware_of
-from llmb_run.schedulers.installer import (
-    DeviceSettings,
-    Prompt,
-    SchedulerSetup,
-    Setting,
-    require_gpu_type,
-)
+from llmb_run.schedulers.installer import DeviceSettings, Prompt, SchedulerSetup, Setting
 
 
 class KubeflowInstaller(SchedulerSetup):
-    """Takes the GPU type from the user, and the node size from the hardware table."""
+    """Never proposed by default: a kubeconfig does not mean that benchmarks should run there."""
 
     _image: str | None = None
-
-    def is_detected(self) -> bool:
-        # Having a kubeconfig does not mean that benchmarks should go to its cluster.
-        return False
-
-    def propose_device(self, gpu_type: str | None) -> DeviceSettings:
-        gpu_type = require_gpu_type(gpu_type)
-        return DeviceSettings(gpu_type, hardware_of(gpu_type).per_node)
 
     def ask_details(self, prompt: Prompt) -> None:
         self._image = prompt.optional_text(

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmb_run.config.cluster.pod_template import CONTAINER
 from llmb_run.runs.logs.relay import ingest_log
 from llmb_run.runs.run import Run
 from llmb_run.schedulers.kubeflow.client import Kubectl
 from llmb_run.schedulers.kubeflow.handle import KubeflowHandle, current_name
+from llmb_run.schedulers.kubeflow.names import CONTAINER
 from llmb_run.schedulers.kubeflow.pod_status import Pod
 
 _AT_ONCE = 8

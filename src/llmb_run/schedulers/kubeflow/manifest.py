@@ -14,8 +14,7 @@ from pathlib import Path
 
 from llmb_run.config.cluster.layers import merged_environment, merged_resources
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.cluster.pod_template import CONTAINER, OWN_MOUNTS
-from llmb_run.config.cluster.pod_volume import POD_VOLUME
+from llmb_run.config.cluster.schedulers import POD_VOLUME
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.config.resources import NO_MEMORY_REQUEST, seconds
 from llmb_run.contract.errors import UserError
@@ -27,12 +26,14 @@ from llmb_run.planning.node_sharing import is_asked_to_share
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.schedulers.kubeflow import images
 from llmb_run.schedulers.kubeflow.failure_policy import failure_policy
+from llmb_run.schedulers.kubeflow.names import CONTAINER, OWN_MOUNTS
 from llmb_run.schedulers.kubeflow.pod import exit_codes
 from llmb_run.schedulers.kubeflow.pod_spec import (
     site_container,
     template_problem,
     with_site_template,
 )
+from llmb_run.schedulers.kubeflow.settings import settings_of
 from llmb_run.schedulers.scripts.render import render_template
 from llmb_run.schedulers.scripts.runtime import default_variables
 from llmb_run.schedulers.scripts.yaml_text import yaml_text
@@ -74,7 +75,7 @@ def check_job(cluster: Cluster, job: NativeJob) -> None:
         raise UserError(ProblemWithFix("Kubernetes takes no password in an image's name", fix))
     # Unless its name is secret, nobody would know that the value comes from the user's Secret.
     unlisted = [name for name in job.spec.secrets if not is_secret(name, job.secrets)]
-    if unlisted and cluster.config.kubeflow.secret:
+    if unlisted and settings_of(cluster).secret:
         detail = f"{', '.join(unlisted)} holds a secret, and pods get those from kubeflow.secret"
         fix = "Add it to that Secret and list it under `secrets`, or remove kubeflow.secret."
         raise UserError(ProblemWithFix(detail, fix))
@@ -83,7 +84,7 @@ def check_job(cluster: Cluster, job: NativeJob) -> None:
 
 def _check_site_container(cluster: Cluster, job: NativeJob) -> None:
     """Refuse a pod template that sets again what the job sets."""
-    site = site_container(cluster.config.kubeflow)
+    site = site_container(settings_of(cluster))
     ours = {variable["name"] for variable in _own_environment(cluster, job, Path())}
     for name in (variable["name"] for variable in site.get("env", ())):
         if name in ours or _RESERVED_VARIABLES.fullmatch(name):
@@ -103,7 +104,7 @@ def sample_pod(cluster: Cluster, job: NativeJob) -> Json:
 def render(cluster: Cluster, job: NativeJob, run_dir: Path, code: Snapshot) -> str:
     """Return the job's ConfigMap, TrainingRuntime and TrainJob, in that order."""
     check_job(cluster, job)
-    settings = cluster.config.kubeflow
+    settings = settings_of(cluster)
     name = object_name(job, run_dir)
     container = _container(cluster, job, run_dir)
     env = container["env"]
@@ -165,7 +166,7 @@ def _has_workers(job: NativeJob) -> bool:
 
 
 def _train_job_metadata(cluster: Cluster) -> Json:
-    settings = cluster.config.kubeflow
+    settings = settings_of(cluster)
     of_pods = settings.pod_template.get("metadata", {}).get("labels", {})
     # Kueue reads a job's queue and priority from the TrainJob alone.
     for_kueue = {name: text for name, text in of_pods.items() if name.startswith("kueue.x-k8s.io/")}
@@ -176,7 +177,7 @@ def _train_job_metadata(cluster: Cluster) -> Json:
 
 
 def _container(cluster: Cluster, job: NativeJob, run_dir: Path) -> Json:
-    site_variables = site_container(cluster.config.kubeflow).get("env", ())
+    site_variables = site_container(settings_of(cluster)).get("env", ())
     container = {
         "name": CONTAINER,
         "image": images.image_of(cluster, job),
@@ -229,7 +230,7 @@ def _replicated_job(
 
 
 def _pod_template(cluster: Cluster, job: NativeJob, name: str, container: Json) -> Json:
-    settings = cluster.config.kubeflow
+    settings = settings_of(cluster)
     volumes = _volumes(cluster, job, name)
     mounts = [{"name": volume, "mountPath": OWN_MOUNTS[volume]} for volume in volumes]
     allocation = job.allocation
@@ -257,7 +258,7 @@ def _pod_template(cluster: Cluster, job: NativeJob, name: str, container: Json) 
 
 
 def _volumes(cluster: Cluster, job: NativeJob, name: str) -> dict[str, Json]:
-    settings = cluster.config.kubeflow
+    settings = settings_of(cluster)
     volumes: dict[str, Json] = {
         "files": {"configMap": {"name": name}},
         "shared-memory": {"emptyDir": {"medium": "Memory", "sizeLimit": settings.shared_memory}},
@@ -278,7 +279,7 @@ def _volumes(cluster: Cluster, job: NativeJob, name: str) -> dict[str, Json]:
 
 
 def _resources(cluster: Cluster, job: NativeJob) -> Json:
-    site = site_container(cluster.config.kubeflow).get("resources", {})
+    site = site_container(settings_of(cluster)).get("resources", {})
     limits = site.get("limits", {})
     requests = site.get("requests", {})
     ours = _own_amounts(cluster, job)
@@ -288,7 +289,7 @@ def _resources(cluster: Cluster, job: NativeJob) -> Json:
 
 def _own_amounts(cluster: Cluster, job: NativeJob) -> dict[str, str]:
     config = cluster.config
-    settings = config.kubeflow
+    settings = settings_of(cluster)
     # A pod cannot ask for a whole node as an allocation does, so the defaults are Kubeflow's.
     asked = merged_resources(cluster, job.recipe.key, job.overrides)
     has_amount = asked.memory not in (None, "0", NO_MEMORY_REQUEST)
@@ -318,9 +319,9 @@ def _own_environment(cluster: Cluster, job: NativeJob, run_dir: Path) -> list[Js
     if _has_workers(job):
         # The name that JobSet gives to the launcher's pod.
         values["LLMB_LAUNCHER"] = f"{job_name}-launcher-0-0.{job_name}"
-    secret = config.kubeflow.secret or job_name
+    secret = settings_of(cluster).secret or job_name
     references: dict[str, Json] = {}
-    if config.kubeflow.secret:
+    if settings_of(cluster).secret:
         # The user's Secret may hold more than the job's variables name.
         for name in ["HF_TOKEN", *config.secrets]:
             references[name] = {"name": secret, "key": name, "optional": True}

@@ -2,21 +2,23 @@
 
 from typing import Any
 
-from llmb_run.config.cluster.kubeflow import KubeflowSettings as Settings
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.contract.files import Json, to_json
 from llmb_run.schedulers.kubeflow.client import Kubectl, KubectlFailure, classify
+from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
 from llmb_run.yamlfile import read_yaml
 
 
-def site_container(settings: Settings) -> Json:
+def site_container(settings: KubeflowSettings) -> Json:
     """Return what the template adds to the ranks' container."""
     [container] = settings.pod_template.get("spec", {}).get("containers") or [{}]
     return dict(container)
 
 
-def with_site_template(settings: Settings, metadata: Json, spec: Json, container: Json) -> Json:
+def with_site_template(
+    settings: KubeflowSettings, metadata: Json, spec: Json, container: Json
+) -> Json:
     """Return the pod template. `container` must already have the site's variables and resources."""
     template = settings.pod_template
     added = site_container(settings)

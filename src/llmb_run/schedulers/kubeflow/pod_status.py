@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from llmb_run.config.cluster.pod_template import CONTAINER
 from llmb_run.contract.files import Json
+from llmb_run.schedulers.kubeflow.names import CONTAINER
 from llmb_run.schedulers.kubeflow.pod import exit_codes
 
 # The reasons of a container that never ran, or that the kubelet has lost with its log.

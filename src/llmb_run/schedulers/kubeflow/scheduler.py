@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from llmb_run.config.cluster.pod_volume import POD_VOLUME
+from llmb_run.config.cluster.schedulers import POD_VOLUME
 from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.planning.job import Job, NativeJob, native_jobs
 from llmb_run.runs.run import Run
@@ -24,6 +24,7 @@ from llmb_run.schedulers.kubeflow.client import (
 from llmb_run.schedulers.kubeflow.handle import KubeflowHandle, current_name
 from llmb_run.schedulers.kubeflow.installer import KubeflowInstaller
 from llmb_run.schedulers.kubeflow.pod_spec import server_problem, site_container
+from llmb_run.schedulers.kubeflow.settings import KubeflowSettings, settings_of
 from llmb_run.schedulers.scripts.quoting import quote
 from llmb_run.schedulers.scripts.runtime import input_paths
 
@@ -40,7 +41,7 @@ class Kubeflow(Scheduler):
         return manifest.render(self.cluster, job, run_dir, code)
 
     def handle(self, job: NativeJob, run_dir: Path) -> KubeflowHandle:
-        settings = self.cluster.config.kubeflow
+        settings = self._settings
         return KubeflowHandle(
             name=manifest.object_name(job, run_dir),
             owns_secret=bool(job.spec.secrets) and not settings.secret,
@@ -66,7 +67,7 @@ class Kubeflow(Scheduler):
         *dependencies, train_job = text.split(_DOCUMENT_SEPARATOR)
         if handle.owns_secret:
             dependencies.append(manifest.render_secret(name, secrets))
-        client = handle.client(self.cluster.config.kubeflow)
+        client = handle.client(self._settings)
         # In two calls: kubectl goes on after an error, and the TrainJob must not start alone.
         result = client.run("create", "--filename=-", stdin=_DOCUMENT_SEPARATOR.join(dependencies))
         if not result.ok:
@@ -83,11 +84,11 @@ class Kubeflow(Scheduler):
         return None
 
     def poll(self, runs: Sequence[Run]) -> list[Status]:
-        return state.poll(runs, self.cluster.config.kubeflow, self.warn)
+        return state.poll(runs, self._settings, self.warn)
 
     def cancel(self, runs: Sequence[Run]) -> None:
         for run in runs:
-            client = KubeflowHandle.of(run).client(self.cluster.config.kubeflow)
+            client = KubeflowHandle.of(run).client(self._settings)
             state.save_log(run, client, self.warn)
             deleted = state.delete_objects(run, client)
             if not deleted.ok:
@@ -107,7 +108,7 @@ class Kubeflow(Scheduler):
             self._warn_about(job)
         # This also refuses a user who is not logged in before the batch is recorded.
         client = self._current_client
-        if native and self.cluster.config.kubeflow.pod_template:
+        if native and self._settings.pod_template:
             pod = manifest.sample_pod(self.cluster, native[0])
             if problem := server_problem(self.cluster, client, pod):
                 raise UserError(problem)
@@ -116,7 +117,7 @@ class Kubeflow(Scheduler):
         return f"kubectl cordon {' '.join(map(quote, nodes))}"
 
     def _warn_about(self, job: NativeJob) -> None:
-        settings = self.cluster.config.kubeflow
+        settings = self._settings
         mounts = site_container(settings).get("volumeMounts", ())
         mounted = (POD_VOLUME, *(mount["mountPath"] for mount in mounts))
         for path in input_paths(job):
@@ -131,8 +132,12 @@ class Kubeflow(Scheduler):
             )
 
     @cached_property
+    def _settings(self) -> KubeflowSettings:
+        return settings_of(self.cluster)
+
+    @cached_property
     def _current_client(self) -> Kubectl:
-        return current_client(self.cluster.config.kubeflow)
+        return current_client(self._settings)
 
 
 def _raise_unless_created(

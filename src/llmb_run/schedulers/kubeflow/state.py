@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llmb_run.config.cluster.kubeflow import KubeflowSettings as Settings
 from llmb_run.contract.errors import Warn
 from llmb_run.contract.files import Json, write_json
 from llmb_run.runs import state
@@ -19,13 +18,14 @@ from llmb_run.schedulers.kubeflow.logs import fetch_log, image_ids, note_pods
 from llmb_run.schedulers.kubeflow.manifest import MANAGED_LABELS
 from llmb_run.schedulers.kubeflow.pod import exit_codes
 from llmb_run.schedulers.kubeflow.pod_status import Pod, epoch
+from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
 
 _JOB_SET_LABEL = "jobset.sigs.k8s.io/jobset-name"
 # How much longer than their grace period the peers of a failed pod may take to end.
 _WIND_DOWN_S = 60
 
 
-def poll(runs: Sequence[Run], settings: Settings, warn: Warn) -> list[Status]:
+def poll(runs: Sequence[Run], settings: KubeflowSettings, warn: Warn) -> list[Status]:
     """Return each run's status, from one listing for each context and namespace."""
     listings: dict[tuple[str | None, str | None], list[Json] | None] = {}
     statuses = []

@@ -3,14 +3,8 @@
 from dataclasses import replace
 from functools import cached_property
 
-from llmb_run.contract.hardware import CPU, hardware_of
-from llmb_run.schedulers.installer import (
-    DeviceSettings,
-    Prompt,
-    SchedulerSetup,
-    Setting,
-    require_gpu_type,
-)
+from llmb_run.contract.hardware import CPU
+from llmb_run.schedulers.installer import DeviceSettings, Prompt, SchedulerSetup, Setting
 from llmb_run.schedulers.slurm import detect
 
 
@@ -35,17 +29,16 @@ class SlurmInstaller(SchedulerSetup):
         return partition.gpu_type
 
     def propose_device(self, gpu_type: str | None) -> DeviceSettings:
-        gpu_type = require_gpu_type(gpu_type or self.default_gpu_type())
-        if gpu_type == CPU:
+        usual = super().propose_device(gpu_type or self.default_gpu_type())
+        if usual.gpu_type == CPU:
             return DeviceSettings(CPU)
-        usual_count = hardware_of(gpu_type).per_node
-        partition = self._gpu_partition(gpu_type)
+        partition = self._gpu_partition(usual.gpu_type)
         if partition is None:
-            return DeviceSettings(gpu_type, usual_count)
-        return DeviceSettings(
-            gpu_type,
-            gpus_per_node=partition.gpus_per_node or usual_count,
-            device_memory_gb=partition.memory_gb if partition.gpu_type == gpu_type else None,
+            return usual
+        return replace(
+            usual,
+            gpus_per_node=partition.gpus_per_node or usual.gpus_per_node,
+            device_memory_gb=partition.memory_gb if partition.gpu_type == usual.gpu_type else None,
         )
 
     def ask_details(self, prompt: Prompt) -> None:

@@ -136,7 +136,7 @@ class Slurm(Scheduler):
     def placement(
         self, nodes: Sequence[str], partition: str | None, reservation: str | None
     ) -> Placement:
-        options = Placement(compress(nodes), None, partition, reservation).as_options()
+        options = super().placement(nodes, partition, reservation).as_options()
         if default_segment(self.cluster, len(nodes)):
             options["segment"] = "1"  # the healthy nodes need not fill their blocks evenly
         return Placement.of(self.cluster.slurm.without_omitted(options))

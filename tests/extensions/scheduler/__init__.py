@@ -1,0 +1,1 @@
+"""Spool: a scheduler that starts each job at once. A test copies it to `schedulers/spool`."""
