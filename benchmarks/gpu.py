@@ -25,7 +25,7 @@ from measure import ROOT, alternate, report
 from llmb_run.contract.estimate.fitting import USABLE_SHARE, with_params
 from llmb_run.contract.estimate.memory import estimate_gb, tensors_gb
 from llmb_run.contract.kinds.schema import ParamSchema
-from llmb_run.contract.records.events import read_events
+from llmb_run.contract.records.events import stream_events
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.finetune.encoding import IGNORED
 from llmb_run.train.finetune.random_model import write_random_model
@@ -69,7 +69,7 @@ def ours(spec, scratch):
     path = saved(spec, scratch)
     run([sys.executable, ROOT / "workloads" / spec.workload / "train.py", "--spec", path])
     result = json.loads(path.with_name("result.json").read_text())
-    steps = [event for event in read_events(path.parent) if event["event"] == "step"]
+    steps = [event for event in stream_events(path.parent) if event["event"] == "step"]
     return result | {"losses": [step["loss"] for step in steps]}
 
 

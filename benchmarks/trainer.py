@@ -26,7 +26,7 @@ RATE = 2e-5
 def ours(flags, folder):
     import torch
 
-    from llmb_run.contract.records.events import read_events
+    from llmb_run.contract.records.events import stream_events
     from llmb_run.train.arguments import parse_arguments
     from llmb_run.train.probe import matmul_rate
     from llmb_run.train.session import Session
@@ -49,7 +49,7 @@ def ours(flags, folder):
     spec = parse_arguments(workload, {}, [f"--{k}={v}" for k, v in settings.items()]).spec
     session = Session(spec, folder, join_world(spec))
     runpy.run_path(str(workload / "train.py"))["Qwen"](session).run()
-    steps = [event for event in read_events(folder) if event["event"] == "step"]
+    steps = [event for event in stream_events(folder) if event["event"] == "step"]
     measured = {
         name: [step[name] for step in steps] for name in ("loss", "tokens", "step_time_s", "flops")
     }

@@ -275,7 +275,8 @@ def test_the_node_benchmark(machine):
     quick = sets(matmul_rounds=2, matmul_seconds=0.2, max_message_mb=4, iterations=2)
     line = f"-w microbenchmark_nodes --scale {MAX_RANKS} {quick} --wait"
     result = machine.site().submit(line)["result"]
-    assert result["valid"] and min(result["node_checks"]["matmul_tflops"]) > 0
+    rates = [item["value"] for item in result["measurements"] if item["name"] == "matmul"]
+    assert result["valid"] and len(rates) == MAX_RANKS and min(rates) > 0
 
 
 def test_the_device_checks_of_accept(machine, needs_values):

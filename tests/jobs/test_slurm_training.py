@@ -184,10 +184,12 @@ def test_the_node_benchmark_names_a_slowed_node(install, cluster):
     )
     [start] = eventually(lambda: events(job, "start"), pause=0.02)
     with slowed(start["ranks"][2]["pid"], speed=0.4):
-        checks = site.finished(job)["result"]["node_checks"]
-    assert checks["slow_nodes"] == ["n3"] and len(checks["pairs"]) == 6
-    largest = checks["all_reduce"][-1]
-    assert largest["busbw_gb_per_s"] == pytest.approx(2**20 / largest["time_s"] / 1e9 * 1.5)
+        result = site.finished(job)["result"]
+    assert {node for finding in result["findings"] for node in finding["nodes"]} == {"n3"}
+    names = [item["name"] for item in result["measurements"]]
+    assert (names.count("matmul"), names.count("pair_bandwidth")) == (4, 6)
+    *_, largest = (item for item in result["measurements"] if item["name"] == "all_reduce")
+    assert largest["labels"] == {"bytes": 2**20} and largest["value"] > 0
     assert "--exclude n3" in site.call(f"jobs show {job['job_id']}").out
 
 

@@ -14,6 +14,7 @@ from llmb_run.accept.references import ExpectedValue, published
 from llmb_run.config.cluster.model import read_cluster
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.records.summary import summarise
+from llmb_run.schedulers.node_pool import Unavailable
 from llmb_run.schedulers.scripts.runtime import job_python
 from llmb_run.topology.hostlist import compress, expand
 from llmb_run.topology.peers import limit_of
@@ -278,13 +279,19 @@ def test_an_upper_switch_is_told_from_its_leaves():
 
 
 def test_an_untested_node_prevents_a_pass_until_a_retest_reaches_it():
-    cluster = faulty(unavailable={"n3": "drained: fan", "n9": "busy", "n10": "down"})
+    cluster = faulty(
+        unavailable={
+            "n3": Unavailable("drained", "fan"),
+            "n9": Unavailable("busy"),
+            "n10": Unavailable("down"),
+        }
+    )
     judgement = cluster.accept()
     assert judgement.verdict == "inconclusive" and blamed(judgement, "warn") == {("host", "n10")}
-    assert judgement.reasons == cluster.unavailable
+    assert judgement.reasons == {"n3": "drained: fan", "n9": "busy", "n10": "down"}
     assert "Too few sound nodes" in judgement.not_judged[-1]
     assert judgement.switches[2].verdict == "untested"
-    cluster.unavailable = {"n3": "drained: fan"}
+    cluster.unavailable = {"n3": Unavailable("drained", "fan")}
     assert cluster.retest().nodes_with("untested") == ["n3"]
     cluster.unavailable = {}
     judgement = cluster.retest()
@@ -297,7 +304,7 @@ def test_a_retest_runs_little_and_cannot_clear_a_node_that_it_does_not_reach():
     cluster = faulty(Simulation(leaves=8), links={("n5", 3): 0.5})
     cluster.accept()
     cluster.links = {}
-    cluster.unavailable = {"n5": "drained"}
+    cluster.unavailable = {"n5": Unavailable("drained")}
     assert blamed(cluster.retest()) == {("link", "n5")}
     cluster.unavailable = {}
     before = len(cluster.steps)
@@ -354,7 +361,7 @@ def test_a_slow_uplink_among_three_is_named_and_no_other_switch(uplink, hung, li
 
 
 def test_an_uplink_with_no_peer_at_its_load_is_named_only_if_it_was_the_bottleneck():
-    down = {"n4": "busy", "n6": "busy"}
+    down = dict.fromkeys(("n4", "n6"), Unavailable("busy"))
     cluster = faulty(Simulation(each=2), links={"s1": 0.5}, unavailable=down)
     judgement = cluster.accept()
     assert (judgement.verdict, blamed(judgement, "warn")) == ("inconclusive", {("switch", "s1")})
@@ -448,7 +455,10 @@ def test_spikes_in_step_time():
 @pytest.fixture
 def stored(install):
     site = install(**H100, cluster_name="<b>orion")
-    cluster = faulty(links={("n5", 3): 0.5, "s3": 0.5}, unavailable={"n2": "drained: <script>\x07"})
+    cluster = faulty(
+        links={("n5", 3): 0.5, "s3": 0.5},
+        unavailable={"n2": Unavailable("drained", "<script>\x07")},
+    )
     cluster.slow = {("matmul", "n7", "cuda:1"): 0.8}
     cluster.accept()
     site.attempt = store(site, cluster)

@@ -284,15 +284,10 @@ def test_the_node_benchmarks_bus_bandwidth_is_judged(install, busbw, code):
     assert metrics == {"tokens_per_s": 1, "busbw_gb_per_s": busbw / 400}
 
 
-@pytest.mark.parametrize("is_older", [False, True])
-def test_the_node_benchmarks_figures_reach_the_report(install, is_older):
+def test_the_node_benchmarks_figures_reach_the_report(install):
     site = install()
     end = node_checks(400.0, slow_nodes=["node1"], slow_links=[["node0", "node2"]])
-    path = recorded_run(site, 60_000, end=end).dir / "result.json"
-    if is_older:
-        stored = json.loads(path.read_text())
-        del stored["measurements"], stored["findings"]
-        path.write_text(json.dumps(stored))
+    recorded_run(site, 60_000, end=end)
     [entry] = json.loads(site.call("report --json").out)["configurations"]
     assert [finding["nodes"] for finding in entry["findings"]] == [["node1"], ["node0", "node2"]]
     assert entry["busbw_gb_per_s"]["mean"] == 400
@@ -303,8 +298,8 @@ def test_the_node_benchmarks_figures_reach_the_report(install, is_older):
 
 
 @pytest.mark.parametrize("content", [{"read_gb_per_s": 3}, {"all_reduce": [1]}, [1], "text"])
-def test_other_things_under_node_checks_are_kept_and_harm_nothing(install, content):
+def test_other_things_under_node_checks_harm_nothing(install, content):
     site = install()
     recorded_run(site, 60_000, end={"node_checks": content})
-    assert site.job(1)["result"]["node_checks"] == content
+    assert site.job(1)["result"]["measurements"] == []
     assert "60,000" in site.call("report").out and "60,000" in site.call("jobs show 1").out

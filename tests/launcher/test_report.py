@@ -12,7 +12,7 @@ import pytest
 import zstandard
 from scipy import stats
 
-from llmb_run.contract.records.events import read_events
+from llmb_run.contract.records.events import stream_events
 from llmb_run.contract.records.summary import summarise
 from llmb_run.report.statistics import Estimate, ratio_interval, t_quantile
 from support import in_browser
@@ -150,7 +150,7 @@ def test_a_failed_job_shows_its_cause_and_the_line(install, logged, cause):
 
 
 def test_what_makes_a_result_invalid(install):
-    events = read_events(recorded_run(install(), 60_000).dir)
+    events = list(stream_events(recorded_run(install(), 60_000).dir))
     start, *steps, end = events
     faults = {
         "not finite at step 1": [start, steps[0] | {"loss": None}, *steps[1:], end],

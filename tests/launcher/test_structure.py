@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from llmb_run.config.cluster.traits import SCHEDULER_TRAITS
+from llmb_run.config.cluster.schedulers import SCHEDULERS
 from support import ROOT
 
 PACKAGE = ROOT / "src/llmb_run"
@@ -51,7 +51,7 @@ def test_only_launch_and_the_config_model_branch_on_a_scheduler():
     for path, node in nodes_in(*(name for name in others if name != "schedulers")):
         if isinstance(node, ast.Compare | ast.Match) and str(path) != "config/cluster/model.py":
             text = ast.unparse(node)
-            if any(repr(name) in text for name in SCHEDULER_TRAITS):
+            if any(repr(name) in text for name in SCHEDULERS):
                 found.append(f"{path}:{node.lineno}")
     assert found == []
 

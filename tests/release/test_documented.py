@@ -196,6 +196,13 @@ def test_the_apis_values_and_errors_exist(page):
     assert all(hasattr(api, name) for name in api.__all__)
 
 
+# The changelog says what to write instead.
+REMOVED_NAMES = (
+    "llmb_run.train.probe.SLOW_BELOW",
+    "llmb_run.train.finetune.encoding.chat_messages",
+)
+
+
 @pytest.mark.slow
 @pytest.mark.train
 @pytest.mark.parametrize("page", versions_of("docs/python.md"))
@@ -207,6 +214,10 @@ def test_every_public_name_imports(page):
         # What follows "with its" are an instance's attributes, which test_checks.py uses.
         for name in re.findall(r"`(\w+)`", listed.partition("with its")[0])
     ]
-    assert len(names) >= 38
+    assert len(names) >= 36
+    changelog = (ROOT / "CHANGELOG.md").read_text()
     for name in names:
-        assert pkgutil.resolve_name(name) is not None
+        if name in REMOVED_NAMES:
+            assert f"`{name.rpartition('.')[2]}`" in changelog
+        else:
+            assert pkgutil.resolve_name(name) is not None

@@ -36,10 +36,17 @@ def stored_job(site, number):
     return site.said["jobs"][number - 1]
 
 
+def replaced_fields(before):
+    """These repeated what is in `measurements` and `findings`; test_upgrade.py converts them."""
+    if "run_ids" in before:  # a report's configuration
+        return {"slow_ranks", "slow_links", "slow_nodes"}
+    return {"node_checks"}
+
+
 def assert_holds(now, before, place="the top"):
     """Everything of `before` is still there. Fields may have been added."""
     if isinstance(before, dict):
-        for name in before.keys() - {"generated_at", "llmb_run"}:
+        for name in before.keys() - {"generated_at", "llmb_run"} - replaced_fields(before):
             assert name in now, f"{name} is gone from {place}"
             assert_holds(now[name], before[name], f"{place}.{name}")
     elif isinstance(before, list):

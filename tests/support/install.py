@@ -16,7 +16,7 @@ import yaml
 from llmb_run.cli.app import run_app
 from llmb_run.cli.main import build_app
 from llmb_run.cli.terminal import output
-from llmb_run.contract.records.events import read_events
+from llmb_run.contract.records.events import stream_events
 from llmb_run.contract.records.spec import STOP_FILE
 from llmb_run.topology.criteria import CRITERIA
 from support import eventually
@@ -134,7 +134,7 @@ def program_of(checkout, folder):
 
 def events(job, kind):
     folder = Path(job["run_dir"]) if isinstance(job, dict) else job
-    return [event for event in read_events(folder) if event["event"] == kind]
+    return [event for event in stream_events(folder) if event["event"] == kind]
 
 
 def losses(job):

@@ -3,11 +3,20 @@
 import itertools
 import statistics
 from collections.abc import Sequence
+from functools import partial
 
 from transfers import all_reduce_bandwidth, pair_bandwidth, pairings
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json
+from llmb_run.contract.records.node_checks import (
+    ALL_REDUCE,
+    MATMUL,
+    PAIR_BANDWIDTH,
+    device_labels,
+    slow_link,
+)
+from llmb_run.contract.records.result import Rank
 from llmb_run.topology.fabric import port_limit_of
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.entry import main
@@ -34,20 +43,38 @@ class Nodes(Workload):
         all_reduces = self._all_reduces()
         pairs = self._pairs()
         badly_linked, slow_links = blame(pairs, limits.fixed_tolerance, limits.on_cpu)
-        slow_nodes = sorted({*badly_linked, *(session.ranks[rank]["host"] for rank in slow_ranks)})
+        with_slow_device = {session.ranks[rank]["host"] for rank in slow_ranks}
+        slow_nodes = {*badly_linked, *with_slow_device}
+        if self.world.rank == 0:
+            self._measure(_median_by_rank(rounds), all_reduces, pairs)
+            links = [[node] for node in sorted(slow_nodes - with_slow_device)]
+            links += [link for link in slow_links if slow_nodes.isdisjoint(link)]
+            for item in map(slow_link, links):
+                session.flag(
+                    item.check, item.message, part="link", nodes=item.nodes, action=item.action
+                )
+        if not slow_nodes and not slow_links:
+            session.say("No slow device, node or link was found.")
         is_valid = session.complete(
             peak_memory_gb=session.peak_memory_gb(),
             slow_ranks=slow_ranks,
             rank_speeds=[round(speed, 3) for speed in speeds],
-            node_checks={
-                "matmul_tflops": [rate / 1e12 for rate in _median_by_rank(rounds)],
-                "all_reduce": all_reduces,
-                "pairs": pairs,
-                "slow_nodes": slow_nodes,
-                "slow_links": [link for link in slow_links if not set(link) & set(slow_nodes)],
-            },
         )
         return 0 if is_valid else 1
+
+    def _measure(
+        self, flops: Sequence[float], all_reduces: Sequence[Json], pairs: Sequence[Json]
+    ) -> None:
+        """Report every figure. The gate judges only the largest all-reduce, as `busbw_gb_per_s`."""
+        measure = partial(self.session.measure, better="higher", judged=False)
+        ranks = [Rank(info["rank"], info["host"], info["device"]) for info in self.session.ranks]
+        for labels, rate in zip(device_labels(ranks), flops, strict=True):
+            measure(MATMUL, rate / 1e12, "TFLOPS", node=labels["node"], device=labels["device"])
+        for row in all_reduces:
+            measure(ALL_REDUCE, row["busbw_gb_per_s"], "GB/s", node=None, bytes=row["bytes"])
+        for pair in pairs:
+            node, peer = pair["nodes"]
+            measure(PAIR_BANDWIDTH, pair["gb_per_s"], "GB/s", node=node, peer=peer)
 
     def _matmul_round(self, number: int) -> list[float]:
         """Each rank's FLOP/s. A round is recorded as a step, which gives the run its TFLOPS."""

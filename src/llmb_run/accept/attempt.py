@@ -35,7 +35,7 @@ from llmb_run.planning.job import NativeJob
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.store import Store
 from llmb_run.runs.tags import new_acceptance_tag
-from llmb_run.schedulers.node_pool import BUSY
+from llmb_run.schedulers.node_pool import Unavailable
 from llmb_run.schedulers.registry import configured_scheduler
 from llmb_run.topology.hostlist import compress, in_order
 from llmb_run.topology.tree import Topology
@@ -104,7 +104,7 @@ class Acceptor:
             partition=request.partition,
             nodes=nodes,
             untested={
-                node: unavailable[node] for node in request.scope.nodes if node in unavailable
+                node: str(unavailable[node]) for node in request.scope.nodes if node in unavailable
             },
             switches=list(
                 dict.fromkeys(Topology.parse(request.topology).of(nodes).leaf_of.values())
@@ -210,7 +210,7 @@ class Acceptor:
             self._scheduler, attempt, index, step, lambda nodes: plan_job(tuple(nodes)), self._warn
         )
 
-    def _unavailable(self) -> dict[str, str] | None:
+    def _unavailable(self) -> dict[str, Unavailable] | None:
         """Why nodes cannot be had now. Busy ones can, if the user will wait for them."""
         request = self._request
         pool = self._scheduler.node_pool(request.partition, request.reservation)
@@ -219,7 +219,7 @@ class Acceptor:
         return {
             node: reason
             for node, reason in requests.unavailable_of(pool, request.nodes).items()
-            if not (request.queue_time_s and reason.startswith(BUSY))
+            if not (request.queue_time_s and reason.kind == "busy")
         }
 
     def _sample_jobs(self, nodes: Sequence[str]) -> dict[Stage, NativeJob]:

@@ -8,6 +8,7 @@ from typing import Literal
 from llmb_run.accept.references import ExpectedValue
 from llmb_run.contract.records.measurement import Finding, Measurement
 from llmb_run.contract.records.observations import Note, Transfer
+from llmb_run.schedulers.node_pool import Unavailable
 from llmb_run.topology.tree import Topology
 
 Level = Literal["quick", "standard", "burn-in"]
@@ -45,7 +46,7 @@ class JobEvidence:
     # By node, with the reason: it hung or died; it reported an error; it never got its turn.
     lost: dict[str, str] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, Unavailable] = field(default_factory=dict)
     # Why the job failed, where that is no one node's doing.
     problem: str | None = None
     measurements: list[Measurement] = field(default_factory=list)
@@ -71,7 +72,7 @@ class StageRun:
         return {node for job in self.jobs for node in job.finished}
 
     @cached_property
-    def skipped(self) -> dict[str, str]:
+    def skipped(self) -> dict[str, Unavailable]:
         return {node: reason for job in self.jobs for node, reason in job.skipped.items()}
 
     @cached_property

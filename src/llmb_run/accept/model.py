@@ -61,6 +61,8 @@ class Conclusions:
     remarks: list[str] = field(default_factory=list)
     # By node, why it has neither passed nor failed.
     untested: dict[str, str] = field(default_factory=dict)
+    # The untested nodes that the scheduler has marked as down.
+    down: set[str] = field(default_factory=set)
     # The ends of slow links, of which only one need be at fault.
     undecided: set[str] = field(default_factory=set)
     # Those that fell short as a whole, and not on any one node.

@@ -1,6 +1,5 @@
 """Turning an attempt's runs into evidence."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from llmb_run.accept.evidence import SOLO_STAGES, JobEvidence, Stage, StageRun
@@ -9,24 +8,21 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.records.event_types import EndEvent
 from llmb_run.contract.records.events import stream_events
 from llmb_run.contract.records.measurement import Finding, Labels, Measurement
-from llmb_run.contract.records.node_checks import findings_of
 from llmb_run.contract.records.observations import Note, Transfer
-from llmb_run.jobs.diagnosis.diagnose import diagnose
 from llmb_run.runs import state
 from llmb_run.runs.batch import Batch
+from llmb_run.runs.logs.reading import hang_in
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Damage, Store, load_run
-from llmb_run.schedulers.node_pool import DOWN
+from llmb_run.schedulers.node_pool import Unavailable
 from llmb_run.topology.criteria import CRITERIA, TRAINING
 
+_DELETED = Unavailable("other", "its run has been deleted")
 _WHAT_STATE_MEANS = {
     state.NODE_FAIL: "the node failed",
     "BOOT_FAIL": "the node did not boot",
     state.TIMEOUT: "it hung until the job's time limit",
 }
-# How a check says that it ran out of time, and that it was stopped from outside.
-_HUNG = "the check took over"
-_STOPPED = "the job was stopped"
 
 
 def identity_of(job: int) -> str:
@@ -62,13 +58,13 @@ def stage_run(
         if why and not why.hung_for_s:
             jobs.append(JobEvidence(None, skipped=dict(why.skipped)))
         elif job not in runs:
-            jobs.append(JobEvidence(None, skipped=dict.fromkeys(nodes, "its run has been deleted")))
+            jobs.append(JobEvidence(None, skipped=dict.fromkeys(nodes, _DELETED)))
         else:
             is_pinned = bool(attempt.request.nodes)
             jobs.append(_job_evidence(step.stage, runs[job], nodes if is_pinned else [], why))
     for evidence in jobs:
         for node, reason in list(evidence.skipped.items()):
-            if reason.startswith(DOWN) and node not in attempt.request.unavailable:
+            if reason.kind == "down" and node not in attempt.request.unavailable:
                 evidence.lost[node] = f"it went {evidence.skipped.pop(node)}"
     return StageRun(step.stage, attempt.request.scope.attempt, step.subjects, step.partners, jobs)
 
@@ -77,7 +73,7 @@ def _job_evidence(stage: Stage, run: Run, nodes: Sequence[str], why: GivenUp | N
     """`nodes` are those that the job was sent to, if it could be."""
     evidence = JobEvidence(run.record.job_id)
     if run.status.state == state.PREEMPTED:
-        evidence.skipped = dict.fromkeys(nodes, "its job was preempted")
+        evidence.skipped = dict.fromkeys(nodes, Unavailable("other", "its job was preempted"))
         return evidence
     if stage in ("training", "scaling"):
         _read_training(stage, run, evidence)
@@ -124,13 +120,12 @@ def _read_events(run: Run, evidence: JobEvidence) -> dict[str, EndEvent]:
 
 def _settle_nodes(ends: Mapping[str, EndEvent], evidence: JobEvidence) -> None:
     for node, end in ends.items():
-        reason = end.get("reason", _STOPPED)
         if end.get("status") == "completed":
             evidence.finished.append(node)
-        elif reason.startswith(_HUNG):
-            evidence.lost[node] = f"it hung: {reason}"
-        elif reason != _STOPPED:
-            evidence.errors[node] = reason
+        elif end.get("kind") == "timeout":
+            evidence.lost[node] = f"it hung: {end['reason']}"
+        elif end and end.get("kind") != "stopped":
+            evidence.errors[node] = end["reason"]
 
 
 def _read_training(stage: Stage, run: Run, evidence: JobEvidence) -> None:
@@ -138,7 +133,7 @@ def _read_training(stage: Stage, run: Run, evidence: JobEvidence) -> None:
     if run.fault or result is None or not result.tokens_per_s:
         return
     evidence.finished = list(result.nodes)
-    evidence.findings = [finding for finding in findings_of(result) if finding.nodes]
+    evidence.findings = [finding for finding in result.findings if finding.nodes]
     labels: Labels = {"model": run.record.model_size, "ranks": result.world_size}
     if stage == "training":
         labels["node"] = result.nodes[0]
@@ -159,13 +154,9 @@ def _blame(
             blamed = evidence.lost if lost_because else evidence.errors
             blamed[nodes[0]] = lost_because or str(run.fault)
         return
-    # As the ranks' watchdog names them. Both ends of a link that hangs lag, and name no one.
-    # A hung rank 0 keeps no record, so the log is read too.
-    cause = diagnose(run)
-    said = "\n".join([str(run.fault), *(cause.lines if cause else ())])
     evidence.problem = lost_because if why else str(run.fault)
-    if hung := re.search(r"[^:\n]*: ((?:rank \d+ on \S+?(?:, )?)+) hangs", said):
-        evidence.problem = hung[0].strip()
-        hosts = set(re.findall(r"on ([^\s,]+)", hung[1]))
-        if len(hosts) == 1:
-            evidence.lost[hosts.pop()] = evidence.problem
+    # If a link hangs, both of its ends lag, and neither is blamed.
+    if hang := hang_in(run.log):
+        evidence.problem = hang.reason
+        if len(hang.nodes) == 1:
+            evidence.lost[hang.nodes[0]] = hang.reason

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from llmb_run.accept.evidence import Level
-from llmb_run.accept.model import SCHEMA_VERSION
 from llmb_run.accept.schedule import Scope, StageStep
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import atomic_folder, folders_in, write_json
-from llmb_run.runs.records import read_typed
+from llmb_run.contract.files import atomic_folder, folders_in
+from llmb_run.runs import records
 from llmb_run.runs.tags import is_acceptance_tag
+from llmb_run.schedulers.node_pool import Unavailable
 
+_VERSION = 2
 _REQUEST_FILE = "request.json"
 _STEP_FILE = "step.json"
 _SUMMARY_FILE = "summary.json"
@@ -42,7 +43,7 @@ class AcceptanceRequest:
     overrides: dict[str, str]
     # All that the verdict is about. Empty where pods land on any nodes.
     nodes: list[str]
-    unavailable: dict[str, str]
+    unavailable: dict[str, Unavailable]
     topology: str
     has_fabric: bool
     scope: Scope
@@ -61,7 +62,7 @@ class GivenUp:
     """Why a job was cancelled or never sent: it hung, or these nodes could not be had."""
 
     hung_for_s: int | None = None
-    skipped: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, Unavailable] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -143,10 +144,8 @@ def _root(install: Path) -> Path:
 
 
 def _write(path: Path, record: object) -> None:
-    write_json(path, {"schema_version": SCHEMA_VERSION, **vars(record)}, durable=True)
+    records.save(path, record, _VERSION, durable=True)
 
 
 def _read(path: Path, declared: type[_T]) -> _T:
-    return read_typed(
-        path, declared, SCHEMA_VERSION, "Restore it, or run `llmb-run accept` afresh."
-    )
+    return records.load(path, declared, "Restore it, or start a new `llmb-run accept`.", _VERSION)

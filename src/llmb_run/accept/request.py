@@ -12,7 +12,7 @@ from llmb_run.config.durations import parse_duration
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.schedulers.base import Scheduler
 from llmb_run.schedulers.commands import login_name
-from llmb_run.schedulers.node_pool import NodePool
+from llmb_run.schedulers.node_pool import NodePool, Unavailable
 from llmb_run.topology.hostlist import MAX_NODES, expand, in_order, some_nodes
 from llmb_run.topology.tree import Topology
 
@@ -122,10 +122,10 @@ def with_queue_time(request: AcceptanceRequest, options: AcceptFlags) -> Accepta
     return replace(request, queue_time_s=_seconds("--queue-time", options.queue_time))
 
 
-def unavailable_of(pool: NodePool, nodes: list[str]) -> dict[str, str]:
+def unavailable_of(pool: NodePool, nodes: list[str]) -> dict[str, Unavailable]:
     """Why each of these nodes cannot be had, if it cannot."""
     gone = set(nodes).difference(pool.nodes)
-    return pool.unavailable | dict.fromkeys(gone, "it has left the partition")
+    return pool.unavailable | dict.fromkeys(gone, Unavailable("other", "it has left the partition"))
 
 
 def latest_attempt(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceAttempt:

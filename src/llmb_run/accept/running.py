@@ -16,7 +16,7 @@ from llmb_run.runs.batch import Batch
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Damage, Store
 from llmb_run.schedulers.base import Scheduler
-from llmb_run.schedulers.node_pool import BUSY
+from llmb_run.schedulers.node_pool import Unavailable
 
 # The least time that a job may wait for nodes that are busy, and for ones that look free.
 _BUSY_GRACE_S = 20
@@ -209,12 +209,11 @@ class StepRunner:
             skipped = {
                 node: unavailable[node]
                 for node in nodes
-                if node in unavailable
-                and not (waits_for_busy and unavailable[node].startswith(BUSY))
+                if node in unavailable and not (waits_for_busy and unavailable[node].kind == "busy")
             }
             if not skipped and now - self._last_served > max(request.queue_time_s, _QUEUE_GRACE_S):
-                reason = f"{BUSY}: its job stayed in the queue ({run.status.reason or 'no reason'})"
-                skipped = dict.fromkeys(nodes, reason)
+                detail = f"its job stayed in the queue ({run.status.reason or 'no reason'})"
+                skipped = dict.fromkeys(nodes, Unavailable("busy", detail))
             if skipped:
                 stuck[job] = GivenUp(skipped=skipped)
         self._give_up(stuck)

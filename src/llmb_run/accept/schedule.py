@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from llmb_run.accept.evidence import SOLO_STAGES, Evidence, Rules, Stage, StageRun
 from llmb_run.accept.model import Judgement
 from llmb_run.accept.rules.judge import judge
+from llmb_run.schedulers.node_pool import Unavailable
 from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.hostlist import in_order
 
@@ -41,7 +42,7 @@ class StageStep:
     # The nodes of each job.
     groups: list[list[str]]
     # By subject that is in no group, why it cannot be had.
-    skipped: dict[str, str]
+    skipped: dict[str, Unavailable]
 
 
 def scope_of_retest(attempt: int, earlier: Judgement, nodes: Sequence[str]) -> Scope:
@@ -61,7 +62,7 @@ def scope_of_retest(attempt: int, earlier: Judgement, nodes: Sequence[str]) -> S
 
 
 def next_step(
-    evidence: Evidence, scope: Scope, rules: Rules, unavailable: Mapping[str, str] | None
+    evidence: Evidence, scope: Scope, rules: Rules, unavailable: Mapping[str, Unavailable] | None
 ) -> StageStep | None:
     """None when the attempt is over.
 
@@ -94,7 +95,11 @@ def groups_of(stage: Stage, nodes: Sequence[str], can_pin: bool) -> list[list[st
 
 class _StagePlanner:
     def __init__(
-        self, evidence: Evidence, scope: Scope, rules: Rules, unavailable: Mapping[str, str] | None
+        self,
+        evidence: Evidence,
+        scope: Scope,
+        rules: Rules,
+        unavailable: Mapping[str, Unavailable] | None,
     ) -> None:
         self._evidence = evidence
         self._scope = scope
@@ -195,7 +200,7 @@ class _StagePlanner:
     def _available(self, nodes: Sequence[str]) -> list[str]:
         return [node for node in nodes if node not in self._unavailable]
 
-    def _skipped(self, nodes: Sequence[str]) -> dict[str, str]:
+    def _skipped(self, nodes: Sequence[str]) -> dict[str, Unavailable]:
         return {node: self._unavailable[node] for node in nodes if node in self._unavailable}
 
     def _partners(self, subjects: Sequence[str], healthy: Sequence[str]) -> list[str]:

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
-
 from llmb_run.accept.model import SCHEMA_VERSION, NodeVerdict, Switch, Verdict
 from llmb_run.accept.record import VERDICT_FILE, AcceptanceAttempt
 from llmb_run.accept.standing import Standing, Standings
 from llmb_run.contract.errors import UserError, Warn
-from llmb_run.contract.files import read_json
+from llmb_run.runs import records
 
 
 @dataclass(frozen=True)
@@ -27,14 +25,13 @@ class _Stored:
 def standings_of(install: Path, warn: Warn) -> Standings:
     """The latest verdict on each partition, node and switch. An unfinished attempt has none."""
     standings = Standings()
-    reader = TypeAdapter(_Stored)
     for folder in AcceptanceAttempt.folders(install):
         path = folder / VERDICT_FILE
         try:
             if not path.exists() and AcceptanceAttempt(folder).finished_at is None:
                 continue
-            stored = reader.validate_python(read_json(path, SCHEMA_VERSION))
-        except (UserError, OSError, ValidationError):
+            stored = records.load(path, _Stored, version=SCHEMA_VERSION)
+        except (UserError, OSError):
             warn(
                 f"{path} cannot be read, so no earlier pass of `accept` is exported. Restore it, "
                 "or remove its folder."

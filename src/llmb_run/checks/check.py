@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from llmb_run.contract.records import host
-from llmb_run.contract.records.event_types import RankInfo
+from llmb_run.contract.records.event_types import FailureKind, RankInfo
 from llmb_run.contract.records.events import EventWriter
 from llmb_run.contract.records.job_secrets import with_secret_params
 from llmb_run.contract.records.measurement import Finding, Measurement, Reporter
@@ -43,11 +43,11 @@ class NodeSession(Reporter):
         """Record that this node is done."""
         self._events.append("end", status="completed")
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, kind: FailureKind | None = None) -> None:
         """Record why this node could not finish."""
         reason = self.without_secrets(reason)
         print(f"ERROR: {self.node}: {reason}", file=sys.stderr, flush=True)
-        self._events.append("end", status="failed", reason=reason)
+        self._events.append("end", status="failed", reason=reason, kind=kind)
 
     def _keep(self, item: Measurement | Finding | Note) -> None:
         self._events.report(item)

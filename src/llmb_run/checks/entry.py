@@ -12,6 +12,7 @@ from typing import NoReturn
 from llmb_run.checks.check import Check, NodeSession
 from llmb_run.contract.errors import LlmbError
 from llmb_run.contract.params.checks import CheckParams
+from llmb_run.contract.records.event_types import FailureKind
 from llmb_run.contract.records.job_secrets import hide_secrets_in_output
 from llmb_run.contract.records.spec import STOP_FILE, JobSpec
 
@@ -53,18 +54,18 @@ def _watch(session: NodeSession) -> NoReturn:
     deadline = time.monotonic() + limit_s
     while time.monotonic() < deadline:
         if (session.run_dir / STOP_FILE).exists():
-            _end(session, "the job was stopped")
+            _end(session, "the job was stopped", "stopped")
         time.sleep(_POLL_S)
-    _end(session, f"the check took over hang_timeout_s={limit_s}")
+    _end(session, f"the check took over hang_timeout_s={limit_s}", "timeout")
 
 
-def _end(session: NodeSession, failure: str | None) -> NoReturn:
+def _end(session: NodeSession, failure: str | None, kind: FailureKind | None = None) -> NoReturn:
     """Record how the check ended, and exit without waiting for a thread that hangs."""
     _ENDING.acquire()  # never released: of the check and its watcher, only the first records
     status = 1
     try:
         if failure:
-            session.fail(failure)
+            session.fail(failure, kind)
         else:
             session.complete()
             status = 0

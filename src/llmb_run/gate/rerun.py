@@ -16,6 +16,7 @@ from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn, suggest
 from llmb_run.contract.kinds.schema import core_default
+from llmb_run.contract.records import upgrade
 from llmb_run.contract.secrets.masking import MASK, masked_value
 from llmb_run.gate.baseline import Reference
 from llmb_run.gate.judge import load_baseline
@@ -29,8 +30,6 @@ from llmb_run.planning.selection import Selection
 from llmb_run.report.filters import Filter
 
 _Values = dict[str, object]
-# An earlier release masked harmless names with these in them too, such as MAX_TOKEN_LEN.
-_ONCE_MASKED = "(?i)TOKEN|SECRET|PASSWORD|CREDENTIALS|KEY"
 
 
 def plan_baseline(
@@ -166,7 +165,7 @@ class _Requester:
     def _check_secret(self, name: str, stored: object, value: str) -> None:
         """Refuse a value that would now be stored in clear, and warn if its visible part is new."""
         shown = masked_value(name, value, self._cluster.config.secrets)
-        if stored == MASK and shown != MASK and not re.search(_ONCE_MASKED, name):
+        if stored == MASK and shown != MASK and not re.search(upgrade.NAMES_ONCE_MASKED, name):
             raise UserError(
                 f"{name} was a secret. List it under `secrets` in {self._cluster.path}."
             )

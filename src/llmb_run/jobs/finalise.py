@@ -9,7 +9,8 @@ from llmb_run.contract.records.result import RESULT_FILE, Result
 from llmb_run.contract.records.summary import Summary
 from llmb_run.jobs.diagnosis.diagnose import diagnose
 from llmb_run.recipes.logs.reading import has_output, outside_result
-from llmb_run.runs.result_file import check_replaceable, compact
+from llmb_run.runs.packed_result import compact
+from llmb_run.runs.result_file import check_replaceable
 from llmb_run.runs.run import Run
 
 

@@ -8,7 +8,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from llmb_run.contract.records.measurement import Better, Labels, Measurement, place_of, title_of
-from llmb_run.contract.records.node_checks import NodeChecks
+from llmb_run.contract.records.node_checks import largest_busbw
 from llmb_run.contract.records.result import Result
 
 
@@ -51,7 +51,7 @@ def metrics_of(result: Result) -> dict[str, Measurement]:
     """Return the named metrics that a result has, as measurements, in the order of the table."""
     derived = {
         "step_time_s": result.step_time_s.mean,
-        BUS_BANDWIDTH: NodeChecks.of(result).largest_busbw_gb_per_s,
+        BUS_BANDWIDTH: largest_busbw(result),
     }
     measurements = {}
     for name, metric in METRICS.items():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from llmb_run.contract.records.measurement import Finding
-from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH, NodeChecks, findings_of
+from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
 from llmb_run.contract.records.result import DEVICE_SPEED, Result
 from llmb_run.report.model import JobFinding
 from llmb_run.report.setups import by_setup
@@ -27,7 +27,11 @@ class _Tested:
 
     @classmethod
     def of(cls, run: Run, result: Result) -> "_Tested":
-        pairs = set(map(frozenset, NodeChecks.of(result).pair_gb_per_s))
+        pairs = {
+            frozenset((str(item.labels["node"]), str(item.labels["peer"])))
+            for item in result.measurements
+            if item.name == PAIR_BANDWIDTH and item.labels.keys() == {"node", "peer"}
+        }
         return cls(run, set(result.nodes), result.world_size / max(len(result.nodes), 1), pairs)
 
     def could_find(self, finding: Finding, found_in: "_Tested") -> bool:
@@ -66,7 +70,7 @@ class Retests:
                 job_id=run.record.job_id,
                 retested_by=self._job_that_cleared(finding, found_in),
             )
-            for finding in findings_of(run.result)
+            for finding in run.result.findings
         ]
 
     def job_that_replaced(self, failed: Run) -> str | None:
@@ -118,7 +122,7 @@ class Retests:
             (run, finding.check, frozenset(finding.nodes))
             for run in self._runs
             if run.result
-            for finding in findings_of(run.result)
+            for finding in run.result.findings
             if finding.severity == "fail"
         ]
         by_node = {

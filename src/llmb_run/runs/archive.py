@@ -11,14 +11,15 @@ from pathlib import Path, PurePosixPath
 from typing import IO, BinaryIO, cast
 
 import zstandard
+from typing_extensions import TypedDict
 
 from llmb_run.contract.errors import UserError, Warn
-from llmb_run.contract.files import read_json
 from llmb_run.contract.paths import user_path
 from llmb_run.contract.reading import MAX_RECORD_BYTES, MB
 from llmb_run.contract.records.events import EVENTS_FILE
 from llmb_run.contract.records.result import RESULT_FILE
 from llmb_run.runs.record import RECORD_FILE
+from llmb_run.runs.records import load_if_present
 from llmb_run.runs.run import EXIT_FILE, STATE_FILE
 from llmb_run.runs.store import Damage, Records, Store, is_job_file, with_results
 
@@ -50,20 +51,24 @@ def _ignore(message: str) -> None:
     """Drop a warning that names the temporary folder."""
 
 
+class DamageFile(TypedDict):
+    """The run directories that could not be read when the archive was made."""
+
+    paths: list[str]
+
+
 def _with_left_out(records: Records, archive: Path, scratch: Path) -> Records:
     """Add the damage that the install had, and of which the archive's files show nothing."""
     try:
-        names = read_json(scratch / DAMAGE_FILE, DAMAGE_SCHEMA_VERSION).get("paths")
-    except FileNotFoundError:
-        return records
+        stored = load_if_present(scratch / DAMAGE_FILE, DamageFile, "Make the archive again.")
     except UserError as error:
         raise UserError(str(error).replace(f"{scratch}/", f"{archive}:")) from None
-    if not isinstance(names, list):
-        raise UserError(f"{archive}:{DAMAGE_FILE} lists no paths. Make the archive again.")
+    if stored is None:
+        return records
     runs = {run.dir: run for run in records.runs}
     damaged = {damage.path: damage for damage in records.damaged}
-    for name in names:
-        path = scratch / "workloads" / str(name)
+    for name in stored["paths"]:
+        path = scratch / "workloads" / name
         is_whole = path in runs and runs[path].result is not None
         if path not in damaged and not is_whole:
             message = f"Skipped {path}: it could not be read when it was archived. Repair it."

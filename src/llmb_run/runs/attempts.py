@@ -68,8 +68,8 @@ def previous_attempt(run: Run) -> Record:
     """The record as it was before a resume that the scheduler never took."""
     *earlier_job_ids, job_id = run.record.earlier_job_ids
     record = replace(run.record, job_id=job_id, earlier_job_ids=earlier_job_ids)
-    with contextlib.suppress(OSError, ValueError):  # an older release's claims are empty
-        times = _claim_file(run, job_id, 0).read_text().split(" ")  # or have only the first
+    with contextlib.suppress(OSError, ValueError):  # a claim may be empty
+        times = _claim_file(run, job_id, 0).read_text().split(" ")
         record = replace(record, submitted_at=float(times[0]), logical_time=float(times[-1]))
     return record
 

@@ -3,21 +3,20 @@
 import os
 import uuid
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import cast
 
-from pydantic import PositiveInt, TypeAdapter, ValidationError
+from pydantic import PositiveInt
 from typing_extensions import NotRequired, TypedDict
 
-from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import folders_in, read_json, write_json
+from llmb_run.contract.files import folders_in
 from llmb_run.contract.secrets.masking import masked_texts
+from llmb_run.runs import records
 from llmb_run.runs.clock import next_logical_time
 from llmb_run.runs.record import Record
 from llmb_run.runs.store import Store
 
-SCHEMA_VERSION = 1
 _PLAN_FILE = "batch.json"
 
 
@@ -61,7 +60,7 @@ class Batch:
         self._dir = folder
         plan = self._read_plan()
         self.tag = plan.get("tag")
-        # Of the user who made it. None in an older batch.
+        # The user who made it, if that is known.
         self.uid = plan.get("uid")
         # By their identity.
         self.jobs = plan["jobs"]
@@ -101,7 +100,7 @@ class Batch:
                 self.jobs[identity] = cast(BatchJob, {**description, "count": count})
         self.tag = tag or self.tag
         stored = {"tag": self.tag, "uid": self.uid, "jobs": self.jobs}
-        write_json(self._dir / _PLAN_FILE, {"schema_version": SCHEMA_VERSION, **stored})
+        records.save(self._dir / _PLAN_FILE, stored)
 
     def run_dirs(self, identity: str) -> list[Path]:
         """The directories that a job's runs were given. `holds` says whether one is still its."""
@@ -141,17 +140,7 @@ class Batch:
         return links
 
     def _read_plan(self) -> _BatchPlan:
-        path = self._dir / _PLAN_FILE
-        try:
-            return _plan_reader().validate_python(read_json(path, SCHEMA_VERSION))
-        except FileNotFoundError:
-            return {"jobs": {}}
-        except ValidationError as error:
-            name = ".".join(map(str, error.errors()[0]["loc"]))
-            raise UserError(
-                f"{path} is damaged ({name} is missing or of the wrong type). Restore it or "
-                "remove it."
-            ) from None
+        return records.load_if_present(self._dir / _PLAN_FILE, _BatchPlan) or {"jobs": {}}
 
 
 def _batches_dir(store: Store) -> Path:
@@ -160,8 +149,3 @@ def _batches_dir(store: Store) -> Path:
 
 def _number_of(link: Path) -> int:
     return int(link.suffix[1:])
-
-
-@cache
-def _plan_reader() -> TypeAdapter[_BatchPlan]:
-    return TypeAdapter(_BatchPlan)

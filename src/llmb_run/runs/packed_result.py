@@ -6,7 +6,10 @@ from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import Any
 
-from llmb_run.contract.records.result import Rank, Result
+from llmb_run.contract.records.result import Result
+
+# A result with more ranks and measurements than this is kept compressed.
+_MAX_UNPACKED = 512
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,7 @@ class PackedResult(Result):
 
     nodes = _PackedField()
     ranks = _PackedField()
-    node_checks = _PackedField()
     measurements = _PackedField()
-
-    def __init__(self, **values: Any) -> None:
-        super().__init__(**values)
-        # Every listing asks for these, and should not have to unpack all ranks.
-        self._slow: list[Rank]
-        vars(self)["_slow"] = Result(**values).ranks_found_slow()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Result):
@@ -54,8 +50,12 @@ class PackedResult(Result):
             getattr(self, field.name) == getattr(other, field.name) for field in fields(self)
         )
 
-    def ranks_found_slow(self) -> list[Rank]:
-        return list(self._slow)
+
+def compact(result: Result) -> Result:
+    """Return the same result, compressed in memory if it is large."""
+    if len(result.ranks) + len(result.measurements) <= _MAX_UNPACKED:
+        return result
+    return PackedResult(**vars(result))
 
 
 # Enough for one result, so that a loop over `result.ranks[n]` unpacks once.

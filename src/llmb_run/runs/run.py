@@ -2,23 +2,19 @@
 
 import contextlib
 import shutil
-from dataclasses import asdict, dataclass, replace
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
 from llmb_run.contract.errors import LaterRelease, UserError
-from llmb_run.contract.files import write_json
 from llmb_run.contract.records.result import Result
 from llmb_run.contract.records.spec import NATIVE
+from llmb_run.runs import records
 from llmb_run.runs.record import (
     RECORD_FILE,
-    SCHEMA_VERSION,
     Record,
     read_record,
-    read_stored,
     write_record,
 )
 from llmb_run.runs.result_file import read_result
@@ -39,6 +35,13 @@ EXIT_FILE = "exit.json"  # by the job script, at its start and at its end
 # Of a run directory in its install: workloads/KEY/experiments/NAME/NUMBER.
 _DEPTH = 5
 _STATE_AFTER_STOP = {"time_limit": TIMEOUT, "cancelled": CANCELLED}
+
+
+@dataclass(frozen=True)
+class _StateFile:
+    """The content of state.json."""
+
+    status: Status
 
 
 @dataclass(frozen=True)
@@ -120,10 +123,15 @@ class Run:
         """The job's state as last known. `jobs.tracking.refresh` brings it up to date."""
         job_id = self.record.job_id
         # Only a cache, so a damaged one is as good as none.
-        with contextlib.suppress(UserError, OSError, KeyError, ValidationError):
-            status = _status_reader().validate_python(read_stored(self.dir, STATE_FILE)["status"])
-            if job_id and status.job_id == job_id and status.was_seen_to_end:
-                return status
+        with contextlib.suppress(UserError, OSError):
+            stored = records.load_if_present(f"{self.dir}/{STATE_FILE}", _StateFile)
+            if (
+                stored
+                and job_id
+                and stored.status.job_id == job_id
+                and stored.status.was_seen_to_end
+            ):
+                return stored.status
         return Status(UNKNOWN if job_id else SUBMITTING, job_id)
 
     def remember_status(self) -> None:
@@ -132,19 +140,15 @@ class Run:
         If the job has turned out not to have ended, the stored state is removed.
         """
         try:
-            read_stored(self.dir, STATE_FILE)
+            records.read_fields(self.dir / STATE_FILE)
         except LaterRelease:
             return
         except (UserError, OSError):
             pass
-        stored = {
-            "schema_version": SCHEMA_VERSION,
-            "status": asdict(replace(self.status, doubt=None)),
-        }
         # Only a cache: someone who may read the install but not write to it can still look.
         with contextlib.suppress(OSError):
             if self.status.was_seen_to_end:
-                write_json(self.dir / STATE_FILE, stored)
+                records.save(self.dir / STATE_FILE, _StateFile(replace(self.status, doubt=None)))
             else:
                 (self.dir / STATE_FILE).unlink(missing_ok=True)
 
@@ -184,10 +188,10 @@ class Run:
     def script_status(self) -> Status | None:
         """The state in exit.json: RUNNING once the job script has started, then how it ended."""
         try:
-            stored = _exit_reader().validate_python(read_stored(self.dir, EXIT_FILE))
-        except (UserError, OSError, ValidationError):
-            return None  # `exit_problem` tells of a damaged one
-        if stored.job_id in self.record.earlier_job_ids:
+            stored = records.load_if_present(f"{self.dir}/{EXIT_FILE}", _Exit)
+        except (UserError, OSError):
+            return None  # `exit_problem` reports a damaged file
+        if stored is None or stored.job_id in self.record.earlier_job_ids:
             return None
         if stored.exit_code is None:
             state = RUNNING
@@ -200,11 +204,7 @@ class Run:
     def exit_problem(self) -> str | None:
         """What is wrong with exit.json, if there is one."""
         try:
-            _exit_reader().validate_python(read_stored(self.dir, EXIT_FILE))
-        except FileNotFoundError:
-            return None
-        except ValidationError:
-            return f"{self.dir / EXIT_FILE} is damaged. Restore it or remove it."
+            records.load_if_present(self.dir / EXIT_FILE, _Exit)
         except (UserError, OSError) as error:
             return str(error)
         return None
@@ -248,13 +248,3 @@ class Run:
 
     def log_of(self, job_id: str | None) -> Path:
         return self.output_dir / f"{self.record.scheduler}-{job_id}.out"
-
-
-@cache
-def _status_reader() -> TypeAdapter[Status]:
-    return TypeAdapter(Status)
-
-
-@cache
-def _exit_reader() -> TypeAdapter[_Exit]:
-    return TypeAdapter(_Exit)

@@ -4,7 +4,6 @@ import re
 import uuid
 from collections.abc import Iterable
 from datetime import datetime, timezone
-from functools import lru_cache
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.secrets.masking import scrubbed
@@ -41,12 +40,6 @@ def is_tuning_tag(tag: str | None) -> bool:
 def is_workflow_tag(tag: str | None) -> bool:
     """Whether `accept` or `tune` sent the runs, which are then no benchmarks."""
     return is_acceptance_tag(tag) or is_tuning_tag(tag)
-
-
-@lru_cache(maxsize=1024)
-def masked_tag(tag: str) -> str:
-    """An earlier release took a tag with a secret in it."""
-    return scrubbed(tag)
 
 
 def check_tag(tag: str | None, secrets: Iterable[str] = ()) -> None:

@@ -1,10 +1,22 @@
 """The nodes that jobs can be sent to by name."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
-# How the reason begins why a node that runs other jobs cannot be had.
-BUSY = "busy"
-DOWN = "down"
+UnavailableKind = Literal["busy", "drained", "down", "reserved", "other"]
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Why a node takes no job. Code decides by the kind; the detail is for people."""
+
+    kind: UnavailableKind
+    detail: str = ""
+
+    def __str__(self) -> str:
+        if self.kind == "other":
+            return self.detail
+        return f"{self.kind}: {self.detail}" if self.detail else self.kind
 
 
 @dataclass(frozen=True)
@@ -13,5 +25,5 @@ class NodePool:
 
     name: str | None
     nodes: list[str]
-    # By node, why it would take no job now, such as `drained: bad DIMM`.
-    unavailable: dict[str, str] = field(default_factory=dict)
+    # The nodes that would take no job now.
+    unavailable: dict[str, Unavailable] = field(default_factory=dict)

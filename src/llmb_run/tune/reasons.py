@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 from llmb_run.contract.params.training import TrainParams
-from llmb_run.contract.records.node_checks import exclusion, findings_of
+from llmb_run.contract.records.node_checks import exclusion
 from llmb_run.planning.sweeps import in_words
 from llmb_run.tune.failures import job_ids
 from llmb_run.tune.model import TunedCandidate, Tuning
@@ -62,7 +62,7 @@ def notes(request: TuningRequest, standing: TuningState) -> Iterator[str]:
     """What happened in the trials that the table does not show."""
     order = standing.ranking.order
     results = [result for trials in standing.trials.values() for result in trials.results]
-    if blamed := exclusion(finding for result in results for finding in findings_of(result)):
+    if blamed := exclusion(finding for result in results for finding in result.findings):
         title, flag = blamed
         yield f"{title} took part in some trials, and may have held them back. Tune with {flag}."
     for number in order:

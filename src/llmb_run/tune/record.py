@@ -9,13 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmb_run.config.placement import Placement
-from llmb_run.contract.files import write_json
+from llmb_run.runs import records
 from llmb_run.runs.batch import JobDescription
-from llmb_run.runs.records import read_typed
 from llmb_run.runs.store import Store
 from llmb_run.runs.tags import is_tuning_tag
-
-SCHEMA_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -68,15 +65,14 @@ def save(store: Store, request: TuningRequest) -> None:
     """Store a tuning that has started."""
     folder = _folder(store)
     folder.mkdir(parents=True, exist_ok=True)
-    stored = {"schema_version": SCHEMA_VERSION, **vars(request)}
-    write_json(folder / f"{request.id}.json", stored, durable=True)
+    records.save(folder / f"{request.id}.json", request, durable=True)
 
 
 def my_tunings(store: Store) -> Iterator[TuningRequest]:
     """The user's own, the newest first."""
     for path in sorted(_folder(store).glob("*.json"), reverse=True):
         if is_tuning_tag(path.stem):
-            yield read_typed(path, TuningRequest, SCHEMA_VERSION, "Restore it, or tune afresh.")
+            yield records.load(path, TuningRequest, "Restore it, or tune afresh.")
 
 
 def _folder(store: Store) -> Path:

@@ -12,7 +12,7 @@ from llmb_run.accept.rules.speeds import Reading, judge_speeds, readings_of, rec
 from llmb_run.accept.wording import sentence
 from llmb_run.contract.records.measurement import Finding, Measurement
 from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
-from llmb_run.schedulers.node_pool import DOWN
+from llmb_run.schedulers.node_pool import Unavailable
 from llmb_run.topology.criteria import CRITERIA, SCALING, TRAINING
 from llmb_run.topology.hostlist import in_order, some_nodes
 
@@ -190,16 +190,19 @@ class _Judge:
         runs = evidence.runs_of(stage)
         since = evidence.last_attempts("nodes")
         done = {node for run in runs for node in run.finished if run.attempt >= since.get(node, 0)}
-        reasons: dict[str, str] = {}
+        reasons: dict[str, Unavailable] = {}
         for run in runs:
             if run.problem:
-                failure = f"the job of the {stage} stage failed"
+                failure = Unavailable("other", f"the job of the {stage} stage failed")
                 reasons |= dict.fromkeys((*run.subjects, *run.partners), failure)
             reasons |= run.skipped
         for node in evidence.nodes:
-            if node not in done:
-                reason = reasons.get(node, f"it has not been through the {stage} stage")
-                self._found.untested.setdefault(node, reason)
+            if node not in done and node not in self._found.untested:
+                reason = reasons.get(node)
+                not_reached = f"it has not been through the {stage} stage"
+                self._found.untested[node] = str(reason) if reason else not_reached
+                if reason and reason.kind == "down":
+                    self._found.down.add(node)
         job_ids = [job.job_id for run in runs for job in run.jobs if job.job_id]
         return Coverage(stage, len(done), list(job_ids))
 
@@ -216,7 +219,7 @@ class _Judge:
 
     def _flag_nodes_that_are_down(self, faults: dict[str, str]) -> None:
         for node, reason in self._found.untested.items():
-            if reason.startswith(DOWN) and node not in faults:
+            if node in self._found.down and node not in faults:
                 message = f"{node}: it could not be tested, as it is {sentence(reason)}"
                 self._found.flag("warn", "host", [node], COMPLETION, message, _REVIVE)
 

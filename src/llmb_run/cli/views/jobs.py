@@ -7,7 +7,7 @@ from llmb_run.cli.terminal.output import table
 from llmb_run.cli.views.outcomes import describe_outcome
 from llmb_run.config.resources import clock
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.records.node_checks import findings_of, is_about_speed
+from llmb_run.contract.records.node_checks import is_about_speed
 from llmb_run.contract.records.result import Result
 from llmb_run.jobs.traces import traces_of
 from llmb_run.planning.sweeps import differing, in_words
@@ -123,7 +123,7 @@ def _row(run: Run) -> list[str]:
 
 def _note(result: Result) -> str:
     """The most serious thing to know of a valid result."""
-    failing = [finding for finding in findings_of(result) if finding.severity == "fail"]
+    failing = [finding for finding in result.findings if finding.severity == "fail"]
     if faults := [finding.check for finding in failing if not is_about_speed(finding)]:
         return f"fault: {','.join(dict.fromkeys(faults))}"
     if slow := [node for finding in failing for node in finding.nodes_to_exclude]:

@@ -6,6 +6,7 @@ from llmb_run.contract.files import Json
 
 # The first four make up a step. `host` lies within compute and the optimizer.
 BREAKDOWN_PARTS = ("data", "compute", "communication", "optimizer", "host")
+FailureKind = Literal["timeout", "stopped"]
 
 
 class _Place(TypedDict):
@@ -150,6 +151,8 @@ class EndEvent(_Event, total=False):
     event: Literal["end"]
     status: Literal["completed", "stopped", "failed"]
     reason: str
+    # Why a check failed, unless it raised an error: it ran out of time, or it was told to stop.
+    kind: FailureKind | None
     peak_memory_gb: float | None
     attention_kernel: str | None
     slow_ranks: list[int]
@@ -158,7 +161,6 @@ class EndEvent(_Event, total=False):
     # By the number of a rank that was slow in training steps.
     slow_when: dict[str, str]
     evaluation: Json | None
-    node_checks: Json | None
 
 
 class DamagedLine(_Event, total=False):

@@ -9,6 +9,7 @@ from llmb_run.contract.errors import LaterRelease
 from llmb_run.contract.files import Json, append_line, to_json
 from llmb_run.contract.json_types import MAX_NUMBER, fits, wrong_fields
 from llmb_run.contract.reading import MB, open_stored, parse_json
+from llmb_run.contract.records import upgrade
 from llmb_run.contract.records.event_types import (
     BREAKDOWN_PARTS,
     DamagedLine,
@@ -40,7 +41,7 @@ _REPORTED = {
 }
 _EVENT_OF = {declared: name for name, declared in _REPORTED.items()}
 # These hold whatever JSON the workload gave.
-_FREE_FORM = ("data", "evaluation", "node_checks")
+_FREE_FORM = ("data", "evaluation")
 
 
 class EventWriter:
@@ -148,12 +149,7 @@ class EventReader:
 def stream_events(run_dir: Path) -> Iterator[Event]:
     """All of a run's events, each writer's in the order in which it wrote them."""
     for name in [EVENTS_FILE, *sorted(path.name for path in run_dir.glob(NODE_EVENTS_FILES))]:
-        yield from EventReader(run_dir, name).read_new()
-
-
-def read_events(run_dir: Path) -> list[Event]:
-    """What `stream_events` gives, as a list. A long run's takes gigabytes."""
-    return list(stream_events(run_dir))
+        yield from upgrade.events(EventReader(run_dir, name).read_new())
 
 
 def parse_event(line: bytes) -> Json:

@@ -108,7 +108,7 @@ class ParameterCount:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What one run measured. A field with a default may be newer than a stored result."""
+    """What one run measured."""
 
     schema_version: int = SCHEMA_VERSION
     valid: bool
@@ -133,10 +133,10 @@ class Result:
     mfu: float | None = None
     peak_memory_gb: float | None = None
     loss: Loss = Loss()
+    # For readers of the JSON. Our own code uses `findings`.
     slow_ranks: list[int] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)
-    # These three hold whatever JSON the workload gave.
-    node_checks: Any = None
+    # These two hold whatever JSON the workload gave.
     evaluation: Any = None
     data: Any = None
     flops_convention: str | None = None
@@ -154,10 +154,3 @@ class Result:
     def invalid(cls, reason: str) -> "Result":
         """The result of a run that has no numbers."""
         return cls(valid=False, invalid_reason=reason, step_time_s=StepTimes())
-
-    def ranks_found_slow(self) -> list[Rank]:
-        """The entries of `ranks` that `slow_ranks` names."""
-        if not self.slow_ranks:
-            return []
-        slow = set(self.slow_ranks)
-        return [rank for rank in self.ranks if rank.rank in slow]

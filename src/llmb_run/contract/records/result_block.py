@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from llmb_run.contract.model.layout import AXES
 from llmb_run.contract.records.measurement import Measurement, place_of, title_of
-from llmb_run.contract.records.node_checks import exclusion, findings_of
-from llmb_run.contract.records.result import DEVICE_SPEED, Result
+from llmb_run.contract.records.node_checks import nodes_to_avoid
+from llmb_run.contract.records.result import Result
 
 _RULE = "=" * 60
 # A name and its text. A row with no text is left out.
@@ -115,17 +115,8 @@ def _measurement_rows(measurements: Sequence[Measurement]) -> Iterator[_Row]:
 
 
 def _finding_rows(result: Result) -> Iterator[_Row]:
-    slow_ranks = [
-        f"rank {rank.rank} on {rank.host} ({rank.device}) at {rank.speed or 0:.0%} speed"
-        + (f", slow {rank.slow_when}" if rank.slow_when else "")
-        for rank in result.ranks_found_slow()
-    ]
-    yield "Slow ranks", "; ".join(slow_ranks)
-    findings = findings_of(result)
-    for finding in findings:
-        if finding.check != DEVICE_SPEED:
-            yield "Finding", finding.describe()
-    if excluded := exclusion(findings):
-        yield excluded
-    elif result.node_checks:
-        yield "Slow nodes", "none"
+    for finding in result.findings:
+        yield "Finding", finding.describe()
+    if avoided := nodes_to_avoid(result.findings):
+        heading, nodes = avoided
+        yield heading, f"--exclude {','.join(nodes)}"

@@ -65,8 +65,10 @@ class JobSpec:
     def load(cls, path: Path) -> "JobSpec":
         # Here, to keep it out of every command's start-up.
         from llmb_run.contract.json_types import required_fields, wrong_fields
+        from llmb_run.contract.records import upgrade
 
         stored = read_json(path, SCHEMA_VERSION)
+        upgrade.record(str(path), stored)
         del stored["schema_version"]
         if not stored.keys() <= cls.__dataclass_fields__.keys():
             raise LaterRelease.of(path)

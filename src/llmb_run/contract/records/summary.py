@@ -12,7 +12,7 @@ from llmb_run.contract.records.breakdown import breakdown_of
 from llmb_run.contract.records.event_types import EndEvent, Event, StartEvent, StepBreakdownEvent
 from llmb_run.contract.records.events import stream_events
 from llmb_run.contract.records.measurement import Finding, Measurement
-from llmb_run.contract.records.node_checks import NodeChecks, slow_device
+from llmb_run.contract.records.node_checks import slow_device
 from llmb_run.contract.records.result import (
     RESULT_FILE,
     ParameterCount,
@@ -114,7 +114,7 @@ class Summary:
         if self._damage:
             reasons = filter(None, (self._damage, result.invalid_reason))
             result = replace(result, valid=False, invalid_reason="; ".join(reasons))
-        return with_implied_reports(result)
+        return result
 
     def _add(self, event: Event) -> None:
         self.last_event = event
@@ -155,20 +155,6 @@ def summarise(events: Iterable[Event]) -> Result:
     return Summary(events).result()
 
 
-def with_implied_reports(result: Result) -> Result:
-    """Add the measurements and findings that `slow_ranks` and `node_checks` stand for."""
-    if not result.slow_ranks and not result.node_checks:
-        return result
-    slow_ranks = result.ranks_found_slow()
-    checks = NodeChecks.of(result)
-    findings = [*map(slow_device, slow_ranks), *checks.findings(slow_ranks)]
-    return replace(
-        result,
-        measurements=[*checks.measurements(result.ranks), *result.measurements],
-        findings=[*findings, *result.findings],
-    )
-
-
 def step_time_statistics(times: Sequence[float]) -> StepTimes:
     """The mean, median, 95th percentile and standard deviation, as far as there are any."""
     if not times:
@@ -192,6 +178,7 @@ def _of_ranks(attempt: _LastAttempt) -> Result:
     step_time_s = step_time_statistics(times)
     breakdown, bound_by = breakdown_of(attempt.breakdowns, step_time_s.mean)
     ranks = _ranks(start, end)
+    slow = end.get("slow_ranks") or []
     peak = None
     if peak_info := start.get("peak"):
         peak = Peak(peak_info["tflops"], peak_info["dtype"], peak_info["source"])
@@ -225,9 +212,8 @@ def _of_ranks(attempt: _LastAttempt) -> Result:
         peak_memory_gb=end.get("peak_memory_gb"),
         attention_kernel=end.get("attention_kernel"),
         loss=steps.loss(),
-        slow_ranks=end.get("slow_ranks") or [],
+        slow_ranks=slow,
         ranks=ranks,
-        node_checks=end.get("node_checks"),
         evaluation=end.get("evaluation"),
         data=start.get("data"),
         flops_convention=start.get("flops_convention"),
@@ -238,7 +224,10 @@ def _of_ranks(attempt: _LastAttempt) -> Result:
         environment=start.get("environment") or {},
         stand_ins=start.get("stand_ins") or [],
         measurements=attempt.measurements.averaged(),
-        findings=list(attempt.findings.values()),
+        findings=[
+            *(slow_device(rank) for rank in ranks if rank.rank in slow),
+            *attempt.findings.values(),
+        ],
     )
 
 

@@ -47,7 +47,7 @@ _PRIVATE_KEY = (
     rf"((?:[\w+/=]{{16,}}{_BASE64_BREAK})*(?:[\w+/=]{{16,}}|[\w+/=]+(?={_BASE64_BREAK}-----END)))"
 )
 
-# An earlier release stored a header with MASK in place of its scheme, and its token in clear.
+# MASK counts as a scheme, so that the token of a partly masked header is still found.
 _SCHEME = r"(?:bearer|basic|token|apikey|api-key|key|bot|oauth|negotiate|ntlm|splunk|ssws|\*{3})"
 _CREDENTIAL = r"[\w.~+/%:|-][\w.~+/%:|=-]*"
 _AUTHORIZATION = (

@@ -6,10 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmb_run.contract.reading import MB, open_stored
+from llmb_run.contract.records import upgrade
+from llmb_run.contract.records.hang import Hang
 
 _BLOCK = 64 * 1024
 _MAX_TAIL_BYTES = 32 * MB
 _MAX_LINE = MB
+# After a hang, every rank may print a traceback.
+_HANG_SEARCH_LINES = 200_000
 
 
 def log_lines(path: Path) -> Iterator[str]:
@@ -46,6 +50,12 @@ def tail_bytes(path: Path, lines: int, max_bytes: int | None = None) -> tuple[by
             newlines += blocks[-1].count(b"\n")
     kept = b"".join(reversed(blocks)).splitlines(keepends=True)[-lines:] if lines else []
     return b"".join(kept), end
+
+
+def hang_in(path: Path) -> Hang | None:
+    """Return the hang that the ranks' watchdog reported near the end of a log, if any."""
+    lines = tail(path, _HANG_SEARCH_LINES)
+    return Hang.find(lines) or upgrade.hang_in(lines)
 
 
 def read_from(path: Path, offset: int) -> bytes:

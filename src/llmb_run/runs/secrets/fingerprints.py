@@ -16,13 +16,14 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import get_type_hints
+from typing import Annotated
 from urllib.parse import quote
 
+from pydantic import Field
+
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import read_json, write_atomically
-from llmb_run.contract.json_types import fits
-from llmb_run.contract.reading import damaged
+from llmb_run.contract.files import write_atomically
+from llmb_run.runs import records
 
 FINGERPRINTS_FILE = ".fingerprints.json"
 _SCHEMA_VERSION = 1
@@ -36,7 +37,7 @@ class Fingerprint:
     """What is kept of one spelling of a secret."""
 
     length: int
-    hint: str
+    hint: Annotated[str, Field(pattern=f"^[0-7]{{{_HINT_BYTES}}}$")]
     salt: str
     digest: str
 
@@ -52,6 +53,11 @@ class Fingerprint:
             if _digest(self.salt, candidate) == self.digest:
                 return candidate
         return None
+
+
+@dataclass(frozen=True)
+class _FingerprintFile:
+    fingerprints: list[Fingerprint]
 
 
 def add_fingerprints(run_dir: Path, secrets: Iterable[str]) -> None:
@@ -71,14 +77,8 @@ def add_fingerprints(run_dir: Path, secrets: Iterable[str]) -> None:
 
 def read_fingerprints(run_dir: Path) -> list[Fingerprint]:
     """A run's fingerprints. Raises UserError if they are damaged, or not the user's to read."""
-    path = run_dir / FINGERPRINTS_FILE
-    try:
-        entries = read_json(path, _SCHEMA_VERSION).get("fingerprints")
-    except FileNotFoundError:
-        return []
-    if not isinstance(entries, list) or not all(map(_is_fingerprint, entries)):
-        raise damaged(path, "a fingerprint is missing or has an impossible value")
-    return [Fingerprint(**entry) for entry in entries]
+    stored = records.load_if_present(run_dir / FINGERPRINTS_FILE, _FingerprintFile, strict=True)
+    return stored.fingerprints if stored else []
 
 
 def secrets_in(text: str, fingerprints: Collection[Fingerprint]) -> set[str]:
@@ -86,14 +86,6 @@ def secrets_in(text: str, fingerprints: Collection[Fingerprint]) -> set[str]:
     data = text.encode(errors="surrogateescape") if fingerprints else b""
     found = (fingerprint.find(data) for fingerprint in fingerprints)
     return {secret.decode(errors="surrogateescape") for secret in found if secret}
-
-
-def _is_fingerprint(entry: object) -> bool:
-    kinds = get_type_hints(Fingerprint)
-    if not isinstance(entry, dict) or entry.keys() != kinds.keys():
-        return False
-    is_typed = all(fits(entry[name], kind) for name, kind in kinds.items())
-    return is_typed and re.fullmatch(f"[0-7]{{{_HINT_BYTES}}}", entry["hint"]) is not None
 
 
 def _spellings(secret: str) -> set[str]:

@@ -3,18 +3,13 @@
 import contextlib
 import glob
 import os
-import re
-import shlex
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import read_json
-from llmb_run.contract.reading import read_stored_bytes
-from llmb_run.contract.records.result import RESULT_FILE, SCHEMA_VERSION
-from llmb_run.contract.secrets.masking import is_ordinary, scrubbed, secret_values
-from llmb_run.runs.record import secrets_in_clear
+from llmb_run.contract.records import upgrade
+from llmb_run.contract.secrets.masking import is_ordinary, scrubbed
 from llmb_run.runs.run import Run
 from llmb_run.runs.secrets.fingerprints import read_fingerprints, secrets_in
 from llmb_run.runs.secrets.scrubbing import Scrubber
@@ -30,14 +25,7 @@ _NO_LOGS_IN = {"code", "checkpoints", "model"}
 
 def scrubber_of(run: Run, names: Collection[str] = (), values: Collection[str] = ()) -> Scrubber:
     """A scrubber of these names and values, and of all that the run itself tells of its secrets."""
-    known = {*values, *secrets_in_clear(run.dir, names)}
-    # An earlier release stored some of the config's secrets in clear, in these two.
-    known.update(secret_values(_exported(run)))
-    with contextlib.suppress(UserError, OSError):
-        environment = read_json(run.dir / RESULT_FILE, SCHEMA_VERSION).get("environment")
-        if isinstance(environment, dict):
-            known.update(secret_values(environment))
-    scrubber = Scrubber(names, known)
+    scrubber = Scrubber(names, {*values, *upgrade.unmasked_secrets(run.dir, names)})
     # A user outside the install's group may not read them.
     with contextlib.suppress(UserError, OSError):
         return replace(scrubber, fingerprints=read_fingerprints(run.dir))
@@ -67,18 +55,6 @@ def overwrite_logs(logs: Iterable[Path], scrubber: Scrubber, warn: Callable[[str
             warn(f"Cannot mask the secrets in {path}: {error.strerror}.")
             is_clean = False
     return is_clean
-
-
-def _exported(run: Run) -> dict[str, str]:
-    """The variables that a native job's script sets."""
-    variables = {}
-    for path in run.dir.glob("job.s*"):
-        with contextlib.suppress(UserError, OSError):
-            script = read_stored_bytes(path).decode(errors="surrogateescape")
-            for name, word in re.findall(r"(?m)^export (\w+)=(.*)$", script):
-                with contextlib.suppress(ValueError):
-                    variables[name] = " ".join(shlex.split(word))
-    return variables
 
 
 def _log_files(run: Run) -> list[Path]:

@@ -19,7 +19,7 @@ class KubeflowHandle(Handle):
     time_limit_s: int | None = None
     context: str | None = None
     namespace: str | None = None
-    # Its pods keep the time limit themselves. An earlier release left that to Kubernetes.
+    # Its pods enforce the time limit themselves, rather than leaving that to Kubernetes.
     is_supervised: bool = False
     # One pod's failure ends the job. The pods of a check work alone.
     needs_every_pod: bool = False

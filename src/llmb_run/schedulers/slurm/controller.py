@@ -57,7 +57,7 @@ class Controller:
             return None  # every query names it
         if handle.controller:
             return None if handle.controller == self.address else handle.controller
-        # An older record has only a name, which is Slurm's unless the config gave one.
+        # Without an address there is only a name, which is Slurm's unless the config gave one.
         name = run.record.settings.get("cluster_info", {}).get("cluster_name")
         if self.cluster_name is None or name in (self.cluster_name, configured_name):
             return None

@@ -11,13 +11,12 @@ from llmb_run.contract.hardware import CPU
 from llmb_run.planning.job import NativeJob
 from llmb_run.schedulers.doctor.checks import FAIL, OK, WARN, DoctorCheck, check, problem_check
 from llmb_run.schedulers.doctor.container_trial import jobs_under
-from llmb_run.schedulers.node_pool import DOWN
 from llmb_run.schedulers.slurm import detect, doctor_plugins, sbatch
 from llmb_run.schedulers.slurm.client import ask_slurm, cluster_flags
 from llmb_run.schedulers.slurm.doctor_node import node_checks
 from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
 from llmb_run.schedulers.slurm.limits import exceeded_limits
-from llmb_run.schedulers.slurm.nodes import DRAINED, node_pool
+from llmb_run.schedulers.slurm.nodes import node_pool
 from llmb_run.schedulers.slurm.options import gpu_request
 from llmb_run.topology.hostlist import some_nodes
 
@@ -99,8 +98,8 @@ def _nodes_out_of_service(cluster: Cluster) -> Iterator[DoctorCheck]:
         return
     by_reason: dict[str, list[str]] = {}
     for node, reason in pool.unavailable.items():
-        if reason.startswith((DRAINED, DOWN)):
-            by_reason.setdefault(reason, []).append(node)
+        if reason.kind in ("drained", "down"):
+            by_reason.setdefault(str(reason), []).append(node)
     listed = "; ".join(f"{some_nodes(nodes)} {reason}" for reason, nodes in by_reason.items())
     yield check(
         "node states",

@@ -43,6 +43,6 @@ class SlurmHandle(Handle):
 
 
 def owner_of(run: Run) -> int:
-    """Return the uid of the job's user. An older record has only its directory's owner."""
+    """Return the uid of the job's user, or else that of its directory's owner."""
     uid = SlurmHandle.of(run).uid
     return run.dir.stat().st_uid if uid is None else uid

@@ -4,17 +4,15 @@ import re
 
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import SystemFailure, UserError, suggest
-from llmb_run.schedulers.node_pool import BUSY, DOWN, NodePool
+from llmb_run.schedulers.node_pool import NodePool, Unavailable, UnavailableKind
 from llmb_run.schedulers.slurm.client import ask_slurm
 from llmb_run.topology.hostlist import in_order
 
-DRAINED = "drained"
-RESERVED = "reserved"
-_KIND_OF_STATE = {
-    **dict.fromkeys(("allocated", "mixed"), BUSY),
-    **dict.fromkeys(("drained", "draining", "fail", "failing", "inval"), DRAINED),
-    **dict.fromkeys(("down", "future", "unknown"), DOWN),
-    **dict.fromkeys(("reserved", "maint"), RESERVED),
+_KIND_OF_STATE: dict[str, UnavailableKind] = {
+    **dict.fromkeys(("allocated", "mixed"), "busy"),
+    **dict.fromkeys(("drained", "draining", "fail", "failing", "inval"), "drained"),
+    **dict.fromkeys(("down", "future", "unknown"), "down"),
+    **dict.fromkeys(("reserved", "maint"), "reserved"),
 }
 
 
@@ -62,16 +60,16 @@ def topology(cluster: Cluster) -> str:
     return answer.out
 
 
-def _why_unavailable(state: str, remark: str, has_reservation: bool) -> str | None:
+def _why_unavailable(state: str, remark: str, has_reservation: bool) -> Unavailable | None:
     # Marks follow the state, such as * for a node that does not answer, and ~ for one asleep.
     word = re.sub("[^a-z_].*", "", state.lower())
     kind = _KIND_OF_STATE.get(word)
-    if "*" in state and kind != DRAINED:
-        kind = DOWN
+    if "*" in state and kind != "drained":
+        kind = "down"
         remark = "Not responding" if remark == "none" else remark
-    if kind is None or (kind == RESERVED and has_reservation):
+    if kind is None or (kind == "reserved" and has_reservation):
         return None
-    return kind if remark in ("", "none") else f"{kind}: {remark}"
+    return Unavailable(kind, "" if remark == "none" else remark)
 
 
 def _cluster_flags(cluster: Cluster) -> list[str]:

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+from llmb_run.config.cluster.schedulers import SCHEDULERS
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import CPU, HARDWARE
 from llmb_run.contract.sharing import shared_access
 from llmb_run.schedulers.installer import DeviceSettings, InstallOptions, Prompt, SchedulerSetup
 from llmb_run.schedulers.registry import scheduler_class
-from llmb_run.config.cluster.schedulers import SCHEDULERS
 from llmb_run.site.install.config_file import InstallSettings
 
 _OTHER_GPU = "other"

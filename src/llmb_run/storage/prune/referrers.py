@@ -13,14 +13,12 @@ from pathlib import Path
 from typing import Literal
 
 from llmb_run.contract.errors import SystemFailure, UserError, Warn
-from llmb_run.contract.files import write_json
 from llmb_run.contract.paths import user_path
-from llmb_run.runs.records import read_typed
+from llmb_run.runs import records
 from llmb_run.runs.store import Store
 from llmb_run.storage.prune.files import RUN_ID, texts_of_baseline, texts_of_job_file
 from llmb_run.storage.prune.paths import words_in
 
-SCHEMA_VERSION = 1
 Kind = Literal["baseline", "job file"]
 _READERS = {"baseline": texts_of_baseline, "job file": texts_of_job_file}
 _RUN_PATH = re.compile(r"[\w./${}~*-]*_gpus\d+[\w./*-]*")
@@ -76,7 +74,7 @@ def remember(store: Store | None, kind: Kind, path: object, warn: Warn) -> None:
             kind, str(path), time.time(), stamp, _names(kind, path, stamp, note_file)
         )
         note_file.parent.mkdir(parents=True, exist_ok=True)
-        write_json(note_file, {"schema_version": SCHEMA_VERSION, **vars(note)})
+        records.save(note_file, note)
     except (UserError, OSError) as error:
         problem = SystemFailure.of(error) if isinstance(error, OSError) else error
         warn(f"`prune` will not know of {path}: {problem}")
@@ -87,7 +85,7 @@ def note_files(store: Store) -> list[Path]:
 
 
 def read_note(path: Path) -> ReferrerNote:
-    return read_typed(path, ReferrerNote, SCHEMA_VERSION, "Remove it, and use its baseline again.")
+    return records.load(path, ReferrerNote, "Remove it, and use its baseline again.")
 
 
 def _names(kind: Kind, path: Path, stamp: str, note_file: Path) -> list[str]:

@@ -15,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from llmb_run.contract.records.event_types import RankInfo
+from llmb_run.contract.records.hang import Hang
 from llmb_run.train.monitoring.flight_recorder import save_last_collectives
 from llmb_run.train.monitoring.progress import Mark, RankProgress, laggards
 from llmb_run.train.world import World
@@ -95,7 +96,11 @@ class Watchdog:
                 cause = f"{self._describe(culprits)} hangs"
             else:
                 cause = "all ranks wait for a transfer"
-            self._on_hang(f"{self._activity} took over {self._limit_s} s: {cause}")
+            reason = f"{self._activity} took over {self._limit_s} s: {cause}"
+            self._on_hang(reason)
+            if nodes := sorted({self._ranks[rank]["host"] for rank in culprits}):
+                # In one write, so that another rank's output cannot split the line.
+                print(f"{Hang(reason, nodes).as_line()}\n", end="", file=sys.stderr, flush=True)
             self._kill_local(culprits)
         os._exit(1)
 

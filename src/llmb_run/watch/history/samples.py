@@ -9,7 +9,6 @@ from functools import cached_property
 
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Better, Measurement, title_of
-from llmb_run.contract.records.node_checks import findings_of
 from llmb_run.contract.records.result import Result, StepBreakdown
 from llmb_run.report.metrics import metrics_of
 from llmb_run.report.model import Params, Setup
@@ -137,7 +136,7 @@ class Sampler:
 def _summary(run: Run, fault: str | None, valid: Result | None) -> RunSummary:
     record = run.record
     flagged: dict[str, list[str]] = {}
-    for finding in findings_of(run.result) if run.result else []:
+    for finding in run.result.findings if run.result else []:
         if finding.nodes_to_exclude:
             flagged.setdefault(finding.check, []).extend(finding.nodes_to_exclude)
     return RunSummary(

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from llmb_run.accept.standing import Standing, Standings
 from llmb_run.contract.records.measurement import PLACE_LABELS, Finding, title_of
+from llmb_run.contract.records.result import DEVICE_SPEED
 from llmb_run.gate.repeats import single_node_speeds
 from llmb_run.report.metrics import METRICS
 from llmb_run.report.model import Outcome
@@ -147,7 +148,9 @@ def _add_nodes(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
         for node, speed in single_node_speeds(watched.valid, throughput.name).items():
             gauges.add("node_speed_ratio", {**labels, "node": node}, speed, min)
     for _, result in watched.valid:
-        slow_counts = Counter(rank.host for rank in result.ranks_found_slow())
+        slow_counts = Counter(
+            node for item in result.findings if item.check == DEVICE_SPEED for node in item.nodes
+        )
         speeds: dict[str, list[float]] = {}
         for rank in result.ranks:
             if rank.speed is not None:
