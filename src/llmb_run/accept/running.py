@@ -155,7 +155,7 @@ class StepRunner:
             raise SystemFailure(*dict.fromkeys(submission.errors[-1].problems))
         for job in jobs:
             if refusal := submission.refusals.get(identity_of(job)):
-                reason = f"its job was refused: {' '.join(refusal.split())}"
+                reason = Unavailable("other", f"its job was refused: {' '.join(refusal.split())}")
                 self._give_up({job: GivenUp(skipped=dict.fromkeys(groups[job], reason))})
 
     def _stop_if_cancelled(self) -> None:

@@ -93,7 +93,7 @@ def build(stored: Json, declared: type[_T], strict: bool, allow_unknown: bool = 
 
 
 @cache
-def _reader(declared: type, allow_unknown: bool) -> TypeAdapter[Any]:
+def _reader(declared: Any, allow_unknown: bool) -> TypeAdapter[Any]:
     config = ConfigDict(allow_inf_nan=False, extra="ignore" if allow_unknown else "forbid")
     # A dataclass takes pydantic's settings only from a type around it, hence the None.
     return TypeAdapter(declared | None, config=config)
