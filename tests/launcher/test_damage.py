@@ -142,7 +142,7 @@ def change_event(run, index, **changes):
         (3, {"timed": "false"}, "line 4 of events.jsonl is damaged (timed"),
         (3, {"loss": float("nan")}, "line 4 of events.jsonl is damaged (loss"),
         (0, {"ranks": [0]}, "line 1 of events.jsonl is damaged (ranks"),
-        (0, {"max_steps": 10**12}, "do not hold each of the"),
+        (0, {"max_steps": 10**12}, "do not contain each of the"),
         (-1, {"rank_speeds": [1.0]}, "a speed for each of the 8 ranks"),
     ],
 )

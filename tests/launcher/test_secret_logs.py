@@ -178,7 +178,7 @@ def test_an_outside_recipe_s_logs_are_masked_with_no_stored_secret(install, tmp_
     assert "MadeUp" not in str(files) + site.call("jobs log 7 --tail 9999").out
     intact = fingerprints.read_text()
     fingerprints.write_text(intact[:-9])
-    assert "cannot be found in its logs" in site.call("archive", code=1).err
+    assert "cannot be masked in its logs" in site.call("archive", code=1).err
     fingerprints.write_text(intact)
 
     before = log.stat()

@@ -149,7 +149,7 @@ def header(name, size, kind=tarfile.REGTYPE):
         (header(f"{MEMBER}/events.jsonl", 2**36), "unpacks to over 1 GB and 1,000 times"),
         (header("root/other", 2**36), "unpacks to over 1 GB and 1,000 times"),
         (header("long", 2**32, tarfile.GNUTYPE_LONGNAME), "header is larger than 1 MB"),
-        (header("pax", 0, tarfile.XHDTYPE) * 1500, "is not a whole .tar.zst"),
+        (header("pax", 0, tarfile.XHDTYPE) * 1500, "is not a complete .tar.zst"),
         (header("root/empty", 0) * 2000, "members, nearly all empty"),
     ],
     ids=["record", "other member", "long name", "chained headers", "members"],

@@ -10,9 +10,9 @@ from llmb_run.contract.secrets.forms import without_secret_forms
 Warn = Callable[[str], None]
 
 _DISK_ADVICE = {
-    errno.ENOSPC: "Free some space and try again. Earlier records are unharmed.",
-    errno.EDQUOT: "Free some space and try again. Earlier records are unharmed.",
-    errno.EROFS: "Use a writable file system. Earlier records are unharmed.",
+    errno.ENOSPC: "Free some space and try again. Existing records are intact.",
+    errno.EDQUOT: "Free some space and try again. Existing records are intact.",
+    errno.EROFS: "Use a writable file system. Existing records are intact.",
     errno.EACCES: "Check its owner and mode.",
 }
 

@@ -42,7 +42,7 @@ def write_atomically(
 
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Give an empty draft to fill, which then becomes `folder` whole or not at all.
+    """Yield an empty draft folder to fill, and then rename it to `folder` atomically.
 
     If another process makes the same folder first, its copy stays.
     """
@@ -60,7 +60,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
 
 
 def write_output_file(path: Path, text: str) -> None:
-    """Write a file that the user has named, making its folder if need be."""
+    """Write a file that the user has named, creating its folder if needed."""
     if path.exists() and not path.is_file():  # such as /dev/stdout, which a rename would replace
         path.write_text(text, "utf-8")
     else:
@@ -82,7 +82,7 @@ def aside_name(path: Path) -> Path:
 
 
 def set_aside(path: Path) -> Path:
-    """Rename a file that is about to be replaced, and give the name under which it is kept."""
+    """Rename a file that is about to be replaced, and return its new name."""
     return path.rename(aside_name(path))
 
 

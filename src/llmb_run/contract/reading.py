@@ -18,7 +18,7 @@ MAX_VALUES = 4_000_000
 
 
 class Unreadable(UserError):
-    """The system would not let us read a file. Its content may be sound."""
+    """The system would not let us read a file. Its content may be intact."""
 
     @classmethod
     def of(cls, path: Path | str, error: OSError) -> "Unreadable":
@@ -93,7 +93,7 @@ def _open_regular(path: Path | str) -> tuple[int, int]:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except FileNotFoundError:
         if os.path.islink(path):  # noqa: PTH114  (a Path is slow to make)
-            raise damaged(path, "it is a link to nothing") from None
+            raise damaged(path, "it is a broken link") from None
         raise
     except OSError as error:
         raise Unreadable.of(path, error) from None

@@ -26,7 +26,7 @@ from llmb_run.runs.store import Damage, Records, Store, is_job_file, with_result
 DAMAGE_FILE = "damaged.json"
 DAMAGE_SCHEMA_VERSION = 1
 _RECORDS = (RECORD_FILE, STATE_FILE, EXIT_FILE, RESULT_FILE, DAMAGE_FILE)
-# Each limit is a floor and a share of the archive's size, which real runs stay far below.
+# Each limit is a fixed allowance plus a multiple of the archive's size. Real runs stay far below.
 _FREE_BYTES = 1024 * MB
 _MAX_EXPANSION = 1000
 _FREE_MEMBERS = 100_000
@@ -36,7 +36,7 @@ _MAX_HEADER_BYTES = MB
 
 @contextmanager
 def archived_records(archive: Path, warn: Warn) -> Iterator[Records]:
-    """The runs in an archive. Their directories last as long as the context."""
+    """The runs in an archive. Their directories exist until the context ends."""
     with tempfile.TemporaryDirectory() as scratch:
         _unpack(user_path(archive), Path(scratch))
         records = with_results(Store(Path(scratch)).load(_ignore), _ignore)
@@ -58,7 +58,7 @@ class DamageFile(TypedDict):
 
 
 def _with_left_out(records: Records, archive: Path, scratch: Path) -> Records:
-    """Add the damage that the install had, and of which the archive's files show nothing."""
+    """Add the runs that were damaged in the install, which the archive's files do not show."""
     try:
         stored = load_if_present(scratch / DAMAGE_FILE, DamageFile, "Make the archive again.")
     except UserError as error:
@@ -77,17 +77,17 @@ def _with_left_out(records: Records, archive: Path, scratch: Path) -> Records:
 
 
 def _named_in(archive: Path, damage: Damage, scratch: str) -> Damage:
-    """The same damage, with the archive in the place of the folder that it was unpacked to."""
+    """Rewrite the message to name the archive instead of the temporary folder."""
     message = damage.message.replace(f"{scratch}/workloads/", f"{archive}:")
-    return replace(damage, message=f"{message} Do so in the install, and archive it again.")
+    return replace(damage, message=f"{message} Do this in the install, then archive it again.")
 
 
 class _BeyondLimit(Exception):
-    """The archive cannot be one of real runs. The message says why."""
+    """The archive exceeds a limit that real runs never reach. The message says why."""
 
 
 class _CountingStream:
-    """A stream that counts what is read from it, and can be held to an allowance."""
+    """A stream that counts what is read from it, and can enforce a limit on that."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -113,7 +113,7 @@ def _unpack(path: Path, scratch: Path) -> None:
             for tar, member in _members(file):
                 _unpack_member(tar, member, scratch)
     except (zstandard.ZstdError, tarfile.TarError, ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not a whole .tar.zst ({error}). Copy it again.") from None
+        raise UserError(f"{path} is not a complete .tar.zst ({error}). Copy it again.") from None
     except _BeyondLimit as error:
         raise UserError(
             f"{path} is refused: {error}. If you trust it, unpack it into an install's `workloads`."
@@ -121,7 +121,7 @@ def _unpack(path: Path, scratch: Path) -> None:
 
 
 def _members(file: BinaryIO) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
-    """Each member, once its header has been held to the limits and before its data is read."""
+    """Yield each member after checking its header against the limits, before reading its data."""
     file_size = os.fstat(file.fileno()).st_size
     packed = _CountingStream(file)
     unpacked = _CountingStream(zstandard.ZstdDecompressor().stream_reader(cast(BinaryIO, packed)))
@@ -183,7 +183,7 @@ def _copy(tar: tarfile.TarFile, member: tarfile.TarInfo, copy: Path, scratch: Pa
 
 
 def _place_of(name: str, scratch: Path) -> Path | None:
-    """Where to unpack a member. None for one that we have no use for."""
+    """Where to unpack a member. None if it is not needed."""
     parts = PurePosixPath(name).parts
     if parts[1:] == (DAMAGE_FILE,):
         return scratch / DAMAGE_FILE

@@ -1,4 +1,4 @@
-"""A run's large files, none of which is a result, and how to remove one whole or not at all."""
+"""A run's large files (checkpoints, models and traces), and removing them atomically."""
 
 import fnmatch
 import itertools
@@ -21,14 +21,14 @@ _MOUNT_TABLE = Path("/proc/self/mountinfo")
 _NOTE = "checkpoints.txt"
 _FOLDERS: dict[Kind, tuple[str, ...]] = {
     "checkpoints": ("checkpoints",),
-    # An adapter on random weights is of no use without them.
+    # An adapter that was trained on random weights is useless without them.
     "models": ("model", "random_base"),
 }
-# Those that a job may read.
+# The folders that another job may read.
 RESULT_FOLDERS = frozenset(name for names in _FOLDERS.values() for name in names)
 _TRACE_FOLDERS = ("torch_profile", "nsys_profile")
 _TRACES = ("*.pt.trace.json", "*.pt.trace.json.gz", "*.nsys-rep", "*.qdstrm")
-# Only those that an archive leaves out wherever they lie.
+# Only the patterns that an archive leaves out in any folder.
 _RECIPE_TRACES = ("*.pt.trace.json", "*_trace.json", "*.nsys-rep")
 
 
@@ -57,7 +57,7 @@ def paths_of(run: Run, kind: Kind) -> list[Path]:
 
 
 def paths_of_recipe(output_dir: Path, kind: Kind) -> list[Path]:
-    """The same for an outside recipe's folder, whose layout is its own."""
+    """Like `paths_of`, for an outside recipe's folder, which may have any layout."""
     found = []
     for folder, folders, names in os.walk(output_dir):
         if kind == "checkpoints" and "checkpoints" in folders:
@@ -122,7 +122,7 @@ class Boundary:
         start = next((top for top in self._starts if path.parts[: len(top)] == top), ())
         parts = path.parts[len(start) :]
         if not start or ".." in parts:
-            return "it lies outside the install"
+            return "it is outside the install"
         steps = list(itertools.accumulate((*parts[:-1], PRUNED_DIR), "{}/{}".format))
         for step in steps:
             place = f"{self._real}/{step}"
@@ -148,7 +148,7 @@ def _mount_points() -> Iterator[str]:
 
 
 def move_to_trash(folder: Path, kind: Kind) -> Path:
-    """Take a folder out of sight in one step, so that none is ever seen half deleted."""
+    """Move a folder away in one step, so that nobody sees it half deleted."""
     trash = folder.parent / PRUNED_DIR / f"{kind}-{uuid.uuid4().hex}"
     trash.parent.mkdir(exist_ok=True)
     return folder.rename(trash)

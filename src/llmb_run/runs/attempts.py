@@ -54,7 +54,7 @@ def has_claim_since(run: Run, since: float) -> bool:
 
 
 def next_attempt(record: Record, store: Store) -> Record:
-    """The record of the intent to resume."""
+    """Return the record to store just before a resume is submitted."""
     return replace(
         record,
         job_id=None,

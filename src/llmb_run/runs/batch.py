@@ -21,7 +21,7 @@ _PLAN_FILE = "batch.json"
 
 
 class JobDescription(TypedDict):
-    """Enough to plan the same job again, but for the values of secrets."""
+    """Enough to plan the same job again, except for the values of secrets."""
 
     workload: str
     model_size: str
@@ -90,7 +90,7 @@ class Batch:
         return self.uid in (None, os.getuid())
 
     def plan(self, jobs: Mapping[str, tuple[JobDescription, int]], tag: str | None) -> None:
-        """Add jobs and their counts to the stored plan. A tag is for the runs to come."""
+        """Add jobs and their counts to the stored plan. A tag applies to future runs."""
         self.jobs = self._read_plan()["jobs"]  # another launcher may have added some
         for identity, (description, count) in jobs.items():
             if planned := self.jobs.get(identity):
@@ -120,7 +120,7 @@ class Batch:
         )
 
     def claim(self, identity: str, run_dir: Path) -> bool:
-        """Enter a submission as the job's next. False if another launcher has taken that place."""
+        """Claim the job's next submission. Return False if another launcher has claimed it."""
         links = self._links.setdefault(identity, [])
         number = _number_of(links[-1]) + 1 if links else 0
         links.append(self._dir / f"{identity}.{number}")

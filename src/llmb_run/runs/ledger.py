@@ -37,7 +37,7 @@ def last_number(experiment_dir: Path) -> int:
 
 
 def job_ids_near(run: Run, seconds: float) -> set[str]:
-    """The job ids of the runs that were submitted within so many seconds of this one."""
+    """The job ids of the runs that were submitted within `seconds` of this one."""
     found = map(load_run, _ledger_of(run.dir).glob("*/*/*"))
     records = [other.record for other in found if isinstance(other, Run)]
     return {
@@ -59,5 +59,5 @@ def deleted_runs(install: Path) -> list[Run]:
 
 
 def _ledger_of(run_dir: Path) -> Path:
-    """A copy in the ledger lies as deep in the install as its run."""
+    """Return the ledger's folder. A ledger entry is as deep in the install as its run."""
     return run_dir.parents[4] / ".llmb" / "ledger"

@@ -73,11 +73,11 @@ class Record:
     overrides: Json = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     secrets: list[str] = field(default_factory=list)
-    # The content of llmb-config_<JOBID>.yaml, but for its job_info.
+    # The content of llmb-config_<JOBID>.yaml, except for its job_info.
     settings: Annotated[Json, AfterValidator(_check_settings)] = field(default_factory=dict)
     job_id: _Name | None = None
     earlier_job_ids: list[_Name] = field(default_factory=list)
-    # What the scheduler needs, beside the id, to submit, find and watch the job.
+    # What the scheduler needs, besides the id, to submit, find and watch the job.
     handle: Json = field(default_factory=dict)
     # Where an outside recipe writes, if not here.
     output_dir: _Path | None = None

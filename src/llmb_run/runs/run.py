@@ -86,7 +86,7 @@ class Run:
 
     @property
     def is_copy(self) -> bool:
-        """Whether this run also lies where it was made, in another directory."""
+        """Whether this run is a copy, and the original still exists."""
         origin = self.origin
         try:
             if origin is None or origin.samefile(self.dir):
@@ -95,7 +95,7 @@ class Run:
         except FileNotFoundError:
             return False
         except (UserError, OSError):
-            return True  # something lies there, and it is not ours to touch
+            return True  # something is there, and we must not touch it
 
     @property
     def identity(self) -> tuple[str, str, str, int]:
@@ -122,7 +122,7 @@ class Run:
     def status(self) -> Status:
         """The job's state as last known. `jobs.tracking.refresh` brings it up to date."""
         job_id = self.record.job_id
-        # Only a cache, so a damaged one is as good as none.
+        # Only a cache, so a damaged one is ignored.
         with contextlib.suppress(UserError, OSError):
             stored = records.load_if_present(f"{self.dir}/{STATE_FILE}", _StateFile)
             if (
@@ -161,7 +161,7 @@ class Run:
 
     def mark_cancelled(self) -> None:
         """Note that the job has been told to end, which may take it minutes."""
-        with contextlib.suppress(OSError):  # the job ends all the same
+        with contextlib.suppress(OSError):  # the job ends anyway
             self._cancel_mark.touch()
 
     @property
@@ -181,7 +181,7 @@ class Run:
         return read_result(self.dir)
 
     def forget_result(self) -> None:
-        """Have `result` read its file again."""
+        """Make `result` read its file again."""
         with contextlib.suppress(AttributeError):  # it has not been read yet
             del self.result
 
@@ -216,7 +216,7 @@ class Run:
             return str(self.result.invalid_reason)
         if self.status.state != COMPLETED:
             return f"the job is {self.status.state}"
-        return None if self.result else "the job gave no result"
+        return None if self.result else "the job produced no result"
 
     @property
     def failed(self) -> bool:

@@ -1,4 +1,4 @@
-"""Telling a submission that is still under way from one whose launcher has gone."""
+"""A heartbeat that distinguishes a submission in progress from one whose launcher has died."""
 
 import contextlib
 import threading
@@ -33,7 +33,7 @@ def sending(run: Run) -> Iterator[None]:
 
 
 def is_being_sent(run: Run, settles_s: float = SUBMISSION_SETTLES_S) -> bool:
-    """Whether the scheduler may yet take a run that has no job id."""
+    """Whether the scheduler may still accept a run that has no job id."""
     last_sign_of_life = run.record.submitted_at
     with contextlib.suppress(OSError):
         last_sign_of_life = max(last_sign_of_life, (run.dir / _HEARTBEAT_FILE).stat().st_mtime)

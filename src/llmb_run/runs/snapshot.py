@@ -98,7 +98,7 @@ def _warnings(folder: Path, too_large: Sequence[str], not_files: Sequence[str]) 
     if not_files:
         yield (
             f"{left_out} links to folders, broken links and special files: {_listed(not_files)}. "
-            "Replace each by a copy of what the job needs, or move it out of the folder."
+            "Replace each with a copy of what the job needs, or move it out of the folder."
         )
 
 

@@ -9,7 +9,7 @@ COMPLETING = "COMPLETING"
 PURGED = "PURGED"
 # The scheduler could not be asked, or would not show the job to this user.
 UNKNOWN = "UNKNOWN"
-# The intent is on record, but not yet whether the scheduler took the job.
+# The run is recorded, but it is not yet known whether the scheduler accepted the job.
 SUBMITTING, NOT_SUBMITTED = "SUBMITTING", "NOT_SUBMITTED"
 
 ENDED = frozenset(
@@ -26,11 +26,11 @@ class Status:
     job_id: str | None = None
     elapsed_s: int | None = None
     reason: str | None = None
-    # False while a requeue, or a source that was out of reach, may still change the state.
+    # False while a requeue, or an unreachable source, may still change the state.
     settled: bool = True
     # The job has failed, but the scheduler may still have it, and so it can be requeued by hand.
     requeueable: bool = False
-    # Why this look could not confirm the state. It is never stored.
+    # Why this poll could not confirm the state. It is never stored.
     doubt: str | None = None
 
     @property
@@ -39,5 +39,5 @@ class Status:
 
     @property
     def was_seen_to_end(self) -> bool:
-        """Whether the state may be stored. The mere absence of a job never is."""
+        """Whether the state may be stored. A job's absence from the scheduler is never stored."""
         return self.ended and self.state not in (PURGED, NOT_SUBMITTED)

@@ -33,9 +33,9 @@ class Damage:
     path: Path
     # Names the file, what is wrong with it, and the fix.
     message: str
-    # Where run.json could be read. Its `result` must not be asked for.
+    # Set if run.json could be read. Do not access its `result`.
     run: Run | None = None
-    # It is a later release's, or the system will not let us read it. It must not be replaced.
+    # A later release wrote it, or we are not allowed to read it. It must not be replaced.
     may_be_sound: bool = False
     # The folder has no run.json at all.
     is_lost: bool = False
@@ -49,14 +49,14 @@ class Records:
     damaged: list[Damage] = field(default_factory=list)
 
 
-class Shortcut(Protocol):
-    """Has a quicker way to some of the runs, which `Store.load` then leaves to it."""
+class RunCache(Protocol):
+    """A cache that already has some of the runs, so that `Store.load` can skip them."""
 
     # The `output_dir` of each run that it has taken and whose record names one.
     output_dirs: set[Path]
 
     def take(self, folder: Path) -> bool:
-        """Whether it has dealt with this run directory. It never takes a damaged one."""
+        """Return whether the cache handles this run directory. It never takes a damaged one."""
 
 
 class Store:
@@ -81,7 +81,7 @@ class Store:
             yield parent / f"{number:04}"
 
     def create(self, record: Record, first: int = 1) -> Run:
-        """Make a run's directory. It is new even if another launcher is at work."""
+        """Make a run's directory. It is new even if another launcher is running."""
         for folder in self.free_dirs(record.workload, f"{record.name}_gpus{record.scale}", first):
             folder.parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -91,12 +91,12 @@ class Store:
             break
         return Run(folder, record)
 
-    def load(self, warn: Callable[[str], None], shortcut: Shortcut | None = None) -> Records:
+    def load(self, warn: Callable[[str], None], cache: RunCache | None = None) -> Records:
         """Every run, the oldest first. A damaged one is reported and hides no other."""
         runs = []
         damaged: list[Damage] = []
         for folder in self._run_folders(damaged):
-            if shortcut and shortcut.take(folder):
+            if cache and cache.take(folder):
                 continue
             found = load_run(folder, self.batch_of)
             if isinstance(found, Damage):
@@ -106,8 +106,8 @@ class Store:
         if damaged:
             # The folder of a job that has its record elsewhere needs none.
             outputs = {run.output_dir for run in runs if run.record.output_dir}
-            if shortcut:
-                outputs |= shortcut.output_dirs
+            if cache:
+                outputs |= cache.output_dirs
             damaged = [item for item in damaged if not (item.is_lost and item.path in outputs)]
         damaged.sort(key=lambda item: item.path)
         for item in damaged:
@@ -190,7 +190,7 @@ def is_job_file(name: str) -> bool:
 def _without_record(
     folder: Path, batch_of: Callable[[Path], str | None] | None
 ) -> Run | Damage | None:
-    """Tell a run that has lost its record from one that is being made or discarded."""
+    """Distinguish a run that has lost its record from one that is being made or discarded."""
     if not folder.name.isdecimal():
         return None  # an outside recipe's folder
     try:
@@ -211,7 +211,7 @@ def _without_record(
 
 
 def with_results(records: Records, warn: Callable[[str], None]) -> Records:
-    """Read each run's result, and move those whose result cannot be read among the damaged."""
+    """Read each run's result, and list the runs whose result cannot be read as damaged."""
     readable = Records(damaged=list(records.damaged))
     for run in records.runs:
         try:
@@ -273,7 +273,7 @@ def _unreadable_folder(path: Path, error: OSError) -> Damage:
         fix = "Check its owner and mode."
     else:
         fix = "Restore it or remove it."
-    problem = "a link to nothing" if isinstance(error, FileNotFoundError) else error.strerror
+    problem = "a broken link" if isinstance(error, FileNotFoundError) else error.strerror
     message = f"Skipped the runs in {path}: it cannot be read ({problem}). {fix}"
     return Damage(path, message, may_be_sound=True)
 

@@ -38,7 +38,7 @@ def is_tuning_tag(tag: str | None) -> bool:
 
 
 def is_workflow_tag(tag: str | None) -> bool:
-    """Whether `accept` or `tune` sent the runs, which are then no benchmarks."""
+    """Whether `accept` or `tune` sent the runs, which are then not benchmarks."""
     return is_acceptance_tag(tag) or is_tuning_tag(tag)
 
 

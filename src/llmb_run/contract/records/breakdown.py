@@ -1,4 +1,4 @@
-"""Where a run's mean step went, and what bounds it, from the seconds that its ranks recorded."""
+"""Where a run's mean step went, and its bottleneck, from the seconds that its ranks recorded."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean, mode
@@ -10,7 +10,7 @@ from llmb_run.contract.records.result import Bound, Result, StepBreakdown
 def breakdown_of(
     events: Sequence[StepBreakdownEvent], mean_step_s: float | None
 ) -> tuple[StepBreakdown | None, Bound | None]:
-    """The events' shares of the mean step, and the largest."""
+    """Split the mean step by the events' shares, and name the bottleneck."""
     seconds = {part: sum(event["seconds"][part] for event in events) for part in BREAKDOWN_PARTS}
     host_s = seconds.pop("host")
     if not any(seconds.values()) or not mean_step_s:
@@ -19,8 +19,10 @@ def breakdown_of(
 
 
 def pooled_breakdown(results: Sequence[Result]) -> tuple[StepBreakdown | None, Bound | None]:
-    """The shares of those runs that have a breakdown, of the mean step of all; and what bounds
-    the most of them, or in a tie the latest."""
+    """Split the mean step of all runs by the shares of those that have a breakdown.
+
+    The bottleneck is the most common one, or in a tie the latest.
+    """
     breakdowns = [vars(result.step_breakdown_s) for result in results if result.step_breakdown_s]
     means = [result.step_time_s.mean for result in results if result.step_time_s.mean]
     bounds = [result.bound_by for result in reversed(results) if result.bound_by]

@@ -4,7 +4,7 @@ from typing import Literal, TypedDict
 
 from llmb_run.contract.files import Json
 
-# The first four make up a step. `host` lies within compute and the optimizer.
+# The first four make up a step. `host` overlaps compute and the optimizer.
 BREAKDOWN_PARTS = ("data", "compute", "communication", "optimizer", "host")
 FailureKind = Literal["timeout", "stopped"]
 
@@ -164,14 +164,14 @@ class EndEvent(_Event, total=False):
 
 
 class DamagedLine(_Event, total=False):
-    """What a reader gives in place of a line that cannot be used. No job writes it."""
+    """What a reader yields in place of a line that cannot be used. No job writes it."""
 
     event: Literal["damaged_line"]
     # Names the file and the line.
     reason: str
 
 
-# A workload may also record kinds and fields of its own, which readers pass over.
+# A workload may also record kinds and fields of its own, which readers ignore.
 Event = (
     StartEvent
     | StepEvent

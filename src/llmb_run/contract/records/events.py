@@ -94,7 +94,7 @@ class EventReader:
             try:
                 event = parse_event(line)
             except ValueError as error:
-                # The summary finds a lost step by its number, but could not miss a lost finding.
+                # The summary finds a lost step by its number, but would not notice a lost finding.
                 if line.strip() and not line.startswith(_STEP_OPENING):
                     lost = lost or self._damage(getattr(error, "msg", str(error)))
                 continue
@@ -107,7 +107,7 @@ class EventReader:
             yield lost
 
     def skim_new(self) -> Iterator[Event]:
-        """As `read_new`, but only the last of consecutive steps, and no word of lost lines."""
+        """As `read_new`, but skip lost lines and all but the last of consecutive steps."""
         for line in _without_overtaken_steps(self.new_lines()):
             try:
                 yield self._checked(parse_event(line))
@@ -175,7 +175,7 @@ def _without_overtaken_steps(lines: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _wrong_fields(event: Json) -> list[str]:
-    """Those that the summary needs and could not use."""
+    """Return the fields that the summary needs and cannot use."""
     kind = event["event"]
     wrong = [
         name for name in ("node_rank", "number", "attempt") if type(event.get(name, 0)) is not int

@@ -12,7 +12,7 @@ from llmb_run.contract.secrets.masking import param_variable, scrubbed, secret_v
 
 
 def with_secret_params(spec: JobSpec) -> JobSpec:
-    """The spec with the real value of each parameter that spec.json has only masked."""
+    """The spec with the real value of each parameter that is masked in spec.json."""
     secret_params = {
         name: os.environ[param_variable(name)]
         for name in spec.params

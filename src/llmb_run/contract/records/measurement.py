@@ -57,7 +57,7 @@ class Finding:
 
     @property
     def nodes_to_exclude(self) -> list[str]:
-        """The nodes to leave out of later jobs. Those of a switch or a file system are sound."""
+        """The nodes to leave out of later jobs. None for a switch or a file system."""
         if self.severity != "fail" or self.part in ("switch", "storage"):
             return []
         if self.part == "link" and len(self.nodes) == 2:
@@ -71,7 +71,7 @@ class Finding:
         if self.measured is not None:
             figures = f"{self.measured:.4g} {self.unit or ''}".strip()
             if self.expected is not None:
-                figures += f" against {self.expected:.4g}"
+                figures += f", expected {self.expected:.4g}"
             details.append(figures)
         if job_id:
             details.append(f"job {job_id}")
@@ -151,12 +151,12 @@ class Reporter(ABC):
         self._keep(finding)
 
     def note(self, topic: str, facts: Mapping[str, object], device: str | None = None) -> None:
-        """Record facts in words about this node or one of its devices, for `accept` to read."""
+        """Record facts as text about this node or one of its devices, for `accept` to read."""
         texts = {name: self.without_secrets(str(value)) for name, value in facts.items()}
         self._keep(Note(topic, self.node, device, texts))
 
     def _as_label(self, value: object) -> str:
-        """A name or a label, masked. One that is a mere word or number stays."""
+        """A name or a label, masked. A plain word or number is kept."""
         return scrubbed(str(value), self._label_secrets)
 
     @cached_property
@@ -166,7 +166,7 @@ class Reporter(ABC):
 
     @abstractmethod
     def _keep(self, item: Measurement | Finding | Note) -> None:
-        """See that the item reaches the run's events."""
+        """Store the item in the run's events, now or later."""
 
 
 def title_of(name: str, labels: Labels) -> str:

@@ -17,7 +17,7 @@ LINE_RATE = "line rate (Gb/s)"
 
 @dataclass(frozen=True)
 class Note:
-    """Facts in words about a node, or about one of its devices or rails."""
+    """Facts, as text, about a node, or about one of its devices or rails."""
 
     topic: str
     node: str

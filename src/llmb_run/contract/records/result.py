@@ -12,7 +12,7 @@ DEVICE_SPEED = "device_speed"
 # In nats. A fine-tune's loss on a batch of one short example varies about this much.
 _MAX_LOSS_NOISE = 4
 
-# What a faster step needs first. "host" is Python, which keeps an accelerator waiting for work.
+# A step's bottleneck. "host" is Python, which keeps an accelerator waiting for work.
 Bound = Literal["compute", "communication", "data", "host"]
 
 
@@ -51,7 +51,7 @@ class Loss:
 
     @property
     def has_diverged(self) -> bool:
-        """Whether it has risen by more than the losses of two batches differ."""
+        """Whether it has risen by more than the noise between two batches."""
         if self.first is None or self.last is None:
             return False
         return self.last > self.first + max(abs(self.first) / 2, _MAX_LOSS_NOISE)

@@ -92,7 +92,7 @@ def _breakdown_rows(result: Result) -> Iterator[_Row]:
 
 def _mfu_text(result: Result) -> str:
     if result.mfu is None:
-        return "unknown: no peak is on record for this device and dtype"
+        return "unknown: the peak of this device and dtype is not known"
     if result.peak is None:
         return f"{result.mfu:.1%}"
     return f"{result.mfu:.1%} of {result.peak.tflops:g} dense {result.peak.dtype} TFLOPS"

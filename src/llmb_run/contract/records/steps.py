@@ -13,7 +13,7 @@ from llmb_run.contract.records.result import Loss, StepSpikes
 _ABSENT = math.nan
 # The loss of a step whose event says that it was not finite.
 _NOT_FINITE = math.inf
-# A spike takes this many times the median, and lies this many median deviations above it.
+# A spike takes this many times the median, and is this many median deviations above it.
 _SPIKE_RATIO = 1.5
 _SPIKE_DEVIATIONS = 8
 _MIN_STEPS_FOR_SPIKES = 8

@@ -1,4 +1,4 @@
-"""Working a run's result out from its events."""
+"""Computing a run's result from its events."""
 
 import statistics
 from array import array
@@ -27,7 +27,7 @@ _NOTHING_MEASURED = "nothing was measured: record steps, or call session.measure
 
 
 class _Measurements:
-    """Gives one value for what a run measured several times in the same place."""
+    """Averages the repeats of each measurement."""
 
     def __init__(self) -> None:
         self._repeats: dict[Hashable, tuple[Measurement, array[float]]] = {}
@@ -62,7 +62,7 @@ class _LastAttempt:
     end: EndEvent = field(default_factory=EndEvent)
 
     def after(self, event: Event) -> "_LastAttempt":
-        """Take an event in, and give the attempt that is now the last."""
+        """Add an event, and return the attempt that is now the last."""
         if event["event"] == "step":
             self.steps.append(event)
         elif event["event"] == "start":
@@ -82,7 +82,7 @@ class _LastAttempt:
 
 
 class Summary:
-    """Adds a run's events up in one pass, without keeping them."""
+    """Summarises a run's events in one pass, without keeping them."""
 
     def __init__(self, events: Iterable[Event]) -> None:
         self.last_event: Event | None = None
@@ -144,19 +144,19 @@ class Summary:
 
 
 def write_result(run_dir: Path) -> Result:
-    """Work the result out, and store it."""
+    """Compute the result and store it."""
     result = summarise(stream_events(run_dir))
     write_json(run_dir / RESULT_FILE, vars(result))
     return result
 
 
 def summarise(events: Iterable[Event]) -> Result:
-    """The result that these events add up to, valid or not."""
+    """Return the result of these events, valid or not."""
     return Summary(events).result()
 
 
 def step_time_statistics(times: Sequence[float]) -> StepTimes:
-    """The mean, median, 95th percentile and standard deviation, as far as there are any."""
+    """The mean, median, 95th percentile and standard deviation, where they are defined."""
     if not times:
         return StepTimes()
     if len(times) == 1:
@@ -318,7 +318,7 @@ def _invalid_reason(attempt: _LastAttempt) -> str | None:
     if len(end.get("rank_speeds") or start["ranks"]) != len(start["ranks"]):
         return f"the end record does not hold a speed for each of the {len(start['ranks'])} ranks"
     if not steps.are_first(start["max_steps"]):
-        return f"the events do not hold each of the {start['max_steps']} steps once"
+        return f"the events do not contain each of the {start['max_steps']} steps once"
     if steps and not steps.any_timed():
         return "no step was timed: raise max_steps or lower timing_warmup_steps"
     if not (steps or attempt.measurements or attempt.findings):

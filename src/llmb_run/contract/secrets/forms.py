@@ -1,4 +1,4 @@
-"""Secrets that their form gives away: in URLs, headers and command lines, and well-known tokens.
+"""Secrets with a known format: in URLs, headers and command lines, and well-known tokens.
 
 The patterns are compiled when first used, and each is tried only on text that has its keyword.
 """
@@ -28,7 +28,7 @@ _WEBHOOK = (
     r"|[\w.:-]{1,160}(?:/[\w.-]{1,40}){0,5}?/(?:(?:incoming)?(?:web)?hooks?|services(?=/T\w+/B))/"
     rf"|events\.[\w.]{{1,80}}/integration/){_URL_PATH}"
 )
-# Shorter than the real ones may be, so each must also look random.
+# These also match shorter strings than real tokens, so a match must look random too.
 _TOKEN_PREFIXES = (
     *("hf_", "api_org_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "npm_", "gsk_", "dckr_pat_"),
     *("sk_live_", "sk_test_", "rk_live_", "dop_v1_"),
@@ -67,7 +67,7 @@ _USER_OPTION = (
     r"(?<![^\s\"'=])(?:-[a-zA-Z]{0,5}[uU]|--(?:proxy-)?user)(?:[\"'], |[ =]+)?(?P<quote>[\"'])?"
     r"(?P<user>[\w$][\w.@+$\\-]{0,100}):(?P<password>(?(quote)[^\"'\n]+|[^\s\"']+))"
 )
-# To these, `-u a:b` is a user and a group, or an option and an argument.
+# For these programs, `-u a:b` is a user and a group, or an option and an argument.
 _OTHER_PROGRAMS = r"\b(docker|podman|nerdctl|chroot|sudo|rsync|python[\d.]*|date|git|sort)\b"
 _NAMES_A_THING = "IMAGE|MODEL|MODULE|CLASS|TAG|TOKENIZER|DATASET|BACKEND"
 _GROUP = r"\d{1,5}|root|users|staff|wheel|nobody|nogroup|docker|video|render"
@@ -75,23 +75,23 @@ _LOGIN_AT_HOST = r"(?<![^\s\"'=,])(?!mailto:)[\w.-]{1,100}:([^\s:/@]{4,200})@[\w
 
 
 def is_ordinary(value: str) -> bool:
-    """Whether a secret is a mere number or word, which other data may equal by chance."""
+    """Whether a secret is just a number or a word, which other data may match by chance."""
     return re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|[A-Z]?[a-z]{1,15}|[A-Z]{1,15}", value) is not None
 
 
 def looks_random(text: str, length: int = 8) -> bool:
-    """Whether it has a run of this many letters and digits that is no word and no number."""
+    """Whether it has a run of this many letters and digits that is not a word or a number."""
     runs = re.findall(rf"[A-Za-z0-9]{{{length},}}", text)
     return any(not is_ordinary(run) for run in runs)
 
 
 def without_secret_forms(text: str) -> str:
-    """The text with such secrets hidden. It is safe for prose, as it goes by no variable's name."""
+    """Mask these secrets in the text. It ignores variable names, so it is safe for prose."""
     return hidden(text, form_spans(text))
 
 
 def form_spans(text: str) -> Iterator[Span]:
-    """Where the text has such secrets. The spans may overlap."""
+    """Return the spans of these secrets in the text. The spans may overlap."""
     lower = text.lower()
     if "://" in text:
         yield from _url_spans(text, lower)
@@ -126,7 +126,7 @@ def form_spans(text: str) -> Iterator[Span]:
 
 
 def address_spans(name_words: str, value: str) -> Iterator[Span]:
-    """The secrets in a variable's value that are known only with the help of its name."""
+    """Return the secrets in a variable's value that can only be recognised by its name."""
     # The addresses of proxies and images need no scheme.
     is_address = name_words.endswith(("PROXY", "IMAGE", "IMAGES", "URL"))
     if is_address and "://" not in value and (found := re.match(_USER_AND_PASSWORD, value)):
@@ -149,7 +149,7 @@ def address_spans(name_words: str, value: str) -> Iterator[Span]:
 
 
 def hidden(text: str, spans: Iterable[Span]) -> str:
-    """The text with one MASK in place of each span, or of each run of spans that overlap."""
+    """Replace each span, or each group of overlapping spans, with one MASK."""
     pieces = []
     position = 0
     for start, end in merged(spans):
@@ -159,7 +159,7 @@ def hidden(text: str, spans: Iterable[Span]) -> str:
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
-    """The spans that are not empty, in order, with those that overlap joined."""
+    """Return the non-empty spans in order, with overlapping ones merged."""
     joined: list[Span] = []
     for start, end in sorted(spans):
         if joined and start < joined[-1][1]:
@@ -206,7 +206,7 @@ def _token_body(prefix: str) -> str:
 
 
 def _stands_alone(text: str, start: int, end: int) -> bool:
-    """Whether it is no part of a path or of a longer name."""
+    """Whether the match is not part of a path or of a longer name."""
     is_continued = re.match(r"[/_(-]|\.\w", text[end : end + 2])
     return not is_continued and text[start - 1 : start] not in ("/", "_", "-", ".")
 
@@ -246,7 +246,7 @@ def _is_encoded_login(text: str) -> bool:
 
 
 def _is_strong(password: str) -> bool:
-    """Whether it is unlike an image's tag, a port and the value of an option."""
+    """Whether the text does not look like an image tag, a port or an option's value."""
     kinds = ("[a-z]", "[A-Z]", r"\d", r"^[^\s/:,.@-]{10,}$")
     return all(re.search(kind, password) for kind in kinds)
 

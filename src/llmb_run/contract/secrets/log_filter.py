@@ -1,7 +1,7 @@
 """Copies a job's output to its log, with the secrets masked. A job's script runs it as a filter.
 
-The arguments are the names of secret variables, beside those that are secret by their words.
-A node's own Python may run it, so it keeps to Python 3.9.
+The arguments are the names of secret variables, in addition to those that look secret.
+A node's own Python may run it, so it must work on Python 3.9.
 """
 
 import codecs
@@ -18,7 +18,7 @@ from llmb_run.contract.secrets.forms import TOKEN_PREFIXES, Span, hidden, looks_
 from llmb_run.contract.secrets.masking import secret_values, text_spans, value_spans
 
 _READ_BYTES = 64 * 1024
-# How long a line may stay unfinished before what there is of it is written.
+# How long a line may stay unfinished before it is written anyway.
 _PAUSE_S = 0.1
 # How much of an unfinished line or key is remembered after it has been written.
 _CONTEXT = 16 * 1024
@@ -42,11 +42,11 @@ class LogFilter:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether some text has yet to be given out."""
+        """Whether some text is still buffered."""
         return len(self._text) > self._written
 
     def feed(self, text: str) -> str:
-        """Take more text, and give the lines that are now complete."""
+        """Add more text, and return the lines that are now complete."""
         self._text += text
         end = max(self._text.rfind("\n"), self._text.rfind("\r")) + 1
         if len(self._text) - end > _READ_BYTES:
@@ -54,20 +54,20 @@ class LogFilter:
         return self._give(end)
 
     def line(self, text: str) -> str:
-        """Take one whole line without its line break, and give it back so."""
+        """Mask one whole line, which has no line break."""
         return self.feed(text + "\n").removesuffix("\n")
 
     def pause(self) -> str:
-        """Give the unfinished line too, but for an end that may turn out to be a secret."""
+        """Return the unfinished line too, except for an end that may turn out to be a secret."""
         form = _UNFINISHED_FORM.search(self._text, max(len(self._text) - 2048, 0))
         return self._give(min(self._secret_start(), form.start() if form else len(self._text)))
 
     def finish(self) -> str:
-        """Give all that is left."""
+        """Return everything that is still buffered."""
         return self._give(len(self._text))
 
     def _secret_start(self) -> int:
-        """Where the text's end begins to spell a secret. Its length if it does not."""
+        """Return where a partial secret starts at the text's end, or else the text's length."""
         text = self._text
         starts = [len(text)]
         for value in self._values:
@@ -79,7 +79,7 @@ class LogFilter:
         return min(starts)
 
     def _cut_off_secrets(self, text: str) -> Iterator[Span]:
-        """Where a long secret breaks off, as when its printer is killed or shortens a message."""
+        """Find long secrets that were cut short, as by a kill or a truncated message."""
         for value in self._long_values:
             for found in re.finditer(re.escape(value[:_TELLING_START]), text):
                 rest = text[found.start() : found.start() + len(value)]
@@ -111,7 +111,7 @@ def _is_telling(start: str) -> bool:
 
 def copy(source: int, target: int, log_filter: LogFilter) -> None:
     """Copy from one descriptor to the other, until every writer has closed the first."""
-    # Bytes that are no UTF-8, or only the start of a character, come out as they went in.
+    # Invalid UTF-8 and partial characters pass through unchanged.
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
     due = None
     while True:
@@ -143,7 +143,7 @@ def _read(source: int) -> bytes:
 
 def _write(target: int, text: str) -> None:
     data = text.encode("utf-8", "surrogateescape")
-    # If the disk is full, go on reading: a closed pipe would kill whatever prints next.
+    # If the disk is full, keep reading: a closed pipe would kill whatever prints next.
     with contextlib.suppress(OSError):
         while data:
             data = data[os.write(target, data) :]

@@ -1,7 +1,7 @@
-"""Telling which variables and parameters hold a secret, and hiding it.
+"""Recognising variables and parameters that hold a secret, and masking it.
 
 A value is secret as a whole, by its name, or has a secret inside it, as a URL may have a password.
-Whatever is masked contains MASK, by which a reader knows to get the value afresh.
+A masked value contains MASK, which tells a reader to look the real value up again.
 """
 
 import os
@@ -19,7 +19,7 @@ from llmb_run.contract.secrets.forms import is_ordinary as is_ordinary
 _MIN_SECRET = 6
 
 # The patterns are compiled when first used, as most commands need few of them.
-# Those for names are searched in the name's words, in capitals and joined by spaces.
+# Patterns for names are matched against the name's words, in capitals and joined by spaces.
 _WORD = r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+"
 _SECRET_WORD = (
     r"(SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|PASSCODE|CREDENTIALS?)\b"
@@ -28,7 +28,7 @@ _SECRET_WORD = (
     r"|\b(DB|PG|SSH|USER|ADMIN|ROOT|PROXY) ?(PASS|PWD|PW)\b"
     r"|\b(PAT|JWT|CREDS|BEARER|AUTHORIZATION|WEBHOOK)\b| PWD?\b"
 )
-# These have other meanings too, above all around language models.
+# These have other meanings too, especially for language models.
 _AMBIGUOUS_WORD = r"TOKEN\b|\b(KEY|PASS|AUTH|COOKIE)\b"
 # The name says something about a secret, such as where it is kept.
 _HARMLESS_ENDING = (
@@ -60,7 +60,7 @@ def is_secret(name: str, listed: Collection[str] = ()) -> bool:
 
 
 def is_secret_label(name: str, listed: Collection[str] = ()) -> bool:
-    """Like `is_secret`, for a name in a log or a document, where `key` or `token` is anything."""
+    """Like `is_secret`, for a name in a log or a document, where `key` or `token` is common."""
     is_header = name.lower().startswith("x-") or name.endswith("-Key")
     if name.isupper() or is_header or _words(name).endswith(" TOKEN"):
         return is_secret(name, listed)
@@ -108,7 +108,7 @@ def masked_texts(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def masked_overrides(params: Mapping[str, Any], overrides: Collection[str]) -> dict[str, Any]:
-    """The parameters that a user gave, masked. A workload's own defaults are nobody's secret."""
+    """The parameters that a user gave, masked. A workload's own defaults are not secret."""
     return masked_texts({name: params[name] for name in overrides if name in params})
 
 
@@ -121,7 +121,7 @@ def secret_values(environment: Mapping[str, Any], listed: Collection[str] = ()) 
 
 
 def unmistakable(values: Iterable[str]) -> list[str]:
-    """Those of the secrets that no setting or name would hold by chance."""
+    """Return the secrets that no setting or name would contain by chance."""
     return sorted(value for value in values if len(value) >= 10 and looks_random(value, 6))
 
 
@@ -140,7 +140,7 @@ def scrubbed(text: str, values: Iterable[str] = (), listed: Collection[str] = ()
 
 
 def text_spans(text: str, listed: Collection[str] = ()) -> Iterator[Span]:
-    """Where the text has a secret of a known form, or gives a value to a secret name."""
+    """Return the spans of secrets in a known format, and of values assigned to secret names."""
     yield from form_spans(text)
     # Few lines of a log have a keyword, and finding them is much faster than reading every line.
     keywords = re.compile("|".join([_KEYWORDS, *(re.escape(name.lower()) for name in listed)]))
@@ -154,7 +154,7 @@ def text_spans(text: str, listed: Collection[str] = ()) -> Iterator[Span]:
 
 
 def value_spans(text: str, values: Iterable[str]) -> Iterator[Span]:
-    """Where the text has one of these values, however it is escaped or quoted."""
+    """Return the spans of these values, however it is escaped or quoted."""
     for value in values:
         # No spelling changes a letter or a digit, so most text needs no pattern.
         if max(re.split(r"[^A-Za-z0-9]", value), key=len) in text:
@@ -227,7 +227,7 @@ def _spans_in_value(name: str, value: str, listed: Collection[str]) -> Iterator[
 
 
 def _assigned_secrets(text: str, listed: Collection[str]) -> Iterator[Span]:
-    """Where the text gives a value to a secret name, as in `HF_TOKEN=abc` or `"password": "a"`."""
+    """Find assignments to secret names, as in `HF_TOKEN=abc` or `"password": "a"`."""
     end = 0
     for assignment in re.finditer(_ASSIGNED_NAME, text):
         if assignment.start() < end:

@@ -75,7 +75,7 @@ def _merge(database: sqlite3.Connection, run: Run, log: Path, output: Iterable[s
 
 
 def _drop_earlier_start(database: sqlite3.Connection, row: _EventRow) -> bool:
-    """Forget a writer's events if this is another first one, and return whether it is.
+    """If the writer has restarted, drop its earlier events and return True.
 
     A job that Kueue has suspended starts again in new pods, which number their events from 1.
     """
@@ -119,7 +119,7 @@ def _echoed_event(text: str, attempt: int) -> _EventRow | None:
 
 
 def _row(event: Json, line: str) -> _EventRow | None:
-    """None for an event that has no place among the others."""
+    """Return the event's row, or None if it has no valid position."""
     position = (event.get("attempt", -1), event.get("node_rank", 0), event.get("number", -1))
     if all(type(part) is int and 0 <= part < 2**63 for part in position):
         return (*position, line)

@@ -1,7 +1,7 @@
 """Recognising a job's secrets in its files later, without storing them.
 
 Nobody who reads a run has the values that were given with `--env`. So the run keeps a salted hash
-of each, by which any copy of it is found. Only those who may change the run can read the hashes,
+of each, which can find any copy of it. Only those who may change the run can read the hashes,
 and no archive has them.
 """
 
@@ -61,7 +61,7 @@ class _FingerprintFile:
 
 
 def add_fingerprints(run_dir: Path, secrets: Iterable[str]) -> None:
-    """Store the fingerprints of these secrets, beside those of the run's earlier attempts."""
+    """Store the fingerprints of these secrets, and keep those of the run's earlier attempts."""
     spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
     if not spellings:
         return

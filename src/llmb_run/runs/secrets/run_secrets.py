@@ -24,7 +24,7 @@ _NO_LOGS_IN = {"code", "checkpoints", "model"}
 
 
 def scrubber_of(run: Run, names: Collection[str] = (), values: Collection[str] = ()) -> Scrubber:
-    """A scrubber of these names and values, and of all that the run itself tells of its secrets."""
+    """Return a scrubber for these names and values, and for the secrets in the run's own files."""
     scrubber = Scrubber(names, {*values, *upgrade.unmasked_secrets(run.dir, names)})
     # A user outside the install's group may not read them.
     with contextlib.suppress(UserError, OSError):
@@ -33,7 +33,7 @@ def scrubber_of(run: Run, names: Collection[str] = (), values: Collection[str] =
 
 
 def without_secrets(message: str, run: Run) -> str:
-    """A scheduler's message about the run, masked. Its words stay, as they tell errors apart."""
+    """Mask a scheduler's message about the run. Plain words stay, since they identify the error."""
     found = secrets_in(message, scrubber_of(run).fingerprints)
     return scrubbed(message, [value for value in found if not is_ordinary(value)])
 

@@ -42,7 +42,7 @@ _JSON_STRING = r'"(?:[^"\\\n]+(?![^"\\\n])|\\.)*"'
 _JSON_TOKEN = re.compile(
     rf"(?P<key>{_JSON_STRING})\s*:\s*(?P<value>{_JSON_STRING}|-?\d[\d.eE+-]*)?"
     rf"|(?P<item>{_JSON_STRING})"
-    # A string that a kill has cut short, or text that is no JSON at all.
+    # A string that was cut short by a kill, or text that is not JSON.
     r'|(?P<other>"[^\n]*|(?!true\b|false\b|null\b|NaN\b|Infinity\b)\b[^\W\d][^"\n]*)'
 )
 
@@ -53,7 +53,7 @@ class Scrubber:
 
     names: Collection[str] = ()
     values: Collection[str] = ()
-    # Of more values.
+    # These identify further secret values.
     fingerprints: Collection[Fingerprint] = ()
 
     def file(self, path: Path) -> Iterator[bytes]:
@@ -71,7 +71,7 @@ class Scrubber:
     def overwrite(self, log: Path) -> None:
         """Put a star in place of each byte of a secret in a log.
 
-        Nothing moves, so this needs no free space, and is safe beside a reader or a last write.
+        Nothing moves, so this needs no free space, and is safe during a read or a last write.
         """
         offset = 0
         with log.open("rb") as file:
@@ -118,7 +118,7 @@ class Scrubber:
         return _JSON_TOKEN.sub(mask_token, text)
 
     def yaml(self, text: str) -> str:
-        """Mask YAML. A file with a secret is written anew, without its comments."""
+        """Mask YAML. A file with a secret is rewritten, without its comments."""
         try:
             events = list(yaml.parse(text, _LOADER))
         except (yaml.YAMLError, UnicodeError):
@@ -143,7 +143,7 @@ class Scrubber:
     def _spans_in_log(self, text: str) -> Iterator[Span]:
         yield from text_spans(text, self.names)
         yield from value_spans(text, [value for value in self.values if not is_ordinary(value)])
-        # Results are read from these logs, so a mere word or number stays in a line of figures.
+        # Results are read from these logs, so a plain word or number stays in a line of figures.
         for start, end in value_spans(text, filter(is_ordinary, self.values)):
             before = text[max(start - 1000, 0) : start].rpartition("\n")[2]
             line = before + text[start : end + 1000].partition("\n")[0]
