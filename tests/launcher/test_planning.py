@@ -4,7 +4,6 @@ import pytest
 import yaml
 
 from llmb_run.config.workload.catalog import read_recipes
-from llmb_run.contract.estimate.memory import estimate_gb
 from llmb_run.contract.hardware import HARDWARE, identify
 from llmb_run.contract.model.flops import ModelCost
 from llmb_run.contract.model.shape import Shape
@@ -95,7 +94,8 @@ def test_every_listed_default_is_valid_and_fits(gpu):
                     continue
                 assert recipe.schema.problems(spec) == [], spec
                 if gpu != "cpu" and "microbenchmark" not in recipe.key:
-                    assert 1 < estimate_gb(spec) <= 0.9 * HARDWARE[gpu].memory_gb, spec
+                    memory = recipe.schema.kind.memory(spec)
+                    assert 1 < memory.total <= 0.9 * HARDWARE[gpu].memory_gb, spec
                 checked += 1
     assert checked >= 5
 

@@ -55,7 +55,11 @@ sizes:
       # 128 × 8, but fixed, so that the loss does not depend on tp.
       pad_vocab_to: 1024
       tie_word_embeddings: true
-      norm_eps: 0.00001
+      layer_norm_epsilon: 0.00001
+      activation_function: gelu
+      attn_pdrop: 0
+      resid_pdrop: 0
+      embd_pdrop: 0
       initializer_range: 0.006
     params: {tp: 8, seq_len: 2048, global_batch_size: 1024, max_steps: 30, lr_decay_steps: 123977}
     params_by_gpu:

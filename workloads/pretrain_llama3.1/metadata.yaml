@@ -40,7 +40,7 @@ sizes:
       num_key_value_heads: 8
       intermediate_size: 14336
       vocab_size: 128256
-      norm_eps: 0.00001
+      rms_norm_eps: 0.00001
       initializer_range: 0.02
       rope_theta: 500000.0
       rope_scaling: &stretching

@@ -145,7 +145,7 @@ class NativeJob(Job):
     @property
     def is_check(self) -> bool:
         """Whether each node runs one process, alone, in place of ranks in a process group."""
-        return not self.recipe.metadata.run.process_group
+        return not self.recipe.schema.kind.process_group
 
     @property
     def uses_mpi(self) -> bool:

@@ -18,13 +18,10 @@ from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.request import JobRequest
 from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.config.workload.recipe import Recipe
-from llmb_run.contract.dataset.folders import FileChoice
 from llmb_run.contract.errors import UserError, Warn
-from llmb_run.contract.estimate.memory import memory_by_kind
 from llmb_run.contract.estimate.step_memory import Memory
-from llmb_run.contract.kinds.schema import Resolved
+from llmb_run.contract.kinds.base import InputReport, Resolved
 from llmb_run.contract.params.base import Problem
-from llmb_run.contract.params.finetune import FinetuneParams
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.secrets.masking import (
     holds_secret,
@@ -34,10 +31,8 @@ from llmb_run.contract.secrets.masking import (
     unmistakable,
 )
 from llmb_run.planning.allocation import allocate, ranks_per_node, with_sbatch_time
-from llmb_run.planning.finetune_inputs import Inputs, check_inputs
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import NativeJob
-from llmb_run.planning.memory import suggestion
 from llmb_run.planning.saving import with_safe_saving
 
 # The estimate is rough, so a job up to this far over the device's memory gets only a warning.
@@ -81,7 +76,6 @@ class NativePlanner:
         self._known_secrets = known_secrets(cluster)
         # A sweep asks for the same model many times.
         self._config_text = cache(hub.config_text)
-        self._check_inputs = cache(check_inputs)
 
     def plan(
         self,
@@ -104,7 +98,8 @@ class NativePlanner:
             peak_tflops=dict(config.peak_tflops),
         )
         spec = with_safe_saving(self._cluster, recipe, spec, given, self._flags.force, self._warn)
-        memory = self._check(recipe, spec, given)
+        inputs = recipe.schema.kind.check_inputs(spec, recipe.bundled)
+        memory = self._check(recipe, spec, given, inputs)
         known = job_secrets(self._known_secrets, config.secrets, environment, overrides)
         repeated = unmistakable(known)
         secret_params = self._secret_params(recipe, spec, repeated)
@@ -147,7 +142,7 @@ class NativePlanner:
             environment=environment,
             memory=memory,
             layouts=resolved.layouts,
-            data_files=self._data_files(recipe, spec),
+            data_files=inputs.files,
         )
 
     def params(
@@ -195,15 +190,18 @@ class NativePlanner:
             resolved = schema.resolve(size, dtype, scale, gpu_type, given, hardware, read_hub)
         return resolved, given
 
-    def _check(self, recipe: Recipe, spec: JobSpec, given: Mapping[str, Any]) -> Memory | None:
+    def _check(
+        self, recipe: Recipe, spec: JobSpec, given: Mapping[str, Any], inputs: InputReport
+    ) -> Memory | None:
         """Refuse the spec or warn about it. Return its memory estimate, if it has one."""
         schema = recipe.schema
         problems = schema.problems(spec)
         can_estimate = all(problem.forceable for problem in problems)
-        memory = memory_by_kind(spec) if can_estimate else None
-        problems += self._memory_problems(spec, memory.total if memory else 0)
-        if schema.group is FinetuneParams:
-            problems += self._input_problems(recipe, spec)
+        memory = schema.kind.memory(spec) if can_estimate else None
+        problems += self._memory_problems(recipe, spec, memory.total if memory else 0)
+        problems += [Problem(text, forceable=True) for text in inputs.refusals]
+        for text in inputs.warnings:
+            self._warn(text)
         refusals = []
         for problem in problems:
             if not problem.forceable:
@@ -217,29 +215,14 @@ class NativePlanner:
             self._warn(f"{label}: {text}")
         return memory
 
-    def _input_problems(self, recipe: Recipe, spec: JobSpec) -> list[Problem]:
-        """Check a fine-tune's local data and model, as far as we know how it reads them."""
-        refusals, warnings, _ = self._check_inputs(Inputs.of(recipe, spec))
-        if not recipe.bundled:
-            # Its code may read the data, or change the tokenizer, in a way of its own.
-            warnings = [*refusals, *warnings]
-            refusals = []
-        for text in warnings:
-            self._warn(text)
-        return [Problem(text, forceable=True) for text in refusals]
-
-    def _data_files(self, recipe: Recipe, spec: JobSpec) -> FileChoice | None:
-        if recipe.schema.group is not FinetuneParams:
-            return None
-        return self._check_inputs(Inputs.of(recipe, spec)).files
-
-    def _memory_problems(self, spec: JobSpec, needed_gb: float) -> list[Problem]:
+    def _memory_problems(self, recipe: Recipe, spec: JobSpec, needed_gb: float) -> list[Problem]:
         limit_gb = self._hardware.memory_gb
         if not limit_gb or needed_gb <= limit_gb:
             return []
         text = f"it needs about {needed_gb:.0f} GB on each device, which has {limit_gb:g} GB."
         if needed_gb > limit_gb * _ESTIMATE_MARGIN:
-            return [Problem(f"{text} {suggestion(spec, limit_gb)}", forceable=True)]
+            advice = recipe.schema.kind.memory_advice(spec, limit_gb)
+            return [Problem(f"{text} {advice}", forceable=True)]
         self._warn(f"{spec.workload}_{spec.model_size} at scale {spec.scale} may not fit: {text}")
         return []
 

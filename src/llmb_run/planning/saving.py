@@ -25,7 +25,7 @@ def with_safe_saving(
 
     A user who sets `save_model` or brings a data set wants the model, so that job is refused.
     """
-    params = recipe.schema.group.of(spec.params)
+    params = recipe.schema.kind.params.of(spec.params)
     if not isinstance(params, TrainParams):
         return spec
     config = cluster.config

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmb_run.config.jobfile.reader import read_job_file
-from llmb_run.config.models import as_list
 from llmb_run.config.request import JobRequest
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe, SupportedScales
 from llmb_run.contract.errors import UserError, Warn, suggest
+from llmb_run.contract.text import as_list
 from llmb_run.planning.flags import Flags
 
 _DISCOVERED_TYPES = ("pretrain", "finetune")

@@ -6,10 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from llmb_run.config.models import Count, Environment, Listed, Model, Name, as_list
+from llmb_run.config.models import Count, Environment, Listed, Model, Name
 from llmb_run.config.resources import Resources
+from llmb_run.contract.kinds.registry import KINDS
 from llmb_run.contract.records.spec import NATIVE
 from llmb_run.contract.sections import Section
+from llmb_run.contract.text import as_list
 
 # The only keys that NVIDIA's llmb-run reads when `dtypes` is a mapping.
 OUTSIDE_MAPPED_DTYPES = ("fp8", "bf16", "nvfp4", "mxfp4")
@@ -25,7 +27,9 @@ class General(_OpenModel):
     """What the workload is. Its key is `workload_type` and `workload`, joined by `_`."""
 
     workload: str
-    workload_type: str
+    workload_type: str = Field(
+        description=f"{', '.join(KINDS)}, or any other name for a workload with its own code."
+    )
     framework: str | None = None
     model: str | None = None
     gsw_version: str | None = None
@@ -80,8 +84,8 @@ class RunSettings(_OpenModel):
     gpu_configs: dict[Name, GpuConfig] = {}
     resources: Resources = Field(default_factory=Resources)
     node_logs: bool = False
-    # False for a check, which runs once on each node, alone.
-    process_group: bool = True
+    # False for a check, which runs one process on each node. None leaves it to the workload's kind.
+    process_group: bool | None = None
 
 
 class Size(_OpenModel):

@@ -8,12 +8,13 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llmb_run.config.models import as_list, validate
+from llmb_run.config.models import validate
 from llmb_run.config.workload.metadata import GpuConfig, Metadata, ModelConfig, drop_ignored_dtypes
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import ANY_GPU, CPU, Hardware, hardware_of
 from llmb_run.contract.records.spec import NATIVE, JobSpec
 from llmb_run.contract.sections import Section
+from llmb_run.contract.text import as_list
 from llmb_run.yamlfile import read_metadata
 
 # The trainer's parameters and memory estimate are slow to import, and outside recipes need neither.

@@ -1,14 +1,14 @@
 """Fitting a training job to its device: the layout, the micro-batch and the recomputation."""
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from llmb_run.contract.estimate.memory import estimate_gb, needed_and_reserved_gb, shape_of
-from llmb_run.contract.hardware import CPU
+from llmb_run.contract.estimate.memory import estimate_gb, layers_of, needed_and_reserved_gb
 from llmb_run.contract.model.layout import AXES
-from llmb_run.contract.params.base import AUTO, Problem
+from llmb_run.contract.params.base import AUTO
+from llmb_run.contract.params.pretrain import PretrainParams
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.spec import JobSpec
 
 # The rest is left for fragmentation, and for what the estimate misses.
@@ -30,72 +30,46 @@ FITTED_PARAMS = (
 )
 
 
-def fits(spec: JobSpec) -> bool:
+def fits(spec: JobSpec, group: type[TrainParams] = PretrainParams) -> bool:
     """Whether the job fits its device's memory. True also where that cannot be known."""
     memory_gb = spec.hardware.memory_gb
     if not memory_gb:
         return True
     return all(
         needed <= USABLE_SHARE * memory_gb and reserved <= _RESERVABLE_SHARE * memory_gb
-        for needed, reserved in needed_and_reserved_gb(spec)
+        for needed, reserved in needed_and_reserved_gb(spec, group)
     )
 
 
-def first_that_fits(layouts: Sequence[JobSpec]) -> JobSpec:
+def first_that_fits(layouts: Sequence[JobSpec], group: type[TrainParams]) -> JobSpec:
     """The first layout that fits, with the least recomputation. If none fits, the smallest."""
     tried = []
     for layout in layouts:
-        candidate = with_least_recomputation(layout)
-        if fits(candidate):
+        candidate = with_least_recomputation(layout, group)
+        if fits(candidate, group):
             return candidate
         tried.append(candidate)
-    return min(tried, key=lambda spec: estimate_gb(spec) or 0)
+    return min(tried, key=lambda spec: estimate_gb(spec, group) or 0)
 
 
-def with_least_recomputation(spec: JobSpec) -> JobSpec:
+def with_least_recomputation(spec: JobSpec, group: type[TrainParams]) -> JobSpec:
     """Turn recompute_layers=auto into the fewest blocks with which the job fits, or else all."""
-    shape = shape_of(spec)
-    if spec.params["recompute_layers"] != AUTO or shape is None:
+    layers = layers_of(spec)
+    if spec.params["recompute_layers"] != AUTO or layers is None:
         return spec
 
     def fits_with(count: int) -> bool:
-        return fits(with_params(spec, recompute_layers=count))
+        return fits(with_params(spec, recompute_layers=count), group)
 
     if fits_with(0):
         return with_params(spec, recompute_layers=0)
-    if not fits_with(shape.layers):
-        return with_params(spec, recompute_layers=shape.layers)
-    count = bisect.bisect_left(range(shape.layers), True, lo=1, key=fits_with)
+    if not fits_with(layers):
+        return with_params(spec, recompute_layers=layers)
+    count = bisect.bisect_left(range(layers), True, lo=1, key=fits_with)
     return with_params(spec, recompute_layers=count)
 
 
-def with_recomputation_counted(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
-    """Replace `auto` by a count, and make it agree with gradient_checkpointing."""
-    if spec.params["recompute_layers"] == AUTO:
-        # There is no estimate. On a GPU, a slow job is better than one that runs out of memory.
-        recomputes = spec.gpu_type != CPU or spec.params["gradient_checkpointing"]
-        spec = with_params(spec, gradient_checkpointing=recomputes, recompute_layers=0)
-    if spec.params["gradient_checkpointing"] and given.get("recompute_layers", AUTO) == AUTO:
-        shape = shape_of(spec)
-        spec = with_params(spec, recompute_layers=shape.layers if shape else 0)
-    return spec
-
-
-def recomputation_problems(spec: JobSpec) -> Iterator[Problem]:
-    """What is wrong with the count of blocks to recompute."""
-    count = spec.params.get("recompute_layers")
-    if not isinstance(count, int) or count == 0:
-        return
-    shape = shape_of(spec)
-    if shape is None:
-        return
-    if count > shape.layers:
-        yield Problem(f"recompute_layers={count} is more than the {shape.layers} blocks.")
-    elif count < shape.layers and spec.params["gradient_checkpointing"]:
-        yield Problem("gradient_checkpointing and recompute_layers disagree. Set only one.")
-
-
-def with_largest_micro_batch(spec: JobSpec) -> JobSpec:
+def with_largest_micro_batch(spec: JobSpec, group: type[TrainParams]) -> JobSpec:
     """Merge a step's micro-batches as far as memory allows. The global batch stays."""
     batch_size = spec.params["batch_size"]
     grad_accum = spec.params["grad_accum"]
@@ -105,7 +79,7 @@ def with_largest_micro_batch(spec: JobSpec) -> JobSpec:
             merged = with_params(
                 spec, batch_size=batch_size * factor, grad_accum=grad_accum // factor
             )
-            if not fits(merged):
+            if not fits(merged, group):
                 break
             largest = merged
     return largest

@@ -56,7 +56,7 @@ def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware)
     params = PretrainParams.of(plain.params)
     model = step_model(plain, hardware)
     shape = model.shape
-    recomputation = _recomputation(given)
+    recompute_layers = given.get("recompute_layers", AUTO)
     schedules = [
         schedule
         for layout in _layouts(plain.scale, shape, params, given, model.machine.domain)
@@ -69,14 +69,15 @@ def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware)
         if len(best) == _OPTIONS_KEPT and least_s >= best[-1].time.total:
             break
         schedule = schedules[index]
-        spec = with_params(plain, **_params_of(schedule), **recomputation)
-        spec = with_least_recomputation(spec)
-        if not fits(spec) or not _is_valid(spec):
+        spec = with_params(plain, **_params_of(schedule), recompute_layers=recompute_layers)
+        spec = with_least_recomputation(spec, PretrainParams)
+        if not fits(spec, PretrainParams) or not _is_valid(spec):
             continue
         recomputed = PretrainParams.of(spec.params).recomputed(shape.layers)
         time = model.time(replace(schedule, recompute_layers=recomputed))
         settings = _params_of(schedule) | {"recompute_layers": recomputed}
-        best = _with_option(best, Option(spec, schedule.layout, time, estimate_gb(spec), settings))
+        memory_gb = estimate_gb(spec, PretrainParams)
+        best = _with_option(best, Option(spec, schedule.layout, time, memory_gb, settings))
     return best
 
 
@@ -102,15 +103,6 @@ def _machine(hardware: Hardware, scale: int, dtype: str, has_fp8: bool) -> Machi
         nvlink_bytes_per_s=1e9 * (hardware.nvlink_gb_per_s or hardware.network_gb_per_s),
         network_bytes_per_s=1e9 * hardware.network_gb_per_s,
     )
-
-
-def _recomputation(given: Mapping[str, Any]) -> dict[str, Any]:
-    if "gradient_checkpointing" in given:
-        return {"recompute_layers": given.get("recompute_layers", 0)}
-    return {
-        "gradient_checkpointing": False,
-        "recompute_layers": given.get("recompute_layers", AUTO),
-    }
 
 
 def _layouts(

@@ -1,6 +1,7 @@
-"""Estimating the peak of a device's memory in a training step, without torch.
+"""Estimating a device's peak memory in a training step, without torch.
 
-benchmarks/null_gpu.py checks the estimate against CUDA's allocator, on a stand-in device.
+benchmarks/null_gpu.py checks the estimate against CUDA's allocator, on a simulated device.
+Each function's `group` is the parameter class of the job's kind.
 """
 
 from collections.abc import Iterator
@@ -9,8 +10,6 @@ from dataclasses import replace
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.estimate.step_memory import FP32_BYTES, HALF_BYTES, Memory, StepMemory
 from llmb_run.contract.model.shape import Shape
-from llmb_run.contract.params.finetune import FinetuneParams
-from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.spec import JobSpec
 
@@ -19,37 +18,40 @@ _CONTEXT_GB = 0.6
 _NCCL_GB = 1.0
 
 
-def estimate_gb(spec: JobSpec) -> float | None:
-    """All that a device must hold. None where the job does not train, or its shape is unknown."""
-    memory = memory_by_kind(spec)
+def estimate_gb(spec: JobSpec, group: type[TrainParams]) -> float | None:
+    """Return all the memory that a device needs, or None if the model's shape is unknown."""
+    memory = peak_memory(spec, group)
     return memory.total if memory else None
 
 
-def tensors_gb(spec: JobSpec) -> float | None:
-    """The peak of the live tensors alone, which is what torch's allocator counts."""
-    memory = memory_by_kind(spec)
+def tensors_gb(spec: JobSpec, group: type[TrainParams]) -> float | None:
+    """Return the peak of the live tensors alone, which is what torch's allocator counts."""
+    memory = peak_memory(spec, group)
     return memory.total - memory.runtime if memory else None
 
 
-def memory_by_kind(spec: JobSpec) -> Memory | None:
-    """What the fullest device holds at its peak."""
-    return max(by_pipeline_rank(spec).values(), key=lambda memory: memory.total, default=None)
+def peak_memory(spec: JobSpec, group: type[TrainParams]) -> Memory | None:
+    """Return what the fullest device holds at its peak."""
+    peaks = by_pipeline_rank(spec, group).values()
+    return max(peaks, key=lambda memory: memory.total, default=None)
 
 
-def needed_and_reserved_gb(spec: JobSpec) -> Iterator[tuple[float, float]]:
-    """Each possibly fullest rank's estimate, without and with the allocator's idle pools."""
-    return ((peak.total, peak.total + step.idle_at(peak)) for step, peak in _peaks(spec))
+def needed_and_reserved_gb(
+    spec: JobSpec, group: type[TrainParams]
+) -> Iterator[tuple[float, float]]:
+    """Yield each candidate for the fullest rank's estimate, without and with idle memory pools."""
+    return ((peak.total, peak.total + step.idle_at(peak)) for step, peak in _peaks(spec, group))
 
 
-def by_pipeline_rank(spec: JobSpec) -> dict[int, Memory]:
-    """The peak of each rank of the pipeline that may be the fullest. Without one, that is 0."""
-    return {step.pipeline_rank: peak for step, peak in _peaks(spec)}
+def by_pipeline_rank(spec: JobSpec, group: type[TrainParams]) -> dict[int, Memory]:
+    """Return the peak of each pipeline rank that may be the fullest. With no pipeline, rank 0."""
+    return {step.pipeline_rank: peak for step, peak in _peaks(spec, group)}
 
 
-def _peaks(spec: JobSpec) -> Iterator[tuple[StepMemory, Memory]]:
-    params = _training_params(spec)
+def _peaks(spec: JobSpec, group: type[TrainParams]) -> Iterator[tuple[StepMemory, Memory]]:
+    params = group.of(spec.params)
     shape = shape_of(spec)
-    if params is None or shape is None:
+    if shape is None:
         return
     layout = params.layout_at(spec.scale)
     on_gpu = spec.hardware.is_gpu
@@ -70,18 +72,14 @@ def _peaks(spec: JobSpec) -> Iterator[tuple[StepMemory, Memory]]:
 
 
 def shape_of(spec: JobSpec) -> Shape | None:
-    """The sizes of the model to train. None if its configuration is missing or lacks one."""
+    """Return the model's dimensions, or None if its configuration is missing or incomplete."""
     try:
         return Shape.of(spec.architecture) if spec.architecture else None
     except UserError:
         return None
 
 
-def _training_params(spec: JobSpec) -> TrainParams | None:
-    """A planned spec has the parameters of its group, which tell what kind of job it is."""
-    if TrainParams.__dataclass_fields__.keys() <= spec.params.keys():
-        if "tp_engine" in spec.params:
-            return PretrainParams.of(spec.params)
-        if "adapter" in spec.params:
-            return FinetuneParams.of(spec.params)
-    return None
+def layers_of(spec: JobSpec) -> int | None:
+    """Return the model's number of blocks, or None if its shape is unknown."""
+    shape = shape_of(spec)
+    return shape.layers if shape else None

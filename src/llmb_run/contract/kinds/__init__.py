@@ -1,1 +1,1 @@
-"""The kinds of workload, and resolving a job's parameters from its metadata."""
+"""The kinds of workload, their registry, and resolving a job's parameters from its metadata."""

@@ -4,76 +4,28 @@ The launcher and a train.py started by hand both do it here, so they cannot disa
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.contract.estimate.fitting import (
-    first_that_fits,
-    fits,
-    recomputation_problems,
-    with_largest_micro_batch,
-    with_params,
-    with_recomputation_counted,
-)
-from llmb_run.contract.estimate.layout_search import Option, can_choose_layout, ranked_layouts
-from llmb_run.contract.estimate.memory import shape_of
 from llmb_run.contract.hardware import ANY_GPU, Hardware, hardware_of
-from llmb_run.contract.kinds.model_source import (
-    why_no_estimate,
-    with_configured_model,
-    with_finetuned_model,
-)
+from llmb_run.contract.kinds.base import JobDraft, Resolved
+from llmb_run.contract.kinds.registry import KINDS, _load, kind_class
+from llmb_run.contract.kinds.registry import core_default as core_default
 from llmb_run.contract.model.config_file import Hub
 from llmb_run.contract.params.architecture import with_types
-from llmb_run.contract.params.base import (
-    AUTO,
-    RANDOM,
-    SYNTHETIC,
-    Param,
-    ParamGroup,
-    Problem,
-    is_unseen,
-)
-from llmb_run.contract.params.checks import CheckParams
+from llmb_run.contract.params.base import AUTO, MANUAL, RANDOM, SYNTHETIC, Param, Problem, is_unseen
 from llmb_run.contract.params.extra import extra_param
-from llmb_run.contract.params.finetune import FinetuneParams
-from llmb_run.contract.params.pretrain import MANUAL, PretrainParams
-from llmb_run.contract.params.ranks import RankParams
-from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.spec import JobSpec
 
-GROUPS: dict[str, type[RankParams]] = {"finetune": FinetuneParams, "pretrain": PretrainParams}
+GROUPS = {name: _load(path).params for name, path in KINDS.items()}
 
 _PROCESS_GROUP = Param("run.process_group", bool, True, "whether the ranks work together")
-_CORE_DEFAULTS = {
-    name: param.default for group in GROUPS.values() for name, param in group.declared().items()
-}
-
-
-def core_default(name: str) -> Any:
-    """The default of a core parameter, else None. A run from before it existed behaved so."""
-    return _CORE_DEFAULTS.get(name)
-
-
-def _group_of(metadata: Mapping[str, Any]) -> type[ParamGroup]:
-    written = (metadata.get("run") or {}).get("process_group")
-    if written is not None and not _PROCESS_GROUP.parse(written):
-        return CheckParams
-    return GROUPS.get(metadata["general"]["workload_type"], RankParams)
 
 
 def _no_hub(model: str, may_download: bool) -> None:
     return None
-
-
-@dataclass(frozen=True)
-class Resolved:
-    """A job's spec, and with layout=auto the layout that was chosen, then the runners-up."""
-
-    spec: JobSpec
-    layouts: Sequence[Option] = ()
 
 
 class ParamSchema:
@@ -85,17 +37,19 @@ class ParamSchema:
     def __init__(self, metadata: Mapping[str, Any], unseen_root: str | None = None) -> None:
         general = metadata["general"]
         self.key = f"{general['workload_type']}_{general['workload']}"
-        self.group = _group_of(metadata)
+        written = (metadata.get("run") or {}).get("process_group")
+        process_group = None if written is None else _PROCESS_GROUP.parse(written)
+        self.kind = kind_class(general["workload_type"], process_group)(metadata)
+        self.group = self.kind.params
         self.sizes: Mapping[str, Any] = metadata.get("sizes") or {}
         self.environment_params: Mapping[str, str] = metadata.get("environment_params") or {}
-        self.reads_conversations = bool(metadata.get("reads_conversations"))
         self._metadata = metadata
         self._unseen_root = unseen_root
         self._defaults: dict[tuple[str, str, str], dict[str, Any]] = {}
         self._architectures = {
             name: with_types((size or {}).get("architecture")) for name, size in self.sizes.items()
         }
-        self.params = self.group.declared()
+        self.params = self.kind.params.declared()
         for name, declaration in (metadata.get("extra_params") or {}).items():
             extra = extra_param(name, declaration)
             self.params[name] = replace(extra, default=extra.parse(extra.default, unseen_root))
@@ -128,7 +82,7 @@ class ParamSchema:
         """The core's defaults, then the workload's and the size's, each by dtype and device."""
         if (size, dtype, gpu_type) not in self._defaults:
             values = {name: declared.default for name, declared in self.params.items()}
-            for level in (self._metadata, self.sizes.get(size) or {}):
+            for level in (self._metadata, self._size(size)):
                 by_gpu = level.get("params_by_gpu") or {}
                 values |= self.parse(level.get("params") or {})
                 if hardware_of(gpu_type).is_gpu:
@@ -164,8 +118,8 @@ class ParamSchema:
         hardware = hardware or hardware_of(gpu_type)
         defaults = self.defaults(size, dtype, gpu_type)
         model = given.get("model", defaults.get("model"))
-        stand_in = (self.sizes.get(size) or {}).get("stand_in")
-        unresolved = JobSpec(
+        stand_in = self._size(size).get("stand_in")
+        default = JobSpec(
             workload=self.key,
             model_size=size,
             dtype=dtype,
@@ -177,21 +131,9 @@ class ParamSchema:
             gpu_vendor=hardware.vendor,
             device_memory_gb=hardware.memory_gb,
         )
-        if self.group is FinetuneParams:
-            unresolved = with_finetuned_model(unresolved, given, hub)
-        elif self.takes_config(size):
-            unresolved = with_configured_model(unresolved, given, hub)
-        plain = self._resolved(unresolved, given)
-        if not issubclass(self.group, TrainParams):
-            return Resolved(plain)
-        if self.group is PretrainParams and plain.params["layout"] == AUTO:
-            layouts = ranked_layouts(plain, given, hardware) if can_choose_layout(plain) else []
-            if layouts:
-                return Resolved(with_recomputation_counted(layouts[0].spec, given), layouts)
-        spec = self._fitted(unresolved, given) if self._can_fit(plain) else plain
-        if self.group is PretrainParams:
-            spec = with_params(spec, layout=MANUAL)
-        return Resolved(with_recomputation_counted(spec, given))
+        listed = self._size(size).get("gpu_layouts") if default.hardware.is_gpu else None
+        layouts = [layout for layout in map(self.parse, listed or []) if not layout.keys() & given]
+        return self.kind.resolve(JobDraft(default, given, hardware, hub, layouts))
 
     def defaults_fit(
         self, size: str, dtype: str, scale: int, gpu_type: str, hardware: Hardware
@@ -200,57 +142,35 @@ class ParamSchema:
         is_searched = self.defaults(size, dtype, gpu_type).get("layout") == AUTO
         # The search is slow, and the size's own layout mostly answers the question.
         tries: list[dict[str, Any]] = [{"layout": MANUAL}, {}] if is_searched else [{}]
-        return any(fits(self.spec(size, dtype, scale, gpu_type, each, hardware)) for each in tries)
+        specs = (self.spec(size, dtype, scale, gpu_type, given, hardware) for given in tries)
+        return any(map(self.kind.fits, specs))
 
     def takes_config(self, size: str) -> bool:
         """Whether the size has no architecture, and planning reads one from `model`."""
-        has_none = self._architectures.get(size) is None
-        return self.group is PretrainParams and "model" in self.params and has_none
+        return self.kind.takes_config(self.params, self._architectures.get(size))
 
     def problems(self, spec: JobSpec) -> list[Problem]:
         """What would make this job fail or mislead."""
-        params = self.group.of(spec.params)
-        found = [*params.problems(spec), *recomputation_problems(spec)]
+        found = self.kind.problems(spec)
         if not is_unseen(str(spec.params.get("dataset")), self._unseen_root):
-            found += params.dataset_problems()
+            found += self.kind.params.of(spec.params).dataset_problems()
         return found
 
     def warnings(self, spec: JobSpec, given: Mapping[str, Any]) -> list[str]:
         """What the user should know of a job that will run."""
-        found = list(self.group.of(spec.params).warnings(spec))
-        defaults = self.defaults(spec.model_size, spec.dtype, spec.gpu_type)
-        default_batch = defaults.get("global_batch_size")
-        batch = spec.params.get("global_batch_size")
-        batch_is_given = "global_batch_size" in given or "grad_accum" in given
-        if default_batch and batch != default_batch and not batch_is_given:
-            found.append(
-                f"its ranks cannot share {default_batch} sequences, so a step has {batch}."
-            )
-        count = given.get("recompute_layers", defaults.get("recompute_layers"))
-        is_auto = count == AUTO and "gradient_checkpointing" not in given
-        if is_auto and not self._can_fit(spec) and spec.hardware.is_gpu:
-            reason = "device_memory_gb is unknown"
-            if spec.device_memory_gb:
-                reason = "the defaults are not fitted to this model"
-            found.append(
-                f"{reason}, so every block is recomputed. If there is room, a lower "
-                "recompute_layers is faster."
-            )
-        if self.group is PretrainParams and given.get("layout") == AUTO != spec.params["layout"]:
-            reason = "needs FSDP2, and on a GPU device_memory_gb"
-            if can_choose_layout(spec):
-                reason = "found no layout that fits and keeps what you set"
-            found.append(f"layout=auto {reason}, so the size's own layout is used.")
-        if self.group is FinetuneParams and spec.hardware.memory_gb and not shape_of(spec):
-            found.append(why_no_estimate(spec))
-        return found
+        default = replace(
+            spec,
+            params=self.defaults(spec.model_size, spec.dtype, spec.gpu_type),
+            architecture=self._architectures.get(spec.model_size),
+        )
+        return self.kind.warnings(spec, default, given)
 
     def modules(self, spec: JobSpec) -> list[str]:
         """What the job will import: the core's libraries, and those under `modules`.
 
         One that has patterns there is needed only if a parameter matches its pattern.
         """
-        needed = self.group.of(spec.params).modules(spec)
+        needed = self.kind.params.of(spec.params).modules(spec)
         for module, patterns in (self._metadata.get("modules") or {}).items():
             if not patterns or any(
                 re.fullmatch(pattern, str(spec.params[name])) for name, pattern in patterns.items()
@@ -273,42 +193,8 @@ class ParamSchema:
             if self.params[name].path and value not in (RANDOM, SYNTHETIC) and name != in_the_spec
         }
 
-    def _resolved(self, spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
-        spec = replace(spec, params={**spec.params, **given})
-        return replace(spec, params={**spec.params, **self.group.derived(spec, given), **given})
-
-    def _can_fit(self, spec: JobSpec) -> bool:
-        """Whether the estimate is good enough to act on: only for the size's type of model.
-
-        Nor for another hub model, or the same request would change once that is cached.
-        """
-        if not (spec.device_memory_gb and spec.architecture and shape_of(spec)):
-            return False
-        if self.takes_config(spec.model_size):
-            return True
-        default_model = self.defaults(spec.model_size, spec.dtype, spec.gpu_type).get("model")
-        declared = self._architectures.get(spec.model_size) or {}
-        is_same_type = declared.get("model_type") == spec.architecture.get("model_type")
-        return is_same_type and self.downloads(spec).get("model") in (None, default_model)
-
-    def _fitted(self, unresolved: JobSpec, given: Mapping[str, Any]) -> JobSpec:
-        """The first of the size's layouts that is valid and fits, or else the plain defaults."""
-        size = self.sizes.get(unresolved.model_size) or {}
-        listed = size.get("gpu_layouts") if unresolved.hardware.is_gpu else None
-        layouts = [
-            self._resolved(with_params(unresolved, **layout), given)
-            for layout in map(self.parse, listed or [])
-            if not layout.keys() & given.keys()
-        ]
-        valid = [
-            spec for spec in layouts if all(problem.forceable for problem in self.problems(spec))
-        ]
-        spec = first_that_fits([*valid, self._resolved(unresolved, given)])
-        # A pipeline needs its micro-batches.
-        may_merge = spec.params["merge_micro_batches"] and spec.params.get("pp", 1) == 1
-        if may_merge and not given.keys() & {"batch_size", "grad_accum"}:
-            return with_largest_micro_batch(spec)
-        return spec
+    def _size(self, name: str) -> Mapping[str, Any]:
+        return self.sizes.get(name) or {}
 
     def _param(self, name: str) -> Param:
         if name not in self.params:

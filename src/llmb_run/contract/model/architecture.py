@@ -11,7 +11,7 @@ from typing import Any
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.files import Json
 from llmb_run.contract.model.config_keys import ConfigKeys
-from llmb_run.contract.model.shape import OWN_SPELLING, Shape
+from llmb_run.contract.model.shape import Shape
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt2")
 _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
@@ -116,7 +116,10 @@ class Architecture:
         architecture = _gpt(keys, shape) if shape.is_gpt else _llama(keys, shape, family)
         unknown = []
         for key in keys.unread():
-            if key in _NEUTRAL and config[key] not in (None, *_NEUTRAL[key]):
+            if key == "norm_eps":  # ignoring it would silently change the model
+                name = "layer_norm_epsilon" if shape.is_gpt else "rms_norm_eps"
+                keys.refuse(key, f"is not a key of transformers. Use {name}.")
+            elif key in _NEUTRAL and config[key] not in (None, *_NEUTRAL[key]):
                 keys.refuse(key, f"{_NOT_HONOURED} Remove it to train a plain {family}.")
             elif key not in _NEUTRAL and not INERT_KEY.fullmatch(str(key)):
                 unknown.append(str(key))
@@ -141,19 +144,17 @@ def _check_shape(keys: ConfigKeys, shape: Shape) -> None:
 
 
 def _gpt(keys: ConfigKeys, shape: Shape) -> Architecture:
-    is_own = OWN_SPELLING in keys
-    dropout = 0.0 if is_own else 0.1
-    activation = str(keys.value("activation_function", default="gelu" if is_own else "gelu_new"))
+    activation = str(keys.value("activation_function", default="gelu_new"))
     if activation not in _GELUS:
         keys.refuse("activation_function", f"{_NOT_HONOURED} Use {', '.join(_GELUS)}.")
     return Architecture(
         shape,
-        norm_eps=keys.number("layer_norm_epsilon", OWN_SPELLING, default=1e-5),
+        norm_eps=keys.number("layer_norm_epsilon", default=1e-5),
         initializer_range=keys.number("initializer_range", default=0.02),
         gelu=_GELUS.get(activation, "none"),
-        attention_dropout=keys.number("attn_pdrop", default=dropout, below=1),
-        residual_dropout=keys.number("resid_pdrop", default=dropout, below=1),
-        embedding_dropout=keys.number("embd_pdrop", default=dropout, below=1),
+        attention_dropout=keys.number("attn_pdrop", default=0.1, below=1),
+        residual_dropout=keys.number("resid_pdrop", default=0.1, below=1),
+        embedding_dropout=keys.number("embd_pdrop", default=0.1, below=1),
         positions=shape.positions,
     )
 
@@ -168,7 +169,7 @@ def _llama(keys: ConfigKeys, shape: Shape, family: str) -> Architecture:
     positions = keys.count("max_position_embeddings", default=0, most=2**31)
     return Architecture(
         shape,
-        norm_eps=keys.number("rms_norm_eps", OWN_SPELLING, default=1e-5 if is_mixtral else 1e-6),
+        norm_eps=keys.number("rms_norm_eps", default=1e-5 if is_mixtral else 1e-6),
         initializer_range=keys.number("initializer_range", default=0.02),
         rope=_rope(keys, 1e6 if is_mixtral else 1e4, positions),
         attention_dropout=keys.number("attention_dropout", default=0.0, below=1),
@@ -187,7 +188,7 @@ def _window(keys: ConfigKeys, shape: Shape, family: str) -> int:
         return 0
     if family == "llama":
         return 0
-    has_default = "sliding_window" not in keys and OWN_SPELLING not in keys and family != "mixtral"
+    has_default = "sliding_window" not in keys and family != "mixtral"
     window = keys.count("sliding_window", default=4096 if has_default else 0, most=2**31)
     if "qwen" not in family:
         return window

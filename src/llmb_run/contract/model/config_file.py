@@ -12,6 +12,9 @@ from llmb_run.contract.files import Json
 from llmb_run.contract.model.architecture import INERT_KEY, Architecture
 from llmb_run.contract.text import read_text
 
+# The parameter that records `config_hash` of a model that the user names.
+HASH_PARAM = "model_hash"
+
 # Gives the text of a hub model's config.json from the cache. If it is not there, that is None,
 # unless the second argument allows a download.
 Hub = Callable[[str, bool], str | None]
@@ -28,7 +31,7 @@ def config_to_train(model: str, hub: Hub) -> Json:
     return {key: value for key, value in config.items() if not INERT_KEY.fullmatch(key)}
 
 
-def config_at_hand(model: str, hub: Hub) -> Json | None:
+def local_config(model: str, hub: Hub) -> Json | None:
     """The configuration of a fine-tune's model, if it can be read without a download."""
     with suppress(UserError):  # the job says what is wrong with the model
         return _parsed(*_text(model, hub, may_download=False))

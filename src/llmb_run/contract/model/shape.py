@@ -6,8 +6,6 @@ from llmb_run.contract.files import Json
 from llmb_run.contract.model.config_keys import ConfigKeys
 from llmb_run.contract.model.flops import ModelCost
 
-# A key of ours, not transformers'. With it, absent keys default as in the first release.
-OWN_SPELLING = "norm_eps"
 _MAX_LAYERS = 1024
 _MAX_EXPERTS = 4096
 # transformers' defaults, where they are not as many as the heads.
@@ -57,8 +55,7 @@ class Shape:
         if family == "gpt2":
             return _gpt(keys, vocabulary)
         heads = keys.count("num_attention_heads")
-        takes_default = "num_key_value_heads" not in keys and OWN_SPELLING not in keys
-        kv_heads = _KV_HEADS.get(family, heads) if takes_default else heads
+        kv_heads = heads if "num_key_value_heads" in keys else _KV_HEADS.get(family, heads)
         has_biases = family not in ("mistral", "mixtral", "qwen2") and keys.flag("attention_bias")
         is_qwen_mixture = family == "qwen3_moe"
         shape = cls(
@@ -177,17 +174,16 @@ class Shape:
 
 
 def _gpt(keys: ConfigKeys, vocabulary: int) -> Shape:
-    is_own = OWN_SPELLING in keys
     hidden = keys.count("n_embd", "hidden_size")
     heads = keys.count("n_head", "num_attention_heads")
     return Shape(
         layers=keys.count("n_layer", "num_hidden_layers", most=_MAX_LAYERS),
         hidden=hidden,
         heads=heads,
-        kv_heads=keys.count("num_key_value_heads", default=heads) if is_own else heads,
+        kv_heads=heads,
         mlp=keys.count("n_inner", "intermediate_size", default=4 * hidden),
         vocabulary=vocabulary,
-        tied=keys.flag("tie_word_embeddings", default=not is_own),
+        tied=keys.flag("tie_word_embeddings", default=True),
         positions=keys.count("n_positions", "max_position_embeddings", default=1024),
         qkv_bias=True,
         out_bias=True,

@@ -16,6 +16,7 @@ from llmb_run.contract.secrets.masking import masked_value
 RANDOM = "random"
 SYNTHETIC = "synthetic"
 AUTO = "auto"
+MANUAL = "manual"
 
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".pgn", ".csv", ".tsv", ".txt", ".gz")
 
@@ -37,8 +38,8 @@ class Param:
     path: bool = False
     # False when the value cannot change a run's speed, so runs that differ in it compare.
     changes_work: bool = True
-    # A number that may also be `auto`, which planning turns into one.
-    auto: bool = False
+    # Words that a numeric parameter also accepts, such as `auto`.
+    keywords: tuple[str, ...] = ()
 
     def parse(self, value: object, unseen_root: str | None = None) -> Any:
         """Check a value, as text or already typed, and return it with this parameter's type.
@@ -52,8 +53,8 @@ class Param:
             if (flag := parse_boolean(text, digits=True)) is None:
                 raise self._refusal(text, "true or false")
             return flag
-        if self.auto and text.lower() == AUTO:
-            return AUTO
+        if text.lower() in self.keywords:
+            return text.lower()
         if self.type is not str:
             number = self._number(text)
             if self.choices:
@@ -81,7 +82,7 @@ class Param:
             number = math.nan
         if isinstance(number, float) and not math.isfinite(number):
             expected = "a whole number" if self.type is int else "a number"
-            raise self._refusal(text, f"{expected} or {AUTO}" if self.auto else expected)
+            raise self._refusal(text, " or ".join([expected, *self.keywords]))
         if self.minimum is not None and number < self.minimum:
             raise self._refusal(text, f"at least {self.minimum:g}")
         if self.maximum is not None and number > self.maximum:

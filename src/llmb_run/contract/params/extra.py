@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.contract.params.base import Param
+from llmb_run.contract.params.base import AUTO, Param
 from llmb_run.contract.text import as_list
 
 _TYPES: dict[str, type] = {"int": int, "float": float, "bool": bool, "str": str}
@@ -36,6 +36,8 @@ def extra_param(name: str, declaration: Any) -> Param:
         for key, rule_type in _RULE_TYPES.items()
         if declaration.get(key) is not None
     }
+    if rules.pop("auto", False):
+        rules["keywords"] = (AUTO,)
     value_type = _TYPES[declaration["type"]]
     declared = Param(name, value_type, declaration["default"], declaration["help"] or "", **rules)
     choices = as_list(declaration.get("choices") or [])

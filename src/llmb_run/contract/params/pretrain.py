@@ -14,12 +14,12 @@ from llmb_run.contract.model.layout import Layout
 from llmb_run.contract.model.shape import Shape
 from llmb_run.contract.params import splitting
 from llmb_run.contract.params.base import AUTO, RANDOM, SYNTHETIC, Problem, param
+from llmb_run.contract.params.base import MANUAL as MANUAL
 from llmb_run.contract.params.finetune import FP8_MULTIPLE
 from llmb_run.contract.params.multiples import divisors, nearest, nearest_multiples
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.spec import JobSpec
 
-MANUAL = "manual"
 # A grouped matmul needs rows of a multiple of 16 bytes.
 _GROUPED_MULTIPLE = 8
 _NEEDS_FSDP2 = "needs strategy=fsdp2 and tp_engine=dtensor, over NCCL or gloo."

@@ -7,7 +7,8 @@ from typing import Any
 
 from llmb_run.contract.hardware import AWS
 from llmb_run.contract.model.layout import Layout
-from llmb_run.contract.params.base import SYNTHETIC, Problem, param
+from llmb_run.contract.model.recomputation import ALL
+from llmb_run.contract.params.base import AUTO, SYNTHETIC, Problem, param
 from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.records.spec import JobSpec
 
@@ -57,9 +58,12 @@ class TrainParams(RankParams):
     master_weights: bool = param(True, "keep trained weights and optimizer state in fp32")
     disable_amp: bool = param(False, "compute in fp32, FP8 layers apart")
     amp_precision_mode: str = param("bf16", "AMP's dtype around FP8", choices=("bf16", "fp16"))
-    gradient_checkpointing: bool = param(False, "recompute every block to save memory")
-    recompute_layers: int = param(
-        0, "blocks to recompute; auto: as few as memory allows", minimum=0, auto=True
+    gradient_checkpointing: bool = param(False, "the same as recompute_layers=all")
+    recompute_layers: int | str = param(
+        0,
+        "blocks to recompute in the backward pass, or all; auto uses as few as memory allows",
+        minimum=0,
+        keywords=(AUTO, ALL),
     )
     compile: bool = param(False, "torch.compile each block")
     checkpoint_interval: int = param(
@@ -80,11 +84,6 @@ class TrainParams(RankParams):
             changed["timing_warmup_steps"] = params.max_steps // 2
         if spec.dtype == "fp16":
             changed["master_weights"] = True
-        # Of the two ways to set recomputation, the one that the user chose overrules the other.
-        if "gradient_checkpointing" in given:
-            changed["recompute_layers"] = 0
-        elif "recompute_layers" in given:
-            changed["gradient_checkpointing"] = False
         return changed
 
     def layout_at(self, scale: int) -> Layout:
@@ -118,7 +117,7 @@ class TrainParams(RankParams):
 
     def recomputed(self, layers: int) -> int:
         """How many of a model's blocks are computed again in the backward pass."""
-        return layers if self.gradient_checkpointing else min(self.recompute_layers, layers)
+        return layers if self.recompute_layers == ALL else min(int(self.recompute_layers), layers)
 
     def compute_dtype(self, dtype: str) -> str:
         """The dtype of everything but FP8 layers."""

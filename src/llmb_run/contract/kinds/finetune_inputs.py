@@ -5,17 +5,15 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.dataset.conversation import Conversation, PlainText
 from llmb_run.contract.dataset.files import GAMES, check_format, choose_files, is_parquet, text_rows
-from llmb_run.contract.dataset.folders import FileChoice
 from llmb_run.contract.dataset.layouts import read_conversation
 from llmb_run.contract.dataset.rows import BadRow, Row
 from llmb_run.contract.dataset.tally import RowCounts
 from llmb_run.contract.dataset.vocabulary import RESIZE, Excess, beyond_vocabulary, excess_tokens
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.kinds.base import InputReport
 from llmb_run.contract.records.spec import JobSpec
 
 # Reading stops after so many rows, if one of them is usable, and in any case after so long.
@@ -37,31 +35,20 @@ class Inputs:
     row_limit: int | None
 
     @classmethod
-    def of(cls, recipe: Recipe, spec: JobSpec) -> "Inputs":
+    def of(cls, spec: JobSpec, reads_conversations: bool, is_bundled: bool) -> "Inputs":
         """The inputs of a fine-tune. A data set that only its own code understands is left out."""
         params = spec.params
-        reads_conversations = recipe.schema.reads_conversations
         limit = params["max_examples"]
         return cls(
             model=_local(params["model"]),
-            dataset=_local(params["dataset"]) if reads_conversations or recipe.bundled else None,
+            dataset=_local(params["dataset"]) if reads_conversations or is_bundled else None,
             reads_conversations=reads_conversations,
             plain_prompts=params["prompt_completion"] == "plain",
             row_limit=limit + int(params.get("eval_examples", 0)) if limit else None,
         )
 
 
-class Checked(NamedTuple):
-    """What the check of the inputs found."""
-
-    # The reasons why the job would fail.
-    refusals: list[str]
-    warnings: list[str]
-    # If the data set is a folder.
-    files: FileChoice | None
-
-
-def check_inputs(inputs: Inputs) -> Checked:
+def check_inputs(inputs: Inputs) -> InputReport:
     """Check the model's tokenizer, choose the data files, and read their first rows."""
     refusals: list[str] = []
     warnings: list[str] = []
@@ -84,7 +71,7 @@ def check_inputs(inputs: Inputs) -> Checked:
                 check_format(files[0])
         except UserError as error:
             refusals += error.problems
-    return Checked(refusals, warnings, choice)
+    return InputReport(refusals, warnings, choice)
 
 
 def _local(value: str) -> Path | None:
