@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 
 import pytest
 
@@ -23,7 +24,7 @@ def nodes_in(*names):
 
 
 @pytest.mark.slow
-def test_results_and_workflows_pass_no_untyped_dict():
+def test_features_pass_no_untyped_dict():
     signatures = {
         f"{path}:{node.lineno}": f"{ast.unparse(node.args)} -> {ast.unparse(node.returns)}"
         for path, node in nodes_in(*FEATURES, "api")
@@ -34,7 +35,7 @@ def test_results_and_workflows_pass_no_untyped_dict():
 
 
 @pytest.mark.slow
-def test_workflows_neither_print_nor_exit():
+def test_features_neither_print_nor_exit():
     found = [
         f"{path}:{node.lineno}"
         for path, node in nodes_in(*FEATURES, "api", "planning", "runs")
@@ -45,7 +46,7 @@ def test_workflows_neither_print_nor_exit():
 
 
 @pytest.mark.slow
-def test_only_launch_and_the_config_model_branch_on_a_scheduler():
+def test_only_the_schedulers_branch_on_a_schedulers_name():
     others = [path.name for path in PACKAGE.iterdir() if path.suffix == ".py" or path.is_dir()]
     found = []
     for path, node in nodes_in(*(name for name in others if name != "schedulers")):
@@ -56,8 +57,36 @@ def test_only_launch_and_the_config_model_branch_on_a_scheduler():
     assert found == []
 
 
+def test_no_folder_has_more_than_18_modules():
+    counts = Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert {str(folder): count for folder, count in counts.items() if count > 18} == {}
+
+
+@pytest.mark.slow
+def test_a_class_name_has_one_meaning():
+    names = Counter(
+        node.name.lstrip("_")
+        for _, module in nodes_in(".")
+        if isinstance(module, ast.Module)
+        for node in module.body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert len(names) > 300 and [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_architecture_page_names_only_paths_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`([a-z_]+/[\w/]*(?:\.py)?)`", page)
+    assert len(paths) > 30
+    assert [
+        path for path in paths if not (PACKAGE / path).exists() and not (ROOT / path).exists()
+    ] == []
+
+
 @pytest.mark.parametrize("folder", ["", "schedulers", "train", "cli", "contract"])
 def test_the_architecture_page_names_every_package(folder):
     page = (ROOT / "docs/architecture.md").read_text()
     packages = [path.parent.name for path in (PACKAGE / folder).glob("*/__init__.py")]
-    assert packages and [name for name in packages if f"`{name}`" not in page] == []
+    assert (
+        packages and [name for name in packages if not re.search(rf"`(\w+/)?{name}/?`", page)] == []
+    )
