@@ -8,7 +8,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -16,15 +15,13 @@ from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
     set_state_dict,
 )
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, read_json, write_json
 from llmb_run.contract.kinds.model_source import HASH_PARAM
 from llmb_run.train.optimizer import Optimizer
-from llmb_run.train.parallel.collective_tp import split_of
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.session import Session
 
@@ -52,7 +49,7 @@ class Checkpoints:
         draft = self._folder / "incomplete"
         self._world.on_rank0(lambda: shutil.rmtree(draft, ignore_errors=True))
         try:
-            state = _stored_part(self._state())
+            state, _ = self._state()
             dcp.save(state, checkpoint_id=draft, process_group=self._world.checkpoint_group)
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
@@ -75,17 +72,13 @@ class Checkpoints:
                     f"{latest} was written with {name} {stored}, and this run has {value}. "
                     "Make them equal, or use another output directory."
                 )
-        state = self._state()
+        state, groups = self._state()
         try:
-            dcp.load(
-                _stored_part(state),
-                checkpoint_id=latest,
-                process_group=self._world.checkpoint_group,
-            )
+            dcp.load(state, checkpoint_id=latest, process_group=self._world.checkpoint_group)
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise UserError(f"Cannot load {latest}: {cause!r}. Remove it to start again.") from None
-        self._load_state(state)
+        self._load_state(state, groups)
         self._optimizer.scaler.load_state_dict(progress["scaler"])
         self._session.say(f"Continuing after step {progress['step']}, from {latest}.")
         return int(progress["step"])
@@ -123,42 +116,39 @@ class Checkpoints:
         for folder in older:
             shutil.rmtree(folder)
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> tuple[dict[str, Any], Any]:
+        """Return the state to store, and the optimizer's parameter groups, which are not stored.
+
+        The groups follow from the run's parameters, and differ between the ranks of a pipeline.
+        """
         parallel = self._parallel
+        optimizer: Any
         model, optimizer = get_state_dict(
             parallel.model, self._optimizer.adamw, options=_TRAINED_ONLY
         )
-        state = {"model": _without_extra_state(model), "optimizer": optimizer}
-        if parallel.collectives:
-            state["model"] = _as_shards(parallel, state["model"])
-            moments = optimizer["state"]
-            assert isinstance(moments, dict)
-            optimizer["state"] = {
-                name: _as_shards(parallel, values, name) for name, values in moments.items()
-            }
-        return state
+        weights = parallel.to_checkpoint(_without_extra_state(model))
+        moments = {
+            name: parallel.to_checkpoint(values, name)
+            for name, values in optimizer["state"].items()
+        }
+        return {"model": weights, "optimizer": {"state": moments}}, optimizer["param_groups"]
 
-    def _load_state(self, state: dict[str, Any]) -> None:
-        if self._parallel.collectives:
-            moments = state["optimizer"]["state"]
-            for values in (state["model"], *moments.values()):
-                for name, value in values.items():
-                    if isinstance(value, DTensor):
-                        values[name] = value.to_local()
+    def _load_state(self, state: dict[str, Any], groups: Any) -> None:
+        parallel = self._parallel
+        stored = state["optimizer"]["state"]
+        moments = {name: parallel.from_checkpoint(values) for name, values in stored.items()}
         set_state_dict(
-            self._parallel.model,
+            parallel.model,
             self._optimizer.adamw,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
+            model_state_dict=parallel.from_checkpoint(state["model"]),
+            optim_state_dict={"state": moments, "param_groups": groups},
             options=_TRAINED_ONLY,
         )
 
 
 def save_sharded(parallel: ParallelModel, folder: Path) -> None:
     """Save the weights alone, each rank writing its shards."""
-    weights = _without_extra_state(get_model_state_dict(parallel.model))
-    if parallel.collectives:
-        weights = _as_shards(parallel, weights)
+    weights = parallel.to_checkpoint(_without_extra_state(get_model_state_dict(parallel.model)))
     dcp.save(
         {"model": weights}, checkpoint_id=folder, process_group=parallel.world.checkpoint_group
     )
@@ -186,33 +176,6 @@ def gather_trained(parallel: ParallelModel) -> dict[str, Any]:
     return trained
 
 
-def _stored_part(state: dict[str, Any]) -> dict[str, Any]:
-    """Without the optimizer's groups, which differ between a pipeline's ranks under the same key.
-
-    They follow from the parameters anyway.
-    """
-    return {"model": state["model"], "optimizer": {"state": state["optimizer"]["state"]}}
-
-
 def _without_extra_state(state: dict[str, Any]) -> dict[str, Any]:
     # Transformer Engine adds an entry to each layer, which our stateless recipe leaves empty.
     return {name: value for name, value in state.items() if not name.endswith("_extra_state")}
-
-
-def _as_shards(
-    parallel: ParallelModel, values: Any, parameter_name: str | None = None
-) -> dict[str, Any]:
-    """Wrap tensors that plain collectives split as DTensors, which a checkpoint can reshard.
-
-    `values` are weights by name, or the optimizer's state for the weight `parameter_name`.
-    """
-    grid = torch.arange(parallel.world.size).view(-1, parallel.layout.tp)
-    mesh = DeviceMesh("cpu", grid, _init_backend=False)
-    parameters = dict(parallel.model.named_parameters())
-    shards = {}
-    for name, value in values.items():
-        split = split_of(parameters[parameter_name or name])
-        shards[name] = value.cpu()
-        if split and value.dim() > 0:
-            shards[name] = DTensor.from_local(shards[name], mesh, [Replicate(), Shard(split.dim)])
-    return shards

@@ -111,7 +111,7 @@ def train(task: Task) -> int:
         return step.pinned() if world.device.type == "cuda" else step
 
     with ExitStack() as stack:
-        log = stack.enter_context(StepLog(session, params, first, task.max_steps))
+        log = stack.enter_context(closing(StepLog(session, params, first, task.max_steps)))
         stack.enter_context(_manual_garbage_collection())
         timer = stack.enter_context(closing(StepTimer(session, parallel)))
         loader = stack.enter_context(ThreadPoolExecutor(1))

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.train.parallel.model import ParallelModel
+from llmb_run.train.parallel.plan import local_shard
 
 
 class Optimizer:
@@ -66,9 +66,8 @@ class Optimizer:
         max_norm = self._parallel.params.max_grad_norm
         by_copies: dict[int, list[torch.Tensor]] = {}
         for parameter, copies in self._copies.items():
-            if (gradient := parameter.grad) is not None:
-                local = gradient.to_local() if isinstance(gradient, DTensor) else gradient
-                by_copies.setdefault(copies, []).append(local)
+            if parameter.grad is not None:
+                by_copies.setdefault(copies, []).append(local_shard(parameter.grad))
         squared = torch.zeros((), device=world.device)
         for copies, gradients in by_copies.items():
             norms = torch._foreach_norm(gradients, dtype=torch.float32)

@@ -20,10 +20,7 @@ class StepLog:
 
             self._tensorboard = SummaryWriter(session.run_dir / "tensorboard", purge_step=first)
 
-    def __enter__(self) -> "StepLog":
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         if self._tensorboard:
             self._tensorboard.close()
 

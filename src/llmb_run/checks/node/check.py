@@ -4,6 +4,7 @@ import os
 import platform
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -39,7 +40,7 @@ class NodeCheck(Check):
         session = self.session
         kind = "cpu" if spec.gpu_type == CPU else "cuda"
         self._count = spec.scale // session.node_count
-        self._wrong: dict[tuple[str, str], int] = {}
+        self._wrong = Counter[tuple[str, str]]()
         makers = {
             f"{kind}:{index}": partial(DeviceTests, spec.gpu_type, index)
             for index in range(self._count)
@@ -161,9 +162,7 @@ class NodeCheck(Check):
 
     def _count_wrong(self, name: str, activity: str, outcome: Outcome) -> None:
         if outcome.wrong_answers:
-            self._wrong[name, activity] = (
-                self._wrong.get((name, activity), 0) + outcome.wrong_answers
-            )
+            self._wrong[name, activity] += outcome.wrong_answers
 
     def _report(self, check: str, results: _Results, **labels: str | int) -> None:
         unit = CRITERIA[check].unit

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from llmb_run.checks.node.ports import increases
 from llmb_run.contract.records.measurement import Reporter, Severity
 from llmb_run.contract.records.observations import NVML, UNREAD
 
@@ -129,7 +130,7 @@ class GpuHealth:
         counters = self._counters(name)
         if count := counters.get(_UNCORRECTED):
             self._flag(name, "ecc", f"{count:,} {_UNCORRECTED} since its last reset", _REPLACE)
-        for subject, rise in _rises(self._first_counters[name], counters).items():
+        for subject, rise in increases(self._first_counters[name], counters).items():
             if rise > _ALLOWED_RISES.get(subject, rise):
                 text = f"{rise:,} {subject} during the test"
                 self._flag(name, "gpu_errors", text, "Watch it under a burn-in.", "warn")
@@ -187,7 +188,7 @@ class GpuHealth:
             if subject in values:
                 pcie[subject] = max(*values[subject], pcie.get(subject, 0))
         if samples.counters_before:
-            rises = _rises(samples.counters_before, self._counters(name))
+            rises = increases(samples.counters_before, self._counters(name))
             texts = (f"{rise:,} {subject}" for subject, rise in rises.items())
             facts["new errors"] = " and ".join(texts) or "none"
         return facts
@@ -240,11 +241,3 @@ class GpuHealth:
     ) -> None:
         message = f"{self._reporter.node} {name}: {text}."
         self._reporter.flag(check, message, severity=severity, part="device", action=action)
-
-
-def _rises(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:
-    return {
-        subject: count - before[subject]
-        for subject, count in after.items()
-        if count > before.get(subject, count)
-    }

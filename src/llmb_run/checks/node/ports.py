@@ -96,15 +96,16 @@ def flag_states(ports: Sequence[Port], reporter: Reporter) -> None:
 def new_errors(before: Sequence[Port], after: Sequence[Port]) -> dict[str, dict[str, int]]:
     """By port, the counters that have risen, and by how much."""
     earlier = {port.name: port.counters for port in before}
-    rises = {}
-    for port in after:
-        old = earlier.get(port.name, port.counters)
-        rises[port.name] = {
-            name: count - old[name]
-            for name, count in port.counters.items()
-            if count > old.get(name, count)
-        }
-    return rises
+    return {port.name: increases(earlier.get(port.name, {}), port.counters) for port in after}
+
+
+def increases(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:
+    """Return how much each counter has risen, for those that have."""
+    return {
+        name: count - before[name]
+        for name, count in after.items()
+        if count > before.get(name, count)
+    }
 
 
 def flag_new_errors(rises: Mapping[str, Mapping[str, int]], reporter: Reporter) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from llmb_run.contract.dataset.tally import RowCounts
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import Json, atomic_folder, read_json, write_json
+from llmb_run.contract.files import atomic_folder, read_json, write_json
 from llmb_run.train.rows import BadRow, Row
 
 SCHEMA_VERSION = 1
@@ -30,20 +30,13 @@ def write_examples(
     folder: Path, rows: Iterable[Row], encode: Callable[[Row], Example], seq_len: int
 ) -> None:
     """Encode the rows into a new folder, which appears whole or not at all."""
-    with atomic_folder(folder) as draft:
-        report = _write(draft, rows, encode, seq_len)
-        write_json(draft / "report.json", {"schema_version": SCHEMA_VERSION, **report})
-
-
-def _write(
-    folder: Path, rows: Iterable[Row], encode: Callable[[Row], Example], seq_len: int
-) -> Json:
     start = truncated = 0
     tally = RowCounts()
     with (
-        (folder / "tokens").open("wb") as tokens,
-        (folder / "supervised").open("wb") as supervised,
-        (folder / "index").open("wb") as index,
+        atomic_folder(folder) as draft,
+        (draft / "tokens").open("wb") as tokens,
+        (draft / "supervised").open("wb") as supervised,
+        (draft / "index").open("wb") as index,
     ):
         for row in rows:
             try:
@@ -59,15 +52,17 @@ def _write(
             tally.use(row, example.warnings)
             if len(example.tokens) > seq_len:
                 truncated += 1
-    if not tally.used:
-        raise UserError(f"The data set has no usable row. {tally.why_none_is_usable()}")
-    return {
-        "examples": tally.used,
-        "skipped": tally.skipped,
-        "truncated": truncated,
-        "faults": tally.faults,
-        "warnings": tally.warnings,
-    }
+        if not tally.used:
+            raise UserError(f"The data set has no usable row. {tally.why_none_is_usable()}")
+        report = {
+            "schema_version": SCHEMA_VERSION,
+            "examples": tally.used,
+            "skipped": tally.skipped,
+            "truncated": truncated,
+            "faults": tally.faults,
+            "warnings": tally.warnings,
+        }
+        write_json(draft / "report.json", report)
 
 
 def _loss_mask(example: Example, seq_len: int) -> list[bool]:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from llmb_run.contract.model.shape import Shape
 from llmb_run.train.models.grouped_matmul import Counted, Grouping, Interleaved, Sorted
 from llmb_run.train.models.permutation import Permutation
 from llmb_run.train.parallel.all_to_all import start_all_to_all
+from llmb_run.train.parallel.plan import local_shard
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -35,9 +35,6 @@ class StackedMatrices(nn.Module):
     def __init__(self, experts: int, inputs: int, outputs: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(experts * outputs, inputs))
-
-    def local(self) -> Tensor:
-        return self.weight.to_local() if isinstance(self.weight, DTensor) else self.weight
 
 
 @dataclass(frozen=True)
@@ -66,15 +63,14 @@ class Experts(nn.Module):
         self.on_computed: Callable[[], None] = lambda: None
         # The ranks over which the experts are spread. None where this one has them all.
         self.group: dist.ProcessGroup | None = None
-        self._count = shape.experts
+        self.ranks = 1
+        self.local_count = shape.experts
 
-    @property
-    def ranks(self) -> int:
-        return self.group.size() if self.group else 1
-
-    @property
-    def local_count(self) -> int:
-        return self._count // self.ranks
+    def spread_over(self, group: dist.ProcessGroup) -> None:
+        """Record that each rank of this group holds an equal share of the experts."""
+        self.group = group
+        self.ranks = group.size()
+        self.local_count //= self.ranks
 
     def forward(self, *parts: Tensor, counts: Tensor | None) -> tuple[Tensor, ...]:
         """Each part's outputs, in the order of its rows.
@@ -86,7 +82,7 @@ class Experts(nn.Module):
             loads = [_Load(Interleaved(self.local_count))] * len(parts)
         else:
             loads = self._loads(counts, parts[0])
-        weights = (self.gate.local(), self.up.local(), self.out.local())
+        weights = [local_shard(matrices.weight) for matrices in (self.gate, self.up, self.out)]
         outputs: tuple[Tensor, ...] = _Passes.apply(self, loads, *weights, *parts)
         return outputs
 

@@ -19,6 +19,7 @@ from torchao.float8.float8_training_tensor import Float8TrainingTensor, GemmInpu
 from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 
 from llmb_run.train.parallel.compiling import compiled
+from llmb_run.train.parallel.plan import local_shard
 
 # A weight in FP8 by rows and by columns, since each pass needs one of them, and its scale.
 Cast = tuple[Tensor, Tensor, Tensor]
@@ -50,7 +51,7 @@ def _cast_if_due(layers: Sequence[Any], cast: Callable[..., list[Cast]], *_: Any
         return
     weights = [layer.weight for layer in layers]
     split = [weight for weight in weights if isinstance(weight, DTensor)]
-    local = [weight.to_local() if isinstance(weight, DTensor) else weight for weight in weights]
+    local = [local_shard(weight) for weight in weights]
     maxima = torch.stack(torch._foreach_norm(local, math.inf))
     if split:
         dist.all_reduce(maxima, dist.ReduceOp.MAX, split[0].device_mesh.get_group())

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
@@ -29,12 +28,6 @@ class Mixture(nn.Module):
         self._active = shape.active_experts
         self._is_balanced = is_balanced
         self._normalises = architecture.normalises_routing
-        self._ranks = 1
-
-    def spread_over(self, group: dist.ProcessGroup) -> None:
-        """Say that each of these ranks has its own share of the experts."""
-        self.experts.group = group
-        self._ranks = group.size()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weights, parts, orders, counts = self.dispatch(x)
@@ -53,10 +46,10 @@ class Mixture(nn.Module):
         rounds = chosen.numel() // self._count
         # Two halves, so that one's all-to-all overlaps the other's matmuls.
         can_halve = len(tokens) % 2 == 0 and not (is_even and rounds % 2)
-        pieces = 2 if self._ranks > 1 and can_halve else 1
+        pieces = 2 if self.experts.ranks > 1 and can_halve else 1
         counts = None
         if is_even:
-            sizes = (rounds // pieces, self._ranks, self._count // self._ranks)
+            sizes = (rounds // pieces, self.experts.ranks, self.experts.local_count)
             orders = [Permutation.transposing(*sizes, x.device)] * pieces
         else:
             choices = chosen.view(pieces, -1)

@@ -1,7 +1,6 @@
 """A process group on mpi4py, for the torch builds that have no MPI backend."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -138,20 +137,14 @@ class MpiGroup(dist.ProcessGroup):
 def _buffers(tensor: torch.Tensor, on_device: bool) -> Iterator[MPI.buffer]:
     """The tensor's memory in pieces. What MPI writes into them ends up in the tensor."""
     direct = tensor.is_cuda and on_device and is_cuda_aware(MPI.__file__)
-    with _contiguous(tensor) as dense:
-        for piece in _bytes(dense).split(DEVICE_PIECE_BYTES if direct else HOST_PIECE_BYTES):
-            staged = piece if direct else piece.cpu()
-            if direct:  # MPI knows nothing of CUDA's streams
-                torch.cuda.current_stream().synchronize()
-            yield MPI.buffer.fromaddress(staged.data_ptr(), len(staged))
-            if staged is not piece:
-                piece.copy_(staged)
-
-
-@contextmanager
-def _contiguous(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     dense = tensor.contiguous()
-    yield dense
+    for piece in _bytes(dense).split(DEVICE_PIECE_BYTES if direct else HOST_PIECE_BYTES):
+        staged = piece if direct else piece.cpu()
+        if direct:  # MPI is not aware of CUDA streams
+            torch.cuda.current_stream().synchronize()
+        yield MPI.buffer.fromaddress(staged.data_ptr(), len(staged))
+        if staged is not piece:
+            piece.copy_(staged)
     if dense is not tensor:
         tensor.copy_(dense)
 

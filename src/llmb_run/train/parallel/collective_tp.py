@@ -1,5 +1,6 @@
 """Tensor, sequence and loss parallelism by plain collectives, for XLA, which has no DTensor."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import functional
 
 from llmb_run.train.parallel.mesh import group_of_rank
-from llmb_run.train.parallel.plan import Plan, local_ids, planned
+from llmb_run.train.parallel.model import ParallelModel
+from llmb_run.train.parallel.plan import Plan, embed_in_shard, local_ids, local_shard, planned
 from llmb_run.train.world import World
 
 
@@ -53,7 +57,7 @@ def apply_plan(model: nn.Module, plan: Plan, groups: Groups) -> None:
         return
     for module, style in planned(model, plan):
         if style == "gather":
-            module.register_forward_pre_hook(lambda _, args: (_AllGather.apply(args[0], groups),))
+            module.register_forward_pre_hook(lambda _, args: (_gather(args[0], groups),))
         elif style == "column":
             _split(module, groups, weight=0, bias=0)
         elif style == "row":
@@ -65,15 +69,40 @@ def apply_plan(model: nn.Module, plan: Plan, groups: Groups) -> None:
     model.cross_entropy = partial(_cross_entropy, groups)  # type: ignore[assignment]
 
 
-def reduce_gradients(model: nn.Module, groups: Groups) -> None:
-    """Complete the step's gradients within the tensor-parallel group, and average over replicas."""
-    for parameter in model.parameters():
-        assert parameter.grad is not None
-        # An unsplit parameter has seen only this rank's slice of the sequence.
-        if groups.tensor and not split_of(parameter):
-            dist.all_reduce(parameter.grad, group=groups.tensor)
-        if groups.data:
-            dist.all_reduce(parameter.grad.div_(groups.data.size()), group=groups.data)
+@dataclass(kw_only=True)
+class CollectiveModel(ParallelModel):
+    """A model that `apply_plan` has split. It has no DDP wrapper and reduces its own gradients."""
+
+    groups: Groups
+
+    def copies(self, parameter: nn.Parameter) -> int:
+        return self.layout.data_ranks if split_of(parameter) else self.world.size
+
+    def to_checkpoint(self, values: Any, parameter_name: str | None = None) -> Any:
+        """Wrap the split tensors as DTensors, so that they can be loaded in another layout."""
+        grid = torch.arange(self.world.size).view(-1, self.layout.tp)
+        mesh = DeviceMesh("cpu", grid, _init_backend=False)
+        parameters = dict(self.model.named_parameters())
+        shards = {name: value.cpu() for name, value in values.items()}
+        for name, shard in shards.items():
+            split = split_of(parameters[parameter_name or name])
+            if split and shard.dim() > 0:
+                shards[name] = DTensor.from_local(shard, mesh, [Replicate(), Shard(split.dim)])
+        return shards
+
+    def from_checkpoint(self, values: Any) -> Any:
+        return {name: local_shard(value) for name, value in values.items()}
+
+    def _reduce_gradients(self) -> None:
+        """Sum the gradients within the tensor-parallel group, and average them over replicas."""
+        groups = self.groups
+        for parameter in self.model.parameters():
+            assert parameter.grad is not None
+            # An unsplit parameter has seen only this rank's slice of the sequence.
+            if groups.tensor and not split_of(parameter):
+                dist.all_reduce(parameter.grad, group=groups.tensor)
+            if groups.data:
+                dist.all_reduce(parameter.grad.div_(groups.data.size()), group=groups.data)
 
 
 def _split(module: nn.Module, groups: Groups, **dims: int) -> None:
@@ -85,16 +114,12 @@ def _split(module: nn.Module, groups: Groups, **dims: int) -> None:
 
 
 def _row_forward(layer: Any, groups: Groups, x: torch.Tensor) -> torch.Tensor:
-    output: torch.Tensor = _ReduceScatter.apply(functional.linear(x, layer.weight), groups)
+    output = _scatter(functional.linear(x, layer.weight), groups)
     return output if layer.bias is None else output + layer.bias.to(output.dtype)
 
 
 def _lookup_forward(table: Any, groups: Groups, ids: torch.Tensor) -> torch.Tensor:
-    rows, in_shard = local_ids(ids, len(table.weight), groups.index)
-    embedded: torch.Tensor = _ReduceScatter.apply(
-        functional.embedding(rows, table.weight) * in_shard.unsqueeze(-1), groups
-    )
-    return embedded
+    return _scatter(embed_in_shard(ids, table.weight, groups.index), groups)
 
 
 def _cross_entropy(
@@ -107,9 +132,23 @@ def _cross_entropy(
     logits = logits - max_logit
     rows, in_shard = local_ids(labels, len(weight), groups.index)
     target = logits.gather(-1, rows.unsqueeze(-1)).squeeze(-1) * in_shard
-    total, target = _AllReduce.apply(torch.stack([logits.exp().sum(-1), target]), groups)
+    sums = torch.stack([logits.exp().sum(-1), target])
+    # All ranks continue with the same sums, so each already has the whole gradient.
+    total, target = _Collective.apply(sums, groups, _all_reduce, lambda gradient, _: gradient)
     loss: torch.Tensor = (total.log() - target).sum()
     return loss
+
+
+def _gather(x: torch.Tensor, groups: Groups) -> torch.Tensor:
+    """Gather the whole sequence from the ranks' slices."""
+    whole: torch.Tensor = _Collective.apply(x, groups, _all_gather, _reduce_scatter)
+    return whole
+
+
+def _scatter(x: torch.Tensor, groups: Groups) -> torch.Tensor:
+    """Sum the ranks' partial results, and give each rank its slice of the sequence."""
+    shard: torch.Tensor = _Collective.apply(x, groups, _reduce_scatter, _all_gather)
+    return shard
 
 
 def _all_gather(x: torch.Tensor, groups: Groups) -> torch.Tensor:
@@ -126,41 +165,25 @@ def _reduce_scatter(x: torch.Tensor, groups: Groups) -> torch.Tensor:
     return shard.transpose(0, 1)
 
 
-class _AllGather(torch.autograd.Function):
-    """Gathers the sequence from the ranks' slices."""
+def _all_reduce(x: torch.Tensor, groups: Groups) -> torch.Tensor:
+    total = x.clone()
+    dist.all_reduce(total, group=groups.tensor)
+    return total
+
+
+_Transfer = Callable[[torch.Tensor, Groups], torch.Tensor]
+
+
+class _Collective(torch.autograd.Function):
+    """Runs one collective in the forward pass, and its counterpart in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, groups: Groups) -> torch.Tensor:
-        ctx.groups = groups
-        return _all_gather(x, groups)
+    def forward(
+        ctx: Any, x: torch.Tensor, groups: Groups, forward: _Transfer, backward: _Transfer
+    ) -> torch.Tensor:
+        ctx.groups, ctx.counterpart = groups, backward
+        return forward(x, groups)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _reduce_scatter(gradients[0], ctx.groups), None
-
-
-class _ReduceScatter(torch.autograd.Function):
-    """Sums the ranks' partial results, and leaves each with its slice of the sequence."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, groups: Groups) -> torch.Tensor:
-        ctx.groups = groups
-        return _reduce_scatter(x, groups)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _all_gather(gradients[0], ctx.groups), None
-
-
-class _AllReduce(torch.autograd.Function):
-    """Sums over the ranks. All go on with the same sum, so each already has the whole gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, groups: Groups) -> torch.Tensor:
-        total = x.clone()
-        dist.all_reduce(total, group=groups.tensor)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradients[0], None
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return ctx.counterpart(gradients[0], ctx.groups), None, None, None

@@ -21,9 +21,8 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
-from torch.nn import functional
 
-from llmb_run.train.parallel.plan import Plan, Style, local_ids, planned
+from llmb_run.train.parallel.plan import Plan, Style, embed_in_shard, planned
 
 
 def apply_plan(model: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
@@ -48,9 +47,7 @@ def distribute(module: nn.Module, mesh: DeviceMesh, placement: Placement) -> Non
 def _lookup_forward(table: Any, ids: DTensor) -> DTensor:
     """Look ids up in this rank's shard. torch's way makes a gradient for the whole table."""
     mesh = ids.device_mesh
-    weight = table.weight.to_local()
-    rows, in_shard = local_ids(ids.to_local(), len(weight), mesh.get_local_rank())
-    embedded = functional.embedding(rows, weight) * in_shard.unsqueeze(-1)
+    embedded = embed_in_shard(ids.to_local(), table.weight.to_local(), mesh.get_local_rank())
     # Finished here: a compiled block that is given a transfer under way drops its gradient.
     return DTensor.from_local(embedded, mesh, [Partial()]).redistribute(placements=[Shard(1)])
 

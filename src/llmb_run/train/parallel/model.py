@@ -19,7 +19,7 @@ from llmb_run.contract.params.training import TrainParams
 from llmb_run.train.data.step import MicroBatch, StepData, on_device
 from llmb_run.train.device import end_graph
 from llmb_run.train.monitoring.progress import RankProgress
-from llmb_run.train.parallel import collective_tp
+from llmb_run.train.parallel.plan import local_shard
 from llmb_run.train.world import World
 
 
@@ -34,7 +34,6 @@ class ParallelModel:
     blocks: Sequence[nn.Module]
     # None where the weights already have the dtype to compute in.
     autocast: torch.dtype | None = None
-    collectives: collective_tp.Groups | None = None
     # Trained weights that FSDP leaves whole on every rank, and whose gradients we reduce.
     replicated: Sequence[nn.Parameter] = ()
     # Each block's mixture of experts, if it has one.
@@ -59,10 +58,12 @@ class ParallelModel:
         )
         if self.mixtures and layout.ep != layout.tp:
             # The experts' gradients were averaged over tp / ep times as many ranks as the others.
-            weights = [
-                weight for mixture in self.mixtures for weight in mixture.experts.parameters()
+            gradients = [
+                local_shard(weight.grad)
+                for mixture in self.mixtures
+                for weight in mixture.experts.parameters()
             ]
-            torch._foreach_mul_(list(map(local_gradient, weights)), layout.tp / layout.ep)
+            torch._foreach_mul_(gradients, layout.tp / layout.ep)
         return total / layout.tp
 
     def evaluate(self, batches: Sequence[MicroBatch], progress: RankProgress) -> torch.Tensor:
@@ -87,10 +88,7 @@ class ParallelModel:
                 stack.enter_context(self.model.no_sync())
             yield
         if is_last and torch.is_grad_enabled():
-            if self.collectives:
-                collective_tp.reduce_gradients(self.model, self.collectives)
-            if self.replicated:
-                _average_gradients(self.replicated, self.world)
+            self._reduce_gradients()
 
     def loss(self, batch: MicroBatch) -> torch.Tensor:
         """Run the forward pass, and return the summed loss of the supervised tokens."""
@@ -115,9 +113,28 @@ class ParallelModel:
                 if not placement.is_replicate()
             )
             return self.layout.stage_ranks // shards
-        if self.has_flat_shards:
-            return 1
-        return self.layout.data_ranks if collective_tp.split_of(parameter) else self.world.size
+        return 1 if self.has_flat_shards else self.world.size
+
+    def to_checkpoint(self, values: Any, parameter_name: str | None = None) -> Any:
+        """Return tensors in the form in which a checkpoint stores them.
+
+        `values` holds the weights by name, or the optimizer state of the weight `parameter_name`.
+        """
+        return values
+
+    def from_checkpoint(self, values: Any) -> Any:
+        """Undo `to_checkpoint`."""
+        return values
+
+    def _reduce_gradients(self) -> None:
+        """Average the gradients that DDP and FSDP do not, after a step's last backward pass."""
+        if not self.replicated:
+            return
+        gradients = [weight.grad for weight in self.replicated if weight.grad is not None]
+        bucket = torch.cat([gradient.flatten() for gradient in gradients]).div_(self.world.size)
+        dist.all_reduce(bucket)
+        parts = bucket.split([gradient.numel() for gradient in gradients])
+        torch._foreach_copy_([gradient.view(-1) for gradient in gradients], parts)
 
     def _backward_passes(
         self,
@@ -148,17 +165,3 @@ class ParallelModel:
             end_graph(device)
             progress.advance()
         return total
-
-
-def local_gradient(weight: Any) -> torch.Tensor:
-    """This rank's shard of the gradient of a weight that FSDP2 shards."""
-    local: torch.Tensor = weight.grad.to_local()
-    return local
-
-
-def _average_gradients(parameters: Sequence[nn.Parameter], world: World) -> None:
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    bucket = torch.cat([gradient.flatten() for gradient in gradients]).div_(world.size)
-    dist.all_reduce(bucket)
-    parts = bucket.split([gradient.numel() for gradient in gradients])
-    torch._foreach_copy_([gradient.view(-1) for gradient in gradients], parts)

@@ -1,7 +1,6 @@
 """Turning a plain model into the one that trains. The order of the steps matters."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, cast
 
@@ -64,7 +63,7 @@ class SplittableBuilder(ModelBuilder, Protocol):
         """A meta tensor like those that pass between this rank's blocks."""
 
     @property
-    def tied_embedding(self) -> nn.Module | None:
+    def tied_embedding(self) -> nn.Embedding | None:
         """The embedding, if this rank has it and the head is tied to it."""
 
     def share_sequences(self, group: dist.ProcessGroup | None) -> None:
@@ -95,7 +94,8 @@ def parallelize_decoder(
     if params.plain_collectives:
         groups = collective_tp.new_groups(world, layout.tp)
         collective_tp.apply_plan(builder.model, builder.plan, groups)
-        return _data_parallel(builder, params, dtype, world, mesh=None, collectives=groups)
+        make = partial(collective_tp.CollectiveModel, groups=groups)
+        return _data_parallel(builder, params, dtype, world, mesh=None, make=make)
     if params.strategy != "fsdp2":
         return _data_parallel(builder, params, dtype, world, mesh=None)
 
@@ -114,12 +114,11 @@ def parallelize_decoder(
         for mixture in builder.mixtures:
             if layout.ep > 1:
                 dtensor_tp.distribute(mixture.experts, expert_mesh, Shard(0))
-                mixture.spread_over(expert_mesh.get_group())
+                mixture.experts.spread_over(expert_mesh.get_group())
             shard(mixture.experts, mesh=expert_shards)
     if pipeline_group is None:
-        return replace(
-            _data_parallel(builder, params, dtype, world, mesh), mixtures=builder.mixtures
-        )
+        make_with_experts = partial(ParallelModel, mixtures=builder.mixtures)
+        return _data_parallel(builder, params, dtype, world, mesh, make_with_experts)
 
     blocks = _prepare_blocks(builder, params, world, partial(shard, mesh=mesh))
     return PipelinedModel(
@@ -148,7 +147,7 @@ def _data_parallel(
     dtype: str,
     world: World,
     mesh: DeviceMesh | None,
-    collectives: collective_tp.Groups | None = None,
+    make: Callable[..., ParallelModel] = ParallelModel,
 ) -> ParallelModel:
     """Prepare the blocks and then the whole model: by FSDP2 if there is a mesh, or FSDP or DDP."""
     model = builder.model
@@ -166,19 +165,18 @@ def _data_parallel(
     builder.place(model)
     if shard:
         model = shard(model)
-    if params.strategy == "ddp" and world.size > 1 and not collectives:
+    if params.strategy == "ddp" and world.size > 1 and not params.plain_collectives:
         model = _wrap_in_ddp(model, world)
 
     # FSDP casts the weights that it shards, unless some of them are packed bytes.
     has_uncast_weights = shard is None or len(replicated) > 0 or params.has_packed_weights
     needs_autocast = compute != torch.float32 and params.master_weights and has_uncast_weights
-    return ParallelModel(
+    return make(
         model=model.train(),
         params=params,
         world=world,
         blocks=blocks,
         autocast=compute if needs_autocast else None,
-        collectives=collectives,
         replicated=replicated,
     )
 

@@ -16,7 +16,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleIn
 
 from llmb_run.train.data.step import MicroBatch, on_device
 from llmb_run.train.monitoring.progress import RankProgress
-from llmb_run.train.parallel.model import ParallelModel, local_gradient
+from llmb_run.train.parallel.model import ParallelModel
+from llmb_run.train.parallel.plan import local_shard
 
 _NOWHERE = torch.device("meta")
 
@@ -113,7 +114,7 @@ class PipelinedModel(ParallelModel):
     # A meta tensor like those that pass between stages.
     activation: torch.Tensor
     # The embedding, on the two ranks that each have a copy because the head is tied to it.
-    tied: nn.Module | None
+    tied: nn.Embedding | None
     _losses: list[torch.Tensor] = field(init=False, default_factory=list)
     _weighted: Callable[[torch.Tensor], torch.Tensor] = field(init=False)
 
@@ -163,7 +164,7 @@ class PipelinedModel(ParallelModel):
         with progress.in_pipeline(self.group.rank()):
             passes(tokens, labels=labels, target=labels, return_outputs=False)
             if self.tied is not None and torch.is_grad_enabled():
-                self._add_other_ends_gradient(local_gradient(self.tied.weight))
+                self._add_other_ends_gradient(local_shard(self.tied.weight.grad))
         return torch.stack(self._losses).sum()
 
     def _note_loss(self, loss: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

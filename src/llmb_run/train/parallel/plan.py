@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial
+from torch.nn import functional
 
 # Between blocks, each rank holds a slice of the sequence.
 #   gather    the module's first input becomes the whole sequence
@@ -38,6 +39,18 @@ def shared_weight(weight: torch.Tensor) -> torch.Tensor:
     if isinstance(weight, DTensor):
         return weight.to_local(grad_placements=[Partial()])
     return weight
+
+
+def local_shard(tensor: torch.Tensor | None) -> torch.Tensor:
+    """Return this rank's shard of a DTensor, or a plain tensor as it is."""
+    assert tensor is not None  # a gradient, after the backward pass
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def embed_in_shard(ids: torch.Tensor, weight: torch.Tensor, index: int) -> torch.Tensor:
+    """Look the ids up in shard `index` of an embedding. Ids in other shards give zeros."""
+    rows, in_shard = local_ids(ids, len(weight), index)
+    return functional.embedding(rows, weight) * in_shard.unsqueeze(-1)
 
 
 def local_ids(ids: torch.Tensor, count: int, index: int) -> tuple[torch.Tensor, torch.Tensor]:
