@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.estimate.layout_search import ranked_layouts as ranked_layouts
 from llmb_run.contract.hardware import ANY_GPU, Hardware, hardware_of
 from llmb_run.contract.kinds.base import JobDraft, Resolved
 from llmb_run.contract.kinds.registry import KINDS, _load, kind_class
