@@ -59,11 +59,11 @@ def test_a_part_that_leaves_the_queue_without_a_trace_is_no_success(cluster, tmp
     env = step.tracking(os.environ, tmp_path / "bin")
     line = f"{SBATCH} --parsable --hold --array=0-2 --wrap true"
     job_id = subprocess.check_output(line, shell=True, env=env, text=True).strip()
-    step.look(tmp_path, print)
+    step.check(tmp_path, print)
     # Neither squeue nor sacct shows a pending task that has been cancelled.
     cluster.ask("scancel", f"{job_id}_1")
     with pytest.raises(jobs.UserError, match=f"{job_id}_1 "):
-        eventually(lambda: step.look(tmp_path, print) or step.are_done())
+        eventually(lambda: step.check(tmp_path, print) or step.are_done())
     step.cancel()
     assert not cluster.queued()
 

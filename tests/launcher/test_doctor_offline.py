@@ -73,9 +73,9 @@ def test_the_jobs_endpoint_token_and_offline_switch_count(model_check, tmp_path)
         online = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0"}
         assert model_check(**online) == (
             "fail",
-            f"the hub answers 401 for {MODEL} to a request with no HF_TOKEN",
+            f"the hub returned HTTP 401 for {MODEL} without an HF_TOKEN",
         )
-        assert "to this HF_TOKEN" in model_check(**online, HF_TOKEN="hf_bad")[1]
+        assert "with this HF_TOKEN" in model_check(**online, HF_TOKEN="hf_bad")[1]
         assert "can be fetched" in model_check(**online, HF_TOKEN="hf_good")[1]
         assert "cannot be reached" in model_check(shell=online, HF_HUB_OFFLINE="1")[1]
         # A login is kept, though the job has another cache.

@@ -97,7 +97,7 @@ def test_unrecognised_gpus_are_not_proposed_as_another_type(sinfo, tmp_path):
     with pytest.raises(UserError, match="The GPU type cannot be detected"):
         workflow.set_up(tmp_path / "new", InstallOptions(), pytest.fail)
     prompt = ScriptedPrompt(
-        {"GPU type": "other", "A name for it": "MI210", "Memory of one GPU, in GB": 64}
+        {"GPU type": "other", "Name of the GPU type": "MI210", "Memory of one GPU, in GB": 64}
     )
     config = workflow.set_up_by_asking(tmp_path / "new", prompt, pytest.fail).config
     assert prompt.defaults["GPU type"] is None

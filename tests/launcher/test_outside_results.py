@@ -225,7 +225,7 @@ def test_megatrons_rate_is_the_mean_of_iterations_35_to_44(site, log):
     assert speed(ended(site, each_line(" 7: ")(log()))) == (2.395, 460.5)
     assert speed(ended(site, log(range(1, 41)) + log())) == (2.395, 460.5)
     assert speed(ended(site, log(range(1, 49)) + log(range(46, 51)))) == (2.395, 460.5)
-    assert "lacks some" in ended(site, log(range(1, 44)) + log(range(41, 51))).fault
+    assert "missing some" in ended(site, log(range(1, 44)) + log(range(41, 51))).fault
     assert "ends at iteration 20 of 50" in ended(site, log() + log(range(1, 21))).fault
 
 
@@ -237,7 +237,7 @@ def test_a_lost_rate_line_shifts_no_other(site):
     for lost in (3, 48):
         assert speed(ended(site, bridge_log().replace(bridge_rate(lost), ""))) == (2.395, 460.5)
     for rest in ("", bridge_rate(40).replace(": 46", ": 4warning\n6")):
-        assert "lacks the TFLOPS" in ended(site, bridge_log().replace(bridge_rate(40), rest)).fault
+        assert "has no TFLOPS" in ended(site, bridge_log().replace(bridge_rate(40), rest)).fault
 
 
 def split(line, at):
@@ -272,11 +272,11 @@ def test_impossible_or_missing_figures_of_megatron(site):
         *(("460.0", bad, "TFLOPS figure") for bad in ("nan", "inf", "0.0", "-460.0")),
         *(("2400.0", bad, "the time") for bad in ("nan", "inf", "0.0", "-2400.0")),
         ("460.0", "9000.0", "133% of the bf16 peak"),
-        (" throughput per GPU (TFLOP/s/GPU): 460.0 |", "", "lacks the TFLOPS of iteration 40"),
+        (" throughput per GPU (TFLOP/s/GPU): 460.0 |", "", "has no TFLOPS for iteration 40"),
         ("0.500", "inf", "gradient norm is infinite at iteration 40"),
         ("6.500000E+00", "NAN", "loss is not finite at iteration 40"),
         ("nan iterations:   0", "nan iterations:   1", "loss is not finite at iteration 40"),
-        (timed, "", "lacks some of iterations 35 to 44"),
+        (timed, "", "is missing some of iterations 35 to 44"),
     ]:
         assert reason in ended(site, log.replace(timed, timed.replace(old, new))).fault
     assert "TFLOPS figure" in ended(site, bridge_log().replace("460.0MODEL", "nanMODEL")).fault
@@ -314,9 +314,9 @@ def test_wrong_or_missing_figures_of_nemo_rl(site):
         (rl_metrics(8), "only 8 of 10 steps"),
         (rl_metrics().replace('"4": 16.0,', '"11": 16.0,'), "only 10 of 11 steps"),
         (rl_metrics().replace(RATE, "other"), f"has no {RATE}"),
-        (rl_metrics()[:200], "not whole JSON"),
-        (json.dumps({STEP_TIME: [1, 2]}), "not a value for each step"),
-        ("[]", "holds no metrics"),
+        (rl_metrics()[:200], "not valid JSON"),
+        (json.dumps({STEP_TIME: [1, 2]}), "not a mapping from steps to values"),
+        ("[]", "not a mapping of metric names"),
     ]
     for text, reason in faults:
         assert reason in ended(site, files={"metrics.json": text}, **RL).fault

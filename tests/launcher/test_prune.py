@@ -169,7 +169,7 @@ def test_a_job_that_ended_lately_is_not_old(site):
         ("RUNNING", None, "is RUNNING"),
         ("RUNNING", "controller down", "may not have ended"),
         ("RUNNING", "another cluster", "may not have ended"),
-        ("RUNNING", "forgotten", "never seen to end"),
+        ("RUNNING", "forgotten", "has no recorded end"),
         ("FAILED", "still in the controller", "can still be requeued"),
     ],
 )
@@ -225,10 +225,10 @@ def test_what_another_job_or_the_config_names_stays_until_it_does_not(site, tmp_
         *((jobs[number].id, "checkpoints") for number in (0, 4)),
         *((job.id, "models") for job in jobs[1:]),
     }
-    assert kept[jobs[1].id, "models"] == f"job {reader.id} (PENDING) names it"
+    assert kept[jobs[1].id, "models"] == f"job {reader.id} (PENDING) refers to it"
     site.slurm.end(reader, "COMPLETED")
     site.install.config.write_text(config)
-    assert reasons(site.prune())[jobs[1].id, "models"] == f"the recent job {reader.id} names it"
+    assert reasons(site.prune())[jobs[1].id, "models"] == f"the recent job {reader.id} refers to it"
     site.grow_old()
     assert reasons(site.prune()).keys() == {(jobs[6].id, "models")}
 
@@ -254,7 +254,7 @@ def test_a_model_in_nightly_use_stays_whatever_the_filters_and_the_age(site):
     site.slurm.purge()
     site.slurm.sleep(2 * 86_400)
     for flags in ("", "--tag old", "--older-than 1h --delete"):
-        assert held(site, flags) == {base.id: f"the recent job {nightly.id} names it"}
+        assert held(site, flags) == {base.id: f"the recent job {nightly.id} refers to it"}
     assert (base.run_dir / "model").exists() and not (unused.run_dir / "model").exists()
     site.slurm.sleep(AGE_S)
     assert held(site, "--delete") == {} and not (base.run_dir / "model").exists()
@@ -400,7 +400,7 @@ def test_files_in_the_install_count_unless_they_are_logs_or_listings(site, tmp_p
         assert path.name in held(site)[base.id]
         path.unlink()
     (base.run_dir.parent / "best").symlink_to(base.run_dir.name)
-    assert "best names it" in site.call("prune --delete").out and has_all(base)
+    assert "best refers to it" in site.call("prune --delete").out and has_all(base)
 
 
 def test_a_referrer_that_cannot_be_read_keeps_every_model(site, tmp_path):
@@ -434,7 +434,7 @@ def test_a_kept_result_keeps_its_whole_chain_and_a_chain_that_nothing_needs_goes
     outcome = site.prune("--tag t0,t1,t2,t4,t5 --delete")
     expected = {(job.id, "models") for job in (root, linked, middle)}
     assert reasons(outcome).keys() == {*expected, (linked.id, "checkpoints")}
-    assert "model/adapter_config.json names it" in reasons(outcome)[middle.id, "models"]
+    assert "model/adapter_config.json refers to it" in reasons(outcome)[middle.id, "models"]
     assert not (lone_base.run_dir / "model").exists()
     assert held(site, "--delete") == {} and not list(site.dir.rglob("*.safetensors"))
 
@@ -585,7 +585,10 @@ def test_other_users_runs_need_a_flag(site):
     theirs = site.job()
     Run.load(theirs.run_dir).save(user="alice")
     site.grow_old()
-    assert reasons(site.prune())[theirs.id, "models"] == "it is alice's; --all-users takes it"
+    assert (
+        reason = reasons(site.prune())[theirs.id, "models"]
+        assert reason == "it belongs to alice; --all-users includes it"
+    )
     assert has_all(theirs)
     assert len(site.prune("--all-users --delete")["items"]) == 3
 
@@ -684,7 +687,7 @@ def test_a_snapshot_stays_for_a_submission_that_has_no_record_yet(site):
         outcome = site.prune("--kind snapshots --delete")
     assert reasons(outcome) == {(None, "snapshots"): "a submission has just used it"}
     site.slurm.sleep(600)
-    assert "within the hour" in site.call("prune --older-than 1min --delete").out
+    assert "within the last hour" in site.call("prune --older-than 1min --delete").out
     assert site.snapshots() == [code.dir]
 
 

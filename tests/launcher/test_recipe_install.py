@@ -1,6 +1,7 @@
 """Installing outside recipes and keeping them up to date, where no Slurm is needed."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -55,10 +56,10 @@ def test_a_new_pin_is_refused_until_it_is_installed_and_loses_no_edit(site, tmp_
 
     site.declare(repositories={"lib": second | {"commit": "0" * 40}}, setup={"tasks": [COUNT]})
     site.set_up(names=[])
-    assert f"{KEY} declares another set-up now" in site.warnings[-1]
-    assert "declares another set-up for h100" in site.refusal()
+    assert f"The set-up of {KEY} has changed" in site.warnings[-1]
+    assert re.search("set-up for h100 in .* has changed", site.refusal())
     assert "has 000000" in site.set_up().failures[0].message
-    assert "declares another set-up" in site.refusal() and (clone / "mine").exists()
+    assert "has changed since installation" in site.refusal() and (clone / "mine").exists()
 
     site.declare(repositories={"lib": second | {"commit": "v2"}}, setup={"tasks": [COUNT]})
     assert site.set_up().failures == site.set_up().failures == ()
@@ -71,7 +72,7 @@ def test_tasks_run_again_for_an_edited_script_or_a_lost_launcher(site):
     tasks = [COUNT, {"name": "make", "cmd": "bash make.sh"}]
     site.declare({"make.sh": "true"}, setup={"tasks": tasks})
     (site.tree / "heron/launch.sh").unlink()
-    assert "no task has made it" in site.failure()
+    assert "no task created it" in site.failure()
     site.declare({"make.sh": f"{COUNT['cmd']}; touch launch.sh"}, setup={"tasks": tasks})
     (site.tree / "heron/launch.sh").unlink()
     site.set_up()
@@ -80,7 +81,7 @@ def test_tasks_run_again_for_an_edited_script_or_a_lost_launcher(site):
     site.set_up()
     assert site.count == 4
     (site.dir / "llmb_repo/heron/launch.sh").unlink()
-    assert "If a set-up task makes it" in site.refusal()
+    assert "If a set-up task creates it" in site.refusal()
     site.set_up()
     assert site.count == 6
 
@@ -91,7 +92,7 @@ def test_tasks_run_again_for_an_edited_script_or_a_lost_launcher(site):
         ({"tools": {"ncu": "1"}}, "ncu:", "unknown key 'ncu'"),
         ({"setup": {"tasks": [COUNT | {"job_type": "ssh"}]}}, "job_type:", "must be 'local'"),
         ({"setup": {"by_gpu": {"h100": {"venv_req": "maybe"}}}}, "venv_req:", "true or false"),
-        ({"container": {"images": [{"url": "a#b", "name": "../c"}]}}, "name:", "no folder in it"),
+        ({"container": {"images": [{"url": "a#b", "name": "../c"}]}}, "name:", "without a folder"),
         ({"repositories": {"a": {"url": "/a/..", "commit": "v1"}}}, "url:", "ends in a name"),
         (
             {"setup": {"dependencies": {"git": {"a": {"repo_key": "b"}}}}},
@@ -108,7 +109,7 @@ def test_a_step_that_cannot_be_carried_out_is_named_with_its_line(site, sections
     assert f"metadata.yaml:{number}: " in message and problem in message
 
 
-def test_a_tool_that_cannot_be_had_may_be_skipped(site, monkeypatch):
+def test_an_unavailable_tool_may_be_skipped(site, monkeypatch):
     monkeypatch.setenv("LLMB_TOOLS_MIRROR", site.dir.as_uri())
     site.declare(tools={"cuda_cupti_lib": "13.0.85"})
     assert "--skip-tools" in site.failure()
@@ -123,7 +124,7 @@ def test_an_install_of_nvidias_keeps_its_venv_and_gets_our_link(site, tmp_path):
     task = {"name": "a", "cmd": f'test "$VIRTUAL_ENV" = {theirs}'}
     site.declare(setup={"dependencies": {"pip": ["six"]}, "tasks": [task]})
     assert KEY in site.set_up().installed
-    assert any("keeps its venv_path" in warning for warning in site.warnings)
+    assert any("uses its own venv_path" in warning for warning in site.warnings)
     settings = yaml.safe_load(site.site.config.read_text())["workloads"]["config"][KEY]
     assert settings == {"venv_path": str(theirs), "venv_type": "venv"}
     assert (site.dir / "llmb-run").resolve() == (BIN / "llmb-run").resolve()
@@ -134,7 +135,7 @@ def test_doctor_warns_of_a_link_to_another_llmb_run(install):
     site = install()
     doctor = "doctor -w microbenchmark_nodes"
     (site.dir / "llmb-run").symlink_to("llmb_venv/bin/llmb-run")
-    assert "leads to another llmb-run, llmb_venv/bin/llmb-run" in site.call(doctor).out
+    assert "points to another llmb-run, llmb_venv/bin/llmb-run" in site.call(doctor).out
     site.run("express --workloads microbenchmark_nodes", site.dir, program="llmb-install")
     assert "another llmb-run" not in site.call(doctor).out
 
@@ -149,7 +150,7 @@ def test_what_the_hub_lacks_or_would_mix_is_no_success(site, monkeypatch):
         site.declare(downloads={"huggingface": {"repos": [heron | {"include": ["*.bin"]}]}})
         assert "The download exited with 1" in site.failure()
         site.declare(downloads={"huggingface": {"repos": [heron, songs]}})
-        assert "two entries" in site.failure()
+        assert "two different entries" in site.failure()
         site.declare(downloads={"huggingface": {"repos": [heron | {"include": ["*.json"]}]}})
         assert site.set_up().failures == ()
         site.declare(downloads={"huggingface": {"repos": [songs]}})

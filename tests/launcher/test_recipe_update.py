@@ -66,7 +66,7 @@ def test_a_failed_update_leaves_every_file_as_it_was(site, tmp_path):
     write_files(site.dir / "llmb_repo", {"common.sh": "edited"})
     before = contents(site)
     declare("2", "exit 1")
-    assert f"{KEY} is not updated" in site.set_up().failures[0].message
+    assert f"{KEY} was not updated" in site.set_up().failures[0].message
     assert contents(site) == before and can_be_submitted(site)
     [changed] = site.dir.glob(f".llmb/setup/{KEY}.failed/workloads/*/data")
     assert changed.read_text() == "2\n"

@@ -1,4 +1,4 @@
-"""Making records for jobs whose run.json is missing or damaged, from their llmb-config files."""
+"""Rebuilding a job's missing or damaged run.json from its llmb-config file."""
 
 import contextlib
 import re
@@ -20,9 +20,9 @@ from llmb_run.runs.run import STATE_FILE, Run
 from llmb_run.runs.store import Store
 from llmb_run.yamlfile import parse_yaml
 
-# What a file of the wrong shape may raise.
+# The errors that a file with the wrong structure may cause.
 _NOT_A_JOB = (LookupError, TypeError, ValueError, AttributeError, OverflowError, yaml.YAMLError)
-# A llmb-config file lacks these, or has them less exactly than a damaged record may.
+# Fields to take from a damaged record, since a llmb-config file lacks them or is less exact.
 _SALVAGED = (
     *("id", "name", "params", "incidental_params", "secrets", "handle"),
     *("batch", "batch_job", "user", "tag", "resources"),
@@ -31,17 +31,17 @@ _SALVAGED = (
 
 @dataclass(frozen=True)
 class DescribedJob:
-    """A llmb-config_<JOBID>.yaml, and as much of a record as it gives."""
+    """A llmb-config_<JOBID>.yaml, and the partial record built from it."""
 
     path: Path
     record: Record
 
 
 def read_description(store: Store, path: Path, secret_names: Collection[str]) -> DescribedJob:
-    """Raises UserError if the file, or the spec.json beside it, lacks what a record needs."""
+    """Read a llmb-config file. Raise UserError if it, or the spec.json next to it, is unusable."""
     try:
         text = read_stored_bytes(path, MAX_BYTES).decode("utf-8-sig")
-        parse_yaml(text, path)  # holds the file to the limits, but gives every value as text
+        parse_yaml(text, path)  # only to enforce the size limits: it reads every value as text
         record = _record(store, path, yaml.safe_load(text), secret_names)
         is_usable = not unusable_fields(parse_json(to_json(record).encode()))
     except FileNotFoundError as error:
@@ -54,13 +54,13 @@ def read_description(store: Store, path: Path, secret_names: Collection[str]) ->
 
 
 def record_of(jobs: Sequence[DescribedJob]) -> Record:
-    """One record for the jobs of a run, which has several if it was resumed."""
+    """Merge the jobs of a run into one record. A run that was resumed has several jobs."""
     *earlier, last = sorted((job.record for job in jobs), key=_age)
     return replace(last, earlier_job_ids=[str(record.job_id) for record in earlier])
 
 
 def job_id_in(folder: Path) -> str | None:
-    """The job that a run directory with no usable record still names, if it does."""
+    """Return the job id that is still readable in a damaged run directory, if there is one."""
     for name in (RECORD_FILE, STATE_FILE):
         with contextlib.suppress(FileNotFoundError, UserError):
             content = read_stored_bytes(folder / name, MAX_BYTES)
@@ -70,16 +70,16 @@ def job_id_in(folder: Path) -> str | None:
 
 
 def replace_record(folder: Path, record: Record) -> Run:
-    """Give a run directory this record. A damaged one is kept, and its sound fields are used."""
+    """Save this record in a run directory. Keep the damaged one, and reuse its valid fields."""
     path = folder / RECORD_FILE
-    run = Run(folder, replace(record, **_sound_fields(path, record)))
+    run = Run(folder, replace(record, **_valid_fields(path, record)))
     with contextlib.suppress(FileNotFoundError):
         set_aside(path)
     run.save()
     return run
 
 
-def _sound_fields(path: Path, record: Record) -> Json:
+def _valid_fields(path: Path, record: Record) -> Json:
     try:
         stored = parse_json(read_stored_bytes(path, MAX_BYTES))
     except (FileNotFoundError, UserError, ValueError):
@@ -91,7 +91,7 @@ def _sound_fields(path: Path, record: Record) -> Json:
 
 
 def _age(record: Record) -> tuple[float, int, str]:
-    """Times are in whole seconds here. Within one, the longer or the higher id is the later."""
+    """Return a sort key. Times are in whole seconds, so the higher job id breaks a tie."""
     job_id = str(record.job_id)
     return record.submitted_at, len(job_id), job_id
 

@@ -25,32 +25,32 @@ def _matching(pattern: str, problem: str) -> AfterValidator:
 
 
 def _short_for(key: str, kind: type = str) -> BeforeValidator:
-    """Let a value of this kind stand for a mapping that has it under `key`."""
+    """Accept a bare value of this type as shorthand for the mapping `{key: value}`."""
     return BeforeValidator(lambda value: {key: value} if isinstance(value, kind) else value)
 
 
-FileName = Annotated[str, _matching(r"\w[\w.+-]*", "must be a plain name, with no folder in it")]
-RepoId = Annotated[str, _matching(r"(\w[\w.-]*/)?\w[\w.-]*", "must be a hub id, as OWNER/NAME")]
+FileName = Annotated[str, _matching(r"\w[\w.+-]*", "must be a file name without a folder")]
+RepoId = Annotated[str, _matching(r"(\w[\w.-]*/)?\w[\w.-]*", "must be a hub id such as OWNER/NAME")]
 Texts = Annotated[list[str], Listed]
 
 
 class RecipeImage(Model):
     """A container image, and the name of its file under `images`."""
 
-    url: Annotated[str, _matching(r"\w\S*", "must be an address, as REGISTRY#IMAGE:TAG")]
+    url: Annotated[str, _matching(r"\w\S*", "must be an address such as REGISTRY#IMAGE:TAG")]
     name: FileName | None = None
 
     @property
     def enroot_uri(self) -> str:
         address = self.url.removeprefix("docker://")
-        # Before version 4, enroot tells a registry only by the `#`.
+        # Before version 4, enroot recognises a registry only by the `#`.
         if "#" not in address and re.match(r"[^/]*[.:][^/]*/", address):
             address = address.replace("/", "#", 1)
         return f"docker://{address}"
 
     @property
     def file_name(self) -> str:
-        """Its own, or the one that NVIDIA's recipes expect, such as nvidia+nemo+26.06.sqsh."""
+        """The given `name`, or the one NVIDIA's recipes expect, such as nvidia+nemo+26.06.sqsh."""
         path = self.enroot_uri.removeprefix("docker://").rpartition("#")[2]
         last_two = "+".join(path.split("/")[-2:])
         tagged = last_two if ":" in last_two else f"{last_two}:latest"
@@ -69,7 +69,7 @@ class Repository(Model):
     url: Annotated[
         str, _matching(r"[^-].*[/:]\w[\w.+-]*/?", "must be a URL or a path that ends in a name")
     ]
-    commit: Annotated[str, _matching(r"\w[\w./+-]*", "must be a commit's hash or a tag")]
+    commit: Annotated[str, _matching(r"\w[\w./+-]*", "must be a commit hash or a tag")]
     submodules: bool = False
 
     @property
@@ -89,7 +89,7 @@ class CachedAssets(Model):
 
 
 class Condition(Model):
-    """The GPU types for which an entry holds. With none, it holds for all."""
+    """The GPU types that an entry applies to. An empty list means all."""
 
     gpu: Annotated[list[Name], Listed] = []
 
@@ -135,7 +135,7 @@ class Downloads(Model):
 
 
 class Tools(Model):
-    """The versions of the profiling tools that take the place of the image's own."""
+    """The versions of the profiling tools that replace those in the image."""
 
     nsys: FileName | None = None
     cuda_cupti_lib: FileName | None = None
@@ -182,7 +182,7 @@ class Dependencies(Model):
 
 
 class SetupTask(Model):
-    """A command that runs in the recipe's folder once all else is installed."""
+    """A command that runs in the recipe's folder after everything else is installed."""
 
     name: str
     cmd: str
@@ -197,7 +197,7 @@ class SetupSection(Model):
     venv_req: bool = False
     dependencies: Dependencies = Field(default_factory=Dependencies)
     tasks: list[SetupTask] = []
-    # What recipes had before there were tasks.
+    # NVIDIA's older recipes have this instead of tasks.
     setup_script: FileName | None = None
 
     @property
@@ -218,7 +218,7 @@ class SetupSection(Model):
 
 
 class RecipeSetup(Model):
-    """All that one recipe needs on one type of GPU."""
+    """Everything that one recipe needs on one type of GPU."""
 
     container: RecipeImages = Field(default_factory=RecipeImages)
     repositories: dict[str, Repository] = {}
@@ -233,7 +233,7 @@ def needs_setup(recipe: Recipe) -> bool:
 
 
 def read_setup(recipe: Recipe, gpu_type: str) -> RecipeSetup:
-    """Read the set-up for this GPU. An unknown key is an error, since it may be a step."""
+    """Read the set-up for this GPU. An unknown key is an error, so that no step is skipped."""
     data = _sections(recipe, gpu_type)
     setup = validate(RecipeSetup, data, recipe.path)
     dependencies = setup.setup.dependencies
@@ -248,7 +248,7 @@ def read_setup(recipe: Recipe, gpu_type: str) -> RecipeSetup:
 
 
 def setup_fingerprint(recipe: Recipe, gpu_type: str) -> str:
-    """Return a hash that changes when the recipe declares another set-up."""
+    """Return a hash that changes when the recipe's set-up changes."""
     return fingerprint(gpu_type, _sections(recipe, gpu_type))
 
 
@@ -276,7 +276,7 @@ def _sections(recipe: Recipe, gpu_type: str) -> Section:
 
 
 def _resolved(value: Any, gpu_type: str) -> Any:
-    """Return a copy that has this GPU's value in place of each `by_gpu`, and keeps the lines."""
+    """Return a copy with each `by_gpu` replaced by this GPU's value, keeping line numbers."""
     value = for_gpu(value, gpu_type)
     if isinstance(value, Items):
         items = Items()

@@ -85,7 +85,7 @@ def describe(cluster: Cluster, job: Job, cluster_name: str | None) -> Json:
 
 
 def _responsible_user() -> str:
-    """Return the person behind a CI service's or sudo's account, or else the login name."""
+    """Return the person who started the CI job or ran sudo, or else the login name."""
     for variable in ("GITLAB_USER_LOGIN", "GITHUB_ACTOR", "SUDO_USER"):
         if name := os.environ.get(variable):
             return name
@@ -93,7 +93,7 @@ def _responsible_user() -> str:
 
 
 def write_llmb_config(run: Run) -> None:
-    """Write the file for the run's current job, beside its logs."""
+    """Write the file for the run's current job, next to its logs."""
     record = run.record
     settings = dict(record.settings)
     job_info = {

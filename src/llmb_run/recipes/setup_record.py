@@ -1,4 +1,4 @@
-"""How far an outside recipe's set-up has come. `llmb-install` writes it, and `submit` checks it."""
+"""The progress of an outside recipe's set-up. `llmb-install` writes it, and `submit` checks it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +10,18 @@ from llmb_run.runs.store import Store
 SCHEMA_VERSION = 1
 
 
+def setup_folder(install: Path) -> Path:
+    """Return the folder that holds the records, locks and job lists of all set-ups."""
+    return Store(install).private / "setup"
+
+
 def work_folder(install: Path) -> Path:
     """Return the folder that exists only while an installer's changes may have to be undone."""
-    return Store(install).private / "setup" / "work"
+    return setup_folder(install) / "work"
 
 
 def update_marker(install: Path, key: str) -> Path:
-    """Return the file that exists while a recipe may be part old and part new."""
+    """Return the file that exists while a recipe may be partly updated."""
     return work_folder(install) / f"{key}.changing"
 
 

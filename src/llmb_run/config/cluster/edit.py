@@ -102,9 +102,12 @@ def _read_node(event: Any, events: Iterator[Any]) -> _YamlNode:
     if not isinstance(event, yaml.CollectionStartEvent):
         return _YamlNode(event, event.end_mark.index, [])
     children = []
-    while not isinstance(last := next(events), yaml.CollectionEndEvent):
+    last = next(events)
+    while not isinstance(last, yaml.CollectionEndEvent):
         children.append(_read_node(last, events))
-    return _YamlNode(event, last.end_mark.index if event.flow_style else children[-1].end, children)
+        last = next(events)
+    end = cast(Any, last).end_mark.index if event.flow_style else children[-1].end
+    return _YamlNode(event, end, children)
 
 
 def _splice(text: str, mapping: _YamlNode, keys: Sequence[str], value: Any, is_root: bool) -> str:

@@ -18,7 +18,7 @@ from llmb_run.recipes.setup_record import SetupRecord, update_marker
 
 
 def check_recipe(cluster: Cluster, job: OutsideJob, warn: Warn) -> None:
-    """Raise UserError for the first thing that would keep the recipe from starting."""
+    """Raise UserError for the first problem that would stop the recipe from starting."""
     recipe = job.recipe
     script = recipe.folder / recipe.script
     if launcher_type(job) not in launcher_types.ALL:
@@ -28,9 +28,7 @@ def check_recipe(cluster: Cluster, job: OutsideJob, warn: Warn) -> None:
     if not script.is_file():
         fix = "Correct run.launch_script."
         if "setup" in recipe.data:
-            fix = (
-                f"If a set-up task makes it, run {_installer(job)}; else correct run.launch_script."
-            )
+            fix = f"If a set-up task creates it, run {_installer(job)}. Otherwise {fix.lower()}"
         raise UserError(ProblemWithFix(f"{script} is missing", fix))
     _check_images(cluster, job)
     if submits_itself(job):
@@ -39,12 +37,12 @@ def check_recipe(cluster: Cluster, job: OutsideJob, warn: Warn) -> None:
         _check_venv(cluster, job)
     elif job.nodes is None:
         fix = f"Set gpus_per_node in {cluster.path}."
-        raise UserError(ProblemWithFix("Node sizes vary for this GPU", fix))
-    # Building its variables finds a missing tool, and those that conflict with the job's flags.
+        raise UserError(ProblemWithFix("The number of GPUs per node varies for this GPU type", fix))
+    # Building the environment also detects missing tools, and variables that conflict with flags.
     env = recipe_environment(cluster, job, cluster.config.llmb_install, warn)
     for name, value in env.items():
         if problem := length_problem(name, value):
-            raise UserError(f"The variable {name}, which {recipe.key} would get, {problem}.")
+            raise UserError(f"The variable {name} for {recipe.key} {problem}.")
 
 
 def _installer(job: OutsideJob) -> str:
@@ -55,7 +53,7 @@ def _check_setup(cluster: Cluster, job: OutsideJob) -> None:
     config = cluster.config
     recipe = job.recipe
     if update_marker(config.llmb_install, recipe.key).exists():
-        fix = f"Wait for llmb-install to end. If none is running, run {_installer(job)}."
+        fix = f"Wait for llmb-install to finish. If none is running, run {_installer(job)}."
         raise UserError(ProblemWithFix(f"The set-up of {recipe.key} has not finished", fix))
     record = SetupRecord.load(config.llmb_install, recipe.key)
     # With no record, it was set up by hand or by NVIDIA's installer.
@@ -64,7 +62,7 @@ def _check_setup(cluster: Cluster, job: OutsideJob) -> None:
     if record.finished is None:
         detail = f"The set-up of {recipe.key} has not finished"
     elif record.finished != setup_fingerprint(recipe, config.gpu_type):
-        detail = f"{recipe.path} declares another set-up for {config.gpu_type} than was installed"
+        detail = f"The set-up for {config.gpu_type} in {recipe.path} has changed since installation"
     else:
         return
     fix = f"Run {_installer(job)}. If you have set it up by hand, delete {record.path}."
@@ -74,12 +72,12 @@ def _check_setup(cluster: Cluster, job: OutsideJob) -> None:
 def _check_images(cluster: Cluster, job: OutsideJob) -> None:
     env = merged_environment(cluster, job.recipe.key, job.env, os.environ)
     env |= {name.upper(): str(value) for name, value in job.overrides.items()}
-    # A script may also pull its image itself, or be given another.
+    # The script may pull its own image, or the user may have chosen another.
     if env.get(IMAGE_VARIABLE) or not re.search(r"LLMB_INSTALL\W*/images/", job.recipe.script_text):
         return
     for image in recipe_images(cluster, job):
         if not image.is_file():
-            fix = f"Run {_installer(job)}, or name another in {IMAGE_VARIABLE}."
+            fix = f"Run {_installer(job)}, or name another image in {IMAGE_VARIABLE}."
             raise UserError(ProblemWithFix(f"The image {image} is missing", fix))
 
 
@@ -89,8 +87,8 @@ def _check_venv(cluster: Cluster, job: OutsideJob) -> None:
     if settings.venv_type and settings.venv_path and (settings.venv_path / "bin/python3").exists():
         return
     detail = (
-        f"{key} needs workloads.config.{key}.venv_type, and a venv_path that holds bin/python3, in "
-        f"{cluster.path}"
+        f"{key} needs workloads.config.{key}.venv_type, and a venv_path that contains bin/python3, "
+        f"in {cluster.path}"
     )
     fix = f"Run {_installer(job)}." if needs_setup(job.recipe) else "Add them."
     raise UserError(ProblemWithFix(detail, fix))

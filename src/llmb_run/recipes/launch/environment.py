@@ -1,4 +1,4 @@
-"""The variables from which an outside recipe learns its job, as NVIDIA's launcher sets them."""
+"""The environment variables that describe a job to its recipe, as NVIDIA's launcher sets them."""
 
 import os
 import re
@@ -43,7 +43,7 @@ def recipe_environment(
     cluster_name: str | None = None,
     dump_env: bool = False,
 ) -> dict[str, str]:
-    """Return the whole environment of the recipe's script, with the user's shell in it."""
+    """Return the full environment of the recipe's script, including the user's own variables."""
     config = cluster.config
     base = login_environment() | {
         "LLMB_INSTALL": str(config.llmb_install),
@@ -64,7 +64,7 @@ def recipe_environment(
     env = merged_environment(cluster, job.recipe.key, job.env, base)
     env |= {name.upper(): str(value) for name, value in job.overrides.items()}
     if job.placement and _EXTRAS_VARIABLE in env:
-        raise UserError(f"{_EXTRAS_VARIABLE} is set, and so are Slurm flags. Use one of the two.")
+        raise UserError(f"{_EXTRAS_VARIABLE} cannot be combined with Slurm flags. Remove one.")
     if submits_itself(job):
         _activate_venv(env, cluster, job)
         _add_arguments(env, job, dump_env, warn)
@@ -121,7 +121,7 @@ def _activate_venv(env: dict[str, str], cluster: Cluster, job: OutsideJob) -> No
 
 
 def _add_arguments(env: dict[str, str], job: OutsideJob, dump_env: bool, warn: Warn) -> None:
-    """Give the job's variables, and --mbridge-arg, as arguments for the recipe's own launcher."""
+    """Pass the job's variables and --mbridge-arg as arguments to the recipe's own launcher."""
     # A script that reads the newer variable empties CONFIG_OVERRIDES.
     is_newer = MBRIDGE_VARIABLE in job.recipe.script_text
     variable = MBRIDGE_VARIABLE if is_newer else "CONFIG_OVERRIDES"
@@ -132,7 +132,7 @@ def _add_arguments(env: dict[str, str], job: OutsideJob, dump_env: bool, warn: W
         if name == MBRIDGE_VARIABLE:
             continue
         if job.masked({name: value})[name] != value or not _ONE_SAFE_WORD.fullmatch(value):
-            warn(f"{name} is exported, but kept out of {variable}: it is secret or not one word.")
+            warn(f"{name} is exported but left out of {variable}, as it is secret or not one word.")
         else:
             words.append(f"-E {name}={value}")
     given = env.get(MBRIDGE_VARIABLE, "")

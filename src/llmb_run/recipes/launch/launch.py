@@ -18,6 +18,7 @@ from llmb_run.recipes.launch.launcher_types import (
     launcher_type,
     submits_itself,
 )
+from llmb_run.recipes.logs.figures import without_colours
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Store
 from llmb_run.schedulers import commands
@@ -39,7 +40,7 @@ class _ReportedJob:
 
 @dataclass(frozen=True)
 class RecipeLaunch:
-    """The steps that send one job of an outside recipe, as `NativeLaunch` has for a native one."""
+    """Submits one job of an outside recipe, as `NativeLaunch` does for a native workload."""
 
     cluster: Cluster
     job: OutsideJob
@@ -51,7 +52,7 @@ class RecipeLaunch:
 
     def first_run_number(self) -> int:
         """Return the lowest number that the run directory may get."""
-        # These recipes are promised a directory named by the time.
+        # These recipes expect a directory that is named after the timestamp.
         return int(time.time()) if launcher_type(self.job) == CONFIGURED_SBATCH else 1
 
     def script(self, run_dir: Path) -> str:
@@ -77,7 +78,7 @@ class RecipeLaunch:
         return "\n".join(lines) + "\n"
 
     def write_intent(self, run: Run) -> None:
-        """Store the record, with what it takes to find the job if sbatch gives no id."""
+        """Save the record, with enough detail to find the job if sbatch prints no id."""
         job = self.job
         handle = SlurmHandle(
             after_job_id=self.previous_job_id,
@@ -111,7 +112,7 @@ class RecipeLaunch:
                 f"report one job (reported: {job_ids}).\n"
                 + scrubbed("\n".join(output), self.job.known_secrets, self.job.secrets)
             )
-            # A job that it has reported is in the queue, so its run must stay.
+            # A reported job is already in the queue, so its run directory must be kept.
             if reported:
                 raise InDoubt(message)
             raise Refused(message)
@@ -155,8 +156,7 @@ class RecipeLaunch:
 def _reported_jobs(output: str) -> list[_ReportedJob]:
     """Read the jobs from what a self-submitting recipe has printed."""
     jobs = []
-    uncoloured = re.sub(r"\x1b\[[0-9;]*m", "", output)
-    for block in re.findall(r"^Task 0:.*(?:\n[ \t]*\S.*)*", uncoloured, re.MULTILINE):
+    for block in re.findall(r"^Task 0:.*(?:\n[ \t]*\S.*)*", without_colours(output), re.MULTILINE):
         job_id = re.search(r"^\s*- Job id: *(\d+)", block, re.MULTILINE)
         directory = re.search(r"^\s*- Local Directory: *(.*\S)", block, re.MULTILINE)
         if job_id and directory:

@@ -1,4 +1,4 @@
-"""The doctor's checks that Slurm has the plugins which outside recipes use."""
+"""The doctor's checks for the Slurm plugins that outside recipes need."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -20,21 +20,21 @@ def plugin_checks(cluster: Cluster, jobs: Sequence[OutsideJob]) -> Iterator[Doct
         has_images = bool(recipe.images(cluster.config.gpu_type))
         if has_images or "--container-image" in scripts:
             with_pyxis.add(recipe.key)
-        # One that submits by itself does so through NeMo-Run, whose srun asks for PMIx.
+        # A self-submitting recipe goes through NeMo-Run, whose srun asks for PMIx.
         if (has_images and submits_itself(job)) or re.search(r"--mpi[= ]+[\"']?pmix", scripts):
             with_pmix.add(recipe.key)
     if with_pyxis:
-        yield pyxis_check(f"Have Pyxis and enroot installed, for {', '.join(sorted(with_pyxis))}.")
+        yield pyxis_check(f"Install Pyxis and enroot for {', '.join(sorted(with_pyxis))}.")
     if with_pmix:
-        yield pmix_check(f"Have Slurm built --with-pmix, for {', '.join(sorted(with_pmix))}.")
+        yield pmix_check(f"Build Slurm --with-pmix for {', '.join(sorted(with_pmix))}.")
 
 
 def _text_of_scripts(job: OutsideJob) -> Iterator[str]:
-    """Yield the lines of the recipe's shell scripts, less their comments."""
+    """Yield the lines of the recipe's shell scripts, without their comments."""
     folder = job.recipe.folder
     for path in {folder / job.recipe.script, *folder.glob("*.sh")}:
         try:
             lines = path.read_text(errors="replace").splitlines(keepends=True)
         except OSError:
-            continue  # the check of the environment reports a missing script
+            continue  # the environment check reports a missing script
         yield from (line for line in lines if not line.lstrip().startswith("#"))

@@ -1,7 +1,6 @@
 """Mounting a recipe's pinned Nsight Systems and CUPTI over those in its image."""
 
 import re
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from llmb_run.schedulers import commands
 
 IMAGE_VARIABLE = "RUN_CONF_IMAGE"
 MOUNTS_VARIABLE = "RUN_CONF_MOUNTS"
-# Where NVIDIA's images keep both. Listing no more than this keeps it quick.
+# Where NVIDIA's images keep both tools. Listing only these folders is much faster.
 _SEARCHED = ("usr/local/cuda*", "opt/nvidia")
 
 
@@ -34,23 +33,17 @@ def add_tool_mounts(env: dict[str, str], cluster: Cluster, job: OutsideJob, warn
         given = env.get(MOUNTS_VARIABLE, "")
         if str(folder) in given:
             continue
-        image = _image(env, cluster, job)
-        files = _files_in(image) if image else []
+        override = env.get(IMAGE_VARIABLE)
+        images = [Path(override)] if override else recipe_images(cluster, job)
+        files = _files_in(images[0]) if images else []
         mounts = _nsys_mounts(folder, files) if tool == "nsys" else _cupti_mounts(folder, files)
         if mounts:
             env[MOUNTS_VARIABLE] = ",".join([given, *mounts]).lstrip(",")
         else:
             warn(
-                f"unsquashfs did not show where the image has {tool}, so the image's own is used "
-                f"unless {MOUNTS_VARIABLE} mounts {folder} over it."
+                f"unsquashfs could not locate {tool} in the image, so the image's own version is "
+                f"used. To use the pinned one, mount {folder} over it with {MOUNTS_VARIABLE}."
             )
-
-
-def _image(env: Mapping[str, str], cluster: Cluster, job: OutsideJob) -> Path | None:
-    if env.get(IMAGE_VARIABLE):
-        return Path(env[IMAGE_VARIABLE])
-    images = recipe_images(cluster, job)
-    return images[0] if images else None
 
 
 def recipe_images(cluster: Cluster, job: OutsideJob) -> list[Path]:
@@ -69,14 +62,14 @@ def _files_in(image: Path) -> list[str]:
 
 
 def _nsys_mounts(folder: Path, files: list[str]) -> list[str]:
-    """An installation has nsys both in bin/ and in target-linux-*/."""
+    """Return a mount for each installation, which has nsys in both bin/ and target-linux-*/."""
     found = (re.fullmatch(r"(.+)/target-linux-[^/]+/nsys", name) for name in files)
     roots = dict.fromkeys(match[1] for match in found if match)
     return [f"{folder}:{root}" for root in roots if f"{root}/bin/nsys" in files]
 
 
 def _cupti_mounts(folder: Path, files: list[str]) -> list[str]:
-    """Programs load the library by its name with the major version, such as libcupti.so.13."""
+    """Return a mount for each copy of the library that programs load, such as libcupti.so.13."""
     name = f"libcupti.so.{folder.name.partition('.')[0]}"
     library = folder / "lib" / name
     in_toolkit = rf"/usr/local/cuda[^/]*/(targets|extras/CUPTI)/.*/{re.escape(name)}"

@@ -1,4 +1,4 @@
-"""What the readers share: lines of a log, the numbers in them, and a result's FLOPs."""
+"""Helpers for the log readers: reading lines, checking numbers, and adding FLOPs to a result."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from llmb_run.contract.records.result import Peak, Result
 from llmb_run.runs.logs.reading import log_lines
 from llmb_run.runs.record import Record
 
-# As C and Python print a float. It has no group.
+# A float as C or Python prints it. The pattern has no capturing group.
 NUMBER = r"[-+]?(?:\d+(?:\.\d*)?(?:[eE][-+]?\d+)?|(?i:nan|inf))"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -20,25 +20,29 @@ class Invalid(Exception):
 
 
 def plain_lines(path: Path) -> Iterator[str]:
-    """A log's lines without their colours."""
-    for line in log_lines(path):
-        yield _COLOUR.sub("", line) if "\x1b" in line else line
+    """Yield a log's lines without colour codes."""
+    return map(without_colours, log_lines(path))
+
+
+def without_colours(text: str) -> str:
+    """Remove the terminal's colour codes from the text."""
+    return _COLOUR.sub("", text) if "\x1b" in text else text
 
 
 def is_possible(value: float) -> bool:
-    """Whether a time or a rate is one that a run can have, which zero and NaN are not."""
+    """Whether a time or a rate is plausible. Zero, NaN and infinity are not."""
     return 1e-12 < value < 1e15
 
 
 def require_possible(value: float, subject: str) -> float:
-    """The time or rate, if a run can have it. `subject` names it in the reason if not."""
+    """Return the time or rate if it is plausible. Otherwise raise Invalid, naming `subject`."""
     if not is_possible(value):
         raise Invalid(f"{subject} is {value:g}")
     return value
 
 
 def with_flops(result: Result, tflops: float | None, record: Record) -> Result:
-    """Add the TFLOPS that a framework has logged, and their share of the device's peak."""
+    """Add the TFLOPS that the framework logged, and the MFU that follows from them."""
     hardware = HARDWARE.get(record.gpu_type)
     peak = None
     if hardware and record.dtype in hardware.peak_tflops:

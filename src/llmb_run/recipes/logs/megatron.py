@@ -17,12 +17,12 @@ from llmb_run.recipes.logs.figures import (
 )
 from llmb_run.runs.run import Run
 
-# By then compilation and caches have settled, and profiling has not begun.
+# The timed iterations. By then compilation and caches have warmed up, and profiling has not begun.
 WINDOW = range(35, 45)
 
-# Another rank's output can split a line anywhere, so a number counts only with what ends it.
+# Another rank's output can split a line anywhere, so a number counts only if a delimiter follows.
 _FIELD = rf"\s*({NUMBER})\s*(?:\||$)"
-# Megatron prints these with one decimal, so one that has it is whole.
+# Megatron prints these with one decimal place, so a number that has it is complete.
 _ONE_DECIMAL = rf"\s*({NUMBER}(?=\s*(?:\||$))|\d+\.\d)"
 
 _POSITION = re.compile(r"iteration\s+(\d{1,12})\s*/\s*(\d{1,12})")
@@ -43,14 +43,14 @@ _BRIDGE_RATE = re.compile(
     rf"(?:Step Time\s*:\s*({NUMBER})\s*s GPU utilization:\s*|[\s:=])({NUMBER})\s*"
     r"(?:MODEL_)?TFLOP/s/GPU"
 )
-# Its step time there has two decimals, and the iteration line's has four.
+# That line gives the step time to two decimal places, and the iteration line to four.
 _ROUNDING_S = 0.0051
 
 
 @dataclass
 class _Iteration:
     number: int
-    # Its place among all the iterations that were logged.
+    # Its position among all the logged iterations.
     index: int
     seconds: float | None = None
     tflops: float | None = None
@@ -58,7 +58,7 @@ class _Iteration:
 
 
 class _MegatronLog:
-    """What the result needs of a log, which may have millions of iterations."""
+    """Keeps only the figures that the result needs, since a log may have millions of iterations."""
 
     def __init__(self) -> None:
         self.first: _Iteration | None = None
@@ -67,9 +67,9 @@ class _MegatronLog:
         self.numbers: set[int] = set()
         self.total = 0
         self.batch: int | None = None
-        self.fault: str | None = None
+        self.problem: str | None = None
         self.bridge_rates = array("d")
-        # NaN where the line has none.
+        # NaN where the line has no step time.
         self.bridge_seconds = array("d")
 
     def read(self, line: str) -> None:
@@ -87,13 +87,13 @@ class _MegatronLog:
             self.total = total
             self._begin(number)
         elif seconds is not None and self.last and self.last.seconds is not None:
-            self._begin(self.last.number + 1)  # the split was in the iteration's number
+            self._begin(self.last.number + 1)  # the line was split inside the iteration number
         if self.last:
             self._fill_in(self.last, line, seconds)
 
     def _begin(self, number: int) -> None:
         if self.last and number < self.last.number - 1:
-            # The job has started again. Two attempts must not make up one result between them.
+            # The job has restarted. Iterations of two attempts must not be mixed in one result.
             self.numbers = {earlier for earlier in self.numbers if earlier < number}
             if number <= WINDOW[-1]:
                 self.window.clear()
@@ -104,7 +104,7 @@ class _MegatronLog:
             self.window[number] = self.last
 
     def _fill_in(self, iteration: _Iteration, line: str, seconds: float | None) -> None:
-        """Take what the iteration lacks from its own line, or from the rest of a split one."""
+        """Fill in missing figures from the iteration's line, or the rest of a split line."""
         if iteration.seconds is None:
             iteration.seconds = seconds
         if iteration.tflops is None:
@@ -113,19 +113,19 @@ class _MegatronLog:
             iteration.loss = _number(line, _LOSS)
         if batch := _number(line, _BATCH):
             self.batch = int(batch)
-        if self.fault is None and (fault := _fault_of(iteration, line)):
-            self.fault = f"{fault} at iteration {iteration.number}"
+        if self.problem is None and (problem := _problem_in(iteration, line)):
+            self.problem = f"{problem} at iteration {iteration.number}"
 
 
 def read_megatron(run: Run) -> Result | None:
-    """The result in a run's log, or None if it has no iterations. Raises Invalid."""
+    """Return the result in a run's log, or None if it has no iterations. May raise Invalid."""
     log = _MegatronLog()
     for line in plain_lines(run.log):
         log.read(line)
     if log.first is None or log.last is None:
         return None
-    if log.fault:
-        raise Invalid(log.fault)
+    if log.problem:
+        raise Invalid(log.problem)
     if log.total not in log.numbers:
         raise Invalid(f"the log ends at iteration {log.last.number} of {log.total}")
     seconds = [
@@ -134,7 +134,7 @@ def read_megatron(run: Run) -> Result | None:
         if item.seconds is not None
     ]
     if len(seconds) < len(WINDOW):
-        raise Invalid(f"the log lacks some of iterations {WINDOW[0]} to {WINDOW[-1]}")
+        raise Invalid(f"the log is missing some of iterations {WINDOW[0]} to {WINDOW[-1]}")
     result = Result(
         valid=True,
         world_size=run.record.scale,
@@ -148,7 +148,7 @@ def read_megatron(run: Run) -> Result | None:
 
 
 def _mean_tflops(log: _MegatronLog, iteration_count: int) -> float | None:
-    """None for a log with no rates, which Megatron-LM prints only with --log-throughput."""
+    """Return the window's mean TFLOPS. None if the log has none, as without --log-throughput."""
     rates = {number: item.tflops for number, item in log.window.items()}
     if None in rates.values() and log.bridge_rates:
         shift = _shift_of_bridge_rates(log, iteration_count)
@@ -161,16 +161,16 @@ def _mean_tflops(log: _MegatronLog, iteration_count: int) -> float | None:
     checked = []
     for number, rate in rates.items():
         if rate is None:
-            raise Invalid(f"the log lacks the TFLOPS of iteration {number}")
+            raise Invalid(f"the log has no TFLOPS for iteration {number}")
         checked.append(require_possible(rate, f"the TFLOPS figure of iteration {number}"))
     return statistics.fmean(checked)
 
 
 def _shift_of_bridge_rates(log: _MegatronLog, iteration_count: int) -> int:
-    """How far the window's rates lie from their iterations' places.
+    """Return the offset between an iteration's index and the index of its Megatron-Bridge rate.
 
-    They have no number and come from another rank, so they are paired by counting. If a line was
-    lost, the step times beside them tell whether to count from the start or from the end.
+    The rates are unnumbered and come from another rank, so they are paired by counting. If a line
+    was lost, the step times next to them show whether to count from the start or from the end.
     """
     surplus = len(log.bridge_rates) - iteration_count
     if surplus == 0:
@@ -185,10 +185,10 @@ def _shift_of_bridge_rates(log: _MegatronLog, iteration_count: int) -> int:
     for shift in (0, surplus):
         if all(fits(item, shift) for item in log.window.values()):
             return shift
-    raise Invalid(f"the log lacks the TFLOPS of some of iterations {WINDOW[0]} to {WINDOW[-1]}")
+    raise Invalid(f"the log has no TFLOPS for some of iterations {WINDOW[0]} to {WINDOW[-1]}")
 
 
-def _fault_of(iteration: _Iteration, line: str) -> str | None:
+def _problem_in(iteration: _Iteration, line: str) -> str | None:
     if norm := _BAD_NORM.search(line):
         return f"the gradient norm is {'NaN' if norm[1].lower() == 'nan' else 'infinite'}"
     if _BAD_LOSS.search(line) or not math.isfinite(iteration.loss or 0):

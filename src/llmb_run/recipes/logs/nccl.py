@@ -5,7 +5,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from llmb_run.contract.grouping import grouped
@@ -15,29 +15,19 @@ from llmb_run.recipes.logs.figures import Invalid, plain_lines
 from llmb_run.recipes.logs.nccl_tables import ITEM_BYTES, NcclRow, NcclTable, read_tables
 from llmb_run.runs.run import Run
 
-# Up to this size a collective's time is all latency, and its bandwidth has too few digits.
+# Up to this size latency dominates, and the bandwidth is printed with too few digits.
 _LATENCY_BYTES = 64 * 1024
 # Below this, one size's bandwidth varies from run to run by about as much as the gate allows.
 _STEADY_BYTES = 32 * 1024 * 1024
-# Job ids come round again. This allows for clocks and time zones that differ.
+# Job ids are reused, so a folder must also be recent. A day allows for clock and time zone errors.
 _DAY_S = 86_400
-# What NVIDIA's launcher names each test's folder. Beside it, NAME_iterN.txt has rank 0's output.
+# The name of each test's folder from NVIDIA's launcher. Next to it, NAME_iterN.txt is rank 0's log.
 _STEP = re.compile(r"(\d+)_(\d+)_LOG_(.+)_(env\d+_args\d+)_job\d+(?=$|_iter\d+\.txt$)")
 _EXIT_CODE = re.compile(r'ret_code="(\d+)"')
 
 
-@dataclass(frozen=True)
-class _Test:
-    """A table, where it was found, and what its file's name says of it."""
-
-    table: NcclTable
-    place: str
-    collective: str | None = None
-    variant: str | None = None
-
-
 def sweep_folders(run: Run) -> list[Path]:
-    """The folders that NVIDIA's nccl recipe has made for the job, one for each attempt."""
+    """Return the folders that NVIDIA's nccl recipe made for the job, one for each attempt."""
     pattern = f"*_{glob.escape(str(run.record.job_id))}/LOG_*/"
     found = {
         folder
@@ -45,30 +35,28 @@ def sweep_folders(run: Run) -> list[Path]:
         for folder in workspace.glob(pattern)
         if folder.is_dir() and folder.stat().st_mtime > run.record.submitted_at - _DAY_S
     }
-    return sorted(found, key=lambda folder: folder.name)  # which begins with the time
+    return sorted(found, key=lambda folder: folder.name)  # the name starts with the time
 
 
 def read_nccl(run: Run) -> Result | None:
-    """The result of all the run's tests, or None if it has none. Raises Invalid."""
-    tests = _tests_of(run)
-    if not tests:
+    """Return the result of all the run's tests, or None if it has none. May raise Invalid."""
+    tables = _tables_of(run)
+    if not tables:
         return None
     measurements: list[Measurement] = []
     seen: Counter[tuple[str, str | None]] = Counter()
-    for test in tests:
-        table = test.table
+    for table in tables:
         if problem := table.problem or _without_bandwidth(table):
-            raise Invalid(f"nccl-tests, {test.place}: {problem}")
-        collective = test.collective or table.name or _collective_of(table)
-        labels: Labels = {"variant": test.variant} if test.variant else {}
-        # Kept apart, since the two may be of other nodes or settings, and a mean would hide one.
-        seen[collective, test.variant] += 1
-        if seen[collective, test.variant] > 1:
-            labels["test"] = seen[collective, test.variant]
+            raise Invalid(f"nccl-tests, {table.place}: {problem}")
+        collective = table.name or _collective_of(table)
+        labels: Labels = {"variant": table.variant} if table.variant else {}
+        # Repeats stay separate: they may use other nodes or settings, and a mean could hide one.
+        seen[collective, table.variant] += 1
+        if seen[collective, table.variant] > 1:
+            labels["test"] = seen[collective, table.variant]
         if table.ranks not in (0, run.record.scale):
             labels["ranks"] = table.ranks
         measurements += _measurements(collective, table, labels)
-    tables = [test.table for test in tests]
     unchecked = sum(not table.rows[-1].timings[0].is_checked for table in tables)
     wrong_values = f"not checked in {unchecked} of {len(tables)} test(s)" if unchecked else 0
     return Result(
@@ -84,28 +72,24 @@ def read_nccl(run: Run) -> Result | None:
     )
 
 
-def _tests_of(run: Run) -> list[_Test]:
-    """Those of the last attempt. Corrupted data in an earlier one is raised all the same."""
+def _tables_of(run: Run) -> list[NcclTable]:
+    """Return the last attempt's tables. Raise Invalid if an earlier attempt corrupted data."""
     if folders := sweep_folders(run):
-        earlier = [test for folder in folders[:-1] for test in _tests_in_sweep(folder)]
-        latest = list(_tests_in_sweep(folders[-1]))
+        earlier = [table for folder in folders[:-1] for table in _tables_in_sweep(folder)]
+        latest = list(_tables_in_sweep(folders[-1]))
     else:
         logs = dict.fromkeys([run.log_of(run.record.job_id), run.log])
-        found = [
-            _Test(table, f"{log.name} from line {table.line}")
-            for log in logs
-            for table in read_tables(plain_lines(log))
-        ]
-        earlier = [test for test in found if test.table.is_superseded]
-        latest = [test for test in found if not test.table.is_superseded]
-    for test in earlier:
-        if test.table.corruption:
-            raise Invalid(f"nccl-tests before a requeue, {test.place}: {test.table.corruption}")
+        found = [table for log in logs for table in read_tables(log)]
+        earlier = [table for table in found if table.is_superseded]
+        latest = [table for table in found if not table.is_superseded]
+    for table in earlier:
+        if table.corruption:
+            raise Invalid(f"nccl-tests before a requeue, {table.place}: {table.corruption}")
     return latest
 
 
-def _tests_in_sweep(folder: Path) -> Iterator[_Test]:
-    """The launcher goes on after a test has failed, and its older versions then exit with 0."""
+def _tables_in_sweep(folder: Path) -> Iterator[NcclTable]:
+    """Yield each test's tables. The launcher continues after a failed test, and may exit with 0."""
     names = [found for path in folder.iterdir() if (found := _STEP.match(path.name))]
     names.sort(key=lambda name: (int(name[1]), int(name[2]), len(name.string), name.string))
     for same_step in grouped(names, lambda name: name[0]):
@@ -113,16 +97,16 @@ def _tests_in_sweep(folder: Path) -> Iterator[_Test]:
         outputs = [name.string for name in same_step if name.string != step[0]]
         exit_codes = _EXIT_CODE.findall("\n".join(plain_lines(folder / step[0] / "result.txt")))
         for output in outputs or [step[0]]:
-            tables = read_tables(plain_lines(folder / output)) if outputs else []
-            for table in tables or [NcclTable(1, fault="the test printed no table")]:
+            tables = read_tables(folder / output) if outputs else []
+            for table in tables or [NcclTable(output, fault="the test printed no table")]:
                 if table.problem is None and any(map(int, exit_codes)):
                     table.fault = f"the test exited with {exit_codes[-1]}"
-                yield _Test(table, f"{folder.name}/{output}", step[3], step[4])
+                yield replace(table, place=f"{folder.name}/{output}", name=step[3], variant=step[4])
 
 
 def _without_bandwidth(table: NcclTable) -> str | None:
     if table.ranks == 1:
-        return "it ran on one GPU, and so measured no link. Was it built with MPI=1?"
+        return "it ran on one GPU, so it measured no link. Was it built with MPI=1?"
     if not any(row.size for row in table.rows):
         return "all its messages are empty"
     for row in table.rows:
@@ -132,7 +116,7 @@ def _without_bandwidth(table: NcclTable) -> str | None:
 
 
 def _measurements(collective: str, table: NcclTable, labels: Labels) -> Iterator[Measurement]:
-    """A sweep for each data type, operation and root, which are labels if there are several."""
+    """Yield a sweep for each data type, operation and root. Those that vary become labels."""
     rows = [row for row in table.rows if row.size]
     varied = [
         name for name in ("type", "redop", "root") if len({getattr(row, name) for row in rows}) > 1
@@ -143,10 +127,10 @@ def _measurements(collective: str, table: NcclTable, labels: Labels) -> Iterator
 
 
 def _of_sweep(collective: str, rows: Sequence[NcclRow], labels: Labels) -> Iterator[Measurement]:
-    """Out of place, since in-place results of alltoall and sendrecv are not defined."""
+    """Yield the out-of-place figures. In-place ones are undefined for alltoall and sendrecv."""
     if small := [row.timings[0].microseconds for row in rows if row.size <= _LATENCY_BYTES]:
         yield Measurement(f"{collective}_latency", statistics.median(small), "us", "lower", labels)
-    # A size comes several times under --run_cycles.
+    # With --run_cycles, each size appears several times.
     by_size = grouped((row for row in rows if row.size > _LATENCY_BYTES), lambda row: row.size)
     busbw = {
         same[0].size: statistics.fmean(row.timings[0].busbw for row in same) for same in by_size
@@ -162,9 +146,9 @@ def _of_sweep(collective: str, rows: Sequence[NcclRow], labels: Labels) -> Itera
 
 
 def _collective_of(table: NcclTable) -> str:
-    """The collective of a table that does not name it, as far as its shape tells.
+    """Infer the collective of an unnamed table from its columns and counts.
 
-    The speed plays no part, so that a slow run's figures meet the same references.
+    Speed is not used, so that a slow run is still compared with the same references.
     """
     row = max(table.rows, key=lambda row: row.size)
     out_of_place, in_place = row.timings

@@ -9,8 +9,9 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from llmb_run.recipes.logs.figures import NUMBER, is_possible
+from llmb_run.recipes.logs.figures import NUMBER, is_possible, plain_lines
 
 ITEM_BYTES = {
     **dict.fromkeys(("char", "int8", "uint8", "f8e4m3", "f8e5m2"), 1),
@@ -58,21 +59,24 @@ class NcclRow:
     count: int
     type: str
     redop: str | None
-    # None for a collective that has none.
+    # None for a collective that has no root.
     root: int | None
     timings: list[Timing] = field(default_factory=list)
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         return len(self.timings) == 2
 
 
 @dataclass
 class NcclTable:
-    """What one run of a test has printed."""
+    """The output of one run of a test."""
 
-    line: int
+    # Where it was found, for messages.
+    place: str
     name: str | None = None
+    # The variant of the settings, from the file name in a sweep of NVIDIA's recipe.
+    variant: str | None = None
     library: str | None = None
     ranks: int = 0
     hosts: set[str] = field(default_factory=set)
@@ -81,30 +85,30 @@ class NcclTable:
     rows: list[NcclRow] = field(default_factory=list)
     has_settings: bool = False
     has_footer: bool = False
-    # The first sign that data was corrupted, and the first of anything else that is wrong.
+    # The first sign of data corruption, and the first of any other problem.
     corruption: str | None = None
     fault: str | None = None
-    # Whether Slurm requeued the job after it, and the job started again.
+    # Whether the job was requeued and restarted after this table.
     is_superseded: bool = False
 
     @property
     def problem(self) -> str | None:
-        """Why the table cannot be used, if it cannot."""
+        """Why the table is unusable, or None if it is usable."""
         if self.corruption or self.fault:
             return self.corruption or self.fault
         if not self.rows:
             return "it has no rows in a known layout" if self.has_footer else "it has no rows"
-        if broken := next((row for row in self.rows if not row.is_whole), None):
+        if broken := next((row for row in self.rows if not row.is_complete), None):
             return f"the row for {broken.size} bytes is cut short"
         if not self.has_footer:
             return f"the output is cut short after {self.rows[-1].size} bytes"
         return None
 
 
-def read_tables(lines: Iterable[str]) -> list[NcclTable]:
-    """Every table in a log. Those that several ranks print at once come in the ranks' order."""
+def read_tables(log: Path) -> list[NcclTable]:
+    """Return every table in a log. Tables that several ranks print at once are in rank order."""
     by_rank: dict[int, _Stream] = {}
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(plain_lines(log), 1):
         if not by_rank and not any(word in line for word in _MAY_BEGIN_A_TABLE):
             continue
         if "DUE TO" in line and _REQUEUE.search(line):
@@ -112,7 +116,7 @@ def read_tables(lines: Iterable[str]) -> list[NcclTable]:
                 stream.is_requeued = True
         prefix = _RANK_PREFIX.match(line)
         rank = int(prefix[1] or prefix[2]) if prefix else -1
-        stream = by_rank.get(rank) or _Stream()
+        stream = by_rank.get(rank) or _Stream(log.name)
         stream.read(number, line[prefix.end() :] if prefix else line)
         if stream.tables:
             by_rank[rank] = stream
@@ -131,7 +135,8 @@ def _supersede(streams: Iterable["_Stream"], newest: NcclTable) -> None:
 class _Stream:
     """The tables in one rank's lines."""
 
-    def __init__(self) -> None:
+    def __init__(self, log_name: str) -> None:
+        self._log_name = log_name
         self.tables: list[NcclTable] = []
         self.is_requeued = False
         self.has_restarted = False
@@ -143,7 +148,7 @@ class _Stream:
             if footer[1] != "0" or footer[2] == "FAILED":
                 table = self._open_table(number)
                 table.corruption = table.corruption or f"wrong values ({footer[0]})"
-            # With no table above it, a sound one is a script's summary of a test that we lack.
+            # With no table above it, an OK footer is just a script's summary of another test.
             if self.tables:
                 self.tables[-1].has_footer = True
         elif " failure" in line and (failure := _FAILURE.search(line)):
@@ -156,7 +161,7 @@ class _Stream:
             _read_row(self.tables[-1], line)
 
     def _read_heading(self, number: int, line: str) -> bool:
-        """Take a line from above a table's rows. False if it is not one."""
+        """Read a line of a table's heading. Return False if it is some other line."""
         last = self.tables[-1] if self.tables else None
         has_begun = last is None or bool(last.columns or last.has_footer or last.fault)
         if "# nccl-tests version" in line:
@@ -184,18 +189,18 @@ class _Stream:
 
     def _new_table(self, number: int) -> NcclTable:
         self.has_restarted = self.is_requeued
-        self.tables.append(NcclTable(number))
+        self.tables.append(NcclTable(f"{self._log_name} from line {number}"))
         return self.tables[-1]
 
     def _open_table(self, number: int) -> NcclTable:
-        """The table that is being printed, or one to stand for a table whose start is lost."""
+        """Return the unfinished table, or a placeholder for a table whose start is missing."""
         if not self.tables or self.tables[-1].has_footer:
-            self.tables.append(NcclTable(number))
+            self.tables.append(NcclTable(f"{self._log_name} from line {number}"))
         return self.tables[-1]
 
 
 def _read_row(table: NcclTable, line: str) -> None:
-    """Take a row, or the rest of one that another line has split."""
+    """Read a row, or the rest of one that was split by other output."""
     position = 0
     if start := _ROW.search(line):
         position = start.end()
@@ -205,17 +210,17 @@ def _read_row(table: NcclTable, line: str) -> None:
             root = int(found[1]) if found[1] != "-1" else None
         redop = start[4] if start[4] != "none" else None
         table.rows.append(NcclRow(int(start[1]), int(start[2]), start[3], redop, root))
-    if not table.rows or table.rows[-1].is_whole:
+    if not table.rows or table.rows[-1].is_complete:
         if _END_OF_ROW.search(line):
             table.fault = table.fault or f"a row cannot be read ({' '.join(line.split())[:100]})"
         return
     row = table.rows[-1]
-    # Those of --per_iter_timing, which follow each half.
-    further = sum(name.startswith("i_") for name in table.columns) // 2
-    while not row.is_whole and (half := _TIMING.match(line, position)):
+    # With --per_iter_timing, these extra columns follow each half.
+    extra = sum(name.startswith("i_") for name in table.columns) // 2
+    while not row.is_complete and (half := _TIMING.match(line, position)):
         _add_timing(table, row, half)
         position = half.end()
-        if skipped := re.compile(rf"(?:\s+\S+){{{further}}}").match(line, position):
+        if skipped := re.compile(rf"(?:\s+\S+){{{extra}}}").match(line, position):
             position = skipped.end()
 
 
@@ -230,7 +235,7 @@ def _add_timing(table: NcclTable, row: NcclRow, half: re.Match[str]) -> None:
     ):
         figures = f"{half[1]} us, {half[2]} and {half[3]} GB/s"
         table.fault = table.fault or f"impossible figures at {row.size} bytes ({figures})"
-    # Text that is joined to the count may begin with a digit. The footer tells all the same.
+    # Text stuck to the count may start with a digit, so ignore it. The footer reports errors too.
     if not timing.is_checked or half[5] or table.corruption:
         return
     errors = float(half[4])

@@ -20,7 +20,7 @@ _GRAD_NORM = "train/grad_norm"
 # How far the generator's token probabilities are from the trainer's. 1 is exact agreement.
 _PROBABILITY_ERROR = "train/token_mult_prob_error"
 
-# These three are those of NVIDIA's recipe: the third to the seventh of ten steps, and its check.
+# As in NVIDIA's recipe: ten steps, of which the third to the seventh are timed, and its limit.
 _DEFAULT_STEPS = 10
 _WINDOW = slice(2, 7)
 _PROBABILITY_ERROR_LIMIT = 1.1
@@ -31,23 +31,23 @@ _ByStep = dict[int, float]
 
 
 def metrics_file(run: Run) -> Path:
-    """Where the run's metrics.json is, or would be."""
-    # A plain sbatch recipe's jobs all have one output folder, where the file may be any job's.
+    """Return the path of the run's metrics.json, which may not exist."""
+    # All jobs of a plain sbatch recipe share one output folder, so a file there may be any job's.
     is_shared = run.output_dir in run.dir.parents
     return (run.dir if is_shared else run.output_dir) / _FILE
 
 
 def read_nemo_rl(run: Run) -> Result | None:
-    """The result in a run's metrics.json, or None if it has none. Raises Invalid."""
+    """Return the result in a run's metrics.json, or None if there is none. May raise Invalid."""
     path = metrics_file(run)
     try:
         metrics = parse_json(read_stored_bytes(path))
     except FileNotFoundError:
         return None
     except ValueError as error:
-        raise Invalid(f"{_FILE} is not whole JSON ({error})") from None
+        raise Invalid(f"{_FILE} is not valid JSON ({error})") from None
     if not isinstance(metrics, dict):
-        raise Invalid(f"{_FILE} holds no metrics by name")
+        raise Invalid(f"{_FILE} is not a mapping of metric names")
     series = {
         name: _by_step(name, metrics.get(name, {}))
         for name in (_STEP_TIME, _RATE, _LOSS, _GRAD_NORM, _PROBABILITY_ERROR)
@@ -65,14 +65,14 @@ def read_nemo_rl(run: Run) -> Result | None:
         step_time_s=step_time_statistics(seconds),
         tokens_per_s=rate * run.record.scale,
         loss=Loss(losses[0], losses[-1]) if losses else Loss(),
-        # The figure that NVIDIA publishes. The gate has it already, as tokens_per_s.
+        # The figure that NVIDIA publishes. The gate already judges it as tokens_per_s.
         measurements=[Measurement("tokens_per_gpu", rate, "tokens/s", "higher", judged=False)],
     )
 
 
 def _by_step(name: str, values: object) -> _ByStep:
     if not isinstance(values, dict) or not all(re.fullmatch(r"\d{1,12}", key) for key in values):
-        raise Invalid(f"{name} in {_FILE} is not a value for each step")
+        raise Invalid(f"{name} in {_FILE} is not a mapping from steps to values")
     for step, value in values.items():
         if type(value) not in (int, float) or not abs(value) < 1e100:
             raise Invalid(f"{name} in {_FILE} is {value!r:.20} at step {step}")
@@ -80,7 +80,7 @@ def _by_step(name: str, values: object) -> _ByStep:
 
 
 def _planned_steps(run: Run, training_log: Path) -> int:
-    """The recipe writes metrics.json and exits with 0 even if training has crashed half way."""
+    """Return the planned number of steps. The recipe exits with 0 even if training crashes."""
     for line in plain_lines(training_log):
         if banner := _BANNER.search(line):
             return int(banner[1])
@@ -91,21 +91,21 @@ def _planned_steps(run: Run, training_log: Path) -> int:
 
 
 def _window(name: str, values: _ByStep, planned: int) -> list[float]:
-    """The values of the timed steps, if all the steps have one."""
+    """Return the values of the timed steps. Raise Invalid if any step has no value."""
     if not values:
         raise Invalid(f"{_FILE} has no {name}")
     count = max(planned, max(values) - min(values) + 1)
     if len(values) < count:
         raise Invalid(f"{_FILE} has {name} for only {len(values)} of {count} steps")
     if len(values) < _WINDOW.stop:
-        raise Invalid(f"the run has {len(values)} steps, and steps 3 to {_WINDOW.stop} are timed")
+        raise Invalid(f"the run has {len(values)} steps, but steps 3 to {_WINDOW.stop} are timed")
     for step, value in values.items():
         require_possible(value, f"{name} at step {step} of {_FILE}")
     return list(values.values())[_WINDOW]
 
 
 def _check_probabilities(errors: _ByStep) -> None:
-    """Repeat the recipe's own check, whose failure does not reach the job's exit code."""
+    """Repeat the recipe's own check, whose failure does not affect the job's exit code."""
     checked = {
         "in the median": statistics.median(errors.values()) if errors else -math.inf,
         f"at step {_DEFAULT_STEPS}": errors.get(_DEFAULT_STEPS, -math.inf),
@@ -114,5 +114,5 @@ def _check_probabilities(errors: _ByStep) -> None:
         if error >= _PROBABILITY_ERROR_LIMIT:
             raise Invalid(
                 f"generation and training disagree: {_PROBABILITY_ERROR} is {error:.4g} {where}, "
-                f"and must be below {_PROBABILITY_ERROR_LIMIT}"
+                f"but must be below {_PROBABILITY_ERROR_LIMIT}"
             )

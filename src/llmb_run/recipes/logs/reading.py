@@ -1,4 +1,4 @@
-"""Choosing the readers for an outside recipe's run, and joining what they find."""
+"""Choosing the readers for an outside recipe's run, and combining their results."""
 
 from dataclasses import replace
 
@@ -11,16 +11,16 @@ from llmb_run.recipes.logs.torchtitan import read_torchtitan
 from llmb_run.runs.run import Run
 
 _NEMO_RL = "nemo_rl"
-# By framework, what is wrong with a run that has left no figures of its training.
+# The reason to give, by framework, when a run has left no training figures.
 _NO_TRAINING = {
-    **dict.fromkeys(("nemo2", "megatron_bridge", "megatron_lm"), "the log holds no iterations"),
-    "torchtitan": "the log holds no steps",
+    **dict.fromkeys(("nemo2", "megatron_bridge", "megatron_lm"), "the log has no iterations"),
+    "torchtitan": "the log has no steps",
     _NEMO_RL: "the job wrote no metrics.json",
 }
 
 
 def outside_result(run: Run) -> Result | None:
-    """The result in a recipe's output. None if it has no figures, and we expect none of it."""
+    """Return the result in a recipe's output. None if it has no figures and none are expected."""
     try:
         result = _read(run)
     except Invalid as error:
@@ -32,7 +32,7 @@ def outside_result(run: Run) -> Result | None:
 
 
 def has_output(run: Run) -> bool:
-    """Whether the files that the run's result comes from are there."""
+    """Whether the files that the run's result is read from exist."""
     if _framework(run) == _NEMO_RL:
         return metrics_file(run).exists()
     return run.log.exists() or bool(sweep_folders(run))
@@ -41,7 +41,7 @@ def has_output(run: Run) -> bool:
 def _read(run: Run) -> Result | None:
     framework = _framework(run)
     collectives = read_nccl(run)
-    # NVIDIA's nccl recipe gives its image's framework as its own.
+    # NVIDIA's nccl recipe declares the framework of its image, so go by its name too.
     if run.record.workload.endswith("_nccl") or framework in ("nccl", "nccl_tests"):
         if collectives is None:
             raise Invalid("the job left no output of nccl-tests")
@@ -57,7 +57,7 @@ def _read(run: Run) -> Result | None:
         return collectives
     if collectives is None:
         return training
-    # The recipe has tested the fabric before it trained.
+    # The recipe tested the fabric before training.
     return replace(
         training,
         measurements=[*training.measurements, *collectives.measurements],

@@ -39,7 +39,7 @@ class _StepSums:
 
 
 class _TitanLog:
-    """What the result needs of the last attempt in a log."""
+    """The figures that the result needs, from the last attempt in a log."""
 
     def __init__(self) -> None:
         self.steps: dict[int, _StepSums] = {}
@@ -76,7 +76,7 @@ class _TitanLog:
 
 
 def read_torchtitan(run: Run) -> Result | None:
-    """The result in a run's log, or None if it has no steps. Raises Invalid."""
+    """Return the result in a run's log, or None if it has no steps. May raise Invalid."""
     log = _TitanLog()
     for line in plain_lines(run.log):
         log.read(line)
@@ -84,9 +84,9 @@ def read_torchtitan(run: Run) -> Result | None:
         return None
     last = max(log.steps)
     if not log.has_completed and last != log.total:
-        raise Invalid(f"the log ends at step {last}, before training has completed")
+        raise Invalid(f"the log ends at step {last}, before training completed")
     total = log.total or last
-    # A line is the mean since the one before, so it counts only if that one is past the warm-up.
+    # Each line averages the steps since the previous line, so that one must be past the warm-up.
     numbers = sorted(log.steps)
     timed = [now for before, now in pairwise(numbers) if 2 * before >= total]
     if not timed:
@@ -107,7 +107,7 @@ def read_torchtitan(run: Run) -> Result | None:
         step_time_s=step_time_statistics([tokens / rate for rate in rates] if tokens else []),
         tokens_per_s=statistics.fmean(rates),
         loss=Loss(log.steps[numbers[0]].loss, log.steps[last].loss),
-        # Its profiler runs all through the job, so such a run is like no other.
+        # torchtitan profiles the whole job, so a profiled run cannot be compared with others.
         stand_ins=["timed under the profiler"] if run.record.profile else [],
     )
     return with_flops(result, statistics.fmean(tflops), run.record)

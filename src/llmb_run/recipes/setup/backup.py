@@ -21,28 +21,28 @@ _INDEX_FILE = "index.json"
 _MAX_FILES = 200_000
 _MAX_COPIED_FILE_BYTES = 64 * MB
 _MAX_COPIED_BYTES = 1024 * MB
-# What jobs and the installer itself write. The first count only at the top of the folder.
+# Files that jobs and the installer write. The first patterns apply only at the top of the folder.
 _LEFT_OUT_AT_TOP = ("experiments", "slurm-*.out", "llmb-config_*.yaml")
 _LEFT_OUT = ("__pycache__", ".git", "*.replaced-*", ".*.old-*", ".*.partial-*", ".*.update-*")
 
 
 def take(folder: Path, store: Path, is_venv: bool) -> None:
-    """Back the folder's files up in `store`.
+    """Back up the folder's files in `store`.
 
-    Installers replace a venv's files and never write into them, so links are enough there. And
-    a library that a task adds changes what the venv does, so `restore` removes it.
+    Package installers replace a venv's files and never write into them, so links are enough there.
+    An added library changes how a venv behaves, so `restore` also removes new files from one.
     """
     store.mkdir()
     names = list(itertools.islice(_files(folder), _MAX_FILES + 1))
     files = None
     if len(names) <= _MAX_FILES:
-        files = {name: mark for name in names if (mark := _mark(folder / name))}
+        files = {name: signature for name in names if (signature := _signature(folder / name))}
         budget = 0 if is_venv else _MAX_COPIED_BYTES
         # The smallest first, so that the budget covers as many files as it can.
         files = dict(sorted(files.items(), key=lambda item: item[1]))
         for number, (name, (size, *_)) in enumerate(files.items()):
             budget -= size
-            # `restore` reports a file that is changed and has no backup.
+            # `restore` reports any file that has changed and has no backup.
             with suppress(OSError):
                 if size <= _MAX_COPIED_FILE_BYTES and budget > 0:
                     shutil.copy2(folder / name, store / str(number), follow_symlinks=False)
@@ -53,14 +53,14 @@ def take(folder: Path, store: Path, is_venv: bool) -> None:
 
 
 def restore(folder: Path, store: Path, rejects: Path) -> tuple[int, str | None]:
-    """Put back the files that have changed or gone, and move the changed ones to `rejects`.
+    """Restore the files that were changed or deleted, and move the changed versions to `rejects`.
 
-    Return how many were put back, and a sentence if the folder is not as it was.
+    Return how many were restored, and a message if the folder could not be fully restored.
     """
     index = read_json(store / _INDEX_FILE, _SCHEMA_VERSION)
     files = index["files"]
     if files is None:
-        return 0, f"{folder} has over {_MAX_FILES:,} files, too many to back up for its tasks."
+        return 0, f"{folder} has over {_MAX_FILES:,} files, too many to back up."
     restored = 0
     lost = None
     if index["is_venv"]:
@@ -69,18 +69,18 @@ def restore(folder: Path, store: Path, rejects: Path) -> tuple[int, str | None]:
                 _reject(folder / name, rejects / name)
                 restored += 1
             except OSError as error:
-                lost = f"a task has added {folder / name}, which cannot be moved: {error.strerror}."
+                lost = f"a task added {folder / name}, which cannot be moved: {error.strerror}."
             # Python would import an empty folder as a package.
             shutil.rmtree((folder / name).with_name("__pycache__"), ignore_errors=True)
             with suppress(OSError):
                 os.removedirs((folder / name).parent)
-    for number, (name, mark) in enumerate(files.items()):
+    for number, (name, signature) in enumerate(files.items()):
         path = folder / name
         kept = store / str(number)
-        if _mark(path) == mark:
+        if _signature(path) == signature:
             continue
-        if _mark(kept) != mark:
-            lost = f"a task has changed {path}, which could not be backed up."
+        if _signature(kept) != signature:
+            lost = f"a task changed {path}, which could not be backed up."
             continue
         try:
             _reject(path, rejects / name)
@@ -88,7 +88,7 @@ def restore(folder: Path, store: Path, rejects: Path) -> tuple[int, str | None]:
             shutil.move(kept, path)
             restored += 1
         except OSError as error:
-            lost = f"a task has changed {path}, which cannot be restored: {error.strerror}."
+            lost = f"a task changed {path}, which cannot be restored: {error.strerror}."
     return restored, lost
 
 
@@ -108,8 +108,8 @@ def _files(folder: Path) -> Iterator[str]:
         yield from (str(inside / n) for n in names if not any(fnmatch(n, p) for p in patterns))
 
 
-def _mark(path: Path) -> list[int] | None:
-    """Return what changes when a file or a link does. None if it is neither."""
+def _signature(path: Path) -> list[int] | None:
+    """Return the size, time and mode of a file or a link, or None for anything else."""
     try:
         status = path.lstat()
     except OSError:

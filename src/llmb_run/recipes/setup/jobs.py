@@ -1,7 +1,7 @@
-"""Following and cancelling all the Slurm jobs of one step, with all their parts.
+"""Tracking and cancelling all the Slurm jobs of one step, including array tasks and components.
 
-A step's commands find a wrapper of sbatch on their PATH, which notes each job's id in a folder.
-Jobs inherit that PATH, so the jobs that they submit are noted too.
+A step's commands have a wrapper of sbatch on their PATH, which records each job's id in a folder.
+Jobs inherit that PATH, so the jobs that they submit are recorded too.
 """
 
 import re
@@ -15,20 +15,21 @@ from pathlib import Path
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import read_json, write_atomically, write_json
+from llmb_run.runs.logs.reading import tail
 from llmb_run.runs.state import COMPLETED, ENDED
 from llmb_run.schedulers.slurm.client import ask_slurm, cluster_names
 from llmb_run.schedulers.slurm.controller import Controller
 from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
 
 _WRAPPER = """#!/bin/bash
-# Runs sbatch, and notes the job's id for llmb-install.
+# Runs sbatch, and records the job's id for llmb-install.
 real=
 while read -r path; do
     [[ $path == */.llmb/setup/bin/sbatch || $path -ef $0 ]] || { real=$path; break; }
 done < <(type -aP sbatch)
 [[ $real ]] || { echo "sbatch is not on the PATH." >&2; exit 127; }
 [[ ${LLMB_SETUP_JOBS-} ]] || exec "$real" "$@"
-# A submission that is cut off would leave a job whose id nobody knows.
+# An interrupted submission would leave a job with no recorded id.
 trap '' INT TERM HUP PIPE
 note=$(mktemp "$LLMB_SETUP_JOBS/sbatch-XXXXXXXX") && chmod a+r "$note" || exit 1
 shown=true options=()
@@ -51,22 +52,22 @@ _ACCEPTED = re.compile(
 _ROW = re.compile(r"^(\d[^|\n]*)\|(\d+)\|([A-Z_]+)[^|\n]*(?:\|(.*)\|(\w*))?$", re.MULTILINE)
 _SQUEUE = ("--noheader", "--all", "--array", "--states=all", "--format=%i|%A|%T|%r|%V")
 _SACCT = ("--noheader", "--allocations", "--parsable2", "--format=JobID,JobIDRaw,State")
-# A job that is pending for one of these reasons does not start by itself.
-_HOPELESS_REASONS = (
+# A job that is pending for one of these reasons will never start by itself.
+_STUCK_REASONS = (
     "DependencyNeverSatisfied",
     "JobHoldMaxRequeue",
     "launch failed requeued held",
     "user env retrieval failed requeued held",
 )
-# After a job's failure, the script that sent it has this long to report that and end.
+# After a job fails, the script that submitted it has this long to report the failure and exit.
 _SCRIPT_GRACE_S = 10
 _MIN_PAUSE_S = 0.2
 _MAX_PAUSE_S = 15
-_MAX_SILENCE_S = 300
+_MAX_NO_ANSWER_S = 300
 _MAX_CANCEL_S = 120
 # How far the controller's clock may be ahead of the file system's.
 _CLOCK_SKEW_S = 3600
-_LOG_LINES_SHOWN = 10
+_LOG_LINES = 10
 
 
 @dataclass(frozen=True)
@@ -86,29 +87,29 @@ class _Part:
 
     @property
     def has_failed(self) -> bool:
-        never_starts = self.reason in _HOPELESS_REASONS or self.state == "SPECIAL_EXIT"
+        never_starts = self.reason in _STUCK_REASONS or self.state == "SPECIAL_EXIT"
         return self.state != COMPLETED and (self.state in ENDED or never_starts)
 
 
 class _NoAnswer(Exception):
-    """Slurm could not be asked. It may answer later."""
+    """Slurm did not answer. A later query may succeed."""
 
 
 class Jobs:
-    """The jobs of one step. Its folder is enough to cancel them after the installer has died."""
+    """The jobs of one step. Its folder is enough to cancel them if the installer dies."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         info = read_json(folder / _INFO_FILE, _SCHEMA_VERSION)
-        # Of the job that the installer submits and those of srun, which are found without an id.
+        # The name of the installer's job and of srun's jobs, used to find them without an id.
         self.name: str = info["name"]
         self._clusters: str = info["clusters"]
         self._parts: dict[tuple[str, str], _Part] = {}
         self._known: set[tuple[str, str]] = set()
         self._pause_s = _MIN_PAUSE_S
         self._next_poll = 0.0
-        self._certain_at = time.monotonic()
-        self._suspects: set[_Part] = set()
+        self._last_news_at = time.monotonic()
+        self._seen_failing: set[_Part] = set()
         self._shown = ""
         self._failure: str | None = None
 
@@ -122,10 +123,11 @@ class Jobs:
 
     @classmethod
     def left_in(cls, parent: Path) -> list["Jobs"]:
+        """Return the jobs of the steps that were interrupted."""
         return [cls(path.parent) for path in parent.glob(f"*/{_INFO_FILE}")]
 
     def tracking(self, env: Mapping[str, str], wrapper_folder: Path) -> dict[str, str]:
-        """Return the variables with which a command's jobs become this step's."""
+        """Return the environment in which a command's jobs are tracked as this step's."""
         wrapper_folder.mkdir(exist_ok=True)
         write_atomically(wrapper_folder / "sbatch", _WRAPPER, 0o777)
         return {
@@ -136,7 +138,7 @@ class Jobs:
         }
 
     def expect_one(self) -> None:
-        """Note that there may be a job, though no id is known."""
+        """Record that a job may exist although no id is known."""
         (self._folder / "sbatch-by-name").touch()
 
     def require_one(self) -> None:
@@ -146,20 +148,20 @@ class Jobs:
         try:
             jobs = {part.job for part in self._named()}
         except _NoAnswer as error:
-            raise UserError(f"Slurm does not answer about the job {self.name}: {error}") from None
+            raise UserError(f"Could not query Slurm about the job {self.name}: {error}") from None
         if not jobs:
             raise UserError(f"Slurm has no record of the job {self.name}.")
         lines = [f"{job_id};{cluster}".rstrip(";") + "\n" for cluster, job_id in jobs]
         write_atomically(self._folder / "sbatch-by-name", lines)
 
-    def look(self, log_folder: Path, on_change: Callable[[str], None]) -> None:
-        """Ask Slurm if that is due. It forgets a part soon after its end, so call this often."""
-        if self._failure and time.monotonic() - self._certain_at > _SCRIPT_GRACE_S:
+    def check(self, log_folder: Path, on_change: Callable[[str], None]) -> None:
+        """Poll Slurm if a poll is due. Call this often: Slurm forgets a part soon after it ends."""
+        if self._failure and time.monotonic() - self._last_news_at > _SCRIPT_GRACE_S:
             raise UserError(self._failure)
         submitted = self._submitted()
         if submitted != self._known:
             self._known = submitted
-            self._certain_at = time.monotonic()
+            self._last_news_at = time.monotonic()
             self._pause_s = _MIN_PAUSE_S
         elif time.monotonic() < self._next_poll:
             return
@@ -167,17 +169,17 @@ class Jobs:
             return
         try:
             self._failure = self._poll(log_folder)
-            self._certain_at = time.monotonic()
+            self._last_news_at = time.monotonic()
         except _NoAnswer as error:
-            if time.monotonic() - self._certain_at > _MAX_SILENCE_S:
-                self._failure = f"Slurm does not answer about the set-up's jobs: {error}"
+            if time.monotonic() - self._last_news_at > _MAX_NO_ANSWER_S:
+                self._failure = f"Could not query Slurm about the set-up's jobs: {error}"
         if (progress := self._progress(log_folder)) not in ("", self._shown):
             self._shown = progress
             on_change(progress)
         self._pause_s *= 1.3
         if self._pause_s > 1:
             self._pause_s = min(self._pause_s, self._longest_pause_s)
-        self._next_poll = time.monotonic() + (_MIN_PAUSE_S if self._suspects else self._pause_s)
+        self._next_poll = time.monotonic() + (_MIN_PAUSE_S if self._seen_failing else self._pause_s)
 
     def are_done(self) -> bool:
         """Whether every part has completed. Raise UserError if one has failed."""
@@ -192,7 +194,7 @@ class Jobs:
     def cancel(self, is_stale: bool = False) -> None:
         """Cancel the jobs, wait until they are gone, and forget them.
 
-        The ids of a stale step, which an earlier installer left, may by now be other jobs'.
+        A stale step was left by an earlier installer, and its ids may have been reused since.
         """
         latest = self._folder.stat().st_mtime + _CLOCK_SKEW_S if is_stale else float("inf")
         deadline = time.monotonic() + _MAX_CANCEL_S
@@ -214,7 +216,7 @@ class Jobs:
             if time.monotonic() > deadline:
                 raise UserError(
                     f"The jobs of the set-up {self.name} could not be cancelled: {problem} Run "
-                    "llmb-install again, and it tries again."
+                    "llmb-install again to retry."
                 )
             time.sleep(pause_s)
             pause_s = min(pause_s * 1.3, _MAX_PAUSE_S)
@@ -226,7 +228,7 @@ class Jobs:
     def _submitted(self, touch: bool = True) -> set[tuple[str, str]]:
         """Return the cluster and the id of each job that sbatch has reported."""
         if touch:
-            # It dates the last sign of life, and makes NFS drop its cached list of the folder.
+            # This records when we were last alive, and makes NFS refresh its folder listing.
             (self._folder / "alive").touch()
             (self._folder / "alive").unlink()
         texts = [path.read_text(errors="replace") for path in self._folder.glob("sbatch-*")]
@@ -238,7 +240,7 @@ class Jobs:
         return [part for cluster in clusters for part in _ask("squeue", cluster, name, *_SQUEUE)]
 
     def _poll(self, log_folder: Path) -> str | None:
-        """Bring the parts up to date, and return why the step has failed if it has."""
+        """Update the parts' states. Return the reason if the step has failed."""
         queued = _queued(self._known)
         seen = {(part.cluster, part.id): part for part in queued}
         self._parts |= seen
@@ -254,7 +256,7 @@ class Jobs:
         self._parts |= recorded | seen
         # A part that is being requeued may show its failure for a moment.
         failed = {part for part in self._parts.values() if part.has_failed}
-        confirmed, self._suspects = failed & self._suspects, failed
+        confirmed, self._seen_failing = failed & self._seen_failing, failed
         if confirmed:
             return _failure(min(confirmed, key=lambda part: int(part.raw_id)), log_folder)
         missing = [part.id for part in lost if (part.cluster, part.id) not in recorded]
@@ -265,7 +267,7 @@ class Jobs:
             )
         for key, part in recorded.items():
             if key not in seen and part.state not in ENDED:
-                raise _NoAnswer(f"job {part.id} has left the queue, and sacct shows no end.")
+                raise _NoAnswer(f"job {part.id} has left the queue, but sacct shows no end state.")
         return None
 
     def _progress(self, log_folder: Path) -> str:
@@ -282,7 +284,7 @@ class Jobs:
 
     @cached_property
     def _longest_pause_s(self) -> float:
-        """Short enough to see each part's end before the controller forgets it."""
+        """The longest pause that still sees each part end before the controller forgets it."""
         kept_s = Controller.ask(_flags(self._clusters)).min_job_age_s
         return min(_MAX_PAUSE_S, kept_s / 2) if kept_s else _MAX_PAUSE_S
 
@@ -316,15 +318,14 @@ def _ask(program: str, cluster: str, *options: str) -> list[_Part]:
 
 
 def _log(part: _Part, folder: Path) -> Path:
-    """The script of a heterogeneous job writes to the log of its first component."""
+    """Return a part's log. A heterogeneous job writes to the log of its first component."""
     return folder / f"slurm-{part.job[1] if '+' in part.id else part.raw_id}.out"
 
 
 def _failure(part: _Part, log_folder: Path) -> str:
     if part.state not in ENDED:
-        return f"Job {part.id} is {part.state} ({part.reason}), and would wait for ever."
+        return f"Job {part.id} is {part.state} ({part.reason}), and will never start."
     log = _log(part, log_folder)
     if not log.exists():
         return f"Job {part.id} is {part.state}."
-    lines = log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
-    return "\n".join([f"Job {part.id} is {part.state}. {log} ends:", *lines, ""])
+    return "\n".join([f"Job {part.id} is {part.state}. {log} ends:", *tail(log, _LOG_LINES), ""])

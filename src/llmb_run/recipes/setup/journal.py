@@ -1,7 +1,7 @@
-"""The journal of what an installer has changed, from which a failed update is undone.
+"""The journal of an installer's changes, which is used to undo a failed update.
 
-Each change is entered before it is made. So any later process can undo it, wherever the installer
-died.
+Each change is recorded before it is made, so a later process can undo it no matter when the
+installer died.
 """
 
 import json
@@ -18,9 +18,9 @@ from llmb_run.config.cluster.edit import set_value, stored_value
 from llmb_run.contract.files import to_json
 from llmb_run.contract.reading import damaged
 from llmb_run.recipes.setup import backup
-from llmb_run.recipes.setup_record import SetupRecord, update_marker, work_folder
+from llmb_run.recipes.setup_record import SetupRecord, setup_folder, update_marker, work_folder
 
-# The owner of the changes to the tree of recipes, which all recipes share. No key is empty.
+# The owner of the changes to the tree of recipes, which all recipes share. No recipe has this key.
 TREE = ""
 
 
@@ -36,11 +36,11 @@ class _JournalEntry:
     old: str | None = None
     # replace: the old file stays even if the update succeeds.
     keeps_old: bool = False
-    # replace: where the new file goes back to, so that it need not be fetched again.
+    # replace: where to return the new file on undo, so that it need not be downloaded again.
     source: str | None = None
     # undone: the number of the entry.
     undoes: int | None = None
-    # setting: its place in the config.
+    # setting: its nested keys in the config.
     keys: list[str] = field(default_factory=list)
 
 
@@ -51,7 +51,7 @@ class Journal:
         self._install = install
         self._folder = work_folder(install)
         self._path = self._folder / "journal.jsonl"
-        # How many things this process has replaced, so that a step can tell whether it did.
+        # The number of replacements so far, so that a step can tell whether it made any.
         self.replacements = 0
 
     def replace(
@@ -60,11 +60,11 @@ class Journal:
         new: Path | None,
         target: Path,
         keep_as: Path | None = None,
-        goes_back: bool = False,
+        returns_on_undo: bool = False,
     ) -> Path | None:
-        """Rename `new` to `target`, or with None remove that. Return where the old one now is.
+        """Rename `new` to `target`, or remove `target` if `new` is None. Return the old one's path.
 
-        It is deleted once the update has succeeded, unless `keep_as` gives it a place.
+        The old one is deleted when the update succeeds, unless `keep_as` says where to keep it.
         """
         old = (keep_as or _hidden_name(target)) if os.path.lexists(target) else None
         entry = _JournalEntry(
@@ -73,11 +73,11 @@ class Journal:
             self._relative(target),
             old=self._relative(old) if old else None,
             keeps_old=keep_as is not None,
-            source=self._relative(new) if new and goes_back else None,
+            source=self._relative(new) if new and returns_on_undo else None,
         )
-        self._enter(entry)
+        self._write(entry)
         self.replacements += 1
-        # With a second link to the old file, a job that opens the target always finds one.
+        # Link the old file if possible, so that the target exists at every moment for running jobs.
         if old and (new is None or _is_folder(new) or not _link(target, old)):
             target.rename(old)
         if new:
@@ -85,19 +85,19 @@ class Journal:
         return old
 
     def put(self, owner: str, new: Path, target: Path, keep_as: Path | None = None) -> Path | None:
-        """As `replace`. But what takes nothing's place harms nothing, and so is never undone."""
+        """Like `replace`, but a target that did not exist is harmless and is never undone."""
         if os.path.lexists(target):
             return self.replace(owner, new, target, keep_as)
         new.rename(target)
         return None
 
     def add(self, owner: str, path: Path) -> None:
-        """Have a path that is about to be made removed again if the update fails."""
-        self._enter(_JournalEntry("replace", owner, self._relative(path)))
+        """Record a path that is about to be created, so that a failed update removes it."""
+        self._write(_JournalEntry("replace", owner, self._relative(path)))
         self.replacements += 1
 
     def preserve(self, owner: str, path: Path) -> None:
-        """Keep the content of a small file that is about to be overwritten."""
+        """Back up a small file that is about to be overwritten."""
         copy = _hidden_name(path)
         shutil.copyfile(path, copy)
         self.replace(owner, copy, path)
@@ -105,57 +105,57 @@ class Journal:
     def set_value(self, config: Path, keys: Sequence[str], value: str) -> None:
         """Change a setting of the config that all recipes share."""
         old = stored_value(config, keys)
-        self._enter(_JournalEntry("setting", TREE, self._relative(config), old, keys=list(keys)))
+        self._write(_JournalEntry("setting", TREE, self._relative(config), old, keys=list(keys)))
         set_value(config, keys, value)
 
     def back_up(self, owner: str, folder: Path, is_venv: bool = False) -> None:
-        """Keep the files of a folder that tasks may change. See `backup.take`."""
+        """Back up a folder that tasks may change. See `backup.take`."""
         store = self._folder / uuid.uuid4().hex
         backup.take(folder, store, is_venv)
-        self._enter(_JournalEntry("backup", owner, self._relative(folder), self._relative(store)))
+        self._write(_JournalEntry("backup", owner, self._relative(folder), self._relative(store)))
 
     def remove_on_success(self, owner: str, path: Path) -> None:
-        self._enter(_JournalEntry("scratch", owner, self._relative(path)))
+        self._write(_JournalEntry("scratch", owner, self._relative(path)))
 
     def exempt(self, folder: Path) -> None:
-        """Keep the tree's changes inside this folder in any case, as nothing there has worked."""
-        self._enter(_JournalEntry("exempt", TREE, self._relative(folder)))
+        """Keep the tree's changes in this folder even on failure: nothing in it worked before."""
+        self._write(_JournalEntry("exempt", TREE, self._relative(folder)))
 
     def begin(self, key: str, folder: Path) -> None:
-        """Tie the tree's changes inside a recipe's folder to that recipe's success."""
-        self._enter(_JournalEntry("begin", key, self._relative(folder)))
+        """Keep the tree's changes in a recipe's folder only if that recipe's set-up succeeds."""
+        self._write(_JournalEntry("begin", key, self._relative(folder)))
 
     def mark_changing(self, key: str) -> None:
-        """Have `submit` refuse the recipe until its update is committed or undone."""
+        """Make `submit` refuse the recipe until its update is committed or undone."""
         update_marker(self._install, key).touch()
 
     def commit(self, owner: str) -> None:
-        """Make the owner's changes final. A recipe needs the shared files of its tree too."""
-        self._enter(_JournalEntry("commit", owner))
+        """Make the owner's changes final. This also keeps the tree's shared files."""
+        self._write(_JournalEntry("commit", owner))
         if owner != TREE:
             update_marker(self._install, owner).unlink(missing_ok=True)
 
     def undo(self, key: str) -> list[str]:
-        """Undo a recipe's own changes now, so that the next recipe starts from what worked."""
+        """Undo a recipe's own changes now, so that the next recipe starts from a working state."""
         entries = self._entries()
         return [
             note
-            for number, entry in _open(entries)
+            for number, entry in _not_undone(entries)
             if entry.owner == key
             for note in self._undo(number, entry)
         ]
 
     def close(self) -> list[str]:
-        """Undo what is not committed, and drop the old copies of the rest. Return what to tell."""
+        """Undo uncommitted changes, and delete the old copies of the rest. Return any warnings."""
         entries = self._entries()
         committed = {entry.owner for entry in entries if entry.kind == "commit"}
-        # Whether the tree's changes stay, by folder. The innermost decides.
+        # For each folder, whether the tree's changes in it are kept. The innermost one decides.
         stays = {
             Path(entry.path): entry.owner in committed for entry in entries if entry.kind == "begin"
         }
         stays |= {Path(entry.path): True for entry in entries if entry.kind == "exempt"}
         notes = []
-        for number, entry in _open(entries):
+        for number, entry in _not_undone(entries):
             is_final = entry.owner in committed
             if entry.owner == TREE:
                 path = Path(entry.path)
@@ -176,29 +176,27 @@ class Journal:
         elif entry.kind == "backup":
             notes += self._restore(entry.owner, path, self._install / str(entry.old))
         elif entry.kind == "replace":
-            if entry.source and (self._install / entry.source).parent.is_dir():
-                self._take_back(entry, path, self._install / entry.source)
-            if entry.old is None:
-                remove(path)
-            # With no old file, the change was never made.
-            elif os.path.lexists(self._install / entry.old):
-                _put_back(self._install / entry.old, path)
-        # Undoing must work on a full disk, which may be why the update has failed.
+            old = self._install / entry.old if entry.old else None
+            # If the old file was never moved aside, the change was never made.
+            if old is None or os.path.lexists(old):
+                if entry.source:
+                    _link(path, self._install / entry.source)
+                if old:
+                    _put_back(old, path)
+                else:
+                    remove(path)
+        # Undoing must work on a full disk, which may be why the update failed.
         with suppress(OSError):
-            self._enter(_JournalEntry("undone", entry.owner, undoes=number))
+            self._write(_JournalEntry("undone", entry.owner, undoes=number))
         return notes
-
-    def _take_back(self, entry: _JournalEntry, path: Path, source: Path) -> None:
-        if entry.old is None or os.path.lexists(self._install / entry.old):
-            _link(path, source)
 
     def _restore(self, key: str, folder: Path, store: Path) -> Iterator[str]:
         rejects = rejects_folder(self._install, key)
         restored, lost = backup.restore(folder, store, rejects / self._relative(folder).lstrip("/"))
         if restored:
             yield (
-                f"The tasks of {key} had changed {restored} file(s) in {folder}, which are "
-                f"restored. Their changed versions are in {rejects}."
+                f"Restored {restored} file(s) in {folder} that the tasks of {key} had changed. "
+                f"The changed versions are in {rejects}."
             )
         if lost:
             record = SetupRecord.load(self._install, key)
@@ -215,9 +213,9 @@ class Journal:
     def _relative(self, path: Path) -> str:
         return str(path.relative_to(self._install) if path.is_relative_to(self._install) else path)
 
-    def _enter(self, entry: _JournalEntry) -> None:
+    def _write(self, entry: _JournalEntry) -> None:
         with self._path.open("a") as file:
-            # It starts its own line, in case a full disk has cut the last one short.
+            # Start with a line break, in case a full disk truncated the previous line.
             file.write("\n" + to_json(entry))
             file.flush()
             os.fsync(file.fileno())
@@ -225,22 +223,22 @@ class Journal:
     def _entries(self) -> list[_JournalEntry]:
         lines = self._path.read_text(errors="replace").splitlines() if self._path.exists() else []
         try:
-            # A line that was cut short belongs to a change that was never made.
+            # A truncated line belongs to a change that was never made.
             return [_JournalEntry(**json.loads(line)) for line in lines if line.endswith("]}")]
         except (TypeError, ValueError) as error:
             raise damaged(self._path, error) from None
 
 
 def rejects_folder(install: Path, key: str) -> Path:
-    """Return where the files go that the tasks of a failed update had changed."""
-    return work_folder(install).with_name(f"{key}.failed")
+    """Return the folder that keeps the files changed by the tasks of a failed update."""
+    return setup_folder(install) / f"{key}.failed"
 
 
 @contextmanager
 def draft(target: Path) -> Iterator[Path]:
-    """Give a folder in which to make the target. What is not renamed out of it is removed.
+    """Yield a temporary folder next to the target, in which to build it.
 
-    So are the drafts that a killed installer has left.
+    The folder is removed afterwards, and so are any that a killed installer left behind.
     """
     prefix = f".{target.name}.partial-"
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -256,7 +254,7 @@ def draft(target: Path) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    """Delete a file, a link or a folder, as far as this user may. A link is not followed."""
+    """Delete a file, a link or a folder, as far as permissions allow. A link is not followed."""
     if _is_folder(path):
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -264,7 +262,7 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
-def _open(entries: Sequence[_JournalEntry]) -> list[tuple[int, _JournalEntry]]:
+def _not_undone(entries: Sequence[_JournalEntry]) -> list[tuple[int, _JournalEntry]]:
     """Return the changes that have not been undone, with their numbers, the latest first."""
     undone = {entry.undoes for entry in entries}
     return [
@@ -295,7 +293,7 @@ def _is_folder(path: Path) -> bool:
 
 
 def _link(path: Path, link: Path) -> bool:
-    """Make a hard link. False for a folder, and where the file system or the owner forbids it."""
+    """Make a hard link. Return False if that fails, as it does for a folder."""
     try:
         os.link(path, link, follow_symlinks=False)
     except OSError:

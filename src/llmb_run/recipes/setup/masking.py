@@ -16,7 +16,7 @@ from llmb_run.runs.secrets.run_secrets import overwrite_logs
 from llmb_run.runs.secrets.scrubbing import Scrubber
 
 _STDERR = 2
-# A daemon that a step leaves, such as ssh's shared connection, keeps the filter's input open.
+# How long to wait for the filter. A daemon such as ssh's shared connection keeps its input open.
 _DRAIN_S = 2
 
 
@@ -59,7 +59,7 @@ def _filtered_stderr(env: Mapping[str, str], names: Collection[str]) -> Iterator
 
 
 def _terminal() -> tuple[int, int]:
-    """The two ends of a terminal of the user's size, on which programs draw their progress."""
+    """Return both ends of a pseudo-terminal of the user's size, so that progress bars work."""
     source, sink = os.openpty()
     tty.setraw(sink)
     fcntl.ioctl(sink, termios.TIOCSWINSZ, fcntl.ioctl(_STDERR, termios.TIOCGWINSZ, bytes(8)))

@@ -1,9 +1,8 @@
-"""Doing the steps of one recipe's set-up that are not done yet, and recording each."""
+"""Running the remaining steps of one recipe's set-up, and recording each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llmb_run.config.cluster.edit import set_value
 from llmb_run.config.cluster.layers import known_secrets
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.secrets.masking import scrubbed
@@ -17,9 +16,8 @@ from llmb_run.recipes.setup.steps.repositories import repository_steps
 from llmb_run.recipes.setup.steps.tasks import task_steps
 from llmb_run.recipes.setup.steps.tools import tool_steps
 from llmb_run.recipes.setup.steps.venvs import (
-    own_venv,
-    publish_venv,
-    users_venv,
+    active_venv,
+    configure_venv,
     uv_steps,
     venv_steps,
 )
@@ -28,18 +26,18 @@ from llmb_run.recipes.setup_record import SetupRecord
 
 @dataclass(frozen=True)
 class SetupOptions:
-    """What the user has decided about the set-up of outside recipes."""
+    """The user's options for the set-up of outside recipes."""
 
-    # Import images in a job even if enroot is here, as where a login node lacks the memory.
+    # Import images in a job even if enroot is installed here, for login nodes with little memory.
     import_in_job: bool = False
     skip_tools: bool = False
 
 
 class Runner:
-    """Sets one recipe up. It may be interrupted at any point, and run again.
+    """Sets up one recipe. It can be interrupted at any point and run again.
 
-    Until the last step is done, the stored record describes what a failure would leave: what
-    worked before, and the steps that replaced nothing.
+    Until the last step is done, the stored record describes the state that a failure would leave:
+    the previous working set-up, plus the new steps that replaced nothing.
     """
 
     def __init__(self, context: RecipeContext, options: SetupOptions, has_worked: bool) -> None:
@@ -47,13 +45,13 @@ class Runner:
         self._journal = context.session.journal
         self._has_worked = has_worked
         self._record = SetupRecord.load(context.install, context.recipe.key)
-        # A recipe that was set up by other means would be refused once it had an unfinished record.
+        # An unfinished record would make `submit` refuse a recipe that was set up by other means.
         self._keeps_record = self._record.path.exists() or not has_worked
         # The steps that are done if this set-up succeeds.
         self._done = dict(self._record.done)
         self._replacements_before = self._journal.replacements
         self._is_backed_up = False
-        # What is quick comes first, so that a missing token does not show after an hour.
+        # Quick steps come first, so that a missing token is not found only after an hour.
         self._steps = [
             *uv_steps(context),
             *repository_steps(context),
@@ -66,7 +64,7 @@ class Runner:
         _check_distinct(self._steps, context)
 
     def run(self) -> None:
-        """Bring the recipe to where it can be submitted, or raise UserError."""
+        """Make the recipe ready to submit, or raise UserError."""
         context = self._context
         recipe = context.recipe
         script = recipe.folder / recipe.script
@@ -75,7 +73,7 @@ class Runner:
             context.session.cancel_named(self._record.job_name, context.clusters)
             self._record.job_name = None
         if self._record.finished and not script.is_file():
-            self._forget_tasks(self._steps)  # one of them may make it
+            self._forget_tasks(self._steps)  # one of them may create the script
         for number, step in enumerate(self._steps, 1):
             heading = f"[{number}/{len(self._steps)}] {step.name}"
             if self._is_done(step):
@@ -87,7 +85,7 @@ class Runner:
         if not script.is_file():
             self._forget_tasks(self._steps)
             self._save()
-            raise UserError(f"{script} is missing, and no task has made it. Correct the recipe.")
+            raise UserError(f"{script} is missing, and no task created it. Correct the recipe.")
         self._commit()
 
     def _is_done(self, step: SetupStep) -> bool:
@@ -106,7 +104,7 @@ class Runner:
             with masking(self._context):
                 step.work()
             if not step.is_present():
-                raise UserError("It succeeded, but left no usable result.")
+                raise UserError("The step succeeded, but produced no usable result.")
         except UserError as error:
             message = f"{step.name}: {error} {step.advice}".strip().replace("\n ", "\n")
             secrets = known_secrets(self._context.cluster)
@@ -121,7 +119,7 @@ class Runner:
             self._save()
 
     def _back_up(self) -> None:
-        """Keep what the tasks may overwrite, before the first of them runs."""
+        """Back up what the tasks may overwrite, before the first of them runs."""
         if self._is_backed_up:
             return
         self._is_backed_up = True
@@ -131,13 +129,12 @@ class Runner:
         for folder in (context.recipe.folder, context.workload_dir, context.install / "datasets"):
             self._journal.back_up(key, folder)
         if context.declared.setup.needs_venv and not context.new_venvs:
-            self._journal.back_up(key, users_venv(context) or own_venv(context), is_venv=True)
+            self._journal.back_up(key, active_venv(context), is_venv=True)
 
     def _commit(self) -> None:
         context = self._context
         key = context.recipe.key
-        publish_venv(context)
-        self._configure_venv()
+        configure_venv(context)
         path = self._record.path
         if path.exists():
             self._journal.preserve(key, path)
@@ -158,28 +155,13 @@ class Runner:
         if self._keeps_record:
             self._record.save()
 
-    def _configure_venv(self) -> None:
-        context = self._context
-        if not context.declared.setup.needs_venv:
-            return
-        key = context.recipe.key
-        section = ("workloads", "config", key)
-        path = context.cluster.path
-        if kept := users_venv(context):
-            if not context.cluster.workload(key).venv_type:
-                kind = "conda" if (kept / "conda-meta").is_dir() else "venv"
-                set_value(path, (*section, "venv_type"), kind)
-        else:
-            set_value(path, (*section, "venv_type"), "uv")
-            set_value(path, (*section, "venv_path"), str(own_venv(context)))
-
 
 def _check_distinct(steps: Sequence[SetupStep], context: RecipeContext) -> None:
-    """Refuse two entries that would take each other's place."""
+    """Reject two different entries that would overwrite each other."""
     seen: dict[str, str] = {}
     for step in steps:
         if seen.setdefault(step.name, step.fingerprint) != step.fingerprint:
             raise UserError(
-                f"{context.recipe.path}: two entries give the {step.name}, and they differ. Keep "
+                f"{context.recipe.path}: two different entries define the {step.name}. Remove "
                 "one, or give them different names."
             )

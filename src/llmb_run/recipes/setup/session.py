@@ -1,7 +1,7 @@
-"""One installer's hold on an install: its lock, its processes and jobs, and the clean-up after it.
+"""One run of the installer in an install: its lock, its processes and jobs, and its clean-up.
 
-The clean-up is one function, `clean_up`. The installer runs it as it ends. If the installer is
-killed, a guard process runs it. If that is killed too, the next installer does.
+All clean-up is done by `clean_up`. The installer runs it when it exits. If the installer is killed,
+a guard process runs it. If that is killed too, the next installer does.
 """
 
 import errno
@@ -14,26 +14,26 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from llmb_run.contract.errors import UserError
+from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.sharing import shared_access, writing_in
 from llmb_run.recipes.setup import supervisor
 from llmb_run.recipes.setup.jobs import Jobs
 from llmb_run.recipes.setup.journal import Journal
 from llmb_run.recipes.setup.tree import settle_manifest
-from llmb_run.recipes.setup_record import work_folder
+from llmb_run.recipes.setup_record import setup_folder, work_folder
 
-# Waits until the installer and its supervisors close the pipe. A line means that all is well.
+# Waits until the installer and its supervisors close the pipe. A line of input means a clean exit.
 _GUARD = 'read -r _ || exec "$@"'
 TICK_S = 0.2
 
 
 class Stopped(KeyboardInterrupt):
-    """The installer has got SIGINT, SIGTERM or SIGHUP."""
+    """The installer received SIGINT, SIGTERM or SIGHUP."""
 
     def __init__(self, number: int) -> None:
         super().__init__()
@@ -41,14 +41,14 @@ class Stopped(KeyboardInterrupt):
 
 
 class SetupSession:
-    """A context in which an installer may change recipes. It takes hold only at `begin`."""
+    """A context in which an installer may change recipes. It locks the install at `begin`."""
 
-    def __init__(self, install: Path, warn: Callable[[str], None]) -> None:
+    def __init__(self, install: Path, warn: Warn) -> None:
         self.install = install
         self.journal = Journal(install)
         self._warn = warn
         self._exits = ExitStack()
-        # What the supervisors keep open, so that no clean-up starts while one is alive.
+        # The descriptors that supervisors keep open, so that no clean-up starts while one is alive.
         self._held_files: list[int] = []
         self._is_stopping = False
 
@@ -62,7 +62,7 @@ class SetupSession:
         self._exits.close()
 
     def begin(self) -> None:
-        """Keep other installers out, and clean up after one that was killed."""
+        """Lock out other installers, and clean up after one that was killed."""
         if self._held_files:
             return
         folder = work_folder(self.install)
@@ -87,10 +87,10 @@ class SetupSession:
         name: str,
         on_tick: Callable[[], None] | None = None,
     ) -> None:
-        """Run a program, which prints on our stderr. Raise UserError if it fails.
+        """Run a program with its output on our stderr. Raise UserError if it fails.
 
-        With `on_tick`, which is called while it runs, wait for its background processes too.
-        Without, a daemon that it leaves, such as ssh's shared connection, may go on.
+        `on_tick` is called regularly while it runs. With it, background processes are waited for
+        too. Without it, a daemon such as ssh's shared connection may keep running.
         """
         mode = "wait" if on_tick else "leave"
         with subprocess.Popen(
@@ -116,7 +116,7 @@ class SetupSession:
 
     @contextmanager
     def jobs(self, key: str, clusters: str) -> Iterator[Jobs]:
-        """Give a new set of jobs. They are cancelled if the block fails, or else by `clean_up`."""
+        """Yield a new set of jobs. They are cancelled on an error, or by `clean_up` on a signal."""
         name = f"llmb-setup-{key}-{uuid.uuid4().hex[:8]}"
         jobs = Jobs.create(_jobs_folder(self.install), name, clusters)
         try:
@@ -127,14 +127,14 @@ class SetupSession:
         jobs.forget()
 
     def cancel_named(self, name: str, clusters: str) -> None:
-        """Cancel a job of which only the name is known."""
+        """Cancel a job by its name."""
         jobs = Jobs.create(_jobs_folder(self.install), name, clusters)
         jobs.expect_one()
         jobs.cancel()
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:
-        """Turn the first signal into an exception. Later ones would only cut the clean-up short."""
+        """Turn the first signal into an exception. Ignore later ones, to let the clean-up end."""
 
         def stop(number: int, frame: object) -> None:
             if not self._is_stopping:
@@ -150,7 +150,7 @@ class SetupSession:
 
     @contextmanager
     def _guarded(self, busy: int) -> Iterator[int]:
-        """Clean up at the block's end, or by the guard if this process never gets there."""
+        """Clean up after the block. A guard process does it if this process is killed first."""
         with subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, "guard", sys.executable, "-m", __name__, self.install],
             cwd="/",
@@ -174,7 +174,7 @@ class SetupSession:
 
 
 def clean_up(install: Path, is_stale: bool = False) -> list[str]:
-    """Cancel a set-up's jobs, and undo its unfinished updates. Return what to tell the user."""
+    """Cancel a set-up's jobs, and undo its unfinished updates. Return any warnings."""
     try:
         for jobs in Jobs.left_in(_jobs_folder(install)):
             jobs.cancel(is_stale)
@@ -186,29 +186,23 @@ def clean_up(install: Path, is_stale: bool = False) -> list[str]:
 
 
 def _jobs_folder(install: Path) -> Path:
-    return work_folder(install).with_name("jobs")
+    return setup_folder(install) / "jobs"
 
 
-@contextmanager
-def _only_installer(install: Path) -> Iterator[None]:
-    path = work_folder(install).with_name("lock")
-    lock = FileLock(path, mode=0o664 if shared_access(install) else 0o644)
+def _only_installer(install: Path) -> AbstractContextManager[object]:
+    mode = 0o664 if shared_access(install) else 0o644
     try:
-        lock.acquire(timeout=0)
+        return FileLock(setup_folder(install) / "lock", mode=mode).acquire(timeout=0)
     except Timeout:
         raise UserError(
-            f"Another llmb-install is at work in {install}. Run this one when it has ended."
+            f"Another llmb-install is running in {install}. Try again when it has finished."
         ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @contextmanager
 def _after_earlier_guard(install: Path) -> Iterator[int]:
-    """Take a lock that our guard and supervisors inherit, and so hold beyond our death."""
-    with work_folder(install).with_name("busy").open("a") as file:
+    """Take a lock that our guard and supervisors inherit, so it is held even after we die."""
+    with (setup_folder(install) / "busy").open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX)
         except OSError as error:

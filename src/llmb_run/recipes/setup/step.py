@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,27 +16,34 @@ from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import Warn
 from llmb_run.recipes.declarations import RecipeSetup
+from llmb_run.recipes.launch.environment import gpu_variables
 from llmb_run.recipes.setup.session import TICK_S, SetupSession
-from llmb_run.recipes.setup_record import work_folder
+from llmb_run.recipes.setup_record import setup_folder
 from llmb_run.runs.store import Store
 from llmb_run.schedulers.slurm.client import login_environment
+from llmb_run.schedulers.slurm.options import log_pattern
 
 # These come with Grace processors, whatever the login node has.
 _ARM_GPUS = ("gh200", "gb200", "gb300")
-# They belong to the launcher's own Python, and would lead a recipe's astray.
+# These describe the launcher's own Python, and would confuse a recipe's.
 _PYTHON_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONHOME")
+# srun reads these as SLURM_*, and sbatch as SBATCH_*.
+_SRUN_OPTIONS = (
+    *("ACCOUNT", "PARTITION", "QOS", "RESERVATION", "CONSTRAINT", "CLUSTERS"),
+    *("GPUS_PER_NODE", "GPUS", "GRES"),
+)
 
 
 class Kind(Enum):
     """How a step relates to the others, and how it is known to be done."""
 
-    # Its result appears whole or not at all, so one that is there is taken, whoever made it.
+    # Its result appears atomically, so an existing one is used no matter who made it.
     FILE = "file"
-    # As FILE, but no task depends on it.
+    # Like FILE, but no task depends on it.
     TOOL = "tool"
     # Only the record can say that it has finished.
     RECORDED = "recorded"
-    # As RECORDED, and it runs again whenever an earlier step has.
+    # Like RECORDED, and it runs again whenever an earlier step runs.
     TASK = "task"
 
 
@@ -50,7 +58,7 @@ class SetupStep:
     fingerprint: str
     work: Callable[[], None]
     is_present: Callable[[], bool] = lambda: True
-    # What to do if it fails.
+    # Added to the error message if it fails.
     advice: str = ""
 
 
@@ -64,7 +72,7 @@ class RecipeContext:
     warn: Warn
     session: SetupSession
     on_progress: Callable[[str], None]
-    # A venv that has been built and is not yet in use, by the path that it is to have.
+    # Each venv that is built but not yet in use, keyed by the link that will point to it.
     new_venvs: dict[Path, Path] = field(default_factory=dict)
 
     @property
@@ -81,7 +89,7 @@ class RecipeContext:
 
     @property
     def clusters(self) -> str:
-        """The value of sbatch's --clusters, or nothing for this cluster."""
+        """The value of sbatch's --clusters, or empty for the local cluster."""
         return self.cluster.slurm.gpu.get("SBATCH_CLUSTERS") or self.env.get("SBATCH_CLUSTERS", "")
 
     @property
@@ -111,7 +119,7 @@ class RecipeContext:
         return {
             **merged_environment(self.cluster, self.recipe.key, {}, defaults | shell),
             **NO_TELEMETRY,
-            # The recipes' jobs look here and nowhere else.
+            # The recipes' jobs look only here.
             "HF_HOME": str(hub_home),
             "HF_HUB_CACHE": str(hub_home / "hub"),
             "LLMB_INSTALL": str(self.install),
@@ -126,26 +134,48 @@ class RecipeContext:
         env: Mapping[str, str] | None = None,
         name: str | None = None,
     ) -> None:
-        """Run a program, which draws its progress on our stderr. Raise UserError if it fails."""
+        """Run a program with its output on our stderr. Raise UserError if it fails."""
         self.session.run(command, cwd, env or self.env, name or Path(command[0]).name)
 
     def run_to_end(
         self, *command: str, cwd: Path, env: Mapping[str, str], name: str, submits: bool = False
     ) -> None:
-        """As `run`, and wait for all the processes and Slurm jobs that it starts.
+        """Like `run`, but also wait for all the processes and Slurm jobs that it starts.
 
-        With `submits`, it must start a job, which it names $SLURM_JOB_NAME.
+        With `submits`, it must submit a job that is named $SLURM_JOB_NAME.
         """
         with self.session.jobs(self.recipe.key, self.clusters) as jobs:
-            look = partial(jobs.look, self.workload_dir, self.on_progress)
-            env = jobs.tracking(env, work_folder(self.install).with_name("bin"))
-            self.session.run(command, cwd, env, name, look)
+            check = partial(jobs.check, self.workload_dir, self.on_progress)
+            env = jobs.tracking(env, setup_folder(self.install) / "bin")
+            self.session.run(command, cwd, env, name, check)
             if submits:
                 jobs.require_one()
-            look()
+            check()
             while not jobs.are_done():
                 time.sleep(TICK_S)
-                look()
+                check()
+
+    def run_job(self, arguments: str, env: Mapping[str, str]) -> None:
+        """Submit a job and wait for all its parts. Raise UserError if one fails.
+
+        `arguments` is a script with its arguments, or --wrap. It is expanded by bash.
+        """
+        output = shlex.quote(f"--output={log_pattern(self.workload_dir)}")
+        line = f'sbatch --job-name="$SLURM_JOB_NAME" {output} {arguments}'
+        folder = self.recipe.folder
+        self.run_to_end("bash", "-c", line, cwd=folder, env=env, name="sbatch", submits=True)
+
+    def slurm_variables(self, with_gpus: bool) -> dict[str, str]:
+        """Return the variables that send sbatch and srun to the GPU or the CPU partition."""
+        cluster = self.cluster
+        variables = dict(cluster.slurm.cpu)
+        if with_gpus:
+            per_node = cluster.slurm.gres[1] or cluster.config.gpus_per_node or 1
+            variables = gpu_variables(cluster, per_node, per_node)
+        for option in _SRUN_OPTIONS:
+            if f"SBATCH_{option}" in variables:
+                variables[f"SLURM_{option}"] = variables[f"SBATCH_{option}"]
+        return variables
 
     def put(self, new: Path, target: Path, keep_as: Path | None = None) -> Path | None:
         """Rename a finished draft into place. See `Journal.put`."""
@@ -160,5 +190,5 @@ def _saved_token() -> str:
 
 
 def with_path(env: Mapping[str, str], folders: Sequence[Path]) -> dict[str, str]:
-    """Return the variables with these folders at the head of the PATH."""
+    """Return the variables with these folders at the start of the PATH."""
     return {**env, "PATH": os.pathsep.join([*map(str, folders), env["PATH"]])}

@@ -2,8 +2,8 @@
 
 Usage: python -I -S supervisor.py wait|leave COMMAND...
 
-With `wait`, the command has ended only when its background processes have. If one fails, or stdin
-closes because the installer has stopped or died, all are ended. A failure is one line on stdout.
+With `wait`, the command is finished only when its background processes are. If one fails, or stdin
+closes because the installer stopped or died, all are terminated. A failure is one line on stdout.
 """
 
 import ctypes
@@ -21,14 +21,14 @@ _STDIN = 0
 _STDERR = 2
 _TICK_S = 0.02
 _GRACE_S = 5
-_QUIET_WAIT_S = 2
+_NOTICE_AFTER_S = 2
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# A script ends its own helpers with these, so they are no failure of a background process.
-_DISMISSALS = {code for number in STOP_SIGNALS for code in (-number, 128 + number)}
+# Scripts stop their own helpers with these signals, so these exit codes are not failures.
+_STOP_CODES = {code for number in STOP_SIGNALS for code in (-number, 128 + number)}
 
 
 def supervise(command: list[str], waits: bool) -> str | None:
-    """Run the command. Return why it failed, as the words that follow its name."""
+    """Run the command. If it fails, return the reason as a phrase to put after its name."""
     stop_requests = []
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -39,7 +39,7 @@ def supervise(command: list[str], waits: bool) -> str | None:
     try:
         main = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=_STDERR)
     except FileNotFoundError:
-        return f"cannot start, as {command[0]} is not on the PATH. Install it."
+        return f"cannot start because {command[0]} is not on the PATH. Install it."
     except OSError as error:
         return f"cannot start: {error.strerror}."
     # The command keeps the terminal. We must outlive a kill of the installer's process group.
@@ -51,12 +51,12 @@ def supervise(command: list[str], waits: bool) -> str | None:
         if main.pid in ended:
             main.returncode = ended.pop(main.pid)
             if main.returncode:
-                return _ending(main.returncode)
-            notice_at = time.monotonic() + _QUIET_WAIT_S
+                return _describe_exit(main.returncode)
+            notice_at = time.monotonic() + _NOTICE_AFTER_S
         if waits and (
-            failed := [code for code in ended.values() if code and code not in _DISMISSALS]
+            failed := [code for code in ended.values() if code and code not in _STOP_CODES]
         ):
-            return f"started a background process, which {_ending(failed[0])}"
+            return f"started a background process, which {_describe_exit(failed[0])}"
         if main.returncode == 0 and not (waits and any_left):
             return None
         if notice_at and time.monotonic() > notice_at:
@@ -66,10 +66,10 @@ def supervise(command: list[str], waits: bool) -> str | None:
 
 
 def end_descendants() -> None:
-    """Ask every process below this one to end, and kill those that have not after a while."""
+    """Send SIGTERM to every descendant, and SIGKILL to those left after a grace period."""
     kill_at = time.monotonic() + _GRACE_S
     asked = set()
-    # A process that is stuck in the kernel cannot be killed, and must not hold us for ever.
+    # A process that is stuck in the kernel cannot be killed, and must not block us forever.
     while _reap()[1] and time.monotonic() < kill_at + _GRACE_S:
         for pid in _descendants():
             with suppress(ProcessLookupError, PermissionError):
@@ -82,12 +82,12 @@ def end_descendants() -> None:
         time.sleep(_TICK_S)
 
 
-def _ending(code: int) -> str:
+def _describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
-        return f"was killed by signal {-code}, perhaps for lack of memory."
+        return f"was killed by signal {-code}, possibly because it ran out of memory."
     if code < 0:
         return f"was killed by signal {-code}."
-    return f"exited with {code}; its output above says why."
+    return f"exited with {code}; see its output above."
 
 
 def _reap() -> tuple[dict[int, int], bool]:
@@ -102,7 +102,7 @@ def _reap() -> tuple[dict[int, int], bool]:
 
 
 def _descendants() -> dict[int, str]:
-    """Return the program's name of each process below this one, parents first."""
+    """Return the program name of each descendant by its pid, parents first."""
     children: dict[int, dict[int, str]] = {}
     for folder in Path("/proc").iterdir():
         if folder.name.isdecimal():

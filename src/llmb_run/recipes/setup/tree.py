@@ -1,7 +1,7 @@
 """Keeping a copy of a tree of recipes at `llmb_repo` in the install, where their scripts expect it.
 
-Tasks write into the copy, and users edit it. So it has a list of what was copied, and an update
-touches only the files that have changed at the source.
+Tasks write into the copy, and users edit it. So a manifest lists what was copied, and an update
+touches only the files that have changed in the source.
 """
 
 import hashlib
@@ -47,11 +47,11 @@ def copy_tree(source: Path, install: Path, journal: Journal, warn: Warn) -> None
             _copy_file(source / name, new / name)
         _write_manifest(new, source=source, files=files)
         if kept := journal.put(TREE, new, copy, aside_name(copy)):
-            warn(f"{copy} is replaced, and kept as {kept}.")
+            warn(f"Replaced {copy}. The old one is {kept}.")
 
 
 def settle_manifest(install: Path) -> None:
-    """After an update, list the files that it did not change, or that were put back, as before."""
+    """After an update, restore the manifest entries of files that were left or rolled back."""
     copy = copy_of(install)
     if not (copy / _MANIFEST).exists() or copy.is_symlink():
         return
@@ -71,25 +71,25 @@ def _update(
     copied = read_json(copy / _MANIFEST, _SCHEMA_VERSION).get("files", {})
     # For each file to change: what is there now, and what was copied last.
     changes = {}
-    # What has gone comes first, since a folder may take a file's name.
+    # Deleted files come first, since a new folder may have the name of one.
     for name in [*(copied.keys() - files.keys()), *files]:
         present = _digest(copy / name)
         wanted = files.get(name)
         if present and present != wanted and wanted == copied.get(name):
-            warn(f"{copy / name} has been edited, and stays so. Delete it to have it copied again.")
+            warn(f"{copy / name} has local edits, which were kept. Delete it to get a new copy.")
         elif present != wanted:
             changes[name] = (present, copied.get(name))
     _write_manifest(copy, source=source, files=files, changes=changes)
     for name, (present, last_copied) in changes.items():
         target = copy / name
         is_edited = present is not None and present != last_copied
-        # A folder in the file's place may hold what a task or the user has made.
+        # A folder at the file's path may contain the work of a task or the user.
         keeps_old = is_edited or (present is None and target.is_dir())
         with draft(target) as drafts:
             new = _copy_file(source / name, drafts / target.name) if files.get(name) else None
             kept = journal.replace(TREE, new, target, aside_name(target) if keeps_old else None)
         if is_edited:
-            warn(f"{target} had been edited, and is kept as {kept}.")
+            warn(f"{target} had local edits. The edited version is {kept}.")
 
 
 def _write_manifest(copy: Path, **content: object) -> None:
@@ -103,13 +103,13 @@ def _files(source: Path, install: Path) -> Iterator[Path]:
     for folder, folders, names in os.walk(source, onerror=fail):
         inside = [Path(folder, name) for name in folders if name not in _LEFT_OUT]
         yield from (path for path in inside if path.is_symlink())
-        # An install may lie inside the tree.
+        # Skip any install that is inside the tree.
         folders[:] = [p.name for p in inside if p != install and not (p / ".llmb").exists()]
         yield from (Path(folder, name) for name in names if name not in _LEFT_OUT)
 
 
 def _digest(path: Path) -> str | None:
-    """Return what tells a file from another, or None if there is no file."""
+    """Return a hash of a file's content and executable bit, or None if there is no file."""
     if path.is_symlink() and not path.is_file():
         return f"link to {os.path.realpath(path)}"
     if not path.is_file():
@@ -123,7 +123,7 @@ def _digest(path: Path) -> str | None:
 
 def _copy_file(original: Path, new: Path) -> Path:
     if original.is_file():
-        # Not the source's mode, which may be read-only or closed to the install's group.
+        # Do not copy the source's mode, which may be read-only or exclude the install's group.
         new.touch(0o777 if original.stat().st_mode & 0o100 else 0o666)
         shutil.copyfile(original, new)
     else:

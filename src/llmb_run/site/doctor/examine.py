@@ -22,13 +22,13 @@ from llmb_run.planning.job import Job, NativeJob, native_jobs, outside_jobs
 from llmb_run.planning.planner import Planner
 from llmb_run.recipes.launch.checks import check_recipe
 from llmb_run.recipes.launch.plugins import plugin_checks
-from llmb_run.recipes.setup.layout import foreign_link
 from llmb_run.schedulers import preflight
 from llmb_run.schedulers.base import Scheduler
 from llmb_run.schedulers.doctor.checks import FAIL, OK, WARN, DoctorCheck, check, problem_check
 from llmb_run.schedulers.registry import configured_scheduler
 from llmb_run.site.doctor.hub import hub_checks
 from llmb_run.site.doctor.sharing import sharing_checks
+from llmb_run.site.link import foreign_link
 
 _WARN_BELOW_GB = 50
 _FAIL_BELOW_GB = 1
@@ -36,8 +36,8 @@ _CONFIG_FIX = "Correct it in the config."
 
 
 @dataclass
-class _Trial:
-    """The smallest job of each size, and what planning them had to say."""
+class _TrialPlan:
+    """The smallest job of each size, and the warnings and errors from planning them."""
 
     jobs: list[Job] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -46,7 +46,7 @@ class _Trial:
 
 def examine(workloads: Sequence[str]) -> Iterator[DoctorCheck]:
     """Check the install for the named workloads, or for all that are installed."""
-    trial = _Trial()
+    trial = _TrialPlan()
     try:
         cluster = read_cluster(find_config(), trial.warnings.append)
         _plan_smallest_jobs(cluster, workloads, trial)
@@ -64,8 +64,8 @@ def examine(workloads: Sequence[str]) -> Iterator[DoctorCheck]:
     yield from _disk(cluster.config.llmb_install)
     yield from sharing_checks(cluster)
     if link := foreign_link(cluster.config.llmb_install):
-        detail = f"{link} leads to another llmb-run, {link.readlink()}"
-        yield DoctorCheck("link", WARN, detail, "Run `llmb-install`, which points it at this one.")
+        detail = f"{link} points to another llmb-run, {link.readlink()}"
+        yield DoctorCheck("link", WARN, detail, "Run `llmb-install` to point it to this one.")
 
     scheduler = configured_scheduler(cluster, _ignore)
     native = native_jobs(trial.jobs)
@@ -76,19 +76,19 @@ def examine(workloads: Sequence[str]) -> Iterator[DoctorCheck]:
     yield from hub_checks(cluster, native)
 
 
-def _plan_smallest_jobs(cluster: Cluster, names: Sequence[str], trial: _Trial) -> None:
+def _plan_smallest_jobs(cluster: Cluster, names: Sequence[str], trial: _TrialPlan) -> None:
     catalog = Catalog(cluster, trial.warnings.append)
     planner = Planner(cluster, catalog, Flags(), trial.warnings.append)
     for recipe, request in _smallest_requests(catalog, names):
         try:
             if recipe.native:
-                # The planner would report this too, but as the problem of one job.
+                # The planner would report this too, but as a problem of one job.
                 node_size.for_native_jobs(cluster)
             trial.jobs += planner.plan([request])
         except node_size.UnknownNodeSize as error:
             trial.failures += error.problems
         except UserError as error:
-            # A size that is too large for this cluster is no fault of its set-up.
+            # A model that is too large for this cluster is not a set-up problem.
             trial.warnings += error.problems
     trial.jobs.sort(key=_demand)
 
@@ -118,8 +118,8 @@ def _demand(job: Job) -> tuple[int, float]:
 def _settings(cluster: Cluster) -> Iterator[DoctorCheck]:
     config = cluster.config
     if config.gpu_type not in (CPU, *HARDWARE) and not config.peak_tflops:
-        fix = f"Set peak_tflops to get an MFU.{suggest(config.gpu_type, HARDWARE)}"
-        yield DoctorCheck("config", WARN, f"no peak is on record for {config.gpu_type}", fix)
+        fix = f"Set peak_tflops so that MFU can be reported.{suggest(config.gpu_type, HARDWARE)}"
+        yield DoctorCheck("config", WARN, f"peak TFLOPS are unknown for {config.gpu_type}", fix)
     variables = list(config.environment.items())
     for key in config.workloads.config:
         variables += cluster.workload(key).environment.items()
@@ -133,7 +133,7 @@ def _secret_in_config(path: Path) -> DoctorCheck:
         # Making it private would lock the other users out.
         fix = "Remove it, list its name under `secrets`, and have each user export their own."
         return DoctorCheck(
-            "config mode", FAIL, f"{path} holds a secret, and its folder is shared", fix
+            "config mode", FAIL, f"{path} contains a secret, and its folder is shared", fix
         )
     return _private_file("config mode", path)
 
@@ -141,14 +141,14 @@ def _secret_in_config(path: Path) -> DoctorCheck:
 def _workloads(cluster: Cluster, jobs: Sequence[Job]) -> DoctorCheck:
     config = cluster.config
     if config.hardware.is_described or config.gpu_type == CPU:
-        fix = "Correct gpu_type, or add some with `llmb-install`."
+        fix = "Correct gpu_type, or add workloads with `llmb-install`."
     else:
         fix = "Correct gpu_type, or describe the GPU with peak_tflops and device_memory_gb."
     return check(
         "workloads",
         bool(jobs),
         good=f"{len(jobs)} size(s) are listed for {config.gpu_type}",
-        bad=f"none that is installed runs on {config.gpu_type}",
+        bad=f"no installed workload runs on {config.gpu_type}",
         fix=fix,
     )
 
@@ -159,19 +159,19 @@ def _private_file(name: str, path: Path) -> DoctorCheck:
         name,
         mode & 0o077 == 0,
         good=f"{path} is private",
-        bad=f"{path} holds a secret, and its mode is {mode:o}",
+        bad=f"{path} contains a secret, and its mode is {mode:o}",
         fix=f"Run chmod 600 {path}",
     )
 
 
 def _disk(install: Path) -> Iterator[DoctorCheck]:
-    # The first job makes the folder if it is not there. Path.exists may raise PermissionError.
+    # The first job creates the folder if it is missing. Path.exists may raise PermissionError.
     nearest = next(path for path in (install, *install.parents) if os.path.exists(path))  # noqa: PTH110
     try:
         with tempfile.NamedTemporaryFile(dir=nearest, buffering=0) as file:
             file.write(b"llmb")
     except OSError as error:
-        fix = "Set llmb_install to a folder that you can write to and that the nodes see."
+        fix = "Set llmb_install to a folder that you can write to and the nodes can see."
         yield DoctorCheck("install", FAIL, f"cannot write to {install}: {error.strerror}", fix)
         return
     yield check(
@@ -179,7 +179,7 @@ def _disk(install: Path) -> Iterator[DoctorCheck]:
         nearest == install,
         good=f"{install} is writable",
         bad=f"{install} does not exist yet",
-        fix="Correct llmb_install, or make it.",
+        fix="Correct llmb_install, or create the folder.",
         severity=WARN,
     )
     free_gb = shutil.disk_usage(nearest).free / 1e9
@@ -204,7 +204,7 @@ def _environments(scheduler: Scheduler, jobs: Sequence[Job]) -> Iterator[DoctorC
             problems += error.problems
     for problem in dict.fromkeys(problems):
         yield problem_check("environment", problem, "Correct it in the workload's environment.")
-    # Where the nodes have other files than this machine, nothing was checked.
+    # Without a shared file system, the nodes' environments could not be checked.
     if not problems and cluster.config.traits.shared_filesystem:
         yield DoctorCheck(
             "environment", OK, "each workload has its Python and libraries, or an image"
@@ -240,4 +240,4 @@ def _enroot_config_dir(cluster: Cluster) -> Path:
 
 
 def _ignore(warning: str) -> None:
-    """Drop a warning that belongs to a submission."""
+    """Ignore a warning that only matters when a job is submitted."""

@@ -31,7 +31,7 @@ class _NeededRepo:
 
     @property
     def severity(self) -> str:
-        # A job can be given other data, but another model is another benchmark.
+        # A job can use other data, but a different model would be a different benchmark.
         return FAIL if self.repo_type == "model" else WARN
 
 
@@ -57,7 +57,7 @@ def _probe(downloads: Sequence[_NeededRepo], settings: Mapping[str, str]) -> Ite
     if not result.ok:
         last_line = result.error.rpartition("\n")[2]
         for download in downloads:
-            detail = f"{download.name} could not be looked for: {last_line}"
+            detail = f"{download.name} could not be looked up: {last_line}"
             fix = "Check HF_HOME, HF_ENDPOINT and the other HF_ variables."
             yield DoctorCheck(download.param, download.severity, detail, fix)
         return
@@ -78,15 +78,15 @@ def _report(download: _NeededRepo, lookup: Lookup) -> DoctorCheck:
         return DoctorCheck(param, WARN, f"{name} can be fetched, but is not in the cache", fetch)
     if lookup.outcome == "unreachable":
         detail = f"{name} is not in the cache, and the hub cannot be reached"
-        fix = f"Where the hub can be reached: {fetch}"
+        fix = f"Use a machine that can reach the hub. {fetch}"
     elif lookup.outcome == "invalid_name":
         detail = f"{name} is neither a path nor a valid name on the hub"
-        fix = f"Give {download.target} OWNER/NAME or an absolute path as `{param}`."
+        fix = f"Set `{param}` of {download.target} to OWNER/NAME or an absolute path."
     else:
-        asker = "this HF_TOKEN" if lookup.has_token else "a request with no HF_TOKEN"
-        detail = f"the hub answers {lookup.http_status} for {name} to {asker}"
+        token = "with this HF_TOKEN" if lookup.has_token else "without an HF_TOKEN"
+        detail = f"the hub returned HTTP {lookup.http_status} for {name} {token}"
         fix = (
-            f"Accept its licence on the hub and set a valid HF_TOKEN, or give {download.target} a "
-            f"path as `{param}`."
+            f"Accept its licence on the hub and set a valid HF_TOKEN, or set `{param}` of "
+            f"{download.target} to a path."
         )
     return DoctorCheck(param, download.severity, detail, fix)

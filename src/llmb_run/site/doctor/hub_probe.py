@@ -1,7 +1,7 @@
 """A program that looks for models and data sets in the Hugging Face cache, then on the hub.
 
-huggingface_hub reads its cache, endpoint, token and offline switch from the environment, once, as
-it is imported. So `doctor` runs this in a process that has a job's variables, and can end it.
+huggingface_hub reads its cache, endpoint, token and offline switch from the environment once, at
+import. So `doctor` runs this as a separate process, with a job's variables and a timeout.
 
     python -m llmb_run.site.doctor.hub_probe model:NAME dataset:NAME ...
 
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Literal
 
 REQUEST_TIMEOUT_S = 10
-# A small file that every repository of the type has, and that a gate protects.
+# A small file that every repository of the type has, and that is protected if it is gated.
 _PROBED_FILE = {"model": "config.json", "dataset": "README.md"}
 
 
@@ -25,7 +25,7 @@ class Lookup:
     """Where a model or data set was found, or why it was not."""
 
     outcome: Literal["cached", "available", "refused", "invalid_name", "unreachable"]
-    # For a refusal.
+    # Set when the hub refused the request.
     http_status: int | None = None
     has_token: bool = False
 
@@ -40,7 +40,7 @@ def _look_up(repositories: Sequence[str]) -> Iterator[Lookup]:
             yield Lookup("cached")
         elif is_reachable:
             lookup = _ask_hub(repo_type, name)
-            # One time-out is enough.
+            # After one timeout, do not wait for the hub again.
             is_reachable = lookup.outcome != "unreachable"
             yield lookup
         else:
@@ -52,7 +52,7 @@ def _is_cached(repo_type: str, name: str) -> bool:
     from huggingface_hub.constants import HF_HUB_CACHE
     from huggingface_hub.file_download import repo_folder_name
 
-    # scan_cache_dir would drop a usable repository for a flaw in any one of its revisions.
+    # scan_cache_dir would skip a usable repository if any one of its revisions is damaged.
     folder = Path(HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type=repo_type))
     pattern = "*.safetensors" if repo_type == "model" else "*"
     return any(path.exists() for path in folder.glob(f"snapshots/*/{pattern}"))

@@ -12,7 +12,7 @@ from llmb_run.contract.sharing import shared_access
 from llmb_run.schedulers.doctor.checks import OK, WARN, DoctorCheck
 
 _NAME = "sharing"
-# What the launcher makes and must write to again, down to the files of a run.
+# The paths that the launcher creates and writes to again later, down to a run's files.
 _PATTERNS = (
     *(".llmb", ".llmb/*", ".llmb/*/*", "cache", "cache/*", "cache/*/*", "cache/*/*/*"),
     *("workloads", "workloads/*", "workloads/*/experiments", "workloads/*/experiments/*"),
@@ -21,12 +21,12 @@ _PATTERNS = (
 
 
 def sharing_checks(cluster: Cluster) -> Iterator[DoctorCheck]:
-    """Nothing, unless the install's group may write to it or another user has worked in it."""
+    """Check the group's access, if the install is group-writable or has several users."""
     install = cluster.config.llmb_install
     try:
         status = install.stat()
     except OSError:
-        return  # the check of the install's folder reports it
+        return  # the `install` check reports it
     quoted = shlex.quote(str(install))
     fix = (
         f"As each owner or as root, run chgrp -R {status.st_gid} {quoted}; chmod -R g+rwX {quoted};"
@@ -60,13 +60,13 @@ def _entries(install: Path) -> Iterator[tuple[Path, os.stat_result]]:
         try:
             status = path.lstat()
         except OSError:
-            continue  # its folder is among the entries, and is what needs the fix
+            continue  # its folder is checked too, and is what needs fixing
         if not stat.S_ISLNK(status.st_mode):
             yield path, status
 
 
 def _is_open_to_group(status: os.stat_result, group: int) -> bool:
-    """Files are replaced by renaming, so only folders need be writable."""
+    """Whether the group can use it. Files are replaced by rename, so they need not be writable."""
     if not stat.S_ISDIR(status.st_mode):
         return _is_readable_by_group(status, group)
     needed = stat.S_IRWXG | stat.S_ISGID

@@ -31,7 +31,7 @@ _APIS = (
 
 
 def blueprint(request: GcpRequest, wheel: str) -> Json:
-    """The blueprint as data. `wheel` is the name of the file beside it that the image installs."""
+    """Return the blueprint. `wheel` names the file next to it that is installed in the image."""
     services = {"gcp_service_list": [f"{api}.googleapis.com" for api in _APIS]}
     bucket = {
         "name_prefix": request.bucket,
@@ -62,7 +62,7 @@ def blueprint(request: GcpRequest, wheel: str) -> Json:
     }
     return {
         "blueprint_name": "llmb-slurm",
-        # It runs before any group, and so would stop at the APIs that the first group enables.
+        # This validator runs first, so it would fail on the APIs that the first group enables.
         "validators": [{"validator": "test_apis_enabled", "skip": True}],
         "vars": _variables(request),
         "deployment_groups": [
@@ -77,8 +77,8 @@ def escaped(text: str) -> str:
 
 
 def node_disk_type(partition: GcpPartition) -> str:
-    """The type of the nodes' boot disks."""
-    # The newest machines boot from Hyperdisk only, and none with an L4 or better from pd-standard.
+    """Return the type of the nodes' boot disks."""
+    # The newest machines need Hyperdisk, and those with an L4 or better cannot use pd-standard.
     needs_hyperdisk = partition.machine_type.startswith(("a3-ultra", "c4", "n4", "m4"))
     return "hyperdisk-balanced" if needs_hyperdisk else "pd-balanced"
 
@@ -94,7 +94,7 @@ def _variables(request: GcpRequest) -> Json:
     }
     if len(request.zones) > 1:
         variables["zone_list"] = request.zones
-    # gcluster looks up each variable with such a name before it builds anything.
+    # gcluster looks up each `*_reservation` variable before it builds anything.
     for partition in request.partitions:
         if partition.capacity.reservation:
             variables[f"{partition.kind}_reservation"] = partition.capacity.reservation
@@ -135,7 +135,7 @@ def _setup(wheel: str, disk: home_disk.HomeDisk) -> list[Json]:
         ),
         _module("network", "modules/network/vpc", {"enable_iap_ssh_ingress": True}),
         _module(home_disk.MODULE_ID, "community/modules/file-system/nfs-server", home, "network"),
-        # In the image, the agent reaches the compute nodes too, and they have the GPUs.
+        # Installed in the image, the agent also runs on the compute nodes, which have the GPUs.
         _module(
             "image_script",
             "modules/scripts/startup-script",
@@ -174,7 +174,7 @@ def _cluster(request: GcpRequest) -> list[Json]:
         "instance_image": _IMAGE,
     }
     controller = {
-        # The defaults, a C2 with an SSD, would draw on a new project's smallest quotas.
+        # The defaults, a C2 with an SSD, would use a new project's smallest quotas.
         "machine_type": "n2-standard-4",
         "disk_type": "pd-standard",
         "enable_controller_public_ips": False,
@@ -209,7 +209,7 @@ def _nodeset(partition: GcpPartition, zones: list[str]) -> Json:
         "advanced_machine_features": {"threads_per_core": 1},
         "instance_image": _IMAGE,
     }
-    # The Toolkit refuses `zones` beside a reservation or Flex-start, even with one zone in it.
+    # The Toolkit rejects `zones` with a reservation or Flex-start, even if it lists only one zone.
     if len(zones) > 1:
         settings["zones"] = "$(vars.zone_list)"
     if partition.capacity.model == SPOT:

@@ -13,7 +13,7 @@ FLEX_START = "Flex-start"
 RESERVED = "reserved"
 
 _FLAGS = {SPOT: "--spot", FLEX_START: "--flex-start", RESERVED: "--reservation NAME"}
-# The machine types that Google does not sell on demand, and how it does sell them.
+# The machine types that Google does not sell on demand, and the ways in which they are offered.
 _ONLY = {
     "a3-ultragpu-8g": (SPOT, FLEX_START, RESERVED),
     **{f"a3-highgpu-{gpus}g": (SPOT, FLEX_START) for gpus in (1, 2, 4)},
@@ -39,10 +39,10 @@ def parse_capacity(
     flex_start: bool,
     reservations: Sequence[str],
 ) -> dict[str, Capacity]:
-    """The capacity of each partition. `machines` has their machine types by kind."""
+    """Return each partition's capacity. `machines` maps each partition to its machine type."""
     if spot and flex_start:
         raise UserError("Give --spot or --flex-start, not both.")
-    # Beside GPUs, the CPU partition is for small jobs, which should not wait or be preempted.
+    # In a GPU cluster the CPU partition runs small jobs, which should not wait or be preempted.
     main_kinds = [kind for kind in machines if kind != CPU] or [CPU]
     if flex_start and main_kinds == [CPU]:
         raise UserError("--flex-start is for machines with GPUs. Use --spot, or add --gpus.")
@@ -62,8 +62,8 @@ def parse_capacity(
         _check_offered(machines[kind], capacity.model)
     if (reservations or flex_start) and len(zones) > 1:
         flag = "--reservation" if reservations else "--flex-start"
-        which = "the reservation's" if reservations else "one that has the GPUs"
-        raise UserError(f"{flag} works in a single zone. Give --zones with {which}.")
+        which = "the reservation's zone" if reservations else "a zone that has the GPUs"
+        raise UserError(f"{flag} needs a single zone. Set --zones to {which}.")
     return capacities
 
 
@@ -78,14 +78,14 @@ def _reserved(texts: Sequence[str], kinds: list[str], main_kinds: list[str]) -> 
             )
         if not kind and len(main_kinds) > 1:
             raise UserError(
-                f"A reservation holds one machine type. Say whose it is, as in --reservation "
-                f"{main_kinds[0]}={name}, or give --gpus one kind."
+                f"A reservation covers one machine type. Name its partition, as in --reservation "
+                f"{main_kinds[0]}={name}, or list only one GPU type in --gpus."
             )
         kind = kind.lower() or main_kinds[0]
         if kind not in kinds:
             raise UserError(
-                f"--reservation {text} names no partition. There are {', '.join(kinds)}; "
-                "--gpus adds others."
+                f"--reservation {text} names an unknown partition. The partitions are "
+                f"{', '.join(kinds)}; add others with --gpus."
             )
         if kind in reserved:
             raise UserError(f"The {kind} partition can have only one --reservation.")

@@ -28,7 +28,7 @@ def write_files(request: GcpRequest, folder: Path, force: bool) -> str:
     for name, text in texts.items():
         if not force and (folder / name).exists() and (folder / name).read_bytes() != text.encode():
             raise UserError(
-                f"{folder / name} exists and differs. Use another --output, or --force."
+                f"{folder / name} exists with other content. Use another --output, or --force."
             )
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in texts.items():

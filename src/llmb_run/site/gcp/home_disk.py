@@ -22,7 +22,7 @@ class HomeDisk:
 
 
 def parse_home_disk(size_gb: int | None, disk_type: str | None, blueprint: Path) -> HomeDisk:
-    """Check the flags. One that is left out keeps its value in the blueprint, if there is one.
+    """Check the flags. An omitted flag keeps its value from the existing blueprint, if any.
 
     Deploying with a smaller disk, or one of another type, would replace the cluster's /home.
     """
@@ -31,13 +31,13 @@ def parse_home_disk(size_gb: int | None, disk_type: str | None, blueprint: Path)
             f"--home-gb must be from {_SIZES_GB[0]} to {_SIZES_GB[-1]}, not '{size_gb}'."
         )
     if disk_type is not None and disk_type not in _TYPES:
-        raise UserError(f"--home-disk-type must be among {', '.join(_TYPES)}, not '{disk_type}'.")
+        raise UserError(f"--home-disk-type must be one of {', '.join(_TYPES)}, not '{disk_type}'.")
     earlier = _disk_in(blueprint) or HomeDisk()
     return HomeDisk(size_gb or earlier.size_gb, disk_type or earlier.type)
 
 
 def _disk_in(blueprint: Path) -> HomeDisk | None:
-    # A file that is not our blueprint has no disk to keep, and only --force replaces it.
+    # A file that is not our blueprint has no disk to preserve. Only --force overwrites it.
     with suppress(FileNotFoundError, yaml.YAMLError, LookupError, TypeError, ValueError):
         for group in yaml.safe_load(blueprint.read_bytes())["deployment_groups"]:
             for module in group["modules"]:

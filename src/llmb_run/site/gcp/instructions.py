@@ -1,10 +1,10 @@
-"""The README beside the blueprint: how to prepare the project, deploy and destroy."""
+"""The README next to the blueprint: how to prepare the project, deploy and destroy."""
 
 from llmb_run.config.cluster.model import CONFIG_FILE
 from llmb_run.site.gcp.blueprint import BOOT_DISK_GB, DATA_GROUP, node_disk_type
 from llmb_run.site.gcp.request import GcpPartition, GcpRequest
 
-# The image's builder and the controller make machines, and all of them log and read buckets.
+# The image builder and the controller create machines. All machines write logs and use buckets.
 _ROLES = (
     "compute.instanceAdmin.v1",
     "iam.serviceAccountUser",
@@ -17,16 +17,16 @@ _CONTROLLER_STATE_GB = 50
 
 
 def instructions(request: GcpRequest) -> str:
-    """The README's text."""
+    """Return the README's text."""
     project = request.project
     where = f"--project {project} --zone {request.zones[0]} --tunnel-through-iap"
-    partitions = "\n".join(map(_needs_of, request.partitions))
+    partitions = "\n".join(map(_quota_line, request.partitions))
     return f"""\
 # The {request.name} cluster
 
-Prepare the project once, as its owner; it needs a billing account. gcluster's own checks need these
-APIs, and the blueprint enables the others. The machines run as the default service account, which
-in a new organisation may have no roles.
+Prepare the project once, as its owner. It needs a billing account. Enable the APIs that gcluster's
+own checks need; the blueprint enables the rest. Then grant roles to the default service account,
+which the machines run as. In a new organisation it may have none.
 
     gcloud auth application-default login
     gcloud services enable --project {project} \\
@@ -38,16 +38,16 @@ in a new organisation may have no roles.
             --member "serviceAccount:$number-compute@developer.gserviceaccount.com"
     done
 
-Check the quotas of {request.region}, and the global GPUS_ALL_REGIONS. A new project may have none
-for GPUs: it then deploys, but its jobs get no nodes.
+Check the quotas of {request.region}, and the global GPUS_ALL_REGIONS quota. A new project may have
+no GPU quota. The cluster then deploys, but its jobs never get nodes.
 
     gcloud compute regions describe {request.region} --project {project} --format 'yaml(quotas)'
 
-- Always on: 8 N2 and 2 N2D CPUs, and {_standing_ssd_gb(request)} GB of SSD_TOTAL_GB. \
+- Always on: 8 N2 and 2 N2D CPUs, and {_always_on_ssd_gb(request)} GB of SSD_TOTAL_GB. \
 /home is {request.home.size_gb} GB of {request.home.type}.
 {partitions}
 
-Deploy it with Cluster Toolkit v1.95 or later. No machine has a public address.
+Deploy the cluster with Cluster Toolkit v1.95 or later. No machine has a public address.
 
     gcluster deploy blueprint.yaml
 
@@ -60,24 +60,24 @@ Copy the config to the login node, and log in. The other configs are for the oth
     gcloud compute ssh "$login" {where}
     cd llmb && llmb-run doctor
 
-Before teardown, keep the results, from the login node:
+Before you destroy the cluster, save the results. On the login node, run:
 
     llmb-run archive --output results.tar.zst
     gcloud storage cp results.tar.zst "gs://$(findmnt -n -o SOURCE /data_bucket)/"
 
-Destroy all but the bucket. The home disk leaves a snapshot, and the image stays.
+Destroy everything except the bucket. The image and a snapshot of the home disk are kept too.
 
     gcluster destroy {request.name} --skip {DATA_GROUP}
 """
 
 
-def _standing_ssd_gb(request: GcpRequest) -> int:
-    """Of the home disk, the login node and the controller. Balanced disks count as SSD."""
+def _always_on_ssd_gb(request: GcpRequest) -> int:
+    """Return the SSD quota used by /home, the login node and the controller. pd-balanced counts."""
     home_gb = 0 if request.home.type == "pd-standard" else request.home.size_gb
     return home_gb + BOOT_DISK_GB + _CONTROLLER_STATE_GB
 
 
-def _needs_of(partition: GcpPartition) -> str:
+def _quota_line(partition: GcpPartition) -> str:
     gpus = partition.nodes * partition.gpus_per_node
     with_gpus = f"{gpus} GPUs and " if gpus else ""
     return (

@@ -1,4 +1,4 @@
-"""What the user asks of the cloud, checked before a deployment of half an hour fails on it."""
+"""The flags of `cluster gcp`, checked now so that a half-hour deployment does not fail on them."""
 
 import re
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class GcpRequest:
     name: str
     region: str
     zones: list[str]
-    # The default comes first, and the CPUs last.
+    # The default partition comes first, and the CPU partition last.
     partitions: list[GcpPartition]
     home: HomeDisk
 
@@ -112,7 +112,7 @@ def _partitions(
 ) -> list[GcpPartition]:
     machines = {}
     for kind in [*as_list(gpus.lower()), CPU]:
-        _require("--gpus", kind, "|".join(_USUAL_MACHINE), f"among {', '.join(_USUAL_MACHINE)}")
+        _require("--gpus", kind, "|".join(_USUAL_MACHINE), f"one of {', '.join(_USUAL_MACHINE)}")
         machines[kind] = _USUAL_MACHINE[kind]
     machines |= {_gpus_of(machine.lower())[0]: machine.lower() for machine in machine_types}
     counts = dict.fromkeys(machines, 2)
@@ -120,7 +120,7 @@ def _partitions(
     for text in sorted(nodes, key=lambda text: "=" in text):
         pattern = rf"(({'|'.join(machines)})=)?[1-9]\d{{0,4}}"
         _require(
-            "--nodes", text, pattern, f"a count from 1, alone or after {'=, '.join(machines)}="
+            "--nodes", text, pattern, f"a positive count, alone or after {'=, '.join(machines)}="
         )
         kind, _, count = text.rpartition("=")
         counts |= dict.fromkeys([kind] if kind else machines, int(count))
@@ -131,7 +131,7 @@ def _partitions(
 
 
 def _gpus_of(machine: str) -> tuple[str, int]:
-    """The kind and number of GPUs that a node of this machine type gets."""
+    """Return the kind and number of GPUs in a node of this machine type."""
     if machine in _MACHINES:
         return _MACHINES[machine]
     plain = re.fullmatch(r"([necm]\dd?)-(?:standard|highmem|highcpu)-(\d+)", machine)

@@ -15,7 +15,7 @@ WHEEL_NAME = f"llmb_run-{llmb_run.__version__}-py3-none-any.whl"
 
 
 class _UndatedWheel(WheelFile):  # type: ignore[misc]
-    """Gives every file, RECORD included, zip's default date, so equal code makes equal bytes."""
+    """Uses zip's default date for every file, even RECORD, so that the wheel is reproducible."""
 
     def writestr(self, name: Any, data: Any, compress_type: int | None = None) -> None:
         entry = ZipInfo(name)
@@ -26,7 +26,7 @@ class _UndatedWheel(WheelFile):  # type: ignore[misc]
 def write_wheel(folder: Path) -> None:
     """Write the package and the bundled workloads into `folder`, as WHEEL_NAME."""
     roots = {"llmb_run": Path(llmb_run.__file__).parent, "llmb_run/workloads": BUNDLED}
-    # By name, since an installed package already holds the workloads.
+    # Keyed by name to avoid duplicates: an installed package already contains the workloads.
     sources = {
         f"{prefix}/{path.relative_to(root)}": path
         for prefix, root in roots.items()

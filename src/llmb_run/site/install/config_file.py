@@ -11,14 +11,14 @@ from llmb_run.contract.sharing import shared_access, writing_in
 from llmb_run.schedulers.installer import DeviceSettings, Setting
 from llmb_run.schedulers.registry import scheduler_choices
 
-_PRIVATE_MODE = 0o600  # the file may come to hold a token
+_PRIVATE_MODE = 0o600  # a token may be added to the file later
 _SHARED_MODE = 0o664
 _COMMENT_COLUMN = 44
 
 
 @dataclass(frozen=True)
 class InstallSettings:
-    """All that a new config holds."""
+    """The contents of a new config."""
 
     install: Path
     scheduler: str
@@ -32,7 +32,7 @@ class InstallSettings:
 def write_config(path: Path, settings: InstallSettings) -> None:
     """Write the file, which lists no workload yet.
 
-    Only its owner can read it, unless the folder is shared. Then it gets no token.
+    Only its owner can read it, unless the folder is shared. In that case it gets no token.
     """
     is_shared = bool(shared_access(path.parent))
     with writing_in(path.parent):
@@ -46,7 +46,7 @@ def _render(settings: InstallSettings, is_shared: bool) -> str:
         Setting(
             "llmb_install", settings.install, comment="runs, code and caches; the nodes must see it"
         ),
-        Setting("llmb_repo", settings.repo, "~/recipes", "more recipes, beside the bundled ones"),
+        Setting("llmb_repo", settings.repo, "~/recipes", "more recipes, besides the bundled ones"),
         Setting("scheduler", settings.scheduler, comment=scheduler_choices()),
         *_device_settings(settings.device),
     ]
@@ -62,7 +62,7 @@ def _render(settings: InstallSettings, is_shared: bool) -> str:
         lines.append("# Variables for every job. The group reads this file, so put no secret here.")
         variable = Setting("NCCL_DEBUG", None, "WARN")
     else:
-        lines.append("# Variables for every job. Secret ones never appear in scripts or records.")
+        lines.append("# Variables for every job. Secrets never appear in scripts or records.")
         variable = Setting("HF_TOKEN", settings.hf_token, "hf_...", "for gated models")
     lines += _section("environment", [variable])
     lines += ["workloads:", "  installed: []"]
@@ -77,12 +77,12 @@ def _device_settings(device: DeviceSettings) -> list[Setting]:
     if device.gpu_type == CPU:
         return settings
     settings.append(
-        Setting("device_memory_gb", device.device_memory_gb, "42", "if it is not the usual")
+        Setting("device_memory_gb", device.device_memory_gb, "42", "if not the standard size")
     )
     if device.gpu_type not in HARDWARE:
         settings += [
             Setting("gpu_vendor", device.gpu_vendor, "amd", "nvidia or amd"),
-            Setting("peak_tflops", None, "{bf16: 362, fp8: 733}", "dense, for an MFU"),
+            Setting("peak_tflops", None, "{bf16: 362, fp8: 733}", "dense; needed for MFU"),
         ]
     return settings
 

@@ -16,7 +16,6 @@ from llmb_run.contract.hardware import CPU, HARDWARE
 from llmb_run.contract.paths import user_path
 from llmb_run.recipes.declarations import needs_setup, read_setup, setup_fingerprint
 from llmb_run.recipes.setup.journal import TREE
-from llmb_run.recipes.setup.layout import take_over_link, with_own_copy, with_repo
 from llmb_run.recipes.setup.runner import Runner, SetupOptions
 from llmb_run.recipes.setup.session import SetupSession
 from llmb_run.recipes.setup.step import RecipeContext
@@ -26,6 +25,7 @@ from llmb_run.schedulers.installer import InstallOptions, Prompt
 from llmb_run.site.install.config_file import write_config
 from llmb_run.site.install.prepare import prepare
 from llmb_run.site.install.proposal import ask_settings, propose_settings
+from llmb_run.site.link import take_over_link
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,14 @@ class InstallOutcome:
     config_path: Path
     # The keys of all workloads that the config now lists.
     installed: tuple[str, ...]
-    # The sizes, written KEY_SIZE, and the recipes that are now ready to run on an offline node.
+    # The sizes, written KEY_SIZE, and the recipes that can now run on an offline node.
     fetched: tuple[str, ...]
     failures: tuple[FetchFailure, ...]
 
 
 @dataclass(frozen=True)
 class InstallProgress:
-    """Callbacks for a fetch, which can take hours and goes on after a failure."""
+    """Callbacks for a fetch, which can take hours and continues after a failure."""
 
     # Gets the size, written KEY_SIZE, or the key of an outside recipe.
     on_fetch: Callable[[str], None] = lambda target: None
@@ -77,7 +77,7 @@ def set_up(folder: Path, options: InstallOptions, warn: Warn) -> Cluster:
     gpu_type = options.gpu_type
     if gpu_type and gpu_type not in (CPU, *HARDWARE):
         warn(
-            f"No peak rates are on record for {gpu_type}.{suggest(gpu_type, [CPU, *HARDWARE])} "
+            f"Peak rates are unknown for {gpu_type}.{suggest(gpu_type, [CPU, *HARDWARE])} "
             "Set peak_tflops and device_memory_gb in the config."
         )
     if not path.exists():
@@ -85,9 +85,9 @@ def set_up(folder: Path, options: InstallOptions, warn: Warn) -> Cluster:
     cluster = read_cluster(path, warn)
     config = cluster.config
     if options.scheduler and options.scheduler != config.scheduler:
-        warn(f"{path} keeps scheduler: {config.scheduler}. Edit it to change that.")
+        warn(f"{path} already has scheduler: {config.scheduler}. Edit it to change that.")
     if gpu_type and gpu_type != config.gpu_type:
-        warn(f"{path} keeps gpu_type: {config.gpu_type}. Edit it to change that.")
+        warn(f"{path} already has gpu_type: {config.gpu_type}. Edit it to change that.")
     return cluster
 
 
@@ -107,10 +107,10 @@ def installable(catalog: Catalog) -> list[Recipe]:
 
 @contextmanager
 def installing(cluster: Cluster, repo: Path | None, warn: Warn) -> Iterator["Installer"]:
-    """Give an installer that takes the recipes from this tree.
+    """Yield an installer that uses the recipes in `repo`.
 
-    However the block ends, nothing that it started is left running. The recipes whose set-up it has
-    not finished are as they were before.
+    However the block ends, nothing that it started is left running, and any recipe whose set-up did
+    not finish is restored.
     """
     with SetupSession(cluster.config.llmb_install, warn) as session:
         # Cleaning up after a killed installer may have changed the config.
@@ -120,7 +120,7 @@ def installing(cluster: Cluster, repo: Path | None, warn: Warn) -> Iterator["Ins
 
 
 class Installer:
-    """Adds workloads to an install. `installing` makes one."""
+    """Adds workloads to an install. Create one with `installing`."""
 
     def __init__(self, cluster: Cluster, session: SetupSession, warn: Warn) -> None:
         self._cluster = cluster
@@ -131,7 +131,9 @@ class Installer:
         # The folders of the tree's recipes, before any update.
         self._folders_before: dict[str, Path] = {}
         if cluster.config.llmb_repo:
-            with suppress(UserError):  # a new tree may be given because the old one has gone
+            with suppress(
+                UserError
+            ):  # the user may be giving a new tree because the old one is gone
                 recipes = Catalog(cluster, lambda _: None).recipes.values()
                 self._folders_before = {r.key: r.folder for r in recipes if not r.bundled}
 
@@ -140,7 +142,7 @@ class Installer:
         return Catalog(self._cluster, self._warn)
 
     def use_repo(self, repo: Path | None) -> None:
-        """Take the recipes from this tree from now on. If the install has a copy, update that."""
+        """Use the recipes in this tree from now on. If the install has a copy, update it."""
         cluster = self._cluster
         install = cluster.config.llmb_install
         current = cluster.config.llmb_repo
@@ -150,14 +152,14 @@ class Installer:
         self._has_new_tree = True
         journal = self._session.journal
         if current is None:
-            # With no tree and no list, all bundled workloads count as installed. They stay so.
+            # With no tree and no list, all bundled workloads count as installed. Keep that.
             keys = Catalog(cluster, self._warn).installed_keys
             add_installed(cluster.path, keys)
             self._installed_before.update(keys)
         if current == copy_of(install):
             copy_tree(repo, install, journal, self._warn)
         else:
-            self._cluster = with_repo(cluster, repo.absolute(), journal, self._warn)
+            self._set_repo(repo.absolute())
 
     def add_workloads(
         self,
@@ -199,7 +201,7 @@ class Installer:
             else:
                 fetched.append(target)
 
-        # What is fetched here is of no use to nodes that cannot see it.
+        # Fetching is pointless if the nodes cannot see this machine's files.
         if fetch and config.traits.shared_filesystem:
             for recipe, supported in sizes:
                 if recipe.native:
@@ -215,14 +217,22 @@ class Installer:
             self._warn(f"Not installed, since they must be set up first: {', '.join(left_out)}.")
         failed = {failure.target for failure in failures}
         if not to_set_up or not to_set_up.keys() <= failed:
-            _warn_of_outdated(self._cluster, self.catalog, failed, self._warn)
+            _warn_about_outdated(self._cluster, self.catalog, failed, self._warn)
         return InstallOutcome(cluster.path, installed, tuple(fetched), tuple(failures))
 
     def _begin_setups(self, keys: Sequence[str], ready: Sequence[str]) -> None:
-        """Copy the tree, and say which parts of it are put back if a set-up does not finish."""
+        """Copy the tree, and record which parts of it to restore if a set-up does not finish."""
         self._session.begin()
         journal = self._session.journal
-        self._cluster = with_own_copy(self._cluster, journal, self._warn)
+        source, install = self._cluster.config.llmb_repo, self._session.install
+        copy = copy_of(install)
+        if source and source.resolve() != copy.resolve():
+            copy_tree(source, install, journal, self._warn)
+            self._warn(
+                f"The recipes now run from their copy in {copy}. To pick up later changes to "
+                f"{source}, pass it to llmb-install as --repo."
+            )
+            self._set_repo(copy)
         del self.catalog
         recipes = self.catalog.recipes
         for key in keys:
@@ -236,8 +246,16 @@ class Installer:
         if self._installed_before <= bundled or not set(ready) <= bundled | self._installed_before:
             journal.commit(TREE)
 
+    def _set_repo(self, repo: Path) -> None:
+        """Change `llmb_repo` in the config, in a way that the journal can undo."""
+        path = self._cluster.path
+        section = [] if self._cluster.config.schema_version == 2 else ["launcher"]
+        self._session.journal.set_value(path, [*section, "llmb_repo"], str(repo))
+        self._cluster = read_cluster(path, self._warn)
+
     def _has_worked(self, key: str) -> bool:
-        with suppress(UserError):  # its set-up names a damaged record
+        """Whether the recipe was usable before this run, which makes its set-up an update."""
+        with suppress(UserError):  # the set-up itself reports a damaged record
             record = SetupRecord.load(self._session.install, key)
             if record.path.exists():
                 return record.finished is not None
@@ -256,7 +274,7 @@ class Installer:
         except UserError as error:
             for note in self._session.journal.undo(key):
                 self._warn(note)
-            outcome = "is not updated" if has_worked else "is not set up"
+            outcome = "was not updated" if has_worked else "was not set up"
             raise UserError(f"{key} {outcome}: {error}") from None
         add_installed(cluster.path, [key])
 
@@ -270,24 +288,22 @@ def _check_can_set_up(cluster: Cluster, catalog: Catalog, recipes: Sequence[Reci
             raise UserError(catalog.unsupported(recipe))
 
 
-def _warn_of_outdated(cluster: Cluster, catalog: Catalog, failed: set[str], warn: Warn) -> None:
-    """Name the recipes whose set-up a newer tree has changed, as `submit` will refuse them."""
+def _warn_about_outdated(cluster: Cluster, catalog: Catalog, failed: set[str], warn: Warn) -> None:
+    """Warn about the recipes whose set-up the new tree changes, since `submit` will refuse them."""
     config = cluster.config
     for key, recipe in catalog.recipes.items():
-        with suppress(UserError):  # a damaged record is named when its recipe is used
+        with suppress(UserError):  # a damaged record is reported when its recipe is used
             finished = SetupRecord.load(config.llmb_install, key).finished
-            if (
-                key not in failed
-                and finished
-                and finished != setup_fingerprint(recipe, config.gpu_type)
-            ):
-                warn(f"{key} declares another set-up now. Give it to llmb-install --workloads.")
+            if key in failed or not finished:
+                continue
+            if finished != setup_fingerprint(recipe, config.gpu_type):
+                warn(f"The set-up of {key} has changed. Pass it to llmb-install --workloads.")
 
 
 def _sizes(
     catalog: Catalog, targets: Sequence[tuple[Recipe, str | None]]
 ) -> list[tuple[Recipe, SupportedScales]]:
-    """Return each size that the targets name once, in its first dtype."""
+    """Return the targets' sizes without duplicates, each in its first dtype."""
     sizes: dict[tuple[str, str], tuple[Recipe, SupportedScales]] = {}
     for recipe, size in targets:
         listed = catalog.scales_of_size(recipe, size) if size else catalog.discoverable(recipe)

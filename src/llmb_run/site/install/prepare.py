@@ -20,12 +20,12 @@ from llmb_run.runs.store import Store
 from llmb_run.schedulers.preflight import EXTRA_OF_MODULE, missing_modules
 from llmb_run.schedulers.scripts.runtime import job_python
 
-# What the download needs here, for a workload whose other libraries are in its image.
+# The modules that the download needs on this machine, when the workload itself runs in an image.
 _DOWNLOAD_MODULES = ("torch", "transformers")
 
 
 def prepare(cluster: Cluster, recipe: Recipe, supported: SupportedScales) -> None:
-    """Install what one size of a native workload lacks, and fetch its model and data.
+    """Install the missing libraries of one size of a native workload, and fetch its model and data.
 
     uv and the download run as child processes, which draw their progress on our stderr.
     """
@@ -52,7 +52,7 @@ def requirements_of(extras: Collection[str]) -> list[str]:
         requirement = Requirement(text)
         marker = requirement.marker
         if marker is None or marker.evaluate({"extra": ""}):
-            continue  # the launcher's, which a job does not need
+            continue  # only the launcher needs it
         if any(marker.evaluate({"extra": extra}) for extra in extras):
             requirement.marker = None
             added.append(str(requirement))
@@ -66,7 +66,7 @@ def _install(python: str, extras: Collection[str]) -> None:
             f"llmb-run's {', '.join(sorted(extras))} extra has nothing for this platform. Run "
             "llmb-install on a Linux machine."
         )
-    # An environment that uv made has no pip, and its own uv need not be on the PATH.
+    # An environment created by uv has no pip, and uv may not be on the PATH.
     uv = os.environ.get("UV") or find_uv_bin()
     installer = [uv, "pip", "install", "--compile-bytecode", "--python", python]
     if subprocess.run([*installer, *requirements], check=False).returncode != 0:

@@ -15,7 +15,7 @@ _OTHER_GPU = "other"
 
 
 def propose_settings(install: Path, options: InstallOptions) -> InstallSettings:
-    """Detect whatever the options leave open."""
+    """Return the settings from the options, and detect those that were not given."""
     scheduler = options.scheduler or _detected_scheduler(options)
     installer = scheduler_class(scheduler).installer(options)
     device = installer.propose_device(options.gpu_type)
@@ -34,7 +34,7 @@ def ask_settings(install: Path, prompt: Prompt) -> InstallSettings:
     device = _ask_device(installer, prompt)
     installer.ask_details(prompt)
     token = None
-    if not shared_access(install):  # in a shared install, each user brings their own
+    if not shared_access(install):  # in a shared install, each user sets their own
         question = "Hugging Face token, for gated models (Enter for none)"
         token = prompt.optional_text(question, hidden=True)
     section = installer.config_section(device)
@@ -55,7 +55,7 @@ def _ask_device(installer: SchedulerSetup, prompt: Prompt) -> DeviceSettings:
         choices.append(default)
     gpu_type = prompt.choose("GPU type", [*choices, _OTHER_GPU], default)
     if gpu_type == _OTHER_GPU:
-        gpu_type = prompt.choose("A name for it", [], None).lower()
+        gpu_type = prompt.choose("Name of the GPU type", [], None).lower()
     device = installer.propose_device(gpu_type)
     if gpu_type == CPU:
         return device

@@ -1,1 +1,1 @@
-"""`llmb-run archive`, and the reader of its files."""
+"""`llmb-run archive`: packing an install's records and logs into one file."""

@@ -1,4 +1,4 @@
-"""Packing an install's records and logs, without its secrets."""
+"""Choosing an archive's path, and the secrets to mask in each of its files."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -23,14 +23,14 @@ from llmb_run.storage.prune.referrers import remember
 
 
 def make_archive(cluster: Cluster, output: Path | None, warn: Warn) -> tuple[Path, int]:
-    """Write an archive to this file or folder, and give its path and its number of files."""
+    """Write an archive to this file or folder, and return its path and its number of files."""
     config = cluster.config
     records = current_records(cluster, warn)
     runs = records.runs
     if not any(config.llmb_install.glob("workloads/*/experiments/*")):
         raise UserError(f"There are no runs in {config.llmb_install} to archive.")
     if unfinished := [run for run in runs if not run.status.ended]:
-        warn(f"{len(unfinished)} job(s) have not ended, and go in as they stand.")
+        warn(f"{len(unfinished)} job(s) have not ended, and are archived in their current state.")
 
     stamp = datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%SZ")
     target = user_path(output or config.llmb_install).absolute()
@@ -49,11 +49,11 @@ def make_archive(cluster: Cluster, output: Path | None, warn: Warn) -> tuple[Pat
 
 
 def _scrubbers(cluster: Cluster, runs: Sequence[Run], warn: Warn) -> Callable[[Path], Scrubber]:
-    """A function that gives the scrubber for each file."""
+    """Return a function that gives the scrubber for each file."""
     names = cluster.config.secrets
     values = known_secrets(cluster)
-    # A name may have been listed when a job ran, and not be now. But records also name variables
-    # that had a password in a URL, or that an earlier release took for secrets, such as paths.
+    # A run's record may name secrets that the config no longer lists. Not every such variable has a
+    # secret value now: it may be a path, or a URL that had a password in it when the job ran.
     recorded_names = {name for run in runs for name in run.record.secrets}
     for value in known_secrets(cluster, recorded_names):
         if not is_ordinary(value) and "/" not in value:
@@ -68,10 +68,10 @@ def _scrubbers(cluster: Cluster, runs: Sequence[Run], warn: Warn) -> Callable[[P
         except UserError as error:
             if not run.status.ended:
                 raise UserError(
-                    f"The secrets of job {run.record.job_id} cannot be found in its logs: {error} "
-                    "Wait until it has ended, or let its owner make the archive."
+                    f"The secrets of job {run.record.job_id} cannot be masked in its logs: {error} "
+                    "Wait until the job has ended, or ask its owner to make the archive."
                 ) from None
-            warn(f"Only the logs of job {run.record.job_id} are known to be masked: {error}")
+            warn(f"Job {run.record.job_id} may have unmasked secrets outside its logs: {error}")
         fingerprints[run.dir].update(own.fingerprints)
         if not run.native:  # it may write anywhere in its workload's folder
             fingerprints[store.workload_dir(run.record.workload)].update(own.fingerprints)

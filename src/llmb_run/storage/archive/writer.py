@@ -18,8 +18,6 @@ from llmb_run.runs.record import RECORD_FILE
 from llmb_run.runs.secrets.fingerprints import FINGERPRINTS_FILE
 from llmb_run.runs.secrets.scrubbing import Scrubber
 
-# Lists what the install could not read, so that leaving it out cannot hide it from the gate.
-
 _LEFT_OUT_FOLDERS = {"code", "checkpoints", "nsys_profile", "torch_profile", "pytorch_profile"}
 _LEFT_OUT_OF_RUNS = {"model", "random_base", "examples", PRUNED_DIR}
 _LEFT_OUT_FILES = (
@@ -37,11 +35,11 @@ def write_archive(
     scrubber_for: Callable[[Path], Scrubber],
     warn: Warn,
 ) -> int:
-    """Pack an install's experiments under the folder `root`, and give the number of files."""
+    """Pack an install's experiments under the folder `root`, and return the number of files."""
     try:
         file = target.open("xb")
     except FileExistsError:
-        raise UserError(f"{target} exists already. Give another --output.") from None
+        raise UserError(f"{target} already exists. Choose another --output.") from None
     count = 0
     workloads = install / "workloads"
 
@@ -70,7 +68,7 @@ def write_archive(
 
 
 def _add(tar: tarfile.TarFile, path: Path, name: str, scrubber: Scrubber) -> bool:
-    """Add a file or a link. False for what an archive cannot hold, such as a socket."""
+    """Add a file or a link. Return False for what tar cannot store, such as a socket."""
     entry = tar.gettarinfo(path, name)
     if entry is None:
         return False
@@ -86,6 +84,7 @@ def _add(tar: tarfile.TarFile, path: Path, name: str, scrubber: Scrubber) -> boo
 
 
 def _add_damage(tar: tarfile.TarFile, root: str, paths: Sequence[str]) -> None:
+    """List the unreadable runs, so that the gate still sees them although they are left out."""
     content = to_json({"schema_version": DAMAGE_SCHEMA_VERSION, "paths": paths}).encode()
     entry = tarfile.TarInfo(f"{root}/{DAMAGE_FILE}")
     entry.size = len(content)

@@ -1,6 +1,6 @@
 """Finding and reading the files that may name a path: baselines, job files and scripts.
 
-A reader raises FileNotFoundError if there is no such file, and UserError for any other fault.
+A reader raises FileNotFoundError if there is no such file, and UserError for any other problem.
 """
 
 import contextlib
@@ -21,40 +21,40 @@ from llmb_run.runs.record import Record
 from llmb_run.yamlfile import MAX_DEPTH, parse_yaml
 
 ADAPTER_CONFIG = "adapter_config.json"
-# Among a baseline's texts, this marks the id of a run that it was made from.
+# In the strings read from a baseline, this marks the id of a run that the baseline was made from.
 RUN_ID = re.compile(r"run:([\w-]+)")
 _SCRIPTS = (".sh", ".bash", ".sbatch", ".env")
 _HEAD_BYTES = 65_536
-# They hold up to millions of files, and none of them is a user's baseline.
+# These folders can hold millions of files, and users do not keep baselines in them.
 _NOT_SEARCHED = (".llmb", ".cache", "acceptance", "cache", "datasets", "images", "tools", "venvs")
-_MARKS_OF_ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}
+_VENV_MARKERS = {"pyvenv.cfg", "conda-meta"}
 
 
 def entries_in_install(install: Path, repo: Path | None) -> Iterator[os.DirEntry[str]]:
-    """The files and links that users have put into an install, outside its run directories."""
+    """Yield the files and links that users have put in an install, outside its run directories."""
     skipped = {str(repo), *(str(install / name) for name in _NOT_SEARCHED)}
     waiting = [install]
     while waiting:
         folder = waiting.pop()
         parts = folder.relative_to(install).parts
-        is_of_workloads = parts[:1] == ("workloads",)
+        in_workloads = parts[:1] == ("workloads",)
         entries = entries_of(folder)
-        if parts and _MARKS_OF_ENVIRONMENTS & {entry.name for entry in entries}:
+        if parts and _VENV_MARKERS & {entry.name for entry in entries}:
             continue
         for entry in entries:
             if entry.path in skipped or entry.name.startswith((".git", "llmb-config_")):
                 continue
             if not entry.is_dir(follow_symlinks=False):
                 yield entry
-                if entry.is_symlink() and not is_of_workloads:
+                if entry.is_symlink() and not in_workloads:
                     yield from entries_of(entry.path)
-            # Beside workloads/KEY/experiments/NAME lies a recipe's code, and below it the runs.
-            elif not is_of_workloads or len(parts) in (1, 3) or entry.name == "experiments":
+            # Under workloads/KEY, search only experiments/NAME: skip recipe code and the runs.
+            elif not in_workloads or len(parts) in (1, 3) or entry.name == "experiments":
                 waiting.append(folder / entry.name)
 
 
 def entries_of(folder: Path | str) -> list[os.DirEntry[str]]:
-    """Empty for anything but a folder that we may list."""
+    """List a folder. Return an empty list if it is not a folder or cannot be read."""
     try:
         with os.scandir(folder) as entries:
             return list(entries)
@@ -63,9 +63,9 @@ def entries_of(folder: Path | str) -> list[os.DirEntry[str]]:
 
 
 def texts_if_referrer(path: Path, any_name: bool = False) -> list[str]:
-    """What a file says, if it is of a kind that gives paths to jobs. Logs and listings are not.
+    """Return a file's strings if it is of a type that passes paths to jobs, which logs are not.
 
-    With `any_name`, a baseline or a job file is known by its content, whatever it is called.
+    With `any_name`, a baseline or a job file is recognised by its content, whatever its name.
     """
     name = path.name.lower()
     is_json = name.endswith(".json")
@@ -87,7 +87,7 @@ def texts_if_referrer(path: Path, any_name: bool = False) -> list[str]:
 
 
 def texts_of_baseline(path: Path) -> list[str]:
-    """What a report, a hand-written baseline or an archive says of its configurations."""
+    """Return the strings in the configurations of a report, hand-written baseline or archive."""
     if path.suffix.lower() == ".zst":
         return _texts_of_archive(path)
     data = read_any_json(path)
@@ -103,13 +103,13 @@ def texts_of_baseline(path: Path) -> list[str]:
 
 
 def texts_of_job_file(path: Path) -> list[str]:
-    """The values of a YAML file. Of a script or any other text, the lines."""
+    """Return the values of a YAML file, or the lines of a script or other text file."""
     if path.name.lower().endswith(_SCRIPTS):
         with open_stored(path) as file:  # an installer's script may end in a binary payload
             text = _decoded(file.read(MAX_BYTES)).partition("\0")[0]
     else:
         text = _decoded(read_stored_bytes(path))
-        with contextlib.suppress(UserError):  # its lines still say what it names
+        with contextlib.suppress(UserError):  # invalid YAML is searched line by line instead
             return list(texts_in(parse_yaml(text, path, repeats_to_depth=MAX_DEPTH)))
         if "\0" in text:
             raise damaged(path, "it is not text")
@@ -117,12 +117,12 @@ def texts_of_job_file(path: Path) -> list[str]:
 
 
 def record_texts(record: Record) -> Iterator[str]:
-    """All that a run was given."""
+    """Yield the strings in a run's parameters and variables."""
     return texts_in([record.params, record.overrides, record.env])
 
 
 def texts_in(data: object) -> Iterator[str]:
-    """Every text in nested lists and mappings. Of the keys, only those that may be paths."""
+    """Yield every string in nested lists and mappings, and the keys that may be paths."""
     waiting = [data]
     while waiting:
         value = waiting.pop()
@@ -159,8 +159,8 @@ def _is_our_archive(path: Path) -> bool:
 
 
 def _texts_of_archive(path: Path) -> list[str]:
-    open_stored(path).close()  # a pipe would make us wait
+    open_stored(path).close()  # rejects a pipe, which would block
     with archived_records(path, lambda _: None) as records:
-        # A record that was damaged when it was archived gives the baseline no configuration.
+        # A record that was damaged when it was archived adds no configuration to the baseline.
         runs = [*records.runs, *(damage.run for damage in records.damaged if damage.run)]
     return [text for run in runs for text in (f"run:{run.record.id}", *record_texts(run.record))]

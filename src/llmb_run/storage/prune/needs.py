@@ -1,9 +1,10 @@
-"""Finding out who may still read a run's files or a code snapshot."""
+"""Finding out whether a run's files or a code snapshot are still needed, and by what."""
 
 import os
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from llmb_run.accept.record import AcceptanceAttempt
@@ -37,14 +38,14 @@ from llmb_run.storage.prune.files import (
 from llmb_run.storage.prune.references import References, Referrer
 from llmb_run.storage.prune.referrers import note_files, read_note
 
-# A submission or a resume that has begun is taken to be under way for this long.
-UNDER_WAY_S = 3600
+# A submission or a resume that has begun is assumed to be in progress for this long.
+IN_PROGRESS_S = 3600
 # However short --older-than is, a model that a nightly or weekly job reads is in use.
 _MIN_RECENT_S = 7 * 86_400
 
 
-def why_unsettled(run: Run) -> str | None:
-    """Why a job may be running, now or soon. None if it has ended for good."""
+def why_maybe_live(run: Run) -> str | None:
+    """Return why the job may be running now or soon, or None if it has ended for good."""
     status = run.status
     if doubt := doubt_about(run):
         return doubt.removesuffix(" Try again later.").rstrip(".")
@@ -54,7 +55,7 @@ def why_unsettled(run: Run) -> str | None:
     if status.requeueable:
         return f"{job} can still be requeued"
     if status.state == PURGED:
-        return f"{job} was never seen to end"
+        return f"{job} has no recorded end"
     return None
 
 
@@ -63,13 +64,13 @@ def is_resumable(run: Run) -> bool:
 
 
 def last_active(run: Run) -> float:
-    """A job may have ended weeks after it was submitted."""
+    """Return when the run was last active, which may be weeks after it was submitted."""
     files = (run.dir / EXIT_FILE, run.dir / EVENTS_FILE, run.log)
     return max([run.record.submitted_at, *map(_modified_at, files)])
 
 
 class Needs:
-    """The install's runs as they are now, and what anything in use refers to."""
+    """The install's current runs, and the paths that anything in use refers to."""
 
     def __init__(self, cluster: Cluster, cutoff: float, warn: Warn) -> None:
         """A run that was submitted after `cutoff` keeps its snapshot in use."""
@@ -78,11 +79,10 @@ class Needs:
         self._store = Store(cluster.config.llmb_install)
         self._recent = min(cutoff, time.time() - _MIN_RECENT_S)
         self._references = References(self._store.install, cluster.config.environment, warn)
-        self._script_names: dict[str, str] = {}
         self._runs_read: set[Run] = set()
         self._snapshots: dict[str, str] = {}
         self.recent_snapshots: set[str] = set()
-        # A job that may be live, and of which we cannot tell what code it runs.
+        # A job that may be live and whose snapshot is unknown.
         self._unknown_code: str | None = None
 
         records = with_results(self._store.load(warn), warn)
@@ -92,19 +92,19 @@ class Needs:
         self._by_attempt: dict[tuple[str | None, str | None], list[Run]] = {}
         for run in self.runs:
             self._by_attempt.setdefault((run.record.id, run.record.job_id), []).append(run)
-            if run.record.submitted_at > cutoff and not (why_unsettled(run) or is_resumable(run)):
+            if run.record.submitted_at > cutoff and not (why_maybe_live(run) or is_resumable(run)):
                 self.recent_snapshots |= snapshots_named_in(self._script_of(run))
 
     def run_of(self, run_id: str | None, job_id: str | None, path: Path) -> Run | None:
-        """The run that has this file. A link or a copy can show one run in several places."""
+        """Return the run that owns this file. With links or copies, a run has several places."""
         for run in self._by_attempt.get((run_id, job_id), []):
             if path.is_relative_to(run.dir) or path.is_relative_to(run.output_dir):
                 return run
         return None
 
-    def gather(self, going: Collection[Path]) -> None:
-        """Read every referrer. Of the runs' folders, all but those in `going` stay, and count."""
-        # The first to name a path is given as the reason, so live jobs come first.
+    def gather(self, candidates: Collection[Path]) -> None:
+        """Read every referrer. A run's folders count as referrers unless they are `candidates`."""
+        # The first referrer of a path is shown as the reason, so live jobs come first.
         for run in self.runs:
             self._add_if_live(run)
         self._add_deleted(ledger.deleted_runs(self._store.install))
@@ -114,7 +114,7 @@ class Needs:
         for run in reversed(self.runs):
             if run.status.state != NOT_SUBMITTED and self._is_recent(run):
                 self._add_inputs(run, f"the recent {_job(run)}")
-            self._add_kept_folders(run, going)
+            self._add_kept_folders(run, candidates)
         self._add_batches()
         self._add_tunings()
         self._add_acceptances()
@@ -123,24 +123,24 @@ class Needs:
                 self._add_inputs(run, f"{_job(run)} (in {baseline})")
 
     def keep(self, run: Run, paths: Sequence[Path]) -> None:
-        """These folders stay after all, and so must whatever they need."""
+        """Record that these candidates are kept after all, and keep what they depend on."""
         for path in paths:
             if path.name in RESULT_FOLDERS:
                 self._references.add_result(path)
-                # A whole model needs nothing. Otherwise a line of fine-tunes would never go.
+                # A full model needs no base. Otherwise a chain of fine-tunes could never be pruned.
                 if run.record.params.get("adapter", "none") != "none":
                     self._add_inputs(run, f"the kept adapter of {_job(run)}")
 
     def why_needed(self, run: Run, paths: Sequence[Path], is_input: bool) -> str | None:
-        """Who else names one of these paths of a run, or a folder that holds it.
+        """Return why one of these paths of a run is needed, or None if none is.
 
-        `is_input` says that they are of a kind which jobs read.
+        `is_input` is true for the kinds of file that jobs read.
         """
-        # Every job names the install, and an outside recipe names its workload's folder.
+        # These do not count: every job refers to the install, and a recipe to its workload folder.
         top = self._store.workload_dir(run.record.workload) / ("" if run.native else "experiments")
         for path in paths:
             if who := self._references.who_names(path, top):
-                return f"{who} names it"
+                return f"{who} refers to it"
         if is_input and self._references.unknown:
             return f"{self._references.unknown} may need it"
         return None
@@ -149,16 +149,16 @@ class Needs:
         if who := self._snapshots.get(snapshot.name):
             return f"{who} needs it"
         if who := self._references.who_names(snapshot, snapshot):
-            return f"{who} names it"
+            return f"{who} refers to it"
         return f"{self._unknown_code} may need it" if self._unknown_code else None
 
     def _is_recent(self, run: Run) -> bool:
         return run.record.submitted_at > self._recent or last_active(run) > self._recent
 
     def _add_if_live(self, run: Run) -> None:
-        if run.status.state == NOT_SUBMITTED and not is_being_sent(run, UNDER_WAY_S):
+        if run.status.state == NOT_SUBMITTED and not is_being_sent(run, IN_PROGRESS_S):
             return
-        if run.status.state == NOT_SUBMITTED or why_unsettled(run):
+        if run.status.state == NOT_SUBMITTED or why_maybe_live(run):
             who = f"{_job(run)} ({run.status.state})"
             script = self._script_of(run)
             self._add_code(who, script)
@@ -172,7 +172,7 @@ class Needs:
                 self._add_inputs(run, who)
 
     def _add_inputs(self, run: Run, who: str) -> None:
-        """The script has what the record lacks: the config's variables and mounts of that day."""
+        """Add the paths in a run's record, and in its script, which has the config's mounts too."""
         if run in self._runs_read:
             return
         self._runs_read.add(run)
@@ -185,7 +185,7 @@ class Needs:
     def _add_job(self, who: str, folder: Path, texts: Iterable[str], script: str) -> None:
         referrer = Referrer(who, str(folder), home=self._references.real(folder))
         self._references.add_texts(referrer, filter(_may_be_path, texts))
-        # With its own folder and snapshot taken out, a script's lines are those of the last one.
+        # Without the run's folder and snapshot, most lines repeat between jobs and are read once.
         for ending in "/ \n":
             script = script.replace(f"{folder}{ending}", f".{ending}")
         for name in snapshots_named_in(script):
@@ -193,19 +193,19 @@ class Needs:
         lines = [line for line in script.splitlines() if "/" in line]
         self._references.add_texts(replace(referrer, uses_folders=False), lines)
 
-    def _add_kept_folders(self, run: Run, going: Collection[Path]) -> None:
+    def _add_kept_folders(self, run: Run, candidates: Collection[Path]) -> None:
         for entry in entries_of(run.dir):
             if entry.is_symlink() or entry.name.startswith("base"):
                 self._references.add_entry(entry)
             if run.native and entry.name != PRUNED_DIR and os.path.isdir(entry):  # noqa: PTH112
                 folder = Path(entry.path)
-                if folder not in going:
+                if folder not in candidates:
                     self._references.add_result(folder)
                     if entry.name in RESULT_FOLDERS:
                         self._add_inputs(run, f"{_job(run)} (its {entry.name} folder is kept)")
 
     def _add_damage(self, damage: Damage) -> None:
-        """Its job may be live. The job's own files may still tell what it needs."""
+        """Add a damaged run. Its job may be live, and its other files may show what it needs."""
         who = f"the unreadable {damage.path}"
         entries = entries_of(damage.path)
         paths = [Path(entry.path) for entry in entries if entry.name.endswith((".sh", ".sbatch"))]
@@ -223,7 +223,7 @@ class Needs:
                 self._references.add_result(Path(entry.path))
 
     def _add_deleted(self, copies: Sequence[Run]) -> None:
-        """A job goes on when its directory is deleted."""
+        """Add the jobs that are still running although their directories were deleted."""
         for scheduler, group in by_scheduler(copies, self._cluster, self._warn):
             for copy, status in zip(group, scheduler.poll(group), strict=True):
                 if not status.ended:
@@ -232,24 +232,20 @@ class Needs:
                     self._unknown_code = who
 
     def _add_files(self) -> None:
-        """The config and its recipes, the files that were used, and those in the install."""
+        """Add the config, its recipes, the remembered files, and the files in the install."""
         references, install = self._references, self._store.install
         repo = self._cluster.config.llmb_repo
         for path in (self._cluster.path, *(metadata_files(repo) if repo else ())):
-            with references.reading(path):
-                references.is_new_file(str(path))
-                references.add_file_texts(str(path), texts_of_job_file(path))
+            references.read_file(str(path), texts_of_job_file)
         for path in note_files(self._store):
             with references.reading(path):
                 note = read_note(path)
-                with references.reading(note.path):
-                    references.is_new_file(note.path)
-                    references.add_file_texts(note.path, note.texts(self._recent))
+                references.read_file(note.path, partial(note.texts, recent=self._recent))
         for entry in entries_in_install(install, repo):
             references.add_entry(entry, any_name=Path(entry.path).parent == install)
 
     def _add_batches(self) -> None:
-        """`submit --resume` sends a batch's unsent jobs, and the last batch's failed ones."""
+        """Add the jobs that `submit --resume` could send: unsent ones, and recent failed ones."""
         failed = {run.dir for run in self.runs if run.failed}
         users = set()
         for folder in Batch.folders(self._store):
@@ -269,27 +265,27 @@ class Needs:
                         self._add_plan(f"batch {batch.id} (resumable)", texts)
 
     def _add_tunings(self) -> None:
-        """`tune --resume` takes a user's last one, however old it is."""
+        """Add the recent tunings and each user's last, which `tune --resume` takes at any age."""
         for folder in folders_in(self._store.private / "tunings"):
             paths = sorted(folder.glob("[!.]*.json"))
             for path in paths:
                 if path == paths[-1] or _modified_at(path) > self._recent:
                     with self._references.reading(path):
-                        texts = filter(_may_be_path, texts_in(read_any_json(path)))
-                        self._add_plan(f"the tuning {path.stem}", texts)
+                        self._add_plan(f"the tuning {path.stem}", read_any_json(path))
 
     def _add_acceptances(self) -> None:
-        """`accept` can resume one that has not ended, and retest the last."""
+        """Add acceptances that are recent or unfinished, and the last, which can be retested."""
         folders = AcceptanceAttempt.folders(self._store.install)
         for folder in folders:
             with self._references.reading(folder):
                 attempt = AcceptanceAttempt(folder)
                 is_recent = _modified_at(folder) > self._recent
                 if folder == folders[-1] or is_recent or not attempt.finished_at:
-                    texts = filter(_may_be_path, texts_in(attempt.request.overrides))
-                    self._add_plan(f"the acceptance {attempt.id}", texts)
+                    self._add_plan(f"the acceptance {attempt.id}", attempt.request.overrides)
 
-    def _add_plan(self, who: str, texts: Iterable[str]) -> None:
+    def _add_plan(self, who: str, data: object) -> None:
+        """Add the paths in the settings of jobs that may still be submitted."""
+        texts = filter(_may_be_path, texts_in(data))
         self._references.add_texts(Referrer(who, str(self._store.install)), texts)
 
     def _add_code(self, who: str, script: str) -> None:
@@ -298,10 +294,7 @@ class Needs:
     def _script_path(self, run: Run) -> Path | None:
         if not run.native:
             return None
-        name = run.record.scheduler
-        if name not in self._script_names:
-            self._script_names[name] = scheduler_of(run, self._cluster, self._warn).script_name
-        return run.dir / self._script_names[name]
+        return run.dir / scheduler_of(run, self._cluster, self._warn).script_name
 
     def _script_of(self, run: Run) -> str:
         path = self._script_path(run)
@@ -324,7 +317,7 @@ def _modified_at(path: Path) -> float:
 
 
 def _spec_texts(folder: Path) -> list[str]:
-    """Empty if the spec cannot be read."""
+    """Return the strings in a run's spec, or none if it cannot be read."""
     try:
         return list(texts_in(read_any_json(folder / SPEC_FILE)))
     except (UserError, OSError):
@@ -332,7 +325,7 @@ def _spec_texts(folder: Path) -> list[str]:
 
 
 def _text_of(path: Path) -> str:
-    """Empty if it cannot be read."""
+    """Return a file's text, or an empty string if it cannot be read."""
     try:
         return os.fsdecode(read_stored_bytes(path))
     except (UserError, OSError):

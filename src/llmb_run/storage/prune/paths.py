@@ -1,9 +1,9 @@
-"""Finding the paths that a text may mean, however they are written.
+"""Finding the paths that a string may refer to, however they are written.
 
-A path too many only keeps a file, and one too few loses it. So every plausible reading counts.
+An extra path only keeps a file, but a missed one deletes it. So every plausible reading counts.
 """
 
-# Paths are text here, since there are many for each of thousands of runs.
+# Paths are strings here for speed: there are many for each of thousands of runs.
 # ruff: noqa: PTH111, PTH115, PTH117, PTH118, PTH119, PTH120, PTH207
 
 import contextlib
@@ -19,7 +19,7 @@ _UNSET = "\x01"
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^{}]*)|[^{}]*)\})")
 _MAX_NESTING = 3
 _BRACE_LIST = re.compile(r"""\{[^{}/\s"]*(?:,|\.\.)[^{}/\s"]*\}""")
-# Each splits what the one before has left, so a path with spaces is tried whole before its parts.
+# Applied one after another, so that a path with spaces is tried whole before its parts.
 _SPACE = re.compile(r"\s")
 _SEPARATORS = (re.compile("[\n\"'`]"), re.compile("[,;:=]"), _SPACE, re.compile(r"[][(){}<>|&@#]"))
 _MAX_SPACES = 6
@@ -31,20 +31,20 @@ _MAX_PATH = 4096
 _MAX_LINKS = 40
 
 
-class Spellings:
-    """Reads text as paths, with one install's variables and folders in mind."""
+class PathFinder:
+    """Interprets strings as paths, using one install's variables and folders."""
 
     def __init__(self, install: Path, variables: Mapping[str, str]) -> None:
         self._install = str(install)
         self._variables = {**os.environ, **variables, "LLMB_INSTALL": self._install}
-        for name in ("PWD", "OLDPWD"):  # ours say nothing of a job's
+        for name in ("PWD", "OLDPWD"):  # a job's values differ from ours
             self._variables.pop(name, None)
         self._experiments: dict[str, list[str]] = {}
         for folder in self._matches(self._install, "workloads/*/experiments/*_gpus[0-9]*"):
             self._experiments.setdefault(os.path.basename(folder), []).append(folder)
 
     def paths_in(self, text: str, base: str) -> Iterator[str]:
-        """Absolute paths, which may not exist. A relative one starts at `base` or the install."""
+        """Yield absolute paths, existing or not. Relative ones start at `base` or the install."""
         readings = {text, _unescaped(text)}
         readings = {self._expanded(each, prefer) for each in readings for prefer in (False, True)}
         for word in {word for reading in readings for word in words_in(reading)}:
@@ -55,9 +55,9 @@ class Spellings:
                 yield from self.moved_here(word, is_found)
 
     def moved_here(self, path: str, is_found: bool = True) -> Iterator[str]:
-        """Where a path leads if it was written for a container, or before the install was moved.
+        """Yield where a path leads if it was written for a container, or before the install moved.
 
-        That changes how a run's path begins, but not how it ends.
+        In both cases the start of a run's path changes, but its end does not.
         """
         parts = os.path.normpath(path).split("/")
         for index, part in enumerate(parts):
@@ -102,13 +102,13 @@ class Spellings:
 
 
 class Resolver:
-    """Resolves links as `realpath` does, and also tells which links a path depends on."""
+    """Resolves links as `realpath` does, and also reports which links a path depends on."""
 
     def __init__(self) -> None:
         self._targets: dict[str, str | None] = {}
 
     def resolve(self, path: str) -> tuple[str, list[str]]:
-        """The real path, and the real path of each link on the way to it."""
+        """Return the real path, and the real path of each link on the way to it."""
         real = ""
         links: list[str] = []
         waiting = path.split("/")[::-1]
@@ -136,7 +136,7 @@ class Resolver:
 
 
 def words_in(text: str) -> set[str]:
-    """The text itself, and each part of it that may be a path."""
+    """Return the text itself, and each part of it that may be a path."""
     pieces = {text.replace("\0", "\n").strip()}
     words = set(pieces)
     for separator in _SEPARATORS:
@@ -151,7 +151,7 @@ def words_in(text: str) -> set[str]:
 
 
 def _spans_with_spaces(text: str) -> Iterator[str]:
-    """Without quotes, nothing shows where a path with spaces ends."""
+    """Yield the possible extents of an unquoted path that contains spaces."""
     parts = text.split(" ")
     for start, part in enumerate(parts):
         if "/" in part:
@@ -160,7 +160,7 @@ def _spans_with_spaces(text: str) -> Iterator[str]:
 
 
 def _unescaped(text: str) -> str:
-    """Without the escapes of JSON, URLs and shells. A list in braces becomes a wildcard."""
+    """Remove JSON, URL and shell escapes, and turn a list in braces into a wildcard."""
     text = re.sub(r"\\+u([0-9a-fA-F]{4})", lambda found: chr(int(found[1], 16)), text)
     text = re.sub(r"\\+[nt]", "\n", text)
     text = unquote(text.replace("file://localhost", "file://"))

@@ -1,11 +1,11 @@
 """The paths that something refers to, directly or through links, adapters and other files."""
 
-# Paths are text here, since there are many for each of thousands of runs.
+# Paths are strings here for speed: there are many for each of thousands of runs.
 # ruff: noqa: PTH110, PTH112, PTH113, PTH120
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,22 +19,23 @@ from llmb_run.storage.prune.files import (
     texts_if_referrer,
     texts_in,
 )
-from llmb_run.storage.prune.paths import Resolver, Spellings
+from llmb_run.storage.prune.paths import PathFinder, Resolver
 
-# A model's files that may name others. A vocabulary has tokens such as `../`, and is not read.
+# The files of a model that may refer to others. Vocabularies are skipped: they have tokens like ../
 _MODEL_FILES = ("config.json", "index.json")
 
 
 @dataclass(frozen=True)
 class Referrer:
-    """Whatever names a path."""
+    """A job, file or link that refers to paths."""
 
+    # How to name it in a message.
     who: str
     # Where its relative paths start.
     base: str
-    # The real path of its own folder, which it cannot keep by naming it.
+    # The real path of its own folder. Its references into that folder do not count.
     home: str | None = None
-    # Whether the links in any folder that it names count, and not only those in a model's.
+    # Whether to follow the links in every folder that it refers to, or only in model folders.
     uses_folders: bool = True
 
     def owns(self, path: str) -> bool:
@@ -42,32 +43,32 @@ class Referrer:
 
 
 class References:
-    """Collects what is named, and says who names a path."""
+    """Collects references, and looks up who refers to a path."""
 
     def __init__(self, install: Path, variables: Mapping[str, str], warn: Warn) -> None:
-        """`variables` are the config's, which a path may use."""
+        """`variables` are the config's environment variables, which a path may use."""
         self._warn = warn
-        self._spellings = Spellings(install, variables)
+        self._finder = PathFinder(install, variables)
         self._resolver = Resolver()
         self._install = str(install)
         self._workloads = f"{self.real(install)}/workloads/"
-        # By real path, who names it, and who names something inside it.
+        # By real path: who refers to it, and who refers to something inside it.
         self._named: dict[str, str] = {}
         self._entered: dict[str, str] = {}
-        # Most of a job's lines are those of every other job.
+        # The strings already handled. Most lines are the same in every job's script.
         self._done: set[tuple[str, str, bool]] = set()
         self._followed: set[tuple[str, bool]] = set()
         self._files: set[str] = set()
-        # By id, the runs that a baseline was made from, and that baseline.
+        # Maps a run's id to a baseline that was made from it.
         self.run_ids: dict[str, str] = {}
-        # A referrer that cannot be read, and so may name anything.
+        # A referrer that cannot be read, and so may refer to anything.
         self.unknown: str | None = None
 
     def real(self, path: Path) -> str:
         return self._resolver.resolve(str(path))[0]
 
     def who_names(self, path: Path, top: Path) -> str | None:
-        """Who names the path, something inside it, or a folder above it as high as `top`."""
+        """Return who refers to the path, to something inside it, or to a parent up to `top`."""
         real, highest = self.real(path), self.real(top)
         who = self._named.get(real) or self._entered.get(real)
         while not who and len(real) > len(highest):
@@ -77,7 +78,7 @@ class References:
 
     def add_texts(self, referrer: Referrer, texts: Iterable[str]) -> None:
         for text in texts:
-            # Only by `..` does a run's relative path leave its own folder.
+            # A run's relative path can leave its own folder only through `..`.
             base = referrer.base if ".." in text or not referrer.home else self._install
             key = (text, base, referrer.uses_folders)
             if key in self._done:
@@ -85,12 +86,12 @@ class References:
             if run_id := RUN_ID.fullmatch(text):
                 self.run_ids.setdefault(run_id[1], referrer.who)
                 continue
-            paths = set(self._spellings.paths_in(text, base))
+            paths = set(self._finder.paths_in(text, base))
             if all([self._add_path(referrer, path) for path in paths]):  # noqa: C419  (all must run)
                 self._done.add(key)
 
     def add_entry(self, entry: os.DirEntry[str], any_name: bool = False) -> None:
-        """Add a link's target, and what a baseline, a job file, a script or an adapter names."""
+        """Add a link's target, and the paths in a baseline, job file, script or adapter."""
         if entry.is_symlink():
             self.add_link(entry.path)
         if not os.path.isdir(entry.path):
@@ -101,19 +102,17 @@ class References:
         self._add_path(Referrer(who, os.path.dirname(path), home, uses_folders=False), path)
 
     def add_file(self, path: str, any_name: bool = False) -> None:
-        if self.is_new_file(path):
-            with self.reading(path):
-                texts = texts_if_referrer(Path(path), any_name)
-                self.add_file_texts(path, texts)
+        """Add a file's paths if it is a type of referrer, unless it has been read already."""
+        if self.real(Path(path)) not in self._files:
+            self.read_file(path, lambda file: texts_if_referrer(file, any_name))
 
-    def is_new_file(self, path: str) -> bool:
-        """True once for each file, by whichever link it is reached."""
-        real = self.real(Path(path))
-        is_new = real not in self._files
-        self._files.add(real)
-        return is_new
+    def read_file(self, path: str, read: Callable[[Path], Iterable[str]]) -> None:
+        """Add the paths in the strings that `read` returns for this file."""
+        self._files.add(self.real(Path(path)))
+        with self.reading(path):
+            self._add_file_texts(path, read(Path(path)))
 
-    def add_file_texts(self, path: str, texts: Iterable[str], home: str | None = None) -> None:
+    def _add_file_texts(self, path: str, texts: Iterable[str], home: str | None = None) -> None:
         texts = set(texts)
         for place in {path, self.real(Path(path))}:
             self.add_texts(Referrer(self.shown(path), os.path.dirname(place), home), texts)
@@ -135,11 +134,11 @@ class References:
 
     @contextlib.contextmanager
     def reading(self, path: Path | str) -> Iterator[None]:
-        """If the referrer at this path cannot be read, take it to name everything."""
+        """If the referrer at this path cannot be read, assume that it refers to everything."""
         try:
             yield
         except FileNotFoundError:
-            pass  # it has been deleted, and names nothing now
+            pass  # it has been deleted, so it refers to nothing
         except (UserError, OSError) as error:
             problem = SystemFailure.of(error) if isinstance(error, OSError) else error
             self._warn(f"{problem} Until it can be read, no model or checkpoint is pruned.")
@@ -149,11 +148,11 @@ class References:
         return str(path).removeprefix(f"{self._install}/")
 
     def _add_path(self, referrer: Referrer, path: str) -> bool:
-        """False if some of it was the referrer's own, and so would count for another."""
+        """Add a path. Return False if any part was skipped as the referrer's own."""
         real, links = self._resolver.resolve(path)
         places = [real]
         if links and not real.startswith(self._workloads):
-            places += [self.real(Path(moved)) for moved in self._spellings.moved_here(real)]
+            places += [self.real(Path(moved)) for moved in self._finder.moved_here(real)]
         foreign = [place for place in (*links, *places) if not referrer.owns(place)]
         for place in foreign:
             folder = place
@@ -165,7 +164,7 @@ class References:
         return len(foreign) == len(links) + len(places)
 
     def _follow(self, real: str, referrer: Referrer) -> None:
-        """What is named may name more."""
+        """Add whatever the file or folder at this path refers to in turn."""
         key = (real, referrer.uses_folders)
         if key in self._followed:
             return
@@ -185,8 +184,8 @@ class References:
         if entry.is_symlink():
             self.add_link(entry.path, home)
         if entry.name.endswith(_MODEL_FILES):
-            # Only an adapter is known to need another folder, so only its damage keeps all.
+            # Only adapters are known to need another folder, so only their errors block pruning.
             on_error = contextlib.suppress(UserError, OSError)
             with self.reading(entry.path) if entry.name == ADAPTER_CONFIG else on_error:
                 texts = texts_in(read_any_json(Path(entry.path)))
-                self.add_file_texts(entry.path, (text for text in texts if "/" in text), home)
+                self._add_file_texts(entry.path, (text for text in texts if "/" in text), home)

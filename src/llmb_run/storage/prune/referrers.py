@@ -36,9 +36,8 @@ class ReferrerNote:
     # Paths and run ids only, so that no secret is stored.
     names: list[str]
 
-    def texts(self, recent: float) -> list[str]:
+    def texts(self, path: Path, recent: float) -> list[str]:
         """What the file says now. Raises UserError or OSError if that cannot be known."""
-        path = Path(self.path)
         try:
             path.lstat()
         except (FileNotFoundError, NotADirectoryError):

@@ -1,4 +1,4 @@
-"""Freeing old checkpoints, models, traces and code snapshots that nothing needs."""
+"""Listing and deleting old checkpoints, models, traces and code snapshots that nothing needs."""
 
 import contextlib
 import os
@@ -25,11 +25,11 @@ from llmb_run.runs.snapshot import stored_snapshots
 from llmb_run.runs.store import Store
 from llmb_run.schedulers.commands import login_name
 from llmb_run.storage.prune.needs import (
-    UNDER_WAY_S,
+    IN_PROGRESS_S,
     Needs,
     is_resumable,
     last_active,
-    why_unsettled,
+    why_maybe_live,
 )
 
 DEFAULT_AGE = "30d"
@@ -40,7 +40,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 class PruneFilter:
     """What may be pruned."""
 
-    # Only what has not changed since this time, in seconds since the epoch.
+    # Only items unchanged since this time, in seconds since the epoch.
     cutoff: float
     kinds: Sequence[Kind]
     runs: Filter
@@ -58,7 +58,7 @@ class PruneFilter:
         runs = runs or Filter()
         names = as_list(kinds)
         if kinds is not None and not names:
-            raise UserError(f"--kind is empty. Give it some of {', '.join(KINDS)}.")
+            raise UserError(f"--kind is empty. Give one or more of {', '.join(KINDS)}.")
         for name in names or []:
             if name not in KINDS:
                 hint = suggest(name, KINDS)
@@ -66,14 +66,14 @@ class PruneFilter:
         chosen = [kind for kind in KINDS if not names or kind in names]
         if runs != Filter() and "snapshots" in chosen:
             if names:
-                raise UserError("Snapshots belong to no one run. Prune them without filters.")
+                raise UserError("Snapshots are shared by runs. Prune them without filters.")
             chosen.remove("snapshots")
         return cls(time.time() - age.total_seconds(), chosen, runs.with_acceptance(), all_users)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Item:
-    """A snapshot, or what one run has of one kind."""
+    """A snapshot, or one run's files of one kind."""
 
     kind: Kind
     paths: list[Path]
@@ -82,17 +82,17 @@ class Item:
     modified_at: float
     job_id: str | None = None
     run_id: str | None = None
-    # Without it, `jobs resume` can no longer continue its job.
+    # Once it is deleted, `jobs resume` can no longer continue its job.
     ends_resume: bool = False
     # An interrupted prune had begun to delete it.
     is_leftover: bool = False
-    # Why it stays, if it does.
+    # Why it is kept, or why deleting it failed.
     reason: str | None = None
 
 
 @dataclass(frozen=True)
 class Pruning:
-    """What is old enough: what can go or has gone, what must stay, and what would not go."""
+    """The items that are old enough: deletable or deleted, kept, and failed to delete."""
 
     deleted: bool = False
     items: list[Item] = field(default_factory=list)
@@ -111,15 +111,15 @@ def find_prunable(cluster: Cluster, choice: PruneFilter, warn: Warn) -> Pruning:
 
 
 def delete_listed(cluster: Cluster, choice: PruneFilter, listed: Pruning, warn: Warn) -> Pruning:
-    """Delete a listing's items, but for those that have come into use since it was made."""
+    """Delete a listing's items, except those that have come into use since it was made."""
     if not listed.items:
         return replace(listed, deleted=True)
     needs = Needs(cluster, choice.cutoff, warn)
     boundary = artifacts.Boundary(cluster.config.llmb_install)
     outcome = Pruning(deleted=True, kept=list(listed.kept))
-    # Deleting takes minutes, in which a new job could begin to read an item that is still in place.
+    # Deleting takes minutes, so move folders to the trash first, where no new job can read them.
     withdrawn: list[tuple[Item, list[Path]]] = []
-    # The newest first, so that an adapter which will not go still has its base.
+    # Newest first, so that an adapter that cannot be deleted still has its base model.
     for item in reversed(_with_needs(listed.items, needs)):
         run = needs.run_of(item.run_id, item.job_id, item.paths[0])
         try:
@@ -152,7 +152,7 @@ def delete_listed(cluster: Cluster, choice: PruneFilter, listed: Pruning, warn: 
 
 
 def _with_needs(items: Sequence[Item], needs: Needs) -> list[Item]:
-    """The items, with a reason for each that is referred to. One that stays may need others."""
+    """Return the items, with a reason on each that is needed. A kept item may keep others."""
     settled = list(items)
     free = {
         index: needs.run_of(item.run_id, item.job_id, item.paths[0])
@@ -179,7 +179,7 @@ def _why_needed(item: Item, run: Run | None, needs: Needs) -> str | None:
         return needs.why_code_needed(item.paths[0])
     if run is None:
         return "its job has been resumed, or its record has changed"
-    return why_unsettled(run) or needs.why_needed(run, item.paths, item.kind != "traces")
+    return why_maybe_live(run) or needs.why_needed(run, item.paths, item.kind != "traces")
 
 
 def _why_outside(paths: Sequence[Path], boundary: artifacts.Boundary) -> str | None:
@@ -187,7 +187,7 @@ def _why_outside(paths: Sequence[Path], boundary: artifacts.Boundary) -> str | N
 
 
 class _Finder:
-    """Finds the items of an install that are old enough, with any reason of their own to stay."""
+    """Finds the items that are old enough, and any reason other than a referrer to keep them."""
 
     def __init__(self, cluster: Cluster, choice: PruneFilter, needs: Needs, warn: Warn) -> None:
         self._store = Store(cluster.config.llmb_install)
@@ -225,7 +225,7 @@ class _Finder:
         modified_at = max(usage.modified_at, last_active(run))
         if modified_at > self._choice.cutoff:
             return
-        reason = why_unsettled(run) or _why_outside(paths, self._boundary)
+        reason = why_maybe_live(run) or _why_outside(paths, self._boundary)
         yield Item(
             kind=kind,
             paths=paths,
@@ -234,11 +234,11 @@ class _Finder:
             job_id=run.record.job_id,
             run_id=run.record.id,
             ends_resume=kind == "checkpoints" and is_resumable(run),
-            reason=reason or self._why_not_ours(run, kind) or usage.obstacle,
+            reason=reason or self._why_protected(run, kind) or usage.obstacle,
         )
 
     def _of_recipe(self, run: Run, kind: Kind) -> list[Path]:
-        """Nothing, unless the recipe wrote to a folder of the install that is this run's alone."""
+        """Return an outside recipe's files, if this run has its own folder inside the install."""
         folder = run.output_dir
         experiments = self._store.workload_dir(run.record.workload) / "experiments"
         is_inside = experiments.resolve() in folder.resolve().parents
@@ -246,26 +246,26 @@ class _Finder:
             return []
         return artifacts.paths_of_recipe(folder, kind)
 
-    def _why_not_ours(self, run: Run, kind: Kind) -> str | None:
+    def _why_protected(self, run: Run, kind: Kind) -> str | None:
         if not run.native and kind == "checkpoints":
             return "an outside recipe's later jobs may load it"
         if run.record.user not in (None, self._login_name) and not self._choice.all_users:
-            return f"it is {run.record.user}'s; --all-users takes it"
-        return self._why_anothers(run.dir)
+            return f"it belongs to {run.record.user}; --all-users includes it"
+        return self._why_not_ours(run.dir)
 
-    def _why_anothers(self, folder: Path) -> str | None:
+    def _why_not_ours(self, folder: Path) -> str | None:
         if self._choice.all_users or folder.stat().st_uid == os.getuid():
             return None
-        return "it is another user's; --all-users takes it"
+        return "it belongs to another user; --all-users includes it"
 
     def _of_snapshot(self, folder: Path) -> Iterator[Item]:
         used_at = folder.lstat().st_mtime
         if used_at > self._choice.cutoff or folder.name in self._needs.recent_snapshots:
             return
         usage = artifacts.usage_of([folder])
-        reason = self._boundary.why_outside(folder) or usage.obstacle or self._why_anothers(folder)
-        if reason is None and time.time() - used_at < UNDER_WAY_S:
-            reason = "a submission has used it within the hour"
+        reason = self._boundary.why_outside(folder) or usage.obstacle or self._why_not_ours(folder)
+        if reason is None and time.time() - used_at < IN_PROGRESS_S:
+            reason = "a submission used it within the last hour"
         yield Item(
             kind="snapshots", paths=[folder], bytes=usage.bytes, modified_at=used_at, reason=reason
         )
@@ -297,15 +297,15 @@ class _InUse(Exception):
 
 
 def _withdraw(item: Item, run: Run, needs: Needs) -> list[Path]:
-    """Put a run's item out of the reach of jobs, and give the paths that are then to be deleted."""
+    """Check a run's item again, move it to the trash, and return the paths to delete."""
     if reason := _why_needed(item, run, needs):
         raise _InUse(reason)
     usage = artifacts.usage_of(item.paths)
     if usage.obstacle or usage.modified_at > item.modified_at:
         raise _InUse(usage.obstacle or "it has changed since it was listed")
-    with _barring_resume(run) if item.ends_resume else contextlib.nullcontext():
+    with _blocking_resume(run) if item.ends_resume else contextlib.nullcontext():
         stored = read_record(run.dir)
-        if stored.job_id != run.record.job_id or has_claim_since(run, time.time() - UNDER_WAY_S):
+        if stored.job_id != run.record.job_id or has_claim_since(run, time.time() - IN_PROGRESS_S):
             raise _InUse("its job is being resumed")
         if item.kind == "traces":
             return item.paths
@@ -313,10 +313,11 @@ def _withdraw(item: Item, run: Run, needs: Needs) -> list[Path]:
 
 
 @contextlib.contextmanager
-def _barring_resume(run: Run) -> Iterator[None]:
-    """Write the note that `jobs resume` looks for once it has made its claim.
+def _blocking_resume(run: Run) -> Iterator[None]:
+    """Write the note that stops `jobs resume`, and remove it if the checkpoints stay after all.
 
-    We look for that claim once we have written the note, so at least one of us sees the other.
+    `jobs resume` makes its claim and then looks for the note. We write the note and then look for
+    a claim, so at least one of the two sees the other.
     """
     note = artifacts.pruning_note(run)
     note.parent.mkdir(exist_ok=True)
@@ -333,7 +334,7 @@ def _withdraw_snapshot(item: Item) -> list[Path]:
     [folder] = item.paths
     if folder.stat().st_mtime == item.modified_at:
         trash = artifacts.move_to_trash(folder, "snapshots")
-        # A submission touches the folder, and writes it anew only if it is gone by then.
+        # A submission touches the folder, and recreates it only if it is already gone.
         if trash.stat().st_mtime == item.modified_at or folder.exists():
             return [trash]
         trash.rename(folder)
@@ -341,7 +342,7 @@ def _withdraw_snapshot(item: Item) -> list[Path]:
 
 
 def _remove(path: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):  # another prune has been quicker
+    with contextlib.suppress(FileNotFoundError):  # another prune deleted it first
         if path.is_dir():
             shutil.rmtree(path)
         else:

@@ -1,4 +1,4 @@
-"""One download from the hub, as a program, since huggingface_hub reads its settings at import."""
+"""One download from the hub. It is a program because huggingface_hub is configured at import."""
 
 import json
 import os
@@ -17,17 +17,17 @@ _SOURCE_FILE = ".llmb-source"
 
 
 def download(essential: list[list[str]], options: dict[str, Any], target: str) -> None:
-    """Download a repository's files. For each list of `essential` patterns it must have one.
+    """Download a repository's files. It must have a match for each `essential` list.
 
-    `target` is where the files are to end up.
+    `target` is the files' final folder.
     """
     repo_id = options["repo_id"]
     unreachable = (
         f"The hub cannot be reached for {repo_id}. Check https_proxy and HF_ENDPOINT, or install "
-        "from a node that reaches it."
+        "from a node that can reach it."
     )
     with explained(options["repo_type"], repo_id, unreachable):
-        # Asked first, since without the hub snapshot_download would return whatever is here.
+        # List the files first: offline, snapshot_download would return whatever is cached.
         listed = HfApi().list_repo_files(
             repo_id, repo_type=options["repo_type"], revision=options["revision"]
         )
@@ -41,7 +41,7 @@ def download(essential: list[list[str]], options: dict[str, Any], target: str) -
         folder = Path(snapshot_download(**options, max_workers=workers))
     if missing := [name for name in wanted if not (folder / name).is_file()]:
         raise UserError(
-            f"{len(missing)} file(s) of {repo_id} did not arrive, such as {missing[0]}."
+            f"{len(missing)} file(s) of {repo_id} were not downloaded, such as {missing[0]}."
         )
 
 
@@ -50,11 +50,11 @@ def _matching(names: list[str], allow: list[str] | None, ignore: Any = None) -> 
 
 
 def _claim(folder: Path, source: str, target: str) -> None:
-    """Keep two repositories from being mixed in one folder."""
+    """Record which repository the folder holds, so that two are never mixed in it."""
     marker = folder / ".cache" / _SOURCE_FILE
     claimed = Path(target, ".cache", _SOURCE_FILE)
     if claimed.exists() and (earlier := claimed.read_text()) not in ("", source):
-        raise UserError(f"{target} holds the {earlier}. Move it, or give the {source} a `name`.")
+        raise UserError(f"{target} contains the {earlier}. Move it, or give the {source} a `name`.")
     marker.parent.mkdir(parents=True, exist_ok=True)
     marker.write_text(source)
 

@@ -11,7 +11,6 @@ from llmb_run.contract.errors import UserError
 from llmb_run.recipes.declarations import RecipeImage, fingerprint, image_path
 from llmb_run.recipes.setup.journal import draft
 from llmb_run.recipes.setup.step import Kind, RecipeContext, SetupStep
-from llmb_run.recipes.setup.steps.slurm import run_job, slurm_variables
 
 # The start of a squashfs file: its magic number, and at byte 40 its length.
 _SUPERBLOCK = struct.Struct("<4s36xQ")
@@ -19,7 +18,7 @@ _JOB_TIME_LIMIT = "1:00:00"
 
 
 def image_steps(context: RecipeContext, in_job: bool) -> Iterator[SetupStep]:
-    """Import here if enroot is here and no job is asked for, and else in a job."""
+    """Yield a step for each image. It runs as a job if asked to, or if enroot is not here."""
     architecture = context.node_architecture
     in_job = in_job or not shutil.which("enroot", path=context.env["PATH"])
     for image in context.declared.container.images:
@@ -29,13 +28,16 @@ def image_steps(context: RecipeContext, in_job: bool) -> Iterator[SetupStep]:
             kind=Kind.FILE,
             fingerprint=fingerprint(image.enroot_uri, architecture),
             work=partial(_import, context, image, path, in_job),
-            is_present=partial(is_whole, path),
-            advice=_advice(image, architecture, path),
+            is_present=partial(is_complete, path),
+            advice=(
+                "Check the registry's entry in ~/.config/enroot/.credentials, or import "
+                f"{image.url} for {architecture} elsewhere and copy it to {path}."
+            ),
         )
 
 
-def is_whole(path: Path) -> bool:
-    """Whether the file is a squashfs that has all its bytes, unlike a broken-off import or copy."""
+def is_complete(path: Path) -> bool:
+    """Whether the file is a complete squashfs, and not an interrupted import or copy."""
     try:
         with path.open("rb") as file:
             magic, length = _SUPERBLOCK.unpack(file.read(_SUPERBLOCK.size))
@@ -51,24 +53,17 @@ def _import(context: RecipeContext, image: RecipeImage, path: Path, in_job: bool
         command = ["enroot", "import", *options, image.enroot_uri]
         if in_job:
             _import_in_job(context, command)
-            # NFS may still hold it for missing, until the folder is changed from here.
+            # NFS may report the file as missing until the folder is changed from this machine.
             (drafts / ".written").touch()
         else:
             context.run(*command)
-        if not is_whole(new):
-            raise UserError("enroot succeeded, but wrote no complete image.")
+        if not is_complete(new):
+            raise UserError("enroot succeeded, but did not write a complete image.")
         context.put(new, path)
 
 
 def _import_in_job(context: RecipeContext, command: list[str]) -> None:
     # Unpacking takes more memory than a site gives to one core.
     exclusive = "" if "exclusive" in context.cluster.slurm.omitted else "--exclusive "
-    env = {"SBATCH_TIMELIMIT": _JOB_TIME_LIMIT, **context.env, **slurm_variables(context, False)}
-    run_job(context, f"--nodes=1 {exclusive}--wrap={shlex.quote(shlex.join(command))}", env)
-
-
-def _advice(image: RecipeImage, architecture: str, path: Path) -> str:
-    return (
-        "Check the registry's line in ~/.config/enroot/.credentials, or import "
-        f"{image.url} for {architecture} elsewhere and copy it to {path}."
-    )
+    env = {"SBATCH_TIMELIMIT": _JOB_TIME_LIMIT, **context.env, **context.slurm_variables(False)}
+    context.run_job(f"--nodes=1 {exclusive}--wrap={shlex.quote(shlex.join(command))}", env)

@@ -11,7 +11,7 @@ from llmb_run.recipes.setup.journal import draft
 from llmb_run.recipes.setup.step import Kind, RecipeContext, SetupStep
 from llmb_run.schedulers import commands
 
-# In .git: what the recipe pins, which may be a tag, and the hash that it stood for.
+# A file in .git with the pinned commit or tag, and the hash that it resolved to.
 _PIN_FILE = "llmb-pin"
 
 
@@ -46,7 +46,7 @@ def _is_at(folder: Path, commit: str) -> bool:
 def _clone(context: RecipeContext, repository: Repository, folder: Path) -> None:
     with draft(folder) as drafts:
         clone = drafts / folder.name
-        # The history stays, since packages take their version from tags, but not its files.
+        # Fetch the history, as packages take their version from tags, but skip old files' content.
         options = ("--filter=blob:none", "--no-checkout")
         context.run("git", "clone", *options, repository.url, clone, cwd=context.recipe.folder)
         revision = repository.commit
@@ -60,7 +60,7 @@ def _clone(context: RecipeContext, repository: Repository, folder: Path) -> None
             context.run("git", "submodule", "update", "--init", "--recursive", cwd=clone)
         _fetch_large_files(context, clone)
         if kept := context.put(clone, folder, aside_name(folder)):
-            context.warn(f"{folder} is cloned anew at {repository.commit}. The old one is {kept}.")
+            context.warn(f"Cloned {folder} again at {repository.commit}. The old one is {kept}.")
 
 
 def _fetch_large_files(context: RecipeContext, clone: Path) -> None:
@@ -71,6 +71,6 @@ def _fetch_large_files(context: RecipeContext, clone: Path) -> None:
         context.run("git", "lfs", "pull", cwd=clone)
     else:
         context.warn(
-            f"{clone.name} has files in Git LFS, which stay pointers as git-lfs is not installed. "
+            f"{clone.name} has files in Git LFS, which were skipped as git-lfs is not installed. "
             "If the recipe needs them, install it and run `git lfs pull` in the clone."
         )

@@ -9,12 +9,11 @@ from string import Template
 
 from llmb_run.recipes.declarations import SetupTask, fingerprint
 from llmb_run.recipes.setup.step import Kind, RecipeContext, SetupStep, with_path
-from llmb_run.recipes.setup.steps.slurm import run_job, slurm_variables
 from llmb_run.recipes.setup.steps.venvs import login_node_env, uv_folder
 
 
 def task_steps(context: RecipeContext) -> Iterator[SetupStep]:
-    """Only an `sbatch` task is a job. The others run here, and call srun themselves if need be."""
+    """Yield a step for each task. Only `sbatch` tasks are jobs; the others run on this node."""
     folder = context.recipe.folder
     for number, task in enumerate(context.declared.setup.all_tasks, 1):
         scripts = [path.read_bytes() for path in _files_named(task, folder)]
@@ -34,10 +33,10 @@ def _run(context: RecipeContext, task: SetupTask) -> None:
     if task.job_type != "sbatch":
         context.run_to_end("bash", "-c", task.cmd, cwd=folder, env=env, name="The task")
     # sbatch reads a script's #SBATCH lines only if it is given the script itself.
-    elif _script(task, folder):
-        run_job(context, task.cmd, env)
+    elif _is_script(task, folder):
+        context.run_job(task.cmd, env)
     else:
-        run_job(context, f"--wrap={shlex.quote(task.cmd)}", env)
+        context.run_job(f"--wrap={shlex.quote(task.cmd)}", env)
 
 
 def _environment(context: RecipeContext, task: SetupTask) -> dict[str, str]:
@@ -46,7 +45,7 @@ def _environment(context: RecipeContext, task: SetupTask) -> dict[str, str]:
         env = with_path(context.env, [uv_folder(context, context.node_architecture)])
     else:
         env = login_node_env(context)
-    env |= slurm_variables(context, task.requires_gpus)
+    env |= context.slurm_variables(task.requires_gpus)
     return env | {name: Template(value).safe_substitute(env) for name, value in task.env.items()}
 
 
@@ -56,9 +55,9 @@ def _files_named(task: SetupTask, folder: Path) -> list[Path]:
     return [path for path in paths if path.is_file()]
 
 
-def _script(task: SetupTask, folder: Path) -> Path | None:
-    """Return the recipe's script, if the command is nothing but that and its arguments."""
+def _is_script(task: SetupTask, folder: Path) -> bool:
+    """Whether the command is just one of the recipe's scripts, with its arguments."""
     if set(task.cmd.strip()) & set(";&|<>\n"):
-        return None
+        return False
     path = folder / task.cmd.split()[0]
-    return path if path.is_file() and path.read_bytes().startswith(b"#!") else None
+    return path.is_file() and path.read_bytes().startswith(b"#!")

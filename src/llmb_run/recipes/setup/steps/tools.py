@@ -28,13 +28,13 @@ def tool_steps(context: RecipeContext) -> Iterator[SetupStep]:
             is_present=(folder / _MAIN_FILE[tool]).exists,
             advice=(
                 f"Put {url} in a folder and set {MIRROR_VARIABLE} to that folder's URL. Or give "
-                "--skip-tools: only `submit -p` needs it."
+                "--skip-tools, since only `submit -p` needs this tool."
             ),
         )
 
 
 def download_url(tool: str, version: str, architecture: str) -> str:
-    """Return where NVIDIA publishes a tool. Its name for Arm servers is sbsa."""
+    """Return where NVIDIA publishes a tool. NVIDIA calls Arm servers sbsa."""
     is_arm = architecture == "aarch64"
     if tool == "nsys":
         release = "_".join(version.split(".")[:2])
@@ -65,4 +65,4 @@ def _install(context: RecipeContext, tool: str, url: str, folder: Path) -> None:
         if not (installed / _MAIN_FILE[tool]).exists():
             raise UserError(f"{name} has no {_MAIN_FILE[tool]}.")
         if kept := context.put(installed, folder, aside_name(folder)):
-            context.warn(f"{folder} is replaced, and kept as {kept}.")
+            context.warn(f"Replaced {folder}. The old one is {kept}.")

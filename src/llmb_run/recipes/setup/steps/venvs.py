@@ -1,7 +1,7 @@
 """Making a recipe's virtual environment with uv, and putting uv where its scripts look for it.
 
-A venv cannot be moved, since its scripts hold its path. So each is built in a folder of its own,
-and `venvs/KEY_venv` is a link, which moves to a new build only when the whole set-up is done.
+A venv cannot be moved, since its scripts contain its path. So each is built in its own folder, and
+`venvs/KEY_venv` is a link that is switched to a new build only when the whole set-up is done.
 """
 
 import importlib.metadata
@@ -16,35 +16,61 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from llmb_run.config.cluster.edit import set_value
 from llmb_run.recipes.declarations import GitDependency, PipDependency, fingerprint
 from llmb_run.recipes.setup.journal import draft, remove
 from llmb_run.recipes.setup.step import Kind, RecipeContext, SetupStep, with_path
 from llmb_run.recipes.setup.steps.repositories import clone_of
 from llmb_run.schedulers import commands
 
-# The one for which NVIDIA's recipes are written.
+# The version that NVIDIA's recipes are written for.
 _PYTHON = "3.12"
-# A repository that has the text breaks with newer releases of a library than the constraint
-# allows, though its own requirements admit them. NeMo-Run has this one.
+# A repository whose code contains the key needs the constraint: it breaks with newer releases that
+# its own requirements allow. This one is for NeMo-Run.
 _CONSTRAINTS = {"leptonai.api.v1": "leptonai<0.27"}
-# Imports those of its arguments that are modules. A package need not be named as its module is.
+# Imports each argument that names a module. A package's name may differ from its module's.
 _IMPORT = (
     "import importlib.util, sys\n"
     "for name in filter(importlib.util.find_spec, sys.argv[1:]): __import__(name)"
 )
 
 
-def own_venv(context: RecipeContext) -> Path:
-    """Return the path by which the config and the jobs know the installer's venv."""
+def _own_venv(context: RecipeContext) -> Path:
+    """Return the link to the installer's venv, which is the path that the config and jobs use."""
     return context.install / "venvs" / f"{context.recipe.key}_venv"
 
 
-def publish_venv(context: RecipeContext) -> None:
-    """Point the recipe's venv at the one that this set-up has built, if it has built one."""
-    link = own_venv(context)
+def active_venv(context: RecipeContext) -> Path:
+    """Return the venv that tasks run in: the user's, a new build, or the current one."""
+    link = _own_venv(context)
+    return _users_venv(context) or context.new_venvs.get(link, link)
+
+
+def configure_venv(context: RecipeContext) -> None:
+    """Put a newly built venv into use, and record the recipe's venv in the config."""
+    if not context.declared.setup.needs_venv:
+        return
+    _publish_venv(context)
+    key = context.recipe.key
+    section = ("workloads", "config", key)
+    path = context.cluster.path
+    if not (kept := _users_venv(context)):
+        set_value(path, (*section, "venv_type"), "uv")
+        set_value(path, (*section, "venv_path"), str(_own_venv(context)))
+    elif not context.cluster.workload(key).venv_type:
+        set_value(path, (*section, "venv_type"), "conda" if _is_conda(kept) else "venv")
+
+
+def _is_conda(venv: Path) -> bool:
+    return (venv / "conda-meta").is_dir()
+
+
+def _publish_venv(context: RecipeContext) -> None:
+    """Point the link to the venv that this set-up built, if it built one."""
+    link = _own_venv(context)
     if not (build := context.new_venvs.get(link)):
         return
-    # A process that was started from the previous build may still need it. Older ones go.
+    # A process that was started from the previous build may still need it. Delete older ones.
     in_use = (build.resolve(), Path(os.path.realpath(link)))
     for older in build.parent.iterdir():
         if older.resolve() not in in_use:
@@ -56,10 +82,10 @@ def publish_venv(context: RecipeContext) -> None:
         context.put(drafts / link.name, link, keep_as)
 
 
-def users_venv(context: RecipeContext) -> Path | None:
-    """Return the recipe's venv if the config names one that the installer has not made."""
+def _users_venv(context: RecipeContext) -> Path | None:
+    """Return the recipe's venv if the config names one that the installer did not make."""
     path = context.cluster.workload(context.recipe.key).venv_path
-    is_users = path and path != own_venv(context) and (path / "bin/python3").exists()
+    is_users = path and path != _own_venv(context) and (path / "bin/python3").exists()
     return path if is_users else None
 
 
@@ -73,12 +99,10 @@ def login_node_env(context: RecipeContext) -> dict[str, str]:
     env = with_path(context.env, [uv_folder(context, platform.machine())])
     if not context.declared.setup.needs_venv:
         return env
-    link = own_venv(context)
-    venv = users_venv(context) or context.new_venvs.get(link, link)
-    is_conda = (venv / "conda-meta").is_dir()
+    venv = active_venv(context)
     return with_path(env, [venv / "bin"]) | {
-        "CONDA_PREFIX" if is_conda else "VIRTUAL_ENV": str(venv),
-        # uv would prefer the Python that this names to the venv.
+        "CONDA_PREFIX" if _is_conda(venv) else "VIRTUAL_ENV": str(venv),
+        # Otherwise uv would prefer the user's UV_PYTHON to the venv.
         "UV_PYTHON": str(venv / "bin/python3"),
     }
 
@@ -98,24 +122,24 @@ def venv_steps(context: RecipeContext) -> Iterator[SetupStep]:
     setup = context.declared.setup
     if not setup.needs_venv:
         return
-    if kept := users_venv(context):
+    if kept := _users_venv(context):
         context.warn(
-            f"{context.recipe.key} keeps its venv_path, {kept}, and gets no libraries from the "
-            f"installer. To have a venv made for it, remove that key from {context.cluster.path}."
+            f"{context.recipe.key} uses its own venv_path, {kept}, so no libraries are installed. "
+            f"To have the installer build a venv, remove that key from {context.cluster.path}."
         )
         return
     entries: list[PipDependency | GitDependency] = [*setup.dependencies.pip, *setup.install_scripts]
     keys = [entry.repo_key for entry in entries if entry.repo_key]
     commits = [context.declared.repositories[key].commit for key in keys]
-    venv = own_venv(context)
+    venv = _own_venv(context)
     yield SetupStep(
         name="venv",
         kind=Kind.RECORDED,
-        # A venv cannot be moved, so its place is part of it.
+        # A venv cannot be moved, so its path is part of the fingerprint.
         fingerprint=fingerprint(str(venv), [entry.model_dump() for entry in entries], commits),
         work=partial(_make_venv, context, venv),
         is_present=lambda: (context.new_venvs.get(venv, venv) / "bin/python3").exists(),
-        advice="UV_PYTHON chooses the Python, and UV_CONSTRAINT a file of versions to keep to.",
+        advice="UV_PYTHON chooses the Python, and UV_CONSTRAINT a file of version constraints.",
     )
 
 
@@ -144,13 +168,13 @@ def _make_venv(context: RecipeContext, link: Path) -> None:
         context.session.journal.add(key, build)
         _build(context, build)
         return
-    # With no venv to protect, it is put to use at once, and a later failure does not cost it.
+    # With no old venv to protect, use the new one at once, so that a later failure keeps it.
     try:
         _build(context, build)
     except BaseException:
         remove(build)
         raise
-    publish_venv(context)
+    _publish_venv(context)
     del context.new_venvs[link]
 
 
@@ -171,7 +195,7 @@ def _build(context: RecipeContext, venv: Path) -> None:
     constraints.write_text("".join(f"{line}\n" for line in _constraints(context)))
     given = env.get("UV_CONSTRAINT", "").split()
     options = [f"--constraints={path}" for path in (constraints, *given)]
-    # One by one, since recipes count on a later entry replacing what an earlier one brought.
+    # One by one, since recipes rely on a later entry replacing what an earlier one installed.
     for entry in setup.dependencies.pip:
         folder = clone_of(context, entry.repo_key) if entry.repo_key else context.recipe.folder
         target = entry.install_target if entry.repo_key else entry.package
