@@ -86,7 +86,7 @@ def test_leaders_that_cannot_be_told_apart(site, slurm):
     slurm.outcome = in_turn(b=cycle([990, 1010]), c=cycle([1008, 988]))
     said = site.call(TUNE)
     assert Counter(modes(slurm)) == {"a": 2, "b": 6, "c": 6}
-    assert "The leaders (#2, #3) cannot be told apart" in said.out and "winner" not in said.out
+    assert "The leaders (#2, #3) are tied" in said.out and "winner" not in said.out
     assert said.out.count("\nllmb-run submit") == 2
     assert said.err.index("Budget: 72 device-hours") < said.err.index("Submitted job")
     again = tuned(site, "tune --resume")
@@ -235,7 +235,7 @@ def test_nodes_that_never_come_back_do_not_stall_it(site, slurm, fault):
     slurm.banned = "--nodelist" if fault == "refused" else None
     began = slurm.now()
     tuning = tuned(site, PAIR)
-    assert places(tuning)["b"] == "winner" and "seldom had the same nodes" in tuning["notes"][0]
+    assert places(tuning)["b"] == "winner" and "rarely ran on the same nodes" in tuning["notes"][0]
     assert slurm.now() - began < 300 and not slurm.live()
 
 
@@ -308,7 +308,7 @@ def no_time(install, slurm):
 def test_it_ends_trials_that_slurm_lets_run_on(no_time, slurm):
     tuning = tuned(no_time, f"{PAIR} --budget 0.6 --trial-time 2m", code=3)
     assert [job.state for job in slurm.jobs] == ["CANCELLED"] * 2
-    assert "met the time limit" in tuning["candidates"][0]["reason"]
+    assert "timed out" in tuning["candidates"][0]["reason"]
     assert 8 * slurm.node_seconds / 3600 <= tuning["spent_device_hours"] <= 0.6
 
 
@@ -372,7 +372,7 @@ def test_what_cannot_fit_or_is_the_same_work_is_skipped_by_name(site):
     assert [list(settings) for settings in tried] == [["batch_size"]] * 2
     reasons = [each["reason"] for each in plan["candidates"] if each["place"] == "skipped"]
     assert sum("which has 85 GB" in reason for reason in reasons) == 2
-    assert sum("steps are those of" in reason for reason in reasons) == 2
+    assert sum("does the same work as" in reason for reason in reasons) == 2
 
 
 @pytest.mark.slow
@@ -433,7 +433,7 @@ def test_a_resume_refuses_trials_that_would_not_compare(site, slurm):
     ("line", "words"),
     [
         ("", "one workload and one scale"),
-        ("--resume", "tuned nothing"),
+        ("--resume", "no tuning in this install"),
         ("-w pretrain_llama3.1 -d bf16 --scale 512", "one size"),
         ("-w pretrain_llama3.1_8b --scale 8", "Give -d one of"),
         ("-w microbenchmark_nodes --scale 8", "training loop"),
@@ -445,7 +445,7 @@ def test_a_resume_refuses_trials_that_would_not_compare(site, slurm):
         (f"{JOB} --sweep-env X=a,b --budget 0.1", "Raise --budget"),
         (f"{JOB} --sweep-env X=a,b --budget nan", "above zero"),
         (f"{JOB} --sweep-env X=a,b --trial-time soon", "--trial-time must be"),
-        (f"{JOB} --sweep-env X=a,b --env SBATCH_TIMELIMIT=600", "lift the trials' limit"),
+        (f"{JOB} --sweep-env X=a,b --env SBATCH_TIMELIMIT=600", "override the trials' limit"),
     ],
 )
 def test_refusals(site, line, words):

@@ -183,7 +183,7 @@ class BatchRunner:
     def wait(
         self,
         runs: Sequence[Run],
-        timeout_s: float = math.inf,
+        timeout_s: float | None = None,
         on_tick: Callable[[], None] = lambda: None,
         on_poll: Callable[[list[Damage]], bool] = lambda damaged: False,
     ) -> bool:
@@ -200,7 +200,7 @@ class BatchRunner:
         with self.listener.waiting(runs) as update_display:
             while True:
                 waited_s = time.monotonic() - began
-                is_overdue = waited_s >= timeout_s
+                is_overdue = timeout_s is not None and waited_s >= timeout_s
                 # The longer the jobs take, the less often the scheduler is polled.
                 pause_s = min(max_pause_s, 0.5 + waited_s / 20)
                 if any(_is_about_to_end(run) for run in runs[-20:]):

@@ -1,4 +1,4 @@
-"""What trials cost, in device-hours, and how many more the budget covers."""
+"""The cost of trials in device-hours, and how many more trials the budget covers."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from llmb_run.runs.run import Run
 from llmb_run.tune.record import Candidate, TuningRequest
 from llmb_run.tune.stops import stop_of
 
-# A cancelled job may take this long to go: Slurm's default KillWait.
+# A cancelled job may take this long to exit: Slurm's default KillWait.
 _KILL_WAIT_S = 30
 
 
@@ -30,53 +30,53 @@ class Budget:
         return self.request.budget_device_hours
 
     def spent(self, runs: Iterable[Run]) -> float:
-        """What these trials have taken so far."""
+        """Return the device-hours that these trials have used so far."""
         return sum(self.cost(run, _seconds_held(run)) for run in runs)
 
     def cost(self, run: Run, held_s: float) -> float:
-        """What a trial takes in this time."""
+        """Return the device-hours that a trial uses in `held_s` seconds."""
         devices = _devices_held(self.cluster, run.record.scale, run.record.resources or {})
         return devices * held_s / 3600
 
-    def of_next_trial(self, runs: Iterable[Run] = ()) -> float:
-        """The most that a new trial takes, if it overruns as far as one of these has."""
-        allowed_s = longest_s(self.cluster, self.request.trial_time_s)
+    def next_trial_cost(self, runs: Iterable[Run] = ()) -> float:
+        """Return the most that a new trial can cost, allowing for the worst overrun in `runs`."""
+        allowed_s = effective_limit_s(self.cluster, self.request.trial_time_s)
         overruns = [(run.status.elapsed_s or 0) - self.allowed_s(run) for run in runs]
-        devices = most_devices(self.cluster, self.request.candidates)
+        devices = max_devices(self.cluster, self.request.candidates)
         return devices * (allowed_s + max([0, *overruns])) / 3600
 
     def room(self, runs: Sequence[Run]) -> int:
-        """How many trials may be sent after these, which have ended."""
+        """Return how many more trials the budget covers after these finished ones."""
         left = self.device_hours - self.spent(runs)
-        return max(math.floor(round(left / self.of_next_trial(runs), 6)), 0)
+        return max(math.floor(round(left / self.next_trial_cost(runs), 6)), 0)
 
     def allowed_s(self, run: Run) -> int:
-        """The time that the budget has set aside for this trial."""
-        return longest_s(self.cluster, time_limit_s(run))
+        """Return the time that the budget reserves for this trial."""
+        return effective_limit_s(self.cluster, time_limit_s(run))
 
     def deadline_s(self, run: Run) -> float:
-        """When a running trial must be cancelled, to be gone within that time."""
+        """Return the run time at which to cancel a trial, so that it exits within `allowed_s`."""
         allowed_s = self.allowed_s(run)
         return min(time_limit_s(run), allowed_s - min(_KILL_WAIT_S, allowed_s / 4))
 
 
-def most_devices(cluster: Cluster, candidates: Sequence[Candidate]) -> int:
-    """The devices that a trial of the most costly candidate holds."""
+def max_devices(cluster: Cluster, candidates: Sequence[Candidate]) -> int:
+    """Return the number of devices that the most expensive candidate occupies."""
     return max(_devices_held(cluster, each.job["scale"], each.setup) for each in candidates)
 
 
-def longest_s(cluster: Cluster, limit_s: int) -> int:
-    """Slurm rounds a time limit up to whole minutes."""
+def effective_limit_s(cluster: Cluster, limit_s: int) -> int:
+    """Return how long a job with this limit can run. Slurm rounds up to whole minutes."""
     return 60 * math.ceil(limit_s / 60) if cluster.config.traits.takes_sbatch_options else limit_s
 
 
 def time_limit_s(run: Run) -> int:
-    """The limit that a trial was sent with."""
+    """Return the time limit that a trial was submitted with."""
     return seconds(run.record.overrides["time_limit"])
 
 
 def _devices_held(cluster: Cluster, scale: int, resources: Mapping[str, object]) -> int:
-    """A job with a node to itself keeps all of that node's devices from others."""
+    """Return the devices that a job occupies. An exclusive job occupies its whole node."""
     # sbatch's own --exclusive is recorded with its value, which may be None.
     is_exclusive = resources.get("exclusive", False) is not False
     if is_exclusive and cluster.config.traits.takes_sbatch_options:
@@ -85,7 +85,7 @@ def _devices_held(cluster: Cluster, scale: int, resources: Mapping[str, object])
 
 
 def _seconds_held(run: Run) -> int:
-    """An attempt that has started, and whose end nobody saw, is charged its whole limit."""
+    """Return the time to charge. An attempt whose end was not seen is charged its whole limit."""
     stop = stop_of(run)
     held_s = run.status.elapsed_s
     if held_s is None:
@@ -95,5 +95,5 @@ def _seconds_held(run: Run) -> int:
         held_s = held_s + stop.held_s if stop.reason == "requeued" else max(held_s, stop.held_s)
     elif run.status.state == state.FAILED:
         cause = diagnose(run)
-        unseen += cause is not None and cause.summary == causes.REQUEUES.summary
+        unseen += cause is not None and cause.is_any(causes.REQUEUES)
     return held_s + unseen * time_limit_s(run)

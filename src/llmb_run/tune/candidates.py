@@ -1,4 +1,4 @@
-"""From the flags of `tune` to its candidates: each combination of the sweeps, or of layouts."""
+"""Turns the flags of `tune` into candidates: one for each combination of sweeps and layouts."""
 
 import contextlib
 import math
@@ -31,22 +31,22 @@ _Settings = dict[str, object]
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """What there is to try, and the longest time limit that one of these jobs has of its own."""
+    """The candidates, the skipped combinations, and the longest time limit of the full jobs."""
 
     candidates: list[Candidate]
     skipped: list[Skipped]
     time_limit_s: int
 
 
-def search_of(
+def search_space(
     cluster: Cluster, selection: Selection, flags: Flags, steps: int | None, warn: Warn
 ) -> SearchSpace:
-    """Plan each candidate. `steps` is how many a trial times."""
+    """Plan each candidate. `steps` is the number of timed steps in a trial."""
     catalog = Catalog(cluster, warn)
     request = _one_request(selection, flags, catalog, warn)
     recipe, _ = catalog.resolve(request.target)
     _check_sweeps(cluster, recipe, request, flags)
-    # The sweeps are expanded here, so that each refusal is known by its values.
+    # The sweeps are expanded here, so that each skipped combination is listed with its values.
     planner = Planner(cluster, catalog, Flags(placement=flags.placement), warn)
     planned: list[tuple[_Settings, NativeJob]] = []
     skipped = []
@@ -73,7 +73,7 @@ def search_of(
 
 
 def setup_of(job: NativeJob) -> _Settings:
-    """What can change the speed of a step."""
+    """Return the job's parameters and resources that can change the speed of a step."""
     declared = job.recipe.schema.params
     params = {name: value for name, value in job.params.items() if declared[name].changes_work}
     for name in ("max_steps", "timing_warmup_steps", "lr_decay_steps"):  # a trial has its own
@@ -92,7 +92,7 @@ def _one_request(selection: Selection, flags: Flags, catalog: Catalog, warn: War
     recipe, _ = catalog.resolve(requests[0].target)
     if not (recipe.native and issubclass(recipe.schema.group, TrainParams)):
         raise UserError(
-            f"{recipe.key} does not run llmb-run's training loop, so tune cannot cut it short. "
+            f"{recipe.key} does not run llmb-run's training loop, so tune cannot shorten it. "
             "Sweep it with `llmb-run submit -r 3`, and read `llmb-run report`."
         )
     dtypes = list(dict.fromkeys(dtype for request in requests for dtype in request.dtypes))
@@ -102,13 +102,13 @@ def _one_request(selection: Selection, flags: Flags, catalog: Catalog, warn: War
 
 
 def _check_sweeps(cluster: Cluster, recipe: Recipe, request: JobRequest, flags: Flags) -> None:
-    """A mistyped name or value is an error, where a combination that cannot run is skipped."""
+    """Raise for a mistyped name or value. A combination that cannot run is only skipped."""
     sweeps = {**flags.params, **flags.env_sweeps}
     count = len(request.dtypes) * math.prod(map(len, sweeps.values()))
     if count > MAX_COMBINATIONS:
         raise UserError(
-            f"The sweeps make {count:,} combinations, and tune takes {MAX_COMBINATIONS}. Sweep "
-            "fewer settings at a time."
+            f"The sweeps make {count:,} combinations, but the limit is {MAX_COMBINATIONS}. "
+            "Sweep fewer settings at a time."
         )
     for name, values in flags.params.items():
         for value in values:
@@ -116,11 +116,13 @@ def _check_sweeps(cluster: Cluster, recipe: Recipe, request: JobRequest, flags: 
     for name, values in sweeps.items():
         is_secret = any(holds_secret(name, value, cluster.config.secrets) for value in values)
         if is_secret and len(values) > 1:
-            raise UserError(f"{name} is secret, so tune could not show which value won. Give one.")
+            raise UserError(
+                f"{name} is secret, so tune cannot show which value won. Give one value."
+            )
 
 
 def _searches_layouts(recipe: Recipe, flags: Flags) -> bool:
-    """If `layout=auto` is asked for, or if there is no other sweep."""
+    """Whether to try several layouts: with `layout=auto`, or if nothing else is swept."""
     if recipe.schema.group is not PretrainParams:
         return False
     if "layout" in flags.params:
@@ -129,7 +131,7 @@ def _searches_layouts(recipe: Recipe, flags: Flags) -> bool:
 
 
 def _combinations(request: JobRequest, flags: Flags) -> Iterator[tuple[_Settings, JobRequest]]:
-    """Each combination's swept values, and the request for its one job."""
+    """Yield each combination's swept values, and the request for its job."""
     for dtype in request.dtypes:
         for params in combinations(flags.params):
             for variables in variable_sets(flags.env_sweeps):
@@ -143,7 +145,7 @@ def _combinations(request: JobRequest, flags: Flags) -> Iterator[tuple[_Settings
 def _jobs_of(
     planner: Planner, request: JobRequest, settings: _Settings, searches_layouts: bool
 ) -> list[tuple[_Settings, NativeJob]]:
-    """A combination's job, or a job for each of its best layouts and one with its own."""
+    """Plan a combination's job, or one job for each of its best layouts and its default layout."""
 
     def job_of(params: Mapping[str, object]) -> NativeJob:
         [job] = native_jobs(planner.plan([_with_params(request, params)]))
@@ -158,8 +160,8 @@ def _jobs_of(
         return [(settings, searched)]
     names = dict.fromkeys(searched.layouts[0].settings)
     if not is_given:
-        # The search goes by a model, so the winner must also beat what would run without it.
-        with contextlib.suppress(UserError):  # which may not fit at all
+        # The search only estimates speed, so the winner must also beat the default layout.
+        with contextlib.suppress(UserError):  # the default may not fit in memory
             jobs.append(job_of({}))
     return [(settings | {name: job.params[name] for name in names}, job) for job in jobs]
 
@@ -170,7 +172,7 @@ def _with_params(request: JobRequest, params: Mapping[str, object]) -> JobReques
 
 
 def _reason(error: UserError) -> str:
-    """The planner's first problem, without the job's name or a flag that only `submit` has."""
+    """Return the planner's first problem, without the job's name or the hint about --force."""
     problem = re.sub(r"^\S+ \S+ at scale \d+: ", "", error.problems[0])
     return problem.removesuffix(" --force submits it anyway.")
 
@@ -184,7 +186,7 @@ def _distinct(
         work = repr((job.dtype, setup_of(job), sorted(job.environment.items())))
         first, _ = kept.setdefault(work, (settings, job))
         if first != settings:
-            skipped.append(Skipped(settings, f"its steps are those of {in_words(first)}."))
+            skipped.append(Skipped(settings, f"it does the same work as {in_words(first)}."))
     return list(kept.values())
 
 
@@ -198,7 +200,7 @@ def _why_nothing_to_compare(candidates: int, skipped: Sequence[Skipped]) -> Iter
 
 
 def _trial_overrides(job: NativeJob, steps: int | None) -> dict[str, int]:
-    """Make the job stop after its first steps, and keep nothing."""
+    """Return the overrides that make the job stop after a few steps and save nothing."""
     params = TrainParams.of(job.params)
     warmup = params.timing_warmup_steps
     own_steps = params.max_steps - warmup if params.max_steps > 0 else _TIMED_STEPS
@@ -210,7 +212,7 @@ def _trial_overrides(job: NativeJob, steps: int | None) -> dict[str, int]:
         "checkpoint_interval": 0,
         "save_model": False,
         "tensorboard": False,
-        # A requeue would spend what the budget has not counted.
+        # A requeue would use time that the budget does not account for.
         "max_requeues": 0,
     }
     if job.recipe.schema.group is PretrainParams:

@@ -1,4 +1,4 @@
-"""What `tune` gives: its candidates in their order, and a verdict."""
+"""The result of `tune`: the ranked candidates and a verdict."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -14,18 +14,18 @@ Place = Literal["winner", "leader", "slower", "failed", "untried", "skipped"]
 class TunedCandidate:
     """One combination of settings, and how its trials went."""
 
-    # None for one that is skipped.
+    # None if the combination was skipped.
     number: int | None
     settings: dict[str, object]
     place: Place
     # Why it failed or was skipped.
     reason: str | None = None
     estimated_memory_gb: float | None = None
-    # The command that sends the job in full.
+    # The command that submits the full-length job.
     submit: str | None = None
     job_ids: list[str] = field(default_factory=list)
     tokens_per_s: Statistic | None = None
-    # Its rate as a share of the fastest candidate's, in pairs of trials, and the 95% interval.
+    # Its throughput relative to the fastest candidate's, from paired trials, and the 95% interval.
     relative: float | None = None
     relative_ci95: tuple[float, float] | None = None
     step_time_s: float | None = None
@@ -36,7 +36,7 @@ class TunedCandidate:
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """A tuning as it stands. `candidates` has the fastest first."""
+    """The current state of a tuning. `candidates` is sorted fastest first."""
 
     # Also the tag of its runs. None in a dry run.
     id: str | None
@@ -51,13 +51,13 @@ class Tuning:
     budget_device_hours: float
     spent_device_hours: float
     trial_time_s: int
-    # What the budget sets aside for each trial.
+    # What the budget reserves for each trial.
     trial_device_hours: float
     timed_steps: int
     candidates: list[TunedCandidate]
-    # What to know before trusting the ranking.
+    # Caveats about the ranking.
     notes: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        """True where the command exits with 0, so that `assert tuning` cannot pass a failure."""
+        """True if the command would exit with 0, so that `assert tuning` fails on a failure."""
         return self.verdict in ("planned", "winner", "tie")

@@ -1,7 +1,7 @@
-"""Comparing two candidates by pairs of trials that ran under the same conditions.
+"""Compares two candidates using pairs of trials that ran under the same conditions.
 
 The two trials of a pair had the same nodes and software, and neither candidate ran there in
-between. So a node, a driver or a slow week changes both rates and not their ratio.
+between. A slow node, a new driver or a slow week then changes both rates, but not their ratio.
 """
 
 import math
@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from llmb_run.contract.grouping import grouped
 from llmb_run.report.statistics import MIN_NOISE, t_quantile
 
-# An outlier or a trend is looked for among this many pairs or more.
+# The number of pairs needed to test for an outlier or a trend.
 _PAIRS_FOR_PATTERNS = 6
 _MIN_OUTLIER = 1.02
-# How often noise alone may pass for an outlier, for a changing level, and for a trend.
+# The false-positive rates of the tests for an outlier, a changing level and a trend.
 _OUTLIER_CHANCE = 0.0003
 _LEVEL_CHANCE = 0.0005
 _TREND_CHANCE = 0.05
@@ -24,14 +24,14 @@ _TREND_CHANCE = 0.05
 
 @dataclass(frozen=True, eq=False)
 class TrialSample:
-    """A trial's rate, and what may have changed it apart from the candidate's settings."""
+    """A trial's rate, and the conditions other than its settings that may have affected it."""
 
     job_id: str
     rate: float
     # Greater for a later trial.
     order: float
     nodes: frozenset[str]
-    # What no candidate can choose, such as the driver.
+    # What a candidate's settings cannot change, such as the driver.
     platform: Mapping[str, str] = field(default_factory=dict)
     # Libraries, variables and code. A candidate's settings may change these.
     software: Mapping[str, str] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class TrialSample:
 
 @dataclass(frozen=True)
 class Pair:
-    """A trial of each candidate, and what they had in common."""
+    """A trial of each candidate, and the conditions that they shared."""
 
     first: TrialSample
     second: TrialSample
@@ -52,24 +52,24 @@ class Pair:
 
 @dataclass(frozen=True)
 class PairedRatio:
-    """One candidate's rate over another's."""
+    """One candidate's rate divided by another's."""
 
     ratio: float
-    # The 95% interval. None if the trials cannot tell the settings from their conditions.
+    # The 95% interval. None if the effect of the settings cannot be separated from the conditions.
     interval: tuple[float, float] | None
     pairs: list[Pair]
     # False if the pairs share only their software, so that the nodes count as noise.
     on_same_nodes: bool
-    # One pair that is far from all the others, and so is not among them.
+    # A pair whose ratio is far from all the others. It is left out of `pairs`.
     outlier: Pair | None
 
     def exceeds(self, ratio: float) -> bool:
-        """Whether the whole interval lies above this ratio."""
+        """Whether the whole interval is above this ratio."""
         return self.interval is not None and self.interval[0] > ratio
 
 
 def compare(first: Sequence[TrialSample], second: Sequence[TrialSample]) -> PairedRatio:
-    """Compare on the same nodes, unless the scheduler gave few trials the same ones."""
+    """Compare trials on the same nodes, or on any nodes if too few trials shared them."""
     names = _shared_software(first, second)
     pairs = _pairs(first, second, names, by_nodes=True)
     anywhere = _pairs(first, second, names, by_nodes=False)
@@ -86,14 +86,14 @@ def compare(first: Sequence[TrialSample], second: Sequence[TrialSample]) -> Pair
 
 
 def changed_conditions(samples: Sequence[TrialSample]) -> list[str]:
-    """The names of what was not the same in all of one candidate's trials, apart from nodes."""
+    """Return the conditions, other than nodes, that varied among one candidate's trials."""
     facts = [{**sample.platform, **sample.software} for sample in samples]
     names = dict.fromkeys(name for each in facts for name in each)
     return [name for name in names if len({each.get(name) for each in facts}) > 1]
 
 
 def _shared_software(first: Sequence[TrialSample], second: Sequence[TrialSample]) -> list[str]:
-    """Leave out what the two never had in common, such as a swept variable or what it loads."""
+    """Return the software to pair on, without what always differs, such as a swept variable."""
     names = {name for sample in (*first, *second) for name in sample.software}
     return [
         name
@@ -128,7 +128,7 @@ def _pairs(
 
 
 def _independent(pairs: Sequence[Pair]) -> float:
-    """How many pairs these are worth: a node's error repeats in each trial that it serves."""
+    """Return the effective number of pairs. A node's bias repeats in every trial that uses it."""
     surplus: Counter[str] = Counter()
     unshared = 0
     for pair in pairs:
@@ -138,13 +138,13 @@ def _independent(pairs: Sequence[Pair]) -> float:
     if not any(surplus.values()):
         return len(pairs)
     if max(map(abs, surplus.values())) > len(pairs) / 2:
-        return 1  # this node alone could make the lead
-    # The nodes' share in the variance of the lead, over their share in the spread of the trials.
+        return 1  # this node alone could explain the lead
+    # The divisor is the nodes' share of the lead's variance over their share of the trials'.
     return len(pairs) / max(sum(count**2 for count in surplus.values()) / unshared, 1)
 
 
 def _outlier(pairs: Sequence[Pair]) -> Pair | None:
-    """The pair whose ratio lies far outside what the others predict. Two such hide each other."""
+    """Return the pair whose ratio is far from the others, if any. Two outliers mask each other."""
     if len(pairs) < _PAIRS_FOR_PATTERNS:
         return None
     from scipy.special import stdtrit  # slow to import
@@ -159,7 +159,7 @@ def _outlier(pairs: Sequence[Pair]) -> Pair | None:
 
 
 def _estimate(pairs: Sequence[Pair]) -> tuple[float, tuple[float, float] | None]:
-    """Welch's interval, once each block's own level is taken out of its rates.
+    """Return the ratio and Welch's interval, after scaling all blocks to the same level of speed.
 
     With a block for each pair, this is the paired t interval.
     """
@@ -189,10 +189,10 @@ def _estimate(pairs: Sequence[Pair]) -> tuple[float, tuple[float, float] | None]
 
 
 def _blocks(pairs: Sequence[Pair]) -> list[list[Pair]]:
-    """The groups of pairs that ran at one level of speed."""
+    """Group the pairs into blocks that ran at the same level of speed."""
     in_order = sum(pair.first.order < pair.second.order for pair in pairs)
     if min(in_order, len(pairs) - in_order) < len(pairs) / 4:
-        # A drift would pass for a lead of the side that runs first, so it must count as noise.
+        # Drift would look like a lead for the side that usually runs first, so count it as noise.
         return [list(pairs)]
     blocks = grouped(pairs, lambda pair: pair.conditions)
     is_steady = not (_level_varies(blocks) or any(map(_has_trend, blocks)))
@@ -219,7 +219,7 @@ def _level_varies(blocks: Sequence[Sequence[Pair]]) -> bool:
 
 
 def _has_trend(block: Sequence[Pair]) -> bool:
-    """This does not look at the ratios, so it makes no interval too narrow when it errs."""
+    """Whether speed drifts over time. It ignores the ratios, so a mistake narrows no interval."""
     levels = [_level([pair]) for pair in block]
     if len(block) < _PAIRS_FOR_PATTERNS or len(set(levels)) == 1:
         return False
@@ -241,6 +241,6 @@ def _mean_rate(samples: Sequence[TrialSample]) -> float:
 
 
 def _variance(values: Sequence[float]) -> float:
-    """`statistics.variance` works in fractions, which is too slow for 200 candidates' pairs."""
+    """Return the sample variance. `statistics.variance` is too slow for 200 candidates' pairs."""
     mean = statistics.fmean(values)
     return math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1)

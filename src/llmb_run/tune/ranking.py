@@ -1,20 +1,20 @@
-"""Ranking candidates by their trials, and choosing which trials come next."""
+"""Ranks candidates by their trials, and chooses the next trials."""
 
 import statistics
 from collections.abc import Mapping, Sequence
 
 from llmb_run.tune.pairs import PairedRatio, TrialSample, compare
 
-# The pairs of trials that every candidate gets, that the first two get, and that close ones get.
-# Each further look would be another chance of a false winner.
+# The number of paired trials for every candidate, for the top two, and for close candidates.
+# Results are only tested at these counts, since each test is another chance of a false winner.
 FIRST_RUNS = 2
 CONFIRMING_RUNS = 3
 CLOSE_RUNS = 6
-# The trials of a candidate that noise or a lack of pairs leaves undecided even then.
+# The most trials for a candidate that is still undecided, because of noise or too few pairs.
 MAX_RUNS = 12
-# Weaker evidence must surely show this lead: that of different nodes, or of a second look.
-_LEAD_IN_DOUBT = 1.015
-# The repeats end early only for a lead that is surely this large.
+# The lead that weaker evidence must prove: trials on different nodes, or a repeated test.
+_MIN_LEAD_ON_WEAK_EVIDENCE = 1.015
+# Trials stop early only if the whole confidence interval is above this lead.
 _CLEAR_LEAD = 1.02
 # A few nodes may all be slow by chance.
 _CLEAR_LEAD_ON_OTHER_NODES = 1.2
@@ -23,7 +23,7 @@ _CLEAR_LEAD_OF_ONE_PAIR = 1.05
 
 
 class Ranking:
-    """Candidates by their numbers, each with the samples of one or more trials."""
+    """Ranks candidates, given by number, from the samples of one or more trials each."""
 
     def __init__(self, samples: Mapping[int, Sequence[TrialSample]]) -> None:
         self._samples = samples
@@ -32,16 +32,16 @@ class Ranking:
         self.order = self._order()
 
     def lead_over(self, number: int) -> PairedRatio:
-        """The fastest candidate's rate over this one's."""
+        """Return the fastest candidate's rate divided by this candidate's."""
         return self._compare(self.order[0], number)
 
     def leaders(self) -> list[int]:
-        """The fastest candidate, and those that have not been shown to be slower."""
+        """Return the fastest candidate, and those that have not been shown to be slower."""
         return [*self.order[:1], *(n for n in self.order[1:] if not self._is_slower(n))]
 
     def next_round(self) -> dict[int, int]:
-        """How many trials each candidate that needs more should have. Empty once it is settled."""
-        more = {number: extra for number in self.order[1:] if (extra := self._lacking(number))}
+        """Return the new trial count for each candidate that needs more. Empty once settled."""
+        more = {number: extra for number in self.order[1:] if (extra := self._pairs_needed(number))}
         if more:
             more[self.order[0]] = max(more.values())
         return {number: len(self._samples[number]) + extra for number, extra in more.items()}
@@ -52,7 +52,7 @@ class Ranking:
         return self._comparisons[first, second]
 
     def _order(self) -> list[int]:
-        """Start from the means, which nodes may distort, and move up whoever beats the first."""
+        """Sort by mean rate, which nodes may distort, then promote any that beat the leader."""
         order = sorted(
             self._samples, key=lambda n: -statistics.fmean(each.rate for each in self._samples[n])
         )
@@ -71,18 +71,18 @@ class Ranking:
     def _is_slower(self, number: int) -> bool:
         lead = self.lead_over(number)
         is_late = len(lead.pairs) >= (CLOSE_RUNS + MAX_RUNS) / 2
-        least = _LEAD_IN_DOUBT if is_late or not lead.on_same_nodes else 1
-        if len(lead.pairs) >= CLOSE_RUNS and lead.exceeds(least):
+        min_lead = _MIN_LEAD_ON_WEAK_EVIDENCE if is_late or not lead.on_same_nodes else 1
+        if len(lead.pairs) >= CLOSE_RUNS and lead.exceeds(min_lead):
             return True
         # A winner is always measured against a runner-up that has been confirmed.
         if number == self.order[1] and len(lead.pairs) < CONFIRMING_RUNS:
             return False
-        # Any faster candidate will do, so that the first one's bad luck does not keep all in.
+        # Any faster candidate will do, so that the leader's bad luck does not keep everyone in.
         faster = self.order[: self.order.index(number)]
         return any(_is_clear(self._compare(other, number)) for other in faster)
 
-    def _lacking(self, number: int) -> int:
-        """How many more pairs with the first candidate would bring the next look."""
+    def _pairs_needed(self, number: int) -> int:
+        """Return how many more pairs with the leader are needed before the next test."""
         lead = self.lead_over(number)
         count = len(lead.pairs)
         if self._is_slower(number) or _is_close(lead):
@@ -94,10 +94,10 @@ class Ranking:
 
 
 def in_turns(have: Mapping[int, int], wanted: Mapping[int, int]) -> list[list[int]]:
-    """The candidates that lack trials, in the order of running. None is in a turn twice.
+    """Return the missing trials as turns, in running order. A turn has no candidate twice.
 
-    Each second turn mirrors the one before, so that a drift cancels out. Then the order rotates,
-    so that a scheduler which hands out nodes in a cycle does not always give one the same.
+    Every second turn reverses the one before, so that drift cancels out. The order then rotates,
+    so that a scheduler that assigns nodes round-robin does not always give a candidate the same.
     """
     turns: dict[int, list[tuple[int, int, int]]] = {}
     for number, count in have.items():
@@ -112,7 +112,7 @@ def in_turns(have: Mapping[int, int], wanted: Mapping[int, int]) -> list[list[in
 
 
 def _is_close(lead: PairedRatio) -> bool:
-    """Whether the usual pair differs by too little to be worth more trials."""
+    """Whether the median pair differs by too little to be worth more trials."""
     if len(lead.pairs) < CLOSE_RUNS or lead.interval is None:
         return False
     return 1 / _CLEAR_LEAD < statistics.median(pair.ratio for pair in lead.pairs) < _CLEAR_LEAD
@@ -132,7 +132,7 @@ def _is_clear(lead: PairedRatio) -> bool:
     if count >= CONFIRMING_RUNS:
         return all(pair.ratio > 1 for pair in lead.pairs)
     earlier, later = lead.pairs
-    # One slow spell may have covered both trials of the slower, if they lay between the other's.
+    # One slow spell may have covered both trials of the slower, if they ran between the other's.
     is_enclosed = (
         earlier.first.order < earlier.second.order < later.second.order < later.first.order
     )

@@ -1,4 +1,4 @@
-"""The request of a new tuning, or of one that is taken up again, and the jobs of its trials."""
+"""Builds the request for a new or resumed tuning, and plans the jobs of its trials."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,21 +15,21 @@ from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import NativeJob, native_jobs
 from llmb_run.planning.selection import Selection
 from llmb_run.runs.store import Store
-from llmb_run.tune.budget import longest_s, most_devices
-from llmb_run.tune.candidates import SearchSpace, search_of, setup_of
+from llmb_run.tune.budget import effective_limit_s, max_devices
+from llmb_run.tune.candidates import SearchSpace, search_space, setup_of
 from llmb_run.tune.ranking import CLOSE_RUNS, FIRST_RUNS
 from llmb_run.tune.record import Candidate, TuningRequest, my_tunings
 
-# The bounds of a trial's time limit, unless it is given.
+# The bounds of a trial's default time limit.
 _MIN_TRIAL_S = 5 * 60
 _MAX_TRIAL_S = 30 * 60
-# Without --budget, there is room for so many leaders to have all their runs at that limit.
+# The default budget lets this many leaders run all their trials to the time limit.
 _LEADERS_IN_BUDGET = 3
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What the user says that a tuning may spend. None leaves it to the default."""
+    """The user's limits on what a tuning may spend. None means the default."""
 
     budget_device_hours: float | None = None
     trial_time: str | None = None
@@ -55,13 +55,13 @@ class Limits:
 def new_request(
     cluster: Cluster, selection: Selection, flags: Flags, limits: Limits, warn: Warn
 ) -> TuningRequest:
-    """The candidates that the flags make, with a budget that covers at least one trial."""
-    search = search_of(cluster, selection, flags, limits.steps, warn)
-    devices = most_devices(cluster, search.candidates)
+    """Return the request for a new tuning. Its budget must cover at least one trial."""
+    search = search_space(cluster, selection, flags, limits.steps, warn)
+    devices = max_devices(cluster, search.candidates)
     count = len(search.candidates)
     trial_time_s = limits.trial_time_s() or _default_trial_time_s(search, devices, limits)
     trials = count * FIRST_RUNS + min(count, _LEADERS_IN_BUDGET) * (CLOSE_RUNS - FIRST_RUNS)
-    trial_device_hours = devices * longest_s(cluster, trial_time_s) / 3600
+    trial_device_hours = devices * effective_limit_s(cluster, trial_time_s) / 3600
     request = TuningRequest(
         candidates=search.candidates,
         skipped=search.skipped,
@@ -72,7 +72,7 @@ def new_request(
     if request.budget_device_hours < trial_device_hours:
         raise UserError(
             f"A trial may take {trial_device_hours:.3g} device-hours, on {devices} device(s) for "
-            f"{clock(longest_s(cluster, trial_time_s))}. Raise --budget, or lower --trial-time."
+            f"{clock(effective_limit_s(cluster, trial_time_s))}. Raise --budget, or lower --trial-time."
         )
     return request
 
@@ -80,20 +80,24 @@ def new_request(
 def resumed_request(
     cluster: Cluster, selection: Selection, flags: Flags, limits: Limits, warn: Warn
 ) -> TuningRequest:
-    """The user's last tuning, or the last of these candidates, with new limits and nodes."""
+    """Return the user's last tuning, or the last with these candidates, with any new limits."""
     tunings = my_tunings(Store(cluster.config.llmb_install))
     if selection.is_empty():
         stored = next(tunings, None)
         if stored is None:
-            raise UserError("You have tuned nothing in this install, so nothing can be resumed.")
+            raise UserError("You have no tuning in this install to resume. Leave out --resume.")
         _refuse_other_candidates(stored, flags, limits)
     else:
-        wanted = _asked(search_of(cluster, selection, flags, limits.steps, warn).candidates)
-        stored = next((each for each in tunings if _asked(each.candidates) == wanted), None)
+        wanted = _jobs_and_trials(
+            search_space(cluster, selection, flags, limits.steps, warn).candidates
+        )
+        stored = next(
+            (each for each in tunings if _jobs_and_trials(each.candidates) == wanted), None
+        )
         if stored is None:
             raise UserError(
                 "None of your tunings has these candidates. Leave out --resume to start one, or "
-                "give it alone to go on with the last."
+                "give --resume alone to continue your last tuning."
             )
     return replace(
         stored,
@@ -106,9 +110,9 @@ def resumed_request(
 def trial_jobs(
     cluster: Cluster, request: TuningRequest, flags: Flags, warn: Warn
 ) -> list[NativeJob]:
-    """A brief job for each candidate. Of the flags, only the secrets are taken."""
+    """Plan a short job for each candidate. Only the secrets are taken from the flags."""
     catalog = Catalog(cluster, warn)
-    # The trial's own time limit takes the place of sbatch's.
+    # The trial's time limit replaces sbatch's --time.
     extras = {name: value for name, value in request.slurm_extras.items() if name != "time"}
     jobs = []
     for candidate in request.candidates:
@@ -127,7 +131,7 @@ def trial_jobs(
 
 
 def _default_trial_time_s(search: SearchSpace, devices: int, limits: Limits) -> int:
-    """As long as lets every candidate have one run within the budget."""
+    """Return the longest time limit that lets every candidate run once within the budget."""
     limit_s = min(search.time_limit_s, _MAX_TRIAL_S)
     if limits.budget_device_hours is None:
         return limit_s
@@ -135,7 +139,7 @@ def _default_trial_time_s(search: SearchSpace, devices: int, limits: Limits) -> 
     return min(max(60 * minutes, _MIN_TRIAL_S), limit_s)
 
 
-def _asked(candidates: list[Candidate]) -> list[object]:
+def _jobs_and_trials(candidates: list[Candidate]) -> list[object]:
     return [(candidate.job, candidate.trial) for candidate in candidates]
 
 
@@ -152,18 +156,18 @@ def _refuse_other_candidates(stored: TuningRequest, flags: Flags, limits: Limits
         if name not in _secret_names(stored.candidates[0]):
             raise UserError(
                 f"{name} would change the trials of the last tuning. Leave it out, or start "
-                "another without --resume."
+                "a new tuning without --resume."
             )
 
 
 def _check_trial(job: NativeJob, candidate: Candidate, request: TuningRequest) -> None:
     if job.allocation.time_limit_s != request.trial_time_s:
-        raise UserError("SBATCH_TIMELIMIT would lift the trials' limit. Use --trial-time instead.")
+        raise UserError("SBATCH_TIMELIMIT would override the trials' limit. Use --trial-time.")
     setup = setup_of(job)
-    # A parameter that a later release adds has the default that earlier runs had in effect.
+    # Parameters added by a later release are ignored: their defaults keep the old behaviour.
     names = [*candidate.setup, *job.resources]
     if changed := [name for name in names if setup.get(name) != candidate.setup.get(name)]:
         raise UserError(
-            f"{changed[0]} has changed since this tuning began, so new trials would not compare "
-            "with the old. Undo that, or start another without --resume."
+            f"{changed[0]} has changed since this tuning began, so new trials would not be "
+            "comparable with the old ones. Undo the change, or start a new tuning without --resume."
         )

@@ -1,9 +1,9 @@
-"""Watching the trials under way, and cancelling those that overrun or cannot start."""
+"""Watches the active trials, and cancels those that overrun or cannot start."""
 
 import math
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import SystemFailure, Warn
@@ -15,30 +15,30 @@ from llmb_run.tune.budget import Budget
 from llmb_run.tune.stops import Reason, Stop, note_stop, stop_of
 
 _QUEUED = (state.PENDING, "REQUEUED", "REQUEUE_HOLD")
-# Slurm's reason for a job whose nodes are down or drained. For busy ones it goes on otherwise.
+# Slurm's reason for a job whose nodes are down or drained. For busy nodes, the text differs.
 _NODES_DOWN = re.compile(r"ReqNodeNotAvail(, ?UnavailableNodes:\S+)?")
 # Two of a scheduler's reports of the elapsed time may disagree by this much.
 _ELAPSED_JITTER_S = 5
 _CANCEL_PAUSE_S = 3
 _CANCEL_TRIES = 3
-# A job that is still running so long after it was cancelled is not going to end.
+# A job that is still running this long after it was cancelled is not going to end.
 _CANCEL_WAIT_S = 150
 
 
 class Watcher:
-    """Waits for some trials to end, and keeps them within the budget."""
+    """Keeps a group of trials within their time limits and the budget."""
 
     def __init__(
         self, runs: Sequence[Run], budget: Budget, spent: float, patience_s: float, warn: Warn
     ) -> None:
-        """`spent` is what all other trials have taken. `patience_s` limits a wait for nodes."""
+        """`spent` is the cost of all other trials. `patience_s` limits the wait for nodes."""
         self._runs = runs
         self._budget = budget
         self._cluster = budget.cluster
         self._spent = spent
         self._patience_s = patience_s
         self._warn = warn
-        self._began = self._last_served = time.monotonic()
+        self._began = self._last_active = time.monotonic()
         self._started_at: dict[Run, float] = {}
         self._elapsed_s: dict[Run, int] = {}
         self._ended_cost: dict[Run, float] = {}
@@ -49,30 +49,25 @@ class Watcher:
         self.waited_s = 0.0
         self.gave_up_waiting = False
 
-    def wait(self, tick: Callable[[], None]) -> None:
-        """Return when all have ended. Raises SystemFailure if one cannot be cancelled."""
-
-        def look() -> None:
-            tick()
-            if self._due():
-                # The last poll may be some seconds old.
-                tracking.refresh(self._live(), self._cluster, self._warn)
-                self._note(self._due())
-            self._cancel_stopped()
-
-        tracking.wait(self._runs, self._cluster, self._warn, look)
+    def enforce_limits(self) -> None:
+        """Cancel the trials that must stop now. Raises SystemFailure if one cannot be cancelled."""
+        if self._due():
+            # The last poll may be several seconds old.
+            tracking.refresh(self._live(), self._cluster, self._warn)
+            self._record_stops(self._due())
+        self._cancel_stopped()
 
     def _live(self) -> list[Run]:
         return [run for run in self._runs if not run.status.ended]
 
     def _held_s(self, run: Run) -> float:
-        """By the scheduler's count, and by our clock since then."""
+        """Return a trial's run time: the scheduler's last figure plus the time since then."""
         now = time.monotonic()
         return now - self._started_at.get(run, now)
 
     def _due(self) -> dict[Run, Reason]:
-        """The trials that must be cancelled now, and have not been."""
-        self._keep_time()
+        """Return the trials that must be cancelled now, each with the reason."""
+        self._update_timers()
         # A job that the scheduler does not show cannot be cancelled.
         shown = [r for r in self._live() if not r.status.doubt and r not in self._stopped_at]
         due: dict[Run, Reason] = {run: "requeued" for run in shown if self._was_requeued(run)}
@@ -85,26 +80,26 @@ class Watcher:
             due.setdefault(run, "withdrawn")
         return due
 
-    def _keep_time(self) -> None:
+    def _update_timers(self) -> None:
         now = time.monotonic()
         for run in self._runs:
             status = run.status
             if status.ended and run not in self._ended_cost:
                 self._ended_cost[run] = self._budget.spent([run])
-                self._last_served = now
+                self._last_active = now
             elif status.state == state.RUNNING and not (status.doubt or self._was_requeued(run)):
                 self._elapsed_s[run] = status.elapsed_s or 0
                 started_at = now - self._elapsed_s[run]
                 self._started_at[run] = min(started_at, self._started_at.get(run, started_at))
-            elif status.state == "SUSPENDED":  # which stops its elapsed time
+            elif status.state == "SUSPENDED":  # its elapsed time is paused
                 self._started_at.pop(run, None)
             if not status.ended and status.state not in _QUEUED:
-                self._last_served = now
-        if self._last_served == self._began:
+                self._last_active = now
+        if self._last_active == self._began:
             self.waited_s = now - self._began
 
     def _was_requeued(self, run: Run) -> bool:
-        """A site that bans --no-requeue may start a job again, with a new count of its time."""
+        """Whether Slurm restarted a trial and its clock, as it can if --no-requeue is banned."""
         if run not in self._elapsed_s:
             return False
         status = run.status
@@ -112,7 +107,7 @@ class Watcher:
         return status.state in _QUEUED or (status.state == state.RUNNING and has_restarted)
 
     def _beyond_budget(self, running: Sequence[Run], queued: Sequence[Run]) -> list[Run]:
-        """There are some only if a trial has overrun, or a resume has lowered the budget."""
+        """Return the trials that the budget no longer covers, after an overrun or a budget cut."""
         budget = self._budget
         taken = self._spent + sum(self._ended_cost.values())
         taken += sum(budget.cost(run, self._held_s(run)) for run in self._live())
@@ -128,12 +123,12 @@ class Watcher:
         return beyond
 
     def _is_stuck(self, run: Run) -> bool:
-        idle_s = time.monotonic() - self._last_served
+        idle_s = time.monotonic() - self._last_active
         if self._patience_s < math.inf and _NODES_DOWN.fullmatch(run.status.reason or ""):
             return idle_s > _CANCEL_PAUSE_S
         return idle_s > self._patience_s
 
-    def _note(self, due: dict[Run, Reason]) -> None:
+    def _record_stops(self, due: dict[Run, Reason]) -> None:
         for run, reason in due.items():
             self.gave_up_waiting |= run.status.state in _QUEUED and self._is_stuck(run)
             held_s = self._held_s(run)
@@ -145,26 +140,24 @@ class Watcher:
 
     def _cancel_stopped(self) -> None:
         now = time.monotonic()
-        going_on = [
-            run for run in self._stopped_at if run.status.state in (state.RUNNING, *_QUEUED)
-        ]
-        if not going_on or now < self._cancelled_at + _CANCEL_PAUSE_S:
+        active = [run for run in self._stopped_at if run.status.state in (state.RUNNING, *_QUEUED)]
+        if not active or now < self._cancelled_at + _CANCEL_PAUSE_S:
             return
         self._cancelled_at = now
         try:
-            list(cancel(going_on, self._cluster, self._warn))
+            list(cancel(active, self._cluster, self._warn))
         except SystemFailure as error:
             self._failed_cancels += 1
             if self._failed_cancels >= _CANCEL_TRIES:
-                raise _cannot_cancel(going_on, str(error)) from None
+                raise _cannot_cancel(active, str(error)) from None
         else:
             self._failed_cancels = 0
-        if now > self._stopped_at[going_on[0]] + _CANCEL_WAIT_S:
-            raise _cannot_cancel(going_on, f"it is still {going_on[0].status.state}")
+        if now > self._stopped_at[active[0]] + _CANCEL_WAIT_S:
+            raise _cannot_cancel(active, f"it is still {active[0].status.state}")
 
 
 def withdraw(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> None:
-    """Cancel those that have not ended, without waiting for them."""
+    """Cancel the trials that have not ended, without waiting for them."""
     live = [run for run in runs if not run.status.ended]
     for run in live:
         if not stop_of(run):

@@ -14,6 +14,10 @@ class Cause:
     advice: str
     lines: tuple[str, ...] = ()
 
+    def is_any(self, *others: "Cause") -> bool:
+        """Whether this is one of these causes, ignoring the advice and lines for this run."""
+        return any(self.summary == other.summary for other in others)
+
 
 UNKNOWN = Cause("unknown", "The log does not say what ended the job; `llmb-run jobs log` shows it.")
 
