@@ -1,4 +1,4 @@
-"""Giving an ended run its result.json, if the job did not write one."""
+"""Writes result.json for a finished run, if the job did not write it."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from llmb_run.runs.run import Run
 
 
 def finalise(run: Run, again: bool, warn: Warn) -> bool:
-    """Work the result out and store it. False if it could not be stored.
+    """Compute and store the run's result. Return False if it could not be stored.
 
     Raises UserError if the run's files cannot be read. With `again`, a damaged result is replaced.
     """
@@ -35,9 +35,11 @@ def finalise(run: Run, again: bool, warn: Warn) -> bool:
         stored = None
         is_damaged = True
 
-    result, has_source = _native_result(run) if run.native else _outside_result(run)
+    result, has_source = (
+        _native_result(run) if run.native else (outside_result(run), has_output(run))
+    )
     if stored and stored.valid and not has_source:
-        warn(f"Job {run.record.job_id} keeps its result: what it was worked out from is gone.")
+        warn(f"Job {run.record.job_id} keeps its result, because its events or log are gone.")
         return True
     was_valid = stored is not None and stored.valid
     run.result = None if result is None else compact(result)
@@ -59,7 +61,7 @@ def finalise(run: Run, again: bool, warn: Warn) -> bool:
 
 
 def _native_result(run: Run) -> tuple[Result, bool]:
-    """The result, and whether there were any events."""
+    """Return a native run's result, and whether the run has any events."""
     summary = Summary(stream_events(run.dir))
     result = summary.result()
     last = summary.last_event
@@ -67,8 +69,3 @@ def _native_result(run: Run) -> tuple[Result, bool]:
     if not result.valid and not job_gave_reason and (cause := diagnose(run)):
         result = replace(result, invalid_reason=f"{result.invalid_reason} ({cause.summary})")
     return result, last is not None
-
-
-def _outside_result(run: Run) -> tuple[Result | None, bool]:
-    """The result, and whether there was any output."""
-    return outside_result(run), has_output(run)

@@ -1,4 +1,4 @@
-"""What users see of a planned job, and warnings about flags that may not do what they expect."""
+"""The public view of a planned job, and warnings about flags that may not do what users expect."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -19,18 +19,18 @@ class LayoutChoice:
 
     # Such as `dp_shard=8 tp=8 pp=8 interleaved`.
     layout: str
-    # What --set needs to run it.
+    # The --set values that select this layout.
     params: dict[str, object]
     estimated_memory_gb: float | None
-    # Its step time by the model, over that of the chosen layout.
+    # Its estimated step time, relative to the chosen layout's.
     relative_step_time: float
-    # The shares of that time which go to `compute`, `traffic`, `bubble` and `host`.
+    # The fractions of that time spent in `compute`, `traffic`, `bubble` and `host`.
     shares: dict[str, float]
 
 
 @dataclass(frozen=True)
 class PlannedJob:
-    """What users see of a job before it is submitted."""
+    """The public view of a job before it is submitted."""
 
     workload: str
     model_size: str
@@ -46,9 +46,9 @@ class PlannedJob:
     memory_by_kind_gb: dict[str, float] | None = None
     # With layout=auto, the layout that was chosen and then the runners-up.
     layouts: list[LayoutChoice] = field(default_factory=list)
-    # The variables that this job alone was given, with secrets masked.
+    # The environment variables set for this job only, with secrets masked.
     env: dict[str, str] = field(default_factory=dict)
-    # Of a fine-tune whose data set is a folder here, what is read and what is left out.
+    # For a fine-tune whose data set is a local folder: which files are read and which are not.
     data_files: FileChoice | None = None
 
     @classmethod
@@ -86,12 +86,12 @@ def _choice(option: "Option", chosen: "Option") -> LayoutChoice:
 
 
 def hint_at_sweeps(flags: Flags, warn: Warn) -> None:
-    """Say that a list in --env, unlike one in --set, is no sweep."""
+    """Warn that a list in --env, unlike one in --set, is not a sweep."""
     for name, value in flags.env.items():
         if looks_like_sweep(value):
             warn(
-                f"--env {name} is a list, which the job gets as it is. For a job with each value, "
-                f"use --sweep-env {name}=a,b."
+                f"--env {name} looks like a list, but is passed to the job unchanged. To run one job "
+                f"for each value, use --sweep-env {name}=a,b."
             )
 
 

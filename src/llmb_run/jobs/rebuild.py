@@ -1,4 +1,4 @@
-"""Finding jobs that have no readable record: another launcher's, or ours after damage."""
+"""Finds jobs without a readable record: those of another launcher, and our own damaged ones."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ from llmb_run.runs.store import Damage, Records, Store, with_results
 
 
 def rebuild(cluster: Cluster, warn: Warn) -> tuple[list[Run], list[Run]]:
-    """Work every state and result out anew. Give all runs, and those that were adopted."""
+    """Recompute every state and result. Return all runs, and the runs that were adopted."""
     store = Store(cluster.config.llmb_install)
     # Damage is reported below, if it is still there.
     adopter = _Adopter(store, store.load(lambda message: None), cluster, warn)
@@ -49,7 +49,7 @@ def rebuild(cluster: Cluster, warn: Warn) -> tuple[list[Run], list[Run]]:
 
 
 class _Adopter:
-    """Gives records to the jobs that have none. It never replaces one that may be sound."""
+    """Creates records for jobs that have none. It never replaces a record that may be intact."""
 
     def __init__(self, store: Store, records: Records, cluster: Cluster, warn: Warn) -> None:
         self._store = store
@@ -62,7 +62,7 @@ class _Adopter:
             for job_id in (run.record.job_id, *run.record.earlier_job_ids)
         }
         self._unread = [damage for damage in records.damaged if damage.may_be_sound]
-        # The run directories that need a record, and the job that each still names.
+        # The run directories that need a record, and the job id that their files mention.
         self._vacant = {
             damage.path: job_id_in(damage.path)
             for damage in records.damaged
@@ -70,7 +70,7 @@ class _Adopter:
         }
 
     def runs_without_record(self) -> Iterator[list[DescribedJob]]:
-        """The jobs of each such run. A native one that was resumed has several in its folder."""
+        """Yield the jobs of each run that has no record. A resumed native run has several."""
         for paths in _llmb_config_files(self._store.install / "workloads"):
             jobs = list(self._descriptions(paths))
             if native := [job for job in jobs if job.record.launcher_type == NATIVE]:
@@ -78,7 +78,7 @@ class _Adopter:
             yield from ([job] for job in jobs if job.record.launcher_type != NATIVE)
 
     def adopt(self, jobs: Sequence[DescribedJob]) -> Run:
-        """Make one run of these jobs. Raises UserError if that could double or replace a run."""
+        """Record these jobs as one run. Raises UserError if it could duplicate or replace a run."""
         record = record_of(jobs)
         folder = jobs[0].path.parent
         if folder not in self._vacant:
@@ -98,7 +98,7 @@ class _Adopter:
                     self._warn(f"Skipped {path}: {error}")
 
     def _folder_of_outside_job(self, record: Record) -> Path:
-        """Such a job may write elsewhere than in its run directory, or never have had one."""
+        """Find or create the run directory of an outside job, whose output may be elsewhere."""
         workload_dir = self._store.workload_dir(record.workload)
         for folder, job_id in self._vacant.items():
             if job_id == record.job_id and folder.is_relative_to(workload_dir):
@@ -109,7 +109,7 @@ class _Adopter:
         return self._store.create(record).dir
 
     def _completed(self, record: Record, folder: Path) -> Record:
-        """Add what the install knows of the run, so that it is grouped and selected as before."""
+        """Add what the install knows about the run, so it is grouped and selected as before."""
         recipe = self._catalog.recipes.get(record.workload)
         if recipe and record.launcher_type == NATIVE:
             # Other commands report a recipe or a batch that cannot be read.
@@ -120,19 +120,19 @@ class _Adopter:
         if batch := self._store.batch_of(folder):
             record = replace(record, batch=batch)
             with contextlib.suppress(UserError):
-                record = replace(record, tag=Batch(self._store.private / "batches" / batch).tag)
+                record = replace(record, tag=Batch.named(self._store, batch).tag)
         return record
 
 
 def _may_hold(damage: Damage, workload_dir: Path, record: Record) -> bool:
-    """Whether what cannot be read may be this job's run directory, or hold it."""
+    """Whether an unreadable folder may be, or may contain, this job's run directory."""
     if not damage.path.is_relative_to(workload_dir):
         return False
     return job_id_in(damage.path) in (None, record.job_id)
 
 
 def _llmb_config_files(root: Path) -> Iterator[dict[str, Path]]:
-    """The llmb-config_JOBID.yaml files of each folder, by their jobs' ids."""
+    """Yield the llmb-config_JOBID.yaml files of each folder, by job id."""
     for folder, folders, names in os.walk(root):
         folders[:] = sorted(name for name in folders if name not in ("code", "checkpoints"))
         matches = (re.fullmatch(r"llmb-config_(.*)\.yaml", name) for name in sorted(names))

@@ -1,4 +1,4 @@
-"""`submit --resume`: working out which jobs of a batch are still to be sent."""
+"""`submit --resume`: works out which jobs of a batch still have to be submitted."""
 
 import os
 from collections import Counter
@@ -23,7 +23,7 @@ from llmb_run.runs.batch import Batch, BatchJob, JobDescription
 from llmb_run.runs.store import Store
 from llmb_run.runs.tags import is_tuning_tag, is_workflow_tag
 
-# Raising one of these after a failure does not make a job another job.
+# A job is still the same job if the user raises one of these limits after a failure.
 _LIMITS = ("time_limit", "memory", "max_requeues", "stop_grace_s")
 
 
@@ -36,7 +36,7 @@ class _StoredSlot:
 
 
 def rest_of_last_batch(cluster: Cluster, flags: Flags, warn: Warn) -> Work:
-    """What the user's newest batch lacks or has lost to failures, with the flags on top."""
+    """Return the missing and failed jobs of the user's newest batch, with the flags applied."""
     _refuse_flags_that_choose_jobs(flags)
     warn_of_unused_flags(cluster, flags, warn)
     batch = _last_batch(Store(cluster.config.llmb_install), warn)
@@ -60,7 +60,7 @@ def rest_of_last_batch(cluster: Cluster, flags: Flags, warn: Warn) -> Work:
 
 
 def remaining_work(jobs: Sequence[Job], cluster: Cluster, warn: Warn) -> Work:
-    """Those of these jobs that are missing from the newest batch that has them, or have failed."""
+    """Return those of these jobs that are missing or failed in the newest batch that has them."""
     new = Work.new(jobs)
     distinct = {slot.identity: slot for slot in new.slots}
     places = _places(distinct, Store(cluster.config.llmb_install), warn)
@@ -74,7 +74,7 @@ def remaining_work(jobs: Sequence[Job], cluster: Cluster, warn: Warn) -> Work:
         if tally.missing(planned) > missing[identity]:
             warn(f"The batch planned {planned} runs of a job. Give -r {planned} to send them all.")
 
-    # A job that no batch has joins the newest of the others, so that one resume covers both.
+    # A job that is in no batch joins the newest batch found, so that one resume covers them all.
     newest = max((place.batch for place in places.values()), key=lambda batch: batch.id)
     slots = []
     for slot in new.slots:
@@ -125,7 +125,7 @@ def _last_batch(store: Store, warn: Warn) -> Batch:
 
 
 def _places(wanted: Mapping[str, Slot], store: Store, warn: Warn) -> dict[str, _StoredSlot]:
-    """Where each job was planned last: in a batch of the user's, or else in anyone's."""
+    """Return the newest batch that planned each job. The user's own batches come first."""
 
     def has_sent_one(folder: Path) -> bool:
         return any(link.stem in wanted for link in folder.glob("*"))
@@ -133,7 +133,7 @@ def _places(wanted: Mapping[str, Slot], store: Store, warn: Warn) -> dict[str, _
     batches = []
     places: dict[str, _StoredSlot] = {}
     for batch in _batches(store, has_sent_one, warn):
-        if is_tuning_tag(batch.tag):  # a trial does not stand for the job that it resembles
+        if is_tuning_tag(batch.tag):  # a trial does not count as a run of the full job
             continue
         batches.append(batch)
         if batch.is_mine:
@@ -150,7 +150,7 @@ def _places(wanted: Mapping[str, Slot], store: Store, warn: Warn) -> dict[str, _
 def _places_in(
     batch: Batch, wanted: Mapping[str, Slot], placed: Mapping[str, _StoredSlot]
 ) -> dict[str, _StoredSlot]:
-    """The jobs of this batch that are wanted and not placed yet, exactly or but for limits."""
+    """Find the wanted jobs that are not placed yet in this batch. Their limits may differ."""
     found = {
         identity: _StoredSlot(batch, identity)
         for identity in batch.jobs
@@ -165,11 +165,11 @@ def _places_in(
     for identity, slot in wanted.items():
         if identity in placed or identity in found:
             continue
-        alike = others.get(_outline(slot.description), [])
-        for candidate in alike:
+        similar = others.get(_outline(slot.description), [])
+        for candidate in similar:
             if _is_same_job(slot, batch.jobs[candidate]):
                 found[identity] = _StoredSlot(batch, candidate)
-                alike.remove(candidate)
+                similar.remove(candidate)
                 break
     return found
 
@@ -179,7 +179,7 @@ def _outline(job: JobDescription) -> Hashable:
 
 
 def _is_same_job(slot: Slot, stored: BatchJob) -> bool:
-    """As it was first planned, or as it was last resumed."""
+    """Whether the slot matches the stored job, either as first planned or as last resumed."""
     job = slot.description
     return any(
         job["profile"] == other["profile"]
@@ -191,7 +191,7 @@ def _is_same_job(slot: Slot, stored: BatchJob) -> bool:
 
 
 def _agree(first: Mapping[str, object], second: Mapping[str, object]) -> bool:
-    """A masked value agrees with any, since what counts as secret may have changed."""
+    """Whether the settings match. A masked value matches any: what is secret may have changed."""
     names = {*first, *second}.difference(_LIMITS)
     if any(name not in first or name not in second for name in names):
         return False
@@ -202,7 +202,7 @@ def _agree(first: Mapping[str, object], second: Mapping[str, object]) -> bool:
 
 
 def _batches(store: Store, is_needed: Callable[[Path], bool], warn: Warn) -> Iterator[Batch]:
-    """The batches, the newest first. One that cannot be read is an error if it `is_needed`."""
+    """Yield the batches, newest first. An unreadable batch is an error only if `is_needed`."""
     for folder in Batch.folders(store):
         try:
             yield Batch(folder)
@@ -215,7 +215,7 @@ def _batches(store: Store, is_needed: Callable[[Path], bool], warn: Warn) -> Ite
 def plan_again(
     stored: JobDescription, cluster: Cluster, catalog: Catalog, flags: Flags, warn: Warn
 ) -> Job:
-    """The job of a stored description, with the flags on top and its secrets read afresh."""
+    """Plan a stored job again, with the flags applied and the current values of its secrets."""
     placement = Placement.of(stored["slurm_extras"]) | flags.placement
     workload = stored["workload"]
     overrides = {
@@ -233,7 +233,7 @@ def plan_again(
         env=stored["env"] | secret_variables(secrets, cluster, workload, flags.env),
         params={name: [value] for name, value in overrides.items()},
     )
-    # It passed the checks once, with whatever force it needed.
+    # The job was accepted once, possibly with --force, so do not refuse it now.
     forced = replace(flags, force=True, placement=placement).with_exports_as_env()
     [job] = Planner(cluster, catalog, forced, warn).plan([request])
     return job

@@ -1,4 +1,4 @@
-"""`jobs resume`: continuing a run from its checkpoint, with a new job in the same directory."""
+"""`jobs resume`: continues a run from its checkpoint, with a new job in the same directory."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -60,7 +60,7 @@ def resume_run(run: Run, cluster: Cluster, env: Mapping[str, str], warn: Warn) -
             ledger.enter(run)
             given = secret_values(secrets, before.secrets)
             add_fingerprints(run.dir, known_secrets(cluster).union(given))
-            # After the intent, so that a `submit --resume` which sees the claim sees that too.
+            # Claim after saving the record, so that a `submit --resume` never sees the claim alone.
             if place and not place[0].claim(place[1], run.dir):
                 raise Refused(f"{job} is being replaced by another command.")
             (run.dir / RESULT_FILE).unlink(missing_ok=True)
@@ -83,13 +83,13 @@ def _check_resumable(run: Run, env: Mapping[str, str]) -> None:
     record = run.record
     job = f"Job {record.job_id}"
     if not run.native:
-        raise UserError(f"{job} is an outside recipe's, and cannot be resumed. Submit it again.")
+        raise UserError(f"{job} ran an outside recipe, and cannot be resumed. Submit it again.")
     if doubt := doubt_about(run):
         raise SystemFailure(doubt)
     if not run.status.ended:
-        raise UserError(f"{job} is {run.status.state}. Only one that has ended can be resumed.")
+        raise UserError(f"{job} is {run.status.state}. Only a job that has ended can be resumed.")
     if record.job_id is None:
-        raise UserError(f"The scheduler never took {run.label}. {_SUBMIT_AGAIN}.")
+        raise UserError(f"The scheduler never accepted {run.label}. {_SUBMIT_AGAIN}.")
     if not run.failed:
         raise UserError(f"{job} is complete. There is nothing to resume.")
     changed = [
@@ -99,13 +99,13 @@ def _check_resumable(run: Run, env: Mapping[str, str]) -> None:
     ]
     if changed:
         raise UserError(
-            f"{job} keeps the variables that it began with, so --env can give only its secrets, "
-            f"not {', '.join(changed)}. {_SUBMIT_AGAIN}, and takes any --env."
+            f"{job} keeps the variables that it started with, so --env can only set its secrets, "
+            f"not {', '.join(changed)}. {_SUBMIT_AGAIN}, and accepts any --env."
         )
 
 
 def _free_place_in_batch(run: Run, cluster: Cluster, warn: Warn) -> tuple[Batch, str] | None:
-    """The run's batch and its identity there. It is an error if another run has taken its place."""
+    """Return the run's batch and its identity there. Raises UserError if it has been replaced."""
     if run.record.batch is None:
         return None
     batch = Batch.named(Store(cluster.config.llmb_install), run.record.batch)

@@ -1,4 +1,4 @@
-"""Finding a job's secrets again, since records keep only their names."""
+"""Looks up the values of a job's secrets, since records store only their names."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from llmb_run.runs.secrets.scrubbing import Scrubber
 def secret_variables(
     names: Sequence[str], cluster: Cluster, workload: str, given: Mapping[str, str]
 ) -> dict[str, str]:
-    """The value that --env, the config or the shell has for each of these variables."""
+    """Return the value of each of these variables, from --env, the config or the shell."""
     known = merged_environment(cluster, workload, given, base=os.environ)
     if missing := [name for name in names if name not in known]:
         raise UserError(
@@ -25,7 +25,7 @@ def secret_variables(
 
 
 def secret_param(name: str, cluster: Cluster, workload: str, given: Mapping[str, str]) -> str:
-    """A parameter's value, from any variable that stands for it."""
+    """Return a secret parameter's value, from any environment variable that can set it."""
     known = merged_environment(cluster, workload, given, base=os.environ)
     for variable in (name, name.upper(), param_variable(name)):
         if variable in known:
@@ -36,5 +36,5 @@ def secret_param(name: str, cluster: Cluster, workload: str, given: Mapping[str,
 
 
 def log_scrubber(run: Run, cluster: Cluster) -> Scrubber:
-    """What masks a run's logs: its own secrets, and those of the config and the user's shell."""
+    """Return a scrubber for a run's own secrets, and those in the config and the user's shell."""
     return scrubber_of(run, cluster.config.secrets, known_secrets(cluster))

@@ -1,15 +1,18 @@
-"""Sending jobs one after the other: each is recorded first, and then submitted."""
+"""Submits one job at a time. Each job is recorded before it goes to the scheduler."""
 
 import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from llmb_run.config.cluster.hub import hf_home
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import UserError, Warn
-from llmb_run.jobs.native import NativeLaunch
+from llmb_run.contract.files import write_atomically
+from llmb_run.contract.records.spec import SPEC_FILE
 from llmb_run.planning.job import Job, NativeJob, OutsideJob, native_jobs, outside_jobs
 from llmb_run.planning.storable import job_problems, setting_problems
 from llmb_run.recipes import llmb_config
@@ -26,9 +29,37 @@ from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.state import PENDING, Status
 from llmb_run.runs.store import Store
 from llmb_run.schedulers import preflight
-from llmb_run.schedulers.base import TEST_ONLY_UNSUPPORTED, Refused
+from llmb_run.schedulers.base import TEST_ONLY_UNSUPPORTED, Refused, Scheduler
 from llmb_run.schedulers.commands import login_name
 from llmb_run.schedulers.registry import configured_scheduler
+
+
+@dataclass(frozen=True)
+class _NativeLaunch:
+    """The steps that submit a native job. `RecipeLaunch` has the same for an outside recipe."""
+
+    scheduler: Scheduler
+    job: NativeJob
+    code: Snapshot
+
+    def first_run_number(self) -> int:
+        """Return the lowest number that the run directory may get."""
+        return 1
+
+    def script(self, run_dir: Path) -> str:
+        return self.scheduler.render(self.job, run_dir, self.code)
+
+    def write_intent(self, run: Run) -> None:
+        """Store the job's record and everything that it needs, before it is submitted."""
+        self.code.install()
+        hf_home(self.scheduler.cluster).mkdir(parents=True, exist_ok=True)  # a container mounts it
+        self.job.spec.save(run.dir / SPEC_FILE)
+        write_atomically(run.dir / self.scheduler.script_name, self.script(run.dir))
+        run.save(handle=self.scheduler.handle(self.job, run.dir).to_json())
+
+    def submit(self, run: Run) -> None:
+        secrets = {name: self.job.environment[name] for name in self.job.spec.secrets}
+        self.scheduler.submit(run, secrets)
 
 
 class Submitter:
@@ -45,18 +76,17 @@ class Submitter:
         self._last_job_id = 0
 
     def scripts(self, jobs: Sequence[Job]) -> Iterator[str]:
-        """Yield what `submit` would send now. Nothing is written, and no scheduler is asked."""
+        """Yield the scripts that `submit` would send. Nothing is written, and no scheduler is asked."""
         for job in jobs:
             launch = self._launch(job, self._cluster.config.cluster_name)
-            experiment = f"{job.name}_gpus{job.scale}"
-            free_dirs = self._store.free_dirs(
-                job.recipe.key, experiment, self._first_number(launch)
+            first = self._first_number(launch)
+            yield launch.script(
+                next(self._store.free_dirs(job.recipe.key, _experiment(job), first))
             )
-            yield launch.script(next(free_dirs))
 
     def check(self, jobs: Sequence[Job]) -> None:
         """Raise UserError for anything that would stop one of the jobs, before any is sent."""
-        # The repeats of a job are one object.
+        # The repeats of a job are the same object.
         distinct = list({id(job): job for job in jobs}.values())
         problems = [problem for job in distinct for problem in self._storage_problems(job)]
         if problems:
@@ -72,9 +102,9 @@ class Submitter:
         self._scheduler.preflight(distinct)
 
     def test_only(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, str]]:
-        """Check the jobs, then yield each distinct one with the scheduler's word on its start.
+        """Check the jobs, then yield each distinct one with the scheduler's start estimate.
 
-        Nothing is queued. A job that the scheduler would not take raises Refused.
+        Nothing is queued. Raises Refused for a job that the scheduler would not accept.
         """
         if outside_jobs(jobs):
             raise UserError(TEST_ONLY_UNSUPPORTED)
@@ -84,10 +114,10 @@ class Submitter:
         return zip(distinct, answers, strict=True)
 
     def submit(self, job: Job, batch: Batch, identity: str) -> Run | None:
-        """Record the job as a run of the batch's job of this identity, and submit it.
+        """Record the job as a run of `identity` in the batch, and submit it.
 
-        Returns None if another launcher, resuming the same batch, has taken the job. Raises
-        Refused or Halted with no run left behind, or InDoubt with the run kept.
+        Returns None if another launcher that is resuming the same batch claimed the job first.
+        Raises Refused or Halted after deleting the run, or InDoubt with the run kept.
         """
         launch = self._launch(job, self._cluster_name)
         run = self._store.create(self._record(job, batch, identity), self._first_number(launch))
@@ -123,24 +153,24 @@ class Submitter:
         return self._scheduler.submit_postprocessing(runs)
 
     def _storage_problems(self, job: Job) -> list[str]:
-        """Beside the job's own values, a record holds paths, names and settings of the site."""
+        """Return the values that cannot be stored, among the job's and the site's settings."""
         settings = llmb_config.describe(self._cluster, job, self._cluster.config.cluster_name)
         return list(job_problems(job)) or list(setting_problems(settings))
 
-    def _launch(self, job: Job, cluster_name: str | None) -> NativeLaunch | RecipeLaunch:
+    def _launch(self, job: Job, cluster_name: str | None) -> _NativeLaunch | RecipeLaunch:
         if isinstance(job, NativeJob):
-            return NativeLaunch(self._scheduler, job, self._snapshot(job))
+            return _NativeLaunch(self._scheduler, job, self._snapshot(job))
         if isinstance(job, OutsideJob):
             return RecipeLaunch(
                 self._cluster, job, self._warn, cluster_name, self._dump_env, self._last_job_id
             )
         raise TypeError(f"A {type(job).__name__} cannot be launched.")
 
-    def _first_number(self, launch: NativeLaunch | RecipeLaunch) -> int:
-        """The lowest number that the run may get. A deleted run's is never used again."""
+    def _first_number(self, launch: _NativeLaunch | RecipeLaunch) -> int:
+        """Return the lowest number that the run may get. Deleted runs' numbers are not reused."""
         job = launch.job
         experiments = self._store.workload_dir(job.recipe.key) / "experiments"
-        folder = experiments / f"{job.name}_gpus{job.scale}"
+        folder = experiments / _experiment(job)
         if folder not in self._last_numbers:
             self._last_numbers[folder] = ledger.last_number(folder)
         return max(launch.first_run_number(), self._last_numbers[folder] + 1)
@@ -197,6 +227,10 @@ class Submitter:
     @cached_property
     def _cluster_name(self) -> str | None:
         return self._scheduler.cluster_name()
+
+
+def _experiment(job: Job) -> str:
+    return f"{job.name}_gpus{job.scale}"
 
 
 def _discard(run: Run) -> None:

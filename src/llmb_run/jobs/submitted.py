@@ -1,4 +1,4 @@
-"""Finding, describing and cancelling submitted jobs."""
+"""Finds, describes and cancels submitted jobs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from llmb_run.runs.store import Store, find
 
 @dataclass(frozen=True)
 class SubmittedJob:
-    """What users see of a run, as it stood when it was looked at."""
+    """The public view of a run, as it was when it was last polled."""
 
     job_id: str | None
     workload: str
@@ -29,15 +29,15 @@ class SubmittedJob:
     # In seconds since the epoch.
     submitted_at: float
     elapsed_s: int | None
-    # Unlike the job's id, this is never used again, and stays when the job is resumed.
+    # Unlike the job id, this is never reused, and it stays the same when the job is resumed.
     run_id: str
     batch: str | None
     user: str | None
     tag: str | None
     ended: bool
-    # Why it has ended without a valid result, if it has.
+    # Why the job ended without a valid result. None if it has not failed.
     failure: str | None
-    # The variables that this job alone was given, with secrets masked.
+    # The environment variables set for this job only, with secrets masked.
     env: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -67,9 +67,9 @@ class SubmittedJob:
 
 
 def named_runs(cluster: Cluster, ids: Sequence[str], warn: Warn, again: bool = False) -> list[Run]:
-    """The runs with these job ids or run ids, up to date. `again` is as for `refresh`."""
+    """Return the runs with these job ids or run ids, refreshed. `again` is as for `refresh`."""
     known = Store(cluster.config.llmb_install).load(warn).runs
-    # One of these may have an id that its launcher did not live to record.
+    # A launcher may have been killed before it recorded the id that is asked for.
     refresh([run for run in known if run.record.job_id is None], cluster, warn)
     runs = list(dict.fromkeys(find(known, id_) for id_ in ids))
     refresh(runs, cluster, warn, again)
@@ -77,13 +77,13 @@ def named_runs(cluster: Cluster, ids: Sequence[str], warn: Warn, again: bool = F
 
 
 def cancel(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> Iterator[Run]:
-    """Cancel those that have not ended, giving each once its scheduler has been told."""
-    # One that is being submitted has no id to cancel it by.
+    """Cancel the runs that have not ended, and yield each once the request has been sent."""
+    # A run that is still being submitted has no job id yet.
     settle([run for run in runs if run.record.job_id is None], cluster, warn)
     unfinished = [run for run in runs if not run.status.ended]
     for run in unfinished:
         if run.record.job_id is None:
-            raise SystemFailure(f"The scheduler has not said if it took {run.label}. Try again.")
+            raise SystemFailure(f"The scheduler has not confirmed {run.label} yet. Try again.")
         if run.is_copy:
             raise UserError(f"Job {run.record.job_id} runs in {run.origin}. Cancel it from there.")
     for scheduler, group in by_scheduler(unfinished, cluster, warn):

@@ -1,8 +1,7 @@
-"""Counting what has become of a batch's jobs, so that a resume neither loses nor doubles one."""
+"""Counts the runs of a batch's jobs, so that no job is lost or submitted twice."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import Warn
@@ -17,33 +16,51 @@ from llmb_run.runs.store import Damage, load_run
 
 @dataclass
 class Tally:
-    """The runs of one job of a batch. Those that are deleted and over are in no list."""
+    """The runs of one job of a batch. A run that has ended and been deleted is not listed."""
 
-    # Done or under way.
+    # Succeeded, queued or running.
     kept: list[Run] = field(default_factory=list)
-    # For each run that may be live or good: why nobody can tell, and what to do.
+    # For each run that may still be active or valid: why its state is unknown, and what to do.
     undecided: list[str] = field(default_factory=list)
     failed: list[Run] = field(default_factory=list)
 
     def missing(self, wanted: int) -> int:
-        """How many runs can safely be sent."""
+        """Return how many more runs can safely be submitted."""
         return max(wanted - len(self.kept) - len(self.undecided), 0)
 
 
+@dataclass(frozen=True)
+class DeletedRun:
+    """A run whose directory is gone. The scheduler may still have its job."""
+
+    ledger_copy: Run
+
+
+def stored_runs(batch: Batch, identity: str) -> Iterator[Run | DeletedRun | Damage]:
+    """Yield the runs of one job of a batch, oldest first, without polling the scheduler."""
+    for folder in batch.run_dirs(identity):
+        found = load_run(folder)
+        if isinstance(found, Damage) or (found and batch.holds(identity, found.record)):
+            yield found
+        else:
+            copy = load_run(ledger_dir(folder))
+            if isinstance(copy, Run) and batch.holds(identity, copy.record):
+                yield DeletedRun(copy)
+
+
 def tallies(jobs: Sequence[tuple[Batch, str]], cluster: Cluster, warn: Warn) -> list[Tally]:
-    """One for each job, which is given by its batch and its identity there."""
+    """Poll the scheduler, and return a tally for each (batch, identity) pair."""
     result = [Tally() for _ in jobs]
     present: dict[Run, Tally] = {}
     deleted: dict[Run, Tally] = {}
     for (batch, identity), tally in zip(jobs, result, strict=True):
-        for folder in batch.run_dirs(identity):
-            found = load_run(folder)
+        for found in stored_runs(batch, identity):
             if isinstance(found, Damage):
                 tally.undecided.append(found.message)
-            elif found and batch.holds(identity, found.record):
+            elif isinstance(found, DeletedRun):
+                deleted[found.ledger_copy] = tally
+            else:
                 present[found] = tally
-            elif (copy := _ledger_copy(folder)) and batch.holds(identity, copy.record):
-                deleted[copy] = tally
 
     damaged = {damage.run: damage for damage in settle(list(present), cluster, warn)}
     for run, tally in present.items():
@@ -57,26 +74,21 @@ def tallies(jobs: Sequence[tuple[Batch, str]], cluster: Cluster, warn: Warn) -> 
             tally.kept.append(run)
     for scheduler, group in by_scheduler(list(deleted), cluster, warn):
         for copy, status in zip(group, scheduler.poll(group), strict=True):
-            is_in_hand = status.job_id is None and is_being_sent(copy)
-            copy.status = Status(SUBMITTING) if is_in_hand else status
+            is_submitting = status.job_id is None and is_being_sent(copy)
+            copy.status = Status(SUBMITTING) if is_submitting else status
             if not copy.status.ended:
                 deleted[copy].undecided.append(
                     f"{_name(copy)} is {copy.status.state}, though its directory is gone. Restore "
-                    "the directory, or end the job with the scheduler's own command."
+                    "the directory, or cancel the job with the scheduler's own command."
                 )
     return result
 
 
-def _ledger_copy(run_dir: Path) -> Run | None:
-    found = load_run(ledger_dir(run_dir))
-    return found if isinstance(found, Run) else None
-
-
 def doubt_about(run: Run) -> str | None:
-    """Why a run that has been settled can be counted neither as failed nor as under way."""
+    """Return why a run's state is still uncertain after `settle`, or None if it is certain."""
     status = run.status
     if status.doubt or status.state == UNKNOWN:
-        reason = (status.doubt or status.reason or "the scheduler cannot be asked").rstrip(".")
+        reason = (status.doubt or status.reason or "the scheduler cannot be reached").rstrip(".")
         return f"{_name(run)} may not have ended: {reason}."
     if run.is_in_transition:
         return f"{_name(run)} is still {status.state}. Try again later."

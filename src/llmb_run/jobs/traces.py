@@ -1,4 +1,4 @@
-"""The traces that a profiled run left, and their top operators."""
+"""The traces of a profiled run, and their top operators."""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from llmb_run.contract.records.trace_summary import (
 )
 from llmb_run.runs.run import Run
 
-# Ours, and the names that outside recipes use.
+# Our folder, and those that outside recipes use.
 _FOLDERS = (TORCH_FOLDER, "nsys_profile", "pytorch_profile")
 _NSIGHT_SUFFIX = ".nsys-rep"
 _TRACE_ENDINGS = (TRACE_SUFFIX, f"{TRACE_SUFFIX}.gz", "_trace.json", _NSIGHT_SUFFIX)
@@ -32,7 +32,7 @@ class Trace:
 
 
 def traces_of(run: Run) -> list[Trace]:
-    """A run's traces, the lowest rank's first. None of them is opened."""
+    """Return a run's traces in order of rank. The trace files themselves are not opened."""
     paths = set()
     for name in _FOLDERS:
         for path in (run.output_dir / name).rglob("*"):
@@ -58,5 +58,5 @@ def _trace(path: Path) -> Trace:
 
 
 def _by_numbers(path: Path) -> tuple[list[int], Path]:
-    """Puts rank2 before rank10."""
+    """Return a sort key that puts rank2 before rank10."""
     return [int(digits) for digits in re.findall(r"[0-9]+", path.name)], path

@@ -1,4 +1,4 @@
-"""Bringing runs up to date with their schedulers, and giving ended ones a result."""
+"""Refreshes the state of runs from their schedulers, and stores the results of finished runs."""
 
 import contextlib
 import math
@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import SystemFailure, UserError, Warn
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.result import RESULT_FILE
 from llmb_run.jobs.finalise import finalise
 from llmb_run.jobs.secrets import log_scrubber
@@ -34,7 +35,7 @@ from llmb_run.schedulers.registry import scheduler_of
 
 
 def current_records(cluster: Cluster, warn: Warn, shortcut: Shortcut | None = None) -> Records:
-    """Every job of the install, up to date, and the records that cannot be read.
+    """Return every job of the install, refreshed, and the records that cannot be read.
 
     The runs that `shortcut` takes are left out.
     """
@@ -49,30 +50,33 @@ def current_records(cluster: Cluster, warn: Warn, shortcut: Shortcut | None = No
 
 
 def current_runs(cluster: Cluster, warn: Warn) -> list[Run]:
-    """Every job of the install that can be read, oldest first."""
+    """Return every readable job of the install, refreshed, oldest first."""
     return current_records(cluster, warn).runs
 
 
 def refresh(runs: Sequence[Run], cluster: Cluster, warn: Warn, again: bool = False) -> list[Damage]:
-    """Ask the schedulers about these runs, and give those whose files could not be used.
+    """Poll the schedulers about these runs, and return those whose files could not be used.
 
-    `again` also asks about those that have ended, and works their results out anew.
+    With `again`, runs that have ended are polled too, and their results are recomputed.
     """
     open_runs = [run for run in runs if again or not run.status.ended or run.status.requeueable]
     return _ask_about(open_runs, cluster, warn, again)
 
 
 def settle(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> list[Damage]:
-    """Refresh runs before any is replaced, and wait a while for those in transition."""
+    """Refresh runs, and wait briefly for any that are entering or leaving the scheduler.
+
+    Call this before replacing a run. Returns the runs whose files could not be used.
+    """
     damaged = refresh(runs, cluster, warn)
-    doubtful = list(runs)
+    changing = list(runs)
     deadline = time.monotonic() + 2 * SUBMISSION_SETTLES_S
     while time.monotonic() < deadline:
-        doubtful = [run for run in doubtful if run.is_in_transition]
-        if not doubtful:
+        changing = [run for run in changing if run.is_in_transition]
+        if not changing:
             break
         time.sleep(1)
-        damaged += refresh(doubtful, cluster, warn)
+        damaged += refresh(changing, cluster, warn)
     unusable = {damage.run for damage in damaged}
     usable = Records([run for run in runs if run not in unusable], damaged)
     return with_results(usable, warn).damaged
@@ -119,14 +123,9 @@ def wait(
 def by_scheduler(
     runs: Sequence[Run], cluster: Cluster, warn: Warn
 ) -> Iterator[tuple[Scheduler, list[Run]]]:
-    """Each scheduler that these runs were submitted to, with its runs."""
-    for group in _grouped_by_scheduler(runs):
+    """Yield each scheduler that these runs were submitted to, with its runs."""
+    for group in grouped(runs, lambda run: run.record.scheduler):
         yield scheduler_of(group[0], cluster, warn), group
-
-
-def _grouped_by_scheduler(runs: Sequence[Run]) -> Iterator[list[Run]]:
-    for name in dict.fromkeys(run.record.scheduler for run in runs):
-        yield [run for run in runs if run.record.scheduler == name]
 
 
 def _is_about_to_end(run: Run) -> bool:
@@ -138,17 +137,18 @@ def _is_about_to_end(run: Run) -> bool:
 
 
 def _ask_about(runs: Sequence[Run], cluster: Cluster, warn: Warn, again: bool) -> list[Damage]:
-    # In this order, a launcher that finishes at any moment is seen as at work or by its job.
-    in_hand = {run for run in runs if run.record.job_id is None and _is_in_hand(run)}
+    # Check this before polling. Then, whenever another launcher finishes, we see either that it
+    # is still submitting or the job that it submitted.
+    submitting = {run for run in runs if run.record.job_id is None and _is_submitting(run)}
     damaged = []
     withdrawn = []
     for run, status in _polled(runs, cluster, warn):
         if isinstance(status, Exception):
             damaged.append(_damage(run, status, warn))
-        elif run in in_hand and status.job_id is None:
+        elif run in submitting and status.job_id is None:
             run.status = Status(SUBMITTING)
         elif status.state == NOT_SUBMITTED and run.record.earlier_job_ids:
-            # Only in memory, so that a job which arrives after all is still looked for.
+            # Only in memory, so that we still look for the job in case it arrives late.
             run.go_back_to(previous_attempt(run))
             withdrawn.append(run)
         else:
@@ -161,8 +161,8 @@ def _ask_about(runs: Sequence[Run], cluster: Cluster, warn: Warn, again: bool) -
     return damaged
 
 
-def _is_in_hand(run: Run) -> bool:
-    """Whether a launcher is at work on the run. If it has finished, take its record."""
+def _is_submitting(run: Run) -> bool:
+    """Whether a launcher is still submitting the run. If it has finished, reload the record."""
     if is_being_sent(run):
         return True
     with contextlib.suppress(UserError, OSError):  # discarded or damaged since it was read
@@ -180,15 +180,15 @@ def _attempt(record: Record) -> tuple[str | None, float]:
 def _polled(
     runs: Sequence[Run], cluster: Cluster, warn: Warn
 ) -> Iterator[tuple[Run, Status | Exception]]:
-    """Each run with its status, or with the error that its files cause."""
-    for group in _grouped_by_scheduler(runs):
+    """Yield each run with its status, or with the error that its files cause."""
+    for group in grouped(runs, lambda run: run.record.scheduler):
         try:
             statuses = scheduler_of(group[0], cluster, warn).poll(group)
         except (UserError, OSError) as error:
             if len(group) == 1:
                 yield group[0], error
             else:
-                # By halves, so that one bad run hides no other and costs few queries.
+                # Bisect, so that one bad run does not hide the others and costs few queries.
                 yield from _polled(group[: len(group) // 2], cluster, warn)
                 yield from _polled(group[len(group) // 2 :], cluster, warn)
         else:
@@ -207,7 +207,7 @@ def _update(run: Run, status: Status, cluster: Cluster, again: bool, warn: Warn)
     if run.record.job_id is None and status.job_id is not None:
         _record_job_id(run, status.job_id)
     known = run.status
-    # What was once known for sure outlives the scheduler's memory of it.
+    # Keep a final state that we saw earlier, even if the scheduler has forgotten the job.
     if known.was_seen_to_end and (status.state in (PURGED, UNKNOWN) or not status.settled):
         status = replace(known, doubt=status.doubt if known.requeueable else None)
     run.status = status
@@ -215,24 +215,24 @@ def _update(run: Run, status: Status, cluster: Cluster, again: bool, warn: Warn)
         if known.was_seen_to_end:
             run.remember_status()
         if status.state == PENDING:
-            run.result = None  # any that it has is from before a requeue, or a mistaken look
+            run.result = None  # any result is from before a requeue, or from a wrong poll
         if status.doubt:
             warn(f"The state of some jobs is not certain: {status.doubt.rstrip('.')}.")
     elif run.record.job_id is not None:
         if problem := run.exit_problem():
             warn(problem)
-        is_news = status.was_seen_to_end and status.state != known.state
-        # Before the result, which may quote them.
+        has_changed = status.was_seen_to_end and status.state != known.state
+        # Mask secrets in the logs first, since the result may quote them.
         is_clean = True
-        if again or is_news or not (run.dir / RESULT_FILE).exists():
+        if again or has_changed or not (run.dir / RESULT_FILE).exists():
             is_clean = scrub_logs(run, log_scrubber(run, cluster), warn)
-        has_result = finalise(run, again or (is_news and _may_be_premature(run)), warn)
+        has_result = finalise(run, again or (has_changed and _may_be_premature(run)), warn)
         if has_result and is_clean and (again or replace(status, doubt=None) != known):
             run.remember_status()
 
 
 def _may_be_premature(run: Run) -> bool:
-    """Whether a stored result may be from a look that took the job for ended while it was not."""
+    """Whether the stored result may have been written while the job was wrongly seen as ended."""
     run.forget_result()
     return run.result is not None and not (run.native and run.result.valid)
 
@@ -240,8 +240,8 @@ def _may_be_premature(run: Run) -> bool:
 def _record_job_id(run: Run, job_id: str) -> None:
     intent = run.record
     run.record = replace(intent, job_id=job_id)
-    with contextlib.suppress(UserError, OSError):  # it is found the same way next time
-        # The launcher's own record may have come meanwhile, or even a resume's.
+    with contextlib.suppress(UserError, OSError):  # the id is looked up again next time
+        # The launcher, or even a resume, may have written a newer record in the meantime.
         if _attempt(read_record(run.dir)) == _attempt(intent):
             run.save()
             ledger.enter(run)

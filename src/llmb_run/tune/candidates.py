@@ -117,7 +117,7 @@ def _check_sweeps(cluster: Cluster, recipe: Recipe, request: JobRequest, flags: 
         is_secret = any(holds_secret(name, value, cluster.config.secrets) for value in values)
         if is_secret and len(values) > 1:
             raise UserError(
-                f"{name} is secret, so tune cannot show which value won. Give one value."
+                f"{name} is secret, so tune cannot show which value won. Do not sweep it."
             )
 
 

@@ -217,8 +217,9 @@ def _notes_on_pairs(state: TuningState) -> Iterator[str]:
     for number, lead in leads.items():
         if pair := lead.outlier:
             yield (
-                f"Jobs {pair.first.job_id} and {pair.second.job_id} were left out of the comparison "
-                f"of #{order[0]} with #{number}: their ratio of {pair.ratio:.3g} is an outlier."
+                f"Jobs {pair.first.job_id} and {pair.second.job_id} were left out of the "
+                f"comparison of #{order[0]} with #{number}: their ratio of {pair.ratio:.3g} is an "
+                "outlier."
             )
 
 

@@ -61,7 +61,8 @@ def new_request(
     count = len(search.candidates)
     trial_time_s = limits.trial_time_s() or _default_trial_time_s(search, devices, limits)
     trials = count * FIRST_RUNS + min(count, _LEADERS_IN_BUDGET) * (CLOSE_RUNS - FIRST_RUNS)
-    trial_device_hours = devices * effective_limit_s(cluster, trial_time_s) / 3600
+    limit_s = effective_limit_s(cluster, trial_time_s)
+    trial_device_hours = devices * limit_s / 3600
     request = TuningRequest(
         candidates=search.candidates,
         skipped=search.skipped,
@@ -72,7 +73,7 @@ def new_request(
     if request.budget_device_hours < trial_device_hours:
         raise UserError(
             f"A trial may take {trial_device_hours:.3g} device-hours, on {devices} device(s) for "
-            f"{clock(effective_limit_s(cluster, trial_time_s))}. Raise --budget, or lower --trial-time."
+            f"{clock(limit_s)}. Raise --budget, or lower --trial-time."
         )
     return request
 
