@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from llmb_run.accept.evidence import Rules
-from llmb_run.accept.jobs import as_stages_see_it
+from llmb_run.accept.jobs import cluster_for_stages
 from llmb_run.accept.references import ExpectedValue, published
 from llmb_run.config.cluster.model import read_cluster
 from llmb_run.contract.errors import UserError
@@ -555,7 +555,7 @@ def test_an_outside_recipe_of_the_same_name_does_not_lend_its_python(install, tm
     recipe(tmp_path / "repo", "pretrain_llama3.1")
     settings = {"pretrain_llama3.1": {"venv_path": str(tmp_path / "theirs")}}
     site = install(llmb_repo=str(tmp_path / "repo"), workloads={"config": settings})
-    cluster = as_stages_see_it(read_cluster(site.config, print), print)
+    cluster = cluster_for_stages(read_cluster(site.config, print), print)
     assert job_python(cluster, "pretrain_llama3.1") == sys.executable
 
 

@@ -8,7 +8,7 @@ from llmb_run import __version__
 from llmb_run.accept import request as requests
 from llmb_run.accept.document import as_json
 from llmb_run.accept.evidence import Evidence, Rules, Stage, StageRun
-from llmb_run.accept.jobs import StageJobs, as_stages_see_it
+from llmb_run.accept.jobs import StageJobs, cluster_for_stages
 from llmb_run.accept.model import Acceptance, EarlierAttempt, Judgement
 from llmb_run.accept.page import as_html
 from llmb_run.accept.reading import runs_of, stage_run
@@ -70,7 +70,7 @@ class Acceptor:
     """Starts, resumes or retests an acceptance, as the options say."""
 
     def __init__(self, cluster: Cluster, options: AcceptFlags, warn: Warn) -> None:
-        cluster = as_stages_see_it(cluster, warn)
+        cluster = cluster_for_stages(cluster, warn)
         self._cluster = cluster
         self._options = options
         self._warn = warn

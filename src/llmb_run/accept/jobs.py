@@ -1,4 +1,4 @@
-"""Planning the ordinary jobs that make up each stage."""
+"""Plans the ordinary jobs that make up each stage."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ _WORKLOADS: dict[Stage, str] = {
     "scaling": _TRAINER,
     "burn-in": "accept_node",
 }
-# The first of these that fits on one node trains.
+# Training uses the first of these that fits on one node.
 _MODEL_SIZES = ("8b", "1b", "tiny")
 # The tiny model's defaults are for a smoke test, and too short to time.
 _TINY_PARAMS = {"batch_size": 16, "max_steps": 40}
@@ -42,7 +42,7 @@ _OWN_PARAMS = ("topology", "pair_tolerance", "known_gb_per_s", "burn_in_s", "max
 
 
 class StageJobs:
-    """Makes a stage's job for any nodes."""
+    """Plans a stage's job for a given set of nodes."""
 
     def __init__(self, scheduler: Scheduler, request: AcceptanceRequest, warn: Warn) -> None:
         self._scheduler = scheduler
@@ -55,7 +55,7 @@ class StageJobs:
         self._check_overrides()
 
     def job(self, stage: Stage, nodes: Sequence[str], known_rate: float = 0) -> NativeJob:
-        """`known_rate` is what healthy ports have reached so far."""
+        """Return the stage's job. `known_rate` is the rate that healthy ports have reached."""
         if stage == "fabric":
             job = self._plan(stage, len(nodes), self._fabric_params(nodes, known_rate))
         else:
@@ -68,7 +68,7 @@ class StageJobs:
 
     def _plan(self, stage: Stage, nodes: int, own_params: Mapping[str, object]) -> NativeJob:
         recipe = self._recipe(stage)
-        # A job that Slurm started again would hide the failure that is being looked for.
+        # A requeue would hide the failure that we are looking for.
         params: dict[str, object] = {"max_requeues": 0}
         size = "default"
         if recipe.key == _TRAINER:
@@ -76,8 +76,7 @@ class StageJobs:
             if size == "tiny":
                 params |= _TINY_PARAMS
         config = self._cluster.config
-        has_storage = config.has_storage
-        if stage == "nodes" and not has_storage:
+        if stage == "nodes" and not config.has_storage:
             params["storage_mb"] = 0
         params |= {
             name: value
@@ -140,8 +139,8 @@ class StageJobs:
             )
 
 
-def as_stages_see_it(cluster: Cluster, warn: Warn) -> Cluster:
-    """The cluster with its node size spelt out, and no settings that are an outside recipe's."""
+def cluster_for_stages(cluster: Cluster, warn: Warn) -> Cluster:
+    """Return the cluster with an explicit node size, and without an outside recipe's settings."""
     config = cluster.config
     settings = dict(config.workloads.config)
     if not Catalog(cluster, warn).recipes[_TRAINER].bundled:
@@ -154,7 +153,7 @@ def as_stages_see_it(cluster: Cluster, warn: Warn) -> Cluster:
 
 
 def _devices_per_node(cluster: Cluster) -> int:
-    """Refuse what cannot be tested. A CPU machine gets two ranks, so that each has a peer."""
+    """Return the devices to test on a node. A CPU machine gets two, so that each has a peer."""
     config = cluster.config
     if config.gpu_type != CPU and not config.hardware.is_gpu:
         raise UserError(f"accept tests GPUs and CPUs, not {config.gpu_type}. Use `submit`.")

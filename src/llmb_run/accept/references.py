@@ -1,4 +1,4 @@
-"""What healthy hardware is known to reach. Each figure holds only with its method."""
+"""Published speeds of healthy hardware. Each applies only if it is measured in the same way."""
 
 from dataclasses import dataclass, field, replace
 
@@ -16,7 +16,7 @@ _MAX_SCALED_DEVICES = 128
 
 @dataclass(frozen=True)
 class ExpectedValue:
-    """An expected value in its criterion's unit, and the share of it that a part may lack."""
+    """An expected value in its criterion's unit, and the fraction by which a part may miss it."""
 
     value: float
     tolerance: float
@@ -39,7 +39,7 @@ def _matmul(tflops: float) -> ExpectedValue:
 
 
 def _from_best_shape(tflops: float) -> ExpectedValue:
-    method = f"85% of the best shape's {tflops:g} TFLOPS, the lowest such share known of any GPU"
+    method = f"85% of the best shape's {tflops:g} TFLOPS, the lowest known ratio for any GPU"
     labels: Labels = {"size": 8192, "dtype": "bf16"}
     return ExpectedValue(0.85 * tflops, 0.15, "stas00/ml-engineering", method, labels)
 
@@ -53,7 +53,9 @@ def _memory(gb_per_s: float) -> ExpectedValue:
 
 
 def _dcgm_floor(gb_per_s: float) -> ExpectedValue:
-    return ExpectedValue(gb_per_s, 0, "NVIDIA/DCGM", "its diagnostic's floor", {"bytes": 2**30})
+    return ExpectedValue(
+        gb_per_s, 0, "NVIDIA/DCGM", "the minimum in its diagnostic", {"bytes": 2**30}
+    )
 
 
 def _copy(gb_per_s: float) -> ExpectedValue:
@@ -84,7 +86,7 @@ _PUBLISHED: dict[str, dict[str, ExpectedValue]] = {
     },
     "h100-nvl": {"memory_bandwidth": _dcgm_floor(2043)},
     "h200": {
-        MATMUL: replace(_matmul(730), method="that of the H100, which has the same cores"),
+        MATMUL: replace(_matmul(730), method="the H100's figure, as it has the same cores"),
         "memory_bandwidth": _memory(4010),
         "host_to_device": _copy(52),
         "node_all_reduce": _all_reduce(467.6, 8, "Azure/AI-benchmarking-guide"),
@@ -109,7 +111,7 @@ _PUBLISHED: dict[str, dict[str, ExpectedValue]] = {
 
 
 def published(check: str, device_name: str, labels: Labels) -> ExpectedValue | None:
-    """The figure for a device as its driver names it, if one was measured in the same way."""
+    """Return the published figure for a device name, if one was measured in the same way."""
     figures = _PUBLISHED.get(_variant(device_name) or "", {})
     found = figures.get(check)
     if check == SCALING and figures and int(labels.get("ranks", 0)) <= _MAX_SCALED_DEVICES:
@@ -121,14 +123,14 @@ def published(check: str, device_name: str, labels: Labels) -> ExpectedValue | N
 
 
 def of_ports(check: str, gbit_per_s: float) -> ExpectedValue | None:
-    """What ports of this rate allow: those of one rail for a link, and of a node for all-reduce."""
+    """Return the speed that a line rate allows: one rail's for a link, a node's for all-reduce."""
     rate = gbit_per_s * _GB_PER_S_PER_GBIT
     method = f"96% of {gbit_per_s:g} Gb/s, NCCL's practical peak"
     if check == PAIR_BANDWIDTH:
-        return ExpectedValue(rate, 0.15, "the ports' own rate", method)
+        return ExpectedValue(rate, 0.15, "the ports' line rate", method)
     if check == "all_reduce":
-        # A ring's latency, and NVLink within each node, take their share.
-        return ExpectedValue(rate, 0.4, "the ports' own rate", method)
+        # The wide tolerance allows for ring latency and for NVLink within each node.
+        return ExpectedValue(rate, 0.4, "the ports' line rate", method)
     return None
 
 

@@ -90,8 +90,8 @@ def hint_at_sweeps(flags: Flags, warn: Warn) -> None:
     for name, value in flags.env.items():
         if looks_like_sweep(value):
             warn(
-                f"--env {name} looks like a list, but is passed to the job unchanged. To run one job "
-                f"for each value, use --sweep-env {name}=a,b."
+                f"--env {name} looks like a list, but is passed to the job unchanged. To run one "
+                f"job for each value, use --sweep-env {name}=a,b."
             )
 
 

@@ -35,7 +35,7 @@ from llmb_run.schedulers.registry import configured_scheduler
 
 
 @dataclass(frozen=True)
-class _NativeLaunch:
+class NativeLaunch:
     """The steps that submit a native job. `RecipeLaunch` has the same for an outside recipe."""
 
     scheduler: Scheduler
@@ -80,9 +80,8 @@ class Submitter:
         for job in jobs:
             launch = self._launch(job, self._cluster.config.cluster_name)
             first = self._first_number(launch)
-            yield launch.script(
-                next(self._store.free_dirs(job.recipe.key, _experiment(job), first))
-            )
+            free_dirs = self._store.free_dirs(job.recipe.key, _experiment(job), first)
+            yield launch.script(next(free_dirs))
 
     def check(self, jobs: Sequence[Job]) -> None:
         """Raise UserError for anything that would stop one of the jobs, before any is sent."""
@@ -157,16 +156,16 @@ class Submitter:
         settings = llmb_config.describe(self._cluster, job, self._cluster.config.cluster_name)
         return list(job_problems(job)) or list(setting_problems(settings))
 
-    def _launch(self, job: Job, cluster_name: str | None) -> _NativeLaunch | RecipeLaunch:
+    def _launch(self, job: Job, cluster_name: str | None) -> NativeLaunch | RecipeLaunch:
         if isinstance(job, NativeJob):
-            return _NativeLaunch(self._scheduler, job, self._snapshot(job))
+            return NativeLaunch(self._scheduler, job, self._snapshot(job))
         if isinstance(job, OutsideJob):
             return RecipeLaunch(
                 self._cluster, job, self._warn, cluster_name, self._dump_env, self._last_job_id
             )
         raise TypeError(f"A {type(job).__name__} cannot be launched.")
 
-    def _first_number(self, launch: _NativeLaunch | RecipeLaunch) -> int:
+    def _first_number(self, launch: NativeLaunch | RecipeLaunch) -> int:
         """Return the lowest number that the run may get. Deleted runs' numbers are not reused."""
         job = launch.job
         experiments = self._store.workload_dir(job.recipe.key) / "experiments"

@@ -84,14 +84,15 @@ def tallies(jobs: Sequence[tuple[Batch, str]], cluster: Cluster, warn: Warn) -> 
     return result
 
 
-def doubt_about(run: Run) -> str | None:
+def doubt_about(run: Run, with_advice: bool = True) -> str | None:
     """Return why a run's state is still uncertain after `settle`, or None if it is certain."""
     status = run.status
     if status.doubt or status.state == UNKNOWN:
         reason = (status.doubt or status.reason or "the scheduler cannot be reached").rstrip(".")
         return f"{_name(run)} may not have ended: {reason}."
     if run.is_in_transition:
-        return f"{_name(run)} is still {status.state}. Try again later."
+        advice = " Try again later." if with_advice else ""
+        return f"{_name(run)} is still {status.state}.{advice}"
     return None
 
 

@@ -1,9 +1,10 @@
-"""What differs from the majority: equipment, software, and the answer to the same matmul."""
+"""Finds parts that differ from the majority in hardware, software or the result of a matmul."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from llmb_run.accept.model import Conclusions
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Part
 from llmb_run.contract.records.observations import (
     ANSWER,
@@ -17,7 +18,7 @@ from llmb_run.contract.records.observations import (
 )
 from llmb_run.topology.hostlist import some_nodes
 
-# Having less of one of these than most is a fault of this part. Any other difference is a warning.
+# A part that has less of one of these than the majority is faulty. Other differences are warnings.
 _AMOUNTS: dict[str, tuple[Part, str]] = {
     "devices": ("device", "Find the missing GPU with nvidia-smi and lspci, and reseat it."),
     "NVLinks up": ("device", "Reset the GPU, and have it replaced if the link stays down."),
@@ -26,17 +27,15 @@ _AMOUNTS: dict[str, tuple[Part, str]] = {
     "ports up": ("link", "Check the port's cable and its switch port."),
     "total port rate (Gb/s)": ("link", "Reseat or replace the slow port's cable."),
 }
-_NEVER_ALIKE = (UUID, PORTS)
+_UNIQUE_FACTS = (UUID, PORTS)
 
 
 def judge_inventory(notes: Sequence[Note], found: Conclusions) -> dict[str, str]:
-    """Flag what differs from the majority, and give what the majority has."""
-    # Of the notes on one place, the last counts.
-    latest = {(note.node, note.device): note for note in notes if note.topic == INVENTORY}
+    """Flag what differs from the majority, and return the majority's values."""
     holders: dict[str, dict[str, list[Note]]] = {}
-    for note in latest.values():
+    for note in _latest_inventory(notes):
         for name, value in note.facts.items():
-            if name not in _NEVER_ALIKE:
+            if name not in _UNIQUE_FACTS:
                 holders.setdefault(name, {}).setdefault(value, []).append(note)
     majority = {}
     for name, by_value in holders.items():
@@ -48,27 +47,24 @@ def judge_inventory(notes: Sequence[Note], found: Conclusions) -> dict[str, str]
                     _flag_shortfall(note, name, usual, found)
             elif value != usual:
                 nodes = list(dict.fromkeys(note.node for note in group))
-                message = f"{some_nodes(nodes)}: {name} is {value}, where others have {usual}."
-                action = "Bring them in line, unless they are meant to differ."
+                message = f"{some_nodes(nodes)}: {name} is {value}, but the others have {usual}."
+                action = "Make them match, unless they are meant to differ."
                 found.flag("warn", "host", nodes, INVENTORY, message, action)
     return majority
 
 
 def judge_answers(notes: Sequence[Note], found: Conclusions) -> None:
-    """The same device with the same libraries gives the same product, to the last bit."""
-    by_method: dict[str | None, dict[str | None, list[Note]]] = {}
-    for note in notes:
-        if note.topic == ANSWER:
-            by_digest = by_method.setdefault(note.facts.get("method"), {})
-            by_digest.setdefault(note.facts.get("digest"), []).append(note)
-    for by_digest in by_method.values():
-        places = [{(note.node, note.device) for note in group} for group in by_digest.values()]
+    """Flag wrong matmul results. Identical devices and libraries must agree to the last bit."""
+    answers = [note for note in notes if note.topic == ANSWER]
+    for comparable in grouped(answers, lambda note: note.facts.get("method")):
+        by_digest = grouped(comparable, lambda note: note.facts.get("digest"))
+        places = [{(note.node, note.device) for note in group} for group in by_digest]
         places.sort(key=len, reverse=True)
         if len(places) > 1 and len(places[0]) == len(places[1]):
             nodes = some_nodes(node for group in places for node, _ in group)
             found.failed_stages.add("nodes")
             found.obstacles.append(
-                f"The devices of {nodes} disagree on a matmul's answer, and none has a majority. "
+                f"The devices of {nodes} disagree on the result of a matmul, with no majority. "
                 "Test them with more nodes."
             )
             continue
@@ -78,13 +74,13 @@ def judge_answers(notes: Sequence[Note], found: Conclusions) -> None:
                 "device",
                 [node],
                 "matmul_answer",
-                f"{node} {device}: its answer to a matmul differs from {len(places[0])} others'.",
-                "It corrupts results silently. Have it replaced.",
+                f"{node} {device}: its matmul result differs from {len(places[0])} other devices.",
+                "It silently corrupts results. Have it replaced.",
             )
 
 
 def list_unread(notes: Sequence[Note], found: Conclusions) -> None:
-    """Say what could not be read, once for all nodes that had the same reason."""
+    """Report what could not be read, with one line for all nodes that have the same reason."""
     nodes_of: dict[tuple[str, str], set[str]] = {}
     for note in notes:
         if note.topic == UNREAD:
@@ -93,28 +89,31 @@ def list_unread(notes: Sequence[Note], found: Conclusions) -> None:
     for (subject, reason), nodes in nodes_of.items():
         text = f"{subject} ({reason.rstrip('.')})"
         if subject == NVML:
-            found.untested |= dict.fromkeys(nodes, f"not read: {text}")
+            found.untested |= dict.fromkeys(nodes, f"could not read {text}")
         else:
-            found.remarks.append(f"Not read on {some_nodes(nodes)}: {text}.")
+            found.remarks.append(f"Could not read {text} on {some_nodes(nodes)}.")
 
 
 def device_names(notes: Sequence[Note]) -> dict[str, str]:
-    """By node, the kind of device that most of its devices are."""
-    latest = {(note.node, note.device): note for note in notes if note.topic == INVENTORY}
+    """Return the most common device name on each node."""
     names: dict[str, Counter[str]] = {}
-    for note in latest.values():
+    for note in _latest_inventory(notes):
         if DEVICE_NAME in note.facts:
             names.setdefault(note.node, Counter())[note.facts[DEVICE_NAME]] += 1
     return {node: counts.most_common(1)[0][0] for node, counts in names.items()}
 
 
 def gpu_ids(notes: Sequence[Note]) -> dict[str, dict[str, str]]:
-    """By node and device, the UUID that a replacement is ordered by."""
+    """Return each GPU's UUID, by node and device. A vendor needs it to replace the GPU."""
     ids: dict[str, dict[str, str]] = {}
     for note in notes:
         if note.topic == INVENTORY and note.device and UUID in note.facts:
             ids.setdefault(note.node, {})[note.device] = note.facts[UUID]
     return ids
+
+
+def _latest_inventory(notes: Sequence[Note]) -> Iterable[Note]:
+    return {(note.node, note.device): note for note in notes if note.topic == INVENTORY}.values()
 
 
 def _amount(name: str, value: str) -> int:
@@ -124,7 +123,7 @@ def _amount(name: str, value: str) -> int:
 def _flag_shortfall(note: Note, name: str, usual: str, found: Conclusions) -> None:
     part, action = _AMOUNTS[name]
     place = f"{note.node} {note.device or ''}".strip()
-    message = f"{place}: {name} is {note.facts[name]}, where others have {usual}."
+    message = f"{place}: {name} is {note.facts[name]}, but the others have {usual}."
     if part == "link":
         message += f" Its ports: {note.facts.get(PORTS) or 'none'}."
     measured = _amount(name, note.facts[name])

@@ -1,13 +1,14 @@
-"""The findings of the fabric's jobs: each slow port, node or switch, and what stays open."""
+"""Judges the fabric stage: finds slow ports, nodes and switches, and what is still undecided."""
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from llmb_run.accept.evidence import JobEvidence, Rules
 from llmb_run.accept.model import Conclusions, NodeVerdict, Switch
 from llmb_run.accept.references import of_ports
 from llmb_run.accept.rules.speeds import Reading, conditions_text, judge_by_reference, record_check
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Measurement, Severity
 from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
 from llmb_run.contract.records.observations import LINE_RATE
@@ -17,8 +18,8 @@ from llmb_run.topology.hostlist import some_nodes
 from llmb_run.topology.tree import Topology
 
 UPLINK_BANDWIDTH = "uplink_bandwidth"
-# So many nodes that are all slow on one rail share the fault with their switch.
-_MIN_NODES_OF_A_SWITCH = 3
+# If all of a switch's nodes are slow on one rail, and there are this many, the switch is blamed.
+_MIN_NODES_TO_BLAME_SWITCH = 3
 _UPLINK_ACTION = "Check its uplinks' state, counters and cables, and the routing across them."
 
 
@@ -38,7 +39,7 @@ class Links:
         self._conditions: dict[tuple[str, str | None], Mapping[str, str]] = {}
         self._verdicts: dict[str, NodeVerdict] = {}
         self._fabrics: list[Fabric] = []
-        # What healthy ports reach.
+        # The rate of healthy ports.
         self.typical_rate = 0.0
         for job in jobs:
             if job.finished and job.transfers:
@@ -50,7 +51,7 @@ class Links:
 
     @property
     def node_line_rate(self) -> float | None:
-        """In Gb/s, of all rails together."""
+        """The total line rate of a node's rails, in Gb/s."""
         rate = self._line_rate()
         return rate and rate * len(self._fabrics[-1].rails)
 
@@ -65,15 +66,15 @@ class Links:
         self._judge_rates(found)
         if (last := self._fabrics[-1]).is_cpu_bound:
             found.remarks.append(
-                "The processors set the rate between these CPU ranks, so a link had only to reach "
-                f"{last.port_limit.floor:.2g} GB/s, and no uplink was judged. To hold them against "
-                f"their peers, set acceptance.tolerance.{PAIR_BANDWIDTH}."
+                "Transfers between these CPU ranks are CPU-bound, so a link only had to reach "
+                f"{last.port_limit.floor:.2g} GB/s, and uplinks were not judged. To compare links "
+                f"with their peers, set acceptance.tolerance.{PAIR_BANDWIDTH}."
             )
         else:
             self._judge_uplinks(found)
 
     def switches(self) -> list[Switch]:
-        """The tree, with what `judge` found of each uplink."""
+        """Return the switch tree, with the verdict that `judge` reached for each uplink."""
         leaves = self._topology.by_leaf(self._nodes)
         names = dict.fromkeys([*filter(None, leaves), *self._topology.parent_of.values()])
         return [
@@ -106,7 +107,7 @@ class Links:
         }
         for switch in {lane.owner for lane in fabric.uplinks}:
             earlier = self._fabric_of_switch.get(switch)
-            # A retest of one node says little of the uplink that it shares with others.
+            # A retest of one node says little about the uplink that it shares with others.
             if earlier is None or len(fabric.behind[switch]) >= len(earlier.behind[switch]):
                 self._fabric_of_switch[switch] = fabric
 
@@ -114,7 +115,7 @@ class Links:
         slow = {lane for lane in fabric.slow_ports if lane.owner in current}
         slow_rails = {(lane.owner, lane.rail) for lane in fabric.suspect_ports}
         for leaf, nodes in fabric.topology.by_leaf(current).items():
-            if leaf is None or len(nodes) < _MIN_NODES_OF_A_SWITCH:
+            if leaf is None or len(nodes) < _MIN_NODES_TO_BLAME_SWITCH:
                 continue
             shared = [
                 rail for rail in fabric.rails if all((node, rail) in slow_rails for node in nodes)
@@ -131,8 +132,8 @@ class Links:
                 )
                 action = "Check the switch's port speeds, firmware and temperature."
                 _flag_switch("fail", leaf, message, action, rate, fabric.port_limit.typical, found)
-        for node, lanes in _by_owner(slow).items():
-            self._flag_port(node, lanes, fabric, found)
+        for of_node in grouped(sorted(slow), lambda lane: lane.owner):
+            self._flag_port(of_node[0].owner, set(of_node), fabric, found)
 
     def _flag_port(self, node: str, lanes: set[Lane], fabric: Fabric, found: Conclusions) -> None:
         worst = min(sorted(lanes), key=fabric.best.__getitem__)
@@ -140,18 +141,18 @@ class Links:
         typical = fabric.port_limit.typical
         partners = {item.receiver for item in fabric.of_port[node, "out"]}
         message = (
-            f"{node}: its link{_where(lanes, fabric)} is at {rate / typical:.0%} of its peers, at "
-            f"best with {len(partners)} partners."
+            f"{node}: its link{_where(lanes, fabric)} is at {rate / typical:.0%} of its peers "
+            f"(best result with {len(partners)} partners)."
         )
         if conditions := self._conditions.get((node, f"rail {worst.rail}")):
-            message += f" Meanwhile: {conditions_text(conditions)}."
+            message += f" During the test: {conditions_text(conditions)}."
         leaf = fabric.topology.leaf_of.get(node, "")
         if fabric.behind.get(leaf) == [node]:
-            message += f" It was alone under {leaf}, whose uplink could be at fault instead."
+            message += f" It was the only node under {leaf}, so the uplink may be at fault instead."
         action = CRITERIA[PAIR_BANDWIDTH].action
         on_all_rails = len({lane.rail for lane in lanes}) == len(fabric.rails) > 1
         if on_all_rails:
-            action = "No one port explains it. Check GPUDirect RDMA, PCIe ACS and the IOMMU."
+            action = "No single port explains it. Check GPUDirect RDMA, PCIe ACS and the IOMMU."
         found.flag(
             "fail",
             "host" if on_all_rails else "link",
@@ -165,7 +166,7 @@ class Links:
         )
 
     def _judge_unsettled(self, fabric: Fabric, current: set[str], found: Conclusions) -> None:
-        """Suspects that could not be tried on a sound path. Either of such a pair may be slow."""
+        """Report suspect ports that had no healthy path to test on. Either end may be slow."""
         named = {lane.owner for lane in fabric.slow_ports}
         unsettled = {
             lane
@@ -177,7 +178,7 @@ class Links:
         pairs: dict[tuple[str, ...], float] = {}
         for lane in sorted(unsettled):
             found.untested[lane.owner] = (
-                "its link was slow, but no sound path was left to try it on"
+                "its link was slow, but no healthy path was available to confirm it"
             )
             for transfer in fabric.of_port[lane.owner, lane.direction]:
                 if unsettled.issuperset(ends(transfer, lane.rail)) and not fabric.path(transfer):
@@ -193,7 +194,7 @@ class Links:
                 PAIR_BANDWIDTH,
                 f"{' and '.join(pair)}: the link between them is at {rate / typical:.0%} of its "
                 "peers. Either port may be at fault.",
-                "Mend the other faults or add a healthy node, and then use --retest.",
+                "Fix the other faults or add a healthy node, and then use --retest.",
                 measured=rate,
                 expected=typical,
                 unit="GB/s",
@@ -210,13 +211,13 @@ class Links:
             share = min(rate for _, rate in slow) / fabric.port_limit.typical
             found.failed_stages.add("fabric")
             found.obstacles.append(
-                f"Some paths among {some_nodes(nodes)} reach only {share:.0%} of the ports' rate, "
-                "though the ports are sound and no known uplink is in the way. Describe the "
+                f"Some paths among {some_nodes(nodes)} reach only {share:.0%} of the port rate, "
+                "although the ports are healthy and no known uplink is on the path. Describe the "
                 "switches in Slurm's topology, or set acceptance.oversubscription."
             )
 
     def _judge_rates(self, found: Conclusions) -> None:
-        """Hold the ports that their peers have cleared against the line rate."""
+        """Compare the ports that passed the peer comparison with the line rate."""
         readings = []
         cleared = []
         for node, fabric in self._fabric_of.items():
@@ -234,7 +235,7 @@ class Links:
         if reference is None and line_rate:
             reference = of_ports(PAIR_BANDWIDTH, line_rate)
         largest = max(self._fabrics, key=lambda fabric: len(fabric.best))
-        # Two ports that only meet each other always read alike.
+        # Two ports that are only tested against each other always get the same rate.
         limit = largest.port_limit if len(readings) > 2 else None
         record_check(readings, "ports", limit, reference, self._rules, found)
         if reference:
@@ -243,7 +244,7 @@ class Links:
     def _judge_uplinks(self, found: Conclusions) -> None:
         if unplaced := [node for node in self._fabric_of if node not in self._topology.leaf_of]:
             found.remarks.append(
-                f"No topology is known for {some_nodes(unplaced)}, so no switch can be named."
+                f"No topology is known for {some_nodes(unplaced)}, so switches were not judged."
             )
         unloaded = []
         short = []
@@ -265,7 +266,8 @@ class Links:
             self._judge_short_uplinks(short, found)
         if unloaded:
             found.remarks.append(
-                f"Too few sound nodes took part to load the uplink of {some_nodes(unloaded)} fully."
+                f"Too few healthy nodes were tested to saturate the uplink of "
+                f"{some_nodes(unloaded)}."
             )
 
     def _flag_uplink(
@@ -277,12 +279,12 @@ class Links:
         message = (
             f"Switch {switch}: its uplink{_where(lanes, fabric)} is at "
             f"{uplink.carried / expected:.0%} of its peers, with {len(fabric.behind[switch])} "
-            "nodes sending across it at once. The nodes are not to blame."
+            "nodes sending across it at once. The nodes are not at fault."
         )
         _flag_switch("fail", switch, message, _UPLINK_ACTION, uplink.carried, expected, found)
 
     def _judge_short_uplinks(self, switches: Sequence[str], found: Conclusions) -> None:
-        """They carry less than their nodes can send, but no peer shows that they should."""
+        """Judge uplinks that carry less than their nodes can send, but have no faster peer."""
         switch = min(switches, key=lambda name: self._worst(name)[1])
         fabric = self._fabric_of_switch[switch]
         lane, efficiency = self._worst(switch)
@@ -295,7 +297,7 @@ class Links:
         if fabric.slow_uplinks and not is_to_blame:
             found.failed_stages.add("fabric")
             found.obstacles.append(
-                f"{text}, but a slow switch was in the way. Mend it, and retest."
+                f"{text}, but a slow switch was on the path. Fix it, and then use --retest."
             )
             return
         severity: Severity = "fail"
@@ -312,12 +314,12 @@ class Links:
             self._verdicts |= dict.fromkeys(switches, "fail")
         parents = {self._topology.parent_of.get(name) for name in switches}
         blamed = parents.pop() if len(parents) == 1 else None
-        message = f"{text}, and the slow paths do not single one of them out."
+        message = f"{text}, and the slow paths do not point to a single one of them."
         if is_to_blame:
             blamed = switch
             message = (
                 f"Switch {switch}: its uplink carries {efficiency:.0%} of what its nodes can send. "
-                "No other was loaded as much."
+                "No other uplink was loaded as heavily."
             )
         expected = uplink.demand * self._expected_efficiency
         _flag_switch(severity, blamed, message, _UPLINK_ACTION, uplink.carried, expected, found)
@@ -333,7 +335,7 @@ class Links:
         return lane, uplinks[lane].efficiency
 
     def _load(self, switch: str, fabric: Fabric) -> float:
-        """What was asked of the uplink, as a share of what all of its nodes could ask."""
+        """Return the load on the uplink, as a fraction of what all of its nodes could send."""
         present = len(fabric.behind[switch]) / self._sizes[switch]
         return present * min(map(fabric.load, self._lanes(switch)))
 
@@ -342,7 +344,7 @@ class Links:
         return [Lane(switch, rail, direction) for rail in rails for direction in DIRECTIONS]
 
     def _line_rate(self) -> float | None:
-        """That of most rails. One that has come up slower must not set its own standard."""
+        """Return the median line rate, so that a degraded port is not judged by its own rate."""
         rates = [facts[LINE_RATE] for facts in self._conditions.values() if LINE_RATE in facts]
         return statistics.median_high(map(float, rates)) if rates else None
 
@@ -370,15 +372,8 @@ def _flag_switch(
     )
 
 
-def _by_owner(lanes: Iterable[Lane]) -> dict[str, set[Lane]]:
-    groups: dict[str, set[Lane]] = {}
-    for lane in sorted(lanes):
-        groups.setdefault(lane.owner, set()).add(lane)
-    return groups
-
-
 def _where(lanes: set[Lane], fabric: Fabric) -> str:
-    """Such as ` on rail 3, sending only,`. Empty if it is the only rail, and slow both ways."""
+    """Return text such as ` on rail 3, sending only,`. Empty for a single rail, slow both ways."""
     rails = sorted({lane.rail for lane in lanes})
     text = ""
     if len(fabric.rails) > 1:

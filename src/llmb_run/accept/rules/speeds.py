@@ -1,4 +1,4 @@
-"""Holding each device's and each node's speeds against its peers' and against references."""
+"""Compares the speed of each device and node with its peers and with reference values."""
 
 import statistics
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from llmb_run.accept.evidence import Rules, StageRun
 from llmb_run.accept.model import Conclusions, JudgedCheck
 from llmb_run.accept.references import ExpectedValue, published
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Labels, Measurement
 from llmb_run.contract.records.observations import Note
 from llmb_run.topology.criteria import BURN_IN, CRITERIA, MATMUL
@@ -14,7 +15,7 @@ from llmb_run.topology.hostlist import some_nodes
 from llmb_run.topology.peers import Limit, limit_of
 
 _PLACES = ("node", "device", "rail")
-# Partners that have changed by more than this are no longer a yardstick.
+# The largest change in the partners' speed that a repeated measurement is corrected for.
 _MAX_DRIFT = 1.25
 # The check, the node and the device.
 _Place = tuple[str, str, str | None]
@@ -26,9 +27,9 @@ class Reading:
 
     measurement: Measurement
     attempt: int = 0
-    # What the telemetry showed in the same seconds.
+    # The telemetry recorded during the measurement.
     conditions: Mapping[str, str] | None = None
-    # How much faster its partners were when the peers were measured than they were beside it.
+    # Its partners' speed when the peers were measured, divided by their speed in this test.
     drift: float = 1
     times_measured: int = 1
 
@@ -49,7 +50,7 @@ class Reading:
 
 
 def readings_of(runs: Sequence[StageRun]) -> list[Reading]:
-    """Each part's best value of its last attempt. Noise only ever makes a part slower."""
+    """Return each part's best value in its last attempt, since noise only makes a part slower."""
     readings: dict[_Place, Reading] = {}
     for run in runs:
         measured = dict(_measured(run))
@@ -80,13 +81,13 @@ def readings_of(runs: Sequence[StageRun]) -> list[Reading]:
 def judge_speeds(
     readings: Sequence[Reading], device_names: Mapping[str, str], rules: Rules, found: Conclusions
 ) -> None:
-    """Compare like with like: the same check, measured in the same way on the same device."""
-    groups: dict[Hashable, list[Reading]] = {}
-    for reading in readings:
+    """Flag slow parts. Peers have the same check, the same method and the same device name."""
+
+    def peer_group(reading: Reading) -> Hashable:
         method = method_of(reading.measurement.labels)
-        kind = (reading.measurement.name, device_names.get(reading.node), *method.items())
-        groups.setdefault(kind, []).append(reading)
-    for group in groups.values():
+        return reading.measurement.name, device_names.get(reading.node), *method.items()
+
+    for group in grouped(readings, peer_group):
         first = group[0].measurement
         device_name = device_names.get(group[0].node, "unknown")
         least = CRITERIA[first.name].least_tolerance(rules.on_cpu)
@@ -119,7 +120,7 @@ def record_check(
     rules: Rules,
     found: Conclusions,
 ) -> None:
-    """Add a check and its figures to the conclusions, and whether it lacks a reference it needs."""
+    """Record a check and its figures. If it needs a reference and has none, block a pass."""
     check = readings[0].measurement.name
     criterion = CRITERIA[check]
     values = [reading.measurement.value for reading in readings]
@@ -143,10 +144,10 @@ def record_check(
     figure = f"{criterion.title} ({typical:.4g} {criterion.unit})"
     setting = f"acceptance.expect.{check}"
     if limit is None:
-        found.obstacles.append(f"{figure} has neither peers nor a reference. Set {setting}.")
+        found.obstacles.append(f"{figure} has no peers and no reference value. Set {setting}.")
     elif not rules.peers_only:
         found.obstacles.append(
-            f"{figure} has no reference, so a cluster that is slow throughout would pass. "
+            f"{figure} has no reference value, so a uniformly slow cluster would pass. "
             f"Set {setting} in the config, or give --peers-only."
         )
 
@@ -154,7 +155,7 @@ def record_check(
 def judge_by_reference(
     readings: Sequence[Reading], reference: ExpectedValue, found: Conclusions
 ) -> None:
-    """Flag those below the reference. If that is most of them, they have one cause."""
+    """Flag the parts below the reference. If most are, report one finding for a common cause."""
     slow = [reading for reading in readings if reading.measurement.value < reference.floor]
     if len(slow) < 2 or 2 * len(slow) <= len(readings):
         for reading in slow:
@@ -172,8 +173,8 @@ def judge_by_reference(
         [] if criterion.part == "storage" else nodes,
         check,
         f"{criterion.title} is at {median / reference.value:.0%} of the reference "
-        f"({reference.source}) throughout {some_nodes(nodes)}.{_meanwhile(slow[0])}",
-        "Look for what they share, such as a power limit, a driver or a setting. If this is the "
+        f"({reference.source}) across {some_nodes(nodes)}.{_telemetry(slow[0])}",
+        "Look for a common cause, such as a power limit, a driver or a setting. If this is the "
         f"speed that was ordered, set acceptance.expect.{check}.",
         measured=median,
         expected=reference.value,
@@ -182,7 +183,7 @@ def judge_by_reference(
 
 
 def method_of(labels: Labels) -> Labels:
-    """The labels that say how a value was measured, and not where."""
+    """Return the labels that say how a value was measured, without those that say where."""
     return {name: value for name, value in labels.items() if name not in _PLACES}
 
 
@@ -208,13 +209,13 @@ def _flag_slow(reading: Reading, expected: float, against: str, found: Conclusio
     criterion = CRITERIA[item.name]
     message = f"{reading.place}: {criterion.title} is at {item.value / expected:.0%} of {against}"
     if reading.times_measured > 1:
-        message += f", at best in {reading.times_measured} jobs"
+        message += f" (best of {reading.times_measured} runs)"
     found.flag(
         "fail",
         criterion.part,
         [reading.node],
         item.name,
-        f"{message}.{_meanwhile(reading)}",
+        f"{message}.{_telemetry(reading)}",
         criterion.action,
         measured=item.value,
         expected=expected,
@@ -222,20 +223,20 @@ def _flag_slow(reading: Reading, expected: float, against: str, found: Conclusio
     )
 
 
-def _remark_on_drift(sound: Sequence[Reading], limit: Limit, found: Conclusions) -> None:
-    """Say why a figure that the report shows below the limit is no fault."""
-    excused = [reading for reading in sound if reading.measurement.value < limit.floor]
+def _remark_on_drift(healthy: Sequence[Reading], limit: Limit, found: Conclusions) -> None:
+    """Explain why a figure that the report shows below the limit is not a fault."""
+    excused = [reading for reading in healthy if reading.measurement.value < limit.floor]
     if excused:
         title = CRITERIA[excused[0].measurement.name].title
         nodes = list(dict.fromkeys(reading.node for reading in excused))
         partners_loss = 1 - 1 / max(reading.drift for reading in excused)
         found.remarks.append(
-            f"{title} on {some_nodes(nodes)} is below the peers' limit, but was held against the "
-            f"partners beside it, which ran up to {partners_loss:.0%} slower than they had before."
+            f"{title} on {some_nodes(nodes)} is below the peers' limit, but passed because the "
+            f"healthy nodes retested with it also ran up to {partners_loss:.0%} slower than before."
         )
 
 
-def _meanwhile(reading: Reading) -> str:
+def _telemetry(reading: Reading) -> str:
     if not reading.conditions:
         return ""
-    return f" Meanwhile on {reading.place}: {conditions_text(reading.conditions)}."
+    return f" During the test on {reading.place}: {conditions_text(reading.conditions)}."

@@ -1,1 +1,1 @@
-"""Finding out why a job failed."""
+"""Finds out why a job failed."""

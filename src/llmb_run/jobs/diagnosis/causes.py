@@ -1,4 +1,4 @@
-"""The causes that a diagnosis can name, and the words by which an error shows each."""
+"""The causes that a diagnosis can report, and the error messages that indicate each."""
 
 import re
 import signal
@@ -8,7 +8,7 @@ from functools import lru_cache
 
 @dataclass(frozen=True)
 class Cause:
-    """Why a job failed, what to do about it, and the log's lines that show it."""
+    """Why a job failed, what to do about it, and the log lines that show it."""
 
     summary: str
     advice: str
@@ -19,7 +19,9 @@ class Cause:
         return any(self.summary == other.summary for other in others)
 
 
-UNKNOWN = Cause("unknown", "The log does not say what ended the job; `llmb-run jobs log` shows it.")
+UNKNOWN = Cause(
+    "unknown", "The log does not say what ended the job. Read it with `llmb-run jobs log`."
+)
 
 TIME = Cause(
     "time limit", "Raise time_limit, or set checkpoint_interval and use `llmb-run jobs resume`."
@@ -33,11 +35,11 @@ REQUEUES = Cause("requeued too often", "Raise max_requeues, or use `llmb-run job
 
 HOST_MEMORY = Cause(
     "out of memory",
-    "It is the host's, not the GPU's. Raise `memory`, or put fewer ranks on a node.",
+    "The host ran out of memory, not the GPU. Raise `memory`, or put fewer ranks on a node.",
 )
 MEMORY = Cause(
     "out of memory",
-    "Lower batch_size or seq_len, raise recompute_layers, or raise `memory` if it is the host's.",
+    "Lower batch_size or seq_len, or raise recompute_layers. For host memory, raise `memory`.",
 )
 SHARED_MEMORY = Cause(
     "full /dev/shm",
@@ -52,7 +54,7 @@ DISK_OF_RUN = Cause(
 )
 QUOTA = Cause(
     "disk quota exceeded",
-    "Delete files of yours on that file system, or ask for a larger quota of space or of files.",
+    "Delete some of your files on that file system, or ask for a larger space or inode quota.",
 )
 READ_ONLY = Cause(
     "read-only file system",
@@ -65,7 +67,7 @@ IMAGE_PULL = Cause(
 )
 IMAGE_MISSING = Cause(
     "missing image",
-    "The nodes find no usable image file at that path. Run `llmb-install` for the workload, or "
+    "The nodes found no usable image file at that path. Run `llmb-install` for the workload, or "
     "correct the path.",
 )
 IMAGE_SPACE = Cause(
@@ -92,14 +94,14 @@ NCCL = Cause(
 )
 RENDEZVOUS = Cause(
     "rendezvous time-out",
-    "The nodes cannot reach the first one by its name. Set master_addr in the config.",
+    "The nodes cannot reach the first node by its name. Set master_addr in the config.",
 )
 OUR_ERROR = Cause("the trainer stopped with an error", "Its message says what to do.")
 EXCEPTION = Cause("an exception", "`llmb-run jobs log` shows its traceback.")
 
 _NO_SPACE = r"No space left on device"
 _IN_RUNTIME = r"(pyxis: |^FATAL: ).*"
-# For the text of one error. The first that matches counts, so the narrower come first.
+# Matched against the text of one error. The first match wins, so specific patterns come first.
 _WORDINGS = [
     (r"DUE TO TIME LIMIT", TIME),
     (r"DUE TO NODE FAILURE|Node failure on", NODE),
@@ -188,7 +190,7 @@ _WORDINGS = [
     ),
     (
         r"server socket has failed to listen.*(EADDRINUSE|ddress already in use)",
-        Cause("port in use", "Another process on the first node took it. Run the job again."),
+        Cause("port in use", "Another process on the first node has it. Run the job again."),
     ),
     (
         r"Rendezvous\w*Error|DistStoreError|DistNetworkError|client socket has (timed out|failed)|"
@@ -198,7 +200,7 @@ _WORDINGS = [
 ]
 _PATTERNS = [(re.compile(wording), cause) for wording, cause in _WORDINGS]
 
-# What a rank says when another has gone or when it is told to go too, and Pyxis's preamble.
+# What a rank logs when another rank has died or when it is told to exit, and Pyxis's preamble.
 _ECHO = re.compile(
     r"ChildFailedError|SignalException|RendezvousClosedError|ncclRemoteError|"
     r"remote process exited|NCCL communicator was aborted|aborting the NCCL communicator|"
@@ -208,7 +210,7 @@ _ECHO = re.compile(
     r"killed by signal: Terminated|pyxis: (printing|child \d+ failed)"
 )
 
-# Causes that tell only how a job ended, each with those that tell why if the log has them too.
+# Causes that only say how a job ended, each with the root causes to prefer if the log has one.
 EXPLAINED_BY = {
     CONTAINER: (IMAGE_SPACE, QUOTA, READ_ONLY, IMAGE_MISSING, IMAGE_PULL, MOUNT, GPU, HOST_MEMORY),
     IMAGE_PULL: (IMAGE_SPACE, QUOTA, READ_ONLY, HOST_MEMORY),
@@ -218,23 +220,23 @@ EXPLAINED_BY = {
 }
 
 _SIGNAL_ADVICE: dict[int, str] = {
-    signal.SIGKILL: "Signal 9 is most often the kernel's answer to a host that is out of memory.",
-    signal.SIGBUS: "A bus error is most often a full /dev/shm, or a mapped file that has gone.",
+    signal.SIGKILL: "Signal 9 usually means that the host ran out of memory.",
+    signal.SIGBUS: "A bus error usually means a full /dev/shm, or a mapped file that was deleted.",
 }
 
 
 @lru_cache(maxsize=1024)  # every rank may print the same
 def cause_in(text: str) -> Cause | None:
-    """The cause that an error's text names, if it is one of those above."""
+    """Return the known cause that an error's text indicates, if any."""
     return next((cause for pattern, cause in _PATTERNS if pattern.search(text)), None)
 
 
 def is_echo(text: str) -> bool:
-    """Whether an error is only the result of another process's end."""
+    """Whether an error is only a side effect of another process dying."""
     return _ECHO.search(text) is not None
 
 
 def died_of(who: str, number: int) -> Cause:
-    """The cause for a process that a signal ended."""
+    """Return the cause for a process that was killed by a signal."""
     advice = _SIGNAL_ADVICE.get(number, "It crashed or was killed, and left no message.")
     return Cause(f"{who} died of signal {number}", advice)

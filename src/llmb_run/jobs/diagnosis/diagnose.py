@@ -1,4 +1,4 @@
-"""What ended a failed job, from its state, its log and the traces of a full disk."""
+"""Works out what ended a failed job, from its state, its log and any signs of a full disk."""
 
 import os
 import re
@@ -34,7 +34,7 @@ _BY_STATE = {
 }
 # These say only that there was an error.
 _UNSPECIFIC = (causes.EXCEPTION, causes.OUR_ERROR)
-# What NCCL's warnings can add to its error.
+# The root causes that NCCL's warnings can reveal behind an NCCL error.
 _BEHIND_NCCL = (causes.SHARED_MEMORY, causes.MEMORY, causes.GPU)
 
 _TORCHRUN_SIGNAL = re.compile(
@@ -45,7 +45,7 @@ _MPIRUN_SIGNAL = re.compile(
     r"(?P<signal>\d+)"
 )
 _SRUN_SIGNAL = re.compile(r"srun: error: (?P<host>\S+): (?P<tasks>tasks? [\d,-]+): (?P<how>[^(]+)")
-# As srun words them. A launcher ends ranks with TERM, and a rank aborts over another error.
+# srun's names for signals. TERM and ABRT are left out, since they only follow another error.
 _SIGNAL_NUMBERS = {
     "Illegal instruction": signal.SIGILL,
     "Bus error": signal.SIGBUS,
@@ -56,21 +56,21 @@ _SIGNAL_NUMBERS = {
 
 
 def diagnose(run: Run) -> Cause | None:
-    """The likely cause of a run's failure, or None if nothing shows one."""
+    """Return the likely cause of a run's failure, or None if there is no evidence of one."""
     cause = _cause(run)
     if cause is None or not cause.lines:
         return cause
-    # Masked before they are shortened, which could leave half of a secret.
+    # Mask before truncating, or half of a secret could be left.
     scrubber = scrubber_of(run, run.record.secrets, _secrets_of(run))
     shown = [scrubber.text(line)[:_MAX_LINE] for line in cause.lines]
     return replace(cause, lines=tuple(dict.fromkeys(shown)))
 
 
 def _secrets_of(run: Run) -> set[str]:
-    """The secrets of the config and the user's shell, which the job may have printed."""
+    """Return the secrets in the config and the user's shell, which the job may have printed."""
     names = run.record.secrets
     values = set(secret_values(os.environ, names))
-    # The Python interface needs no config in the usual places, and a pipe has been read already.
+    # With the Python API there may be no config in the usual places, and a pipe cannot be reread.
     with suppress(UserError):
         path = find_config()
         if path.is_file():
@@ -82,14 +82,14 @@ def _cause(run: Run) -> Cause | None:
     ending = read_ending(run.log, run.native)
     by_state = _BY_STATE.get(run.status.state)
     if by_state == causes.NODE and could_not_record_end(run):
-        # The job fell silent, but its node lived to try the last write.
+        # It looks like a node failure, but the node was alive to attempt the last write.
         return causes.DISK_OF_RUN
     if by_state:
         return _with_errors(by_state, ending)
     # A script may exit with 0 after its trainer has failed, but not after its last step.
     if run.status.state == state.COMPLETED and ending.reached_last_step:
         return None
-    logged = _overtaken_death(run, ending) or _first_fatal(ending)
+    logged = _death_before_last_step(run, ending) or _first_fatal(ending)
     is_vague = logged is None or replace(logged, lines=()) in (*_UNSPECIFIC, causes.LOST_RANK)
     if is_vague and (could_not_record_end(run) or log_ran_out_of_space(run)):
         return causes.DISK_OF_RUN
@@ -97,7 +97,7 @@ def _cause(run: Run) -> Cause | None:
 
 
 def _with_errors(cause: Cause, ending: Ending) -> Cause:
-    """The scheduler's cause with its lines, and with any error after which the job only hung."""
+    """Add log lines to the scheduler's cause, including any error after which the job hung."""
     own = [error for error in ending.errors if error.cause == cause]
     if cause == causes.TIME:
         ended_at = min(ending.exits, default=len(ending.lines))
@@ -108,8 +108,8 @@ def _with_errors(cause: Cause, ending: Ending) -> Cause:
     return _shown(cause, own)
 
 
-def _overtaken_death(run: Run, ending: Ending) -> Cause | None:
-    """A rank's uncaught error just before the last step's line, if only its effects follow.
+def _death_before_last_step(run: Run, ending: Ending) -> Cause | None:
+    """Return a rank's uncaught error just before the last step's line, if only its effects follow.
 
     A rank may die while another has yet to log the step that they finished together.
     """
@@ -123,7 +123,7 @@ def _overtaken_death(run: Run, ending: Ending) -> Cause | None:
 
 
 def _first_fatal(ending: Ending) -> Cause | None:
-    """The first error that a process did not survive, with the most that the log says of it."""
+    """Return the first fatal error, with the most specific cause that the log gives for it."""
     deaths = _deaths_by_signal(ending)
     errors = sorted([*ending.errors, *deaths], key=lambda error: error.position)
     first = _first_of(errors, ending)
@@ -133,9 +133,9 @@ def _first_fatal(ending: Ending) -> Cause | None:
     details: list[Error] = []
     if first.cause == causes.NCCL and "Watchdog" not in first.line:
         details = [each for each in ending.nccl_warnings if each.cause in _BEHIND_NCCL]
-    if first.is_signal:
+    if first.signal:
         explaining: tuple[Cause, ...] = (causes.NODE, causes.HOST_MEMORY, causes.SHARED_MEMORY)
-        if first.cause.summary.endswith(f"signal {signal.SIGBUS:d}"):
+        if first.signal == signal.SIGBUS:
             details = [each for each in ending.nccl_warnings if each.cause == causes.SHARED_MEMORY]
     else:
         explaining = causes.EXPLAINED_BY.get(first.cause, ())
@@ -146,37 +146,37 @@ def _first_fatal(ending: Ending) -> Cause | None:
         details += deaths
 
     cause = details[0].cause if details and details[0].cause else first.cause
-    alike = [] if cause in _UNSPECIFIC else [error for error in later if error.cause == cause]
-    return _shown(cause, [*details[:1], first, *alike])
+    similar = [] if cause in _UNSPECIFIC else [error for error in later if error.cause == cause]
+    return _shown(cause, [*details[:1], first, *similar])
 
 
 def _first_of(errors: list[Error], ending: Ending) -> Error | None:
     first_exit = min(ending.exits, default=len(ending.lines))
     own = _without_survived([error for error in errors if not error.is_echo], first_exit)
     certain = [error for error in own if error.is_fatal or not error.was_followed]
-    # A bare "ERROR: ..." may be anyone's remark, so it yields to an error with more to it.
-    weighty = [
+    # Any program may print a bare "ERROR: ...", so prefer an error with more evidence.
+    specific = [
         error
         for error in certain
         if error.is_fatal or error.has_traceback or error.cause not in _UNSPECIFIC
     ]
-    first = next(iter(weighty or certain), None)
+    first = next(iter(specific or certain), None)
 
-    # Other ranks go on printing after one has died, so a traceback may be fatal though followed.
+    # Other ranks keep printing after one has died, so output may follow a fatal traceback.
     tracebacks = [error for error in own if error.has_traceback and error.position < first_exit]
     if first and first.cause == causes.RENDEZVOUS:
-        # They then wait for it in vain.
+        # The other ranks then time out waiting for the dead one.
         return next((each for each in tracebacks[::-1] if each.position < first.position), first)
-    if first and (first.position <= first_exit or first.is_signal):
+    if first and (first.position <= first_exit or first.signal):
         return first
     if tracebacks and _is_exit_after(tracebacks[-1], first_exit, ending):
         return tracebacks[-1]
-    # With no word from the far end, a lost connection may be the fabric's doing.
+    # If the other end logged nothing, a lost connection may be a fault in the fabric.
     return first or next((error for error in errors if error.cause == causes.NCCL), None)
 
 
 def _without_survived(errors: list[Error], first_exit: int) -> list[Error]:
-    """Drop what may have been caught, if a rank went on to an uncaught error of its own."""
+    """Drop the errors that may have been caught, if a rank later had an uncaught error."""
     uncaught = next((error for error in errors if error.has_rank and error.is_fatal), None)
     if uncaught is None or uncaught.position > first_exit or uncaught.cause == causes.RENDEZVOUS:
         return errors
@@ -191,14 +191,14 @@ def _without_survived(errors: list[Error], first_exit: int) -> list[Error]:
 
 
 def _is_exit_after(traceback: Error, exit_position: int, ending: Ending) -> bool:
-    """Whether a process ended soon after a traceback, and with Python's status for one."""
+    """Whether a process ended soon after a traceback, with the exit code that Python uses."""
     report = "".join(ending.lines[exit_position : exit_position + 1])
     is_soon = exit_position - traceback.position <= _LINES_TO_EXIT
     return is_soon and re.search(r"(code:?|status) 1\b", report) is not None
 
 
 def _deaths_by_signal(ending: Ending) -> list[Error]:
-    """The processes that a launcher reports as the first to end, if a signal ended them."""
+    """Return the processes that a launcher reports as the first to end, if killed by a signal."""
     deaths = []
     for position, line in enumerate(ending.lines):
         if "Root Cause" in line:
@@ -208,26 +208,26 @@ def _deaths_by_signal(ending: Ending) -> list[Error]:
             found = _MPIRUN_SIGNAL.search(line) if "exited on signal" in line else None
         if found and int(found["signal"]) not in (signal.SIGTERM, signal.SIGABRT):
             host = _host_of(found["rank"], ending) or found["host"]
-            cause = causes.died_of(f"rank {found['rank']} on {host}", int(found["signal"]))
-            deaths.append(_death(position, " ".join(found[0].split()), cause))
+            who = f"rank {found['rank']} on {host}"
+            deaths.append(_death(position, " ".join(found[0].split()), who, int(found["signal"])))
     # After the first exit, srun kills the other tasks itself.
     for position in ending.exits[:1]:
         found = _SRUN_SIGNAL.search(ending.lines[position])
         if found and (number := _SIGNAL_NUMBERS.get(found["how"].strip())):
-            cause = causes.died_of(f"{found['tasks']} on {found['host']}", number)
-            deaths.append(_death(position, ending.lines[position], cause))
+            who = f"{found['tasks']} on {found['host']}"
+            deaths.append(_death(position, ending.lines[position], who, number))
     return deaths
 
 
 def _host_of(rank: str, ending: Ending) -> str | None:
-    """The node as our watchdog names it. torchrun's name for it may be just `localhost`."""
+    """Return a rank's node as our watchdog logged it. torchrun may only say `localhost`."""
     said = "\n".join(error.line for error in ending.errors if error.cause == causes.LOST_RANK)
     found = re.search(rf"\brank {rank} on ([^\s,]+)", said)
     return found[1] if found else None
 
 
-def _death(position: int, line: str, cause: Cause) -> Error:
-    return Error(position, line, cause, is_fatal=True, is_signal=True)
+def _death(position: int, line: str, who: str, number: int) -> Error:
+    return Error(position, line, causes.died_of(who, number), is_fatal=True, signal=number)
 
 
 def _shown(cause: Cause, errors: list[Error]) -> Cause:

@@ -1,4 +1,4 @@
-"""Finding the errors that may have ended a job, among all else that its log holds."""
+"""Finds the errors in a job's log that may have ended the job."""
 
 import re
 from collections import defaultdict
@@ -10,7 +10,7 @@ from llmb_run.jobs.diagnosis import causes
 from llmb_run.jobs.diagnosis.causes import Cause
 from llmb_run.runs.logs.reading import tail
 
-# A glance is enough for most logs. The tracebacks of thousands of ranks need the long look.
+# The short tail is enough for most logs. The tracebacks of thousands of ranks need the long one.
 _LINES_READ = (2_000, 400_000)
 _CHARACTERS_MATCHED = 2_000
 _MAX_WARNING_LINES = 200
@@ -31,7 +31,7 @@ _PROGRESS = [
         r"^ *\d+ +\d+ +[a-z]\w+ .* \d+\.\d+ +\d+\.\d+ ",
     )
 ]
-# Only lines with one of these, and the lines soon after, are worth the time of a close reading.
+# For speed, only lines with one of these, and the lines soon after them, are parsed in full.
 _SIGNS_OF_TROUBLE = (
     *("err", "fail", "fault", "fatal", "exception", "traceback", "warn", "invalid", "interrupt"),
     *("space", "quota", "read-only", "memory", "module", "not found", "time", "signal", "kill"),
@@ -40,11 +40,11 @@ _SIGNS_OF_TROUBLE = (
 
 # Megatron-Bridge logs a step in two lines.
 _LINES_OF_A_STEP = 2
-# What begins another attempt: the script's line in a requeued job, or the first pod's.
+# The start of a new attempt: the script's line in a requeued job, or the first pod's.
 _RESTART = ("RESTART: ", "llmb-run: All pods are up at ")
 # The job script's last line.
 _SCRIPT_END = ("INTERRUPT: ", "FAILURE: exit")
-_TAKEN_AWAY = re.compile(r"\*\*\* JOB .* DUE TO (JOB REQUEUE|PREEMPTION|NODE FAILURE)")
+_EVICTED = re.compile(r"\*\*\* JOB .* DUE TO (JOB REQUEUE|PREEMPTION|NODE FAILURE)")
 _BEING_ENDED = re.compile(r"CANCELLED AT|Job step aborted|: (Terminated|Killed)|forcing job|^\s*$")
 
 _TRACEBACK = "Traceback (most recent call last)"
@@ -74,13 +74,13 @@ _ABOUT_FAILURE = re.compile(
     r"^Compile with|^\W*$",
     re.IGNORECASE,
 )
-# The further lines of torch's and NCCL's messages.
+# The continuation lines of torch's and NCCL's messages.
 _CONTINUATION = re.compile(r"nccl[A-Z]\w+: |Last error:")
 _CHAINED = re.compile(
     r"(?P<caught>During handling of the above)|The above exception was the direct cause|"
     r"Original Traceback|Traceback \(most recent call last\): \(RANK"
 )
-# What is logged only as a process or the whole job ends.
+# Messages that are only logged when a process or the whole job ends.
 _FATAL = re.compile(
     r"^terminate called|^  what\(\): |^INVALID\b|Watchdog caught collective|error: pyxis: |"
     r"watchdog thread terminated with|Unexpected bus error|execve\(\): |"
@@ -102,14 +102,14 @@ class Error:
     position: int
     line: str
     cause: Cause | None
-    # It is the result of another process's end.
+    # It is a side effect of another process dying.
     is_echo: bool = False
     has_traceback: bool = False
     # torch labels an exception with its rank only when nothing has caught it.
     has_rank: bool = False
-    # It is a launcher's report that a signal ended a process.
-    is_signal: bool = False
-    # Its process ends with such a line, whatever follows it.
+    # The signal's number, if this is a launcher's report that a signal killed a process.
+    signal: int | None = None
+    # Such a line always ends its process, whatever follows it.
     is_fatal: bool = False
     # Ordinary output came after it, and before any report of an exit.
     was_followed: bool = False
@@ -131,7 +131,7 @@ class Ending:
 
 
 def read_ending(log: Path, native: bool, with_last_step: bool = False) -> Ending:
-    """Read a log's end. Whatever came before its last progress, the job outlived."""
+    """Parse the log after its last sign of progress. The job survived any earlier error."""
     for count in _LINES_READ:
         lines = tail(log, count)
         start, reached_last_step = _after_progress(lines, _LINES_OF_A_STEP * with_last_step)
@@ -150,12 +150,12 @@ def read_ending(log: Path, native: bool, with_last_step: bool = False) -> Ending
 
 
 def without_label(line: str) -> str:
-    """A line as its process wrote it."""
+    """Return a line as its process wrote it, without the launchers' prefixes."""
     return _split(line)[1]
 
 
 def _split(line: str) -> tuple[str, str]:
-    """A line's label, which may be empty, and its text."""
+    """Return a line's label, which may be empty, and its text."""
     plain = _COLOUR.sub("", line[:_CHARACTERS_MATCHED])
     label = _LABEL.match(plain)
     assert label is not None
@@ -163,7 +163,7 @@ def _split(line: str) -> tuple[str, str]:
 
 
 def _after_progress(lines: list[str], ignored: int) -> tuple[int, bool]:
-    """The position after the last sign of progress, and whether that was the last step.
+    """Return the position after the last sign of progress, and whether that was the last step.
 
     The last `ignored` such signs do not count.
     """
@@ -181,14 +181,14 @@ def _after_progress(lines: list[str], ignored: int) -> tuple[int, bool]:
 
 
 def _last_attempt(lines: list[str]) -> list[str]:
-    """A requeued job appends to its log. What ended an earlier attempt did not end this one."""
+    """Return the lines of the last attempt. A requeued job appends to the same log."""
     ends = [position for position, line in enumerate(lines) if line.startswith(_SCRIPT_END)]
     if ends and lines[ends[-1]].startswith("INTERRUPT"):
         # What follows Slurm's notice is then this attempt's own shutdown.
         return lines[ends[-2] + 1 :] if len(ends) > 1 else lines
     if len(ends) > 1:
         lines = lines[ends[-2] + 1 :]
-    notices = [position for position, line in enumerate(lines) if _TAKEN_AWAY.search(line)]
+    notices = [position for position, line in enumerate(lines) if _EVICTED.search(line)]
     for position in reversed(notices):
         if not all(_BEING_ENDED.search(line) for line in lines[position + 1 :]):
             return lines[position + 1 :]
@@ -197,7 +197,7 @@ def _last_attempt(lines: list[str]) -> list[str]:
 
 @dataclass
 class _Process:
-    """Where the lines with one label have got to."""
+    """The parser's state for the lines of one process, which share a label."""
 
     previous: str = ""
     errors: list[Error] = field(default_factory=list)
@@ -209,7 +209,7 @@ class _Process:
     # The traceback, and any that is chained to it, is part of a warning.
     is_quoting: bool = False
     last_frame: str = ""
-    # What the error showed that the next one wraps.
+    # The cause of the inner error, if the next error wraps one.
     wrapped: Cause | None = None
 
 
@@ -269,15 +269,15 @@ class _LineClassifier:
         process.message = ""
 
     def _unwrap(self, process: _Process, was_caught: bool) -> None:
-        """Drop the last error for the one that was raised over it."""
+        """Mark the last error as handled, since a chained exception replaces it."""
         process.in_traceback = True
         process.message = ""
         if process.errors and not process.is_quoting:
             inner = process.errors[-1]
             inner.was_handled = True
             # Cleaning up after a failed write often fails too.
-            is_of_disk = inner.cause in (causes.DISK, causes.QUOTA, causes.READ_ONLY)
-            process.wrapped = inner.cause if is_of_disk or not was_caught else None
+            is_disk_error = inner.cause in (causes.DISK, causes.QUOTA, causes.READ_ONLY)
+            process.wrapped = inner.cause if is_disk_error or not was_caught else None
 
     def _read_statement(self, process: _Process, error: Error, text: str) -> None:
         """Read a line that begins something new, or that ends a traceback."""
@@ -353,17 +353,17 @@ def _continues(process: _Process, text: str) -> bool:
 
 
 def _is_notice(text: str) -> bool:
-    """Whether a line is a warning or less, or says that its process goes on."""
+    """Whether a line is at most a warning, or says that its process continues."""
     if _EXCEPTION.match(text) or text[:1].isspace():
         return False
     return bool(_NOT_AN_ERROR.search(text) or _HANDLED.search(text))
 
 
 def _leads_in(text: str) -> bool:
-    """Whether a line is a warning that goes on in the next."""
+    """Whether a line is a warning that continues on the next line."""
     return text.rstrip().endswith(":") and _is_notice(text)
 
 
 def _logs_an_exception(text: str) -> bool:
-    """Whether a traceback after this line is the line's own, as logging's `exc_info` prints it."""
+    """Whether a traceback after this line belongs to it, as with logging's `exc_info`."""
     return _is_notice(text) and bool(_ABOUT_ERROR.search(text)) and not _FROM_C.search(text)
