@@ -211,7 +211,7 @@ def test_a_node_whose_health_was_not_read_is_untested_until_it_is():
     cluster = faulty(unread={"n2": {"GPU health": "no NVML"}, "n3": {"Xids": "not permitted"}})
     judgement = cluster.accept()
     assert (judgement.verdict, judgement.nodes_with("untested")) == ("inconclusive", ["n2"])
-    assert "Not read on n3: Xids (not permitted)." in judgement.not_judged
+    assert "Could not read Xids (not permitted) on n3." in judgement.not_judged
     del cluster.unread["n2"]
     assert cluster.retest().verdict == "pass"
 
@@ -266,7 +266,7 @@ def test_rates_that_the_processors_set_blame_only_a_very_slow_link(has_topology)
     judgement = cluster.accept()
     assert blamed(judgement) == {("link", "n7")} and not judgement.obstacles
     assert judgement.findings[0].expected == pytest.approx(1.2, rel=0.05)
-    assert any("only to reach 0.11 GB/s" in line for line in judgement.not_judged)
+    assert any("only had to reach 0.11 GB/s" in line for line in judgement.not_judged)
     assert "pass" not in {switch.verdict for switch in judgement.switches}
 
 
@@ -289,7 +289,7 @@ def test_an_untested_node_prevents_a_pass_until_a_retest_reaches_it():
     judgement = cluster.accept()
     assert judgement.verdict == "inconclusive" and blamed(judgement, "warn") == {("host", "n10")}
     assert judgement.reasons == {"n3": "drained: fan", "n9": "busy", "n10": "down"}
-    assert "Too few sound nodes" in judgement.not_judged[-1]
+    assert "Too few healthy nodes" in judgement.not_judged[-1]
     assert judgement.switches[2].verdict == "untested"
     cluster.unavailable = {"n3": Unavailable("drained", "fan")}
     assert cluster.retest().nodes_with("untested") == ["n3"]

@@ -1,8 +1,8 @@
-"""Taking an attempt from its request to its verdict."""
+"""Runs an acceptance attempt, from its request to its verdict."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 
 from llmb_run import __version__
 from llmb_run.accept import request as requests
@@ -23,27 +23,28 @@ from llmb_run.accept.references import ExpectedValue
 from llmb_run.accept.request import AcceptFlags
 from llmb_run.accept.rules.judge import judge
 from llmb_run.accept.rules.links import Links
-from llmb_run.accept.running import AcceptanceProgress, StepRunner
+from llmb_run.accept.running import StepRunner
 from llmb_run.accept.schedule import Scope, groups_of, next_step
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import SystemFailure, UserError, Warn
 from llmb_run.contract.files import write_atomically
 from llmb_run.contract.hardware import CPU
 from llmb_run.jobs import tracking
+from llmb_run.jobs.run_batch import BatchRunner, Listener
 from llmb_run.jobs.submission import Submitter
 from llmb_run.planning.job import NativeJob
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.store import Store
 from llmb_run.runs.tags import new_acceptance_tag
 from llmb_run.schedulers.node_pool import Unavailable
-from llmb_run.schedulers.registry import configured_scheduler
+from llmb_run.schedulers.registry import configured_scheduler, exclusion_flag
 from llmb_run.topology.hostlist import compress, in_order
 from llmb_run.topology.tree import Topology
 
 
 @dataclass(frozen=True)
 class PlannedStage:
-    """A stage's jobs if every node passes the stages before it."""
+    """The jobs that a stage would run if every node passes the earlier stages."""
 
     stage: Stage
     workload: str
@@ -60,7 +61,7 @@ class AcceptancePlan:
     level: str
     partition: str | None
     nodes: list[str]
-    # By node, why it would not be tested.
+    # The nodes that would not be tested, with the reason.
     untested: dict[str, str]
     switches: list[str]
     stages: list[PlannedStage]
@@ -112,26 +113,26 @@ class Acceptor:
             stages=stages,
         )
 
-    def run(self, progress: AcceptanceProgress) -> Acceptance:
-        """Run what is left of the stages, and store and give the verdict."""
+    def run(self, listener: Listener[AcceptanceAttempt]) -> Acceptance:
+        """Run the remaining stages, then store and return the verdict."""
         attempt = self._attempt
         if attempt is None or attempt.finished_at is None:
-            # What would stop the last stage must not wait for the first to end.
+            # Check every stage's job now, so that a late stage does not fail after a long wait.
             samples = self._sample_jobs(self._request.scope.nodes)
             Submitter(self._cluster, self._warn).check(list(samples.values()))
         if attempt is None:
             attempt = AcceptanceAttempt.create(
                 self._store.install, new_acceptance_tag(), self._request
             )
-        progress.began(attempt)
+        listener.began(attempt)
         if attempt.finished_at:
             self._read(attempt)
         else:
             try:
-                self._run_steps(attempt, progress)
+                self._run_steps(attempt, BatchRunner(self._cluster, self._warn, listener))
             except SystemFailure as error:
                 raise SystemFailure(
-                    *error.problems, "`llmb-run accept --resume` goes on."
+                    *error.problems, "Continue with `llmb-run accept --resume`."
                 ) from None
             attempt.finish(requests.now())
         acceptance = self._acceptance(attempt)
@@ -175,11 +176,12 @@ class Acceptor:
             tracking.refresh(list(runs.values()), self._cluster, self._warn)
             self._runs.append(stage_run(attempt, index, step, runs))
 
-    def _run_steps(self, attempt: AcceptanceAttempt, progress: AcceptanceProgress) -> None:
+    def _run_steps(self, attempt: AcceptanceAttempt, runner: BatchRunner) -> None:
         steps = attempt.steps()
         index = 0
         while step := steps[index] if index < len(steps) else self._add_step(attempt, index):
-            runs = self._runner(attempt, index, step).run(progress)
+            plan_job = partial(self._jobs.job, step.stage, known_rate=self._known_rate(step))
+            runs = StepRunner(runner, self._scheduler, attempt, index, step, plan_job).run()
             self._runs.append(stage_run(attempt, index, step, runs))
             index += 1
 
@@ -188,7 +190,7 @@ class Acceptor:
         evidence = self._evidence(request)
         scope = request.scope
         if not request.nodes and scope.attempt == 0 and evidence.nodes:
-            scope = Scope(0, list(evidence.nodes))  # the pods have landed
+            scope = Scope(0, list(evidence.nodes))  # we now know where the first jobs ran
         step = next_step(evidence, scope, self._rules(request), self._unavailable())
         if step is None:
             return None
@@ -211,7 +213,7 @@ class Acceptor:
         )
 
     def _unavailable(self) -> dict[str, Unavailable] | None:
-        """Why nodes cannot be had now. Busy ones can, if the user will wait for them."""
+        """Return the nodes that are unavailable now. With --queue-time, busy ones are available."""
         request = self._request
         pool = self._scheduler.node_pool(request.partition, request.reservation)
         if pool is None:
@@ -223,7 +225,7 @@ class Acceptor:
         }
 
     def _sample_jobs(self, nodes: Sequence[str]) -> dict[Stage, NativeJob]:
-        """One job of each stage."""
+        """Return one job of each stage."""
         if not nodes:
             return {}
         return {
@@ -233,8 +235,8 @@ class Acceptor:
 
     def _evidence(self, request: AcceptanceRequest) -> Evidence:
         runs = [run for run in self._runs if run.attempt <= request.scope.attempt]
-        landed = {node for run in runs for node in (*run.finished, *run.failed)}
-        nodes = request.nodes or in_order(landed)
+        seen = {node for run in runs for node in (*run.finished, *run.failed)}
+        nodes = request.nodes or in_order(seen)
         topology = Topology.parse(request.topology)
         return Evidence(request.level, nodes, topology, runs, request.has_fabric)
 
@@ -272,7 +274,7 @@ class Acceptor:
             user=request.user,
             started_at=first.started_at,
             finished_at=str(attempt.finished_at),
-            exclude=self._scheduler.exclusion_flag(failed) if failed else None,
+            exclude=exclusion_flag(self._cluster.config.scheduler, failed) if failed else None,
             drain=self._drain_commands(judgement),
             history=[self._earlier_attempt(earlier) for earlier in self._earlier],
         )

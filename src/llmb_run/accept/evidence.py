@@ -1,4 +1,4 @@
-"""What an acceptance was asked to do, and what its jobs have brought back."""
+"""The stages of an acceptance, and the evidence that its jobs have reported."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,34 +20,34 @@ STAGES: dict[Level, tuple[Stage, ...]] = {
     "standard": (*_QUICK, "training", "scaling"),
     "burn-in": (*_QUICK, "training", "scaling", "burn-in"),
 }
-# In these, each node works alone. In the others, one job joins them.
+# In these stages, each node is tested alone. In the others, one job spans all nodes.
 SOLO_STAGES: tuple[Stage, ...] = ("nodes", "training", "burn-in")
 
 
 @dataclass(frozen=True)
 class Rules:
-    """How the site wants its figures judged."""
+    """The site's settings for judging measurements."""
 
     peers_only: bool = False
-    # By check. These take the place of published references, and of the spread's tolerances.
+    # By check. These override the published references, and the tolerances derived from the spread.
     expect: Mapping[str, ExpectedValue] = field(default_factory=dict)
     tolerance: Mapping[str, float] = field(default_factory=dict)
-    # How many times more a leaf's nodes can send than its uplink carries. None if unknown.
+    # What a leaf's nodes can send, divided by what its uplink can carry. None if unknown.
     oversubscription: float | None = None
     on_cpu: bool = False
 
 
 @dataclass
 class JobEvidence:
-    """One ended job. A node in none of the four groups was cut off by another's failure."""
+    """One finished job. A node in none of the four groups was cut off by another node's failure."""
 
     job_id: str | None
     finished: list[str] = field(default_factory=list)
-    # By node, with the reason: it hung or died; it reported an error; it never got its turn.
+    # The nodes that hung or died, reported an error, or never ran, each with the reason.
     lost: dict[str, str] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, Unavailable] = field(default_factory=dict)
-    # Why the job failed, where that is no one node's doing.
+    # Why the job failed, if no single node caused it.
     problem: str | None = None
     measurements: list[Measurement] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -63,7 +63,7 @@ class StageRun:
     # 0 for the first attempt at the cluster, and then the number of the retest.
     attempt: int
     subjects: list[str]
-    # Healthy nodes that run beside the subjects, for comparison.
+    # Healthy nodes that run with the subjects, for comparison.
     partners: list[str] = field(default_factory=list)
     jobs: list[JobEvidence] = field(default_factory=list)
 
@@ -86,7 +86,7 @@ class StageRun:
 
 @dataclass(frozen=True)
 class Evidence:
-    """All of an acceptance so far, with its retests."""
+    """All the evidence of an acceptance so far, including its retests."""
 
     level: Level
     nodes: Sequence[str]
@@ -97,16 +97,16 @@ class Evidence:
 
     @property
     def stages(self) -> list[Stage]:
-        """Those that a node must go through."""
+        """The stages that a node must pass."""
         return [stage for stage in STAGES[self.level] if self.has_fabric or stage in SOLO_STAGES]
 
     def runs_of(self, stage: Stage) -> list[StageRun]:
         return [run for run in self.runs if run.stage == stage]
 
     def last_attempts(self, stage: Stage) -> dict[str, int]:
-        """By node, the last attempt in which it was put to this test, and finished or failed.
+        """Return the last attempt in which each node finished or failed this stage.
 
-        A retest that could not reach the node thus leaves the earlier result standing.
+        If a retest could not reach a node, its earlier result therefore still counts.
         """
         attempts: dict[str, int] = {}
         for run in self.runs_of(stage):
@@ -117,7 +117,7 @@ class Evidence:
         return attempts
 
     def current_jobs(self, stage: Stage) -> Iterator[tuple[JobEvidence, set[str]]]:
-        """A stage's jobs, each with those of its nodes that no retest has done it again for."""
+        """Yield a stage's jobs, each with the nodes whose results no retest has replaced."""
         attempts = self.last_attempts(stage)
         for run in self.runs_of(stage):
             for job in run.jobs:

@@ -14,7 +14,7 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 
 @dataclass(frozen=True)
 class JudgedCheck:
-    """One speed over all the parts that were compared, and what it was held against."""
+    """One check across all the parts that were compared, and the limits that were applied."""
 
     check: str
     # The kind of device.
@@ -23,7 +23,7 @@ class JudgedCheck:
     count: int
     typical: float
     lowest: float
-    # Shares of `typical`. None where there were no peers.
+    # Fractions of `typical`. None if there were no peers.
     spread: float | None
     tolerance: float | None
     reference: ExpectedValue | None
@@ -31,14 +31,14 @@ class JudgedCheck:
 
 @dataclass(frozen=True)
 class Switch:
-    """A switch, and how its uplink did."""
+    """A switch, and the result for its uplink."""
 
     name: str
     parent: str | None
     # Empty above the leaves.
     nodes: list[str]
     verdict: NodeVerdict | None
-    # What it carried on its slowest rail, as a share of what the nodes could send.
+    # Its throughput on its slowest rail, as a fraction of what its nodes could send.
     efficiency: float | None
 
 
@@ -53,19 +53,19 @@ class Coverage:
 
 @dataclass
 class Conclusions:
-    """What each part of the judging adds to the verdict."""
+    """The results that the rules collect on the way to a verdict."""
 
     findings: list[Finding] = field(default_factory=list)
-    # What could not be judged. The first kind prevents a pass.
+    # What could not be judged. Obstacles prevent a pass, and remarks do not.
     obstacles: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
-    # By node, why it has neither passed nor failed.
+    # The nodes that have neither passed nor failed, with the reason.
     untested: dict[str, str] = field(default_factory=dict)
     # The untested nodes that the scheduler has marked as down.
     down: set[str] = field(default_factory=set)
-    # The ends of slow links, of which only one need be at fault.
+    # The nodes at both ends of slow links, where it is not known which end is at fault.
     undecided: set[str] = field(default_factory=set)
-    # Those that fell short as a whole, and not on any one node.
+    # The stages that failed as a whole, rather than on a particular node.
     failed_stages: set[Stage] = field(default_factory=set)
     measurements: list[Measurement] = field(default_factory=list)
     checks: list[JudgedCheck] = field(default_factory=list)
@@ -97,17 +97,17 @@ class Judgement:
     nodes: dict[str, NodeVerdict]
     findings: list[Finding]
     not_judged: list[str]
-    # Those of `not_judged` that prevent a pass.
+    # The entries of `not_judged` that prevent a pass.
     obstacles: list[str]
-    # By node, why it has failed or is untested.
+    # The failed and untested nodes, with the reason.
     reasons: dict[str, str]
     checks: list[JudgedCheck]
     coverage: list[Coverage]
-    # Those that fell short as a whole, which a retest repeats on all nodes.
+    # The stages that failed as a whole. A retest repeats them on all nodes.
     failed_stages: list[Stage]
     switches: list[Switch]
     fabric_rounds: int
-    # What most nodes have, and by node, each GPU's UUID.
+    # The majority's hardware and software, and each GPU's UUID by node.
     inventory: dict[str, str]
     gpus: dict[str, dict[str, str]]
     measurements: list[Measurement]
@@ -118,7 +118,7 @@ class Judgement:
 
 @dataclass(frozen=True)
 class EarlierAttempt:
-    """The first attempt or a retest, as it stood when it ended."""
+    """The first attempt or a retest, with the verdict that it had when it ended."""
 
     id: str
     started_at: str
@@ -130,7 +130,7 @@ class EarlierAttempt:
 
 @dataclass(frozen=True, kw_only=True)
 class Acceptance(Judgement):
-    """A verdict, with all that its report says of the cluster and the test."""
+    """A verdict, with the details of the cluster and the test that its report shows."""
 
     schema_version: int = SCHEMA_VERSION
     llmb_run: str
@@ -152,5 +152,5 @@ class Acceptance(Judgement):
     history: list[EarlierAttempt]
 
     def __bool__(self) -> bool:
-        """So that `assert acceptance` cannot pass a cluster that failed."""
+        """True only for a pass, so that `assert acceptance` fails on any other verdict."""
         return self.verdict == "pass"

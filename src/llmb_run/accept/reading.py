@@ -1,4 +1,4 @@
-"""Turning an attempt's runs into evidence."""
+"""Turns an attempt's runs into evidence."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,16 +9,17 @@ from llmb_run.contract.records.event_types import EndEvent
 from llmb_run.contract.records.events import stream_events
 from llmb_run.contract.records.measurement import Finding, Labels, Measurement
 from llmb_run.contract.records.observations import Note, Transfer
+from llmb_run.jobs.tally import stored_runs
 from llmb_run.runs import state
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.logs.reading import hang_in
 from llmb_run.runs.run import Run
-from llmb_run.runs.store import Damage, Store, load_run
+from llmb_run.runs.store import Damage, Store
 from llmb_run.schedulers.node_pool import Unavailable
 from llmb_run.topology.criteria import CRITERIA, TRAINING
 
 _DELETED = Unavailable("other", "its run has been deleted")
-_WHAT_STATE_MEANS = {
+_LOST_NODE_REASONS = {
     state.NODE_FAIL: "the node failed",
     "BOOT_FAIL": "the node did not boot",
     state.TIMEOUT: "it hung until the job's time limit",
@@ -26,23 +27,19 @@ _WHAT_STATE_MEANS = {
 
 
 def identity_of(job: int) -> str:
-    """The name of a step's job in its batch."""
+    """Return a job's key in its step's batch."""
     return f"job{job}"
 
 
 def runs_of(step: SentStep, store: Store) -> dict[int, Run]:
-    """The latest run of each of a step's jobs that has one."""
+    """Return the latest run of each of a step's jobs, by the job's index in the step."""
     batch = Batch.named(store, step.batch)
     runs = {}
     for job in range(len(step.groups)):
-        for folder in batch.run_dirs(identity_of(job)):
-            found = load_run(folder)
+        for found in stored_runs(batch, identity_of(job)):
             if isinstance(found, Damage):
                 raise UserError(found.message)
-            if found and (found.record.batch, found.record.batch_job) == (
-                batch.id,
-                identity_of(job),
-            ):
+            if isinstance(found, Run):
                 runs[job] = found
     return runs
 
@@ -50,7 +47,7 @@ def runs_of(step: SentStep, store: Store) -> dict[int, Run]:
 def stage_run(
     attempt: AcceptanceAttempt, index: int, step: SentStep, runs: Mapping[int, Run]
 ) -> StageRun:
-    """The evidence of a step whose jobs have all ended or been given up."""
+    """Return the evidence of a step whose jobs have all ended or been given up."""
     given_up = attempt.given_up(index)
     jobs = [JobEvidence(None, skipped=dict(step.skipped))]
     for job, nodes in enumerate(step.groups):
@@ -70,7 +67,7 @@ def stage_run(
 
 
 def _job_evidence(stage: Stage, run: Run, nodes: Sequence[str], why: GivenUp | None) -> JobEvidence:
-    """`nodes` are those that the job was sent to, if it could be."""
+    """Return one job's evidence. `nodes` are the nodes that it was pinned to, if any."""
     evidence = JobEvidence(run.record.job_id)
     if run.status.state == state.PREEMPTED:
         evidence.skipped = dict.fromkeys(nodes, Unavailable("other", "its job was preempted"))
@@ -80,13 +77,13 @@ def _job_evidence(stage: Stage, run: Run, nodes: Sequence[str], why: GivenUp | N
     else:
         ends = _read_events(run, evidence)
         if stage in SOLO_STAGES:
-            _settle_nodes(ends, evidence)
+            _record_endings(ends, evidence)
         elif run.fault is None and run.result:
             evidence.finished = list(run.result.nodes)
-    if nodes and (strangers := {*evidence.finished, *evidence.lost, *evidence.errors} - {*nodes}):
+    if nodes and (unexpected := {*evidence.finished, *evidence.lost, *evidence.errors} - {*nodes}):
         raise UserError(
-            f"Job {evidence.job_id} ran on {min(strangers)}, which it was not sent to. Unset "
-            "LLMB_NODE_NAME, and run `llmb-run accept` afresh."
+            f"Job {evidence.job_id} ran on {min(unexpected)}, which it was not sent to. Unset "
+            "LLMB_NODE_NAME, and start a new `llmb-run accept`."
         )
     if why or run.fault:
         _blame(stage, run, nodes, why, evidence)
@@ -94,7 +91,7 @@ def _job_evidence(stage: Stage, run: Run, nodes: Sequence[str], why: GivenUp | N
 
 
 def _read_events(run: Run, evidence: JobEvidence) -> dict[str, EndEvent]:
-    """Take in what the job reported. Give how each writer's node ended, empty if it did not."""
+    """Add the job's reports to the evidence. Return each node's end event, empty if it has none."""
     hosts: dict[int, str] = {}
     ends: dict[int, EndEvent] = {}
     for event in stream_events(run.dir):
@@ -108,17 +105,17 @@ def _read_events(run: Run, evidence: JobEvidence) -> dict[str, EndEvent]:
             evidence.findings.append(Finding(**event["finding"]))
         elif event["event"] == "start":
             hosts[event.get("node_rank", 0)] = event["ranks"][0]["host"]
-            evidence.transfers.clear()  # those of a job that has since been resumed by hand
+            evidence.transfers.clear()  # from before the job was resumed by hand
         elif event["event"] == "end":
             ends[event.get("node_rank", 0)] = event
         elif event["event"] == "damaged_line" and run.status.state == state.COMPLETED:
             raise UserError(
-                f"{run.dir}: {event.get('reason')}. Restore it, or run `llmb-run accept` afresh."
+                f"{run.dir}: {event.get('reason')}. Restore it, or start a new `llmb-run accept`."
             )
     return {host: ends.get(writer, EndEvent()) for writer, host in hosts.items()}
 
 
-def _settle_nodes(ends: Mapping[str, EndEvent], evidence: JobEvidence) -> None:
+def _record_endings(ends: Mapping[str, EndEvent], evidence: JobEvidence) -> None:
     for node, end in ends.items():
         if end.get("status") == "completed":
             evidence.finished.append(node)
@@ -144,13 +141,13 @@ def _read_training(stage: Stage, run: Run, evidence: JobEvidence) -> None:
 def _blame(
     stage: Stage, run: Run, nodes: Sequence[str], why: GivenUp | None, evidence: JobEvidence
 ) -> None:
-    """Put a job's failure down to a node, if it can only be that one's."""
-    lost_because = _WHAT_STATE_MEANS.get(run.status.state)
+    """Attribute a job's failure to a node, if only that node can have caused it."""
+    lost_because = _LOST_NODE_REASONS.get(run.status.state)
     if why:
-        lost_because = f"it hung: nothing had come of it after {why.hung_for_s} s"
+        lost_because = f"it timed out after {why.hung_for_s} s with no result"
     if stage in SOLO_STAGES and nodes:
-        is_heard_of = evidence.finished or evidence.lost or evidence.errors
-        if len(nodes) == 1 and not is_heard_of:
+        has_reported = evidence.finished or evidence.lost or evidence.errors
+        if len(nodes) == 1 and not has_reported:
             blamed = evidence.lost if lost_because else evidence.errors
             blamed[nodes[0]] = lost_because or str(run.fault)
         return

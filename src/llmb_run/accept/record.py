@@ -1,6 +1,6 @@
 """An attempt's folder, `acceptance/ID`: what was asked, and which jobs each step sent.
 
-The evidence itself stays in the runs. Each file here is written once, but for the verdict.
+The evidence itself stays in the runs. Each file here is written once, except for the verdict.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, kw_only=True)
 class AcceptanceRequest:
-    """What an attempt was started with, and how the cluster stood then."""
+    """What an attempt was started with, and the state of the cluster at that time."""
 
     started_at: str
     user: str
@@ -41,7 +41,7 @@ class AcceptanceRequest:
     queue_time_s: int
     peers_only: bool
     overrides: dict[str, str]
-    # All that the verdict is about. Empty where pods land on any nodes.
+    # All the nodes that the verdict covers. Empty if jobs cannot choose their nodes.
     nodes: list[str]
     unavailable: dict[str, Unavailable]
     topology: str
@@ -59,7 +59,7 @@ class SentStep(StageStep):
 
 @dataclass(frozen=True)
 class GivenUp:
-    """Why a job was cancelled or never sent: it hung, or these nodes could not be had."""
+    """Why a job was cancelled or never sent: it hung, or these nodes were unavailable."""
 
     hung_for_s: int | None = None
     skipped: dict[str, Unavailable] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class GivenUp:
 
 @dataclass(frozen=True)
 class AttemptSummary:
-    """What marks an attempt as ended."""
+    """The record that marks an attempt as finished."""
 
     finished_at: str
 
@@ -91,7 +91,7 @@ class AcceptanceAttempt:
 
     @staticmethod
     def folders(install: Path) -> list[Path]:
-        """The folder of every attempt, the oldest first."""
+        """Return the folder of every attempt, oldest first."""
         return [path for path in folders_in(_root(install)) if is_acceptance_tag(path.name)]
 
     @classmethod
@@ -99,7 +99,7 @@ class AcceptanceAttempt:
         return map(cls, reversed(cls.folders(install)))
 
     def chain(self) -> list["AcceptanceAttempt"]:
-        """The first attempt and its retests, up to this one."""
+        """Return the first attempt and its retests, up to this one."""
         attempts = [self]
         while earlier := attempts[0].request.retest_of:
             if earlier >= attempts[0].id:
@@ -112,7 +112,7 @@ class AcceptanceAttempt:
         return [_read(self._step_dir(index) / _STEP_FILE, SentStep) for index in range(count)]
 
     def add_step(self, index: int, step: SentStep) -> SentStep:
-        """Store a step and give it, or else the one that another launcher has stored first."""
+        """Store a step and return it. If another launcher stored one first, return that one."""
         with atomic_folder(self._step_dir(index)) as draft:
             _write(draft / _STEP_FILE, step)
         return _read(self._step_dir(index) / _STEP_FILE, SentStep)
@@ -121,7 +121,7 @@ class AcceptanceAttempt:
         _write(self._step_dir(index) / f"given-up-{job}.json", why)
 
     def given_up(self, index: int) -> dict[int, GivenUp]:
-        """By the job's place in its step."""
+        """Return a step's abandoned jobs, by their index in the step."""
         return {
             int(path.stem.rpartition("-")[2]): _read(path, GivenUp)
             for path in self._step_dir(index).glob("given-up-*[0-9].json")

@@ -1,4 +1,4 @@
-"""From the flags of `accept` to a new attempt's request, or to the attempt that is to go on."""
+"""Turns the flags of `accept` into a new attempt's request, or finds the attempt to continue."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,7 +26,7 @@ class AcceptFlags:
 
     partition: str | None = None
     nodelist: str | None = None
-    # How many pods, where jobs cannot choose their nodes.
+    # How many nodes to test, if jobs cannot choose their nodes.
     nodes: int | None = None
     reservation: str | None = None
     level: str | None = None
@@ -39,7 +39,7 @@ class AcceptFlags:
 
 
 def single_values(params: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """The values of --set, none of which may be a sweep."""
+    """Return the values of --set. Raises UserError for a sweep."""
     for name, values in params.items():
         if len(values) > 1:
             raise UserError(f"--set {name}: accept takes one value, not a sweep.")
@@ -51,7 +51,7 @@ def now() -> str:
 
 
 def first_request(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceRequest:
-    """All nodes of the partition, or those of the list."""
+    """Return the request to test the whole partition, or the nodes of --nodelist."""
     config = scheduler.cluster.config
     level = _level(options)
     pool = scheduler.node_pool(options.partition, options.reservation)
@@ -78,7 +78,7 @@ def first_request(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceReque
         overrides=dict(options.overrides),
         nodes=nodes,
         unavailable=pool.unavailable if pool else {},
-        # Of the whole partition, which tells how much of each switch a node list leaves out.
+        # Keep the whole partition, to know how much of each switch a node list leaves out.
         topology=Topology.parse(scheduler.topology()).of(pool.nodes if pool else []).as_text(),
         has_fabric=len(pool.nodes if pool else subjects) > 1,
         scope=Scope(0, subjects),
@@ -90,7 +90,7 @@ def first_request(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceReque
 def retest_request(
     scheduler: Scheduler, options: AcceptFlags, earlier: AcceptanceAttempt, judgement: Judgement
 ) -> AcceptanceRequest:
-    """What has not passed, and the nodes that have joined the partition since."""
+    """Return the request to retest what has not passed, and any nodes new to the partition."""
     before = earlier.request
     reservation = options.reservation or before.reservation
     pool = scheduler.node_pool(before.partition, reservation)
@@ -123,13 +123,13 @@ def with_queue_time(request: AcceptanceRequest, options: AcceptFlags) -> Accepta
 
 
 def unavailable_of(pool: NodePool, nodes: list[str]) -> dict[str, Unavailable]:
-    """Why each of these nodes cannot be had, if it cannot."""
+    """Return the pool's unavailable nodes, and those of `nodes` that have left the pool."""
     gone = set(nodes).difference(pool.nodes)
     return pool.unavailable | dict.fromkeys(gone, Unavailable("other", "it has left the partition"))
 
 
 def latest_attempt(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceAttempt:
-    """The one that --resume or --retest goes on from. Flags may not change what it tests."""
+    """Return the attempt that --resume or --retest continues. Flags may not change its test."""
     config = scheduler.cluster.config
     flag = "--resume" if options.resume else "--retest"
     attempts = AcceptanceAttempt.newest_first(config.llmb_install)
@@ -138,12 +138,12 @@ def latest_attempt(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceAtte
     )
     if found is None:
         place = f" of partition {options.partition}" if options.partition else ""
-        raise UserError(f"There is no acceptance{place} to go on from. Leave {flag} out.")
+        raise UserError(f"There is no acceptance{place} to continue. Leave out {flag}.")
     request = found.request
     if (request.scheduler, request.gpu_type) != (config.scheduler, config.gpu_type):
         raise UserError(
-            f"{found.id} was of {request.gpu_type} on {request.scheduler}, and the config has "
-            f"changed since. Leave {flag} out."
+            f"{found.id} tested {request.gpu_type} on {request.scheduler}, and the config has "
+            f"changed since. Leave out {flag}."
         )
     differs = {
         "--level": options.level not in (None, request.level),
@@ -161,7 +161,7 @@ def latest_attempt(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceAtte
         if is_different:
             raise UserError(
                 f"{name} differs from what {found.id} was started with. Leave it out, or leave "
-                f"{flag} out to start afresh."
+                f"out {flag} to start a new acceptance."
             )
     return found
 
@@ -173,7 +173,9 @@ def _level(options: AcceptFlags) -> Level:
             if options.duration and level != "burn-in":
                 raise UserError("--duration is the length of a burn-in. Use --level burn-in.")
             return level
-    raise UserError(f"--level is one of {', '.join(STAGES)}, not '{name}'.{suggest(name, STAGES)}")
+    raise UserError(
+        f"--level must be one of {', '.join(STAGES)}, not '{name}'.{suggest(name, STAGES)}"
+    )
 
 
 def _refuse_unusable_flags(
@@ -194,7 +196,7 @@ def _refuse_unusable_flags(
             "nodes with --nodelist."
         )
     if (options.nodes or 0) > MAX_NODES:
-        raise UserError(f"--nodes may be {MAX_NODES:,} at most.")
+        raise UserError(f"--nodes must be at most {MAX_NODES:,}.")
 
 
 def _listed(nodelist: str | None, pool: NodePool) -> list[str]:
@@ -203,9 +205,9 @@ def _listed(nodelist: str | None, pool: NodePool) -> list[str]:
     nodes = expand(nodelist)
     if not nodes:
         raise UserError("--nodelist is empty. Name some nodes, or leave it out to test all.")
-    if strangers := set(nodes).difference(pool.nodes):
+    if unknown := set(nodes).difference(pool.nodes):
         raise UserError(
-            f"--nodelist: {pool.name or 'this machine'} has no {some_nodes(strangers)}. Its nodes "
+            f"--nodelist: {pool.name or 'this machine'} has no {some_nodes(unknown)}. Its nodes "
             f"are {some_nodes(pool.nodes)}."
         )
     return in_order(nodes)

@@ -1,4 +1,4 @@
-"""Choosing an acceptance's next jobs from the evidence so far."""
+"""Chooses an acceptance's next jobs from the evidence so far."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,13 @@ from llmb_run.accept.model import Judgement
 from llmb_run.accept.rules.judge import judge
 from llmb_run.schedulers.node_pool import Unavailable
 from llmb_run.topology.criteria import CRITERIA
-from llmb_run.topology.hostlist import in_order
+from llmb_run.topology.hostlist import in_order, some_nodes
 
-# More nodes than this share jobs, to stay within a site's limit on queued jobs.
+# With more nodes than this, nodes share jobs, to stay within a site's limit on queued jobs.
 _MAX_JOBS = 64
 _PARTNERS = 3
-_TRIES_OF_A_SHARED_JOB = 3
-# Two other switches tell which of three is slow.
+_MAX_SHARED_JOB_TRIES = 3
+# It takes two other switches to show which of three is slow.
 _PARTNER_SWITCHES = 2
 
 
@@ -26,7 +26,7 @@ class Scope:
     attempt: int
     nodes: list[str]
     switches: list[str] = field(default_factory=list)
-    # Those that failed as a whole, and need all healthy nodes again.
+    # The stages that failed as a whole, and must be repeated on all healthy nodes.
     stages: list[Stage] = field(default_factory=list)
 
 
@@ -35,22 +35,30 @@ class StageStep:
     """A stage's jobs, to be sent together."""
 
     stage: Stage
-    # In words, for the progress display.
+    # A phrase for the progress display, such as `testing`.
     purpose: str
     subjects: list[str]
     partners: list[str]
     # The nodes of each job.
     groups: list[list[str]]
-    # By subject that is in no group, why it cannot be had.
+    # The subjects that are in no group because they are unavailable.
     skipped: dict[str, Unavailable]
+
+    @property
+    def title(self) -> str:
+        """One line such as `nodes: confirming n5 with n[6-8]`."""
+        title = f"{self.stage}: {self.purpose} {some_nodes(self.subjects or self.partners)}"
+        if self.subjects and self.partners:
+            title += f" with {some_nodes(self.partners)}"
+        return title
 
 
 def scope_of_retest(attempt: int, earlier: Judgement, nodes: Sequence[str]) -> Scope:
-    """Those of these nodes that have not passed, and the switches and stages that have not."""
+    """Return what a retest covers: the given nodes, switches and stages that have not passed."""
     subjects = list(nodes)
     if "nodes" not in earlier.failed_stages:
         subjects = [node for node in nodes if earlier.nodes.get(node) != "pass"]
-    # A switch that was short of nodes is loaded again when one of them is back.
+    # A switch that had too few nodes to test is tested again when one of them is retested.
     retested = set(subjects)
     switches = [
         switch.name
@@ -64,13 +72,13 @@ def scope_of_retest(attempt: int, earlier: Judgement, nodes: Sequence[str]) -> S
 def next_step(
     evidence: Evidence, scope: Scope, rules: Rules, unavailable: Mapping[str, Unavailable] | None
 ) -> StageStep | None:
-    """None when the attempt is over.
+    """Return the next step, or None when the attempt is over.
 
-    `unavailable` says why nodes cannot be had now. It is None if jobs cannot choose their nodes.
+    `unavailable` has the nodes that cannot run a job now. It is None if jobs cannot choose nodes.
     """
     planner = _StagePlanner(evidence, scope, rules, unavailable)
     runs = [run for run in evidence.runs if run.attempt == scope.attempt]
-    # A stage that a later one has followed is settled. Screening, which has no subjects, is not.
+    # Never go back to an earlier stage. A screening step, which has no subjects, does not count.
     begun = [evidence.stages.index(run.stage) for run in runs if run.subjects]
     for stage in evidence.stages[max(begun, default=0) :]:
         of_stage = [run for run in runs if run.stage == stage and run.subjects]
@@ -84,7 +92,7 @@ def next_step(
 
 
 def groups_of(stage: Stage, nodes: Sequence[str], can_pin: bool) -> list[list[str]]:
-    """The nodes of each of a stage's jobs."""
+    """Return the nodes of each of a stage's jobs."""
     size = max(len(nodes), 1)
     if stage == "training":
         size = 1
@@ -108,16 +116,16 @@ class _StagePlanner:
         self._unavailable = unavailable or {}
 
     def solo_step(self, stage: Stage, runs: Sequence[StageRun]) -> StageStep | None:
-        """All nodes; then alone, those that a neighbour cut off; then the slow ones once more."""
+        """Test all nodes, then those cut off by a neighbour's failure, then slow ones again."""
         if not runs:
             subjects = self._scope.nodes
             if stage != "nodes":
                 subjects = _among(subjects, self._judge_before(stage).nodes_with("pass"))
             return self._solo(stage, "testing", subjects)
-        heard_of = {node for run in runs for node in (*run.finished, *run.failed, *run.skipped)}
-        cut_off = [node for node in runs[0].subjects if node not in heard_of]
+        reported = {node for run in runs for node in (*run.finished, *run.failed, *run.skipped)}
+        cut_off = [node for node in runs[0].subjects if node not in reported]
         if cut_off and self._can_pin and len(runs) == 1:
-            return self._solo(stage, "trying again alone", cut_off, alone=True)
+            return self._solo(stage, "retrying separately", cut_off, alone=True)
         tested_twice = any(runs[0].finished.intersection(run.subjects) for run in runs[1:])
         if stage == "burn-in" or tested_twice or len(runs) > 2:
             return None
@@ -130,9 +138,9 @@ class _StagePlanner:
         return self._solo(stage, "confirming", _among(in_order(set(suspects)), finished))
 
     def shared_step(self, stage: Stage, runs: Sequence[StageRun]) -> StageStep | None:
-        """One job. If it fails, its nodes are tested alone, and it is run without the bad."""
+        """Run one job on all nodes. If it fails, screen the nodes, and retry without bad ones."""
         last = self._evidence.runs[-1] if self._evidence.runs else None
-        if runs and (runs[-1].finished or len(runs) == _TRIES_OF_A_SHARED_JOB):
+        if runs and (runs[-1].finished or len(runs) == _MAX_SHARED_JOB_TRIES):
             return None
         if runs and runs[-1] is last and last.problem and not last.failed:
             if len(runs) > 1:
@@ -167,7 +175,7 @@ class _StagePlanner:
         return StageStep(stage, "testing", subjects, [], [], skipped) if skipped else None
 
     def _usable(self, stage: Stage, before: Judgement) -> list[str]:
-        """The healthy nodes. The fabric also takes those that are merely slow."""
+        """Return the healthy nodes. The fabric stage also uses nodes that are only slow."""
         if stage != "fabric":
             return before.nodes_with("pass")
         broken = {
@@ -204,7 +212,7 @@ class _StagePlanner:
         return {node: self._unavailable[node] for node in nodes if node in self._unavailable}
 
     def _partners(self, subjects: Sequence[str], healthy: Sequence[str]) -> list[str]:
-        """A few healthy nodes, those under the subjects' own switches first."""
+        """Return a few healthy nodes, preferring those under the subjects' own switches."""
         leaf_of = self._evidence.topology.leaf_of
         leaves = {leaf_of.get(node) for node in subjects}
         taken = set(subjects)
@@ -212,7 +220,7 @@ class _StagePlanner:
         return sorted(others, key=lambda node: leaf_of.get(node) not in leaves)[:_PARTNERS]
 
     def _under_other_switches(self, usable: Sequence[str]) -> list[str]:
-        """The nodes of enough healthy switches to tell a slow uplink at each tier that has one."""
+        """Return the nodes of enough healthy sibling switches to identify each slow uplink."""
         topology = self._evidence.topology
         behind = topology.by_uplink(usable)
         nodes = []

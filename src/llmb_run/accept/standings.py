@@ -1,19 +1,60 @@
-"""Reading the verdicts that an install's acceptances have stored."""
+"""The latest verdict on each partition, node and switch, from an install's stored acceptances."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
 from llmb_run.accept.model import SCHEMA_VERSION, NodeVerdict, Switch, Verdict
 from llmb_run.accept.record import VERDICT_FILE, AcceptanceAttempt
-from llmb_run.accept.standing import Standing, Standings
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.runs import records
 
 
 @dataclass(frozen=True)
+class Standing:
+    """A verdict, and when it was given, in seconds since the epoch."""
+
+    verdict: Verdict | NodeVerdict
+    finished_at: float
+
+
+@dataclass
+class Standings:
+    """The latest verdicts by name. Attempts must be added oldest first."""
+
+    partitions: dict[str, Standing] = field(default_factory=dict)
+    nodes: dict[str, Standing] = field(default_factory=dict)
+    switches: dict[str, Standing] = field(default_factory=dict)
+    # How many attempts have a verdict that could not be read.
+    unreadable: int = 0
+
+    def add(
+        self,
+        partition: str,
+        standing: Standing,
+        nodes: Mapping[str, NodeVerdict],
+        switches: Mapping[str, NodeVerdict],
+    ) -> None:
+        """Add an attempt. A failed part stays failed while untested, as it is often drained."""
+        self.partitions[partition] = standing
+        for known, verdicts in ((self.nodes, nodes), (self.switches, switches)):
+            for name, verdict in verdicts.items():
+                has_failed = name in known and known[name].verdict == "fail"
+                if not (has_failed and verdict == "untested"):
+                    known[name] = Standing(verdict, standing.finished_at)
+
+    def add_unreadable(self) -> None:
+        """Withdraw every earlier pass, since an unreadable attempt may have failed any part."""
+        self.unreadable += 1
+        _withdraw_passes(self.partitions, "inconclusive")
+        _withdraw_passes(self.nodes, "untested")
+        _withdraw_passes(self.switches, "untested")
+
+
+@dataclass(frozen=True)
 class _Stored:
-    """The part of a stored verdict that says who passed."""
+    """The fields of a stored verdict that say which parts passed."""
 
     verdict: Verdict
     partition: str | None
@@ -23,7 +64,7 @@ class _Stored:
 
 
 def standings_of(install: Path, warn: Warn) -> Standings:
-    """The latest verdict on each partition, node and switch. An unfinished attempt has none."""
+    """Return the latest verdict on each partition, node and switch, from finished attempts."""
     standings = Standings()
     for folder in AcceptanceAttempt.folders(install):
         path = folder / VERDICT_FILE
@@ -45,3 +86,9 @@ def standings_of(install: Path, warn: Warn) -> Standings:
             {switch.name: switch.verdict for switch in stored.switches if switch.verdict},
         )
     return standings
+
+
+def _withdraw_passes(known: dict[str, Standing], instead: Verdict | NodeVerdict) -> None:
+    for name, standing in known.items():
+        if standing.verdict == "pass":
+            known[name] = Standing(instead, standing.finished_at)

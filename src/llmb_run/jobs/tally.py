@@ -24,6 +24,11 @@ class Tally:
     undecided: list[str] = field(default_factory=list)
     failed: list[Run] = field(default_factory=list)
 
+    @property
+    def runs(self) -> list[Run]:
+        """The kept and the failed runs, oldest first."""
+        return sorted([*self.kept, *self.failed], key=lambda run: run.record.order)
+
     def missing(self, wanted: int) -> int:
         """Return how many more runs can safely be submitted."""
         return max(wanted - len(self.kept) - len(self.undecided), 0)

@@ -11,8 +11,7 @@ from llmb_run.jobs.diagnosis import causes
 from llmb_run.jobs.diagnosis.diagnose import diagnose
 from llmb_run.runs import state
 from llmb_run.runs.run import Run
-from llmb_run.tune.record import Candidate, TuningRequest
-from llmb_run.tune.stops import stop_of
+from llmb_run.tune.record import Candidate, TuningRequest, stop_of
 
 # A cancelled job may take this long to exit: Slurm's default KillWait.
 _KILL_WAIT_S = 30

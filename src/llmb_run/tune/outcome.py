@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from llmb_run.config.placement import Placement
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.breakdown import pooled_breakdown
-from llmb_run.contract.records.node_checks import exclusion, findings_of
+from llmb_run.contract.records.node_checks import exclusion
 from llmb_run.contract.secrets.masking import MASK, masked_texts
 from llmb_run.planning.flags import DEDICATED_FLAGS
 from llmb_run.planning.sweeps import assignment, in_words
@@ -187,7 +187,7 @@ def _notes(request: TuningRequest, state: TuningState) -> Iterator[str]:
     """Yield the caveats about the trials that the table does not show."""
     order = state.ranking.order
     results = [result for trials in state.trials.values() for result in trials.results]
-    if blamed := exclusion(finding for result in results for finding in findings_of(result)):
+    if blamed := exclusion(finding for result in results for finding in result.findings):
         title, flag = blamed
         yield f"{title} took part in some trials, and may have slowed them down. Tune with {flag}."
     for number in order:

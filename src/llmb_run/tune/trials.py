@@ -20,8 +20,7 @@ from llmb_run.schedulers.registry import scheduler_class
 from llmb_run.tune.budget import time_limit_s
 from llmb_run.tune.pairs import TrialSample
 from llmb_run.tune.ranking import FIRST_RUNS, Ranking, in_turns
-from llmb_run.tune.record import TuningRequest
-from llmb_run.tune.stops import stop_of
+from llmb_run.tune.record import TuningRequest, stop_of
 
 # A candidate that runs out of memory or time gets a second try: another job may have left memory
 # in use, or a cold cache may have slowed the start.
@@ -135,9 +134,7 @@ def job_ids(runs: Sequence[Run]) -> str:
 
 
 def _trials_of(tally: Tally, request: TuningRequest, ignored_ids: Collection[str]) -> Trials:
-    runs = _oldest_first(
-        run for run in (*tally.kept, *tally.failed) if run.status.state != NOT_SUBMITTED
-    )
+    runs = [run for run in tally.runs if run.status.state != NOT_SUBMITTED]
     ended = [run for run in runs if run.status.ended]
     good = [run for run in ended if not run.failed and run.result and run.result.tokens_per_s]
     failed = [run for run in ended if run not in good and not _was_withdrawn(run)]

@@ -28,8 +28,8 @@ from llmb_run.tune.model import Tuning
 from llmb_run.tune.outcome import outcome_of, plan_of
 from llmb_run.tune.placement import Placer, TrialGroup
 from llmb_run.tune.ranking import FIRST_RUNS
+from llmb_run.tune.record import stop_of
 from llmb_run.tune.request import Limits, new_request, resumed_request, trial_jobs
-from llmb_run.tune.stops import stop_of
 from llmb_run.tune.trials import TuningState, current_state, identity_of, job_ids
 from llmb_run.tune.watching import Watcher, withdraw
 

@@ -12,7 +12,7 @@ from llmb_run.jobs.submitted import cancel
 from llmb_run.runs import state
 from llmb_run.runs.run import Run
 from llmb_run.tune.budget import Budget
-from llmb_run.tune.stops import Reason, Stop, note_stop, stop_of
+from llmb_run.tune.record import Stop, StopReason, save_stop, stop_of
 
 _QUEUED = (state.PENDING, "REQUEUED", "REQUEUE_HOLD")
 # Slurm's reason for a job whose nodes are down or drained. For busy nodes, the text differs.
@@ -65,12 +65,12 @@ class Watcher:
         now = time.monotonic()
         return now - self._started_at.get(run, now)
 
-    def _due(self) -> dict[Run, Reason]:
+    def _due(self) -> dict[Run, StopReason]:
         """Return the trials that must be cancelled now, each with the reason."""
         self._update_timers()
         # A job that the scheduler does not show cannot be cancelled.
         shown = [r for r in self._live() if not r.status.doubt and r not in self._stopped_at]
-        due: dict[Run, Reason] = {run: "requeued" for run in shown if self._was_requeued(run)}
+        due: dict[Run, StopReason] = {run: "requeued" for run in shown if self._was_requeued(run)}
         running = [run for run in shown if run.status.state == state.RUNNING and run not in due]
         queued = [run for run in shown if run.status.state in _QUEUED and run not in due]
         for run in running:
@@ -128,13 +128,13 @@ class Watcher:
             return idle_s > _CANCEL_PAUSE_S
         return idle_s > self._patience_s
 
-    def _record_stops(self, due: dict[Run, Reason]) -> None:
+    def _record_stops(self, due: dict[Run, StopReason]) -> None:
         for run, reason in due.items():
             self.gave_up_waiting |= run.status.state in _QUEUED and self._is_stuck(run)
             held_s = self._held_s(run)
             if reason == "requeued":
                 held_s = min(held_s, self._budget.allowed_s(run))
-            note_stop(run, Stop(reason, round(held_s)))
+            save_stop(run, Stop(reason, round(held_s)))
             self._stopped_at[run] = time.monotonic()
             self._cancelled_at = -math.inf
 
@@ -161,7 +161,7 @@ def withdraw(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> None:
     live = [run for run in runs if not run.status.ended]
     for run in live:
         if not stop_of(run):
-            note_stop(run, Stop("withdrawn", run.status.elapsed_s or 0))
+            save_stop(run, Stop("withdrawn", run.status.elapsed_s or 0))
     try:
         list(cancel(live, cluster, warn))
     except SystemFailure as error:

@@ -1,4 +1,4 @@
-"""From an acceptance's evidence to its verdict."""
+"""Turns an acceptance's evidence into its verdict."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +9,6 @@ from llmb_run.accept.references import ExpectedValue, of_ports, published
 from llmb_run.accept.rules import inventory
 from llmb_run.accept.rules.links import Links
 from llmb_run.accept.rules.speeds import Reading, judge_speeds, readings_of, record_check
-from llmb_run.accept.wording import sentence
 from llmb_run.contract.records.measurement import Finding, Measurement
 from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
 from llmb_run.schedulers.node_pool import Unavailable
@@ -18,14 +17,14 @@ from llmb_run.topology.hostlist import in_order, some_nodes
 
 # The `check` of a node that hung, died or ended in an error, and of a job that failed.
 COMPLETION = "completion"
-# A slow device slows these too, so they are no faults of their own on its node.
-_FOLLOW_FROM_A_DEVICE = ("node_all_reduce", "storage_write", "storage_read", TRAINING)
+# A slow device slows these checks too, so on its node they are symptoms, not separate faults.
+_DEVICE_SYMPTOMS = ("node_all_reduce", "storage_write", "storage_read", TRAINING)
 _MAX_SYMPTOMS = 4
-_REVIVE = "Check its console, its logs and its scheduler's daemon."
+_DEAD_NODE_ACTION = "Check its console, its logs and its scheduler's daemon."
 
 
 def judge(evidence: Evidence, rules: Rules, stages: Sequence[Stage] | None = None) -> Judgement:
-    """The verdict on all stages, or on these alone."""
+    """Return the verdict on all stages, or only on the given ones."""
     return _Judge(evidence, rules, evidence.stages if stages is None else stages).judgement()
 
 
@@ -95,7 +94,7 @@ class _Judge:
         )
 
     def _judge_completion(self, stage: Stage) -> None:
-        """Flag the nodes that did not finish, and take over what the jobs flagged themselves."""
+        """Flag the nodes that did not finish, and add the findings that the jobs reported."""
         found = self._found
         runs = self._evidence.runs_of(stage)
         works_somewhere = any(run.finished for run in runs)
@@ -103,27 +102,27 @@ class _Judge:
             found.findings += [item for item in job.findings if current.intersection(item.nodes)]
             for node, reason in (job.lost | job.errors).items():
                 place = f"job {job.job_id} ({stage})" if job.job_id else f"the {stage} stage"
-                text = f"in {place}, {sentence(reason)}"
+                text = f"in {place}, {_sentence(reason)}"
                 if node not in current:
                     continue
                 if node in job.lost or works_somewhere:
-                    action = _REVIVE
+                    action = _DEAD_NODE_ACTION
                     if job.job_id:
                         action += f" `llmb-run jobs log {job.job_id}` has the job's output."
                     found.flag("fail", "host", [node], COMPLETION, f"{node}: {text}", action)
-                else:  # more likely the set-up than every node
+                else:  # a faulty set-up is more likely than a fault on every node
                     found.untested.setdefault(node, text.rstrip("."))
         for run in runs:
             if run.problem and run is runs[-1]:
-                found.obstacles.append(sentence(f"The {stage} stage failed in {run.problem}"))
+                found.obstacles.append(_sentence(f"The {stage} stage failed in {run.problem}"))
                 found.failed_stages.add(stage)
             elif run.problem and run.attempt == runs[-1].attempt and not runs[-1].problem:
                 found.remarks.append(
-                    sentence(f"The {stage} stage was run again, after a failure in {run.problem}")
+                    _sentence(f"The {stage} stage was run again, after a failure in {run.problem}")
                 )
 
     def _judge_whole_cluster(self, stage: Stage) -> None:
-        """The figures of the last job that joined the healthy nodes."""
+        """Judge the measurements of the last job that spanned the healthy nodes."""
         runs = [run for run in self._evidence.runs_of(stage) if run.finished]
         if not runs:
             return
@@ -155,7 +154,7 @@ class _Judge:
                     [],
                     item.name,
                     f"{criterion.title} is at {item.value / reference.value:.0%} of the reference "
-                    f"({reference.source}) on {len(nodes)} nodes, though each is sound by itself.",
+                    f"({reference.source}) on {len(nodes)} nodes, although each passed alone.",
                     criterion.action,
                     measured=item.value,
                     expected=reference.value,
@@ -171,7 +170,7 @@ class _Judge:
         return of_ports(item.name, line_rate)
 
     def _weak_scaling(self, run: StageRun) -> list[Measurement]:
-        """Each device's throughput among all nodes, against what the slowest does alone."""
+        """Return the throughput per device on all nodes, relative to the slowest node alone."""
         alone = [
             reading.comparable
             for reading in readings_of(self._evidence.runs_of("training"))
@@ -193,13 +192,13 @@ class _Judge:
         reasons: dict[str, Unavailable] = {}
         for run in runs:
             if run.problem:
-                failure = Unavailable("other", f"the job of the {stage} stage failed")
+                failure = Unavailable("other", f"the {stage} stage's job failed")
                 reasons |= dict.fromkeys((*run.subjects, *run.partners), failure)
             reasons |= run.skipped
         for node in evidence.nodes:
             if node not in done and node not in self._found.untested:
                 reason = reasons.get(node)
-                not_reached = f"it has not been through the {stage} stage"
+                not_reached = f"it has not run the {stage} stage"
                 self._found.untested[node] = str(reason) if reason else not_reached
                 if reason and reason.kind == "down":
                     self._found.down.add(node)
@@ -207,7 +206,7 @@ class _Judge:
         return Coverage(stage, len(done), list(job_ids))
 
     def _faults_by_node(self) -> dict[str, str]:
-        """The checks that each node has failed."""
+        """Return, for each failed node, a phrase that lists the checks it failed."""
         checks: dict[str, dict[str, None]] = {}
         for finding in self._found.findings:
             if finding.severity != "fail":
@@ -220,8 +219,8 @@ class _Judge:
     def _flag_nodes_that_are_down(self, faults: dict[str, str]) -> None:
         for node, reason in self._found.untested.items():
             if node in self._found.down and node not in faults:
-                message = f"{node}: it could not be tested, as it is {sentence(reason)}"
-                self._found.flag("warn", "host", [node], COMPLETION, message, _REVIVE)
+                message = f"{node}: it could not be tested because it is {_sentence(reason)}"
+                self._found.flag("warn", "host", [node], COMPLETION, message, _DEAD_NODE_ACTION)
 
 
 def _untested_lines(nodes: dict[str, NodeVerdict], reasons: dict[str, str]) -> list[str]:
@@ -235,9 +234,14 @@ def _untested_lines(nodes: dict[str, NodeVerdict], reasons: dict[str, str]) -> l
 def _unreferenced_lines(found: Conclusions) -> Iterator[str]:
     without = [check for check in found.checks if check.reference is None]
     if names := [check.check for check in without if check.tolerance is not None]:
-        yield f"Held against their peers only, for want of a reference: {_listed(names)}."
+        yield f"Compared with peers only (no reference value): {_listed(names)}."
     if names := [check.check for check in without if check.tolerance is None]:
-        yield f"Measured, with neither peers nor a reference: {_listed(names)}."
+        yield f"Measured but not judged (no peers or reference value): {_listed(names)}."
+
+
+def _sentence(text: str) -> str:
+    """Return the text on one line, ending in exactly one full stop."""
+    return " ".join(text.split()).rstrip(".") + "."
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -245,7 +249,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _each_fault_once(findings: Sequence[Finding]) -> list[Finding]:
-    """One finding for each part of a node, with its other symptoms. Failures come first."""
+    """Merge the findings into one for each part of a node, with failures first."""
     failing_first = sorted(findings, key=lambda finding: finding.severity != "fail")
     with_faulty_device = {
         node
@@ -258,7 +262,7 @@ def _each_fault_once(findings: Sequence[Finding]) -> list[Finding]:
         key: tuple[str, ...] = (finding.message,)
         if len(finding.nodes) == 1:
             [node] = finding.nodes
-            follows = node in with_faulty_device and finding.check in _FOLLOW_FROM_A_DEVICE
+            follows = node in with_faulty_device and finding.check in _DEVICE_SYMPTOMS
             key = (node, "device" if follows else finding.part)
         groups.setdefault(key, []).append(finding)
     merged = []
