@@ -373,6 +373,7 @@ def test_what_cannot_fit_or_is_the_same_work_is_skipped_by_name(site):
     reasons = [each["reason"] for each in plan["candidates"] if each["place"] == "skipped"]
     assert sum("which has 85 GB" in reason for reason in reasons) == 2
     assert sum("does the same work as" in reason for reason in reasons) == 2
+    assert not any("--force" in reason or "bf16 at scale" in reason for reason in reasons)
 
 
 @pytest.mark.slow

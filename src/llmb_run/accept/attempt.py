@@ -196,21 +196,14 @@ class Acceptor:
             return None
         return attempt.add_step(index, SentStep(**vars(step), batch=Batch.create(self._store).id))
 
-    def _runner(self, attempt: AcceptanceAttempt, index: int, step: SentStep) -> StepRunner:
-        known_rate = 0.0
-        if step.stage == "fabric":
-            evidence = self._evidence(self._request)
-            jobs = [job for run in evidence.runs_of("fabric") for job in run.jobs]
-            rules = self._rules(self._request)
-            known_rate = Links(evidence.topology, evidence.nodes, jobs, rules).typical_rate
-
-        @cache
-        def plan_job(nodes: tuple[str, ...]) -> NativeJob:
-            return self._jobs.job(step.stage, nodes, known_rate)
-
-        return StepRunner(
-            self._scheduler, attempt, index, step, lambda nodes: plan_job(tuple(nodes)), self._warn
-        )
+    def _known_rate(self, step: SentStep) -> float:
+        """Return the rate that healthy ports reached in earlier steps, if this step needs it."""
+        if step.stage != "fabric":
+            return 0.0
+        evidence = self._evidence(self._request)
+        jobs = [job for run in evidence.runs_of("fabric") for job in run.jobs]
+        rules = self._rules(self._request)
+        return Links(evidence.topology, evidence.nodes, jobs, rules).typical_rate
 
     def _unavailable(self) -> dict[str, Unavailable] | None:
         """Return the nodes that are unavailable now. With --queue-time, busy ones are available."""

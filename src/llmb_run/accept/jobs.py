@@ -14,7 +14,6 @@ from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn, suggest
-from llmb_run.contract.estimate.fitting import fits
 from llmb_run.contract.hardware import CPU
 from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
 from llmb_run.planning.flags import Flags
@@ -117,7 +116,7 @@ class StageJobs:
         catalog = self._catalog
         for size in _MODEL_SIZES[:-1] if catalog.hardware.memory_gb else ():
             dtypes = [item.dtype for item in catalog.supported_scales(recipe) if item.size == size]
-            if dtypes and fits(
+            if dtypes and recipe.schema.kind.fits(
                 recipe.schema.spec(
                     size, dtypes[0], self._per_node, catalog.gpu_type, {}, catalog.hardware
                 )

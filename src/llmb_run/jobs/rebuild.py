@@ -116,7 +116,8 @@ class _Adopter:
             with contextlib.suppress(UserError):
                 declared = recipe.schema.params.values()
                 names = [param.name for param in declared if not param.changes_work]
-                record = replace(record, incidental_params=names)
+                metric = recipe.schema.kind.main_metric
+                record = replace(record, incidental_params=names, main_metric=metric)
         if batch := self._store.batch_of(folder):
             record = replace(record, batch=batch)
             with contextlib.suppress(UserError):

@@ -12,6 +12,7 @@ from llmb_run.config.cluster.hub import hf_home
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.files import write_atomically
+from llmb_run.contract.kinds.main_metric import TOKENS_PER_S
 from llmb_run.contract.records.spec import SPEC_FILE
 from llmb_run.planning.job import Job, NativeJob, OutsideJob, native_jobs, outside_jobs
 from llmb_run.planning.storable import job_problems, setting_problems
@@ -76,7 +77,7 @@ class Submitter:
         self._last_job_id = 0
 
     def scripts(self, jobs: Sequence[Job]) -> Iterator[str]:
-        """Yield the scripts that `submit` would send. Nothing is written, and no scheduler is asked."""
+        """Yield the scripts that `submit` would send. Nothing is written or submitted."""
         for job in jobs:
             launch = self._launch(job, self._cluster.config.cluster_name)
             first = self._first_number(launch)
@@ -179,10 +180,12 @@ class Submitter:
         described = job.describe()
         incidental_params = []
         secrets = []
+        main_metric = TOKENS_PER_S
         if isinstance(job, NativeJob):
             declared = job.recipe.schema.params.values()
             incidental_params = [param.name for param in declared if not param.changes_work]
             secrets = job.spec.secrets
+            main_metric = job.recipe.schema.kind.main_metric
         return Record(
             id=uuid.uuid4().hex,
             workload=job.recipe.key,
@@ -209,6 +212,7 @@ class Submitter:
             user=login_name(),
             tag=batch.tag,
             resources=job.resources,
+            main_metric=main_metric,
         )
 
     def _snapshot(self, job: NativeJob) -> Snapshot:

@@ -12,9 +12,7 @@ from llmb_run.config.request import JobRequest
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn
-from llmb_run.contract.params.base import AUTO
-from llmb_run.contract.params.pretrain import MANUAL, PretrainParams
-from llmb_run.contract.params.training import TrainParams
+from llmb_run.contract.params.base import AUTO, MANUAL
 from llmb_run.contract.secrets.masking import holds_secret
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import NativeJob, native_jobs
@@ -25,16 +23,17 @@ from llmb_run.runs.batch import JobDescription
 from llmb_run.tune.record import Candidate, Skipped
 
 MAX_COMBINATIONS = 200
-_TIMED_STEPS = 10
 _Settings = dict[str, object]
 
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """The candidates, the skipped combinations, and the longest time limit of the full jobs."""
+    """The candidates, the skipped combinations, and the metric to rank the candidates by."""
 
     candidates: list[Candidate]
     skipped: list[Skipped]
+    metric: str
+    # The longest time limit of the full-length jobs.
     time_limit_s: int
 
 
@@ -63,13 +62,15 @@ def search_space(
         Candidate(
             settings=settings,
             job=cast(JobDescription, job.describe() | {"slurm_extras": {}}),
-            trial=_trial_overrides(job, steps),
+            # A requeue would use time that the budget does not account for.
+            trial={**recipe.schema.kind.trial_overrides(job.spec, steps), "max_requeues": 0},
             setup=setup_of(job),
             estimated_memory_gb=job.memory.total if job.memory else None,
         )
         for settings, (_, job) in zip(shown, planned, strict=True)
     ]
-    return SearchSpace(candidates, skipped, max(job.allocation.time_limit_s for _, job in planned))
+    time_limit_s = max(job.allocation.time_limit_s for _, job in planned)
+    return SearchSpace(candidates, skipped, recipe.schema.kind.main_metric, time_limit_s)
 
 
 def setup_of(job: NativeJob) -> _Settings:
@@ -77,7 +78,7 @@ def setup_of(job: NativeJob) -> _Settings:
     declared = job.recipe.schema.params
     params = {name: value for name, value in job.params.items() if declared[name].changes_work}
     for name in ("max_steps", "timing_warmup_steps", "lr_decay_steps"):  # a trial has its own
-        del params[name]
+        params.pop(name, None)
     return {**params, **job.resources}
 
 
@@ -90,7 +91,7 @@ def _one_request(selection: Selection, flags: Flags, catalog: Catalog, warn: War
     if len(targets := dict.fromkeys(request.target for request in requests)) > 1:
         raise UserError(f"tune takes one size. Give -w one of: {', '.join(targets)}.")
     recipe, _ = catalog.resolve(requests[0].target)
-    if not (recipe.native and issubclass(recipe.schema.group, TrainParams)):
+    if not (recipe.native and recipe.schema.kind.can_tune):
         raise UserError(
             f"{recipe.key} does not run llmb-run's training loop, so tune cannot shorten it. "
             "Sweep it with `llmb-run submit -r 3`, and read `llmb-run report`."
@@ -123,7 +124,7 @@ def _check_sweeps(cluster: Cluster, recipe: Recipe, request: JobRequest, flags: 
 
 def _searches_layouts(recipe: Recipe, flags: Flags) -> bool:
     """Whether to try several layouts: with `layout=auto`, or if nothing else is swept."""
-    if recipe.schema.group is not PretrainParams:
+    if not recipe.schema.kind.searches_layouts:
         return False
     if "layout" in flags.params:
         return AUTO in (value.lower() for value in flags.params["layout"])
@@ -197,24 +198,3 @@ def _why_nothing_to_compare(candidates: int, skipped: Sequence[Skipped]) -> Iter
         f"tune needs two candidates that can run, and has {candidates}. Sweep something, as in "
         "--set 'batch_size=[1,2]' or --sweep-env NAME=a,b."
     )
-
-
-def _trial_overrides(job: NativeJob, steps: int | None) -> dict[str, int]:
-    """Return the overrides that make the job stop after a few steps and save nothing."""
-    params = TrainParams.of(job.params)
-    warmup = params.timing_warmup_steps
-    own_steps = params.max_steps - warmup if params.max_steps > 0 else _TIMED_STEPS
-    overrides = {
-        "timing_warmup_steps": warmup,
-        "max_steps": warmup + (steps or min(own_steps, _TIMED_STEPS)),
-        # A schedule squeezed into a few steps could make the loss diverge.
-        "lr_decay_steps": params.lr_decay_steps or max(params.max_steps, 0),
-        "checkpoint_interval": 0,
-        "save_model": False,
-        "tensorboard": False,
-        # A requeue would use time that the budget does not account for.
-        "max_requeues": 0,
-    }
-    if job.recipe.schema.group is PretrainParams:
-        overrides |= {"eval_interval": 0, "eval_iters": 1}
-    return overrides

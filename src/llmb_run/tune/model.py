@@ -24,8 +24,10 @@ class TunedCandidate:
     # The command that submits the full-length job.
     submit: str | None = None
     job_ids: list[str] = field(default_factory=list)
+    # The metric that `Tuning.metric` names. `tokens_per_s` repeats it if that is the metric.
+    main_metric: Statistic | None = None
     tokens_per_s: Statistic | None = None
-    # Its throughput relative to the fastest candidate's, from paired trials, and the 95% interval.
+    # Its speed relative to the fastest candidate's, from paired trials, and the 95% interval.
     relative: float | None = None
     relative_ci95: tuple[float, float] | None = None
     step_time_s: float | None = None
@@ -43,6 +45,8 @@ class Tuning:
     workload: str
     model_size: str
     scale: int
+    # The name of the metric that the candidates are ranked by.
+    metric: str
     verdict: TuningVerdict
     # Why the winner won, or why there is none.
     reason: str | None = None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from llmb_run.config.placement import Placement
+from llmb_run.contract.kinds.main_metric import TOKENS_PER_S
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.breakdown import pooled_breakdown
 from llmb_run.contract.records.node_checks import exclusion
@@ -29,7 +30,8 @@ _TRAINING_PARAMS = ("model", "dataset", "seq_len", "adapter", "lora_r", "master_
 def plan_of(budget: Budget, runs: Sequence[Run]) -> Tuning:
     """Return the tuning with its candidates and its budget, but no results."""
     request = budget.request
-    first = request.candidates[0]
+    job = request.candidates[0].job
+    trial = request.candidates[0].trial
     untried = [
         TunedCandidate(
             number=number,
@@ -46,15 +48,16 @@ def plan_of(budget: Budget, runs: Sequence[Run]) -> Tuning:
     ]
     return Tuning(
         id=request.id,
-        workload=first.job["workload"],
-        model_size=first.job["model_size"],
+        workload=job["workload"],
+        model_size=job["model_size"],
         scale=request.scale,
+        metric=request.metric,
         verdict="planned",
         budget_device_hours=request.budget_device_hours,
         spent_device_hours=float(budget.spent(runs)),
         trial_time_s=request.trial_time_s,
         trial_device_hours=budget.next_trial_cost(runs),
-        timed_steps=first.trial["max_steps"] - first.trial["timing_warmup_steps"],
+        timed_steps=int(trial.get("max_steps", 0)) - int(trial.get("timing_warmup_steps", 0)),
         candidates=[*untried, *skipped],
     )
 
@@ -64,7 +67,7 @@ def outcome_of(budget: Budget, state: TuningState, is_settled: bool) -> Tuning:
     plan = plan_of(budget, state.runs)
     ranking = state.ranking
     by_number = {
-        number: _with_trials(plan.candidates[number - 1], trials)
+        number: _with_trials(plan.candidates[number - 1], trials, plan.metric)
         for number, trials in state.trials.items()
     }
     ranked = _placed([by_number.pop(number) for number in ranking.order], ranking, is_settled)
@@ -90,7 +93,7 @@ def _submit_command(job: JobDescription, placement: Placement) -> str:
     words = [shlex.join(["llmb-run", "submit", "-w", target, "-d", job["dtype"]])]
     words.append(f"--scale {job['scale']}")
     for flag, values in (("--set", job["overrides"]), ("--env", job["env"])):
-        for name, value in masked_texts(values).items():  # an earlier release masked less
+        for name, value in masked_texts(values).items():  # the stored job may be less masked
             if MASK in str(value):
                 words.append(f'{flag} "{name}=${name}"')
             else:
@@ -103,7 +106,7 @@ def _submit_command(job: JobDescription, placement: Placement) -> str:
     return " ".join(words)
 
 
-def _with_trials(candidate: TunedCandidate, trials: Trials) -> TunedCandidate:
+def _with_trials(candidate: TunedCandidate, trials: Trials, metric: str) -> TunedCandidate:
     candidate = replace(candidate, job_ids=[str(run.record.job_id) for run in trials.runs])
     if trials.given_up:
         return replace(candidate, place="failed", reason=trials.given_up)
@@ -112,9 +115,11 @@ def _with_trials(candidate: TunedCandidate, trials: Trials) -> TunedCandidate:
         return candidate
     breakdown, bound = pooled_breakdown(results)
     peaks = [result.peak_memory_gb for result in results if result.peak_memory_gb]
+    figure = statistic_of(trials.values)
     return replace(
         candidate,
-        tokens_per_s=statistic_of([sample.rate for sample in trials.samples]),
+        main_metric=figure,
+        tokens_per_s=figure if metric == TOKENS_PER_S else None,
         step_time_s=statistics.fmean(result.step_time_s.mean or 0 for result in results),
         step_breakdown_s=breakdown,
         bound_by=bound,

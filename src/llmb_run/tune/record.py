@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from llmb_run.config.placement import Placement
+from llmb_run.contract.kinds.main_metric import TOKENS_PER_S
 from llmb_run.runs import records
 from llmb_run.runs.batch import JobDescription
 from llmb_run.runs.run import Run
@@ -30,7 +31,7 @@ class Candidate:
     # The full-length job, as `submit` would send it.
     job: JobDescription
     # The overrides that turn it into a short trial.
-    trial: dict[str, bool | int]
+    trial: dict[str, bool | int | float | str]
     # All of the job's parameters and resources, to detect a change between rounds.
     setup: dict[str, object]
     estimated_memory_gb: float | None
@@ -50,6 +51,8 @@ class TuningRequest:
 
     candidates: list[Candidate]
     skipped: list[Skipped]
+    # The name of the metric that the candidates are ranked by.
+    metric: str = TOKENS_PER_S
     budget_device_hours: float
     trial_time_s: int
     slurm_extras: dict[str, str | None] = field(default_factory=dict)

@@ -66,6 +66,7 @@ def new_request(
     request = TuningRequest(
         candidates=search.candidates,
         skipped=search.skipped,
+        metric=search.metric,
         budget_device_hours=limits.budget_device_hours or trials * trial_device_hours,
         trial_time_s=trial_time_s,
         slurm_extras=flags.placement.as_options(),
@@ -165,7 +166,7 @@ def _check_trial(job: NativeJob, candidate: Candidate, request: TuningRequest) -
     if job.allocation.time_limit_s != request.trial_time_s:
         raise UserError("SBATCH_TIMELIMIT would override the trials' limit. Use --trial-time.")
     setup = setup_of(job)
-    # Parameters added by a later release are ignored: their defaults keep the old behaviour.
+    # Only the stored parameters are compared. Any other has a default that changes nothing.
     names = [*candidate.setup, *job.resources]
     if changed := [name for name in names if setup.get(name) != candidate.setup.get(name)]:
         raise UserError(

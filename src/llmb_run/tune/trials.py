@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from llmb_run.contract.kinds.main_metric import main_figure
+from llmb_run.contract.records.measurement import Measurement
 from llmb_run.contract.records.result import Result
 from llmb_run.jobs.diagnosis import causes
 from llmb_run.jobs.diagnosis.diagnose import Cause, diagnose
@@ -50,6 +52,11 @@ class Trials:
     @property
     def results(self) -> list[Result]:
         return [run.result for run in self.good if run.result]
+
+    @property
+    def values(self) -> list[float]:
+        """The main metric of each good run."""
+        return [figure.value for figure in map(_figure_of, self.good) if figure]
 
     @cached_property
     def samples(self) -> list[TrialSample]:
@@ -136,7 +143,7 @@ def job_ids(runs: Sequence[Run]) -> str:
 def _trials_of(tally: Tally, request: TuningRequest, ignored_ids: Collection[str]) -> Trials:
     runs = [run for run in tally.runs if run.status.state != NOT_SUBMITTED]
     ended = [run for run in runs if run.status.ended]
-    good = [run for run in ended if not run.failed and run.result and run.result.tokens_per_s]
+    good = [run for run in ended if not run.failed and _figure_of(run)]
     failed = [run for run in ended if run not in good and not _was_withdrawn(run)]
     last_success = good[-1].record.order if good else -math.inf
     in_a_row = [
@@ -146,6 +153,12 @@ def _trials_of(tally: Tally, request: TuningRequest, ignored_ids: Collection[str
     ]
     given_up = _why_given_up(good, failed, in_a_row, request.trial_time_s)
     return Trials(runs, good, failed, in_a_row, given_up)
+
+
+def _figure_of(run: Run) -> Measurement | None:
+    """Return a run's main metric, or None if it has no value that can be ranked."""
+    figure = main_figure(run.result, run.record.main_metric)
+    return figure if figure and figure.value > 0 else None
 
 
 def _oldest_first(runs: Iterable[Run]) -> list[Run]:
@@ -175,7 +188,7 @@ def _why_given_up(
     if len(own) < _MAX_FAILURES_IN_A_ROW:
         return None
     last = own[-1]
-    fault = (last.fault or "it reported no tokens").rstrip(".")
+    fault = (last.fault or f"it reported no {last.record.main_metric}").rstrip(".")
     why = fault if cause[last] is causes.UNKNOWN else cause[last].summary
     return (
         f"it failed {len(own)} times in a row ({why}). See `llmb-run jobs show "
@@ -192,9 +205,10 @@ def _cause_of(run: Run) -> Cause:
 
 
 def _sample_of(run: Run) -> TrialSample:
-    """Return a successful trial's throughput and the conditions that it ran under."""
+    """Return a successful trial's rate and the conditions that it ran under."""
     result = run.result
-    assert result and result.tokens_per_s
+    figure = _figure_of(run)
+    assert result and figure
     software = {
         name: value
         for name, value in (result.versions | result.environment).items()
@@ -204,7 +218,7 @@ def _sample_of(run: Run) -> TrialSample:
     images = run.record.settings.get("container_info", {}).get("images") or []
     return TrialSample(
         job_id=str(run.record.job_id),
-        rate=result.tokens_per_s,
+        rate=figure.value if figure.better == "higher" else 1 / figure.value,
         order=run.record.order,
         nodes=frozenset(result.nodes),
         platform=platform | {"device": result.device or ""},
