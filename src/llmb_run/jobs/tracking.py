@@ -29,17 +29,17 @@ from llmb_run.runs.state import (
     UNKNOWN,
     Status,
 )
-from llmb_run.runs.store import Damage, Records, Shortcut, Store, with_results
+from llmb_run.runs.store import Damage, Records, RunCache, Store, with_results
 from llmb_run.schedulers.base import Scheduler
 from llmb_run.schedulers.registry import scheduler_of
 
 
-def current_records(cluster: Cluster, warn: Warn, shortcut: Shortcut | None = None) -> Records:
+def current_records(cluster: Cluster, warn: Warn, cache: RunCache | None = None) -> Records:
     """Return every job of the install, refreshed, and the records that cannot be read.
 
-    The runs that `shortcut` takes are left out.
+    The runs that `cache` already has are left out.
     """
-    records = with_results(Store(cluster.config.llmb_install).load(warn, shortcut), warn)
+    records = with_results(Store(cluster.config.llmb_install).load(warn, cache), warn)
     failed = refresh(records.runs, cluster, warn)
     unusable = {damage.run for damage in failed}
     runs = [
