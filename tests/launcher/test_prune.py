@@ -585,10 +585,8 @@ def test_other_users_runs_need_a_flag(site):
     theirs = site.job()
     Run.load(theirs.run_dir).save(user="alice")
     site.grow_old()
-    assert (
-        reason = reasons(site.prune())[theirs.id, "models"]
-        assert reason == "it belongs to alice; --all-users includes it"
-    )
+    reason = reasons(site.prune())[theirs.id, "models"]
+    assert reason == "it belongs to alice; --all-users includes it"
     assert has_all(theirs)
     assert len(site.prune("--all-users --delete")["items"]) == 3
 

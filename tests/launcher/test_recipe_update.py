@@ -108,6 +108,17 @@ def test_a_tree_that_lacks_the_recipe_is_not_kept(site):
     assert contents(site) == before
 
 
+def test_a_file_whose_name_is_not_utf8_is_restored(site):
+    name = os.fsdecode(b"caf\xe9.txt")
+    site.declare(setup=tasks("true"))
+    (site.tree / "heron" / name).write_text("old")
+    assert not site.set_up().failures
+    site.declare(setup=tasks("for f in caf*; do echo task >$f; done; exit 1"))
+    (site.tree / "heron" / name).write_text("new")
+    assert "exited with 1" in site.set_up().failures[0].message
+    assert (site.dir / "llmb_repo/heron" / name).read_text() == "old" and can_be_submitted(site)
+
+
 def test_a_recipe_that_was_set_up_by_other_means_stays_usable(site, tmp_path):
     site.declare(setup=tasks("true"))
     theirs = site.tree.rename(tmp_path / "theirs")

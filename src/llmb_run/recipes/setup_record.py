@@ -1,13 +1,10 @@
 """The progress of an outside recipe's set-up. `llmb-install` writes it, and `submit` checks it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from llmb_run.contract.files import read_json, write_json
-from llmb_run.contract.reading import damaged
+from llmb_run.runs import records
 from llmb_run.runs.store import Store
-
-SCHEMA_VERSION = 1
 
 
 def setup_folder(install: Path) -> Path:
@@ -25,33 +22,28 @@ def update_marker(install: Path, key: str) -> Path:
     return work_folder(install) / f"{key}.changing"
 
 
+def record_path(install: Path, key: str) -> Path:
+    """Return the file of a recipe's SetupRecord."""
+    return setup_folder(install) / f"{key}.json"
+
+
+@dataclass(frozen=True)
+class _NamedJob:
+    name: str
+
+
 @dataclass
 class SetupRecord:
-    """The file .llmb/setup/KEY.json of an install."""
+    """Which steps of a recipe's set-up are done."""
 
-    path: Path
     # The fingerprint of each step that has been done, by the step's name.
-    done: dict[str, str] = field(default_factory=dict)
+    done: dict[str, str]
     # The fingerprint of the whole set-up, once every step has been done.
-    finished: str | None = None
-    # The job that an earlier release left in the queue when it was interrupted.
-    job_name: str | None = None
+    finished: str | None
+    # A Slurm job that must be cancelled before the set-up continues.
+    job: _NamedJob | None = None
 
-    @classmethod
-    def load(cls, install: Path, key: str) -> "SetupRecord":
-        """Read a recipe's record. It is empty, and has no file, if no set-up was ever begun."""
-        path = Store(install).private / "setup" / f"{key}.json"
-        try:
-            stored = read_json(path, SCHEMA_VERSION)
-            job = stored["job"]["name"] if stored["job"] else None
-            return cls(path, dict(stored["done"]), stored["finished"], job)
-        except FileNotFoundError:
-            return cls(path)
-        except (KeyError, TypeError, ValueError):
-            raise damaged(path, "a field is missing or of the wrong type") from None
 
-    def save(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        job = {"name": self.job_name} if self.job_name else None
-        content = {"done": self.done, "finished": self.finished, "job": job}
-        write_json(self.path, {"schema_version": SCHEMA_VERSION, **content}, durable=True)
+def load_record(install: Path, key: str) -> SetupRecord | None:
+    """Return a recipe's record, or None if `llmb-install` has never started to set it up."""
+    return records.load_if_present(record_path(install, key), SetupRecord)

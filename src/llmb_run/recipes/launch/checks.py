@@ -14,7 +14,7 @@ from llmb_run.recipes.launch import launcher_types
 from llmb_run.recipes.launch.environment import recipe_environment
 from llmb_run.recipes.launch.launcher_types import launcher_type, submits_itself
 from llmb_run.recipes.launch.profiling_tools import IMAGE_VARIABLE, recipe_images
-from llmb_run.recipes.setup_record import SetupRecord, update_marker
+from llmb_run.recipes.setup_record import load_record, record_path, update_marker
 
 
 def check_recipe(cluster: Cluster, job: OutsideJob, warn: Warn) -> None:
@@ -55,9 +55,9 @@ def _check_setup(cluster: Cluster, job: OutsideJob) -> None:
     if update_marker(config.llmb_install, recipe.key).exists():
         fix = f"Wait for llmb-install to finish. If none is running, run {_installer(job)}."
         raise UserError(ProblemWithFix(f"The set-up of {recipe.key} has not finished", fix))
-    record = SetupRecord.load(config.llmb_install, recipe.key)
+    record = load_record(config.llmb_install, recipe.key)
     # With no record, it was set up by hand or by NVIDIA's installer.
-    if not record.path.exists():
+    if record is None:
         return
     if record.finished is None:
         detail = f"The set-up of {recipe.key} has not finished"
@@ -65,7 +65,8 @@ def _check_setup(cluster: Cluster, job: OutsideJob) -> None:
         detail = f"The set-up for {config.gpu_type} in {recipe.path} has changed since installation"
     else:
         return
-    fix = f"Run {_installer(job)}. If you have set it up by hand, delete {record.path}."
+    path = record_path(config.llmb_install, recipe.key)
+    fix = f"Run {_installer(job)}. If you have set it up by hand, delete {path}."
     raise UserError(ProblemWithFix(detail, fix))
 
 

@@ -10,13 +10,13 @@ import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from llmb_run.contract.files import read_json, write_json
 from llmb_run.contract.reading import MB
+from llmb_run.runs import records
 
-_SCHEMA_VERSION = 1
 _INDEX_FILE = "index.json"
 _MAX_FILES = 200_000
 _MAX_COPIED_FILE_BYTES = 64 * MB
@@ -24,6 +24,13 @@ _MAX_COPIED_BYTES = 1024 * MB
 # Files that jobs and the installer write. The first patterns apply only at the top of the folder.
 _LEFT_OUT_AT_TOP = ("experiments", "slurm-*.out", "llmb-config_*.yaml")
 _LEFT_OUT = ("__pycache__", ".git", "*.replaced-*", ".*.old-*", ".*.partial-*", ".*.update-*")
+
+
+@dataclass(frozen=True)
+class _BackupIndex:
+    # Each file's signature, in the order of the numbered copies. None if there were too many files.
+    files: dict[str, list[int]] | None
+    is_venv: bool
 
 
 def take(folder: Path, store: Path, is_venv: bool) -> None:
@@ -48,8 +55,7 @@ def take(folder: Path, store: Path, is_venv: bool) -> None:
                     shutil.copy2(folder / name, store / str(number), follow_symlinks=False)
                 else:
                     os.link(folder / name, store / str(number), follow_symlinks=False)
-    index = {"schema_version": _SCHEMA_VERSION, "files": files, "is_venv": is_venv}
-    write_json(store / _INDEX_FILE, index, durable=True)
+    records.save(store / _INDEX_FILE, _BackupIndex(files, is_venv), durable=True)
 
 
 def restore(folder: Path, store: Path, rejects: Path) -> tuple[int, str | None]:
@@ -57,13 +63,13 @@ def restore(folder: Path, store: Path, rejects: Path) -> tuple[int, str | None]:
 
     Return how many were restored, and a message if the folder could not be fully restored.
     """
-    index = read_json(store / _INDEX_FILE, _SCHEMA_VERSION)
-    files = index["files"]
+    index = records.load(store / _INDEX_FILE, _BackupIndex)
+    files = index.files
     if files is None:
         return 0, f"{folder} has over {_MAX_FILES:,} files, too many to back up."
     restored = 0
     lost = None
-    if index["is_venv"]:
+    if index.is_venv:
         for name in set(_files(folder)) - files.keys():
             try:
                 _reject(folder / name, rejects / name)

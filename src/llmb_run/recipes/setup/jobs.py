@@ -14,7 +14,8 @@ from functools import cached_property
 from pathlib import Path
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import read_json, write_atomically, write_json
+from llmb_run.contract.files import write_atomically
+from llmb_run.runs import records
 from llmb_run.runs.logs.reading import tail
 from llmb_run.runs.state import COMPLETED, ENDED
 from llmb_run.schedulers.slurm.client import ask_slurm, cluster_names
@@ -43,7 +44,6 @@ done
 set -o pipefail
 "$real" "${options[@]}" "$@" | if $shown; then tee "$note"; else cat >"$note"; fi
 """
-_SCHEMA_VERSION = 1
 _INFO_FILE = "jobs.json"
 _ACCEPTED = re.compile(
     r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?$", re.MULTILINE
@@ -91,6 +91,14 @@ class _Part:
         return self.state != COMPLETED and (self.state in ENDED or never_starts)
 
 
+@dataclass(frozen=True)
+class _JobsInfo:
+    # The name of the installer's job and of srun's jobs, used to find them without an id.
+    name: str
+    # The value of sbatch's --clusters.
+    clusters: str
+
+
 class _NoAnswer(Exception):
     """Slurm did not answer. A later query may succeed."""
 
@@ -100,10 +108,7 @@ class Jobs:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        info = read_json(folder / _INFO_FILE, _SCHEMA_VERSION)
-        # The name of the installer's job and of srun's jobs, used to find them without an id.
-        self.name: str = info["name"]
-        self._clusters: str = info["clusters"]
+        self._info = records.load(folder / _INFO_FILE, _JobsInfo)
         self._parts: dict[tuple[str, str], _Part] = {}
         self._known: set[tuple[str, str]] = set()
         self._pause_s = _MIN_PAUSE_S
@@ -117,8 +122,7 @@ class Jobs:
     def create(cls, parent: Path, name: str, clusters: str) -> "Jobs":
         folder = parent / uuid.uuid4().hex
         folder.mkdir(parents=True)
-        info = {"schema_version": _SCHEMA_VERSION, "name": name, "clusters": clusters}
-        write_json(folder / _INFO_FILE, info, durable=True)
+        records.save(folder / _INFO_FILE, _JobsInfo(name, clusters), durable=True)
         return cls(folder)
 
     @classmethod
@@ -134,7 +138,7 @@ class Jobs:
             **env,
             "PATH": f"{wrapper_folder}:{env['PATH']}",
             "LLMB_SETUP_JOBS": str(self._folder),
-            "SLURM_JOB_NAME": self.name,
+            "SLURM_JOB_NAME": self._info.name,
         }
 
     def expect_one(self) -> None:
@@ -148,9 +152,9 @@ class Jobs:
         try:
             jobs = {part.job for part in self._named()}
         except _NoAnswer as error:
-            raise UserError(f"Could not query Slurm about the job {self.name}: {error}") from None
+            raise UserError(f"Could not query Slurm about job {self._info.name}: {error}") from None
         if not jobs:
-            raise UserError(f"Slurm has no record of the job {self.name}.")
+            raise UserError(f"Slurm has no record of the job {self._info.name}.")
         lines = [f"{job_id};{cluster}".rstrip(";") + "\n" for cluster, job_id in jobs]
         write_atomically(self._folder / "sbatch-by-name", lines)
 
@@ -215,8 +219,8 @@ class Jobs:
                 problem = str(error)
             if time.monotonic() > deadline:
                 raise UserError(
-                    f"The jobs of the set-up {self.name} could not be cancelled: {problem} Run "
-                    "llmb-install again to retry."
+                    f"The jobs of the set-up {self._info.name} could not be cancelled: {problem} "
+                    "Run llmb-install again to retry."
                 )
             time.sleep(pause_s)
             pause_s = min(pause_s * 1.3, _MAX_PAUSE_S)
@@ -235,8 +239,8 @@ class Jobs:
         return {(cluster, job_id) for job_id, cluster in _ACCEPTED.findall("\n".join(texts))}
 
     def _named(self) -> list[_Part]:
-        clusters = cluster_names(self._clusters) or [""]
-        name = f"--name={self.name}"
+        clusters = cluster_names(self._info.clusters) or [""]
+        name = f"--name={self._info.name}"
         return [part for cluster in clusters for part in _ask("squeue", cluster, name, *_SQUEUE)]
 
     def _poll(self, log_folder: Path) -> str | None:
@@ -285,7 +289,7 @@ class Jobs:
     @cached_property
     def _longest_pause_s(self) -> float:
         """The longest pause that still sees each part end before the controller forgets it."""
-        kept_s = Controller.ask(_flags(self._clusters)).min_job_age_s
+        kept_s = Controller.ask(_flags(self._info.clusters)).min_job_age_s
         return min(_MAX_PAUSE_S, kept_s / 2) if kept_s else _MAX_PAUSE_S
 
 

@@ -18,7 +18,15 @@ from llmb_run.config.cluster.edit import set_value, stored_value
 from llmb_run.contract.files import to_json
 from llmb_run.contract.reading import damaged
 from llmb_run.recipes.setup import backup
-from llmb_run.recipes.setup_record import SetupRecord, setup_folder, update_marker, work_folder
+from llmb_run.recipes.setup_record import (
+    SetupRecord,
+    load_record,
+    record_path,
+    setup_folder,
+    update_marker,
+    work_folder,
+)
+from llmb_run.runs import records
 
 # The owner of the changes to the tree of recipes, which all recipes share. No recipe has this key.
 TREE = ""
@@ -199,9 +207,9 @@ class Journal:
                 f"The changed versions are in {rejects}."
             )
         if lost:
-            record = SetupRecord.load(self._install, key)
+            record = load_record(self._install, key) or SetupRecord({}, None)
             record.finished = None
-            record.save()
+            records.save(record_path(self._install, key), record, durable=True)
             yield f"{key} cannot be submitted until its set-up succeeds: {lost}"
 
     def _finish(self, entry: _JournalEntry) -> None:

@@ -21,7 +21,8 @@ from llmb_run.recipes.setup.steps.venvs import (
     uv_steps,
     venv_steps,
 )
-from llmb_run.recipes.setup_record import SetupRecord
+from llmb_run.recipes.setup_record import SetupRecord, load_record, record_path
+from llmb_run.runs import records
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,10 @@ class Runner:
         self._context = context
         self._journal = context.session.journal
         self._has_worked = has_worked
-        self._record = SetupRecord.load(context.install, context.recipe.key)
+        self._path = record_path(context.install, context.recipe.key)
+        self._record = load_record(context.install, context.recipe.key) or SetupRecord({}, None)
         # An unfinished record would make `submit` refuse a recipe that was set up by other means.
-        self._keeps_record = self._record.path.exists() or not has_worked
+        self._keeps_record = self._path.exists() or not has_worked
         # The steps that are done if this set-up succeeds.
         self._done = dict(self._record.done)
         self._replacements_before = self._journal.replacements
@@ -69,9 +71,9 @@ class Runner:
         recipe = context.recipe
         script = recipe.folder / recipe.script
         context.workload_dir.mkdir(parents=True, exist_ok=True)
-        if self._record.job_name:
-            context.session.cancel_named(self._record.job_name, context.clusters)
-            self._record.job_name = None
+        if self._record.job:
+            context.session.cancel_named(self._record.job.name, context.clusters)
+            self._record.job = None
         if self._record.finished and not script.is_file():
             self._forget_tasks(self._steps)  # one of them may create the script
         for number, step in enumerate(self._steps, 1):
@@ -135,13 +137,12 @@ class Runner:
         context = self._context
         key = context.recipe.key
         configure_venv(context)
-        path = self._record.path
-        if path.exists():
-            self._journal.preserve(key, path)
+        if self._path.exists():
+            self._journal.preserve(key, self._path)
         else:
-            self._journal.add(key, path)
+            self._journal.add(key, self._path)
         finished = setup_fingerprint(context.recipe, context.cluster.config.gpu_type)
-        SetupRecord(path, self._done, finished).save()
+        records.save(self._path, SetupRecord(self._done, finished), durable=True)
         self._journal.remove_on_success(key, rejects_folder(context.install, key))
         self._journal.commit(key)
 
@@ -153,7 +154,7 @@ class Runner:
 
     def _save(self) -> None:
         if self._keeps_record:
-            self._record.save()
+            records.save(self._path, self._record, durable=True)
 
 
 def _check_distinct(steps: Sequence[SetupStep], context: RecipeContext) -> None:

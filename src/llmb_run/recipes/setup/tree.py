@@ -8,16 +8,26 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmb_run.contract.errors import UserError, Warn
-from llmb_run.contract.files import aside_name, read_json, write_json
+from llmb_run.contract.files import aside_name
 from llmb_run.recipes.setup.journal import TREE, Journal, draft
+from llmb_run.runs import records
 
 _COPY_NAME = "llmb_repo"
 _MANIFEST = ".llmb-copy.json"
-_SCHEMA_VERSION = 1
 _LEFT_OUT = (".git", ".venv", "__pycache__", _MANIFEST)
+
+
+@dataclass(frozen=True)
+class _CopyManifest:
+    source: str
+    # The digest of each file as it was copied.
+    files: dict[str, str | None] = field(default_factory=dict)
+    # During an update, for each file that it changes: its digest before, and as last copied.
+    changes: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
 
 
 def copy_of(install: Path) -> Path:
@@ -45,7 +55,7 @@ def copy_tree(source: Path, install: Path, journal: Journal, warn: Warn) -> None
         for name in files:
             (new / name).parent.mkdir(parents=True, exist_ok=True)
             _copy_file(source / name, new / name)
-        _write_manifest(new, source=source, files=files)
+        records.save(new / _MANIFEST, _CopyManifest(str(source), files))
         if kept := journal.put(TREE, new, copy, aside_name(copy)):
             warn(f"Replaced {copy}. The old one is {kept}.")
 
@@ -55,21 +65,19 @@ def settle_manifest(install: Path) -> None:
     copy = copy_of(install)
     if not (copy / _MANIFEST).exists() or copy.is_symlink():
         return
-    manifest = read_json(copy / _MANIFEST, _SCHEMA_VERSION)
-    if changes := manifest.get("changes"):
-        files = manifest["files"]
-        for name, (present, copied) in changes.items():
+    manifest = records.load(copy / _MANIFEST, _CopyManifest)
+    if manifest.changes:
+        for name, (present, copied) in manifest.changes.items():
             if _digest(copy / name) == present:
-                files[name] = copied
-        files = {name: digest for name, digest in files.items() if digest}
-        _write_manifest(copy, source=manifest["source"], files=files)
+                manifest.files[name] = copied
+        files = {name: digest for name, digest in manifest.files.items() if digest}
+        records.save(copy / _MANIFEST, _CopyManifest(manifest.source, dict(files)))
 
 
 def _update(
     source: Path, copy: Path, files: dict[str, str | None], journal: Journal, warn: Warn
 ) -> None:
-    copied = read_json(copy / _MANIFEST, _SCHEMA_VERSION).get("files", {})
-    # For each file to change: what is there now, and what was copied last.
+    copied = records.load(copy / _MANIFEST, _CopyManifest).files
     changes = {}
     # Deleted files come first, since a new folder may have the name of one.
     for name in [*(copied.keys() - files.keys()), *files]:
@@ -79,7 +87,7 @@ def _update(
             warn(f"{copy / name} has local edits, which were kept. Delete it to get a new copy.")
         elif present != wanted:
             changes[name] = (present, copied.get(name))
-    _write_manifest(copy, source=source, files=files, changes=changes)
+    records.save(copy / _MANIFEST, _CopyManifest(str(source), files, changes))
     for name, (present, last_copied) in changes.items():
         target = copy / name
         is_edited = present is not None and present != last_copied
@@ -90,10 +98,6 @@ def _update(
             kept = journal.replace(TREE, new, target, aside_name(target) if keeps_old else None)
         if is_edited:
             warn(f"{target} had local edits. The edited version is {kept}.")
-
-
-def _write_manifest(copy: Path, **content: object) -> None:
-    write_json(copy / _MANIFEST, {"schema_version": _SCHEMA_VERSION, **content})
 
 
 def _files(source: Path, install: Path) -> Iterator[Path]:

@@ -20,7 +20,7 @@ from llmb_run.recipes.setup.runner import Runner, SetupOptions
 from llmb_run.recipes.setup.session import SetupSession
 from llmb_run.recipes.setup.step import RecipeContext
 from llmb_run.recipes.setup.tree import copy_of, copy_tree
-from llmb_run.recipes.setup_record import SetupRecord
+from llmb_run.recipes.setup_record import load_record
 from llmb_run.schedulers.installer import InstallOptions, Prompt
 from llmb_run.site.install.config_file import write_config
 from llmb_run.site.install.prepare import prepare
@@ -256,8 +256,7 @@ class Installer:
     def _has_worked(self, key: str) -> bool:
         """Whether the recipe was usable before this run, which makes its set-up an update."""
         with suppress(UserError):  # the set-up itself reports a damaged record
-            record = SetupRecord.load(self._session.install, key)
-            if record.path.exists():
+            if record := load_record(self._session.install, key):
                 return record.finished is not None
         return key in self._installed_before and key in self._folders_before
 
@@ -293,10 +292,10 @@ def _warn_about_outdated(cluster: Cluster, catalog: Catalog, failed: set[str], w
     config = cluster.config
     for key, recipe in catalog.recipes.items():
         with suppress(UserError):  # a damaged record is reported when its recipe is used
-            finished = SetupRecord.load(config.llmb_install, key).finished
-            if key in failed or not finished:
+            record = load_record(config.llmb_install, key)
+            if key in failed or not record or not record.finished:
                 continue
-            if finished != setup_fingerprint(recipe, config.gpu_type):
+            if record.finished != setup_fingerprint(recipe, config.gpu_type):
                 warn(f"The set-up of {key} has changed. Pass it to llmb-install --workloads.")
 
 

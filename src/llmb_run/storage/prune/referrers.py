@@ -1,6 +1,6 @@
-"""Remembering the baselines and job files that an install has used, wherever they lie.
+"""Remembering the baselines and job files that an install has used, wherever they are.
 
-`prune` keeps what they name. Each has a note in `.llmb/referrers`.
+`prune` keeps what they refer to. Each has a note in `.llmb/referrers`.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _RUN_PATH = re.compile(r"[\w./${}~*-]*_gpus\d+[\w./*-]*")
 
 @dataclass(frozen=True)
 class ReferrerNote:
-    """A file, and what it named when it was last used."""
+    """A file, and what it referred to when it was last used."""
 
     kind: Kind
     path: str
@@ -37,13 +37,13 @@ class ReferrerNote:
     names: list[str]
 
     def texts(self, path: Path, recent: float) -> list[str]:
-        """What the file says now. Raises UserError or OSError if that cannot be known."""
+        """Return the file's current strings. Raise UserError or OSError if it cannot be read."""
         try:
             path.lstat()
         except (FileNotFoundError, NotADirectoryError):
             # With its folder gone too, it may be on another node or in a CI workspace.
-            is_out_of_sight = not path.parent.is_dir() and self.used_at > recent
-            return self.names if is_out_of_sight else []
+            may_exist_elsewhere = not path.parent.is_dir() and self.used_at > recent
+            return self.names if may_exist_elsewhere else []
         except PermissionError:
             return self.names  # it is in another user's folder
         is_unchanged = path.exists() and self.stamp == _stamp_of(path)
@@ -54,15 +54,15 @@ class ReferrerNote:
 
 
 def remember(store: Store | None, kind: Kind, path: object, warn: Warn) -> None:
-    """Note a file that has been used or written. An archive has no store, and a Report no path."""
+    """Remember a file that was used or written. Do nothing without a store or a real path."""
     if store is None or not isinstance(path, Path):
         return
     path = user_path(path)
     # If the file itself is a link, it may be pointed at another later.
     path = Path(os.path.realpath(path.parent), path.name)
     if path.parts[1:2] in (("dev",), ("proc",)):
-        path = Path(os.path.realpath(path))  # /dev/stdout is another file in each process
-    # A pipe is gone once it is read. Whoever may only read an install stores nothing in it.
+        path = Path(os.path.realpath(path))  # /dev/stdout is a different file in each process
+    # A pipe is gone once it is read. A user with read-only access cannot store a note.
     if not path.is_file() or not os.access(store.install, os.W_OK):
         return
     name = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
@@ -76,7 +76,7 @@ def remember(store: Store | None, kind: Kind, path: object, warn: Warn) -> None:
         records.save(note_file, note)
     except (UserError, OSError) as error:
         problem = SystemFailure.of(error) if isinstance(error, OSError) else error
-        warn(f"`prune` will not know of {path}: {problem}")
+        warn(f"`prune` will not know about {path}: {problem}")
 
 
 def note_files(store: Store) -> list[Path]:
