@@ -47,8 +47,8 @@ _MIN_RECENT_S = 7 * 86_400
 def why_maybe_live(run: Run) -> str | None:
     """Return why the job may be running now or soon, or None if it has ended for good."""
     status = run.status
-    if doubt := doubt_about(run):
-        return doubt.removesuffix(" Try again later.").rstrip(".")
+    if doubt := doubt_about(run, with_advice=False):
+        return doubt.rstrip(".")
     job = f"job {run.record.job_id}"
     if not status.ended:
         return f"{job} is {status.state}"
