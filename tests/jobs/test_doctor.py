@@ -30,14 +30,14 @@ def failures(site, code=1, **options):
 
 def test_a_sound_cluster(install, cluster):
     out = install(cluster=cluster, **SOUND).call("doctor").out
-    assert "sees the install" in out and "Slurm would take" in out and "0 failure(s)" in out
+    assert "sees the install" in out and "Slurm would accept" in out and "0 failure(s)" in out
 
 
 @pytest.mark.parametrize(
     ("planted", "name", "detail"),
     [
         ({"gpus_per_node": "eight"}, "config", "gpus_per_node must be a whole number"),
-        ({"gpu_type": "h10"}, "workloads", "none that is installed runs on h10"),
+        ({"gpu_type": "h10"}, "workloads", "no installed workload runs on h10"),
         ({"slurm": SLURM | {"account": "bnech"}}, "account", "bnech"),
         ({"slurm": SLURM | {"gpu_partition": "gpus"}}, "partition", "gpus"),
         ({"slurm": SLURM | {"cpu_partition": "batch"}}, "partition", "batch"),

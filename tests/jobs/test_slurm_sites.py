@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llmb_run.schedulers.slurm import trial_node
+from llmb_run.schedulers.slurm.doctor import trial_node
 from support import eventually
 from support.recipes import own_workload, recipe
 from support.slurm import SCRIPT, Cluster
@@ -96,7 +96,7 @@ def test_a_site_that_bans_options(install, workload, tmp_path):
         )
         said = doctor(site)
         assert "ok nodes: n1 sees the install" in said
-        assert any(text.startswith("ok omitted: --mem is left out; the cost: ") for text in said)
+        assert any(text.startswith("ok omitted: --mem is left out; effect: ") for text in said)
 
         shell = {"LLMB_SKIP_PP": "", "SBATCH_MEM_PER_NODE": "1G"}
         done = site.call(f"{line} --set memory=1G --wait --json", env=shell)
@@ -119,7 +119,7 @@ def test_a_node_with_two_types_of_gpu(install, workload):
         restart(cluster, lambda text: text.replace("gpu:2", "gpu:h100_a:1,gpu:h100_b:1"))
         settings = {"cluster": cluster, "gpu_type": "h100", "gpus_per_node": 2, **workload}
         said = doctor(install(**settings))
-        assert "ok gpu request: the config has 2 GPU(s) a node, and gpu has 2" in said
+        assert "ok gpu request: the config has 2 GPU(s) per node, and gpu has 2" in said
         assert "warn gpu types: gpu has h100_a and h100_b, and a job may get any of them" in said
 
         site = install(**settings, slurm=SLURM | {"gpu_gres": "h100_b:2"})

@@ -43,7 +43,9 @@ def test_a_look_by_another_user_or_from_another_cluster(short_tmp, cluster, othe
         assert refused.returncode == 2 and "PrivateData" in refused.stderr
         # Both clusters have the same name.
         assert site.json("jobs", env=cluster.variables)[0]["state"] == "UNKNOWN"
-        assert "look from there" in site.run("submit --resume", env=cluster.variables, code=2).err
+        assert (
+            "check it from there" in site.run("submit --resume", env=cluster.variables, code=2).err
+        )
         assert site.json("jobs")[0]["state"] == "PENDING" and site.json("submit --resume") == []
         assert len(private.queued()) == 1 and cluster.queued() == []
 

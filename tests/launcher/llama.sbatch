@@ -19,7 +19,7 @@
 
 cd /install/workloads/pretrain_llama3.1/experiments/pretrain_llama3.1_8b_bf16_gpus16/0001 || exit 1
 
-# Wait until the log's filter has written everything, or 5 s if a leftover process keeps it open.
+# Wait for the log filter to finish writing. Give up after 5 s if a leftover process keeps it open.
 filter_pid=
 finish_log() {
     exec &>/dev/null
@@ -29,21 +29,21 @@ finish_log() {
     done
 }
 
-# Write exit.json, which tells how the job ended after the scheduler has forgotten it.
+# Record how the job ended in exit.json, since the scheduler forgets old jobs.
 record_exit() {
     printf '{"schema_version": 1, "job_id": "%s", "exit_code": %s, "stop": "%s", "elapsed_s": %d}\n' \
         "$SLURM_JOB_ID" "$1" "$(cat stop 2>/dev/null)" "$SECONDS" >.exit.json &&
         mv .exit.json exit.json
 }
 
-# The ranks look for this file after each step, save a checkpoint if they keep any, and stop.
+# The ranks check for this file after each step. They then save a checkpoint, if enabled, and exit.
 request_stop() {
     if [[ ! -e stop ]]; then
         echo "$1" >stop
     fi
 }
 
-# An earlier attempt may have left these.
+# Remove leftovers from an earlier attempt.
 rm -f stop result.json
 trap 'request_stop time_limit' USR1
 trap 'request_stop cancelled' USR2
@@ -51,8 +51,8 @@ trap 'request_stop terminated' TERM
 trap 'record_exit $?; finish_log' EXIT
 record_exit null # no exit code yet: the job is running
 
-# All output reaches the log through this filter, which masks secrets. It ignores the signals that
-# stop a job, so that the log has the last lines.
+# Send all output through a filter that masks secrets. The filter ignores the signals that stop a
+# job, so that the last lines still reach the log.
 mask_secrets() {
     trap '' HUP INT TERM USR1 USR2
     PYTHONPATH=/install/.llmb/code/HASH exec "$1" -S -m llmb_run.contract.secrets.log_filter HF_TOKEN
@@ -65,11 +65,11 @@ for filter_python in python python3; do
     fi
 done
 if [[ -z $filter_pid ]]; then
-    echo "WARNING: $HOSTNAME has no Python 3.9 or later. This log is masked when the job ends."
+    echo "WARNING: $HOSTNAME has no Python 3.9 or later. Secrets in this log are masked when the job ends."
     touch .unmasked
 fi
 
-# Mark where this attempt's log begins. One that a node failure ended has left no last line.
+# Mark where this attempt's log begins. An attempt killed by a node failure writes no last line.
 if ((${SLURM_RESTART_COUNT:-0} > 0)); then
     printf '\nRESTART: attempt %d\n' "$((SLURM_RESTART_COUNT + 1))"
 fi
@@ -78,9 +78,9 @@ if ((${SLURM_RESTART_COUNT:-0} > 2)); then
     exit 1
 fi
 
-# The ranks meet on the first node. It is looked up here, since a container has no scontrol.
+# The first node hosts the rendezvous. Look it up here, since a container has no scontrol.
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-export MASTER_ADDR=${head_node:?scontrol named no node}
+export MASTER_ADDR=${head_node:?scontrol listed no nodes}
 
 # Jobs may share that node, so derive the port from the job id, and skip any that is in use.
 export MASTER_PORT=$((29500 + SLURM_JOB_ID % 3000))
@@ -88,16 +88,16 @@ while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp{,6}; do
     ((MASTER_PORT++))
 done
 
-# The cores of the smallest node, from a list such as 72(x2),36.
+# Use the core count of the smallest node, from a list such as 72(x2),36.
 node_cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | sed 's/(.*//' | sort -n | sed -n 1p)
 
-# The ranks of a node share its cores equally.
+# Split the node's cores equally between its ranks.
 export OMP_NUM_THREADS=$((node_cpus > 8 ? node_cpus / 8 : 1))
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120
 export PYTHONUNBUFFERED=1
 export HF_HUB_DISABLE_TELEMETRY=1
 
-# Keep the user's Hugging Face login, even if the cache is the install's.
+# Keep using the user's Hugging Face login, even if HF_HOME is changed below.
 export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-$HOME/.cache/huggingface}/token}
 if [[ -z $HF_HOME ]]; then
     export HF_HOME=/install/cache/huggingface
@@ -110,10 +110,10 @@ export NCCL_IB_HCA='^mlx5_1'
 
 # This runs on every node, and inside the container if there is one.
 start_ranks() {
-    # Raise the limit on open files: the first node holds three sockets for every rank.
+    # Raise the limit on open files: the first node opens three sockets for every rank.
     ulimit -n "$(ulimit -Hn)"
     export PYTHONPATH=/install/.llmb/code/HASH${PYTHONPATH:+:$PYTHONPATH}
-    # Compiler caches stay on the node: their file locks are unsafe on a shared file system.
+    # Keep compiler caches on the node: their file locks are unsafe on a shared file system.
     export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-${TMPDIR:-/tmp}/triton-$UID}
     export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-${TMPDIR:-/tmp}/inductor-$UID}
     local rank_command=(
@@ -136,7 +136,8 @@ while kill -0 "$ranks_pid" 2>/dev/null; do
     wait "$ranks_pid"
     ranks_status=$?
 done
-# If a signal came just as they ended, bash has missed that, and would wait for the filter for ever.
+# If a signal arrived just as the ranks exited, bash has missed their exit, and `wait` would block
+# on the log filter. Otherwise, collect their exit status.
 if ! jobs -rp | grep -qx "$ranks_pid"; then
     wait "$ranks_pid"
     ranks_status=$?

@@ -11,7 +11,7 @@ import yaml
 
 from llmb_run.config.workload.catalog import read_recipes
 from llmb_run.contract.estimate.fitting import with_params
-from llmb_run.contract.estimate.memory import estimate_gb, needed_and_reserved_gb
+from llmb_run.contract.estimate.memory import needed_and_reserved_gb
 from llmb_run.contract.libraries import OLDEST
 from llmb_run.schedulers.slurm.detect import hinted_memory_gb, hinted_type
 from support import ROOT
@@ -141,11 +141,14 @@ def test_auto_recomputes_no_more_than_memory_needs(size, scale, gpu):
 
     def has_room(job):
         memory_gb = job.device_memory_gb
-        reserved_gb = max(reserved for _, reserved in needed_and_reserved_gb(job))
-        return estimate_gb(job) <= 0.9 * memory_gb and reserved_gb <= 0.97 * memory_gb
+        reserved_gb = max(
+            reserved for _, reserved in needed_and_reserved_gb(job, schema.kind.params)
+        )
+        return schema.kind.memory(job).total <= 0.9 * memory_gb and reserved_gb <= 0.97 * memory_gb
 
     assert has_room(spec) and not has_room(one_fewer)
-    assert estimate_gb(replace(spec, gpu_type="cpu")) < estimate_gb(spec) - 1  # no context, no NCCL
+    on_cpu = schema.kind.memory(replace(spec, gpu_type="cpu"))
+    assert on_cpu.total < schema.kind.memory(spec).total - 1  # no context, no NCCL
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from llmb_run.config.cluster.gres import gpus_by_type
+from llmb_run.config.cluster.slurm import gpus_by_type
 
 SLURM = {"gpu_partition": "gpu", "gpu_gres": 4}
 LLAMA = "-w pretrain_llama3.1_8b -d bf16"
@@ -50,7 +50,7 @@ def test_a_flag_sends_what_the_site_omits(install):
     ("omit", "message"),
     [
         (["segmnet"], "Did you mean 'segment'"),
-        (["container-mounts"], "cannot be left out: a container would see neither"),
+        (["container-mounts"], "cannot be left out: the container would not see"),
         ({"mem": True}, "must be a list of options"),
     ],
 )

@@ -1,10 +1,10 @@
-"""The one reader of durations, for flags, config keys and Slurm's own output."""
+"""Parsing durations, for flags, config keys and Slurm's own output."""
 
 import math
 import re
 
 _DAY_S = 86_400
-# The largest first, which is the order in which they must be written.
+# Units must be written in this order, largest first.
 _UNITS = {
     7 * _DAY_S: "w|weeks?",
     _DAY_S: "d|days?",
@@ -17,20 +17,20 @@ _WITH_UNITS = "".join(f"(?:({_NUMBER}) ?(?:{names}) ?)?" for names in _UNITS.val
 _CLOCK = r"(?:([0-9]{1,12})-)?([0-9]{1,12}(?::[0-9]{1,12}){0,2})"
 _MAX_DAYS = 36_500
 _DAYS_IN = {"month": 30, "year": 365}
-# Up to so many `m` may be meant as months, as restic and borg read them.
-_PLAUSIBLE_MONTHS = 24
+# Up to this number, `m` may be meant as months, which is how restic and borg read it.
+_MAX_LIKELY_MONTHS = 24
 
 
 class AmbiguousDuration(ValueError):
-    """The text has two readings. The message gives a spelling for each."""
+    """The text can be read in two ways. The message shows how to write each."""
 
 
 def parse_duration(text: str, *, as_sbatch: bool = False, may_be_months: bool = False) -> int:
-    """The seconds in `90m`, `1h30m`, `1:30:00` or `2-00:00:00`, rounded up.
+    """Return the seconds in `90m`, `1h30m`, `1:30:00` or `2-00:00:00`, rounded up.
 
-    `as_sbatch` also takes sbatch's short forms, such as `30` and `1:30`. `may_be_months` is for a
-    place where months are a likely unit, and refuses `3m`. A ValueError's message completes a
-    sentence that begins with the name of the flag or key.
+    `as_sbatch` also accepts sbatch's short forms, such as `30` and `1:30`. `may_be_months` rejects
+    `3m` as ambiguous, for settings where months are a likely unit. The message of a ValueError is
+    written to follow the name of the flag or key.
     """
     text = text.strip()
     total = _with_units(text, may_be_months)
@@ -51,8 +51,8 @@ def _with_units(text: str, may_be_months: bool) -> int | None:
         return None
     weeks, days, hours, minutes, seconds = found.groups()
     if minutes and not (hours or seconds) and text[-1] in "mM":
-        is_few = not (weeks or days) and 0 < float(minutes) <= _PLAUSIBLE_MONTHS
-        if text[-1] == "M" or (may_be_months and is_few):
+        looks_like_months = not (weeks or days) and 0 < float(minutes) <= _MAX_LIKELY_MONTHS
+        if text[-1] == "M" or (may_be_months and looks_like_months):
             months = float(minutes) * _DAYS_IN["month"]
             raise _ambiguous(text, f"{minutes}min for minutes or {months:g}d for months")
     parts = zip(found.groups(), _UNITS, strict=True)

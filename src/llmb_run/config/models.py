@@ -22,8 +22,7 @@ from pydantic import (
 from llmb_run.contract.errors import UserError, Warn, suggest
 from llmb_run.contract.paths import user_path
 from llmb_run.contract.sections import Section
-from llmb_run.contract.text import as_list as as_list
-from llmb_run.contract.text import variable_problem
+from llmb_run.contract.text import as_list, variable_problem
 
 _PLUGIN_SWITCH = "PYDANTIC_DISABLE_PLUGINS"
 M = TypeVar("M", bound="Model")
@@ -35,11 +34,11 @@ class _Validation:
 
     path: Path | None
     unknown_keys: list[str] = field(default_factory=list)
-    # Whether one of them is in a model with `strict_keys`.
+    # Whether any of them is in a model with `strict_keys`, which makes them errors.
     must_refuse: bool = False
 
     def prefix(self, line: int | None) -> str:
-        """The start of a message about this line, such as "jobs.yaml:12: "."""
+        """Return the prefix of a message about this line, such as "jobs.yaml:12: "."""
         return f"{self.path}:{line}: " if self.path and line else ""
 
 
@@ -51,12 +50,12 @@ class Model(BaseModel):
     open_ended: ClassVar[bool] = False
     # True where ignoring a key could turn a failure into a pass.
     strict_keys: ClassVar[bool] = False
-    # Keys that are unknown here, and where each belongs.
+    # Keys that belong in another section, each with a hint that says where.
     misplaced: ClassVar[dict[str, str]] = {}
 
     @classmethod
     def model_rebuild(cls, **options: Any) -> bool | None:
-        """Build the validator. pydantic calls this when the model is first used, in any way."""
+        """Build the validator. pydantic calls this when the model is first used."""
         with _without_plugins():
             return super().model_rebuild(**options)
 
@@ -124,7 +123,7 @@ def _without_plugins() -> Iterator[None]:
             del os.environ[_PLUGIN_SWITCH]
 
 
-# In place of pydantic's messages, by its type of error.
+# Our replacements for pydantic's messages, by error type.
 _REASONS = {
     "missing": "is missing. Add it.",
     "int_parsing": "must be a whole number.",
@@ -133,8 +132,8 @@ _REASONS = {
     "bool_parsing": "must be true or false.",
     "bool_type": "must be true or false.",
     "string_type": "must be one value. Put quotes around text with brackets or braces.",
-    "dict_type": "must hold indented `name: value` lines.",
-    "model_type": "must hold indented `name: value` lines.",
+    "dict_type": "must contain indented `name: value` lines.",
+    "model_type": "must contain indented `name: value` lines.",
     "list_type": "must be a list. Start each entry with `- `.",
     "too_short": "is empty. Give it at least one entry.",
 }
@@ -161,14 +160,14 @@ def _lower(value: Any) -> Any:
 
 
 def located(value: Any, info: ValidationInfo) -> Any:
-    """Expand `~` and variables in a path, and start a relative one at the folder of its file."""
+    """Expand `~` and variables in a path, and resolve a relative one from its file's folder."""
     if not isinstance(value, str):
         return value
     base = info.context.path.parent if info.context and info.context.path else Path.cwd()
     try:
         expanded = user_path(os.path.expandvars(value))
     except UserError as error:
-        raise ValueError(f"is wrong: {error}") from None
+        raise ValueError(f"is not a valid path: {error}") from None
     return Path(os.path.normpath(base.absolute() / expanded))
 
 
@@ -197,7 +196,7 @@ def _variable_value(value: str) -> str:
 
 
 def _nulls_as_text(section: Any) -> Any:
-    """A variable that is set to `null` or `~` has that text as its value."""
+    """Keep `null` and `~` as text where they are a variable's value."""
     if not isinstance(section, Section):
         return section
     return {

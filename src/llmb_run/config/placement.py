@@ -17,7 +17,7 @@ class Placement:
     exclude: str | None = None
     partition: str | None = None
     reservation: str | None = None
-    # What else the user gave with --slurm-arg or a similar flag. The scheduler gets it unchanged.
+    # Any other options from --slurm-arg or a similar flag. The scheduler gets them unchanged.
     options: Options = field(default_factory=dict)
 
     @classmethod

@@ -1,8 +1,8 @@
-"""An error message that keeps its fix apart, for `doctor` to show in a field of its own."""
+"""An error message whose fix is also available separately, for `doctor` to show."""
 
 
 class ProblemWithFix(str):
-    """Reads as "DETAIL. FIX", so it can go wherever a message can."""
+    """A string of the form "DETAIL. FIX", which can be used like any other message."""
 
     detail: str
     fix: str
@@ -14,5 +14,5 @@ class ProblemWithFix(str):
         return problem
 
     def __reduce__(self) -> tuple[type["ProblemWithFix"], tuple[str, str]]:
-        # An error that holds one may be copied, or sent to another process.
+        # An error that contains one may be copied, or sent to another process.
         return ProblemWithFix, (self.detail, self.fix)

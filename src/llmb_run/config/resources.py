@@ -9,17 +9,17 @@ from llmb_run.config.durations import parse_duration
 from llmb_run.config.models import Count, Model
 from llmb_run.contract.booleans import FALSE_WORDS
 
-# As `memory`, it asks for none and so takes the scheduler's default.
+# The value of `memory` that requests no amount, so that the scheduler's default applies.
 NO_MEMORY_REQUEST = "none"
 
 
 def seconds(time_limit: str) -> int:
-    """Read a time limit. As for sbatch, a bare number is minutes."""
+    """Return a time limit in seconds. As with sbatch, a bare number is minutes."""
     return parse_duration(time_limit, as_sbatch=True)
 
 
 def is_unlimited(time_limit: str) -> bool:
-    """Whether sbatch takes this time to mean no limit."""
+    """Whether sbatch reads this time as unlimited."""
     return re.fullmatch(r"unlimited|infinite|-1|0[0:-]*", time_limit.lower()) is not None
 
 
@@ -52,7 +52,7 @@ def _memory(text: str) -> str:
 
 
 class Resources(Model):
-    """One layer of resource settings. What it leaves as None comes from another layer."""
+    """One layer of resource settings. A field that is None comes from another layer."""
 
     time_limit: Annotated[str, AfterValidator(positive_duration)] | None = None
     cpus_per_node: Count | None = None
@@ -62,7 +62,7 @@ class Resources(Model):
     stop_grace_s: Count | None = None
 
     def given(self) -> dict[str, object]:
-        """The settings that this layer makes."""
+        """Return the fields that this layer sets."""
         return {name: getattr(self, name) for name in self.model_fields_set}
 
 

@@ -19,7 +19,7 @@ _SCALAR = {"type": ["string", "number", "boolean", "null"]}
 
 
 def schemas() -> dict[str, Json]:
-    """Every schema, by the name of its file."""
+    """Return every schema, by file name."""
     by_name = {
         "cluster_config": _cluster_config(),
         "job_file": _job_file(),
@@ -30,7 +30,7 @@ def schemas() -> dict[str, Json]:
 
 
 def _cluster_config() -> Json:
-    """Both schema versions in one."""
+    """Return one schema that accepts both versions of the config."""
     models = {name: settings_class(name) for name in WITH_SETTINGS}
     sections: dict[str, Any] = {
         name: (model, Field(default_factory=model)) for name, model in models.items()
@@ -72,7 +72,7 @@ def _metadata() -> Json:
 
 
 def _loosened(schema: Any) -> Any:
-    """Allow what our readers do: a number for text, one item for a list, no value for a default."""
+    """Accept what our readers accept: a number as text, one item as a list, null as a default."""
     if isinstance(schema, list):
         return [_loosened(item) for item in schema]
     if not isinstance(schema, dict):

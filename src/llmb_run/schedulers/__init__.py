@@ -1,1 +1,1 @@
-"""The schedulers, each in its own folder behind one registry."""
+"""The schedulers, each in its own folder. `config.cluster.schedulers` is their registry."""

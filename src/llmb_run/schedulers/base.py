@@ -27,23 +27,23 @@ _H = TypeVar("_H", bound="Handle")
 
 
 class Refused(SystemFailure):
-    """The scheduler has certainly not taken this job. It may take the next."""
+    """The scheduler definitely rejected this job. It may accept the next one."""
 
 
 class Halted(Refused):
-    """The scheduler has not taken this job, and will take no other for now."""
+    """The scheduler rejected this job, and will not accept any other for now."""
 
 
 class InDoubt(SystemFailure):
-    """The scheduler may have taken the job. Its run is kept, to be matched with it later."""
+    """The scheduler may have accepted the job. The run is kept, to be matched with it later."""
 
 
 @dataclass(frozen=True)
 class Handle:
-    """What a scheduler keeps in a run's record, beside the id, to submit, find and cancel it.
+    """What a scheduler stores in a run's record, besides the job id, to manage the job.
 
-    The names of a subclass's fields are keys in run.json. Every field needs a default, since a
-    record that `jobs rebuild` has made has none of them.
+    A subclass's field names are keys in run.json. Every field needs a default, because a record
+    made by `jobs rebuild` has none of them.
     """
 
     @classmethod
@@ -56,12 +56,12 @@ class Handle:
 
 
 class Scheduler(ABC):
-    """Runs native jobs and reports on them. `launch.registry` lists the subclasses."""
+    """Runs native jobs and reports on them. docs/platforms.md says how to add a subclass."""
 
     # The name of the rendered script in a run directory.
     script_name: ClassVar[str]
     installer: ClassVar[type[SchedulerSetup]] = SchedulerSetup
-    # The longest pause between two polls of a wait, each of which costs the scheduler a request.
+    # The longest pause between polls while waiting. Each poll costs the scheduler a request.
     max_poll_interval_s: ClassVar[float] = 15
     supports_pyxis: ClassVar[bool] = False
 
@@ -85,24 +85,25 @@ class Scheduler(ABC):
     def poll(self, runs: Sequence[Run]) -> list[Status]:
         """Return one status for each run, from as few queries as possible.
 
-        A job that the scheduler would not show to this user is UNKNOWN. A run without a job id
-        gets its job's, or NOT_SUBMITTED; the caller allows for a launcher that is still at work.
+        A job that the scheduler may be hiding from this user is UNKNOWN. For a run without a job
+        id, the status has the id if the job is found, and is NOT_SUBMITTED otherwise. The caller
+        handles the case that another launcher is still submitting it.
         """
 
     @abstractmethod
     def cancel(self, runs: Sequence[Run]) -> None:
-        """End these jobs, none of which has ended yet."""
+        """Cancel these jobs. All of them are still pending or running."""
 
     @abstractmethod
     def doctor_checks(self, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
-        """Check that the scheduler can run these jobs, of which the first is the smallest."""
+        """Check that the scheduler can run these jobs. The first one is the smallest."""
 
     def resumed_handle(self, run: Run) -> Json:
-        """Return the handle for the run's next job, which another user may send from elsewhere."""
+        """Return the handle for resuming the run, possibly as another user or on another host."""
         return run.record.handle
 
     def why_misplaced(self, run: Run) -> str | None:
-        """Return why the run's script must not be submitted again from where the run now lies."""
+        """Return why the run's script cannot be resubmitted from its current folder, if so."""
         script = (run.dir / self.script_name).read_text(errors="replace")
         # The install may be reached by another path than when the script was rendered.
         paths = [run.dir]
@@ -113,27 +114,27 @@ class Scheduler(ABC):
         private_dir = Store(self.cluster.config.llmb_install).private
         stored = {folder.name for folder in stored_snapshots(private_dir)}
         if gone := snapshots_named_in(script) - stored:
-            return f"the snapshot of the code that it ran, {min(gone)}, has been deleted"
+            return f"its code snapshot, {min(gone)}, has been deleted"
         return None
 
     def job_problems(self, job: NativeJob) -> list[str]:
-        """Return what this job needs on this scheduler and lacks, such as a program."""
+        """Return a message for each thing that this job needs and lacks, such as a program."""
         return []
 
     def preflight(self, jobs: Sequence[Job]) -> None:  # noqa: B027
-        """Refuse, or warn of, what would otherwise show only after the wait in the queue."""
+        """Raise or warn about problems that would otherwise show only after the queue wait."""
 
     def test_only(self, jobs: Sequence[NativeJob]) -> Iterator[str]:
         """Ask when each job would start, without queueing it.
 
-        A scheduler that cannot raises at once. One that can asks only as the answers are read.
+        A scheduler without this feature raises at once. The others ask lazily, job by job.
         """
         raise UserError(TEST_ONLY_UNSUPPORTED)
 
     def submit_postprocessing(self, runs: Sequence[Run]) -> str | None:
         """Queue a job that finalises the runs' results once they end, and return its id.
 
-        Without one, the next command that looks at the runs finalises them.
+        If there is no such job, the next command that reads the runs finalises them.
         """
         return None
 
@@ -152,10 +153,6 @@ class Scheduler(ABC):
         if not self.cluster.config.traits.takes_placement:
             return Placement()
         return Placement(compress(nodes), None, partition, reservation)
-
-    def exclusion_flag(self, nodes: Sequence[str]) -> str | None:
-        """Return the flag of `submit` that keeps a job off these nodes."""
-        return None
 
     def drain_command(self, nodes: Sequence[str], reason: str) -> str | None:
         """Return the command with which an administrator takes these nodes out of service."""

@@ -31,6 +31,10 @@ class CommandResult:
     def ok(self) -> bool:
         return self.code == 0
 
+    @property
+    def last_error_line(self) -> str:
+        return self.error.rpartition("\n")[2]
+
 
 def run(
     command: Sequence[str],
@@ -40,7 +44,7 @@ def run(
     timeout_s: float | None = 120,
     out_file: IO[str] | None = None,
 ) -> CommandResult:
-    """Run a program to its end. One that is missing or too slow gives a failed result.
+    """Run a program and wait for it. If it is missing or times out, the result is a failure.
 
     With `out_file`, the standard output goes there, and not into the result.
     """
@@ -57,7 +61,7 @@ def run(
             text=True,
             errors="replace",
             timeout=timeout_s,
-            # Ctrl-C must not cut a submission off after the scheduler has taken the job.
+            # Ctrl-C must not interrupt a submission after the scheduler has accepted the job.
             start_new_session=True,
             check=False,
         )
@@ -71,7 +75,7 @@ def run(
 
 
 def _without_secrets(text: str, env: Mapping[str, str] | None) -> str:
-    """A word or a number stays, since callers tell errors apart by their text."""
+    """Mask secrets, except plain words and numbers: callers classify errors by their text."""
     values = secret_values(os.environ if env is None else env) if text else []
     return scrubbed(text, [value for value in values if not is_ordinary(value)])
 

@@ -16,13 +16,13 @@ Runner = Callable[[Sequence[str]], commands.CommandResult]
 
 @dataclass(frozen=True)
 class Gpus:
-    """The GPUs of one machine. The type is the commonest, and the memory the smallest."""
+    """The GPUs of one machine. If they differ, it has the most common type and least memory."""
 
     gpu_type: str
     count: int
     vendor: str
     memory_gb: float | None
-    # Each model's name, once.
+    # The distinct model names.
     names: tuple[str, ...] = ()
 
 
@@ -60,7 +60,7 @@ def check_against_config(config: ClusterConfig, found: Gpus) -> DoctorCheck:
     if is_enough and len(found.names) > 1:
         detail = f"the GPUs differ: {', '.join(found.names)}"
         return DoctorCheck(
-            "gpu type", WARN, detail, "Give jobs one kind, or the slowest sets the pace."
+            "gpu type", WARN, detail, "Give jobs one kind of GPU, or the slowest sets the pace."
         )
     return check(
         "gpu memory",
@@ -106,6 +106,6 @@ def _first_number(text: str) -> float | None:
 
 
 def _unlisted_type(device_name: str) -> str:
-    """Make up a gpu_type for a device that the hardware table lacks, unlike any of its keys."""
+    """Return a gpu_type for a device that is not in the hardware table, avoiding its keys."""
     name = re.sub(r"nvidia|geforce|amd|instinct|[^a-z0-9]", "", device_name.lower())
     return f"{name}-other" if name in HARDWARE else name

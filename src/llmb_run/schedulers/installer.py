@@ -12,7 +12,7 @@ from llmb_run.schedulers.gpus import find_gpus
 
 @dataclass(frozen=True)
 class InstallOptions:
-    """What the user has decided for a new config. Whatever is None is detected or left out."""
+    """The user's choices for a new config. A field that is None is detected or left out."""
 
     scheduler: str | None = None
     gpu_type: str | None = None
@@ -34,7 +34,7 @@ class DeviceSettings:
 
 @dataclass(frozen=True)
 class Setting:
-    """One line of a new config. With no value, it is written as a comment that has the example."""
+    """One line of a new config. Without a value, it is written as a comment with the example."""
 
     name: str
     value: str | float | Path | None
@@ -56,10 +56,10 @@ class Prompt(Protocol):
 
 
 class SchedulerSetup:
-    """Detects and asks for what one scheduler needs, and gives its section of the config.
+    """Detects and asks for what one scheduler needs, and returns its section of the config.
 
-    The methods are called in the order in which they stand here. Without a terminal, only
-    `is_detected`, `propose_device` and `config_section` are.
+    The methods are called in the order in which they are defined. Without a terminal, only
+    `is_detected`, `propose_device` and `config_section` are called.
     """
 
     def __init__(self, options: InstallOptions) -> None:
@@ -73,7 +73,7 @@ class SchedulerSetup:
         """Ask where jobs are to run, if the GPU type depends on it."""
 
     def default_gpu_type(self) -> str | None:
-        """Return the default answer to the question of the GPU type, or None for no default."""
+        """Return the GPU type to offer as the default answer, if any."""
         found = find_gpus()
         return found.gpu_type if found else CPU
 

@@ -1,4 +1,4 @@
-"""Ctrl-C during a submission: the job in hand gets its record first."""
+"""Deferring Ctrl-C during a submission, until the current job has been recorded."""
 
 import signal
 import threading
@@ -14,7 +14,7 @@ _requested = threading.Event()
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Hold the first Ctrl-C back until `check`, or the block's end. A second stops at once."""
+    """Defer the first Ctrl-C until `check` or the end of the block. A second stops at once."""
     if not _is_main_thread():
         yield
         return
@@ -35,16 +35,16 @@ def deferred() -> Iterator[None]:
 
 
 def check() -> None:
-    """Raise KeyboardInterrupt if Ctrl-C has been held back."""
+    """Raise KeyboardInterrupt if a Ctrl-C has been deferred."""
     if _is_requested():
         raise KeyboardInterrupt
 
 
 def pause_before_retry(seconds: float) -> bool:
-    """Sleep, and say whether a submission may be tried again.
+    """Sleep, and return whether the submission may be retried.
 
-    It may not after Ctrl-C. Nor after Ctrl-Z: other commands take a launcher that has been silent
-    for long for dead, and one of them may have sent the job.
+    It may not be retried after Ctrl-C, or after a long Ctrl-Z: other commands assume that a silent
+    launcher has died, and one of them may have submitted the job in the meantime.
     """
     for _ in range(round(seconds / _TICK_S)):
         began = time.time()
@@ -59,5 +59,5 @@ def _is_requested() -> bool:
 
 
 def _is_main_thread() -> bool:
-    """Only the main thread gets signals, or may handle them."""
+    """Whether this is the main thread, the only one that can handle signals."""
     return threading.current_thread() is threading.main_thread()

@@ -8,7 +8,7 @@ UnavailableKind = Literal["busy", "drained", "down", "reserved", "other"]
 
 @dataclass(frozen=True)
 class Unavailable:
-    """Why a node takes no job. Code decides by the kind; the detail is for people."""
+    """Why a node cannot run a job. Code decides by the kind; the detail is for people."""
 
     kind: UnavailableKind
     detail: str = ""
@@ -25,5 +25,5 @@ class NodePool:
 
     name: str | None
     nodes: list[str]
-    # The nodes that would take no job now.
+    # The nodes that cannot run a job now.
     unavailable: dict[str, Unavailable] = field(default_factory=dict)

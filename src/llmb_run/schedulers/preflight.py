@@ -1,4 +1,4 @@
-"""Checks of a native job's Python and container, made before it waits in the queue to fail."""
+"""Checks of a native job's Python and container, so that it fails before it is queued."""
 
 import importlib.util
 import platform
@@ -28,7 +28,8 @@ EXTRA_OF_MODULE = {
     "transformer_engine": "fp8",
     "transformers": "train",
 }
-# llmb-install does not offer the stages of `accept`. This has their libraries, and no download.
+# llmb-install does not offer the stages of `accept`. This workload needs the same libraries, and
+# downloads nothing.
 _WORKLOAD_FOR_ACCEPT = "microbenchmark_nodes"
 _PRINT_MISSING_MODULES = (
     "import importlib.util as u, sys; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
@@ -37,7 +38,7 @@ _ARCHITECTURE_ALIASES = {"arm64": "aarch64", "amd64": "x86_64"}
 
 
 def problems(scheduler: Scheduler, jobs: Sequence[NativeJob]) -> list[str]:
-    """Return what the jobs lack, as far as it can be seen from this machine."""
+    """Return a message for each thing that the jobs lack, as far as this machine can tell."""
     cluster = scheduler.cluster
     found = [problem for job in jobs for problem in scheduler.job_problems(job)]
     if cluster.config.traits.shared_filesystem:
@@ -54,7 +55,7 @@ def problems(scheduler: Scheduler, jobs: Sequence[NativeJob]) -> list[str]:
 
 
 def missing_modules(python: str, modules: Sequence[str]) -> list[str]:
-    """Return the modules that this Python cannot find. None is imported."""
+    """Return the modules that this Python cannot find, without importing any."""
     if python == sys.executable:
         return [module for module in modules if not importlib.util.find_spec(module)]
     result = commands.run([python, "-c", _PRINT_MISSING_MODULES, *modules])
@@ -65,8 +66,8 @@ def _python_problems(cluster: Cluster, key: str, modules: Sequence[str]) -> Iter
     python = job_python(cluster, key)
     here = _architecture(platform.machine())
     on_nodes = cluster.config.install.node_architecture
-    is_foreign = on_nodes is not None and _architecture(on_nodes) != here
-    if python == sys.executable and is_foreign:
+    is_other_architecture = on_nodes is not None and _architecture(on_nodes) != here
+    if python == sys.executable and is_other_architecture:
         yield ProblemWithFix(
             f"The nodes are {on_nodes} and this Python is {here}, so {key} cannot run in it",
             f"Set `container`, or workloads.config.{key}.venv_path to an environment built on a "
@@ -76,7 +77,7 @@ def _python_problems(cluster: Cluster, key: str, modules: Sequence[str]) -> Iter
         yield ProblemWithFix(
             f"{python} is missing", f"Correct workloads.config.{key}.venv_path in {cluster.path}."
         )
-    elif not is_foreign:
+    elif not is_other_architecture:
         for module in missing_modules(python, modules):
             fix = "Install it there."
             if extra := EXTRA_OF_MODULE.get(module):
@@ -107,7 +108,7 @@ def _container_problems(
     config = cluster.config
     is_pyxis = container.runtime == "pyxis"
     if is_pyxis and not scheduler.supports_pyxis:
-        yield ProblemWithFix("Pyxis is part of Slurm", "Set container.runtime to apptainer.")
+        yield ProblemWithFix("Pyxis works only with Slurm", "Set container.runtime to apptainer.")
     if is_pyxis and job.uses_mpi and config.mpi_launcher == "mpirun":
         yield ProblemWithFix(
             "Pyxis starts containers through srun only", "Set mpi_launcher to srun."
@@ -119,7 +120,7 @@ def _container_problems(
                 f"{container.runtime} cannot mount '{mount}'",
                 "Use paths with no space, comma or colon.",
             )
-    if container.image.startswith("/") and not Path(container.image).exists():
+    if container.is_missing:
         yield ProblemWithFix(
             f"The container image {container.image} is missing", f"Correct it in {cluster.path}."
         )

@@ -32,7 +32,7 @@ def configured_scheduler(cluster: Cluster, warn: Warn) -> Scheduler:
 
 
 def scheduler_of(run: Run, cluster: Cluster, warn: Warn) -> Scheduler:
-    """Return the scheduler that the run was submitted to, whatever the config says now."""
+    """Return the scheduler that the run was submitted to, even if the config has changed."""
     name = run.record.scheduler
     if name not in SCHEDULERS:
         raise UserError(

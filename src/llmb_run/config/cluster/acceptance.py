@@ -1,4 +1,4 @@
-"""The config's `acceptance` section: the site's own figures for `llmb-run accept`."""
+"""The config's `acceptance` section: the site's own reference values for `llmb-run accept`."""
 
 from typing import Annotated, Any
 
@@ -11,10 +11,12 @@ Tolerance = Annotated[float, Field(ge=0, lt=1)]
 
 
 def _check_name(name: str) -> str:
-    from llmb_run.topology.criteria import CRITERIA  # here, to keep it out of start-up
+    from llmb_run.topology.criteria import CRITERIA  # imported late, for a faster start-up
 
     if name not in CRITERIA:
-        raise ValueError(f"is no check.{suggest(name, CRITERIA)} Use one of: {', '.join(CRITERIA)}")
+        raise ValueError(
+            f"is not a known check.{suggest(name, CRITERIA)} Use one of: {', '.join(CRITERIA)}"
+        )
     return name
 
 
@@ -23,7 +25,7 @@ def _as_mapping(value: Any) -> Any:
 
 
 class Expectation(Model):
-    """What a healthy part reaches, in its check's unit, and the share of it that it may lack."""
+    """The value that a healthy part reaches, and the fraction by which a part may fall short."""
 
     strict_keys = True
     value: Annotated[float, Field(gt=0, allow_inf_nan=False)]

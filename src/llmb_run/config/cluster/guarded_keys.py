@@ -1,4 +1,7 @@
-"""Keys of the config that protect or judge. If one were ignored, a job would leak or pass."""
+"""Finding misspelt or misplaced `secrets` and `acceptance` keys in the config.
+
+These are errors, not warnings: ignoring one could leak a secret or pass a faulty cluster.
+"""
 
 import re
 from collections.abc import Iterator
@@ -11,11 +14,11 @@ from llmb_run.contract.sections import Section
 
 _TOP_LEVEL = ("secrets", "acceptance")
 _SHORT_FORMS = {"accept": "acceptance", "expectation": "expect", "expectations": "expect"}
-_LIKENESS = 0.8
+_MIN_SIMILARITY = 0.8
 
 
 def near_misses(section: Section, path: Path, parents: tuple[str, ...] = ()) -> Iterator[str]:
-    """A message for each such key that is misspelt, or is in the wrong section."""
+    """Yield a message for each guarded key that is misspelt or in the wrong section."""
     skipped = _skipped_keys(parents)
     for key, value in section.items():
         place = (*parents, key)
@@ -44,14 +47,14 @@ def _skipped_keys(parents: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _guarded_key_like(key: str) -> str | None:
-    """The key that this one, or one of its words, is a near miss of."""
+    """Return the guarded key that this key, or one of its words, resembles."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", key)]
     if key.lower() in _SHORT_FORMS:
         return _SHORT_FORMS[key.lower()]
     for guarded in (*_TOP_LEVEL, *AcceptanceSettings.model_fields):
-        # `secret_names` is meant for `secrets`, but `expected_users` has nothing to do with us.
+        # `secret_names` probably means `secrets`, but `expected_users` does not mean `expect`.
         for word in ["".join(words), *(words if guarded in _TOP_LEVEL else [])]:
             for spelling in {guarded, guarded.removesuffix("s")}:
-                if SequenceMatcher(None, word, spelling).ratio() >= _LIKENESS:
+                if SequenceMatcher(None, word, spelling).ratio() >= _MIN_SIMILARITY:
                     return guarded
     return None

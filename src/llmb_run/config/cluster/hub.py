@@ -28,9 +28,9 @@ def hf_home(cluster: Cluster) -> Path:
 
 
 def hub_environment(cluster: Cluster, workload: str, job_env: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables with which a process here finds the job's hub, token and cache.
+    """Return the variables that give a process on this machine the job's hub, token and cache.
 
-    It is what base.sh.j2 works out in the job.
+    This mirrors what environment.sh.j2 sets in the job.
     """
     shell = dict(os.environ)
     users_home = user_path(shell.get("HF_HOME") or "~/.cache/huggingface")
@@ -41,13 +41,13 @@ def hub_environment(cluster: Cluster, workload: str, job_env: Mapping[str, str])
 
 
 def hub_settings(cluster: Cluster, workload: str, job_env: Mapping[str, str]) -> HubSettings:
-    """Return those of `hub_environment` that concern the hub."""
+    """Return only the hub's own variables from `hub_environment`."""
     variables = hub_environment(cluster, workload, job_env)
     return frozenset(item for item in variables.items() if _HUB_VARIABLE.fullmatch(item[0]))
 
 
 def config_text(settings: HubSettings, model: str, may_download: bool) -> str | None:
-    """Return what `llmb_run.hub.config_text` gives in a process with these settings."""
+    """Run `llmb_run.hub.config_text` in a process with these settings, and return its result."""
     command = [
         sys.executable,
         "-m",
@@ -62,7 +62,7 @@ def config_text(settings: HubSettings, model: str, may_download: bool) -> str | 
         )
     except subprocess.TimeoutExpired:
         raise UserError(
-            f"The hub gave no config.json for {model} in {_TIMEOUT_S} s. Give a local path."
+            f"Fetching config.json of {model} timed out after {_TIMEOUT_S} s. Give a local path."
         ) from None
     if done.returncode:
         raise UserError(done.stdout.strip() or done.stderr.strip().rpartition("\n")[2])

@@ -8,7 +8,7 @@ from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.resources import RESOURCE_NAMES, Resources
 from llmb_run.contract.secrets.masking import holds_secret, secret_values
 
-# Takes the address of a container's image to the job, if it has a password that no script may hold.
+# Passes an image's address to the job if it contains a password, which must stay out of the script.
 IMAGE_VARIABLE = "LLMB_CONTAINER_IMAGE"
 
 
@@ -31,14 +31,14 @@ def merged_environment(
 
 
 def login_secrets(cluster: Cluster) -> dict[str, str]:
-    """The variables listed under `secrets` that the user's shell has."""
+    """Return the variables listed under `secrets` that are set in the user's shell."""
     return {name: os.environ[name] for name in cluster.config.secrets if name in os.environ}
 
 
 def known_secrets(cluster: Cluster, names: Collection[str] = ()) -> set[str]:
-    """The secret values in the user's shell and in the config, overridden or not.
+    """Return the secret values in the user's shell and the config, including overridden ones.
 
-    `names` are secret too, beside those that the config lists.
+    `names` are treated as secret, in addition to those that the config lists.
     """
     config = cluster.config
     layers = [os.environ, config.environment]
@@ -54,7 +54,7 @@ def known_secrets(cluster: Cluster, names: Collection[str] = ()) -> set[str]:
 def job_secrets(
     known: set[str], listed: Collection[str], *given: Mapping[str, Any]
 ) -> frozenset[str]:
-    """The `known` secret values, and those in the variables and parameters of one job."""
+    """Return the `known` secret values plus those in one job's variables and parameters."""
     return frozenset(known.union(*(secret_values(layer, listed) for layer in given)))
 
 
@@ -66,7 +66,7 @@ def merged_resources(
 ) -> Resources:
     """Merge `defaults`, the config's resources, the workload's in the config, and the job's.
 
-    `overrides` are the job's validated parameters. What no layer sets is None.
+    `overrides` are the job's validated parameters. A resource that no layer sets is None.
     """
     merged: dict[str, Any] = {}
     for layer in defaults:

@@ -44,7 +44,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 def _image(image: str, info: ValidationInfo) -> str:
-    """An image that is a file is written as other paths are. Any other is a registry's."""
+    """Expand the path of an image file. Anything else is a registry address, and stays as is."""
     is_file_name = image.endswith((".sqsh", ".sif")) and not re.search(r"^/|[:#]", image)
     if is_file_name or image.startswith(("~", "./", "../", "$")):
         return str(located(image, info))
@@ -83,9 +83,14 @@ class Container(Model):
     workdir: str | None = None
     python: str = "python3"
 
+    @property
+    def is_missing(self) -> bool:
+        """Whether the image is a file that does not exist."""
+        return self.image.startswith("/") and not Path(self.image).exists()
+
 
 class WorkloadSettings(Model):
-    """What the config sets for one workload alone."""
+    """The config's settings for one workload."""
 
     venv_path: Location | None = None
     venv_type: Annotated[Literal["venv", "uv", "conda"], Lower] | None = None
@@ -102,14 +107,14 @@ class Workloads(Model):
 
 
 class InstallSection(Model):
-    """The `install` section, of which only the nodes' architecture is read."""
+    """The `install` section. Only the nodes' architecture is read from it."""
 
     open_ended = True
     node_architecture: Name | None = None
 
 
 class ClusterConfig(_SchedulerSections):
-    """Schema version 2. A version 1 file is brought into this shape first."""
+    """Schema version 2. A version 1 file is converted to this layout first."""
 
     schema_version: Annotated[int, Field(ge=1, le=2)] = 1
     llmb_install: Location
@@ -166,7 +171,7 @@ class Cluster:
     path: Path
     config: ClusterConfig
     slurm: SlurmSettings
-    # The `resources` section, over those that the `slurm` section gives.
+    # The resources that the `slurm` section sets, overridden by the `resources` section.
     resources: dict[str, object]
 
     def workload(self, key: str) -> WorkloadSettings:
@@ -204,7 +209,7 @@ def read_cluster(path: Path, warn: Warn) -> Cluster:
         raise UserError(*problems)
     config = validate(ClusterConfig, data, path, warn)
     slurm = read_slurm(data.get("slurm") or Section(), path, warn)
-    # A version 1 file may do without the section, and so use the default partition.
+    # A version 1 file may omit the section, and then uses the default partition.
     needs_partition = "slurm" in data or config.schema_version == 2
     if config.scheduler == "slurm" and needs_partition and "SBATCH_PARTITION" not in slurm.gpu:
         raise UserError(
@@ -216,25 +221,24 @@ def read_cluster(path: Path, warn: Warn) -> Cluster:
 
 
 def _relocated(config: ClusterConfig, path: Path, warn: Warn) -> ClusterConfig:
-    """Keep a copied or moved install from working in the folder that it came from."""
+    """Point a copied or moved install at its new folder, so that it leaves the old one alone."""
     folder = path.parent
     if folder == config.llmb_install or not (folder / "workloads").is_dir():
         return config
-    from llmb_run.config.cluster.relocation import (
-        has_runs_from,  # slow to import, and rarely needed
-    )
+    # Imported here, since it is slow to import and rarely needed.
+    from llmb_run.config.cluster.relocation import has_runs_from
 
     if not has_runs_from(folder, config.llmb_install):
         return config
     warn(
-        f"{folder} has been copied or moved from {config.llmb_install}, and is used in its place. "
+        f"{folder} has been copied or moved from {config.llmb_install}, and is used instead. "
         f"Set llmb_install to {folder} in {path}."
     )
     return config.model_copy(update={"llmb_install": folder})
 
 
 def _flattened(data: Section, path: Path) -> Section:
-    """Bring a version 1 file, which has the top-level keys under `launcher`, into shape."""
+    """Convert a version 1 file, which has the top-level keys under `launcher`, to version 2."""
     version = data.get("schema_version") or "1"
     flat = [key for key in LAUNCHER_KEYS if key in data]
     if version not in ("1", "2"):

@@ -1,7 +1,7 @@
 """How many GPUs a node has.
 
-Four sources can say. They rank differently for outside recipes and in llmb-config files, since
-both must match NVIDIA's launcher, for which the recipes and the analysis scripts were written.
+There are four sources. Their precedence differs for outside recipes and for llmb-config files,
+which must match NVIDIA's launcher because the recipes and analysis scripts were written for it.
 
     native jobs        gpus_per_node, $GPUS_PER_NODE, slurm.gpu_gres, the hardware table
     outside recipes    $GPUS_PER_NODE, gpus_per_node, the hardware table
@@ -21,7 +21,7 @@ class UnknownNodeSize(UserError):
 
 
 def for_native_jobs(cluster: Cluster) -> int | None:
-    """Return the most ranks that a node takes, or None if one machine takes any number."""
+    """Return the maximum number of ranks on a node, or None if there is no limit."""
     config = cluster.config
     if config.traits.single_machine and config.gpu_type == CPU:
         return None
@@ -30,7 +30,9 @@ def for_native_jobs(cluster: Cluster) -> int | None:
     size = set_by_user(cluster) or config.hardware.per_node
     if size is None:
         raise UnknownNodeSize(
-            ProblemWithFix(f"{config.gpu_type} nodes vary", f"Set gpus_per_node in {cluster.path}.")
+            ProblemWithFix(
+                f"{config.gpu_type} nodes vary in size", f"Set gpus_per_node in {cluster.path}."
+            )
         )
     return size
 
@@ -41,7 +43,7 @@ def set_by_user(cluster: Cluster) -> int | None:
 
 
 def for_outside_recipes(cluster: Cluster) -> int | None:
-    """Return None if it is unknown. A recipe that submits by itself can do without."""
+    """Return the size, or None if it is unknown. A self-submitting recipe does not need it."""
     return _from_environment() or cluster.config.gpus_per_node or cluster.config.hardware.per_node
 
 

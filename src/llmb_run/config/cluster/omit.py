@@ -1,4 +1,4 @@
-"""`slurm.omit`: the options that llmb-run gives to Slurm unasked, and that a site may ban."""
+"""`slurm.omit`: the Slurm options that llmb-run adds by default, and that a site may ban."""
 
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.text import as_list
@@ -25,8 +25,8 @@ LOSSES = {
     "chdir": "nothing, as sbatch is called in the job's directory",
     "output": "nothing, unless the site moves Slurm's default log",
     "open-mode": "a requeued job may overwrite its earlier log",
-    "export": "nothing, unless the site keeps your variables from jobs",
-    "dependency": "repeats may share a node, and results are finalised only when you next look",
+    "export": "nothing, unless the site does not pass your variables to jobs",
+    "dependency": "repeats may share a node, and the next llmb-run command finalises the results",
     "immediate": "doctor waits longer for a busy cluster",
     "wait-all-nodes": "doctor may give up on a node that is booting",
     "mpi": "MPI ranks start with the site's MpiDefault",
@@ -34,13 +34,13 @@ LOSSES = {
     "wait": "the site's WaitTime may end a check's slower nodes early",
     "container-workdir": "ranks start in the image's working directory",
     "container-writable": "the container's root may be read-only",
-    "no-container-mount-home": "your home, with its Python packages, may be in the container",
+    "no-container-mount-home": "your home and its Python packages may be in the container",
 }
-# Why no job that gets one of these could work without it.
+# The options that cannot be left out, each with the reason.
 _NEEDED = {
-    "nodelist": "`accept` must choose the nodes that it tests, and no other job gets it unasked",
+    "nodelist": "`accept` needs it to choose its nodes, and no other job gets it by default",
     "container-image": "it starts the container; remove `container` to run without one",
-    "container-mounts": "a container would see neither the job's code nor its run directory",
+    "container-mounts": "the container would not see the job's code or its run directory",
     "container-env": "the image's variables would replace the job's",
 }
 _OTHER_NAMES = {
@@ -55,7 +55,7 @@ _OTHER_NAMES = {
 
 
 def omitted_options(value: object, where: str) -> set[str]:
-    """Read the setting, whose names may have dashes in front. `where` starts a message."""
+    """Read the setting, whose names may have dashes in front. `where` prefixes any error."""
     names = as_list(value) or []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise UserError(f"{where}slurm.omit must be a list of options, such as [mem, segment].")

@@ -1,4 +1,4 @@
-"""Noticing an install that has been copied or moved while its config still names the old place."""
+"""Detecting an install that has been copied or moved while its config still names the old place."""
 
 import contextlib
 from pathlib import Path
@@ -9,7 +9,7 @@ from llmb_run.runs.run import Run
 
 
 def has_runs_from(folder: Path, install: Path) -> bool:
-    """Whether the runs that lie in `folder` were made in `install`, which is another folder."""
+    """Whether the runs in `folder` were created in `install`, and that is a different folder."""
     if install.exists() and (install / "workloads").resolve() == (folder / "workloads").resolve():
         return False
     for path in folder.glob(f"workloads/*/experiments/*/*/{RECORD_FILE}"):

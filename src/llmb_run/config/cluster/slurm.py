@@ -1,12 +1,12 @@
 """The config's `slurm` section, in either style, as variables and as sbatch options."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llmb_run.config.cluster.gres import gpus_by_type
 from llmb_run.config.cluster.omit import LOSSES, omitted_options, option_named
 from llmb_run.config.placement import Options
 from llmb_run.config.resources import RESOURCE_NAMES
@@ -31,7 +31,7 @@ _AS_RESOURCE = {"time": "time_limit", "mem": "memory"} | {
 }
 _FLAT_STYLE = ("gpu_partition", "gpu_gres", "cpu_partition", "cpu_gres")
 _OWN_KEYS = ("gpu_request", "omit")
-# As the value of an option that we would add, these leave it out.
+# Setting an option that llmb-run would add to one of these values leaves it out.
 _NONE = ("none", *FALSE_WORDS)
 
 
@@ -41,7 +41,7 @@ class SlurmSettings:
 
     gpu: Mapping[str, str] = field(default_factory=dict)
     cpu: Mapping[str, str] = field(default_factory=dict)
-    # None leaves the choice to whether a GPU count is configured.
+    # If it is None, jobs request GPUs only if a GPU count is configured.
     gpu_request: str | None = None
     resources: Section = field(default_factory=Section)
     # The options that llmb-run must not add.
@@ -66,12 +66,23 @@ class SlurmSettings:
         return option_named(option) in self.omitted
 
     def without_omitted(self, options: Options) -> Options:
-        """Return those of our own options that the site takes."""
+        """Return the options without those that the site omits."""
         return {name: value for name, value in options.items() if not self.omits(name)}
 
 
+def gpus_by_type(gres: str) -> Counter[str | None]:
+    """Count the GPUs in a GRES list such as `gpu:a100:1(S:0,1),nvme:1`. The key None is untyped."""
+    counts: Counter[str | None] = Counter()
+    for entry in re.sub(r"\(.*?\)", "", gres).split(","):
+        name, *fields = (field for field in entry.strip().split(":") if field != "no_consume")
+        if name == "gpu":
+            count = int(fields.pop()) if fields and fields[-1].isdecimal() else 1
+            counts[fields[0] if fields else None] += count
+    return +counts
+
+
 def options_of(variables: Mapping[str, str]) -> Options:
-    """The sbatch options that SBATCH_* variables stand for."""
+    """Return the sbatch options that SBATCH_* variables stand for."""
     named = {
         option_of(variable): text
         for variable, text in variables.items()
@@ -81,18 +92,18 @@ def options_of(variables: Mapping[str, str]) -> Options:
 
 
 def flags(options: Options) -> list[str]:
-    """Write the options as a command's arguments."""
+    """Return the options as command-line arguments."""
     return [f"--{name}" + ("" if value is None else f"={value}") for name, value in options.items()]
 
 
 def option_of(variable: str) -> str:
-    """The sbatch option that an SBATCH_* variable stands for, without its dashes."""
+    """Return the sbatch option that an SBATCH_* variable stands for, without its dashes."""
     name = variable.removeprefix("SBATCH_").lower().replace("_", "-")
     return _RENAMED_OPTIONS.get(name, name)
 
 
 def read_slurm(section: Section, path: Path, warn: Warn) -> SlurmSettings:
-    """Read the section. Options that it does not know go to `warn`, and are set as variables."""
+    """Read the section. Unknown options go to `warn`, and are still set as variables."""
     blocks = _partition_blocks(section, path)
     layers: dict[str, dict[str, Any]] = {"shared": {}, "gpu": {}, "cpu": {}}
     resources = Section(section.line)
@@ -102,7 +113,7 @@ def read_slurm(section: Section, path: Path, warn: Warn) -> SlurmSettings:
             if source is section and key in (*blocks, *_OWN_KEYS):
                 continue
             if key == "omit":
-                raise UserError(f"{path}:{line}: omit holds for every job. Put it under `slurm:`.")
+                raise UserError(f"{path}:{line}: omit applies to all jobs. Put it under `slurm:`.")
             if not isinstance(value, str | None):
                 raise UserError(f"{path}:{line}: slurm.{key} must be one value.")
             target = layer
@@ -120,7 +131,7 @@ def read_slurm(section: Section, path: Path, warn: Warn) -> SlurmSettings:
                 hint = suggest(key, [*_SBATCH_OPTIONS, *_FLAT_STYLE, *_OWN_KEYS])
                 warn(f"{path}:{line}: unknown key '{key}'; it is only set as {variable}.{hint}")
             elif variable == GRES_VARIABLE and _has_more_than_gpus(value or ""):
-                warn(f"{path}:{line}: only the GPUs in slurm.{key} are asked for.")
+                warn(f"{path}:{line}: only the GPUs in slurm.{key} are requested.")
             layers[target][variable] = value
     gpu = layers["shared"] | layers["gpu"]
     has_cpu = any(layers["cpu"].values())
@@ -148,19 +159,21 @@ def _asks_to_omit(option: str, value: str | None) -> bool:
     """Whether a line such as `segment: none` stands for an entry of `omit`."""
     word = (value or "").lower()
     if option in ("account", "partition", "job-name", "export", "no-requeue"):
-        return False  # there these words have a meaning of their own
+        return False  # for these options, such a word is an ordinary value
     if option in ("exclusive", "requeue"):
         return word == "none"
     return option_named(option) in LOSSES and (word in _NONE or (option, word) == ("segment", "0"))
 
 
 def _partition_blocks(section: Section, path: Path) -> dict[str, Section]:
-    """The `gpu:` and `cpu:` blocks, which are empty in the flat style."""
+    """Return the `gpu:` and `cpu:` blocks, which are empty in the flat style."""
     blocks = {kind: section.get(kind) or Section() for kind in ("gpu", "cpu")}
     flat = [key for key in _FLAT_STYLE if key in section]
     for kind, block in blocks.items():
         if not isinstance(block, Section):
-            raise UserError(f"{path}:{section.lines[kind]}: slurm.{kind} must hold indented keys.")
+            raise UserError(
+                f"{path}:{section.lines[kind]}: slurm.{kind} must contain indented keys."
+            )
         if flat and kind in section:
             raise UserError(
                 f"{path}:{section.lines[flat[0]]}: slurm mixes `{flat[0]}` with a `{kind}:` block. "

@@ -1,5 +1,6 @@
 """The outcome of one of `doctor`'s checks."""
 
+import shutil
 from dataclasses import dataclass
 
 from llmb_run.config.problems import ProblemWithFix
@@ -12,13 +13,13 @@ FAIL = "fail"
 
 @dataclass(frozen=True)
 class DoctorCheck:
-    """What was checked, how it went, and what to do about it unless it is OK."""
+    """One check's name and outcome, with a fix unless it is OK."""
 
     name: str
     status: str
     detail: str
     fix: str | None = None
-    # The fault is the cluster's, not the user's.
+    # The problem is with the cluster, and not with the user's settings.
     system: bool = False
 
     def to_json(self) -> Json:
@@ -32,6 +33,12 @@ def check(
     if passed:
         return DoctorCheck(name, OK, good)
     return DoctorCheck(name, severity, bad, fix)
+
+
+def program_check(name: str, program: str, fix: str) -> DoctorCheck:
+    """Check that a program is on this machine's PATH."""
+    path = shutil.which(program)
+    return check(name, bool(path), good=str(path), bad=f"{program} is not on the PATH", fix=fix)
 
 
 def problem_check(name: str, problem: str, general_fix: str, severity: str = FAIL) -> DoctorCheck:

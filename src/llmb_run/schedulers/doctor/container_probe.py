@@ -17,7 +17,7 @@ def main() -> None:
     for module in modules:
         try:
             importlib.import_module(module)
-        except Exception as error:  # a library that does not fit its driver may raise anything
+        except Exception as error:  # a library that does not match its driver may raise anything
             errors[module] = f"{type(error).__name__}: {error}"
     outdated = []
     gpus = None

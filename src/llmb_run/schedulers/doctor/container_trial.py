@@ -1,10 +1,11 @@
-"""The doctor's trial of containers: each is started as a job would, and imports its libraries."""
+"""The doctor's container test: start each one as a job would, and import its libraries."""
 
 import json
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from llmb_run.config.cluster.hub import hf_home
@@ -21,23 +22,26 @@ from llmb_run.schedulers.scripts.render import render_script
 # An image of tens of GB may have to be fetched and unpacked first.
 TRIAL_TIMEOUT_S = 1200
 _NAME = "image"
-_OLDEST_PYTHON = [3, 10]
+_MIN_PYTHON = [3, 10]
 _ERROR_LINES_SHOWN = 6
-# srun, Pyxis and enroot add these to any failure, and they do not say why.
+# The script puts this before each warning about a cache that it cannot mount.
+_MOUNT_MARK = "llmb-mount "
+# srun, Pyxis and enroot print these lines on any failure, and they do not give the cause.
 _BOILERPLATE = re.compile(
     r"spank|Exited with exit code|enroot log file|with error code|by another task|\[INFO\]"
     r"|importing docker image|Parallel unsquashfs|\d+ inodes|created \d+ "
 )
 
 
-def jobs_under(
-    cluster: Cluster, jobs: Sequence[NativeJob], runtimes: Sequence[str]
+def jobs_in_containers(
+    cluster: Cluster, jobs: Sequence[NativeJob], has_pyxis: bool = False
 ) -> list[NativeJob]:
-    """Return the jobs that run in a container of one of these runtimes."""
+    """Return the jobs whose container runtime is installed. Other checks report a missing one."""
+    is_installed = {"pyxis": has_pyxis, "apptainer": shutil.which("apptainer")}
     return [
         job
         for job in jobs
-        if (container := cluster.container(job.recipe.key)) and container.runtime in runtimes
+        if (container := cluster.container(job.recipe.key)) and is_installed[container.runtime]
     ]
 
 
@@ -48,8 +52,8 @@ def try_containers(
     groups: dict[str, tuple[Container, list[NativeJob]]] = {}
     for job in jobs:
         container = cluster.container(job.recipe.key)
-        # The check of the environment names an image file that is missing.
-        if container and not _is_missing(container):
+        # A missing image file is reported by the environment check.
+        if container and not container.is_missing:
             settings = repr((container, cluster.workload(job.recipe.key).environment))
             groups.setdefault(settings, (container, []))[1].append(job)
     for container, group in groups.values():
@@ -57,17 +61,11 @@ def try_containers(
             result = _start(cluster, group, env, step)
         except OSError as error:
             detail = f"no container was started: {error.strerror} in {cluster.config.llmb_install}"
-            yield DoctorCheck(
-                _NAME, WARN, detail, "Make the install's folder, and let it be written."
-            )
+            yield DoctorCheck(_NAME, WARN, detail, "Create that folder, and make it writable.")
             return
         secrets = known_secrets(cluster)
         for found in _checks(cluster, container, group, result):
-            yield DoctorCheck(found.name, found.status, scrubbed(found.detail, secrets), found.fix)
-
-
-def _is_missing(container: Container) -> bool:
-    return container.image.startswith("/") and not Path(container.image).exists()
+            yield replace(found, detail=scrubbed(found.detail, secrets))
 
 
 def _start(
@@ -87,6 +85,7 @@ def _start(
             Path(folder),
             code_dir,
             step=step,
+            mount_mark=_MOUNT_MARK,
             probe=[probe, *_workloads_by_module(jobs)],
         )
         secrets = {name: job.environment[name] for name in job.spec.secrets}
@@ -113,9 +112,9 @@ def _checks(
 ) -> Iterator[DoctorCheck]:
     image = container.image
     for line in result.out.splitlines():
-        if line.startswith("WARNING: ") and "cannot be mounted" in line:
-            fix = "Name a folder that every node can make, with no space, comma or colon."
-            yield DoctorCheck(_NAME, WARN, line.removeprefix("WARNING: "), fix)
+        if line.startswith(_MOUNT_MARK):
+            fix = "Name a folder that every node can create, with no space, comma or colon."
+            yield DoctorCheck(_NAME, WARN, line.removeprefix(_MOUNT_MARK), fix)
     _, mark, answer = result.out.rpartition(container_probe.MARK)
     if not mark:
         yield _failure_to_start(image, result)
@@ -123,14 +122,14 @@ def _checks(
     found = json.loads(answer.partition("\n")[0])
     needs = _workloads_by_module(jobs)
     problems = {}
-    if found["python"] < _OLDEST_PYTHON:
+    if found["python"] < _MIN_PYTHON:
         version = ".".join(map(str, found["python"]))
         problems[f"{container.python} of {image} is {version}, and jobs need 3.10"] = (
             "Set container.python, or use a newer image."
         )
     for module, error in found["errors"].items():
-        needers = ", ".join(needs[module])
-        detail = f"{image} cannot import {module} for {needers}: {' '.join(error.split())}"
+        workloads = ", ".join(needs[module])
+        detail = f"{image} cannot import {module} for {workloads}: {' '.join(error.split())}"
         problems[detail] = "Install it in the image, or set container.python to one that has it."
     for sentence in found["outdated"]:
         problems[f"in {image}, {sentence.partition('. ')[0]}"] = "Use a newer image."
@@ -148,16 +147,18 @@ def _checks(
 def _failure_to_start(image: str, result: commands.CommandResult) -> DoctorCheck:
     if result.code == commands.TIMED_OUT or "TIME LIMIT" in result.error:
         fix = "Fetch the image into a file once, and give its path as container.image."
-        return DoctorCheck(_NAME, WARN, f"{image} did not start in time, so it is unchecked", fix)
+        return DoctorCheck(
+            _NAME, WARN, f"{image} timed out while starting, so it was not checked", fix
+        )
     lines = [
         " ".join(line.rpartition("error: pyxis:")[2].split())
         for line in result.error.splitlines()
         if not _BOILERPLATE.search(line)
     ]
-    said = "; ".join([line for line in lines if line][-_ERROR_LINES_SHOWN:])
+    errors = "; ".join([line for line in lines if line][-_ERROR_LINES_SHOWN:])
     return DoctorCheck(
         _NAME,
         FAIL,
-        f"{image} did not run its Python (exit status {result.code}): {said}",
+        f"{image} could not run Python (exit status {result.code}): {errors}",
         "Check container.image, its registry's credentials, container.mounts and container.python.",
     )

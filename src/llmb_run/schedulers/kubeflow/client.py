@@ -14,12 +14,12 @@ from llmb_run.schedulers import commands
 from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
 
 TRAIN_JOBS = "trainjobs.trainer.kubeflow.org"
-# The kinds of which every job has one object. It may also have a Secret.
+# Every job has one object of each of these kinds. It may also have a Secret.
 JOB_KINDS = (TRAIN_JOBS, "trainingruntimes.trainer.kubeflow.org", "configmaps")
 
 
 class KubectlFailure(Enum):
-    """Why the client did not do what it was asked."""
+    """Why a kubectl command failed."""
 
     ALREADY_EXISTS = auto()
     BAD_POD = auto()
@@ -38,7 +38,7 @@ _PATTERNS = {
 
 @dataclass(frozen=True)
 class Kubectl:
-    """The client for one context and namespace. None leaves them to the config and kubeconfig."""
+    """The client for one context and namespace. If None, the config or kubeconfig decides."""
 
     settings: KubeflowSettings
     context: str | None = None

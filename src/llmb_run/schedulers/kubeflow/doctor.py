@@ -20,7 +20,7 @@ from llmb_run.schedulers.kubeflow.settings import settings_of
 
 
 def checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
-    """Check the jobs and the server, then the user's rights and what the config names."""
+    """Check the jobs and the server, then the user's permissions and the configured objects."""
     try:
         for job in jobs:
             check_job(cluster, job)
@@ -57,20 +57,20 @@ def _permissions(client: Kubectl) -> DoctorCheck:
 
 def _pod_template(cluster: Cluster, client: Kubectl, job: NativeJob) -> DoctorCheck:
     if not client.run("auth", "can-i", "create", "pods").ok:
-        detail = "the server cannot be asked about it, since you may not create pods"
+        detail = "the server cannot check it, since you may not create pods"
         return DoctorCheck(
             "pod template", WARN, detail, "If a job gets no pods, see `kubectl events`."
         )
     if problem := server_problem(cluster, client, sample_pod(cluster, job)):
         return problem_check("pod template", problem, "Correct it.")
-    return DoctorCheck("pod template", OK, "the server finds no invalid field")
+    return DoctorCheck("pod template", OK, "the server found no invalid field")
 
 
 def _server(client: Kubectl) -> DoctorCheck:
     result = client.run("get", TRAIN_JOBS)
     if result.ok:
-        return DoctorCheck("scheduler", OK, "the API server answers, and knows TrainJobs")
-    last_line = result.error.rpartition("\n")[2]
+        return DoctorCheck("scheduler", OK, "the API server responds, and supports TrainJobs")
+    last_line = result.last_error_line
     if classify(result) is KubectlFailure.UNKNOWN_KIND:
         return DoctorCheck("scheduler", FAIL, last_line, "Install Kubeflow Trainer v2.")
     return DoctorCheck(

@@ -1,7 +1,8 @@
 """What Kubernetes' Job controller does when one of a job's pods fails.
 
 A Job that fails deletes its active pods, and their logs with them. So once the ranks have started,
-a pod fails only its own index, and the supervisors end the others. The Job fails after the last.
+a failed pod fails only its own index, and the supervisors stop the others. The Job fails when the
+last pod has ended.
 """
 
 from llmb_run.contract.files import Json
@@ -9,14 +10,15 @@ from llmb_run.planning.job import NativeJob
 from llmb_run.schedulers.kubeflow.names import CONTAINER
 from llmb_run.schedulers.kubeflow.pod import exit_codes
 
-# How often a pod is replaced that no rule matches, such as one that its node has rejected.
-_REPLACEMENTS = 10
+# How often to replace a failed pod that matches no rule, such as one that its node rejected.
+_MAX_REPLACEMENTS = 10
 
 
 def failure_policy(job: NativeJob, is_worker: bool) -> Json:
-    """Return these fields of the spec of a Job: MPI's workers', or the one that has rank 0."""
-    rules = [_on_exit("Ignore", "In", exit_codes.GAVE_WAY)]
-    # Its peers would wait in vain, and have no log to lose yet. Those of a check do not wait.
+    """Return the failure policy for the Job of the MPI workers, or for the Job with rank 0."""
+    rules = [_on_exit("Ignore", "In", exit_codes.REPLACEABLE)]
+    # If a pod never starts, its peers wait for nothing and have no log to lose yet. The pods of a
+    # check do not wait for each other.
     if not job.is_check:
         rules.append(_on_exit("FailJob", "In", *exit_codes.NEVER_STARTED))
     # A worker is replaced instead: if its Job failed, JobSet would delete the launcher's.
@@ -26,7 +28,7 @@ def failure_policy(job: NativeJob, is_worker: bool) -> Json:
         rules.append({"action": "FailIndex", "onPodConditions": disrupted})
     return {
         "completionMode": "Indexed",
-        "backoffLimitPerIndex": _REPLACEMENTS,
+        "backoffLimitPerIndex": _MAX_REPLACEMENTS,
         "podFailurePolicy": {"rules": rules},
     }
 

@@ -1,4 +1,4 @@
-"""What a run's record keeps about its TrainJob."""
+"""What a run's record stores about its TrainJob."""
 
 from dataclasses import dataclass
 

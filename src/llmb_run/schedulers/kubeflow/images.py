@@ -7,25 +7,25 @@ from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.planning.job import NativeJob
 
-# What a job may need besides modules. The texts complete "it needs ...".
+# What a job may need besides modules. Messages use these after the word "needs".
 _COMPILER = "a C compiler"
 _MPI = "sshd, for MPI across nodes"
 _NSYS = "nsys"
 _ARM = "a build for Arm"
 _GRACE_GPUS = ("gh200", "gb200", "gb300")
 # Both images have CUDA 13, which starts with Turing.
-_OLDEST_COMPUTE_CAPABILITY = 7.5
+_MIN_COMPUTE_CAPABILITY = 7.5
 
 
 @dataclass(frozen=True)
 class DefaultImage:
-    """A default image."""
+    """A default image, and the modules and other features that it has."""
 
     name: str
     has: frozenset[str]
 
 
-# The torch of both has an MPI backend, which serves in the place of mpi4py.
+# In both images torch has an MPI backend, which replaces mpi4py.
 _IN_BOTH = {
     *("torch", "torchao", "torchvision", "triton", "flash_attn", "mpi4py", "tensorboard"),
     *("datasets", "huggingface_hub", "safetensors", "tokenizers", "einops", "numpy", "scipy"),
@@ -41,8 +41,8 @@ NVIDIA_PYTORCH = DefaultImage(
     "nvcr.io/nvidia/pytorch:26.08-py3",
     frozenset({*_IN_BOTH, "transformer_engine", "pynvml", _COMPILER, _NSYS, _ARM}),
 )
-# How a job can do without something.
-_WAYS_ROUND = {
+# The setting that removes each of these needs.
+_WORKAROUNDS = {
     _COMPILER: "--set compile=false",
     _NSYS: "set profiler to torch",
 }
@@ -54,23 +54,23 @@ def image_of(cluster: Cluster, job: NativeJob) -> str:
 
 
 def problems(cluster: Cluster, job: NativeJob) -> list[str]:
-    """Return what the job needs and its default image lacks. A configured image is trusted."""
+    """Return a message if the default image lacks something. A configured one is not checked."""
     key = job.recipe.key
     if cluster.pod_image(key):
         return []
     image = _default(cluster, job)
     where = f"kubeflow.image or workloads.config.{key}.container.image in {cluster.path}"
     capability = cluster.config.hardware.compute_capability
-    if capability and capability < _OLDEST_COMPUTE_CAPABILITY:
+    if capability and capability < _MIN_COMPUTE_CAPABILITY:
         detail = f"The default images have CUDA 13, which does not run on {job.spec.gpu_type}"
         return [ProblemWithFix(detail, f"Set {where} to one with CUDA 12.")]
     lacking = [need for need in _needs(cluster, job) if need not in image.has]
     if not lacking:
         return []
     fix = f"Set {where} to an image that has it, such as one built from docker/Dockerfile"
-    ways = [_way_round(job, need) for need in lacking]
-    if all(ways):
-        fix += f", or {' and '.join(filter(None, ways))}"
+    workarounds = [_workaround(job, need) for need in lacking]
+    if all(workarounds):
+        fix += f", or {' and '.join(filter(None, workarounds))}"
     detail = f"{key} needs {' and '.join(lacking)}, which the default image {image.name} lacks"
     return [ProblemWithFix(detail, f"{fix}.")]
 
@@ -99,7 +99,7 @@ def _needs(cluster: Cluster, job: NativeJob) -> list[str]:
     return needs
 
 
-def _way_round(job: NativeJob, need: str) -> str | None:
+def _workaround(job: NativeJob, need: str) -> str | None:
     if need == "transformer_engine" and "fp8_library" in job.params:
         return "--set fp8_library=torchao"
-    return _WAYS_ROUND.get(need)
+    return _WORKAROUNDS.get(need)

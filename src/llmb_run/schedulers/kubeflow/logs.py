@@ -15,19 +15,19 @@ from llmb_run.schedulers.kubeflow.handle import KubeflowHandle, current_name
 from llmb_run.schedulers.kubeflow.names import CONTAINER
 from llmb_run.schedulers.kubeflow.pod_status import Pod
 
-_AT_ONCE = 8
-_PIECE_BYTES = 100_000
-# The kubelet's are of one length, so they sort as text.
+_PARALLEL_DOWNLOADS = 8
+_CHUNK_BYTES = 100_000
+# The kubelet's timestamps all have the same length, so they sort as text.
 _TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+)) ")
-# A kubelet that has lost a log sends this in its place, and reports success.
+# A kubelet that has lost a log sends this instead, and reports success.
 _NO_LOG = "unable to retrieve container logs"
 
 
 @dataclass(frozen=True)
 class Fetched:
-    """How a fetch went."""
+    """The outcome of fetching a job's log."""
 
-    # Why not all of the job's log has been fetched.
+    # Why the log is incomplete, if it is.
     problem: str | None
     has_events: bool
 
@@ -35,7 +35,7 @@ class Fetched:
 def fetch_log(run: Run, client: Kubectl, pods: Sequence[Pod]) -> Fetched:
     """Add the pods' new log lines and events to the run directory."""
     started = [pod for pod in pods if not pod.is_pending]
-    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(_AT_ONCE) as pool:
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         folder = Path(name)
         # One call for each pod: with a selector, the first that fails would hide the rest.
         errors = list(pool.map(lambda pod: _download(client, pod, folder / pod.name), started))
@@ -49,19 +49,19 @@ def fetch_log(run: Run, client: Kubectl, pods: Sequence[Pod]) -> Fetched:
     ]
     # Without our supervisor, a pod that has no rank 0 may well be silent.
     if KubeflowHandle.of(run).is_supervised or len(empty) == len(started):
-        problems += [f"{pod.name} gave an empty log" for pod in empty if pod.has_log]
+        problems += [f"{pod.name} returned an empty log" for pod in empty if pod.has_log]
     if not pods:
         problems.append("its pods have been deleted")
     return Fetched(problems[0] if problems else None, has_events)
 
 
 def note_pods(run: Run, pods: Sequence[Pod]) -> None:
-    """Add to an ended job's log what only Kubernetes knows: the images, and what befell pods."""
+    """Append what only Kubernetes knows to an ended job's log: its images and pod problems."""
     lines = [f"llmb-run: The image was {image}" for image in image_ids(pods)]
     for pod in pods:
-        if pod.trouble:
+        if pod.problem:
             prefix = "ERROR" if pod.has_failed and not pod.has_log else "llmb-run"
-            lines.append(f"{prefix}: Pod {pod.name} on {pod.node}: {pod.trouble}")
+            lines.append(f"{prefix}: Pod {pod.name} on {pod.node}: {pod.problem}")
     ingest_log(run, current_name(run), lines)
 
 
@@ -79,23 +79,23 @@ def _download(client: Kubectl, pod: Pod, path: Path) -> str | None:
         file.seek(0)
         if file.read(len(_NO_LOG)) == _NO_LOG:
             file.truncate(0)
-    return None if result.ok else result.error.rpartition("\n")[2]
+    return None if result.ok else result.last_error_line
 
 
 def _lines(folder: Path, pods: Sequence[Pod]) -> Iterator[str]:
-    """Yield all pods' lines in the order of their times, so that a cause precedes its effects."""
+    """Yield all pods' lines in time order, so that a cause precedes its effects."""
     logs = [_timed_lines(folder / pod.name) for pod in pods]
     for _, line in heapq.merge(*logs, key=lambda timed: timed[0]):
         yield line
 
 
 def _timed_lines(path: Path) -> Iterator[tuple[str, str]]:
-    # A piece at a time, since a large job has more pods than we may have files open.
+    # Reopen the file for each chunk: a large job has more pods than the limit on open files.
     offset = 0
     while True:
         with path.open("rb") as file:
             file.seek(offset)
-            lines = file.readlines(_PIECE_BYTES)
+            lines = file.readlines(_CHUNK_BYTES)
             offset = file.tell()
         if not lines:
             return

@@ -1,7 +1,7 @@
 """Rendering a job as Kubeflow Trainer objects.
 
-Everything about the pods is in a runtime made for the one job, since Trainer's releases disagree
-on how a TrainJob may patch a shared one.
+Each job gets its own TrainingRuntime with all the pod settings, because Trainer's releases differ
+in how a TrainJob may patch a shared runtime.
 """
 
 import base64
@@ -45,7 +45,7 @@ _API_VERSION = "trainer.kubeflow.org/v1alpha1"
 # JobSet must fit NAME-launcher-0-0-xxxxx in 63 characters, and a resume adds -rNN.
 _MAX_NAME = 40
 _CONFIG_MAP_BYTES = 1_000_000
-# Enough for a pod to end its ranks and its peers after the time limit.
+# Enough time for a pod to stop its ranks and its peers after the time limit.
 _DEADLINE_MARGIN_S = 300
 # Trainer or the start script sets these.
 _RESERVED_VARIABLES = re.compile(
@@ -63,7 +63,7 @@ def object_name(job: NativeJob, run_dir: Path) -> str:
 
 
 def check_job(cluster: Cluster, job: NativeJob) -> None:
-    """Refuse a job that the API server would accept and that could not work."""
+    """Reject a job that the API server would accept but that could not work."""
     if reserved := sorted(filter(_RESERVED_VARIABLES.fullmatch, job.environment)):
         detail = f"{', '.join(reserved)} is reserved on Kubeflow"
         raise UserError(ProblemWithFix(detail, "Remove it."))
@@ -72,28 +72,34 @@ def check_job(cluster: Cluster, job: NativeJob) -> None:
         raise UserError(ProblemWithFix("The default images are built for CUDA", fix))
     if holds_secret("image", cluster.pod_image(job.recipe.key)):
         fix = "Remove it, and name a Secret under kubeflow.pod_template.spec.imagePullSecrets."
-        raise UserError(ProblemWithFix("Kubernetes takes no password in an image's name", fix))
-    # Unless its name is secret, nobody would know that the value comes from the user's Secret.
+        raise UserError(
+            ProblemWithFix("Kubernetes does not accept a password in an image's name", fix)
+        )
+    # Unless the name is known to be secret, the user would not expect the Secret to supply it.
     unlisted = [name for name in job.spec.secrets if not is_secret(name, job.secrets)]
     if unlisted and settings_of(cluster).secret:
-        detail = f"{', '.join(unlisted)} holds a secret, and pods get those from kubeflow.secret"
+        detail = (
+            f"{', '.join(unlisted)} contains a secret, and pods get secrets from kubeflow.secret"
+        )
         fix = "Add it to that Secret and list it under `secrets`, or remove kubeflow.secret."
         raise UserError(ProblemWithFix(detail, fix))
     _check_site_container(cluster, job)
 
 
 def _check_site_container(cluster: Cluster, job: NativeJob) -> None:
-    """Refuse a pod template that sets again what the job sets."""
+    """Reject a pod template that sets a variable or a resource which the job also sets."""
     site = site_container(settings_of(cluster))
     ours = {variable["name"] for variable in _own_environment(cluster, job, Path())}
     for name in (variable["name"] for variable in site.get("env", ())):
         if name in ours or _RESERVED_VARIABLES.fullmatch(name):
             fix = "Remove it there. `environment` can change most variables."
-            raise UserError(template_problem(cluster, f"sets {name}, as the job does", fix))
+            raise UserError(template_problem(cluster, f"sets {name}, which the job also sets", fix))
     for kind in ("limits", "requests"):
         for name in site.get("resources", {}).get(kind, {}).keys() & _own_amounts(cluster, job):
             fix = "Remove it: --scale and gpus_per_node decide how many a pod gets."
-            raise UserError(template_problem(cluster, f"asks for {name}, as the job does", fix))
+            raise UserError(
+                template_problem(cluster, f"asks for {name}, which the job also requests", fix)
+            )
 
 
 def sample_pod(cluster: Cluster, job: NativeJob) -> Json:
@@ -244,7 +250,7 @@ def _pod_template(cluster: Cluster, job: NativeJob, name: str, container: Json) 
     }
     container = container | {"volumeMounts": mounts}
     labels = MANAGED_LABELS
-    # Not a job of several nodes, which fills them, or on CPUs may have to put two pods on one.
+    # One-node jobs only: a larger job fills its nodes, or on CPUs may need two pods on one node.
     if job.nodes == 1 and not is_asked_to_share(cluster, job):
         labels = labels | _OWN_NODE_LABEL
         apart = {
@@ -283,14 +289,14 @@ def _resources(cluster: Cluster, job: NativeJob) -> Json:
     limits = site.get("limits", {})
     requests = site.get("requests", {})
     ours = _own_amounts(cluster, job)
-    # Kubernetes wants both for a device, and Kueue counts the requests.
+    # Kubernetes requires both for a device, and Kueue counts the requests.
     return {**site, "requests": ours | limits | requests, "limits": ours | requests | limits}
 
 
 def _own_amounts(cluster: Cluster, job: NativeJob) -> dict[str, str]:
     config = cluster.config
     settings = settings_of(cluster)
-    # A pod cannot ask for a whole node as an allocation does, so the defaults are Kubeflow's.
+    # A pod cannot ask for a whole node as an allocation does, so the `kubeflow` defaults apply.
     asked = merged_resources(cluster, job.recipe.key, job.overrides)
     has_amount = asked.memory not in (None, "0", NO_MEMORY_REQUEST)
     amounts = {
@@ -327,7 +333,7 @@ def _own_environment(cluster: Cluster, job: NativeJob, run_dir: Path) -> list[Js
             references[name] = {"name": secret, "key": name, "optional": True}
     configured = merged_environment(cluster, job.recipe.key, job.env, base={})
     for name in job.spec.secrets:
-        # What only the user's shell has need not be in that Secret.
+        # A variable that is only set in the user's shell is optional in that Secret.
         if name in configured or name not in references:
             references[name] = {"name": secret, "key": name}
     return [

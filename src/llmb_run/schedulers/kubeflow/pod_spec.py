@@ -41,21 +41,21 @@ def template_problem(cluster: Cluster, detail: str, fix: str) -> ProblemWithFix:
 
 
 def server_problem(cluster: Cluster, client: Kubectl, template: Json) -> ProblemWithFix | None:
-    """Ask the server whether it would take such a pod, which Trainer finds out only much later.
+    """Ask the server whether it would accept this pod. Trainer would find out only much later.
 
-    A user who may not create pods gets no answer.
+    Returns None if it would, or if the user may not create pods and so cannot ask.
     """
     metadata = template["metadata"] | {"generateName": "llmb-"}
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
     result = client.run("create", "--dry-run=server", "--filename=-", stdin=to_json(pod))
     if result.ok or classify(result) is not KubectlFailure.BAD_POD:
         return None
-    detail = f"gives a pod that Kubernetes refuses: {' '.join(result.error.split())}"
+    detail = f"produces a pod that Kubernetes rejects: {' '.join(result.error.split())}"
     return template_problem(cluster, detail, "Correct that field.")
 
 
 def _merged(ours: Any, added: Any) -> Any:
-    """Join mappings key by key, and lists end to end. Of two single values, the site's wins."""
+    """Merge mappings by key and concatenate lists. For a single value, the site's wins."""
     if isinstance(ours, dict):
         return ours | {name: _merged(ours.get(name), value) for name, value in added.items()}
     if isinstance(ours, list):

@@ -1,4 +1,4 @@
-"""What a pod's status says about it."""
+"""Reading a pod's status."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -7,7 +7,7 @@ from llmb_run.contract.files import Json
 from llmb_run.schedulers.kubeflow.names import CONTAINER
 from llmb_run.schedulers.kubeflow.pod import exit_codes
 
-# The reasons of a container that never ran, or that the kubelet has lost with its log.
+# Termination reasons that mean the container never ran, or the kubelet lost it and its log.
 _WITHOUT_LOG = ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
 
 
@@ -47,17 +47,17 @@ class Pod:
 
     @property
     def is_replaced(self) -> bool:
-        """Whether it ended before the job began, in a way that gets it a successor."""
+        """Whether it ended before the job began, in a way that makes Kubernetes replace it."""
         was_rejected = (
             self._status.get("phase") == "Failed"
             and self._status.get("reason") not in (None, "DeadlineExceeded")
             and not self._container
         )
-        return was_rejected or self.exit_code == exit_codes.GAVE_WAY
+        return was_rejected or self.exit_code == exit_codes.REPLACEABLE
 
     @property
     def has_failed(self) -> bool:
-        """Whether it has failed for good. Suspending a job deletes its pods, and is no failure."""
+        """Whether it has failed permanently. Pods deleted by suspending a job have not failed."""
         failed = self._status.get("phase") == "Failed"
         return failed and not self.is_replaced and not self.is_being_deleted
 
@@ -77,7 +77,7 @@ class Pod:
 
     @property
     def ended_at(self) -> float:
-        """When its container ended. If that is not known, a time before it."""
+        """When its container ended. If that is unknown, the start or creation time."""
         timestamp = self._ending.get("finishedAt")
         return epoch(timestamp) if timestamp else self.started_at or self.created_at
 
@@ -88,12 +88,12 @@ class Pod:
 
     @property
     def reasons(self) -> list[str]:
-        """Why it or its containers wait or have ended, then why it is not scheduled."""
+        """Why the pod or its containers are waiting or have ended, then why it is unscheduled."""
         return [item["reason"] for item in self._explanations()]
 
     @property
-    def trouble(self) -> str:
-        """What Kubernetes says of it beyond an exit code, on one line."""
+    def problem(self) -> str:
+        """What Kubernetes reports about the pod besides an exit code, on one line."""
         plain = ("Completed", "Error", "ContainerCreating", "PodInitializing")
         texts = [
             f"{item['reason']}: {item['message']}" if item.get("message") else item["reason"]
@@ -123,12 +123,12 @@ class Pod:
 
     def _explanations(self) -> list[Json]:
         status = self._status
-        starters = () if self.has_log else status.get("initContainerStatuses", ())
+        init_containers = () if self.has_log else status.get("initContainerStatuses", ())
         items = [
             status,
             *(
                 state
-                for container in [*starters, self._container]
+                for container in [*init_containers, self._container]
                 for state in container.get("state", {}).values()
             ),
             *(
@@ -141,5 +141,5 @@ class Pod:
 
 
 def epoch(timestamp: str) -> float:
-    """Convert a time as Kubernetes writes it."""
+    """Convert a Kubernetes timestamp to seconds since the epoch."""
     return datetime.fromisoformat(timestamp.replace("Z", "+00:00")).timestamp()

@@ -32,7 +32,7 @@ _DOCUMENT_SEPARATOR = "\n---\n"
 
 
 class Kubeflow(Scheduler):
-    """Creates a TrainJob for each job. Its code travels in a ConfigMap, its events in the log."""
+    """Creates a TrainJob for each job. Code is sent in a ConfigMap; events return in the log."""
 
     script_name = "trainjob.yaml"
     installer = KubeflowInstaller
@@ -68,7 +68,7 @@ class Kubeflow(Scheduler):
         if handle.owns_secret:
             dependencies.append(manifest.render_secret(name, secrets))
         client = handle.client(self._settings)
-        # In two calls: kubectl goes on after an error, and the TrainJob must not start alone.
+        # In two calls: kubectl continues after an error, and the TrainJob must not start alone.
         result = client.run("create", "--filename=-", stdin=_DOCUMENT_SEPARATOR.join(dependencies))
         if not result.ok:
             _raise_unless_created(run, client, result, may_exist=False)
@@ -78,7 +78,7 @@ class Kubeflow(Scheduler):
         run.save(job_id=name)
 
     def why_misplaced(self, run: Run) -> str | None:
-        # The manifest names no path of the install, so a move does no harm.
+        # The manifest names no path of the install, so moving the install is harmless.
         if run.is_copy:
             return f"it is a copy, and would write to the volume's folder of {run.origin}"
         return None
@@ -106,7 +106,7 @@ class Kubeflow(Scheduler):
         for job in native:
             manifest.check_job(self.cluster, job)
             self._warn_about(job)
-        # This also refuses a user who is not logged in before the batch is recorded.
+        # If the user is not logged in, this fails before the batch is recorded.
         client = self._current_client
         if native and self._settings.pod_template:
             pod = manifest.sample_pod(self.cluster, native[0])
@@ -127,8 +127,8 @@ class Kubeflow(Scheduler):
                 )
         if images.image_of(self.cluster, job) == images.OPEN_DATA_HUB.name:
             self.warn(
-                f"The tag of {images.OPEN_DATA_HUB.name} moves with each build. For runs that can "
-                "be compared, set kubeflow.image to the digest at the end of a job's log."
+                f"The tag of {images.OPEN_DATA_HUB.name} moves with each build. To keep runs "
+                "comparable, set kubeflow.image to the digest at the end of a job's log."
             )
 
     @cached_property
@@ -148,7 +148,7 @@ def _raise_unless_created(
         raise Refused(f"{failed.error}\nAn earlier install in the same folder left it. Delete it.")
     found = client.run("get", TRAIN_JOBS, current_name(run), "--ignore-not-found", "--output=name")
     if may_exist and not found.ok:
-        raise InDoubt(f"{failed.error} The job may yet exist; `llmb-run jobs` will then find it.")
+        raise InDoubt(f"{failed.error} The job may still exist; `llmb-run jobs` will then find it.")
     if found.out.strip():
         return
     state.delete_objects(run, client)

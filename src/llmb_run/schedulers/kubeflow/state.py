@@ -22,7 +22,7 @@ from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
 
 _JOB_SET_LABEL = "jobset.sigs.k8s.io/jobset-name"
 # How much longer than their grace period the peers of a failed pod may take to end.
-_WIND_DOWN_S = 60
+_SHUTDOWN_MARGIN_S = 60
 
 
 def poll(runs: Sequence[Run], settings: KubeflowSettings, warn: Warn) -> list[Status]:
@@ -54,7 +54,7 @@ def delete_objects(run: Run, client: Kubectl) -> CommandResult:
 
 
 def record_end(run: Run, status: Status) -> None:
-    """Write exit.json, which alone tells how the job ended once its objects are deleted."""
+    """Write exit.json, the only record of how the job ended once its objects are deleted."""
     completed = status.state == state.COMPLETED
     write_json(
         run.dir / EXIT_FILE,
@@ -73,8 +73,7 @@ def _list_objects(client: Kubectl, warn: Warn) -> list[Json] | None:
     selector = ",".join(f"{key}={value}" for key, value in MANAGED_LABELS.items())
     result = client.run("get", f"{TRAIN_JOBS},pods", f"--selector={selector}", "--output=json")
     if not result.ok:
-        last_line = result.error.rpartition("\n")[2]
-        warn(f"Kubernetes gave no state: {last_line}")
+        warn(f"Could not get the job states from Kubernetes: {result.last_error_line}")
         return None
     return list(json.loads(result.out)["items"])
 
@@ -101,7 +100,7 @@ def _poll_one(run: Run, client: Kubectl, listing: list[Json] | None, warn: Warn)
             f"The log of {name} could not be fetched: {fetched.problem}. `llmb-run jobs refresh "
             f"{name}` tries again, and `kubectl delete {','.join(_kinds_of(run))} {name}` gives up."
         )
-    # The original of a copied install has yet to fetch the log.
+    # In a copied install, keep the objects: the original still has to fetch the log.
     elif not run.is_copy and not (deleted := delete_objects(run, client)).ok:
         warn(f"TrainJob {name} has ended, but could not be deleted: {deleted.error}")
     return status
@@ -121,7 +120,7 @@ def _kinds_of(run: Run) -> list[str]:
 
 def _status_without_job(run: Run, server_answered: bool) -> Status:
     if recorded := run.script_status():
-        # `record_end` keeps the state in the place of the reason for a stop.
+        # `record_end` stores the state in the field for the stop reason.
         if recorded.reason in state.ENDED:
             return replace(recorded, state=recorded.reason)
         return recorded
@@ -133,7 +132,7 @@ def _status_without_job(run: Run, server_answered: bool) -> Status:
 def _status_of(
     job: Json, all_pods: Sequence[Pod], handle: KubeflowHandle, has_events: bool
 ) -> Status:
-    """Work out a TrainJob's state. It has no condition for running, and none for a time-out."""
+    """Work out a TrainJob's state. Its conditions do not say whether it runs or timed out."""
     name = job["metadata"]["name"]
     conditions = {
         condition["type"]: condition
@@ -163,7 +162,7 @@ def _status_of(
         return Status(state.COMPLETED, name, elapsed_s)
     if "Suspended" in conditions:
         return Status(state.PENDING, name, reason="Suspended")
-    if handle.needs_every_pod and (failed := _awaited_in_vain(pods, has_begun)):
+    if handle.needs_every_pod and (failed := _blocking_pod(pods, has_begun)):
         if has_begun:
             elapsed_s = max(round(failed.ended_at - max(starts, default=failed.ended_at)), 0)
         return Status(_kind_of_failure(pods, has_begun), name, elapsed_s, f"{failed.name} failed")
@@ -173,13 +172,13 @@ def _status_of(
     return Status(state.PENDING, name, reason=reasons[0] if reasons else None)
 
 
-def _awaited_in_vain(pods: Sequence[Pod], has_begun: bool) -> Pod | None:
-    """Return a failed pod whose peers will not end by themselves, so that the job never would.
+def _blocking_pod(pods: Sequence[Pod], has_begun: bool) -> Pod | None:
+    """Return a failed pod whose peers will not exit by themselves, so that the job would hang.
 
-    Before the start they have not heard from it. Later, one of them may be on a dead node.
+    Before the ranks start, the peers do not learn of the failure. Later, one may be on a dead node.
     """
     for pod in pods:
-        is_overdue = time.time() > pod.ended_at + pod.grace_s + _WIND_DOWN_S
+        is_overdue = time.time() > pod.ended_at + pod.grace_s + _SHUTDOWN_MARGIN_S
         if pod.has_failed and (is_overdue or not has_begun):
             return pod
     return None

@@ -1,1 +1,1 @@
-"""The embedded scheduler: jobs run on this machine, one at a time, in the order they came."""
+"""The built-in scheduler: jobs run on this machine, one at a time, in submission order."""

@@ -6,7 +6,7 @@ from llmb_run.schedulers.installer import DeviceSettings, SchedulerSetup
 
 
 class LocalInstaller(SchedulerSetup):
-    """Writes down only where the GPUs differ from the hardware table."""
+    """Sets the vendor and the memory only if they differ from the hardware table."""
 
     def is_detected(self) -> bool:
         return True

@@ -31,7 +31,7 @@ from llmb_run.schedulers.scripts.render import render_script
 
 
 class Local(Scheduler):
-    """Starts a supervisor process for each job, which waits its turn and outlives the launcher."""
+    """Starts a supervisor process for each job, which queues it and outlives the launcher."""
 
     script_name = "job.sh"
     installer = LocalInstaller
@@ -50,7 +50,7 @@ class Local(Scheduler):
             raise Refused("Its record was rebuilt, and lacks the time limit. Submit it again.")
         job_id = self._next_id()
         ticket = _queue_dir() / f"{time.time_ns()}-{os.getpid()}.ticket"
-        # The job inherits the lock and holds it for as long as it lives, and no longer.
+        # The job inherits the lock and holds it until it exits.
         with ticket.open("w") as locked, run.log_of(job_id).open("ab") as log:
             fcntl.flock(locked, fcntl.LOCK_EX)
             handle = replace(handle, ticket=str(ticket), host=socket.gethostname())
@@ -74,7 +74,7 @@ class Local(Scheduler):
 
     def cancel(self, runs: Sequence[Run]) -> None:
         for run in runs:
-            # In this order, so that the supervisor knows why a job that stops at once has ended.
+            # Write the cancel file first, so that the supervisor knows why the job stopped.
             (run.dir / supervisor.cancel_file(str(run.record.job_id))).touch()
             (run.dir / STOP_FILE).write_text("cancelled\n")
 
@@ -96,7 +96,7 @@ class Local(Scheduler):
         return NodePool(None, [node_name()])
 
     def _next_id(self) -> str:
-        """Claim the next number, by making a file that only one launcher can make."""
+        """Claim the next job id, by creating a file that only one launcher can create."""
         claimed = Store(self.cluster.config.llmb_install).private / "local_job_ids"
         claimed.mkdir(parents=True, exist_ok=True)
         number = len(list(claimed.iterdir())) + 1
@@ -109,7 +109,7 @@ class Local(Scheduler):
 
 
 def _queue_dir() -> Path:
-    """Return the folder of tickets for all of this user's installs, on a disk where locks work."""
+    """Return the queue folder that all of this user's installs share, on a disk with locks."""
     folder = Path(tempfile.gettempdir()) / f"llmb-run-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():

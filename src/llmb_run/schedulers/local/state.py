@@ -19,7 +19,7 @@ _MAX_SILENCE_S = 15
 
 @dataclass(frozen=True)
 class LocalHandle(Handle):
-    """The limits that a job's supervisor enforces, and where to see whether it lives."""
+    """The limits that a job's supervisor enforces, and where to check that it is alive."""
 
     time_limit_s: int | None = None
     stop_grace_s: int | None = None
@@ -34,8 +34,8 @@ def status_of(run: Run) -> Status:
     if job_id is None:
         return Status(state.NOT_SUBMITTED)
     handle = LocalHandle.of(run)
-    # The lock is tested first: a job that ends in between writes its state before it lets go.
-    is_held, doubt = _look_at_ticket(handle)
+    # The lock is tested first: a job that ends in between writes its state before it unlocks.
+    is_held, doubt = _check_ticket(handle)
     supervised = _supervisor_status(run, job_id)
     if supervised.ended or is_held or (is_held is None and _has_heartbeat(run, job_id)):
         return supervised
@@ -49,10 +49,10 @@ def status_of(run: Run) -> Status:
     return Status(state.NODE_FAIL, job_id, reason="the machine restarted, or the job was killed")
 
 
-def _look_at_ticket(handle: LocalHandle) -> tuple[bool | None, str | None]:
-    """Whether it is held, or None if it is not to be seen; and why that may prove nothing."""
+def _check_ticket(handle: LocalHandle) -> tuple[bool | None, str | None]:
+    """Return whether the ticket is locked (None if unreadable), and any reason for doubt."""
     if handle.host is None or handle.ticket is None:
-        return None, "its record was rebuilt, and names no machine"
+        return None, "its record was rebuilt, and does not name the machine"
     if handle.host != socket.gethostname():
         return None, f"it was started on {handle.host}"
     ticket = Path(handle.ticket)
@@ -62,7 +62,7 @@ def _look_at_ticket(handle: LocalHandle) -> tuple[bool | None, str | None]:
     except FileNotFoundError:
         return None, None  # the machine has restarted, or this login has another /tmp
     except PermissionError:
-        return None, "another user started it, and it gives no sign of life"
+        return None, "another user started it, and it has no recent heartbeat"
 
 
 def _has_heartbeat(run: Run, job_id: str) -> bool:
@@ -81,4 +81,4 @@ def _supervisor_status(run: Run, job_id: str) -> Status:
         until = stored["ended_at"] or time.time()
         return Status(str(stored["state"]), job_id, round(until - stored["started_at"]))
     except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return Status(state.PENDING, job_id)  # the lock and exit.json then tell the rest
+        return Status(state.PENDING, job_id)  # the caller falls back on the lock and exit.json

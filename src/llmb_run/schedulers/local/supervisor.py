@@ -1,4 +1,4 @@
-"""Supervises one local job: waits for its turn, runs it, and ends it on time.
+"""Supervises one local job: waits for its turn, runs it, and enforces its time limit.
 
 It runs as a plain script in the run directory and imports nothing of ours, so an upgrade while
 the job waits cannot change it.
@@ -20,17 +20,17 @@ _HEARTBEAT_S = 2
 
 
 def state_file(job_id: str) -> str:
-    """Name the file in which the supervisor keeps the job's state."""
+    """Return the name of the file in which the supervisor keeps the job's state."""
     return f"local-{job_id}.json"
 
 
 def cancel_file(job_id: str) -> str:
-    """Name the file whose existence cancels the job."""
+    """Return the name of the file whose existence cancels the job."""
     return f"local-{job_id}.cancel"
 
 
 def is_held(ticket: Path) -> bool:
-    """Whether the ticket's job is alive. It holds a lock on the file for as long as it is."""
+    """Whether the ticket's job is alive. A live job holds a lock on the file."""
     try:
         with ticket.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -42,7 +42,7 @@ def is_held(ticket: Path) -> bool:
 
 
 class LocalSupervisor:
-    """Takes its arguments as they come from the command line."""
+    """Runs one job. Its arguments are strings, straight from the command line."""
 
     def __init__(self, script: str, job_id: str, ticket: str, limit_s: str, grace_s: str) -> None:
         self._script = script
@@ -60,7 +60,7 @@ class LocalSupervisor:
         self._ticket.unlink(missing_ok=True)
 
     def _beat(self) -> None:
-        """Show that the job lives to those who cannot see its ticket, such as other users."""
+        """Touch the state file regularly, for readers that cannot see the ticket's lock."""
         while True:
             time.sleep(_HEARTBEAT_S)
             with contextlib.suppress(OSError):
@@ -70,7 +70,7 @@ class LocalSupervisor:
         """Return once the earlier jobs have ended, or False if this one is cancelled first."""
         tickets = self._ticket.parent.glob("*.ticket")
         earlier = sorted(ticket for ticket in tickets if ticket < self._ticket)
-        # Tickets keep the order. The lock settles two that were drawn at the same instant.
+        # Tickets keep the order. The lock decides between two created at the same instant.
         turn = os.open(self._ticket.with_name("turn"), os.O_CREAT | os.O_WRONLY, 0o600)
         while not self._is_cancelled():
             while earlier and not is_held(earlier[-1]):
@@ -104,14 +104,14 @@ class LocalSupervisor:
                 stopped_as = "TIMEOUT"
                 job.send_signal(signal.SIGUSR1)
             elif now > kill_at:
-                # Ranks have sessions of their own, and end themselves when their parent is gone.
+                # Ranks have sessions of their own, and exit when their parent is gone.
                 os.killpg(job.pid, signal.SIGKILL)
             time.sleep(_TICK_S)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(job.pid, signal.SIGKILL)
         if job.returncode == 0:
             return "COMPLETED"
-        # A job that watches the stop file may have ended between two of our looks.
+        # A job that watches the stop file may have ended between two polls.
         if stopped_as is None and self._is_cancelled():
             return "CANCELLED"
         return stopped_as or "FAILED"

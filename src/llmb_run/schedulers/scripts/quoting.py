@@ -10,7 +10,7 @@ _LITERAL_BYTES = set(range(32, 127)) - set(b"'\\")
 
 
 def quote(value: object) -> str:
-    """Return one bash word on one line, since sbatch refuses a script with a CR in it."""
+    """Return the value as one bash word on one line: sbatch rejects a script with a CR in it."""
     text = str(value)
     if not UNPRINTABLE.search(text):
         return shlex.quote(text)

@@ -41,8 +41,8 @@ def render_script(
 ) -> str:
     """Render a template that extends base.sh.j2, for nodes that see the run directory.
 
-    `scheduler_variables` names those that the template exports for the ranks. `step` is the
-    command that runs another on each of the job's nodes, if the script's own node is not all.
+    `scheduler_variables` names the variables that the template exports for the ranks. If the job
+    has several nodes, `step` is the prefix, such as `srun`, that runs a command on each of them.
     """
     spec = job.spec
     defaults = runtime.default_variables(job)

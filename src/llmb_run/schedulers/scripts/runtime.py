@@ -11,7 +11,7 @@ from llmb_run.planning.job import NativeJob
 
 # Every job gets these too, but their values depend on the node, so each scheduler sets them.
 NODE_VARIABLES = ("OMP_NUM_THREADS", "HF_HOME")
-# What a login shell's modules set for the host's software. A container gets none of these from it.
+# A login shell's modules set these for the host's software, so a container does not inherit them.
 HOST_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "CC", "CXX")
 # Each of these names a folder that a job's libraries write to.
 _CACHE_VARIABLES = (
@@ -33,7 +33,7 @@ def default_variables(job: NativeJob) -> dict[str, str]:
 
 
 def job_python(cluster: Cluster, workload: str) -> str:
-    """Return the Python of the workload's container or venv, or else the one that runs us."""
+    """Return the Python of the workload's container or venv, or else the launcher's own."""
     if container := cluster.container(workload):
         return container.python
     venv = cluster.workload(workload).venv_path
@@ -46,7 +46,7 @@ def mounts(cluster: Cluster, job: NativeJob, run_dir: Path, code_dir: Path) -> l
     if container is None:
         return []
     writable = [hf_home(cluster).parent, run_dir]
-    # A Megatron data set is a prefix, which only its folder covers.
+    # A Megatron data set is named by a prefix and not by a file, so mount its folder.
     inputs = [path if path.exists() else path.parent for path in map(Path, input_paths(job))]
     return [
         *(f"{path}:{path}" for path in writable),
@@ -56,7 +56,7 @@ def mounts(cluster: Cluster, job: NativeJob, run_dir: Path, code_dir: Path) -> l
 
 
 def configured_caches(cluster: Cluster, job: NativeJob) -> list[str]:
-    """Return the job's variables that name a cache which its container has yet to mount."""
+    """Return the job's variables that name a cache outside the container's configured mounts."""
     container = cluster.container(job.recipe.key)
     if container is None:
         return []
@@ -71,7 +71,7 @@ def configured_caches(cluster: Cluster, job: NativeJob) -> list[str]:
 
 
 def inherited_caches(job: NativeJob) -> list[str]:
-    """Return the variables that name a cache if the user's shell has set them."""
+    """Return the cache variables that the job does not set, and so inherits from the shell."""
     return [name for name in _CACHE_VARIABLES if name not in job.environment]
 
 

@@ -1,4 +1,4 @@
-"""Writing YAML that Go programs read as we mean it, and that people can read too."""
+"""Writing readable YAML that Go programs parse the same way as PyYAML does."""
 
 import re
 
@@ -15,7 +15,7 @@ class _Dumper(yaml.SafeDumper):
         elif re.fullmatch(r"[A-Za-z/][\w./:-]+", text):
             style = None
         else:
-            # Go's YAML takes more words for numbers and booleans than PyYAML does.
+            # Go's YAML parser reads more words as numbers and booleans than PyYAML does.
             style = '"'
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 

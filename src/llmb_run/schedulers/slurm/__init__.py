@@ -1,1 +1,1 @@
-"""Slurm: jobs go in through sbatch, and their state comes from sacct and squeue."""
+"""Slurm: jobs are submitted with sbatch, and their state comes from sacct and squeue."""

@@ -11,7 +11,7 @@ _JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_")
 _GPU_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES")
 # These tell a client where Slurm is, so they stay.
 _CLIENT_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-# A user's defaults for these clients would filter or reformat their answers.
+# A user's defaults for these clients would filter or reformat their output.
 _QUERY_PREFIXES = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_")
 
 

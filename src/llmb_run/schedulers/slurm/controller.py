@@ -1,4 +1,4 @@
-"""Which controller answers here, and whether it would show us a job that it has."""
+"""The Slurm controller's settings, and whether it may be hiding a job from this user."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _ROOT = 0
 
 @dataclass(frozen=True)
 class Controller:
-    """What `scontrol show config` says. Where it did not say: None, or Slurm's default."""
+    """The output of `scontrol show config`. A missing setting is None, or Slurm's default."""
 
     cluster_name: str | None
     # The name with the host and port, since many clusters have a name such as `slurm`.
@@ -23,7 +23,7 @@ class Controller:
     # How long a client keeps trying, and how long a node may take to boot.
     message_timeout_s: int
     resume_timeout_s: int
-    # How long it remembers a job that has ended. 0 is for ever.
+    # How long it remembers a job that has ended. 0 means for ever.
     min_job_age_s: int = 300
 
     @classmethod
@@ -42,9 +42,9 @@ class Controller:
         )
 
     def why_hidden(self, run: Run, configured_name: str | None) -> str | None:
-        """Why the job's absence from squeue proves nothing. None if it proves that it has ended."""
+        """Return why squeue may omit the job, or None if its absence means that it has ended."""
         if elsewhere := self._other_cluster(run, configured_name):
-            return f"the cluster is {elsewhere}, and not this one; look from there"
+            return f"it was submitted to another cluster, {elsewhere}; check it from there"
         may_be_private = self.private_data is None or "jobs" in self.private_data
         if may_be_private and os.getuid() not in (_ROOT, owner_of(run)):
             owner = run.record.user or owner_of(run)

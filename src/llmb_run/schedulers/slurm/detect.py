@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from llmb_run.config.cluster.gres import gpus_by_type
+from llmb_run.config.cluster.slurm import gpus_by_type
 from llmb_run.contract.hardware import HARDWARE
 from llmb_run.schedulers.commands import login_name
 from llmb_run.schedulers.slurm.client import ask_slurm
@@ -20,14 +20,14 @@ class Partition:
     gpus_per_node: int
     # None if neither its GRES, its features nor its name mention a known device.
     gpu_type: str | None
-    # Of a variant, such as the 40 GB A100.
+    # Set only for a variant, such as the 40 GB A100.
     memory_gb: float | None = None
     # For each kind of node, its GPUs by their type in the GRES.
     node_gpus: tuple[Counter[str | None], ...] = ()
 
 
 def partitions(cluster_flags: Sequence[Sequence[str]] = ((),)) -> list[Partition]:
-    """Return the partitions, those with GPUs first, or none if no Slurm answers."""
+    """Return the partitions, those with GPUs first, or none if Slurm does not respond."""
     kinds_of_node: dict[str, list[Partition]] = {}
     for flags in cluster_flags:
         listing = ask_slurm("sinfo", *flags, "--noheader", "--format=%P|%G|%f").out
@@ -85,7 +85,7 @@ def hinted_type(text: str) -> str | None:
 
 
 def hinted_memory_gb(gpu_type: str | None, text: str) -> float | None:
-    """Find the size of a known variant of the device. Any other, such as 512gb, is the host's."""
+    """Find the memory of a known GPU variant. Any other size, such as 512gb, is the host's."""
     variant = HARDWARE[gpu_type].variant if gpu_type in HARDWARE else None
     if variant and re.search(rf"(?<!\d){variant.label}", text.lower()):
         return variant.memory_gb

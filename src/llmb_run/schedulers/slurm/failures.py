@@ -7,13 +7,13 @@ from llmb_run.schedulers.commands import NOT_FOUND, CommandResult
 
 
 class SlurmFailure(Enum):
-    """Why a client did not do what it was asked."""
+    """Why a Slurm command failed."""
 
-    # The request may have arrived although no answer did.
+    # There was no answer, but the request may have arrived.
     UNANSWERED = auto()
     NOT_INSTALLED = auto()
     SUBMIT_LIMIT = auto()
-    # The request did not arrive, and may on another try.
+    # The request did not arrive, and a retry may succeed.
     TRANSIENT = auto()
     BAD_GPU_REQUEST = auto()
     UNKNOWN_JOB = auto()
@@ -22,7 +22,7 @@ class SlurmFailure(Enum):
     OTHER = auto()
 
 
-# The first that matches counts.
+# The first match wins.
 _PATTERNS = {
     SlurmFailure.UNANSWERED: (
         r"timed out|Zero Bytes|Unexpected (message|missing socket)|(send|receive|shutdown) failure"
@@ -41,7 +41,7 @@ _PATTERNS = {
 
 def classify(result: CommandResult) -> SlurmFailure:
     """Classify a result that failed, or that succeeded without the expected output."""
-    # A signal or a garbled answer leaves it open whether the request was carried out.
+    # After a signal or garbled output, we cannot tell whether the request was carried out.
     if result.code <= 0:
         return SlurmFailure.UNANSWERED
     if result.code == NOT_FOUND:

@@ -1,4 +1,4 @@
-"""What a run's record keeps about its Slurm job."""
+"""What a run's record stores about its Slurm job."""
 
 import os
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from llmb_run.schedulers.base import Handle
 
 @dataclass(frozen=True)
 class SlurmHandle(Handle):
-    """Finds a job without its id, and tells it from another job that had the same id."""
+    """The data needed to find a job without its id, or to tell apart two jobs with one id."""
 
     # Both are None if a recipe submitted the job by itself.
     name: str | None = None
@@ -21,16 +21,16 @@ class SlurmHandle(Handle):
     stop_grace_s: int = 0
     # For an outside recipe: the id of the job that the same launcher submitted before.
     after_job_id: int = 0
-    # The cluster that took the job, where the options or sbatch name one.
+    # The cluster that accepted the job, if the options or sbatch's output name one.
     cluster: str | None = None
     # sbatch's --clusters, if it leaves Slurm a choice: `all`, or names with commas.
     cluster_choice: str | None = None
-    # Who submitted it, and to which controller. Nobody else can be sure to see it.
+    # Who submitted it, and to which controller. Slurm may hide it from other users.
     uid: int | None = None
     controller: str | None = None
 
     def sent_with(self, options: Options, variables: Mapping[str, str]) -> "SlurmHandle":
-        """Add where sbatch sends a job, given its options and the config's variables."""
+        """Return a copy with the cluster that sbatch uses, given these options and variables."""
         clusters = options.get("clusters") or {**os.environ, **variables}.get("SBATCH_CLUSTERS")
         if clusters and (clusters == "all" or "," in clusters):
             return replace(self, cluster_choice=clusters)
@@ -38,7 +38,7 @@ class SlurmHandle(Handle):
 
     @property
     def cluster_flags(self) -> list[str]:
-        """What a client needs to ask the job's cluster."""
+        """The flags that point a Slurm command at the job's cluster."""
         return [f"--clusters={self.cluster}"] if self.cluster else []
 
 

@@ -25,7 +25,7 @@ class SlurmInstaller(SchedulerSetup):
             return None
         if partition.gpu_type is None and partition.gpus_per_node == 0:
             return CPU
-        # GPUs that we cannot name get no default, since Enter would accept a wrong one.
+        # An unrecognised GPU gets no default, since pressing Enter would accept a wrong one.
         return partition.gpu_type
 
     def propose_device(self, gpu_type: str | None) -> DeviceSettings:
@@ -52,8 +52,10 @@ class SlurmInstaller(SchedulerSetup):
         if name := (partition.name if partition else self.options.partition):
             gpu_partition = Setting("gpu_partition", name)
         else:
-            gpu_partition = Setting("gpu_partition", "gpu", comment="a guess: no Slurm answered")
-        # Where a partition has no GPUs as a GRES, they come with its nodes.
+            gpu_partition = Setting(
+                "gpu_partition", "gpu", comment="a guess: Slurm did not respond"
+            )
+        # If a partition has no GPU GRES, jobs get the GPUs along with its nodes.
         has_gres = partition is None or partition.gpus_per_node > 0
         style = "gpus-per-node" if has_gres and device.gpu_type != CPU else "none"
         return [

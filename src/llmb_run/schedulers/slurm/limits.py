@@ -1,4 +1,4 @@
-"""Finding jobs that exceed their partition's limits, which Slurm lets wait for ever."""
+"""Finding jobs that exceed their partition's limits, which Slurm would leave pending for ever."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -55,7 +55,7 @@ def _reasons(job: Job, partition: Mapping[str, str], has_time: bool) -> Iterator
         if partition.get(key, "").isdecimal()
     ]
     if node_limits and job.nodes and job.nodes > min(node_limits):
-        yield f"it needs {job.nodes} nodes, and {label} gives a job {min(node_limits)}"
+        yield f"it needs {job.nodes} nodes, and {label} allows {min(node_limits)}"
     max_time = partition.get("MaxTime", "")
     if isinstance(job, NativeJob) and has_time and max_time[:1].isdecimal():
         time_limit_s = job.allocation.time_limit_s

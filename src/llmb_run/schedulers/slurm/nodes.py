@@ -17,12 +17,12 @@ _KIND_OF_STATE: dict[str, UnavailableKind] = {
 
 
 def node_pool(cluster: Cluster, partition: str | None, reservation: str | None) -> NodePool:
-    """The nodes of a partition: by default the config's, or else Slurm's default one."""
+    """Return the nodes of a partition: by default the config's, or else Slurm's default one."""
     answer = ask_slurm(
         "sinfo", *_cluster_flags(cluster), "--noheader", "--all", "--Node", "--format=%P|%N|%T|%E"
     )
     if not answer.ok:
-        raise SystemFailure(f"Slurm does not list its nodes: {answer.error}")
+        raise SystemFailure(f"Could not list Slurm's nodes: {answer.error}")
     rows = [line.split("|", 3) for line in answer.out.splitlines() if line.count("|") >= 3]
     known = list(dict.fromkeys(row[0].rstrip("*") for row in rows))
     default = next((row[0].rstrip("*") for row in rows if row[0].endswith("*")), "")
@@ -48,20 +48,20 @@ def must_boot(cluster: Cluster) -> bool:
     partition = cluster.slurm.gpu.get("SBATCH_PARTITION")
     flags = [*_cluster_flags(cluster), *([f"--partition={partition}"] if partition else [])]
     states = ask_slurm("sinfo", *flags, "--noheader", "--format=%T").out
-    # The marks for powered down, powering up and powering down.
+    # sinfo's suffixes for powered down, powering up and powering down.
     return any(mark in states for mark in "~#%")
 
 
 def topology(cluster: Cluster) -> str:
-    """What scontrol shows. It is empty where no topology is configured."""
+    """Return the output of `scontrol show topology`, which is empty if none is configured."""
     answer = ask_slurm("scontrol", *_cluster_flags(cluster), "show", "topology")
     if not answer.ok and not re.search("no topology|not supported", answer.error, re.IGNORECASE):
-        raise SystemFailure(f"Slurm does not show its topology: {answer.error}")
+        raise SystemFailure(f"Could not read Slurm's topology: {answer.error}")
     return answer.out
 
 
 def _why_unavailable(state: str, remark: str, has_reservation: bool) -> Unavailable | None:
-    # Marks follow the state, such as * for a node that does not answer, and ~ for one asleep.
+    # The state may have a suffix, such as * for not responding and ~ for powered down.
     word = re.sub("[^a-z_].*", "", state.lower())
     kind = _KIND_OF_STATE.get(word)
     if "*" in state and kind != "drained":

@@ -19,9 +19,9 @@ from llmb_run.schedulers.scripts.quoting import UNPRINTABLE
 
 # In the config's `slurm` section these are resources, which the job's allocation has merged.
 _RESOURCE_OPTIONS = ("time", "mem", "exclusive")
-# The options beside --time that take a duration.
+# The options besides --time that take a duration.
 _DURATION_OPTIONS = ("time-min", "delay-boot")
-# Slurm refuses two of a kind, so the one from the later layer replaces the others.
+# Each group is mutually exclusive, so an option from a later layer replaces the others.
 _ALTERNATIVES = (
     ("mem", "mem-per-cpu", "mem-per-gpu"),
     ("cpus-per-task", "cpus-per-gpu"),
@@ -72,13 +72,13 @@ def sbatch_options(cluster: Cluster, job: NativeJob, run_dir: Path) -> Options:
     return _merged(slurm.without_omitted(options), given) | slurm.without_omitted(fixed)
 
 
-def srun_options(cluster: Cluster, job: NativeJob, of_job: Options) -> list[str]:
+def srun_options(cluster: Cluster, job: NativeJob, job_options: Options) -> list[str]:
     """Return the options of the step that starts the ranks, as words of the job's script."""
     tasks = tasks_per_node(job)
     options: Options = {"mpi": "pmix"} if job.uses_mpi else {}
     options["ntasks-per-node"] = str(tasks)
     # srun does not inherit the job's cores, but it does inherit --cpus-per-gpu.
-    if "cpus-per-gpu" not in of_job:
+    if "cpus-per-gpu" not in job_options:
         if job.allocation.cpus_per_node:
             options["cpus-per-task"] = str(job.allocation.cpus_per_node // tasks)
         elif job.uses_mpi:
@@ -86,7 +86,7 @@ def srun_options(cluster: Cluster, job: NativeJob, of_job: Options) -> list[str]
         else:
             options["cpus-per-task"] = '"$node_cpus"'
     options["export"] = "ALL"
-    # In a check, the other nodes go on when one fails or finishes first.
+    # In a check, the other nodes keep running when one fails or finishes first.
     options |= {"kill-on-bad-exit": "0", "wait": "0"} if job.is_check else {"kill-on-bad-exit": "1"}
     return flags(cluster.slurm.without_omitted(options))
 
@@ -95,15 +95,15 @@ def omission_problems(cluster: Cluster, job: NativeJob) -> Iterator[str]:
     """Yield why the job cannot work without the options that the site has left out."""
     omitted = cluster.slurm.omitted - job.placement.as_options().keys()
     if "nodes" in omitted and job.nodes > 1:
-        detail = f"{job.name} at scale {job.scale} needs --nodes, or Slurm gives it one node"
-        yield ProblemWithFix(detail, "Take it out of slurm.omit, or lower the scale.")
+        detail = f"{job.name} at scale {job.scale} needs --nodes, or Slurm gives it only one node"
+        yield ProblemWithFix(detail, "Remove it from slurm.omit, or lower the scale.")
     if "ntasks-per-node" in omitted and tasks_per_node(job) > 1:
         detail = f"{job.name} needs --ntasks-per-node, since each MPI rank is a task"
-        yield ProblemWithFix(detail, "Take it out of slurm.omit, or --set backend=auto.")
+        yield ProblemWithFix(detail, "Remove it from slurm.omit, or --set backend=auto.")
 
 
 def unused_resources(cluster: Cluster, job: NativeJob) -> Iterator[str]:
-    """Yield a warning for each resource that the user has set and Slurm is not asked for."""
+    """Yield a warning for each resource that the user has set but that is not requested."""
     asked = merged_resources(cluster, job.recipe.key, job.overrides)
     options = sbatch_options(cluster, job, Path("/"))
     for resource, option in _OPTION_OF_RESOURCE.items():
@@ -115,11 +115,11 @@ def unused_resources(cluster: Cluster, job: NativeJob) -> Iterator[str]:
             yield f"{resource} has no effect, as slurm.omit has {option}: {LOSSES[option]}."
         else:
             other = next(name for name in _alternatives_to(option) if name in options)
-            yield f"{resource} has no effect, as sbatch's --{other} takes its place."
+            yield f"{resource} has no effect, as sbatch's --{other} overrides it."
 
 
 def tasks_per_node(job: NativeJob) -> int:
-    """Under MPI each rank is a task. Otherwise one torchrun starts the node's ranks."""
+    """Return the tasks on each node: one for each MPI rank, or else one that runs torchrun."""
     return job.ranks_per_node if job.uses_mpi else 1
 
 
@@ -130,7 +130,7 @@ def gpu_request(cluster: Cluster, per_node: int, total: int) -> Options:
     style = cluster.slurm.gpu_request
     if style is None:
         style = "gpus-per-node" if gres_count or config.gpus_per_node else "none"
-    # Trainium is no GRES by default; its jobs take whole nodes.
+    # Trainium is not a GRES by default; its jobs take whole nodes.
     is_plain_trainium = config.gpu_type.startswith("trn") and not gres_count
     if style == "none" or config.gpu_type == CPU or is_plain_trainium:
         return {}
@@ -171,20 +171,20 @@ def _given_options(cluster: Cluster, job: NativeJob) -> Options:
         name: value for name, value in options_of(site).items() if name not in _RESOURCE_OPTIONS
     }
     given = cluster.slurm.without_omitted(_merged(given, options_of(job.environment)))
-    # What a job itself is given is sent even if the site omits it.
+    # An option given to the job itself is sent even if the site omits it.
     given = _merged(given, options_of(job.env))
     secret_options = options_of(dict.fromkeys(job.spec.secrets, ""))
     for name, value in given.items():
         if name in secret_options or (value and scrubbed(value, listed=job.secrets) != value):
             raise UserError(
-                f"sbatch's --{name} holds a secret, and Slurm shows a job's options to every user. "
-                "Give the secret in a variable of its own."
+                f"sbatch's --{name} contains a secret, and Slurm shows a job's options to every "
+                "user. Give the secret in a variable of its own."
             )
     given = _merged(given, job.placement.as_options())
-    # Planning has put the time limit into the allocation, from wherever it was given.
-    # Only a job with no limit has none to put there.
+    # Planning has already merged every source of a time limit into the allocation. The exception
+    # is an unlimited time, which the allocation cannot represent.
     time = given.pop("time", None)
-    if time and is_unlimited(time) and _has_no_time_of_its_own(job):
+    if time and is_unlimited(time) and _uses_time_variable(job):
         given["time"] = time
     elif time:
         given["time"] = clock(job.allocation.time_limit_s)
@@ -203,13 +203,13 @@ def _alternatives_to(option: str) -> list[str]:
     return [name for kind in _ALTERNATIVES if option in kind for name in kind if name != option]
 
 
-def _has_no_time_of_its_own(job: NativeJob) -> bool:
-    """A job's `time_limit` wins over the config's SBATCH_TIMELIMIT, but not over the job's."""
+def _uses_time_variable(job: NativeJob) -> bool:
+    """Whether SBATCH_TIMELIMIT applies. `time_limit` overrides the config's, but not the job's."""
     return "time_limit" not in job.overrides or "time" in options_of(job.env)
 
 
 def _duration(option: str, text: str | None) -> str:
-    """Rewrite a duration for sbatch, which knows no units such as in `2h`."""
+    """Rewrite a duration for sbatch, which does not accept units as in `2h`."""
     if text and is_unlimited(text):
         return text
     try:
@@ -222,7 +222,7 @@ def _directive(name: str, value: str | None) -> str:
     if value is None:
         return f"#SBATCH --{name}"
     if UNPRINTABLE.search(value):
-        raise UserError(f"sbatch's --{name} cannot hold a line break or control character.")
+        raise UserError(f"sbatch's --{name} cannot contain a line break or control character.")
     if not re.fullmatch(r"[\w@%+=:,./-]+", value):
         value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
     return f"#SBATCH --{name}={value}"

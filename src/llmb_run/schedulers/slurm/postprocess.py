@@ -20,10 +20,10 @@ from llmb_run.schedulers.slurm.options import log_pattern
 def submit(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> str | None:
     """Queue the job and return its id.
 
-    A failure is only a warning, since `jobs` and `report` do the work when they find it undone.
+    A failure is only a warning, since `jobs` and `report` finalise any results that still need it.
     """
     clusters = {SlurmHandle.of(run).cluster for run in runs}
-    # A job can wait only for those of its own cluster.
+    # A job can wait only for jobs on its own cluster.
     if cluster.slurm.omits("dependency") or len(clusters) > 1:
         return None
     job_ids = [str(run.record.job_id) for run in runs]
@@ -51,14 +51,14 @@ def submit(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> str | None:
     )
     if not result.ok:
         warn(
-            f"No post-processing job: {result.error} Results are finalised when you next look at "
-            "them."
+            f"No post-processing job: {result.error} The next `llmb-run jobs` or `report` "
+            "finalises the results."
         )
     return result.out.strip().partition(";")[0] or None
 
 
 def _environment(cluster: Cluster) -> dict[str, str]:
-    """The job gets the CPU partition's settings, and no secret but Slurm's token."""
+    """Return the job's variables: the CPU partition's settings, and no secret but SLURM_JWT."""
     env = {}
     for name, value in login_environment().items():
         is_withheld = name.startswith("SBATCH_") or is_secret(name, cluster.config.secrets)

@@ -1,4 +1,4 @@
-"""Asking sacct and squeue, and telling whether a row of theirs is a run's job."""
+"""Querying sacct and squeue, and matching their rows to runs."""
 
 import re
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
 from llmb_run.schedulers.slurm.handle import SlurmHandle
 
 CLOCK_SKEW_S = 120
-# A requeue moves a job's submission time on by as long as it had waited and run.
+# A requeue resets a job's submission time, which can then be this much later than the run's.
 _MAX_REQUEUE_DELAY_S = 14 * 86400
 SACCT = (
     "sacct",
@@ -25,7 +25,7 @@ SACCT = (
     "--format=JobIDRaw,State,Elapsed,Submit,JobName,WorkDir",
 )
 SQUEUE = ("squeue", "--noheader", "--all", "--states=all", "--format=%A|%T %r|%M|%V|%j|%Z")
-# A job's name may hold `|` and line breaks, so a row ends only where the next one starts.
+# A job's name may contain `|` and line breaks, so a row ends only where the next one starts.
 _ROW_START = r"(\d+)\|([^|\n]*)\|([^|\n]*)\|(\d[\d:T-]*)\|"
 _ROW = re.compile(rf"^{_ROW_START}(.*?)$(?=\n{_ROW_START}|\n?\Z)", re.MULTILINE | re.DOTALL)
 
@@ -36,7 +36,7 @@ class JobRow:
 
     status: Status
     submitted_at: float
-    # NAME|WORKDIR, either of which may hold `|` too.
+    # NAME|WORKDIR, either of which may contain `|` too.
     name_and_workdir: str
 
     @property
@@ -48,7 +48,7 @@ class JobRow:
 
 
 def query(*command: str) -> tuple[list[JobRow], str | None]:
-    """Return the rows, and an error if the absence of a job from them proves nothing."""
+    """Return the rows, and an error message if the query failed and so may have missed jobs."""
     result = ask_slurm(*command)
     if not result.ok:
         if classify(result) in (SlurmFailure.UNKNOWN_JOB, SlurmFailure.NO_ACCOUNTING):
@@ -73,7 +73,7 @@ def belongs_to(row: JobRow, run: Run) -> bool:
     handle = SlurmHandle.of(run)
     delay_s = row.submitted_at - run.record.submitted_at
     if handle.workdir is None:
-        # Of a job that a recipe submitted, only the time is known.
+        # For a job that a recipe submitted, only the submission time is known.
         return -CLOCK_SKEW_S <= delay_s < _MAX_REQUEUE_DELAY_S
     if row.works_in(handle.workdir):
         # No other job works in a run's own directory, however far apart the clocks are.

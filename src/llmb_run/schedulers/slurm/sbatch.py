@@ -27,8 +27,8 @@ _REFUSAL_ADVICE = (
     "Check the account, partition and GPU request in cluster_config.yaml; `llmb-run doctor` tests "
     "them. List any option that your site bans under slurm.omit."
 )
-# A native job's script decides these even when it leaves them out.
-_ALWAYS_DECIDED = (
+# The SBATCH_* variables for these are always dropped, even if the script has no such option.
+_NEVER_INHERITED = (
     "requeue",
     "no-requeue",
     "gres",
@@ -46,7 +46,7 @@ _ALWAYS_DECIDED = (
 def submit(
     run: Run, arguments: Sequence[str], env: Mapping[str, str], cwd: Path, warn: Warn
 ) -> None:
-    """Submit the job and record its id, through transient failures and a silent controller."""
+    """Submit the job and record its id, retrying after transient failures and time-outs."""
     for pause_s in (*_RETRY_PAUSES_S, None):
         result = commands.run(["sbatch", "--parsable", *arguments], env, cwd)
         if result.error:  # a site's wrapper may print any of the job's variables
@@ -61,7 +61,7 @@ def submit(
                 return
         failure = classify(result)
         if failure is SlurmFailure.UNANSWERED:
-            if job_id := _search_for(run, result.error or "sbatch gave no job id.", warn):
+            if job_id := _search_for(run, result.error or "sbatch returned no job id.", warn):
                 run.save(job_id=job_id)
                 return
         elif failure is SlurmFailure.NOT_INSTALLED:
@@ -89,17 +89,17 @@ def environment(cluster: Cluster, options: Collection[str]) -> dict[str, str]:
 
     SBATCH_* variables override #SBATCH lines, so those that would are left out.
     """
-    decided = {*options, *_ALWAYS_DECIDED, *cluster.slurm.omitted}
+    dropped = {*options, *_NEVER_INHERITED, *cluster.slurm.omitted}
     env = {**login_environment(), **cluster.slurm.gpu}
     return {
         name: value
         for name, value in env.items()
-        if not (name.startswith("SBATCH_") and option_of(name) in decided)
+        if not (name.startswith("SBATCH_") and option_of(name) in dropped)
     }
 
 
 def _search_for(run: Run, error: str, warn: Warn) -> str | None:
-    """Return the job's id, or None once the controller has twice said that it has no such job."""
+    """Return the job's id, or None once the controller has twice reported no such job."""
     warn(f"{error} Looking for the job before any retry.")
     denials = 0
     for _ in range(_SEARCHES_AFTER_TIMEOUT):
@@ -113,4 +113,4 @@ def _search_for(run: Run, error: str, warn: Warn) -> str | None:
             denials += 1
         if denials == 2:
             return None
-    raise InDoubt(f"{error} Slurm may yet create the job; `llmb-run jobs` will then find it.")
+    raise InDoubt(f"{error} Slurm may still create the job; `llmb-run jobs` will then find it.")

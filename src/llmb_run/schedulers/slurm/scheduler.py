@@ -19,9 +19,10 @@ from llmb_run.schedulers.doctor.checks import DoctorCheck
 from llmb_run.schedulers.node_pool import NodePool
 from llmb_run.schedulers.scripts.quoting import quote
 from llmb_run.schedulers.scripts.render import render_script
-from llmb_run.schedulers.slurm import doctor, postprocess, sbatch, state
+from llmb_run.schedulers.slurm import postprocess, sbatch, state
 from llmb_run.schedulers.slurm.client import ask_slurm
 from llmb_run.schedulers.slurm.controller import Controller
+from llmb_run.schedulers.slurm.doctor import cluster as doctor
 from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
 from llmb_run.schedulers.slurm.handle import SlurmHandle
 from llmb_run.schedulers.slurm.installer import SlurmInstaller
@@ -39,7 +40,7 @@ from llmb_run.topology.hostlist import compress
 
 
 class Slurm(Scheduler):
-    """Submits each job as a batch script that lies in its run directory."""
+    """Submits each job as a batch script stored in its run directory."""
 
     script_name = "job.sbatch"
     installer = SlurmInstaller
@@ -64,7 +65,7 @@ class Slurm(Scheduler):
         options = sbatch_options(self.cluster, job, run_dir)
         return SlurmHandle(
             name=options.get("job-name", self.script_name),
-            # sbatch's own directory has no links in it.
+            # Without --chdir, Slurm records sbatch's working directory with its links resolved.
             workdir=str(run_dir if "chdir" in options else run_dir.resolve()),
             options=list(options),
             stop_grace_s=job.allocation.stop_grace_s,
@@ -85,13 +86,13 @@ class Slurm(Scheduler):
 
     def cancel(self, runs: Sequence[Run]) -> None:
         for run in runs:
-            # Here its id may be another job's.
+            # On this cluster, the id may belong to another job.
             if run.status.doubt:
                 raise SystemFailure(
                     f"Nothing was cancelled, as Slurm does not show job {run.record.job_id}: "
                     f"{run.status.doubt}"
                 )
-        # scancel leaves only KillWait for a checkpoint, so a job that keeps them is asked first.
+        # scancel leaves only KillWait for a checkpoint, so first signal the jobs that save one.
         saving = [
             run for run in runs if run.record.params.get("checkpoint_interval") and _is_running(run)
         ]
@@ -141,9 +142,6 @@ class Slurm(Scheduler):
             options["segment"] = "1"  # the healthy nodes need not fill their blocks evenly
         return Placement.of(self.cluster.slurm.without_omitted(options))
 
-    def exclusion_flag(self, nodes: Sequence[str]) -> str:
-        return f"--exclude {quote(compress(nodes))}"
-
     def drain_command(self, nodes: Sequence[str], reason: str) -> str:
         return (
             f"scontrol update NodeName={quote(compress(nodes))} State=DRAIN Reason={quote(reason)}"
@@ -158,7 +156,7 @@ class Slurm(Scheduler):
 
 
 def _is_running(run: Run) -> bool:
-    """Whether both Slurm and the job's script say so."""
+    """Whether both Slurm and the job's script report that it is running."""
     reported = run.script_status()
     return run.status.state == RUNNING and reported is not None and reported.state == RUNNING
 

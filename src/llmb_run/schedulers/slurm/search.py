@@ -1,4 +1,4 @@
-"""Finding the job of a run whose sbatch gave no id."""
+"""Finding the job of a run for which sbatch returned no id."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from llmb_run.schedulers.slurm.client import cluster_names
 from llmb_run.schedulers.slurm.handle import SlurmHandle, owner_of
 from llmb_run.schedulers.slurm.rows import CLOCK_SKEW_S, SACCT, SQUEUE, JobRow, query
 
-# How long after the intent an outside recipe's job may still reach the controller.
+# How long after its run is recorded an outside recipe's job may still reach the controller.
 _MAX_SUBMISSION_S = 600
 
 
@@ -37,7 +37,7 @@ class JobSearch:
         return cls([*queued, *accounted], controller_answered=error is None)
 
     def job_id_of(self, run: Run, taken: Collection[str] = ()) -> str | None:
-        """The id of the run's job, if it is among these or has written to the run's directory.
+        """Return the id of the run's job, if it is in these rows or has written to its directory.
 
         `taken` are ids that have just been found for other runs.
         """
@@ -53,7 +53,7 @@ class JobSearch:
             # A recipe's jobs share a directory, and its repeats a name. Order tells them apart.
             named = [row for row in in_workdir if str(handle.name) in row.name_and_workdir]
             return min(set(_sent_since(run, named)).difference(taken), key=int, default=None)
-        candidates = [row for row in in_workdir if not _is_of_a_deleted_run(row, run)]
+        candidates = [row for row in in_workdir if not _is_from_deleted_run(row, run)]
         if candidates:
             newest = max(candidates, key=lambda row: (row.submitted_at, int(_id_of(row))))
             return _id_of(newest)
@@ -61,14 +61,14 @@ class JobSearch:
         return reported.job_id if reported else None
 
     def suspects_of(self, run: Run) -> list[str]:
-        """The live jobs that a recipe which submits by itself may have made for this run."""
+        """Return the live jobs that a self-submitting recipe may have created for this run."""
         return _sent_since(run, [row for row in self.rows if row.is_live])
 
 
 def settle_cluster(run: Run) -> bool:
-    """Where Slurm had a choice of clusters, note in the run's handle which one has its job.
+    """If Slurm had a choice of clusters, record in the run's handle which one has its job.
 
-    False if a cluster that may have it has not answered.
+    Returns False if a cluster that may have the job did not respond.
     """
     handle = SlurmHandle.of(run)
     if handle.cluster_choice is None or handle.workdir is None:
@@ -78,7 +78,7 @@ def settle_cluster(run: Run) -> bool:
     for name in names:
         there = replace(handle, cluster=name)
         search = JobSearch.around([run], there.cluster_flags)
-        # An id from the run's own files does not say which cluster gave it.
+        # An id from the run's own files does not say which cluster assigned it.
         job_id = search.job_id_of(run)
         if any(_id_of(row) == job_id and row.works_in(handle.workdir) for row in search.rows):
             run.record = replace(run.record, handle=there.to_json())
@@ -88,7 +88,7 @@ def settle_cluster(run: Run) -> bool:
 
 
 def _sent_since(run: Run, rows: Sequence[JobRow]) -> list[str]:
-    """The ids of the jobs that came soon after the run's intent, and are no other run's."""
+    """Return the ids of the jobs submitted just after this run that belong to no other run."""
     after_job_id = SlurmHandle.of(run).after_job_id
     # Slurm keeps whole seconds.
     job_ids = [
@@ -101,7 +101,7 @@ def _sent_since(run: Run, rows: Sequence[JobRow]) -> list[str]:
     return [job_id for job_id in dict.fromkeys(job_ids) if job_id not in recorded]
 
 
-def _is_of_a_deleted_run(row: JobRow, run: Run) -> bool:
+def _is_from_deleted_run(row: JobRow, run: Run) -> bool:
     """Whether the job is older than the run, and has ended without a trace in its directory."""
     is_older = row.submitted_at < run.record.submitted_at
     return is_older and not row.is_live and not run.log_of(_id_of(row)).exists()

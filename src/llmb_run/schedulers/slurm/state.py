@@ -26,7 +26,7 @@ _STATE_OF_CANCEL_REASON = {
 
 
 def poll(runs: Sequence[Run], configured_name: str | None) -> list[Status]:
-    """Return each run's status, with the id of a job whose sbatch gave none."""
+    """Return each run's status, including the job id if sbatch did not return one."""
     statuses = {
         run: Status(state.SUBMITTING)
         for run in runs
@@ -38,7 +38,7 @@ def poll(runs: Sequence[Run], configured_name: str | None) -> list[Status]:
 
 
 def by_cluster(runs: Sequence[Run]) -> Iterator[tuple[list[str], list[Run]]]:
-    """Split the runs into groups that one command can name, each with the flags for its cluster."""
+    """Split the runs into groups that fit in one command, each with its cluster's flags."""
     groups: dict[str | None, list[Run]] = {}
     for run in runs:
         groups.setdefault(SlurmHandle.of(run).cluster, []).append(run)
@@ -60,7 +60,7 @@ class _ClusterPoll:
         statuses = {}
         if without_id := [run for run in runs if run not in job_ids]:
             search = JobSearch.around(without_id, self._flags)
-            # The newest first: a job that two runs could have made is the later one's.
+            # Newest first: a job that matches two runs belongs to the later one.
             for run in sorted(without_id, key=lambda run: -run.record.submitted_at):
                 if job_id := search.job_id_of(run, job_ids.values()):
                     job_ids[run] = job_id
@@ -91,13 +91,13 @@ class _ClusterPoll:
         statuses = {
             run: status for run, status in accounted.items() if status.state == state.COMPLETED
         }
-        # Accounting lags, and shows a job that was requeued as ended. The controller knows better.
+        # Accounting lags, and shows a job that was requeued as ended. So ask the controller too.
         others = {run: job_id for run, job_id in job_ids.items() if run not in statuses}
         if not others:
             return statuses
         rows, squeue_error = query(*SQUEUE, *self._flags, f"--jobs={','.join(others.values())}")
         queued = _match(rows, others)
-        no_answer = f"Slurm gave no state: {squeue_error}" if squeue_error else None
+        no_answer = f"Could not get the state from Slurm: {squeue_error}" if squeue_error else None
         for run, job_id in others.items():
             if run in queued:
                 status = queued[run]
@@ -110,7 +110,7 @@ class _ClusterPoll:
             else:
                 status = _status_from_files(run, job_id)
                 if run.status.was_seen_to_end and status.state != state.COMPLETED:
-                    # The controller knew more than the files do.
+                    # Keep the state that the controller reported earlier, which is more precise.
                     status = replace(run.status, requeueable=False, doubt=None)
                 elif sacct_error and status.state == state.PURGED:
                     status = replace(status, settled=False, doubt=sacct_error)
@@ -126,9 +126,9 @@ class _ClusterPoll:
 
 
 def _status_in_doubt(run: Run, job_id: str, accounted: Status | None, doubt: str) -> Status:
-    """The state of a job that squeue does not list, though the controller may have it."""
+    """Return the state of a job that squeue does not list but the controller may still have."""
     if accounted and accounted.state == state.FAILED:
-        # Only a person would requeue it.
+        # Slurm does not requeue a FAILED job by itself.
         return replace(accounted, requeueable=True, doubt=doubt)
     reported = run.script_status()
     if reported and reported.state == state.COMPLETED:
@@ -159,7 +159,7 @@ def _status_from_files(run: Run, job_id: str) -> Status:
 
 
 def _with_reason_for_stop(status: Status, run: Run) -> Status:
-    """A script that stops early because it was asked to exits with an error."""
+    """Replace FAILED with TIMEOUT or CANCELLED if the script exited because it was asked to."""
     reported = run.script_status() if status.state == state.FAILED else None
     if reported and reported.state in (state.TIMEOUT, state.CANCELLED):
         return replace(status, state=reported.state)

@@ -1,1 +1,1 @@
-"""What runs in each pod around the ranks. It travels with the job, and imports only `contract`."""
+"""The supervisor in each pod. It is shipped with the job, and imports only `contract`."""

@@ -2,8 +2,8 @@
 
 FAILED = 1
 # It was deleted or evicted while it waited, so another pod can take its place.
-GAVE_WAY = 75
+REPLACEABLE = 75
 TIMED_OUT = 124
-# The job cannot start. A shell and a container runtime say the same with 126 to 128.
+# The job cannot start. Shells and container runtimes use 126 to 128 for this.
 CANNOT_START = 125
 NEVER_STARTED = (CANNOT_START, 126, 127, 128)

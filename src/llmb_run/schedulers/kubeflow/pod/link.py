@@ -1,9 +1,9 @@
-"""A connection between two pods, which carries messages of one line and never blocks the job."""
+"""A non-blocking connection between two pods, which carries one-line messages."""
 
 import socket
 import time
 
-# How long a node may be silent before its pod counts as gone. The kernel answers for a busy one.
+# How long a node may be silent before its pod counts as gone. A busy node's kernel still answers.
 _SILENCE_S = 120
 _PROBE_S = 10
 _CLOSING_S = 5
@@ -12,7 +12,7 @@ Message = tuple[str, str]
 
 
 class Link:
-    """Sends and receives messages, each a word for its kind and then any text."""
+    """Sends and receives messages. Each is one word for its kind, followed by any text."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -31,7 +31,7 @@ class Link:
             self._unsent += f"{kind} {text}\n".encode()
 
     def exchange(self) -> list[Message]:
-        """Send what the connection will take now, and return the messages that have come."""
+        """Send what can be sent without blocking, and return the messages that have arrived."""
         self._receive()
         self._flush()
         *lines, self._received = self._received.split(b"\n")
@@ -45,7 +45,7 @@ class Link:
         except BlockingIOError:
             return
         except OSError:
-            pass  # reset or silent for too long, which is as good as closed
+            pass  # reset or timed out, so treat it as closed
         self.is_open = False
         self._socket.close()
 

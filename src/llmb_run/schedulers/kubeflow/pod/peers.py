@@ -1,4 +1,4 @@
-"""How a job's pods start together and learn of each other's end. Each is linked to pod 0.
+"""How a job's pods start together and learn when one ends. Each connects to pod 0.
 
 A pod says `hello`, and pod 0 answers `go` once all have. Pod 0 then passes on any `failure`, and
 sends its `output` to pod 1. Either side leaves with `end`, which the other answers with `bye`.
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from llmb_run.contract.records.events import ECHO_PREFIX
 from llmb_run.schedulers.kubeflow.pod.link import Link, say_goodbye
 
-# The pod that keeps a copy of pod 0's events, and how many of its other lines.
+# The pod that keeps a copy of pod 0's events, and how many of pod 0's other lines it keeps.
 _KEEPER = 1
 _KEPT_LINES = 200
 _RETRY_S = 1
@@ -26,16 +26,16 @@ class Peers:
         self.failure: str | None = None
         self.first_pod_has_ended = False
 
-    def have_gathered(self) -> bool:
-        """Look whether all pods are up."""
+    def all_are_up(self) -> bool:
+        """Check whether all pods are up."""
         return True
 
     def missing(self) -> str:
-        """Say which pods are not up yet."""
+        """Describe the pods that are not up yet."""
         return ""
 
-    def keep_in_touch(self, output: Sequence[str]) -> None:
-        """Bring `failure` and `first_pod_has_ended` up to date. `output` is this pod's latest."""
+    def poll(self, output: Sequence[str]) -> None:
+        """Update `failure` and `first_pod_has_ended`. `output` is this pod's new output."""
 
     def leave(self, failure: str | None, is_being_deleted: bool) -> None:
         """Tell the others how this pod ends."""
@@ -56,61 +56,61 @@ class FirstPod(Peers):
             dualstack_ipv6=both,
         )
         self._listener.setblocking(False)
-        self._callers: list[Link] = []
+        self._connections: list[Link] = []
         self._links: dict[str, Link] = {}
 
-    def have_gathered(self) -> bool:
-        self._accept_callers()
-        for link in self._callers:
+    def all_are_up(self) -> bool:
+        self._accept_connections()
+        for link in self._connections:
             for kind, text in link.exchange():
                 job, _, number = text.partition(" ")
                 if kind == "hello" and job == self._job and number in self._others:
                     self._links[number] = link
         # Until the start, a pod may be replaced.
-        self._callers = [link for link in self._callers if link.is_open]
+        self._connections = [link for link in self._connections if link.is_open]
         self._links = {number: link for number, link in self._links.items() if link.is_open}
         if self._links.keys() != self._others:
             return False
         self._listener.close()
-        self._tell_all("go")
+        self._broadcast("go")
         return True
 
     def missing(self) -> str:
         return "pod " + ", ".join(sorted(self._others - self._links.keys(), key=int))
 
-    def keep_in_touch(self, output: Sequence[str]) -> None:
+    def poll(self, output: Sequence[str]) -> None:
         if keeper := self._links.get(str(_KEEPER)):
             for line in output:
                 keeper.send("output", line)
         for number, link in list(self._links.items()):
             for kind, text in link.exchange():
                 if kind == "failure":
-                    self._spread(text)
+                    self._broadcast_failure(text)
                 elif kind == "end":
                     link.send("bye")
                     link.exchange()
                     del self._links[number]
             if number in self._links and not link.is_open:
-                self._spread(f"pod {number} is gone")
+                self._broadcast_failure(f"pod {number} is gone")
 
     def leave(self, failure: str | None, is_being_deleted: bool) -> None:
         if failure:
-            self._spread(failure)
+            self._broadcast_failure(failure)
         say_goodbye(list(self._links.values()), "deleted" if is_being_deleted else "")
 
-    def _accept_callers(self) -> None:
+    def _accept_connections(self) -> None:
         try:
             while True:
-                self._callers.append(Link(self._listener.accept()[0]))
+                self._connections.append(Link(self._listener.accept()[0]))
         except (BlockingIOError, ConnectionError):
             return
 
-    def _spread(self, failure: str) -> None:
+    def _broadcast_failure(self, failure: str) -> None:
         if self.failure is None:
             self.failure = failure
-            self._tell_all("failure", failure)
+            self._broadcast("failure", failure)
 
-    def _tell_all(self, kind: str, text: str = "") -> None:
+    def _broadcast(self, kind: str, text: str = "") -> None:
         for link in self._links.values():
             link.send(kind, text)
 
@@ -118,19 +118,19 @@ class FirstPod(Peers):
 class OtherPod(Peers):
     """The side of every pod but the first."""
 
-    def __init__(self, job: str, address: tuple[str, int], number: int, patience_s: float) -> None:
+    def __init__(self, job: str, address: tuple[str, int], number: int, max_wait_s: float) -> None:
         super().__init__()
         self._hello = f"{job} {number}"
         self._address = address
         self._is_keeper = number == _KEEPER
-        self._patience_s = patience_s
+        self._max_wait_s = max_wait_s
         self._link: Link | None = None
         self._may_go = False
         self._first_log_stays = False
         self._events: list[str] = []
         self._last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
 
-    def have_gathered(self) -> bool:
+    def all_are_up(self) -> bool:
         if self._link is None or not self._link.is_open:
             try:
                 self._link = Link(socket.create_connection(self._address, _RETRY_S))
@@ -138,7 +138,7 @@ class OtherPod(Peers):
                 time.sleep(_RETRY_S)
                 return False
             self._link.send("hello", self._hello)
-        self.keep_in_touch([])
+        self.poll([])
         return self._may_go
 
     def missing(self) -> str:
@@ -146,7 +146,7 @@ class OtherPod(Peers):
             return "the other pods"
         return f"pod 0 ({self._address[0]}, port {self._address[1]})"
 
-    def keep_in_touch(self, output: Sequence[str]) -> None:
+    def poll(self, output: Sequence[str]) -> None:
         if self._link is None:
             return
         for kind, text in self._link.exchange():
@@ -175,9 +175,9 @@ class OtherPod(Peers):
 
     def _save_first_log(self) -> None:
         """Print the copy of pod 0's output, unless that pod ends in a way that keeps its log."""
-        deadline = time.monotonic() + self._patience_s
+        deadline = time.monotonic() + self._max_wait_s
         while not self.first_pod_has_ended and time.monotonic() < deadline:
-            self.keep_in_touch([])
+            self.poll([])
             time.sleep(0.1)
         if not self._first_log_stays:
             heading = "llmb-run: The log of pod 0 may be lost. Its last lines were:"

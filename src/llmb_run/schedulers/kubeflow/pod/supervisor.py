@@ -1,7 +1,7 @@
 """A pod's first process: it waits for the job's other pods, and then runs and times the ranks.
 
-Kubernetes can do neither for us. Its deadlines count the queue or the image pull, and it ends the
-peers of a failed pod only by deleting them, with their logs.
+Kubernetes cannot do this itself. Its deadlines include the queue or the image pull, and it stops
+the peers of a failed pod only by deleting them, with their logs.
 """
 
 import argparse
@@ -64,7 +64,7 @@ class Child:
         self._copier.start()
 
     def status(self) -> int | None:
-        """The exit status as a shell gives it, or None while it runs."""
+        """Return the exit status as a shell reports it, or None if it is still running."""
         code = self._process.poll()
         return 128 - code if code is not None and code < 0 else code
 
@@ -89,7 +89,7 @@ class Child:
     def _copy_output(self) -> None:
         for line in self._process.stdout or ():
             text = self._masked(line.decode(errors="replace"))
-            _say(text)
+            _log(text)
             self._lines.append(text)
 
     def _masked(self, line: str) -> str:
@@ -103,7 +103,7 @@ class Child:
 
 
 class PodSupervisor:
-    """One pod's life. Each method that ends it returns the pod's exit code."""
+    """Supervises one pod. Each method that can end the pod returns its exit code."""
 
     def __init__(self, options: PodArguments, peers: Peers) -> None:
         self._options = options
@@ -117,11 +117,11 @@ class PodSupervisor:
         signal.signal(signal.SIGTERM, self._on_term)
 
     def run(self) -> int:
-        _say(f"llmb-run: {self._label} is up.")
+        _log(f"llmb-run: {self._label} is up.")
         if self._options.role == "worker":
             return self._serve()
         if self._stop_file:
-            self._stop_file.unlink(missing_ok=True)  # an earlier attempt's, on the volume
+            self._stop_file.unlink(missing_ok=True)  # left on the volume by an earlier attempt
         code = self._wait_for_peers(None) or self._run_ranks()
         if self._is_being_deleted and self._options.role == "launcher":
             # Once this pod has failed, JobSet deletes the workers' Job if that is still active.
@@ -129,24 +129,24 @@ class PodSupervisor:
         return code
 
     def _wait_for_peers(self, server: Child | None) -> int | None:
-        """Return None when all pods are up."""
+        """Return None once all pods are up, or an exit code if this pod must give up."""
         deadline = time.monotonic() + self._options.start_timeout
-        while not self._peers.have_gathered():
+        while not self._peers.all_are_up():
             if self._is_being_deleted:
-                return exit_codes.GAVE_WAY
+                return exit_codes.REPLACEABLE
             if server and server.status() is not None:
                 server.end()
-                _say(f"ERROR: sshd has ended in {self._label}. MPI needs it in the image.")
+                _log(f"ERROR: sshd has ended in {self._label}. MPI needs it in the image.")
                 return exit_codes.CANNOT_START
             if time.monotonic() > deadline:
-                _say(
+                _log(
                     f"ERROR: {self._label} has waited {self._options.start_timeout} s for "
                     f"{self._peers.missing()}. Raise kubeflow.start_timeout, or submit to a Kueue "
                     "queue, which admits a job's pods together."
                 )
                 return exit_codes.CANNOT_START
             time.sleep(_TICK_S)
-        self._peers.keep_in_touch([])
+        self._peers.poll([])
         return None
 
     def _serve(self) -> int:
@@ -157,7 +157,7 @@ class PodSupervisor:
         failure = None
         while not self._peers.first_pod_has_ended and not failure:
             time.sleep(_TICK_S)
-            self._peers.keep_in_touch([])
+            self._peers.poll([])
             if self._is_being_deleted:
                 failure = f"{self._label} was deleted"
             elif sshd.status() is not None:
@@ -169,9 +169,9 @@ class PodSupervisor:
 
     def _run_ranks(self) -> int:
         if self._leads:
-            # It sets this attempt's lines apart from those of one that Kueue has suspended.
-            _say(f"llmb-run: All pods are up at {time.strftime('%Y-%m-%dT%H:%M:%S%z')}.")
-        _say("llmb-run: The time limit starts now.")
+            # This line separates this attempt's output from that of one that Kueue suspended.
+            _log(f"llmb-run: All pods are up at {time.strftime('%Y-%m-%dT%H:%M:%S%z')}.")
+        _log("llmb-run: The time limit starts now.")
         child = Child(self._options)
         interruption = self._watch(child)
         status = child.status()
@@ -179,12 +179,12 @@ class PodSupervisor:
         if status == 0:
             code = 0
         elif interruption:
-            _say(f"llmb-run: {self._label} was interrupted: {interruption}")
+            _log(f"llmb-run: {self._label} was interrupted: {interruption}")
             code = exit_codes.TIMED_OUT if interruption == "time_limit" else exit_codes.FAILED
         else:
-            _say(f"llmb-run: {self._label} has failed with exit status {status}")
+            _log(f"llmb-run: {self._label} has failed with exit status {status}")
             code = exit_codes.FAILED
-        self._peers.keep_in_touch(child.new_output())
+        self._peers.poll(child.new_output())
         failure = f"{self._label} {'was deleted' if self._is_being_deleted else 'has failed'}"
         self._peers.leave(failure if code else None, self._is_being_deleted)
         return code
@@ -197,9 +197,9 @@ class PodSupervisor:
         # As on Slurm, the ranks are asked early enough to save a checkpoint.
         stop_at = end_at - min(grace_s, limit_s // 4)
         interruption = None
-        has_passed_term_on = False
+        has_forwarded_term = False
         while True:
-            self._peers.keep_in_touch(child.new_output())
+            self._peers.poll(child.new_output())
             now = time.monotonic()
             if interruption is None:
                 if self._is_being_deleted:
@@ -209,11 +209,11 @@ class PodSupervisor:
                     interruption = "time_limit"
                     self._ask_ranks_to_stop(interruption)
                 elif self._peers.failure:
-                    # The ranks mostly end by themselves, and say which of them was first.
+                    # Give the ranks time to exit by themselves and report which one failed first.
                     interruption = self._peers.failure
                     end_at = min(end_at, now + grace_s)
-            if self._is_being_deleted and not has_passed_term_on:
-                has_passed_term_on = True
+            if self._is_being_deleted and not has_forwarded_term:
+                has_forwarded_term = True
                 child.terminate()
             if child.status() is not None or now >= end_at:
                 return interruption
@@ -226,13 +226,13 @@ class PodSupervisor:
             self._stop_file.parent.mkdir(parents=True, exist_ok=True)
             self._stop_file.write_text(f"{reason}\n")
         except OSError as error:
-            _say(f"WARNING: The ranks cannot be asked to stop: {error}")
+            _log(f"WARNING: The ranks cannot be asked to stop: {error}")
 
     def _on_term(self, number: int, frame: object) -> None:
         self._is_being_deleted = True
 
 
-def _say(line: str) -> None:
+def _log(line: str) -> None:
     # In one write, since two threads print.
     sys.stdout.buffer.write(f"{line}\n".encode())
     sys.stdout.buffer.flush()
@@ -259,8 +259,8 @@ def _peers(options: PodArguments) -> Peers:
         return Peers()
     if options.pod == 0:
         return FirstPod(job, options.port, options.pods)
-    patience_s = options.stop_grace + 2 * _KILL_AFTER_S
-    return OtherPod(job, (options.first_pod, options.port), options.pod, patience_s)
+    max_wait_s = options.stop_grace + 2 * _KILL_AFTER_S
+    return OtherPod(job, (options.first_pod, options.port), options.pod, max_wait_s)
 
 
 def main() -> int:
@@ -268,7 +268,7 @@ def main() -> int:
     try:
         peers = _peers(options)
     except OSError as error:
-        _say(
+        _log(
             f"ERROR: Pod 0 cannot listen on port {options.port}: {error.strerror}. Set "
             "LLMB_PEER_PORT under `environment` to a free one."
         )

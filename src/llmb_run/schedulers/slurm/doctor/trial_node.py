@@ -1,4 +1,4 @@
-"""One compute node, held for as long as the doctor's checks need it."""
+"""Allocating one compute node for the doctor's checks."""
 
 import json
 import math
@@ -23,14 +23,14 @@ from llmb_run.schedulers.slurm.client import login_environment
 from llmb_run.schedulers.slurm.options import gpu_request, sbatch_options
 
 _QUEUE_WAIT_S = 15
-# What salloc may take beside the queue and a node's boot, as for a slow prolog.
+# Extra time for salloc besides the queue and a node's boot, such as for a slow prolog.
 _MARGIN_S = 60
 # Enough to unpack an image and import torch.
 _MAX_MEMORY_GB = 8
-# Those of a job's options that decide where it may run, and that a site may insist on.
+# The job options that decide where it may run, or that a site may require.
 _SITE_OPTIONS = """account partition qos reservation clusters constraint exclude comment wckey
     licenses mcs-label mem-per-cpu mem-per-gpu cpus-per-gpu""".split()  # noqa: SIM905
-# It ends, and so frees the node, when the doctor closes the pipe or is killed.
+# This program exits, which frees the node, when the doctor closes the pipe or is killed.
 _HOLD = "import json, os, sys; print(json.dumps(dict(os.environ)), flush=True); sys.stdin.read()"
 
 
@@ -46,7 +46,7 @@ class TrialNode:
 
 @contextmanager
 def trial_node(cluster: Cluster, job: NativeJob, work_s: int, boot_s: int) -> Iterator[TrialNode]:
-    """Hold one device of a node on which the job could run, or raise SystemFailure.
+    """Allocate one device of a node on which the job could run, or raise SystemFailure.
 
     `boot_s` is how long a node that is powered down may take to come up.
     """
@@ -65,7 +65,7 @@ def trial_node(cluster: Cluster, job: NativeJob, work_s: int, boot_s: int) -> It
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,
-                # If it were killed with the doctor, nothing would give the node back.
+                # If it were killed with the doctor, nothing would release the node.
                 start_new_session=True,
             )
         except FileNotFoundError:
@@ -80,7 +80,7 @@ def trial_node(cluster: Cluster, job: NativeJob, work_s: int, boot_s: int) -> It
             if env is None:
                 salloc.wait()
                 errors.seek(0)
-                raise SystemFailure(errors.read().strip() or f"none came up in {wait_s} s")
+                raise SystemFailure(errors.read().strip() or f"timed out after {wait_s} s")
             yield TrialNode(env)
 
 
@@ -93,8 +93,8 @@ def _environment_of(salloc: "subprocess.Popen[str]", wait_s: int) -> dict[str, s
 
 
 def _options(cluster: Cluster, job: NativeJob, work_s: int) -> Options:
-    of_job = sbatch_options(cluster, job, Path("/"))
-    of_site = options_of(os.environ) | of_job
+    job_options = sbatch_options(cluster, job, Path("/"))
+    site_options = options_of(os.environ) | job_options
     options: Options = {
         "immediate": str(_QUEUE_WAIT_S),
         "job-name": "llmb-doctor",
@@ -103,9 +103,9 @@ def _options(cluster: Cluster, job: NativeJob, work_s: int) -> Options:
         # The job's own limit is known to fit the partition's.
         "time": str(math.ceil(min(work_s, job.allocation.time_limit_s) / 60)),
         **gpu_request(cluster, 1, 1),
-        **{name: of_site[name] for name in _SITE_OPTIONS if name in of_site},
+        **{name: site_options[name] for name in _SITE_OPTIONS if name in site_options},
     }
-    if "mem" in of_job:
+    if "mem" in job_options:
         options.pop("mem-per-cpu", None)
         options.pop("mem-per-gpu", None)
         size = job.recipe.metadata.sizes.get(job.model_size) or Size()

@@ -13,8 +13,8 @@ from llmb_run.schedulers.gpus import check_against_config, find_gpus
 from llmb_run.schedulers.scripts.runtime import job_python, needed_programs
 from llmb_run.schedulers.slurm.client import cluster_flags
 from llmb_run.schedulers.slurm.controller import Controller
+from llmb_run.schedulers.slurm.doctor.trial_node import TrialNode, trial_node
 from llmb_run.schedulers.slurm.nodes import must_boot
-from llmb_run.schedulers.slurm.trial_node import TrialNode, trial_node
 
 _CHECKS_S = 120
 # Prints the node's name, then each argument that is neither a path nor a program there.
@@ -26,12 +26,12 @@ _PRINT_MISSING = (
 def node_checks(
     cluster: Cluster, jobs: Sequence[NativeJob], in_containers: Sequence[NativeJob]
 ) -> Iterator[DoctorCheck]:
-    """Check one node for the jobs, and start the containers of those `in_containers`."""
+    """Check one node for the jobs, and start the containers of the jobs in `in_containers`."""
     try:
-        # A new file tells the install from a node's own folder of the same name.
+        # A new file distinguishes the shared install from a node-local folder with the same path.
         marker = tempfile.NamedTemporaryFile(dir=cluster.config.llmb_install, prefix=".doctor-")  # noqa: SIM115
     except OSError:
-        return  # the check of the install has reported it
+        return  # the install check has already reported this
     boot_s = 0
     if must_boot(cluster):
         boot_s = Controller.ask(cluster_flags(cluster)[0]).resume_timeout_s
@@ -48,9 +48,9 @@ def node_checks(
             if files[0].status != FAIL:
                 yield from try_containers(cluster, in_containers, node.env, step="srun")
     except SystemFailure as error:
-        unchecked = "what it sees, or to start a container" if in_containers else "what it sees"
-        detail = f"no node could be asked {unchecked}: {' '.join(str(error).split())}"
-        fix = "Try again when one is free. List any option that your site bans under slurm.omit."
+        unchecked = "files and containers" if in_containers else "files"
+        detail = f"could not check the {unchecked} on a node: {' '.join(str(error).split())}"
+        fix = "Try again when a node is free. List any option that your site bans under slurm.omit."
         yield DoctorCheck("nodes", WARN, detail, fix)
 
 
@@ -86,6 +86,6 @@ def _files(
 def _gpus(cluster: Cluster, node: TrialNode) -> DoctorCheck:
     found = find_gpus(node.run, [cluster.config.hardware.vendor])
     if found is None:
-        detail = "the node's SMI tool showed no GPU, so it is unchecked"
+        detail = "the node's SMI tool showed no GPU, so the memory was not checked"
         return DoctorCheck("gpu memory", WARN, detail, "Check the driver and the GPU request.")
     return check_against_config(cluster.config, found)

@@ -1,4 +1,4 @@
-"""The doctor's checks of Slurm: the controller, the config, the requests and then a node."""
+"""The checks in their order: the controller, the config, the jobs' requests and then a node."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,11 @@ from llmb_run.contract.errors import LlmbError, UserError, suggest
 from llmb_run.contract.hardware import CPU
 from llmb_run.planning.job import NativeJob
 from llmb_run.schedulers.doctor.checks import FAIL, OK, WARN, DoctorCheck, check, problem_check
-from llmb_run.schedulers.doctor.container_trial import jobs_under
-from llmb_run.schedulers.slurm import detect, doctor_plugins, sbatch
+from llmb_run.schedulers.doctor.container_trial import jobs_in_containers
+from llmb_run.schedulers.slurm import detect, sbatch
 from llmb_run.schedulers.slurm.client import ask_slurm, cluster_flags
-from llmb_run.schedulers.slurm.doctor_node import node_checks
+from llmb_run.schedulers.slurm.doctor import plugins
+from llmb_run.schedulers.slurm.doctor.node import node_checks
 from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
 from llmb_run.schedulers.slurm.limits import exceeded_limits
 from llmb_run.schedulers.slurm.nodes import node_pool
@@ -29,21 +30,20 @@ def checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]
         return
     settings = [*_account(cluster), *_partitions(cluster)]
     yield from settings
-    if all(result.status != FAIL for result in settings):
+    has_valid_settings = all(result.status != FAIL for result in settings)
+    if has_valid_settings:
         yield from _nodes_out_of_service(cluster)
     for option in sorted(cluster.slurm.omitted):
-        yield DoctorCheck("omitted", OK, f"--{option} is left out; the cost: {LOSSES[option]}")
-    yield from doctor_plugins.native_checks(cluster, jobs)
-    if jobs and all(result.status != FAIL for result in settings):
+        yield DoctorCheck("omitted", OK, f"--{option} is left out; effect: {LOSSES[option]}")
+    yield from plugins.native_checks(cluster, jobs)
+    if jobs and has_valid_settings:
         try:
             yield from _requests(cluster, jobs)
-        except UserError as error:  # an option that no #SBATCH line can hold
+        except UserError as error:  # an option that cannot be written as an #SBATCH line
             yield problem_check("request", str(error), "Correct it in the config.")
             return
-        # Other checks report a runtime that is missing.
-        is_there = {"pyxis": doctor_plugins.has_pyxis(), "apptainer": shutil.which("apptainer")}
-        runtimes = [runtime for runtime, found in is_there.items() if found]
-        yield from node_checks(cluster, jobs, jobs_under(cluster, jobs, runtimes))
+        in_containers = jobs_in_containers(cluster, jobs, plugins.has_pyxis())
+        yield from node_checks(cluster, jobs, in_containers)
 
 
 def _controller(cluster: Cluster) -> DoctorCheck:
@@ -105,7 +105,7 @@ def _nodes_out_of_service(cluster: Cluster) -> Iterator[DoctorCheck]:
         "node states",
         not by_reason,
         good=f"none of the {len(pool.nodes)} node(s) of {pool.name} is drained or down",
-        bad=f"some of the {len(pool.nodes)} node(s) of {pool.name} take no jobs: {listed}",
+        bad=f"some of the {len(pool.nodes)} node(s) of {pool.name} are out of service: {listed}",
         fix="Ask the administrator. `llmb-run accept` cannot pass until they are tested.",
         severity=WARN,
     )
@@ -118,7 +118,7 @@ def _gpu_request(cluster: Cluster, partition: detect.Partition) -> DoctorCheck:
             "gpu request",
             available == 0,
             good="none is needed",
-            bad=f"jobs ask for no GPU, though {partition.name} has them as a GRES",
+            bad=f"jobs request no GPU, although {partition.name} has them as a GRES",
             fix="Set gpus_per_node, or slurm.gpu_request, unless whole nodes come with their GPUs.",
             severity=WARN,
         )
@@ -126,8 +126,8 @@ def _gpu_request(cluster: Cluster, partition: detect.Partition) -> DoctorCheck:
         asked = node_size.set_by_user(cluster) or 1
     except UserError as error:
         return problem_check("gpu request", error.problems[0], "Set gpus_per_node.")
-    detail = f"the config has {asked} GPU(s) a node, and {partition.name} has {available}"
-    # A type that no node has is left to Slurm's own answer to the request.
+    detail = f"the config has {asked} GPU(s) per node, and {partition.name} has {available}"
+    # If no node has this type, Slurm reports that when the request is tested.
     gres_type = cluster.slurm.gres[0] if cluster.slurm.gpu_request != "gres" else None
     of_type = max(gpus[gres_type] for gpus in partition.node_gpus) if gres_type else 0
     if 0 < of_type < available:
@@ -142,12 +142,12 @@ def _gpu_mix(cluster: Cluster, partition: detect.Partition) -> Iterator[DoctorCh
     names_a_type = cluster.slurm.gres[0] or cluster.slurm.gpu_request == "typed-gres"
     if len(types) > 1 and not names_a_type and "SBATCH_CONSTRAINT" not in cluster.slurm.gpu:
         detail = f"{partition.name} has {' and '.join(types)}, and a job may get any of them"
-        fix = f"For runs that compare, name one in slurm.gpu_gres, as in {types[0]}:COUNT."
+        fix = f"To keep runs comparable, name one in slurm.gpu_gres, as in {types[0]}:COUNT."
         yield DoctorCheck("gpu types", WARN, detail, fix)
 
 
 def _requests(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
-    """Ask Slurm about each job. Only what stops even the smallest is a failure."""
+    """Ask Slurm about each job. A problem is only a warning unless it affects the smallest."""
     for job in jobs:
         is_smallest = job is jobs[0]
         severity = FAIL if is_smallest else WARN
@@ -167,12 +167,9 @@ def _requests(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorChe
                     "Check the GPU request, memory, cpus_per_node and qos in the config. List any "
                     "option that your site bans under slurm.omit."
                 )
-            yield DoctorCheck("request", severity, f"{label}: {_one_line(result.error)}", fix)
+            error = " ".join(result.error.split())
+            yield DoctorCheck("request", severity, f"{label}: {error}", fix)
             if is_smallest:
                 return
         elif is_smallest:
-            yield DoctorCheck("request", OK, f"Slurm would take {label}")
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
+            yield DoctorCheck("request", OK, f"Slurm would accept {label}")
