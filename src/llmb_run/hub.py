@@ -1,4 +1,4 @@
-"""What both sides need of the Hugging Face hub: a model's config, and errors that say what to do.
+"""Hugging Face hub access shared by the launcher and jobs: model configs and error messages.
 
 huggingface_hub reads its cache, endpoint and token from the environment as it is imported. So the
 launcher runs this file as a script, with the job's variables: `hub.py MODEL cached|download`.
@@ -15,7 +15,7 @@ from llmb_run.contract.text import read_text
 
 
 def config_text(model: str, may_download: bool) -> str | None:
-    """A hub model's config.json from the cache, or else downloaded. The cache is not changed."""
+    """Return a hub model's config.json, cached or downloaded. The cache is not modified."""
     with explained("model", model):
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
@@ -32,7 +32,7 @@ def config_text(model: str, may_download: bool) -> str | None:
 def explained(kind: str, name: str, unreachable: str | None = None) -> Iterator[None]:
     """Turn any failure to load this model or data set into a UserError that says what to do.
 
-    `unreachable` is the message for a hub that does not answer, if a job's would mislead.
+    `unreachable` replaces the default message for an unreachable hub, which is written for jobs.
     """
     try:
         yield
@@ -51,16 +51,16 @@ def _explanation(kind: str, name: str, error: BaseException, unreachable: str | 
     if "GatedRepoError" in messages or "gated dataset" in messages:
         return (
             f"{name} is a gated {kind}. Accept its licence on the hub, and set HF_TOKEN under "
-            "`environment` in cluster_config.yaml to a token of that account."
+            "`environment` in cluster_config.yaml to a token for that account."
         )
     if "trust_remote_code" in messages:
         return (
             f"The {kind} {name} needs custom code from its repository, which llmb-run never runs. "
-            "Use a model that your transformers supports by itself."
+            "Use a model that your version of transformers supports natively."
         )
     if statuses & {401, 403, 404} or "DatasetNotFoundError" in messages:
         return (
-            f"The {kind} {name} cannot be downloaded: the hub does not have it, or refuses access. "
+            f"The {kind} {name} cannot be downloaded: it is not on the hub, or access was denied. "
             "Check the name, set HF_TOKEN if it is private or gated, or give a local path."
         )
     if any(word in messages for word in ("Connect", "Offline", "Timeout", "LocalEntryNotFound")):

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from llmb_run.contract.estimate.memory import tensors_gb
+from llmb_run.contract.kinds.registry import kind_class
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.models.attention import prepare_kernel
@@ -337,7 +338,9 @@ def test_the_memory_estimate_against_the_allocator(machine, name):
     def estimated_and_peak(line):
         done = machine.site().submit(f"{line} --scale 1 --set max_steps=3 --wait")
         spec = JobSpec.load(Path(done["run_dir"], "spec.json"))
-        return tensors_gb(spec), done["result"]["peak_memory_gb"]
+        return tensors_gb(spec, kind_class(spec.workload.partition("_")[0], None).params), done[
+            "result"
+        ]["peak_memory_gb"]
 
     if ON_GPU:
         needs = {"dtype": "bf16", "params": {"adapter": "lora" if name == "lora" else "none"}}

@@ -82,7 +82,7 @@ def test_a_new_check_reaches_the_report_the_page_and_the_gate(install, cluster, 
     ("fault", "reason", "measured"),
     [
         ("raise", "n2: the check raised OSError", ["n1", "n3"]),
-        ("hang", "n2: the check took over hang_timeout_s=4", ["n1", "n2", "n3"]),
+        ("hang", "n2: the check timed out (hang_timeout_s=4)", ["n1", "n2", "n3"]),
     ],
 )
 def test_a_faulty_node_is_named_and_the_others_finish(

@@ -40,7 +40,7 @@ def test_a_real_nodes_ports(sysfs):
     session = Kept()
     ports.flag_states(found, session)
     assert session.flagged == [("warn", "port_errors")]
-    assert "mlx5_1: link_downed has stopped at 255" in session.findings[0].message
+    assert "mlx5_1: link_downed is saturated at 255" in session.findings[0].message
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_real_xid(test_data, hour, severity):
     session = Kept()
     xids.flag_xids(log, {"0000:9b:00.0": "cuda:4"}, datetime(2025, 2, 23, hour), session)
     assert session.flagged == [(severity, "xid")]
-    assert session.findings[0].message == "n1 cuda:4: Xid 119 at 2025-02-23 16:30:13, 5 in all."
+    assert session.findings[0].message == "n1 cuda:4: Xid 119 at 2025-02-23 16:30:13, 5 in total."
 
 
 def test_a_kernel_log_that_cannot_be_read_is_listed(tmp_path, monkeypatch):
@@ -250,7 +250,7 @@ def test_a_device_that_hangs_or_crashes_takes_no_other_along():
         assert workers.run(Device.load, within_s=3) == {"none": 1}
         assert list(workers.run(Device.pid, within_s=60)) == ["none"]
         assert workers.lost == {
-            "hangs": "it hung in the load for 3 s",
+            "hangs": "the load timed out after 3 s",
             "crashes": "the load failed: its process died",
             "raises": "the load failed: RuntimeError: CUDA error: uncorrectable ECC error",
         }

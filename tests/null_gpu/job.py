@@ -153,7 +153,7 @@ def main(run_dir, workload, size, dtype, scale, *words):
     spec = replace(planned(schema, size, dtype, int(scale), settings, run_dir), profile=profile)
     spec.save(run_dir / "spec.json")
 
-    peaks = by_pipeline_rank(spec)
+    peaks = by_pipeline_rank(spec, schema.kind.params)
     stage_ranks = spec.scale // spec.params.get("pp", 1)
     fullest = max(peaks, key=lambda stage: peaks[stage].total)
     rank = int(rank or fullest * stage_ranks)

@@ -99,7 +99,7 @@ def _lagging(session):
 def _stopping_after(steps):
     with (
         mock.patch.object(loop, "run_step", wraps=loop.run_step) as run_step,
-        mock.patch.object(loop.StopRequest, "is_made", lambda _: run_step.call_count == steps),
+        mock.patch.object(loop.StopRequest, "is_set", lambda _: run_step.call_count == steps),
     ):
         yield
 

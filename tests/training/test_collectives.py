@@ -63,7 +63,7 @@ def test_ranks_with_different_settings_stop(tmp_path):
     assert subprocess.run(
         command, env={**os.environ, "MASTER_ADDR": "127.0.0.1"}, capture_output=True
     ).returncode
-    assert "Rank 1 has other settings" in result(tmp_path)["invalid_reason"]
+    assert "Rank 1 has different settings" in result(tmp_path)["invalid_reason"]
 
 
 @pytest.mark.slow

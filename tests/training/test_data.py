@@ -115,7 +115,7 @@ def test_bad_rows_are_counted_and_reported_with_their_lines(task, tmp_path, caps
     out = capsys.readouterr().out
     for message in (
         "5: it is not valid JSON",
-        "6: it has no token to learn within seq_len=512",
+        "6: it has no token to train on within seq_len=512",
         "7: it is not a JSON object",
         "8: it has no text in `answer`",
         "9: it is not UTF-8",

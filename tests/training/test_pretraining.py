@@ -41,7 +41,7 @@ def test_a_pair_that_megatron_wrote(test_data):
         [15496, 995, 50256, 1, 2],
         [2, 3, 4, 50256, 40000],
     ]
-    with pytest.raises(UserError, match="holds token 50256"):
+    with pytest.raises(UserError, match="contains token id 50256"):
         MegatronCorpus(layout, range(10), 4, 1024).sample(0)
 
 

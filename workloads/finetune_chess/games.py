@@ -1,4 +1,4 @@
-"""All that needs python-chess: PGN, random legal games, and judging a move."""
+"""The code that needs python-chess: PGN files, random legal games and move validation."""
 
 import random
 import re
@@ -16,7 +16,7 @@ _MOVE_NUMBER = re.compile(r"^\d+\.+")
 
 
 class _CountedLines:
-    """A file that notes the line at which a game starts, for messages."""
+    """Wraps a file to record the line on which a game starts, for messages."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
@@ -37,7 +37,7 @@ class _QuietBuilder(chess.pgn.GameBuilder[chess.pgn.Game]):
 
 
 def read_pgn(path: Path) -> Iterator[Row]:
-    """One row for each game of a PGN file, with its main line as UCI moves."""
+    """Yield one row for each game of a PGN file, with its main line as UCI moves."""
     with open_text(path, errors="replace") as file:
         lines = _CountedLines(file)
         while game := chess.pgn.read_game(cast(TextIO, lines), Visitor=_QuietBuilder):
@@ -49,12 +49,12 @@ def _fields(game: chess.pgn.Game) -> Any:
     if game.errors:
         return BadRow(f"the game cannot be replayed: {game.errors[0]}")
     if type(game.board()) is not chess.Board or game.board() != chess.Board():
-        return BadRow("the game does not start from the usual position")
+        return BadRow("the game does not start from the standard position")
     return {"Moves": [move.uci() for move in game.mainline_moves()]}
 
 
 def random_game(rng: random.Random) -> list[str]:
-    """Up to 60 random legal moves, in UCI notation."""
+    """Return up to 60 random legal moves, in UCI notation."""
     board = chess.Board()
     for _ in range(rng.randint(10, 60)):
         if moves := sorted(board.legal_moves, key=chess.Move.uci):
@@ -63,7 +63,7 @@ def random_game(rng: random.Random) -> list[str]:
 
 
 def positions(text: str) -> Iterator[tuple[str, chess.Board]]:
-    """The text so far and the board, before each move but the first. UCI and SAN both work."""
+    """Yield the text so far and the board before each move but the first. Takes UCI or SAN."""
     board = chess.Board()
     end = 0
     for word in re.finditer(r"\S+", text):
@@ -77,13 +77,13 @@ def positions(text: str) -> Iterator[tuple[str, chess.Board]]:
 
 
 def legal_move(board: chess.Board, text: str) -> chess.Move | None:
-    """The move that the text starts with, after any move number."""
+    """Return the legal move that the text starts with, after any move number, or None."""
     words = _MOVE_NUMBER.sub("", text.strip()).split()
     if not words:
         return None
     for parse in (board.parse_uci, board.parse_san):
         try:
-            return parse(words[0].rstrip(",!?")) or None  # a null move is no move
+            return parse(words[0].rstrip(",!?")) or None  # a null move does not count
         except ValueError:
             continue
     return None

@@ -19,14 +19,14 @@ _POSITIONS_PER_GAME = 4
 
 
 def game_text(fields: Fields) -> str:
-    """A row's game as text: its `Moves` with spaces between them, or else its `text`."""
+    """Return a row's game as text: its `Moves` joined by spaces, or else its `text`."""
     moves = fields.get("Moves")
     if moves is None:
         return text_field(fields, "text", "Moves")
     if isinstance(moves, str):
         moves = re.findall(r"""[^\s,'"\[\]]+""", moves)
     if not isinstance(moves, list) or not moves or not all(isinstance(move, str) for move in moves):
-        raise BadRow("`Moves` holds no moves")
+        raise BadRow("`Moves` has no moves")
     return " ".join(moves)
 
 
@@ -71,7 +71,7 @@ class Chess(Finetune):
             yield {"Moves": random_game(rng)}
 
     def evaluate(self, model: Any, held_out: Sequence[Fields]) -> dict[str, float]:
-        """The share of the model's next moves that are legal, at sampled positions."""
+        """Return the share of the model's next moves that are legal, at sampled positions."""
         from games import legal_move, positions
 
         rng = random.Random(0)

@@ -7,8 +7,8 @@ from typing import Any
 
 from llmb_run.contract.dataset.conversation import TOOL, Conversation, Turn
 from llmb_run.contract.dataset.values import as_json
+from llmb_run.train.finetune.adapting import with_reasoning_inline
 from llmb_run.train.finetune.encoding import Message
-from llmb_run.train.finetune.spelling import with_reasoning_inline
 
 CALL_MARK = "<|tool_call|>"
 # Granite's template would otherwise write its own, with today's date in it.
@@ -17,17 +17,17 @@ SYSTEM = f"To use tools, reply with only {CALL_MARK} and a JSON list of calls."
 Call = dict[str, Any]
 
 
-def as_granite_spells_it(conversation: Conversation) -> Conversation:
-    """The conversation with its tools, calls and results as turns of text."""
+def to_granite_format(conversation: Conversation) -> Conversation:
+    """Return the conversation with its tools, calls and results as plain text turns."""
     turns = list(conversation.turns)
     if not any(turn.role == "available_tools" for turn in turns):
         system = turns.pop(0).content if turns[0].role == "system" else ""
         opening = system_messages(conversation.tools, system)
         turns[:0] = [Turn(message["role"], message["content"]) for message in opening]
-    return replace(conversation, turns=[_spelt(turn) for turn in turns], tools=[])
+    return replace(conversation, turns=[_as_text_turn(turn) for turn in turns], tools=[])
 
 
-def _spelt(turn: Turn) -> Turn:
+def _as_text_turn(turn: Turn) -> Turn:
     if turn.role == TOOL:
         return Turn("tool_response", turn.content)
     if not turn.calls:
@@ -38,9 +38,9 @@ def _spelt(turn: Turn) -> Turn:
 
 
 def system_messages(tools: Sequence[Any], system: str = "") -> list[Message]:
-    """The messages that open a conversation: the system prompt and the list of tools.
+    """Return the messages that open a conversation: the system prompt and the list of tools.
 
-    The text is what Granite's template makes of `tools=`, but any template can render it.
+    The text matches what Granite's template renders for `tools=`, but works with any template.
     """
     messages = [{"role": "system", "content": f"{system}\n{SYSTEM}".strip()}]
     if tools:
@@ -50,18 +50,18 @@ def system_messages(tools: Sequence[Any], system: str = "") -> list[Message]:
 
 
 def call_message(calls: Sequence[Call]) -> Message:
-    """An assistant turn with these calls in its content, since the template drops `tool_calls`."""
+    """Return an assistant turn with the calls as content, as the template drops `tool_calls`."""
     return {"role": "assistant", "content": CALL_MARK + as_json(list(calls))}
 
 
 def response_message(result: Any) -> Message:
-    """The turn that carries a tool's result."""
+    """Return the turn that carries a tool's result."""
     text = result if isinstance(result, str) else as_json(result)
     return {"role": "tool_response", "content": text}
 
 
 def calls_in(text: str) -> list[Call] | None:
-    """Parse a reply's calls. None unless it is the mark and a list of well-formed calls."""
+    """Parse a reply's calls. Return None unless it is CALL_MARK and a list of valid calls."""
     if not text.strip().startswith(CALL_MARK):
         return None
     try:

@@ -20,7 +20,7 @@ _JSON_TYPES = {str: "string", int: "integer"}
 
 
 def conversations(seed: int) -> Iterator[list[Message]]:
-    """Endless conversations about the tools in tools.yaml, the same for the same seed."""
+    """Yield endless conversations about the tools in tools.yaml, determined by the seed."""
     catalogue = yaml.safe_load(Path(__file__).with_name("tools.yaml").read_bytes())
     tools = catalogue["tools"]
     rng = random.Random(seed)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from conversation import CALL_MARK, Call, as_granite_spells_it, calls_in
+from conversation import CALL_MARK, Call, calls_in, to_granite_format
 from generate import conversations
 
 from llmb_run.contract.dataset.conversation import Conversation, PlainText
@@ -35,7 +35,7 @@ class Granite(ChatFinetune):
 
     def read(self, fields: Fields) -> Conversation | PlainText:
         content = super().read(fields)
-        return as_granite_spells_it(content) if isinstance(content, Conversation) else content
+        return to_granite_format(content) if isinstance(content, Conversation) else content
 
     def synthetic_rows(self) -> Iterator[Fields]:
         return ({"messages": messages} for messages in conversations(self.params.seed))
@@ -49,7 +49,7 @@ class Granite(ChatFinetune):
             if isinstance(content, PlainText):
                 continue
             for number, turn in enumerate(content.turns):
-                # What the assistant says before it calls is given, so that only the call counts.
+                # Text before the call goes into the prompt, so that only the call is scored.
                 prose, mark, listed = turn.content.partition(CALL_MARK)
                 if turn.role == "assistant" and (calls := calls_in(mark + listed)):
                     earlier = replace(content, turns=content.turns[:number])

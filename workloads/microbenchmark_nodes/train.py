@@ -1,4 +1,4 @@
-"""Singles out slow devices, nodes and links."""
+"""Finds slow devices, nodes and links."""
 
 import itertools
 import statistics
@@ -77,7 +77,7 @@ class Nodes(Workload):
             measure(PAIR_BANDWIDTH, pair["gb_per_s"], "GB/s", node=node, peer=peer)
 
     def _matmul_round(self, number: int) -> list[float]:
-        """Each rank's FLOP/s. A round is recorded as a step, which gives the run its TFLOPS."""
+        """Return each rank's FLOP/s. The round is recorded as a step, so the run reports TFLOPS."""
         seconds = self.spec.params["matmul_seconds"]
         rates = self._matmul_rates(f"matmul round {number}")
         flops = sum(rates) * seconds
@@ -107,7 +107,7 @@ class Nodes(Workload):
         return measured
 
     def _pairs(self) -> list[Json]:
-        """Each device talks to its opposite number, and a pair is as fast as its slowest two."""
+        """Time pairs of nodes, device to matching device. A pair's rate is that of its slowest."""
         params = self.spec.params
         ranks_of: dict[str, list[int]] = {}
         for info in self.session.ranks:
@@ -138,7 +138,7 @@ class Nodes(Workload):
 def blame(
     pairs: Sequence[Json], tolerance: float = 0, on_cpu: bool = False
 ) -> tuple[list[str], list[list[str]]]:
-    """The nodes that are slow even with their best partner, and the pairs that are slow."""
+    """Return the nodes that are slow even with their best partner, and the slow pairs."""
     rates_of: dict[str, list[float]] = {}
     for pair in pairs:
         for node in pair["nodes"]:
@@ -148,7 +148,7 @@ def blame(
     best = {node: max(rates) for node, rates in rates_of.items()}
     limit = port_limit_of(list(best.values()), tolerance or None, on_cpu)
     slow_nodes = [node for node in best if len(rates_of[node]) > 1 and best[node] < limit.floor]
-    # A pair is held against its own ends, and is given more: it may cross more switches.
+    # Compare a pair with its own two nodes. Allow it more slack, since it may cross more switches.
     usual = {node: statistics.median_high(rates) for node, rates in rates_of.items()}
     share = (1 - limit.tolerance) ** 2
     slow_pairs = [

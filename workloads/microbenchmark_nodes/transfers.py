@@ -12,7 +12,7 @@ from llmb_run.train.world import World
 
 
 def all_reduce_bandwidth(world: World, size: int, iterations: int) -> Json:
-    """Time an all-reduce, and give its bandwidths as nccl-tests defines them."""
+    """Time an all-reduce, and return its bandwidths as nccl-tests defines them."""
     data = torch.zeros(size // 4, device=world.device)
     dist.all_reduce(data)
     world.barrier()
@@ -25,7 +25,7 @@ def all_reduce_bandwidth(world: World, size: int, iterations: int) -> Json:
 
 
 def pair_bandwidth(world: World, peer: int | None, size: int, iterations: int) -> list[float]:
-    """Each rank's GB/s to and from its peer. The best of several, as noise can only lower it."""
+    """Return each rank's GB/s to and from its peer: the best run, since noise only lowers it."""
     world.barrier()
     if peer is None:
         return world.all_gather_scalar(0)
@@ -44,7 +44,7 @@ def pair_bandwidth(world: World, peer: int | None, size: int, iterations: int) -
 
 
 def pairings(count: int) -> Iterator[list[tuple[int, int]]]:
-    """A round-robin tournament: in each round no node is used twice, and no pair ever is."""
+    """Yield the rounds of a round robin. No node appears twice in a round, and no pair repeats."""
     seats = list(range(count + count % 2))
     for _ in seats[1:]:
         facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)

@@ -1,4 +1,4 @@
-"""Build a Megatron .bin and .idx from JSONL text: one document a row, each ending in EOS."""
+"""Build a Megatron .bin and .idx from JSONL text: one document per row, each ending in EOS."""
 
 import argparse
 import sys
@@ -20,7 +20,7 @@ _INT32 = 4
 
 
 def documents(source: Path, field: str, tokenizer: Any) -> Iterator[list[int]]:
-    """Each usable row's tokens, ending in EOS. The other rows are skipped with a warning."""
+    """Yield each usable row's tokens, ending in EOS. Other rows are skipped with a warning."""
     for row in read_rows(str(source)):
         try:
             text = text_field(row.fields(), field)
@@ -31,7 +31,7 @@ def documents(source: Path, field: str, tokenizer: Any) -> Iterator[list[int]]:
 
 
 def build(source: Path, prefix: Path, field: str, tokenizer_name: str) -> None:
-    """Write PREFIX.bin and PREFIX.idx, which get their names only when both are complete."""
+    """Write PREFIX.bin and PREFIX.idx, renaming them into place only when both are complete."""
     from transformers import AutoTokenizer
 
     if not source.exists():
@@ -51,7 +51,9 @@ def build(source: Path, prefix: Path, field: str, tokenizer_name: str) -> None:
                 file.write(np.array(tokens, token_type).tobytes())
                 lengths.append(len(tokens))
         if not lengths:
-            raise UserError(f"{source} has no row with text in `{field}`. Name it with --field.")
+            raise UserError(
+                f"{source} has no row with text in `{field}`. Set --field to the text column."
+            )
         sizes = np.array(lengths)
         with drafts["idx"].open("wb") as file:
             file.write(HEADER.pack(MAGIC, 1, type_code, len(sizes), len(sizes) + 1))

@@ -1,4 +1,4 @@
-"""GPT-3 pretraining. It also takes those of Megatron-LM's flags that have a parameter here."""
+"""GPT-3 pretraining. It also accepts the Megatron-LM flags that match one of our parameters."""
 
 from llmb_run.train.entry import main
 from llmb_run.train.pretrain.task import Pretrain

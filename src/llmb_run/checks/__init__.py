@@ -1,4 +1,4 @@
-"""Checks: jobs in which each node works alone, with no process group and no need of torch."""
+"""Checks: jobs in which each node runs independently, without a process group or torch."""
 
 from llmb_run.checks.check import Check, NodeSession
 from llmb_run.checks.entry import main

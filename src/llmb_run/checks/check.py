@@ -1,4 +1,4 @@
-"""What a check defines, and the session through which it reports."""
+"""The base class of a check, and the session through which it reports."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from llmb_run.contract.records.spec import JobSpec
 
 
 class NodeSession(Reporter):
-    """One node's part in a check. What it reports is stored at once, and so outlives a hang."""
+    """One node's session in a check. Reports are stored at once, so they survive a hang."""
 
     def __init__(self, spec: JobSpec, run_dir: Path, node_rank: int, node_count: int) -> None:
         super().__init__(host.node_name(), spec.secrets)
@@ -26,7 +26,7 @@ class NodeSession(Reporter):
         self._events = EventWriter(run_dir, "LLMB_ECHO_EVENTS" in os.environ, node_rank)
 
     def start(self) -> None:
-        """Record that this node has begun."""
+        """Record that this node has started."""
         self.run_dir.mkdir(parents=True, exist_ok=True)
         self._events.append(
             "start",
@@ -62,4 +62,4 @@ class Check(ABC):
 
     @abstractmethod
     def run(self) -> None:
-        """Runs once on each node, and reports with `session.measure` and `session.flag`."""
+        """Run the check on this node, and report with `session.measure` and `session.flag`."""

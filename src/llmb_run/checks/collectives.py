@@ -1,4 +1,4 @@
-"""Timing collectives as nccl-tests does, on data whose result is known."""
+"""Times collectives as nccl-tests does, and verifies their results."""
 
 import time
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from llmb_run.topology.criteria import COLLECTIVES
 from llmb_run.train.device import synchronize
 from llmb_run.train.workload import Workload
 
-# Sums of whole numbers below this stay exact in fp32 for 100,000 ranks.
+# Sums of integers below this are exact in fp32 for up to 100,000 ranks.
 _MODULUS = 127
 
 
@@ -40,7 +40,7 @@ class Collectives(Workload):
         wrong = {rank["host"] for rank, answer in zip(ranks, answers, strict=True) if not answer}
         if not wrong:
             return
-        # An error on the way to one node shows there alone. One that spreads names nobody.
+        # Corruption on the path to one node shows only there. If it spreads, no node is blamed.
         is_local = len(wrong) == 1
         self.session.flag(
             "collective_answer",
@@ -54,7 +54,7 @@ class Collectives(Workload):
 def run_collective(
     name: str, device: torch.device, size: int, iterations: int
 ) -> tuple[float, bool]:
-    """This rank's bus bandwidth in GB/s, and whether its results were right."""
+    """Return this rank's bus bandwidth in GB/s, and whether its results were correct."""
     ranks = dist.get_world_size()
     share = max(size // 4 // ranks, 1)
     prepare, work, is_right = _BUILDERS[name](device, dist.get_rank(), ranks, share)
@@ -62,7 +62,7 @@ def run_collective(
     wrong = 0
     for _ in range(iterations + 1):
         prepare()
-        dist.all_reduce(torch.zeros(1, device=device))  # so that all start together
+        dist.all_reduce(torch.zeros(1, device=device))  # so that all ranks start together
         synchronize(device)
         began = time.perf_counter()
         work()
@@ -70,7 +70,7 @@ def run_collective(
         seconds.append(time.perf_counter() - began)
         if not is_right():
             wrong += 1
-    # The first opens the connections. Of the rest, the median leaves out a late start.
+    # Skip the first run, which opens the connections. The median ignores a late start.
     typical = sorted(seconds[1:])[(iterations - 1) // 2]
     # Each link of a ring carries (n-1)/n of the data, and for an all-reduce twice that.
     factor = (2 if name == "all_reduce" else 1) * (ranks - 1) / ranks
@@ -125,7 +125,7 @@ def _reduce_scatter(device: torch.device, rank: int, ranks: int, share: int) -> 
 def _all_to_all(device: torch.device, rank: int, ranks: int, share: int) -> _Steps:
     pattern = _pattern(device, share)
     others = torch.arange(ranks, device=device)[:, None]
-    # Each part tells its sender from its receiver.
+    # The values depend on both sender and receiver, so a misrouted part is detected.
     own = (pattern + rank + 2 * others).flatten()
     expected = (pattern + others + 2 * rank).flatten()
     data = torch.empty_like(own)

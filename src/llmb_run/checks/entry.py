@@ -1,4 +1,4 @@
-"""What a check's script calls."""
+"""The entry point of a check's script."""
 
 import argparse
 import os
@@ -17,7 +17,7 @@ from llmb_run.contract.records.job_secrets import hide_secrets_in_output
 from llmb_run.contract.records.spec import STOP_FILE, JobSpec
 
 _POLL_S = 0.2
-_ENDING = threading.Lock()
+_END_LOCK = threading.Lock()
 
 
 def main(check: type[Check]) -> NoReturn:
@@ -25,8 +25,8 @@ def main(check: type[Check]) -> NoReturn:
     parser = argparse.ArgumentParser(description=check.__doc__)
     parser.add_argument("--spec", type=Path, required=True, help="a spec.json that llmb-run wrote")
     parser.add_argument("--output_dir", type=Path, help="default: the spec's folder")
-    # Only the job script knows these. Without them, torchrun has started one copy for each device.
-    parser.add_argument("--node-rank", type=int, help="this node's number, from 0")
+    # Only the job script passes these. If they are missing, torchrun started one copy per device.
+    parser.add_argument("--node-rank", type=int, help="this node's index, from 0")
     parser.add_argument("--nodes", type=int, default=1, help="the job's number of nodes")
     flags = parser.parse_args()
     if flags.node_rank is None and "LOCAL_RANK" in os.environ:
@@ -49,19 +49,19 @@ def main(check: type[Check]) -> NoReturn:
 
 
 def _watch(session: NodeSession) -> NoReturn:
-    """End the check when the job is asked to stop, or when it takes too long."""
+    """End the check if the job is asked to stop, or if it times out."""
     limit_s = CheckParams.of(session.spec.params).hang_timeout_s
     deadline = time.monotonic() + limit_s
     while time.monotonic() < deadline:
         if (session.run_dir / STOP_FILE).exists():
             _end(session, "the job was stopped", "stopped")
         time.sleep(_POLL_S)
-    _end(session, f"the check took over hang_timeout_s={limit_s}", "timeout")
+    _end(session, f"the check timed out (hang_timeout_s={limit_s})", "timeout")
 
 
 def _end(session: NodeSession, failure: str | None, kind: FailureKind | None = None) -> NoReturn:
     """Record how the check ended, and exit without waiting for a thread that hangs."""
-    _ENDING.acquire()  # never released: of the check and its watcher, only the first records
+    _END_LOCK.acquire()  # never released, so only the first thread to get here records the end
     status = 1
     try:
         if failure:
@@ -71,6 +71,6 @@ def _end(session: NodeSession, failure: str | None, kind: FailureKind | None = N
             status = 0
         sys.stdout.flush()
     except OSError as error:
-        print(f"ERROR: {session.node}: The end cannot be recorded: {error}", file=sys.stderr)
+        print(f"ERROR: {session.node}: Cannot record the result: {error}", file=sys.stderr)
     finally:
         os._exit(status)

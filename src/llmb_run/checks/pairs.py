@@ -1,4 +1,4 @@
-"""The fabric's job: rounds of transfers between pairs of nodes, on all rails at once."""
+"""The fabric test: rounds of transfers between pairs of nodes, on all rails at once."""
 
 import statistics
 import time
@@ -24,7 +24,7 @@ _MIN_MESSAGES = 3
 
 
 class Pairs(Workload):
-    """Rank 0 plans each round from the earlier ones, so one allocation confirms its suspects."""
+    """Rank 0 plans each round from the earlier ones, so suspects are retested in the same job."""
 
     def run(self) -> int:
         session = self.session
@@ -69,7 +69,7 @@ class Pairs(Workload):
         )
 
     def _choose_rails(self, found: Sequence[ports.Port]) -> list[ports.Port]:
-        """Agree on which ranks of each node take part: one for each port. Give this rank's."""
+        """Choose which ranks of each node take part, one per port. Return this rank's ports."""
         world = self.world
         per_node = min(map(len, self._ranks_of.values()))
         by_gpu = {}
@@ -85,12 +85,12 @@ class Pairs(Workload):
         if not self._rails:
             self._rails = (0,)
             if world.device.type == "cuda" and self._place == 0:
-                reason = "no port was found near the GPUs, so one rail was tested; see `rails`"
+                reason = "no port was found near the GPUs, so only one rail was tested; see `rails`"
                 self.session.note(UNREAD, {"the rails": reason})
         return by_gpu.get(self._place, [])
 
     def _turn(self, number: int, turn: int, pairs: Sequence[Pair]) -> list[Transfer]:
-        """One direction of every pair. Only rank 0 gets the transfers."""
+        """Run one direction of every pair. Return the transfers on rank 0, and [] elsewhere."""
         session = self.session
         session.watchdog.expect(f"round {number}", self.spec.params["hang_timeout_s"])
         partner = None
@@ -99,7 +99,7 @@ class Pairs(Workload):
             if self._place in self._rails and session.node in (sender, receiver):
                 is_sender = session.node == sender
                 partner = self._ranks_of[receiver if is_sender else sender][self._place]
-        if partner is not None:  # it opens the connection, which may take seconds
+        if partner is not None:  # a warm-up transfer, since connecting may take seconds
             self._message.copy_(self._pattern)
             (dist.send if is_sender else dist.recv)(self._message, partner)
         self.world.barrier()
@@ -122,7 +122,7 @@ class Pairs(Workload):
         return transfers
 
     def _send(self, partner: int) -> None:
-        """For a fixed time, so that slow and fast pairs load their uplinks together throughout."""
+        """Send for a fixed time, so that slow and fast pairs load the uplinks equally long."""
         ends_at = time.perf_counter() + self.spec.params["pair_seconds"]
         sent = 0
         while time.perf_counter() < ends_at or sent < _MIN_MESSAGES:
@@ -133,7 +133,7 @@ class Pairs(Workload):
         dist.send(self._message, partner)
 
     def _receive(self, partner: int) -> float:
-        """The rate in GB/s, from the end of the first message to the end of the last."""
+        """Receive, and return the GB/s from the end of the first message to that of the last."""
         self._message.zero_()
         arrivals = []
         marker = _MORE
@@ -145,7 +145,7 @@ class Pairs(Workload):
             sender = self.session.ranks[partner]["host"]
             self.session.flag(
                 "wrong_transfer",
-                f"{self.session.node}: what it received from {sender} differs from what was sent.",
+                f"{self.session.node}: data received from {sender} differs from what was sent.",
                 part="link",
                 action="Data is being corrupted. Check both nodes' adapters, cables and memory.",
             )
@@ -165,7 +165,7 @@ class Pairs(Workload):
             self.session.note(PAIR_BANDWIDTH, facts, f"rail {self._rails.index(self._place)}")
 
     def _report_rates(self, fabric: Fabric) -> None:
-        """For the run's own result. `accept` judges the transfers themselves."""
+        """Report each node's slowest lane in the result. `accept` uses the raw transfers."""
         lowest: dict[str, float] = {}
         for lane, rate in fabric.best.items():
             lowest[lane.owner] = min(rate, lowest.get(lane.owner, rate))

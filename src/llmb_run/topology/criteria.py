@@ -1,4 +1,4 @@
-"""The speeds that `accept` judges, and what to do about a part that lacks one."""
+"""The speeds that `accept` judges, and the advice for a part that is too slow."""
 
 from dataclasses import dataclass
 
@@ -16,15 +16,15 @@ COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 @dataclass(frozen=True)
 class Criterion:
-    """One speed. Higher is better."""
+    """How one measured speed is judged. Higher is better."""
 
     title: str
     unit: str
     part: Part
     action: str
-    # The least that a part may lack against its peers. None for a figure of the whole cluster.
+    # The minimum tolerance relative to peers. None for a cluster-wide measurement.
     tolerance: float | None = None
-    # The same for a CPU rank, which shares caches and memory with whatever runs beside it.
+    # The same for a CPU rank, which shares caches and memory with other processes.
     cpu_tolerance: float | None = None
     # Whether a pass needs a reference other than the peers.
     needs_reference: bool = False
@@ -49,11 +49,11 @@ CRITERIA = {
         "All-reduce within the node",
         "GB/s",
         "host",
-        "Check its NVLinks and NVSwitches, and that the fabric manager runs.",
+        "Check its NVLinks and NVSwitches, and that the fabric manager is running.",
         MIN_TOLERANCE,
         0.5,
     ),
-    # All nodes use the file system at once, and it serves them unevenly.
+    # All nodes use the file system at once, and get uneven shares of it.
     "storage_write": Criterion("Shared storage, write", "GB/s", "storage", _STORAGE, 0.9),
     "storage_read": Criterion("Shared storage, read", "GB/s", "storage", _STORAGE, 0.9),
     PAIR_BANDWIDTH: Criterion(

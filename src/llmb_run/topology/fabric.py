@@ -1,7 +1,7 @@
-"""What transfers between pairs of nodes prove about each port and each uplink.
+"""Finds slow ports and uplinks from the transfers between pairs of nodes.
 
-A transfer is no faster than the slowest part on its path. So the most that a part has carried
-clears it, and a part is at fault only if it was slow on a path whose other parts had room.
+A transfer is no faster than the slowest part on its path. So a part is judged by its best rate, and
+is at fault only if it was slow on a path whose other parts had spare capacity.
 """
 
 from collections import Counter
@@ -15,16 +15,16 @@ from llmb_run.topology.peers import Limit, limit_of, upper_quartile
 from llmb_run.topology.tree import Topology
 
 PORT_TOLERANCE = 0.10
-# Flows share an uplink unevenly, so it is given more than a port.
+# Flows share an uplink unevenly, so its tolerance is wider than a port's.
 UPLINK_TOLERANCE = 0.15
 # An uplink is loaded when this share of the nodes behind it send across it at once.
 FULL_LOAD = 0.75
-# A part had room if it has carried this much more at another time.
-_ROOM = 0.1
-# In GB/s. Beyond it, the rate between CPU ranks follows the processors' load more than the link.
+# A part had spare capacity if it carried this share more at another time.
+_SPARE_SHARE = 0.1
+# In GB/s. Above this, the rate between CPU ranks depends more on CPU load than on the link.
 CPU_BOUND_RATE = 0.125
-# With no more than this share of the nodes at work, unknown uplinks are taken to have room.
-_QUIET = 0.25
+# If at most this share of the nodes is sending, unknown uplinks are assumed not to be saturated.
+_QUIET_SHARE = 0.25
 
 Direction = Literal["out", "in"]
 DIRECTIONS: tuple[Direction, ...] = ("out", "in")
@@ -42,7 +42,7 @@ class Lane(NamedTuple):
 
 @dataclass(frozen=True)
 class Uplink:
-    """The best that one lane of an uplink did while it was loaded."""
+    """The best performance of one lane of an uplink under load."""
 
     carried: float
     # As a share of what the ports at both ends could have sent.
@@ -60,14 +60,14 @@ class _Crossing:
 
     @cached_property
     def carried(self) -> list[float]:
-        """By rail."""
+        """The total rate on each rail."""
         return [sum(rates) for rates in zip(*(item.rates for item in self.transfers), strict=True)]
 
 
 def port_limit_of(
     rates: Sequence[float], fixed: float | None, on_cpu: bool, known_rate: float = 0
 ) -> Limit:
-    """The limit for one of these ports. A `fixed` tolerance holds on CPUs too."""
+    """Return the limit for a port among these peers. A `fixed` tolerance also applies on CPUs."""
     limit = limit_of(rates, PORT_TOLERANCE, fixed)
     limit = replace(limit, typical=max(limit.typical, known_rate))
     if on_cpu and not fixed and limit.typical > CPU_BOUND_RATE:
@@ -77,9 +77,9 @@ def port_limit_of(
 
 
 class Fabric:
-    """The evidence of one job's rounds.
+    """Analyses the transfers of one job's rounds.
 
-    `known_rate` is what healthy ports reached earlier, for a retest with too few to tell.
+    `known_rate` is the earlier rate of healthy ports, for a retest with too few ports to compare.
     """
 
     def __init__(
@@ -97,8 +97,8 @@ class Fabric:
         self.rounds = max((transfer.round for transfer in transfers), default=0)
         self.rails = range(len(transfers[0].rates) if transfers else 0)
         self.behind = self.topology.by_uplink(nodes)
-        # The most pairs of a round that leaves room on uplinks which the topology does not show.
-        self.quiet_pairs = max(1, int(_QUIET * len(nodes) / 2))
+        # The most pairs in a round that will not saturate uplinks missing from the topology.
+        self.quiet_pairs = max(1, int(_QUIET_SHARE * len(nodes) / 2))
         self._pairs_in = Counter(map(_turn, transfers))
         self._on_cpu = on_cpu
         self._tolerance = tolerance
@@ -114,7 +114,7 @@ class Fabric:
                 by_turn.setdefault(_turn(transfer), _Crossing()).transfers.append(transfer)
 
     def path(self, transfer: Transfer) -> list[tuple[str, Direction]]:
-        """The uplinks that a transfer crosses. None are known if the tree lacks either end."""
+        """Return the uplinks that a transfer crosses, or [] if an end is not in the tree."""
         upwards = self._above[transfer.sender]
         downwards = self._above[transfer.receiver]
         if not upwards or not downwards:
@@ -126,7 +126,7 @@ class Fabric:
 
     @cached_property
     def best(self) -> dict[Lane, float]:
-        """The most that each lane of each port has carried."""
+        """The best rate of each lane of each port."""
         return {
             Lane(node, rail, direction): max(rates)
             for (node, direction), transfers in self.of_port.items()
@@ -140,7 +140,7 @@ class Fabric:
 
     @cached_property
     def is_cpu_bound(self) -> bool:
-        """Whether the processors set the rates, so that only a very slow port shows."""
+        """Whether the CPUs limit the rates, so that only a very slow port can be detected."""
         return self._on_cpu and not self._tolerance and self.port_limit.typical > CPU_BOUND_RATE
 
     @cached_property
@@ -150,18 +150,19 @@ class Fabric:
 
     @cached_property
     def slow_ports(self) -> set[Lane]:
-        """The suspects that were slow with a healthy partner, on a path that had room."""
+        """The suspects that were slow with a healthy partner, on a path with spare capacity."""
         return {
             lane
             for lane in self.suspect_ports
             if any(
-                self._shows_port(lane, item) for item in self.of_port[lane.owner, lane.direction]
+                self._proves_slow_port(lane, item)
+                for item in self.of_port[lane.owner, lane.direction]
             )
         }
 
     @cached_property
     def uplinks(self) -> dict[Lane, Uplink]:
-        """The lanes that have been loaded."""
+        """The results of the uplink lanes that have been fully loaded."""
         found: dict[Lane, Uplink] = {}
         if self.is_cpu_bound:
             return found
@@ -171,7 +172,7 @@ class Fabric:
                 for rail in self.rails if loadings else ():
                     demands = [self._demand(item, rail, switch, found) for item in loadings]
                     carried = [crossing.carried[rail] for crossing in loadings]
-                    # Slow ports at the far end ask so little that any uplink would keep up.
+                    # Slow ports at the far end create so little demand that any uplink keeps up.
                     efficiency = max(
                         total / demand
                         for total, demand in zip(carried, demands, strict=True)
@@ -184,7 +185,7 @@ class Fabric:
 
     @cached_property
     def healthy_uplinks(self) -> dict[int, Uplink]:
-        """By tier, what a healthy lane does."""
+        """The performance of a healthy uplink lane in each tier."""
         by_tier: dict[int, list[Uplink]] = {}
         for lane, uplink in self.uplinks.items():
             by_tier.setdefault(self.tier(lane.owner), []).append(uplink)
@@ -198,7 +199,7 @@ class Fabric:
 
     @cached_property
     def suspect_uplinks(self) -> set[Lane]:
-        """The lanes that are behind their peers both in what they carry and in their efficiency.
+        """The lanes that are below their peers in both throughput and efficiency.
 
         Either alone would blame a switch for having fewer nodes than the others, or more.
         """
@@ -212,40 +213,40 @@ class Fabric:
 
     @cached_property
     def slow_uplinks(self) -> set[Lane]:
-        """The suspects that were slow while the uplinks at the far end had room."""
+        """The suspects that were slow while the uplinks at the far end had spare capacity."""
         return {
             lane
             for lane in self.suspect_uplinks
             if any(
-                self._shows_uplink(lane, crossing)
+                self._proves_slow_uplink(lane, crossing)
                 for crossing in self._loadings(lane.owner, lane.direction)
             )
         }
 
     def was_bottleneck(self, lane: Lane) -> bool:
-        """Whether an uplink has fallen short of its load while those at the far end had room."""
+        """Whether an uplink fell short of demand while those at the far end had spare capacity."""
         return any(
             crossing.carried[lane.rail]
             < (1 - UPLINK_TOLERANCE) * self._demand(crossing, lane.rail, lane.owner, self.uplinks)
-            and all(self._far_lanes_with_room(lane, crossing).values())
+            and all(self._spare_by_far_lane(lane, crossing).values())
             for crossing in self._loadings(lane.owner, lane.direction)
         )
 
     def load(self, lane: Lane) -> float:
-        """The most that was asked of an uplink, as a share of what its nodes could ask if sound."""
+        """Return an uplink's peak demand, as a share of what its nodes could send if healthy."""
         uplink = self.uplinks.get(lane)
         if uplink is None:
             return 0
         if self.tier(lane.owner):
-            return 1  # the leaves below may let no more through
+            return 1  # the leaves below may be the limit
         return uplink.demand / (len(self.behind[lane.owner]) * self.port_limit.typical)
 
     def tier(self, switch: str) -> int:
-        """0 for a leaf, 1 for the switches above the leaves, and so on."""
+        """Return 0 for a leaf, 1 for a switch above the leaves, and so on."""
         return self._above[self.behind[switch][0]].index(switch)
 
     def slow_paths(self, oversubscription: float = 1) -> Iterator[tuple[Transfer, int]]:
-        """Transfers that were slow between healthy ports and crossed no known uplink, by rail."""
+        """Yield each transfer and rail that was slow between healthy ports, on no known uplink."""
         floor = self.port_limit.floor / oversubscription
         best_of_path: dict[tuple[str, str, int], Transfer] = {}
         for transfer in self.transfers:
@@ -265,7 +266,7 @@ class Fabric:
     def _demand(
         self, crossing: _Crossing, rail: int, switch: str, lower: dict[Lane, Uplink]
     ) -> float:
-        """What would have crossed, had only the ports and the lower tiers set a limit."""
+        """Return the rate to expect if only the ports and the lower tiers limited it."""
         tier = self.tier(switch)
         demand = 0.0
         for transfer in crossing.transfers:
@@ -277,34 +278,34 @@ class Fabric:
             demand += share * min(self.best[lane] for lane in ends(transfer, rail))
         return demand
 
-    def _shows_port(self, lane: Lane, transfer: Transfer) -> bool:
+    def _proves_slow_port(self, lane: Lane, transfer: Transfer) -> bool:
         if len(self.suspect_ports.intersection(ends(transfer, lane.rail))) > 1:
             return False
         rate = transfer.rates[lane.rail]
-        more = _ROOM * rate
+        more = _SPARE_SHARE * rate
         if not (self._above[transfer.sender] and self._above[transfer.receiver]):
-            # If the port has done clearly better before, something else held it back.
+            # If the port was clearly faster before, something else was the bottleneck.
             is_quiet = self._pairs_in[_turn(transfer)] <= self.quiet_pairs
             return is_quiet and rate + more >= self.best[lane]
-        # An uplink that serves this node alone cannot be told from its port, the smaller part.
+        # An uplink that serves only this node is indistinguishable from its port. Blame the port.
         return all(
             self.behind[switch] == [lane.owner]
-            or self._had_room(Lane(switch, lane.rail, direction), _turn(transfer), more)
+            or self._had_spare(Lane(switch, lane.rail, direction), _turn(transfer), more)
             for switch, direction in self.path(transfer)
         )
 
-    def _shows_uplink(self, lane: Lane, crossing: _Crossing) -> bool:
+    def _proves_slow_uplink(self, lane: Lane, crossing: _Crossing) -> bool:
         demand = self._demand(crossing, lane.rail, lane.owner, self.uplinks)
         usual = self.healthy_uplinks[self.tier(lane.owner)].efficiency * demand
         if crossing.carried[lane.rail] >= (1 - UPLINK_TOLERANCE) * usual:
             return False
         return all(
-            had_room or (far in self.uplinks and far not in self.suspect_uplinks)
-            for far, had_room in self._far_lanes_with_room(lane, crossing).items()
+            had_spare or (far in self.uplinks and far not in self.suspect_uplinks)
+            for far, had_spare in self._spare_by_far_lane(lane, crossing).items()
         )
 
-    def _far_lanes_with_room(self, lane: Lane, crossing: _Crossing) -> dict[Lane, bool]:
-        """The other uplinks of its tier that a crossing used, and whether each had room."""
+    def _spare_by_far_lane(self, lane: Lane, crossing: _Crossing) -> dict[Lane, bool]:
+        """Map each other uplink of the tier in this crossing to whether it had spare capacity."""
         turn = _turn(crossing.transfers[0])
         far_lanes = {
             Lane(switch, lane.rail, direction)
@@ -313,10 +314,11 @@ class Fabric:
             if switch != lane.owner and self.tier(switch) == self.tier(lane.owner)
         }
         return {
-            far: self._had_room(far, turn, _ROOM * self._carried(far, turn)) for far in far_lanes
+            far: self._had_spare(far, turn, _SPARE_SHARE * self._carried(far, turn))
+            for far in far_lanes
         }
 
-    def _had_room(self, lane: Lane, turn: _Turn, more: float) -> bool:
+    def _had_spare(self, lane: Lane, turn: _Turn, more: float) -> bool:
         turns = self._crossings[lane.owner, lane.direction]
         most = max(self._carried(lane, other) for other in turns)
         return most >= self._carried(lane, turn) + more
@@ -326,7 +328,7 @@ class Fabric:
 
 
 def ends(transfer: Transfer, rail: int) -> tuple[Lane, Lane]:
-    """The two ports' lanes that a transfer used on a rail."""
+    """Return the sender's and the receiver's lane for a transfer on a rail."""
     return Lane(transfer.sender, rail, "out"), Lane(transfer.receiver, rail, "in")
 
 

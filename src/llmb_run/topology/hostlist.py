@@ -13,17 +13,17 @@ _MAX_LIST_CHARS = 120
 
 
 def expand(text: str) -> list[str]:
-    """The names in a list, each once and in the order given."""
+    """Return the names in a node list, in order and without duplicates."""
     if re.sub(_ITEM, "", text).replace(",", "").strip():
-        raise _not_a_list(text)
+        raise _invalid_list(text)
     names: list[str] = []
     for item in re.findall(_ITEM, text):
-        # Plain text and the insides of brackets alternate.
+        # The pieces alternate between plain text and the contents of brackets.
         pieces = re.split(r"[\[\]]", item)
         spans = [_spans(piece, text) for piece in pieces[1::2]]
         count = math.prod(sum(len(span) for span, _ in bracket) for bracket in spans)
         if len(names) + count > MAX_NODES:
-            raise UserError(f"A list may name {MAX_NODES:,} nodes at most. Check its ranges.")
+            raise UserError(f"A node list is limited to {MAX_NODES:,} nodes. Check its ranges.")
         choices = [[piece] for piece in pieces]
         choices[1::2] = [
             [f"{number:0{width}}" for span, width in bracket for number in span]
@@ -34,8 +34,8 @@ def expand(text: str) -> list[str]:
 
 
 def compress(names: Iterable[str]) -> str:
-    """The shortest usual form of these names, which `expand` and Slurm read back."""
-    # The digits of each run of consecutive numbers, by what stands before them.
+    """Return these names as a compact node list, which `expand` and Slurm can read."""
+    # The runs of consecutive numbers, as digit strings, by prefix.
     runs: dict[str, list[list[str]]] = {}
     items = []
     for name in in_order(set(names)):
@@ -56,27 +56,27 @@ def compress(names: Iterable[str]) -> str:
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Sorted as people count, with n2 before n10."""
+    """Sort in natural order, with n2 before n10."""
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
 
 
 def _spans(inside: str, text: str) -> list[tuple[range, int]]:
-    """The numbers of each range in a bracket, with their width."""
+    """Return each range in a bracket, with its zero-padded width."""
     spans = []
     for span in inside.split(","):
         first, _, last = span.partition("-")
         if int(last or first) < int(first):
-            raise _not_a_list(text)
+            raise _invalid_list(text)
         spans.append((range(int(first), int(last or first) + 1), len(first)))
     return spans
 
 
-def _not_a_list(text: str) -> UserError:
-    return UserError(f"'{text[:200]}' is no list of nodes. Write one such as n1,gpu[01-16].")
+def _invalid_list(text: str) -> UserError:
+    return UserError(f"'{text[:200]}' is not a valid node list. Example: n1,gpu[01-16].")
 
 
 def some_nodes(nodes: Iterable[str]) -> str:
-    """The nodes as a list that fits in a sentence."""
+    """Return the nodes as a list that is short enough for a message."""
     names = set(nodes)
     text = compress(names)
     if len(text) <= _MAX_LIST_CHARS:

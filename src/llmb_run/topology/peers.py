@@ -6,18 +6,19 @@ from dataclasses import dataclass
 
 # Healthy GPUs of one node differ by 5%, and stragglers are about 10% slow.
 MIN_TOLERANCE = 0.07
-# Of a few peers, some faulty, the spread is a poor estimate. It may add no more than this.
+# With few peers, some of them faulty, the spread is unreliable. It may widen the tolerance by at
+# most this much.
 _MAX_WIDENING = 0.05
-# The chance that one check suspects a part among any number of healthy ones. With less, one in
-# fifteen of the devices that are 10% slow would pass among 4,096.
-_FALSE_ALARMS = 0.003
+# The chance that a check suspects any healthy part, however many there are. With a lower value, one
+# in fifteen devices that are 10% slow would pass in a cluster of 4,096.
+_FALSE_ALARM_RATE = 0.003
 # Turns a median absolute deviation into a normal distribution's standard deviation.
 MAD_TO_STDEV = 1.4826
 
 
 @dataclass(frozen=True)
 class Limit:
-    """What healthy peers reach, and the share of it that a part may lack."""
+    """The typical rate of healthy peers, and how far below it a part may be."""
 
     typical: float
     # The healthy peers' standard deviation, as a share of `typical`.
@@ -30,24 +31,24 @@ class Limit:
 
 
 def limit_of(
-    rates: Sequence[float], least_tolerance: float = MIN_TOLERANCE, fixed: float | None = None
+    rates: Sequence[float], min_tolerance: float = MIN_TOLERANCE, fixed: float | None = None
 ) -> Limit:
-    """The limit for one of these rates. A `fixed` tolerance takes the place of the spread's.
+    """Return the limit for a rate among these peers. `fixed` overrides the derived tolerance.
 
     Up to three quarters of the peers may be slow without lowering it.
     """
-    most_tolerance = least_tolerance + _MAX_WIDENING
-    lowest_healthy = upper_quartile(rates) * (1 - (fixed or most_tolerance))
+    max_tolerance = min_tolerance + _MAX_WIDENING
+    lowest_healthy = upper_quartile(rates) * (1 - (fixed or max_tolerance))
     healthy = [rate for rate in rates if rate >= lowest_healthy]
     # The high median, so that of two peers the faster is the reference.
     typical = statistics.median_high(healthy)
     deviation = statistics.median_low(abs(rate - typical) for rate in healthy)
     spread = MAD_TO_STDEV * deviation / typical if typical else 0
-    deviations = statistics.NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(rates))
-    tolerance = min(max(deviations * spread, least_tolerance), most_tolerance)
+    deviations = statistics.NormalDist().inv_cdf(1 - _FALSE_ALARM_RATE / len(rates))
+    tolerance = min(max(deviations * spread, min_tolerance), max_tolerance)
     return Limit(typical, spread, fixed or tolerance)
 
 
 def upper_quartile(values: Sequence[float]) -> float:
-    """The value that is nearest to three quarters of the way up."""
+    """Return the value nearest to the 75th percentile."""
     return sorted(values)[int(0.75 * (len(values) - 1) + 0.5)]

@@ -1,4 +1,4 @@
-"""Telling a job's slow ranks from noise, by the same limits as the parts of a cluster."""
+"""Separates a job's slow ranks from noise, with the same limits as for a cluster's parts."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -6,29 +6,29 @@ from dataclasses import dataclass
 
 from llmb_run.topology.peers import MIN_TOLERANCE, Limit, limit_of
 
-# CPU ranks share caches and cores with whatever runs beside them.
+# CPU ranks share caches and cores with other processes.
 _MIN_CPU_TOLERANCE = 0.12
 # The rounds for which a suspect must stay slow. A virtual machine's core can lose a fifth of its
 # speed to a neighbour for several seconds.
 _CONFIRMING_ROUNDS = 6
 _CONFIRMING_CPU_ROUNDS = 24
 # A rank is in a burst while its speed is below this share of the others'.
-_BURST_BELOW = 0.75
+_BURST_SPEED_SHARE = 0.75
 _MIN_BURSTS = 4
 _MIN_LOST_IN_BURSTS = 0.03
-# Less than this could be one passing disturbance.
+# Anything shorter could be a one-off disturbance.
 _MIN_SLOW_STEPS = 10
 _MIN_SLOW_SECONDS = 5
-# A slow rank must have lost this many times what the others typically did.
-_TIMES_THE_OTHERS = 4
+# A slow rank must have lost this many times as much time as the median rank.
+_MIN_LOSS_RATIO = 4
 
 
 @dataclass(frozen=True)
 class RankLimits:
-    """How a job holds its ranks against each other."""
+    """The rules for comparing a job's ranks with each other."""
 
     on_cpu: bool
-    # 0 draws it from the spread.
+    # 0 derives the tolerance from the spread.
     fixed_tolerance: float = 0
 
     @property
@@ -45,9 +45,9 @@ class RankLimits:
     def confirm(
         self, suspects: set[int], measure_round: Callable[[], Sequence[float] | None]
     ) -> dict[int, float]:
-        """The suspects that stay slow in new rounds of relative speeds, and their means in those.
+        """Measure more rounds, and return the mean relative speed of each suspect still slow.
 
-        It stops measuring once all have recovered. A round of None calls it off, with none named.
+        Stops early once all have recovered. If a round returns None, no rank is reported.
         """
         wanted = _CONFIRMING_CPU_ROUNDS if self.on_cpu else _CONFIRMING_ROUNDS
         halfway = 1 - self.least_tolerance / 2
@@ -58,7 +58,7 @@ class RankLimits:
                 return {}
             rounds.append(measured)
             means = [statistics.fmean(speeds) for speeds in zip(*rounds, strict=True)]
-            # Good rounds are counted too, since one long pause could drag a mean down.
+            # Also count good rounds, since one long pause could drag a mean down.
             suspects = {
                 rank
                 for rank in suspects
@@ -76,7 +76,7 @@ class _RankTotals:
 
     compute_s: float = 0
     slow_steps: int = 0
-    # How long those steps took as a whole.
+    # The total duration of the slow steps.
     slow_seconds: float = 0
     bursts: int = 0
     burst_steps: int = 0
@@ -90,7 +90,7 @@ class ComputeTimes:
 
     def __init__(self, ranks: int, limits: RankLimits) -> None:
         self._limits = limits
-        self._tallies = [_RankTotals() for _ in range(ranks)]
+        self._totals = [_RankTotals() for _ in range(ranks)]
         self._steps = 0
 
     def add_step(self, compute_s: Sequence[float], step_s: float) -> None:
@@ -98,43 +98,43 @@ class ComputeTimes:
         typical_s = statistics.median_low(compute_s)
         slow_above_s = typical_s / (1 - self._limits.least_tolerance)
         self._steps += 1
-        for tally, seconds in zip(self._tallies, compute_s, strict=True):
-            tally.compute_s += seconds
+        for totals, seconds in zip(self._totals, compute_s, strict=True):
+            totals.compute_s += seconds
             if seconds > slow_above_s:
-                tally.slow_steps += 1
-                tally.slow_seconds += step_s
-                tally.lost_s += seconds - typical_s
-            is_in_burst = seconds > max(typical_s / _BURST_BELOW, slow_above_s)
+                totals.slow_steps += 1
+                totals.slow_seconds += step_s
+                totals.lost_s += seconds - typical_s
+            is_in_burst = seconds > max(typical_s / _BURST_SPEED_SHARE, slow_above_s)
             if is_in_burst:
-                if not tally.is_in_burst:
-                    tally.bursts += 1
-                tally.burst_steps += 1
-                tally.lost_in_bursts_s += seconds - typical_s
-            tally.is_in_burst = is_in_burst
+                if not totals.is_in_burst:
+                    totals.bursts += 1
+                totals.burst_steps += 1
+                totals.lost_in_bursts_s += seconds - typical_s
+            totals.is_in_burst = is_in_burst
 
     def slow_ranks(self) -> dict[int, tuple[float, str]]:
-        """By rank, its speed as a share of the others', and when it was slow."""
-        tallies = self._tallies
-        if not self._steps or not all(tally.compute_s for tally in tallies):
+        """Return, for each slow rank, its relative speed and a description of when it was slow."""
+        all_totals = self._totals
+        if not self._steps or not all(totals.compute_s for totals in all_totals):
             return {}
-        speeds = [1 / tally.compute_s for tally in tallies]
+        speeds = [1 / totals.compute_s for totals in all_totals]
         limit = self._limits.of(speeds)
-        usual_loss_s = statistics.median_low(tally.lost_s for tally in tallies)
+        usual_loss_s = statistics.median_low(totals.lost_s for totals in all_totals)
         slow = {}
-        for rank, tally in enumerate(tallies):
-            if tally.lost_s < _TIMES_THE_OTHERS * usual_loss_s:
+        for rank, totals in enumerate(all_totals):
+            if totals.lost_s < _MIN_LOSS_RATIO * usual_loss_s:
                 continue
             has_lasted = (
-                tally.slow_steps >= _MIN_SLOW_STEPS and tally.slow_seconds >= _MIN_SLOW_SECONDS
+                totals.slow_steps >= _MIN_SLOW_STEPS and totals.slow_seconds >= _MIN_SLOW_SECONDS
             )
             has_bursts = (
-                tally.bursts >= _MIN_BURSTS
-                and tally.burst_steps >= _MIN_SLOW_STEPS
-                and tally.lost_in_bursts_s * limit.typical >= _MIN_LOST_IN_BURSTS
+                totals.bursts >= _MIN_BURSTS
+                and totals.burst_steps >= _MIN_SLOW_STEPS
+                and totals.lost_in_bursts_s * limit.typical >= _MIN_LOST_IN_BURSTS
             )
-            when = f"in {tally.slow_steps} of {self._steps} training steps"
-            if has_bursts and 2 * tally.slow_steps < self._steps:
-                slow[rank] = (speeds[rank] / limit.typical, f"{when}, in {tally.bursts} bursts")
+            when = f"in {totals.slow_steps} of {self._steps} training steps"
+            if has_bursts and 2 * totals.slow_steps < self._steps:
+                slow[rank] = (speeds[rank] / limit.typical, f"{when}, in {totals.bursts} bursts")
             elif has_lasted and speeds[rank] < limit.floor:
                 slow[rank] = (speeds[rank] / limit.typical, when)
         return slow

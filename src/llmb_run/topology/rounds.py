@@ -1,4 +1,4 @@
-"""Choosing the pairs of the fabric's next round from what the earlier ones showed.
+"""Chooses the pairs for the fabric test's next round from the results so far.
 
 In a round, the first node of every pair sends to the second, and then the second to the first.
 """
@@ -10,22 +10,22 @@ from collections.abc import Iterator, Sequence
 
 from llmb_run.topology.fabric import FULL_LOAD, UPLINK_TOLERANCE, Fabric, Lane
 
-# Only several faults that hide each other take more than six.
+# More than six rounds are needed only if several faults hide each other.
 MAX_ROUNDS = 9
-# A cluster that shows nothing still gets these, so that every node meets several partners.
+# Even a healthy cluster gets this many rounds, so that every node has several partners.
 _MIN_ROUNDS = 4
-# Among so few switches, two slow ones make every path slow, and hide the healthy one.
+# With this few switches, two slow ones make every path slow and hide a healthy one.
 _FEW_SWITCHES = 4
-# With less asked of it, an uplink is tried with other partners.
-_GOOD_LOAD = 0.85
-# What an uplink has carried is only the least that it can, so a little more is asked of it.
-_HOPED_FOR = 1.1
+# An uplink that got a lower share of its possible load is retested with other partners.
+_MIN_LOAD_SHARE = 0.85
+# An uplink's best rate so far is only a lower bound, so it is given a little more load.
+_HEADROOM = 1.1
 
 Pair = tuple[str, str]
 
 
 def next_round(fabric: Fabric) -> list[Pair]:
-    """The pairs to measure next. There are none once all is settled, or after MAX_ROUNDS."""
+    """Return the pairs to measure next, or [] once all is decided or after MAX_ROUNDS."""
     if len(fabric.nodes) < 2 or fabric.rounds == MAX_ROUNDS:
         return []
     if fabric.rounds == 0:
@@ -48,16 +48,18 @@ def next_round(fabric: Fabric) -> list[Pair]:
 
 
 def _neighbours(fabric: Fabric) -> list[Pair]:
-    """Pairs within each leaf, where no uplink is in the way. The odd ones out meet each other."""
+    """Pair nodes within each leaf, avoiding uplinks. Leftover nodes pair with each other."""
     groups = list(fabric.topology.by_leaf(fabric.nodes).values())
-    odd_ones = [group[-1] for group in groups if len(group) % 2]
+    leftovers = [group[-1] for group in groups if len(group) % 2]
     return [
-        pair for group in (*groups, odd_ones) for pair in zip(group[::2], group[1::2], strict=False)
+        pair
+        for group in (*groups, leftovers)
+        for pair in zip(group[::2], group[1::2], strict=False)
     ]
 
 
 def _new_partners(fabric: Fabric) -> list[Pair]:
-    """Pairs that have not met, as far apart as can be. Those who have met fewest choose first."""
+    """Pair distant nodes that have not met. Nodes with the fewest partners so far go first."""
     met = _partners_met(fabric)
     nodes = fabric.nodes
     places = {node: place for place, node in enumerate(nodes)}
@@ -83,7 +85,7 @@ def _partners_met(fabric: Fabric) -> dict[str, set[str]]:
 
 
 class _Round:
-    """A round that is being filled, with the tests that matter most first."""
+    """Builds one round, adding the most important tests first."""
 
     def __init__(self, fabric: Fabric) -> None:
         self.pairs: list[Pair] = []
@@ -94,20 +96,24 @@ class _Round:
         self._slow_nodes = {lane.owner for lane in fabric.slow_ports}
         self._suspect_switches = {lane.owner for lane in fabric.suspect_uplinks}
         self._loadings = {lane.owner: uplink.loadings for lane, uplink in fabric.uplinks.items()}
-        # Those that have not carried all that their nodes can send, which may be by design.
-        self._doubtful = {
+        # Switches that have not carried all that their nodes can send, which may be by design.
+        self._below_demand = {
             lane.owner
             for lane, uplink in fabric.uplinks.items()
             if uplink.efficiency < 1 - UPLINK_TOLERANCE
         }
-        # Those that are under test in this round, and must carry nothing else.
+        # Switches that are under test in this round, and must carry no other traffic.
         self._busy_switches: set[str] = set()
 
     def unsettled_switches(self) -> list[str]:
-        """Those that were never loaded, or that were slow and may have been held back."""
+        """Return the switches that were never loaded, or were slow for an unconfirmed reason."""
         fabric = self._fabric
         unproven = {lane.owner for lane in fabric.suspect_uplinks - fabric.slow_uplinks}
-        hidden = {name for name in self._doubtful - self._suspect_switches if self._is_few(name)}
+        hidden = {
+            name
+            for name in self._below_demand - self._suspect_switches
+            if self._has_few_siblings(name)
+        }
         hidden |= {lane.owner for lane in fabric.uplinks if self._had_slow_partners(lane)}
         return [
             switch
@@ -118,7 +124,7 @@ class _Round:
         ]
 
     def switches_slow_only_once(self) -> list[str]:
-        """Those that a passing load from other jobs could have made look slow."""
+        """Return the slow switches that were tested once. Other jobs may have been the cause."""
         slow = {lane.owner for lane in self._fabric.slow_uplinks}
         return [name for name in self._fabric.behind if name in slow and self._loadings[name] < 2]
 
@@ -142,15 +148,15 @@ class _Round:
                 }
 
     def confirm_ports(self) -> None:
-        """Give each suspect, and each node that has met too few, the nearest healthy partner.
+        """Pair each suspect, and each node with too few partners, with the nearest healthy node.
 
-        One that has met all healthy ones gets another suspect, which may clear both.
+        A node that has met all healthy nodes gets another suspect, which may clear both.
         """
         fabric = self._fabric
         unsettled = {lane.owner for lane in fabric.suspect_ports - fabric.slow_ports}
         places = {node: place for place, node in enumerate(fabric.nodes)}
         leaf_of = fabric.topology.leaf_of
-        # One transfer across each leaf's uplink leaves it room, unless the uplink is very slow.
+        # A single transfer does not saturate a leaf's uplink, unless the uplink is very slow.
         narrow = {
             lane.owner
             for lane in fabric.suspect_uplinks
@@ -158,8 +164,8 @@ class _Round:
         }
         crossings = Counter[str | None]()
         by_need = sorted(fabric.nodes, key=lambda node: len(self._met[node]))
-        # Those that can learn from a new partner choose first.
-        for takes_any, node in itertools.product((False, True), by_need):
+        # Nodes for which an informative partner is available choose first.
+        for accepts_any, node in itertools.product((False, True), by_need):
             needed = 2 if node in self._suspect_nodes else 1
             is_settled = node not in unsettled and len(self._met[node]) >= needed
             if is_settled or node not in self._free:
@@ -182,14 +188,14 @@ class _Round:
             ]
             if not candidates:
                 continue
-            tells_little, *_, partner = min(candidates)
-            if takes_any or not tells_little:
+            is_uninformative, *_, partner = min(candidates)
+            if accepts_any or not is_uninformative:
                 self._add([(node, partner)])
                 if leaf_of.get(partner) != leaf:
                     crossings.update([leaf, leaf_of.get(partner)])
 
     def quiet_round(self) -> list[Pair]:
-        """A few of the pairs, if a suspect's switch is unknown. Those tried least go first."""
+        """Return a few pairs for suspects whose switch is unknown, the least tested first."""
         fabric = self._fabric
         unsettled = {lane.owner for lane in fabric.suspect_ports - fabric.slow_ports}
         unplaced = unsettled.difference(fabric.topology.leaf_of)
@@ -198,7 +204,7 @@ class _Round:
         return pairs[: fabric.quiet_pairs]
 
     def repeat_slow_paths(self) -> None:
-        """Measure again, all together as they were, the paths that no part explains."""
+        """Retest the slow paths that no part explains, all at once as in the original round."""
         slow = [transfer for transfer, _ in self._fabric.slow_paths()]
         for transfer in sorted(slow, key=lambda transfer: transfer.round):
             pair = (transfer.sender, transfer.receiver)
@@ -209,13 +215,16 @@ class _Round:
         fabric = self._fabric
         own_ports = (lane._replace(owner=node) for node in fabric.behind[lane.owner])
         possible = sum(fabric.best.get(port, 0) for port in own_ports)
-        return fabric.tier(lane.owner) == 0 and fabric.uplinks[lane].demand < _GOOD_LOAD * possible
+        return (
+            fabric.tier(lane.owner) == 0
+            and fabric.uplinks[lane].demand < _MIN_LOAD_SHARE * possible
+        )
 
-    def _is_few(self, switch: str) -> bool:
+    def _has_few_siblings(self, switch: str) -> bool:
         return len(self._siblings(switch)) < _FEW_SWITCHES
 
     def _siblings(self, switch: str) -> list[str]:
-        """The other switches of its tier, those under the same parent if there are any."""
+        """Return the other switches of the same tier, preferring those with the same parent."""
         fabric = self._fabric
         parent_of = fabric.topology.parent_of
         tier = fabric.tier(switch)
@@ -223,12 +232,14 @@ class _Round:
         return [name for name in others if parent_of.get(name) == parent_of.get(switch)] or others
 
     def _receivers(self, switch: str, siblings: Sequence[str]) -> Iterator[str]:
-        """Whole switches in turn, so that each is loaded too. If none is known to be healthy,
-        a few nodes of each, so that none of them holds this one back."""
+        """Return the nodes to send to, one whole switch at a time so that each is loaded too.
+
+        If none is known to be healthy, take a few nodes from each, so that none is the bottleneck.
+        """
         untested = [name for name in siblings if name not in self._loadings]
         is_first_try = switch not in self._loadings and bool(untested)
-        if self._is_few(switch) and not is_first_try:
-            return self._with_most_room(siblings)
+        if self._has_few_siblings(switch) and not is_first_try:
+            return self._by_spare_capacity(siblings)
         suspects = [name for name in siblings if name in self._suspect_switches]
         healthy = [name for name in siblings if name in self._loadings and name not in suspects]
         if is_first_try:
@@ -240,13 +251,13 @@ class _Round:
             return filter(None, itertools.chain.from_iterable(spread))
         return itertools.chain.from_iterable(map(self._free_behind, ranked))
 
-    def _with_most_room(self, switches: Sequence[str]) -> Iterator[str]:
-        """Their nodes, those first that can take the most through their port and their uplink."""
+    def _by_spare_capacity(self, switches: Sequence[str]) -> Iterator[str]:
+        """Return the switches' nodes, ordered by the spare capacity of their port and uplink."""
         fabric = self._fabric
         room = dict.fromkeys(switches, math.inf)
         for lane, uplink in fabric.uplinks.items():
             if lane.owner in room and uplink.efficiency < 1 - UPLINK_TOLERANCE:
-                room[lane.owner] = min(room[lane.owner], _HOPED_FOR * uplink.carried)
+                room[lane.owner] = min(room[lane.owner], _HEADROOM * uplink.carried)
         port_rates = dict.fromkeys(fabric.nodes, fabric.port_limit.typical)
         for lane in fabric.suspect_ports:
             port_rates[lane.owner] = min(port_rates[lane.owner], fabric.best[lane])
@@ -258,7 +269,7 @@ class _Round:
         return iter(sorted(takes, key=takes.__getitem__, reverse=True))
 
     def _free_behind(self, switch: str) -> list[str]:
-        """Healthy nodes first, and rotated so that the same nodes do not meet again."""
+        """Return a switch's free nodes, healthy ones first, rotated to vary the pairs."""
         nodes = [node for node in self._fabric.behind[switch] if node in self._free]
         shift = self._loadings.get(switch, 0) % max(len(nodes), 1)
         return sorted(nodes[shift:] + nodes[:shift], key=self._suspect_nodes.__contains__)

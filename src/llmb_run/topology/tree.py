@@ -1,4 +1,4 @@
-"""Which switch each node hangs from, as `scontrol show topology` tells it."""
+"""The tree of switches and nodes, parsed from `scontrol show topology`."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ class Topology:
 
     @classmethod
     def parse(cls, text: str) -> "Topology":
-        """Read the lines of a tree or of blocks. Semicolons may stand for line breaks."""
+        """Parse a tree or block topology. Semicolons count as line breaks."""
         leaf_of: dict[str, str] = {}
         parent_of: dict[str, str] = {}
         for line in re.split(r"[\n;]", text):
@@ -25,7 +25,7 @@ class Topology:
             name = keys.get("switchname") or keys.get("blockname")
             if name is None:
                 continue
-            # Something that is listed under several switches goes with the first.
+            # A node or switch that is listed under several switches belongs to the first.
             if "switches" in keys:
                 for child in expand(keys["switches"]):
                     if child not in _upwards(name, parent_of):
@@ -36,7 +36,7 @@ class Topology:
         return cls(leaf_of, parent_of)
 
     def as_text(self) -> str:
-        """One line that `parse` reads back."""
+        """Return the topology as one line that `parse` can read."""
         lines = [
             f"SwitchName={name} {key}={compress(children)}"
             for key, owners in (("Nodes", self.leaf_of), ("Switches", self.parent_of))
@@ -45,26 +45,26 @@ class Topology:
         return ";".join(lines)
 
     def of(self, nodes: Iterable[str]) -> "Topology":
-        """The part of the tree above these nodes."""
+        """Return the part of the tree above these nodes."""
         leaf_of = {node: self.leaf_of[node] for node in nodes if node in self.leaf_of}
         used = {name for leaf in set(leaf_of.values()) for name in _upwards(leaf, self.parent_of)}
         parent_of = {name: parent for name, parent in self.parent_of.items() if name in used}
         return Topology(leaf_of, parent_of)
 
     def above(self, node: str) -> list[str]:
-        """A node's switches, from its leaf upwards."""
+        """Return a node's switches, from its leaf upwards."""
         leaf = self.leaf_of.get(node)
         return _upwards(leaf, self.parent_of) if leaf else []
 
     def by_leaf(self, nodes: Iterable[str]) -> dict[str | None, list[str]]:
-        """The nodes of each leaf, in order. Under None are those that the tree lacks."""
+        """Group the nodes by leaf, in order. Nodes that are not in the tree go under None."""
         groups: dict[str | None, list[str]] = {}
         for node in in_order(nodes):
             groups.setdefault(self.leaf_of.get(node), []).append(node)
         return groups
 
     def by_uplink(self, nodes: Iterable[str]) -> dict[str, list[str]]:
-        """The nodes behind each switch whose uplink leads to others of these nodes."""
+        """Return the nodes behind each switch, omitting switches that have all of them."""
         placed = [node for node in in_order(nodes) if node in self.leaf_of]
         behind: dict[str, list[str]] = {}
         for node in placed:

@@ -6,16 +6,16 @@ import sys
 
 from llmb_run.contract.libraries import outdated
 
-# Checked here, because with an older torch our imports would fail first, and not say why.
+# Check first, because with an older torch our imports would fail with an obscure error.
 if _too_old := outdated(["torch"]):
     sys.exit(f"ERROR: {_too_old[0]}")
 
-# transformers and bitsandbytes would fetch kernels from the hub and run them, unasked. An offline
-# node would crash, and a result would rest on code that it does not name. Both get them through
-# the `kernels` package, so that is hidden from any library that looks for it.
+# By default, transformers and bitsandbytes download kernels from the hub and run them. An offline
+# node would crash, and a result would depend on unrecorded code. Both use the `kernels` package to
+# do so, so we hide that package.
 if os.environ.setdefault("USE_HUB_KERNELS", "NO").upper() not in ("1", "ON", "YES", "TRUE"):
     sys.modules["kernels"] = None  # type: ignore[assignment]
 
-# Importing torch and transformers makes a million long-lived objects. Searching them for cycles
-# at Python's usual rate takes a quarter of start-up, and later stalls one rank while others wait.
+# Importing torch and transformers creates a million long-lived objects. At Python's default
+# threshold, garbage collection takes a quarter of start-up, and later stalls single ranks.
 gc.set_threshold(50_000)

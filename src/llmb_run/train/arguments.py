@@ -18,17 +18,17 @@ from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.world import launched_size
 from llmb_run.yamlfile import read_metadata
 
-# Another script's flag: the parameter that it sets, or the values that it stands for.
+# Maps another trainer's flag to the parameter that it sets, or to the values that it implies.
 Aliases = Mapping[str, str | Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """What a train.py was asked to do."""
+    """The parsed command line of a train.py."""
 
     spec: JobSpec
     run_dir: Path
-    # What the job will import.
+    # The libraries that the job will import.
     libraries: Sequence[str]
     download_only: bool = False
 
@@ -46,7 +46,7 @@ def parse_arguments(folder: Path, aliases: Aliases, words: Sequence[str]) -> Arg
     if path := flags.pop("spec", None):
         run_dir = flags.pop("output_dir", path.parent).absolute()
         if flags:
-            raise UserError(f"--spec holds every setting. Remove --{next(iter(flags))}.")
+            raise UserError(f"--spec already has all the settings. Remove --{next(iter(flags))}.")
         spec = JobSpec.load(path)
         return Arguments(spec, run_dir, schema.modules(spec))
     for implied in flags.pop("implied", ()):
@@ -81,9 +81,9 @@ def _parser(schema: ParamSchema, aliases: Aliases) -> argparse.ArgumentParser:
     add("--spec", type=Path, help="a spec.json that llmb-run wrote, in place of all other flags")
     add("--model_size", "--model-size", help=", ".join(schema.sizes))
     add("--dtype", type=str.lower, help="fp32, bf16, fp16 or fp8")
-    add("--gpu_type", "--gpu-type", type=str.lower, help="default: this machine's")
+    add("--gpu_type", "--gpu-type", type=str.lower, help="default: this machine's GPU")
     add("--output_dir", "--output-dir", type=Path, help="default: llmb-output")
-    add("--download_only", action="store_true", help="fetch the model and data, and stop")
+    add("--download_only", action="store_true", help="download the model and data, then exit")
     add("--profile", action="store_true", help="trace the last steps")
     add("--force", action="store_true", help="allow settings that are known to be unstable")
     for name, param in schema.params.items():
@@ -101,7 +101,7 @@ def _parser(schema: ParamSchema, aliases: Aliases) -> argparse.ArgumentParser:
 def _size_and_dtype(
     metadata: Mapping[str, Any], gpu_type: str, hardware: Hardware, asked: str | None
 ) -> tuple[str, str]:
-    """The size that is asked for, or else this device's first, with its first usable dtype."""
+    """Return the requested size, or this device's first, and its first supported dtype."""
     gpus = {name.lower(): gpu or {} for name, gpu in metadata["run"]["gpu_configs"].items()}
     # This device's entry, then the one for any GPU, then the other devices', and the CPU's last.
     order = sorted(gpus, key=lambda name: (name != gpu_type, name != ANY_GPU, name == CPU))

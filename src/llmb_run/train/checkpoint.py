@@ -1,6 +1,6 @@
 """Saving and restoring checkpoints, and collecting the trained weights.
 
-A checkpoint counts only once it has its final name, and the previous one is removed only then.
+A checkpoint is valid only once it has its final name. Only then is the previous one removed.
 """
 
 import os
@@ -20,19 +20,19 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json, read_json, write_json
-from llmb_run.contract.kinds.model_source import HASH_PARAM
+from llmb_run.contract.model.config_file import HASH_PARAM
 from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.session import Session
 
 SCHEMA_VERSION = 1
 _PROGRESS_FILE = "progress.json"
-# Frozen weights come from the base model again. Four-bit ones could not be restored anyway.
+# Frozen weights are reloaded from the base model. Four-bit ones could not be restored anyway.
 _TRAINED_ONLY = StateDictOptions(ignore_frozen_params=True, strict=False)
 
 
 class Checkpoints:
-    """A run's checkpoints, of which the latest is kept. Every rank must make each call."""
+    """Saves and restores a run's latest checkpoint. Every rank must make each call."""
 
     def __init__(self, session: Session, parallel: ParallelModel, optimizer: Optimizer) -> None:
         self._session = session
@@ -55,7 +55,7 @@ class Checkpoints:
             cause = next(iter(error.failures.values()))[0]
             raise UserError(
                 f"Cannot write {draft}: {cause.__context__ or cause}. Any earlier checkpoint is "
-                "unharmed."
+                "intact."
             ) from None
         self._world.on_rank0(lambda: self._commit(draft, step))
         self._session.record("checkpoint", step=step)
@@ -70,7 +70,7 @@ class Checkpoints:
             if (stored := progress.get(name)) != value:
                 raise UserError(
                     f"{latest} was written with {name} {stored}, and this run has {value}. "
-                    "Make them equal, or use another output directory."
+                    "Use the same value, or use another output directory."
                 )
         state, groups = self._state()
         try:
@@ -84,9 +84,9 @@ class Checkpoints:
         return int(progress["step"])
 
     def _run_identity(self) -> Json:
-        """What must not change on a restart.
+        """Return the settings that must not change on a restart.
 
-        With the step, these fix the rate, the dropout masks and the next examples.
+        Together with the step, they determine the learning rate, dropout masks and data.
         """
         spec = self._session.spec
         params = self._parallel.params
@@ -147,7 +147,7 @@ class Checkpoints:
 
 
 def save_sharded(parallel: ParallelModel, folder: Path) -> None:
-    """Save the weights alone, each rank writing its shards."""
+    """Save only the weights. Each rank writes its own shards."""
     weights = parallel.to_checkpoint(_without_extra_state(get_model_state_dict(parallel.model)))
     dcp.save(
         {"model": weights}, checkpoint_id=folder, process_group=parallel.world.checkpoint_group

@@ -1,4 +1,4 @@
-"""All that differs between a CPU, a GPU and a Trainium core."""
+"""Device-specific code for CPUs, GPUs and Trainium cores."""
 
 import ctypes
 import os
@@ -30,14 +30,14 @@ _M_MMAP_MAX = -4
 
 
 def local_gpu_type() -> str:
-    """The hardware table's key for this machine's GPU: `gpu` if unlisted, `cpu` if it has none."""
+    """Return this machine's GPU type: `gpu` if it is not in the table, `cpu` if there is none."""
     if not torch.cuda.is_available():
         return CPU
     return gpu_type_of(torch.cuda.get_device_name(0)) or "gpu"
 
 
 def local_hardware(gpu_type: str) -> Hardware:
-    """The table's entry with this machine's vendor and memory, for a job started by hand."""
+    """Return the hardware entry with this machine's vendor and memory, for a manual run."""
     if not hardware_of(gpu_type).is_gpu or not torch.cuda.is_available():
         return hardware_of(gpu_type)
     memory_gb = device_memory_gb(torch.device("cuda", 0), gpu_type)
@@ -45,7 +45,7 @@ def local_hardware(gpu_type: str) -> Hardware:
 
 
 def device_memory_gb(device: torch.device, gpu_type: str) -> float:
-    """The memory that a plan may count on in this GPU."""
+    """Return the GPU memory that planning may assume is available."""
     return planned_memory_gb(gpu_type, torch.cuda.get_device_properties(device).total_memory)
 
 
@@ -59,7 +59,7 @@ def claim_device(gpu_type: str, backend: str, local_rank: int) -> torch.device:
     if backend == "neuron":
         import torch_neuronx  # noqa: F401  (registers the device and the backend)
 
-        # The process group picks the core, and refuses a runtime that has already started.
+        # The process group picks the core, and fails if the runtime has already started.
         return torch.device("neuron")
     if gpu_type == CPU:
         return torch.device("cpu")
@@ -76,7 +76,7 @@ def claim_device(gpu_type: str, backend: str, local_rank: int) -> torch.device:
 
 
 def gpu_id(device: torch.device) -> str | None:
-    """An id that tells GPUs apart. None for a MIG instance, which may report its parent's."""
+    """Return a unique GPU id, or None for a MIG instance, which may report its parent's id."""
     if device.type != "cuda" or "MIG" in torch.cuda.get_device_name(device):
         return None
     gpu = torch.cuda.get_device_properties(device)
@@ -117,7 +117,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def device_name(device: torch.device, gpu_type: str) -> str:
-    """The name of the GPU or processor, for the run's record."""
+    """Return the name of the GPU or processor, for the run's record."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     if gpu_type != CPU:
@@ -129,7 +129,7 @@ def device_name(device: torch.device, gpu_type: str) -> str:
 
 
 def peak_memory_gb(device: torch.device, gpu_type: str) -> float | None:
-    """This rank's peak use of its device's memory. None on trn1, whose runtime keeps no peak."""
+    """Return this rank's peak device memory, or None on trn1, whose runtime does not track it."""
     if device.type == "neuron":
         return float(sys.modules["torch_neuronx"].max_memory_allocated() / 1e9)
     if device.type == "cuda":
@@ -138,7 +138,7 @@ def peak_memory_gb(device: torch.device, gpu_type: str) -> float | None:
 
 
 def peak_resident_gb() -> float:
-    """This process's peak resident memory on the host."""
+    """Return this process's peak resident host memory."""
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
     # Linux's getrusage would count the memory of the process that started this one.
@@ -147,7 +147,7 @@ def peak_resident_gb() -> float:
 
 
 def usable_cores() -> list[int]:
-    """The cores on which this process may run."""
+    """Return the cores that this process may run on."""
     if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))

@@ -1,4 +1,4 @@
-"""What every train.py calls."""
+"""The entry point of every train.py."""
 
 import inspect
 import logging
@@ -22,7 +22,7 @@ from llmb_run.train.world import join_world
 
 def main(workload: type[Workload]) -> NoReturn:
     """Run a workload on this rank, record how it ended, and exit."""
-    # Notices between the libraries, which every rank would repeat.
+    # Silence library notices that users cannot act on, and that every rank would repeat.
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
@@ -38,7 +38,7 @@ def main(workload: type[Workload]) -> NoReturn:
     code = _run(workload, session, arguments.libraries)
     sys.stdout.flush()
     sys.stderr.flush()
-    # Tearing down a process group can wait for ever on a peer that has gone.
+    # Tearing down a process group can block forever on a peer that has exited.
     os._exit(code)
 
 
@@ -48,7 +48,7 @@ def _run(workload: type[Workload], session: Session, libraries: Sequence[str]) -
             raise UserError(*too_old)
         session.check_ranks()
         code = workload(session).run()
-        # No rank may leave, and have the launcher end the others, before the record is written.
+        # Wait for the record to be written: once one rank exits, the launcher may end the others.
         session.world.barrier()
         session.watchdog.disarm()
     except LlmbError as error:
@@ -60,7 +60,7 @@ def _run(workload: type[Workload], session: Session, libraries: Sequence[str]) -
         culprit = (
             f"rank {session.world.rank} on {socket.gethostname()} raised {type(error).__name__}"
         )
-        message = session.without_secrets(str(error))[:500]  # half a secret would not be found
+        message = session.without_secrets(str(error))[:500]  # a cut secret would not be masked
         session.fail(session.watchdog.dead_ranks() or f"{culprit}: {message}")
         return 1
     if session.world.backend == "mpi":

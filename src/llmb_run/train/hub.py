@@ -13,13 +13,13 @@ _TOKENIZER_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
 
 def fetch_model(name: str, weights: bool = True) -> Path:
-    """The folder of a local or hub model, downloaded if need be.
+    """Return the folder of a local or hub model, downloading it if necessary.
 
-    A complete copy in the cache is used as it is, so an offline node waits for no timeout.
+    A complete cached copy is used without contacting the hub, so an offline node does not wait.
     """
     if Path(name).exists():
         if not Path(name).is_dir():
-            raise UserError(f"{name} is a file. Give the folder that holds the model.")
+            raise UserError(f"{name} is a file. Give the path of the model's folder.")
         return Path(name)
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError

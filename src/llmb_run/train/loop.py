@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop that all workloads share."""
 
 import gc
 import math
@@ -29,7 +29,7 @@ from llmb_run.train.task import Task
 from llmb_run.train.timing.profiling import traced_steps, tracing
 from llmb_run.train.timing.step_timer import StepTimer, why_unmeasurable
 
-# Enough for Neuron's compiler to meet every graph of a run.
+# Enough steps for Neuron's compiler to see every graph of a run.
 _COMPILE_PASS_STEPS = 65
 _STEPS_PER_FULL_COLLECTION = 500
 
@@ -46,11 +46,11 @@ class StopRequest:
         self._signalled = False
         signal.signal(signal.SIGTERM, self._on_signal)
 
-    def is_made(self) -> bool:
+    def is_set(self) -> bool:
         return self._signalled or self._has_file()
 
     def reason(self) -> str:
-        """The reason in the stop file, or else `terminated`."""
+        """Return the reason in the stop file, or `terminated`."""
         written = self._file.read_text().strip() if self._has_file() else ""
         return written.replace("_", " ") or "terminated"
 
@@ -101,7 +101,7 @@ def train(task: Task) -> int:
     session.watchdog.progress.follow(parallel.blocks)
     session.watchdog.progress.follow_experts(parallel.mixtures)
     stop = StopRequest(session.run_dir, world.rank)
-    task.is_asked_to_stop = stop.is_made
+    task.is_asked_to_stop = stop.is_set
     probe = Probe(session, parallel)
     attention = AttentionKernel(world.device)
     keep_freed_memory(world.device)
@@ -150,7 +150,7 @@ def train(task: Task) -> int:
             stopping = outcome.stop_requested and number < last
             interval = params.checkpoint_interval
             saving = interval and (number % interval == 0 or stopping)
-            # Before each checkpoint, so that a resumed run has the figures of the steps it keeps.
+            # Record before each checkpoint, so that a resumed run has the earlier steps' timings.
             if saving or stopping or number == last:
                 timer.record(number)
             if saving:
@@ -159,8 +159,8 @@ def train(task: Task) -> int:
                 session.stop("stopped", f"stopped after step {number} of {last}: {stop.reason()}")
                 return 2
             if number < traced.start:
-                # The last step ends a run even after a stop request, so that run needs its verdict.
-                must_stop = stop.is_made if number + 1 < last else lambda: False
+                # The last step completes the run despite a stop request, so the probe must finish.
+                must_stop = stop.is_set if number + 1 < last else lambda: False
                 probe.after_step(seconds, number in (first_timed, traced.start - 1), must_stop)
             task.after_step(number, parallel)
             if number % _STEPS_PER_FULL_COLLECTION == 0:
@@ -199,7 +199,7 @@ def run_step(
     timeline.switch_to("compute")
 
     # One all-reduce carries everything. Every rank has the same norm, so it is divided first.
-    flags = torch.tensor([stop.is_made(), graphs_compiled() > graphs_before], dtype=torch.float32)
+    flags = torch.tensor([stop.is_set(), graphs_compiled() > graphs_before], dtype=torch.float32)
     values = torch.stack([local_loss, local_norm / world.size])
     sums = torch.cat([values, flags.to(world.device, non_blocking=True)])
     watchdog.advance()
@@ -207,7 +207,7 @@ def run_step(
         sums = sums.cpu()
     dist.all_reduce(sums)
     end_graph(world.device)
-    # Only the young generations, and while the device is still busy.
+    # Collect only the young generations, while the device is still busy.
     gc.collect(1)
     loss_sum, grad_norm, ranks_stopping, ranks_compiling = sums.tolist()
     return StepOutcome(
@@ -220,7 +220,7 @@ def run_step(
 
 @contextmanager
 def _manual_garbage_collection() -> Iterator[None]:
-    """Automatic collection would pause each rank at a different time, while the others wait."""
+    """Disable automatic collection, which would pause each rank at a different time."""
     gc.disable()
     try:
         yield
@@ -231,7 +231,7 @@ def _manual_garbage_collection() -> Iterator[None]:
 def _divergence(outcome: StepOutcome, optimizer: Optimizer) -> str | None:
     if not math.isfinite(outcome.loss):
         return "the loss is not finite"
-    # A scaler provokes overflows on purpose, and skips those steps.
+    # The loss scaler causes overflows on purpose, and skips those steps.
     if not math.isfinite(outcome.grad_norm) and not optimizer.scaler.is_enabled():
-        return "the gradient's norm is not finite"
+        return "the gradient norm is not finite"
     return None

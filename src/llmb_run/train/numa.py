@@ -1,6 +1,6 @@
-"""Keeping a rank on the cores nearest to its GPU.
+"""Binds a rank to the CPU cores nearest to its GPU.
 
-torchrun's binding fails the job where numactl is missing, and does not serve MPI.
+torchrun's own binding fails the job if numactl is missing, and does not cover MPI jobs.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-# With fewer, as on a shared node, a rank is better off with far cores than waiting for near ones.
+# With fewer cores, as on a shared node, using distant cores beats waiting for near ones.
 _MIN_CORES_PER_GPU = 4
 
 
@@ -21,12 +21,12 @@ def bind_to_near_cores(device: torch.device) -> None:
     neighbours = [index for index in range(torch.cuda.device_count()) if _near_cores(index) == near]
     if len(allowed) >= _MIN_CORES_PER_GPU * len(neighbours):
         for thread in Path("/proc/self/task").iterdir():
-            with contextlib.suppress(ProcessLookupError):  # it has ended meanwhile
+            with contextlib.suppress(ProcessLookupError):  # the thread has exited
                 os.sched_setaffinity(int(thread.name), allowed)
 
 
 def pci_address(index: int) -> str:
-    """A GPU's address as sysfs writes it."""
+    """Return a GPU's PCI address in sysfs format."""
     gpu = torch.cuda.get_device_properties(index)
     return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 

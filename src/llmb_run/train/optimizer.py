@@ -1,4 +1,4 @@
-"""AdamW with its schedule, clipping and, for fp16, loss scaling."""
+"""AdamW with gradient clipping and, for fp16, loss scaling."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ class Optimizer:
             capturable=device == "xla",
         )
         self._parallel = parallel
-        # DDP's buckets are the gradients. If freed, accumulation would make a second set.
+        # The gradients are views of DDP's buckets. If freed, accumulation would allocate copies.
         self._keeps_gradients = isinstance(parallel.model, DDP) and params.grad_accum > 1
         self._copies = {parameter: parallel.copies(parameter) for parameter in trained.values()}
 
@@ -61,7 +61,7 @@ class Optimizer:
         return norm
 
     def _clip(self) -> torch.Tensor:
-        """Clip by the global norm. torch's way cannot mix plain, flat and DTensor shards."""
+        """Clip by the global norm. torch's function cannot mix plain, flat and DTensor shards."""
         world = self._parallel.world
         max_norm = self._parallel.params.max_grad_norm
         by_copies: dict[int, list[torch.Tensor]] = {}

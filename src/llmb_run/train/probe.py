@@ -1,8 +1,8 @@
 """Finding slow ranks.
 
-Collectives make all ranks finish a step together, so step times cannot tell them apart. Between
-steps, all ranks therefore multiply matrices for the same short time, each independently,
-and within steps each times its own compute.
+Collectives make all ranks finish a step together, so step times cannot reveal a slow one. So
+between steps, each rank multiplies matrices independently for the same short time, and during steps
+each rank times its own compute.
 """
 
 import math
@@ -28,19 +28,19 @@ _SHARE_OF_RUN = 0.004
 # Four such matmuls keep a B200 busy for 3 ms. With smaller ones, the host's wait after them would
 # be a large share of the time, and a busy core would read as a slow GPU.
 _ACCELERATOR_SIZE = 8192
-# The host draws only so much of a matrix, since it draws slowly.
+# The host generates only a tile of this size, since generating random numbers is slow.
 _TILE = 2048
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int, seconds: float) -> float:
-    """Measure FLOP/s over a fixed time, in which a paused or throttled rank gets less done."""
-    # Random, since a GPU draws less power, and so throttles less, on constants.
+    """Measure FLOP/s over a fixed time, so that a stalled or throttled rank scores lower."""
+    # Random values, since constants make a GPU draw less power and throttle less.
     tile = min(size, _TILE)
     matrix = torch.randn(tile, tile, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     repeats = math.ceil(size / tile)
     matrix = matrix.repeat(repeats, repeats)[:size, :size].contiguous()
     product = torch.empty_like(matrix)
-    # Twice, as timed, since XLA compiles one graph with the inputs in it and one without.
+    # Warm up twice, since XLA compiles one graph with the inputs in it and one without.
     for _ in range(2):
         torch.mm(matrix, matrix, out=product)
         end_graph(device)
@@ -57,14 +57,14 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, size: int, seconds: fl
 
 
 def relative(rates: list[float]) -> list[float]:
-    """Each rate as a share of the median."""
+    """Return each rate as a share of the median."""
     # The high median, so that of two ranks the faster is the reference.
     median = statistics.median_high(rates)
     return [rate / median for rate in rates]
 
 
 def rank_limits(spec: JobSpec) -> RankLimits:
-    """How far a rank of this job may fall behind the others."""
+    """Return the limits for how far a rank of this job may fall behind the others."""
     return RankLimits(spec.gpu_type == CPU, RankParams.of(spec.params).slow_tolerance)
 
 
@@ -82,10 +82,10 @@ class Probe:
         self._steps_to_wait: int | None = None
 
     def after_step(self, step_s: float, force: bool, must_stop: Callable[[], bool]) -> None:
-        """Measure if that is due or forced. Every rank must call this after the same steps.
+        """Measure the ranks if due or forced. Every rank must call this after the same steps.
 
         Confirming a slow rank takes seconds, which a preempted job needs for its checkpoint. So
-        that ends as soon as `must_stop` is true on any rank.
+        confirmation ends as soon as `must_stop` is true on any rank.
         """
 
         def confirming_round() -> list[float] | None:
@@ -104,7 +104,7 @@ class Probe:
         self._steps_to_wait = self._world.broadcast(int(cost / _SHARE_OF_RUN / step_s) + 1)
 
     def verdict(self) -> Json:
-        """The slow ranks and each rank's figures, as fields of the end event on rank 0.
+        """Return the slow ranks and each rank's figures, as fields of rank 0's end event.
 
         Every rank must call it.
         """

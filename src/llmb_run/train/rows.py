@@ -27,7 +27,7 @@ __all__ = [
 
 
 def read_rows(source: str, config: str = "default") -> Iterator[Row]:
-    """The training rows of a hub data set, a `save_to_disk` folder, a data file or a folder."""
+    """Yield the training rows of a hub data set, `save_to_disk` folder, data file or folder."""
     path = Path(source)
     if not path.exists():
         yield from numbered(source, open_hub_dataset(source, config))
@@ -37,7 +37,7 @@ def read_rows(source: str, config: str = "default") -> Iterator[Row]:
 
 
 def chosen_files(path: Path, own_suffix: str | None = None) -> list[Path]:
-    """The file itself, or a folder's training files. Logs what a folder's choice leaves out."""
+    """Return the file itself, or a folder's training files, and log which were left out."""
     if not path.is_dir():
         return [path]
     choice = choose_files(path, own_suffix)
@@ -46,7 +46,7 @@ def chosen_files(path: Path, own_suffix: str | None = None) -> list[Path]:
 
 
 def file_rows(path: Path) -> Iterator[Row]:
-    """The rows of one of the `chosen_files`, which may be the folder of a saved split."""
+    """Return the rows of one of the `chosen_files`, which may be a saved split's folder."""
     if path.is_dir():
         from datasets import load_from_disk
 
@@ -58,7 +58,7 @@ def file_rows(path: Path) -> Iterator[Row]:
 
 
 def open_hub_dataset(name: str, config: str) -> Any:
-    """The training split of a hub data set, downloaded if need be."""
+    """Return the training split of a hub data set, downloading it if necessary."""
     from datasets import load_dataset
 
     with explained("data set", name):

@@ -1,4 +1,4 @@
-"""One attempt at a job, as a workload sees it: its spec, its ranks and its record."""
+"""A workload's view of one attempt at a job: its spec, its ranks and its record."""
 
 import os
 import sys
@@ -35,7 +35,7 @@ from llmb_run.train.world import World
 
 
 class Session(Reporter):
-    """One rank's part in a job. Rank 0 keeps the record for all."""
+    """One rank's session in a job. Rank 0 writes the record for all ranks."""
 
     def __init__(self, spec: JobSpec, run_dir: Path, world: World) -> None:
         super().__init__(host.node_name(), spec.secrets)
@@ -44,7 +44,7 @@ class Session(Reporter):
         self.run_dir = run_dir
         self.world = world
         self.stand_ins = list(spec.stand_ins)
-        # A compiler's dry run computes nothing, so nothing of it is kept.
+        # Neuron's compile-only pass computes nothing, so it is not recorded.
         self.compiling_only = os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") == "1"
         self._keeps_record = world.rank == 0 and not self.compiling_only
         self._events = EventWriter(run_dir, echo="LLMB_ECHO_EVENTS" in os.environ)
@@ -53,7 +53,7 @@ class Session(Reporter):
         ]
         self._has_started = False
         self._has_completed = False
-        # This rank's, until they are stored.
+        # This rank's reports that have not been stored yet.
         self._reported: list[Measurement | Finding | Note] = []
         run_dir.mkdir(parents=True, exist_ok=True)
         self.ranks = world.broadcast(world.gather(self._describe_rank()))
@@ -61,18 +61,18 @@ class Session(Reporter):
         self.expect_setup("setting up")
 
     def check_ranks(self) -> None:
-        """Refuse a job whose ranks differ in their settings, or are not the ones planned."""
+        """Raise UserError if the ranks' settings differ, or the ranks do not match the plan."""
         digests = self.world.gather(self.spec.digest())
         differing = self.world.broadcast(
             [rank for rank, digest in enumerate(digests) if digest != digests[0]]
         )
         if differing:
             raise UserError(
-                f"Rank {differing[0]} has other settings than rank 0. Give every rank the same "
+                f"Rank {differing[0]} has different settings from rank 0. Give every rank the same "
                 "flags and variables (mpirun needs -x NAME for each)."
             )
         if self.world.size != self.spec.scale:
-            raise UserError(f"The world size is {self.world.size}, not {self.spec.scale}.")
+            raise UserError(f"The world size is {self.world.size}; expected {self.spec.scale}.")
         if self.world.device.type == "cuda":
             self._check_gpus()
 
@@ -91,11 +91,11 @@ class Session(Reporter):
             self._events.append(event, **self._masked_fields(fields))
 
     def start(self, first_step: int, max_steps: int, peak_dtype: str, **fields: Any) -> None:
-        """Record the start of an attempt that has steps. A workload with none can leave it out."""
+        """Record the start of an attempt. Optional for a workload that has no steps."""
         spec = self.spec
         name = device_name(self.world.device, spec.gpu_type)
         if peak_dtype == "fp32" and uses_tf32(self.world.device):
-            # Several times as fast, so such runs get their own peak and compare only as such.
+            # TF32 is several times as fast, so it has its own peak and is compared only with TF32.
             peak_dtype = "tf32"
             self.stand_ins.append("TF32 matmuls in place of fp32")
         self._has_started = True
@@ -116,7 +116,7 @@ class Session(Reporter):
         )
 
     def store_reports(self) -> None:
-        """Store what the ranks have reported so far, so that it outlives a failure.
+        """Store what the ranks have reported so far, so that it survives a failure.
 
         Every rank must call it.
         """
@@ -127,7 +127,7 @@ class Session(Reporter):
                 self._events.report(item)
 
     def complete(self, **fields: Any) -> bool:
-        """Collect what the ranks reported and write the result. Give whether it is valid.
+        """Collect the ranks' reports and write the result. Return whether it is valid.
 
         Every rank must call it.
         """
@@ -158,7 +158,7 @@ class Session(Reporter):
             print(f"ERROR: The failure cannot be recorded: {error}", file=sys.stderr, flush=True)
 
     def peak_memory_gb(self) -> float | None:
-        """The highest peak memory of any rank. Every rank must call it."""
+        """Return the highest peak memory of any rank. Every rank must call it."""
         peak_gb = peak_memory_gb(self.world.device, self.spec.gpu_type)
         return None if peak_gb is None else max(self.world.all_gather_scalar(peak_gb))
 
@@ -168,7 +168,7 @@ class Session(Reporter):
         self._reported.append(item)
 
     def _masked_fields(self, value: Any) -> Any:
-        """An event's fields, with the secrets in their texts masked. Numbers and words stay."""
+        """Return an event's fields with secrets masked in their strings."""
         if isinstance(value, str):
             return scrubbed(value, self._secrets)
         if isinstance(value, dict):

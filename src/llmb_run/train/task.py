@@ -1,4 +1,4 @@
-"""What the training loop asks of a fine-tune or a pretraining run."""
+"""The interface between the training loop and a fine-tuning or pretraining workload."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class Task(Workload, ABC):
 
     params: TrainParams
     max_steps: int
-    # What was read and what was left out, for the record.
+    # Counts of the data that was read and skipped, for the record.
     data: Json | None = None
     parameter_count: ParameterCountInfo | None = None
     # Whether this rank has been asked to stop. The loop sets it before the first step.
@@ -24,18 +24,18 @@ class Task(Workload, ABC):
 
     @abstractmethod
     def build(self) -> ParallelModel:
-        """Prepare the data, and the model in the form in which it trains."""
+        """Prepare the data, and return the model ready for training."""
 
     @abstractmethod
     def step(self, number: int) -> StepData:
-        """The data of a step.
+        """Return the data of a step.
 
         It depends only on the seed and the number, so that a restart sees the same data.
         """
 
     def after_step(self, number: int, parallel: ParallelModel) -> None:
-        """Work between steps, which is not timed."""
+        """Do any work between steps. It is not timed."""
 
     @abstractmethod
     def finish(self, parallel: ParallelModel) -> dict[str, float] | None:
-        """Save the model if that is wanted, and return the evaluation if there is one."""
+        """Save the model if requested, and return the evaluation if there is one."""

@@ -1,4 +1,4 @@
-"""What a workload's train.py defines."""
+"""The base class that a workload's train.py extends."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -24,4 +24,4 @@ class Workload(ABC):
 
     @abstractmethod
     def run(self) -> int:
-        """Runs on every rank, and gives the exit status."""
+        """Run the workload on this rank, and return the exit status."""

@@ -26,7 +26,7 @@ _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 
 
 def launched_size() -> int:
-    """The number of ranks that torchrun, mpirun or srun started; 1 for a plain process."""
+    """Return the number of ranks that torchrun, mpirun or srun started, or 1 without them."""
     for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
         if name in os.environ:
             return int(os.environ[name]) or 1
@@ -75,12 +75,12 @@ class World:
         except RuntimeError as error:
             raise UserError(
                 f"Saving needs gloo, which cannot connect the ranks ({str(error)[:200]}). Set "
-                "GLOO_SOCKET_IFNAME to an interface that joins the nodes."
+                "GLOO_SOCKET_IFNAME to an interface that connects the nodes."
             ) from None
         return group  # type: ignore[no-any-return]
 
-    def lend_timeout(self, group: dist.ProcessGroup) -> None:
-        """Give a device mesh's group our timeout. It would otherwise have NCCL's ten minutes."""
+    def apply_timeout(self, group: dist.ProcessGroup) -> None:
+        """Set our timeout on a device mesh's group, in place of NCCL's default ten minutes."""
         if self.backend in ("nccl", "gloo"):
             c10d = dist.distributed_c10d
             # Private in earlier releases of torch.
@@ -88,13 +88,13 @@ class World:
             set_timeout(self.timeout, group)
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
+        """Return rank 0's value on every rank."""
         box = [value]
         dist.broadcast_object_list(box, src=0, group=self.control)
         return box[0]
 
     def all_gather_scalar(self, value: float) -> list[float]:
-        """Every rank's number, on every rank, by one all-reduce."""
+        """Return every rank's number on every rank, using one all-reduce."""
         values = torch.zeros(self.size, device="cpu" if self.control else self.device)
         values[self.rank] = value
         dist.all_reduce(values, group=self.control)
@@ -130,7 +130,7 @@ def join_world(spec: JobSpec) -> World:
     """Claim this rank's device, and start the default process group."""
     params = RankParams.of(spec.params)
     backend = params.resolved_backend(spec)
-    # Our watchdog can name the rank at fault, so the backend must not give up before it.
+    # Our watchdog can name the rank at fault, so the backend must not time out first.
     timeout = timedelta(seconds=max(params.hang_timeout_s, params.setup_timeout_s) + 120)
     if backend == "mpi":
         store, local_rank = join_mpi(launched_size(), timeout)
@@ -168,14 +168,14 @@ def _set_up_device(spec: JobSpec, params: RankParams, local_rank: int) -> torch.
 
 
 def _rendezvous() -> tuple[dist.Store, int, int]:
-    """The job's store, this process's rank and the world size."""
+    """Return the job's store, this process's rank and the world size."""
     if "RANK" in os.environ:
         store, rank, size = next(dist.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         return dist.PrefixStore(f"llmb-{attempt}", store), rank, size
     if launched_size() > 1:
         raise UserError(
-            f"{socket.gethostname()} was started by mpirun or srun, but not for backend=mpi. "
-            "Set that backend, or start the ranks with torchrun."
+            f"{socket.gethostname()} was started by mpirun or srun, but the backend is not mpi. "
+            "Set backend=mpi, or start the ranks with torchrun."
         )
     return dist.HashStore(), 0, 1

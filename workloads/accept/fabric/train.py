@@ -5,7 +5,7 @@ from llmb_run.train.entry import main
 
 
 class Fabric(Pairs):
-    """A workload's metadata is looked for beside its class."""
+    """A subclass is needed here, since metadata.yaml is read from the class's folder."""
 
 
 if __name__ == "__main__":

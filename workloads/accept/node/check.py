@@ -7,7 +7,7 @@ class Node(Check):
     """Inventory, health, devices and storage."""
 
     def run(self) -> None:
-        # Only now, so that a node that hangs while it loads torch is on record as having begun.
+        # Import late, so that a node that hangs while loading torch is recorded as started.
         from llmb_run.checks.node.check import NodeCheck
 
         NodeCheck(self.session).run()

@@ -1,1 +1,1 @@
-"""The test of one node: its inventory, health, devices and disk."""
+"""The single-node test: inventory, health, devices and storage."""

@@ -1,4 +1,4 @@
-"""The test of one node by itself: its inventory, its health, its devices and its storage."""
+"""Tests one node on its own: inventory, health, devices and storage."""
 
 import os
 import platform
@@ -27,8 +27,8 @@ from llmb_run.train.device import device_name
 
 _BURN_IN_WINDOWS = 20
 _MIN_WINDOW_S = 5
-_CORRUPTS = "It corrupts results silently. Have it replaced."
-# A device's outcome, and its conditions meanwhile.
+_CORRUPTION_ACTION = "The hardware is silently corrupting results. Replace it."
+# By device: the outcome, and the conditions (clocks, temperature) during the test.
 _Results = dict[str, tuple[Outcome, dict[str, str]]]
 
 
@@ -46,7 +46,7 @@ class NodeCheck(Check):
             for index in range(self._count)
         }
         with Workers(makers) as self._workers, tempfile.TemporaryDirectory() as self._scratch:
-            identities = self._workers.run(DeviceTests.start, within_s=self._patience_s)
+            identities = self._workers.run(DeviceTests.start, within_s=self._device_timeout_s)
             if not identities:
                 raise UserError(f"no device works: {next(iter(self._workers.lost.values()))}")
             uuids = {name: str(identity.uuid) for name, identity in identities.items()}
@@ -60,8 +60,8 @@ class NodeCheck(Check):
             self._report_faults(identities)
 
     @property
-    def _patience_s(self) -> float:
-        """How much longer than planned a device may take."""
+    def _device_timeout_s(self) -> float:
+        """The extra time that a device gets before a test times out."""
         return float(self.spec.params["device_timeout_s"])
 
     def _test_devices(self, identities: Mapping[str, Identity]) -> None:
@@ -83,10 +83,10 @@ class NodeCheck(Check):
                 "host_to_device": DeviceTests.copy_to_device,
                 "device_to_host": DeviceTests.copy_to_host,
             }
-            for check, method_of_copy in copies.items():
+            for check, copy_method in copies.items():
                 # One at a time, since GPUs may share a PCIe switch.
                 for name in self._workers.names:
-                    results = self._timed(method_of_copy, copy_bytes, seconds=seconds, on=name)
+                    results = self._timed(copy_method, copy_bytes, seconds=seconds, on=name)
                     self._report(check, results, bytes=copy_bytes)
         if rate := self._all_reduce():
             size = params["all_reduce_mb"] * 2**20
@@ -95,14 +95,14 @@ class NodeCheck(Check):
             )
 
     def _burn_in(self) -> None:
-        """Repeat the load, and keep each device's slowest window, in which heat shows."""
+        """Repeat the load, and report each device's slowest window, which reveals overheating."""
         params = self.spec.params
         total_s = params["burn_in_s"]
         window_s = min(max(total_s / _BURN_IN_WINDOWS, _MIN_WINDOW_S), total_s)
         ends_at = time.monotonic() + total_s
         slowest: _Results = {}
         while self._workers.names and (left_s := ends_at - time.monotonic()) > 0:
-            # A last window that is cut too short would be the slowest by chance.
+            # A very short last window could be the slowest by chance.
             for name, result in self._matmul(max(min(window_s, left_s), window_s / 2)).items():
                 if name not in slowest or result[0].rate < slowest[name][0].rate:
                     slowest[name] = result
@@ -129,7 +129,7 @@ class NodeCheck(Check):
                 method,
                 *arguments,
                 seconds,
-                within_s=seconds + self._patience_s,
+                within_s=seconds + self._device_timeout_s,
                 on=[on] if on else None,
             )
         results = {}
@@ -142,7 +142,7 @@ class NodeCheck(Check):
         return results
 
     def _all_reduce(self) -> float | None:
-        """None with one device, or once any has been lost."""
+        """Return the all-reduce bandwidth, or None if there is one device or any has failed."""
         if self._count == 1 or self._workers.lost:
             return None
         params = self.spec.params
@@ -152,10 +152,11 @@ class NodeCheck(Check):
             self._count,
             params["all_reduce_mb"] * 2**20,
             params["iterations"],
-            within_s=self._patience_s,
+            within_s=self._device_timeout_s,
         )
-        if self._workers.lost:  # one device stalls them all, so none can be named
-            raise UserError(f"among its devices, {next(iter(self._workers.lost.values()))}")
+        if self._workers.lost:  # one device stalls all of them, so none can be blamed
+            reason = next(iter(self._workers.lost.values()))
+            raise UserError(f"the test across its devices failed: {reason}")
         for name, outcome in outcomes.items():
             self._count_wrong(name, "all-reduce", outcome)
         return min(outcome.rate for outcome in outcomes.values())
@@ -180,7 +181,7 @@ class NodeCheck(Check):
             "devices": len(identities),
             "processor": device_name(torch.device("cpu"), CPU),
             "logical CPUs": os.cpu_count(),
-            # Two digits, since firmware keeps a little more or less of it.
+            # Two significant digits, since the amount that firmware reserves varies.
             "host memory (GiB)": f"{float(f'{memory_gib:.2g}'):g}",
             "kernel": platform.release(),
             "torch": torch.__version__,
@@ -190,21 +191,21 @@ class NodeCheck(Check):
         if not found:
             session.note(UNREAD, {"the ports' state": "sysfs shows no InfiniBand or RoCE port"})
         for name, identity in identities.items():
-            of_device = {DEVICE_NAME: identity.name, **self._health.inventory(name)}
+            device_facts = {DEVICE_NAME: identity.name, **self._health.inventory(name)}
             if identity.uuid:
-                of_device[UUID] = identity.uuid
-            session.note(INVENTORY, of_device, name)
+                device_facts[UUID] = identity.uuid
+            session.note(INVENTORY, device_facts, name)
 
     def _report_faults(self, identities: Mapping[str, Identity]) -> None:
         session = self.session
         for (name, activity), count in self._wrong.items():
             message = f"{session.node} {name}: {count} wrong answer(s) in the {activity}."
-            # A wrong sum reaches every device, wherever it arose.
+            # A wrong sum reaches every device, so its source is unknown.
             part: Part = "host" if activity == "all-reduce" else "device"
-            session.flag("wrong_answer", message, part=part, action=_CORRUPTS)
+            session.flag("wrong_answer", message, part=part, action=_CORRUPTION_ACTION)
         for name, reason in self._workers.lost.items():
             message = f"{session.node} {name}: {reason.rstrip('.')}."
-            action = "Reset the device or reboot the node, and have it replaced if this comes back."
+            action = "Reset the device or reboot the node, and replace it if this happens again."
             session.flag("device_response", message, part="device", action=action)
         self._health.report()
         vendor = self.spec.hardware.vendor
@@ -212,4 +213,4 @@ class NodeCheck(Check):
             by_address = {str(identity.pci_address): name for name, identity in identities.items()}
             check_kernel_log(by_address, session)
         elif vendor == AMD:
-            session.note(UNREAD, {"ECC, links and throttling": "only NVIDIA's are read"})
+            session.note(UNREAD, {"ECC, links and throttling": "only supported on NVIDIA GPUs"})

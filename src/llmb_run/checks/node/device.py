@@ -1,4 +1,4 @@
-"""Loading one device and checking its answers. Each method runs in the device's own process."""
+"""Stress-tests one device and verifies its results. Each method runs in the device's process."""
 
 import math
 import time
@@ -15,17 +15,17 @@ from llmb_run.contract.hardware import CPU
 from llmb_run.train.device import TORCH_DTYPES, device_name, synchronize
 from llmb_run.train.numa import bind_to_near_cores, pci_address
 
-# So many operations are queued between two looks at the clock and at the answers.
+# The number of operations queued between checks of the clock and the results.
 _BATCH = 16
 _SAMPLED_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Identity:
-    """What a device is. The last two are None on a CPU."""
+    """Identifies a device. `uuid` and `pci_address` are None on a CPU."""
 
     name: str
-    # All that the bits of a product depend on, apart from the device's health.
+    # The software details that determine the exact bits of a product on a healthy device.
     libraries: str
     uuid: str | None = None
     pci_address: str | None = None
@@ -33,12 +33,12 @@ class Identity:
 
 @dataclass(frozen=True)
 class Outcome:
-    """One test of one device."""
+    """The result of one test on one device."""
 
     # In TFLOPS or GB/s.
     rate: float
     wrong_answers: int
-    # The share of a core that the process got, or of several.
+    # The CPU time that the process got, in cores.
     cpu_share: float
     digest: str | None = None
 
@@ -67,8 +67,8 @@ class DeviceTests:
         return Identity(name, str(torch.__version__), f"GPU-{uuid}", pci_address(self._index))
 
     def matmul(self, dtype: str, size: int, seconds: float) -> Outcome:
-        """Every device multiplies the same matrices, so all must get the same product."""
-        # Random, since a GPU draws less power, and so throttles less, on constants.
+        """Time a matmul. All devices multiply the same matrices, so their products must match."""
+        # Random values, since constants make a GPU draw less power and throttle less.
         generator = torch.Generator().manual_seed(0)
         left, right = (
             torch.rand(size, size, generator=generator).sub_(0.5).to(TORCH_DTYPES[dtype])
@@ -93,7 +93,7 @@ class DeviceTests:
         return Outcome(outcome.rate, wrong, outcome.cpu_share, _digest(first))
 
     def memory_copy(self, size: int, seconds: float) -> Outcome:
-        """Reads and writes both count, as they do in published figures."""
+        """Time a copy in device memory. Reads and writes both count, as in published figures."""
         return self._copy(self._pattern(size), self._device, 2 * size, seconds)
 
     def copy_to_device(self, size: int, seconds: float) -> Outcome:
@@ -103,7 +103,7 @@ class DeviceTests:
         return self._copy(self._pattern(size), torch.device("cpu"), size, seconds)
 
     def all_reduce(self, store_path: str, ranks: int, size: int, iterations: int) -> Outcome:
-        """Among the node's own devices, all of which must call it."""
+        """Time an all-reduce among the node's devices. All of them must call this."""
         if not dist.is_initialized():
             on_gpu = self._device.type == "cuda"
             dist.init_process_group(
@@ -111,7 +111,7 @@ class DeviceTests:
                 store=dist.FileStore(store_path, ranks),
                 rank=self._index,
                 world_size=ranks,
-                timeout=timedelta(hours=1),  # the parent gives up sooner
+                timeout=timedelta(hours=1),  # the parent process times out first
                 device_id=self._device if on_gpu else None,
             )
         rate, is_right = run_collective("all_reduce", self._device, size, iterations)
@@ -137,9 +137,9 @@ class DeviceTests:
         amount: float,
         seconds: float,
     ) -> Outcome:
-        """Work for a fixed time, in which a device that pauses gets less done.
+        """Repeat `work` for a fixed time, so that a device that stalls gets a lower rate.
 
-        `work` is given its place in the batch. Checking a batch does not count towards the rate.
+        `work` gets its index in the batch. Time spent checking results is not counted.
         """
         work(0)
         synchronize(self._device)
@@ -160,7 +160,7 @@ class DeviceTests:
 
 
 def _digest(product: torch.Tensor) -> str:
-    """Sums of the bits by row and by column, weighted by place, so that any one change shows."""
+    """Return a checksum of weighted row and column sums, which any single change alters."""
     bits = product.view(torch.int16)
     sums = [bits.sum(axis, dtype=torch.int64).cpu() for axis in (0, 1)]
     return "-".join(str((part * torch.arange(1, len(part) + 1)).sum().item()) for part in sums)

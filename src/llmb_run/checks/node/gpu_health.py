@@ -13,7 +13,7 @@ from llmb_run.contract.records.measurement import Reporter, Severity
 from llmb_run.contract.records.observations import NVML, UNREAD
 
 _SAMPLE_INTERVAL_S = 0.2
-# The bits of NVML's reasons for a lower clock. A power cap is normal under load.
+# The bits of NVML's throttle reasons. A power cap is normal under load.
 _POWER_CAP = 0x4
 _THROTTLES: dict[int, tuple[str, Severity]] = {
     0x8: ("hardware slow-down", "fail"),
@@ -21,18 +21,18 @@ _THROTTLES: dict[int, tuple[str, Severity]] = {
     0x40: ("hardware thermal slow-down", "fail"),
     0x80: ("power brake", "fail"),
 }
-# A reason that shows in fewer of the samples costs nothing, and is common on healthy GPUs.
+# A reason seen in a smaller share of the samples is harmless, and common on healthy GPUs.
 _THROTTLED_SHARE = 0.1
-_MANY_REMAPPED_ROWS = 10
-# By counter, how much it may rise during a test.
-_ALLOWED_RISES = {"corrected ECC errors": 1000, "PCIe replays": 80, "NVLink errors": 0}
+_MAX_REMAPPED_ROWS = 10
+# How much each counter may increase during a test.
+_MAX_INCREASES = {"corrected ECC errors": 1000, "PCIe replays": 80, "NVLink errors": 0}
 _UNCORRECTED = "uncorrected ECC errors"
-_REPLACE = "Reset the GPU, and have it replaced if this comes back."
+_REPLACE = "Reset the GPU, and replace it if this happens again."
 
 
 @dataclass
 class _Samples:
-    """What one GPU showed while one test ran."""
+    """The readings of one GPU during one test."""
 
     counters_before: dict[str, int]
     values: dict[str, list[int]] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class _Samples:
 
 
 class GpuHealth:
-    """Reads the GPUs that it is given by name and UUID. What it cannot read, it says."""
+    """Monitors the given GPUs, a map from name to UUID, and reports what it could not read."""
 
     def __init__(self, uuids: Mapping[str, str], reporter: Reporter) -> None:
         self._reporter = reporter
@@ -52,7 +52,7 @@ class GpuHealth:
         self._lost: set[str] = set()
         self._links: dict[str, list[int]] = {}
         self._throttled: dict[tuple[str, int], float] = {}
-        # The most that each GPU's PCIe link has had. An idle one slows down.
+        # The highest PCIe generation and width seen for each GPU. An idle link slows down.
         self._pcie: dict[str, dict[str, int]] = {}
         self._first_counters: dict[str, dict[str, int]] = {}
         if not uuids:
@@ -60,7 +60,7 @@ class GpuHealth:
         try:
             import pynvml
         except ImportError:
-            self._unread[NVML] = "the job's Python lacks nvidia-ml-py"
+            self._unread[NVML] = "nvidia-ml-py is not installed in the job's environment"
             return
         self._nvml = pynvml
         try:
@@ -75,13 +75,13 @@ class GpuHealth:
 
     @contextmanager
     def watching(self) -> Iterator[dict[str, dict[str, str]]]:
-        """Sample while the block runs. After it, the mapping has each GPU's conditions."""
+        """Sample the GPUs while the block runs, then fill the mapping with their conditions."""
         conditions: dict[str, dict[str, str]] = {}
         samples = {name: _Samples(self._counters(name)) for name in self._handles}
         done = threading.Event()
 
         def sample_until_done() -> None:
-            # The first sample waits, so that it is one under load.
+            # Wait before the first sample, so that it is taken under load.
             while not done.wait(_SAMPLE_INTERVAL_S):
                 for name, taken in samples.items():
                     self._sample(name, taken)
@@ -96,7 +96,7 @@ class GpuHealth:
         conditions |= {name: self._conditions(name, taken) for name, taken in samples.items()}
 
     def inventory(self, name: str) -> dict[str, object]:
-        """What is compared with other GPUs. Ask after the load, for the PCIe link's sake."""
+        """Return the facts to compare across GPUs. Call it after a load: idle PCIe links slow."""
         if name not in self._handles:
             return {}
         nvml = self._nvml
@@ -113,7 +113,7 @@ class GpuHealth:
         return {subject: value for subject, value in facts.items() if value is not None}
 
     def report(self) -> None:
-        """Flag what is wrong whatever other GPUs show, and note what could not be read."""
+        """Flag the faults that need no comparison with peers, and note what could not be read."""
         for name in self._handles:
             self._check_memory(name)
             self._check_links(name)
@@ -131,27 +131,27 @@ class GpuHealth:
         if count := counters.get(_UNCORRECTED):
             self._flag(name, "ecc", f"{count:,} {_UNCORRECTED} since its last reset", _REPLACE)
         for subject, rise in increases(self._first_counters[name], counters).items():
-            if rise > _ALLOWED_RISES.get(subject, rise):
+            if rise > _MAX_INCREASES.get(subject, rise):
                 text = f"{rise:,} {subject} during the test"
-                self._flag(name, "gpu_errors", text, "Watch it under a burn-in.", "warn")
+                self._flag(name, "gpu_errors", text, "Run a burn-in to check it.", "warn")
         rows = self._read(name, "remapped rows", self._nvml.nvmlDeviceGetRemappedRows)
         corrected, uncorrected, is_pending, has_failed = rows or (0, 0, 0, 0)
         if has_failed:
-            self._flag(name, "remapped_rows", "a row could not be remapped", "Have it replaced.")
+            self._flag(name, "remapped_rows", "a row could not be remapped", "Replace the GPU.")
         elif is_pending:
             self._flag(name, "remapped_rows", "a row is waiting to be remapped", "Reset the GPU.")
-        elif corrected + uncorrected > _MANY_REMAPPED_ROWS:
+        elif corrected + uncorrected > _MAX_REMAPPED_ROWS:
             text = f"{corrected + uncorrected} rows have been remapped"
-            self._flag(name, "remapped_rows", text, "Most such GPUs become slow.", "warn")
+            self._flag(name, "remapped_rows", text, "GPUs like this usually slow down.", "warn")
 
     def _check_links(self, name: str) -> None:
         if lost := set(self._links[name]) - set(self._active_links(name)):
-            self._flag(name, "nvlink", f"{len(lost)} NVLink(s) went down in the test", _REPLACE)
+            self._flag(name, "nvlink", f"{len(lost)} NVLink(s) went down during the test", _REPLACE)
         lanes = self._pcie.get(name, {}).get("PCIe lanes")
         most = self._read(name, "PCIe lanes", self._nvml.nvmlDeviceGetMaxPcieLinkWidth)
         if lanes and most and lanes < most:
             text = f"its PCIe link has {lanes} of {most} lanes"
-            self._flag(name, "pcie", text, "Reseat it, unless its slot is so narrow.", "warn")
+            self._flag(name, "pcie", text, "Reseat it, unless its slot has no more lanes.", "warn")
 
     def _sample(self, name: str, samples: _Samples) -> None:
         nvml = self._nvml

@@ -1,4 +1,4 @@
-"""A node's InfiniBand and RoCE ports, as sysfs shows them to any user."""
+"""Reads a node's InfiniBand and RoCE ports from sysfs, which needs no privileges."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from llmb_run.contract.records.measurement import Reporter
 from llmb_run.contract.records.observations import PORTS
 
 SYS = Path("/sys")
-# A rise in one of these is a fault. Any other counter here also rises under mere congestion.
+# An increase in one of these is a fault. The other counters also increase under congestion.
 _FAULT_COUNTERS = ("link_downed", "link_error_recovery")
 _COUNTERS = (
     *(f"counters/{name}" for name in _FAULT_COUNTERS),
@@ -27,13 +27,13 @@ _COUNTERS = (
     "hw_counters/out_of_sequence",
     "hw_counters/roce_adp_retrans",
 )
-# These two have eight bits, and stop there.
-_STUCK_AT = 255
+# The two fault counters have eight bits, and saturate at this value.
+_COUNTER_MAX = 255
 
 
 @dataclass(frozen=True)
 class Port:
-    """One port at one moment."""
+    """A snapshot of one port's state and counters."""
 
     name: str
     state: str
@@ -41,7 +41,7 @@ class Port:
     gbit_per_s: float
     link_layer: str
     firmware: str
-    # The adapter's place in the PCI tree.
+    # The adapter's path in the PCI tree.
     pci_path: Path
     counters: dict[str, int]
 
@@ -51,7 +51,7 @@ class Port:
 
 
 def read_ports(sys: Path = SYS) -> list[Port]:
-    """The ports that NCCL may use: those of NCCL_IB_HCA, or else of the commonest link layer."""
+    """Return the ports that NCCL may use: NCCL_IB_HCA's, or those of the main link layer."""
     ports = []
     for folder in sorted(sys.glob("class/infiniband/*/ports/*")):
         if _is_chosen(folder.parents[1].name, folder.name, os.environ.get("NCCL_IB_HCA", "")):
@@ -63,7 +63,7 @@ def read_ports(sys: Path = SYS) -> list[Port]:
 
 
 def inventory_of(ports: Sequence[Port]) -> dict[str, object]:
-    """What is compared with other nodes. Some ports are down by design, on all of them."""
+    """Return the facts to compare across nodes. Some ports may be down by design on all nodes."""
     working = [port for port in ports if port.is_up]
     facts: dict[str, object] = {
         "ports up": len(working),
@@ -76,25 +76,25 @@ def inventory_of(ports: Sequence[Port]) -> dict[str, object]:
 
 
 def flag_states(ports: Sequence[Port], reporter: Reporter) -> None:
-    """Report the ports whose state is wrong whatever other nodes have."""
+    """Flag the port faults that need no comparison with other nodes."""
     choice = os.environ.get("NCCL_IB_HCA", "")
     named = {item.partition(":")[0] for item in choice.lstrip("=").split(",")}
     for port in ports:
         place = f"{reporter.node} {port.name}"
         is_needed = port.name.partition(":")[0] in named
         if not port.is_up and (is_needed or port.physical_state == "LinkUp"):
-            message = f"{place}: the port is {port.state}, and its link {port.physical_state}."
+            message = f"{place}: the port is {port.state}, and its link is {port.physical_state}."
             action = "Check its cable, its switch port and the subnet manager."
             reporter.flag("port_state", message, part="link", action=action)
         for name in _FAULT_COUNTERS:
-            if port.counters.get(name) == _STUCK_AT:
-                message = f"{place}: {name} has stopped at {_STUCK_AT}, so new faults do not show."
+            if port.counters.get(name) == _COUNTER_MAX:
+                message = f"{place}: {name} is saturated at {_COUNTER_MAX}, which hides new faults."
                 action = "Clear the counters with perfquery -R, and test again."
                 reporter.flag("port_errors", message, severity="warn", part="link", action=action)
 
 
 def new_errors(before: Sequence[Port], after: Sequence[Port]) -> dict[str, dict[str, int]]:
-    """By port, the counters that have risen, and by how much."""
+    """Return, for each port, the counters that have increased and by how much."""
     earlier = {port.name: port.counters for port in before}
     return {port.name: increases(earlier.get(port.name, {}), port.counters) for port in after}
 
@@ -124,7 +124,7 @@ def errors_text(counters: Mapping[str, int]) -> str:
 def rails_of(
     gpu_addresses: Sequence[str], ports: Sequence[Port], sys: Path = SYS
 ) -> dict[int, list[Port]]:
-    """By GPU, the ports nearest to it. Of GPUs that must share a port, only the first has it."""
+    """Return each GPU's nearest ports. A port that several GPUs share goes to the first."""
     working = [port for port in ports if port.is_up]
     neighbourhoods: dict[tuple[int, ...], list[int]] = {}
     for gpu, address in enumerate(gpu_addresses):
@@ -141,7 +141,7 @@ def rails_of(
 
 
 def _is_chosen(adapter: str, number: str, choice: str) -> bool:
-    """NCCL's rules: ^ turns the list round, and without = each name is a prefix."""
+    """Apply NCCL_IB_HCA's rules: ^ inverts the list, and without = each name is a prefix."""
     is_excluded = choice.startswith("^")
     is_exact = choice.removeprefix("^").startswith("=")
     items = [item.partition(":") for item in choice.lstrip("^=").split(",") if item]
@@ -178,7 +178,7 @@ def _condition(port: Port) -> str:
 
 
 def _text(path: Path) -> str:
-    """Empty if the driver has no such value, as for the rate of a port that is down."""
+    """Read a sysfs file. Return "" if it has no value, like the rate of a port that is down."""
     with contextlib.suppress(OSError):
         return path.read_text().strip()
     return ""

@@ -1,4 +1,4 @@
-"""How fast one node writes to the run directory's file system, and reads it back."""
+"""Measures how fast one node writes and reads the run directory's file system."""
 
 import errno
 import os
@@ -12,12 +12,12 @@ from llmb_run.contract.records.observations import UNREAD
 
 _SUBJECT = "the shared file system's speed"
 _BLOCK_BYTES = 4 * 2**20
-# The best counts, since other clients' load can slow any one of them tenfold.
+# The best pass is reported, since load from other clients can slow a pass tenfold.
 _PASSES = 4
 
 
 def measure_storage(folder: Path, megabytes: int, reporter: Reporter) -> None:
-    """Report both rates, of one stream. A size of 0 says that there is no shared file system."""
+    """Report single-stream write and read rates. A size of 0 means no shared file system."""
     if not megabytes:
         reporter.note(UNREAD, {_SUBJECT: "storage_mb is 0"})
         return
@@ -32,7 +32,7 @@ def measure_storage(folder: Path, megabytes: int, reporter: Reporter) -> None:
 
 
 def _write_and_read(folder: Path, blocks: int, reporter: Reporter) -> None:
-    block = os.urandom(_BLOCK_BYTES)  # a file system may compress zeros away
+    block = os.urandom(_BLOCK_BYTES)  # a file system may compress zeros
     size = blocks * _BLOCK_BYTES
     write_s = []
     read_s = []
@@ -59,5 +59,5 @@ def _write_and_read(folder: Path, blocks: int, reporter: Reporter) -> None:
             reporter.note(UNREAD, {"the speed of reading": "only Linux can drop a file's cache"})
     if wrong:
         message = f"{reporter.node}: {wrong} block(s) did not read back as written."
-        action = "Check the client, its network and the file servers before storing anything."
+        action = "Check the client, its network and the file servers before storing data here."
         reporter.flag("storage_errors", message, part="storage", action=action)

@@ -1,4 +1,4 @@
-"""A process for each device, so that one that hangs or crashes does not take the others along."""
+"""Runs one process per device, so that a hang or crash affects only that device."""
 
 import multiprocessing
 import os
@@ -14,13 +14,13 @@ _R = TypeVar("_R")
 
 
 class Workers(Generic[_S]):
-    """Each process makes one object, and calls on it the methods that `run` sends.
+    """A set of named processes. Each creates one object, whose methods `run` calls.
 
-    `lost` says, by name, what became of those that have stopped answering.
+    `lost` maps the name of each process that has stopped responding to the reason.
     """
 
     def __init__(self, makers: Mapping[str, Callable[[], _S]]) -> None:
-        # A fork spares each its own import of torch. Nothing has touched a GPU yet.
+        # Forking avoids importing torch in each process. It is safe: no GPU is in use yet.
         context = multiprocessing.get_context("fork")
         self.lost: dict[str, str] = {}
         self._pipes = {}
@@ -40,7 +40,7 @@ class Workers(Generic[_S]):
 
     @property
     def names(self) -> list[str]:
-        """Of those that still answer."""
+        """The names of the processes that still respond."""
         return [name for name in self._pipes if name not in self.lost]
 
     def run(
@@ -50,7 +50,7 @@ class Workers(Generic[_S]):
         within_s: float,
         on: Sequence[str] | None = None,
     ) -> dict[str, _R]:
-        """Call a method in all processes at once, or in those named, and give the results."""
+        """Call a method in all processes at once, or in those in `on`, and return the results."""
         activity = method.__name__.replace("_", " ")
         for name in on or self.names:
             try:
@@ -64,7 +64,7 @@ class Workers(Generic[_S]):
                 continue
             try:
                 if not self._pipes[name].poll(max(deadline - time.monotonic(), 0)):
-                    self.lost[name] = f"it hung in the {activity} for {within_s:.0f} s"
+                    self.lost[name] = f"the {activity} timed out after {within_s:.0f} s"
                     self._processes[name].kill()
                     continue
                 result, error = self._pipes[name].recv()
@@ -92,7 +92,7 @@ def _serve(make: Callable[[], Any], pipe: Connection) -> None:
 
 
 def _exit_with_parent() -> None:
-    """A check that is given up on exits without cleaning up."""
+    """Exit when the parent does, since a check that times out exits without cleaning up."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

@@ -1,4 +1,4 @@
-"""The errors that NVIDIA's driver has written to the kernel's log."""
+"""Finds the Xid errors that NVIDIA's driver has written to the kernel log."""
 
 import os
 import re
@@ -9,19 +9,19 @@ from datetime import datetime, timedelta
 from llmb_run.contract.records.measurement import Reporter
 from llmb_run.contract.records.observations import UNREAD
 
-# Others are an application's doing, or only tell of something that the GPU has mended.
-_RESET = "Reset the GPU, and have it replaced if the error comes back."
+# Other Xids are caused by applications, or report something that the GPU has corrected.
+_RESET = "Reset the GPU, and replace it if the error happens again."
 _ACTIONS = {
     **dict.fromkeys((48, 56, 57, 58, 62, 64, 65, 68, 69, 73, 74, 80, 81), _RESET),
     **dict.fromkeys((95, 109, 110, 119, 120, 140), _RESET),
-    79: "It has fallen off the bus. Reboot the node, and reseat the GPU.",
+    79: "The GPU has fallen off the bus. Reboot the node, and reseat the GPU.",
 }
 _RECENT = timedelta(hours=2)
 _LINE = re.compile(r"^\[(\w{3} \w{3} +\d+ [\d:]+ \d{4})\].*NVRM: Xid \(PCI:([\w:]+)\): (\d+)", re.M)
 
 
 def check_kernel_log(devices: Mapping[str, str], reporter: Reporter) -> None:
-    """Report the Xids in the log, or that it cannot be read. `devices` are by PCI address."""
+    """Report the log's Xids, or that it is unreadable. `devices` maps PCI addresses to names."""
     try:
         log = subprocess.run(
             ["dmesg", "--ctime"],
@@ -41,18 +41,18 @@ def check_kernel_log(devices: Mapping[str, str], reporter: Reporter) -> None:
 
 
 def flag_xids(log: str, devices: Mapping[str, str], now: datetime, reporter: Reporter) -> None:
-    """A recent Xid fails its GPU. An older one may have been dealt with, and is a warning."""
+    """Flag recent Xids as failures, and older ones, which may have been fixed, as warnings."""
     times: dict[tuple[str, int], list[datetime]] = {}
     for stamp, address, code in _LINE.findall(log):
         if int(code) in _ACTIONS:
             moment = datetime.strptime(stamp, "%a %b %d %H:%M:%S %Y")
             times.setdefault((address, int(code)), []).append(moment)
     for (address, code), moments in times.items():
-        # The log leaves out the function's number.
+        # The log omits the PCI function number.
         device = devices.get(f"{address.lower()}.0", f"GPU {address}")
         reporter.flag(
             "xid",
-            f"{reporter.node} {device}: Xid {code} at {max(moments)}, {len(moments)} in all.",
+            f"{reporter.node} {device}: Xid {code} at {max(moments)}, {len(moments)} in total.",
             severity="fail" if now - max(moments) < _RECENT else "warn",
             part="device",
             action=_ACTIONS[code],

@@ -1,4 +1,4 @@
-"""Streams of tokens, cut into samples that run across documents and overlap by one token."""
+"""Token streams, cut into samples that span documents and overlap by one token."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -11,7 +11,7 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.megatron import HEADER, IndexLayout
 from llmb_run.train.data.order import derived_seed
 
-_ENTRIES_AT_ONCE = 1 << 20
+_ENTRIES_PER_CHUNK = 1 << 20
 
 
 class Corpus(Protocol):
@@ -24,7 +24,7 @@ class Corpus(Protocol):
 
 
 class SyntheticCorpus:
-    """Random tokens whose frequencies fall with their ids, so that there is something to learn."""
+    """Random tokens in which lower ids are more frequent, so that the loss can fall."""
 
     samples = 2**40
 
@@ -52,12 +52,12 @@ class MegatronCorpus:
 
     def sample(self, number: int) -> NDArray[np.int64]:
         positions = number * self._seq_len + np.arange(self._seq_len + 1)
-        # A corpus shorter than one sample runs on into its next epoch.
+        # A corpus shorter than one sample wraps around.
         tokens = np.asarray(self._tokens[positions % len(self._tokens)], np.int64)
         if tokens.min() < 0 or tokens.max() >= self._vocabulary:
             raise UserError(
-                f"{self._layout.tokens} holds token {tokens.max()}, and the model knows "
-                f"{self._vocabulary}. Build it with this model's tokenizer."
+                f"{self._layout.tokens} contains token id {tokens.max()}, but the model's vocabulary "
+                f"size is {self._vocabulary}. Rebuild it with this model's tokenizer."
             )
         return tokens
 
@@ -71,7 +71,7 @@ def split_spans(layout: IndexLayout, shares: Sequence[float]) -> list[range]:
     offsets = _array(layout, "<i8", layout.offsets_at, layout.sequences)
     first_sequences = _array(layout, "<i8", layout.documents_at, layout.documents + 1)
     if not _is_consistent(layout, lengths, offsets, first_sequences):
-        raise UserError(f"{layout.index} is damaged: its lengths and offsets disagree. Remake it.")
+        raise UserError(f"{layout.index} is damaged: its lengths and offsets disagree. Rebuild it.")
 
     def first_token(share: float) -> int:
         sequence = first_sequences[round(share * layout.documents)]
@@ -87,8 +87,8 @@ def _is_consistent(
 ) -> bool:
     if offsets[0] != 0 or first_sequences[0] != 0 or first_sequences[-1] != layout.sequences:
         return False
-    for start in range(0, layout.sequences - 1, _ENTRIES_AT_ONCE):
-        gaps = np.diff(offsets[start : start + _ENTRIES_AT_ONCE + 1]) // layout.token_bytes
+    for start in range(0, layout.sequences - 1, _ENTRIES_PER_CHUNK):
+        gaps = np.diff(offsets[start : start + _ENTRIES_PER_CHUNK + 1]) // layout.token_bytes
         if not np.array_equal(gaps, lengths[start : start + len(gaps)]):
             return False
     return True

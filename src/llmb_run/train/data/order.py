@@ -1,4 +1,4 @@
-"""Data order as a function of the seed and a sample's position in the run, and of nothing else."""
+"""The data order, which depends only on the seed and a sample's position in the run."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ _ODD_CONSTANT = np.uint64(0x9E3779B97F4A7C15)
 
 
 def derived_seed(*parts: object) -> int:
-    """A seed for the random stream that these parts name, the same in every process."""
+    """Return a seed that depends only on `parts`, and is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "big")
 
 
 def samples_at(seed: int, count: int, start: int, length: int) -> Indices:
-    """The `length` samples from position `start` of the run. Each epoch reshuffles all `count`."""
+    """Return `length` sample indices from position `start`. Each epoch reshuffles all `count`."""
     epochs, indices = np.divmod(np.arange(start, start + length), count)
     for epoch in np.unique(epochs).tolist():
         keys = [derived_seed(seed, "order", epoch, number) for number in range(_ROUNDS)]
@@ -37,7 +37,7 @@ def balanced_bins(lengths: Indices, bins: int, wanted: Sequence[int]) -> list[In
 
 
 def _permuted(indices: Indices, count: int, keys: Sequence[int]) -> Indices:
-    """Permute by a Feistel network, since storing a large corpus's order takes gigabytes a rank."""
+    """Permute with a Feistel network. Storing a large corpus's order takes gigabytes per rank."""
     bits = np.uint64((count.bit_length() + 1) // 2)
     values = indices.astype(np.uint64)
     pending = np.ones(len(indices), np.bool_)

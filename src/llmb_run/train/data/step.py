@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-# The keyword arguments of the model, which returns the sum of the losses of its supervised tokens.
+# Keyword arguments for the model, which returns the summed loss of the supervised tokens.
 MicroBatch = dict[str, Any]
 
 
@@ -30,7 +30,7 @@ class StepData:
 
 
 def on_device(batch: MicroBatch, device: torch.device) -> MicroBatch:
-    """The micro-batch with its tensors on the device."""
+    """Return the micro-batch with its tensors moved to the device."""
     return {
         name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
         for name, value in batch.items()

@@ -1,4 +1,4 @@
-"""Examples as micro-batches: padded to one length, or packed with no padding at all."""
+"""Builds micro-batches from examples: padded to one length, or packed without padding."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ Stored = tuple[NDArray[np.int32], NDArray[np.bool_]]
 
 
 def padded(examples: Sequence[Stored], length: int) -> MicroBatch:
-    """One row an example, padded on the right, where causal attention hides the padding."""
+    """Return one row per example, padded on the right so that causal attention ignores it."""
     tokens = np.zeros((len(examples), length), np.int64)
     labels = np.full_like(tokens, IGNORED)
     for row, (example, supervised) in enumerate(examples):
@@ -24,7 +24,7 @@ def padded(examples: Sequence[Stored], length: int) -> MicroBatch:
 
 
 def packed(examples: Sequence[Stored], multiple: int) -> MicroBatch:
-    """All examples in one row, filled up to a `multiple` by an example with nothing to learn."""
+    """Pack the examples into one row, with an unsupervised filler up to a `multiple`."""
     total = sum(len(tokens) for tokens, _ in examples)
     if filler := -total % multiple:
         examples = [*examples, (np.zeros(filler, np.int32), np.zeros(filler, np.bool_))]

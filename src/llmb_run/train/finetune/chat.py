@@ -1,4 +1,4 @@
-"""Fine-tuning on conversations, in any of the layouts that people keep them in."""
+"""Fine-tuning on conversations in any of the common data set layouts."""
 
 from dataclasses import replace
 
@@ -10,15 +10,15 @@ from llmb_run.train.finetune.task import Fields, Finetune
 
 
 class ChatFinetune(Finetune):
-    """The base class of fine-tunes on chats and instructions. A subclass need define nothing."""
+    """The base class for fine-tuning on chats and instructions. A subclass may be empty."""
 
     def read(self, fields: Fields) -> Conversation | PlainText:
-        """What is learnt from a row. Override it to rename columns, or to change the turns."""
+        """Parse a row. Override this to rename columns or to change the turns."""
         content = read_conversation(fields, self.params.prompt_completion == "plain")
         if isinstance(content, Conversation) and self._is_formatted(fields.get("prompt")):
             warning = (
-                "`prompt` has the model's special tokens, and gets the chat template again. Set "
-                "prompt_completion=plain to take it as it is"
+                "`prompt` already has the model's special tokens, but the chat template is applied "
+                "to it again. Set prompt_completion=plain to use it unchanged"
             )
             return replace(content, warnings=(*content.warnings, warning))
         return content

@@ -1,30 +1,30 @@
-"""From text to examples. What is supervised is decided by position, never by token id."""
+"""Encodes text as examples. Supervised tokens are chosen by position, never by token id."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from llmb_run.contract.dataset.conversation import ASSISTANT, Conversation, PlainText
 from llmb_run.contract.dataset.values import listed
+from llmb_run.train.finetune.adapting import Chat, adapt
 from llmb_run.train.finetune.examples import Example
 from llmb_run.train.finetune.masking import Span, reply_spans
-from llmb_run.train.finetune.spelling import Chat, spell
 from llmb_run.train.finetune.template import ChatTemplate, template_of
 from llmb_run.train.rows import BadRow
 
 Message = dict[str, str]
 IGNORED = -100
-# In a tokenised row, each of these is 0 for a token that is not learnt.
+# In a tokenised row, these masks are 0 for the tokens that are not supervised.
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-# These would pack several examples into a tokenised row, weigh it, or add an image.
+# Unsupported columns of a tokenised row. They pack several examples, weight it, or add an image.
 _UNUSED_COLUMNS = ("position_ids", "seq_lengths", "weight", "loss_weights", "pixel_values")
 
 
 def encode_conversation(tokenizer: Any, content: Conversation | PlainText) -> Example:
-    """Encode what `read_conversation` has made of a row."""
+    """Encode a row that `read_conversation` has parsed."""
     if isinstance(content, PlainText):
         return _encode_plain(tokenizer, content)
     template = template_of(tokenizer)
-    return _encode(template, spell(content, template))
+    return _encode(template, adapt(content, template))
 
 
 def encode_chat(tokenizer: Any, messages: Sequence[Message]) -> Example:
@@ -43,7 +43,7 @@ def encode_text(tokenizer: Any, text: str) -> Example:
 
 
 def from_columns(fields: dict[str, Any], vocabulary: int) -> Example:
-    """Read a row that is tokenised already, and perhaps padded on either side."""
+    """Read a row that is already tokenised, and may be padded on either side."""
     tokens = fields["input_ids"]
     labels = fields.get("labels") or tokens
     try:
@@ -54,11 +54,11 @@ def from_columns(fields: dict[str, Any], vocabulary: int) -> Example:
         kept = [(token, label) for token, label, is_real in columns if is_real]
         in_vocabulary = all(0 <= token < vocabulary for token, _ in kept)
     except (TypeError, ValueError):
-        raise BadRow("input_ids, labels and their masks are not lists of one length") from None
+        raise BadRow("input_ids, labels and their masks must be lists of equal length") from None
     if not in_vocabulary:
-        raise BadRow(f"it has ids beyond the model's {vocabulary}; another tokenizer made it")
+        raise BadRow(f"it has ids outside the model's {vocabulary} tokens; check the tokenizer")
     if any(label not in (token, IGNORED) for token, label in kept):
-        raise BadRow(f"its labels are neither the input_ids, unshifted, nor {IGNORED}")
+        raise BadRow(f"each label must equal its input id (unshifted) or {IGNORED}")
     unused = [name for name in _UNUSED_COLUMNS if fields.get(name) is not None]
     return Example(
         [token for token, _ in kept],
@@ -73,16 +73,16 @@ def render(tokenizer: Any, messages: Sequence[Message], prompt: bool = False) ->
 
 
 def render_prompt(tokenizer: Any, conversation: Conversation) -> str:
-    """The text that asks the model for the conversation's next reply."""
+    """Return the prompt for the conversation's next reply."""
     template = template_of(tokenizer)
-    chat = spell(conversation, template)
+    chat = adapt(conversation, template)
     return template.render(chat.messages, chat.options, prompt=True)
 
 
 def _encode(template: ChatTemplate, chat: Chat) -> Example:
     text = template.render(chat.messages, chat.options)
     spans, dropped = reply_spans(template, chat, text)
-    # The template has put in any BOS.
+    # The template has already added any BOS.
     tokens, supervised = _masked(template.tokenizer, text, spans, add_special_tokens=False)
     return Example(tokens, supervised, tuple(dict.fromkeys([*chat.warnings, *dropped])))
 
@@ -101,7 +101,7 @@ def _encode_plain(tokenizer: Any, content: PlainText) -> Example:
 def _masked(
     tokenizer: Any, text: str, spans: Sequence[Span], add_special_tokens: bool
 ) -> tuple[list[int], list[bool]]:
-    """The text's tokens, and for each whether it reaches into one of the spans."""
+    """Return the text's tokens, and whether each one overlaps any of the spans."""
     encoded = _tokenise(
         tokenizer, text, add_special_tokens=add_special_tokens, return_offsets_mapping=True
     )
@@ -116,5 +116,5 @@ def _tokenise(tokenizer: Any, text: str, **options: bool) -> Any:
     try:
         text.encode()
     except UnicodeError:
-        raise BadRow("it holds half of a surrogate pair") from None
+        raise BadRow("it contains an unpaired Unicode surrogate") from None
     return tokenizer(text, verbose=False, **options)

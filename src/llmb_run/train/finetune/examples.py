@@ -1,4 +1,4 @@
-"""Tokenised examples in files, mapped into memory, so that memory does not grow with the data."""
+"""Stores tokenised examples in memory-mapped files, so that memory use stays constant."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -22,14 +22,14 @@ class Example:
     tokens: list[int]
     # For each token, whether the model learns to predict it.
     supervised: list[bool]
-    # What its row holds that is not learnt as it stands.
+    # Warnings about parts of the row that were changed or ignored.
     warnings: tuple[str, ...] = ()
 
 
 def write_examples(
     folder: Path, rows: Iterable[Row], encode: Callable[[Row], Example], seq_len: int
 ) -> None:
-    """Encode the rows into a new folder, which appears whole or not at all."""
+    """Encode the rows into a new folder, which is created atomically."""
     start = truncated = 0
     tally = RowCounts()
     with (
@@ -66,14 +66,14 @@ def write_examples(
 
 
 def _loss_mask(example: Example, seq_len: int) -> list[bool]:
-    """Which of the first `seq_len` tokens are supervised. Raises BadRow if none is."""
-    # Nothing comes before the first token to predict it from.
+    """Return which of the first `seq_len` tokens are supervised. Raise BadRow if none is."""
+    # The first token cannot be predicted, since nothing precedes it.
     mask = [False, *example.supervised[1:seq_len]]
     if any(mask):
         return mask
     if any(example.supervised[seq_len:]):
-        raise BadRow(f"it has no token to learn within seq_len={seq_len}")
-    raise BadRow("it has no token to learn")
+        raise BadRow(f"it has no token to train on within seq_len={seq_len}")
+    raise BadRow("it has no token to train on")
 
 
 class Examples:

@@ -12,8 +12,8 @@ def continuations(model: Any, tokenizer: Any, prompts: Sequence[str], length: in
 
     Other special tokens are kept, since a tool call may start with one.
     """
-    # A tokenizer may have no pad token, or one that the model has no embedding for. The change is
-    # made to a copy, since the caller's may yet be saved.
+    # A tokenizer may have no pad token, or one that the model has no embedding for. Change a copy,
+    # since the caller may still save the original.
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.pad_token = tokenizer.eos_token
     eos = tokenizer.eos_token_id

@@ -1,9 +1,9 @@
-"""Finding the replies in a rendered chat, which few templates mark.
+"""Locates the replies in a rendered chat, since few templates mark them.
 
-A template may write a turn differently once others follow: Qwen3's drops earlier reasoning, and
-Phi-3's ends only the last turn with an EOS. So the text of the first turns does not show where they
-lie in the whole. Instead the whole chat is rendered with marks for its texts. That shows how the
-template opens and closes each reply, and what it leaves out.
+A template may render a turn differently once others follow: Qwen3's drops earlier reasoning, and
+Phi-3's ends only the last turn with an EOS. So rendering the first turns alone does not locate them
+in the full chat. Instead we render the full chat with placeholders ("marks") for its texts, which
+shows how the template opens and closes each reply, and what it drops.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from typing import Any
 
 from llmb_run.contract.dataset.conversation import ASSISTANT, REASONING_KEYS
 from llmb_run.contract.dataset.values import as_json, listed
-from llmb_run.train.finetune.spelling import Chat
+from llmb_run.train.finetune.adapting import Chat
 from llmb_run.train.finetune.template import ChatTemplate, Messages
 from llmb_run.train.rows import BadRow
 
@@ -27,10 +27,10 @@ _MARK = re.compile(r"llmbmark(\d+)[a-z]+\d*x")
 # A tag such as <|end|> or [/INST], a word, or one other character.
 _TAG = r"<[^<>\s]*>|\[[^\[\]\s]*\]"
 _PIECE = re.compile(rf"{_TAG}|\w+|.", re.S)
-_UNPLACED = "a reply cannot be told from the rest of what the chat template writes"
+_REPLY_NOT_FOUND = "a reply cannot be located in the chat template's output"
 _REASONING_DROPPED = (
-    "the chat template drops the reasoning of some replies, so that is not learnt. A row that ends "
-    "at such a reply may keep it"
+    "the chat template drops the reasoning of some replies, so it is not trained on. Ending a row "
+    "at such a reply may preserve it"
 )
 
 
@@ -38,16 +38,16 @@ _REASONING_DROPPED = (
 class _Frame:
     """What the template writes around the texts of one reply."""
 
-    # From the turn before to where the model takes over.
+    # The text from the previous turn to where the model starts generating.
     header: str
-    # From there to the reply's first text, such as `<think>`.
+    # The text from there to the reply's first text, such as `<think>`.
     opening: str
-    # From its last text through its end-of-turn token.
+    # The text after the reply's last text, including its end-of-turn token.
     closing: str
 
 
 def reply_spans(template: ChatTemplate, chat: Chat, text: str) -> tuple[list[Span], list[str]]:
-    """Where each learnt reply lies in the chat's `text`, and what the template has left out."""
+    """Return each supervised reply's span in `text`, and warnings about what was dropped."""
     marked = [_marked(message, number) for number, message in enumerate(chat.messages)]
     frames, dropped = _frames(template, as_json([marked, chat.options, chat.learnt]))
     warnings = list(dropped)
@@ -63,10 +63,10 @@ def reply_spans(template: ChatTemplate, chat: Chat, text: str) -> tuple[list[Spa
 
 
 def _span(text: str, with_marks: str, frame: _Frame) -> Span:
-    """The part of the text that differs from one with marks for a reply, widened to its frame."""
+    """Return the span where `text` differs from `with_marks`, widened to the reply's frame."""
     marks = list(_MARK.finditer(with_marks))
     if not marks:
-        raise BadRow(_UNPLACED)
+        raise BadRow(_REPLY_NOT_FOUND)
     before = with_marks[: marks[0].start()]
     after = with_marks[marks[-1].end() :]
     head = before.removesuffix(frame.opening)
@@ -78,12 +78,12 @@ def _span(text: str, with_marks: str, frame: _Frame) -> Span:
         head = earlier + _common_pieces(header, text[len(earlier) : len(head)])
     tail = after.removeprefix(frame.closing)
     if not (text.startswith(head) and after.startswith(frame.closing) and text.endswith(tail)):
-        raise BadRow(_UNPLACED)
+        raise BadRow(_REPLY_NOT_FOUND)
     return len(head), len(text) - len(tail)
 
 
 def _marked(message: Mapping[str, Any], number: int) -> dict[str, Any]:
-    """The message with a mark for each of its texts. Its form stays, and so does its frame."""
+    """Replace each of the message's texts with a mark. Its structure and frame are unchanged."""
     marked = dict(message)
     calls = message.get("tool_calls")
     if message.get("content") or not calls:
@@ -112,7 +112,7 @@ def _mark(number: int, part: str) -> str:
 
 @lru_cache(maxsize=256)
 def _frames(template: ChatTemplate, form: str) -> tuple[list[_Frame], list[str]]:
-    """The frame of each learnt reply, and warnings. Most rows of a data set share their `form`."""
+    """Return each supervised reply's frame, and warnings. Most rows share the same `form`."""
     marked, options, learnt = json.loads(form)
     text = template.render(marked, options)
     warnings = list(_dropped(marked, text))
@@ -120,7 +120,7 @@ def _frames(template: ChatTemplate, form: str) -> tuple[list[_Frame], list[str]]
 
 
 def _dropped(marked: Messages, text: str) -> Iterator[str]:
-    """Warnings for the marks that are not in the text. A reply must be there whole."""
+    """Yield a warning for each mark missing from the text. Raise BadRow for a missing reply."""
     for message in marked:
         for mark in _MARK.finditer(as_json(message)):
             if mark[0] in text:
@@ -148,7 +148,7 @@ def _frame(
         if prompt == _after_last_mark(template.render(earlier, options)):
             prompt = ""  # the template has no generation prompt
     if prompt and lead.startswith(prompt):
-        # What the model would have to generate after the prompt is learnt, unless it is only space.
+        # Whatever the model must generate after the prompt is supervised, unless it is blank.
         header = prompt if lead.removeprefix(prompt).strip() else lead
     else:
         plain = {"role": ASSISTANT, "content": _mark(number, "content")}
@@ -160,7 +160,7 @@ def _frame(
 
 
 def _closing(ending: str, trail: str, eos: str | None) -> str:
-    """What closes a reply that `trail` follows, given its `ending` when it is the last turn."""
+    """Return the text that closes a reply followed by `trail`, given its last-turn `ending`."""
     if trail.startswith(ending):
         return ending
     common = _common_pieces(ending, trail).rstrip()
@@ -172,10 +172,10 @@ def _closing(ending: str, trail: str, eos: str | None) -> str:
 
 
 def _around(text: str, number: int) -> tuple[str, str]:
-    """What lies between the marks of a turn and those before, and those after."""
+    """Return the text just before and just after a turn's marks, up to the neighbouring marks."""
     marks = [mark for mark in _MARK.finditer(text) if int(mark[1]) == number]
     if not marks:
-        raise BadRow(_UNPLACED)
+        raise BadRow(_REPLY_NOT_FOUND)
     following = text[marks[-1].end() :]
     return _after_last_mark(text[: marks[0].start()]), _MARK.split(following)[0]
 
@@ -185,6 +185,6 @@ def _after_last_mark(text: str) -> str:
 
 
 def _common_pieces(first: str, second: str) -> str:
-    """The start that two texts share, which never ends inside a tag or a word."""
+    """Return the common prefix of two texts, without splitting a tag or a word."""
     pairs = zip(_PIECE.findall(first), _PIECE.findall(second), strict=False)
     return "".join(piece for piece, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))

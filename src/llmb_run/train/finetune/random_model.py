@@ -1,4 +1,4 @@
-"""A model of a size's architecture with random weights, and a tokenizer that needs no download."""
+"""Creates a model with random weights, and a tokenizer that needs no download."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ _TEMPLATE = (
 
 
 def byte_tokenizer() -> Any:
-    """A tokenizer with one token for each byte, a BOS, an EOS and a chat template."""
+    """Return a tokenizer with one token per byte, a BOS, an EOS and a chat template."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -33,9 +33,9 @@ def byte_tokenizer() -> Any:
 
 
 def write_random_model(folder: Path, architecture: Json, seed: int) -> Path:
-    """Save a model with seeded random weights in the folder, unless that exists.
+    """Save a model with seeded random weights in the folder, unless the folder exists.
 
-    On disk, it loads as any other model does, and an adapter has a base to name.
+    Saving it lets it load like any other model, and gives adapters a base model to refer to.
     """
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning. A workload says how a row becomes an example, and may evaluate."""
+"""Supervised fine-tuning. A workload defines how a row is encoded, and may add an evaluation."""
 
 import itertools
 import math
@@ -49,7 +49,7 @@ class Finetune(Task, ABC):
         """Turn a row's fields into an example. Raises BadRow for a row that cannot be used."""
 
     def synthetic_rows(self) -> Iterator[Fields]:
-        """Generate rows for `dataset=synthetic`, endlessly and from `self.params.seed` alone."""
+        """Generate endless rows for `dataset=synthetic`, determined only by `self.params.seed`."""
         raise UserError(f"{self.spec.workload} has no synthetic data. Set dataset to a path.")
 
     def rows(self) -> Iterable[Row]:
@@ -57,7 +57,7 @@ class Finetune(Task, ABC):
         return read_rows(self.params.dataset, self.params.dataset_config)
 
     def prepare_tokenizer(self) -> None:
-        """Adjust `self.tokenizer` once it is loaded, as by giving it a chat template."""
+        """Adjust `self.tokenizer` after loading, for example to give it a chat template."""
 
     def evaluate(self, model: Any, held_out: Sequence[Fields]) -> dict[str, float]:
         """Score the model on the held-out rows, in a workload that declares `eval_examples`."""
@@ -150,7 +150,7 @@ class Finetune(Task, ABC):
         return write_random_model(folder, self.spec.architecture, self.params.seed)
 
     def _all_rows(self) -> Iterator[Row]:
-        """The rows that the run uses, of which the held-out ones come first."""
+        """Return the rows that the run uses, starting with the held-out ones."""
         params = self.params
         if params.dataset != SYNTHETIC:
             rows = self.rows()
@@ -164,7 +164,7 @@ class Finetune(Task, ABC):
         return itertools.islice(rows, limit + self._held_out_count)
 
     def _tokenise(self) -> Path:
-        # A restart finds them here, and so trains on the same data even if its file has changed.
+        # A restart reuses this folder, so it trains on the same data even if the file has changed.
         folder = self.session.run_dir / "examples"
         if self.world.rank == 0 and not any(self.session.run_dir.glob("checkpoints/step-*")):
             shutil.rmtree(folder, ignore_errors=True)
@@ -181,7 +181,7 @@ class Finetune(Task, ABC):
         return self._embeddable(self.encode(fields), self.params.seq_len)
 
     def _embeddable(self, example: Example, length: int | None = None) -> Example:
-        """The example, unless one of its first `length` tokens would crash the embedding."""
+        """Return the example. Raise BadRow if its first `length` tokens exceed the vocabulary."""
         highest = max(example.tokens[:length], default=0)
         if highest >= self._vocabulary:
             token = self.tokenizer.convert_ids_to_tokens(highest)
@@ -195,7 +195,7 @@ class Finetune(Task, ABC):
                 self._embeddable(self.encode(row.fields()))
                 held_out.append(row.fields())
             except BadRow as fault:
-                self.session.say(f"WARNING: Not evaluated on {row.where}: {fault}.")
+                self.session.say(f"WARNING: Evaluation skips {row.where}: {fault}.")
         if self._held_out_count and not held_out:
             raise UserError("No held-out row can be evaluated. Set eval_examples=0.")
         return held_out
@@ -209,11 +209,11 @@ class Finetune(Task, ABC):
             session.stand_ins.append("synthetic data")
         for fault in report["faults"]:
             session.say(f"WARNING: Skipped {fault}.")
-        # A run that an earlier release started has none.
+        # The key is missing if an earlier release started the run.
         for warning in report.get("warnings", []):
             session.say(f"WARNING: {warning}.")
         session.say(
-            f"Data: {report['examples']} examples, {report['truncated']} of them cut to "
+            f"Data: {report['examples']} examples, {report['truncated']} of them truncated to "
             f"{self.params.seq_len} tokens; {report['skipped']} rows skipped."
         )
 

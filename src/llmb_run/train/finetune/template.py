@@ -1,4 +1,4 @@
-"""Applying a model's chat template, and finding out by trial what it can render."""
+"""Applies a model's chat template, and probes which features it can render."""
 
 import inspect
 import json
@@ -16,14 +16,14 @@ Messages = Sequence[Mapping[str, Any]]
 _PROBE = "llmbprobe"
 _REQUEST = {"role": USER, "content": "request"}
 _REPLY = {"role": ASSISTANT, "content": "reply"}
-# Mistral's template refuses an id of any other length.
+# Mistral's template rejects an id of any other length.
 _CALL_ID = "call00000"
 # transformers passes these to the template by itself.
 _OWN_VARIABLES = ("messages", "conversations")
 
 
 class ChatTemplate:
-    """A tokenizer's template. Most leave out, without a word, whatever they were not made for."""
+    """A tokenizer's chat template. Most templates silently drop what they do not support."""
 
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
@@ -38,7 +38,7 @@ class ChatTemplate:
     def render(
         self, messages: Messages, options: Mapping[str, Any] | None = None, prompt: bool = False
     ) -> str:
-        """The messages as text. With `prompt`, it ends by opening an assistant turn."""
+        """Render the messages. With `prompt`, the text ends by opening an assistant turn."""
         from jinja2 import TemplateError
 
         if not messages:
@@ -49,9 +49,9 @@ class ChatTemplate:
                     list(messages), tokenize=False, add_generation_prompt=prompt, **(options or {})
                 )
             )
-        # Jinja passes on what Python raises, as for text plus a list.
+        # Jinja propagates Python errors, such as the TypeError from adding a list to a string.
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-            raise BadRow(f"the chat template refuses it: {error}") from None
+            raise BadRow(f"the chat template rejects it: {error}") from None
 
     def takes_option(self, name: str) -> bool:
         """Whether the template has this variable, and a row may set it."""
@@ -60,7 +60,7 @@ class ChatTemplate:
         return not is_reserved and bool(re.search(rf"\b{re.escape(name)}\b", self.source))
 
     def renders_role(self, role: str, opens: bool) -> bool:
-        """Whether a turn of this role reaches the text: the first (`opens`), or a later one."""
+        """Whether a turn of this role is rendered, as the first turn (`opens`) or a later one."""
         key = (role, opens)
         if key not in self._roles:
             turn = {"role": role, "content": _PROBE}
@@ -78,7 +78,7 @@ class ChatTemplate:
 
     @cached_property
     def renders_tools(self) -> bool:
-        """Whether it lists the tools that it is given."""
+        """Whether the template renders the list of tools."""
         schema = {"type": "object", "properties": {}, "required": []}
         function = {"name": _PROBE, "description": "A tool.", "parameters": schema}
         tools = [{"type": "function", "function": function}]
@@ -86,7 +86,7 @@ class ChatTemplate:
 
     @cached_property
     def arguments_type(self) -> type | None:
-        """How it wants a call's arguments: as a dict, or as JSON in a str. None if not at all."""
+        """The type expected for a call's arguments: dict, str (JSON), or None if unsupported."""
         for kind in (dict, str):
             if self._shows_probe([_REQUEST, _call_turn(kind, _PROBE)]):
                 return kind
@@ -94,7 +94,7 @@ class ChatTemplate:
 
     @cached_property
     def reasoning_key(self) -> str | None:
-        """The key of a message under which it takes reasoning, if it has one."""
+        """The message key that the template reads reasoning from, if any."""
         for key in REASONING_KEYS:
             if self._shows_probe([_REQUEST, _REPLY | {key: _PROBE}]):
                 return key
@@ -108,7 +108,7 @@ class ChatTemplate:
 
 
 def template_of(tokenizer: Any) -> ChatTemplate:
-    """The tokenizer's template as it is now, with the results of earlier trials."""
+    """Return the tokenizer's current template, with its cached probe results."""
     return _template_of(tokenizer, str(tokenizer.chat_template))
 
 

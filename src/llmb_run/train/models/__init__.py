@@ -1,1 +1,1 @@
-"""The models that train, and their layers: our decoder, and pretrained transformers models."""
+"""The models and their layers: our decoder, and pretrained transformers models."""

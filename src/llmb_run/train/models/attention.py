@@ -12,15 +12,15 @@ from torch.nn.functional import scaled_dot_product_attention
 from llmb_run.contract.errors import UserError
 
 NAME = "llmb_packed"
-# The kernel gained parameters one by one after torch 2.10, and an image's version does not
-# tell which it has.
+# The kernel gained parameters one by one after torch 2.10, and a container image's torch version
+# does not show which ones it has.
 _KERNEL_PARAMETERS = frozenset(inspect.signature(varlen_attn).parameters)
 _MAX_KERNEL_HEAD = 256
 
 
 @dataclass(frozen=True)
 class Packing:
-    """Where the examples lie in their row. Compiled code reads only the tensors."""
+    """The positions of the examples in a packed row. Compiled code reads only the tensors."""
 
     lengths: tuple[int, ...]
     # The first token of each example, and the end of the row.
@@ -32,7 +32,7 @@ class Packing:
     has_kernel: bool
 
     def __post_init__(self) -> None:
-        # One compiled graph is to serve batches of any size.
+        # Let one compiled graph handle batches of any size.
         for tensor in (self.cu_seqlens, self.pad_indices, self.unpad_indices):
             torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.dim())))
 
@@ -41,7 +41,7 @@ def prepare_kernel(device: torch.device) -> bool:
     """Prefer flash attention on this device, and return whether the device has it."""
     if device.type != "cuda":
         return False
-    # cuDNN would build a plan for each new shape, some 50 ms, and nearly every batch has one.
+    # cuDNN takes about 50 ms to plan each new shape, and nearly every batch has a new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     is_built = torch.backends.cuda.is_flash_attention_available()
     return is_built and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -65,7 +65,7 @@ def packed_attention(
     Takes [1, heads, tokens, size] and returns [1, tokens, heads, size].
     """
     if (sliding_window and packing.pad_indices.shape[1] > sliding_window) or kwargs.get("softcap"):
-        raise UserError("This model's attention is windowed or capped. Set batching=padded.")
+        raise UserError("This model uses a sliding window or soft cap. Set batching=padded.")
     # The rotation is in fp32 under autocast.
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     head_size = query.shape[-1]
@@ -75,7 +75,7 @@ def packed_attention(
     if packing.has_kernel and suits_kernel and not dropout:
         output = _varlen_attention(query, key, value, packing, scaling)
     elif value.is_cpu and not torch.compiler.is_compiling():
-        # Padding would cost a CPU more than the calls do.
+        # On a CPU, one call per example is cheaper than padding.
         examples = zip(
             *(x[None].split(packing.lengths, 1) for x in (query, key, value)), strict=True
         )
@@ -83,7 +83,7 @@ def packed_attention(
             [_causal_attention(q, k, v, scaling, dropout)[0] for q, k, v in examples]
         )
     else:
-        # Padded on the right, for attention alone, so that no real token sees the padding.
+        # Pad on the right, only for attention, so that no real token attends to the padding.
         query, key, value = (x[packing.pad_indices] for x in (query, key, value))
         output = _causal_attention(query, key, value, scaling, dropout).flatten(0, 1)[
             packing.unpad_indices
@@ -95,7 +95,7 @@ def _causal_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, dropout: float
 ) -> torch.Tensor:
     """Takes and returns [examples, tokens, heads, size]."""
-    if query.is_cuda:  # where flash attention cannot run, no fused kernel takes fewer key heads
+    if query.is_cuda:  # flash attention is the only fused kernel that supports GQA
         key, value = _repeat_kv_heads(key, query), _repeat_kv_heads(value, query)
     return scaled_dot_product_attention(
         query.transpose(1, 2),
@@ -125,7 +125,7 @@ def _varlen_attention(
         options["scale"] = scale
     elif scale is not None:
         query = query * (scale * query.shape[-1] ** 0.5)
-    if "enable_gqa" in _KERNEL_PARAMETERS:  # without it, fewer key heads reach the kernel unasked
+    if "enable_gqa" in _KERNEL_PARAMETERS:  # older kernels handle GQA without this option
         options["enable_gqa"] = True
     starts = packing.cu_seqlens
     longest = packing.pad_indices.shape[1]

@@ -1,6 +1,6 @@
-"""GPT, Llama and their kin as one decoder, written so that any layout can split it.
+"""One decoder for GPT, Llama and related models, which any layout can split.
 
-The modules' names are the keys of a checkpoint, and what a workload's plan refers to.
+The module names are the checkpoint keys, and a workload's plan refers to them.
 """
 
 from collections.abc import Callable
@@ -43,11 +43,11 @@ class Attention(nn.Module):
         if shape.qk_norm:
             self.query_norm = HeadNorm(shape.head_size, architecture.norm_eps)
             self.key_norm = HeadNorm(shape.head_size, architecture.norm_eps)
-        # The ranks that share each sequence. None where this one has all of it.
+        # The ranks that share each sequence, or None if this rank has the whole sequence.
         self.group: dist.ProcessGroup | None = None
 
     def forward(self, x: torch.Tensor, *, rotation: torch.Tensor | None) -> torch.Tensor:
-        # The number of heads is left open: a rank may have only some.
+        # Infer the number of heads, since a rank may have only some.
         query, key, value = (
             layer(x).unflatten(-1, (-1, self.head_size))
             for layer in (self.query, self.key, self.value)
@@ -114,7 +114,7 @@ class Block(nn.Module):
     def before_mlp(
         self, x: torch.Tensor, rotation: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The residual stream after attention, and the MLP's input."""
+        """Return the residual stream after attention, and the MLP's input."""
         attended = self.attention(self.attention_norm(x), rotation=rotation)
         x = x + _dropout(attended, self.dropout, self.training)
         return x, self.mlp_norm(x)
@@ -132,7 +132,7 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleList(Block(architecture, is_balanced) for _ in range(shape.layers))
         self.norm = _norm(architecture)
         self.head_input = nn.Identity()  # where a plan gathers the sequence
-        # A tied head is no module at all, so nothing that copies modules can untie it.
+        # A tied head has no module of its own, so copying modules cannot untie it.
         self.head = None if shape.tied else nn.Linear(shape.hidden, shape.vocabulary, bias=False)
         # Where this rank's slice of the sequence starts.
         self.first_position = 0
@@ -144,7 +144,7 @@ class Decoder(nn.Module):
         return self.run(range(self.shape.layers), tokens, labels)
 
     def run(self, span: range, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Run some blocks. The first takes tokens, and after the last comes the loss."""
+        """Run a range of blocks. The first block takes tokens, and the last returns the loss."""
         if span.start == 0:
             x = self._embedded(x)
         for index in span:
@@ -155,7 +155,7 @@ class Decoder(nn.Module):
         return self.cross_entropy(self.head_input(self.norm(x)), weight, labels)
 
     def modules_of(self, span: range) -> list[nn.Module]:
-        """The modules that `run` needs for these blocks."""
+        """Return the modules that `run` needs for these blocks."""
         modules: list[nn.Module | None] = [self.blocks[index] for index in span]
         if span.start == 0:
             modules += [self.embedding, self.positions]
@@ -164,7 +164,7 @@ class Decoder(nn.Module):
         return [module for module in dict.fromkeys(modules) if module is not None]
 
     def keep_only(self, spans: list[range]) -> None:
-        """Drop what other ranks of a pipeline run. The rest keeps its names."""
+        """Drop the modules of other pipeline ranks. The remaining ones keep their names."""
         kept = {self.blocks, *(module for span in spans for module in self.modules_of(span))}
         for parent in (self, self.blocks):
             for name, child in list(parent.named_children()):
@@ -172,7 +172,7 @@ class Decoder(nn.Module):
                     setattr(parent, name, None)
 
     def default_plan(self) -> Plan:
-        """Megatron's tensor and sequence parallelism, for the modules that this model has."""
+        """Return Megatron's tensor- and sequence-parallel plan for this model's modules."""
         plan: dict[str, Style] = {
             "embedding": "lookup",
             "*.attention_norm": "sequence",
@@ -208,7 +208,7 @@ class Decoder(nn.Module):
 
 
 class DecoderStage(nn.Module):
-    """A part of a decoder as a model of its own, which FSDP and a pipeline can take."""
+    """Wraps part of a decoder as a module of its own, for FSDP and the pipeline."""
 
     def __init__(self, decoder: Decoder, span: range) -> None:
         super().__init__()

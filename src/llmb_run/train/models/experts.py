@@ -21,7 +21,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def swiglu_backward(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `gate` and `up`, and the output again, which so need not be kept."""
+    """Return the gradients of `gate` and `up`, and the output, recomputed to save memory."""
     activated = functional.silu(gate)
     return torch.ops.aten.silu_backward(gradient * up, gate), gradient * activated, activated * up
 
@@ -29,7 +29,7 @@ def swiglu_backward(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor,
 class StackedMatrices(nn.Module):
     """One matrix for each expert.
 
-    They lie one below the other, so they are sharded, drawn and saved as any other matrix is.
+    They are stacked vertically, so they are sharded, initialised and saved like any matrix.
     """
 
     def __init__(self, experts: int, inputs: int, outputs: int) -> None:
@@ -42,7 +42,7 @@ class _Load:
     """How the rows of one part are spread over the ranks, and over this rank's experts."""
 
     grouping: Grouping
-    # The rows that go to each rank, and that come from each. None where all get as many.
+    # The number of rows sent to and received from each rank. None if they are all equal.
     sent: list[int] | None = None
     received: list[int] | None = None
     # Sorts the rows by expert, if they arrive sorted by rank.
@@ -59,9 +59,9 @@ class Experts(nn.Module):
         self.out = StackedMatrices(shape.experts, shape.mlp, shape.hidden)
         self.activation: Callable[..., Tensor] = swiglu
         self.activation_backward: Callable[..., tuple[Tensor, ...]] = swiglu_backward
-        # Is called before each part goes back, in the forward and the backward pass.
+        # Called before each part is sent back, in both the forward and the backward pass.
         self.on_computed: Callable[[], None] = lambda: None
-        # The ranks over which the experts are spread. None where this one has them all.
+        # The ranks that the experts are spread over, or None if this rank has them all.
         self.group: dist.ProcessGroup | None = None
         self.ranks = 1
         self.local_count = shape.experts
@@ -73,10 +73,10 @@ class Experts(nn.Module):
         self.local_count //= self.ranks
 
     def forward(self, *parts: Tensor, counts: Tensor | None) -> tuple[Tensor, ...]:
-        """Each part's outputs, in the order of its rows.
+        """Return each part's outputs, in the order of its rows.
 
-        A part's rows are sorted by expert, and `counts` has their number by part and expert.
-        Without it, each rank gets as many rows, which take that rank's experts in turn.
+        A part's rows are sorted by expert, and `counts` has their number by part and expert. If it
+        is None, all ranks get equally many rows, assigned to their experts round-robin.
         """
         if counts is None:
             loads = [_Load(Interleaved(self.local_count))] * len(parts)
@@ -92,7 +92,7 @@ class Experts(nn.Module):
         loads: Sequence[_Load],
         compute: Callable[[Tensor, Grouping], Tensor],
     ) -> tuple[Tensor, ...]:
-        """Compute each part on its experts' ranks. One part travels while another computes."""
+        """Compute each part on its experts' ranks, overlapping one's transfer with another's."""
         arriving = [
             start_all_to_all(rows, self.group, load.received, load.sent)
             for rows, load in zip(parts, loads, strict=True)
@@ -110,7 +110,7 @@ class Experts(nn.Module):
         return tuple(wait() for wait in returning)
 
     def _loads(self, counts: Tensor, rows: Tensor) -> list[_Load]:
-        """The host waits for the counts once for all parts, and only if it needs them."""
+        """Return each part's load. The host waits for the counts at most once for all parts."""
         has_kernel = Sorted.has_kernel(rows)
         if has_kernel and not self.group:
             return [_Load(Sorted(ends)) for ends in counts.cumsum(1, dtype=torch.int32)]
@@ -132,10 +132,10 @@ class Experts(nn.Module):
 
 
 class _Passes(torch.autograd.Function):
-    """The experts' two passes, written out.
+    """The experts' forward and backward passes, implemented without autograd.
 
-    Autograd's backward pass would not overlap the all-to-alls, would add the gradients up in
-    kernels of their own, and would take more of the host's time than the GPU needs for all of it.
+    Autograd would not overlap the all-to-alls, would sum the gradients in separate kernels, and
+    would take more host time than the GPU needs for the whole pass.
     """
 
     @staticmethod
@@ -165,25 +165,25 @@ class _Passes(torch.autograd.Function):
         def compute(gradient: Tensor, grouping: Grouping) -> Tensor:
             rows, gate, up = next(saved), next(saved), next(saved)
             gradient = gradient.contiguous()
-            of_gate, of_up, inner = experts.activation_backward(
+            d_gate, d_up, inner = experts.activation_backward(
                 grouping.product(gradient, out_weight), gate, up
             )
-            for index, factors in enumerate(((of_gate, rows), (of_up, rows), (gradient, inner))):
+            for index, factors in enumerate(((d_gate, rows), (d_up, rows), (gradient, inner))):
                 sums[index] = grouping.outer(*factors, sums[index])
-            return grouping.product(of_up, up_weight, grouping.product(of_gate, gate_weight))
+            return grouping.product(d_up, up_weight, grouping.product(d_gate, gate_weight))
 
-        of_parts = experts.round_trip(gradients, ctx.loads, compute)
-        return None, None, *(total.flatten(0, 1) for total in sums), *of_parts
+        d_parts = experts.round_trip(gradients, ctx.loads, compute)
+        return None, None, *(total.flatten(0, 1) for total in sums), *d_parts
 
 
 def _by_matrix(weights: Sequence[Tensor], experts: Experts) -> list[Tensor]:
-    """Each as (expert, output, input)."""
+    """View each weight as (expert, output, input)."""
     count = experts.local_count
     return [weight.view(count, -1, weight.shape[1]) for weight in weights]
 
 
 def _by_expert(counts: Tensor, rows: int) -> Permutation:
-    """Sorts rows that lie by rank and then expert, as `counts` does, by expert and then rank."""
+    """Return the permutation from (rank, expert) order, as in `counts`, to (expert, rank)."""
     starts = counts.flatten().cumsum(0).view_as(counts) - counts
     counts = counts.T.flatten()
     shifts = starts.T.flatten() - (counts.cumsum(0) - counts)

@@ -24,11 +24,11 @@ def convert_trained_linears(
         # A CPU would accept these shapes and a GPU would not.
         if layer.in_features % FP8_MULTIPLE or layer.out_features % FP8_MULTIPLE:
             raise UserError(
-                f"fp8 needs multiples of {FP8_MULTIPLE}, and layer {name} is {layer.in_features} "
-                f"by {layer.out_features}. Use bf16."
+                f"fp8 needs layer sizes that are multiples of {FP8_MULTIPLE}, but layer {name} is "
+                f"{layer.in_features} by {layer.out_features}. Use bf16."
             )
         blocks.set_submodule(name, convert(layer))
-    # Where FSDP gathers the weights for each pass, there is no room to keep them in FP8 either.
+    # If FSDP must gather the weights in each pass, there is no memory for FP8 copies either.
     if library == "torchao" and params.keeps_weights:
         from llmb_run.train.models.fp8_weights import cast_once_a_step
 
@@ -48,7 +48,7 @@ def _transformer_engine() -> Callable[[nn.Linear], nn.Module]:
     try:
         from transformer_engine import pytorch as engine
         from transformer_engine.common.recipe import Float8CurrentScaling
-    except (ImportError, RuntimeError) as error:  # the bare meta package raises the second
+    except (ImportError, RuntimeError) as error:  # RuntimeError: only the meta package is present
         raise UserError(
             f"Transformer Engine cannot be imported: {error} Install llmb-run's `fp8` extra, or "
             "set fp8_library=torchao."

@@ -1,4 +1,4 @@
-"""Casting a block's weights to FP8 once a step, where torchao would in every pass.
+"""Casts a block's weights to FP8 once per step. torchao would cast them in every pass.
 
 The arithmetic is torchao's, so the losses are the same.
 """
@@ -21,12 +21,12 @@ from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
 from llmb_run.train.parallel.compiling import compiled
 from llmb_run.train.parallel.plan import local_shard
 
-# A weight in FP8 by rows and by columns, since each pass needs one of them, and its scale.
+# A weight in FP8, in row-major and column-major order (one for each pass), and its scale.
 Cast = tuple[Tensor, Tensor, Tensor]
 
 
 def cast_once_a_step(blocks: nn.Module, compile_casts: bool) -> None:
-    """Have each block cast its FP8 layers' weights on first use, and keep that until the update."""
+    """Make each block cast its FP8 weights on first use, and cache them until the next update."""
     cast = compiled(_cast, fullgraph=True, merges_launches=True) if compile_casts else _cast
     all_layers: list[Any] = []
     for block in blocks.children():
@@ -34,7 +34,7 @@ def cast_once_a_step(blocks: nn.Module, compile_casts: bool) -> None:
         for layer in layers:
             layer.__class__ = _CastLinear
             layer.cast = None
-        if layers:  # FSDP's hook, which gathers the weights, will go before this one
+        if layers:  # FSDP's hook, which gathers the weights, runs before this one
             block.register_forward_pre_hook(partial(_cast_if_due, layers, cast))
         all_layers += layers
 
@@ -71,7 +71,7 @@ def _cast(weights: Sequence[Tensor], maxima: Tensor, dtype: torch.dtype) -> list
 
 
 class _CastLinear(Float8Linear):  # type: ignore[misc]
-    """A class, since on older torch a patched `forward` gives each block its own graph."""
+    """Uses the cached casts. Patching `forward` would compile each block anew on older torch."""
 
     cast: Any
 
@@ -86,7 +86,7 @@ class _CastLinear(Float8Linear):  # type: ignore[misc]
 
 @torch._dynamo.allow_in_graph
 class _Linear(torch.autograd.Function):
-    """`weight` only receives the gradient. The matmuls read its casts."""
+    """An FP8 matmul on the cached casts. `weight` is passed only to receive the gradient."""
 
     @staticmethod
     def forward(
@@ -113,8 +113,8 @@ class _Linear(torch.autograd.Function):
         gradient = _rows_in_fp8(
             gradient, config.cast_config_grad_output, matmuls, GemmInputRole.GRAD_OUTPUT
         )
-        of_x = torch.mm(gradient, _as_weight(weight, by_columns, scale, matmuls))
-        return of_x.reshape(x.shape), torch.mm(gradient.t(), rows), *[None] * 5
+        d_x = torch.mm(gradient, _as_weight(weight, by_columns, scale, matmuls))
+        return d_x.reshape(x.shape), torch.mm(gradient.t(), rows), *[None] * 5
 
 
 def _rows_in_fp8(x: Tensor, cast: Any, matmuls: Any, role: Any) -> Any:
@@ -123,7 +123,7 @@ def _rows_in_fp8(x: Tensor, cast: Any, matmuls: Any, role: Any) -> Any:
 
 
 def _as_weight(weight: Tensor, bits: Tensor, scale: Tensor, matmuls: Any) -> Any:
-    """A weight's cast as the tensor that torchao would have made of it."""
+    """Wrap a cached cast in the tensor type that torchao would have produced."""
     cast = Float8TrainingTensor(bits, scale, weight.dtype, matmuls, GemmInputRole.WEIGHT)
     if not isinstance(weight, DTensor):
         return cast

@@ -1,6 +1,6 @@
-"""Multiplying each row by its own expert's matrix, for each way in which the rows can lie.
+"""Multiplies each row by its expert's matrix, with one class for each arrangement of rows.
 
-Autograd does not follow these. With `total`, a product is added to that in place.
+Autograd does not track these operations. If `total` is given, the product is added in place.
 """
 
 from dataclasses import dataclass
@@ -10,20 +10,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from llmb_run.contract.hardware import AMD, NVIDIA, has_grouped_matmul
+
 
 class Grouping(Protocol):
     """Which rows belong to which expert."""
 
     def product(self, rows: Tensor, matrices: Tensor, total: Tensor | None = None) -> Tensor:
-        """Each row times its expert's matrix, in the order of the rows."""
+        """Multiply each row by its expert's matrix, keeping the order of the rows."""
 
     def outer(self, left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-        """For each expert, its rows of `left`, transposed, times its rows of `right`."""
+        """For each expert, multiply its rows of `left`, transposed, by its rows of `right`."""
 
 
 @dataclass(frozen=True)
 class Interleaved:
-    """The rows take the experts in turn. A strided batched matmul reads them where they lie."""
+    """Rows assigned to experts round-robin. A strided batched matmul reads them in place."""
 
     experts: int
 
@@ -45,20 +47,21 @@ class Interleaved:
 
 @dataclass(frozen=True)
 class Sorted:
-    """The rows are sorted by expert, and `ends` says, on the device, where each one's end."""
+    """Rows sorted by expert. `ends`, on the device, has the end of each expert's rows."""
 
     ends: Tensor
 
     @staticmethod
     def has_kernel(rows: Tensor) -> bool:
-        """torch has one only for bf16 on Hopper and Blackwell.
+        """Whether torch has a grouped matmul kernel for these rows.
 
-        On other GPUs it would read `ends` back, and so wait for the device, in every call.
+        Without one, torch would copy `ends` to the host, and wait for the device, in every call.
         """
         if not rows.is_cuda:
             return True
         major, _ = torch.cuda.get_device_capability(rows.device)
-        return rows.dtype == torch.bfloat16 and major in (9, 10) and not torch.version.hip
+        dtype = "bf16" if rows.dtype == torch.bfloat16 else str(rows.dtype)
+        return has_grouped_matmul(AMD if torch.version.hip else NVIDIA, major, dtype)
 
     def product(self, rows: Tensor, matrices: Tensor, total: Tensor | None = None) -> Tensor:
         product = functional.grouped_mm(rows, matrices, offs=self.ends)
@@ -70,7 +73,7 @@ class Sorted:
 
 @dataclass(frozen=True)
 class Counted:
-    """The rows are sorted by expert, and the host knows how many each has. Each gets a matmul."""
+    """Rows sorted by expert, with the counts on the host. Each expert gets its own matmul."""
 
     counts: list[int]
 

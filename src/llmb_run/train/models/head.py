@@ -12,14 +12,14 @@ from torch.nn import functional
 from llmb_run.contract.params.training import LOGITS_PER_CHUNK
 from llmb_run.train.parallel.plan import local_ids
 
-# Tensor cores want the sides of a half-precision matrix to be multiples of this.
+# Tensor cores need the dimensions of a half-precision matrix to be multiples of this.
 _ALIGNMENT = 8
 
 
 def chunked_cross_entropy(
     hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, compiled: bool = False
 ) -> torch.Tensor:
-    """The sum of cross_entropy(hidden @ weight.T, labels).
+    """Return the sum of cross_entropy(hidden @ weight.T, labels).
 
     Under tensor parallelism, `hidden` is whole on each rank and `weight` is split by vocabulary.
     """
@@ -46,7 +46,7 @@ def chunked_cross_entropy(
 
 
 class _Softmax:
-    """Turns a chunk's logits into its summed loss and the gradient of that."""
+    """Computes a chunk's summed loss, and its gradient, from the logits."""
 
     def __init__(self, vocabulary: int, group: dist.ProcessGroup | None, compiled: bool) -> None:
         self._vocabulary = vocabulary
@@ -120,7 +120,7 @@ def _part_of_vocabulary(
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
-    """Computes a chunk's gradients while it has its logits, which are never kept or recomputed."""
+    """Computes the gradients in the forward pass, so that no logits are kept or recomputed."""
 
     @staticmethod
     def forward(
@@ -143,7 +143,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 grad_weight.addmm_(grad_logits.T, chunk)
             elif ctx.needs_input_grad[1]:
                 grad_weight = grad_logits.T @ chunk
-            del grad_logits  # or two chunks' would be alive at once
+            del grad_logits  # otherwise two chunks would be in memory at once
         ctx.gradients = (torch.cat(grad_hidden) if grad_hidden else None, grad_weight)
         return softmax.total(loss)
 

@@ -1,4 +1,4 @@
-"""A mixture of experts in place of a block's MLP: routing the tokens, and mixing the outputs."""
+"""A mixture-of-experts layer: routes the tokens and combines the experts' outputs."""
 
 from collections.abc import Sequence
 
@@ -13,10 +13,10 @@ from llmb_run.train.parallel.plan import shared_weight
 
 
 class Mixture(nn.Module):
-    """Sends each token through its experts, and adds their outputs up by the router's weights.
+    """Sends each token to its experts, and sums their outputs using the router's weights.
 
-    With balanced routing the tokens take the experts in turn. The router still gives the weights
-    and trains, and every row still travels, but no rows need sorting or counting.
+    With balanced routing, tokens are assigned to experts round-robin. The router still supplies the
+    weights and is trained, and all rows are still sent, but none need sorting or counting.
     """
 
     def __init__(self, architecture: Architecture, is_balanced: bool) -> None:
@@ -65,7 +65,7 @@ class Mixture(nn.Module):
     def combine(
         self, outputs: Sequence[torch.Tensor], orders: Sequence[Permutation], weights: torch.Tensor
     ) -> torch.Tensor:
-        """Each token's weighted sum of its experts' outputs."""
+        """Return each token's weighted sum of its experts' outputs."""
         mixed = []
         for rows, order, shares in zip(outputs, orders, weights.chunk(len(outputs)), strict=True):
             by_token = order.inverse().apply(rows).unflatten(0, (-1, self._active))
@@ -73,7 +73,7 @@ class Mixture(nn.Module):
         return torch.cat(mixed)
 
     def _route(self, tokens: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The weights and the numbers of each token's experts."""
+        """Return the weights and the indices of each token's experts."""
         logits = functional.linear(tokens, shared_weight(self.router.weight))
         if self._is_balanced:
             turns = torch.arange(length * self._active, device=tokens.device) % self._count

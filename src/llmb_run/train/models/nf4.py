@@ -28,7 +28,7 @@ class Nf4Linear(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         bias = None if self.bias is None else self.bias.to(self._dtype)
-        # As one row, which bitsandbytes before 0.50 takes for the transposed matrix that it wants.
+        # Pass one row, which bitsandbytes before 0.50 treats as the transposed matrix it needs.
         packed = self.weight.view(1, -1)
         output: torch.Tensor = self._matmul(
             x.to(self._dtype), packed, self._quantisation, bias=bias

@@ -1,4 +1,4 @@
-"""Reordering rows by a gather in both directions, since a scatter is far slower on a GPU."""
+"""Reorders rows with a gather in both passes, since a scatter is far slower on a GPU."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ class Permutation(NamedTuple):
 
     @classmethod
     def transposing(cls, outer: int, middle: int, inner: int, device: Any) -> "Permutation":
-        """Swaps the first two axes of rows that are laid out in these three."""
+        """Return the permutation that swaps the first two of these three axes."""
         numbers = torch.arange(outer * middle * inner, device=device)
         return cls(
             numbers.view(outer, middle, inner).transpose(0, 1).flatten(),
@@ -31,7 +31,7 @@ class Permutation(NamedTuple):
         return Permutation(self.places, self.sources)
 
     def apply(self, rows: torch.Tensor, repeats: int = 1) -> torch.Tensor:
-        """Reorder the rows, of which each stands for `repeats` neighbouring ones."""
+        """Repeat each row `repeats` times, and reorder the result."""
         moved: torch.Tensor = _Gather.apply(rows, self.sources // repeats, self.places, repeats)
         return moved
 

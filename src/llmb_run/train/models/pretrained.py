@@ -1,4 +1,4 @@
-"""A transformers model on its way to training: loaded, adapted, and placed block by block."""
+"""Loads a transformers model, adds any adapters, and moves it to the device block by block."""
 
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from llmb_run.train.models.head import chunked_cross_entropy
 from llmb_run.train.parallel.compiling import compile_transformers_block
 from llmb_run.train.session import Session
 
-# Models whose logits are just the head's output, but for Granite's divisor.
+# Models whose logits are just the head's output, apart from Granite's scaling.
 _PACKABLE = ("llama", "qwen2", "qwen3", "granite", "mistral", "phi3", "gpt2", "smollm3", "olmo2")
 
 
@@ -59,7 +59,7 @@ class SummedLoss(nn.Module):
 class PretrainedModel:
     """The ModelBuilder for fine-tuning: a transformers model, with any adapters.
 
-    The weights stay mapped from their file, shared by a node's ranks, until they are placed.
+    Until they are placed, the weights stay memory-mapped, and so are shared by a node's ranks.
     """
 
     def __init__(
@@ -81,10 +81,10 @@ class PretrainedModel:
             )
         config = self.lm.config
         if packed and config.model_type not in _PACKABLE:
-            raise UserError(f"{config.model_type} models need batching=padded. Set that.")
+            raise UserError(f"{config.model_type} models cannot be packed. Set batching=padded.")
         longest = getattr(config, "n_positions", params.seq_len)
         if params.seq_len > longest:
-            raise UserError(f"{params.model} has {longest} positions. Lower seq_len to that.")
+            raise UserError(f"{params.model} has only {longest} positions. Lower seq_len.")
         has_kernel = packed and attention.prepare_kernel(session.world.device)
         self.model = SummedLoss(self.lm, has_kernel, params.compile)
         self.blocks: nn.ModuleList = max(
@@ -119,13 +119,13 @@ class PretrainedModel:
                 setattr(module, name, buffer.to(device))
 
     def load_trained(self, trained: dict[str, torch.Tensor]) -> None:
-        """Take the weights that `gather_trained` collected."""
+        """Load the weights that `gather_trained` collected."""
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad:
                 parameter.data = trained[name]
 
     def for_generation(self) -> Any:
-        """The plain transformers model, on the device in the compute dtype and in eval mode."""
+        """Return the transformers model on the device, in the compute dtype and in eval mode."""
         for part in (*self.blocks, self.model):
             self.place(part)
         for module in self.lm.modules():
@@ -167,7 +167,7 @@ class PretrainedModel:
         matrices = [parameter for parameter in self.blocks.parameters() if parameter.dim() > 1]
         if getattr(config, "num_experts_per_tok", None):
             raise UserError(
-                "The FLOPs of a mixture of experts cannot be counted. Use a dense model."
+                "Fine-tuning cannot count the FLOPs of a mixture of experts. Use a dense model."
             )
         heads = config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -182,7 +182,7 @@ class PretrainedModel:
 
 
 def _unsharded_modules(part: nn.Module) -> list[nn.Module]:
-    """The module and its descendants, without those that FSDP has already taken over."""
+    """Return the module and its descendants, except those that FSDP has already wrapped."""
     modules = [part]
     for child in part.children():
         if not isinstance(child, FSDP | FSDPModule):

@@ -1,4 +1,4 @@
-"""A decoder built without memory, then split, then filled, with the same values in any layout."""
+"""Builds a decoder on the meta device, splits it, and initialises it alike in any layout."""
 
 import math
 from collections.abc import Sequence
@@ -24,12 +24,12 @@ from llmb_run.train.parallel.compiling import compile_decoder_block, compile_exp
 from llmb_run.train.parallel.plan import Plan, matching
 from llmb_run.train.session import Session
 
-# Each tile of a matrix has a separate seed, so a rank draws only those that its shard touches.
+# Each tile of a matrix has its own seed, so a rank generates only those that its shard overlaps.
 _TILE = (32, 2048)
 
 
 class RandomInitModel:
-    """The builder for pretraining. With no `plan`, it takes the decoder's default."""
+    """The ModelBuilder for pretraining. Without a `plan`, it uses the decoder's default."""
 
     def __init__(self, params: PretrainParams, plan: Plan | None, session: Session) -> None:
         assert session.spec.architecture
@@ -89,7 +89,7 @@ class RandomInitModel:
                         offsets[split.dim] = split.index * empty.shape[split.dim]
                     values = self._values(f"{self._names[module]}.{leaf}", offsets, empty.shape)
                     filled = nn.Parameter(values.to(empty.dtype).to(self._device))
-                    vars(filled).update(vars(empty))  # keeps the record of its split
+                    vars(filled).update(vars(empty))  # keeps its `tp_split`
                     setattr(module, leaf, filled)
 
     def initialise(self) -> None:
@@ -108,7 +108,7 @@ class RandomInitModel:
         end_graph(self._device)
 
     def _cut_into(self, spans: dict[int, range]) -> None:
-        """Keep only these stages, and the plan's patterns but for those of other ranks' modules."""
+        """Keep only these stages, and drop plan patterns that matched only other ranks' modules."""
         elsewhere = {pattern for pattern in self.plan if matching(self.model, pattern)}
         self.stages = {number: DecoderStage(self.model, span) for number, span in spans.items()}
         self.model.keep_only(list(spans.values()))
@@ -126,7 +126,7 @@ class RandomInitModel:
 
 
 def normal_region(seed: int, offsets: Sequence[int], size: Sequence[int]) -> torch.Tensor:
-    """A rectangle of the infinite standard-normal matrix that this seed defines."""
+    """Return a region of the infinite standard-normal matrix that this seed defines."""
     region = torch.empty(size)
     rows = _spans(offsets[0], size[0], _TILE[0])
     columns = _spans(offsets[1], size[1], _TILE[1])
@@ -146,7 +146,7 @@ def normal_region(seed: int, offsets: Sequence[int], size: Sequence[int]) -> tor
 
 
 def _shard_offsets(parameter: DTensor) -> list[int]:
-    """Where this rank's shard starts. The plan cuts first, and FSDP cuts what that leaves."""
+    """Return where this rank's shard starts. The plan splits first, and FSDP splits the result."""
     mesh = parameter.device_mesh
     offsets = [0] * parameter.dim()
     size = list(parameter.shape)
@@ -158,7 +158,7 @@ def _shard_offsets(parameter: DTensor) -> list[int]:
 
 
 def _spans(start: int, length: int, tile: int) -> list[tuple[int, slice, slice]]:
-    """For each tile that a range touches: its number, and the overlap in the tile and the range."""
+    """For each tile that a range overlaps, return its index and the overlap's slice of both."""
     if length == 0:
         return []
     spans = []

@@ -1,1 +1,1 @@
-"""Watching the ranks of any job, training or not: hangs, deaths and the software in use."""
+"""Monitors the ranks of any job: hangs, crashes and the software in use."""

@@ -1,4 +1,4 @@
-"""Seeing which attention kernel runs. torch chooses by the device, dtype, shape and its release."""
+"""Detects which attention kernel runs. That depends on the device, dtype, shape and torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,21 +16,21 @@ _KERNELS = {
     "_scaled_dot_product_efficient_attention": "memory-efficient",
     "_scaled_dot_product_flash_attention_for_cpu": "flash-cpu",
 }
-# Every call passes this key just before its device's kernel, and these operators do not use it.
+# Every call passes this dispatch key just before its kernel, and these operators leave it unused.
 _KEY = torch._C.DispatchKey.BackendSelect
 
 
 class AttentionKernel:
-    """The name of the kernel that ran while `watching`. None on Trainium, which has its own."""
+    """Records the kernel that runs during `watching`. `name` stays None on Trainium."""
 
     def __init__(self, device: torch.device) -> None:
-        self._can_tell = device.type in ("cpu", "cuda")
+        self._can_detect = device.type in ("cpu", "cuda")
         self.name: str | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Wrap a step. Only the first is watched, so the timed ones cost nothing more."""
-        if self.name or not self._can_tell:
+        """Wrap a step. Only the first is observed, so timed steps have no overhead."""
+        if self.name or not self._can_detect:
             yield
             return
         seen: set[str] = set()

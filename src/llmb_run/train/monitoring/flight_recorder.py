@@ -1,4 +1,4 @@
-"""Saving a rank's last collectives, which torch keeps, for torchfrtrace to read after a hang."""
+"""Saves torch's record of a rank's last collectives, for torchfrtrace to read after a hang."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""How far each rank has come, and so which one the others wait for."""
+"""Tracks each rank's progress, to find the one that the others are waiting for."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-# A host cannot queue this many marks ahead of its GPU.
+# More marks than a host can queue ahead of its GPU.
 _EVENTS_KEPT = 4096
 
 
@@ -21,7 +21,7 @@ class Mark(NamedTuple):
     # Within a pipeline's schedule, the count of those that only the same stage's ranks pass.
     in_stage: int = 0
     pipeline_rank: int = 0
-    # 1 within a forward or backward pass there. Between them, a rank waits for a neighbour.
+    # 1 during a stage's forward or backward pass, and 0 while it waits for a neighbour.
     computes: int = 0
 
 
@@ -33,7 +33,7 @@ class RankProgress:
         self._mark = Mark()
         # Each event, with the mark before its own.
         self._events: deque[tuple[Mark, Any]] = deque(maxlen=_EVENTS_KEPT)
-        # Is called at each mark.
+        # Called at each mark.
         self.on_pass: Callable[[], None] | None = None
 
     def advance(self) -> None:
@@ -58,7 +58,7 @@ class RankProgress:
         self._advance_in_stage(computes=0)
 
     def reached(self) -> Mark:
-        """The last mark that the device has passed. A GPU's host runs ahead of it."""
+        """Return the last mark that the device has passed. The host runs ahead of a GPU."""
         for before, event in list(self._events):
             if not event.query():
                 return before
@@ -74,7 +74,7 @@ class RankProgress:
             block.register_forward_hook(self._after_block, prepend=True)
 
     def follow_experts(self, mixtures: Iterable[Any]) -> None:
-        """Pass a mark before each all-to-all, in which the others would wait within the block."""
+        """Pass a mark before each all-to-all, where the other ranks would wait for a hung one."""
         for mixture in mixtures:
             mixture.register_forward_pre_hook(lambda *_: self.advance())
             mixture.experts.on_computed = self.advance
@@ -100,9 +100,10 @@ class RankProgress:
 
 
 def laggards(answers: Sequence[Mark | None]) -> list[int]:
-    """The ranks that hold the others up, given each rank's mark or None for no answer.
+    """Return the ranks that block the others, given each rank's mark (None for no answer).
 
-    Those are the silent ones, or else the furthest behind. None are, if all have come equally far.
+    These are the ranks that did not answer, or else those furthest behind. If all have made equal
+    progress, the list is empty.
     """
     marks = {rank: mark for rank, mark in enumerate(answers) if mark is not None}
     if len(marks) < len(answers):
@@ -111,7 +112,7 @@ def laggards(answers: Sequence[Mark | None]) -> list[int]:
     behind = [rank for rank, mark in marks.items() if mark.shared == fewest]
     if not marks[behind[0]].in_stage:
         return [] if len(behind) == len(marks) > 1 else behind
-    # A stage's last ranks are at fault only if they are not waiting for another stage.
+    # The ranks furthest behind in a stage are at fault only if they are not waiting for another.
     found = []
     for _, members in groupby(behind, key=lambda rank: marks[rank].pipeline_rank):
         stage = list(members)

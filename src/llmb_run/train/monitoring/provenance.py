@@ -1,4 +1,4 @@
-"""What a run's numbers rest on: the device's peak and the libraries' versions."""
+"""Collects the device's peak TFLOP/s and the library versions for a run's record."""
 
 import re
 import sys
@@ -29,7 +29,7 @@ _AMD_DRIVER = Path("/sys/module/amdgpu/version")
 
 
 def peak(spec: JobSpec, device_name: str, dtype: str) -> PeakInfo | None:
-    """The device's peak TFLOP/s in this dtype and its source, or None if it is unknown."""
+    """Return the device's peak TFLOP/s in this dtype and its source, or None if unknown."""
     if dtype in spec.peak_tflops:
         return {"tflops": spec.peak_tflops[dtype], "dtype": dtype, "source": "cluster_config.yaml"}
     hardware = identify(device_name)
@@ -39,7 +39,7 @@ def peak(spec: JobSpec, device_name: str, dtype: str) -> PeakInfo | None:
 
 
 def versions(device: torch.device) -> dict[str, str]:
-    """The versions of Python, the kernel, the driver and the libraries that are loaded."""
+    """Return the versions of Python, the kernel, the driver and the loaded libraries."""
     found = host.versions() | {"torch": str(torch.__version__)}
     for name in _LIBRARIES:
         if name == "triton" and device.type != "cuda":
@@ -55,7 +55,7 @@ def versions(device: torch.device) -> dict[str, str]:
 
 
 def _gpu_versions() -> dict[str, str]:
-    """The GPU stack's versions. ROCm's torch presents AMD's GPUs and RCCL as `cuda` and `nccl`."""
+    """Return the GPU stack's versions. ROCm's torch calls its GPUs `cuda` and RCCL `nccl`."""
     collectives = ".".join(map(str, torch.cuda.nccl.version()))
     if torch.version.hip:
         return {"rocm": torch.version.hip, "rccl": collectives, "driver": _driver(_AMD_DRIVER)}

@@ -1,4 +1,4 @@
-"""One step as its device saw it: stretches of compute, communication and the optimizer."""
+"""Splits a step's device time into compute, communication and the optimizer."""
 
 import time
 from collections import defaultdict
@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-# A GPU that passes a mark this soon after Python queued it had nothing else left to do.
+# If a GPU reaches a mark this soon after Python queued it, its queue was empty.
 _EMPTY_QUEUE_S = 0.0005
 
 
 class _TimelineMark(NamedTuple):
-    # What the time up to the next mark goes to.
+    # The part that the time until the next mark is attributed to.
     part: str
     queued_at: float
-    # On a GPU, the event that tells when the stream got there.
+    # On a GPU, the event that records when the stream reached the mark.
     event: Any
 
 
 class Timeline:
-    """Marks where one part of a step gives way to another, without waiting for the device."""
+    """Marks the boundaries between a step's parts, without waiting for the device."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream() if device.type == "cuda" else None
@@ -33,7 +33,7 @@ class Timeline:
         return len(self._marks)
 
     def start(self) -> None:
-        """Begin a step. The device must be idle, since its clock is set by this first mark."""
+        """Begin a step. The device must be idle, as this mark aligns its clock with the host's."""
         self._marks = []
         self._work = "compute"
         self.mark()
@@ -54,7 +54,7 @@ class Timeline:
             self.mark()
 
     def mark(self) -> None:
-        """Note this point. More marks within a part show better where a GPU ran out of work."""
+        """Add a mark. More marks within a part show more precisely where a GPU was starved."""
         if self._work is None:
             return
         event = None
@@ -69,8 +69,10 @@ class Timeline:
         self._work = None
 
     def seconds(self) -> dict[str, float]:
-        """The time of each part of the last step. `host` is the time within compute and the
-        optimizer in which a GPU ran each kernel as soon as Python had queued it."""
+        """Return the time of each part of the last step.
+
+        `host` is the part of compute and optimizer time in which the GPU was waiting for Python.
+        """
         first = self._marks[0]
         queued = [mark.queued_at - first.queued_at for mark in self._marks]
         reached = queued
@@ -81,7 +83,7 @@ class Timeline:
         for index, (began, ended) in enumerate(pairwise(reached)):
             part = self._marks[index].part
             seconds[part] += ended - began
-            # At both ends, since a read of a tensor also empties the queue of a busy GPU.
+            # Check both ends, since reading a tensor also empties a busy GPU's queue.
             lag = max(began - queued[index], ended - queued[index + 1])
             if self._stream is not None and part != "communication" and lag < _EMPTY_QUEUE_S:
                 seconds["host"] += ended - began

@@ -1,7 +1,7 @@
-"""Seeing each place where a rank's computation waits for other ranks.
+"""Detects when a rank's computation waits for other ranks.
 
-torch has no hook for that, so the few calls through which all its waits pass are wrapped. None of
-them is in code that torch.compile traces, and a compiled graph calls the wait operators as usual.
+torch has no hook for this, so we wrap the few calls that all its waits go through. None of them is
+in code that torch.compile traces, and a compiled graph calls the wait operators as usual.
 """
 
 import sys
@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-# A process group's methods, of which each release of torch has some. On NCCL they run on the
-# caller's stream, with no `Work.wait`.
+# Process group methods. Each torch release has some of them. On NCCL they run on the caller's
+# stream, with no `Work.wait`.
 _COLLECTIVES = (
     *("allreduce", "broadcast", "allgather", "all_gather_single", "_allgather_base"),
     *("reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base"),
@@ -24,12 +24,12 @@ _COLLECTIVES = (
 )
 # DTensor's collectives end in these, and so do the all-to-alls and those of compiled blocks.
 _WAIT_OPERATORS = ("wait_tensor", "wait_tensors")
-# The key of torch's own kernels for them. One for a single kind of device takes precedence.
+# The dispatch key of torch's own kernels for them. A device-specific kernel takes precedence.
 _ANY_DEVICE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 
 class WaitListener(Protocol):
-    """Is told of each wait, which may lie within another."""
+    """Receives the start and end of each wait. Waits may be nested."""
 
     def begin_wait(self) -> None: ...
 
@@ -38,14 +38,14 @@ class WaitListener(Protocol):
 
 @contextmanager
 def watch_waits(listener: WaitListener, model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Tell the listener of the waits of the calling thread's stream, or on a CPU of all waits."""
+    """Report waits to the listener: on a GPU those of the current stream, on a CPU all."""
     compute_stream = torch.cuda.current_stream() if device.type == "cuda" else None
 
     def timed(function: Callable[..., Any], waits_itself: bool = False) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             if compute_stream is not None:
                 stream = args[0] if waits_itself else torch.cuda.current_stream()
-                if stream != compute_stream:  # one of FSDP's, which run beside the computation
+                if stream != compute_stream:  # FSDP's streams overlap the computation
                     return function(*args, **kwargs)
             listener.begin_wait()
             try:
@@ -61,7 +61,7 @@ def watch_waits(listener: WaitListener, model: nn.Module, device: torch.device) 
             stack.callback(setattr, owner, name, vars(owner)[name])
             setattr(owner, name, timed(getattr(owner, name), waits_itself))
 
-        # Not `dist.all_reduce` and its like, since torch.compile would trace our wrappers of those.
+        # Do not wrap `dist.all_reduce` and similar: torch.compile would trace the wrappers.
         for name in _COLLECTIVES:
             if name in vars(dist.ProcessGroup):
                 wrap(dist.ProcessGroup, name)
@@ -71,7 +71,7 @@ def watch_waits(listener: WaitListener, model: nn.Module, device: torch.device) 
             # How FSDP awaits its own streams. `wait_stream` calls it too.
             wrap(torch.cuda.Stream, "wait_event", waits_itself=True)
         if mpi := sys.modules.get("llmb_run.train.mpi.backend"):
-            # DDP calls it from C++ within the backward pass, and it returns when it is done.
+            # DDP calls this from C++ during the backward pass, and it blocks until done.
             wrap(mpi.MpiGroup, "allreduce")
         if isinstance(model, DDP):
             stack.enter_context(model.register_forward_hook(partial(_watch_reducer, listener)))
@@ -88,9 +88,9 @@ def watch_waits(listener: WaitListener, model: nn.Module, device: torch.device) 
 
 
 def _watch_reducer(listener: WaitListener, model: DDP, inputs: Any, loss: torch.Tensor) -> None:
-    """DDP waits for its buckets in C++, in a callback that it queues late in the backward pass.
+    """Time DDP's wait for its buckets, which is in a C++ callback queued late in the pass.
 
-    Callbacks run in order once the pass is done, so ours go before and after DDP's.
+    Callbacks run in order after the backward pass, so we queue one on each side of DDP's.
     """
     queue = torch.autograd.Variable._execution_engine.queue_callback
 

@@ -1,4 +1,4 @@
-"""Ending a job that has stopped making progress, and naming the rank at fault."""
+"""Ends a job that has stopped making progress, and names the rank at fault."""
 
 import contextlib
 import faulthandler
@@ -20,14 +20,14 @@ from llmb_run.train.monitoring.flight_recorder import save_last_collectives
 from llmb_run.train.monitoring.progress import Mark, RankProgress, laggards
 from llmb_run.train.world import World
 
-_TIME_TO_ANSWER_S = 3
+_ANSWER_TIMEOUT_S = 3
 _MAX_RANKS_NAMED = 8
 # Time for a backend to notice a dead rank by itself, as gloo does and NCCL does not.
-_TIME_TO_NOTICE_S = 5
+_BACKEND_GRACE_S = 5
 
 
 class Watchdog:
-    """Watches this rank's deadline from a thread, and polls all ranks when it passes.
+    """Watches this rank's deadline from a thread, and polls all ranks if it expires.
 
     A rank's siblings are the other ranks that the same launcher process started.
     """
@@ -58,7 +58,7 @@ class Watchdog:
         self._activity = activity
         self._limit_s = within_s
         self._deadline = time.monotonic() + within_s
-        # This one fires even if the hung call holds the interpreter's lock.
+        # This fallback fires even if the hung call holds the GIL.
         faulthandler.dump_traceback_later(within_s + 60, exit=True, file=sys.__stderr__ or 2)
 
     def advance(self) -> None:
@@ -77,7 +77,7 @@ class Watchdog:
             time.sleep(1)
 
     def dead_ranks(self) -> str | None:
-        """Name the ranks that have died, if any. An error here may only be the result of that."""
+        """Describe the ranks that have died, if any. They may be the cause of this rank's error."""
         self.disarm()
         if self._world.size == 1:
             return None
@@ -95,8 +95,8 @@ class Watchdog:
             if culprits:
                 cause = f"{self._describe(culprits)} hangs"
             else:
-                cause = "all ranks wait for a transfer"
-            reason = f"{self._activity} took over {self._limit_s} s: {cause}"
+                cause = "all ranks are waiting for a transfer"
+            reason = f"{self._activity} timed out after {self._limit_s} s: {cause}"
             self._on_hang(reason)
             if nodes := sorted({self._ranks[rank]["host"] for rank in culprits}):
                 # In one write, so that another rank's output cannot split the line.
@@ -105,16 +105,16 @@ class Watchdog:
         os._exit(1)
 
     def _exit_if_a_sibling_died(self) -> None:
-        """NCCL would wait for it, deaf to torchrun's TERM, through the whole grace period."""
+        """Exit if a sibling has died. NCCL would keep waiting for it and ignore torchrun's TERM."""
         dead = [rank for rank in self._siblings if not _is_sibling(self._ranks[rank]["pid"])]
         if dead and self._deadline is not None:
-            time.sleep(_TIME_TO_NOTICE_S)
+            time.sleep(_BACKEND_GRACE_S)
             if self._deadline is not None:
                 self._on_hang(f"{self._describe(dead)} died")
                 os._exit(1)
 
     def _answer_poll(self, store: Any) -> None:
-        with contextlib.suppress(dist.DistError):  # the store goes when the job does
+        with contextlib.suppress(dist.DistError):  # the store closes when the job ends
             store.wait(["poll"], timedelta(days=20))
             numbers = (self._world.rank, *self.progress.reached())
             store.append("answers", " " + ":".join(map(str, numbers)))
@@ -122,22 +122,22 @@ class Watchdog:
                 save_last_collectives(self._world, self._run_dir / "flight_recorder")
 
     def _poll_ranks(self) -> list[Mark | None]:
-        """Each rank's progress, or None for a rank that does not answer.
+        """Return each rank's progress, or None for a rank that does not answer.
 
         Only the first rank to ask gets answers. The others wait for it to report, and get nothing.
         """
         try:
             is_first = self._store.add("poll", 1) == 1
             if not is_first:
-                time.sleep(_TIME_TO_ANSWER_S + 2)
+                time.sleep(_ANSWER_TIMEOUT_S + 2)
                 return []
-            time.sleep(_TIME_TO_ANSWER_S)
-            self._store.append("answers", " ")  # reading a key that is not there would wait
+            time.sleep(_ANSWER_TIMEOUT_S)
+            self._store.append("answers", " ")  # reading a missing key would block
             words = self._store.get("answers").decode().split()
         except dist.DistError:
             if self._world.rank == 0:
                 return []
-            # Rank 0 hosts the store, so it is the one that has gone.
+            # Rank 0 hosts the store, so it is the rank that died.
             return [None, *[Mark()] * (self._world.size - 1)]
         rows = (map(int, word.split(":")) for word in words)
         answers = {rank: Mark(*numbers) for rank, *numbers in rows}
@@ -150,7 +150,7 @@ class Watchdog:
         return f"{more} ranks and {listed}" if more else listed
 
     def _kill_local(self, ranks: Sequence[int]) -> None:
-        """A stopped process would ignore torchrun's TERM for the whole grace period."""
+        """Kill those of these ranks that are siblings. A stopped process would ignore TERM."""
         for rank in ranks:
             if rank in self._siblings:
                 with contextlib.suppress(OSError):
@@ -158,7 +158,7 @@ class Watchdog:
 
 
 def _is_sibling(pid: int) -> bool:
-    """Whether a live process of our parent's has this id.
+    """Whether this is the id of another live child of our parent process.
 
     Ranks in separate containers may share a host name but not their process ids.
     """

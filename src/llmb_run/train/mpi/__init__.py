@@ -1,1 +1,1 @@
-"""Collectives over MPI, by our backend on mpi4py or by the one built into torch."""
+"""Collectives over MPI, using our mpi4py backend or the one built into torch."""

@@ -77,7 +77,7 @@ class MpiGroup(dist.ProcessGroup):
             else:
                 datatype = MPI.UINT16_T
                 operation = _half_operation(tensor.dtype, kind)
-            # An operation of ours is run by the host, so its data must be there.
+            # A custom operation runs on the host, so its data must be there.
             for buffer in _buffers(tensor, on_device=is_native):
                 self._comm.Allreduce(MPI.IN_PLACE, (buffer, datatype), operation)
             if kind == dist.ReduceOp.AVG:
@@ -135,7 +135,7 @@ class MpiGroup(dist.ProcessGroup):
 
 
 def _buffers(tensor: torch.Tensor, on_device: bool) -> Iterator[MPI.buffer]:
-    """The tensor's memory in pieces. What MPI writes into them ends up in the tensor."""
+    """Yield the tensor's memory in pieces. What MPI writes to them ends up in the tensor."""
     direct = tensor.is_cuda and on_device and is_cuda_aware(MPI.__file__)
     dense = tensor.contiguous()
     for piece in _bytes(dense).split(DEVICE_PIECE_BYTES if direct else HOST_PIECE_BYTES):
@@ -155,7 +155,7 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _half_operation(dtype: torch.dtype, kind: Any) -> MPI.Op:
-    """A reduction for fp16 or bf16, for which MPI has no types."""
+    """Create a reduction for fp16 or bf16, for which MPI has no types."""
     if dtype not in (torch.float16, torch.bfloat16):
         raise TypeError(f"MPI cannot reduce {dtype}.")
 
@@ -168,7 +168,7 @@ def _half_operation(dtype: torch.dtype, kind: Any) -> MPI.Op:
 
 
 def _done(result: Any) -> dist.Work:
-    """A finished Work that holds this result."""
+    """Return a completed Work that holds this result."""
     future = torch.futures.Future[Any]()
     future.set_result(result)
     return _create_work_from_future(future)

@@ -1,4 +1,4 @@
-"""What both MPI backends must know to send from a GPU's memory."""
+"""Support for sending from GPU memory, shared by both MPI backends."""
 
 import ctypes
 from functools import cache

@@ -1,4 +1,4 @@
-"""Joining a world over MPI: by our backend on mpi4py, or by torch's if mpi4py is absent."""
+"""Starts the process group over MPI, with our mpi4py backend or, failing that, torch's."""
 
 import ctypes
 import importlib.util
@@ -33,7 +33,7 @@ def join_mpi(expected_size: int, timeout: timedelta) -> tuple[dist.Store, int]:
 
 
 def _connect_store() -> dist.Store:
-    """A store beside MPI, since the watchdog must work while MPI is stuck."""
+    """Connect a TCP store, which the watchdog needs because it must work while MPI is stuck."""
     store = None
     address = [("", 0)]
     if dist.get_rank() == 0:
@@ -64,7 +64,7 @@ def require_cuda_support() -> None:
 
 
 def leave_mpi() -> None:
-    """Finalize MPI, which takes a rank that exits without this for one that died."""
+    """Finalize MPI. Otherwise MPI would treat this rank's exit as a crash."""
     if dist.get_backend() == "mpi":
         ctypes.CDLL(torch._C.__file__).MPI_Finalize()
     else:
@@ -79,7 +79,7 @@ def reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[
     gradients = bucket.buffer().div_(dist.get_world_size())
     for piece in gradients.split(DEVICE_PIECE_BYTES // 4):
         in_fp32 = piece.float()
-        if in_fp32.is_cuda:  # MPI knows nothing of CUDA's streams, and would read too soon
+        if in_fp32.is_cuda:  # MPI is not aware of CUDA streams, and would read too soon
             torch.cuda.current_stream().synchronize()
         dist.all_reduce(in_fp32)
         piece.copy_(in_fp32)

@@ -15,9 +15,9 @@ def start_all_to_all(
     received: list[int] | None,
     sent: list[int] | None,
 ) -> Callable[[], torch.Tensor]:
-    """Start dealing the rows out to the ranks: in equal parts, or in parts of the given sizes.
+    """Start sending the rows to the ranks, in equal parts or in parts of the given sizes.
 
-    Returns a function that waits for the rows that arrive. Autograd does not follow them.
+    Returns a function that waits for the incoming rows. Autograd does not track them.
     """
     if group is None:
         return lambda: rows
@@ -33,7 +33,7 @@ def start_all_to_all(
 
 
 def to_whole_sequence(heads: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """Trade a slice of the sequence with all heads for the whole of it with some (Ulysses).
+    """Exchange a sequence slice with all heads for the whole sequence with some (Ulysses).
 
     Both have the shape (batch, position, head, channel). Where there are too few key-value heads
     for each rank to get its own, they are repeated.
@@ -53,6 +53,6 @@ def to_all_heads(heads: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
 
 
 def _all_to_all(by_rank: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """One that autograd and torch.compile can follow."""
+    """Run an all-to-all that autograd and torch.compile can trace."""
     arrived: torch.Tensor = all_to_all_single_autograd(by_rank.contiguous(), None, None, group)
     return arrived

@@ -20,7 +20,7 @@ from llmb_run.train.world import World
 
 @dataclass(frozen=True)
 class Groups:
-    """This rank's tensor-parallel and data-parallel groups; None where it would be alone."""
+    """This rank's tensor-parallel and data-parallel groups. A group of one rank is None."""
 
     tensor: dist.ProcessGroup | None
     data: dist.ProcessGroup | None
@@ -47,7 +47,7 @@ def new_groups(world: World, size: int) -> Groups:
 
 
 def split_of(parameter: torch.Tensor) -> Split | None:
-    """How `apply_plan` has split this parameter, or None if it has not."""
+    """Return how `apply_plan` has split this parameter, or None if it has not."""
     return getattr(parameter, "tp_split", None)
 
 
@@ -125,7 +125,7 @@ def _lookup_forward(table: Any, groups: Groups, ids: torch.Tensor) -> torch.Tens
 def _cross_entropy(
     groups: Groups, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor
 ) -> torch.Tensor:
-    """Each rank has the logits of its part of the vocabulary, and never sees the others'."""
+    """Return the summed loss. Each rank computes only the logits of its vocabulary shard."""
     logits = functional.linear(hidden, weight).float()
     max_logit = logits.detach().amax(-1, keepdim=True)
     dist.all_reduce(max_logit, dist.ReduceOp.MAX, groups.tensor)

@@ -20,11 +20,11 @@ from torch.utils.checkpoint import checkpoint
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.libraries import release
 
-# Blocks share their code, and so the limit: with and without recomputation, gradients of the
-# input, and evaluation. Beyond it, a block would run uncompiled.
+# Blocks share their code, and so this limit. They need graphs with and without recomputation, with
+# and without input gradients, and for evaluation. Past the limit, a block runs uncompiled.
 _MAX_GRAPHS = 64
-# Within a graph, these save a device mesh as if it were a tensor, and crash. So there the whole
-# compiled block is run again, its last matmul included.
+# When recomputing inside a graph, these torch releases save a device mesh as if it were a tensor,
+# and crash. On them we rerun the whole compiled block, including its last matmul.
 _CANNOT_RECOMPUTE_DTENSORS = ((2, 12), (2, 13))
 
 
@@ -37,14 +37,14 @@ def compile_decoder_block(block: nn.Module, recompute: bool, has_fp8: bool) -> N
     """Compile a block of our decoder as one graph. Only what backward needs is recomputed."""
     is_split = any(isinstance(weight, DTensor) for weight in block.parameters())
     around = recompute and is_split and release(torch.__version__) in _CANNOT_RECOMPUTE_DTENSORS
-    # As functions of the block, so that all blocks share a graph. Each partial would get its own.
+    # Pass the block as an argument, so that all blocks share a graph. A partial would not.
     function = _recomputing_forward if recompute and not around else type(block).forward
     forward = partial(compiled(function, fullgraph=True, merges_launches=has_fp8), block)
     block.forward = recomputed(forward) if around else forward
 
 
 def compile_expert_block(block: Any, recompute: bool) -> None:
-    """Compile all of a block but its experts' matmuls and the all-to-alls around them.
+    """Compile a block, except for its experts' matmuls and the all-to-alls around them.
 
     Those cannot be in a graph: FSDP gathers the experts' weights there, and with learned routing
     the host reads how many tokens each rank gets.
@@ -82,7 +82,7 @@ def compile_transformers_block(block: nn.Module, recompute: bool, varying_length
 
 
 def _for_any_length(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Marks the dimension of the tokens, so that the first graph serves every later batch."""
+    """Mark the token dimension as dynamic, so that the first graph handles all later batches."""
     for value in tree_leaves((args, kwargs)):
         if isinstance(value, torch.Tensor):
             torch._dynamo.maybe_mark_dynamic(value, min(value.dim() - 1, 1))
@@ -92,25 +92,25 @@ def _for_any_length(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 def compiled(
     forward: Callable[..., Any], fullgraph: bool, merges_launches: bool = False
 ) -> Callable[..., Any]:
-    """torch.compile, with our settings.
+    """Call torch.compile with our settings.
 
-    `merges_launches` lets independent kernels share a launch, as FP8's many tiny ones should.
+    `merges_launches` lets independent kernels share a launch, which helps FP8's many tiny ones.
     """
     torch._dynamo.config.recompile_limit = _MAX_GRAPHS
-    # Inductor's random numbers would give other dropout masks, and so other losses.
+    # Inductor's random numbers would change the dropout masks, and so the losses.
     options: dict[str, Any] = {"fallback_random": True, "combo_kernels": merges_launches}
     return torch.compile(forward, fullgraph=fullgraph, options=options)
 
 
 def graphs_compiled() -> int:
-    """The number of graphs that this process has compiled so far."""
+    """Return the number of graphs that this process has compiled so far."""
     from torch._dynamo.utils import counters
 
     return counters["stats"]["unique_graphs"]
 
 
 def overlap_tensor_parallel(mesh: DeviceMesh) -> None:
-    """Have Inductor split each transfer, and run its parts beside the matmul that needs them."""
+    """Make Inductor split each transfer, and overlap its parts with the matmul that needs them."""
     from torch._inductor import config
     from torch.distributed._symmetric_memory import enable_symm_mem_for_group
 
@@ -139,6 +139,6 @@ def check_compiler(device: torch.device) -> None:
     else:
         return
     raise UserError(
-        f"compile=true needs {missing}, which {socket.gethostname()} lacks. Install that there or "
-        "in the image, or use --set compile=false."
+        f"compile=true needs {missing}, which {socket.gethostname()} does not have. Install it "
+        "there or in the image, or use --set compile=false."
     )

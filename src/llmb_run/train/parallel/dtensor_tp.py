@@ -37,7 +37,7 @@ def apply_plan(model: nn.Module, plan: Plan, mesh: DeviceMesh) -> None:
 
 
 def distribute(module: nn.Module, mesh: DeviceMesh, placement: Placement) -> None:
-    """Place all of a module's weights so, and leave its inputs and outputs alone."""
+    """Distribute all of a module's weights with this placement. Its inputs are unchanged."""
     for owner in module.modules():
         for name, weight in list(owner.named_parameters(recurse=False)):
             placed = distribute_tensor(weight, mesh, [placement], src_data_rank=None)
@@ -45,10 +45,10 @@ def distribute(module: nn.Module, mesh: DeviceMesh, placement: Placement) -> Non
 
 
 def _lookup_forward(table: Any, ids: DTensor) -> DTensor:
-    """Look ids up in this rank's shard. torch's way makes a gradient for the whole table."""
+    """Look ids up in this rank's shard. torch would allocate a gradient for the whole table."""
     mesh = ids.device_mesh
     embedded = embed_in_shard(ids.to_local(), table.weight.to_local(), mesh.get_local_rank())
-    # Finished here: a compiled block that is given a transfer under way drops its gradient.
+    # Finish the transfer here: a compiled block that gets a pending one drops its gradient.
     return DTensor.from_local(embedded, mesh, [Partial()]).redistribute(placements=[Shard(1)])
 
 

@@ -13,30 +13,30 @@ from llmb_run.train.world import World
 def weight_meshes(
     world: World, layout: Layout, split: int
 ) -> tuple[DeviceMesh, DeviceMesh, dist.ProcessGroup | None]:
-    """For weights that `split` neighbouring ranks divide, by tp or by ep.
+    """Create the meshes for weights that tp or ep splits over `split` neighbouring ranks.
 
     Returns FSDP's mesh over the rest of the stage's ranks, the mesh of those neighbours, and the
     pipeline's group.
     """
-    # Each axis costs a communicator, so the optional ones are left out where they are 1.
+    # Each axis needs a communicator, so optional axes of size 1 are omitted.
     outer = {"pp": layout.pp, "replicate": layout.dp_replicate}
     axes = {name: size for name, size in outer.items() if size > 1}
     axes |= {"shard": layout.shard_ranks // split, "split": split}
     mesh = init_device_mesh(world.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
     for group in mesh.get_all_groups():
-        world.lend_timeout(group)
+        world.apply_timeout(group)
     data = mesh["replicate", "shard"] if "replicate" in axes else mesh["shard"]
     return data, mesh["split"], mesh.get_group("pp") if "pp" in axes else None
 
 
 def context_group(world: World, layout: Layout) -> dist.ProcessGroup | None:
-    """The ranks that share this one's sequences and heads."""
+    """Return the group of ranks that share this rank's sequences and heads."""
     grid = torch.arange(world.size).view(-1, layout.cp, layout.tp)
     return group_of_rank(world, grid.mT.flatten(0, 1).tolist())
 
 
 def group_of_rank(world: World, rows: list[list[int]]) -> dist.ProcessGroup | None:
-    """Make a group of each row, and return the one with this rank. None if it would be alone."""
+    """Create a group for each row and return this rank's, or None if rows have one rank."""
     if len(rows[0]) == 1:
         return None
     # XLA compiles one program for all ranks, which must name every group. Only torch_xla's

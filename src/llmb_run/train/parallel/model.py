@@ -1,4 +1,4 @@
-"""The model in the form in which it trains, whatever wrappers went around it."""
+"""One interface for training a model, whatever it is wrapped in."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -30,9 +30,9 @@ class ParallelModel:
     model: nn.Module
     params: TrainParams
     world: World
-    # This rank's, as they were before any wrapper went around them.
+    # This rank's blocks, without their wrappers.
     blocks: Sequence[nn.Module]
-    # None where the weights already have the dtype to compute in.
+    # None if the weights are already in the compute dtype.
     autocast: torch.dtype | None = None
     # Trained weights that FSDP leaves whole on every rank, and whose gradients we reduce.
     replicated: Sequence[nn.Parameter] = ()
@@ -46,7 +46,7 @@ class ParallelModel:
     def accumulate(
         self, step: StepData, scaled: Callable[[torch.Tensor], torch.Tensor], progress: RankProgress
     ) -> torch.Tensor:
-        """Leave the gradient of the step's mean loss, as `scaled` scales it, in the model.
+        """Accumulate the gradient of the step's mean loss, scaled by `scaled`, in the model.
 
         Returns this rank's share of the summed loss.
         """
@@ -67,7 +67,7 @@ class ParallelModel:
         return total / layout.tp
 
     def evaluate(self, batches: Sequence[MicroBatch], progress: RankProgress) -> torch.Tensor:
-        """This rank's share of the summed loss of a global batch, without dropout."""
+        """Return this rank's share of a global batch's summed loss, without dropout."""
         self.model.eval()
         with torch.no_grad():
             total = self._forward_passes(batches, progress)
@@ -104,7 +104,7 @@ class ParallelModel:
         return isinstance(self.model, FSDP) and not self.replicated
 
     def copies(self, parameter: nn.Parameter) -> int:
-        """How many ranks hold the same values of this parameter as this one."""
+        """Return the number of ranks that hold the same values of this parameter as this one."""
         if isinstance(parameter, DTensor):
             mesh = parameter.device_mesh
             shards = math.prod(

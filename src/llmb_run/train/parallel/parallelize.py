@@ -1,4 +1,4 @@
-"""Turning a plain model into the one that trains. The order of the steps matters."""
+"""Prepares a plain model for distributed training. The order of the steps matters."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -41,7 +41,7 @@ class ModelBuilder(Protocol):
         """Compile one block, with or without recomputation."""
 
     def place(self, part: nn.Module) -> None:
-        """Bring a block, or finally the whole model, to the device. It is sharded next."""
+        """Move a block, or finally the whole model, to the device just before it is sharded."""
 
 
 class SplittableBuilder(ModelBuilder, Protocol):
@@ -67,13 +67,13 @@ class SplittableBuilder(ModelBuilder, Protocol):
         """The embedding, if this rank has it and the head is tied to it."""
 
     def share_sequences(self, group: dist.ProcessGroup | None) -> None:
-        """Have attention exchange its heads within this group."""
+        """Make attention exchange its heads within this group."""
 
 
 def parallelize(
     builder: ModelBuilder, params: TrainParams, dtype: str, world: World
 ) -> ParallelModel:
-    """Prepare a model that only data parallelism spreads over the ranks."""
+    """Prepare a model that uses only data parallelism."""
     _convert(builder, params, dtype, world)
     mesh = None
     if params.strategy == "fsdp2":
@@ -109,7 +109,7 @@ def parallelize_decoder(
     compute = TORCH_DTYPES[params.compute_dtype(dtype)]
     shard = partial(_shard_by_fsdp2, params=params, compute=compute)
     if builder.mixtures:
-        # The experts are a unit of their own, sharded over the ranks that have the same ones.
+        # The experts are a separate FSDP unit, sharded over the ranks that hold the same experts.
         expert_shards, expert_mesh, _ = weight_meshes(world, layout, split=layout.ep)
         for mixture in builder.mixtures:
             if layout.ep > 1:
@@ -149,7 +149,7 @@ def _data_parallel(
     mesh: DeviceMesh | None,
     make: Callable[..., ParallelModel] = ParallelModel,
 ) -> ParallelModel:
-    """Prepare the blocks and then the whole model: by FSDP2 if there is a mesh, or FSDP or DDP."""
+    """Prepare the blocks, then the whole model. Use FSDP2 with a mesh, otherwise FSDP or DDP."""
     model = builder.model
     compute = TORCH_DTYPES[params.compute_dtype(dtype)]
     shard = None
@@ -187,7 +187,7 @@ def _prepare_blocks(
     world: World,
     shard: Callable[[nn.Module], nn.Module] | None,
 ) -> list[nn.Module]:
-    """Go block by block, so that no rank holds more than one unsharded. Returns them unwrapped."""
+    """Prepare and return the blocks one by one, so that no rank holds two unsharded at once."""
     layout = params.layout_at(world.size)
     layers = len(builder.blocks)
     unwrapped = []
@@ -238,10 +238,10 @@ def _shard_by_fsdp(
 
 
 def _adapters(part: nn.Module) -> list[nn.Parameter]:
-    """The trained weights of a model that is otherwise frozen.
+    """Return the trained weights of a partly frozen model, or [] if all weights are trained.
 
-    An FSDP unit has one dtype, and a gradient for all of itself if any of it trains. A unit for
-    each adapter would mean hundreds of tiny collectives, so they stay out of FSDP.
+    An FSDP unit has one dtype, and allocates gradients for all its weights if any is trained. One
+    unit per adapter would mean hundreds of tiny collectives, so adapters stay out of FSDP.
     """
     trained = [parameter for parameter in part.parameters() if parameter.requires_grad]
     return [] if len(trained) == len(list(part.parameters())) else trained

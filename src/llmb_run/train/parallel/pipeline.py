@@ -19,11 +19,11 @@ from llmb_run.train.monitoring.progress import RankProgress
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.parallel.plan import local_shard
 
-_NOWHERE = torch.device("meta")
+_META = torch.device("meta")
 
 
 class _WatchedStage(PipelineStage):
-    """Tells the watchdog when this rank computes, and so does not wait for a neighbour.
+    """A stage that tells the watchdog when it is computing, not waiting for a neighbour.
 
     It also frees receive buffers and sent activations after use, as torch 2.16 does by itself.
     Earlier releases keep those of every micro-batch, which adds up to 17 GB in a 405B job.
@@ -33,7 +33,7 @@ class _WatchedStage(PipelineStage):
 
     @cached_property
     def _activations(self) -> dict[int, list[weakref.ref[torch.UntypedStorage]]]:
-        """The memory of what each micro-batch has received and sent in its forward pass."""
+        """The storage that each micro-batch has received and sent in its forward pass."""
         return {}
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
@@ -55,27 +55,28 @@ class _WatchedStage(PipelineStage):
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         with self.progress.computing():
             output = super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
-        _move_buffers([self.args_recv_info[fwd_chunk_id]], _NOWHERE)
+        _move_buffers([self.args_recv_info[fwd_chunk_id]], _META)
         return output
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         with self.progress.computing():
             output = super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
-        _move_buffers([self.grad_recv_info.get(bwd_chunk_id, ())], _NOWHERE)
+        _move_buffers([self.grad_recv_info.get(bwd_chunk_id, ())], _META)
         for reference in self._activations.pop(bwd_chunk_id, []):
-            # The gradient has come back, so what was sent has arrived. An evaluation gets none.
+            # The gradient is back, so the send has finished. Evaluation has no gradient to prove
+            # it.
             if self.has_backward and (storage := reference()) is not None:
                 storage.resize_(0)
         return output
 
     def _prepare_forward_infra(self, *args: Any, **kwargs: Any) -> Any:
         output = super()._prepare_forward_infra(*args, **kwargs)
-        _move_buffers(self.args_recv_info.values(), _NOWHERE)
+        _move_buffers(self.args_recv_info.values(), _META)
         return output
 
     def _prepare_backward_infra(self, *args: Any, **kwargs: Any) -> Any:
         output = super()._prepare_backward_infra(*args, **kwargs)
-        _move_buffers(self.grad_recv_info.values(), _NOWHERE)
+        _move_buffers(self.grad_recv_info.values(), _META)
         return output
 
 
@@ -94,9 +95,9 @@ def _move_buffers(micro_batches: Iterable[Iterable[Any]], device: torch.device) 
 
 
 def _use_a_communicator_for_each_edge() -> None:
-    """On a shared one, transfers to different neighbours wait for each other.
+    """Stop transfers to different neighbours from waiting for each other on one communicator.
 
-    torch can do this from 2.16 on. Its own variable overrides us.
+    torch supports this from 2.16 on. Its environment variable takes precedence.
     """
     config: Any = sys.modules.get("torch.distributed.config")
     is_chosen = "TORCH_DISTRIBUTED_PIPELINE_PER_EDGE_P2P" in os.environ
@@ -106,9 +107,9 @@ def _use_a_communicator_for_each_edge() -> None:
 
 @dataclass(kw_only=True)
 class PipelinedModel(ParallelModel):
-    """A model of which this rank has one or two stages. `model` holds them under their names."""
+    """A model with one or two stages on this rank. `model` holds them under their usual names."""
 
-    # By their number.
+    # This rank's stages, by stage number.
     stages: Mapping[int, nn.Module]
     group: dist.ProcessGroup
     # A meta tensor like those that pass between stages.
@@ -122,7 +123,7 @@ class PipelinedModel(ParallelModel):
         _use_a_communicator_for_each_edge()
         self._stages = [self._stage(number, module) for number, module in self.stages.items()]
         # The loss is a sum, which the caller weights. torch would divide by the micro-batches.
-        options: dict[str, Any] = {"loss_fn": self._note_loss, "scale_grads": False}
+        options: dict[str, Any] = {"loss_fn": self._record_loss, "scale_grads": False}
         self._schedule: Schedule1F1B | ScheduleInterleaved1F1B
         if len(self._stages) == 1:
             self._schedule = Schedule1F1B(self._stages[0], self.params.grad_accum, **options)
@@ -155,7 +156,7 @@ class PipelinedModel(ParallelModel):
     ) -> torch.Tensor:
         device = self.world.device
         moved = [on_device(batch, device) for batch in batches]
-        # The schedule cuts them up again.
+        # The schedule splits them into micro-batches again.
         tokens = torch.cat([batch["tokens"] for batch in moved])
         labels = torch.cat([batch["labels"] for batch in moved])
         for stage in self._stages:
@@ -167,8 +168,8 @@ class PipelinedModel(ParallelModel):
                 self._add_other_ends_gradient(local_shard(self.tied.weight.grad))
         return torch.stack(self._losses).sum()
 
-    def _note_loss(self, loss: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """torch's loss function. The last stage has computed the loss already, in chunks."""
+    def _record_loss(self, loss: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Record and weight the loss, which the last stage has already computed in chunks."""
         self._losses.append(loss.detach())
         return self._weighted(loss)
 
@@ -182,7 +183,7 @@ class PipelinedModel(ParallelModel):
         gradient.add_(theirs)
 
     def _stage(self, number: int, module: nn.Module) -> _WatchedStage:
-        """Given the shapes, torch needs no trial pass to find them."""
+        """Create a stage. Passing the shapes saves torch a trial pass to infer them."""
         count = self.layout.stages
         params = self.params
         length = params.seq_len // self.layout.cp

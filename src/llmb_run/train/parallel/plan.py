@@ -1,4 +1,4 @@
-"""A tensor-parallel plan: how each module is split, whichever engine then splits it."""
+"""A tensor-parallel plan: how each module is split. Both engines use it."""
 
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -22,7 +22,7 @@ Plan = Mapping[str, Style]
 
 
 def planned(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Style]]:
-    """Each module that the plan names, with its style. Every pattern must match one."""
+    """Yield each module that the plan names, with its style. Every pattern must match."""
     for pattern, style in plan.items():
         modules = matching(model, pattern)
         if not modules:
@@ -35,7 +35,7 @@ def matching(model: nn.Module, pattern: str) -> list[nn.Module]:
 
 
 def shared_weight(weight: torch.Tensor) -> torch.Tensor:
-    """A weight of the style `shared` as a plain tensor, whose gradient the ranks will add up."""
+    """Return a `shared` weight as a plain tensor whose gradient is summed over the ranks."""
     if isinstance(weight, DTensor):
         return weight.to_local(grad_placements=[Partial()])
     return weight

@@ -1,4 +1,4 @@
-"""Pretraining. The model's architecture comes in the spec."""
+"""Pretraining of the architecture given in the spec."""
 
 from typing import ClassVar
 
@@ -103,8 +103,8 @@ class Pretrain(Task):
         for part, share, span in zip(_PARTS, shares, spans, strict=True):
             if share and len(span) < 2:
                 raise UserError(
-                    f"split={params.split} leaves no {part} data of the {layout.documents} "
-                    f"documents in {layout.index}. Change it."
+                    f"split={params.split} leaves no {part} data from the {layout.documents} "
+                    f"documents in {layout.index}. Give that part a larger share."
                 )
             if share:
                 corpora[part] = MegatronCorpus(layout, span, params.seq_len, self._vocabulary)
@@ -112,7 +112,7 @@ class Pretrain(Task):
         return corpora
 
     def _batches(self, part: str, number: int) -> list[MicroBatch]:
-        """This rank's micro-batches of global batch `number` of a corpus."""
+        """Return this rank's micro-batches of global batch `number` of a corpus."""
         params = self.params
         corpus = self._corpora[part]
         per_rank = params.grad_accum * params.batch_size
@@ -129,15 +129,15 @@ class Pretrain(Task):
         ]
 
     def _evaluate(self, part: str, step: int, parallel: ParallelModel) -> float | None:
-        """The mean loss, or None if the job must stop and needs the time for its checkpoint."""
-        # The last step ends a run even after a stop request, so that run must be complete.
+        """Return the mean loss, or None if the job must stop and needs the time to checkpoint."""
+        # The last step completes the run despite a stop request, so the evaluation must finish.
         can_stop = step + 1 < self.max_steps
         params = self.params
         total = torch.zeros((), device=self.world.device)
         for number in range(1, params.eval_iters + 1):
             self.session.expect_setup(f"evaluating after step {step}")
             if can_stop and any(self.world.all_gather_scalar(self.is_asked_to_stop())):
-                self.session.say(f"The evaluation after step {step} is skipped: the job must stop.")
+                self.session.say(f"Skipping the evaluation after step {step}: the job must stop.")
                 return None
             total += parallel.evaluate(self._batches(part, number), self.session.watchdog.progress)
         dist.all_reduce(total)

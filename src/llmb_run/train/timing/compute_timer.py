@@ -1,8 +1,8 @@
-"""Timing each rank's own compute in real steps, which a matmul between steps can miss.
+"""Times each rank's compute in real steps, to find slowness that the matmul probe misses.
 
-Only the blocks' forward passes count. They lie between FSDP's waits for weights, so a rank is
-not charged for waiting on another. For the same reason a block with experts counts only up to
-those, and nothing counts under context parallelism, where attention waits for other ranks.
+Only the blocks' forward passes are timed. They run between FSDP's waits for weights, so a rank is
+not charged for waiting on another. For the same reason, a block with experts is timed only up to
+the experts, and nothing is timed under context parallelism, where attention waits for others.
 """
 
 import time
@@ -15,8 +15,8 @@ from llmb_run.topology.ranks import ComputeTimes, RankLimits
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.world import World
 
-# Ranks exchange their times after so many steps, so that no step waits for it.
-_STEPS_IN_A_WINDOW = 100
+# Ranks exchange their times only once per this many steps, so that steps do not wait for it.
+_WINDOW_STEPS = 100
 
 
 class ComputeTimer:
@@ -28,8 +28,8 @@ class ComputeTimer:
         # Each block's start and end in turn: events on a GPU, and otherwise times.
         self._marks: list[Any] = []
         self._elements = 0
-        # Of each step: this rank's compute time and amount of work for a block, since the ranks of
-        # a pipeline differ in their blocks; and the step's time.
+        # For each step: this rank's compute time and work per block (pipeline ranks have different
+        # numbers of blocks), and the step time.
         self._window: list[tuple[float, float, float]] = []
         self._total_s = 0.0
         self._steps = 0
@@ -47,7 +47,7 @@ class ComputeTimer:
             mixture.register_forward_pre_hook(self._before_experts)
 
     def end_step(self, step_s: float, is_timed: bool) -> None:
-        """Call it on every rank once the device is idle."""
+        """Record a step. Call this on every rank once the device is idle."""
         spans = zip(self._marks[::2], self._marks[1::2], strict=False)
         if is_timed and self._blocks:
             if self._world.device.type == "cuda":
@@ -59,11 +59,11 @@ class ComputeTimer:
             self._steps += 1
         self._marks = []
         self._elements = 0
-        if len(self._window) == _STEPS_IN_A_WINDOW:
+        if len(self._window) == _WINDOW_STEPS:
             self._exchange()
 
     def finish(self) -> tuple[list[float] | None, dict[int, tuple[float, str]]]:
-        """Each rank's mean seconds a step, and on rank 0 the slow ranks. All must call it."""
+        """Return each rank's mean seconds per step and, on rank 0, the slow ranks. Collective."""
         if not self._steps:
             return None, {}
         self._exchange()
@@ -73,9 +73,9 @@ class ComputeTimer:
     def _exchange(self) -> None:
         by_rank = self._world.gather(self._window)
         self._window = []
-        for of_step in zip(*by_rank, strict=True):
-            seconds, elements, step_times = zip(*of_step, strict=True)
-            if len(set(elements)) == 1:  # examples of other lengths are other work
+        for step_by_rank in zip(*by_rank, strict=True):
+            seconds, elements, step_times = zip(*step_by_rank, strict=True)
+            if len(set(elements)) == 1:  # compare only steps with equal work on all ranks
                 self._times.add_step(seconds, step_times[0])
 
     def _before_block(self, block: nn.Module, inputs: Any) -> None:
@@ -88,7 +88,7 @@ class ComputeTimer:
             self._elements += (output[0] if isinstance(output, tuple) else output).numel()
 
     def _before_experts(self, mixture: nn.Module, inputs: Any) -> None:
-        if len(self._marks) % 2:  # not where the backward pass recomputes the block
+        if len(self._marks) % 2:  # not when the backward pass recomputes the block
             self._mark()
             self._elements += inputs[0].numel()
 

@@ -1,4 +1,4 @@
-"""Tracing the last steps of a run, which then stay out of its rates."""
+"""Profiles the last steps of a run, which are then excluded from its rates."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ _TOP_OPERATORS = 10
 
 
 def traced_steps(spec: JobSpec, params: TrainParams, first: int, last: int) -> range:
-    """The steps to trace: the last ones, so that the profiler slows no timed step.
+    """Return the steps to trace: the last ones, so that the profiler slows no timed step.
 
     At least one step is left to time. Without profiling, it is an empty range after `last`.
     """
@@ -53,7 +53,7 @@ def tracing(session: Session, params: TrainParams, steps: int) -> Iterator[None]
 
 
 def _summary(profiler: torch.profiler.profile, steps: int, on_gpu: bool) -> TraceSummary:
-    # A kernel's time is also that of the operator that launched it, so kernels are left out.
+    # Skip kernels, since their time is already counted in the operators that launched them.
     rows = [
         (row.self_device_time_total if on_gpu else row.self_cpu_time_total, row.key, row.count)
         for row in profiler.key_averages()

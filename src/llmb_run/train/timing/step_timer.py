@@ -1,4 +1,4 @@
-"""Measuring where the timed steps go. docs/metrics.md describes the method."""
+"""Breaks the timed steps down into their parts. docs/metrics.md describes the method."""
 
 import math
 import time
@@ -13,23 +13,23 @@ from llmb_run.train.monitoring.waits import watch_waits
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.session import Session
 
-# Of the steps' time, the most that the marks may take. Beyond it, only some steps are measured.
+# The largest share of step time that marks may take. Above it, only some steps are measured.
 _BUDGET = 0.004
-# With its wrapper and cold caches, a mark in a step takes up to so many times one in a tight loop.
-# These add less to a GPU's mark, which is dear already.
+# With its wrapper and cold caches, a mark in a step costs up to this many times one in a tight
+# loop. The factor is lower on a GPU, where a mark is already expensive.
 _MARK_COST_FACTORS = {"cpu": 20, "cuda": 5}
-# Wrapping torch's functions for a step, and restoring them, costs about as much as so many marks.
+# Wrapping and restoring torch's functions for a step costs about as much as this many marks.
 _WRAPPING_MARKS = 100
 _TRIAL_MARKS = 50
 
 
 def why_unmeasurable(parallel: ParallelModel) -> str | None:
-    """The reason why this job can have no breakdown, if there is one."""
+    """Return the reason why this job's steps cannot be broken down, if there is one."""
     device = parallel.world.device.type
     if device == "xla":
         return "XLA runs a pass as one graph, whose parts cannot be timed"
     if device not in ("cpu", "cuda"):
-        return f"the {device} device has no events to time a step's parts with"
+        return f"the {device} device has no timing events for measuring a step's parts"
     if parallel.params.overlaps_tensor_parallel:
         return "async_tp waits for other ranks within its matmuls"
     return None
@@ -48,9 +48,9 @@ class StepTimer:
         self._watching: ExitStack | None = None
         self._is_sampled = False
         self._timed_steps = 0
-        # One timed step in so many is measured.
+        # One in every `interval` timed steps is measured.
         self.interval = 1
-        # Of the last step that was measured, apart from its wait for data.
+        # Each part's share of the last measured step, excluding the wait for data.
         self._shares: dict[str, float] = {}
         self._totals = dict.fromkeys(BREAKDOWN_PARTS, 0.0)
         if self._world.device.type == "cuda":
@@ -71,7 +71,7 @@ class StepTimer:
             self.timeline.start()
 
     def after_step(self, step_s: float, data_s: float, is_timed: bool) -> None:
-        """Add a step, by its own shares or by those of the last one that was measured."""
+        """Add a step to the totals. An unmeasured step uses the last measured step's shares."""
         self.timeline.stop()
         if not (self._is_on and is_timed):
             return
@@ -102,13 +102,13 @@ class StepTimer:
         self._totals = dict.fromkeys(BREAKDOWN_PARTS, 0.0)
 
     def close(self) -> None:
-        """Leave torch's functions as they were."""
+        """Restore torch's original functions."""
         if self._watching is not None:
             self._watching.close()
             self._watching = None
 
     def _time_a_mark(self) -> float:
-        """What a mark costs on this machine, by the quickest of a few trials."""
+        """Return the cost of a mark on this machine, using the fastest of a few trials."""
         trials = []
         for _ in range(3):
             began = time.perf_counter()

@@ -1,6 +1,6 @@
-"""Spelling a conversation for a chat template, so that nothing in it is lost.
+"""Adapts a conversation to a chat template, so that nothing in it is lost.
 
-What the template cannot render is written into the turns' text, in the tags of Hermes and Qwen.
+Whatever the template cannot render goes into the turns' text, using Hermes and Qwen tags.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from llmb_run.train.finetune.template import ChatTemplate
 
 @dataclass(frozen=True)
 class Chat:
-    """What a chat template is given, and which of the messages are learnt."""
+    """The input of a chat template, and the indices of the supervised messages."""
 
     messages: list[dict[str, Any]]
     options: dict[str, Any]
@@ -30,15 +30,15 @@ class Chat:
     warnings: tuple[str, ...] = ()
 
 
-def spell(conversation: Conversation, template: ChatTemplate) -> Chat:
-    """The messages and options that make this template render the whole conversation."""
+def adapt(conversation: Conversation, template: ChatTemplate) -> Chat:
+    """Return the messages and options that make this template render the whole conversation."""
     warnings = list(conversation.warnings)
     options = {}
     for name, value in conversation.options.items():
         if template.takes_option(name):
             options[name] = value
         else:
-            warnings.append(f"the chat template has no {listed([name])}, so that is not used")
+            warnings.append(f"the chat template has no {listed([name])} option, so it is ignored")
     turns = conversation.turns
     tools = [_wrapped(tool) for tool in conversation.tools]
     if tools and template.renders_tools:
@@ -53,7 +53,7 @@ def spell(conversation: Conversation, template: ChatTemplate) -> Chat:
 
 
 def with_reasoning_inline(turn: Turn) -> Turn:
-    """The turn with its reasoning at the start of its content, in <think> tags."""
+    """Move the turn's reasoning to the start of its content, in <think> tags."""
     if not turn.reasoning:
         return turn
     content = f"<think>\n{turn.reasoning.strip()}\n</think>\n\n{turn.content}"
@@ -61,7 +61,7 @@ def with_reasoning_inline(turn: Turn) -> Turn:
 
 
 def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool in OpenAI's form, which templates expect. ShareGPT has only the function."""
+    """Return a tool in OpenAI's form, which templates expect. ShareGPT has only the function."""
     return tool if "function" in tool else {"type": "function", "function": tool}
 
 
@@ -73,21 +73,21 @@ def _with_tools_listed(turns: list[Turn], tools: list[dict[str, Any]]) -> list[T
 
 
 def _in_known_roles(turns: list[Turn], template: ChatTemplate, warnings: list[str]) -> list[Turn]:
-    """Make a turn whose role the template drops or refuses a part of the user's."""
+    """Merge each turn whose role the template drops or rejects into a user turn."""
     known: list[Turn] = []
     previous_was_moved = False
     for number, turn in enumerate(turns):
         is_moved = not template.renders_role(turn.role, opens=number == 0)
         if is_moved:
             warnings.append(
-                f"the chat template takes no {listed([turn.role])} turn there, so its text goes "
-                "into the user's"
+                f"the chat template does not support a {listed([turn.role])} turn there, so its "
+                "text goes into a user turn"
             )
             text = turn.content
             if turn.role == TOOL:
                 text = f"<tool_response>\n{text}\n</tool_response>"
             turn = Turn(USER, text)
-        # Such templates mostly insist that the user and the assistant take turns.
+        # Most such templates require user and assistant turns to alternate.
         if (is_moved or previous_was_moved) and known and known[-1].role == turn.role == USER:
             known[-1] = Turn(USER, f"{known[-1].content}\n\n{turn.content}")
         else:
@@ -121,8 +121,8 @@ def _message(turn: Turn, template: ChatTemplate, warnings: list[str]) -> dict[st
 
 def _call(call: Call, arguments_type: type) -> dict[str, Any]:
     arguments = call.arguments if arguments_type is dict else as_json(call.arguments)
-    spelt = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
-    return {"id": call.id, **spelt} if call.id else spelt
+    entry = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return {"id": call.id, **entry} if call.id else entry
 
 
 def _lines_with_calls(turn: Turn) -> Iterator[str]:
