@@ -20,7 +20,7 @@ CALL = {"name": "note", "arguments": {"text": "it's\nlate"}}
 
 
 def messages_of(fields):
-    spelt = conversation.as_granite_spells_it(read_conversation(fields))
+    spelt = conversation.to_granite_format(read_conversation(fields))
     return [{"role": turn.role, "content": turn.content} for turn in spelt.turns]
 
 

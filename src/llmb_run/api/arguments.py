@@ -9,11 +9,11 @@ from typing import ParamSpec, TypeVar
 from pydantic import ConfigDict, PositiveInt, ValidationError, validate_call, with_config
 from typing_extensions import TypedDict
 
+from llmb_run.contract.text import as_list
 from llmb_run.config.placement import Placement
 from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
 from llmb_run.contract.paths import is_system_text
 from llmb_run.contract.secrets.masking import scrubbed
-from llmb_run.contract.text import as_list
 from llmb_run.planning.flags import (
     DEDICATED_FLAGS,
     Flags,

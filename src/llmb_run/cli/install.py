@@ -14,8 +14,8 @@ from llmb_run.cli.app import new_app, run_app
 from llmb_run.cli.terminal.output import error, print_err, print_out, warn
 from llmb_run.cli.terminal.questions import TerminalPrompt, ask_workloads
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.contract.errors import UserError
 from llmb_run.contract.text import as_list
+from llmb_run.contract.errors import UserError
 from llmb_run.recipes.setup.runner import SetupOptions
 from llmb_run.recipes.setup.session import Stopped
 from llmb_run.schedulers.installer import InstallOptions

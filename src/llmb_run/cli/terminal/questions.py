@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import typer
 
 from llmb_run.cli.terminal.output import print_out, table
+from llmb_run.contract.text import as_list
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import suggest
-from llmb_run.contract.text import as_list
 
 
 class TerminalPrompt:

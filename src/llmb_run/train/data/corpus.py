@@ -56,8 +56,8 @@ class MegatronCorpus:
         tokens = np.asarray(self._tokens[positions % len(self._tokens)], np.int64)
         if tokens.min() < 0 or tokens.max() >= self._vocabulary:
             raise UserError(
-                f"{self._layout.tokens} contains token id {tokens.max()}, but the model's vocabulary "
-                f"size is {self._vocabulary}. Rebuild it with this model's tokenizer."
+                f"{self._layout.tokens} contains token id {tokens.max()}, but the model has only "
+                f"{self._vocabulary} tokens. Rebuild the file with this model's tokenizer."
             )
         return tokens
 
