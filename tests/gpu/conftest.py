@@ -1,4 +1,4 @@
-"""Leaves out what a CPU cannot rehearse, and says on which device the GPU tests ran."""
+"""Skips the tests that cannot run on a CPU, and reports which device the GPU tests ran on."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from support.null_gpu import is_null
 
 @pytest.fixture
 def needs_values():
-    """Gives a function to call before a test compares what the device has computed or timed."""
+    """Return a function to call before a test compares the device's results or timings."""
     import torch
 
     def skip_on_the_null_device():
@@ -36,7 +36,7 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """A pass on the CPU must not be taken for one on a GPU."""
+    """A pass on the CPU must not be mistaken for a pass on a GPU."""
     if not any("tests/gpu" in report.nodeid for report in terminalreporter.getreports("passed")):
         return
     import torch

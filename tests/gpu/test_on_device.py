@@ -1,4 +1,4 @@
-"""The first hour on a GPU: `tests/run --gpu`.
+"""The first tests to run on a GPU: `tests/run --gpu`.
 
 Tiny jobs go through `llmb-run submit`, several at once, and are compared with fp32 on the CPU.
 Without a GPU, a few of the same jobs run on the CPU, so that this file works when one comes.
@@ -48,7 +48,7 @@ def job_case(workload, dtype, scale=1, **params):
     return {"workload": workload, "dtype": dtype, "scale": scale, "params": params}
 
 
-# The defaults' own paths come first, since compiling takes longest.
+# The default configurations come first, since compiling takes longest.
 QLORA = {"adapter": "qlora", "batching": "unpadded"}
 JOBS = [
     job_case(
@@ -121,7 +121,7 @@ def name_of(job):
 
 
 def skip_reason(job):
-    """Why the job cannot run here, or None."""
+    """Return why the job cannot run here, or None."""
     params = job["params"]
     dtype = job["dtype"]
     if dtype not in HARDWARE.dtypes:
@@ -281,7 +281,7 @@ def test_the_node_benchmark(machine):
 
 
 def test_the_device_checks_of_accept(machine, needs_values):
-    """On a GPU, with the published figures' own sizes, so that those are tried too."""
+    """On a GPU, use the same sizes as the published figures, to test those sizes too."""
     quick = sets(
         matmul_seconds=10 if ON_GPU and not ON_NULL else 0.2, copy_seconds=0.5, storage_mb=8
     )
@@ -351,7 +351,7 @@ def test_the_memory_estimate_against_the_allocator(machine, name):
         estimated, peak = estimated_and_peak(MEASURED[name])
         assert estimated == pytest.approx(peak, rel=0.1)
     else:
-        # A host counts its libraries too, some 0.4 GB, and malloc's gaps.
+        # Host memory also includes about 0.4 GB of libraries, and malloc's fragmentation.
         large = sets(batch_size=256, seq_len=256)
         estimated, peak = estimated_and_peak(f"-w pretrain_llama3.1_tiny -d fp32 {large}")
         assert estimated < peak < 2 * estimated

@@ -34,7 +34,7 @@ def set_port(sysfs, adapter, **files):
 def test_a_real_nodes_ports(sysfs):
     found = ports.read_ports(sysfs)
     facts = ports.inventory_of(found)
-    # The ninth, a bond of 200 Gb/s Ethernet, is no rail.
+    # The ninth port, a bond of 200 Gb/s Ethernet, is not a rail.
     assert (facts["ports up"], facts["total port rate (Gb/s)"]) == (8, 3200)
     assert facts["port firmware"] == "28.41.1000"
     session = Kept()
@@ -81,7 +81,7 @@ def test_ports_that_are_down_slow_or_flapping(sysfs, monkeypatch):
     [(1, {0: 1, 2: 1}), (2, {0: 1, 1: 1, 2: 1, 3: 1}), (4, {0: 2, 1: 2, 2: 2, 3: 2}), (0, {})],
 )
 def test_each_rail_is_a_gpu_with_its_nearest_ports(tmp_path, monkeypatch, adapters, expected):
-    """Two PCIe switches, each with two GPUs and so many adapters."""
+    """Two PCIe switches, each with two GPUs and this many adapters."""
     monkeypatch.delenv("NCCL_IB_HCA", raising=False)
     (tmp_path / "bus/pci/devices").mkdir(parents=True)
     addresses = [f"0000:{gpu}b:00.0" for gpu in range(4)]
@@ -130,7 +130,7 @@ def nvml_library(tmp_path_factory):
 
 @pytest.fixture
 def watch(nvml_library, monkeypatch):
-    """Gives a function that tests two GPUs, the second with these values before and under load."""
+    """Return a function that tests two GPUs, the second with these values idle and under load."""
     import pynvml
 
     monkeypatch.setattr(pynvml, "nvmlLib", nvml_library)

@@ -6,7 +6,7 @@ _NCCL_ID = bytes(128)
 
 
 class StoreWithEveryId(dist.Store):
-    """Has the NCCL id of each communicator that another rank would have started."""
+    """Supplies the NCCL id of each communicator that another rank would have created."""
 
     def __init__(self):
         super().__init__()

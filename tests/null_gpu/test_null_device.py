@@ -1,4 +1,4 @@
-"""The null device fails as a GPU on an offline node does, and never passes for one."""
+"""The null device fails like a GPU on an offline node, and is never mistaken for a real one."""
 
 import json
 import os

@@ -129,7 +129,7 @@ def _run_all(folder, keys):
         except Exception:
             (arguments.run_dir / "error.txt").write_text(traceback.format_exc())
         session.watchdog.disarm()
-        session.watchdog._siblings.clear()  # its thread lives on, and would keep looking at them
+        session.watchdog._siblings.clear()  # its thread keeps running, and would keep checking them
         world.barrier()
     if world.backend == "mpi":
         sys.modules["mpi4py.MPI"].Finalize()

@@ -159,7 +159,7 @@ def layouts(folder):
 
         return parallel, step
 
-    # A mesh's groups would otherwise give up at their backend's time-out, before the watchdog.
+    # Otherwise a mesh's groups would hit their backend's timeout before the watchdog's.
     warnings.filterwarnings("error", ".*returned a view tensor")
     parallel, step = built("pretrain_llama3.1", "--tp=2 --setup_timeout_s=5000")
     step()

@@ -1,4 +1,4 @@
-"""The paths for GPUs and Trainium, with the runtime stubbed and all around it real."""
+"""The GPU and Trainium code paths, with only the runtime stubbed."""
 
 import os
 import re
@@ -48,7 +48,7 @@ class Event:
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """One H100, as far as questions go."""
+    """Stub torch's device queries to report one H100."""
     found = SimpleNamespace(name="NVIDIA H100 80GB HBM3", total_memory=81559 * 2**20, uuid="a")
     vars(found).update(pci_domain_id=0, pci_bus_id=0x18, pci_device_id=0, count=1, chosen=None)
     found.recorded = found.passed = 0
@@ -81,7 +81,7 @@ def session(gpu, world, tmp_path):
 
 def test_tf32_is_held_against_its_own_peak(session, monkeypatch):
     session.start(1, 1, "fp32")
-    # What TORCH_ALLOW_TF32_CUBLAS_OVERRIDE makes of it at start-up.
+    # The setting that TORCH_ALLOW_TF32_CUBLAS_OVERRIDE causes at start-up.
     monkeypatch.setattr("torch.backends.cuda.matmul", SimpleNamespace(fp32_precision="tf32"))
     monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
     session.start(1, 1, "fp32")

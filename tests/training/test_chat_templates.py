@@ -1,4 +1,4 @@
-"""Conversations through chat templates, and what is learnt of them.
+"""Conversations rendered by chat templates, and which parts of them are supervised.
 
 The templates are made up, each with the habits of a real family's. Their `generation` blocks are
 read only by transformers, whose assistant mask is the expected value.
@@ -40,7 +40,7 @@ THINKING = """
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|assistant|>\\n' }}
 {%- if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
-# As Phi-3's: the EOS comes once, at the end. It knows no tools, and here no system prompt.
+# Like Phi-3's: one EOS, at the end. It supports no tools, and here no system prompt.
 ONE_EOS = """
 {%- for m in messages %}
 {%- if m.role == 'user' %}{{ '<|user|>\\n' + m.content + '<|end|>\\n' }}
@@ -52,7 +52,7 @@ ONE_EOS = """
 {%- endif %}{% endfor %}
 {%- if add_generation_prompt %}{{ '<|assistant|>\\n' }}
 {%- elif messages[-1].role != 'assistant' %}{{ eos_token }}{% endif %}"""
-# As Mistral's: no generation prompt, and the tools stand before the last question.
+# Like Mistral's: no generation prompt, and the tools come before the last question.
 MOVING_TOOLS = """
 {%- set questions = messages | selectattr('role', 'eq', 'user') | list %}
 {%- for m in messages %}
@@ -254,7 +254,7 @@ SHAREGPT = [
     {"from": "gpt", "value": "Six."},
 ]
 ALPACA = {"system": "S", "history": [["q", "a"]], "instruction": "Q", "input": "", "output": "A"}
-# A workload, its model's template, a file, its number of rows, and all that is learnt of them.
+# A workload, its model's template, a file, its number of rows, and their supervised text.
 FIELD = {
     "alpaca.json": ("llama2", None, json.dumps([ALPACA]), 1, "a</s>A</s>"),
     "qa.csv": ("llama2", None, 'instruction,input,output\n"a, b",c,D\ne,,F\n', 2, "D</s>F</s>"),

@@ -1,4 +1,4 @@
-"""Our MPI backend, the memory that loading takes, and the node benchmark's reasoning."""
+"""Our MPI backend, memory use during loading, and the node benchmark's rules."""
 
 import itertools
 import os
@@ -73,7 +73,7 @@ def test_loading_keeps_no_whole_copy_of_the_model_on_a_rank(tmp_path):
     shares = [
         float(line.split()[1]) for line in done.stdout.splitlines() if line.startswith("share")
     ]
-    # Half, and for a moment the embedding whole.
+    # Half of the model, plus briefly the whole embedding.
     assert len(shares) == 2 and max(shares) < 0.9, done.stderr
 
 

@@ -1,4 +1,4 @@
-"""What `accept` finds of one device."""
+"""The tests that `accept` runs on one device."""
 
 import itertools
 

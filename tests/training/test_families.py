@@ -23,7 +23,7 @@ EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-# Each family with its defaults, and then with each key that we honour set otherwise.
+# Each family with its defaults, and then with another value for each supported key.
 TINY = {
     **{family: SIZES | {"model_type": family} for family in FAMILIES},
     "qwen3_moe": SIZES | EXPERTS | {"model_type": "qwen3_moe"},

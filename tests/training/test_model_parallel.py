@@ -60,7 +60,7 @@ ON_FOUR = [
     ("learned", {"ep": 2, "dp_replicate": 2}),
     ("learned", INTERLEAVED | {"ep": 2, "recompute_layers": 2}),
 ]
-# The layout that saves step 3, and the one on two ranks that goes on from there.
+# The layout that saves step 3, and the two-rank layout that resumes from it.
 RESUMED = [
     ("dense", {"pp": 2, "tp": 2}, {"cp": 2}),
     ("dense", {"cp": 2, "dp_replicate": 2}, INTERLEAVED),
@@ -159,5 +159,5 @@ def test_the_result_names_the_routing_and_counts_active_weights(runs):
     assert not any("routing" in text for text in learned["stand_ins"])
     assert losses(runs[1]["balanced"]) != losses(runs[1]["learned"])
     count = balanced["parameter_count"]
-    # In each of 4 blocks, a token passes by 6 of the 8 experts.
+    # In each of 4 blocks, a token skips 6 of the 8 experts.
     assert count["total"] - count["active"] == 4 * 6 * 3 * 64 * 32

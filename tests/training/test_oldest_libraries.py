@@ -49,7 +49,7 @@ def runs(python, tmp_path_factory):
         "llama2": case("finetune_llama2"),
     }
     old = run_cases(folder / "old", 2, PRETRAINING | FINETUNES | others, python=python, env=ENV)
-    # On the same weights, which each transformers would draw in its own way.
+    # Use the same weights, since each transformers release would initialise them differently.
     same = {
         name: flags | {"model": str(old[name] / "random_base")} for name, flags in FINETUNES.items()
     }

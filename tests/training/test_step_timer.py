@@ -1,4 +1,4 @@
-"""A step's breakdown in one process, and a GPU's by a model of its stream."""
+"""A step's breakdown in one process, and on a simulated GPU stream."""
 
 import faulthandler
 import sys
@@ -30,7 +30,7 @@ def short_run(task):
 
 @pytest.mark.slow
 def test_a_slow_loader_and_a_slow_optimizer_each_get_their_time(task, monkeypatch):
-    """By a clock that moves only in the parts of a step, each by a known time."""
+    """Use a clock that advances only during the parts of a step, each by a known time."""
     ours = short_run(task)
     now = [0.0]
 
@@ -85,7 +85,7 @@ def test_short_steps_on_several_ranks_pay_for_the_wrapping(monkeypatch, ranks, s
 
 
 def test_other_threads_run_during_a_watched_wait():
-    """The transfer ends only if a Python thread can run, as is so when gloo frees a tensor."""
+    """The transfer ends only if a Python thread can run, as when gloo frees a tensor."""
     c10d, cpu = torch._C._distributed_c10d, torch.device("cpu")
     tensor, future, line = torch.zeros(1), torch.futures.Future(), timeline.Timeline(cpu)
     c10d._register_work(tensor, c10d._create_work_from_future(future))

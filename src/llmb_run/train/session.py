@@ -21,6 +21,7 @@ from llmb_run.contract.records.result_block import result_block
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.records.summary import write_result
 from llmb_run.contract.secrets.masking import is_ordinary, scrubbed, secret_values
+from llmb_run.topology.hostlist import compress
 from llmb_run.train.device import (
     device_memory_gb,
     device_name,
@@ -209,17 +210,6 @@ class Session(Reporter):
             "pid": os.getpid(),
             "device": str(self.world.device),
             "gpu": gpu_id(self.world.device),
-            "cpus": _as_ranges(usable_cores()),
+            "cpus": compress(map(str, usable_cores())).strip("[]"),  # such as `0-3,8`
             "threads": torch.get_num_threads(),
         }
-
-
-def _as_ranges(cores: list[int]) -> str:
-    """Sorted core numbers as Linux lists them, such as `0-3,8`."""
-    ranges: list[list[int]] = []
-    for core in cores:
-        if ranges and core == ranges[-1][-1] + 1:
-            ranges[-1].append(core)
-        else:
-            ranges.append([core])
-    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in ranges)

@@ -1,4 +1,4 @@
-"""What must change in a job whose device returns only zeros, and whose NCCL carries nothing.
+"""Patches for a job whose device returns only zeros, and whose NCCL transfers nothing.
 
 Each function patches one module, right after its import. Nothing here changes what a step launches.
 """
@@ -108,7 +108,7 @@ def mark_the_third_message_as_the_last(pairs):
 
 @after_import("llmb_run.train.models.random_init")
 def draw_no_weights(random_init):
-    """Drawing a full-size model's weights takes minutes."""
+    """Initialising a full-size model's weights takes minutes."""
     random_init.RandomInitModel._values = lambda self, name, offsets, size: random_init.torch.empty(
         size, device=self._device
     )
