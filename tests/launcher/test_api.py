@@ -52,7 +52,7 @@ def state():
     return (dict(os.environ), gc.get_threshold(), signal.getsignal(signal.SIGINT), list(sys.path),
             [(each.level, list(each.handlers)) for each in loggers], threading.active_count())
 before = state()
-import llmb_run.api
+from llmb_run.api import *
 assert state() == before
 assert not {"typer", "rich", "torch", "matplotlib"} & sys.modules.keys()
 """

@@ -115,7 +115,7 @@ def test_every_argument_of_the_api_answers_a_bad_value_with_our_own_error(site, 
 def test_a_fault_of_ours_reaches_the_caller_as_a_system_failure(site):
     install = api.open_install(site.dir)
     with (
-        mock.patch.object(api, "history_of", side_effect=KeyError("x")),
+        mock.patch("llmb_run.api.install.history_of", side_effect=KeyError("x")),
         pytest.raises(api.SystemFailure, match="KeyError") as caught,
     ):
         install.history()

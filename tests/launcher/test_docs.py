@@ -8,7 +8,6 @@ import typer.main
 from llmb_run.cli import install as installer
 from llmb_run.cli.main import build_app
 from llmb_run.config.cluster.acceptance import AcceptanceSettings
-from llmb_run.config.cluster.kubeflow import KubeflowSettings
 from llmb_run.config.cluster.model import (
     ClusterConfig,
     Container,
@@ -17,6 +16,7 @@ from llmb_run.config.cluster.model import (
     WorkloadSettings,
 )
 from llmb_run.config.resources import Resources
+from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
 from support import ROOT, WORKLOADS
 
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *WORKLOADS.glob("*/README.md")])

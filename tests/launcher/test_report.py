@@ -234,4 +234,4 @@ def test_an_archive_has_no_bulk_or_secrets_and_reads_like_the_install(install):
     assert report(site, path.name)["configurations"] == expected
     assert "no run since" in site.call(f"compare {path.name} --baseline {path.name}", code=3).out
     path.write_bytes(path.read_bytes()[:-40])
-    assert "not a whole .tar.zst" in site.call("report", path, code=1).err
+    assert "not a complete .tar.zst" in site.call("report", path, code=1).err

@@ -1,118 +1,155 @@
-"""An acceptance as sentences and rows, which the terminal, the page and JUnit then lay out."""
+"""The output of `llmb-run accept`: its text, JSON, JUnit and page."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
-from xml.etree import ElementTree
 
 from llmb_run.accept.model import Acceptance, JudgedCheck
-from llmb_run.contract.files import to_json
+from llmb_run.accept.page import page_values, peer_limit
 from llmb_run.contract.records.measurement import Finding
-from llmb_run.render.junit import xml_text
-from llmb_run.render.tables import Table, number
+from llmb_run.render.document import Case, Document, Headline, Suite, Table
+from llmb_run.render.figures import number
+from llmb_run.render.formats import Format, render
 from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.hostlist import some_nodes
 
-# Indenting is done in Python, and would take seconds for thousands of nodes.
+FILE_FORMATS: tuple[Format, ...] = ("html", "json")
 _MAX_INDENTED_MEASUREMENTS = 5000
+_MAX_PRINTED_FINDINGS = 50
 
 
-def headline(acceptance: Acceptance) -> str:
-    """The verdict and its main reason."""
-    faults = [finding for finding in acceptance.findings if finding.severity == "fail"]
-    if acceptance.verdict == "fail":
-        parts = Counter(finding.part for finding in faults)
-        listed = ", ".join(f"{count} {part}" for part, count in parts.items())
-        return f"FAIL: {len(faults)} {'fault' if len(faults) == 1 else 'faults'} ({listed})"
-    if acceptance.verdict == "inconclusive":
-        return "INCONCLUSIVE: no fault was found, but not all could be judged"
-    if any(
-        check.reference is None and CRITERIA[check.check].needs_reference
-        for check in acceptance.checks
-    ):
-        return "PASS, against peers only: a cluster that is slow throughout would pass too"
-    return "PASS: every node meets the criteria"
+class AcceptanceDocument(Document):
+    template = "accept/acceptance.html.j2"
+
+    def __init__(self, acceptance: Acceptance) -> None:
+        self._acceptance = acceptance
+        self._faults = [finding for finding in acceptance.findings if finding.severity == "fail"]
+        self.title = f"Acceptance of {acceptance.cluster or 'the cluster'}"
+        if acceptance.partition:
+            self.title += f", partition {acceptance.partition}"
+        if len(acceptance.measurements) > _MAX_INDENTED_MEASUREMENTS:
+            self.json_layout = "one line"
+
+    def data(self) -> object:
+        return self._acceptance
+
+    def headline(self) -> Headline:
+        nodes = self._acceptance.nodes
+        counts = Counter(nodes.values())
+        detail = (
+            f"{len(nodes):,} node(s): {counts['pass']:,} pass, {counts['fail']:,} fail, "
+            f"{counts['untested']:,} untested."
+        )
+        return Headline(self._acceptance.verdict, self._conclusion(), detail)
+
+    def blocks(self) -> list[Table | str]:
+        acceptance = self._acceptance
+        blocks: list[Table | str] = [self._check_table()] if acceptance.checks else []
+        if remarks := acceptance.not_judged[len(acceptance.obstacles) :]:
+            blocks.append(_listed("Not judged:", remarks))
+        for finding in acceptance.findings[:_MAX_PRINTED_FINDINGS]:
+            values = _values_of(finding)
+            title = f"{finding.severity.upper()}  {_subject_of(finding)}  ({finding.check}"
+            title += f": {values})" if values else ")"
+            blocks.append(_listed(title, [finding.message, finding.action or ""]))
+        if (more := len(acceptance.findings) - _MAX_PRINTED_FINDINGS) > 0:
+            blocks.append(f"The report has {more} more findings.")
+        if acceptance.obstacles:
+            blocks.append(_listed("This prevents a pass:", acceptance.obstacles))
+        if commands := [line for line in (acceptance.exclude, *acceptance.drain) if line]:
+            heading = "To keep jobs off the failed nodes, and to take them out of service:"
+            blocks.append("\n  ".join([heading, *commands]))
+        headline = self.headline()
+        return [*blocks, f"{headline.text}. {headline.detail}"]
+
+    def template_values(self) -> dict[str, object]:
+        helpers = {"subject_of": _subject_of, "values_of": _values_of, "title_of": self._title_of}
+        return page_values(self._acceptance) | helpers
+
+    def suite(self) -> Suite:
+        """Return a case for each node and each uplink, and one for the whole cluster."""
+        acceptance = self._acceptance
+        by_node: dict[str, list[str]] = {}
+        for finding in self._faults:
+            for node in finding.nodes:
+                by_node.setdefault(node, []).append(finding.describe())
+        cases = []
+        for node, verdict in acceptance.nodes.items():
+            errors = [f"Untested: {acceptance.reasons[node]}"] if verdict == "untested" else []
+            cases.append(_case("node", node, by_node[node] if verdict == "fail" else [], errors))
+        for switch in acceptance.switches:
+            if switch.verdict == "fail":
+                own = [item.describe() for item in self._faults if item.switch == switch.name]
+                cases.append(_case("switch", switch.name, own or ["Its uplink is slow."], []))
+            elif switch.verdict == "pass":
+                cases.append(Case("switch", switch.name, "pass"))
+        without_node = [item.describe() for item in self._faults if not item.nodes]
+        failures = [self._conclusion(), *without_node] if self._faults else []
+        cases.append(_case("cluster", "verdict", failures, acceptance.obstacles))
+        return Suite("llmb-run accept", cases, "\n".join(acceptance.not_judged))
+
+    def _conclusion(self) -> str:
+        """Return the verdict and its main reason."""
+        acceptance, faults = self._acceptance, self._faults
+        if acceptance.verdict == "fail":
+            parts = Counter(finding.part for finding in faults)
+            listed = ", ".join(f"{count} {part}" for part, count in parts.items())
+            return f"FAIL: {len(faults)} {'fault' if len(faults) == 1 else 'faults'} ({listed})"
+        if acceptance.verdict == "inconclusive":
+            return "INCONCLUSIVE: no fault was found, but some parts could not be judged"
+        if any(
+            check.reference is None and CRITERIA[check.check].needs_reference
+            for check in acceptance.checks
+        ):
+            return "PASS, against peers only: a cluster that is slow throughout would pass too"
+        return "PASS: every node meets the criteria"
+
+    def _title_of(self, check: JudgedCheck) -> str:
+        """Return a check's title, with the device type if several types were judged separately."""
+        title = CRITERIA[check.check].title
+        is_ambiguous = sum(other.check == check.check for other in self._acceptance.checks) > 1
+        return f"{title} ({check.device})" if is_ambiguous else title
+
+    def _check_table(self) -> Table:
+        header = ["CHECK", "UNIT", "PARTS", "TYPICAL", "LOWEST", "PEERS' LIMIT"]
+        rows = [
+            [
+                self._title_of(check),
+                check.unit,
+                f"{check.count:,}",
+                *map(number, (check.typical, check.lowest, peer_limit(check))),
+                number(check.reference.floor if check.reference else None),
+            ]
+            for check in self._acceptance.checks
+        ]
+        return Table("Criteria", [*header, "REFERENCE'S LIMIT"], rows, is_main=True)
 
 
-def node_counts(acceptance: Acceptance) -> str:
-    counts = Counter(acceptance.nodes.values())
-    return (
-        f"{len(acceptance.nodes):,} node(s): {counts['pass']:,} pass, {counts['fail']:,} fail, "
-        f"{counts['untested']:,} untested"
-    )
-
-
-def subject_of(finding: Finding) -> str:
-    """What is to blame, such as `link n3` or `switch s2`."""
+def _subject_of(finding: Finding) -> str:
+    """Name the faulty part, such as `link n3` or `switch s2`."""
     return f"{finding.part} {finding.switch or some_nodes(finding.nodes)}".strip()
 
 
-def figures_of(finding: Finding) -> str:
-    """Such as `19.7 GB/s against 24.5`. Empty if the finding has none."""
+def _values_of(finding: Finding) -> str:
+    """Return text such as `19.7 GB/s against 24.5`, or nothing if no value was measured."""
     if finding.measured is None:
         return ""
     text = f"{number(finding.measured)} {finding.unit or ''}".strip()
     return text if finding.expected is None else f"{text} against {number(finding.expected)}"
 
 
-def title_of_check(check: JudgedCheck, checks: Sequence[JudgedCheck]) -> str:
-    """With the kind of device, if several kinds were judged apart."""
-    title = CRITERIA[check.check].title
-    is_ambiguous = sum(other.check == check.check for other in checks) > 1
-    return f"{title} ({check.device})" if is_ambiguous else title
+def _case(kind: str, name: str, failures: Sequence[str], errors: Sequence[str]) -> Case:
+    if failures:
+        return Case(kind, name, "fail", " ".join(failures))
+    return Case(kind, name, "inconclusive" if errors else "pass", " ".join(errors))
 
 
-def check_table(acceptance: Acceptance) -> Table:
-    """A row for each speed, with the limits that it was held to."""
-    rows = []
-    for check in acceptance.checks:
-        by_peers = None if check.tolerance is None else check.typical * (1 - check.tolerance)
-        rows.append(
-            [
-                title_of_check(check, acceptance.checks),
-                check.unit,
-                f"{check.count:,}",
-                number(check.typical),
-                number(check.lowest),
-                number(by_peers),
-                number(check.reference.floor if check.reference else None),
-            ]
-        )
-    header = ["CHECK", "UNIT", "PARTS", "TYPICAL", "LOWEST", "PEERS' LIMIT", "REFERENCE'S LIMIT"]
-    return Table(header, rows)
+def _listed(heading: str, lines: Sequence[str]) -> str:
+    wrapper = textwrap.TextWrapper(
+        100, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+    )
+    return "\n".join([heading, *(wrapper.fill(line) for line in lines if line)])
 
 
 def as_json(acceptance: Acceptance) -> str:
-    is_small = len(acceptance.measurements) <= _MAX_INDENTED_MEASUREMENTS
-    return to_json(acceptance, indent=2 if is_small else None) + "\n"
-
-
-def as_junit(acceptance: Acceptance) -> str:
-    """A case for each node and each uplink, and one for the cluster as a whole."""
-    faults = [finding for finding in acceptance.findings if finding.severity == "fail"]
-    suite = ElementTree.Element("testsuite", name="llmb-run accept")
-
-    def add(kind: str, name: str, failures: Sequence[str], errors: Sequence[str]) -> None:
-        case = ElementTree.SubElement(suite, "testcase", classname=kind, name=name)
-        if failures or errors:
-            tag = "failure" if failures else "error"
-            ElementTree.SubElement(case, tag, message=" ".join(failures or errors))
-
-    by_node: dict[str, list[str]] = {}
-    for finding in faults:
-        for node in finding.nodes:
-            by_node.setdefault(node, []).append(finding.describe())
-    for node, verdict in acceptance.nodes.items():
-        errors = [f"Untested: {acceptance.reasons[node]}"] if verdict == "untested" else []
-        add("node", node, by_node[node] if verdict == "fail" else [], errors)
-    for switch in acceptance.switches:
-        if switch.verdict in ("pass", "fail"):
-            own = [finding.describe() for finding in faults if finding.switch == switch.name]
-            failures = own or ["Its uplink is slow."]
-            add("switch", switch.name, failures if switch.verdict == "fail" else [], [])
-    failures = [headline(acceptance), *(item.describe() for item in faults if not item.nodes)]
-    add("cluster", "verdict", failures if faults else [], acceptance.obstacles)
-    suite.set("tests", str(len(suite)))
-    suite.set("failures", str(len(suite.findall("*/failure"))))
-    suite.set("errors", str(len(suite.findall("*/error"))))
-    ElementTree.SubElement(suite, "system-out").text = "\n".join(acceptance.not_judged)
-    return xml_text(suite)
+    return render(AcceptanceDocument(acceptance), "json")

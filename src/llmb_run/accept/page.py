@@ -1,24 +1,19 @@
-"""An acceptance as one HTML page to print and sign. It needs no network and runs no script."""
+"""The values for an acceptance's page, which is made to be printed and signed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from jinja2 import Environment, StrictUndefined
-
-from llmb_run.accept import document as text
 from llmb_run.accept.model import Acceptance, JudgedCheck, Switch
-from llmb_run.contract.paths import format_by_ending
-from llmb_run.render.tables import number
+from llmb_run.render.figures import number
 from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.hostlist import compress, some_nodes
 
-# With more nodes, those that pass share a row with the others under their switch.
+# Above this, the nodes of one switch that have the same verdict and reason share a row.
 _MAX_NODE_ROWS = 64
-# With more, a node is a plain square in the picture of the fabric.
+# Above this, the picture of the fabric shows a node as a square with no name.
 _MAX_NAMED_CELLS = 96
 _NODES_IN_A_GROUP = 32
-# A histogram spans these shares of the typical value.
+# A histogram's range, as fractions of the typical value.
 _LOWEST_SHARE = 0.5
 _HIGHEST_SHARE = 1.15
 _BINS = 65
@@ -31,6 +26,8 @@ _COLUMNS = {
     "training": "Training",
     "burn_in": "Burn-in",
 }
+# By check, and then by node.
+_Values = dict[str, dict[str, list[float]]]
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class _Cell:
 
 @dataclass(frozen=True)
 class _NodeRow:
-    """A node, or several that have passed."""
+    """One node, or several that have the same verdict."""
 
     nodes: str
     switch: str
@@ -54,49 +51,49 @@ class _NodeRow:
 
 @dataclass(frozen=True)
 class _Histogram:
-    """Positions are percentages of the width, and heights of the height."""
+    """Each bar has a position, a height (both in percent) and whether it is below the limit."""
 
     bars: list[tuple[float, float, bool]]
     limit: float | None
 
 
-def renderer_for(path: Path) -> Callable[[Acceptance], str]:
-    """What writes the format that a file's ending asks for. Ask before the jobs run."""
-    return format_by_ending(path, {".html": as_html, ".htm": as_html, ".json": text.as_json})
-
-
-def as_html(acceptance: Acceptance) -> str:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters |= {"number": number, "some_nodes": some_nodes, "date": _date}
-    source = Path(__file__).with_name("acceptance.html.j2").read_text("utf-8")
-    values: dict[str, dict[str, list[float]]] = {}
+def page_values(acceptance: Acceptance) -> dict[str, object]:
+    values: _Values = {}
     for item in acceptance.measurements:
         by_node = values.setdefault(item.name, {})
         by_node.setdefault(str(item.labels.get("node")), []).append(item.value)
     columns = [name for name in _COLUMNS if name in values]
-    return environment.from_string(source).render(
-        a=acceptance,
-        text=text,
-        failed_nodes=set(acceptance.nodes_with("fail")),
-        columns=[(_COLUMNS[name], CRITERIA[name].unit) for name in columns],
-        rows=_rows(acceptance, columns, values),
-        tiers=_tiers(acceptance),
-        has_named_cells=len(acceptance.nodes) <= _MAX_NAMED_CELLS,
-        histograms=[_histogram(check, acceptance, values) for check in acceptance.checks],
-    )
+    return {
+        "a": acceptance,
+        "failed_nodes": set(acceptance.nodes_with("fail")),
+        "columns": [(_COLUMNS[name], CRITERIA[name].unit) for name in columns],
+        "rows": _rows(acceptance, columns, values),
+        "tiers": _tiers(acceptance),
+        "has_named_cells": len(acceptance.nodes) <= _MAX_NAMED_CELLS,
+        "histograms": [_histogram(check, acceptance, values) for check in acceptance.checks],
+        "peer_limit": peer_limit,
+        "some_nodes": some_nodes,
+    }
 
 
-def _date(moment: str) -> str:
-    return f"{moment[:16].replace('T', ' ')} UTC"
+def as_html(acceptance: Acceptance) -> str:
+    from llmb_run.accept.document import AcceptanceDocument
+    from llmb_run.render.formats import render
+
+    return render(AcceptanceDocument(acceptance), "html")
+
+
+def peer_limit(check: JudgedCheck) -> float | None:
+    """Return the lowest value that passes the comparison with peers, or None if there are none."""
+    return None if check.tolerance is None else check.typical * (1 - check.tolerance)
 
 
 def _floor(check: JudgedCheck) -> float:
-    by_peers = 0 if check.tolerance is None else check.typical * (1 - check.tolerance)
-    return max(by_peers, check.reference.floor if check.reference else 0)
+    return max(peer_limit(check) or 0, check.reference.floor if check.reference else 0)
 
 
 def _leaves(acceptance: Acceptance) -> list[Switch]:
-    """With made-up groups, which have no name, for the nodes that the topology lacks."""
+    """Return the leaf switches, plus unnamed groups for the nodes that are not in the topology."""
     leaves = [switch for switch in acceptance.switches if switch.nodes]
     placed = {node for switch in leaves for node in switch.nodes}
     others = [node for node in acceptance.nodes if node not in placed]
@@ -107,7 +104,7 @@ def _leaves(acceptance: Acceptance) -> list[Switch]:
 
 
 def _tiers(acceptance: Acceptance) -> list[tuple[Switch | None, list[Switch]]]:
-    """Each switch above the leaves, with its leaves."""
+    """Return each switch one level above the leaves, with its leaves."""
     by_name = {switch.name: switch for switch in acceptance.switches}
     by_parent: dict[str | None, list[Switch]] = {}
     for leaf in _leaves(acceptance):
@@ -115,9 +112,7 @@ def _tiers(acceptance: Acceptance) -> list[tuple[Switch | None, list[Switch]]]:
     return [(by_name.get(parent or ""), leaves) for parent, leaves in by_parent.items()]
 
 
-def _rows(
-    acceptance: Acceptance, columns: Sequence[str], values: dict[str, dict[str, list[float]]]
-) -> list[_NodeRow]:
+def _rows(acceptance: Acceptance, columns: Sequence[str], values: _Values) -> list[_NodeRow]:
     floors = {
         name: min(_floor(check) for check in acceptance.checks if check.check == name)
         for name in columns
@@ -147,10 +142,8 @@ def _rows(
     return rows
 
 
-def _histogram(
-    check: JudgedCheck, acceptance: Acceptance, values: dict[str, dict[str, list[float]]]
-) -> _Histogram | None:
-    """None for a single value, or where several kinds of device would be mixed."""
+def _histogram(check: JudgedCheck, acceptance: Acceptance, values: _Values) -> _Histogram | None:
+    """Return None for a single value, or if it would mix several types of device."""
     if check.count < 2 or sum(other.check == check.check for other in acceptance.checks) > 1:
         return None
 
@@ -163,7 +156,7 @@ def _histogram(
     for value in (value for of_node in values[check.check].values() for value in of_node):
         key = (int(position(value) * _BINS / 100), value < floor)
         counts[key] = counts.get(key, 0) + 1
-    # One part among thousands must still show.
+    # Bars have a minimum height, so that one part among thousands is still visible.
     bars = [
         (100 * index / _BINS, 30 + 70 * count / max(counts.values()), is_low)
         for (index, is_low), count in counts.items()

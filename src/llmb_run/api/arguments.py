@@ -1,4 +1,4 @@
-"""Checking the arguments of the Python interface, and turning them into what the commands pass."""
+"""Checking the arguments of the Python interface, and converting them to internal types."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,11 +9,11 @@ from typing import ParamSpec, TypeVar
 from pydantic import ConfigDict, PositiveInt, ValidationError, validate_call, with_config
 from typing_extensions import TypedDict
 
-from llmb_run.contract.text import as_list
 from llmb_run.config.placement import Placement
 from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
 from llmb_run.contract.paths import is_system_text
 from llmb_run.contract.secrets.masking import scrubbed
+from llmb_run.contract.text import as_list
 from llmb_run.planning.flags import (
     DEDICATED_FLAGS,
     Flags,
@@ -60,16 +60,16 @@ class AcceptOptions(TypedDict, total=False):
 
 
 def public(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Hold the arguments to their annotations, and raise only our own errors."""
+    """Validate the arguments against their annotations, and raise only an `LlmbError`."""
 
     @validate_call(config=ConfigDict(defer_build=True))
     @wraps(function)
     def validated(*args: _P.args, **kwargs: _P.kwargs) -> Callable[[], _R]:
-        """Make no call yet, so that a ValidationError is known to be about the arguments."""
+        """Return the call without making it, so a ValidationError must be about the arguments."""
         positional = zip(inspect.signature(function).parameters, args, strict=False)
         for name, value in (*positional, *kwargs.items()):
             if not all(map(is_system_text, _texts(value))):
-                reason = "It holds a NUL character or a lone surrogate. Remove that"
+                reason = "It contains a NUL character or a lone surrogate. Remove it"
                 raise UserError(f"{function.__name__}(), argument {name}: {reason}.")
         return partial(function, *args, **kwargs)
 
@@ -101,7 +101,7 @@ def _texts(value: object) -> Iterator[str]:
 
 
 def _argument_problems(function: Callable[..., object], error: ValidationError) -> Iterator[str]:
-    """One message for each argument. Its value is left out, as it may hold a secret."""
+    """Yield a message for each bad argument. It omits the value, which may be a secret."""
     names: dict[str | int, str] = dict(enumerate(inspect.signature(function).parameters))
     reasons: dict[str | int, str] = {}
     for found in error.errors():
@@ -137,7 +137,7 @@ def flags_of(
     mbridge_args: Sequence[str] = (),
 ) -> Flags:
     if any("=" in name for name in env or {}):
-        raise UserError("A name in env holds `=`. Use letters, digits and underscores.")
+        raise UserError("A name in env contains `=`. Use letters, digits and underscores.")
     sweeps = {name: list(map(str, values)) for name, values in (sweep_env or {}).items()}
     return Flags(
         env=parse_env([f"{name}={value}" for name, value in (env or {}).items()], mbridge_args),
@@ -155,7 +155,7 @@ def _swept(name: str, value: Value | Sequence[Value]) -> list[str]:
 
 
 def _placement(options: SlurmOptions) -> Placement:
-    """Check sbatch options as the command line's are checked."""
+    """Parse sbatch options with the same checks as on the command line."""
     flags = {}
     others = []
     for name, value in options.items():
@@ -163,7 +163,7 @@ def _placement(options: SlurmOptions) -> Placement:
         if value is None or value is True:
             others.append(name)
         elif value is False or not text:
-            continue  # as for an empty list of nodes to exclude
+            continue  # such as an empty list of nodes to exclude
         elif name in DEDICATED_FLAGS:
             flags[name] = text
         else:

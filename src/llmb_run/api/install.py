@@ -1,6 +1,7 @@
 """The public names of `llmb_run.api`: an install, and what its methods return."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -12,10 +13,10 @@ from pydantic import InstanceOf, PositiveInt
 from typing_extensions import Unpack
 
 from llmb_run.accept.attempt import Acceptor
+from llmb_run.accept.document import FILE_FORMATS as ACCEPTANCE_FORMATS
+from llmb_run.accept.document import AcceptanceDocument
 from llmb_run.accept.model import Acceptance
-from llmb_run.accept.page import renderer_for
 from llmb_run.accept.request import AcceptFlags
-from llmb_run.accept.running import AcceptanceProgress
 from llmb_run.api.arguments import (
     AcceptOptions,
     Filters,
@@ -28,9 +29,9 @@ from llmb_run.api.arguments import (
     selection_of,
     several,
 )
-from llmb_run.api.judging import judge
-from llmb_run.api.outputs import write_history, write_report
 from llmb_run.api.planning import plan, remember_source
+from llmb_run.api.reporting import FILE_FORMATS as REPORT_FORMATS
+from llmb_run.api.reporting import Reporting
 from llmb_run.config.cluster.model import CONFIG_FILE, Cluster, find_config, read_cluster
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.contract.errors import LlmbError, SystemFailure, UserError, Warn
@@ -40,16 +41,17 @@ from llmb_run.contract.records.measurement import Finding, Measurement
 from llmb_run.contract.records.result import Result, StepBreakdown
 from llmb_run.contract.sharing import writing_in
 from llmb_run.gate.compare import DEFAULT_THRESHOLD, GateSettings
-from llmb_run.gate.judge import evidence_of, report_of
 from llmb_run.jobs import submitted as job_workflows
 from llmb_run.jobs import tracking
 from llmb_run.jobs.plan import LayoutChoice, PlannedJob
 from llmb_run.jobs.resume import remaining_work
-from llmb_run.jobs.submit import Listener, Work, submit
+from llmb_run.jobs.run_batch import BatchRunner, Listener, Work
 from llmb_run.jobs.submitted import SubmittedJob
 from llmb_run.planning.job import Job
 from llmb_run.planning.listing import WorkloadInfo, installed_workloads, named_workload
 from llmb_run.planning.selection import Selection
+from llmb_run.render.document import Document
+from llmb_run.render.formats import Format, format_of, render
 from llmb_run.report.filters import parse_max_age
 from llmb_run.report.model import (
     Comparison,
@@ -60,6 +62,7 @@ from llmb_run.report.model import (
     Statistic,
     Verdict,
 )
+from llmb_run.report.selection import RunSelection
 from llmb_run.runs.run import Run
 from llmb_run.storage.prune.sweep import (
     DEFAULT_AGE,
@@ -70,7 +73,9 @@ from llmb_run.storage.prune.sweep import (
 )
 from llmb_run.tune.model import TunedCandidate, Tuning
 from llmb_run.tune.request import Limits
-from llmb_run.tune.tuner import Tuner, TuningProgress
+from llmb_run.tune.tuner import Tuner
+from llmb_run.watch.history.documents.document import FILE_FORMATS as HISTORY_FORMATS
+from llmb_run.watch.history.documents.document import HistoryDocument
 from llmb_run.watch.history.load import history_of
 from llmb_run.watch.history.model import History
 
@@ -111,7 +116,7 @@ _JobRef = InstanceOf[SubmittedJob] | str | int
 
 
 class SubmitError(SystemFailure):
-    """Some jobs of a batch were not submitted. `jobs` holds those that are done or under way."""
+    """Some jobs of a batch were not submitted. `jobs` lists those that were."""
 
     def __init__(self, *problems: str, jobs: Sequence[SubmittedJob] = ()) -> None:
         super().__init__(*problems)
@@ -119,12 +124,12 @@ class SubmitError(SystemFailure):
 
 
 class WaitTimeout(LlmbError):
-    """Some jobs had not ended in the time given. They go on."""
+    """Some jobs had not ended before the timeout. They keep running."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Jobs that have passed planning's checks, ready for `Install.submit`."""
+    """Jobs that have been planned and checked, ready for `Install.submit`."""
 
     jobs: list[PlannedJob]
     _jobs: list[Job] = field(repr=False)
@@ -135,7 +140,7 @@ class Plan:
 def _writes(
     method: Callable[Concatenate["Install", _P], _R],
 ) -> Callable[Concatenate["Install", _P], _R]:
-    """Keep what a method stores open to the others who share the install."""
+    """Make the files that a method writes accessible to a shared install's group."""
 
     @wraps(method)
     def call(install: "Install", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -145,11 +150,21 @@ def _writes(
     return call
 
 
+def _file(output: str | Path, formats: Sequence[Format]) -> tuple[Path, Format]:
+    """Check that a file can be written, and return its path and its ending's format."""
+    path = output_path(output)
+    return path, format_of(path, formats)
+
+
+def _write(document: Document, path: Path, form: Format) -> None:
+    write_output_file(path, render(document, form))
+
+
 @public
 def open_install(path: str | Path | None = None, warn: Warn | None = None) -> "Install":
-    """Open the install in a folder, or that of a config file.
+    """Open an install, given its folder or its config file.
 
-    With no path, it is found as the commands find it. Warnings go to `warn`, or else to the
+    With no path, look where the commands look. Warnings go to `warn`, or else to the
     logger `llmb_run`.
     """
     warn = warn or logging.getLogger("llmb_run").warning
@@ -160,7 +175,7 @@ def open_install(path: str | Path | None = None, warn: Warn | None = None) -> "I
 
 
 class Install:
-    """An install: its config as it was when it was opened, and its runs as they are now."""
+    """An install. Its config is read once, and its runs are read on every call."""
 
     def __init__(self, cluster: Cluster, warn: Warn) -> None:
         self.path = cluster.config.llmb_install
@@ -169,12 +184,12 @@ class Install:
 
     @public
     def workloads(self) -> list[WorkloadInfo]:
-        """The installed workloads, as `list` gives them."""
+        """Return the installed workloads, like `list`."""
         return installed_workloads(Catalog(self._cluster, self._warn), self._warn)
 
     @public
     def workload(self, name: str) -> WorkloadInfo:
-        """The workload KEY or KEY_SIZE with its parameters, as `list -w` gives it."""
+        """Return the workload KEY or KEY_SIZE with its parameters, like `list -w`."""
         return named_workload(Catalog(self._cluster, self._warn), name)
 
     @public
@@ -201,7 +216,7 @@ class Install:
         slurm: SlurmOptions | None = None,
         mbridge_args: Sequence[str] = (),
     ) -> Plan:
-        """Choose and check jobs, as `submit --dry-run` does. A list in `params` is swept."""
+        """Select and check jobs, like `submit --dry-run`. A list in `params` is swept."""
         selection = replace(
             selection_of(workload, model_size, dtype, scale),
             max_scale=max_scale,
@@ -226,10 +241,10 @@ class Install:
     def submit(
         self, plan: InstanceOf[Plan], *, tag: str | None = None, resume: bool = False
     ) -> list[SubmittedJob]:
-        """Submit a plan's jobs as one batch, and give them.
+        """Submit a plan's jobs as one batch, and return them.
 
-        With `resume`, only what the latest batch of these jobs lacks is sent, and its jobs that
-        are done or under way are given too.
+        With `resume`, submit only the missing or failed jobs of their latest batch. The result
+        then also includes the batch's finished, running and queued jobs.
         """
         if plan._cluster != self._cluster:
             raise UserError("This plan was made with another config. Plan the jobs again.")
@@ -237,7 +252,7 @@ class Install:
         work = Work.new(plan._jobs)
         if resume:
             work = remaining_work(plan._jobs, self._cluster, self._warn)
-        submission = submit(work, self._cluster, self._warn, Listener(), tag)
+        submission = BatchRunner(self._cluster, self._warn).submit(work, tag)
         if submission.interrupted:
             raise KeyboardInterrupt
         jobs = [SubmittedJob.of(run) for run in (*work.kept, *submission.sent)]
@@ -251,9 +266,10 @@ class Install:
     def wait(
         self, jobs: _JobRef | Sequence[_JobRef], *, timeout_s: float | None = None
     ) -> list[SubmittedJob]:
-        """Wait until these jobs have ended, well or not, and give them as they are then."""
+        """Wait until these jobs have succeeded or failed, and return their final states."""
         runs = self._runs_of(jobs)
-        if not tracking.wait(runs, self._cluster, self._warn, timeout_s=timeout_s):
+        limit_s = math.inf if timeout_s is None else timeout_s
+        if not BatchRunner(self._cluster, self._warn).wait(runs, limit_s):
             ids = ", ".join(str(run.record.job_id) for run in runs if not run.status.ended)
             raise WaitTimeout(f"After {timeout_s:g} s, these jobs have not ended: {ids}.")
         return [SubmittedJob.of(run) for run in runs]
@@ -261,13 +277,13 @@ class Install:
     @public
     @_writes
     def cancel(self, jobs: _JobRef | Sequence[_JobRef]) -> None:
-        """Cancel those of these jobs that have not ended. `wait` tells when they have."""
+        """Cancel any of these jobs that have not ended. Use `wait` to know when they stop."""
         list(job_workflows.cancel(self._runs_of(jobs), self._cluster, self._warn))
 
     @public
     @_writes
     def jobs(self, **filters: Unpack[Filters]) -> list[SubmittedJob]:
-        """The install's jobs, the oldest first, with their present states."""
+        """Return the install's jobs, oldest first, with their current states."""
         chosen = filter_of(filters).with_acceptance()
         runs = chosen.apply(tracking.current_runs(self._cluster, self._warn))
         return [SubmittedJob.of(run) for run in runs]
@@ -275,12 +291,11 @@ class Install:
     @public
     @_writes
     def report(self, output: str | Path | None = None, **filters: Unpack[Filters]) -> Report:
-        """Summarise the runs by configuration, and write that to `output` if it is given."""
-        evidence = evidence_of(self._cluster, filter_of(filters), self._warn)
-        report = report_of(evidence)
+        """Summarise the runs by configuration, and write the report to `output` if given."""
+        reporting = self._reporting(filters, GateSettings())
         if output is not None:
-            write_report(output, report, evidence, self._warn)
-        return report
+            reporting.write(*_file(output, REPORT_FORMATS))
+        return reporting.report
 
     @public
     @_writes
@@ -294,26 +309,26 @@ class Install:
         output: str | Path | None = None,
         **filters: Unpack[Filters],
     ) -> Comparison:
-        """Judge the latest runs against a report, or against a baseline's file or an archive.
+        """Compare the latest runs with a baseline: a `Report`, a JSON file or an archive.
 
-        `output` gets what `report --baseline` would write.
+        If `output` is given, also write what `report --baseline` would.
         """
-        rules = GateSettings(threshold, all_runs, parse_max_age(max_age))
-        evidence = evidence_of(self._cluster, filter_of(filters), self._warn)
+        settings = GateSettings(threshold, all_runs, parse_max_age(max_age))
+        reporting = self._reporting(filters, settings)
         against = baseline if isinstance(baseline, Report) else user_path(baseline)
-        comparison = judge(evidence, against, rules, self._warn)
+        comparison = reporting.compare(against)
         if output is not None:
-            verdicts = comparison.verdicts
-            write_report(output, comparison.report, evidence, self._warn, verdicts, rules.max_age)
+            reporting.write(*_file(output, REPORT_FORMATS))
         return comparison
 
     @public
     @_writes
     def history(self, output: str | Path | None = None, **filters: Unpack[Filters]) -> History:
-        """Follow each configuration and node over time, and write that to `output` if given."""
+        """Return each configuration's and node's trends, and write them to `output` if given."""
         history = history_of(self._cluster, filter_of(filters), self._warn)
         if output is not None:
-            write_history(output, history)
+            document = HistoryDocument(history, self._cluster.config.scheduler)
+            _write(document, *_file(output, HISTORY_FORMATS))
         return history
 
     @public
@@ -327,7 +342,7 @@ class Install:
         delete: bool = False,
         **filters: Unpack[Filters],
     ) -> Pruning:
-        """List old checkpoints, models, traces and snapshots, and with `delete` free them."""
+        """List old checkpoints, models, traces and snapshots, and with `delete` delete them."""
         kinds = None if kind is None else ",".join(map(str, several(kind)))
         choice = PruneFilter.parse(older_than, kinds, filter_of(filters), all_users)
         listed = find_prunable(self._cluster, choice, self._warn)
@@ -338,14 +353,13 @@ class Install:
     def accept(
         self, *, output: str | Path | None = None, **options: Unpack[AcceptOptions]
     ) -> Acceptance:
-        """Test the cluster as `accept` does, and give the verdict. Only a pass is true."""
-        path = None if output is None else output_path(output)
-        render_acceptance = renderer_for(path) if path else None
+        """Test the cluster, like `accept`. The result is true only for a pass."""
+        file = None if output is None else _file(output, ACCEPTANCE_FORMATS)
         overrides = {name: str(value) for name, value in options.pop("params", {}).items()}
         chosen = AcceptFlags(**options, overrides=overrides)  # type: ignore[misc]
-        acceptance = Acceptor(self._cluster, chosen, self._warn).run(AcceptanceProgress())
-        if path and render_acceptance:
-            write_output_file(path, render_acceptance(acceptance))
+        acceptance = Acceptor(self._cluster, chosen, self._warn).run(Listener())
+        if file:
+            _write(AcceptanceDocument(acceptance), *file)
         return acceptance
 
     @public
@@ -367,12 +381,16 @@ class Install:
         dry_run: bool = False,
         resume: bool = False,
     ) -> Tuning:
-        """Rank a job's candidate settings as `tune` does. `budget` is in device-hours."""
+        """Rank a job's candidate settings, like `tune`. `budget` is in device-hours."""
         selection = selection_of(workload, model_size, dtype, () if scale is None else scale)
         flags = flags_of(params, env, sweep_env, slurm)
         limits = Limits(budget, trial_time, steps)
         tuner = Tuner(self._cluster, selection, flags, limits, resume, self._warn)
-        return tuner.plan() if dry_run else tuner.run(TuningProgress())
+        return tuner.plan() if dry_run else tuner.run(Listener())
+
+    def _reporting(self, filters: Filters, settings: GateSettings) -> Reporting:
+        selection = RunSelection.of_install(self._cluster, filter_of(filters), self._warn)
+        return Reporting(selection, settings, self._warn)
 
     def _runs_of(self, jobs: _JobRef | Sequence[_JobRef]) -> list[Run]:
         ids = [job.run_id if isinstance(job, SubmittedJob) else str(job) for job in several(jobs)]

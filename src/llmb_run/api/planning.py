@@ -12,7 +12,7 @@ from llmb_run.planning.selection import Selection, select
 
 
 def plan(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> list[Job]:
-    """The jobs that a selection asks for, the largest first."""
+    """Return the jobs that a selection asks for, largest first."""
     flags = flags.with_exports_as_env()
     warn_of_unused_flags(cluster, flags, warn)
     hint_at_sweeps(flags, warn)
@@ -28,9 +28,9 @@ def plan(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> li
 
 
 def remember_source(cluster: Cluster, selection: Selection, warn: Warn) -> None:
-    """Tell `prune` of the job file or the baseline whose jobs are about to be submitted."""
+    """Record the job file or baseline being submitted, so that `prune` keeps what it refers to."""
     if selection.file or selection.baseline:
-        # Here, since they would slow a dry run.
+        # Imported here, since they would slow a dry run.
         from llmb_run.runs.store import Store
         from llmb_run.storage.prune.referrers import remember
 
@@ -40,7 +40,7 @@ def remember_source(cluster: Cluster, selection: Selection, warn: Warn) -> None:
 
 
 def plan_exemplar(cluster: Cluster, repeats: int | None, warn: Warn) -> list[Job]:
-    """The jobs of the certification suite."""
+    """Return the jobs of the certification suite."""
     from llmb_run.planning.exemplar import exemplar_entries  # its models would slow a dry run
 
     catalog = Catalog(cluster, warn)

@@ -1,4 +1,4 @@
-"""What both programs do around a command: exit codes, and errors without a traceback."""
+"""What both programs share: the layout of help, exit codes, and errors without a traceback."""
 
 import os
 import sys
@@ -7,9 +7,11 @@ from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from llmb_run.cli.terminal import output
 from llmb_run.contract.errors import LlmbError, SystemFailure
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.secrets.masking import scrubbed
 
 _MAX_PROBLEMS_SHOWN = 200
@@ -17,9 +19,24 @@ _MAX_PROBLEMS_SHOWN = 200
 command_scope = ExitStack()
 
 
+class _Commands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """List the commands under their headings. A long summary is wrapped, not cut short."""
+        width = max(map(len, self.commands))
+        headed = [
+            (getattr(command, "rich_help_panel", None), name, command.help or "")
+            for name, command in self.commands.items()
+        ]
+        for section in grouped(headed, lambda item: item[0]):
+            with formatter.section(section[0][0] or "Commands"):
+                rows = [(name.ljust(width), text.partition("\n\n")[0]) for _, name, text in section]
+                formatter.write_dl(rows)
+
+
 def new_app(help: str, **settings: Any) -> typer.Typer:
-    """A program or a group of commands, with our style of help."""
+    """Create a program or a group of commands, with our style of help."""
     return typer.Typer(
+        cls=_Commands,
         help=help,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
         rich_markup_mode=None,
@@ -47,10 +64,10 @@ def run_app(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
 
 
 def report_error(error: Exception) -> int:
-    """Print an error without its traceback, and give the exit code for it."""
+    """Print an error without its traceback, and return its exit code."""
     import logging  # here, to keep it out of every command's start-up
 
-    logging.getLogger(__name__).debug("Where the error arose:", exc_info=error)
+    logging.getLogger(__name__).debug("Traceback of the error:", exc_info=error)
     if isinstance(error, LlmbError):
         for problem in error.problems[:_MAX_PROBLEMS_SHOWN]:
             output.error(problem)

@@ -9,7 +9,7 @@ from llmb_run.contract.sharing import writing_in
 def load_cluster() -> Cluster:
     """Read the config in the current directory, or else in $LLMB_INSTALL.
 
-    If the install is shared, all that the command writes from now on is open to its group.
+    If the install is shared, everything that the command then writes is accessible to its group.
     """
     cluster = read_cluster(find_config(), warn)
     command_scope.enter_context(writing_in(cluster.config.llmb_install))

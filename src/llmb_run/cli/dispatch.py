@@ -1,4 +1,4 @@
-"""What `submit` and `exemplar` do with their planned jobs: list, show or send them."""
+"""What `submit` and `exemplar` do with their planned jobs: list, show or submit them."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from llmb_run.runs.tags import check_tag
 
 
 def dispatch(jobs: Sequence[Job], cluster: Cluster, mode: SubmitMode) -> None:
-    """Do what the flags ask for. A plain dry run is quicker for not importing the schedulers."""
+    """Do what the flags ask for. A plain dry run skips the slow import of the schedulers."""
     check_tag(mode.tag)
     show_data_files(jobs)
     if mode.dry_run and not (mode.show_script or mode.resume):

@@ -14,8 +14,8 @@ from llmb_run.cli.app import new_app, run_app
 from llmb_run.cli.terminal.output import error, print_err, print_out, warn
 from llmb_run.cli.terminal.questions import TerminalPrompt, ask_workloads
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.contract.text import as_list
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.text import as_list
 from llmb_run.recipes.setup.runner import SetupOptions
 from llmb_run.recipes.setup.session import Stopped
 from llmb_run.schedulers.installer import InstallOptions
@@ -27,13 +27,23 @@ app = new_app("Set up an install directory for llmb-run. With no command, it ask
 Folder = Annotated[Path | None, Option("--dir", metavar="DIR", help="The install directory.")]
 Repo = Annotated[
     Path | None,
-    Option("--repo", metavar="DIR", exists=True, file_okay=False, help="A tree of more recipes."),
+    Option(
+        "--repo",
+        metavar="DIR",
+        exists=True,
+        file_okay=False,
+        help="A directory of additional recipes.",
+    ),
 ]
 ImportInJob = Annotated[
-    bool, Option("--import-in-job", help="Import recipes' images in a job, even if enroot is here.")
+    bool,
+    Option(
+        "--import-in-job", help="Import the recipes' images in a job, even if this host has enroot."
+    ),
 ]
 SkipTools = Annotated[
-    bool, Option("--skip-tools", help="Leave out recipes' profiling tools, which only -p needs.")
+    bool,
+    Option("--skip-tools", help="Skip the recipes' profiling tools. Only `submit -p` needs them."),
 ]
 _PROGRESS = install.InstallProgress(
     on_fetch=lambda target: print_err(f"Preparing {target}"),
@@ -74,16 +84,16 @@ def interactive(
 
 @app.command()
 def express(
-    path: Annotated[Path | None, Argument(metavar="[DIR]", help="The same as --dir.")] = None,
+    path: Annotated[Path | None, Argument(metavar="DIR", help="The same as --dir.")] = None,
     folder: Folder = None,
     scheduler: Annotated[
-        str | None, Option("--scheduler", metavar="NAME", help=f"{scheduler_choices()}.")
+        str | None, Option("--scheduler", metavar="NAME", help=f"One of {scheduler_choices()}.")
     ] = None,
     gpu_type: Annotated[
-        str | None, Option("--gpu-type", metavar="TYPE", help="Such as h100, or cpu.")
+        str | None, Option("--gpu-type", metavar="TYPE", help="GPU type, such as h100, or cpu.")
     ] = None,
     gpus_per_node: Annotated[
-        int | None, Option("--gpus-per-node", min=1, metavar="N", help="Devices in a node.")
+        int | None, Option("--gpus-per-node", min=1, metavar="N", help="Devices per node.")
     ] = None,
     account: Annotated[
         str | None, Option("--account", metavar="NAME", help="The Slurm account.")
@@ -98,16 +108,16 @@ def express(
             "-w",
             "--workloads",
             metavar="KEYS",
-            help="Install these, or `all`, and fetch what they need. Default: all, fetching "
-            "nothing.",
+            help="Comma-separated workloads, or `all`, to install and download files for. "
+            "Default: install all, and download nothing.",
         ),
     ] = None,
     import_in_job: ImportInJob = False,
     skip_tools: SkipTools = False,
 ) -> None:
-    """Set up without questions. What is not given is detected."""
+    """Set up without questions. Options that you omit are detected."""
     if path and folder:
-        raise UserError("The install directory is given twice. Keep --dir or the other.")
+        raise UserError("The install directory is given twice. Use either --dir or the argument.")
     options = InstallOptions(
         scheduler=scheduler.lower() if scheduler else None,
         gpu_type=gpu_type.lower() if gpu_type else None,
@@ -134,7 +144,7 @@ def _installing(cluster: Cluster, repo: Path | None) -> Iterator[install.Install
             yield installer
     except KeyboardInterrupt as stop:
         with suppress(OSError):  # after SIGHUP there is no terminal
-            print_err("Interrupted. Nothing is left running. The same command does what is left.")
+            print_err("Interrupted. Nothing is left running. Run the same command to continue.")
         raise typer.Exit(stop.exit_code if isinstance(stop, Stopped) else 130) from None
 
 
@@ -142,7 +152,7 @@ def _finish(outcome: install.InstallOutcome, fetch: bool) -> NoReturn:
     print_out(f"The config is {outcome.config_path}.")
     if outcome.failures:
         failed = ", ".join(failure.target for failure in outcome.failures)
-        error(f"Not ready: {failed}. After a repair, the same command does only what is left.")
+        error(f"Not ready: {failed}. Fix the problem, then run the same command to continue.")
     if not fetch:
         print_out(
             "For offline nodes, fetch models and data first: llmb-install express --workloads "

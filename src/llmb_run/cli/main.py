@@ -13,24 +13,36 @@ from llmb_run import __version__
 from llmb_run.cli.app import new_app, run_app
 from llmb_run.cli.terminal import output
 
-# Each command's module, and the function or the group of subcommands in it.
+# By heading in the help: each command's module, and its function or group of subcommands.
+_SECTIONS = {
+    "Set up and test a cluster": {
+        "doctor": "doctor.doctor",
+        "accept": "accept.accept",
+        "cluster": "cluster.app",
+    },
+    "Run benchmarks": {
+        "list": "listing.list_workloads",
+        "submit": "submit.submit",
+        "exemplar": "exemplar.exemplar",
+        "tune": "tune.tune",
+        "jobs": "jobs.app",
+    },
+    "Analyse results": {
+        "report": "report.report",
+        "compare": "compare.compare",
+        "history": "history.history",
+    },
+    "Manage storage": {"archive": "archive.archive", "prune": "prune.prune"},
+    "Deprecated": {
+        "single": "deprecated.single",
+        "bulk": "deprecated.bulk",
+        "submit-all": "deprecated.submit_all",
+    },
+}
 _COMMANDS = {
-    "accept": "accept.accept",
-    "list": "listing.list_workloads",
-    "submit": "submit.submit",
-    "exemplar": "exemplar.exemplar",
-    "tune": "tune.tune",
-    "jobs": "jobs.app",
-    "report": "report.report",
-    "compare": "compare.compare",
-    "history": "history.history",
-    "archive": "archive.archive",
-    "prune": "prune.prune",
-    "doctor": "doctor.doctor",
-    "cluster": "cluster.app",
-    "single": "deprecated.single",
-    "bulk": "deprecated.bulk",
-    "submit-all": "deprecated.submit_all",
+    name: (heading, place)
+    for heading, places in _SECTIONS.items()
+    for name, place in places.items()
 }
 
 
@@ -41,12 +53,10 @@ def _show_version(wanted: bool) -> None:
 
 
 def _global_options(
-    verbose: Annotated[
-        bool, typer.Option("-v", "--verbose", help="Show debugging detail.")
-    ] = False,
+    verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Print debug messages.")] = False,
     version: Annotated[
         bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
     ] = False,
 ) -> None:
     if verbose:
@@ -57,27 +67,28 @@ def _global_options(
 
 
 def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
-    """The program. Loading only the command that is asked for halves the start-up time."""
+    """Build the program. Loading only the requested command halves the start-up time."""
     asked = next((word for word in arguments if word not in ("-v", "--verbose")), None)
     app = new_app(
-        "Run LLM training benchmarks and judge the cluster by them.",
+        "Run LLM training benchmarks, and check a cluster's performance with them.",
         add_completion=asked not in _COMMANDS,
     )
     app.callback()(_global_options)
     names = [asked] if asked in _COMMANDS else list(_COMMANDS)
     for name in names:
-        module, attribute = _COMMANDS[name].split(".")
+        heading, place = _COMMANDS[name]
+        module, attribute = place.split(".")
         command = getattr(import_module(f"llmb_run.cli.commands.{module}"), attribute)
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
+            app.add_typer(command, name=name, rich_help_panel=heading)
         else:
-            app.command(name)(command)
+            app.command(name, rich_help_panel=heading)(command)
     return app
 
 
 def main() -> None:
     """Run `llmb-run` with this process's arguments."""
-    # Imports and thousands of records make the collector run all the time, and find nothing.
+    # Imports and thousands of records would trigger the garbage collector often, for no gain.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
     run_app(build_app(sys.argv[1:]), "llmb-run", sys.argv[1:])

@@ -7,6 +7,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from llmb_run.cli.terminal.completion import complete_dtype, complete_size, complete_workload
+from llmb_run.config.placement import Placement
+from llmb_run.planning.flags import DEDICATED_FLAGS, parse_placement
 
 Workload = Annotated[
     str | None,
@@ -14,7 +16,7 @@ Workload = Annotated[
         "-w",
         "--workload",
         metavar="KEYS",
-        help="Workloads, as KEY or KEY_SIZE, with commas.",
+        help="Comma-separated workloads, each as KEY or KEY_SIZE.",
         autocompletion=complete_workload,
     ),
 ]
@@ -25,7 +27,7 @@ ModelSize = Annotated[
         "--model-size",
         "--model_size",
         metavar="SIZE",
-        help="Model size.",
+        help="Model size, such as 8b.",
         autocompletion=complete_size,
     ),
 ]
@@ -35,90 +37,106 @@ Dtype = Annotated[
         "-d",
         "--dtype",
         metavar="DTYPES",
-        help="Dtypes, with commas.",
+        help="Comma-separated data types, such as bf16,fp8.",
         autocompletion=complete_dtype,
     ),
 ]
-Scale = Annotated[str | None, Option("--scale", metavar="N,...", help="Numbers of devices.")]
-MaxScale = Annotated[
-    int | None, Option("--max-scale", min=1, metavar="N", help="Every scale up to N.")
+Scale = Annotated[
+    str | None, Option("--scale", metavar="N,...", help="Comma-separated device counts.")
 ]
-MinScale = Annotated[bool, Option("--min-scale", help="Only the smallest scale of each.")]
+MaxScale = Annotated[
+    int | None, Option("--max-scale", min=1, metavar="N", help="Run every scale up to N devices.")
+]
+MinScale = Annotated[
+    bool, Option("--min-scale", help="Run only the smallest scale of each configuration.")
+]
 Repeats = Annotated[
     int, Option("-r", "--repeats", min=1, metavar="N", help="Run each job N times.")
 ]
-Profile = Annotated[bool, Option("-p", "--profile", help="Trace some steps of each job.")]
+Profile = Annotated[bool, Option("-p", "--profile", help="Profile a few steps of each job.")]
 Nice = Annotated[int | None, Option("--nice", metavar="N", help="Slurm: lower the priority by N.")]
-DryRun = Annotated[bool, Option("--dry-run", help="List the jobs and submit nothing.")]
-Wait = Annotated[bool, Option("--wait", help="Follow the jobs and print their results.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
-Resume = Annotated[bool, Option("--resume", help="Send only what the last batch lacks, or failed.")]
+DryRun = Annotated[bool, Option("--dry-run", help="List the jobs without submitting them.")]
+Wait = Annotated[bool, Option("--wait", help="Wait for the jobs and print their results.")]
+AsJson = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
+Resume = Annotated[
+    bool, Option("--resume", help="Submit only the last batch's missing or failed jobs.")
+]
 Env = Annotated[
-    list[str] | None, Option("--env", metavar="NAME=VALUE", help="Set a variable in the jobs.")
+    list[str] | None,
+    Option("--env", metavar="NAME=VALUE", help="Set an environment variable in the jobs."),
 ]
 SweepEnv = Annotated[
     list[str] | None,
-    Option("--sweep-env", metavar="NAME=a,b", help="Sweep a variable: a job for each value."),
+    Option("--sweep-env", metavar="NAME=a,b", help="Try each value of an environment variable."),
 ]
 Params = Annotated[
     list[str] | None,
-    Option("--set", metavar="NAME=VALUE", help="Set a parameter; NAME=[a,b] sweeps."),
-]
-Nodelist = Annotated[
-    str | None, Option("--nodelist", metavar="NODES", help="Slurm: use these nodes.")
-]
-Exclude = Annotated[
-    str | None, Option("--exclude", metavar="NODES", help="Slurm: avoid these nodes.")
+    Option("--set", metavar="NAME=VALUE", help="Set a parameter. NAME=[a,b] tries each value."),
 ]
 Reservation = Annotated[
     str | None, Option("--reservation", metavar="NAME", help="Slurm: use this reservation.")
 ]
-Segment = Annotated[
-    int | None, Option("--segment", min=1, metavar="N", help="Slurm: nodes per segment.")
-]
-SlurmArgs = Annotated[
-    list[str] | None,
-    Option("--slurm-arg", metavar="NAME[=VALUE]", help="Slurm: any other option, without dashes."),
-]
 NewTag = Annotated[
-    str | None, Option("--tag", metavar="TAG", help="Mark the runs, to select them by later.")
-]
-Tags = Annotated[str | None, Option("--tag", metavar="TAGS", help="Only runs with such a tag.")]
-Batches = Annotated[str | None, Option("--batch", metavar="IDS", help="Only these batches' runs.")]
-Since = Annotated[
     str | None,
-    Option(
-        "--since",
-        metavar="TIME",
-        help="Only jobs submitted from then on, as 2026-03-01T14:00, or as 24h for so long ago.",
-    ),
-]
-Until = Annotated[
-    str | None, Option("--until", metavar="TIME", help="Only jobs submitted up to then.")
+    Option("--tag", metavar="TAG", help="Tag the runs, so that you can filter by it later."),
 ]
 Archive = Annotated[
-    Path | None, Argument(metavar="[ARCHIVE]", help="A .tar.zst to read in place of this install.")
+    Path | None, Argument(metavar="ARCHIVE", help="Read this .tar.zst instead of the install.")
 ]
 Threshold = Annotated[
-    float, Option("--threshold", metavar="RATIO", help="The share of the baseline to reach.")
+    float, Option("--threshold", metavar="RATIO", help="Fraction of the baseline needed to pass.")
 ]
 AllRuns = Annotated[
     bool,
-    Option("--all-runs", help="Pool all runs since the baseline, not only the latest batch."),
+    Option("--all-runs", help="Use all runs since the baseline, not only the latest batch."),
 ]
 MaxAge = Annotated[
     str | None,
     Option(
         "--max-age",
         metavar="DURATION",
-        help="Fail what has not run since the baseline and within this time, such as 24h.",
+        help="Fail a configuration unless it has run since the baseline and within this time, "
+        "such as 24h.",
     ),
 ]
+Output = Annotated[
+    Path | None, Option("-o", "--output", metavar="FILE", help="Write to FILE instead of stdout.")
+]
+Junit = Annotated[
+    Path | None, Option("--junit", metavar="FILE", help="Also write JUnit XML, for CI.")
+]
+FORMAT = Option(
+    "--format", case_sensitive=False, help="Default: from the extension of --output, or table."
+)
+
+
+def _parse_placement(
+    nodelist: Annotated[
+        str | None, Option("--nodelist", metavar="NODES", help="Slurm: use these nodes.")
+    ] = None,
+    exclude: Annotated[
+        str | None, Option("--exclude", metavar="NODES", help="Slurm: avoid these nodes.")
+    ] = None,
+    reservation: Reservation = None,
+    segment: Annotated[
+        int | None, Option("--segment", min=1, metavar="N", help="Slurm: nodes per segment.")
+    ] = None,
+    nice: Nice = None,
+    slurm_args: Annotated[
+        list[str] | None,
+        Option("--slurm-arg", metavar="NAME[=VALUE]", help="Any other sbatch option, without --."),
+    ] = None,
+) -> Placement:
+    values = (nodelist, exclude, reservation, segment, nice)
+    return parse_placement(dict(zip(DEDICATED_FLAGS, values, strict=True)), slurm_args or [])
+
+
+PlacementOptions = Annotated[Placement, _parse_placement]
 
 
 @dataclass(frozen=True)
 class SubmitMode:
-    """The flags that say what `submit` and `exemplar` do with their planned jobs."""
+    """The flags that decide what `submit` and `exemplar` do with their planned jobs."""
 
     dry_run: bool = False
     show_script: bool = False

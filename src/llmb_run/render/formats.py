@@ -1,37 +1,46 @@
-"""The formats in which a report can be stored."""
+"""The output formats, with their file endings and their writers."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
-from llmb_run.contract.files import to_json
+from llmb_run.contract.paths import format_by_ending
+from llmb_run.render.document import Document
+from llmb_run.render.json_text import json_pieces
+from llmb_run.render.junit import as_junit
 from llmb_run.render.markdown import as_markdown
+from llmb_run.render.page import as_html
 from llmb_run.render.spreadsheet import as_csv
-from llmb_run.report.model import Report, Verdict
-from llmb_run.runs.run import Run
+from llmb_run.render.text import as_text
 
-Format = Literal["json", "csv", "markdown", "html"]
-FORMAT_BY_SUFFIX: dict[str, Format] = {
-    ".json": "json",
-    ".csv": "csv",
-    ".md": "markdown",
-    ".html": "html",
-    ".htm": "html",
+Format = Literal["table", "json", "csv", "markdown", "html", "junit", "prometheus"]
+
+# JUnit is asked for by a flag of its own.
+_ENDINGS: dict[Format, tuple[str, ...]] = {
+    "table": (".txt", ".log", ""),  # /dev/stdout has no ending
+    "json": (".json",),
+    "csv": (".csv",),
+    "markdown": (".md",),
+    "html": (".html", ".htm"),
+    "prometheus": (".prom",),
 }
-# The endings that get a command's own table. /dev/stdout has none.
-TABLE_SUFFIXES: dict[str, Literal["table"]] = {".txt": "table", ".log": "table", "": "table"}
-# A file for Prometheus is no report: it has the latest results, by `watch.prometheus`.
-PROMETHEUS_SUFFIX = ".prom"
+# Prometheus gets the latest results, not a document, so it has no writer here.
+_WRITERS = {
+    "table": as_text,
+    "json": lambda document: "".join(json_pieces(document.data(), document.json_layout)),
+    "csv": as_csv,
+    "markdown": as_markdown,
+    "html": as_html,
+    "junit": as_junit,
+}
 
 
-def render(form: Format, report: Report, verdicts: Sequence[Verdict], runs: Sequence[Run]) -> str:
-    """The report of these runs as text, led by the verdicts if there are any."""
-    if form == "html":
-        from llmb_run.render.page import as_html  # jinja2 is slow to import
+def format_of(path: Path, formats: Sequence[Format], advice: str = "") -> Format:
+    """Return which of the formats a file's ending asks for. Raise UserError if it is none."""
+    by_ending = {ending: form for form in formats for ending in _ENDINGS[form]}
+    return format_by_ending(path, by_ending, advice)
 
-        return as_html(report, verdicts, runs)
-    if form == "csv":
-        return as_csv(report, verdicts)
-    if form == "markdown":
-        return as_markdown(report, verdicts)
-    content = {**vars(report), "verdicts": verdicts} if verdicts else report
-    return to_json(content, indent=2) + "\n"
+
+def render(document: Document, form: Format) -> str:
+    """Return the document as the text of a file."""
+    return _WRITERS[form](document)

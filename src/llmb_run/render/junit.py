@@ -1,43 +1,33 @@
-"""Verdicts as JUnit XML, for a CI service."""
+"""The JUnit XML writer, for CI services."""
 
 import re
 from xml.etree import ElementTree
 
-from llmb_run.render import tables
-from llmb_run.report.model import Comparison
+from llmb_run.render.document import Document
 
-# An inconclusive verdict is an error, not a skip, since it too fails the gate.
+# An inconclusive case is an error, not a skip, because it must also fail the CI job.
 _TAGS = {"fail": "failure", "inconclusive": "error"}
 _NOT_ALLOWED_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
 
 
-def as_junit(comparison: Comparison) -> str:
-    """One test case for each verdict."""
-    verdicts = comparison.verdicts
-    outcomes = [verdict.verdict for verdict in verdicts]
-    suite = ElementTree.Element(
+def as_junit(document: Document) -> str:
+    suite = document.suite()
+    outcomes = [case.outcome for case in suite.cases]
+    root = ElementTree.Element(
         "testsuite",
+        name=suite.name,
+        tests=str(len(outcomes)),
         failures=str(outcomes.count("fail")),
         errors=str(outcomes.count("inconclusive")),
-        name="llmb-run",
-        tests=str(len(verdicts)),
     )
-    for verdict, row in zip(verdicts, tables.verdict_table(verdicts).rows, strict=True):
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=verdict.workload, name=verdict.label
-        )
-        if verdict.verdict in _TAGS:
-            ElementTree.SubElement(case, _TAGS[verdict.verdict], message=str(verdict.reason))
-        figures = "  ".join(row[1:-1])  # without the label and the reason
-        output = ElementTree.SubElement(case, "system-out")
-        output.text = "\n".join([figures, *tables.case_notes(verdict)])
-    if notes := tables.gate_notes(comparison):
-        ElementTree.SubElement(suite, "system-out").text = "\n".join(notes)
-    return xml_text(suite)
-
-
-def xml_text(suite: ElementTree.Element) -> str:
-    """A whole document, without the characters that no XML may hold."""
-    ElementTree.indent(suite)
-    text = f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(suite, "unicode")}\n'
+    for case in suite.cases:
+        element = ElementTree.SubElement(root, "testcase", classname=case.kind, name=case.name)
+        if case.outcome != "pass":
+            ElementTree.SubElement(element, _TAGS[case.outcome], message=case.message)
+        if case.output is not None:
+            ElementTree.SubElement(element, "system-out").text = case.output
+    if suite.output is not None:
+        ElementTree.SubElement(root, "system-out").text = suite.output
+    ElementTree.indent(root)
+    text = f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
     return _NOT_ALLOWED_IN_XML.sub("\ufffd", text)

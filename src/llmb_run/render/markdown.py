@@ -1,26 +1,21 @@
-"""A report as Markdown."""
+"""The Markdown writer."""
 
 import re
 from collections.abc import Sequence
 
-from llmb_run.render import tables
-from llmb_run.report.model import Report, Verdict
+from llmb_run.render.document import Document
 
 
-def as_markdown(report: Report, verdicts: Sequence[Verdict]) -> str:
-    """The notes, and then each table under its title."""
-    sections = {}
-    if verdicts:
-        sections["Against the baseline"] = tables.verdict_table(verdicts)
-    sections |= tables.main_tables(report)
-    sections |= tables.further_tables(report)
-
-    lines = ["# Benchmark report", ""]
-    for note in tables.all_notes(report, verdicts):
-        lines.append(f"- {_escaped(note)}")
-    for title, table in sections.items():
-        lines += ["", f"## {title}", "", _row(table.header), _row(["---"] * len(table.header))]
-        lines += [_row([_escaped(cell) for cell in row]) for row in table.rows]
+def as_markdown(document: Document) -> str:
+    """Return the notes as a list, and then each table under its title."""
+    lines = [f"# {document.title}", "", *(f"- {_escaped(note)}" for note in document.notes())]
+    for block in document.blocks():
+        if isinstance(block, str):
+            lines += ["", _escaped(block)]
+        else:
+            header = block.header
+            lines += ["", f"## {block.title}", "", _row(header), _row(["---"] * len(header))]
+            lines += [_row([_escaped(cell) for cell in row]) for row in block.rows]
     return "\n".join(lines) + "\n"
 
 

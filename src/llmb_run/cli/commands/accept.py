@@ -6,22 +6,24 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from llmb_run.accept import document as formats
 from llmb_run.accept.attempt import Acceptor
-from llmb_run.accept.page import renderer_for
+from llmb_run.accept.document import FILE_FORMATS, AcceptanceDocument
 from llmb_run.accept.record import REPORT_FILE
 from llmb_run.accept.request import AcceptFlags, single_values
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.terminal.output import print_err, print_json, print_out, warn, write_output
-from llmb_run.cli.views.acceptance import AcceptanceView, plan_text, verdict_text
+from llmb_run.cli.terminal.documents import show
+from llmb_run.cli.terminal.output import print_err, print_json, print_out, warn
+from llmb_run.cli.views.acceptance import AcceptanceView, plan_text
 from llmb_run.contract.paths import output_path
 from llmb_run.planning.flags import parse_params
+from llmb_run.render.formats import format_of
 
 
 def accept(
     partition: Annotated[
-        str | None, Option("--partition", metavar="NAME", help="Default: the config's.")
+        str | None,
+        Option("--partition", metavar="NAME", help="Partition to test. Default: from the config."),
     ] = None,
     nodelist: Annotated[
         str | None, Option("--nodelist", metavar="NODES", help="Test only these nodes.")
@@ -35,38 +37,41 @@ def accept(
         Option("--level", metavar="LEVEL", help="quick, standard (the default) or burn-in."),
     ] = None,
     duration: Annotated[
-        str | None, Option("--duration", metavar="TIME", help="Of the burn-in. Default: 1h.")
+        str | None, Option("--duration", metavar="TIME", help="Length of the burn-in. Default: 1h.")
     ] = None,
     queue_time: Annotated[
         str | None,
-        Option("--queue-time", metavar="TIME", help="Wait so long for busy nodes, at each stage."),
+        Option("--queue-time", metavar="TIME", help="How long each stage waits for busy nodes."),
     ] = None,
     peers_only: Annotated[
-        bool, Option("--peers-only", help="Allow a pass where nothing gives a reference.")
+        bool, Option("--peers-only", help="Allow a pass for checks that have no reference value.")
     ] = False,
     retest: Annotated[
-        bool, Option("--retest", help="Test again only what failed or was untested.")
+        bool, Option("--retest", help="Retest only the parts that failed or were untested.")
     ] = False,
     resume: Annotated[
-        bool, Option("--resume", help="Go on with the last acceptance, or judge it again.")
+        bool, Option("--resume", help="Continue the last acceptance, or re-evaluate it.")
     ] = False,
     params: Annotated[
         list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="Set a parameter of the stages that have it."),
+        Option("--set", metavar="NAME=VALUE", help="Set a parameter in every stage that has it."),
     ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan and submit nothing.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show the plan without submitting jobs.")
+    ] = False,
     output: Annotated[
         Path | None,
         Option("-o", "--output", metavar="FILE", help="Also write the report, as .html or .json."),
     ] = None,
-    junit: Annotated[
-        Path | None, Option("--junit", metavar="FILE", help="Also write JUnit XML, for CI.")
-    ] = None,
+    junit: options.Junit = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Test every node and the fabric, and name the faulty parts. Exits with 3 unless all pass."""
+    """Test every node and the fabric, and name the faulty parts.
+
+    Exits with 3 unless everything passes.
+    """
     output, junit = (output_path(path) if path else None for path in (output, junit))
-    render = renderer_for(output) if output else None
+    form = format_of(output, FILE_FORMATS) if output else None
     chosen = AcceptFlags(
         partition=partition,
         nodelist=nodelist,
@@ -94,15 +99,16 @@ def accept(
         acceptance = acceptor.run(progress)
     except KeyboardInterrupt:
         if progress.attempt:
-            print_err("\nThe jobs go on. `llmb-run accept --resume` takes up from here.")
+            print_err("\nThe jobs are still running. Continue with `llmb-run accept --resume`.")
         raise
     finally:
         progress.stop()
-    print_out(formats.as_json(acceptance).rstrip() if as_json else verdict_text(acceptance))
+    document = AcceptanceDocument(acceptance)
+    show(document, "json" if as_json else "table")
     if progress.attempt:
         print_err(f"The report is {progress.attempt.dir / REPORT_FILE}")
-    if render:
-        write_output(render(acceptance), output)
+    if form:
+        show(document, form, output)
     if junit:
-        write_output(formats.as_junit(acceptance), junit)
+        show(document, "junit", junit)
     raise typer.Exit(0 if acceptance else 3)

@@ -12,9 +12,15 @@ from llmb_run.storage.archive.pack import make_archive
 
 def archive(
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="PATH", help="Default: in the install.")
+        Path | None,
+        Option(
+            "-o", "--output", metavar="PATH", help="The .tar.zst to write. Default: in the install."
+        ),
     ] = None,
 ) -> None:
-    """Pack the records and logs, without checkpoints, traces or secrets."""
+    """Pack the run records and logs into one file.
+
+    Checkpoints, traces and secrets are left out.
+    """
     path, count = make_archive(load_cluster(), output, warn)
     print_out(f"Archived {count} files in {path}")

@@ -13,51 +13,62 @@ from llmb_run.site.gcp.files import write_files
 from llmb_run.site.gcp.home_disk import HomeDisk, parse_home_disk
 from llmb_run.site.gcp.request import parse_request
 
-app = new_app("Write the files that make a cluster in a cloud.")
+app = new_app("Generate the files to deploy a cluster in a cloud.")
 
 
 @app.command()
 def gcp(
     project: Annotated[str, Option("--project", metavar="ID", help="The Google Cloud project.")],
     bucket: Annotated[
-        str, Option("--bucket", metavar="PREFIX", help="Starts the data bucket's name.")
+        str, Option("--bucket", metavar="PREFIX", help="Prefix of the data bucket's name.")
     ],
-    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Where the files go.")],
+    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Output directory.")],
     name: Annotated[str, Option("--name", metavar="NAME", help="The deployment's name.")] = "llmb",
     region: Annotated[
         str | None,
-        Option("--region", metavar="REGION", help="Default: the zones', or us-central1."),
+        Option("--region", metavar="REGION", help="Default: from --zones, or us-central1."),
     ] = None,
     zones: Annotated[
         str | None,
-        Option("--zones", metavar="ZONES", help="With commas. Default: three of the region."),
+        Option("--zones", metavar="ZONES", help="Comma-separated. Default: three in the region."),
     ] = None,
     gpus: Annotated[
-        str, Option("--gpus", metavar="KINDS", help="A partition each: t4, l4, a100, h100, h200.")
+        str,
+        Option(
+            "--gpus",
+            metavar="KINDS",
+            help="Comma-separated GPU types, one partition each: t4, l4, a100, h100, h200.",
+        ),
     ] = "t4,l4",
     machine_types: Annotated[
         list[str] | None,
         Option(
             "--machine-type",
             metavar="TYPE",
-            help="Such as a2-highgpu-4g; sets or adds its partition.",
+            help="Machine type, such as a2-highgpu-4g. Sets or adds its GPU's partition.",
         ),
     ] = None,
     nodes: Annotated[
         list[str] | None,
         Option(
-            "--nodes", metavar="[KIND=]N", help="Most nodes in a partition, or in all. Default: 2."
+            "--nodes",
+            metavar="[KIND=]N",
+            help="Maximum nodes in one partition, or in each. Default: 2.",
         ),
     ] = None,
     spot: Annotated[
-        bool, Option("--spot", help="Spot VMs for the GPUs: cheaper, but they may be taken back.")
+        bool, Option("--spot", help="Use Spot VMs for GPUs: cheaper, but preemptible.")
     ] = False,
     flex_start: Annotated[
         bool, Option("--flex-start", help="Queue for the GPUs, and keep them for up to a week.")
     ] = False,
     reservations: Annotated[
         list[str] | None,
-        Option("--reservation", metavar="[KIND=]NAME", help="A partition's specific reservation."),
+        Option(
+            "--reservation",
+            metavar="[KIND=]NAME",
+            help="Use a specific reservation for a partition.",
+        ),
     ] = None,
     home_gb: Annotated[
         int | None,
@@ -71,9 +82,9 @@ def gcp(
             help=f"pd-standard, pd-balanced or pd-ssd. Default: {HomeDisk.type}.",
         ),
     ] = None,
-    force: Annotated[bool, Option("--force", help="Overwrite files that differ.")] = False,
+    force: Annotated[bool, Option("--force", help="Overwrite existing files that differ.")] = False,
 ) -> None:
-    """Write a Cluster Toolkit blueprint for Slurm on Google Cloud, and its cluster_config.yaml."""
+    """Write a Cluster Toolkit blueprint and cluster_config.yaml for Slurm on Google Cloud."""
     folder = user_path(output).absolute()
     request = parse_request(
         project,

@@ -1,4 +1,4 @@
-"""Older spellings of `submit`. In these, -d means a dry run."""
+"""Deprecated forms of `submit`. In these, -d means --dry-run."""
 
 import shlex
 from pathlib import Path
@@ -10,20 +10,24 @@ from llmb_run.cli import options
 from llmb_run.cli.commands.submit import submit
 from llmb_run.cli.terminal.output import warn
 
-_DryRun = Annotated[bool, Option("-d", "--dryrun", "--dry-run", help="Submit nothing.")]
+_DryRun = Annotated[
+    bool, Option("-d", "--dryrun", "--dry-run", help="List the jobs without submitting them.")
+]
 _SHORT = {"workload": "-w", "model_size": "-s", "file": "-f", "repeats": "-r", "profile": "-p"}
 
 
 def single(
-    workload: Annotated[str, Option("-w", "--workload", metavar="KEY")],
-    model_size: Annotated[str, Option("-s", "--model-size", "--model_size", metavar="SIZE")],
-    dtype: Annotated[str, Option("--dtype", metavar="DTYPE")],
-    scale: Annotated[str, Option("--scale", metavar="N")],
+    workload: Annotated[str, Option("-w", "--workload", metavar="KEY", help="The workload.")],
+    model_size: Annotated[
+        str, Option("-s", "--model-size", "--model_size", metavar="SIZE", help="Model size.")
+    ],
+    dtype: Annotated[str, Option("--dtype", metavar="DTYPE", help="Data type, such as bf16.")],
+    scale: Annotated[str, Option("--scale", metavar="N", help="Number of devices.")],
     profile: options.Profile = False,
     dry_run: _DryRun = False,
     force: Annotated[bool, Option("-f", "--force", help="Has no effect.")] = False,
 ) -> None:
-    """Deprecated: use submit."""
+    """Deprecated: use `submit`."""
     _forward(
         "single",
         workload=workload,
@@ -35,23 +39,32 @@ def single(
     )
 
 
-def bulk(file: Annotated[Path, Argument(metavar="FILE")], dry_run: _DryRun = False) -> None:
-    """Deprecated: use submit -f."""
+def bulk(
+    file: Annotated[Path, Argument(metavar="FILE", help="A YAML or text job file.")],
+    dry_run: _DryRun = False,
+) -> None:
+    """Deprecated: use `submit -f`."""
     _forward("bulk", file=file, dry_run=dry_run)
 
 
 def submit_all(
-    workloads: Annotated[str | None, Option("-w", "--workloads", metavar="KEYS")] = None,
-    scales: Annotated[str | None, Option("--scales", metavar="N,...")] = None,
+    workloads: Annotated[
+        str | None, Option("-w", "--workloads", metavar="KEYS", help="Comma-separated workloads.")
+    ] = None,
+    scales: Annotated[
+        str | None, Option("--scales", metavar="N,...", help="Comma-separated device counts.")
+    ] = None,
     max_scale: options.MaxScale = None,
     min_scale: options.MinScale = False,
-    dtype: Annotated[str | None, Option("--dtype", metavar="DTYPES")] = None,
+    dtype: Annotated[
+        str | None, Option("--dtype", metavar="DTYPES", help="Comma-separated data types.")
+    ] = None,
     repeats: options.Repeats = 1,
     profile: options.Profile = False,
     nice: options.Nice = None,
     dry_run: _DryRun = False,
 ) -> None:
-    """Deprecated: use submit --max-scale."""
+    """Deprecated: use `submit --max-scale`."""
     _forward(
         "submit-all",
         workload=workloads,
@@ -67,7 +80,7 @@ def submit_all(
 
 
 def _forward(old: str, **arguments: Any) -> None:
-    """Show the `submit` line that an old command stands for, and run it."""
+    """Print the equivalent `submit` command, and run it."""
     given = {
         name: value for name, value in arguments.items() if value is not None and value is not False
     }

@@ -14,7 +14,10 @@ _NAME_WIDTH = 13
 
 
 def doctor(workload: options.Workload = None, as_json: options.AsJson = False) -> None:
-    """Check the config, the scheduler, the nodes and the models, before any job waits for them."""
+    """Check the config, scheduler, nodes and model access.
+
+    Run this first, to find problems before a job waits in the queue.
+    """
     checks = []
     for check in examine(parse_names(workload)):
         checks.append(check)

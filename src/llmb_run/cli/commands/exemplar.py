@@ -15,7 +15,7 @@ def exemplar(
     repeats: Annotated[
         int | None,
         Option(
-            "-r", "--repeats", min=1, metavar="N", help="Runs of each job, in place of the suite's."
+            "-r", "--repeats", min=1, metavar="N", help="Runs per job. Default: from the suite."
         ),
     ] = None,
     tag: options.NewTag = None,

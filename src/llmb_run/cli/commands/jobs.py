@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -10,52 +11,50 @@ from typer import Argument, Option
 from llmb_run.cli import options
 from llmb_run.cli.app import new_app
 from llmb_run.cli.context import load_cluster
+from llmb_run.cli.filters import RunFilter
+from llmb_run.cli.option_groups import with_option_groups
 from llmb_run.cli.terminal.output import print_err, print_json, print_out, warn
 from llmb_run.cli.views.jobs import job_details, jobs_table
 from llmb_run.cli.views.outcomes import print_jobs_json, wait_and_show
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.text import as_list
 from llmb_run.jobs import submitted as jobs
 from llmb_run.jobs import tracking
 from llmb_run.jobs.diagnosis.diagnose import diagnose
+from llmb_run.jobs.run_batch import BatchRunner
 from llmb_run.jobs.secrets import log_scrubber
 from llmb_run.jobs.traces import traces_of
 from llmb_run.planning.flags import parse_env
-from llmb_run.report.filters import Filter
 from llmb_run.runs.logs.reading import read_from, tail_bytes
 from llmb_run.runs.run import Run
 
-app = new_app("Show, follow, cancel and resume jobs.")
+app = new_app("List, follow, cancel and resume jobs.")
 
-JobId = Annotated[str, Argument(metavar="ID")]
-JobIds = Annotated[list[str], Argument(metavar="ID...")]
+JobId = Annotated[str, Argument(metavar="ID", help="The job's id.")]
+JobIds = Annotated[list[str], Argument(metavar="ID...", help="The jobs' ids.")]
 
 
 @app.callback(invoke_without_command=True)
 @app.command("list")
+@with_option_groups
 def list_jobs(
     context: typer.Context,
-    workload: options.Workload = None,
-    model_size: options.ModelSize = None,
-    dtype: options.Dtype = None,
-    scale: options.Scale = None,
+    *,
+    chosen: RunFilter,
     state: Annotated[
-        str | None, Option("--state", metavar="STATES", help="Such as RUNNING,FAILED.")
+        str | None,
+        Option("--state", metavar="STATES", help="Only these states, such as RUNNING,FAILED."),
     ] = None,
-    tag: options.Tags = None,
-    batch: options.Batches = None,
-    since: options.Since = None,
-    until: options.Until = None,
     last: Annotated[
-        int | None, Option("--last", min=1, metavar="N", help="Only the newest N.")
+        int | None, Option("--last", min=1, metavar="N", help="Only the newest N jobs.")
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """List the jobs with their states and results."""
     if context.invoked_subcommand:
         return
-    chosen = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until, state)
-    chosen = chosen.with_acceptance()
+    chosen = replace(chosen.with_acceptance(), states=as_list(state))
     every_run = tracking.current_runs(load_cluster(), warn)
     runs = chosen.apply(every_run)
     _show_list(runs[-last:] if last else runs, every_run, as_json)
@@ -63,7 +62,7 @@ def list_jobs(
 
 @app.command()
 def show(job_id: JobId, as_json: options.AsJson = False) -> None:
-    """Show one job's settings, and its result or the likely cause of its failure."""
+    """Show a job's settings, and its result or why it failed."""
     [run] = jobs.named_runs(load_cluster(), [job_id], warn)
     if as_json:
         cause = diagnose(run) if run.failed else None
@@ -75,7 +74,9 @@ def show(job_id: JobId, as_json: options.AsJson = False) -> None:
 @app.command()
 def log(
     job_id: JobId,
-    tail: Annotated[int, Option("--tail", min=0, metavar="N", help="Lines to show.")] = 200,
+    tail: Annotated[
+        int, Option("--tail", min=0, metavar="N", help="Number of lines to show.")
+    ] = 200,
     follow: Annotated[
         bool, Option("-f", "--follow", help="Keep printing until the job ends.")
     ] = False,
@@ -100,10 +101,12 @@ def log(
 
 @app.command()
 def wait(
-    job_ids: Annotated[list[str] | None, Argument(metavar="[ID...]")] = None,
+    job_ids: Annotated[
+        list[str] | None, Argument(metavar="ID...", help="Default: all unfinished jobs.")
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Wait for these jobs, or for all that have not ended."""
+    """Wait for jobs to end, and print their results."""
     cluster = load_cluster()
     if job_ids:
         runs = jobs.named_runs(cluster, job_ids, warn)
@@ -114,7 +117,7 @@ def wait(
 
 @app.command()
 def cancel(job_ids: JobIds) -> None:
-    """End jobs. Those that keep checkpoints write one first."""
+    """Cancel jobs. A job that uses checkpoints saves one first."""
     cluster = load_cluster()
     runs = jobs.named_runs(cluster, job_ids, warn)
     for run in runs:
@@ -136,10 +139,10 @@ def resume(
 
     cluster = load_cluster()
     runs = jobs.named_runs(cluster, job_ids, warn)
-    tell = print_err if as_json else print_out
+    say = print_err if as_json else print_out
     for run in runs:
         resume_run(run, cluster, parse_env(env or []), warn)
-        tell(f"Submitted job {run.record.job_id} to continue job {run.record.earlier_job_ids[-1]}.")
+        say(f"Submitted job {run.record.job_id} to continue job {run.record.earlier_job_ids[-1]}.")
     if wait:
         raise typer.Exit(wait_and_show(runs, cluster, as_json))
     if as_json:
@@ -148,18 +151,18 @@ def resume(
 
 @app.command()
 def refresh(job_ids: JobIds, as_json: options.AsJson = False) -> None:
-    """Ask the scheduler again, and work the results out anew."""
+    """Query the scheduler again, and recompute the results."""
     runs = jobs.named_runs(load_cluster(), job_ids, warn, again=True)
     _show_list(runs, runs, as_json)
 
 
 @app.command()
 def rebuild() -> None:
-    """Refresh all jobs, and add those that have only a llmb-config file."""
+    """Refresh all jobs, and import those that have only a llmb-config file."""
     from llmb_run.jobs.rebuild import rebuild as rebuild_records
 
     runs, adopted = rebuild_records(load_cluster(), warn)
-    print_out(f"{len(runs)} job(s) are on record, {len(adopted)} of them newly found.")
+    print_out(f"{len(runs)} job(s) are recorded, {len(adopted)} of them newly found.")
 
 
 def _show_list(runs: Sequence[Run], every_run: Sequence[Run], as_json: bool) -> None:
@@ -181,17 +184,17 @@ def _print_log(run: Run, cluster: Cluster, lines: int, follow: bool) -> None:
 
     def print_new() -> None:
         nonlocal source, offset, unfinished
-        if source != run.log:  # a retry has begun a log of its own
+        if source != run.log:  # a retry has started a new log
             source = run.log
             offset = 0
         new = read_from(source, offset)
         offset += len(new)
-        # Only whole lines, since half of a secret would not be found.
+        # Print only whole lines, since a secret that is split in two would not be masked.
         data = unfinished + new
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         unfinished = data[end:]
         write(data[:end])
 
     if follow:
-        tracking.wait([run], cluster, warn, print_new)
+        BatchRunner(cluster, warn).wait([run], on_tick=print_new)
     write(unfinished)

@@ -11,7 +11,10 @@ from llmb_run.planning.listing import SizeInfo, WorkloadInfo, installed_workload
 
 
 def list_workloads(workload: options.Workload = None, as_json: options.AsJson = False) -> None:
-    """Show the installed workloads, or all about one."""
+    """List the installed workloads.
+
+    With -w, show one workload and its parameters.
+    """
     catalog = Catalog(load_cluster(), warn)
     found = [named_workload(catalog, workload)] if workload else installed_workloads(catalog, warn)
     if as_json:
@@ -44,7 +47,7 @@ def _scales(size: SizeInfo, info: WorkloadInfo) -> str:
         limit = "exact" if size.exact_scales else "or more"
         text = f"scales {', '.join(map(str, size.scales))} ({limit})"
     elif info.native and not size.proxy_scales:
-        return "fits at no listed scale"
+        return "does not fit at any listed scale"
     else:
         text = "scales none"
     if size.proxy_scales:
@@ -70,5 +73,5 @@ def _parameters(info: WorkloadInfo) -> str:
     ]
     variables = [f"{name} ({param.name})" for param in info.parameters for name in param.variables]
     if variables:
-        lines.append(f"These variables set parameters too: {', '.join(variables)}.")
+        lines.append(f"These environment variables also set parameters: {', '.join(variables)}.")
     return "\n".join(lines)

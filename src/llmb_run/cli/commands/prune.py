@@ -12,8 +12,9 @@ from typer import Option
 
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
+from llmb_run.cli.filters import RunFilter
+from llmb_run.cli.option_groups import with_option_groups
 from llmb_run.cli.terminal.output import error, print_json, print_out, table, warn
-from llmb_run.report.filters import Filter
 from llmb_run.storage.prune.sweep import (
     DEFAULT_AGE,
     KINDS,
@@ -27,28 +28,25 @@ from llmb_run.storage.prune.sweep import (
 _DAY_S = 86_400
 
 
+@with_option_groups
 def prune(
     older_than: Annotated[
-        str, Option("--older-than", metavar="DURATION", help="Only what is this old, such as 12h.")
+        str, Option("--older-than", metavar="DURATION", help="Minimum age, such as 12h.")
     ] = DEFAULT_AGE,
     kinds: Annotated[
-        str | None, Option("--kind", metavar="KINDS", help=f"Some of {', '.join(KINDS)}.")
+        str | None, Option("--kind", metavar="KINDS", help=f"Any of {', '.join(KINDS)}.")
     ] = None,
-    workload: options.Workload = None,
-    model_size: options.ModelSize = None,
-    dtype: options.Dtype = None,
-    scale: options.Scale = None,
-    tag: options.Tags = None,
-    batch: options.Batches = None,
-    since: options.Since = None,
-    until: options.Until = None,
-    all_users: Annotated[bool, Option("--all-users", help="Other users' files too.")] = False,
-    delete: Annotated[bool, Option("--delete", help="Delete what is listed.")] = False,
+    *,
+    chosen: RunFilter,
+    all_users: Annotated[bool, Option("--all-users", help="Include other users' files.")] = False,
+    delete: Annotated[bool, Option("--delete", help="Delete the listed files.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """List old checkpoints, models, traces and unused snapshots, and with --delete free them."""
-    runs = Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until)
-    choice = PruneFilter.parse(older_than, kinds, runs, all_users)
+    """List or delete old files, to free disk space.
+
+    Covers checkpoints, models, traces and unused snapshots. Nothing is deleted without --delete.
+    """
+    choice = PruneFilter.parse(older_than, kinds, chosen, all_users)
     cluster = load_cluster()
     listed = find_prunable(cluster, choice, warn)
     if not as_json:
@@ -87,7 +85,7 @@ def _print_listing(listed: Pruning, install: Path) -> None:
 
 
 def _place(item: Item) -> str:
-    """Its path, or its paths as a shell would abbreviate them."""
+    """Return the item's path, or its paths in a shell's brace notation."""
     if len(item.paths) == 1:
         return str(item.paths[0])
     folder = Path(os.path.commonpath(item.paths))
@@ -100,7 +98,7 @@ def _place(item: Item) -> str:
 def _remark(item: Item) -> str:
     if item.is_leftover:
         return "left by an interrupted prune"
-    return "the job can then not be resumed" if item.ends_resume else ""
+    return "the job can no longer be resumed" if item.ends_resume else ""
 
 
 def _total(items: Sequence[Item]) -> str:

@@ -10,19 +10,14 @@ from llmb_run.api.planning import plan, remember_source
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
 from llmb_run.cli.dispatch import dispatch
+from llmb_run.cli.option_groups import with_option_groups
 from llmb_run.cli.terminal.output import warn
 from llmb_run.contract.paths import user_path
-from llmb_run.planning.flags import (
-    DEDICATED_FLAGS,
-    Flags,
-    parse_env,
-    parse_env_sweeps,
-    parse_params,
-    parse_placement,
-)
+from llmb_run.planning.flags import Flags, parse_env, parse_env_sweeps, parse_params
 from llmb_run.planning.selection import Selection
 
 
+@with_option_groups
 def submit(
     workload: options.Workload = None,
     model_size: options.ModelSize = None,
@@ -31,14 +26,15 @@ def submit(
     max_scale: options.MaxScale = None,
     min_scale: options.MinScale = False,
     exact_scales: Annotated[
-        bool, Option("--exact-scales", help="Only scales that are listed.")
+        bool, Option("--exact-scales", help="Use only the scales that the workload lists.")
     ] = False,
     file: Annotated[
-        Path | None, Option("-f", "--file", metavar="FILE", help="A job file, YAML or text.")
+        Path | None,
+        Option("-f", "--file", metavar="FILE", help="Submit the jobs in a YAML or text job file."),
     ] = None,
     baseline: Annotated[
         Path | None,
-        Option("--baseline", metavar="FILE", help="A baseline, whose jobs are to run again."),
+        Option("--baseline", metavar="FILE", help="Rerun the jobs of this baseline."),
     ] = None,
     repeats: options.Repeats = 1,
     profile: options.Profile = False,
@@ -47,7 +43,7 @@ def submit(
         bool, Option("--force", help="Allow an unlisted dtype or scale, or a risky job.")
     ] = False,
     skip_invalid: Annotated[
-        bool, Option("--skip-invalid", help="Submit the valid jobs even if others are not.")
+        bool, Option("--skip-invalid", help="Skip invalid jobs, and submit the rest.")
     ] = False,
     params: options.Params = None,
     env: options.Env = None,
@@ -57,31 +53,29 @@ def submit(
     ] = False,
     mbridge_args: Annotated[
         list[str] | None,
-        Option("--mbridge-arg", metavar="ARG", help="One more argument for Megatron-Bridge."),
+        Option("--mbridge-arg", metavar="ARG", help="Pass an extra argument to Megatron-Bridge."),
     ] = None,
-    nodelist: options.Nodelist = None,
-    exclude: options.Exclude = None,
-    reservation: options.Reservation = None,
-    segment: options.Segment = None,
-    nice: options.Nice = None,
-    slurm_args: options.SlurmArgs = None,
+    *,
+    placement: options.PlacementOptions,
     tag: options.NewTag = None,
     dry_run: options.DryRun = False,
     show_script: Annotated[
-        bool, Option("--show-script", help="Print the scripts and submit nothing.")
+        bool, Option("--show-script", help="Print the job scripts without submitting them.")
     ] = False,
     test_only: Annotated[
         bool,
-        Option("--test-only", help="Slurm: ask when the jobs would start, and submit nothing."),
+        Option("--test-only", help="Slurm: only ask when the jobs would start."),
     ] = False,
     wait: options.Wait = False,
     resume: options.Resume = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Submit one job, a list of them, a job file, a baseline's jobs, or all that fit."""
+    """Submit benchmark jobs.
+
+    Select them by workload, size, dtype and scale, or from a job file or a baseline. Every job is
+    checked before any is submitted.
+    """
     cluster = load_cluster()
-    slurm_values = (nodelist, exclude, reservation, segment, nice)
-    slurm_flags = dict(zip(DEDICATED_FLAGS, slurm_values, strict=True))
     flags = Flags(
         repeats=repeats,
         profile=profile,
@@ -92,7 +86,7 @@ def submit(
         env=parse_env(env or [], mbridge_args or []),
         env_sweeps=parse_env_sweeps(sweep_env or []),
         params=parse_params(params or []),
-        placement=parse_placement(slurm_flags, slurm_args or []),
+        placement=placement,
     ).with_exports_as_env()
     selection = replace(
         Selection.parse(workload, model_size, dtype, scale),

@@ -7,89 +7,92 @@ from typer import Option
 
 from llmb_run.cli import options
 from llmb_run.cli.context import load_cluster
-from llmb_run.cli.terminal.output import print_err, print_json, print_out, warn
-from llmb_run.cli.views.tuning import TuningView, outcome_text, plan_text
+from llmb_run.cli.option_groups import with_option_groups
+from llmb_run.cli.terminal.documents import show
+from llmb_run.cli.terminal.output import print_err, warn
+from llmb_run.cli.terminal.progress import ProgressListener
 from llmb_run.contract.errors import SystemFailure
-from llmb_run.planning.flags import (
-    DEDICATED_FLAGS,
-    Flags,
-    parse_env,
-    parse_env_sweeps,
-    parse_params,
-    parse_placement,
-)
+from llmb_run.planning.flags import Flags, parse_env, parse_env_sweeps, parse_params
 from llmb_run.planning.selection import Selection
+from llmb_run.render.formats import Format, render
+from llmb_run.runs.run import Run
+from llmb_run.tune.document import TuningDocument, TuningPlanDocument
+from llmb_run.tune.model import Tuning
 from llmb_run.tune.request import Limits
+from llmb_run.tune.trials import candidate_number
 from llmb_run.tune.tuner import Tuner
 
 _EXIT_CODES = {"failed": 2, "incomplete": 3}
 
 
+@with_option_groups
 def tune(
     workload: options.Workload = None,
     model_size: options.ModelSize = None,
     dtype: options.Dtype = None,
-    scale: Annotated[
-        str | None, Option("--scale", metavar="N", help="The number of devices.")
-    ] = None,
+    scale: Annotated[str | None, Option("--scale", metavar="N", help="Number of devices.")] = None,
     params: options.Params = None,
     env: options.Env = None,
     sweep_env: options.SweepEnv = None,
     budget: Annotated[
         float | None,
-        Option("--budget", metavar="HOURS", help="The device-hours that the trials may take."),
+        Option("--budget", metavar="HOURS", help="Maximum device-hours for all trials."),
     ] = None,
     steps: Annotated[
         int | None,
-        Option("--steps", min=1, metavar="N", help="Timed steps in a trial. Default: up to 10."),
+        Option("--steps", min=1, metavar="N", help="Timed steps per trial. Default: up to 10."),
     ] = None,
     trial_time: Annotated[
         str | None,
-        Option("--trial-time", metavar="TIME", help="A trial's time limit. Default: up to 30m."),
+        Option("--trial-time", metavar="TIME", help="Time limit per trial. Default: up to 30m."),
     ] = None,
-    nodelist: options.Nodelist = None,
-    exclude: options.Exclude = None,
-    reservation: options.Reservation = None,
-    segment: options.Segment = None,
-    nice: options.Nice = None,
-    slurm_args: options.SlurmArgs = None,
+    *,
+    placement: options.PlacementOptions,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Show the candidates and the budget, and submit nothing.")
+        bool, Option("--dry-run", help="Only show the candidates and the budget.")
     ] = False,
     resume: Annotated[
-        bool, Option("--resume", help="Go on with the last tuning, or show its ranking again.")
+        bool, Option("--resume", help="Continue the last tuning, or show its ranking again.")
     ] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Find a job's fastest settings: try sweeps or layouts briefly, and rank them."""
-    slurm_values = (nodelist, exclude, reservation, segment, nice)
-    slurm_flags = dict(zip(DEDICATED_FLAGS, slurm_values, strict=True))
+    """Find the fastest settings for a job.
+
+    Runs short trials of swept values or parallel layouts, and ranks them.
+    """
     flags = Flags(
         env=parse_env(env or []),
         env_sweeps=parse_env_sweeps(sweep_env or []),
         params=parse_params(params or []),
-        placement=parse_placement(slurm_flags, slurm_args or []),
+        placement=placement,
     )
     selection = Selection.parse(workload, model_size, dtype, scale)
     tuner = Tuner(load_cluster(), selection, flags, Limits(budget, trial_time, steps), resume, warn)
+    form: Format = "json" if as_json else "table"
     if dry_run:
-        plan = tuner.plan()
-        if as_json:
-            print_json(plan)
-        else:
-            print_out(plan_text(plan))
+        show(TuningPlanDocument(tuner.plan()), form)
         print_err("Dry run: nothing was submitted.")
         return
 
-    progress = TuningView()
+    progress = _TuningView()
     try:
         tuning = tuner.run(progress)
     except (KeyboardInterrupt, SystemFailure):
         if progress.has_begun:
-            print_err("\n`llmb-run tune --resume` takes up from here.")
+            print_err("\nContinue with `llmb-run tune --resume`.")
         raise
-    if as_json:
-        print_json(tuning)
-    else:
-        print_out(outcome_text(tuning))
+    show(TuningDocument(tuning), form)
     raise typer.Exit(_EXIT_CODES.get(tuning.verdict, 0))
+
+
+class _TuningView(ProgressListener[Tuning]):
+    """Prints the plan and each trial on stderr."""
+
+    has_begun = False
+
+    def began(self, plan: Tuning) -> None:
+        self.has_begun = True
+        print_err(render(TuningPlanDocument(plan), "table"))
+
+    def submitted(self, run: Run) -> None:
+        print_err(f"Submitted job {run.record.job_id}: a trial of #{candidate_number(run)}")

@@ -33,7 +33,7 @@ def _supported(context: typer.Context) -> list[SupportedScales]:
 
 
 def _supported_by_workload(names: str | None) -> dict[str, list[SupportedScales]]:
-    # No warning or error is shown: it would land in the middle of the user's command line.
+    # No warning or error is shown: it would appear in the middle of the user's command line.
     try:
         catalog = Catalog(read_cluster(find_config(), _ignore), _ignore)
         if names:
@@ -50,6 +50,6 @@ def _ignore(message: str) -> None:
 
 
 def _completed(incomplete: str, names: Iterable[str]) -> list[str]:
-    """Complete the last of several names with commas between them."""
+    """Complete the last name in a comma-separated list."""
     done, comma, last = incomplete.rpartition(",")
     return [done + comma + name for name in dict.fromkeys(names) if name.startswith(last)]

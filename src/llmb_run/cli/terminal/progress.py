@@ -1,23 +1,33 @@
-"""Showing how far running jobs are: bars on a terminal, and lines in a log."""
+"""Showing the progress of running jobs: bars on a terminal, and lines in a log."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
 
 from llmb_run.cli.terminal.output import print_err
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.records.event_types import StepEvent
 from llmb_run.contract.records.events import EventReader
+from llmb_run.jobs.run_batch import Listener
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import PENDING
 
+_Plan = TypeVar("_Plan")
 _SECONDS_BETWEEN_LINES = 5
 _MAX_BARS = 12
 
 
+class ProgressListener(Listener[_Plan]):
+    """A listener that shows the jobs' progress while they are waited for."""
+
+    def waiting(self, runs: Sequence[Run]) -> AbstractContextManager[Callable[[], None]]:
+        return showing_progress(runs)
+
+
 def showing_progress(runs: Sequence[Run]) -> AbstractContextManager[Callable[[], None]]:
-    """A context that gives a function to call whenever the display should be brought up to date."""
+    """Return a context that yields a function for refreshing the display."""
     jobs = [_JobProgress(run) for run in runs]
     return _bars(jobs) if sys.stderr.isatty() else _lines(jobs)
 
@@ -36,7 +46,7 @@ class _JobProgress:
         if status.state != PENDING:
             try:
                 self._read_events()
-            except UserError:  # the job's end will bring the message
+            except UserError:  # the error is shown when the job ends
                 return f"{text}, its events cannot be read"
         elif status.reason not in (None, "None"):
             text += f" ({status.reason})"
@@ -49,11 +59,11 @@ class _JobProgress:
                 self.total = event["max_steps"] or None
             elif event["event"] == "step":
                 self.step = event.get("step") or self.step
-                self._detail = f", step {self.step}/{self.total or '?'}{_figures(event)}"
+                self._detail = f", step {self.step}/{self.total or '?'}{_step_details(event)}"
 
 
-def _figures(step: StepEvent) -> str:
-    """A workload that records its own steps may leave any of these out."""
+def _step_details(step: StepEvent) -> str:
+    """Describe the loss and the speed. A workload that records its own steps may omit them."""
     text = ""
     if step.get("loss") is not None:
         text += f", loss {step['loss']:.4f}"

@@ -1,13 +1,13 @@
-"""Asking the installer's questions on the terminal. Enter takes the default in brackets."""
+"""Asking the installer's questions on the terminal. Enter accepts the default in brackets."""
 
 from collections.abc import Sequence
 
 import typer
 
 from llmb_run.cli.terminal.output import print_out, table
-from llmb_run.contract.text import as_list
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import suggest
+from llmb_run.contract.text import as_list
 
 
 class TerminalPrompt:

@@ -7,36 +7,36 @@ from llmb_run.cli.terminal.output import table
 from llmb_run.cli.views.outcomes import describe_outcome
 from llmb_run.config.resources import clock
 from llmb_run.contract.grouping import grouped
+from llmb_run.contract.kinds.main_metric import TOKENS_PER_S, main_figure
 from llmb_run.contract.records.node_checks import is_about_speed
 from llmb_run.contract.records.result import Result
 from llmb_run.jobs.traces import traces_of
 from llmb_run.planning.sweeps import differing, in_words
+from llmb_run.render.figures import formatted
 from llmb_run.runs.run import Run
 from llmb_run.runs.tags import is_acceptance_tag
 
-_HEADER = [
-    *("WORKLOAD", "DTYPE", "SCALE", "JOB", "PROFILE", "SUBMITTED", "STATE", "ELAPSED"),
-    *("S/ITER", "TFLOPS/GPU", "TOKENS/S", "NOTE"),
-]
-
 
 def jobs_table(runs: Sequence[Run], every_run: Sequence[Run]) -> str:
-    """A row for each run, with its state and its main figures. The others show what was swept."""
+    """Return a row for each of `runs`. `every_run` is needed to see which settings were swept."""
     if not runs:
         return "No jobs."
+    rows = [_cells(run) for run in runs]
+    for metric in dict.fromkeys(run.record.main_metric for run in runs):
+        if metric != TOKENS_PER_S:
+            for row, run in zip(rows, runs, strict=True):
+                row[metric] = _main_metric(run, metric)
     swept = _swept(every_run)
-    if not any(swept.get(run) for run in runs):
-        return table(_HEADER, [_row(run) for run in runs])
-    rows = [_before_note(_row(run), swept.get(run) or "-") for run in runs]
-    return table(_before_note(_HEADER, "SWEPT"), rows)
-
-
-def _before_note(cells: list[str], cell: str) -> list[str]:
-    return [*cells[:-1], cell, cells[-1]]
+    has_sweep = any(swept.get(run) for run in runs)
+    for row, run in zip(rows, runs, strict=True):
+        if has_sweep:
+            row["SWEPT"] = swept.get(run) or "-"
+        row["NOTE"] = _note(run)
+    return table([name.upper() for name in rows[0]], [list(row.values()) for row in rows])
 
 
 def _swept(runs: Sequence[Run]) -> dict[Run, str]:
-    """What tells a run from the others of its batch that have its size, dtype and scale."""
+    """Return the settings in which each run differs from similar runs of its batch."""
     swept: dict[Run, str] = {}
     for alike in grouped(runs, lambda run: (run.record.batch, run.identity)):
         if alike[0].record.batch and not is_acceptance_tag(alike[0].record.tag):
@@ -46,7 +46,7 @@ def _swept(runs: Sequence[Run]) -> dict[Run, str]:
 
 
 def job_details(run: Run) -> str:
-    """A run's settings, its outcome, and any traces."""
+    """Describe a run's settings, its outcome, and any traces."""
     record = run.record
     earlier = [f"(earlier {job_id})" for job_id in record.earlier_job_ids]
     facts = {
@@ -69,7 +69,7 @@ def job_details(run: Run) -> str:
 
 
 def _trace_lines(run: Run) -> list[str]:
-    """The first trace's path and top operators. `--json` has those of every rank."""
+    """Return the first trace's path and top operators. `--json` has those of every rank."""
     traces = traces_of(run)
     if not traces:
         if run.record.profile and run.status.ended:
@@ -87,42 +87,47 @@ def _trace_lines(run: Run) -> list[str]:
     ]
     return [
         *lines,
-        f"Top operators, by their own {summary.timed_on.upper()} time in {summary.steps} step(s):",
+        f"Top operators, by self {summary.timed_on.upper()} time in {summary.steps} step(s):",
         table(["SHARE", "SECONDS", "CALLS", "OPERATOR"], rows, indent="  "),
     ]
 
 
-def _row(run: Run) -> list[str]:
-    record = run.record
-    status = run.status
-    figures = ["-", "-", "-"]
+def _cells(run: Run) -> dict[str, str]:
+    """Return the cells that every table has, by column."""
+    record, status = run.record, run.status
+    result = run.result if run.fault is None else None
+    return {
+        "WORKLOAD": f"{record.workload}_{record.model_size}",
+        "DTYPE": record.dtype,
+        "SCALE": str(record.scale),
+        "JOB": record.job_id or "-",
+        "PROFILE": "yes" if record.profile else "no",
+        "SUBMITTED": _submitted(run),
+        "STATE": status.state,
+        "ELAPSED": "-" if status.elapsed_s is None else clock(status.elapsed_s),
+        "S/ITER": formatted(result.step_time_s.mean if result else None, ".3f"),
+        "TFLOPS/GPU": formatted(result.tflops_per_device if result else None, ".4g"),
+        "TOKENS/S": formatted(result.tokens_per_s if result else None, ".0f"),
+    }
+
+
+def _main_metric(run: Run, metric: str) -> str:
+    applies = run.record.main_metric == metric and run.fault is None
+    found = main_figure(run.result, metric) if applies else None
+    return f"{found.value:.4g} {found.unit}" if found else "-"
+
+
+def _note(run: Run) -> str:
     if run.result and run.fault is None:
-        figures = [
-            _figure(run.result.step_time_s.mean, ".3f"),
-            _figure(run.result.tflops_per_device, ".4g"),
-            _figure(run.result.tokens_per_s, ".0f"),
-        ]
-        note = _note(run.result)
-    elif run.failed:
-        note = f"invalid: {' '.join(str(run.fault).split())[:100]}"
-    else:
-        note = status.reason if status.reason and status.reason != "None" else ""
-    return [
-        f"{record.workload}_{record.model_size}",
-        record.dtype,
-        str(record.scale),
-        record.job_id or "-",
-        "yes" if record.profile else "no",
-        _submitted(run),
-        status.state,
-        "-" if status.elapsed_s is None else clock(status.elapsed_s),
-        *figures,
-        note,
-    ]
+        return _result_note(run.result)
+    if run.failed:
+        return f"invalid: {' '.join(str(run.fault).split())[:100]}"
+    reason = run.status.reason
+    return reason if reason and reason != "None" else ""
 
 
-def _note(result: Result) -> str:
-    """The most serious thing to know of a valid result."""
+def _result_note(result: Result) -> str:
+    """Return the most serious issue of a valid result."""
     failing = [finding for finding in result.findings if finding.severity == "fail"]
     if faults := [finding.check for finding in failing if not is_about_speed(finding)]:
         return f"fault: {','.join(dict.fromkeys(faults))}"
@@ -133,10 +138,6 @@ def _note(result: Result) -> str:
     if result.findings:
         return f"warning: {','.join(dict.fromkeys(finding.check for finding in result.findings))}"
     return "stand-in" if result.stand_ins else ""
-
-
-def _figure(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)
 
 
 def _submitted(run: Run) -> str:

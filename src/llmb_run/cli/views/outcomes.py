@@ -3,23 +3,22 @@
 from collections.abc import Sequence
 
 from llmb_run.cli.terminal.output import error, print_err, print_json, print_out, warn
-from llmb_run.cli.terminal.progress import showing_progress
+from llmb_run.cli.terminal.progress import ProgressListener
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.records.result_block import result_block
 from llmb_run.jobs.diagnosis.diagnose import UNKNOWN, diagnose
+from llmb_run.jobs.run_batch import BatchRunner
 from llmb_run.jobs.submitted import SubmittedJob
-from llmb_run.jobs.tracking import wait
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import COMPLETED
 
 
 def wait_and_show(runs: Sequence[Run], cluster: Cluster, as_json: bool) -> int:
-    """Follow jobs to their end, and give the exit code: 2 if any has no valid result."""
+    """Wait, show the outcomes, and return the exit code: 2 if any has no valid result."""
     try:
-        with showing_progress(runs) as update:
-            wait(runs, cluster, warn, update)
+        BatchRunner(cluster, warn, ProgressListener[None]()).wait(runs)
     except KeyboardInterrupt:
-        print_err("The jobs go on. `llmb-run jobs wait` follows them, and `jobs cancel` ends them.")
+        print_err("The jobs are still running. Use `llmb-run jobs wait` or `llmb-run jobs cancel`.")
         raise
     if as_json:
         print_jobs_json(runs)
@@ -37,13 +36,13 @@ def print_jobs_json(runs: Sequence[Run]) -> None:
 
 
 def describe_outcome(run: Run) -> str:
-    """A run's result, or its state, or the likely cause of its failure."""
+    """Describe a run's result, its state, or the likely cause of its failure."""
     job = f"{run.record.job_id}: {run.label}"
     state = run.status.state
     if run.result and run.fault is None:
         return result_block(f"job {job}", run.result, run.record.params)
     if not run.failed and state == COMPLETED:
-        return f"Job {job} is {state}. Its log holds no numbers that llmb-run can read."
+        return f"Job {job} is {state}. Its log has no results that llmb-run can read."
     if not run.failed:
         return f"Job {job} is {state}."
     lines = [f"Job {job} is {state} and has no valid result: {str(run.fault).rstrip('.')}."]
@@ -51,7 +50,7 @@ def describe_outcome(run: Run) -> str:
         lines.append(f"  Likely cause: {cause.summary}. {cause.advice}")
         lines += [f"    | {line}" for line in cause.lines]
     else:
-        # A job that completed was ended by nothing; the line above says what its result lacks.
+        # A completed job did not crash, and the line above says why its result is invalid.
         if state != COMPLETED:
             lines.append(f"  Likely cause: {UNKNOWN.summary}. {UNKNOWN.advice}")
         if run.status.reason:

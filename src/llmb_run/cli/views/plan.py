@@ -13,7 +13,7 @@ from llmb_run.planning.sweeps import differing, in_words
 
 
 def show_plan(jobs: Sequence[Job], heading: str, as_json: bool) -> None:
-    """Print what a dry run prints."""
+    """Print the output of a dry run."""
     if as_json:
         print_json([planned_json(job) for job in jobs])
         return
@@ -39,15 +39,15 @@ def show_data_files(jobs: Sequence[Job]) -> None:
 
 
 def job_list(jobs: Sequence[Job], heading: str) -> str:
-    """A line for each job, in a format that users' scripts read."""
-    # Repeats are one object, whose line is made once.
+    """Return a line for each job, in a format that users' scripts read."""
+    # Repeats are the same object, so their line is built only once.
     distinct = {id(job): job for job in jobs}
     lines = {key: _line(job) for key, job in distinct.items()}
     return "\n".join([f"{heading} ({len(jobs)}):", *(lines[id(job)] for job in jobs)])
 
 
 def planned_json(job: Job) -> Json:
-    """A planned job, with null for what only a submitted one has."""
+    """Return a planned job's JSON, with null in the fields that only a submitted job has."""
     unknown = dict.fromkeys(("job_id", "state", "run_dir", "result"))
     planned = PlannedJob.of(job)
     parts = {
@@ -74,7 +74,7 @@ def _line(job: Job) -> str:
 
 
 def _swept(jobs: Sequence[NativeJob]) -> dict[int, str]:
-    """By a job's `id`, what tells it from the others of its workload, dtype and scale."""
+    """Return, by each job's `id()`, the settings that differ from otherwise identical jobs."""
     alike: dict[tuple[str, int], dict[int, Json]] = {}
     for key, job in {id(job): job for job in jobs}.items():
         settings = job.masked({**job.overrides, **job.env})
@@ -106,7 +106,7 @@ def _resource_table(jobs: Sequence[NativeJob]) -> str:
 
 
 def _layouts(job: NativeJob) -> str:
-    """What layout=auto chose for a job, why, and the memory that this takes. Else nothing."""
+    """Describe the layouts that layout=auto considered. Empty if the job does not use it."""
     if not job.layouts:
         return ""
     planned = PlannedJob.of(job)
@@ -114,7 +114,7 @@ def _layouts(job: NativeJob) -> str:
         [
             ("* " if place == 0 else "  ") + choice.layout,
             f"{choice.params['batch_size']} × {choice.params['grad_accum']}",
-            _gathering(choice.params),
+            _kept_unsharded(choice.params),
             str(choice.params["recompute_layers"]),
             f"{choice.estimated_memory_gb:.1f} GB",
             f"{choice.relative_step_time:.2f}",
@@ -127,13 +127,13 @@ def _layouts(job: NativeJob) -> str:
     kinds = ", ".join(f"{kind} {gb:.1f}" for kind, gb in (planned.memory_by_kind_gb or {}).items())
     return (
         f"layout=auto for {job.recipe.key}_{job.model_size} {job.dtype} at scale {job.scale}, "
-        f"with {job.params['global_batch_size']} sequences a step (* is chosen):\n"
-        f"{table(header, rows)}\nIts memory in GB: {kinds}."
+        f"with {job.params['global_batch_size']} sequences per step (* is chosen):\n"
+        f"{table(header, rows)}\nEstimated memory in GB: {kinds}."
     )
 
 
-def _gathering(params: Mapping[str, object]) -> str:
-    """What FSDP keeps whole through a step."""
+def _kept_unsharded(params: Mapping[str, object]) -> str:
+    """Name what FSDP keeps unsharded during a step."""
     if params["keep_unsharded"]:
         return "all"
     return "-" if params["reshard_weights"] else "weights"

@@ -1,4 +1,4 @@
-"""Sending planned jobs, or showing what would be sent, and telling the user what went in."""
+"""Submitting planned jobs, or showing what would be submitted."""
 
 from collections.abc import Sequence
 
@@ -12,8 +12,8 @@ from llmb_run.cli.views.plan import job_list, planned_json, show_plan
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import LlmbError
 from llmb_run.jobs.resume import remaining_work, rest_of_last_batch
+from llmb_run.jobs.run_batch import BatchRunner, Listener, Work
 from llmb_run.jobs.submission import Submitter
-from llmb_run.jobs.submit import Listener, Work, submit
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job
 from llmb_run.runs.run import Run
@@ -21,13 +21,13 @@ from llmb_run.runs.tags import check_tag
 
 
 def send_or_show(jobs: Sequence[Job], cluster: Cluster, mode: SubmitMode) -> None:
-    """Do with the jobs what the flags of `submit` or `exemplar` ask for."""
+    """Submit or show the jobs, as the flags of `submit` or `exemplar` ask."""
     work = remaining_work(jobs, cluster, warn) if mode.resume else Work.new(jobs)
     _send_or_show(work, cluster, mode)
 
 
 def resume_last_batch(cluster: Cluster, flags: Flags, mode: SubmitMode) -> None:
-    """Do the same for a `submit --resume` that selects no jobs itself."""
+    """Submit or show the rest of the last batch, for a `submit --resume` with no selection."""
     check_tag(mode.tag)
     _send_or_show(rest_of_last_batch(cluster, flags, warn), cluster, mode)
 
@@ -35,7 +35,7 @@ def resume_last_batch(cluster: Cluster, flags: Flags, mode: SubmitMode) -> None:
 def _send_or_show(work: Work, cluster: Cluster, mode: SubmitMode) -> None:
     printer = _Printer(mode)
     if mode.resume:
-        printer.tell(f"{work.done} of {work.total} jobs are done or under way.")
+        printer.say(f"{work.done} of {work.total} jobs are done or under way.")
     if mode.show_script or mode.test_only or mode.dry_run:
         for problem in work.undecided:
             warn(f"Would not be sent again: {problem}")
@@ -50,20 +50,20 @@ def _send_or_show(work: Work, cluster: Cluster, mode: SubmitMode) -> None:
         raise typer.Exit(_send(work, cluster, mode, printer))
 
 
-class _Printer(Listener):
+class _Printer(Listener[None]):
     def __init__(self, mode: SubmitMode) -> None:
         self._heading = mode.heading
-        # JSON and scripts have stdout to themselves.
-        self.tell = print_err if mode.as_json or mode.show_script else print_out
+        # Keep stdout free for JSON and scripts.
+        self.say = print_err if mode.as_json or mode.show_script else print_out
 
     def checked(self, jobs: Sequence[Job]) -> None:
-        self.tell(job_list(jobs, self._heading))
+        self.say(job_list(jobs, self._heading))
 
     def submitted(self, run: Run) -> None:
         try:
-            self.tell(f"Submitted job {run.record.job_id}: {run.label} in {run.output_dir}")
+            self.say(f"Submitted job {run.record.job_id}: {run.label} in {run.output_dir}")
         except BrokenPipeError as closed:
-            report_error(closed)  # or Python would fail to flush stdout as it exits
+            report_error(closed)  # otherwise Python would fail to flush stdout as it exits
             raise
 
     def failed(self, error: LlmbError) -> None:
@@ -81,18 +81,18 @@ def _show_scripts(jobs: Sequence[Job], cluster: Cluster, mode: SubmitMode) -> No
 
 
 def _send(work: Work, cluster: Cluster, mode: SubmitMode, printer: _Printer) -> int:
-    """Give the exit code."""
-    submission = submit(work, cluster, warn, printer, mode.tag, mode.dump_env)
+    """Submit the jobs, and return the exit code."""
+    submission = BatchRunner(cluster, warn, printer).submit(work, mode.tag, mode.dump_env)
     sent = submission.sent
     code = submission.errors[-1].exit_code if submission.errors else 0
     if submission.interrupted:
         code = 130
     if code and len(sent) < len(work.slots):
-        # A resume that names its jobs may be of an older batch than the last.
+        # A resume that selects its jobs may continue an older batch than the last.
         command = "The same command" if mode.resume else "`llmb-run submit --resume`"
         error(
-            f"{len(sent)} of {len(work.slots)} jobs went in; {len(work.slots) - len(sent)} "
-            f"failed or were not tried. {command} sends what is missing."
+            f"{len(sent)} of {len(work.slots)} jobs were submitted; {len(work.slots) - len(sent)} "
+            f"failed or were not tried. {command} submits the rest."
         )
     if submission.postprocessing_job_id:
         print_err(f"Job {submission.postprocessing_job_id} will finalise the results.")

@@ -1,24 +1,26 @@
-"""A figure for each measurement: a curve over message sizes, or a bar for each node."""
+"""A chart for each measurement: a curve over message sizes, or a bar for each node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from matplotlib.figure import Figure
 
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import size_text, title_of
-from llmb_run.render.tables import Overview, caption, overviews
+from llmb_run.render.charts import short_label
+from llmb_run.render.document import Chart
+from llmb_run.report.documents.tables import Overview, overviews
 from llmb_run.report.model import Report
 
-_MAX_FIGURES = 24
+_MAX_CHARTS = 24
 _MAX_LINES = 10
 _MAX_NODES = 24
 # A configuration's label, and one of its measurements.
 _Labelled = tuple[str, Overview]
 
 
-def drawings(report: Report) -> list[tuple[str, Callable[[Figure], bool]]]:
-    """The title of each figure, and the function that draws it. The table has all the rest."""
+def measurement_charts(report: Report) -> list[Chart]:
+    """Return charts of the measurements by node or by size. The table shows all the others."""
     by_size: list[_Labelled] = []
     by_node: list[_Labelled] = []
     for configuration in report.configurations:
@@ -27,14 +29,14 @@ def drawings(report: Report) -> list[tuple[str, Callable[[Figure], bool]]]:
                 by_size.append((configuration.label, overview))
             elif "node" in overview.worst.labels:
                 by_node.append((configuration.label, overview))
-    found: list[tuple[str, Callable[[Figure], bool]]] = []
+    found = []
     for group in grouped(by_node, lambda item: (item[1].title, _axis_title(item[1]))):
-        found.append((group[0][1].title, partial(_by_node, group[-_MAX_LINES:])))
+        found.append(Chart(group[0][1].title, partial(_by_node, group[-_MAX_LINES:])))
     for group in grouped(
         by_size, lambda item: (_title_without_size(item[1]), _axis_title(item[1]))
     ):
-        found.append((_title_without_size(group[0][1]), partial(_by_size, group)))
-    return found[:_MAX_FIGURES]
+        found.append(Chart(_title_without_size(group[0][1]), partial(_by_size, group)))
+    return found[:_MAX_CHARTS]
 
 
 def _by_size(items: Sequence[_Labelled], figure: Figure) -> bool:
@@ -42,7 +44,7 @@ def _by_size(items: Sequence[_Labelled], figure: Figure) -> bool:
     for line in grouped(items, lambda item: item[0])[-_MAX_LINES:]:
         medians = {int(overview.worst.labels["bytes"]): overview.median for _, overview in line}
         sizes = sorted(medians)
-        axes.plot(sizes, [medians[size] for size in sizes], "o-", label=caption(line[0][0]))
+        axes.plot(sizes, [medians[size] for size in sizes], "o-", label=short_label(line[0][0]))
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(lambda size, _: size_text(round(size)))
     axes.set(title=_axis_title(items[0][1]), xlabel="size")
@@ -51,7 +53,7 @@ def _by_size(items: Sequence[_Labelled], figure: Figure) -> bool:
 
 
 def _by_node(items: Sequence[_Labelled], figure: Figure) -> bool:
-    # Each overview has its worst series last, which so stands for its node.
+    # The series run from best to worst, so each node ends up with its worst value.
     values = [
         {str(item.labels["node"]): item.mean for item in overview.series if "node" in item.labels}
         for _, overview in items
@@ -69,10 +71,10 @@ def _by_node(items: Sequence[_Labelled], figure: Figure) -> bool:
         offset = (index + 0.5) * width - 0.4
         columns = [column for column, node in enumerate(nodes) if node in by_node]
         heights = [by_node[nodes[column]] for column in columns]
-        axes.bar([column + offset for column in columns], heights, width, label=caption(label))
+        axes.bar([column + offset for column in columns], heights, width, label=short_label(label))
     axes.set_xticks(
         range(len(nodes)),
-        map(caption, nodes),
+        map(short_label, nodes),
         rotation=0 if len(nodes) < 9 else 90,
     )
     title = f"Each node's worst value: {_axis_title(items[0][1])}"
@@ -89,4 +91,4 @@ def _title_without_size(overview: Overview) -> str:
 
 
 def _axis_title(overview: Overview) -> str:
-    return caption(f"{overview.worst.unit}, {overview.worst.better} is better")
+    return short_label(f"{overview.worst.unit}, {overview.worst.better} is better")

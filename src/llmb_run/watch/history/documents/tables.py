@@ -1,12 +1,12 @@
-"""A history as rows and sentences, which the terminal and the page lay out."""
+"""The tables of a history, with their sparklines."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 from datetime import date
 
 from llmb_run.contract.grouping import grouped
-from llmb_run.gate.verdicts import first_few
-from llmb_run.render.tables import Table, number
+from llmb_run.render.document import Table
+from llmb_run.render.figures import first_few, formatted, number
 from llmb_run.topology.hostlist import compress
 from llmb_run.watch.history.differences import NODES_IN_USE
 from llmb_run.watch.history.model import (
@@ -20,20 +20,21 @@ from llmb_run.watch.history.model import (
     Trend,
 )
 
+CHANGES = "Changes"
 _BARS = "▁▂▃▄▅▆▇█"
-_FAILED, _NO_FIGURE, _NO_RUN = "x", "?", "·"
-_WIDEST_TREND = 31
-# The bars span at least this share of a figure, so that plain noise looks flat.
+_FAILED, _NO_VALUE, _NO_RUN = "x", "?", "·"
+_MAX_TREND_WIDTH = 31
+# The bars span at least this fraction of the value, so that ordinary noise looks flat.
 _MIN_SPAN = 0.12
 # All nodes share a scale, so that their rows can be compared.
 _NODE_SCALE = (0.75, 1.0)
-_MAX_STEADY_FIGURES = 4
-_MAX_SOUND_NODES = 8
+_MAX_STEADY_TRENDS = 4
+_MAX_HEALTHY_NODES = 8
 _MAX_ROWS = 12
 
 
 class Axis:
-    """The calendar from the first night to the last, divided among the marks of a trend."""
+    """Maps the nights, from the first to the last, to the characters of a sparkline."""
 
     def __init__(self, history: History) -> None:
         parts: list[ConfigurationHistory | NodeHistory] = [*history.configurations, *history.nodes]
@@ -43,7 +44,7 @@ class Axis:
             for night in self.nights
         }
         oldest = max(ages.values(), default=0)
-        self._per_mark = oldest // _WIDEST_TREND + 1
+        self._per_mark = oldest // _MAX_TREND_WIDTH + 1
         self._width = oldest // self._per_mark + 1
         self._mark_of = {
             night: self._width - 1 - age // self._per_mark for night, age in ages.items()
@@ -53,8 +54,8 @@ class Axis:
     def legend(self) -> str:
         covered = "one night" if self._per_mark == 1 else f"{self._per_mark} nights"
         return (
-            f"Trends run from {self.nights[0]} to {self.nights[-1]}, {covered} a mark: "
-            f"{_FAILED} failed, {_NO_FIGURE} no figure, {_NO_RUN} no run."
+            f"Trends run from {self.nights[0]} to {self.nights[-1]}, {covered} per character: "
+            f"{_FAILED} failed, {_NO_VALUE} no value, {_NO_RUN} no run."
         )
 
     def sparkline(
@@ -63,9 +64,10 @@ class Axis:
         signs: dict[str, str],
         scale: tuple[float, float] | None = None,
     ) -> str:
-        """A bar for each mark's median. A night with no value shows its sign, a failure always.
+        """Return a bar for the median of each character's nights.
 
-        `scale` has the values of the lowest bar and the highest, by default the trend's own.
+        A night with no value shows its symbol from `signs`. Only a failure replaces a bar.
+        `scale` gives the values of the lowest and highest bars. The default is the data's range.
         """
         medians = {
             self._mark_of[nights[0]]: statistics.median(values[night] for night in nights)
@@ -86,51 +88,35 @@ class Axis:
         return "".join(marks)
 
 
-def history_tables(history: History, axis: Axis) -> dict[str, Table]:
-    """The tables by title. Empty ones are left out."""
-    tables = {
-        "Configurations": _configuration_table(history, axis),
-        "Changes": change_table(history),
-        "Nodes": _node_table(history, axis),
-        "Other differences, at which no change was found": _difference_table(history),
-        "Failed runs": _failure_table(history),
-    }
-    return {title: table for title, table in tables.items() if table.rows}
-
-
-def history_notes(history: History) -> list[str]:
-    """What needs attention, and what the tables leave out."""
-    notes = []
-    if named := [item.node for item in history.nodes if item.is_named]:
-        notes.append(f"Slow or faulty again and again: --exclude {','.join(named)}")
-    if history.damaged:
-        notes.append(f"{len(history.damaged)} record(s) cannot be read, and are in no trend.")
-    if unfinished := sum(run.outcome == "unfinished" for run in history.runs):
-        notes.append(f"{unfinished} run(s) have not ended.")
-    if hidden := sum(len(item.trends) - len(shown_trends(item)) for item in history.configurations):
-        notes.append(f"{hidden} more figure(s) show no change. --json has them all.")
-    if hidden := len(history.nodes) - len(shown_nodes(history)):
-        notes.append(f"{hidden} more node(s) are ok or not compared. --json has them all.")
-    return notes
+def history_tables(history: History, axis: Axis) -> list[Table]:
+    """Return the tables that have any rows."""
+    tables = [
+        _configuration_table(history, axis),
+        change_table(history),
+        _node_table(history, axis),
+        _difference_table(history),
+        _failure_table(history),
+    ]
+    return [table for table in tables if table.rows]
 
 
 def shown_trends(configuration: ConfigurationHistory) -> list[Trend]:
-    """The first few, and all that have moved."""
+    """Return the first few trends, and every one that has changed."""
     return [
         trend
         for position, trend in enumerate(configuration.trends)
-        if position < _MAX_STEADY_FIGURES or trend.changes or trend.recent
+        if position < _MAX_STEADY_TRENDS or trend.changes or trend.recent
     ]
 
 
 def shown_nodes(history: History) -> list[NodeHistory]:
-    """All that have stood out, and the first few of the rest."""
-    plain = [item for item in history.nodes if item.status in ("ok", "not compared")]
-    return history.nodes[: len(history.nodes) - len(plain) + _MAX_SOUND_NODES]
+    """Return every node that has stood out, and the first few of the others."""
+    ordinary = [item for item in history.nodes if item.status in ("ok", "not compared")]
+    return history.nodes[: len(history.nodes) - len(ordinary) + _MAX_HEALTHY_NODES]
 
 
 def size_of(change: Change) -> str:
-    """A change's size with its sign, such as `-5.1%`."""
+    """Return a change's size with its sign, such as `-5.1%`."""
     if change.relative is None:
         return f"{change.after - change.before:+.4g}"
     return f"{change.relative:+.1%}"
@@ -144,7 +130,7 @@ def _configuration_table(history: History, axis: Axis) -> Table:
             sum(night.runs for night in item.nights),
             sum(night.failed for night in item.nights),
         ]
-        signs = {night.night: _FAILED if night.failed else _NO_FIGURE for night in item.nights}
+        signs = {night.night: _FAILED if night.failed else _NO_VALUE for night in item.nights}
         for trend in shown_trends(item):
             line = axis.sparkline({point.night: point.value for point in trend.points}, signs)
             latest = f"{number(trend.points[-1].value)} {trend.unit}".strip()
@@ -152,9 +138,9 @@ def _configuration_table(history: History, axis: Axis) -> Table:
             rows.append([item.label, trend.name, *map(str, counts), line, latest, state])
         if not item.trends:
             line = axis.sparkline({}, signs)
-            rows.append([item.label, "-", *map(str, counts), line, "-", "no figure"])
-    header = ["CONFIGURATION", "FIGURE", "NIGHTS", "RUNS", "FAILED", "TREND", "LATEST", "STATE"]
-    return Table(header, rows)
+            rows.append([item.label, "-", *map(str, counts), line, "-", "no value"])
+    header = ["CONFIGURATION", "METRIC", "NIGHTS", "RUNS", "FAILED", "TREND", "LATEST", "STATE"]
+    return Table("Configurations", header, rows)
 
 
 def _state(configuration: ConfigurationHistory, trend: Trend, axis: Axis) -> str:
@@ -177,8 +163,9 @@ def _state(configuration: ConfigurationHistory, trend: Trend, axis: Axis) -> str
             parts.append(f"{overall:+.1%} over {len(trend.changes)} changes")
     elif not trend.recent:
         parts.append("steady" if trend.can_show_change else "too few nights")
-    if odd := [point.night for point in trend.points if point.is_outlier]:
-        parts.append(f"odd night {odd[0]}" if len(odd) == 1 else f"{len(odd)} odd nights")
+    if outliers := [point.night for point in trend.points if point.is_outlier]:
+        count = len(outliers)
+        parts.append(f"outlier on {outliers[0]}" if count == 1 else f"{count} outlier nights")
     return "; ".join(parts)
 
 
@@ -197,23 +184,23 @@ def _changes(configuration: ConfigurationHistory) -> Iterator[tuple[Trend, Chang
 
 
 def change_table(history: History) -> Table:
-    """A row for each change, lasting or not yet, with what else changed then."""
+    """Return a row for each lasting or recent change, with what else changed at that time."""
     rows = []
     for configuration in history.configurations:
         nights = [item.night for item in configuration.nights]
         for trend, change in _changes(configuration):
             kind = _kind(change) + (", not yet lasting" if change is trend.recent else "")
             what = [_described(item, change.night) for item in change.differences]
-            text = "; ".join(what) or "nothing on record"
+            text = "; ".join(what) or "nothing recorded"
             if part := change.step_part:
-                text += f"; {part.name} took {number(part.after_s)} s a step"
-                text += f", not {number(part.before_s)}"
+                text += f"; {part.name} took {number(part.after_s)} s per step"
+                text += f" instead of {number(part.before_s)}"
             if nights[nights.index(change.night) - 1] != change.previous_night:
-                text += f" (the last figure before is of {change.previous_night})"
-            figures = [number(change.before), number(change.after), size_of(change)]
-            rows.append([_nights(change), configuration.label, trend.name, *figures, kind, text])
-    header = ["NIGHT", "CONFIGURATION", "FIGURE", "BEFORE", "AFTER", "CHANGE", "KIND"]
-    return Table([*header, "WHAT CHANGED THEN"], sorted(rows, key=lambda row: row[0]))
+                text += f" (the previous value is from {change.previous_night})"
+            values = [number(change.before), number(change.after), size_of(change)]
+            rows.append([_nights(change), configuration.label, trend.name, *values, kind, text])
+    header = ["NIGHT", "CONFIGURATION", "METRIC", "BEFORE", "AFTER", "CHANGE", "KIND"]
+    return Table(CHANGES, [*header, "WHAT CHANGED THEN"], sorted(rows, key=lambda row: row[0]))
 
 
 def _described(item: Difference, night: str) -> str:
@@ -239,7 +226,8 @@ def _difference_table(history: History) -> Table:
         labels = found[items[0]]
         where = labels[0] if len(labels) == 1 else f"{len(labels)} configurations"
         rows.append([night, where, "; ".join(_described(item, night) for item in items)])
-    return _latest(["NIGHT", "CONFIGURATION", "WHAT CHANGED"], rows)
+    title = "Other differences, with no change in the metrics"
+    return _latest(title, ["NIGHT", "CONFIGURATION", "WHAT CHANGED"], rows)
 
 
 def _failure_table(history: History) -> Table:
@@ -254,23 +242,23 @@ def _failure_table(history: History) -> Table:
         ]
         for runs in grouped(failed, lambda run: (run.night, run.configuration))
     ]
-    return _latest(["NIGHT", "CONFIGURATION", "JOBS", "STATE", "REASON"], rows)
+    return _latest("Failed runs", ["NIGHT", "CONFIGURATION", "JOBS", "STATE", "REASON"], rows)
 
 
-def _latest(header: list[str], rows: list[list[str]]) -> Table:
-    """The last rows by night, led by one that counts the rest."""
+def _latest(title: str, header: list[str], rows: list[list[str]]) -> Table:
+    """Return a table of the latest rows, after one row that counts the earlier ones."""
     rows = sorted(rows, key=lambda row: row[0])
     if len(rows) > _MAX_ROWS:
         earlier = ["earlier", f"{len(rows) - _MAX_ROWS} more; see --json"]
         rows = [earlier + [""] * (len(header) - len(earlier)), *rows[-_MAX_ROWS:]]
-    return Table(header, rows)
+    return Table(title, header, rows)
 
 
 def _node_table(history: History, axis: Axis) -> Table:
     rows = []
     for node in shown_nodes(history):
         speeds = {item.night: item.speed for item in node.nights if item.speed is not None}
-        signs = {item.night: _FAILED if item.is_slow else _NO_FIGURE for item in node.nights}
+        signs = {item.night: _FAILED if item.is_slow else _NO_VALUE for item in node.nights}
         latest = node.nights[-1].speed if node.nights else None
         rows.append(
             [
@@ -278,15 +266,15 @@ def _node_table(history: History, axis: Axis) -> Table:
                 node.status,
                 f"{sum(item.is_slow for item in node.nights)} of {len(node.nights)}",
                 axis.sparkline(speeds, signs, _NODE_SCALE),
-                "-" if latest is None else f"{latest:.0%}",
+                formatted(latest, ".0%"),
                 _evidence_text(node.evidence),
             ]
         )
-    return Table(["NODE", "STATUS", "BAD NIGHTS", "TREND", "OF PEERS", "EVIDENCE"], rows)
+    return Table("Nodes", ["NODE", "STATUS", "BAD NIGHTS", "TREND", "VS PEERS", "EVIDENCE"], rows)
 
 
 def _evidence_text(evidence: Sequence[NodeEvidence]) -> str:
-    """The standing evidence comes first, and of that the most frequent."""
+    """Describe the most frequent evidence, preferring any that the node has not recovered from."""
     if not evidence:
         return ""
     item = min(evidence, key=lambda item: (item.has_recovered, -item.slow_nights))
@@ -300,9 +288,9 @@ def _evidence_text(evidence: Sequence[NodeEvidence]) -> str:
         f" on {item.slow_nights} of {item.nights} nights, {item.first_night} to {item.last_night}"
     )
     if item.sound_nights:
-        text += f"; sound on {item.sound_nights} since"
+        text += f"; healthy on {item.sound_nights} since"
     if item.together_with:
-        text += f"; always beside {compress(item.together_with)}"
+        text += f"; always together with {compress(item.together_with)}"
     if others := [other.name for other in evidence if other is not item]:
         text += f"; also {first_few(others)}"
     return text

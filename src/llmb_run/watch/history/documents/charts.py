@@ -1,7 +1,7 @@
-"""The figures of a history: each trend with its levels and changes, and the nodes by night."""
+"""The charts of a history: each trend with its levels and changes, and the nodes by night."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import partial
 
@@ -10,9 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from llmb_run.render.tables import caption, number
+from llmb_run.render.charts import short_label
+from llmb_run.render.document import Chart
+from llmb_run.render.figures import number
+from llmb_run.watch.history.documents.tables import shown_trends, size_of
 from llmb_run.watch.history.model import ConfigurationHistory, History, Trend
-from llmb_run.watch.history.tables import shown_trends, size_of
 
 _MAX_PANELS = 12
 _MAX_NODES = 32
@@ -20,8 +22,12 @@ _MAX_NIGHTS = 120
 _BLUE, _RED, _GREEN, _AMBER = "#2f6db5", "#c0272d", "#1a7f45", "#b76e00"
 
 
-def trend_drawing(history: History) -> tuple[str, Callable[[Figure], bool]]:
-    """The title of the trends' figure, and the function that draws it."""
+def node_chart(history: History) -> Chart:
+    return Chart("Each node by night", partial(_nodes_by_night, history))
+
+
+def trend_chart(history: History) -> Chart:
+    """Return a chart with a panel for each trend, starting with those that changed."""
     panels = [
         (configuration, trend)
         for configuration in history.configurations
@@ -33,8 +39,8 @@ def trend_drawing(history: History) -> tuple[str, Callable[[Figure], bool]]:
     )
     title = "Night by night"
     if len(panels) > _MAX_PANELS:
-        title += f" ({_MAX_PANELS} of {len(panels)} figures, those that moved first)"
-    return title, partial(_trends, panels[:_MAX_PANELS])
+        title += f" ({_MAX_PANELS} of {len(panels)} metrics; those that changed come first)"
+    return Chart(title, partial(_trends, panels[:_MAX_PANELS]))
 
 
 def _trends(panels: Sequence[tuple[ConfigurationHistory, Trend]], figure: Figure) -> bool:
@@ -60,13 +66,13 @@ def _trend(axes: Axes, configuration: ConfigurationHistory, trend: Trend) -> Non
     )
     levels = [point.level for point in trend.points]
     axes.plot(*zip(*_level_line(trend), strict=True), color="black", linewidth=1, label="level")
-    if odd := [point for point in trend.points if point.is_outlier]:
-        places = [_day(point.night) for point in odd], [point.value for point in odd]
-        axes.plot(*places, "o", color=_AMBER, fillstyle="none", label="odd night")
-    along_the_edge = axes.get_xaxis_transform()
+    if outliers := [point for point in trend.points if point.is_outlier]:
+        places = [_day(point.night) for point in outliers], [point.value for point in outliers]
+        axes.plot(*places, "o", color=_AMBER, fillstyle="none", label="outlier")
+    data_x_axes_y = axes.get_xaxis_transform()
     if failed := [_day(night.night) for night in configuration.nights if night.failed]:
         heights = [0.03] * len(failed)
-        axes.plot(failed, heights, "x", color=_RED, transform=along_the_edge, label="a run failed")
+        axes.plot(failed, heights, "x", color=_RED, transform=data_x_axes_y, label="a run failed")
     for change in [*trend.changes, *filter(None, [trend.recent])]:
         colour = _RED if change.is_loss else _GREEN
         day = _day(change.end_night)
@@ -76,19 +82,19 @@ def _trend(axes: Axes, configuration: ConfigurationHistory, trend: Trend) -> Non
         else:
             axes.axvline(day, color=colour, linewidth=1, linestyle=":" if is_recent else "-")
         text = f"{size_of(change)}{'?' if is_recent else ''} "
-        axes.text(day, 0.98, text, color=colour, ha="right", va="top", transform=along_the_edge)
-    # Plain noise should look flat.
+        axes.text(day, 0.98, text, color=colour, ha="right", va="top", transform=data_x_axes_y)
+    # Keep the range wide enough for ordinary noise to look flat.
     low, high = axes.get_ylim()
     axes.set_ylim(min(low, min(levels) * 0.95), max(high, max(levels) * 1.05))
-    axes.set_title(caption(configuration.label))
-    axes.set_ylabel(caption(f"{trend.name} ({trend.unit})"))
+    axes.set_title(short_label(configuration.label))
+    axes.set_ylabel(short_label(f"{trend.name} ({trend.unit})"))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda day, _: str(date.fromordinal(int(day)))))
 
 
 def _level_line(trend: Trend) -> Iterator[tuple[int, float]]:
-    """The corners of the line through the levels, which is upright at a step."""
+    """Yield the corners of the line through the levels. It is vertical at a sudden change."""
     steps = {change.night: change for change in trend.changes if not change.is_gradual}
     for point in trend.points:
         if point.night in steps:
@@ -96,7 +102,7 @@ def _level_line(trend: Trend) -> Iterator[tuple[int, float]]:
         yield _day(point.night), point.level
 
 
-def nodes_by_night(history: History, figure: Figure) -> bool:
+def _nodes_by_night(history: History, figure: Figure) -> bool:
     """Draw a grid of the worst nodes by the latest nights, coloured by speed."""
     compared = [node for node in history.nodes if node.nights]
     nodes = compared[:_MAX_NODES]
@@ -120,12 +126,12 @@ def nodes_by_night(history: History, figure: Figure) -> bool:
     )
     if bad:
         axes.plot(*zip(*bad, strict=True), "x", color="black", markersize=4)
-    axes.set_yticks(range(len(nodes)), [caption(node.node) for node in nodes])
+    axes.set_yticks(range(len(nodes)), [short_label(node.node) for node in nodes])
     every = math.ceil(len(nights) / 8)
     axes.set_xticks(range(0, len(nights), every), nights[::every])
-    title = "Worst share of its peers' speed; x is slow or flagged"
+    title = "Lowest speed relative to peers; x marks a slow or flagged night"
     if len(nodes) < len(compared):
-        title += f" ({len(nodes)} of {len(compared)} nodes, the worst first)"
+        title += f" ({len(nodes)} of {len(compared)} nodes, worst first)"
     axes.set_title(title)
     figure.colorbar(cells, format=PercentFormatter(1, 0), pad=0.01)
     return True

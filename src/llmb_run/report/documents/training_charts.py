@@ -1,16 +1,19 @@
-"""The figures of training runs: scaling, step times and losses, and the speed of each node."""
+"""The charts of training runs: scaling, step times and losses, and the speed of each node."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.event_types import StepEvent
 from llmb_run.contract.records.events import stream_events
-from llmb_run.render.tables import caption
-from llmb_run.report.build import grouped, scaling_key
+from llmb_run.render.charts import short_label
+from llmb_run.render.document import Chart
+from llmb_run.report.build import scaling_key
 from llmb_run.report.model import Configuration, Report
 from llmb_run.report.node_speeds import speeds_by_run
 from llmb_run.runs.run import Run
@@ -22,8 +25,16 @@ _MAX_NODES = 16
 _MAX_RUNS = 16
 
 
-def scaling(report: Report, figure: Figure) -> bool:
-    """Draw the throughput and the efficiency of each request over its scales."""
+def training_charts(report: Report, runs: Sequence[Run]) -> list[Chart]:
+    return [
+        Chart("Scaling", partial(_scaling, report)),
+        Chart("Step time and loss", partial(_steps, report, runs)),
+        Chart("Speed of each node", partial(_node_speeds, report, runs)),
+    ]
+
+
+def _scaling(report: Report, figure: Figure) -> bool:
+    """Draw the throughput and the efficiency of each configuration across its scales."""
     usable = [item for item in report.configurations if item.scaling_efficiency]
     with_several_scales = [family for family in grouped(usable, scaling_key) if len(family) > 1]
     families = sorted(with_several_scales, key=len, reverse=True)[:_MAX_LINES]
@@ -33,15 +44,15 @@ def scaling(report: Report, figure: Figure) -> bool:
     for family in families:
         scales = [item.scale for item in family]
         shares = [item.scaling_efficiency or 0 for item in family]
-        devices_worth = [share * scale for share, scale in zip(shares, scales, strict=True)]
-        name = caption(family[0].label).replace(f" x{scales[0]}", "")
-        speed.plot(scales, devices_worth, "o-", label=name)
+        speedups = [share * scale for share, scale in zip(shares, scales, strict=True)]
+        name = short_label(family[0].label).replace(f" x{scales[0]}", "")
+        speed.plot(scales, speedups, "o-", label=name)
         efficiency.errorbar(scales, shares, list(map(_margin, family)), fmt="o-", capsize=3)
     ticks = sorted({item.scale for family in families for item in family})
     speed.plot(ticks, ticks, ":", color="grey", label="linear")
     speed.set_yscale("log", base=2)
     speed.set_yticks(ticks, map(str, ticks))
-    speed.set_title("Throughput, in devices' worth")
+    speed.set_title("Throughput, in multiples of one device")
     efficiency.axhline(1, linestyle=":", color="grey")
     efficiency.yaxis.set_major_formatter(PercentFormatter(1))
     efficiency.set_ylim(0, min(max(efficiency.get_ylim()[1], 1.1), 2))
@@ -54,9 +65,9 @@ def scaling(report: Report, figure: Figure) -> bool:
     return True
 
 
-def steps(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
+def _steps(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
     """Draw the step times and the losses of each configuration's latest run."""
-    labels = {item.run_ids[-1]: caption(item.label) for item in report.configurations}
+    labels = {item.run_ids[-1]: short_label(item.label) for item in report.configurations}
     shown = [run for run in runs if run.record.id in labels and _has_curves(run)][-_MAX_LINES:]
     if not shown:
         return False
@@ -79,7 +90,7 @@ def steps(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
         losses.plot(
             [step["step"] for step in sampled], [step.get("loss") for step in sampled], ".-"
         )
-    times.set(title="Seconds a step, after warm-up", ylim=(0, None))
+    times.set(title="Seconds per step, after warm-up", ylim=(0, None))
     losses.set(title="Loss")
     for axes in (times, losses):
         axes.set_xlabel("step of the latest run")
@@ -88,7 +99,7 @@ def steps(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
     return True
 
 
-def node_speeds(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
+def _node_speeds(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
     """Draw a grid of the latest jobs by their nodes, coloured by speed."""
     by_run = speeds_by_run(report.configurations, runs)
     jobs = [(run.record.job_id, speeds) for run, speeds in by_run.items()][-_MAX_RUNS:]
@@ -118,7 +129,7 @@ def node_speeds(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
                 colour = "black" if 0.6 < speed < 0.95 else "white"
                 axes.text(x + 0.5, y + 0.5, f"{speed:.0%}", ha="center", va="center", color=colour)
     axes.invert_yaxis()
-    title = "Each node against its peers"
+    title = "Speed relative to peers"
     if len(nodes) < len(lowest):
         title += f" (the {len(nodes)} slowest of {len(lowest)} nodes)"
     axes.set_title(title)
@@ -127,7 +138,7 @@ def node_speeds(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
 
 
 def _margin(configuration: Configuration) -> float:
-    """Half the width of the efficiency's 95% interval."""
+    """Return half the width of the efficiency's 95% interval."""
     throughput = configuration.throughput
     if throughput is None or throughput.ci95 is None:
         return 0
@@ -135,7 +146,7 @@ def _margin(configuration: Configuration) -> float:
 
 
 def _sampled_steps(run: Run) -> list[StepEvent]:
-    """Evenly spaced steps of a valid run, each from the last attempt that did it."""
+    """Return evenly spaced steps of a valid run, each from the last attempt that ran it."""
     count = run.result.steps if run.result else 0
     wanted = range(1, count + 1, count // _MAX_POINTS + 1)
     by_number = {
@@ -147,7 +158,7 @@ def _sampled_steps(run: Run) -> list[StepEvent]:
 
 
 def _has_curves(run: Run) -> bool:
-    """Steps with no loss and a fixed length would only draw a flat line."""
+    """Whether the steps have a loss or vary in length. Otherwise the chart would be flat."""
     if not run.native or run.result is None:
         return False
     return run.result.loss.last is not None or bool(run.result.step_time_s.stdev)

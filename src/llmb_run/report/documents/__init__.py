@@ -1,0 +1,1 @@
+"""A report as tables, notes, charts and CSV rows."""

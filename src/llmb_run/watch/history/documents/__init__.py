@@ -1,0 +1,1 @@
+"""A history as tables, notes, charts and CSV rows."""
