@@ -25,6 +25,7 @@ from measure import ROOT, alternate, report
 from llmb_run.contract.estimate.fitting import USABLE_SHARE, with_params
 from llmb_run.contract.estimate.memory import estimate_gb, tensors_gb
 from llmb_run.contract.kinds.schema import ParamSchema
+from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.contract.records.events import stream_events
 from llmb_run.train.device import local_gpu_type, local_hardware
 from llmb_run.train.finetune.encoding import IGNORED
@@ -114,8 +115,8 @@ def blocks_that_fit(workload, size, dtype, **given):
     logits_gb = 8 * tokens * spec.architecture["vocab_size"] / 1e9
     for layers in range(spec.architecture["num_hidden_layers"], 0, -1):
         spec = replace(spec, architecture=spec.architecture | {"num_hidden_layers": layers})
-        theirs_gb = estimate_gb(with_params(spec, strategy="ddp")) + logits_gb
-        if max(estimate_gb(spec), theirs_gb) <= USABLE_SHARE * HARDWARE.memory_gb:
+        theirs_gb = estimate_gb(with_params(spec, strategy="ddp"), PretrainParams) + logits_gb
+        if max(estimate_gb(spec, PretrainParams), theirs_gb) <= USABLE_SHARE * HARDWARE.memory_gb:
             return spec
     sys.exit(f"Not one of the blocks fits in {HARDWARE.memory_gb:g} GB. Use --only lora.")
 
@@ -148,7 +149,7 @@ def pretrain(flags, scratch):
             rates = (column(runs, name, "tokens_per_s") for name in (top, bottom))
             report(f"{top} over {bottom}, tokens/s", *rates, target)
     for dtype in sorted(runs.keys() & {"bf16", "fp8"}):
-        estimates = [tensors_gb(llama_blocks(dtype))] * flags.rounds
+        estimates = [tensors_gb(llama_blocks(dtype), PretrainParams)] * flags.rounds
         peaks = column(runs, dtype, "peak_memory_gb")
         report(f"{dtype} memory, estimate over peak", estimates, peaks, "0.9 to 1.1")
 
@@ -173,7 +174,7 @@ def experts(flags, scratch):
     ):
         rates = (column(runs, name, "tokens_per_s") for name in (top, bottom))
         report(f"Experts, {top} over {bottom}, tokens/s", *rates, target)
-    estimates = [tensors_gb(spec)] * flags.rounds
+    estimates = [tensors_gb(spec, PretrainParams)] * flags.rounds
     peaks = column(runs, "balanced", "peak_memory_gb")
     report("Experts' memory, estimate over peak", estimates, peaks, "0.9 to 1.1")
 
