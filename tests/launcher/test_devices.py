@@ -69,7 +69,7 @@ def test_by_name_a_bundled_workload_runs_at_any_scale_that_divides(install, tmp_
         "70b",
     }
     stderr = site.call("submit -w pretrain_gpt3_5b --scale 72 --dry-run").err
-    assert "cannot share 1024 sequences, so a step has 1008" in stderr
+    assert "1024 sequences cannot be divided among its ranks, so a step has 1008" in stderr
     assert "Use scale 68 or 72" in site.call(f"submit {LLAMA} --scale 70", code=1).err
     # Discovery and outside recipes keep to their lists.
     assert "pretrain_llama3.1" not in {job["workload"] for job in site.plan("--scale 72")}
