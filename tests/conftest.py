@@ -17,7 +17,7 @@ from unittest import mock
 
 import pytest
 
-from llmb_run.contract.kinds import schema as param_schema
+from llmb_run.contract.kinds import pretrain as pretrain_kind
 from support import ROOT
 from support.install import HF_HOME, Install
 from support.slurm import Cluster, slurm_is_usable
@@ -100,7 +100,7 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture(scope="session", autouse=True)
 def layouts_searched_once():
     """The search is a pure function, and hundreds of tests plan the same few jobs."""
-    search, found = param_schema.ranked_layouts, {}
+    search, found = pretrain_kind.ranked_layouts, {}
 
     def remembered(*arguments):
         key = repr(arguments)
@@ -108,7 +108,7 @@ def layouts_searched_once():
             found[key] = search(*arguments)
         return copy.deepcopy(found[key])
 
-    with mock.patch.object(param_schema, "ranked_layouts", remembered):
+    with mock.patch.object(pretrain_kind, "ranked_layouts", remembered):
         yield
 
 

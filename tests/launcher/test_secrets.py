@@ -323,7 +323,7 @@ def test_exported_variables_are_those_of_env(install, monkeypatch):
         (f"--slurm-arg comment={PROXY}", "--slurm-arg comment holds a secret"),
         ("--slurm-arg comment=HF_TOKEN=MadeUp1", "--slurm-arg comment holds a secret"),
         ("--env A_KEY=MadeUp1 --slurm-arg wckey=MadeUp1", "--slurm-arg wckey holds a secret"),
-        (f"--env SBATCH_COMMENT={PROXY}", "--comment holds a secret"),
+        (f"--env SBATCH_COMMENT={PROXY}", "--comment contains a secret"),
         ("--slurm-arg=--export=MINE=MadeUp1", "takes no dashes"),
         ("--slurm-arg export=A_KEY=Made,MadeUp1", "variable 2 is neither"),
         ("--slurm-arg export=A_KEY=MadeUp1 --env A_KEY=MadeUp2", "both set A_KEY"),
@@ -352,9 +352,9 @@ def test_pods_get_a_login_secret_by_reference(install):
     assert found["MINE"]["key"] == "MINE" and found["https_proxy"]["key"] == "https_proxy"
     assert references(secret="ours")["MINE"] == {"name": "ours", "key": "MINE", "optional": True}
     for kubeflow, message in (
-        ({"secret": "ours"}, "https_proxy holds a secret"),
-        ({"annotations": {"notify": "https://hooks.a.invalid/MadeUp123"}}, "notify holds a secret"),
-        ({"image": "alice:MadeUp1@registry.invalid/torch"}, "no password in an image"),
+        ({"secret": "ours"}, "https_proxy contains a secret"),
+        ({"annotations": {"notify": "https://hooks.a.invalid/MadeUp123"}}, "notify contains a secret"),
+        ({"image": "alice:MadeUp1@registry.invalid/torch"}, "not accept a password in an image"),
     ):
         site = install(scheduler="kubeflow", kubeflow=kubeflow, environment={"https_proxy": PROXY})
         assert message in site.call(f"submit {LLAMA} --show-script", code=1).err
