@@ -120,7 +120,7 @@ def test_through_failures_and_interruptions_to_a_verdict(site, tmp_path):
         *("-E", "A=1", "--mbs=2"),
     ]
 
-    # A copy of the image that broke off is imported again, and the tasks that used it run again.
+    # A truncated copy of the image is imported again, and the tasks that used it run again.
     image = Path(site.dir, "images", IMAGE)
     image.unlink()
     assert f"The image {image} is missing" in site.call(SUBMIT, code=1).err

@@ -53,7 +53,7 @@ def test_the_jobs_that_a_task_and_its_jobs_submit_are_waited_for(site):
     assert made >= {"shard-0", "shard-1", "both"}
 
 
-def test_a_part_that_leaves_the_queue_without_a_trace_is_no_success(cluster, tmp_path, monkeypatch):
+def test_a_part_that_leaves_the_queue_without_a_trace_fails(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", cluster.variables["SLURM_CONF"])
     step = jobs.Jobs.create(tmp_path, "step", "")
     env = step.tracking(os.environ, tmp_path / "bin")

@@ -32,7 +32,7 @@ def test_a_message_is_not_cut_at_a_full_stop(install):
 
 @pytest.fixture
 def model_check(install, tmp_path):
-    """Gives a function that checks MODEL with these variables in the workload's config."""
+    """Returns a function that checks MODEL with these variables in the workload's config."""
 
     def run(shell=None, **environment):
         settings = {"environment": {"BENCH_MODEL": MODEL, **environment}}
@@ -55,7 +55,7 @@ def cache_with(folder, file_name):
 
 
 @pytest.mark.slow
-def test_the_jobs_cache_is_looked_in(model_check, tmp_path):
+def test_the_jobs_cache_is_searched(model_check, tmp_path):
     cache_with(tmp_path / "home/hub", "config.json")
     cache_with(tmp_path / "other/hub", "model.safetensors")
     # A reference to a revision that was never fetched does not make the others unusable.
@@ -86,12 +86,12 @@ def test_the_jobs_endpoint_token_and_offline_switch_count(model_check, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.timeout(60)
-def test_a_hub_that_never_answers_is_given_up_on(model_check):
+def test_a_hub_that_never_answers_times_out(model_check):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
         assert "cannot be reached" in model_check(HF_ENDPOINT=address, HF_HUB_OFFLINE="0")[1]
 
 
 @pytest.mark.slow
-def test_a_name_that_the_hub_cannot_have(model_check):
+def test_an_invalid_hub_name(model_check):
     assert "nor a valid name" in model_check(BENCH_MODEL="acme/two words")[1]

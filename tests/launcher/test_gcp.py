@@ -30,7 +30,7 @@ def generated(site, more=""):
 
 
 @pytest.mark.parametrize("more", ["", LARGE, f"{MIXED} --spot", f"{MIXED} --flex-start"])
-def test_modules_and_inputs_are_the_toolkits(install, test_data, more):
+def test_modules_and_inputs_exist_in_the_toolkit(install, test_data, more):
     facts = json.loads((test_data / "data/cluster-toolkit-inputs.json").read_text())
     blueprint, modules = generated(install(), more)
     variables = {*blueprint["vars"], "labels"}
@@ -164,7 +164,7 @@ def test_an_edited_blueprint_is_kept(install):
     assert "--force" in site.call(LINE, code=1).err and edited.read_text() == "mine"
 
 
-def test_the_wheel_is_whole_and_the_same_on_another_day(install, monkeypatch):
+def test_the_wheel_is_complete_and_the_same_on_another_day(install, monkeypatch):
     site = install()
     generated(site)
     [path] = site.dir.glob("out/*.whl")

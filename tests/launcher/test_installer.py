@@ -51,7 +51,7 @@ def test_a_second_run_adds_workloads_and_keeps_edits(install, listed):
 
 @pytest.fixture
 def sinfo(tmp_path, monkeypatch):
-    """Gives a function that makes an sinfo with these lines the only program on the PATH."""
+    """Returns a function that makes an sinfo with these lines the only program on the PATH."""
 
     def make(*lines):
         program = tmp_path / "bin/sinfo"
@@ -116,7 +116,7 @@ def test_kubeflow_asks_for_its_image_and_fetches_nothing_here(sinfo, tmp_path):
     assert (outcome.installed, outcome.fetched) == (("finetune_qwen",), ())
 
 
-def test_a_failed_fetch_is_reported_and_the_rest_goes_on(install, tmp_path, capsys):
+def test_a_failed_fetch_is_reported_and_the_rest_continues(install, tmp_path, capsys):
     # Their Python lacks no module, and fails whatever script it is given.
     venvs = {
         key: {"venv_path": str(tmp_path / "venv")} for key in ("finetune_qwen", "pretrain_gpt3")
@@ -247,7 +247,7 @@ def test_installed_outside_the_checkout_it_accepts_a_machine(
     line = f"accept --level quick --peers-only {SHORT_NODES}"
     assert "`llmb-install express --workloads microbenchmark_nodes`" in site.run(line, code=1).err
 
-    # That fix takes 6 GB. This takes its path, with torch lent and a small library missing.
+    # That fix downloads 6 GB. Run its code with a borrowed torch and one small library missing.
     lent = tmp_path / "lent"
     lent.mkdir()
     for path in Path(sysconfig.get_path("purelib")).iterdir():

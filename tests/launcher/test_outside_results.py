@@ -205,7 +205,7 @@ def test_the_files_of_nvidias_nccl_recipe(site):
         assert reason in ended(site, table, sweep(tests), **NCCL).fault
 
 
-def test_an_old_job_with_the_same_id_lends_no_figures(site):
+def test_an_old_job_with_the_same_id_contributes_no_figures(site):
     run = ended(site, "", sweep([("all_reduce", "env1_args1", nccl_table(), 0)]), **NCCL)
     [folder] = run.dir.parents[1].glob("*/LOG_*")
     os.utime(folder, (0, time.time() - 7 * 86_400))

@@ -155,7 +155,7 @@ def test_kinds_filters_and_bad_input(site):
     assert has_all(other)
 
 
-def test_a_job_that_ended_lately_is_not_old(site):
+def test_a_job_that_ended_recently_is_not_old(site):
     job = site.job("RUNNING")
     site.grow_old()
     site.slurm.end(job, "COMPLETED")
@@ -202,7 +202,7 @@ def test_a_job_in_doubt_or_with_no_directory_keeps_what_it_reads(site):
     assert "SUBMITTING" in kept[second.id, "models"]
 
 
-def test_what_another_job_or_the_config_names_stays_until_it_does_not(site, tmp_path):
+def test_a_model_is_kept_while_another_job_or_the_config_refers_to_it(site, tmp_path):
     jobs = [site.job() for _ in range(7)]
     site.grow_old()
     (tmp_path / "my link").symlink_to(jobs[1].run_dir / "model")
@@ -331,7 +331,7 @@ def test_every_spelling_keeps_the_model_that_it_means_and_no_other(site, tmp_pat
         "submit -f {0}.yaml",
     ],
 )
-def test_a_file_used_elsewhere_keeps_what_it_names_until_it_is_deleted(site, tmp_path, use):
+def test_a_file_used_elsewhere_keeps_what_it_refers_to_until_it_is_deleted(site, tmp_path, use):
     base, unused = site.job(), site.job()
     site.job(flags=f"--env BASE={base.run_dir}/model")
     place = tmp_path / "else where/kept"
@@ -355,7 +355,7 @@ def test_a_file_used_elsewhere_keeps_what_it_names_until_it_is_deleted(site, tmp
     assert held(site) == {}
 
 
-def test_a_baseline_in_a_workspace_that_is_gone_holds_while_its_use_is_recent(site, tmp_path):
+def test_a_baseline_in_a_workspace_that_is_gone_counts_while_its_use_is_recent(site, tmp_path):
     base = site.job()
     site.grow_old()
     entry = {"workload": "probe_echo", "model_size": "1b", "dtype": "bf16", "scale": 1}
@@ -424,7 +424,7 @@ def test_a_referrer_that_cannot_be_read_keeps_every_model(site, tmp_path):
 
 def test_a_kept_result_keeps_its_whole_chain_and_a_chain_that_nothing_needs_goes(site):
     root, linked, middle, top, lone_base, lone = (site.job(flags=f"--tag t{n}") for n in range(6))
-    # The older one refers to the newer, so one pass from the newest would not do.
+    # The older one refers to the newer, so one pass from the newest is not enough.
     (root.run_dir / "model/shard").symlink_to(linked.run_dir / "model/model.safetensors")
     (linked.run_dir / "model/shard").symlink_to("../checkpoints/step-5/progress.json")
     make_adapter(site, middle, f"../../{root.run_dir.name}/model")
@@ -439,7 +439,7 @@ def test_a_kept_result_keeps_its_whole_chain_and_a_chain_that_nothing_needs_goes
     assert held(site, "--delete") == {} and not list(site.dir.rglob("*.safetensors"))
 
 
-def test_an_adapter_that_will_not_go_keeps_its_base(site):
+def test_an_adapter_that_cannot_be_deleted_keeps_its_base(site):
     base, adapter = site.job(), site.job()
     make_adapter(site, adapter, base.run_dir / "model")
     site.grow_old()
@@ -495,7 +495,7 @@ def test_a_moved_install_keeps_what_its_old_paths_name_and_frees_the_rest(site, 
     assert [path.exists() for path in models] == [True, False]
 
 
-def test_a_link_at_any_level_ends_the_install(site, tmp_path):
+def test_nothing_is_deleted_through_a_link_at_any_level(site, tmp_path):
     job = site.job()
     site.upgrade()
     site.install.write(job.run_dir / ".pruned/models-left/w", "x")
@@ -524,7 +524,7 @@ def test_a_run_that_is_moved_out_after_the_listing_stays(site, tmp_path):
     assert has_all(job)
 
 
-def test_a_mount_ends_the_install_even_on_the_same_file_system(site, tmp_path, monkeypatch):
+def test_nothing_is_deleted_through_a_bind_mount(site, tmp_path, monkeypatch):
     whole, part, free = site.job(), site.job(), site.job()
     site.grow_old()
     # The format of proc_pid_mountinfo(5).
@@ -627,7 +627,7 @@ def test_an_interrupted_prune_leaves_no_half_checkpoint_and_the_next_finishes(si
     assert not [*site.dir.rglob("*.safetensors"), *site.dir.rglob("progress.json")]
 
 
-def test_a_checkpoint_that_would_not_move_can_still_be_resumed(site):
+def test_a_checkpoint_that_could_not_be_moved_can_still_be_resumed(site):
     job = site.job("FAILED")
     site.grow_old()
     with mock.patch.object(artifacts, "move_to_trash", side_effect=OSError(16, "Device is busy")):

@@ -58,7 +58,7 @@ def test_another_launcher_does_not_claim_the_arguments(install, tmp_path):
     assert words == "" and "has no effect on pretrain_x" in err
 
 
-def test_a_proxy_is_told_so_and_the_user_is_the_person_behind_the_account(install, tmp_path):
+def test_a_proxy_job_is_marked_and_the_user_is_the_person_behind_the_account(install, tmp_path):
     site = site_with(install, tmp_path, "echo $PROXY_WORKLOAD")
     nobody = dict.fromkeys(("GITLAB_USER_LOGIN", "GITHUB_ACTOR", "SUDO_USER"), "")
     for flags, env, proxy, user in (

@@ -117,7 +117,7 @@ def test_an_unavailable_tool_may_be_skipped(site, monkeypatch):
     assert KEY in site.set_up(skip_tools=True).installed
 
 
-def test_an_install_of_nvidias_keeps_its_venv_and_gets_our_link(site, tmp_path):
+def test_an_nvidia_install_keeps_its_venv_and_gets_our_link(site, tmp_path):
     theirs = write_files(tmp_path / "theirs", {"bin/python3": "", "bin/llmb-run": ""})
     (site.dir / "llmb-run").symlink_to(theirs / "bin/llmb-run")
     set_value(site.site.config, ["workloads", "config", KEY, "venv_path"], str(theirs))
@@ -141,7 +141,7 @@ def test_doctor_warns_of_a_link_to_another_llmb_run(install):
 
 
 @pytest.mark.slow
-def test_what_the_hub_lacks_or_would_mix_is_no_success(site, monkeypatch):
+def test_a_download_that_is_missing_or_would_mix_repositories_fails(site, monkeypatch):
     heron = {"repo_id": "birds/heron", "repo_type": "model", "name": "both"}
     songs = {"repo_id": "birds/songs", "repo_type": "dataset", "name": "both"}
     with hub_of(HUB_FILES) as address:
@@ -155,7 +155,7 @@ def test_what_the_hub_lacks_or_would_mix_is_no_success(site, monkeypatch):
         assert site.set_up().failures == ()
         site.declare(downloads={"huggingface": {"repos": [songs]}})
         assert site.set_up().failures and not list(site.dir.glob("workloads/*/both/*.txt"))
-        # The hub now refuses, and the folder has only a part of what is asked for.
+        # The hub now refuses, and the folder has only some of the requested files.
         monkeypatch.setenv("HF_TOKEN", "hf_expired")
         site.declare(downloads={"huggingface": {"repos": [heron]}})
         assert site.set_up().failures

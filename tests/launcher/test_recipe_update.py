@@ -71,7 +71,7 @@ def test_a_failed_update_leaves_every_file_as_it_was(site, tmp_path):
     [changed] = site.dir.glob(f".llmb/setup/{KEY}.failed/workloads/*/data")
     assert changed.read_text() == "2\n"
 
-    # Nothing that was put back is taken for done, or for an edit.
+    # Nothing that was rolled back counts as done, or as a user's edit.
     declare("3")
     site.warnings.clear()
     assert site.set_up().failures == () and can_be_submitted(site) and not changed.exists()

@@ -125,7 +125,7 @@ def git(folder, *words):
 
 
 def commit(folder, files):
-    """Commits the files, and gives the repository's entry for a metadata.yaml."""
+    """Commits the files, and returns the repository's entry for a metadata.yaml."""
     write_files(folder, files)
     git(folder, "init", "-q")
     git(folder, "add", ".")
@@ -211,7 +211,7 @@ def _tools(folder):
 
 
 def whole_recipe(folder):
-    """Writes a tree to `recipes`, and gives the variables with which it can be installed."""
+    """Writes a tree to `recipes`, and returns the variables with which it can be installed."""
     task = {"requires_gpus": True}
     declared = metadata(
         container={
