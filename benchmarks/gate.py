@@ -11,10 +11,10 @@ from pathlib import Path
 import measure  # noqa: F401  (makes the checkout's code importable)
 
 from llmb_run.contract.records.result import Result, StepTimes
-from llmb_run.gate.compare import GateSettings
-from llmb_run.gate.evidence import RunSelection
-from llmb_run.gate.judge import judge, report_of
+from llmb_run.gate.compare import GateSettings, compare
+from llmb_run.report.build import report_of
 from llmb_run.report.filters import Filter
+from llmb_run.report.selection import RunSelection
 from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import COMPLETED, Status
@@ -73,7 +73,7 @@ def outcome_shares(speed, noise, repeats, nights, trials, slowed=None):
             for repeat, true_speed in enumerate(of_night)
         ]
         baseline = report_of(RunSelection(Records(runs[:repeats]), Filter()))
-        [verdict] = judge(
+        [verdict] = compare(
             RunSelection(Records(runs), Filter()), baseline, GateSettings(), print
         ).verdicts
         counts[verdict.verdict] += 1

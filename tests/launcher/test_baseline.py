@@ -10,10 +10,10 @@ from unittest import mock
 import pytest
 
 from llmb_run.gate import baseline_reader, matching
-from llmb_run.gate.compare import GateSettings
-from llmb_run.gate.evidence import RunSelection
-from llmb_run.gate.judge import judge, report_of
+from llmb_run.gate.compare import GateSettings, compare
+from llmb_run.report.build import report_of
 from llmb_run.report.filters import Filter
+from llmb_run.report.selection import RunSelection
 from llmb_run.runs.store import Records
 from support import ROOT
 from support.recipes import recorded_run
@@ -93,7 +93,7 @@ def test_case_and_quotes_do_not_matter(site):
         ({"Tokens_Per_S": 90_000}, "same key twice"),
         ({"mfu": 40}, "such as 0.4 for 40%"),
         ({"scaling_efficiency": 0.9}, "is not judged"),
-        ({"nodes": ["n1"]}, "only a report's runs"),
+        ({"nodes": ["n1"]}, "only valid in a generated report"),
         ({"slow_nodes": []}, "unknown key 'slow_nodes'"),
         ({"measurements": [{"name": "a", "mean": 1, "node": "n1"}]}, "Put it in `labels`."),
     ],
@@ -163,9 +163,9 @@ def test_edits_of_what_a_report_does_not_judge(install):
     [
         ('{"configurations": [], "configurations": []}', "the key 'configurations' twice"),
         ('{"configurations": [], "threshold": 0.99}', "Use `compare --threshold`."),
-        ("[" * 100_000, "nested more than 40 deep"),
-        ('{"configurations": ' + "[" * 50 + "]" * 50 + "}", "nested more than 40 deep"),
-        ("[" + "1," * 400_000 + "1]", "holds over 300,000 values"),
+        ("[" * 100_000, "nested more than 40 levels deep"),
+        ('{"configurations": ' + "[" * 50 + "]" * 50 + "}", "nested more than 40 levels deep"),
+        ("[" + "1," * 400_000 + "1]", "has more than 300,000 values"),
         (" " * 2**20 + "{}", "larger than 1 MB"),
     ],
     ids=["repeat", "threshold", "bottomless", "deep", "many", "large"],
@@ -228,6 +228,6 @@ def test_each_run_of_a_sweep_is_compared_with_one_reference(simulation, monkeypa
     compare_work = mock.Mock(wraps=matching.differences_in_work)
     monkeypatch.setattr(matching, "differences_in_work", compare_work)
     before = report_of(RunSelection(Records(runs[:40]), Filter()))
-    comparison = judge(RunSelection(Records(runs), Filter()), before, GateSettings(), pytest.fail)
+    comparison = compare(RunSelection(Records(runs), Filter()), before, GateSettings(), pytest.fail)
     assert comparison.passed and len({verdict.label for verdict in comparison.verdicts}) == 40
     assert compare_work.call_count == 40

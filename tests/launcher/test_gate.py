@@ -321,7 +321,7 @@ def test_a_verdict_says_which_part_of_the_step_grew(install):
 def test_a_run_dated_in_the_future_does_not_meet_max_age(site):
     night(site, -2)
     verdicts(site, 0)
-    assert "48.0 hours ahead" in verdicts(site, 3, "--max-age 24h")[0]["reason"]
+    assert "48.0 hours in the future" in verdicts(site, 3, "--max-age 24h")[0]["reason"]
 
 
 @pytest.mark.parametrize(
@@ -390,7 +390,9 @@ def link_checks(slow_links=(), slow_nodes=()):
 def test_a_slow_node_or_link_fails_until_it_is_retested(site, fault, note, excluded):
     [slow] = night(site, 3, [60_000], **fault)
     path = slow.dir / "result.json"
-    path.write_text(path.read_text().replace('"fail"', '"warn"'))  # as it was once stored
+    # As it was once stored: with warnings, and with the node benchmark's own field.
+    stored = json.loads(path.read_text().replace('"fail"', '"warn"')) | fault.get("end", {})
+    path.write_text(json.dumps(stored))
     out = site.call("compare --baseline base.json", code=3).out
     assert "1 failing finding(s); job 4: Slow" in out and ("--exclude node1" in out) == excluded
     assert "--exclude node0" not in out and note in site.call("jobs").out
@@ -599,7 +601,9 @@ def test_what_a_batch_never_sent_does_not_pass_on_older_runs(limited, room):
     verdicts(site, 0)
     limited.submit(line, room)
     for flags in ("", "--tag nightly --since 1h"):
-        unsent = [item["scale"] for item in verdicts(site, 3, flags) if "never sent" in str(item)]
+        unsent = [
+            item["scale"] for item in verdicts(site, 3, flags) if "never submitted" in str(item)
+        ]
         assert unsent == [1, 2][: 2 - room]
     limited.submit("--resume")
     verdicts(site, 0)
@@ -611,7 +615,7 @@ def test_a_failed_repeat_fails_its_batch_until_resume_replaces_it(limited):
     limited.submit(line)
     site.call("report --output base.json")
     limited.submit(line, room=2)
-    assert "lacks 1 of its 3 runs" in verdicts(site, 3)[0]["reason"]
+    assert "is missing 1 of its 3 runs" in verdicts(site, 3)[0]["reason"]
     limited.submit(line, states=["FAILED"])
     assert "1 run(s) failed" in verdicts(site, 3)[0]["reason"]
     limited.submit("--resume")
@@ -641,7 +645,7 @@ def test_the_order_of_batches_does_not_depend_on_a_clock(limited, skews_h):
     submit(-24)
     verdicts(site, 0)
     submit(-48, room=0)
-    assert "never sent" in verdicts(site, 3)[0]["reason"]
+    assert "never submitted" in verdicts(site, 3)[0]["reason"]
     limited.submit("--resume")
     verdicts(site, 0)
 
@@ -657,7 +661,7 @@ def test_a_variant_that_was_sent_does_not_stand_in_for_what_was_not(limited):
     site.write("jobs.yaml", json.dumps(jobs))
     limited.submit("-f jobs.yaml", room=1)
     usual, variant = verdicts(site, 3)
-    assert "never sent" in usual["reason"] and variant["env"] == {"A": "1"}
+    assert "never submitted" in usual["reason"] and variant["env"] == {"A": "1"}
 
 
 def test_a_damaged_plan_may_hide_what_was_never_sent(limited):

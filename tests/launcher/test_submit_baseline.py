@@ -179,7 +179,7 @@ def test_flags_narrow_it_or_apply_to_it(site):
     [job] = json.loads(done.out)
     assert job["profile"] and job["params"]["seq_len"] == 16
     assert "--scale 8 selects no" in done.err and "your flags change seq_len" in done.err
-    assert "leave no configuration" in site.call(f"submit {AGAIN} -d bf16", code=1).err
+    assert "No configuration of" in site.call(f"submit {AGAIN} -d bf16", code=1).err
     for flag in ("-f jobs.txt", "--max-scale 2", "--min-scale", "--proxy"):
         assert "conflicts with --baseline" in site.call(f"submit {AGAIN} {flag}", code=1).err
 

@@ -1,4 +1,4 @@
-"""What a baseline says: a report's JSON, perhaps edited, or reference values written by hand."""
+"""The contents of a baseline: a report's JSON, possibly edited, or hand-written values."""
 
 import contextlib
 import math
@@ -10,30 +10,29 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from llmb_run.config.models import Lower, Model, Name, validate
-from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import plain
+from llmb_run.config.models import Lower, Model, Name
+from llmb_run.contract.booleans import parse_boolean
 from llmb_run.contract.kinds.schema import GROUPS
 from llmb_run.contract.secrets.masking import masked_overrides, masked_texts
 from llmb_run.contract.sections import Section
+from llmb_run.report.key import NODE_SHARE, ConfigurationKey, node_share
 from llmb_run.report.metrics import BUS_BANDWIDTH, METRICS, THROUGHPUT, throughput_among
 from llmb_run.report.model import (
     SCHEMA_VERSION,
     Configuration,
     Identity,
     Params,
-    Report,
     Setup,
     checksum,
 )
-from llmb_run.report.setups import NODE_SHARE, node_share
 from llmb_run.runs.state import COMPLETED
 
 _MAX_KEYS = 200
 # A configuration with one of these keys comes from a report.
 _RUN_KEYS = frozenset({"run_ids", "job_ids"})
+# A stored report may have these too. They only repeat its findings.
 _REPEATED_FINDINGS = {"slow_ranks", "slow_nodes", "slow_links"}
-_FACTS_OF_RUNS = {
+_REPORT_ONLY_KEYS = {
     *("nodes", "step_spread", "step_breakdown_s", "timed_steps"),
     *("submitted_at", "logical_time", "checksums"),
 }
@@ -53,7 +52,7 @@ class _BaselineModel(Model):
     """An object in a baseline. Its keys may be in any case, and an unknown one is an error."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
-    # Keys that a report writes for its readers, and that the gate has no use for.
+    # Keys that a report writes for its readers, and that the gate ignores.
     descriptive: ClassVar[frozenset[str]] = frozenset()
 
     @model_validator(mode="before")
@@ -62,7 +61,7 @@ class _BaselineModel(Model):
         if not isinstance(data, dict):
             return data
         if len(data) > _MAX_KEYS:
-            raise ValueError(f"has over {_MAX_KEYS} keys. Remove those that are not references")
+            raise ValueError(f"has more than {_MAX_KEYS} keys. Remove the unused ones")
         lowered = {key.strip().lower(): key for key in data}
         if len(lowered) < len(data):
             raise ValueError("has the same key twice, in different case. Keep one")
@@ -91,7 +90,7 @@ class ReferenceValue(_BaselineModel):
 
     @property
     def is_hand_written(self) -> bool:
-        """A report always gives `n`."""
+        """Whether a person wrote it. A report always includes `n`."""
         return "n" not in self.model_fields_set
 
     @property
@@ -112,9 +111,9 @@ class _Rate(ReferenceValue):
 
 class _Share(_Rate):
     @model_validator(mode="after")
-    def _is_no_percentage(self) -> "_Share":
+    def _is_not_a_percentage(self) -> "_Share":
         if self.mean > 1:
-            raise ValueError("must be a share of the peak, such as 0.4 for 40%")
+            raise ValueError("must be a fraction of the peak, such as 0.4 for 40%")
         return self
 
 
@@ -140,14 +139,14 @@ def _number_as_mean(value: object) -> object:
     return value if isinstance(value, dict | None) else {"mean": value}
 
 
-# An earlier release's report, or one written by hand, may have secrets in clear.
+# A baseline may have been written or edited by hand, so it may contain unmasked secrets.
 _Masked = AfterValidator(masked_texts)
-_AsFigure = BeforeValidator(_number_as_mean)
-_OptionalRate = Annotated[_Rate | None, _AsFigure]
+_AsValue = BeforeValidator(_number_as_mean)
+_OptionalRate = Annotated[_Rate | None, _AsValue]
 
 
 class Reference(_BaselineModel):
-    """One configuration of a baseline. What a hand-written one leaves out is not checked."""
+    """One configuration of a baseline. Anything that a hand-written one omits is not checked."""
 
     misplaced = {
         **{name: "Put it in `params`." for group in GROUPS.values() for name in group.declared()},
@@ -170,10 +169,10 @@ class Reference(_BaselineModel):
     tflops_per_device: _OptionalRate = None
     samples_per_s: _OptionalRate = None
     step_time_s: _OptionalRate = None
-    mfu: Annotated[_Share | None, _AsFigure] = None
-    peak_memory_gb: Annotated[_Amount | None, _AsFigure] = None
+    mfu: Annotated[_Share | None, _AsValue] = None
+    peak_memory_gb: Annotated[_Amount | None, _AsValue] = None
     busbw_gb_per_s: _OptionalRate = None
-    loss: Annotated[ReferenceValue | None, _AsFigure] = None
+    loss: Annotated[ReferenceValue | None, _AsValue] = None
     scaling_efficiency: float | None = None
     measurements: Annotated[list[MeasurementReference], Field(fail_fast=True)] = []
     step_spread: _Number | None = None
@@ -190,7 +189,7 @@ class Reference(_BaselineModel):
 
     @classmethod
     def _ignored_keys(cls, keys: Iterable[str]) -> frozenset[str]:
-        # Written by hand, `"slow_nodes": []` would be an expectation that nothing checks.
+        # In a hand-written baseline, `"findings": []` would look like a check but do nothing.
         if _RUN_KEYS.isdisjoint(keys):
             return frozenset()
         written = {field.name for field in fields(Configuration)} | _REPEATED_FINDINGS
@@ -198,10 +197,12 @@ class Reference(_BaselineModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _no_facts_of_runs_without_runs(cls, data: object) -> object:
+    def _refuse_report_only_keys(cls, data: object) -> object:
         keys = {key.lower() for key in data} if isinstance(data, dict) else set()
-        if keys.isdisjoint(_RUN_KEYS) and (unused := sorted(keys & _FACTS_OF_RUNS)):
-            raise ValueError(f"has `{unused[0]}`, which only a report's runs can have. Remove it")
+        if keys.isdisjoint(_RUN_KEYS) and (unused := sorted(keys & _REPORT_ONLY_KEYS)):
+            raise ValueError(
+                f"has `{unused[0]}`, which is only valid in a generated report. Remove it"
+            )
         return data
 
     @model_validator(mode="after")
@@ -236,11 +237,11 @@ class Reference(_BaselineModel):
 
     @cached_property
     def setup(self) -> Setup:
-        """What it says was run."""
+        """The setup that it describes."""
         params: Params = self.params
         resources = self.resources
         if self.is_hand_written:
-            # All that it names is a condition, wherever it stands.
+            # Every setting that it names must match, in whichever section it is written.
             params = {name.lower(): value for name, value in (self.overrides | params).items()}
             resources = node_share(params) | (resources or {})
             params = {name: value for name, value in params.items() if name not in NODE_SHARE}
@@ -257,6 +258,10 @@ class Reference(_BaselineModel):
             resources=resources,
         )
 
+    @cached_property
+    def key(self) -> ConfigurationKey:
+        return ConfigurationKey.of(self.setup)
+
     @property
     def metrics(self) -> dict[str, MeasurementReference]:
         """The named metrics that it has, in the same form as its measurements."""
@@ -272,30 +277,31 @@ class Reference(_BaselineModel):
         }
 
     def judged_metrics(self, device: str | None) -> list[MeasurementReference]:
-        """The figures to hold runs on this device against.
+        """Return the named metrics to judge runs on this device by.
 
-        A report's rates all say the same, so its first stands for the rest. Whatever a person has
-        written or edited is judged too.
+        A report's throughput metrics are equivalent, so only the first is judged. Any value that a
+        person has written or edited is judged too.
         """
         given = self.metrics
         if self.is_hand_written:
             return list(given.values())
         wanted = {throughput_among(given), BUS_BANDWIDTH}
         if self.checksums is None and len(self.run_ids) == 1:
-            # Nothing would show an edit in an older report of one run. Unedited, these agree.
+            # Without checksums or an interval, an edit cannot be detected. Judging all of these
+            # is safe, since they give the same ratio unless one has been edited.
             wanted.update(THROUGHPUT)
             if device == self.device:
                 wanted.add("mfu")
         return [item for item in given.values() if item.name in wanted or self.is_edited(item)]
 
-    def is_edited(self, figure: MeasurementReference) -> bool:
-        """Whether a figure is seen to be other than the report wrote it."""
-        if figure.is_hand_written or self._fails_checksum(figure.name, figure.mean):
+    def is_edited(self, value: MeasurementReference) -> bool:
+        """Whether a value has detectably been changed since the report was written."""
+        if value.is_hand_written or self._fails_checksum(value.name, value.mean):
             return True
-        if figure.ci95 is None:
+        if value.ci95 is None:
             return False
-        low, high = figure.ci95
-        return not math.isclose(figure.mean, (low + high) / 2, abs_tol=abs(high - low) * 1e-9)
+        low, high = value.ci95
+        return not math.isclose(value.mean, (low + high) / 2, abs_tol=abs(high - low) * 1e-9)
 
     def _fails_checksum(self, name: str, value: float) -> bool:
         return self.checksums is not None and checksum(name, value) not in self.checksums
@@ -309,7 +315,7 @@ class _LeftOutEntry(Model):
 
 
 class Baseline(_BaselineModel):
-    """What `compare` holds runs against."""
+    """The reference values that `compare` judges runs against."""
 
     descriptive = frozenset(
         {"llmb_run", "verdicts", "before", "earlier_job_ids", "earlier_findings", "node_speeds"}
@@ -326,7 +332,7 @@ class Baseline(_BaselineModel):
 
     @cached_property
     def _job_ids(self) -> dict[str, str | None]:
-        """By run. None where any will do, since only a run that failed can be resumed."""
+        """The job id of each run. None for a valid run, whose id cannot change by a resume."""
         valid = (run_id for reference in self.configurations for run_id in reference.run_ids)
         without_result = [run for run in self.unfinished if run.state == COMPLETED]
         ended = {run.run_id: run.job_id for run in (*self.invalid, *without_result)}
@@ -338,20 +344,11 @@ class Baseline(_BaselineModel):
 
 
 def comparable(value: object) -> str:
-    """A value as text that is the same however it was cased, quoted or rounded to a float."""
+    """Return a value as text that ignores case, quotes, and the difference between 1 and 1.0."""
     text = str(value).strip().lower()
-    if text in ("true", "yes", "on"):
-        return "1"
-    if text in ("false", "no", "off"):
-        return "0"
+    if (boolean := parse_boolean(text)) is not None:
+        return str(int(boolean))
     if not text.isdecimal():
         with contextlib.suppress(ValueError):
             return repr(float(text)).removesuffix(".0")
     return text
-
-
-def baseline_of(report: Report, source: str) -> Baseline:
-    """A report as a baseline. `source` names it in an error."""
-    if not report.configurations:
-        raise UserError(f"{source} holds no valid run, so it cannot be a baseline.")
-    return validate(Baseline, plain(report), None)

@@ -1,12 +1,13 @@
-"""Finding the references that a setup is to be held against, in a sweep of any size."""
+"""Finding the baseline's references that a setup can be compared with, even in a large sweep."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 from llmb_run.contract.errors import suggest
 from llmb_run.contract.kinds.schema import core_default
+from llmb_run.contract.model.recomputation import without_implied_count
 from llmb_run.gate.baseline import Reference, comparable
+from llmb_run.report.key import NODE_SHARE, ConfigurationKey, node_share
 from llmb_run.report.model import Configuration, Identity, Params, Setup
-from llmb_run.report.setups import NODE_SHARE, node_share
 from llmb_run.runs.batch import BatchJob
 
 # A kind of fact and a name, such as ("params", "seq_len").
@@ -22,13 +23,13 @@ _CLOSEST_FIRST = (
     ("params", "share"),
     ("params",),
 )
-# A baseline with more settings of its variables than this is a sweep, of which a run with yet
-# another setting is no part.
+# A baseline with more combinations of variables than this is a sweep. A run with yet another
+# combination matches none of them.
 _MAX_LOOSE_MATCHES = 8
 
 
 def folded(identity: Identity) -> Identity:
-    """An identity in lower case, since a baseline's case does not matter."""
+    """Return an identity in lower case, since baselines are case-insensitive."""
     workload, model_size, dtype, scale = identity
     return workload.lower(), model_size.lower(), dtype.lower(), scale
 
@@ -41,11 +42,11 @@ class Matcher:
         self._indexes: dict[tuple[tuple[str, ...], bool, str], _FactIndex] = {}
 
     def matching(self, setup: Setup, all_params: Params) -> list[Reference]:
-        """The closest references that did the setup's work.
+        """Return the closest references that did the setup's work.
 
-        `all_params` includes those that cannot change the speed, which a person may have named.
+        `all_params` includes those that cannot change the speed, which a baseline may still name.
         """
-        facts = _facts_of(setup, all_params)
+        facts = _facts_of_setup(setup, all_params)
         for kinds in _CLOSEST_FIRST:
             index = self._index(kinds, setup.resources is None, setup.gpu_type)
             candidates = index.find(setup.identity, facts)
@@ -61,17 +62,12 @@ class Matcher:
         return []
 
     def planned_by(self, job: BatchJob) -> list[Reference]:
-        """The references that a planned job would most likely have matched."""
-        identity = (job["workload"], job["model_size"], job["dtype"], job["scale"])
-        facts = {
-            **_named("params", {**job["overrides"], "proxy": job["proxy"]}),
-            **_named("share", node_share(job["overrides"])),
-            **_named("env", job["env"]),
-            **_named("placement", job["slurm_extras"]),
-        }
+        """Return the references that a planned job would most likely have matched."""
+        key = ConfigurationKey.of_plan(job)
+        facts = _facts_of(key, job["overrides"])
         asked = {*job["overrides"], *job["env"]}
         for kinds in _CLOSEST_FIRST:
-            found = self._index(kinds, False, "").find(identity, facts, is_partial=True)
+            found = self._index(kinds, False, "").find(key.identity, facts, is_partial=True)
             if "env" not in kinds and len(found) > _MAX_LOOSE_MATCHES:
                 return []
             if found:
@@ -86,7 +82,7 @@ class Matcher:
                 facts = _required_facts(reference, is_unrecorded)
                 if not reference.is_hand_written:
                     facts = {name: value for name, value in facts.items() if name[0] in kinds}
-                # Only another device excuses another share of each node.
+                # The share of each node may differ only if the device does.
                 if "share" in kinds or _is_other_device(reference, gpu_type):
                     index.add(reference, facts)
         return self._indexes[key]
@@ -106,7 +102,7 @@ class _FactIndex:
         by_names.setdefault(frozenset(facts), []).append((reference, facts))
 
     def find(self, identity: Identity, facts: _Facts, is_partial: bool = False) -> list[Reference]:
-        """Those whose facts are all among these. If these are partial, those they do not deny."""
+        """Return the references whose facts all agree. If `is_partial`, a missing fact agrees."""
         identity = folded(identity)
         by_names: dict[frozenset[_Name], _Entries] = {}
         for variable in (None, *_variables(facts)):
@@ -124,18 +120,17 @@ class _FactIndex:
 
 
 def differences_in_work(setup: Setup, reference: Reference, all_params: Params) -> list[str]:
-    """What keeps a setup from being held against a reference of the same identity."""
-    now = _facts_of(setup, all_params)
+    """Return the differences that prevent comparing a setup with a reference of its identity."""
+    now = _facts_of_setup(setup, all_params)
     before = _required_facts(reference, setup.resources is None)
     if not reference.is_hand_written:
         kinds = ["params"]
         if not _is_other_device(reference, setup.gpu_type):
             kinds.append("share")
         before = {name: value for name, value in before.items() if name[0] in kinds}
-        # A parameter that a later release added is compared only if the user set it.
-        for name in _named("params", setup.overrides):
-            if name[1] not in (*NODE_SHARE, *_implied_params(reference)):
-                before.setdefault(name, core_default(name[1]))
+        # A parameter that the reference does not have is compared only if the user set it.
+        defaults = {name: core_default(name) for name in setup.overrides if name not in NODE_SHARE}
+        before = _named("params", without_implied_count(defaults | reference.params)) | before
     if isinstance(setup, Configuration):
         for field in ("stand_ins", "flops_convention"):
             if getattr(reference, field) is not None:
@@ -158,58 +153,42 @@ def is_same_request(setup: Setup, reference: Reference) -> bool:
     """Whether a setup that matches a reference also has its variables and placement."""
 
     def stated(side: Setup, kinds: Sequence[str]) -> dict[_Name, str]:
-        facts = _facts_of(side, {})
+        facts = _facts_of(ConfigurationKey.of(side), {})
         return {name: comparable(value) for name, value in facts.items() if name[0] in kinds}
 
     if reference.is_hand_written:
-        return True  # it matches only what has all that it names
+        return True  # it only matches a setup that has everything it names
     kinds = ["env"] if None in (setup.resources, reference.resources) else ["env", "placement"]
     return stated(setup, kinds) == stated(reference.setup, kinds)
 
 
-def _facts_of(setup: Setup, all_params: Params) -> _Facts:
-    resources = node_share(setup.overrides) if setup.resources is None else setup.resources
-    return {
-        **_named("params", {**all_params, **setup.params, "proxy": setup.proxy}),
-        **_resource_facts(resources),
-        **_named("env", setup.env),
-        ("device", "gpu_type"): setup.gpu_type,
-    }
-
-
-def _required_facts(reference: Reference, is_unrecorded: bool) -> _Facts:
-    """A reference's facts, as far as they can be known of a setup.
-
-    Of one whose resources are unrecorded, only what was given with `--set` is known.
-    """
-    setup = reference.setup
-    params = {**setup.params, "proxy": setup.proxy}
-    for name in _implied_params(reference):
-        params.pop(name, None)
-    resources = setup.resources
-    if resources is None:
-        resources = node_share(setup.overrides)
-    elif is_unrecorded and not reference.is_hand_written:
-        resources = dict.fromkeys(NODE_SHARE) | node_share(setup.overrides)
-    facts = _named("params", params) | _resource_facts(resources) | _named("env", setup.env)
-    if reference.is_hand_written and reference.gpu_type:
-        facts["device", "gpu_type"] = reference.gpu_type
+def _facts_of(key: ConfigurationKey, params: Params) -> _Facts:
+    """Return a key's facts. Parameters are passed separately, since a key omits the defaults."""
+    facts = _named("params", {**params, "proxy": key.proxy}) | _named("env", dict(key.env))
+    for name, value in key.known_resources:
+        kind = "share" if name.lower() in NODE_SHARE else "placement"
+        # An sbatch flag has no value, but must not look absent.
+        facts[kind, name.lower()] = True if kind == "placement" and value is None else value
     return facts
 
 
-def _implied_params(reference: Reference) -> tuple[str, ...]:
-    """Checkpointing recomputes all the layers, which an older record does not count."""
-    if comparable(reference.setup.params.get("gradient_checkpointing")) == comparable(True):
-        return ("recompute_layers",)
-    return ()
+def _facts_of_setup(setup: Setup, all_params: Params) -> _Facts:
+    facts = _facts_of(ConfigurationKey.of(setup), all_params | setup.params)
+    return facts | {("device", "gpu_type"): setup.gpu_type}
 
 
-def _resource_facts(resources: Mapping[str, object]) -> _Facts:
-    facts: _Facts = {}
-    for name, value in resources.items():
-        kind = "share" if name.lower() in NODE_SHARE else "placement"
-        # An sbatch flag has no value, and must not read as absent.
-        facts[kind, name.lower()] = True if kind == "placement" and value is None else value
+def _required_facts(reference: Reference, is_unrecorded: bool) -> _Facts:
+    """Return the facts that a setup must have to match a reference.
+
+    If the setup's resources were not recorded, only those given with `--set` can be compared.
+    """
+    key = reference.key
+    if is_unrecorded and key.resources is not None and not reference.is_hand_written:
+        share = dict.fromkeys(NODE_SHARE) | dict(key.requested_share)
+        key = key._replace(resources=frozenset(share.items()))
+    facts = _facts_of(key, without_implied_count(reference.setup.params))
+    if reference.is_hand_written and reference.gpu_type:
+        facts["device", "gpu_type"] = reference.gpu_type
     return facts
 
 
@@ -236,7 +215,7 @@ def _is_other_device(reference: Reference, gpu_type: str) -> bool:
 
 
 def _closeness(reference: Reference, setup: Setup) -> tuple[int, ...]:
-    """Greater for the same device, and then for fewer variables and resources on one side only."""
+    """Return a score that prefers the same device, then fewer unshared variables and resources."""
     is_same_device = reference.gpu_type in (None, setup.gpu_type.lower())
     unshared = len({*map(str.lower, reference.env)} ^ {*map(str.lower, setup.env)})
     if reference.resources is not None and setup.resources is not None:

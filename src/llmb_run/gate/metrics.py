@@ -1,4 +1,4 @@
-"""Judging one configuration's throughput and measurements against a reference."""
+"""Comparing each of a configuration's values with its reference, by a 95% confidence interval."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from llmb_run.contract.errors import suggest
-from llmb_run.contract.records.measurement import Better
+from llmb_run.contract.records.measurement import Better, Measurement
 from llmb_run.contract.records.result import Result
 from llmb_run.gate.baseline import MeasurementReference, Reference, ReferenceValue
 from llmb_run.gate.references import indexes_of
@@ -24,13 +24,13 @@ from llmb_run.report.statistics import (
     statistic_of,
 )
 
-# Runs agree with the latest batch while they lie within this share of its mean.
+# A run agrees with the latest batch if it is within this share of the batch's mean.
 _AGREEMENT = 3 * ASSUMED_NOISE
 
 
 @dataclass(frozen=True)
 class MetricJudge:
-    """Holds one configuration against one reference."""
+    """Compares one configuration with one reference."""
 
     current: Configuration
     reference: Reference
@@ -56,7 +56,7 @@ class MetricJudge:
         return verdicts
 
     def measurements(self) -> tuple[list[MetricVerdict], list[str]]:
-        """A verdict for each measurement with a reference, and the titles of those with none."""
+        """Return a verdict for each measurement with a reference, and the names of the others."""
         indexes = indexes_of(self.reference)
         verdicts = []
         not_judged = []
@@ -67,9 +67,8 @@ class MetricJudge:
             name = describe_measurement(series.name, series.labels)
             for expected in references:
                 verdict = self._judge(series, expected, is_named=False)
-                verdicts.append(
-                    replace(verdict, reason=verdict.reason and f"{name}: {verdict.reason}")
-                )
+                reason = f"{name}: {verdict.reason}" if verdict.reason else None
+                verdicts.append(replace(verdict, reason=reason))
             if series.judged and not references:
                 not_judged.append(name)
         names = {series.name for series in self.current.measurements}
@@ -99,7 +98,7 @@ class MetricJudge:
             before = _estimate(
                 reference, series.better, _error_of_steps(self.reference) if is_named else 0
             )
-            verdict = self._by_interval(now, before, series)
+            verdict = self._by_interval(now, before, series, is_named)
         return replace(
             verdict,
             metric=series.name,
@@ -110,10 +109,12 @@ class MetricJudge:
             current=series.mean,
         )
 
-    def _by_interval(self, now: Estimate, before: Estimate, series: Series) -> MetricVerdict:
+    def _by_interval(
+        self, now: Estimate, before: Estimate, series: Series, is_named: bool
+    ) -> MetricVerdict:
         ratio = now.mean / before.mean
         if self._has_same_runs:
-            # No difference between the sides is chance, so the ratio alone decides.
+            # Both sides are the same runs, so there is no noise, and the ratio alone decides.
             if math.isclose(ratio, 1):
                 ratio = 1.0
             interval = (ratio / (1 + MIN_NOISE), ratio * (1 + MIN_NOISE))
@@ -126,9 +127,10 @@ class MetricJudge:
         if verdict.verdict != "inconclusive":
             return verdict
 
-        values = (measured.get(series.key) for measured in self._measured_history)
+        history = self._metric_history if is_named else self._measured_history
+        values = (measured.get(series.key) for measured in history)
         if agreeing := _agreeing(values, now.count):
-            # The interval must hold the latest batch's ratio as well as that of all these runs.
+            # The interval must contain both the latest batch's ratio and the pooled ratio.
             pooled = _estimate(statistic_of(agreeing), series.better)
             pooled_low, pooled_high = ratio_interval(pooled, before)
             shift = now.mean / pooled.mean
@@ -162,42 +164,47 @@ class MetricJudge:
 
     @cached_property
     def _measured_history(self) -> list[dict[Hashable, float]]:
-        return [
-            {item.key: item.value for item in (*result.measurements, *metrics_of(result).values())}
-            for result in self.history
-        ]
+        return [_by_key(result.measurements) for result in self.history]
+
+    @cached_property
+    def _metric_history(self) -> list[dict[Hashable, float]]:
+        return [_by_key(metrics_of(result).values()) for result in self.history]
+
+
+def _by_key(measurements: Iterable[Measurement]) -> dict[Hashable, float]:
+    return {item.key: item.value for item in measurements}
 
 
 def _estimate(
-    figure: Statistic | ReferenceValue, better: Better, error_of_steps: float = 0
+    value: Statistic | ReferenceValue, better: Better, error_of_steps: float = 0
 ) -> Estimate:
-    """The figure as a speed, so that more is better."""
-    speed = as_speed(figure.mean, better)
-    if isinstance(figure, ReferenceValue) and figure.is_exact:
+    """Return a value and its spread on a scale where higher is better."""
+    speed = as_speed(value.mean, better)
+    if isinstance(value, ReferenceValue) and value.is_exact:
         return Estimate(speed, 0, 1, is_measured=False)
-    if figure.stdev is None:
+    if value.stdev is None:
         spread = math.hypot(ASSUMED_NOISE, error_of_steps)
-        return Estimate(speed, spread, figure.n, is_measured=False)
-    spread = max(figure.stdev / figure.mean, MIN_NOISE)
-    return Estimate(speed, spread, figure.n, is_measured=figure.n > 1)
+        return Estimate(speed, spread, value.n, is_measured=False)
+    spread = max(value.stdev / value.mean, MIN_NOISE)
+    return Estimate(speed, spread, value.n, is_measured=value.n > 1)
 
 
 def _error_of_steps(side: Configuration | Reference) -> float:
-    """How far uneven steps leave one run's mean in doubt, as a share of it."""
+    """Return the standard error of a run's mean step time, relative to that mean."""
     return (side.step_spread or 0) / math.sqrt(max(side.timed_steps, 1))
 
 
 def _as_noisy_as(side: Estimate, other: Estimate) -> Estimate:
-    """A single run is taken to vary at least as much as the other side's repeats do."""
+    """Assume that a single run varies at least as much as the other side's repeats do."""
     if side.spread and not side.is_measured and other.is_measured:
         return replace(side, spread=max(side.spread, other.spread))
     return side
 
 
 def _agreeing(newest_first: Iterable[float | None], latest_count: int) -> list[float]:
-    """The latest batch's values and the earlier ones, back to the first that disagrees.
+    """Return the latest batch's values and earlier ones, back to the first that disagrees.
 
-    Empty if that adds none.
+    The list is empty if no earlier value agrees.
     """
     values = (value for value in newest_first if value is not None)
     latest = list(itertools.islice(values, latest_count))
@@ -213,7 +220,7 @@ def _agreeing(newest_first: Iterable[float | None], latest_count: int) -> list[f
 
 
 def _is_same_unit(written: str | None, measured: str) -> bool:
-    """Case does not matter, unless it was chosen: Gb/s is not GB/s."""
+    """Whether the units match. All lower or all upper case is accepted, but Gb/s is not GB/s."""
     return written in (None, measured, measured.lower(), measured.upper())
 
 
@@ -230,7 +237,7 @@ def _not_measured(missing: MeasurementReference, reason: str) -> MetricVerdict:
 
 
 def _by_difference(now: float, before: float, better: Better) -> MetricVerdict:
-    """A value of zero or below, such as a count of errors, has no ratio. It must be no worse."""
+    """Judge a value that has no ratio, such as zero errors. It fails if it is worse at all."""
     is_worse = now > before if better == "lower" else now < before
     # A mean of equal values may differ from them in its last digit.
     if is_worse and not math.isclose(now, before):

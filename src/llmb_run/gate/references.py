@@ -12,7 +12,7 @@ _LabelSet = frozenset[tuple[str, str]]
 
 
 def indexes_of(reference: Reference) -> list["ReferenceIndex"]:
-    """A reference's measurements. Those written by hand are apart, so that none is overruled."""
+    """Index a reference's measured and hand-written values separately, so that both are judged."""
     by_hand = []
     measured = []
     for item in reference.measurements:
@@ -45,7 +45,7 @@ class ReferenceIndex:
         self._medians = {_title(group[0]): _median(group) for group in grouped(items, _title)}
 
     def matching(self, series: Series) -> list[MeasurementReference]:
-        """The references that name most of its labels. A new place gets the baseline's median."""
+        """Return the references that match most labels. A new node gets the baseline's median."""
         found = list(self._covering(series))
         if not found:
             median = self._medians.get(_title(series))
@@ -53,13 +53,13 @@ class ReferenceIndex:
         most = max(len(item.labels) for item in found)
         closest = [item for item in found if len(item.labels) == most]
         # The baseline may have it in several units, if the check changed while it was made.
-        alike = [
+        same_unit = [
             item for item in closest if (item.unit, item.better) == (series.unit, series.better)
         ]
-        return alike or closest
+        return same_unit or closest
 
     def not_measured(self, current: Configuration) -> list[MeasurementReference]:
-        """The references that the latest run should have had a value for, and has not."""
+        """Return the references that the latest run should have measured but did not."""
         measured = [series for series in current.measurements if series.in_latest_run]
         expected = [item for item in self._items if item.judged and item.in_latest_run]
         if self._is_hand_written:
@@ -80,7 +80,7 @@ class ReferenceIndex:
     def _for_nodes(
         self, group: Sequence[MeasurementReference], nodes: Sequence[str]
     ) -> Iterator[MeasurementReference]:
-        """What a job on these nodes should measure of one kind. It may well get other nodes."""
+        """Yield what a job should measure on these nodes, which may differ from the baseline's."""
         by_node = {item.labels.get("node"): item for item in group}
         if None in by_node:
             yield by_node[None]
@@ -105,7 +105,7 @@ def _title(item: Series | MeasurementReference) -> str:
 
 
 def _kind(item: Series | MeasurementReference) -> tuple[str, str]:
-    """What was measured on which device. The peer is left out: each job pairs its nodes anew."""
+    """Return what was measured on which device. Peers are ignored, since they vary by job."""
     return _title(item), str(item.labels.get("device"))
 
 
@@ -114,7 +114,7 @@ def _as_set(labels: Labels) -> _LabelSet:
 
 
 def _median(references: Sequence[MeasurementReference]) -> MeasurementReference:
-    """Of two in the middle, the better one, so that a slow node does not set the standard."""
+    """Return the median. Of two middle values it takes the better, in case one node is slow."""
     best_first = sorted(references, key=lambda item: item.mean)
     if references[0].better == "higher":
         best_first.reverse()

@@ -1,4 +1,4 @@
-"""`submit --baseline`: planning the jobs that do a baseline's work again, whatever the defaults."""
+"""`submit --baseline`: planning a baseline's jobs again, even if the defaults have changed."""
 
 import math
 import re
@@ -16,10 +16,11 @@ from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn, suggest
 from llmb_run.contract.kinds.schema import core_default
+from llmb_run.contract.model.recomputation import without_implied_count
 from llmb_run.contract.records import upgrade
 from llmb_run.contract.secrets.masking import MASK, masked_value
 from llmb_run.gate.baseline import Reference
-from llmb_run.gate.judge import load_baseline
+from llmb_run.gate.baseline_reader import load_baseline
 from llmb_run.jobs.secrets import secret_param, secret_variables
 from llmb_run.planning.allocation import allocate, ranks_per_node
 from llmb_run.planning.flags import Flags
@@ -35,7 +36,7 @@ _Values = dict[str, object]
 def plan_baseline(
     cluster: Cluster, path: Path, selection: Selection, flags: Flags, warn: Warn
 ) -> list[Job]:
-    """A job for each configuration of the baseline that the selection admits, the largest first."""
+    """Return a job for each selected configuration of the baseline, the largest first."""
     _refuse_flags_that_choose_jobs(selection, flags)
     catalog = Catalog(cluster, warn)
     requester = _Requester(cluster, catalog, flags, warn)
@@ -69,7 +70,7 @@ def _refuse_flags_that_choose_jobs(selection: Selection, flags: Flags) -> None:
 
 
 def _selected(path: Path, selection: Selection, warn: Warn) -> list[tuple[int, Reference]]:
-    """The configurations that -w, -s, -d and --scale admit, each with its number in the file."""
+    """Return the configurations that match -w, -s, -d and --scale, each with its position."""
     chosen = Filter(
         workloads=selection.workloads or None,
         model_sizes=[selection.size] if selection.size else None,
@@ -83,7 +84,7 @@ def _selected(path: Path, selection: Selection, warn: Warn) -> list[tuple[int, R
         if chosen.admits(reference.identity)
     ]
     if not kept:
-        raise UserError(f"The filters leave no configuration of {path}. Loosen them.")
+        raise UserError(f"No configuration of {path} matches the filters. Loosen them.")
     one_by_one = [
         *((f"-w {name}", Filter(workloads=[name])) for name in selection.workloads),
         *((f"-d {dtype}", Filter(dtypes=[dtype])) for dtype in selection.dtypes),
@@ -101,14 +102,14 @@ def _label(reference: Reference) -> str:
 
 
 class _Requester:
-    """Makes the request that gives a configuration's job with today's workloads and config."""
+    """Builds the request that reproduces a configuration with the current workloads and config."""
 
     def __init__(self, cluster: Cluster, catalog: Catalog, flags: Flags, warn: Warn) -> None:
         self._cluster = cluster
         self._catalog = catalog
         self._flags = flags
         self._warn = warn
-        # It only tries settings out. The planner that gets the request warns of the final ones.
+        # Only used to try settings. The real planner warns about the final ones.
         self._trials = NativePlanner(cluster, flags, warn=lambda text: None)
 
     def request(self, reference: Reference) -> JobRequest:
@@ -122,12 +123,13 @@ class _Requester:
             wanted = _native_params(reference, recipe) | resources
             overrides = self._overrides(reference, recipe, env, wanted)
         elif resources:
-            raise UserError(f"an outside recipe sets its own {', '.join(resources)}. Remove that.")
+            names = ", ".join(resources)
+            raise UserError(f"an outside recipe sets its own {names}. Remove it from the baseline.")
         else:
             wanted = _stated_params(reference, recipe)
             overrides = wanted
         self._check_nodes(reference, recipe)
-        self._warn_of_differences(reference, recipe, wanted, placement)
+        self._warn_about_differences(reference, recipe, wanted, placement)
         return JobRequest(
             target,
             [reference.dtype],
@@ -163,7 +165,7 @@ class _Requester:
         return value
 
     def _check_secret(self, name: str, stored: object, value: str) -> None:
-        """Refuse a value that would now be stored in clear, and warn if its visible part is new."""
+        """Refuse a secret that would now be stored unmasked. Warn if its visible part changed."""
         shown = masked_value(name, value, self._cluster.config.secrets)
         if stored == MASK and shown != MASK and not re.search(upgrade.NAMES_ONCE_MASKED, name):
             raise UserError(
@@ -175,9 +177,9 @@ class _Requester:
     def _overrides(
         self, reference: Reference, recipe: Recipe, env: Mapping[str, str], wanted: _Values
     ) -> _Values:
-        """The baseline's overrides, and one for each setting that would now come out otherwise.
+        """Return the baseline's overrides, plus one for each setting whose default has changed.
 
-        Overriding everything would give the same job, but a label that nobody can read.
+        Overriding everything would give the same job, but an unreadable label.
         """
         named = reference.params if reference.is_hand_written else {}
         overrides = {
@@ -196,13 +198,15 @@ class _Requester:
             if not differing:
                 return overrides
             if differing.keys() <= overrides.keys():
-                raise UserError(f"{', '.join(differing)} cannot be set as it was in the baseline.")
+                raise UserError(
+                    f"{', '.join(differing)} cannot be set to its value in the baseline."
+                )
             overrides |= differing
 
     def _settings(
         self, reference: Reference, recipe: Recipe, env: Mapping[str, str], overrides: _Values
     ) -> _Values:
-        """The parameters and resources that the job would have with these overrides."""
+        """Return the parameters and resources that the job would have with these overrides."""
         size = reference.model_size
         scale = reference.scale
         params = self._trials.params(recipe, size, reference.dtype, scale, env, overrides)
@@ -211,7 +215,7 @@ class _Requester:
         return {**overrides, **params, **vars(allocation)}
 
     def _set_by_flags(self, recipe: Recipe) -> set[str]:
-        """The parameters that --set gives, or --env through a variable that stands for one."""
+        """Return the parameters that were given with --set, or with --env through a variable."""
         names = set(self._flags.params)
         if recipe.native:
             variables = recipe.schema.environment_params
@@ -230,18 +234,20 @@ class _Requester:
         now = math.ceil(reference.scale / per_node)
         if str(before) == str(now):
             return
-        text = f"it ran on {before} node(s), and would take {now} here."
+        text = f"it ran on {before} node(s), but would need {now} here."
         if not self._flags.force:
             raise UserError(f"{text} Check gpus_per_node; --force submits it anyway.")
         self._warn(f"{_label(reference)}: {text}")
 
-    def _warn_of_differences(
+    def _warn_about_differences(
         self, reference: Reference, recipe: Recipe, wanted: _Values, placement: Options
     ) -> None:
-        """Say where the device or the user's flags make the job another than the baseline's."""
+        """Warn if the device or the user's flags make the job differ from the baseline's."""
         gpu_type = self._cluster.config.gpu_type
         if reference.gpu_type and reference.gpu_type.lower() != gpu_type:
-            self._warn(f"The baseline has runs on {reference.gpu_type}. These are for {gpu_type}.")
+            self._warn(
+                f"The baseline ran on {reference.gpu_type}, but these jobs are for {gpu_type}."
+            )
         changed = []
         for name, values in self._flags.params.items():
             if name in wanted and MASK not in str(wanted[name]):
@@ -268,7 +274,7 @@ def _stated_params(reference: Reference, recipe: Recipe) -> _Values:
 
 
 def _native_params(reference: Reference, recipe: Recipe) -> _Values:
-    """Each parameter that the baseline's runs had in effect. A hand-written one names its own."""
+    """Return every parameter that the baseline's runs used, or those that a person wrote."""
     schema = recipe.schema
     params = _stated_params(reference, recipe)
     if not reference.is_hand_written:
@@ -276,17 +282,15 @@ def _native_params(reference: Reference, recipe: Recipe) -> _Values:
             # A workload may have a parameter of its own by the same name.
             if declared.changes_work and schema.params[name] == declared:
                 params.setdefault(name, core_default(name))
-    if params.get("gradient_checkpointing"):
-        params.pop("recompute_layers", None)  # all of them, which an older record does not count
-    return params
+    return without_implied_count(params)
 
 
 def _resources_and_placement(reference: Reference) -> tuple[_Values, Options]:
-    """Split what the runs asked of their nodes into our resources and sbatch's options."""
+    """Split what the runs requested into our resources and sbatch's options."""
     resources: _Values = {}
     placement: Options = {}
     for name, value in (reference.resources or {}).items():
-        # sbatch's --exclusive has the name of our resource, and no value or one of its own.
+        # sbatch's --exclusive has the same name as our resource, but different values.
         is_option = name == "exclusive" and value in (None, "user", "mcs", "topo")
         if name in RESOURCE_NAMES and not is_option:
             resources[name] = parse_resource(name, value)
@@ -294,5 +298,5 @@ def _resources_and_placement(reference: Reference) -> tuple[_Values, Options]:
             placement[name] = None if value is None else str(value)
         elif name != "nodes":
             hint = suggest(name, [*RESOURCE_NAMES, *PLACEMENT_OPTIONS])
-            raise UserError(f"there is no resource '{name}'.{hint}")
+            raise UserError(f"unknown resource '{name}'.{hint}")
     return resources, placement

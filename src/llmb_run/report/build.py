@@ -1,15 +1,15 @@
 """Grouping runs into configurations, and summarising each."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 
 from llmb_run import __version__
-from llmb_run.contract.estimate.fitting import FITTED_PARAMS
 from llmb_run.contract.grouping import grouped as grouped
 from llmb_run.contract.records.breakdown import pooled_breakdown
 from llmb_run.contract.records.measurement import Measurement
 from llmb_run.contract.records.result import Result
+from llmb_run.report.key import ConfigurationKey, as_settings, result_kind
 from llmb_run.report.metrics import METRICS, as_speed, metrics_of, throughput_among
 from llmb_run.report.model import (
     Configuration,
@@ -19,16 +19,15 @@ from llmb_run.report.model import (
     Setup,
     Statistic,
     checksum,
+    fields_of,
 )
 from llmb_run.report.node_speeds import pooled_speeds
 from llmb_run.report.retests import Retests
 from llmb_run.report.selection import RunSelection
 from llmb_run.report.setups import (
-    NODE_SHARE,
     by_setup,
     setup_of,
     with_qualifiers,
-    without_defaults,
 )
 from llmb_run.report.statistics import outliers, statistic_of
 from llmb_run.report.submissions import Submissions
@@ -44,9 +43,9 @@ def report_of(selection: RunSelection) -> Report:
 
 
 def build_report(runs: Sequence[Run], retests: Retests) -> Report:
-    """Summarise the valid runs by configuration, and list the others apart.
+    """Summarise the valid runs by configuration, and list the others separately.
 
-    `retests` may know of more runs than these, and of their batches' plans.
+    `retests` may cover more runs than these.
     """
     entries: list[Configuration | LeftOutRun] = []
     left_out: dict[Run, LeftOutRun] = {}
@@ -72,49 +71,22 @@ def build_report(runs: Sequence[Run], retests: Retests) -> Report:
 
 
 def valid_runs(runs: Iterable[Run]) -> list[ValidRun]:
-    """Those that have numbers, each with its result."""
+    """Return the runs that have a valid result, each with that result."""
     return [(run, run.result) for run in runs if run.result and run.fault is None]
 
 
 def valid_groups(runs: Iterable[Run]) -> list[list[ValidRun]]:
-    """The valid runs of one setup by configuration, which only their results tell."""
-    return grouped(valid_runs(runs), lambda valid: result_kind(valid[1]))
+    """Split one setup's valid runs by FLOPs convention and stand-ins."""
+    return grouped(valid_runs(runs), lambda valid: as_settings(result_kind(valid[1])))
 
 
-def result_kind(result: Result) -> Hashable:
-    """What the results of one configuration have in common."""
-    return result.flops_convention, *result.stand_ins
-
-
-def scaling_key(configuration: Configuration) -> Hashable:
-    """What the same request has in common at every scale."""
-    # What is fitted to each scale, such as grad_accum, may differ.
-    params = {
-        name: value
-        for name, value in without_defaults(configuration.params).items()
-        if name not in FITTED_PARAMS
-    }
-    # So may a job's share of its nodes, unless that is what sets it apart at its scale.
-    resources = {
-        name: value
-        for name, value in (configuration.resources or {}).items()
-        if name not in (*NODE_SHARE, "nodes") or name in configuration.qualifiers
-    }
-    return (
-        configuration.workload,
-        configuration.model_size,
-        configuration.dtype,
-        configuration.gpu_type,
-        configuration.proxy,
-        configuration.flops_convention,
-        tuple(configuration.stand_ins),
-        repr(sorted((params | resources | configuration.overrides).items())),
-        frozenset(configuration.env.items()),
-    )
+def scaling_key(configuration: Configuration) -> ConfigurationKey:
+    """Return the key that a configuration shares with itself at other scales."""
+    return ConfigurationKey.of(configuration).at_any_scale(configuration.qualifiers)
 
 
 def throughput_per_device(configuration: Configuration) -> float | None:
-    """None where only a step time is known, which says nothing without a batch size."""
+    """Return the throughput of one device, or None if only the step time is known."""
     throughput = configuration.throughput
     if throughput is None or throughput.name == "step_time_s":
         return None
@@ -124,7 +96,7 @@ def throughput_per_device(configuration: Configuration) -> float | None:
 
 
 def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Configuration:
-    """These runs as one configuration."""
+    """Summarise these runs as one configuration."""
     results = [result for _, result in runs]
     latest_run, latest = runs[-1]
     times = latest.step_time_s
@@ -136,7 +108,7 @@ def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Confi
         if (values := [metrics[name].value for metrics in measured if name in metrics])
     }
     return Configuration(
-        **vars(setup),
+        **fields_of(setup, Setup),
         stand_ins=latest.stand_ins,
         flops_convention=latest.flops_convention,
         device=latest.device,
@@ -162,7 +134,7 @@ def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Confi
 
 
 def final_loss(results: Sequence[Result]) -> Statistic | None:
-    """The mean of the last steps' losses. None for work that does not train."""
+    """Return the mean loss at the last step, or None for work that does not train."""
     losses = [result.loss.last for result in results if result.loss.last is not None]
     return statistic_of(losses) if losses else None
 
@@ -202,7 +174,7 @@ def _series(results: Sequence[Result]) -> list[Series]:
 
 
 def _all_values(mappings: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    """Every value that the runs had for each name, the oldest first."""
+    """Return every value that the runs had for each name, oldest first."""
     seen: dict[str, list[str]] = {}
     for name, value in dict.fromkeys(item for mapping in mappings for item in mapping.items()):
         seen.setdefault(name, []).append(value)
@@ -211,8 +183,8 @@ def _all_values(mappings: Iterable[Mapping[str, str]]) -> dict[str, str]:
 
 
 def _with_scaling(configurations: Sequence[Configuration]) -> list[Configuration]:
-    """The configurations must be sorted by their identity, and so by scale."""
-    at_smallest_scale: dict[Hashable, float | None] = {}
+    """Add the scaling efficiency. The smallest scale of each configuration must come first."""
+    at_smallest_scale: dict[ConfigurationKey, float | None] = {}
     scaled = []
     for configuration in configurations:
         per_device = throughput_per_device(configuration)
@@ -223,12 +195,12 @@ def _with_scaling(configurations: Sequence[Configuration]) -> list[Configuration
 
 
 def _with_checksums(configuration: Configuration) -> Configuration:
-    """Cover the figures that the gate leaves alone unless they have been edited."""
-    figures = [(name, series.mean) for name, series in configuration.metrics.items()]
+    """Add checksums of the values that the gate judges only if they have been edited."""
+    values = [(name, series.mean) for name, series in configuration.metrics.items()]
     if configuration.scaling_efficiency is not None:
-        figures.append(("scaling_efficiency", configuration.scaling_efficiency))
-    figures += [(item.name, item.mean) for item in configuration.measurements if not item.judged]
-    return replace(configuration, checksums=sorted({checksum(*figure) for figure in figures}))
+        values.append(("scaling_efficiency", configuration.scaling_efficiency))
+    values += [(item.name, item.mean) for item in configuration.measurements if not item.judged]
+    return replace(configuration, checksums=sorted({checksum(*item) for item in values}))
 
 
 def _left_out(setup: Setup, run: Run, retests: Retests) -> LeftOutRun:

@@ -19,7 +19,7 @@ _Names = str | Sequence[str] | None
 
 @dataclass(frozen=True)
 class Filter:
-    """Which runs to look at. Each field lists alternatives, and None admits all."""
+    """Which runs to look at. Each field lists alternatives, and None matches anything."""
 
     # Each as KEY or KEY_SIZE.
     workloads: Sequence[str] | None = None
@@ -32,8 +32,8 @@ class Filter:
     # Times of submission, in seconds since the epoch.
     since: float = -math.inf
     until: float = math.inf
-    # The stages of `accept` and the trials of `tune` are no benchmarks. Otherwise only their tag
-    # or batch admits them.
+    # The stages of `accept` and the trials of `tune` are not benchmarks. Unless this is set, they
+    # match only by their tag or batch.
     admits_acceptance: bool = False
 
     @classmethod
@@ -49,13 +49,13 @@ class Filter:
         until: Moment | None = None,
         state: _Names = None,
     ) -> "Filter":
-        """Read the flags. Text lists alternatives with commas, and a duration means so long ago."""
+        """Parse the flags. Commas separate alternatives, and a duration counts back from now."""
         earliest = -math.inf if since is None else _timestamp(since, "--since")
         if isinstance(until, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", until):
             until += "T23:59:59.999999"  # the whole of that day
         latest = math.inf if until is None else _timestamp(until, "--until")
         if earliest > latest:
-            raise UserError("--since is later than --until, which leaves no run. Swap them.")
+            raise UserError("--since is later than --until, so no run can match. Swap them.")
         return cls(
             workloads=as_list(workload),
             model_sizes=as_list(model_size),
@@ -72,11 +72,11 @@ class Filter:
         return replace(self, admits_acceptance=True)
 
     def by_identity(self) -> "Filter":
-        """This filter, with only its workloads, sizes, dtypes and scales."""
+        """Return this filter with only its workloads, sizes, dtypes and scales."""
         return Filter(self.workloads, self.model_sizes, self.dtypes, self.scales)
 
     def admits(self, identity: Identity) -> bool:
-        """Whether a run or a baseline's configuration of this identity is wanted."""
+        """Whether a run or a baseline's configuration of this identity matches."""
         workload, model_size, dtype, scale = identity
         return (
             (_among(workload, self.workloads) or _among(f"{workload}_{model_size}", self.workloads))
@@ -86,7 +86,7 @@ class Filter:
         )
 
     def may_admit_workload(self, key: str) -> bool:
-        """Whether some size of this workload may be wanted."""
+        """Whether some size of this workload may match."""
         if self.workloads is None:
             return True
         return any(f"{name}_".lower().startswith(f"{key}_".lower()) for name in self.workloads)
@@ -103,7 +103,7 @@ class Filter:
         return _among(state, self.states)
 
     def admits_record(self, run: Run) -> bool:
-        """Whether a run is wanted, whatever its state."""
+        """Whether a run matches, ignoring its state."""
         record = run.record
         return (
             self.admits(run.identity)
@@ -112,19 +112,19 @@ class Filter:
         )
 
     def apply(self, runs: Sequence[Run]) -> list[Run]:
-        """The runs that are wanted."""
+        """Return the runs that match."""
         return [
             run for run in runs if self.admits_record(run) and self.admits_state(run.status.state)
         ]
 
 
 def parse_max_age(age: timedelta | str | None) -> timedelta | None:
-    """The value of `--max-age`."""
+    """Parse the value of `--max-age`."""
     return None if age is None else parse_age("--max-age", age)
 
 
 def parse_age(flag: str, age: timedelta | str, may_be_months: bool = False) -> timedelta:
-    """The value of a flag that takes a duration above zero."""
+    """Parse the value of a flag that takes a positive duration."""
     if isinstance(age, str):
         try:
             age = timedelta(seconds=parse_duration(age, may_be_months=may_be_months))

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from llmb_run.contract.records.measurement import Better, Finding, Labels
 from llmb_run.contract.records.node_checks import is_about_speed
@@ -15,14 +15,19 @@ Metric = str
 SCHEMA_VERSION = 1
 
 Outcome = Literal["pass", "fail", "inconclusive"]
-# By name. The workload declares the type of each.
+# Parameters by name. The workload declares the type of each.
 Params = dict[str, object]
 # The workload, size, dtype and scale.
 Identity = tuple[str, str, str, int]
 
 
+def fields_of(request: "RunRequest", base: "type[RunRequest]") -> dict[str, Any]:
+    """Return the values of the fields that a request inherits from one of its base classes."""
+    return {name: getattr(request, name) for name in base.__dataclass_fields__}
+
+
 def checksum(name: str, value: float) -> int:
-    """What a report stores of a figure, so that `compare` can tell when it has been edited."""
+    """Return the checksum that a report stores for a value, so that `compare` can detect edits."""
     return zlib.crc32(f"{name} {value:.9g}".encode(errors="replace"))
 
 
@@ -55,10 +60,10 @@ class Series(Statistic):
 
 @dataclass(frozen=True)
 class JobFinding(Finding):
-    """A finding, and the job that made it."""
+    """A finding, and the job that reported it."""
 
     job_id: str | None
-    # The later job that tested the same nodes again, and found them sound.
+    # The later job that tested the same nodes again, and found them healthy.
     retested_by: str | None = None
 
     @property
@@ -82,9 +87,9 @@ class RunRequest:
     scale: int
     overrides: Params
     env: dict[str, str]
-    # What the job asked of its nodes. None in an older record, where only `overrides` tells.
+    # The resources that the job requested. None if they were not recorded, as in a rebuilt record.
     resources: Params | None
-    # What tells it from others that were asked for in the same words, such as a partition.
+    # What distinguishes it from others with the same label, such as a partition.
     qualifiers: Params = field(default_factory=dict)
 
     @property
@@ -107,6 +112,23 @@ class Setup(RunRequest):
     proxy: bool
     params: Params
 
+    @staticmethod
+    def unknown(identity: Identity) -> "Setup":
+        """Return the setup of a run whose record cannot be read."""
+        workload, model_size, dtype, scale = identity
+        return Setup(
+            workload=workload,
+            model_size=model_size,
+            dtype=dtype,
+            scale=scale,
+            overrides={},
+            env={},
+            resources=None,
+            gpu_type="unknown",
+            proxy=False,
+            params={},
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Configuration(Setup):
@@ -123,13 +145,14 @@ class Configuration(Setup):
     mfu: Statistic | None
     peak_memory_gb: Statistic | None
     busbw_gb_per_s: Statistic | None
-    # Of each run's last step.
+    # The loss at each run's last step.
     loss: Statistic | None = None
     scaling_efficiency: float | None = None
-    # Of the latest run's step times. It widens the interval of a single run.
+    # The relative standard deviation of the latest run's step times. It widens a single run's
+    # interval.
     step_spread: float | None
     step_spikes: StepSpikes | None = None
-    # The mean of the runs that have one, and what bounds the most of them.
+    # The mean over the runs that have a breakdown, and their most common bottleneck.
     step_breakdown_s: StepBreakdown | None = None
     bound_by: Bound | None = None
     timed_steps: int
@@ -143,7 +166,7 @@ class Configuration(Setup):
     # The `Record.order` of that run. A later run is newer than a baseline with this configuration.
     logical_time: float
     checksums: list[int] = field(default_factory=list)
-    # Those of the latest run.
+    # The nodes of the latest run.
     nodes: list[str]
     measurements: list[Series]
     findings: list[JobFinding]
@@ -174,7 +197,7 @@ class Configuration(Setup):
 
 @dataclass(frozen=True, kw_only=True)
 class LeftOutRun(Setup):
-    """A run that is in no average, and why."""
+    """A run that is left out of the averages, and why."""
 
     job_id: str | None
     run_id: str
@@ -188,7 +211,7 @@ class LeftOutRun(Setup):
 
 @dataclass(frozen=True, kw_only=True)
 class BaselineEntry(RunRequest):
-    """A baseline's figures for one configuration, to be shown beside the current ones."""
+    """A baseline's values for one configuration, to be shown beside the current ones."""
 
     # 0 if it was written by hand.
     run_count: int
@@ -198,7 +221,7 @@ class BaselineEntry(RunRequest):
 
 @dataclass(frozen=True)
 class NodeSpeed:
-    """A node's median share of its peers' speed, in its newest jobs."""
+    """A node's median speed relative to its peers, over its newest jobs."""
 
     node: str
     speed: float
@@ -221,17 +244,17 @@ class Report:
     before: list[BaselineEntry] = field(default_factory=list)
     # The valid runs since the baseline that a later batch has replaced.
     earlier_job_ids: list[str | None] = field(default_factory=list)
-    # What those and the baseline's own runs found.
+    # The faults found by those runs and by the baseline's own.
     earlier_findings: list[JobFinding] = field(default_factory=list)
 
     @property
     def findings(self) -> list[JobFinding]:
-        """Those of every run, valid or not, and earlier or not."""
+        """The findings of every run, including invalid and earlier ones."""
         return [*self.earlier_findings, *self.findings_of_runs]
 
     @property
     def findings_of_runs(self) -> list[JobFinding]:
-        """Those of the runs in `configurations` and `invalid`."""
+        """The findings of the runs in `configurations` and `invalid`."""
         sources: list[Configuration | LeftOutRun] = [*self.configurations, *self.invalid]
         return [finding for source in sources for finding in source.findings]
 
@@ -258,7 +281,7 @@ class MetricVerdict:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict(MetricVerdict, RunRequest):
-    """How a configuration compares with the baseline. The figures are those of its worst metric."""
+    """How a configuration compares with the baseline. The values are those of its worst metric."""
 
     changes: list[str] = field(default_factory=list)
     # Derived from `findings`.
@@ -271,7 +294,7 @@ class Verdict(MetricVerdict, RunRequest):
     findings: list[JobFinding] = field(default_factory=list)
     # Unless it passes: the parts of the step that grew since the baseline, and by how much.
     step_growth_s: dict[str, float] = field(default_factory=dict)
-    # What weakens the verdict without changing it.
+    # Caveats that do not change the verdict.
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -284,11 +307,11 @@ class Comparison:
 
     verdicts: list[Verdict]
     threshold: float
-    # The runs that were judged, and the baseline's figures apart from them.
+    # The runs that were judged, and the baseline's values.
     report: Report = field(repr=False)
 
     def __bool__(self) -> bool:
-        """So that `assert comparison` cannot pass a cluster that failed."""
+        """Return `passed`, so that `assert comparison` fails when the cluster does."""
         return self.passed
 
     @property

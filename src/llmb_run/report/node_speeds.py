@@ -1,27 +1,77 @@
-"""Each node's speed against its peers, pooled over jobs."""
+"""Each node's speed relative to its peers, within one batch and pooled over jobs."""
 
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.hardware import CPU
 from llmb_run.contract.records.result import Result
+from llmb_run.report.metrics import as_speed, metrics_of
 from llmb_run.report.model import Configuration, NodeSpeed
 from llmb_run.runs.run import Run
 from llmb_run.topology.ranks import RankLimits
 
-# Only the newest jobs tell how a node is now.
-_JOBS_OF_A_NODE = 5
+# Only the newest jobs show a node's current state.
+_JOBS_PER_NODE = 5
 _MAX_RUNS = 2500
 _MAX_RANKS = 200_000
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """One of a batch's runs, with its speed on a scale where higher is better."""
+
+    job_id: str | None
+    result: Result
+    nodes: tuple[str, ...]
+    speed: float
+
+
+def repeats_of(runs: Sequence[tuple[Run, Result]], metric: str) -> list[Repeat]:
+    """Return the runs that have this named metric, each with its speed by that metric."""
+    repeats = []
+    for run, result in runs:
+        if (measured := metrics_of(result).get(metric)) and measured.value:
+            speed = as_speed(measured.value, measured.better)
+            repeats.append(Repeat(run.record.job_id, result, tuple(sorted(result.nodes)), speed))
+    return repeats
+
+
+def peer_limits(runs: Sequence[tuple[Run, Result]]) -> RankLimits:
+    """Return the limits for comparing these runs with each other."""
+    return RankLimits(on_cpu=runs[0][0].record.gpu_type == CPU)
+
+
+def single_node_speeds(runs: Sequence[tuple[Run, Result]], metric: str) -> dict[str, float]:
+    """Return each node's relative speed in a batch of one-node runs. It needs two nodes."""
+    repeats = [repeat for repeat in repeats_of(runs, metric) if len(repeat.nodes) == 1]
+    speeds = {
+        same[0].nodes[0]: statistics.median(repeat.speed for repeat in same)
+        for same in grouped(repeats, lambda repeat: repeat.nodes)
+    }
+    if len(speeds) < 2:
+        return {}
+    typical = peer_limits(runs).of(list(speeds.values())).typical
+    return {node: speed / typical for node, speed in speeds.items()}
+
+
+def slowest_ranks(result: Result) -> dict[str, float]:
+    """Return the speed of each node's slowest rank, relative to the job's median rank."""
+    speeds: dict[str, float] = {}
+    for rank in result.ranks:
+        if rank.speed:
+            speeds[rank.host] = min(rank.speed, speeds.get(rank.host, rank.speed))
+    return speeds
 
 
 def speeds_by_run(
     configurations: Sequence[Configuration], runs: Sequence[Run]
 ) -> dict[Run, dict[str, float]]:
-    """Of the newest valid runs, the oldest first, each node's share of its peers' speed.
+    """Return each node's speed relative to its peers in the newest valid runs, oldest first.
 
-    In a job of several nodes, that is its slowest device's. A job of one node has no peers in it,
-    so it is held against the same job on other nodes.
+    In a multi-node job, a node is as fast as its slowest device. A one-node job is compared with
+    the same job on other nodes.
     """
     configuration_of = {
         run_id: index for index, item in enumerate(configurations) for run_id in item.run_ids
@@ -41,9 +91,7 @@ def speeds_by_run(
     for run, result in newest:
         speeds: dict[str, float] = {}
         if len(result.nodes) > 1:
-            for rank in result.ranks:
-                if rank.speed:
-                    speeds[rank.host] = min(rank.speed, speeds.get(rank.host, rank.speed))
+            speeds = slowest_ranks(result)
         elif (usual := typical.get(configuration_of[run.record.id])) and _throughput(result):
             speeds = dict.fromkeys(result.nodes, _throughput(result) / usual)
         if speeds:
@@ -52,14 +100,14 @@ def speeds_by_run(
 
 
 def pooled_speeds(configurations: Sequence[Configuration], runs: Sequence[Run]) -> list[NodeSpeed]:
-    """The slowest first. A node whose newest job was fast enough is not slow."""
+    """Return the nodes, slowest first. A node whose newest job was fast enough is not slow."""
     samples: dict[str, list[float]] = {}
     for speeds in speeds_by_run(configurations, runs).values():
         for node, speed in speeds.items():
             samples.setdefault(node, []).append(speed)
     if not samples:
         return []
-    recent = {node: values[-_JOBS_OF_A_NODE:] for node, values in samples.items()}
+    recent = {node: values[-_JOBS_PER_NODE:] for node, values in samples.items()}
     medians = {node: statistics.median(values) for node, values in recent.items()}
     on_cpu = all(item.gpu_type == CPU for item in configurations)
     floor = RankLimits(on_cpu).of(list(medians.values())).floor

@@ -1,4 +1,4 @@
-"""Finding the later run that shows a failed job or a faulty node to be sound again."""
+"""Finding the later run that shows that a failed job or a faulty node is healthy again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from llmb_run.report.setups import by_setup
 from llmb_run.report.submissions import Plans, Submissions
 from llmb_run.runs.run import Run
 
-# Speeds are held against the median of the same job, which a smaller job may itself drag down.
+# Speeds are compared with the job's own median, which a slow node drags down in a smaller job.
 _MIN_NODES = {DEVICE_SPEED: 2, PAIR_BANDWIDTH: 3}
 
 
@@ -50,8 +50,8 @@ class _Tested:
 class Retests:
     """Says which failures among some runs have been retested, and by which job.
 
-    Only a later submission retests. A repeat that passes beside one that fails shows a fault that
-    comes and goes.
+    Only a later submission counts as a retest. If one repeat passes and another fails, the fault
+    is intermittent.
     """
 
     def __init__(self, runs: Sequence[Run], submissions: Submissions, plans: Plans) -> None:
@@ -60,7 +60,7 @@ class Retests:
         self._plans = plans
 
     def findings(self, run: Run) -> list[JobFinding]:
-        """A run's findings. Each failing one names the job that has retested it, if one has."""
+        """Return a run's findings. A failing one names the job that cleared it, if any."""
         if run.result is None or not run.result.findings:
             return []
         found_in = _Tested.of(run, run.result)
@@ -74,7 +74,7 @@ class Retests:
         ]
 
     def job_that_replaced(self, failed: Run) -> str | None:
-        """The later job that did a failed run's work, and gave a valid result."""
+        """Return the later job that did a failed run's work and gave a valid result."""
         replacement = self._replacements.get(failed)
         return replacement.record.job_id if replacement else None
 
@@ -83,7 +83,7 @@ class Retests:
         failed = {run for run in self._runs if run.failed}
         if not failed:
             return {}
-        # `submit --resume` has replaced a batch's failed runs once it has all that it planned.
+        # `submit --resume` has replaced a batch's failed runs once all its planned runs are valid.
         replacements: dict[Run, Run] = {}
         with_plan = set()
         for batch_id in {run.record.batch for run in failed}:
@@ -117,7 +117,7 @@ class Retests:
 
     @cached_property
     def _last_found(self) -> dict[tuple[str, str, frozenset[str]], Run]:
-        """By workload, check and nodes, the last run that had the fault there."""
+        """The last run that found each fault, by workload, check and nodes."""
         faults = [
             (run, finding.check, frozenset(finding.nodes))
             for run in self._runs
@@ -139,7 +139,7 @@ class Retests:
 
     @cached_property
     def _tested(self) -> dict[tuple[str, str | None], list[_Tested]]:
-        """By workload and node, the valid runs there. Under None are all of the workload's."""
+        """The valid runs by workload and node. The node None has all of the workload's runs."""
         by_node: dict[tuple[str, str | None], list[_Tested]] = {}
         for run in self._runs:
             if run.result and run.fault is None:

@@ -13,15 +13,15 @@ from llmb_run.runs.batch import Batch, BatchJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Damage, Records, Store
 
-# One `submit` sends its jobs with no longer pause than this between them.
+# The longest pause between the jobs of one `submit`.
 _MAX_PAUSE_S = 300
 
 
 class Submissions:
-    """Tells the runs of one `submit` from those of the next, and a batch from its resumption.
+    """Separates the runs of one `submit` from those of the next, and a batch from its resume.
 
-    Older records and archives have no batch, so a pause in the submissions tells too. Runs for
-    which `side` differs, such as a baseline's and later ones, were never submitted together.
+    Adopted and rebuilt runs may have no batch, so a long pause also ends a submission. Runs for
+    which `side` differs, such as a baseline's and later ones, never count as submitted together.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Submissions:
                 previous = run
 
     def first_of(self, run: Run) -> Run:
-        """The first run of this one's submission, which stands for it."""
+        """Return the first run of this run's submission, which identifies that submission."""
         return self._first_of[run]
 
     def is_later(self, run: Run, than: Run) -> bool:
@@ -45,14 +45,14 @@ class Submissions:
         is_apart = self._first_of[run] is not self._first_of[than]
         return is_apart and run.record.order > than.record.order
 
-    def batches(self, runs: Sequence[Run]) -> list[list[Run]]:
-        """These runs by batch, in the order in which the batches began."""
-        found = grouped(runs, lambda run: run.record.batch or self._first_of[run])
-        return sorted(found, key=_began_at)
+    def latest_batch(self, runs: Sequence[Run]) -> list[Run]:
+        """Return those of these runs that belong to the batch that began last."""
+        batches = grouped(runs, lambda run: run.record.batch or self._first_of[run])
+        return max(reversed(batches), key=_began_at)
 
 
 def _began_at(batch: Sequence[Run]) -> float:
-    """`jobs resume` renews a run's time, which must not make its batch the latest."""
+    """Return when a batch began. `jobs resume` updates a run's time, but not its batch's."""
     record = batch[0].record
     if record.batch is not None:
         return min(record.order, time_of_batch(record.batch))
@@ -62,14 +62,14 @@ def _began_at(batch: Sequence[Run]) -> float:
 
 
 def time_of_batch(batch_id: str) -> float:
-    """The logical time at which a batch began. Infinity if its id does not start with the time."""
+    """Return the logical time in a batch's id, or infinity if the id does not start with one."""
     nanoseconds = re.match(r"\d{19}(?=-)", batch_id)
     return int(nanoseconds[0]) / 1e9 if nanoseconds else math.inf
 
 
 @dataclass(frozen=True)
 class PlannedWork:
-    """One job of a batch's plan, with its repeats, and what is on record of them."""
+    """One job of a batch's plan, with the runs that exist for its repeats."""
 
     batch: Batch
     job: BatchJob
@@ -82,7 +82,7 @@ class PlannedWork:
 
     @property
     def missing_count(self) -> int:
-        """How many repeats were never sent, or have been deleted."""
+        """How many repeats were never submitted or have been deleted."""
         return max(0, self.job["count"] - len(self.runs) - len(self.damaged))
 
 
@@ -93,15 +93,15 @@ class Plans:
         self._store = store
         self._records = records
         self._read: dict[str, list[PlannedWork]] = {}
-        # By batch, the plans that could not be read.
+        # The plans that could not be read, by batch id.
         self.damaged: dict[str, Damage] = {}
 
     def batch_ids(self, after: float) -> Iterator[str]:
-        """The batches that began after this time."""
+        """Yield the ids of the batches that began after this time."""
         return (name for name in sorted(self._folders) if after < time_of_batch(name) < math.inf)
 
     def of(self, batch_id: str | None) -> list[PlannedWork]:
-        """What a batch planned. Empty if that is not on record."""
+        """Return what a batch planned, or an empty list if its plan is missing or unreadable."""
         if batch_id is None or batch_id not in self._folders:
             return []
         if batch_id not in self._read:
@@ -117,7 +117,7 @@ class Plans:
         work = []
         for identity, job in batch.jobs.items():
             found = [self._by_folder.get(folder) for folder in set(batch.run_dirs(identity))]
-            # A deleted run's directory may since have gone to another batch.
+            # A deleted run's directory may have been reused by another batch.
             runs = [run for run in found if isinstance(run, Run) and run.record.batch == batch.id]
             runs.sort(key=lambda run: run.record.order)
             damaged = [damage for damage in found if isinstance(damage, Damage)]

@@ -5,14 +5,14 @@ variants do, are a line each.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from llmb_run.contract.grouping import grouped
+from llmb_run.report.key import ConfigurationKey, Settings, as_settings, group_by_setup
 from llmb_run.watch.history.model import LASTING_NIGHTS
-from llmb_run.watch.history.samples import Conditions, Sample
+from llmb_run.watch.history.samples import Sample
 
-_Settings = frozenset[tuple[str, str]]
 # Between sweeps of hundreds of variants, nothing says which took over from which.
 _MAX_PAIRS = 50_000
 
@@ -21,7 +21,7 @@ _MAX_PAIRS = 50_000
 class _Stint:
     """The runs of one setup, over nights with no long gap."""
 
-    settings: _Settings
+    key: ConfigurationKey
     # By the night's number among those on which this workload ran at this scale.
     runs: dict[int, list[Sample]]
     # Whether the same setup has other stints.
@@ -40,13 +40,13 @@ class _Stint:
 class _Line:
     """Stints that follow one another."""
 
-    settings: _Settings
+    key: ConfigurationKey
     last: int = -1
     nights: int = 0
     samples: list[Sample] = field(default_factory=list)
 
     def extend(self, stint: _Stint) -> None:
-        self.settings = stint.settings
+        self.key = stint.key
         self.last = stint.last
         self.nights += len(stint.runs)
         self.samples += [sample for runs in stint.runs.values() for sample in runs]
@@ -56,26 +56,20 @@ def lines_of(samples: Sequence[Sample], nights: dict[Sample, str]) -> list[list[
     """The runs of each line. They are given, and must come, in order of time."""
     return [
         line.samples
-        for family in grouped(samples, lambda sample: family_of(sample.conditions))
+        for family in grouped(samples, lambda sample: sample.conditions.key.family)
         for line in _joined(_stints(family, nights))
     ]
-
-
-def family_of(conditions: Conditions) -> Hashable:
-    """What never changes along a line."""
-    setup = conditions.setup
-    return setup.identity, setup.gpu_type, setup.proxy
 
 
 def _stints(family: Sequence[Sample], nights: dict[Sample, str]) -> list[_Stint]:
     numbers = {night: n for n, night in enumerate(dict.fromkeys(map(nights.get, family)))}
     stints = []
-    for settings, samples in _by_setup(family):
-        own = [_Stint(settings, {})]
+    for key, samples in _by_setup(family):
+        own = [_Stint(key, {})]
         for sample in samples:
             number = numbers[nights[sample]]
             if own[-1].runs and number - own[-1].last > LASTING_NIGHTS:
-                own.append(_Stint(settings, {}))
+                own.append(_Stint(key, {}))
             own[-1].runs.setdefault(number, []).append(sample)
         for stint in own:
             stint.recurs = len(own) > 1
@@ -83,44 +77,30 @@ def _stints(family: Sequence[Sample], nights: dict[Sample, str]) -> list[_Stint]
     return sorted(stints, key=lambda stint: stint.first)
 
 
-def _by_setup(family: Sequence[Sample]) -> Iterator[tuple[_Settings, list[Sample]]]:
-    """A run without a valid result is taken to be of the same kind as the one before it.
-
-    One whose record lacks its resources joins the first that was asked for in the same words.
-    """
-    usual: dict[_Settings, _Settings] = {}
-    for sample in family:
-        if sample.conditions.setup.resources is not None:
-            usual.setdefault(sample.conditions.request, sample.conditions.settings)
-
-    def settings_of(sample: Sample) -> _Settings:
-        conditions = sample.conditions
-        if conditions.setup.resources is None:
-            return usual.get(conditions.request, conditions.settings)
-        return conditions.settings
-
-    for samples in grouped(family, settings_of):
+def _by_setup(family: Sequence[Sample]) -> Iterator[tuple[ConfigurationKey, list[Sample]]]:
+    """Group runs by setup and result kind. One with no result has the previous run's kind."""
+    for setup, samples in group_by_setup(family, lambda sample: sample.conditions.key).items():
         kinds = (sample.conditions.kind for sample in samples)
         kind = next(filter(None, kinds), {})
-        by_kind: dict[_Settings, list[Sample]] = {}
+        by_kind: dict[Settings, list[Sample]] = {}
         for sample in samples:
             kind = sample.conditions.kind or kind
-            by_kind.setdefault(frozenset(kind.items()), []).append(sample)
+            by_kind.setdefault(as_settings(kind), []).append(sample)
         for items, of_kind in by_kind.items():
-            yield settings_of(samples[0]) | items, of_kind
+            yield setup._replace(result_kind=items), of_kind
 
 
 def _joined(stints: Sequence[_Stint]) -> list[_Line]:
     lines: list[_Line] = []
-    line_of: dict[_Settings, _Line] = {}
+    line_of: dict[ConfigurationKey, _Line] = {}
     recent: list[_Line] = []
 
     def place(stint: _Stint, line: _Line | None) -> _Line:
         if line is None or line.last >= stint.first:
-            line = _Line(stint.settings)
+            line = _Line(stint.key)
             lines.append(line)
         line.extend(stint)
-        line_of[stint.settings] = line
+        line_of[stint.key] = line
         return line
 
     for starting in grouped(stints, lambda stint: stint.first):
@@ -131,11 +111,11 @@ def _joined(stints: Sequence[_Stint]) -> list[_Line]:
             # A setup that was tried beside the old one, before it took over, is not mixed with it.
             trial = {n: stint.runs.pop(n) for n in list(stint.runs) if n <= line.last}
             if trial:
-                place(_Stint(stint.settings, trial), line_of.get(stint.settings))
+                place(_Stint(stint.key, trial), line_of.get(stint.key))
             place(stint, line)
         for stint in starting:
             if stint not in successions:
-                recent.append(place(stint, line_of.get(stint.settings)))
+                recent.append(place(stint, line_of.get(stint.key)))
     return lines
 
 
@@ -177,5 +157,5 @@ def _is_aside(stint: _Stint, line: _Line) -> bool:
 
 def _distance(stint: _Stint, line: _Line) -> tuple[bool, bool, int]:
     """What has lasted goes before what was only tried, and then the fewest differing settings."""
-    differing = {name for name, _ in stint.settings ^ line.settings}
-    return line.nights < LASTING_NIGHTS, len(stint.runs) < LASTING_NIGHTS, len(differing)
+    differing = stint.key.distance(line.key)
+    return line.nights < LASTING_NIGHTS, len(stint.runs) < LASTING_NIGHTS, differing

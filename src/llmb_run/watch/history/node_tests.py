@@ -13,7 +13,6 @@ from llmb_run.report.metrics import as_speed
 from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.peers import MAD_TO_STDEV, limit_of
 from llmb_run.topology.ranks import RankLimits
-from llmb_run.watch.history.lines import family_of
 from llmb_run.watch.history.samples import Sample, has_ratios
 from llmb_run.watch.history.trends import throughput_of
 
@@ -47,7 +46,7 @@ def measured_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iter
     """Hold each node against those that did the same work on the same night."""
     pools: dict[tuple[_Measure, str, Hashable], dict[str, list[float]]] = {}
     for sample in samples:
-        work = (family_of(sample.conditions), sample.conditions.settings)
+        work = sample.conditions.key.setup
         for measure, speeds in _speeds(sample):
             pool = pools.setdefault((measure, nights[sample], work), {})
             for node, speed in speeds.items():

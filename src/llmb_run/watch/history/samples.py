@@ -1,6 +1,5 @@
 """The little that a history needs of each run, so that thousands fit in memory and in an index."""
 
-import math
 import statistics
 from collections import deque
 from collections.abc import Iterable
@@ -10,9 +9,11 @@ from functools import cached_property
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Better, Measurement, title_of
 from llmb_run.contract.records.result import Result, StepBreakdown
+from llmb_run.report.key import ConfigurationKey, result_kind
 from llmb_run.report.metrics import metrics_of
-from llmb_run.report.model import Params, Setup
-from llmb_run.report.setups import node_share, setup_of, without_defaults
+from llmb_run.report.model import Setup
+from llmb_run.report.node_speeds import slowest_ranks
+from llmb_run.report.setups import setup_of
 from llmb_run.runs.run import Run
 from llmb_run.watch.history.model import RunOutcome
 
@@ -32,19 +33,8 @@ class Conditions:
     environment: dict[str, str]
 
     @cached_property
-    def settings(self) -> frozenset[tuple[str, str]]:
-        """The parameters, resources and variables that make it one configuration and no other."""
-        return self._settings_with(self.setup.resources or node_share(self.setup.overrides))
-
-    @cached_property
-    def request(self) -> frozenset[tuple[str, str]]:
-        """The same, with only the resources that were asked for. An older record has no more."""
-        return self._settings_with(node_share(self.setup.overrides))
-
-    def _settings_with(self, resources: Params) -> frozenset[tuple[str, str]]:
-        variables = {f"${name}": value for name, value in self.setup.env.items()}
-        settings = {**without_defaults(self.setup.params), **resources, **variables}
-        return frozenset((name, str(value)) for name, value in settings.items())
+    def key(self) -> ConfigurationKey:
+        return ConfigurationKey.of(self.setup)
 
 
 @dataclass(frozen=True)
@@ -113,10 +103,7 @@ class Sampler:
         versions: dict[str, str] = {}
         environment: dict[str, str] = {}
         if valid:
-            kind = {
-                "flops_convention": valid.flops_convention or "none",
-                "stand_ins": ",".join(valid.stand_ins) or "none",
-            }
+            kind = result_kind(valid)
             versions = ({"device": valid.device} if valid.device else {}) | valid.versions
             environment = dict(valid.environment)
             environment.pop("MASTER_ADDR", None)  # it differs from job to job, and changes nothing
@@ -149,7 +136,7 @@ def _summary(run: Run, fault: str | None, valid: Result | None) -> RunSummary:
         outcome="valid" if valid else _outcome_without_figures(run),
         reason=fault,
         nodes=run.result.nodes if run.result else [],
-        metrics=_metrics(valid) if valid else {},
+        metrics={name: item.value for name, item in metrics_of(valid).items()} if valid else {},
         step_breakdown_s=valid.step_breakdown_s if valid else None,
         measured=_measured(valid.measurements) if valid else [],
         rank_speeds=_rank_speeds(valid) if valid else {},
@@ -163,16 +150,8 @@ def _outcome_without_figures(run: Run) -> RunOutcome:
     return "unread" if run.status.ended else "unfinished"
 
 
-def _metrics(result: Result) -> dict[str, float]:
-    return {name: item.value for name, item in metrics_of(result).items()}
-
-
 def _rank_speeds(result: Result) -> dict[str, float]:
-    speeds: dict[str, float] = {}
-    for rank in result.ranks:
-        if rank.speed and rank.speed < speeds.get(rank.host, math.inf):
-            speeds[rank.host] = rank.speed
-    speeds = {node: speed for node, speed in speeds.items() if has_ratios(speed)}
+    speeds = {node: speed for node, speed in slowest_ranks(result).items() if has_ratios(speed)}
     return speeds if len(speeds) > 1 else {}
 
 

@@ -13,9 +13,9 @@ from prometheus_client.registry import Collector
 from llmb_run.accept.standing import Standing, Standings
 from llmb_run.contract.records.measurement import PLACE_LABELS, Finding, title_of
 from llmb_run.contract.records.result import DEVICE_SPEED
-from llmb_run.gate.repeats import single_node_speeds
 from llmb_run.report.metrics import METRICS
 from llmb_run.report.model import Outcome
+from llmb_run.report.node_speeds import single_node_speeds
 from llmb_run.watch.prometheus.watched import RunState, Watch, Watched
 
 _HELP = {
@@ -94,7 +94,7 @@ def as_prometheus(watch: Watch, standings: Standings, common: _Labels, now: floa
             "model_size": model_size,
             "dtype": dtype,
             "scale": scale,
-            "settings": watched.name.settings,
+            "settings": watched.name.as_flags(),
         }
         _add_state(gauges, labels, watched)
         _add_figures(gauges, labels, watched)

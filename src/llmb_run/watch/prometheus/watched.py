@@ -1,9 +1,8 @@
 """Each configuration as a monitor sees it: its latest batch, under a name that does not change."""
 
 import math
-import shlex
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -11,10 +10,11 @@ from llmb_run.contract.records.node_checks import REPEAT_SPEED
 from llmb_run.gate.matching import folded
 from llmb_run.gate.verdicts import rank
 from llmb_run.report.build import ValidRun, summarise, valid_groups
-from llmb_run.report.model import Configuration, Identity, JobFinding, RunRequest, Verdict
+from llmb_run.report.key import ConfigurationKey
+from llmb_run.report.model import Configuration, JobFinding, RunRequest, Verdict
 from llmb_run.report.retests import Retests
 from llmb_run.report.selection import RunSelection, identity_of
-from llmb_run.report.setups import NODE_SHARE, by_setup, setup_of
+from llmb_run.report.setups import by_setup, setup_of
 from llmb_run.report.submissions import PlannedWork, Submissions
 from llmb_run.runs.run import Run
 from llmb_run.runs.state import CANCELLED
@@ -22,20 +22,12 @@ from llmb_run.runs.state import CANCELLED
 RunState = Literal["valid", "failed", "cancelled", "unfinished", "empty", "unsent", "unreadable"]
 
 
-@dataclass(frozen=True, order=True)
-class Name:
-    """What a configuration is called. Unlike its label, it does not depend on what else has run."""
-
-    identity: Identity
-    # What was asked for with --set and --env, and sbatch options such as the partition.
-    settings: str
-
-
 @dataclass
 class Watched:
     """The latest batch of the runs that have one name."""
 
-    name: Name
+    # The `placed_request` of its key. Unlike a label, it does not depend on what else has run.
+    name: ConfigurationKey
     # The runs that were sent, less failed ones that a resume has replaced.
     runs: list[Run] = field(default_factory=list)
     states: Counter[RunState] = field(default_factory=Counter)
@@ -64,7 +56,7 @@ class Watch:
         self._submissions = Submissions(evidence.runs)
         self._retests = Retests(evidence.runs, self._submissions, evidence.plans)
         self._name_of = dict(_names(evidence.runs))
-        runs_by_name: dict[Name, list[Run]] = {}
+        runs_by_name: dict[ConfigurationKey, list[Run]] = {}
         for run in evidence.runs:
             runs_by_name.setdefault(self._name_of[run], []).append(run)
         self._watched = {name: self._latest(name, runs) for name, runs in runs_by_name.items()}
@@ -78,7 +70,7 @@ class Watch:
 
     @property
     def configurations(self) -> list[Watched]:
-        return [self._watched[name] for name in sorted(self._watched)]
+        return list(self._watched.values())
 
     def open_faults(self) -> Iterator[tuple[Run, JobFinding]]:
         """The faults, of any night, that no later job has tested again and found gone."""
@@ -87,8 +79,8 @@ class Watch:
                 if finding.is_open_fault:
                     yield run, finding
 
-    def _latest(self, name: Name, runs: Sequence[Run]) -> Watched:
-        batch = self._submissions.batches(runs)[-1]
+    def _latest(self, name: ConfigurationKey, runs: Sequence[Run]) -> Watched:
+        batch = self._submissions.latest_batch(runs)
         batch = [run for run in batch if not self._is_replaced(run, batch)]
         valid_times = [run.record.submitted_at for run in runs if run.fault is None]
         watched = Watched(
@@ -114,26 +106,24 @@ class Watch:
 
     def _add_unsent(self) -> None:
         """A night whose jobs the scheduler refused has left nothing but its plan."""
-        chosen = self._evidence.chosen
-        plans = self._evidence.plans
-        names_by_request: dict[Hashable, dict[Name, Mapping[str, object]]] = {}
+        names_by_request: dict[ConfigurationKey, dict[ConfigurationKey, None]] = {}
         for run, name in self._name_of.items():
-            record = run.record
-            request = (run.identity, _settings(record.overrides, record.env, {}, record.proxy))
-            names_by_request.setdefault(request, {})[name] = _placement(record.resources)
-        for batch_id in plans.batch_ids(after=chosen.since):
-            for work in plans.of(batch_id):
-                asked = _name_of_plan(work)
-                is_chosen = (
-                    chosen.admits(asked.identity)
-                    and chosen.admits_batch(batch_id, work.batch.tag)
-                    and chosen.admits_time(work.planned_at)
+            names_by_request.setdefault(ConfigurationKey.of_run(run).request, {})[name] = None
+        chosen = self._evidence.chosen
+        for work in self._evidence.planned_work(after=chosen.since):
+            planned = ConfigurationKey.of_plan(work.job)
+            if work.missing_count and chosen.admits(planned.identity):
+                # Use the name that has the most of the plan's scheduler options, and no others.
+                names = names_by_request.get(planned.request, {})
+                fitting = [
+                    name for name in names if name.known_resources <= planned.known_resources
+                ]
+                name = max(
+                    fitting, key=lambda name: len(name.known_resources), default=planned.request
                 )
-                if is_chosen and work.missing_count:
-                    alike = names_by_request.get((asked.identity, asked.settings), {})
-                    self._count_unsent(work, _closest(alike, work.job["slurm_extras"]) or asked)
+                self._count_unsent(work, name)
 
-    def _count_unsent(self, work: PlannedWork, name: Name) -> None:
+    def _count_unsent(self, work: PlannedWork, name: ConfigurationKey) -> None:
         watched = self._watched.setdefault(name, Watched(name))
         if any(run.record.batch == work.batch.id for run in watched.runs):
             watched.states["unsent"] += work.missing_count
@@ -169,72 +159,34 @@ class Watch:
         if not verdicts:
             return
         by_job = {(run.identity, run.record.job_id): name for run, name in self._name_of.items()}
-        by_words = {
-            _words(setup_of([run])): self._name_of[run]
+        by_request = {
+            _loose_key(setup_of([run])): self._name_of[run]
             for run in sorted(self._evidence.runs, key=lambda run: not run.record.proxy)
         }
         for verdict in verdicts:
             job_id = verdict.job_ids[-1] if verdict.job_ids else ""
-            name = by_job.get((verdict.identity, job_id)) or by_words.get(_words(verdict))
-            name = name or _name(verdict, proxy=False)
+            name = by_job.get((verdict.identity, job_id)) or by_request.get(_loose_key(verdict))
+            name = name or ConfigurationKey.of(verdict).placed_request
             watched = self._watched.setdefault(name, Watched(name))
             if watched.verdict is None or rank(verdict) < rank(watched.verdict):
                 watched.verdict = verdict
             watched.findings += [item for item in verdict.findings if item.check == REPEAT_SPEED]
 
 
-def _names(runs: Sequence[Run]) -> Iterator[tuple[Run, Name]]:
+def _names(runs: Sequence[Run]) -> Iterator[tuple[Run, ConfigurationKey]]:
     """A setup keeps the words of its first run: after an upgrade, the same work takes others."""
     for same_setup in by_setup(runs):
         first = setup_of(same_setup[:1])
-        name = _name(replace(first, resources=setup_of(same_setup).resources), first.proxy)
+        first = replace(first, resources=setup_of(same_setup).resources)
+        name = ConfigurationKey.of(first).placed_request
         for run in same_setup:
             yield run, name
 
 
-def _name(request: RunRequest, proxy: bool) -> Name:
-    placement = _placement(request.resources)
-    return Name(request.identity, _settings(request.overrides, request.env, placement, proxy))
-
-
-def _name_of_plan(work: PlannedWork) -> Name:
-    job = work.job
-    identity = (job["workload"], job["model_size"], job["dtype"], job["scale"])
-    return Name(identity, _settings(job["overrides"], job["env"], {}, job["proxy"]))
-
-
-def _words(request: RunRequest) -> Hashable:
-    return folded(request.identity), _name(request, proxy=False).settings
-
-
-def _settings(
-    overrides: Mapping[str, object],
-    env: Mapping[str, str],
-    placement: Mapping[str, object],
-    proxy: bool,
-) -> str:
-    """Quoted, so that no value can read as two settings."""
-    words = [f"{name}={value}" for name, value in sorted(overrides.items())]
-    words += [f"{name}={value}" for name, value in sorted(env.items())]
-    for name, value in sorted(placement.items()):
-        words.append(f"--{name}" if value is None else f"--{name}={value}")
-    if proxy:
-        words.append("--proxy")
-    return shlex.join(words)
-
-
-def _placement(resources: Mapping[str, object] | None) -> dict[str, object]:
-    """The sbatch options among a job's resources."""
-    others = ("nodes", *NODE_SHARE)
-    return {name: value for name, value in (resources or {}).items() if name not in others}
-
-
-def _closest(
-    placements: Mapping[Name, Mapping[str, object]], options: Mapping[str, object]
-) -> Name | None:
-    """The name whose placement has the most of these sbatch options, and no other."""
-    fitting = [name for name, placed in placements.items() if placed.items() <= options.items()]
-    return max(fitting, key=lambda name: len(placements[name]), default=None)
+def _loose_key(request: RunRequest) -> ConfigurationKey:
+    """Return a name without what a verdict may not have: the exact case, and --proxy."""
+    name = ConfigurationKey.of(request).placed_request
+    return name._replace(identity=folded(request.identity), proxy=False)
 
 
 def _state_of(run: Run) -> RunState:
