@@ -13,6 +13,7 @@ from llmb_run.jobs import tracking
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.state import Status
 from llmb_run.runs.store import Store
+from llmb_run.schedulers.node_pool import Unavailable
 from support import ROOT
 from support.clusters import Simulation, store
 from support.prometheus import EXAMPLES, Metrics
@@ -210,7 +211,7 @@ def test_each_nodes_latest_acceptance(install):
     assert first.by("verdict", "accept_verdict", partition="gpu") == {"fail": 1}
     assert first.value("accept_node_timestamp_seconds", node="n1") == 1772438940
     assert not first.named("runs")
-    accept(site, unavailable={"n2": "drained", "n3": "drained"})
+    accept(site, unavailable=dict.fromkeys(("n2", "n3"), Unavailable("drained")))
     drained = exported(site)
     assert drained.by("node", "accept_node_verdict", verdict="fail") == {"n3": 1}
     assert drained.by("node", "accept_node_verdict", verdict="untested") == {"n2": 1}

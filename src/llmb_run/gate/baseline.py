@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 
 from llmb_run.config.models import Lower, Model, Name
 from llmb_run.contract.booleans import parse_boolean
-from llmb_run.contract.kinds.schema import GROUPS
+from llmb_run.contract.kinds.registry import core_params
 from llmb_run.contract.secrets.masking import masked_overrides, masked_texts
 from llmb_run.contract.sections import Section
 from llmb_run.report.key import NODE_SHARE, ConfigurationKey, node_share
@@ -149,7 +149,7 @@ class Reference(_BaselineModel):
     """One configuration of a baseline. Anything that a hand-written one omits is not checked."""
 
     misplaced = {
-        **{name: "Put it in `params`." for group in GROUPS.values() for name in group.declared()},
+        **dict.fromkeys(core_params(), "Put it in `params`."),
         **dict.fromkeys(NODE_SHARE, "Put it in `resources`."),
         "threshold": "Use `compare --threshold`.",
     }

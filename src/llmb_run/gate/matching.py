@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from llmb_run.contract.errors import suggest
-from llmb_run.contract.kinds.schema import core_default
+from llmb_run.contract.kinds.registry import core_default
 from llmb_run.contract.model.recomputation import without_implied_count
 from llmb_run.gate.baseline import Reference, comparable
 from llmb_run.report.key import NODE_SHARE, ConfigurationKey, node_share

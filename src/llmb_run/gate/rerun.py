@@ -15,7 +15,7 @@ from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn, suggest
-from llmb_run.contract.kinds.schema import core_default
+from llmb_run.contract.kinds.registry import core_default
 from llmb_run.contract.model.recomputation import without_implied_count
 from llmb_run.contract.records import upgrade
 from llmb_run.contract.secrets.masking import MASK, masked_value
@@ -278,7 +278,7 @@ def _native_params(reference: Reference, recipe: Recipe) -> _Values:
     schema = recipe.schema
     params = _stated_params(reference, recipe)
     if not reference.is_hand_written:
-        for name, declared in schema.group.declared().items():
+        for name, declared in schema.kind.params.declared().items():
             # A workload may have a parameter of its own by the same name.
             if declared.changes_work and schema.params[name] == declared:
                 params.setdefault(name, core_default(name))

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from llmb_run.contract.estimate.fitting import FITTED_PARAMS
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.kinds.schema import core_default
+from llmb_run.contract.kinds.registry import core_default
 from llmb_run.contract.model.recomputation import without_implied_count
 from llmb_run.contract.records.result import Result
 from llmb_run.report.model import Configuration, Identity, Params, RunRequest, Setup

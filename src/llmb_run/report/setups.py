@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.kinds.schema import core_default
+from llmb_run.contract.kinds.registry import core_default
 from llmb_run.report.key import NODE_SHARE, ConfigurationKey, group_by_setup
 from llmb_run.report.model import Configuration, Params, Setup
 from llmb_run.runs.run import Run

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from llmb_run.contract.kinds.schema import core_default
+from llmb_run.contract.kinds.registry import core_default
 from llmb_run.topology.hostlist import compress
 from llmb_run.watch.history.model import LASTING_NIGHTS, Difference, DifferenceKind
 from llmb_run.watch.history.nights import Nightly

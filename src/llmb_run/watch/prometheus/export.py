@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
-from llmb_run.accept.standing import Standings
-from llmb_run.accept.standings import standings_of
+from llmb_run.accept.standings import Standings, standings_of
 from llmb_run.contract.errors import Warn
 from llmb_run.contract.files import write_atomically, write_output_file
 from llmb_run.report.model import Verdict

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from llmb_run.accept.standing import Standing, Standings
+from llmb_run.accept.standings import Standing, Standings
 from llmb_run.contract.records.measurement import PLACE_LABELS, Finding, title_of
 from llmb_run.contract.records.result import DEVICE_SPEED
 from llmb_run.report.metrics import METRICS
