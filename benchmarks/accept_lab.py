@@ -22,7 +22,7 @@ from support.slowing import held
 from support.slurm import Cluster
 
 NODES = {f"n{number}": f"s{(number + 1) // 2}" for number in range(1, 7)}
-# The part that is to be named, and the percentages that it may be held at. The highest is the
+# The part that must be named, and the percentages that it is throttled to. The highest is the
 # hardest to see, so it comes twice.
 KINDS = {
     "cpu": ("device", [85, 85, 80, 70, 50]),

@@ -46,7 +46,7 @@ def test_accept(install):
         lab.degrade("s2", "link", 50)
         outputs = follow("accept.md", site, stop="Repair and retest", login=lab.login)
     # Noise may have a healthy node measured again beside n1.
-    assert re.search(r"nodes: confirming n(1|\[1[,-]\S+) beside", "".join(outputs.values()))
+    assert re.search(r"nodes: confirming n(1|\[1[,-]\S+) with", "".join(outputs.values()))
     [stored] = site.dir.glob("acceptance/*/verdict.json")
     findings = json.loads(stored.read_text())["findings"]
     assert [(item["part"], item["nodes"] or item["switch"]) for item in findings] == [

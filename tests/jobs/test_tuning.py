@@ -29,7 +29,7 @@ def test_the_setting_that_communicates_least_wins_despite_a_kill(install):
         jobs = site.json("jobs")
     assert tuning["verdict"] == "winner", tuning
     assert "--set keep_unsharded=true" in tuning["submit"]
-    assert "It saves most in communication" in tuning["reason"]
+    assert "It saves the most time in communication" in tuning["reason"]
     winner, other = (each["step_breakdown_s"] for each in tuning["candidates"])
     # Each of two ranks sends half of the weights, and then half of the gradients.
     transfer_s = 4 * jobs[0]["result"]["parameter_count"]["total"] / (0.5 * LINK_BYTES_PER_S)

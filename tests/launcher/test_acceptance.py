@@ -510,7 +510,7 @@ def test_damage_is_named_and_never_passes(stored, name):
         ("--level fast", "quick, standard, burn-in"),
         ("--level quick --duration 1h", "--level burn-in"),
         ("--duration soon", "90s, 30m"),
-        ("--nodelist n[1-", "no list of nodes"),
+        ("--nodelist n[1-", "is not a valid node list"),
         ("--nodelist elsewhere", "this machine has no elsewhere"),
         ("--partition gpu", "no effect with this scheduler"),
         ("--nodes 2", "Choose the nodes with --nodelist"),
@@ -530,7 +530,7 @@ def test_bad_flags_are_refused_before_anything_is_stored(install, line, words):
 def test_bad_settings_name_their_line(install):
     site = install(acceptance={"expect": {"matmull": 700, "pair_bandwidth": -1}})
     error = site.call("accept --dry-run", code=1).err
-    assert re.search(r"yaml:\d+: acceptance.expect.matmull is no check.*matmul", error)
+    assert re.search(r"yaml:\d+: acceptance.expect.matmull is not a known check.*matmul", error)
     assert re.search(r"yaml:\d+: acceptance.expect.pair_bandwidth.value must be greater", error)
 
 

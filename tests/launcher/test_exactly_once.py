@@ -1,4 +1,4 @@
-"""No job is lost, hidden or doubled, on a simulated Slurm whose faults come to order."""
+"""No job is lost, hidden or doubled, on a simulated Slurm with scripted faults."""
 
 import json
 import shutil
@@ -7,12 +7,16 @@ import time
 
 import pytest
 
+from llmb_run import api
 from llmb_run.runs import sending
 from llmb_run.runs.store import Store
+from llmb_run.schedulers.node_pool import NodePool
+from llmb_run.schedulers.registry import scheduler_class
 from support.exactly_once import run_sequences
 from support.install import Install
 from support.recipes import echo_recipe, recipe
 from support.simulated_slurm import COLLEAGUE, OWNER, Killed, SimulatedSlurm, files_in
+from support.tuning import nodes_in
 
 ECHO = "submit -w probe_echo_1b --scale 1"
 
@@ -349,3 +353,73 @@ def test_a_resume_waits_for_a_job_that_is_being_cancelled(site, slurm, monkeypat
     monkeypatch.setattr(time, "sleep", lambda seconds: slurm.end(slurm.jobs[0], "CANCELLED"))
     site.call("submit --resume")
     assert states(site) == {"2000": "CANCELLED", "2001": "PENDING"}
+
+
+@pytest.fixture
+def three_nodes(install, slurm, monkeypatch):
+    """An install whose `accept` starts with one job on each of three nodes."""
+    pool = NodePool("gpu", ["n1", "n2", "n3"])
+    monkeypatch.setattr(scheduler_class("slurm"), "node_pool", lambda *_: pool)
+    image = {"image": "example/torch:1", "runtime": "pyxis"}
+    site = install("nodes", gpu_type="h100", slurm={"gpu_partition": "gpu"}, container=image)
+    return api.open_install(site.dir)
+
+
+def on_each_pause(monkeypatch, slurm, action):
+    """Apply the action to the oldest live job whenever the launcher sleeps."""
+
+    def sleep(seconds):
+        slurm.sleep(10 * seconds)
+        for job in slurm.live()[:1]:
+            action(job)
+
+    monkeypatch.setattr(time, "sleep", sleep)
+
+
+def nodes_sent_to(slurm):
+    return sorted(node for job in slurm.jobs for node in nodes_in(job.script, "nodelist"))
+
+
+@pytest.mark.parametrize("fault", ["limit", "timeout_taken", "timeout_lost", "kill_taken"])
+def test_accept_sends_each_job_once(three_nodes, slurm, monkeypatch, fault):
+    on_each_pause(monkeypatch, slurm, lambda job: slurm.end(job, "NODE_FAIL"))
+    slurm.faults = [None, fault]
+    try:
+        acceptance = three_nodes.accept(level="quick")
+    except Killed:
+        acceptance = three_nodes.accept(resume=True)
+    assert nodes_sent_to(slurm) == acceptance.nodes_with("fail") == ["n1", "n2", "n3"]
+
+
+def test_accept_does_not_double_a_queued_job_whose_directory_is_gone(three_nodes, slurm):
+    slurm.faults = [None, None, "ctrl_c"]
+    with pytest.raises(KeyboardInterrupt):
+        three_nodes.accept(level="quick")
+    shutil.rmtree(slurm.jobs[0].run_dir)
+    with pytest.raises(api.SystemFailure, match="its directory is gone"):
+        three_nodes.accept(resume=True)
+    assert nodes_sent_to(slurm) == ["n1", "n2", "n3"]
+
+
+def test_accept_stops_at_a_cancelled_job_and_resends_only_that(three_nodes, slurm, monkeypatch):
+    on_each_pause(monkeypatch, slurm, lambda job: slurm.end(slurm.jobs[0], "CANCELLED"))
+    with pytest.raises(api.SystemFailure, match="was cancelled"):
+        three_nodes.accept(level="quick")
+    on_each_pause(monkeypatch, slurm, lambda job: slurm.end(job, "NODE_FAIL"))
+    three_nodes.accept(resume=True)
+    assert nodes_sent_to(slurm) == ["n1", "n1", "n2", "n3"]
+
+
+def test_accept_gives_up_on_hung_jobs_and_does_not_resend_them(three_nodes, slurm, monkeypatch):
+    on_each_pause(monkeypatch, slurm, slurm.start)
+    acceptance = three_nodes.accept(level="quick")
+    assert ["timed out after" in finding.message for finding in acceptance.findings] == [True] * 3
+    assert [job.state for job in slurm.jobs] == ["CANCELLED"] * 3
+
+
+def test_accept_leaves_a_node_untested_if_its_job_is_refused(three_nodes, slurm, monkeypatch):
+    on_each_pause(monkeypatch, slurm, lambda job: slurm.end(job, "NODE_FAIL"))
+    slurm.faults = [None, "refusal"]
+    acceptance = three_nodes.accept(level="quick")
+    assert nodes_sent_to(slurm) == ["n1", "n3"]
+    assert acceptance.nodes["n2"] == "untested" and "refused" in acceptance.reasons["n2"]

@@ -51,7 +51,7 @@ class Simulation:
         self.rules = Rules()
         self.slow, self.links, self.facts, self.digests = {}, {}, {}, {}
         self.unavailable, self.unread = {}, {}
-        # By node, the stage in which it hangs. It takes along whatever shares its job.
+        # By node, the stage in which it hangs. The other nodes in its job are cut off.
         self.hangs_in = {}
         self.has_topology = True
         self.steps, self.runs = [], []
@@ -96,7 +96,7 @@ class Simulation:
             if len(nodes) == 1:
                 job.lost = {nodes[0]: "it hung"}
             elif stage != "nodes":
-                job.problem = "all ranks wait for a transfer"
+                job.problem = "all ranks are waiting for a transfer"
                 self.hangs_in |= dict.fromkeys(hung, "nodes")
             return job
         job.finished = list(nodes)

@@ -28,7 +28,7 @@ from support.simulated_slurm import COLLEAGUE, FAULTS, OWNER, Killed, SimulatedS
 from support.tuning import CRASH, WorkingSlurm
 
 _FAULTS = st.lists(st.none() | st.sampled_from(FAULTS), max_size=4)
-# What befalls the next trials of a tuning, or its launcher. None lets a trial pass.
+# What happens to the next trials of a tuning, or its launcher. None lets a trial pass.
 _FATES = st.lists(
     st.sampled_from([None, CRASH, "NODE_FAIL", "RUNNING", KeyboardInterrupt, Killed]), max_size=5
 )
@@ -81,7 +81,7 @@ class ExactlyOnce(RuleBasedStateMachine):
     def submit(self, repeats, faults, is_native):
         number = len(self.batches)
         tasks = [{"overrides": {"env": {"VARIANT": variant}}} for variant in "ab"]
-        # Without accounting, nothing tells how an outside recipe's forgotten job ended.
+        # Without accounting, nothing records how an outside recipe's forgotten job ended.
         target = "probe_echo_1b" if is_native or not self.slurm.accounting else "pretrain_x_1b"
         jobs = {target: {"dtypes": "bf16", "scales": 1, "tasks": tasks}}
         file = self.root / f"jobs-{number}.yaml"
@@ -126,13 +126,13 @@ class ExactlyOnce(RuleBasedStateMachine):
     @rule(pick=_PICK, name=st.sampled_from(["renamed", "a|b", "two\nlines"]))
     def rename(self, pick, name):
         job = _one(self.slurm.live(), pick)
-        # Until its id is on record, an outside recipe's job has only its name to be found by.
+        # Until its id is recorded, an outside recipe's job can only be found by its name.
         job.name = name if job.is_native else job.name + name
 
     @precondition(lambda self: self.slurm.jobs)
     @rule(pick=_PICK)
     def requeue_by_hand(self, pick):
-        """Only a job that nothing has replaced: otherwise the person doubles it, not we."""
+        """Requeue only a job that has not been replaced. Otherwise the user would duplicate it."""
         job = _one(self.slurm.jobs, pick)
         same = [other for other in self.slurm.jobs if _label(other) == _label(job)]
         if job.state in ("FAILED", "NODE_FAIL") and not job.is_purged and job is same[-1]:
@@ -161,7 +161,7 @@ class ExactlyOnce(RuleBasedStateMachine):
         self.slurm.is_elsewhere = False
         ended = {job["job_id"] for job in listed if job["ended"]}
         for job in self.slurm.live():
-            # Who cannot see a requeue still has the state that was seen before it.
+            # A user who cannot see a requeue still gets the state from before it.
             was_requeued = (job.run_dir / f"slurm-{job.id}.out").exists()
             can_see = place == "here" and (user == job.uid or not self.slurm.private)
             assert job.id not in ended or (was_requeued and not can_see), job.id
@@ -295,7 +295,7 @@ class TrialsOnce(RuleBasedStateMachine):
 
 
 def run_sequences(count, steps, random_seed, machine=ExactlyOnce):
-    """Raises with the shortest failing sequence. Otherwise gives how often each thing was done."""
+    """Raises with the shortest failing sequence. Otherwise returns a count of each action."""
     totals = Counter()
     chosen = settings(
         max_examples=count,

@@ -9,7 +9,7 @@ from llmb_run.topology.tree import Topology
 
 
 def tree(leaves, each, pods=1):
-    """As scontrol prints it."""
+    """Return a topology as scontrol prints it."""
     lines = [
         f"SwitchName=s{leaf + 1} Level=0 LinkSpeed=1 Nodes=n[{leaf * each + 1}-{(leaf + 1) * each}]"
         for leaf in range(leaves)
@@ -25,7 +25,7 @@ def tree(leaves, each, pods=1):
 
 
 class Network:
-    """`slow` gives shares of the healthy rate, by a node, a switch, or either with a rail."""
+    """`slow` gives fractions of the healthy rate, by node, by switch, or by either with a rail."""
 
     def __init__(
         self, text, rails=1, rate=48.0, slow=(), spread=0.0, noise=0.003, taper=1, rng=None
