@@ -6,11 +6,10 @@ from functools import partial
 
 from llmb_run import __version__
 from llmb_run.accept import request as requests
-from llmb_run.accept.document import as_json
+from llmb_run.accept.document import AcceptanceDocument
 from llmb_run.accept.evidence import Evidence, Rules, Stage, StageRun
 from llmb_run.accept.jobs import StageJobs, cluster_for_stages
 from llmb_run.accept.model import Acceptance, EarlierAttempt, Judgement
-from llmb_run.accept.page import as_html
 from llmb_run.accept.reading import runs_of, stage_run
 from llmb_run.accept.record import (
     REPORT_FILE,
@@ -33,6 +32,7 @@ from llmb_run.jobs import tracking
 from llmb_run.jobs.run_batch import BatchRunner, Listener
 from llmb_run.jobs.submission import Submitter
 from llmb_run.planning.job import NativeJob
+from llmb_run.render.formats import render
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.store import Store
 from llmb_run.runs.tags import new_acceptance_tag
@@ -136,9 +136,10 @@ class Acceptor:
                 ) from None
             attempt.finish(requests.now())
         acceptance = self._acceptance(attempt)
+        document = AcceptanceDocument(acceptance)
         try:
-            write_atomically(attempt.dir / VERDICT_FILE, as_json(acceptance))
-            write_atomically(attempt.dir / REPORT_FILE, as_html(acceptance))
+            write_atomically(attempt.dir / VERDICT_FILE, render(document, "json"))
+            write_atomically(attempt.dir / REPORT_FILE, render(document, "html"))
         except OSError as error:
             self._warn(f"The verdict could not be stored: {SystemFailure.of(error)}")
         return acceptance

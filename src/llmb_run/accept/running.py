@@ -11,7 +11,7 @@ from llmb_run.accept.record import AcceptanceAttempt, GivenUp, SentStep
 from llmb_run.contract.errors import SystemFailure
 from llmb_run.contract.records.events import EVENTS_FILE
 from llmb_run.jobs import tracking
-from llmb_run.jobs.run_batch import BatchRunner, Listener, Slot, Submission, Work
+from llmb_run.jobs.run_batch import BatchRunner, Slot, Submission, Work
 from llmb_run.planning.job import NativeJob
 from llmb_run.runs import state
 from llmb_run.runs.batch import Batch
@@ -32,9 +32,6 @@ _IMAGE_PULL_S = 600
 # Ranks have this many times their hang_timeout_s to start up and rendezvous.
 _STARTUP_FACTOR = 3
 _NODE_POLL_S = 5
-
-
-AcceptanceProgress = Listener[AcceptanceAttempt]
 
 
 class StepRunner:

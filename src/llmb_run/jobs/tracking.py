@@ -1,9 +1,8 @@
 """Refreshes the state of runs from their schedulers, and stores the results of finished runs."""
 
 import contextlib
-import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from llmb_run.config.cluster.model import Cluster
@@ -20,11 +19,9 @@ from llmb_run.runs.run import Run
 from llmb_run.runs.secrets.run_secrets import scrub_logs
 from llmb_run.runs.sending import SUBMISSION_SETTLES_S, is_being_sent
 from llmb_run.runs.state import (
-    COMPLETING,
     NOT_SUBMITTED,
     PENDING,
     PURGED,
-    RUNNING,
     SUBMITTING,
     UNKNOWN,
     Status,
@@ -82,58 +79,12 @@ def settle(runs: Sequence[Run], cluster: Cluster, warn: Warn) -> list[Damage]:
     return with_results(usable, warn).damaged
 
 
-def wait(
-    runs: Sequence[Run],
-    cluster: Cluster,
-    warn: Warn,
-    tick: Callable[[], None] = lambda: None,
-    timeout_s: float | None = None,
-) -> bool:
-    """Wait until every run has ended, calling `tick` a few times a second.
-
-    False if `timeout_s` passed first.
-    """
-    schedulers = [scheduler for scheduler, _ in by_scheduler(runs, cluster, warn)]
-    longest_pause_s = max((scheduler.max_poll_interval_s for scheduler in schedulers), default=0)
-    began = time.monotonic()
-    polled_at = -math.inf
-    awaited = list(runs)
-    unusable: set[Run | None] = set()
-    while True:
-        waited_s = time.monotonic() - began
-        is_overdue = timeout_s is not None and waited_s >= timeout_s
-        # The longer a job has run, the less often the scheduler is asked about it.
-        pause_s = min(longest_pause_s, 0.5 + waited_s / 20)
-        if any(_is_about_to_end(run) for run in runs[-20:]):
-            pause_s = min(pause_s, 1)
-        if is_overdue or time.monotonic() >= polled_at + pause_s:
-            unusable |= {damage.run for damage in refresh(awaited, cluster, warn)}
-            awaited = [run for run in awaited if not run.status.ended and run not in unusable]
-            polled_at = time.monotonic()
-        tick()
-        if not awaited:
-            if not all(run.status.ended for run in runs):
-                raise SystemFailure("Some jobs cannot be followed; the warnings above say why.")
-            return True
-        if is_overdue:
-            return False
-        time.sleep(0.25)
-
-
 def by_scheduler(
     runs: Sequence[Run], cluster: Cluster, warn: Warn
 ) -> Iterator[tuple[Scheduler, list[Run]]]:
     """Yield each scheduler that these runs were submitted to, with its runs."""
     for group in grouped(runs, lambda run: run.record.scheduler):
         yield scheduler_of(group[0], cluster, warn), group
-
-
-def _is_about_to_end(run: Run) -> bool:
-    """Whether the job's script has exited, though the scheduler still has it running."""
-    if run.status.state not in (RUNNING, COMPLETING):
-        return False
-    recorded = run.script_status()
-    return recorded is not None and recorded.ended
 
 
 def _ask_about(runs: Sequence[Run], cluster: Cluster, warn: Warn, again: bool) -> list[Damage]:

@@ -37,9 +37,6 @@ from llmb_run.tune.watching import Watcher, withdraw
 _MAX_LOST_TRIALS = 6
 
 
-TuningProgress = Listener[Tuning]
-
-
 class Tuner:
     """Plans a new tuning or loads an earlier one, and runs it."""
 
