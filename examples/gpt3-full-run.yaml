@@ -1,4 +1,4 @@
-# GPT-3 5B on 300 billion tokens. When it meets its time limit, `llmb-run jobs resume ID` goes on.
+# GPT-3 5B on 300 billion tokens. If it hits its time limit, continue with `llmb-run jobs resume ID`.
 #   llmb-run submit -f gpt3-full-run.yaml --set dataset=/data/corpus_text_document
 pretrain_gpt3_5b:
   dtypes: [bf16]

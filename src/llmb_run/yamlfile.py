@@ -20,9 +20,9 @@ MAX_DEPTH = 40
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
-# In a line's indentation or after its key. Text pasted from a web page has these.
+# A non-breaking space in a line's indentation or after its key, as pasted from a web page.
 _NO_BREAK_SPACE = re.compile(r"[ -]*(?:[\w.]\S*:)?\xa0")
-_QUOTE_IT = "Put quotes around a value that starts with punctuation or holds ': '."
+_QUOTE_IT = "Put quotes around a value that starts with punctuation or contains ': '."
 
 
 def read_yaml(path: Path, repeats_to_depth: int = 0) -> Section:
@@ -36,7 +36,7 @@ def read_metadata(path: Path) -> Section:
 
 
 def parse_yaml(text: str, path: Path, repeats_to_depth: int = 0) -> Section:
-    """Do as `read_yaml` with text that is already read. `path` is only for messages."""
+    """Like `read_yaml`, for text that has already been read. `path` is only for messages."""
     try:
         document = _Reader(text, path, repeats_to_depth).document()
     except yaml.YAMLError as error:
@@ -52,27 +52,28 @@ def _syntax_problem(path: Path, text: str, error: yaml.YAMLError) -> str:
     # The library's message quotes the line, which may hold a secret.
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         line = text.encode()[: getattr(error, "position", 0)].count(b"\n") + 1
-        return f"{path}:{line}: the line holds a control character. Remove it."
+        return f"{path}:{line}: the line contains a control character. Remove it."
     line = error.problem_mark.line + 1
     lines = [*text.split("\n"), ""]
     source = lines[line - 1]
     if "\t" in source.removesuffix(source.lstrip()):
         return f"{path}:{line}: the line is indented with a tab. Indent with spaces."
-    # The parser takes one for text, and so stumbles only on a later line.
+    # The parser reads a non-breaking space as text, and so only fails on a later line.
     for number, earlier in enumerate(lines[:line], 1):
         if _NO_BREAK_SPACE.match(earlier):
-            return f"{path}:{number}: the line holds a non-breaking space. Use a plain space."
+            return f"{path}:{number}: the line contains a non-breaking space. Use a plain space."
     problem = error.problem
     if error.context_mark:
-        problem = f"{problem} in what starts on line {error.context_mark.line + 1}"
+        problem = f"{problem} in the value that starts on line {error.context_mark.line + 1}"
     return f"{path}:{line}: not valid YAML: {problem}. Check the indentation. {_QUOTE_IT}"
 
 
 class _Reader:
     """Builds values from the parser's events.
 
-    `yaml.compose` would not do. With libyaml it recurses in C, so deep nesting crashes PyYAML
-    6.0.3 and older. It also refuses an anchor that is defined again, as in two joined job files.
+    `yaml.compose` is not suitable. With libyaml it recurses in C, so deep nesting crashes PyYAML
+    6.0.3 and older. It also rejects an anchor that is defined twice, as in two concatenated job
+    files.
     """
 
     def __init__(self, text: str, path: Path, repeats_to_depth: int) -> None:
@@ -81,7 +82,7 @@ class _Reader:
         self._repeats_to_depth = repeats_to_depth
         # Each anchor's value, and the event that began it.
         self._anchors: dict[str, tuple[Any, Any]] = {}
-        # As many as there would be with every alias written out.
+        # The number of values, counted with every alias expanded.
         self._value_count = 0
 
     def document(self) -> Any:
@@ -102,7 +103,7 @@ class _Reader:
         kind = type(event)
         if kind is yaml.AliasEvent:
             if event.anchor not in self._anchors:
-                raise self._error(event, f"this alias names no anchor above it. {_QUOTE_IT}")
+                raise self._error(event, f"this alias has no matching anchor above it. {_QUOTE_IT}")
             value = self._anchors[event.anchor][0]
             self._count_expanded(value, event, depth)
             return value
@@ -158,7 +159,7 @@ class _Reader:
         return section
 
     def _unaliased(self, event: Any) -> Any:
-        """The event that tells how a value was written: for an alias, its anchor's."""
+        """Return the event that shows how a value was written. For an alias, its anchor's."""
         if type(event) is not yaml.AliasEvent:
             return event
         return self._anchors[str(event.anchor)][1]
@@ -170,7 +171,7 @@ class _Reader:
         return sources
 
     def _count_expanded(self, value: Any, alias: Any, depth: int) -> None:
-        """Hold an alias to the limits, since whoever reads the result walks it in full."""
+        """Count an alias's values toward the limits, since readers of the result visit them all."""
         self._count(alias, depth)
         if isinstance(value, Section):
             self._value_count += len(value)
@@ -185,7 +186,7 @@ class _Reader:
             raise self._error(event, f"nested more than {MAX_DEPTH} deep. Flatten it.")
         self._value_count += 1
         if self._value_count > MAX_VALUES:
-            problem = f"with its aliases expanded, the file holds over {MAX_VALUES:,} values."
+            problem = f"with its aliases expanded, the file has over {MAX_VALUES:,} values."
             raise self._error(event, f"{problem} Split it, or nest fewer aliases.")
 
     def _error(self, event: Any, problem: str) -> UserError:

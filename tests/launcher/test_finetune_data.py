@@ -147,7 +147,7 @@ def test_plain_text():
         ({"messages": [user("Q"), reply("A", train_detail=[{}])]}, "`train_detail`"),
         ({"messages": [user("Q"), reply([part("a", train=False), part("A")])]}, "content part"),
         ({"messages": [{"role": "critic", "content": "C"}, *CHAT]}, "`critic`"),
-        ({"messages": [user("q"), reply(""), *CHAT]}, "an empty reply is not learnt"),
+        ({"messages": [user("q"), reply(""), *CHAT]}, "an empty reply is not trained on"),
     ],
 )
 def test_what_is_not_honoured_is_named(row, named):
@@ -339,9 +339,13 @@ def test_a_test_split_is_trained_on_only_if_it_is_named(install):
     [
         ("a.xlsx", b"PK\x03\x04", 'a spreadsheet or a zip archive. Save it as "CSV UTF-8"'),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "damaged or cut short"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "damaged or truncated"),
         ("a.txt", "Once upon a time.\n", "Give JSONL, a JSON list, CSV, TSV or Parquet"),
-        ("a.csv", "Frage;Antwort\nQ;A\n", "a.csv:2: its columns (`Frage`, `Antwort`) are in no"),
+        (
+            "a.csv",
+            "Frage;Antwort\nQ;A\n",
+            "a.csv:2: its columns (`Frage`, `Antwort`) do not match any",
+        ),
         ("a.jsonl", "", "It is empty"),
     ],
     ids=["xlsx", "lfs", "cut", "prose", "columns", "empty"],

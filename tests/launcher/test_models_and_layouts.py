@@ -78,12 +78,12 @@ def test_mixtral_is_planned_with_its_experts(site):
     ("change", "message"),
     [
         ({"model_type": "deepseek_v3"}, "config.json:9: model_type=deepseek_v3 is not supported"),
-        ({"hidden_act": "gelu"}, 'config.json:5: hidden_act="gelu" changes the arithmetic'),
-        ({"router_jitter_noise": 0.01}, "router_jitter_noise=0.01 changes the arithmetic"),
-        ({"output_router_logits": True}, "output_router_logits=true changes the arithmetic"),
+        ({"hidden_act": "gelu"}, 'config.json:5: hidden_act="gelu" changes the computation'),
+        ({"router_jitter_noise": 0.01}, "router_jitter_noise=0.01 changes the computation"),
+        ({"output_router_logits": True}, "output_router_logits=true changes the computation"),
         ({"quantization_config": {"bits": 4}}, "quantization_config="),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.type="dynamic" changes'),
-        ({"model_type": "llama"}, "num_local_experts=8 changes the arithmetic"),
+        ({"model_type": "llama"}, "num_local_experts=8 changes the computation"),
         ({"hidden_size": "4096"}, 'config.json:6: hidden_size="4096" must be a whole number'),
         ({"num_experts_per_tok": 9}, "num_experts_per_tok=9 is more than the 8 experts"),
         ({"num_key_value_heads": 5}, "num_key_value_heads=5 must divide the 32 heads"),
@@ -99,7 +99,7 @@ def test_a_sliding_window_limits_the_sequence(site):
     with_config(site, SMALL | {"sliding_window": 1024})
     assert site.plan(CUSTOM)[0]["params"]["seq_len"] == 1024
     refusal = site.call(f"submit {CUSTOM} --set seq_len=2048", code=1).err
-    assert "sliding_window=1024 changes the arithmetic of longer sequences" in refusal
+    assert "sliding_window=1024 changes the computation for longer sequences" in refusal
 
 
 def test_an_unknown_key_is_named(site):
@@ -170,7 +170,7 @@ def test_a_fine_tune_has_an_estimate_once_its_config_is_cached(site):
         ("-w pretrain_llama3.1_8b -d fp16 --set pp=2", "cannot share fp16's loss scale"),
         (f"{QWEN} --set ep=16", "ep=16 must divide scale / (pp × dp_replicate) = 8. Use ep=8"),
         (f"{QWEN} --set ep=3", "ep=3 must divide the 128 experts"),
-        ("-w pretrain_qwen3_30b -d fp8", "Experts are not built for fp8"),
+        ("-w pretrain_qwen3_30b -d fp8", "experts does not support fp8"),
         (f"{QWEN} --set strategy=ddp", "A mixture of experts needs strategy=fsdp2"),
     ],
 )
@@ -229,4 +229,4 @@ def test_auto_keeps_what_is_set_and_says_when_nothing_fits(site):
 def test_experts_that_wait_for_the_host_are_warned_of(install, gpu_type, routing, is_warned):
     site = install(**H100 | {"gpu_type": gpu_type})
     done = site.call(f"submit {QWEN} --scale 16 --set routing={routing} --dry-run")
-    assert ("partly measures the host" in " ".join(done.err.split())) == is_warned
+    assert ("partly depends on the host" in " ".join(done.err.split())) == is_warned

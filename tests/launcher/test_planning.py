@@ -117,7 +117,7 @@ def test_every_listed_default_is_valid_and_fits(gpu):
             "strategy=ddp",
             "known to give NaN",
         ),
-        ("h100", "finetune_qwen_1.5b -d fp32 --set strategy=fsdp2", "carries DDP only"),
+        ("h100", "finetune_qwen_1.5b -d fp32 --set strategy=fsdp2", "supports only DDP"),
         ("h100", "pretrain_llama3.1_8b -d bf16 --set tp=3", "Use tp=2 or 4."),
         ("h100", "pretrain_gpt3_5b -d bf16 --set tp=16", "Use scale 16, or tp=8."),
         ("h100", "pretrain_gpt3_5b -d bf16 --set batch_size=3", "global_batch_size=1008 or 1032"),

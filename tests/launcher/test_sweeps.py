@@ -71,11 +71,11 @@ def test_swept_values_show_in_the_dry_run_and_in_jobs(site):
     [
         ("--sweep-env X", "takes NAME=VALUE"),
         ("--sweep-env X=", "has no value"),
-        ("--sweep-env X=a,a", "a value twice"),
+        ("--sweep-env X=a,a", "the same value twice"),
         ("--sweep-env 1X=a,b", "'1X'"),
         ("""--sweep-env 'X="a,b'""", "cannot be split"),
         ("--sweep-env X=a,b --env X=c", "Keep one"),
-        ("--sweep-env RANK=0,1", "belongs to the shell"),
+        ("--sweep-env RANK=0,1", "is reserved by the shell"),
         (" ".join(f"--sweep-env V{n}=a,b" for n in range(60)), "more than 10,000 jobs"),
     ],
     ids=range(8),

@@ -2,7 +2,7 @@ general:
   workload: chess
   workload_type: finetune
   framework: pytorch
-  description: CodeLlama on chess games, in full
+  description: Full fine-tuning of CodeLlama on chess games
 
 run:
   resources: {time_limit: "1:00:00"}
@@ -17,7 +17,7 @@ run:
         - {model_size: 135m, dtypes: [fp32, bf16, fp16], scales: [1, 2, 4]}
 
 extra_params:
-  eval_examples: {type: int, default: 0, minimum: 0, help: games held out to measure legal next moves}
+  eval_examples: {type: int, default: 0, minimum: 0, help: number of games held out to measure legal next moves}
 
 modules:
   chess: {dataset: "synthetic|.*\\.(pgn|PGN)", eval_examples: "[1-9].*"}
@@ -40,7 +40,7 @@ sizes:
     params: {model: codellama/CodeLlama-7b-hf, grad_accum: 8}
     params_by_gpu:
       any_gpu: {compile: true, recompute_layers: auto, merge_micro_batches: true}
-    # bf16 weights barely learn at this rate. fp32 ones and their optimizer state take 108 GB.
+    # bf16 weights barely learn at this learning rate, but fp32 weights and optimizer state need 108 GB.
     gpu_layouts:
       - {strategy: fsdp2, master_weights: true}
       - {master_weights: true}

@@ -20,7 +20,7 @@ run:
         - {model_size: 2b, dtypes: [fp32, bf16], scales: [1], by_name_only: true}
 
 extra_params:
-  eval_examples: {type: int, default: 0, minimum: 0, help: rows held out to measure well-formed and exact calls}
+  eval_examples: {type: int, default: 0, minimum: 0, help: number of rows held out to measure how many tool calls are valid and exact}
 
 params:
   learning_rate: 0.00006
@@ -58,7 +58,7 @@ sizes:
     host_memory_gb_per_rank: 3.5
   tiny:
     architecture: {model_type: granite, num_hidden_layers: 2, hidden_size: 64, num_attention_heads: 4, num_key_value_heads: 2, intermediate_size: 128, vocab_size: 272, tie_word_embeddings: true, attention_multiplier: 0.25, logits_scaling: 0.5}
-    # Its tokens are bytes, and the list of tools comes before anything to learn.
+    # Its tokens are bytes and the tool list comes before the first reply, so it needs a long seq_len.
     params: {adapter: lora, seq_len: 2048, num_examples: 64, max_steps: 10, timing_warmup_steps: 2, learning_rate: 0.005}
     host_memory_gb_per_rank: 2
     resources: {time_limit: "20"}

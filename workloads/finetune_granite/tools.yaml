@@ -1,4 +1,4 @@
-# The generator's tools. Each argument lists the values that it draws from.
+# The generator's tools. Each argument lists the values to choose from.
 values:
   city: &city [Oslo, Lima, Cairo, Osaka, Perth, Quito, Accra, Porto, Dakar, Hanoi, Tallinn, Nairobi, Calgary, Seville, Jaipur, Busan]
   currency: &currency [EUR, USD, JPY, CHF, INR, BRL, KES, NOK]

@@ -2,7 +2,7 @@ general:
   workload: llama2
   workload_type: finetune
   framework: pytorch
-  description: Llama 2 instruction tuning with QLoRA or LoRA, down to a T4
+  description: Llama 2 instruction tuning with QLoRA or LoRA, on GPUs as small as a T4
 
 reads_conversations: true
 

@@ -2,7 +2,7 @@ general:
   workload: nodes
   workload_type: microbenchmark
   framework: pytorch
-  description: Matmul rate per device, all-reduce bandwidth, and node pairs, to single out a slow node
+  description: Matmul, all-reduce and node-to-node benchmarks that find slow nodes
 
 run:
   resources: {time_limit: "20"}
@@ -15,13 +15,13 @@ run:
         - {model_size: default, dtypes: [fp32], scales: [1, 2, 4]}
 
 extra_params:
-  matmul_size: {type: int, default: 8192, minimum: 16, help: side of the square matrices}
-  matmul_rounds: {type: int, default: 9, minimum: 1, help: rounds of which each device's median counts}
-  matmul_seconds: {type: float, default: 2, minimum: 0.01, help: length of a round}
+  matmul_size: {type: int, default: 8192, minimum: 16, help: size of the square matrices}
+  matmul_rounds: {type: int, default: 9, minimum: 1, help: number of matmul rounds; each device's median is reported}
+  matmul_seconds: {type: float, default: 2, minimum: 0.01, help: length of a matmul round in seconds}
   max_message_mb: {type: int, default: 1024, minimum: 1, help: "largest all-reduce, in MiB"}
-  pair_message_mb: {type: int, default: 256, minimum: 1, help: "message between two nodes, in MiB"}
-  pair_rounds: {type: int, default: 7, minimum: 0, help: "partners that each node meets, at most"}
-  iterations: {type: int, default: 20, minimum: 1, help: repeats of each transfer}
+  pair_message_mb: {type: int, default: 256, minimum: 1, help: "size of a message between two nodes, in MiB"}
+  pair_rounds: {type: int, default: 7, minimum: 0, help: maximum number of other nodes that each node is paired with}
+  iterations: {type: int, default: 20, minimum: 1, help: number of times each transfer is repeated}
 
 params_by_gpu:
   cpu: {matmul_size: 256, matmul_rounds: 7, matmul_seconds: 0.5, max_message_mb: 16, pair_message_mb: 8, iterations: 8}

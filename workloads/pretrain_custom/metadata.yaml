@@ -17,10 +17,10 @@ run:
 
 extra_params:
   model: {type: str, default: random, path: true, help: "required: a config.json, its folder or a hub id"}
-  model_hash: {type: str, default: none, help: "of the config, so that an edited one is another benchmark"}
+  model_hash: {type: str, default: none, help: "hash of the config, so that an edited config counts as a different benchmark"}
 
 params:
-  # Or the model's own length or sliding window, if that is shorter.
+  # Lowered to the model's maximum length or sliding window, if that is shorter.
   seq_len: 4096
   max_steps: 30
   learning_rate: 0.0003

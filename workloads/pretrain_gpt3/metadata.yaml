@@ -52,7 +52,7 @@ sizes:
       intermediate_size: 16384
       max_position_embeddings: 2048
       vocab_size: 50257
-      # 128 × 8, but fixed, so that the loss does not depend on tp.
+      # 128 × 8. It is the same for every tp, so that the loss does not depend on tp.
       pad_vocab_to: 1024
       tie_word_embeddings: true
       layer_norm_epsilon: 0.00001
@@ -63,7 +63,7 @@ sizes:
       initializer_range: 0.006
     params: {tp: 8, seq_len: 2048, global_batch_size: 1024, max_steps: 30, lr_decay_steps: 123977}
     params_by_gpu:
-      # Stochastic rounding stands in for master weights.
+      # Stochastic rounding makes master weights unnecessary.
       trn1: {master_weights: false}
       any_gpu: {tp: 1, compile: true, recompute_layers: auto, merge_micro_batches: true}
     gpu_layouts:

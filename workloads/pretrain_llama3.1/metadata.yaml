@@ -43,7 +43,7 @@ sizes:
       rms_norm_eps: 0.00001
       initializer_range: 0.02
       rope_theta: 500000.0
-      rope_scaling: &stretching
+      rope_scaling: &scaling
         rope_type: llama3
         factor: 8.0
         low_freq_factor: 1.0
@@ -59,7 +59,7 @@ sizes:
       hidden_size: 8192
       num_attention_heads: 64
       intermediate_size: 28672
-    # tp, batch_size and grad_accum set the global batch, which layout=auto then arranges.
+    # tp, batch_size and grad_accum set the global batch, which layout=auto then keeps.
     params: {tp: 8, batch_size: 4, grad_accum: 4, learning_rate: 0.00015}
     params_by_gpu:
       any_gpu: {layout: auto}
@@ -86,7 +86,7 @@ sizes:
       hidden_size: 2048
       intermediate_size: 8192
       tie_word_embeddings: true
-      rope_scaling: {<<: *stretching, factor: 32.0}
+      rope_scaling: {<<: *scaling, factor: 32.0}
     params: {grad_accum: 4}
     gpu_layouts:
       - {reshard_weights: false, recompute_layers: 0}

@@ -22,24 +22,25 @@ class JobRequest:
     add_profile: bool = False
     proxy: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
-    # Each variable's and each parameter's alternatives. The jobs are their cross-product.
+    # The values to sweep for each variable and each parameter. There is one job for each
+    # combination.
     env_sweeps: Mapping[str, Sequence[str]] = field(default_factory=dict, kw_only=True)
     params: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    # For these jobs alone. Only a baseline gives one.
+    # Placement for these jobs only. Only a baseline sets it.
     placement: Placement = field(default_factory=Placement)
-    # Prefixes for messages, such as "jobs.yaml:12: ", by what the message is about.
+    # Message prefixes such as "jobs.yaml:12: ": the default one, and one for each setting.
     where: str = ""
     where_is: Mapping[str, str] = field(default_factory=dict)
-    # Found by discovery, not asked for by name, so a problem with it is only a notice.
+    # True if it was discovered rather than named, so that a problem with it is only a warning.
     discovered: bool = False
 
     def job_count(self) -> int:
-        """How many jobs this expands to."""
+        """Return the number of jobs that this expands to."""
         sweeps = [*self.env_sweeps.values(), *self.params.values()]
         combinations = math.prod(len(values) for values in sweeps)
         runs = self.repeats + 1 if self.add_profile else self.repeats
         return combinations * len(self.dtypes) * len(self.scales) * runs
 
     def at(self, subject: str) -> str:
-        """The prefix for a message about a parameter or setting: the place where it was set."""
+        """Return the prefix for a message about a setting, which says where it was set."""
         return self.where_is.get(subject, self.where)

@@ -1,1 +1,1 @@
-"""What the launcher and the trainer agree on. Standard library only."""
+"""Code that both the launcher and the job use. Standard library only."""

@@ -15,7 +15,7 @@ _WITHOUT_FP8 = ("fp32", "bf16", "fp16")
 
 
 class Variant(NamedTuple):
-    """A device with the same peaks and another memory, and how sites label it."""
+    """A version of a device with the same peaks but a different memory size, and its label."""
 
     label: str
     memory_gb: float
@@ -23,7 +23,7 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class Hardware:
-    """One kind of device: its peak rates, its memory and the dtypes that it computes in."""
+    """One type of device: its peak rates, its memory and the dtypes that it supports."""
 
     name: str
     # Matches the name that the driver reports. A variant with other peaks must not match.
@@ -37,15 +37,15 @@ class Hardware:
     vendor: str = NVIDIA
     dtypes: tuple[str, ...] = DTYPES
     variant: Variant | None = None
-    # What collectives reach in each direction, in a usual system, for ranking layouts. The first
-    # is 0 where a node's devices have no NVLink or the like.
+    # Collective bandwidth in each direction in a typical system, used to rank layouts. The first is
+    # 0 if a node's devices have no NVLink or equivalent.
     nvlink_gb_per_s: float = 0
     network_gb_per_s: float = 22
-    # The most nodes that one NVLink domain joins.
+    # The maximum number of nodes in one NVLink domain.
     nvlink_nodes: int = 1
 
     def segment(self, nodes: int) -> int:
-        """The largest equal share of a job's nodes that fits in one NVLink domain."""
+        """Return the largest divisor of a job's node count that fits in one NVLink domain."""
         return max(size for size in range(1, self.nvlink_nodes + 1) if nodes % size == 0)
 
     @property
@@ -54,7 +54,7 @@ class Hardware:
 
     @property
     def is_described(self) -> bool:
-        """Whether its memory or a peak is known. A name with neither may well be a typo."""
+        """Whether its memory or a peak rate is known. If neither is, the name may be a typo."""
         return bool(self.memory_gb or self.peak_tflops)
 
 
@@ -123,12 +123,12 @@ _SLICE = re.compile(r"\bMIG\b|\bGRID\b|-\d+[ABCQ]$")
 
 
 def identify(device_name: str) -> Hardware | None:
-    """The table's entry for a device as its driver names it; never a guess."""
+    """Return the table's entry for the name that the driver reports, or None."""
     return HARDWARE.get(gpu_type_of(device_name) or "")
 
 
 def gpu_type_of(device_name: str) -> str | None:
-    """The table's key for a device as its driver names it."""
+    """Return the table's key for the name that the driver reports, or None."""
     if _SLICE.search(device_name):  # it has only part of its GPU's peak
         return None
     for gpu_type, hardware in HARDWARE.items():
@@ -143,11 +143,11 @@ def hardware_of(
     memory_gb: float | None = None,
     peak_tflops: Mapping[str, float] | None = None,
 ) -> Hardware:
-    """A cluster's device: the table's entry, overridden by what the cluster's config sets."""
+    """Return the table's entry for a device, with the cluster config's overrides applied."""
     peaks = peak_tflops or {}
     listed = HARDWARE.get(gpu_type) or _unlisted(gpu_type, peaks)
     if vendor in (None, listed.vendor) and memory_gb in (None, listed.memory_gb) and not peaks:
-        return listed  # planning asks thousands of times
+        return listed  # planning calls this thousands of times
     return replace(
         listed,
         vendor=vendor if vendor and listed.is_gpu else listed.vendor,
@@ -157,9 +157,10 @@ def hardware_of(
 
 
 def planned_memory_gb(gpu_type: str, reported_bytes: float) -> float:
-    """The memory to plan for, given what the driver reports.
+    """Return the memory to plan for, given the size that the driver reports.
 
-    That varies a little with the driver, so within 3% of the table's figure it is that figure.
+    The reported size varies a little between drivers, so the table's figure is used if it is within
+    3%.
     """
     hardware = hardware_of(gpu_type)
     reported_gb = reported_bytes / 1e9
@@ -181,7 +182,7 @@ def has_grouped_matmul(vendor: str, compute_capability: float | None, dtype: str
 def _unlisted(gpu_type: str, peaks: Mapping[str, float]) -> Hardware:
     if gpu_type == CPU:
         return Hardware(CPU, CPU, {}, None, None, vendor=CPU)
-    # Its peaks tell its dtypes. Every GPU has fp32 and fp16, and a recent one bf16.
+    # Infer its dtypes from its peaks. Every GPU has fp32 and fp16, and recent ones have bf16.
     missing = set()
     if "fp8" not in peaks:
         missing.add("fp8")

@@ -1,7 +1,7 @@
-"""The oldest libraries that a job runs on.
+"""The minimum versions of the libraries that a job uses.
 
-Run as a script, it prints what is wrong with the modules named in its arguments. The launcher does
-that in the job's Python, so this file imports nothing of ours.
+Run as a script, it prints which of the modules in its arguments are too old. The launcher runs it
+in the job's Python, so this file must not import llmb_run.
 """
 
 import importlib.metadata
@@ -24,12 +24,12 @@ _OLDEST_TORCH_WITH_XLA = "2.9"
 
 
 def release(version: str) -> tuple[int, ...]:
-    """The major and minor number. NVIDIA's builds, such as 2.10.0a0, count as their release."""
+    """Return the major and minor version. A build such as 2.10.0a0 counts as its release."""
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
 def outdated(modules: Iterable[str]) -> list[str]:
-    """A sentence for each of these modules that is installed, but too old."""
+    """Return a message for each of these modules that is installed but too old."""
     found = []
     for module in modules:
         oldest = OLDEST.get(module)
@@ -47,7 +47,7 @@ def outdated(modules: Iterable[str]) -> list[str]:
 
 
 def installed_version(module: str) -> str | None:
-    """A module's version. None if it is absent, or only on the path with no package metadata."""
+    """Return a module's version, or None if it is absent or has no package metadata."""
     try:
         return importlib.metadata.version(module)
     except importlib.metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""The layout of Megatron's .idx and .bin files, so that a bad pair is refused before submission."""
+"""The layout of Megatron's .idx and .bin files, used to check them before submission."""
 
 import struct
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ from pathlib import Path
 from llmb_run.contract.errors import UserError
 
 MAGIC = b"MMIDIDX\0\0"
-# The magic, the version, the type of a token, the sequences, and the documents plus one.
+# The magic number, the version, the token type, the sequence count and the document count plus one.
 HEADER = struct.Struct("<9sQBQQ")
 TOKEN_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_REMAKE = "Copy the pair again, or rebuild it with build_tokens.py."
+_REMAKE = "Copy both files again, or rebuild them with build_tokens.py."
 
 
 @dataclass(frozen=True)
 class IndexLayout:
-    """Where things are in a pair of Megatron files.
+    """The paths, counts and offsets of a Megatron .idx and .bin pair.
 
     After its header, the index has each sequence's length (int32), each sequence's byte offset
     (int64), and each document's first sequence (int64).

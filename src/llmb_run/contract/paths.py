@@ -18,7 +18,9 @@ def user_path(path: str | Path) -> Path:
     """Expand a leading `~` or `~user`. Raise UserError for text that cannot be a path."""
     text = os.fspath(path)
     if not is_system_text(text):
-        raise UserError(f"The path {text!a} has a character that no path can hold. Remove it.")
+        raise UserError(
+            f"The path {text!a} contains a character that is not allowed in a path. Remove it."
+        )
     try:
         return Path(text).expanduser()
     except RuntimeError:
@@ -29,7 +31,7 @@ def user_path(path: str | Path) -> Path:
 
 
 def is_system_text(text: str) -> bool:
-    """Whether the system can take it as a path, an argument or a variable."""
+    """Return whether the text can be used as a path, an argument or an environment variable."""
     try:
         return b"\0" not in os.fsencode(text)
     except UnicodeEncodeError:
@@ -54,7 +56,7 @@ def output_path(path: str | Path) -> Path:
 
 
 def format_by_ending(path: Path, formats: Mapping[str, _Format], advice: str = "") -> _Format:
-    """Return the format that an output's ending asks for. Raise UserError for an unknown ending."""
+    """Return the format for an output file's extension. Raise UserError if it is unknown."""
     if (ending := path.suffix.lower()) not in formats:
         raise UserError(f"End {path} in one of {', '.join(filter(None, formats))}{advice}.")
     return formats[ending]

@@ -1,4 +1,4 @@
-"""The mappings and lists of a YAML file, which remember how each entry was written."""
+"""YAML mappings and lists that record the line and the quoting of each entry."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ class Section(dict[str, Any]):
         self.entries.append((key, line, value))
 
     def inherit(self, source: "Section") -> None:
-        """Take the keys that this section lacks from `source`, as YAML's `<<` does."""
+        """Copy the keys that this section lacks from `source`, as YAML's `<<` does."""
         for key, value in source.items():
             if key in self:
                 continue

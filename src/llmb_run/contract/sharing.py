@@ -1,4 +1,4 @@
-"""Letting a group work in one install: while we write there, the umask follows its folder's mode.
+"""Sharing an install with a group: while we write there, the umask follows the folder's mode.
 
 Child processes inherit the umask, and sbatch passes it on to the job.
 """
@@ -10,22 +10,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# Whoever is not in the group never gets to write.
+# Users outside the group never get write access.
 _MAX_GRANTED = stat.S_IRWXG | stat.S_IROTH | stat.S_IXOTH
 
 
 def shared_access(folder: Path) -> int:
-    """The permission bits that a shared folder gives to its group and to others; else 0.
+    """Return the group and other permission bits of a shared folder, or 0 if it is not shared.
 
-    It is shared if its group may write to it, and new files in it would belong to that group.
+    A folder is shared if its group can write to it, and new files in it would belong to that group.
     """
     for nearest in (folder, *folder.parents):
         try:
             status = nearest.stat()
         except OSError:
-            continue  # it will be made in its parent
+            continue  # it will be created in its parent
         keeps_group = status.st_mode & stat.S_ISGID or status.st_gid == os.getegid()
-        # A sticky folder with no setgid bit, such as /tmp, is everybody's and no group's.
+        # A sticky folder with no setgid bit, such as /tmp, is public rather than shared by a group.
         is_public = status.st_mode & (stat.S_ISVTX | stat.S_ISGID) == stat.S_ISVTX
         if status.st_mode & stat.S_IWGRP and keeps_group and not is_public:
             return status.st_mode & _MAX_GRANTED
@@ -34,7 +34,7 @@ def shared_access(folder: Path) -> int:
 
 
 def open_like_folder(folder: Path, pattern: str) -> None:
-    """Give these files the access of their folder. Some libraries ignore the umask."""
+    """Give the matching files their folder's permissions. Some libraries ignore the umask."""
     mode = folder.stat().st_mode & 0o666
     for path in folder.glob(pattern):
         # Some file systems, such as a mounted bucket, have no modes to set.
@@ -43,7 +43,7 @@ def open_like_folder(folder: Path, pattern: str) -> None:
 
 
 class _Umask:
-    """The process's one umask, under contexts that may nest, or overlap in several threads."""
+    """Manages the process's umask for contexts that may nest or overlap across threads."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -71,7 +71,7 @@ _umask = _Umask()
 
 @contextmanager
 def writing_in(folder: Path) -> Iterator[None]:
-    """Have new files open to whoever shares this folder. If nobody does, the user's umask holds."""
+    """Make new files accessible to the folder's group if it is shared. Otherwise do nothing."""
     key = object()
     _umask.enter(key, shared_access(folder))
     try:

@@ -23,12 +23,14 @@ def open_text(path: Path, errors: str = "strict") -> TextIO:
     """Open a file of any size, or a pipe of at most 256 MB, to stream its text. It can seek."""
     try:
         file: BinaryIO = path.open("rb")
-        # A device such as /dev/zero can seek, but is as endless as a pipe.
+        # A device such as /dev/zero can seek, but may be endless like a pipe.
         if not path.is_file():
             with file as pipe:
                 file = io.BytesIO(pipe.read(MAX_PIPE_BYTES + 1))
             if file.seek(0, io.SEEK_END) > MAX_PIPE_BYTES:
-                raise UserError(f"{path} gives more than 256 MB. Save it as a file, and name that.")
+                raise UserError(
+                    f"{path} gives more than 256 MB. Save the data to a file, and use that."
+                )
             file.seek(0)
         encoding = json.detect_encoding(file.read(_HEAD_BYTES))
         file.seek(0)
@@ -55,9 +57,9 @@ def read_text(path: Path) -> str:
 
 
 def text_problem(text: str) -> str | None:
-    """Why a user's text cannot be stored or given to a job, as the words that follow its name."""
+    """Return why text cannot be stored or passed to a job, as a phrase to follow its name."""
     if "\0" in text:
-        return "holds a NUL character, which no variable can. Remove it"
+        return "contains a NUL character, which is not allowed in a variable. Remove it"
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -66,12 +68,12 @@ def text_problem(text: str) -> str | None:
 
 
 def variable_problem(name: str, value: str) -> str | None:
-    """As `text_problem`, for a variable, which Linux also limits in length."""
+    """Return `text_problem` for a variable's name or value, or else `length_problem`."""
     return text_problem(value) or text_problem(name) or length_problem(name, value)
 
 
 def length_problem(name: str, value: str) -> str | None:
-    """Why a variable is too long for any program to be started with it."""
+    """Return a phrase that says the variable exceeds Linux's limit, or None if it does not."""
     size = len(f"{name}={value}".encode(errors="replace"))
     if size <= MAX_VARIABLE_BYTES:
         return None

@@ -1,4 +1,4 @@
-"""How a native job spreads over nodes, and what it asks of each."""
+"""How a native job is spread over nodes, and the resources that it requests on each."""
 
 import math
 from collections.abc import Mapping
@@ -48,7 +48,7 @@ def allocate(
         cluster, recipe.key, overrides, defaults=[recipe.metadata.run.resources, size.resources]
     )
     on_cpu = config.gpu_type == CPU
-    # The allocation is recorded, so it must not hold what Slurm is never asked for.
+    # The allocation is recorded, so it must not include options that are never sent to Slurm.
     omitted = cluster.slurm.omitted if config.traits.takes_sbatch_options else frozenset()
 
     exclusive = asked.exclusive
@@ -63,7 +63,9 @@ def allocate(
     elif cpus is None and not exclusive and not config.traits.single_machine:
         cpus = ranks if on_cpu else ranks * _CORES_PER_GPU
     if cpus is not None and cpus < ranks:
-        raise UserError(f"cpus_per_node={cpus} leaves some of {ranks} ranks no core. Raise it.")
+        raise UserError(
+            f"cpus_per_node={cpus} is fewer than the {ranks} ranks on a node. Raise it."
+        )
 
     memory = asked.memory
     if "mem" in omitted:
@@ -88,11 +90,12 @@ def with_sbatch_time(
     job_env: Mapping[str, str],
     environment: Mapping[str, str],
 ) -> Mapping[str, Any]:
-    """Return the job's overrides, with a time limit that was given in sbatch's terms among them.
+    """Return the job's overrides, with `time_limit` set if it was given as an sbatch option.
 
-    The allocation is then the only source of the time in scripts, warnings and records. First
-    comes `--slurm-arg time`, then the job's SBATCH_TIMELIMIT, its `time_limit`, and the config's
-    SBATCH_TIMELIMIT, which `environment` holds. An unlimited one goes to sbatch as it is.
+    The allocation is then the only source of the time limit in scripts, warnings and records. In
+    order of priority: `--slurm-arg time`, the job's SBATCH_TIMELIMIT, its `time_limit`, and the
+    config's SBATCH_TIMELIMIT, which is in `environment`. An unlimited time is passed to sbatch
+    unchanged.
     """
     if "time" in (given := placement.options):
         return {**overrides, "time_limit": _time_limit("--slurm-arg time", given["time"])}

@@ -55,7 +55,7 @@ def exemplar_entries(catalog: Catalog, repeats: int | None, warn: Warn) -> list[
     if missing := sorted({choice.recipe.key for choice in chosen} - set(catalog.installed_keys)):
         raise UserError(
             *(f"Workload '{key}' is not installed on this cluster." for key in missing),
-            "The suite runs whole or not at all. Add what is missing with `llmb-install`.",
+            "The suite needs all of its workloads. Add the missing ones with `llmb-install`.",
         )
     chosen.sort(key=lambda choice: (choice.recipe.key, size_order(choice.size), choice.dtype))
     return [
@@ -72,7 +72,8 @@ def exemplar_entries(catalog: Catalog, repeats: int | None, warn: Warn) -> list[
 
 def _by_rule(catalog: Catalog, scale: int) -> list[_SuiteChoice]:
     """Choose every pretraining size and dtype that lists the scale."""
-    # Other bundled workloads, and all beside an outside tree, take part once they are installed.
+    # Any other bundled workload takes part only if it is installed. With an outside recipe tree,
+    # that goes for all bundled workloads.
     required = _BUNDLED_SUITE if catalog.root == BUNDLED else ()
     candidates = [
         recipe

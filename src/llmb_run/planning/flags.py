@@ -15,14 +15,14 @@ from llmb_run.planning.storable import value_problems
 
 # The sbatch options that have a flag of the same name.
 DEDICATED_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
-# Carries --mbridge-arg. As one of a job's variables it is recorded, and tells configurations apart.
+# Carries --mbridge-arg. As a job's variable it is recorded, and so distinguishes configurations.
 MBRIDGE_VARIABLE = "LLMB_MBRIDGE_EXTRA_ARGS"
 _BRACKETED = re.compile(r"\[(.*)\]", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Flags:
-    """Parsed flags. Each of `params` and `env_sweeps` has its alternatives, which make a sweep."""
+    """Parsed flags. Each entry of `params` and `env_sweeps` lists the values to sweep."""
 
     repeats: int = 1
     profile: bool = False
@@ -47,7 +47,7 @@ class Flags:
                 raise UserError(f"--sweep-env sweeps {name}, which is also set. Keep one.")
 
     def applied_to(self, request: JobRequest) -> JobRequest:
-        """Return the request with the flags on top: they win, and repeats multiply."""
+        """Return the request overridden by the flags. The two repeat counts are multiplied."""
         return replace(
             request,
             repeats=request.repeats * self.repeats,
@@ -62,7 +62,8 @@ class Flags:
     def with_exports_as_env(self) -> "Flags":
         """Return the flags with the variables of `--slurm-arg export` moved to those of --env.
 
-        Only so do they reach containers, tell configurations apart, and stay secret.
+        Otherwise they would not reach containers, distinguish configurations, or be masked as
+        secrets.
         """
         exported = self.placement.options.get("export") or ""
         if exported.upper() in ("", "NONE", "NIL"):
@@ -142,12 +143,12 @@ def checked_env_sweeps(sweeps: dict[str, list[str]]) -> dict[str, list[str]]:
         if not any(values):
             raise UserError(f"--sweep-env {name} has no value. Write {name}=a,b.")
         if len(set(values)) < len(values):
-            raise UserError(f"--sweep-env {name} has a value twice. -r repeats the jobs.")
+            raise UserError(f"--sweep-env {name} has the same value twice. Use -r to repeat jobs.")
     return sweeps
 
 
 def looks_like_sweep(value: str) -> bool:
-    """Whether --set would take this value for several."""
+    """Return whether --set would read this value as a sweep."""
     return len(_alternatives(value)) > 1
 
 
@@ -165,7 +166,7 @@ def parse_params(assignments: Sequence[str]) -> dict[str, list[str]]:
     for name, value in _parse_assignments("--set", assignments).items():
         params[name] = _alternatives(value)
         if not params[name]:
-            raise UserError(f"--set {name}=[] sweeps nothing. Give it a value.")
+            raise UserError(f"--set {name}=[] is an empty sweep. Give it a value.")
     return params
 
 
@@ -203,7 +204,7 @@ def parse_placement(dedicated: Mapping[str, object], slurm_args: Sequence[str]) 
             shown = f"{name.lstrip('-')}=VALUE" if equals else scrubbed(name.lstrip("-"))
             raise UserError(f"--slurm-arg takes no dashes. Write --slurm-arg {shown}")
         if name in DEDICATED_FLAGS:
-            raise UserError(f"--slurm-arg {name} has a flag of its own. Use --{name}.")
+            raise UserError(f"--slurm-arg {name} has its own flag. Use --{name}.")
         if name in extras:
             raise UserError(f"--slurm-arg sets {name} twice. Keep one.")
         if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or (equals and not value):

@@ -29,7 +29,7 @@ PLACEMENT_OPTIONS = frozenset(
 
 @dataclass(frozen=True)
 class Allocation:
-    """What a native job asks of the scheduler for each of its nodes."""
+    """The resources that a native job requests for each of its nodes."""
 
     time_limit_s: int
     # None: all the cores that the node has.
@@ -50,7 +50,7 @@ class Job(ABC):
     scale: int
     profile: bool
     proxy: bool
-    # What this job alone was given, by a job file or by flags.
+    # The settings given to this job, by a job file or by flags.
     env: Mapping[str, str]
     overrides: Mapping[str, Any]
     placement: Placement
@@ -59,9 +59,9 @@ class Job(ABC):
     # None only for an outside recipe, on a device whose node size is unknown.
     nodes: int | None
     ranks_per_node: int | None
-    # The part of `placement` that a baseline gave to this job alone.
+    # The part of `placement` that a baseline set for this job only.
     baseline_placement: Placement = field(default_factory=Placement, kw_only=True)
-    # The values of the secrets that the job gets, from wherever they come.
+    # The values of all secrets that the job gets, from any source.
     known_secrets: frozenset[str] = field(default=frozenset(), kw_only=True, repr=False)
 
     @property
@@ -75,13 +75,13 @@ class Job(ABC):
 
     @property
     def resources(self) -> Json:
-        """What the job asks of its nodes that can change its speed."""
+        """The requested resources that can affect the job's speed."""
         options = self.placement.as_options()
         placement = {name: value for name, value in options.items() if name in PLACEMENT_OPTIONS}
         return {"nodes": self.nodes, **placement}
 
     def masked(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """A copy of the job's variables or parameters, with its secrets hidden under any name."""
+        """Return a copy of variables or parameters with the job's secrets masked."""
         return masked(values, self.secrets, unmistakable(self.known_secrets))
 
     def describe(self) -> Json:
@@ -100,15 +100,15 @@ class Job(ABC):
 
     def identity(self) -> str:
         """Return the hash by which a stored batch recognises this job and its repeats."""
-        # Moving a job off a bad node does not make it another job. But two configurations of a
-        # baseline may differ in nothing but their partition.
+        # Moving a job off a bad node does not make it a different job. But two configurations of a
+        # baseline may differ only in their partition.
         described = self.describe() | {"slurm_extras": self.baseline_placement.as_options() or None}
         return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class NativeJob(Job):
-    """A job on llmb-run's training core, for which llmb-run writes the script."""
+    """A job of a native workload, for which llmb-run writes the script."""
 
     nodes: int
     ranks_per_node: int
@@ -116,13 +116,13 @@ class NativeJob(Job):
     allocation: Allocation
     # Every layer of variables, merged.
     environment: Mapping[str, str]
-    # The estimate for one device. None if the model is unknown.
+    # The memory estimate for one device. None if the model is unknown.
     memory: "Memory | None"
     # With layout=auto, the layout that was chosen and then the runners-up.
     layouts: Sequence["Option"] = ()
-    # Of a fine-tune whose data set is a folder here, what is read and what is left out.
+    # If the data set is a local folder, the files that are read and those that are left out.
     data_files: "FileChoice | None" = None
-    # Whether its script ends it at the time limit, whatever Slurm enforces.
+    # Whether its script stops it at the time limit, even if Slurm does not.
     ends_itself: bool = False
 
     @property
@@ -144,7 +144,7 @@ class NativeJob(Job):
 
     @property
     def is_check(self) -> bool:
-        """Whether each node runs one process, alone, in place of ranks in a process group."""
+        """Whether each node runs one independent process, instead of ranks in a process group."""
         return not self.recipe.schema.kind.process_group
 
     @property
@@ -153,7 +153,7 @@ class NativeJob(Job):
 
 
 class OutsideJob(Job):
-    """A job of an outside recipe, which brings its script and its training stack."""
+    """A job of an outside recipe, which has its own script and training stack."""
 
     @property
     def params(self) -> Json:
@@ -161,10 +161,10 @@ class OutsideJob(Job):
 
 
 def native_jobs(jobs: Iterable[Job]) -> list[NativeJob]:
-    """Return those that run on llmb-run's core."""
+    """Return the jobs of native workloads."""
     return [job for job in jobs if isinstance(job, NativeJob)]
 
 
 def outside_jobs(jobs: Iterable[Job]) -> list[OutsideJob]:
-    """Return those of outside recipes."""
+    """Return the jobs of outside recipes."""
     return [job for job in jobs if isinstance(job, OutsideJob)]

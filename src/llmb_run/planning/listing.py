@@ -55,7 +55,7 @@ class WorkloadInfo:
     native: bool
     folder: Path
     gpu_types: list[str]
-    # Why no size runs here unless it is named.
+    # If no size runs here without being named, the reason.
     unsupported: str | None
     sizes: list[SizeInfo]
     # Only for a native workload that was asked for by name.
@@ -63,7 +63,7 @@ class WorkloadInfo:
 
 
 def installed_workloads(catalog: Catalog, warn: Warn) -> list[WorkloadInfo]:
-    """Every installed workload that can be read, without its parameters."""
+    """Return every installed workload that can be read, without its parameters."""
     if not catalog.installed_keys:
         warn("No workload is installed. Add some with `llmb-install`.")
     found = []
@@ -76,7 +76,7 @@ def installed_workloads(catalog: Catalog, warn: Warn) -> list[WorkloadInfo]:
 
 
 def named_workload(catalog: Catalog, name: str) -> WorkloadInfo:
-    """The workload KEY or KEY_SIZE, with its parameters."""
+    """Return the workload named KEY or KEY_SIZE, with its parameters."""
     recipe, size = catalog.resolve(name)
     catalog.require_installed(recipe)
     if size:

@@ -1,4 +1,4 @@
-"""Planning a job on llmb-run's training core: its spec, its variables and its allocation."""
+"""Planning a native workload's job: its spec, its variables and its allocation."""
 
 import os
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ from llmb_run.planning.saving import with_safe_saving
 
 # The estimate is rough, so a job up to this far over the device's memory gets only a warning.
 _ESTIMATE_MARGIN = 1.15
-# Bash or the rank launcher gives these a meaning, and evaluates some of them.
+# Bash or the rank launcher uses these variables, and evaluates some of them.
 _RESERVED_VARIABLES = frozenset(
     [
         "BASH_ENV",
@@ -168,7 +168,7 @@ class NativePlanner:
         environment: Mapping[str, str],
         overrides: Mapping[str, Any],
     ) -> tuple[Resolved, dict[str, Any]]:
-        """Return the spec with every parameter, and those of them that are not defaults."""
+        """Return the resolved spec, and the parameters that the user gave."""
         schema = recipe.schema
         gpu_type = self._config.gpu_type
         params = {name: value for name, value in overrides.items() if name not in RESOURCE_NAMES}
@@ -227,14 +227,14 @@ class NativePlanner:
         return []
 
     def _secret_params(self, recipe: Recipe, spec: JobSpec, known: list[str]) -> dict[str, str]:
-        """Return the parameters that reach the job as variables, since no file may hold them."""
+        """Return the secret parameters. They reach the job as variables, never in a file."""
         defaults = recipe.schema.defaults(spec.model_size, spec.dtype, spec.gpu_type)
         found = {}
         for name, value in spec.params.items():
             declared = recipe.schema.params[name]
             if declared.type is not str or declared.choices or declared.path:
                 continue
-            # Whatever its name, a workload's default is no user's secret.
+            # A workload's default value is not a secret, whatever the parameter is called.
             is_plain_default = value == defaults[name] and scrubbed(value) == value
             if not is_plain_default and holds_secret(name, value, self._config.secrets, known):
                 found[name] = value
@@ -250,9 +250,11 @@ class NativePlanner:
 
     def _environment(self, recipe: Recipe, job_env: Mapping[str, str]) -> dict[str, str]:
         defaults = recipe.gpu_config(self._config.gpu_type).environment
-        # Named here, the user's own secrets also reach containers and pods.
+        # Listing the user's own secrets here passes them on to containers and pods.
         base = login_secrets(self._cluster) | defaults
         environment = merged_environment(self._cluster, recipe.key, job_env, base)
         if reserved := sorted(_RESERVED_VARIABLES & environment.keys()):
-            raise UserError(f"{', '.join(reserved)} belongs to the shell or the ranks. Remove it.")
+            raise UserError(
+                f"{', '.join(reserved)} is reserved by the shell or the rank launcher. Remove it."
+            )
         return environment

@@ -1,4 +1,4 @@
-"""Keeping the jobs of a batch from running side by side on a node, and slowing each other down."""
+"""Preventing the jobs of a batch from sharing a node and slowing each other down."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _SINGLETON = "singleton"
 
 
 def in_turn(cluster: Cluster, jobs: Sequence[Job], warn: Warn) -> list[Job]:
-    """Return the jobs, with namesakes that could share a node set to run one at a time."""
+    """Return the jobs, with same-named ones that could share a node set to run one at a time."""
     sharing = [
         job for job in _on_shared_nodes(cluster, jobs) if not is_asked_to_share(cluster, job)
     ]
@@ -66,13 +66,13 @@ def _on_shared_nodes(cluster: Cluster, jobs: Sequence[Job]) -> list[NativeJob]:
 def _has_nodes_to_itself(job: NativeJob) -> bool:
     given = _given_options(job)
     if "exclusive" in given:
-        # Both of these let in the same user's other jobs.
+        # Both of these allow the same user's other jobs on the node.
         return given["exclusive"] not in ("user", "mcs")
     return job.allocation.exclusive
 
 
 def _fit_on_one_node(cluster: Cluster, jobs: Sequence[NativeJob]) -> bool:
-    """Whether any two of them do."""
+    """Whether any two of the jobs fit on one node together."""
     if len(jobs) < 2:
         return False
     if cluster.config.gpu_type == CPU or cluster.slurm.gpu_request == "none":
@@ -82,11 +82,11 @@ def _fit_on_one_node(cluster: Cluster, jobs: Sequence[NativeJob]) -> bool:
 
 
 def _dependency(cluster: Cluster, job: NativeJob) -> str | None:
-    """The job's own dependency with `singleton` added. None where Slurm would not take that."""
+    """Return the job's dependency with `singleton` added, or None if Slurm would reject it."""
     given = _given_options(job).get("dependency")
     if not given:
         return None if cluster.slurm.omits("dependency") else _SINGLETON
-    if "?" in given:  # a list of alternatives cannot also have a condition that must hold
+    if "?" in given:  # Slurm cannot combine "any of" with a required dependency
         return None
     return given if _SINGLETON in given.split(",") else f"{given},{_SINGLETON}"
 

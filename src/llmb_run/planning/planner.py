@@ -82,13 +82,13 @@ class Planner:
             return
         listed = self._cluster.config.secrets
         known = job_secrets(self._known_secrets, listed, self._flags.env)
-        # An account or a partition may well be the same word as a poor password.
+        # An account or a partition may happen to be the same word as a weak password.
         values = [value for value in known if not is_ordinary(value)]
         for name, text in extras.items():
             if text and name != "export" and scrubbed(text, values, listed) != text:
                 raise UserError(
-                    f"--slurm-arg {name} holds a secret, and Slurm shows a job's options to every "
-                    "user. Give the secret with --env."
+                    f"--slurm-arg {name} holds a secret, and Slurm shows a job's options to "
+                    "every user. Give the secret with --env."
                 )
 
     def _warn_of_secret_sweeps(self, choices: Mapping[str, Sequence[Any]]) -> None:
@@ -97,8 +97,8 @@ class Planner:
             recorded = {str(masked_value(name, value, listed)) for value in values}
             if len(recorded) < len(set(map(str, values))):
                 self._warn(
-                    f"The values of {name} are secret, so records cannot tell their runs apart. "
-                    "If they are not, rename it."
+                    f"The values of {name} are secret, so records cannot tell their runs apart. If "
+                    "they are not secret, rename it."
                 )
 
     def _expand(self, request: JobRequest, problems: list[str]) -> Iterator[Job]:
@@ -139,11 +139,11 @@ class Planner:
                         yield from jobs
 
     def _without_unread_arguments(self, request: JobRequest, recipe: Recipe) -> JobRequest:
-        """Keep --mbridge-arg from other launchers' jobs, whose records would else claim it."""
+        """Drop --mbridge-arg for other launchers, so that their records do not list it."""
         takes_them = recipe.metadata.run.launcher_type == "megatron_bridge"
         if takes_them or MBRIDGE_VARIABLE not in request.env:
             return request
-        self._warn(f"--mbridge-arg has no effect on {recipe.key}: Megatron-Bridge does not run it.")
+        self._warn(f"--mbridge-arg has no effect on {recipe.key}: it does not use Megatron-Bridge.")
         env = {name: value for name, value in request.env.items() if name != MBRIDGE_VARIABLE}
         return replace(request, env=env)
 
@@ -254,7 +254,7 @@ def _with_swept_variables(requests: Sequence[JobRequest]) -> Iterator[JobRequest
 
 
 def _parsed(request: JobRequest, recipe: Recipe, name: str, problems: list[str]) -> list[Any]:
-    """Return the valid alternatives of one parameter, and add a problem for each other."""
+    """Return the valid values of one parameter, and add a problem for each invalid one."""
     values = []
     for value in request.params[name]:
         try:

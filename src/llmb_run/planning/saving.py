@@ -1,4 +1,4 @@
-"""Keeping a job from saving a model that has not learnt, or anything where it would be lost."""
+"""Preventing a job from saving an untrained model, or saving where the output would be lost."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -34,7 +34,7 @@ def with_safe_saving(
     outputs = {
         "Checkpoints": params.checkpoint_interval,
         "Traces": spec.profile,
-        "TensorBoard logs": given.get("tensorboard"),  # a default one only repeats the events
+        "TensorBoard logs": given.get("tensorboard"),  # by default they only repeat the events
     }
     for output, is_written in outputs.items():
         if is_written and not has_storage:

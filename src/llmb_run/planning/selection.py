@@ -50,7 +50,7 @@ class Selection:
         bounded = self.max_scale is not None or self.min_scale
         if not (self.scales or bounded or self.file):
             raise UserError(
-                "Say which scales to run: --scale, --max-scale, --min-scale or -f FILE."
+                "Say which scales to run with --scale, --max-scale, --min-scale or -f FILE."
             )
         if self.scales and bounded:
             raise UserError("--scale conflicts with --max-scale and --min-scale. Keep one.")
@@ -131,7 +131,7 @@ def _from_file(selection: Selection, file: Path, warn: Warn) -> tuple[list[JobRe
         if narrowed.job_count():
             kept.append(narrowed)
     if left_out:
-        warn(f"Left out {left_out} job(s) of {file} that --dtype or --scale does not name.")
+        warn(f"Left out {left_out} job(s) of {file} that do not match --dtype or --scale.")
     return kept, problems
 
 
@@ -245,7 +245,7 @@ def _candidates(
 
 
 def _unless_named(supported_scales: list[SupportedScales], recipe: Recipe) -> list[SupportedScales]:
-    """The dtypes that run without --dtype. A model of the user's own may not suit them all."""
+    """Return the dtypes to run without --dtype. A user's own model only gets the first."""
     return supported_scales[:1] if recipe.own_model_size() else supported_scales
 
 
@@ -256,7 +256,8 @@ def _dtypes_of(supported_scales: Sequence[SupportedScales]) -> list[str]:
 def _scales(supported: SupportedScales, selection: Selection, has_named_size: bool) -> list[int]:
     """Return the scales at which to run one size in one dtype."""
     if selection.scales and selection.workloads:
-        # Of a workload named without a size, each size runs from its smallest listed scale on.
+        # If a workload is named without a size, each size runs only from its smallest listed scale
+        # up.
         smallest = 1 if has_named_size else min(supported.scales, default=math.inf)
         return [
             scale

@@ -1,4 +1,4 @@
-"""Finding what a job could not be given or could not store, so that no job of its batch is sent."""
+"""Finding values that a job cannot be given or cannot store, before any job is submitted."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +15,7 @@ _MAX_BATCH_SEPARATORS = MAX_VALUES // 4
 
 
 def value_problems(kind: str, values: Mapping[str, object]) -> Iterator[str]:
-    """Yield a message for each bad value or alternative. None is shown, as it may be a secret."""
+    """Yield a message for each invalid value. The value is not shown, as it may be a secret."""
     for name, given in values.items():
         for value in given if isinstance(given, list | tuple) else [given]:
             if problem := variable_problem(name, str(value)):
@@ -23,7 +23,7 @@ def value_problems(kind: str, values: Mapping[str, object]) -> Iterator[str]:
 
 
 def job_problems(job: Job) -> Iterator[str]:
-    """Yield what keeps the job's variables, parameters and options from being stored."""
+    """Yield the reasons why the job's variables, parameters or options cannot be stored."""
     variables = job.environment if isinstance(job, NativeJob) else job.env
     params = {**job.params, **job.overrides}
     yield from value_problems("The variable", variables)
@@ -37,7 +37,7 @@ def job_problems(job: Job) -> Iterator[str]:
 
 
 def batch_problems(jobs: Iterable[Job]) -> Iterator[str]:
-    """Yield a message if these distinct jobs together are too much for their batch's record."""
+    """Yield a message if these distinct jobs together are too large for a batch's record."""
     size = separators = 0
     for job in jobs:
         text = _stored(job.env, job.overrides, job.placement.as_options())

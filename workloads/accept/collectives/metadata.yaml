@@ -15,8 +15,8 @@ run:
         - {model_size: default, dtypes: [fp32], scales: [2], by_name_only: true}
 
 extra_params:
-  collective_mb: {type: int, default: 1024, minimum: 1, help: "each rank's data, in MiB"}
-  iterations: {type: int, default: 10, minimum: 1, help: repeats of a collective}
+  collective_mb: {type: int, default: 1024, minimum: 1, help: "size of each rank's data, in MiB"}
+  iterations: {type: int, default: 10, minimum: 1, help: number of times each collective is repeated}
 
 params: {hang_timeout_s: 300}
 params_by_gpu:

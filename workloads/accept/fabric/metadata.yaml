@@ -13,19 +13,19 @@ run:
       environment:
         # Nodes of one NVLink domain would otherwise bypass the ports.
         NCCL_MNNVL_ENABLE: "0"
-        # One pair must fill a port by itself.
+        # A single pair of ranks must be able to saturate a port.
         NCCL_NCHANNELS_PER_NET_PEER: "8"
     cpu:
       model_configs:
         - {model_size: default, dtypes: [fp32], scales: [2], by_name_only: true}
 
 extra_params:
-  pair_message_mb: {type: int, default: 256, minimum: 1, help: "message between two nodes, in MiB"}
-  pair_seconds: {type: float, default: 2, minimum: 0.01, help: how long each direction of a round lasts}
+  pair_message_mb: {type: int, default: 256, minimum: 1, help: "size of a message between two nodes, in MiB"}
+  pair_seconds: {type: float, default: 2, minimum: 0.01, help: seconds to test each direction in a round}
   rails: {type: int, default: 0, minimum: 0, help: "how many ranks of a node take part; 0 is one for each port"}
-  topology: {type: str, default: none, help: "the lines of scontrol show topology, with semicolons"}
-  pair_tolerance: {type: float, default: 0, minimum: 0, maximum: 0.99, help: "what a port may lack; 0 draws it from the spread"}
-  known_gb_per_s: {type: float, default: 0, minimum: 0, help: what healthy ports reached earlier}
+  topology: {type: str, default: none, help: "output of scontrol show topology, with semicolons between the lines"}
+  pair_tolerance: {type: float, default: 0, minimum: 0, maximum: 0.99, help: "fraction by which a port may be slower than the others; 0 derives it from their spread"}
+  known_gb_per_s: {type: float, default: 0, minimum: 0, help: bandwidth in GB/s that healthy ports reached in earlier jobs}
 
 params: {hang_timeout_s: 300}
 params_by_gpu:

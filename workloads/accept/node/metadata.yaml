@@ -19,15 +19,15 @@ run:
 modules: {torch: }
 
 extra_params:
-  matmul_size: {type: int, default: 8192, minimum: 16, help: side of the square matrices}
-  matmul_seconds: {type: float, default: 30, minimum: 0.01, help: how long all devices multiply}
+  matmul_size: {type: int, default: 8192, minimum: 16, help: size of the square matrices}
+  matmul_seconds: {type: float, default: 30, minimum: 0.01, help: length of the matmul test in seconds}
   copy_mb: {type: int, default: 1024, minimum: 1, help: "size of each copy, in MiB"}
-  copy_seconds: {type: float, default: 1, minimum: 0.01, help: how long each kind of copy is repeated}
+  copy_seconds: {type: float, default: 1, minimum: 0.01, help: length of each copy test in seconds}
   all_reduce_mb: {type: int, default: 1024, minimum: 1, help: "size of the node's all-reduce, in MiB"}
-  iterations: {type: int, default: 20, minimum: 1, help: repeats of a collective}
-  storage_mb: {type: int, default: 256, minimum: 0, help: "what each node writes and reads, in MiB; 0 skips it"}
-  burn_in_s: {type: int, default: 0, minimum: 0, help: "if set, repeat the load for so long instead"}
-  device_timeout_s: {type: int, default: 120, minimum: 1, changes_work: false, help: a device that is so much overdue is given up on}
+  iterations: {type: int, default: 20, minimum: 1, help: number of times each collective is repeated}
+  storage_mb: {type: int, default: 256, minimum: 0, help: "data that each node writes and reads, in MiB; 0 skips the storage test"}
+  burn_in_s: {type: int, default: 0, minimum: 0, help: "if set, run a burn-in for this many seconds instead of the usual tests"}
+  device_timeout_s: {type: int, default: 120, minimum: 1, changes_work: false, help: extra seconds to wait for a device before it times out}
 
 params_by_gpu:
   cpu:

@@ -35,14 +35,14 @@ class _Settings(Model):
 
 
 class JobFileTask(_Settings):
-    """One item under `tasks:`. What it does not set comes from its section."""
+    """One item under `tasks:`. It inherits what it does not set from its section."""
 
     misplaced: ClassVar = dict.fromkeys(("env", "params", "defaults"), "Use `overrides:` for it.")
     overrides: Layer = Field(default_factory=Layer)
 
 
 class JobSection(_Settings):
-    """All that stands under one KEY_SIZE header."""
+    """Everything under one KEY_SIZE header."""
 
     misplaced: ClassVar = dict.fromkeys(("env", "params", "overrides"), "Use `defaults:` for it.")
     defaults: Layer = Field(default_factory=Layer)
@@ -50,9 +50,9 @@ class JobSection(_Settings):
 
 
 def read_job_file(path: Path, warn: Warn) -> tuple[list[JobRequest], list[str]]:
-    """The requests that could be read, and what is wrong with the others."""
+    """Return the requests that could be read, and the problems with the others."""
     text = read_text(path)
-    # A pipe's name, such as /dev/stdin, does not tell its format.
+    # A pipe's name, such as /dev/stdin, does not show its format.
     if path.suffix.lower() in (".yaml", ".yml") or _TASKS_KEY.search(text):
         return _parse_yaml_jobs(text, path, warn)
     return parse_text_jobs(text, path)
@@ -91,7 +91,7 @@ def _parse_yaml_jobs(text: str, path: Path, warn: Warn) -> tuple[list[JobRequest
 
 
 def _lines(data: Section, layer_key: str) -> dict[str, int]:
-    """The line of each key of a section or task, and of each parameter in its layer."""
+    """Return the line of each key of a section or task, and of each of its parameters."""
     layer = data.get(layer_key)
     if isinstance(layer, Section) and isinstance(layer.get("params"), Section):
         return {**data.lines, **layer["params"].lines}

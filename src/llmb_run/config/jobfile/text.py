@@ -16,12 +16,12 @@ _STRAIGHT_QUOTES = str.maketrans("‘’“”\xa0", "''\"\" ")
 
 
 def parse_text_jobs(text: str, path: Path) -> tuple[list[JobRequest], list[str]]:
-    """The requests that could be read, and what is wrong with the other lines."""
+    """Return the requests that could be read, and the problems with the other lines."""
     requests: list[JobRequest] = []
     problems: list[str] = []
     header = None
     header_at = ""
-    # The headers that no job line has followed yet, by their place.
+    # The headers that have no job line yet, by location.
     unused: dict[str, str] = {}
     for number, written in enumerate(text.split("\n"), 1):
         line = written.partition("#")[0].translate(_STRAIGHT_QUOTES).strip()
@@ -57,7 +57,7 @@ def parse_text_jobs(text: str, path: Path) -> tuple[list[JobRequest], list[str]]
 
 
 def _fields(line: str) -> tuple[list[str], list[int], int, bool]:
-    """A job line's dtypes, scales, repeats and whether to profile."""
+    """Return a job line's dtypes, scales, repeats and whether to profile."""
     try:
         fields = ast.literal_eval(line.rstrip(",")) if len(line) <= _MAX_LINE else None
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

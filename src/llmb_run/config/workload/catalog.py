@@ -17,7 +17,7 @@ _ACCEPT_STAGES = BUNDLED / "accept"
 def read_recipes(
     repo: Path | None, warn: Warn, unseen_root: str | None = None
 ) -> dict[str, Recipe]:
-    """The recipes by key. One in `repo` replaces a bundled workload of the same key."""
+    """Return the recipes by key. One in `repo` replaces a bundled workload with the same key."""
     recipes = {}
     for root in dict.fromkeys([BUNDLED, repo or BUNDLED]):
         seen: dict[str, Path] = {}
@@ -68,19 +68,19 @@ class Catalog:
 
     @classmethod
     def for_acceptance(cls, cluster: Cluster, warn: Warn) -> "Catalog":
-        """The bundled workloads and the stages of `accept`, none of which need be installed."""
+        """Return a catalog of the bundled workloads and `accept`'s stages, installed or not."""
         catalog = cls(cluster, warn)
         catalog.recipes = read_recipes(_ACCEPT_STAGES, warn, cluster.config.unseen_root)
         catalog.installed_keys = list(catalog.recipes)
         return catalog
 
     def supported_scales(self, recipe: Recipe) -> list[SupportedScales]:
-        """Every size and dtype that this cluster's device has, even if no listed scale fits."""
+        """Return every size and dtype for this cluster's device, even if no listed scale fits."""
         self._warn_of_ignored_dtypes(recipe)
         return recipe.supported_scales(self.gpu_type, self.hardware)
 
     def discoverable(self, recipe: Recipe) -> list[SupportedScales]:
-        """The sizes and dtypes that run without being named."""
+        """Return the sizes and dtypes that run without being named."""
         return [
             option
             for option in self.supported_scales(recipe)
@@ -88,7 +88,7 @@ class Catalog:
         ]
 
     def installed(self) -> list[Recipe]:
-        """The installed recipes that can be read, with a warning for each of the others."""
+        """Return the installed recipes that can be read, and warn about each of the others."""
         for key in self.installed_keys:
             if key not in self.recipes:
                 hint = suggest(key, self.recipes)
@@ -131,7 +131,7 @@ class Catalog:
             )
 
     def unsupported(self, recipe: Recipe) -> str:
-        """The message that says why the recipe does not run on this cluster's device."""
+        """Return a message that says why the recipe does not run on this cluster's device."""
         if recipe.own_model_size() and self.supported_scales(recipe):
             return f"{recipe.key} needs your model: -w {recipe.key} --set model=config.json."
         refusal = f"GPU type '{self.gpu_type}' not supported for workload '{recipe.key}'."
@@ -144,12 +144,14 @@ class Catalog:
                 "know, set peak_tflops and device_memory_gb in the config."
             )
         if any(not option.by_name_only for option in self.supported_scales(recipe)):
-            return f"{refusal} At no listed scale does it fit in {self.hardware.memory_gb:g} GB."
+            return (
+                f"{refusal} It does not fit in {self.hardware.memory_gb:g} GB at any listed scale."
+            )
         dtypes = (dtype for entry in configs[ANY_GPU].model_configs for dtype in entry.dtypes)
         return f"{refusal} It needs {' or '.join(dict.fromkeys(dtypes))}."
 
     def scales_of_size(self, recipe: Recipe, size: str) -> list[SupportedScales]:
-        """The scales of one size in each of its dtypes. An unknown size is refused."""
+        """Return the scales of one size in each dtype. Raise UserError for an unknown size."""
         options = self.supported_scales(recipe)
         if found := [option for option in options if option.size.lower() == size.lower()]:
             return found
@@ -171,6 +173,6 @@ class Catalog:
             if ignored.gpu_type == self.gpu_type:
                 self._warn(
                     f"{recipe.path}:{ignored.line}: '{ignored.name}' is ignored: an outside "
-                    f"recipe's `dtypes` mapping takes only {', '.join(OUTSIDE_MAPPED_DTYPES)}. "
-                    "Give another dtype an entry of its own, with `dtypes` as a list."
+                    f"recipe's `dtypes` mapping takes only {', '.join(OUTSIDE_MAPPED_DTYPES)}. For "
+                    "any other dtype, add a separate entry with `dtypes` as a list."
                 )

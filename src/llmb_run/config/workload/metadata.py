@@ -24,7 +24,7 @@ class _OpenModel(Model):
 
 
 class General(_OpenModel):
-    """What the workload is. Its key is `workload_type` and `workload`, joined by `_`."""
+    """The `general` section. The workload's key is `workload_type`, `_` and `workload`."""
 
     workload: str
     workload_type: str = Field(
@@ -45,7 +45,7 @@ class DtypeScales(_OpenModel):
 
 
 def _dtype_mapping(value: Any) -> Any:
-    """Every form of `dtypes` as a mapping, in which None shares the entry's scales."""
+    """Convert any form of `dtypes` to a mapping. None means the model config's scales."""
     if not isinstance(value, dict):
         names = as_list(value)
         is_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
@@ -65,7 +65,7 @@ class ModelConfig(_OpenModel):
     exact_scales: bool = False
     proxy_scales: Scales = []
     by_name_only: bool = False
-    # Under any_gpu, for a GPU that has none of `dtypes`.
+    # Under any_gpu, the dtype for a GPU that supports none of `dtypes`.
     fallback_dtype: Name | None = None
 
 
@@ -89,7 +89,7 @@ class RunSettings(_OpenModel):
 
 
 class Size(_OpenModel):
-    """What one size needs of a node. ParamSchema reads its parameters and architecture."""
+    """The resources that one size needs. ParamSchema reads its parameters and architecture."""
 
     resources: Resources = Field(default_factory=Resources)
     host_memory_gb_per_rank: float = 32
@@ -116,14 +116,14 @@ class IgnoredDtype:
 
 
 def drop_ignored_dtypes(data: Section) -> list[IgnoredDtype]:
-    """Remove from an outside recipe's `dtypes` mappings what NVIDIA's llmb-run would not read.
+    """Remove the keys of an outside recipe's `dtypes` mappings that NVIDIA's llmb-run ignores.
 
     Such recipes were only ever run with that rule, and some have misplaced keys there.
     """
     run = _subsection(data, "run")
     if str(run.get("launcher_type") or NATIVE).strip().lower() == NATIVE:
         return []
-    # All are found before any is removed, since devices may share a mapping through an alias.
+    # Find all of them before removing any, since devices may share a mapping through an alias.
     found = [
         (dtypes, IgnoredDtype(gpu_type.lower(), name, dtypes.lines[name]))
         for gpu_type, dtypes in _dtype_mappings(_subsection(run, "gpu_configs"))
@@ -144,6 +144,6 @@ def _dtype_mappings(gpu_configs: Section) -> Iterator[tuple[str, Section]]:
 
 
 def _subsection(data: Any, key: str) -> Section:
-    """The mapping under a key of data that is not validated yet. Empty if there is none."""
+    """Return the mapping under a key of unvalidated data, or an empty one."""
     value = data.get(key) if isinstance(data, Section) else None
     return value if isinstance(value, Section) else Section()

@@ -40,29 +40,30 @@ class SupportedScales:
     scales: tuple[int, ...]
     exact: bool
     proxy_scales: tuple[int, ...]
-    # Left out of discovery. A CPU size on another device is, since it is only a smoke test there.
+    # Left out of discovery. That includes a CPU size on another device, where it is only a smoke
+    # test.
     by_name_only: bool = False
-    # Asked for by name, it runs at unlisted scales too, if they divide and it fits.
+    # If True, it also runs at unlisted scales when asked for by name, provided that they are valid.
     any_scale: bool = False
 
     def narrowed(self, proxy: bool, exact: bool) -> "SupportedScales":
-        """What remains under --proxy or --exact-scales."""
+        """Return the scales that are allowed under --proxy or --exact-scales."""
         if proxy:
             return replace(self, scales=self.proxy_scales, exact=True)
         return replace(self, exact=True) if exact else self
 
     def allows(self, scale: int) -> bool:
-        """Whether the scale is listed, or above the largest of a list that is not exact."""
+        """Return whether the scale is listed, or is above a list that is not exact."""
         if scale in self.scales:
             return True
         return not self.exact and bool(self.scales) and scale > self.scales[-1]
 
     def allows_by_name(self, scale: int) -> bool:
-        """Whether the scale is allowed when the user names this workload and size."""
+        """Return whether the scale is allowed when the user names this workload and size."""
         return self.allows(scale) or (self.any_scale and not self.exact)
 
     def describe_scales(self) -> str:
-        """The scales for a message, such as "8, 16 (or more)"."""
+        """Return the scales as text for a message, such as "8, 16 (or more)"."""
         if not self.scales:
             return "none"
         limit = "exact" if self.exact else "or more"
@@ -101,7 +102,7 @@ class Recipe:
 
     @property
     def native(self) -> bool:
-        """Whether it runs on our core, as opposed to an outside recipe with its own script."""
+        """Whether llmb-run launches it itself. An outside recipe has its own script."""
         return self.metadata.run.launcher_type == NATIVE
 
     @property
@@ -112,7 +113,7 @@ class Recipe:
 
     @cached_property
     def script_text(self) -> str:
-        """What that file holds, or nothing while it is missing."""
+        """The text of the launch script, or an empty string if it is missing."""
         path = self.folder / self.script
         return path.read_text(errors="replace") if path.is_file() else ""
 
@@ -132,14 +133,14 @@ class Recipe:
         return BUNDLED in self.path.parents
 
     def gpu_config(self, gpu_type: str) -> GpuConfig:
-        """The entry for this device, or else the one for any GPU."""
+        """Return the entry for this device, or else the one for any GPU."""
         configs = self.metadata.run.gpu_configs
         return configs.get(ANY_GPU if self._is_generic(gpu_type) else gpu_type) or GpuConfig()
 
     def supported_scales(
         self, gpu_type: str, hardware: Hardware | None = None
     ) -> list[SupportedScales]:
-        """The scales of each size and dtype on a device, in the order of the metadata.
+        """Return the scales of each size and dtype on a device, in the order of the metadata.
 
         `hardware` is the device as a cluster's config describes it.
         """
@@ -153,34 +154,34 @@ class Recipe:
     def smallest_spec(
         self, supported: SupportedScales, gpu_type: str, hardware: Hardware
     ) -> JobSpec:
-        """The spec of a job with the default parameters, at the first listed scale."""
+        """Return the spec of a job with the default parameters, at the first listed scale."""
         scale = supported.scales[0] if supported.scales else 1
         return self.schema.spec(supported.size, supported.dtype, scale, gpu_type, {}, hardware)
 
     def sizes(self) -> list[str]:
-        """The names of the sizes on all devices together."""
+        """Return the names of the sizes on all devices."""
         gpus = self.metadata.run.gpu_configs.values()
         return list(dict.fromkeys(entry.model_size for gpu in gpus for entry in gpu.model_configs))
 
     def own_model_size(self) -> str | None:
-        """The workload's only size, if that trains the model which the user names."""
+        """Return the workload's only size if it trains a model that the user names, else None."""
         sizes = self.sizes()
         takes_model = self.native and len(sizes) == 1 and self.schema.takes_config(sizes[0])
         return sizes[0] if takes_model else None
 
     def images(self, gpu_type: str) -> list[str]:
-        """The container images that the recipe names for this device."""
+        """Return the container images that the recipe names for this device."""
         return [entry["url"] for entry in self.image_entries(gpu_type)]
 
     def image_entries(self, gpu_type: str) -> list[dict[str, Any]]:
-        """Each of those images, with its `url` and any `name` for its file."""
+        """Return each image for this device, with its `url` and any `name` for its file."""
         listed = as_list(for_gpu(self.metadata.container.get("images"), gpu_type) or [])
         return [
             {"url": "", **image} if isinstance(image, dict) else {"url": image} for image in listed
         ]
 
     def _is_generic(self, gpu_type: str) -> bool:
-        """Whether this device takes the entry for any GPU."""
+        """Whether this device uses the entry for any GPU."""
         configs = self.metadata.run.gpu_configs
         is_unlisted = ANY_GPU in configs and gpu_type not in configs
         return is_unlisted and self.native and hardware_of(gpu_type).is_gpu
@@ -195,7 +196,7 @@ class Recipe:
         return [self._from_first_fit(option, gpu_type, hardware) for option in listed]
 
     def _cpu_sizes_beside(self, on_device: list[SupportedScales]) -> list[SupportedScales]:
-        """A native workload's other sizes for the CPU, which run anywhere as smoke tests."""
+        """Return a native workload's CPU-only sizes, which run anywhere as smoke tests."""
         if not self.native:
             return []
         sizes = {option.size for option in on_device}
@@ -245,7 +246,7 @@ class Recipe:
 
 
 def _with_dtypes_of(hardware: Hardware, entry: ModelConfig) -> ModelConfig:
-    """The entry with only the dtypes that this device has, or else with its fallback."""
+    """Return the entry with only the dtypes that this device has, or else with its fallback."""
     dtypes = {name: scales for name, scales in entry.dtypes.items() if name in hardware.dtypes}
     if not dtypes and entry.fallback_dtype in hardware.dtypes:
         dtypes = {entry.fallback_dtype: None}
@@ -264,7 +265,7 @@ def for_gpu(value: Any, gpu_type: str) -> Any:
 
 
 def size_order(size: str) -> tuple[float, str]:
-    """A sort key that puts 8b before 70b before 1t, and names after numbers."""
+    """Return a sort key that puts 8b before 70b before 1t, and names after numbers."""
     number = re.fullmatch(r"(\d+(?:\.\d+)?)([mbt])", size.lower())
     if not number:
         return float("inf"), size

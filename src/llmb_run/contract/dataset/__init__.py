@@ -1,1 +1,1 @@
-"""Reading fine-tuning data. The launcher and the job both do it here, so they cannot disagree."""
+"""Reading fine-tuning data. The launcher and the job both use this code, so they agree."""

@@ -1,7 +1,7 @@
-"""The names of the columns that the layouts have."""
+"""The column names of the supported row layouts."""
 
 CHATS = ("messages", "conversations", "conversation", "chat")
-# Each column of requests, and the replies that it is usually paired with.
+# Each prompt column, and the reply columns that it is usually paired with.
 PAIRS = {
     "instruction": ("response", "output", "completion"),
     "prompt": ("response", "output", "completion"),
@@ -14,7 +14,7 @@ REPLIES = ("response", "output", "completion", "solution", "answer", "generation
 CONTEXTS = ("input", "context")
 SYSTEMS = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
-# These say where a row is from, and no trainer would learn from them.
+# Metadata columns, which are ignored without a warning.
 BOOKKEEPING = frozenset(
     ["id", "uuid", "idx", "index", "prompt_id", "source", "category", "parallel_tool_calls"]
 )
@@ -24,5 +24,5 @@ KNOWN_COLUMNS = frozenset(
 
 
 def column_name(title: str) -> str:
-    """A column's title as the layouts spell it: `System Prompt` is `system_prompt`."""
+    """Return a column's title in normal form: `System Prompt` becomes `system_prompt`."""
     return "_".join(title.lower().split())

@@ -1,4 +1,4 @@
-"""What every layout of a row is read into."""
+"""The types that a row is read into, whatever its layout."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,9 +28,9 @@ class Turn:
     content: str = ""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
-    # False for an assistant's turn that is only context. No other role is ever learnt.
+    # False for an assistant turn that is only context. Other roles are never trained on.
     learnt: bool = True
-    # Of a tool's result: the tool, and the call that it answers.
+    # For a tool's result: the tool's name, and the call that it answers.
     tool_name: str | None = None
     call_id: str | None = None
 
@@ -43,13 +43,13 @@ class Conversation:
     tools: list[dict[str, Any]] = field(default_factory=list)
     # Variables for the template, such as `enable_thinking`.
     options: dict[str, Any] = field(default_factory=dict)
-    # What the row holds that is not learnt as it stands.
+    # Warnings about parts of the row that are changed or not trained on.
     warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class PlainText:
-    """A row that needs no chat template. The completion is learnt, and follows the prompt."""
+    """A row that needs no chat template. Only the completion is trained on."""
 
     prompt: str
     completion: str

@@ -1,4 +1,4 @@
-"""Which files hold a data set, what format each has, and the rows of those that are text."""
+"""Choosing a data set's files, checking their formats, and reading those that are text."""
 
 import gzip
 import json
@@ -18,11 +18,11 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.text import open_text
 
 FORMATS = "JSONL, a JSON list, CSV, TSV or Parquet"
-# Chess games, which a fine-tune that reads no conversations takes before any other file.
+# Chess games. A fine-tune that does not read conversations prefers these to any other file.
 GAMES = ".pgn"
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
-# Of files whose names differ only in these, the first is read.
+# If files differ only in these suffixes, the one whose suffix comes first here is read.
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", *_TABLE_SUFFIXES, ".gz")
 # LLaMA-Factory and datasets keep these beside the data.
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "config.json")
@@ -31,7 +31,7 @@ _HEAD_BYTES = 64
 _PARQUET = b"PAR1"
 _GZIP = b"\x1f\x8b"
 _UNPACK = "Unpack it"
-# How a file that we cannot read starts, what it is, and what to do.
+# For each unsupported format: its first bytes, its name, and what to do.
 _OTHER_FORMATS: list[tuple[bytes | tuple[bytes, ...], str, str]] = [
     (b"PK\x03\x04", "a spreadsheet or a zip archive", 'Save it as "CSV UTF-8", or unpack it'),
     (b"\xd0\xcf\x11\xe0", "an Excel workbook", 'Save it as "CSV UTF-8"'),
@@ -57,12 +57,12 @@ def _is_saved_split(path: Path) -> bool:
 
 
 def is_parquet(path: Path) -> bool:
-    """Whether the file is read as Parquet."""
+    """Return whether the file is read as Parquet."""
     return path.suffix.lower() == ".parquet"
 
 
 def data_files(path: Path) -> list[Path]:
-    """The file itself, or the files of a folder that are trained on."""
+    """Return the file itself, or the training files of a folder."""
     return choose_files(path).paths if path.is_dir() else [path]
 
 
@@ -80,13 +80,13 @@ def choose_files(folder: Path, own_suffix: str | None = None) -> FileChoice:
         listing = f"\n{choice.describe(SHOWN_FILES)}\n" if reasons else " "
         raise UserError(
             f"{folder} has no training data in {FORMATS}.{listing}To train on a file or a folder "
-            "that is left out, or is elsewhere, name it as `dataset`."
+            "that is left out, or is elsewhere, set `dataset` to its path."
         )
     return choice
 
 
 def _saved_splits(index: Path) -> dict[str, str | None]:
-    """The splits of a saved DatasetDict, each with the reason to leave it out, if there is one."""
+    """Return the splits of a saved DatasetDict, each with any reason to leave it out."""
     try:
         names = [str(name) for name in json.loads(index.read_bytes())["splits"]]
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
@@ -98,7 +98,7 @@ def _saved_splits(index: Path) -> dict[str, str | None]:
 
 
 def _loose_files(folder: Path, own_suffix: str | None) -> dict[str, str | None]:
-    """Everything in a folder, with the reason to leave it out, if there is one."""
+    """Return all files in a folder, each with any reason to leave it out."""
     reasons = dict(contents(folder))
 
     def remaining() -> list[str]:
@@ -111,12 +111,12 @@ def _loose_files(folder: Path, own_suffix: str | None) -> dict[str, str | None]:
             reasons[name] = "another format"
         elif PurePath(name).name in _NOT_DATA:
             reasons[name] = "metadata"
-    # A folder of nothing but such objects has one row in each file.
+    # If every file is a single object, each file is one row and none is metadata.
     if len(metadata := [n for n in remaining() if _is_metadata(folder / n)]) < len(remaining()):
         reasons |= dict.fromkeys(metadata, "metadata")
     outside = outside_training([PurePath(name) for name in remaining()])
     reasons |= {str(file): reason for file, reason in outside.items()}
-    # A sheet that is kept beside its conversion must not double the data.
+    # A spreadsheet kept beside its converted copy must not double the data.
     first_of: dict[str, str] = {}
     for name in sorted(remaining(), key=_preference):
         if first_of.setdefault(_stem_and_suffix(name)[0], name) != name:
@@ -135,7 +135,7 @@ def _preference(name: str) -> tuple[int, int]:
 
 
 def _is_metadata(path: Path) -> bool:
-    """Whether a file is one JSON object that is no example, as `training_args.json` is."""
+    """Whether a file is a single JSON object that is not an example, like `training_args.json`."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return False
     try:
@@ -145,7 +145,7 @@ def _is_metadata(path: Path) -> bool:
             file.seek(0)
             fields = json.loads(file.read(MAX_ROW), strict=False)
     except (OSError, ValueError, RecursionError):
-        return False  # it has more rows, or the reader will say what is wrong with it
+        return False  # it has more rows, or the reader will report the error
     try:
         read_conversation(fields)
     except BadRow:
@@ -154,7 +154,7 @@ def _is_metadata(path: Path) -> bool:
 
 
 def check_format(path: Path) -> None:
-    """Refuse a file whose first bytes show a format that is not read. A pipe is left unread."""
+    """Raise UserError if a file's first bytes show an unsupported format. Pipes are skipped."""
     if not path.is_file():
         return
     try:
@@ -170,20 +170,21 @@ def check_format(path: Path) -> None:
             raise UserError(f"{path} is {kind}. {advice}.")
     if promised:
         raise UserError(
-            f"{path} is no {path.suffix} file, despite its name. Rename it, or fetch it again."
+            f"{path} is not a {path.suffix} file, despite its name. Rename it, or download it "
+            "again."
         )
 
 
 def text_rows(path: Path) -> Iterator[Row]:
-    """The rows of a JSON or CSV file, which may be gzipped."""
+    """Yield the rows of a JSON or CSV file, which may be gzipped."""
     try:
         with _open(path) as file:
-            # The opening is passed on, not read again, since a pipe cannot go back.
+            # Pass on the text that was already read, since a pipe cannot be rewound.
             opening = file.read(_OPENING_CHARACTERS)
             read = table_rows if _holds_table(path, opening) else json_rows
             yield from read(path, opening, file)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise UserError(f"{path} is damaged or cut short ({error}). Save it again.") from None
+        raise UserError(f"{path} is damaged or truncated ({error}). Save it again.") from None
 
 
 def _open(path: Path) -> TextIO:

@@ -1,4 +1,4 @@
-"""Listing a data set's folder, and saying which of its files are read and why the rest are not."""
+"""Listing a data set's folder, and describing which files are read and which are not."""
 
 import os
 from collections.abc import Iterator
@@ -7,26 +7,26 @@ from pathlib import Path
 
 from llmb_run.contract.errors import UserError
 
-# A message or a plan shows so many names in a line.
+# The maximum number of names on one line of a message or a plan.
 SHOWN_FILES = 10
 
 
 @dataclass(frozen=True)
 class FileChoice:
-    """Everything in a folder, by its path from there. A name that ends in / is a whole folder."""
+    """A folder's contents by relative path. A name that ends in / is a whole folder."""
 
     folder: str
     chosen: list[str]
-    # With the reason for each.
+    # The reason for each file that is not read.
     left_out: dict[str, str]
 
     @property
     def paths(self) -> list[Path]:
-        """Those of the chosen files."""
+        """The full paths of the chosen files."""
         return [Path(self.folder, name) for name in self.chosen]
 
     def describe(self, limit: int | None = None) -> str:
-        """A line for the chosen files and one for each reason, with up to `limit` names in each."""
+        """Return a line of chosen files and a line per reason, each with up to `limit` names."""
         lines = [f"Data in {self.folder}:"]
         if self.chosen:
             lines.append(f"  Read: {_listed(self.chosen, limit)}")
@@ -43,7 +43,7 @@ def _listed(names: list[str], limit: int | None) -> str:
 
 
 def contents(folder: Path) -> Iterator[tuple[str, str | None]]:
-    """The names of all files below a folder, in order, with a reason if one is to be passed over.
+    """Yield the name of each file below a folder, in order, with any reason to skip it.
 
     Links to folders are followed, but no folder is listed twice.
     """

@@ -1,4 +1,4 @@
-"""The rows of a JSONL file or of JSON lists, one at a time."""
+"""Streaming the rows of a JSONL file or of JSON lists."""
 
 import io
 import itertools
@@ -17,7 +17,7 @@ _BLANK = " \t\r\n\ufeff"
 
 
 def json_rows(path: Path, opening: str, file: TextIO) -> Iterator[Row]:
-    """The rows of a file whose `opening` has been read."""
+    """Yield the rows of a file. `opening` is the text that has already been read from it."""
     first_line = opening.lstrip(_BLANK).partition("\n")[0].strip()
     is_list = first_line.startswith("[") and path.suffix.lower() != ".jsonl"
     # A bracket that is alone on its line starts indented JSON, whatever the file is called.
@@ -54,12 +54,12 @@ def _unless_too_deep(value: Any, text: str) -> Any:
 def _items(path: Path, opening: str, file: TextIO) -> Iterator[Any]:
     """Stream the items of JSON lists, and the objects between and after them, to the file's end.
 
-    No library does it here: a training image need not have ijson or datasets, and datasets would
-    load the whole list, and refuse it if one row's fields had other types than the rest.
+    No library fits here: a training image may have neither ijson nor datasets, and datasets would
+    load the whole list, and reject it if one row's fields had different types from the rest.
     """
     decoder = json.JSONDecoder(strict=False)
     pending = opening
-    # The newlines that have been read, with those that are still pending.
+    # The number of newlines read so far, including those in `pending`.
     newlines = opening.count("\n")
     is_in_list = False
     count = 0
@@ -75,7 +75,7 @@ def _items(path: Path, opening: str, file: TextIO) -> Iterator[Any]:
             pending = pending[1:]
             continue
         if pending and not is_in_list and not pending.startswith("{"):
-            raise refusal(f"the text after item {count} is no JSON list or object. Remove it.")
+            raise refusal(f"the text after item {count} is not a JSON list or object. Remove it.")
         try:
             item, end = decoder.raw_decode(pending)
         except RecursionError:

@@ -1,4 +1,4 @@
-"""The one reader of conversations: from a row in any layout to what is learnt from it."""
+"""Reading a row in any supported layout into a conversation or plain text."""
 
 import re
 from collections.abc import Sequence
@@ -27,10 +27,10 @@ from llmb_run.contract.dataset.values import (
     without_nulls,
 )
 
-# A sheet's cell that holds a list of messages.
+# Matches a spreadsheet cell that contains a list of messages.
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _PREFERENCE_PAIR = (
-    "it is a preference pair, which supervised fine-tuning cannot use. To learn the better "
+    "it is a preference pair, which supervised fine-tuning cannot use. To train on the better "
     "replies, make `chosen` the row's reply and remove `rejected`"
 )
 
@@ -38,7 +38,7 @@ _PREFERENCE_PAIR = (
 def read_conversation(
     fields: dict[str, Any], plain_prompts: bool = False
 ) -> Conversation | PlainText:
-    """Read a row. Raises BadRow if it has nothing to learn.
+    """Read a row. Raise BadRow if it has nothing to train on.
 
     With `plain_prompts`, a `prompt` and `completion` that are text get no chat template.
     """
@@ -46,7 +46,7 @@ def read_conversation(
 
 
 class _RowReader:
-    """Takes each column out of the row as it is read, so what is left was not used."""
+    """Removes each column from the row as it is read, so that the unused ones remain."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self._titles = list(map(str, fields))
@@ -80,15 +80,15 @@ class _RowReader:
         if "text" in row and not self._first(columns.REPLIES):
             return PlainText("", self._take_text("text"), self._all_warnings())
         raise BadRow(
-            f"its columns ({listed(self._titles) or 'none'}) are in no known layout. Give it "
-            "`messages`, `conversations`, `instruction` and `output`, `prompt` and `completion`, "
-            "`question` and `answer`, or `text`"
+            f"its columns ({listed(self._titles) or 'none'}) do not match any known layout. Give "
+            "it `messages`, `conversations`, `instruction` and `output`, `prompt` and "
+            "`completion`, `question` and `answer`, or `text`"
         )
 
     def _refuse_unwanted(self) -> None:
-        """Skip a row that is marked as one not to learn from."""
+        """Raise BadRow if the row is marked as one not to train on."""
         row = self._row
-        # Beside other columns, `label` is as likely to be a class as TRL's verdict.
+        # In other layouts, `label` may be a class rather than TRL's good/bad flag.
         has_verdict = "completion" in row or self._first(columns.CHATS)
         for name in ("kto_tag", "label") if has_verdict else ("kto_tag",):
             verdict = str(row.get(name)).strip().lower()
@@ -104,15 +104,17 @@ class _RowReader:
         if column == "chat" and isinstance(value, str) and not _holds_messages(value):
             if system := self._first(columns.SYSTEMS):
                 self._tools = list(glaive_tools(self._take_text(system)))
-                self._warnings.append(f"of `{system}`, only the tools that it lists are used")
+                self._warnings.append(
+                    f"only the tools listed in `{system}` are used, not its other text"
+                )
             return list(glaive_turns(value))
         turns = self._messages.turns(value, column)
         if column == "conversations" and turns and turns[0].role == SYSTEM:
-            # Hermes' prompt explains its own way to write calls, which may not be the model's.
+            # Hermes' prompt describes its own format for calls, which may differ from the model's.
             prompt = turns[0].content
             self._tools = hermes_tools(prompt)
             if self._tools or ("<tools>" in prompt and self._first(columns.TOOLS)):
-                self._warnings.append("of a system prompt with <tools>, only the tools are used")
+                self._warnings.append("only the tools in a system prompt with <tools> are used")
                 return turns[1:]
         return turns
 
@@ -130,10 +132,10 @@ class _RowReader:
         return [Turn(role, self._take_text(column))]
 
     def _pair(self) -> tuple[str, str] | None:
-        """The columns of the request and the reply. Those that usually go together come first."""
+        """Return the prompt and reply columns, preferring those that usually go together."""
         usual = [(name, reply) for name, replies in columns.PAIRS.items() for reply in replies]
         others = [(name, reply) for name in columns.PAIRS for reply in columns.REPLIES]
-        # `input` is the request only where nothing else is.
+        # `input` is the prompt only if no other column is.
         for name, reply in sorted(usual + others, key=lambda pair: pair[0] == "input"):
             if is_text(self._row.get(name)) and is_text(self._row.get(reply)):
                 return name, reply
@@ -166,7 +168,7 @@ class _RowReader:
             raise BadRow(_PREFERENCE_PAIR)
         if not any(turn.role == ASSISTANT and turn.learnt for turn in turns):
             why = "".join(f"; {warning}" for warning in dict.fromkeys(self._warnings))
-            raise BadRow(f"it has no assistant's reply to learn{why}")
+            raise BadRow(f"it has no assistant reply to train on{why}")
         if system := self._first(columns.SYSTEMS):
             if turns[0].role != SYSTEM:
                 turns = [Turn(SYSTEM, self._take_text(system)), *turns]
@@ -189,7 +191,8 @@ class _RowReader:
     def _take_tools(self, among_options: Any) -> list[dict[str, Any]]:
         column = self._first_structured(columns.TOOLS)
         stored = self._row.pop(column) if column else among_options
-        # In a schema, only a default can be null. Text has not been through Arrow.
+        # In a schema, only a default can be null. Tools stored as text have no nulls added by
+        # Arrow.
         stored = without_nulls(stored, keep=() if self._messages.null_filled else ("default",))
         tools = [decoded(tool, "a tool") for tool in decoded_list(stored, "`tools`")] or self._tools
         if not all(isinstance(tool, dict) for tool in tools):
@@ -207,11 +210,11 @@ class _RowReader:
         return BadRow(f"it has no text in {wanted}{others}")
 
     def _first(self, names: Sequence[str]) -> str | None:
-        """The first of these columns that holds something."""
+        """Return the first of these columns that is not empty."""
         return next((name for name in names if not is_empty(self._row.get(name))), None)
 
     def _first_structured(self, names: Sequence[str]) -> str | None:
-        """Like `_first`, but a column of prose that has such a name is left unused."""
+        """Like `_first`, but ignore a column that holds prose instead of a list or object."""
         name = self._first(names)
         return name if name and str(self._row[name]).lstrip().startswith(("[", "{")) else None
 
@@ -240,7 +243,7 @@ def _holds_messages(value: Any) -> bool:
 
 
 def _with_schema_decoded(tool: dict[str, Any]) -> dict[str, Any]:
-    """Axolotl's users store `parameters` as text, so that Arrow leaves it alone."""
+    """Decode `parameters`, which Axolotl's users store as text to keep Arrow from changing it."""
     if isinstance(tool.get("function"), dict):
         return tool | {"function": _with_schema_decoded(tool["function"])}
     if isinstance(tool.get("parameters"), str) and tool["parameters"].lstrip().startswith("{"):

@@ -1,4 +1,4 @@
-"""Reading a list of messages, in OpenAI's spelling or ShareGPT's."""
+"""Reading a list of messages, in OpenAI's or ShareGPT's format."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ _MEDIA_PARTS = ("image", "audio", "video", "file", "document")
 
 @dataclass
 class _Body:
-    """What a message says, gathered from its keys and its content's parts."""
+    """A message's content, collected from its keys and its content parts."""
 
     content: str = ""
     reasoning: str = ""
@@ -52,22 +52,23 @@ class _Body:
 
 
 class MessageReader:
-    """Reads the messages of one row, and gathers what it has to leave out in `warnings`."""
+    """Reads the messages of one row, and records in `warnings` what it has to leave out."""
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
-        # Arrow gives every object all the keys that any of its kind has, as null.
+        # Whether Arrow has filled in missing keys with null, as it does for keys that other rows
+        # have.
         self.null_filled = False
 
     def turns(self, value: Any, column: str) -> list[Turn]:
-        """The turns that a column lists."""
+        """Return the turns in a column's value."""
         items = decoded_list(value, f"`{column}`")
         self.null_filled = self.null_filled or any(map(_is_null_filled, items))
         messages = [decoded_object(item, f"a message in `{column}`") for item in items]
         return [turn for message in messages for turn in self._turns_of(message)]
 
     def _turns_of(self, message: dict[str, Any]) -> Iterator[Turn]:
-        """Each key is taken out of the message as it is read, so what is left was not used."""
+        """Yield a message's turns. Keys are removed as they are read, so unused ones remain."""
         is_sharegpt = "role" not in message
         speaker = _speaker(message)
         role = self._role(speaker, is_sharegpt)
@@ -78,7 +79,10 @@ class MessageReader:
             body.content, calls = split_calls(body.content)
             body.calls += calls
         if role != ASSISTANT and (body.calls or body.reasoning):
-            raise BadRow(f"a {role} message has tool calls or reasoning, as only an assistant may")
+            raise BadRow(
+                f"a {role} message has tool calls or reasoning, which only an assistant message "
+                "may have"
+            )
         learnt = self._is_learnt(message, role, body)
         if role == TOOL:
             name = _optional_text(message.pop("name", None))
@@ -100,7 +104,9 @@ class MessageReader:
                 "function_call or observation"
             )
         if speaker not in _GRANITE_ROLES:
-            self.warnings.append(f"the role {listed([speaker])} is unknown, so it is not learnt")
+            self.warnings.append(
+                f"the role {listed([speaker])} is unknown, so it is not trained on"
+            )
         return speaker
 
     def _body(self, message: dict[str, Any], role: str) -> _Body:
@@ -125,7 +131,7 @@ class MessageReader:
         return body
 
     def _text(self, content: Any, body: _Body) -> str:
-        """The text of a content. Its parts of other kinds go to the body."""
+        """Return the text of a message's content, and add its other parts to `body`."""
         if content is None:
             return ""
         if isinstance(content, str | int | float):
@@ -137,7 +143,9 @@ class MessageReader:
         part = decoded_object(value, "a part of a message's content")
         kind = str(part.get("type", "text"))
         if any(medium in kind for medium in _MEDIA_PARTS):
-            self.warnings.append(f"{listed([kind])} parts are left out, since only text is learnt")
+            self.warnings.append(
+                f"{listed([kind])} parts are left out, since only text is trained on"
+            )
             return ""
         body.part_flags.append(not any(is_off(part.get(key)) for key in _WEIGHT_KEYS))
         text = _pop_first(part, "text", "value", "content", kind)
@@ -159,7 +167,7 @@ class MessageReader:
         if role != ASSISTANT:
             if flags and learnt:
                 self.warnings.append(
-                    f"{listed(flags)} of a {role} message is not used: only replies are learnt"
+                    f"{listed(flags)} of a {role} message is not used: only replies are trained on"
                 )
             return True
         if not learnt or (body.part_flags and not any(body.part_flags)):
@@ -168,10 +176,11 @@ class MessageReader:
             self.warnings.append(f"a message's {listed(weights)} counts as 1 unless it is 0")
         if not all(body.part_flags):
             self.warnings.append(
-                "`train` or `weight` of a content part is not used: a reply is learnt whole"
+                "`train` or `weight` of a content part is not used: a reply is trained on as a "
+                "whole"
             )
         if not (body.content.strip() or body.reasoning.strip() or body.calls):
-            self.warnings.append("an empty reply is not learnt")
+            self.warnings.append("an empty reply is not trained on")
             return False
         return True
 
@@ -185,7 +194,7 @@ def _speaker(message: dict[str, Any]) -> str:
 
 
 def _pop_first(message: dict[str, Any], *keys: str) -> Any:
-    """Take out the first of these keys that says something, or else the first that is there."""
+    """Remove and return the first of these keys that is not empty, or else the first present."""
     present = [key for key in keys if key in message]
     filled = [key for key in present if not is_empty(message[key])]
     return message.pop((filled or present)[0]) if present else None
@@ -209,7 +218,7 @@ def _is_text_parts(content: Any) -> bool:
 
 
 def _is_null_filled(message: Any) -> bool:
-    """Whether a message that could have no calls has null for them, as only Arrow writes."""
+    """Whether a user message has null tool calls, which shows that Arrow wrote it."""
     return (
         isinstance(message, dict)
         and message.get("role", message.get("from")) in ("user", "human")

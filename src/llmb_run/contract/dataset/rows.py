@@ -6,7 +6,7 @@ from typing import Any
 
 from llmb_run.contract.errors import UserError
 
-# In characters. A context of a million tokens takes about four million.
+# The maximum length of a row, in characters. A million tokens take about four million.
 MAX_ROW = 16_000_000
 
 
@@ -19,11 +19,11 @@ class Row:
     """One row of a data set, and where it is: a file and line, or a source and row number."""
 
     where: str
-    # A BadRow where the row could not even be read.
+    # A BadRow if the row could not be parsed.
     value: Any
 
     def fields(self) -> dict[str, Any]:
-        """The row's fields by name. Raises BadRow if it has none."""
+        """Return the row's fields by name. Raise BadRow if it has none."""
         if isinstance(self.value, BadRow):
             raise self.value
         if isinstance(self.value, list):
@@ -34,12 +34,12 @@ class Row:
 
 
 def is_text(value: Any) -> bool:
-    """Whether a value is a number, or text that is not blank."""
+    """Return whether a value is a number, or text that is not blank."""
     return isinstance(value, str | int | float) and bool(str(value).strip())
 
 
 def text_field(fields: dict[str, Any], *names: str) -> str:
-    """The first of these fields that holds text."""
+    """Return the text of the first of these fields that has any. Raise BadRow if none has."""
     for name in names:
         if is_text(fields.get(name)):
             return str(fields[name])
@@ -47,7 +47,7 @@ def text_field(fields: dict[str, Any], *names: str) -> str:
 
 
 def numbered(source: str, values: Iterable[Any]) -> Iterator[Row]:
-    """The rows of a source that has no lines."""
+    """Yield the values as numbered rows, for a source that has no line numbers."""
     for number, value in enumerate(values, 1):
         where = f"{source}, row {number}"
         if isinstance(value, dict):
@@ -58,7 +58,7 @@ def numbered(source: str, values: Iterable[Any]) -> Iterator[Row]:
 
 
 def too_long(where: str) -> UserError:
-    """The error for a row of more than MAX_ROW characters."""
+    """Return the error for a row of more than MAX_ROW characters."""
     return UserError(
         f"{where}: the row is longer than {MAX_ROW:,} characters. Split it or remove it."
     )

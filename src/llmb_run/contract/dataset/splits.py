@@ -22,15 +22,15 @@ _SPLIT_OF = {
 
 
 def splits_in(name: str) -> set[str]:
-    """The splits that a name has as words: `sft-val_01` and `ValSet` have one, `interval` none."""
+    """Return the splits named by words: one for `sft-val_01` or `ValSet`, none for `interval`."""
     return {_SPLIT_OF[word] for word in _words(name) if word in _SPLIT_OF}
 
 
 def outside_training(files: Sequence[PurePath]) -> dict[PurePath, str]:
-    """Of these paths within a folder, those that are not to be trained on, and why."""
+    """Return the relative paths that are not training data, each with the reason."""
     beside_train = {file.parent for file in files if TRAIN in splits_in(file.name)}
     named = {file: _splits_of(file, file.parent in beside_train) for file in files}
-    # A file such as `train_val.jsonl` is the training data only if there is no plainer one.
+    # A file such as `train_val.jsonl` is used only if no file is named for training alone.
     training = (
         {file for file in files if named[file] == {TRAIN}}
         or {file for file in files if TRAIN in named[file]}
@@ -44,7 +44,7 @@ def outside_training(files: Sequence[PurePath]) -> dict[PurePath, str]:
 
 
 def _splits_of(file: PurePath, is_beside_train: bool) -> set[str]:
-    """A held-out split anywhere along the path wins, but for a mere word below `train/`."""
+    """Return a file's splits. A held-out name wins, unless it is only a word below `train/`."""
     found: set[str] = set()
     is_below_train = False
     for depth, name in enumerate(file.parts, 1):
@@ -52,7 +52,7 @@ def _splits_of(file: PurePath, is_beside_train: bool) -> set[str]:
         if splits and TRAIN not in splits:
             if is_beside_train or not is_below_train or _is_bare(name):
                 return splits
-        # A folder such as `train_test_split` says nothing of the files in it.
+        # A folder such as `train_test_split` says nothing about the files in it.
         elif splits == {TRAIN} or (splits and depth == len(file.parts)):
             found = splits
             is_below_train = is_below_train or _is_bare(name)
@@ -60,7 +60,7 @@ def _splits_of(file: PurePath, is_beside_train: bool) -> set[str]:
 
 
 def _is_bare(name: str) -> bool:
-    """Whether a name is a split and a shard's number, and no more."""
+    """Whether a name consists only of a split and a shard number."""
     return all(word in _SPLIT_OF or word == "of" for word in _words(name.partition(".")[0]))
 
 

@@ -35,7 +35,7 @@ class _Header:
 
 
 def table_rows(path: Path, opening: str, file: TextIO) -> Iterator[Row]:
-    """The rows of a file whose `opening` has been read. Every value is text."""
+    """Yield a file's rows, with text values. `opening` is the text already read from it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     first_lines = list(io.StringIO(opening + file.readline(MAX_ROW)))
     header = _find_header(first_lines[: _LINES_ABOVE_HEADER + 1])
@@ -70,13 +70,13 @@ def table_rows(path: Path, opening: str, file: TextIO) -> Iterator[Row]:
 
 
 def _find_header(lines: Sequence[str]) -> _Header | None:
-    """The first line that is not empty, or a later one if that is a title above known columns.
+    """Return the first non-empty line, or a later one with known columns if that is a title.
 
-    csv.Sniffer is no use for the delimiter, since prose is full of commas.
+    csv.Sniffer cannot find the delimiter, since prose is full of commas.
     """
     candidates = []
     for number, line in enumerate(lines, 1):
-        # Excel reads `sep=;` as the delimiter, which the header shows just as well.
+        # Skip Excel's `sep=;` line, since the header shows the delimiter too.
         if line.strip(f'{_DELIMITERS} "\n') and not line.lower().lstrip('"').startswith("sep="):
             text = line.replace("\0", "")
             splits = [
@@ -106,14 +106,14 @@ def _fields(names: Sequence[str], cells: Sequence[str], delimiter: str) -> dict[
         return BadRow('it is not UTF-8. Save the sheet as "CSV UTF-8"')
     if any(map(str.strip, cells[len(names) :])):
         return BadRow(
-            f"it has {len(cells)} cells, and the header {len(names)}. Put a cell that holds "
-            f"{delimiter!r} in double quotes"
+            f"it has {len(cells)} cells, but the header has {len(names)}. Put any cell that "
+            f"contains {delimiter!r} in double quotes"
         )
     return dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
 
 
 def _quoting_fault(error: csv.Error, first_line: int, last_line: int) -> BadRow:
-    extent = f", which runs on to line {last_line}," if last_line > first_line else ""
+    extent = f", which continues to line {last_line}," if last_line > first_line else ""
     return BadRow(
         f"the row{extent} is not valid CSV ({error}). Close each quoted cell, and double any "
         "quote inside one"

@@ -15,14 +15,14 @@ _GLAIVE_CALL = re.compile(r"""\{\s*"name":\s*"([^"]+)"\s*,\s*"arguments":\s*'(.*
 
 
 def tagged(tag: str, text: str) -> list[str]:
-    """What stands between each pair of these tags."""
+    """Return the text between each pair of these tags."""
     blocks = _pattern(tag).findall(text)
     # Some rows spell the line breaks around a block as a backslash and an n.
     return [block.strip().removeprefix("\\n").removesuffix("\\n") for block in blocks]
 
 
 def split_calls(text: str) -> tuple[str, list[Call]]:
-    """A reply's prose, and the calls in its `<tool_call>` tags."""
+    """Return a reply's prose, and the calls in its `<tool_call>` tags."""
     if not (blocks := tagged("tool_call", text)):
         raise BadRow("a <tool_call> is never closed")
     calls = [read_call(call) for block in blocks for call in decoded_list(block, "a tool call")]
@@ -31,7 +31,7 @@ def split_calls(text: str) -> tuple[str, list[Call]]:
 
 
 def split_function_call(text: str) -> tuple[str, list[Call]]:
-    """The prose and the calls of LLaMA-Factory's `function_call` speaker, who may think first."""
+    """Return the reasoning and the calls in a `function_call` message from LLaMA-Factory."""
     if "</tool_call>" in text:
         return split_calls(text)
     thought, closing, calls = text.partition("</think>")
@@ -41,14 +41,14 @@ def split_function_call(text: str) -> tuple[str, list[Call]]:
 
 
 def hermes_tools(prompt: str) -> list[Any]:
-    """The tools that a Hermes system prompt lists."""
+    """Return the tools that a Hermes system prompt lists."""
     # The prompt also has an empty pair of these tags.
     lists = [text for text in tagged("tools", prompt) if text.startswith("[")]
     return decoded_list(lists[-1], "the list in <tools>") if lists else []
 
 
 def glaive_tools(prompt: str) -> Iterator[Any]:
-    """The tools that a glaive system prompt lists."""
+    """Yield the tools that a glaive system prompt lists."""
     decoder = json.JSONDecoder(strict=False)
     start = prompt.find("{")
     while start >= 0:
@@ -61,7 +61,7 @@ def glaive_tools(prompt: str) -> Iterator[Any]:
 
 
 def glaive_turns(chat: str) -> Iterator[Turn]:
-    """The turns of a transcript."""
+    """Yield the turns of a glaive transcript."""
     _, *parts = _GLAIVE_TURN.split(chat)
     if not parts:
         raise BadRow("`chat` has no turn that starts with USER: or ASSISTANT:")

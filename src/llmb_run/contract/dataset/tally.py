@@ -10,23 +10,23 @@ _REPORTED = 20
 
 
 class RowCounts:
-    """What became of a data set's rows. Its size does not grow with their number."""
+    """Counts of a data set's used and skipped rows. Its size does not grow with their number."""
 
     def __init__(self) -> None:
         self.used = 0
         self.skipped = 0
-        # The first skipped rows, each with its place and the reason.
+        # The first skipped rows, each with its location and the reason.
         self.faults: list[str] = []
         self._has_fields = False
         self._counts = Counter[str]()
         self._first_places: dict[str, str] = {}
 
     def use(self, row: Row, warnings: Iterable[str]) -> None:
-        """Count a row that is learnt, and what was left out of it."""
+        """Count a row that is trained on, and its warnings."""
         self.used += 1
         for warning in warnings:
             if warning not in self._counts and len(self._counts) >= _REPORTED:
-                warning = "more is left out than can be listed"
+                warning = "other warnings, too many to list"
             self._counts[warning] += 1
             self._first_places.setdefault(warning, row.where)
 
@@ -39,16 +39,16 @@ class RowCounts:
 
     @property
     def warnings(self) -> list[str]:
-        """Each thing that was left out, once, with its first place and its number of rows."""
+        """Each distinct warning, with its first location and its number of rows."""
         return [
             f"{self._first_places[text]}: {text} ({count:,} of {self.used:,} rows)"
             for text, count in self._counts.items()
         ]
 
     def why_none_is_usable(self) -> str:
-        """Sentences for a data set of which no row was used."""
+        """Return an explanation for a data set that has no usable row."""
         if not self.skipped:
             return "It is empty."
-        advice = "" if self._has_fields else f" Give {FORMATS}, with a name that ends accordingly."
-        which = f"Of {self.skipped:,} rows, the first" if self.skipped > 1 else "Its only row"
+        advice = "" if self._has_fields else f" Give {FORMATS}, with the matching file extension."
+        which = f"The first of its {self.skipped:,} rows" if self.skipped > 1 else "Its only row"
         return f"{which} is {self.faults[0]}.{advice}"

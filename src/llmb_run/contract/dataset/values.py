@@ -15,7 +15,7 @@ _MAX_NAME = 40
 
 
 def decoded(value: Any, what: str) -> Any:
-    """A list or an object, which may be stored as JSON text, or as pandas prints it."""
+    """Decode a list or an object that is stored as JSON text, or as pandas prints it."""
     if not isinstance(value, str):
         return value
     try:
@@ -23,7 +23,7 @@ def decoded(value: Any, what: str) -> Any:
             parsed = json.loads(value, strict=False)
         except ValueError:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about escapes, as if the text were our source
+                warnings.simplefilter("ignore")  # literal_eval warns about invalid escapes
                 parsed = ast.literal_eval(value.strip())
             json.dumps(parsed)  # a literal may hold sets and bytes
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
@@ -34,7 +34,7 @@ def decoded(value: Any, what: str) -> Any:
 
 
 def decoded_object(value: Any, what: str) -> dict[str, Any]:
-    """An object without its null members, which Arrow adds for those that other rows have."""
+    """Return an object without null members, which Arrow adds for keys that other rows have."""
     value = decoded(value, what)
     if not isinstance(value, dict):
         raise BadRow(f"{what} is not an object")
@@ -42,7 +42,7 @@ def decoded_object(value: Any, what: str) -> dict[str, Any]:
 
 
 def decoded_list(value: Any, what: str) -> list[Any]:
-    """A list. One object stands for a list of one."""
+    """Return the value as a list. A single object becomes a list of one."""
     value = decoded(value, what)
     if value is None:
         return []
@@ -54,7 +54,7 @@ def decoded_list(value: Any, what: str) -> list[Any]:
 
 
 def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
-    """The value without null members at any depth, but for those named in `keep`."""
+    """Return the value without null members at any depth, except those named in `keep`."""
     if isinstance(value, list):
         return [without_nulls(item, keep) for item in value]
     if isinstance(value, dict):
@@ -64,24 +64,24 @@ def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
 
 
 def is_empty(value: Any) -> bool:
-    """Whether a value says nothing: null, blank, or an empty list or object."""
+    """Return whether a value is null, blank, or an empty list or object."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, list | dict) and not value)
 
 
 def is_off(flag: Any) -> bool:
-    """Whether a flag or a weight is false or zero, in a sheet's spelling too."""
+    """Return whether a flag or a weight is false or zero, also when it is written as text."""
     return str(flag).strip().lower() in ("false", "0", "0.0")
 
 
 def as_json(value: Any) -> str:
-    """A value as a model is shown it. Parquet may hold dates, which JSON lacks."""
+    """Return a value as JSON text for the model. Dates from Parquet become strings."""
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def read_call(value: Any, null_filled: bool = False) -> Call:
-    """A call, bare or in OpenAI's wrapper. `null_filled` drops null from arguments not in text."""
+    """Read a call, bare or in OpenAI's wrapper. `null_filled` drops nulls that Arrow added."""
     outer = decoded_object(value, "a tool call")
     call = decoded_object(outer.get("function", outer), "a tool call")
     arguments = call.get("arguments", call.get("parameters", call.get("args")))
@@ -96,7 +96,7 @@ def read_call(value: Any, null_filled: bool = False) -> Call:
 
 
 def listed(names: Iterable[str]) -> str:
-    """Names of columns or keys, for a message."""
+    """Return column or key names as a list for a message."""
     names = list(names)
     shown = ", ".join(f"`{name[:_MAX_NAME]}`" for name in names[:_NAMES_SHOWN])
     more = len(names) - _NAMES_SHOWN

@@ -1,4 +1,4 @@
-"""Tokens that a model's tokenizer has, and its embedding does not."""
+"""Finding tokens that a model's tokenizer has but its embedding does not."""
 
 import json
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ RESIZE = "Call resize_token_embeddings(len(tokenizer)) on the model, and save it
 
 
 def beyond_vocabulary(token: str, token_id: int, size: int) -> str:
-    """Why a row that holds this token cannot be used."""
+    """Return the reason why a row that contains this token cannot be used."""
     return (
         f"the tokenizer gives {token!r} the id {token_id}, beyond the model's vocabulary of "
         f"{size}. {RESIZE}"
@@ -18,18 +18,18 @@ def beyond_vocabulary(token: str, token_id: int, size: int) -> str:
 
 @dataclass(frozen=True)
 class Excess:
-    """What a tokenizer has beyond its model's vocabulary."""
+    """The tokens of a tokenizer that are beyond its model's vocabulary."""
 
     size: int
-    # The ids of tokens that were added to it. Only text that spells one out has it.
+    # The ids of added tokens. They occur only in text that contains them literally.
     added: dict[str, int]
-    # The number of its ordinary tokens, which any text may have.
+    # The number of ordinary tokens, which can occur in any text.
     ordinary: int
     eos_token: str | None
 
 
 def excess_tokens(folder: Path) -> Excess | None:
-    """Compare the files of a model's folder. None if they agree, or if they do not tell."""
+    """Compare a model folder's tokenizer and config. None if they agree or cannot be read."""
     try:
         config = _read(folder / "config.json")
         size = (config.get("text_config") or config)["vocab_size"]
@@ -40,12 +40,12 @@ def excess_tokens(folder: Path) -> Excess | None:
         eos = settings.get("eos_token")
         eos_token = eos["content"] if isinstance(eos, dict) else eos
     except (OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError):
-        return None  # the job says what is wrong with the model
+        return None  # the job will report what is wrong with the model
     return Excess(size, added_beyond, count, eos_token) if added_beyond or count else None
 
 
 def _tokens(folder: Path, settings: dict[str, Any]) -> tuple[dict[str, int], dict[str, int]]:
-    """The ids of the ordinary tokens and of the added ones."""
+    """Return the ids of the ordinary tokens and of the added ones."""
     tokenizer = _read(folder / "tokenizer.json")
     ordinary = tokenizer["model"]["vocab"] if tokenizer else _read(folder / "vocab.json")
     if isinstance(ordinary, list):  # a unigram model's tokens, with their scores

@@ -11,12 +11,13 @@ from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.spec import JobSpec
 
-# The rest is left for fragmentation, and for what the estimate misses.
+# The share of memory that a job may use. The rest is left for fragmentation and for errors in the
+# estimate.
 USABLE_SHARE = 0.9
-# With the allocator's idle pools. A job that needs more runs, but slowly: in every step the
-# allocator waits for the device, and moves memory from one pool to another.
+# The same, including the allocator's idle pools. A job that needs more runs, but slowly: in every
+# step the allocator waits for the device, and moves memory between pools.
 _RESERVABLE_SHARE = 0.97
-# What fitting may choose differently for each scale, with the same arithmetic.
+# The parameters that fitting may set differently at each scale. They do not change the model.
 FITTED_PARAMS = (
     "batch_size",
     "grad_accum",
@@ -31,7 +32,7 @@ FITTED_PARAMS = (
 
 
 def fits(spec: JobSpec, group: type[TrainParams] = PretrainParams) -> bool:
-    """Whether the job fits its device's memory. True also where that cannot be known."""
+    """Return whether the job fits in device memory. True if that cannot be estimated."""
     memory_gb = spec.hardware.memory_gb
     if not memory_gb:
         return True
@@ -42,7 +43,7 @@ def fits(spec: JobSpec, group: type[TrainParams] = PretrainParams) -> bool:
 
 
 def first_that_fits(layouts: Sequence[JobSpec], group: type[TrainParams]) -> JobSpec:
-    """The first layout that fits, with the least recomputation. If none fits, the smallest."""
+    """Return the first layout that fits, with the least recomputation, or else the smallest."""
     tried = []
     for layout in layouts:
         candidate = with_least_recomputation(layout, group)
@@ -70,7 +71,7 @@ def with_least_recomputation(spec: JobSpec, group: type[TrainParams]) -> JobSpec
 
 
 def with_largest_micro_batch(spec: JobSpec, group: type[TrainParams]) -> JobSpec:
-    """Merge a step's micro-batches as far as memory allows. The global batch stays."""
+    """Merge a step's micro-batches as far as memory allows, keeping the global batch."""
     batch_size = spec.params["batch_size"]
     grad_accum = spec.params["grad_accum"]
     largest = spec
@@ -86,5 +87,5 @@ def with_largest_micro_batch(spec: JobSpec, group: type[TrainParams]) -> JobSpec
 
 
 def with_params(spec: JobSpec, **changes: object) -> JobSpec:
-    """A copy of the spec with these parameters changed."""
+    """Return a copy of the spec with these parameters changed."""
     return replace(spec, params=spec.params | changes)

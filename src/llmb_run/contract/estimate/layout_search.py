@@ -1,4 +1,4 @@
-"""layout=auto: the layouts that fit a device's memory, the fastest first."""
+"""layout=auto: finding the fastest layouts that fit in device memory."""
 
 import bisect
 import math
@@ -19,9 +19,9 @@ from llmb_run.contract.params.multiples import divisors
 from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.contract.records.spec import JobSpec
 
-# The choice and its runners-up.
+# The number of layouts to keep: the chosen one and its runners-up.
 _OPTIONS_KEPT = 4
-# The limits of the search. What the user sets may lie beyond them.
+# The limits of the search. Values that the user sets may exceed them.
 _MAX_MICRO_BATCH = 16
 _MAX_PIPELINE = 16
 _MIN_SLICE = 4096
@@ -31,7 +31,7 @@ _NOMINAL_TFLOPS = 500
 
 @dataclass(frozen=True)
 class Option:
-    """One way to run a job, and its step time by the model."""
+    """One way to run a job, with its estimated step time."""
 
     spec: JobSpec
     layout: Layout
@@ -42,16 +42,16 @@ class Option:
 
 
 def can_choose_layout(spec: JobSpec) -> bool:
-    """Whether the search has what it needs: the axes, the shape, and the size of the memory."""
+    """Return whether a search is possible: it needs FSDP2, the shape and the memory size."""
     knows_memory = bool(spec.device_memory_gb) or spec.gpu_type == CPU
     params = PretrainParams.of(spec.params)
     return knows_memory and params.has_fsdp2_and_dtensor(spec) and shape_of(spec) is not None
 
 
 def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware) -> list[Option]:
-    """The best arrangements of `plain`'s global batch, each with other degrees of parallelism.
+    """Return the fastest layouts for `plain`'s global batch, each with different degrees.
 
-    What the user has `given` is kept. It is empty if no arrangement is valid and fits.
+    The `given` parameters are kept. The list is empty if no layout is valid and fits.
     """
     params = PretrainParams.of(plain.params)
     model = step_model(plain, hardware)
@@ -62,7 +62,7 @@ def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware)
         for layout in _layouts(plain.scale, shape, params, given, model.machine.domain)
         for schedule in _schedules(layout, params, given)
     ]
-    # Recomputation only adds time, so the search ends at the first that is too slow without it.
+    # Recomputation only adds time, so stop at the first schedule that is too slow even without it.
     least_times = [model.time(schedule).total for schedule in schedules]
     best: list[Option] = []
     for least_s, index in sorted(zip(least_times, range(len(schedules)), strict=True)):
@@ -82,7 +82,7 @@ def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware)
 
 
 def step_model(spec: JobSpec, hardware: Hardware) -> StepModel:
-    """The model of this job's step, in whatever layout."""
+    """Return the step-time model of this job, which works for any layout."""
     assert spec.architecture
     params = PretrainParams.of(spec.params)
     dtype = params.compute_dtype(spec.dtype)
@@ -108,7 +108,7 @@ def _machine(hardware: Hardware, scale: int, dtype: str, has_fp8: bool) -> Machi
 def _layouts(
     scale: int, shape: Shape, params: PretrainParams, given: Mapping[str, Any], domain: int
 ) -> Iterator[Layout]:
-    """Every layout of the ranks that can split the model, with the degrees that were given."""
+    """Yield every layout that can split the model and keeps the degrees that were given."""
 
     def tried(name: str, degrees: list[Any]) -> list[Any]:
         return [given[name]] if name in given else degrees
@@ -118,7 +118,7 @@ def _layouts(
     slices = [degree for degree in divisors(shape.heads) if degree <= most_slices]
     lengths = [degree for degree in divisors(scale) if degree <= _MAX_PIPELINE]
     expert_degrees = divisors(shape.experts or 1)
-    if params.ep > 1:  # the workload's own, whose all-to-all it is there to measure
+    if params.ep > 1:  # keep it: the workload exists to measure that all-to-all
         expert_degrees = [math.gcd(params.ep, params.layout_at(scale).shard_ranks)]
     for tp, cp, pp in product(tried("tp", in_domain), tried("cp", slices), tried("pp", lengths)):
         if scale % (tp * cp * pp):
@@ -147,7 +147,7 @@ def _layouts(
 def _schedules(
     layout: Layout, params: PretrainParams, given: Mapping[str, Any]
 ) -> Iterator[Schedule]:
-    """Each way to run the global batch on this layout, as yet without recomputation."""
+    """Yield each way to run the global batch on this layout, without recomputation."""
     sequences, left_over = divmod(params.global_batch_size, layout.data_ranks)
     if left_over:
         return
@@ -180,7 +180,7 @@ def _is_valid(spec: JobSpec) -> bool:
 
 
 def _with_option(best: list[Option], new: Option) -> list[Option]:
-    """Rank a new option in. Each layout stands once, so that the runners-up really differ."""
+    """Insert an option by speed. Each layout appears once, so that the runners-up differ."""
     if any(old.layout == new.layout and old.time.total <= new.time.total for old in best):
         return best
     ranked = [old for old in best if old.layout != new.layout]

@@ -39,7 +39,7 @@ def peak_memory(spec: JobSpec, group: type[TrainParams]) -> Memory | None:
 def needed_and_reserved_gb(
     spec: JobSpec, group: type[TrainParams]
 ) -> Iterator[tuple[float, float]]:
-    """Yield each candidate for the fullest rank's estimate, without and with idle memory pools."""
+    """Yield two estimates for each rank that may be the fullest: without and with idle pools."""
     return ((peak.total, peak.total + step.idle_at(peak)) for step, peak in _peaks(spec, group))
 
 

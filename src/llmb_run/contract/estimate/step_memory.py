@@ -1,4 +1,4 @@
-"""What one rank holds in a training step: weights, optimizer state, gradients and activations."""
+"""One rank's memory in a training step: weights, optimizer state, gradients and activations."""
 
 import math
 from dataclasses import dataclass
@@ -19,13 +19,13 @@ _GB = 1e9
 
 @dataclass(frozen=True)
 class Memory:
-    """What a device holds at the peak of a step, in GB."""
+    """A device's memory at the peak of a step, in GB."""
 
     weights: float
     optimizer: float
     gradients: float
     activations: float
-    # Logits, and gradients on their way through a block or to other ranks.
+    # Logits, and temporary gradients inside a block or being sent to other ranks.
     workspace: float
     # What a GPU holds outside torch's allocator.
     runtime: float = 0.0
@@ -37,7 +37,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class StepMemory:
-    """What one rank holds during a step, in bytes, if every sequence is seq_len long."""
+    """Computes one rank's memory in a step, in bytes, if every sequence is seq_len long."""
 
     shape: Shape
     params: TrainParams
@@ -49,7 +49,7 @@ class StepMemory:
     on_gpu: bool
 
     def peak(self) -> Memory:
-        """What is resident throughout, plus the highest of the step's transient peaks."""
+        """Return the memory that is always in use, plus the highest of the temporary peaks."""
         block = self._block_activations()
         activations = self._activations_in_flight(block)
         gradients = self._gradients()
@@ -57,7 +57,7 @@ class StepMemory:
         earlier_gradients = gradients if accumulates else 0
         head_gradient = self._head_gradient()
         block_backward = head_gradient + self._block_in_transit() + self._block_workspace()
-        # If the last block is recomputed, its activations must be made again first.
+        # If the last block is recomputed, its activations must be recreated first.
         remade = block if self._recomputed_blocks == self._blocks else 0
 
         # Each moment's gradients, activations and workspace.
@@ -82,7 +82,7 @@ class StepMemory:
         )
 
     def idle_at(self, peak: Memory) -> float:
-        """The GB that CUDA's allocator holds at the peak for FSDP's streams, with nothing in them.
+        """Return the GB that CUDA's allocator keeps unused for FSDP's streams at the peak.
 
         Each stream has a pool of its own, so these bytes cannot hold activations.
         """
@@ -228,7 +228,7 @@ class StepMemory:
         return per_logit * min(count, LOGITS_PER_CHUNK)
 
     def _block_input(self) -> float:
-        """All that a recomputed block saves."""
+        """The size of a block's input, which is all that a recomputed block saves."""
         return self._tokens * self.shape.hidden * self._residual_bytes / self._tp
 
     def _block_activations(self) -> float:
@@ -249,7 +249,7 @@ class StepMemory:
         return self._tokens * (split_by_tp / self._tp + self._inputs_of_trained_layers())
 
     def _saved_by_attention(self) -> int:
-        """The elements for each token: its query and output, its key and value."""
+        """The elements that attention saves for each token: query, output, key and value."""
         shape = self.shape
         if self.layout.cp == 1:
             return 2 * shape.query_width + 2 * shape.kv_width
@@ -258,13 +258,13 @@ class StepMemory:
         return 3 * shape.query_width + 2 * kv_heads * shape.head_size
 
     def _saved_by_experts(self) -> int:
-        """The elements for each token: the router's input, and each active expert's tensors."""
+        """The elements saved for each token: the router's input and active experts' tensors."""
         shape = self.shape
-        # Its input and output, its gate and up.
+        # Each active expert saves its input, output, gate and up.
         return shape.hidden + shape.active_experts * 2 * (shape.hidden + shape.mlp)
 
     def _saved_by_norm(self) -> int:
-        """For each element of its input. A fused or compiled norm saves only that input."""
+        """The bytes saved for each input element. A fused or compiled norm saves only its input."""
         is_our_decoder = isinstance(self.params, PretrainParams)
         if self.shape.is_gpt or self.params.compile or (is_our_decoder and self.on_gpu):
             return self._residual_bytes
@@ -275,12 +275,12 @@ class StepMemory:
         return FP32_BYTES + self._residual_bytes
 
     def _inputs_of_trained_layers(self) -> float:
-        """For each token of a block. A frozen layer does not save its input."""
+        """The bytes of layer inputs that a block saves for each token. Frozen layers save none."""
         shape = self.shape
         compiled = self.params.compile
         if lora := self._lora:
             per_input = self.compute_bytes
-            if lora.lora_dropout:  # its mask is of bytes, but of floats in the CPU's eager kernel
+            if lora.lora_dropout:  # the mask is bytes, but floats in the CPU's eager kernel
                 per_input += 1 if self.on_gpu or compiled else FP32_BYTES
             return per_input * sum(inputs for inputs, _ in self._adapted_layers(lora))
         if shape.experts:
@@ -333,7 +333,7 @@ class StepMemory:
 
     @property
     def _tokens(self) -> int:
-        """In this rank's part of one micro-batch, as tp's ranks gather it."""
+        """The tokens in this rank's part of one micro-batch, after tp has gathered them."""
         return self.params.batch_size * self.params.seq_len // self.layout.cp
 
     @property

@@ -1,6 +1,6 @@
-"""A rough model of a pretraining step's time, by which layouts are ranked. It predicts no result.
+"""A rough model of a pretraining step's time. It only ranks layouts, and predicts no result.
 
-docs/parallelism.md states it in words.
+docs/parallelism.md describes it.
 """
 
 from dataclasses import dataclass
@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from llmb_run.contract.model.layout import Layout
 from llmb_run.contract.model.shape import Shape
 
-# The share of the peak that large matmuls reach, and the rows with which they reach half of it.
+# The share of the peak that large matmuls reach, and the number of rows at which a matmul reaches
+# half of that.
 _EFFICIENCY = 0.65
 _HALF_SPEED_ROWS = 256
-# Each rank of a ring adds this to a collective.
+# The latency that each rank of a ring adds to a collective.
 _LATENCY_S = 3e-6
 # The share of their time that overlapped transfers still cost, as they take cores from matmuls.
 _OVERLAP_COST = 0.2
 _GRADIENT_BYTES = 4
-# A device could do this many FLOPs while it moves a byte of its own memory, as an H100 can.
+# The FLOPs that a device can do in the time it moves one byte of its memory, as on an H100.
 _FLOPS_PER_BYTE = 400
 # A cast to FP8 reads a tensor for its maximum, reads it again, and writes it in two layouts.
 _CAST_BYTES = 6
@@ -29,31 +30,31 @@ _HOST_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Machine:
-    """What the model needs to know of a cluster. Rates are for each device, in one direction."""
+    """The cluster's figures that the model uses. Rates are per device, in one direction."""
 
-    # In the dtype of attention and the head.
+    # The peak rate in the dtype of attention and the head.
     flops_per_s: float
-    # The devices that NVLink joins; 1 without it.
+    # The number of devices in an NVLink domain, or 1 without NVLink.
     domain: int
     nvlink_bytes_per_s: float
     network_bytes_per_s: float
-    # For the blocks' linear layers. None unless they run in FP8.
+    # The peak rate of the blocks' linear layers. None unless they run in FP8.
     fp8_flops_per_s: float | None = None
 
     def memory_s(self, size: float) -> float:
-        """Reading or writing so many bytes of the device's own memory."""
+        """Return the time to read or write `size` bytes of device memory."""
         return size * _FLOPS_PER_BYTE / self.flops_per_s
 
     def ring_s(self, size: float, ranks: int, stride: int) -> float:
-        """An all-gather or reduce-scatter of `size` bytes in all, by ranks `stride` apart."""
+        """Return the time to all-gather or reduce-scatter `size` bytes, ranks `stride` apart."""
         near = self._in_one_domain(ranks, stride)
         rate = self.nvlink_bytes_per_s
-        if near < ranks:  # each of a domain's members lends its port
+        if near < ranks:  # each rank in a domain adds its network port
             rate = min(rate, near * self.network_bytes_per_s)
         return size * (ranks - 1) / ranks / rate + (ranks - 1) * _LATENCY_S
 
     def all_to_all_s(self, size: float, ranks: int, stride: int) -> float:
-        """Each rank deals `size` bytes out evenly."""
+        """Return the time of an all-to-all in which each rank sends `size` bytes in total."""
         near = self._in_one_domain(ranks, stride)
         over_nvlink = size * (near - 1) / ranks / self.nvlink_bytes_per_s
         over_network = size * (ranks - near) / ranks / self.network_bytes_per_s
@@ -78,13 +79,13 @@ class Schedule:
 
 @dataclass(frozen=True)
 class StepTime:
-    """Where a step's seconds go."""
+    """The parts of a step's time, in seconds."""
 
     compute: float
-    # The transfers that no compute hides.
+    # Transfers that do not overlap with compute.
     traffic: float
     bubble: float
-    # The device's waits for the host to launch its kernels.
+    # Time that the device waits for the host to launch kernels.
     host: float
 
     @property
@@ -98,12 +99,12 @@ class StepModel:
 
     shape: Shape
     seq_len: int
-    # The size of an element of the weights and activations that travel.
+    # The size of an element of the weights and activations that are transferred.
     element_bytes: int
     machine: Machine
 
     def time(self, schedule: Schedule) -> StepTime:
-        """The time of a step. A pipeline goes at the pace of its busiest rank."""
+        """Return the time of a step. A pipeline runs at the speed of its busiest rank."""
         layout = schedule.layout
         shape = self.shape
         tokens = schedule.batch_size * self.seq_len / layout.cp
@@ -138,11 +139,11 @@ class StepModel:
         )
 
     def _block_s(self, layout: Layout, tokens: float) -> float:
-        """One forward pass through a block: its matmuls, and the kernels between them."""
+        """The time of one forward pass through a block: its matmuls and other kernels."""
         shape = self.shape
         machine = self.machine
         own_tokens = tokens / layout.tp
-        # A causal mask spares half of attention's arithmetic.
+        # A causal mask saves half of attention's FLOPs.
         attention = 2 * shape.query_width * self.seq_len
         seconds = _matmul_s(own_tokens * attention, tokens, machine.flops_per_s)
         linears = 2 * shape.block_matrices - self._expert_flops()
@@ -161,7 +162,7 @@ class StepModel:
         return seconds + machine.memory_s(own_tokens * size)
 
     def _expert_flops(self) -> float:
-        """For each token of a forward pass."""
+        """The experts' FLOPs for each token in a forward pass."""
         shape = self.shape
         return 2 * shape.expert_parameters * shape.active_experts / (shape.experts or 1)
 
@@ -180,7 +181,7 @@ class StepModel:
         return _FP8_LAUNCHES if self.machine.fp8_flops_per_s else _DENSE_LAUNCHES
 
     def _in_a_block_s(self, layout: Layout, tokens: float) -> float:
-        """The exposed transfers of tp, cp and ep in one pass through a block."""
+        """The time of tp, cp and ep transfers that is not overlapped, in one pass of a block."""
         shape = self.shape
         machine = self.machine
         per_feature = tokens * self.element_bytes
@@ -192,12 +193,12 @@ class StepModel:
         seconds += machine.all_to_all_s(heads, layout.cp, layout.tp)
         routed = per_feature * shape.active_experts * shape.hidden / layout.tp
         both_ways = 2 * machine.all_to_all_s(routed, layout.ep, 1)
-        # The first half's way there and the second's way back have no matmuls beside them.
+        # Sending the first half and returning the second cannot overlap with matmuls.
         overlapped = min(both_ways / 2, self._experts_s(layout, tokens))
         return seconds + both_ways - (1 - _OVERLAP_COST) * overlapped
 
     def _copying_s(self, schedule: Schedule, blocks: int) -> float:
-        """FSDP's copies of weights and gradients in each micro-batch, and FP8's casts."""
+        """The time of FSDP's weight and gradient copies and of FP8 casts, in one micro-batch."""
         layout = schedule.layout
         weights = blocks * self.shape.block_share(layout.tp, layout.ep)
         # A gradient is read, and written or added in fp32. Each gather reads and writes a weight.
@@ -209,7 +210,7 @@ class StepModel:
         return self.machine.memory_s(weights * moved)
 
     def _sharding_s(self, schedule: Schedule, blocks: int) -> tuple[float, float]:
-        """FSDP's transfers for each micro-batch, which compute can hide, and once a step."""
+        """The time of FSDP's transfers per micro-batch, which compute can hide, and per step."""
         layout = schedule.layout
         shape = self.shape
         ring_s = self.machine.ring_s

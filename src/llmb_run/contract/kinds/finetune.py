@@ -45,7 +45,9 @@ class FinetuneKind(TrainingKind):
     def warnings(self, spec: JobSpec, default: JobSpec, given: Mapping[str, Any]) -> list[str]:
         found = super().warnings(spec, default, given)
         if spec.hardware.memory_gb and not layers_of(spec):
-            found.append(f"there is no memory estimate, since {_why(spec)}. The job may not fit.")
+            found.append(
+                f"there is no memory estimate, since {_why_unknown(spec)}. The job may not fit."
+            )
         return found
 
     def check_inputs(self, spec: JobSpec, is_bundled: bool) -> InputReport:
@@ -57,11 +59,11 @@ class FinetuneKind(TrainingKind):
         return replace(report, refusals=(), warnings=[*report.refusals, *report.warnings])
 
 
-def _why(spec: JobSpec) -> str:
+def _why_unknown(spec: JobSpec) -> str:
     """Return why the model's dimensions are unknown."""
     model = spec.params["model"]
     if spec.architecture:
-        return f"the configuration of {model} lacks a decoder's sizes"
+        return f"the configuration of {model} does not give the model's dimensions"
     if model.startswith("/"):
         return f"{model}/config.json cannot be read here"
     return f"the config.json of {model} is not in the cache yet"

@@ -1,4 +1,4 @@
-"""Checking a fine-tune's local data and model before the queue, with the job's own reader."""
+"""Checking a fine-tune's local data and model before submission, with the job's own reader."""
 
 import itertools
 import time
@@ -16,7 +16,7 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.kinds.base import InputReport
 from llmb_run.contract.records.spec import JobSpec
 
-# Reading stops after so many rows, if one of them is usable, and in any case after so long.
+# Reading stops after this many rows if one of them is usable, and in any case after this time.
 _SAMPLE_ROWS = 1000
 _SAMPLE_SECONDS = 3
 _SHOWN = 3
@@ -24,9 +24,9 @@ _SHOWN = 3
 
 @dataclass(frozen=True)
 class Inputs:
-    """What decides the check, which the jobs of a sweep mostly share."""
+    """The settings that the check depends on. The result is cached by them."""
 
-    # None for what is not on this machine: a hub id, a stand-in, or a path that only pods see.
+    # None if it is not on this machine: a hub id, a stand-in, or a path that only pods can see.
     model: Path | None
     dataset: Path | None
     reads_conversations: bool
@@ -36,7 +36,7 @@ class Inputs:
 
     @classmethod
     def of(cls, spec: JobSpec, reads_conversations: bool, is_bundled: bool) -> "Inputs":
-        """The inputs of a fine-tune. A data set that only its own code understands is left out."""
+        """Return a job's inputs, without a data set that only a user's own code can read."""
         params = spec.params
         limit = params["max_examples"]
         return cls(
@@ -54,7 +54,7 @@ def check_inputs(inputs: Inputs) -> InputReport:
     warnings: list[str] = []
     excess = excess_tokens(inputs.model) if inputs.model else None
     if excess:
-        # Published models have added tokens that they never use, so those alone are no fault.
+        # Published models often have added tokens that they never use, so those only get a warning.
         is_fatal = excess.ordinary or excess.eos_token in excess.added
         (refusals if is_fatal else warnings).append(f"{inputs.model}: {_describe(excess)}")
     choice = None
@@ -83,13 +83,16 @@ def _describe(excess: Excess) -> str:
     start = f"its tokenizer has {excess.ordinary + len(excess.added):,} ids beyond the model's "
     start += f"vocabulary of {excess.size}"
     if excess.ordinary:
-        return f"{start}, so it seems to be another model's. Save the model's own beside it."
+        return (
+            f"{start}, so it seems to be another model's. Save the model's own tokenizer in that "
+            "folder."
+        )
     names = ", ".join(map(repr, list(excess.added)[:_SHOWN]))
     return f"{start}, such as {names}. A row that has one cannot be used. {RESIZE}."
 
 
 def _sample_warnings(files: list[Path], inputs: Inputs, excess: Excess | None) -> list[str]:
-    """What the first rows show. Raises UserError if the job would find nothing to learn."""
+    """Return warnings about the first rows. Raise UserError if none of them is usable."""
     tally = RowCounts()
     deadline = time.monotonic() + _SAMPLE_SECONDS
     is_whole = True

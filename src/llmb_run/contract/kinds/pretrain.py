@@ -38,8 +38,8 @@ class PretrainKind(TrainingKind):
             found = changes[HASH_PARAM] = config_hash(config)
             if (expected := draft.given.get(HASH_PARAM, found)) != found:
                 raise UserError(
-                    f"{model} has changed: its {HASH_PARAM} is {found}, not {expected}. "
-                    "Restore it, or submit the new model by itself."
+                    f"{model} has changed: its {HASH_PARAM} is {found}, not {expected}. Restore "
+                    "it, or submit the changed model as a new job."
                 )
         return replace(with_params(spec, **changes), architecture=config)
 
@@ -57,12 +57,13 @@ class PretrainKind(TrainingKind):
         batch_is_given = "global_batch_size" in given or "grad_accum" in given
         if default_batch and batch != default_batch and not batch_is_given:
             found.append(
-                f"its ranks cannot share {default_batch} sequences, so a step has {batch}."
+                f"the default batch of {default_batch} sequences cannot be divided among its "
+                f"ranks, so a step has {batch}."
             )
         if given.get("layout") == AUTO and spec.params["layout"] != AUTO:
-            reason = "needs FSDP2, and on a GPU device_memory_gb"
+            reason = "needs FSDP2 and, on a GPU, device_memory_gb"
             if can_choose_layout(spec):
-                reason = "found no layout that fits and keeps what you set"
+                reason = "found no layout that fits with your settings"
             found.append(f"layout=auto {reason}, so the size's own layout is used.")
         return found
 

@@ -1,6 +1,6 @@
 """Resolving a job's parameters from a native workload's metadata.yaml.
 
-The launcher and a train.py started by hand both do it here, so they cannot disagree.
+Both the launcher and a train.py started by hand use this module, so they always agree.
 """
 
 import re
@@ -30,7 +30,7 @@ def _no_hub(model: str, may_download: bool) -> None:
 
 
 class ParamSchema:
-    """A workload's parameters and sizes, from which the spec of each of its jobs follows.
+    """A workload's parameters and sizes, from which it builds the spec of each job.
 
     Paths are checked, except under `unseen_root`, a folder that only the job can see.
     """
@@ -69,7 +69,7 @@ class ParamSchema:
         return parsed
 
     def from_environment(self, environment: Mapping[str, str]) -> dict[str, Any]:
-        """The parameters that this workload also takes from variables."""
+        """Return the parameters that these variables set, as listed in `environment_params`."""
         found = {}
         for variable, name in self.environment_params.items():
             if variable in environment:
@@ -80,7 +80,7 @@ class ParamSchema:
         return found
 
     def defaults(self, size: str, dtype: str, gpu_type: str) -> dict[str, Any]:
-        """The core's defaults, then the workload's and the size's, each by dtype and device."""
+        """Return the kind's defaults, overridden by the workload's and then by the size's."""
         if (size, dtype, gpu_type) not in self._defaults:
             values = {name: declared.default for name, declared in self.params.items()}
             for level in (self._metadata, self._size(size)):
@@ -102,7 +102,7 @@ class ParamSchema:
         given: Mapping[str, Any],
         hardware: Hardware | None = None,
     ) -> JobSpec:
-        """The spec that `resolve` gives without the hub."""
+        """Return the spec from `resolve`, without reading anything from the hub."""
         return self.resolve(size, dtype, scale, gpu_type, given, hardware).spec
 
     def resolve(
@@ -115,7 +115,7 @@ class ParamSchema:
         hardware: Hardware | None = None,
         hub: Hub = _no_hub,
     ) -> Resolved:
-        """Resolve every parameter. `given` holds the user's, already parsed, and they win."""
+        """Resolve every parameter. `given` has the user's parsed values, which take priority."""
         hardware = hardware or hardware_of(gpu_type)
         defaults = self.defaults(size, dtype, gpu_type)
         model = given.get("model", defaults.get("model"))
@@ -139,26 +139,26 @@ class ParamSchema:
     def defaults_fit(
         self, size: str, dtype: str, scale: int, gpu_type: str, hardware: Hardware
     ) -> bool:
-        """Whether a job with the default parameters fits its devices' memory."""
+        """Return whether a job with the default parameters fits in device memory."""
         is_searched = self.defaults(size, dtype, gpu_type).get("layout") == AUTO
-        # The search is slow, and the size's own layout mostly answers the question.
+        # The search is slow, so first try the size's own layout, which usually fits.
         tries: list[dict[str, Any]] = [{"layout": MANUAL}, {}] if is_searched else [{}]
         specs = (self.spec(size, dtype, scale, gpu_type, given, hardware) for given in tries)
         return any(map(self.kind.fits, specs))
 
     def takes_config(self, size: str) -> bool:
-        """Whether the size has no architecture, and planning reads one from `model`."""
+        """Return whether the size reads its architecture from the `model` parameter."""
         return self.kind.takes_config(self.params, self._architectures.get(size))
 
     def problems(self, spec: JobSpec) -> list[Problem]:
-        """What would make this job fail or mislead."""
+        """Return what would make the job fail or give misleading results."""
         found = self.kind.problems(spec)
         if not is_unseen(str(spec.params.get("dataset")), self._unseen_root):
             found += self.kind.params.of(spec.params).dataset_problems()
         return found
 
     def warnings(self, spec: JobSpec, given: Mapping[str, Any]) -> list[str]:
-        """What the user should know of a job that will run."""
+        """Return warnings about a job that will run."""
         default = replace(
             spec,
             params=self.defaults(spec.model_size, spec.dtype, spec.gpu_type),
@@ -167,9 +167,9 @@ class ParamSchema:
         return self.kind.warnings(spec, default, given)
 
     def modules(self, spec: JobSpec) -> list[str]:
-        """What the job will import: the core's libraries, and those under `modules`.
+        """Return the modules that the job imports: the kind's, and those under `modules`.
 
-        One that has patterns there is needed only if a parameter matches its pattern.
+        A module that is listed with patterns is needed only if a parameter matches one of them.
         """
         needed = self.kind.params.of(spec.params).modules(spec)
         for module, patterns in (self._metadata.get("modules") or {}).items():
@@ -180,13 +180,13 @@ class ParamSchema:
         return needed
 
     def downloads(self, spec: JobSpec) -> dict[str, str]:
-        """The parameters that name something which the job needs from the hub."""
+        """Return the parameters that name something to download from the hub."""
         return {
             name: value for name, value in self.inputs(spec).items() if not value.startswith("/")
         }
 
     def inputs(self, spec: JobSpec) -> dict[str, str]:
-        """The parameters that name a path or a hub id which the job reads."""
+        """Return the parameters that name a path or a hub id which the job reads."""
         in_the_spec = "model" if self.takes_config(spec.model_size) else None
         return {
             name: value

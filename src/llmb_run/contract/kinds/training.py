@@ -85,7 +85,7 @@ class TrainingKind(WorkloadKind):
         if asked == AUTO and spec.hardware.is_gpu and not self.can_fit(spec, default):
             reason = "device_memory_gb is unknown"
             if spec.device_memory_gb:
-                reason = "the defaults are not fitted to this model"
+                reason = "the defaults are not adjusted for this model"
             found.append(
                 f"{reason}, so every block is recomputed. If there is enough memory, a lower "
                 "recompute_layers is faster."

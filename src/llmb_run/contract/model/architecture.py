@@ -1,6 +1,6 @@
-"""What our decoder computes, read from a transformers configuration.
+"""The settings of llmb-run's decoder, read from a transformers configuration.
 
-Each key is honoured, refused, known to leave training alone, or named as unknown.
+Each key is used, refused, known not to affect training, or reported as unknown.
 """
 
 import math
@@ -15,15 +15,16 @@ from llmb_run.contract.model.shape import Shape
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt2")
 _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
-_NOT_HONOURED = "changes the arithmetic, and llmb-run does not honour it."
-# Keys for loading, generating, and heads other than the language model's; and those that matter
-# only beside a key that is checked.
+_UNSUPPORTED = "changes the computation, and llmb-run does not support it."
+# Keys that do not affect training: those for loading, generation and other heads, and those that
+# matter only together with a key that is checked.
 INERT_KEY = re.compile(
     r"_.*|.*_token_id|summary_.*|transformers[._].*|(torch_)?dtype|architectures|use_cache"
     r"|task_specific_params|id2label|label2id|n_ctx|pretraining_tp|is_llama_config|unsloth_.*"
     r"|router_aux_loss_coef|gradient_checkpointing|output_(past|attentions|hidden_states)"
 )
-# Keys that a family does not read, with the values at which they change nothing. Null is one.
+# Keys that a family does not read, with the values at which they have no effect. Null always has
+# none.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "add_cross_attention": (False,),
     "attention_multiplier": (),
@@ -64,24 +65,24 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary position embeddings, and how they are stretched for long sequences."""
+    """Rotary position embeddings, and how they are scaled for long sequences."""
 
     theta: float
     # default, linear, llama3 or yarn
     kind: str = "default"
     factor: float = 1.0
     original_positions: int = 0
-    # Channels that turn fewer times over the original positions are stretched in full, and those
-    # that turn more often not at all.
+    # Channels that rotate fewer than `fewest_turns` times over the original positions are scaled
+    # fully, and those that rotate more than `most_turns` times are not scaled.
     fewest_turns: float = 0.0
     most_turns: float = 0.0
-    # Of the cosine and the sine.
+    # The factor on the cosine and the sine.
     amplitude: float = 1.0
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A decoder's shape, and the rest of what decides its loss."""
+    """A decoder's shape, and the other settings that affect its loss."""
 
     shape: Shape
     norm_eps: float
@@ -93,9 +94,9 @@ class Architecture:
     attention_dropout: float = 0.0
     residual_dropout: float = 0.0
     embedding_dropout: float = 0.0
-    # Whether the weights of a token's experts are made to add up to 1.
+    # Whether a token's routing weights are normalised to add up to 1.
     normalises_routing: bool = False
-    # The longest sequence that a sliding window covers whole. 0 if there is none.
+    # The size of the sliding window, or 0 if there is none.
     window: int = 0
     # The length that the model was made for. 0 if it is not given.
     positions: int = 0
@@ -103,7 +104,7 @@ class Architecture:
 
     @classmethod
     def of(cls, config: Json) -> "Architecture":
-        """Read a configuration. A UserError names each key that is wrong or not honoured."""
+        """Read a configuration. Raise UserError naming each invalid or unsupported key."""
         keys = ConfigKeys(config)
         family = keys.value("model_type")
         if family not in FAMILIES:
@@ -120,7 +121,7 @@ class Architecture:
                 name = "layer_norm_epsilon" if shape.is_gpt else "rms_norm_eps"
                 keys.refuse(key, f"is not a key of transformers. Use {name}.")
             elif key in _NEUTRAL and config[key] not in (None, *_NEUTRAL[key]):
-                keys.refuse(key, f"{_NOT_HONOURED} Remove it to train a plain {family}.")
+                keys.refuse(key, f"{_UNSUPPORTED} Remove it to train a plain {family}.")
             elif key not in _NEUTRAL and not INERT_KEY.fullmatch(str(key)):
                 unknown.append(str(key))
         keys.check()
@@ -136,7 +137,9 @@ def _check_shape(keys: ConfigKeys, shape: Shape) -> None:
         name = "n_head" if "n_head" in keys else "num_attention_heads"
         keys.refuse(name, f"must divide the hidden size of {shape.hidden}.")
     elif not shape.is_gpt and shape.head_size % 2:
-        keys.problems.append(f"head_dim={shape.head_size} must be even, since RoPE turns pairs.")
+        keys.problems.append(
+            f"head_dim={shape.head_size} must be even, since RoPE rotates pairs of channels."
+        )
     if shape.active_experts > shape.experts:
         keys.problems.append(
             f"num_experts_per_tok={shape.active_experts} is more than the {shape.experts} experts."
@@ -146,7 +149,7 @@ def _check_shape(keys: ConfigKeys, shape: Shape) -> None:
 def _gpt(keys: ConfigKeys, shape: Shape) -> Architecture:
     activation = str(keys.value("activation_function", default="gelu_new"))
     if activation not in _GELUS:
-        keys.refuse("activation_function", f"{_NOT_HONOURED} Use {', '.join(_GELUS)}.")
+        keys.refuse("activation_function", f"{_UNSUPPORTED} Use {', '.join(_GELUS)}.")
     return Architecture(
         shape,
         norm_eps=keys.number("layer_norm_epsilon", default=1e-5),
@@ -160,12 +163,12 @@ def _gpt(keys: ConfigKeys, shape: Shape) -> Architecture:
 
 
 def _llama(keys: ConfigKeys, shape: Shape, family: str) -> Architecture:
-    """Any of the families that descend from Llama."""
+    """Read the configuration of any family that is derived from Llama."""
     is_mixtral = family == "mixtral"
     if keys.value("hidden_act", default="silu") not in ("silu", "swish"):
-        keys.refuse("hidden_act", f"{_NOT_HONOURED} Use silu.")
+        keys.refuse("hidden_act", f"{_UNSUPPORTED} Use silu.")
     if family == "qwen3_moe":
-        keys.value("intermediate_size")  # that of its dense layers, of which we allow none
+        keys.value("intermediate_size")  # only for dense layers, which are not supported
     positions = keys.count("max_position_embeddings", default=0, most=2**31)
     return Architecture(
         shape,
@@ -180,11 +183,11 @@ def _llama(keys: ConfigKeys, shape: Shape, family: str) -> Architecture:
 
 
 def _window(keys: ConfigKeys, shape: Shape, family: str) -> int:
-    """The sliding window, if any layer has one."""
+    """Return the size of the sliding window, or 0 if no layer has one."""
     kinds = keys.value("layer_types") or []
     known = ("full_attention", "sliding_attention") if "qwen" in family else ("full_attention",)
     if not isinstance(kinds, list) or any(kind not in known for kind in kinds):
-        keys.refuse("layer_types", f"{_NOT_HONOURED} Remove it to train a plain {family}.")
+        keys.refuse("layer_types", f"{_UNSUPPORTED} Remove it to train a plain {family}.")
         return 0
     if family == "llama":
         return 0
@@ -203,7 +206,7 @@ def _window(keys: ConfigKeys, shape: Shape, family: str) -> int:
 
 
 def _rope(outer: ConfigKeys, default_theta: float, positions: int) -> Rope:
-    """transformers 4 has `rope_theta` and `rope_scaling`, and 5 has both in `rope_parameters`."""
+    """Read `rope_theta` and `rope_scaling` (transformers 4), or `rope_parameters` (5)."""
     outer.value("rope_parameters")
     name = "rope_scaling" if outer.value("rope_scaling") else "rope_parameters"
     theta = outer.number("rope_theta", default=default_theta)
@@ -212,11 +215,11 @@ def _rope(outer: ConfigKeys, default_theta: float, positions: int) -> Rope:
         outer.refuse(name, "must be a mapping.")
         return Rope(theta)
     keys = ConfigKeys(section, f"{name}.")
-    rope = _stretched(keys, Rope(keys.number("rope_theta", default=theta)), positions)
+    rope = _scaled(keys, Rope(keys.number("rope_theta", default=theta)), positions)
     if not keys.problems:
         for key in keys.unread():
             if section[key] not in (None, *_NEUTRAL.get(key, ())):
-                keys.refuse(key, f"{_NOT_HONOURED} Remove it.")
+                keys.refuse(key, f"{_UNSUPPORTED} Remove it.")
         if rope.theta <= 1:
             outer.problems.append(f"rope_theta={rope.theta:g} must be above 1.")
         if rope.factor == 0 or (rope.original_positions and rope.fewest_turns >= rope.most_turns):
@@ -225,13 +228,13 @@ def _rope(outer: ConfigKeys, default_theta: float, positions: int) -> Rope:
     return rope
 
 
-def _stretched(keys: ConfigKeys, rope: Rope, positions: int) -> Rope:
+def _scaled(keys: ConfigKeys, rope: Rope, positions: int) -> Rope:
     kind = keys.value("rope_type", "type") or ("llama3" if "low_freq_factor" in keys else "default")
     if kind == "default":
         return rope
     if kind not in ("linear", "llama3", "yarn"):
         name = "rope_type" if "rope_type" in keys else "type"
-        keys.refuse(name, f"{_NOT_HONOURED} Use default, linear, llama3 or yarn.")
+        keys.refuse(name, f"{_UNSUPPORTED} Use default, linear, llama3 or yarn.")
         return rope
     rope = replace(rope, kind=kind, factor=keys.number("factor"))
     if kind == "linear":

@@ -15,13 +15,13 @@ from llmb_run.contract.text import read_text
 # The parameter that records `config_hash` of a model that the user names.
 HASH_PARAM = "model_hash"
 
-# Gives the text of a hub model's config.json from the cache. If it is not there, that is None,
+# Returns the text of a hub model's config.json from the cache. If it is not cached, returns None,
 # unless the second argument allows a download.
 Hub = Callable[[str, bool], str | None]
 
 
 def config_to_train(model: str, hub: Hub) -> Json:
-    """The configuration in a file, a folder or the hub, if our decoder can train it."""
+    """Return the configuration from a file, folder or the hub. Raise UserError if unsupported."""
     where, text = _text(model, hub, may_download=True)
     config = _parsed(where, text)
     try:
@@ -32,19 +32,19 @@ def config_to_train(model: str, hub: Hub) -> Json:
 
 
 def local_config(model: str, hub: Hub) -> Json | None:
-    """The configuration of a fine-tune's model, if it can be read without a download."""
-    with suppress(UserError):  # the job says what is wrong with the model
+    """Return a model's configuration if it can be read without a download, else None."""
+    with suppress(UserError):  # the job will report what is wrong with the model
         return _parsed(*_text(model, hub, may_download=False))
     return None
 
 
 def config_hash(config: Json) -> str:
-    """What tells two models apart that were read from the same path."""
+    """Return a hash that distinguishes two models read from the same path."""
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _text(model: str, hub: Hub, may_download: bool) -> tuple[str, str]:
-    """The name to show for the model's config.json, and its text."""
+    """Return the name to show for the model's config.json, and its text."""
     if not model.startswith("/"):
         return f"{model}/config.json", hub(model, may_download) or ""
     path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
@@ -67,7 +67,7 @@ def _parsed(where: str, text: str) -> Json:
 
 
 def _located(where: str, text: str, problem: str) -> str:
-    """The problem after the file's name, and the line of the key that it starts with."""
+    """Return the problem, prefixed with the file and the line of the key that it starts with."""
     key = re.split(r"[= ]", problem)[0].rpartition(".")[2]
     line = text.count("\n", 0, max(text.find(f'"{key}"'), 0)) + 1
     return f"{where}:{line}: {problem}"

@@ -12,7 +12,7 @@ MAX_SIZE = 2**24
 
 
 class ConfigKeys:
-    """Gives a configuration's values, and notes which keys were read and what was wrong.
+    """Reads a configuration's values, and records which keys were read and what was wrong.
 
     Each getter takes every spelling of its key. A problem starts with the key that it concerns.
     """
@@ -27,7 +27,7 @@ class ConfigKeys:
         return key in self._config
 
     def value(self, *keys: str, default: Any = None) -> Any:
-        """The value as it is written, which may be null, or the default if the key is absent."""
+        """Return the value as written, which may be null, or the default if the key is absent."""
         self._read.update(keys)
         written = [key for key in keys if key in self._config]
         for key in written[1:]:
@@ -36,7 +36,7 @@ class ConfigKeys:
         return self._config[written[0]] if written else default
 
     def count(self, *keys: str, default: int | None = None, most: int = MAX_SIZE) -> int:
-        """A whole number above 0. Null means the default, and with none the key is required."""
+        """Return a positive integer. Null gives the default; without one, the key is required."""
         value = self.value(*keys)
         if value is None and default is not None:
             return default
@@ -46,7 +46,7 @@ class ConfigKeys:
         return 1
 
     def number(self, *keys: str, default: float | None = None, below: float = math.inf) -> float:
-        """A number from 0 up. Null means the default, and with none the key is required."""
+        """Return a number of at least 0. Null gives the default; without one, it is required."""
         value = self.value(*keys)
         if value is None and default is not None:
             return default
@@ -62,7 +62,7 @@ class ConfigKeys:
         return default if value is None else bool(value)
 
     def refuse(self, key: str, reason: str) -> None:
-        """Note a problem with a key's value. `reason` continues the sentence."""
+        """Record a problem with a key's value. `reason` continues the sentence."""
         shown = json.dumps(self._config.get(key), default=str)
         if len(shown) > 60:
             shown = f"{shown[:57]}..."

@@ -17,7 +17,7 @@ class ModelCost:
     attention_width: int  # heads × head size
 
     def flops(self, tokens: int, head_tokens: int, squared_lengths: int) -> int:
-        """The model FLOPs of training on `tokens`, of which `head_tokens` get logits.
+        """Return the model FLOPs of training on `tokens`, of which `head_tokens` get logits.
 
         `squared_lengths` is the sum of length² over the sequences, padding left out.
         """

@@ -1,4 +1,4 @@
-"""How a job's ranks share a model, as the planner, the estimate and the trainer all see it."""
+"""How a job's ranks share a model. The planner, the estimates and the trainer all use it."""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Layout:
     cp: int = 1
     pp: int = 1
     ep: int = 1
-    # Whether each rank of a pipeline has two stages, and not one.
+    # Whether each rank of a pipeline has two stages instead of one.
     interleaved: bool = False
 
     @property
@@ -31,17 +31,17 @@ class Layout:
 
     @property
     def stage_ranks(self) -> int:
-        """The ranks that have the same layers."""
+        """The number of ranks that have the same layers."""
         return self.dp_replicate * self.shard_ranks
 
     @property
     def shard_ranks(self) -> int:
-        """The ranks that together hold one copy of their layers."""
+        """The number of ranks that together hold one copy of their layers."""
         return self.dp_shard * self.cp * self.tp
 
     @property
     def data_ranks(self) -> int:
-        """The groups of ranks that read different sequences."""
+        """The number of groups of ranks that read different sequences."""
         return self.dp_replicate * self.dp_shard
 
     @property
@@ -62,22 +62,22 @@ class Layout:
         return rank // self.tp % self.cp
 
     def stages_of(self, pipeline_rank: int, layers: int) -> dict[int, range]:
-        """The blocks of each stage that this rank of a pipeline has, by the stage's number."""
+        """Return the blocks of each of this pipeline rank's stages, by stage number."""
         spans = _split(layers, self.stages)
         return {stage: spans[stage] for stage in range(pipeline_rank, self.stages, self.pp)}
 
     def blocks_of(self, pipeline_rank: int, layers: int, recomputed: int) -> tuple[int, int]:
-        """How many blocks this rank of a pipeline has, and how many of them it recomputes."""
+        """Return how many blocks this pipeline rank has, and how many of them it recomputes."""
         stages = _split(layers, self.stages)[pipeline_rank :: self.pp]
         again = [recomputed_in(stage, recomputed, layers) for stage in stages]
         return sum(map(len, stages)), sum(map(len, again))
 
     def fullest_pipeline_ranks(self, layers: int) -> set[int]:
-        """Those that may have the most to do or to hold: the ends, and the one with most blocks."""
+        """Return the ranks that may be the busiest: both ends, and the one with most blocks."""
         return {0, _with_most_blocks(layers, self.stages, self.pp), self.pp - 1}
 
     def passes_in_flight(self, pipeline_rank: int, micro_batches: int) -> int:
-        """The most forward passes of a stage that wait on this rank for their backward pass."""
+        """Return the peak number of forward passes on this rank that await a backward pass."""
         later_ranks = self.pp - 1 - pipeline_rank
         if self.stages_per_rank == 1:
             return min(later_ranks + 1, micro_batches)
@@ -85,7 +85,7 @@ class Layout:
         return min(per_round + 2 * later_ranks + 1, 2 * micro_batches)
 
     def describe(self) -> str:
-        """The degrees above 1, such as `dp_shard=8 tp=8 pp=8 interleaved`."""
+        """Return the degrees above 1 as text, such as `dp_shard=8 tp=8 pp=8 interleaved`."""
         degrees = {name: getattr(self, name) for name in ("dp_replicate", "dp_shard", *AXES)}
         words = [f"{name}={degree}" for name, degree in degrees.items() if degree > 1]
         if self.stages_per_rank > 1:
@@ -94,16 +94,16 @@ class Layout:
 
 
 def recomputed_in(stage: range, recomputed: int, layers: int) -> range:
-    """A stage's share of the model's recomputed blocks.
+    """Return the blocks of a stage that are recomputed.
 
-    They are its first, since those would hold their activations the longest.
+    They are the stage's first blocks, since those would hold their activations the longest.
     """
     return stage[: math.ceil(recomputed * len(stage) / layers)]
 
 
 @cache
 def _split(layers: int, stages: int) -> list[range]:
-    """Where there are blocks enough, the embedding and the head each take the place of one."""
+    """Split blocks into stages. Given enough, the embedding and the head each count as one."""
     ends = 1 if layers + 2 >= 2 * stages else 0
     cuts = [math.ceil(stage * (layers + 2 * ends) / stages) - ends for stage in range(1, stages)]
     return [range(start, stop) for start, stop in pairwise([0, *cuts, layers])]

@@ -8,7 +8,7 @@ from llmb_run.contract.model.flops import ModelCost
 
 _MAX_LAYERS = 1024
 _MAX_EXPERTS = 4096
-# transformers' defaults, where they are not as many as the heads.
+# transformers' default number of key-value heads, where it is not the number of heads.
 _KV_HEADS = {"mistral": 8, "mixtral": 8, "qwen2": 32, "qwen3": 32, "qwen3_moe": 4}
 
 
@@ -25,22 +25,23 @@ class Shape:
     vocabulary: int
     # Whether the head shares the embedding's matrix.
     tied: bool
-    # GPT's learned positions come with LayerNorm and a GELU. Without them it is a Llama.
+    # The number of learned positions. A model that has them is a GPT, with LayerNorm and GELU; any
+    # other is a Llama.
     positions: int = 0
-    # 0 where the heads share the hidden size.
+    # 0 means hidden / heads.
     head_dim: int = 0
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     # Whether each head's query and key have a norm.
     qk_norm: bool = False
-    # Of each block, and how many of them a token passes through. 0 in a dense model.
+    # The experts in each block, and how many of them a token passes through. 0 in a dense model.
     experts: int = 0
     active_experts: int = 0
 
     @classmethod
     def of(cls, architecture: Json) -> "Shape":
-        """Read a configuration, taking an unknown type for a Llama. UserError if a size is bad."""
+        """Read a configuration. An unknown type is read as a Llama. UserError for a bad size."""
         keys = ConfigKeys(architecture)
         shape = cls.read(keys)
         keys.check()
@@ -48,7 +49,7 @@ class Shape:
 
     @classmethod
     def read(cls, keys: ConfigKeys) -> "Shape":
-        """As `of`, but leave the problems in `keys`."""
+        """Like `of`, but record problems in `keys` instead of raising."""
         family = str(keys.value("model_type"))
         vocabulary = keys.count("vocab_size")
         vocabulary += -vocabulary % keys.count("pad_vocab_to", default=1)
@@ -124,7 +125,7 @@ class Shape:
         return count
 
     def block_share(self, tp: int, ep: int) -> float:
-        """The weights of a block that a rank computes with: what tp and ep leave it."""
+        """Return the weights of one block that a rank computes with, after tp and ep."""
         experts = self.expert_parameters
         return (self.block_parameters - experts) / tp + experts / ep
 
@@ -134,7 +135,7 @@ class Shape:
         return 2 * self.hidden if self.is_gpt else self.hidden
 
     def outer_parameters(self, has_first: bool = True, has_last: bool = True) -> int:
-        """The parameters before the first block and after the last, for a rank that has those."""
+        """Return the number of parameters before the first block and after the last one."""
         count = 0
         if has_first:
             count += (self.vocabulary + self.positions) * self.hidden
@@ -150,11 +151,11 @@ class Shape:
 
     @property
     def active_parameters(self) -> int:
-        """All but the experts that a token does not pass through."""
+        """The parameters that a token passes through, which excludes inactive experts."""
         return self.parameters - self.layers * self._idle_matrices
 
     def cost(self) -> ModelCost:
-        """What the count of FLOPs needs, for training every weight."""
+        """Return the counts needed to compute FLOPs when every weight is trained."""
         return ModelCost(
             trained_weights=self.layers * self.block_matrices,
             frozen_weights=0,

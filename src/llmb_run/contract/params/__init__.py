@@ -1,1 +1,1 @@
-"""Parameters: how they are declared and parsed, and those of each type of workload."""
+"""Declaring and parsing parameters, and the parameters of each kind of workload."""

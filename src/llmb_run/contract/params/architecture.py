@@ -1,4 +1,4 @@
-"""Giving types to a size's `architecture`, whose keys are transformers' and so are not declared."""
+"""Converting the values of a size's `architecture`, whose keys have no declared types."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ from llmb_run.contract.sections import Items, Section
 
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
-# What the core computes with. These are never text, even in quotes.
+# The values that llmb-run computes with. They are converted even if they are quoted.
 _NEVER_TEXT = (
     "factor",
     "head_dim",
@@ -37,7 +37,7 @@ _NEVER_TEXT = (
 
 
 def with_types(value: Any) -> Any:
-    """Turn text that spells a decimal number or a boolean into one. Quoted text stays text."""
+    """Convert text that spells a decimal number or a boolean. Quoted text stays text."""
     if isinstance(value, dict):
         quoted = value.quoted if isinstance(value, Section) else set()
         return {key: _entry(key, item, key in quoted) for key, item in value.items()}

@@ -12,7 +12,7 @@ from llmb_run.contract.paths import user_path
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.secrets.masking import masked_value
 
-# Stand-ins are chosen by these names, as the value of `model` and of `dataset`.
+# The values of `model` and `dataset` that select a stand-in.
 RANDOM = "random"
 SYNTHETIC = "synthetic"
 AUTO = "auto"
@@ -36,7 +36,7 @@ class Param:
     maximum: float | None = None
     # May name a file. It is made absolute, since the job has another working directory.
     path: bool = False
-    # False when the value cannot change a run's speed, so runs that differ in it compare.
+    # False if the value cannot affect speed, so that runs which differ only in it can be compared.
     changes_work: bool = True
     # Words that a numeric parameter also accepts, such as `auto`.
     keywords: tuple[str, ...] = ()
@@ -67,7 +67,7 @@ class Param:
         return text
 
     def _choice(self, text: str) -> str:
-        """The choice as it was declared. Case matters only between choices that differ in it."""
+        """Return the choice as declared. Case is ignored unless two choices differ only in it."""
         if text in self.choices:
             return text
         for choice in self.choices:
@@ -117,7 +117,7 @@ class Param:
 
 
 def is_unseen(path: str, unseen_root: str | None) -> bool:
-    """Whether a path is under the folder that only the job can see, if there is one."""
+    """Return whether a path is under the folder that only the job can see, if there is one."""
     return unseen_root is not None and path.startswith(f"{unseen_root}/")
 
 
@@ -138,11 +138,11 @@ class Problem:
 
 @dataclass(frozen=True)
 class ParamGroup:
-    """The parameters that every workload of one type has, as typed attributes."""
+    """The parameters that every workload of one kind has, as typed attributes."""
 
     @classmethod
     def declared(cls) -> dict[str, Param]:
-        """The group's parameters by name."""
+        """Return the group's parameters by name."""
         return {
             member.name: replace(member.metadata["param"], name=member.name)
             for member in fields(cls)
@@ -155,21 +155,21 @@ class ParamGroup:
 
     @classmethod
     def derived(cls, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Defaults that follow from other values. What the user has `given` still wins."""
+        """Return the defaults that depend on other values. The `given` ones override them."""
         return {}
 
     def problems(self, spec: JobSpec) -> Iterator[Problem]:
-        """What would make this job fail or mislead, found before it waits in a queue."""
+        """Yield what would make the job fail or give misleading results."""
         return iter(())
 
     def dataset_problems(self) -> Iterator[Problem]:
-        """What is wrong with the data set's files. Asked only where they can be read."""
+        """Yield problems with the data set's files. Called only if they are visible here."""
         return iter(())
 
     def warnings(self, spec: JobSpec) -> Iterator[str]:
-        """What the user should know of a job that will run."""
+        """Yield warnings about a job that will run."""
         return iter(())
 
     def modules(self, spec: JobSpec) -> list[str]:
-        """What the job's Python must be able to import."""
+        """Return the modules that the job's Python must be able to import."""
         return ["torch"]

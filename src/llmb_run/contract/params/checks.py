@@ -1,4 +1,4 @@
-"""The parameters of a check, whose nodes each work alone."""
+"""The parameters of a check, which runs on each node independently."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,15 +9,15 @@ from llmb_run.contract.records.spec import JobSpec
 
 @dataclass(frozen=True)
 class CheckParams(ParamGroup):
-    """What every check has, besides its `extra_params`."""
+    """The parameters that every check has, besides its `extra_params`."""
 
     hang_timeout_s: int = param(
-        900, "a node that takes longer is given up on", minimum=1, changes_work=False
+        900, "seconds after which the check times out on a node", minimum=1, changes_work=False
     )
 
     def problems(self, spec: JobSpec) -> Iterator[Problem]:
         if spec.profile:
-            yield Problem("A check has no steps to profile. Drop -p.")
+            yield Problem("A check has no steps to profile. Remove -p.")
 
     def modules(self, spec: JobSpec) -> list[str]:
         return []

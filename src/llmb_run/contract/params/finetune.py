@@ -18,28 +18,40 @@ FP8_MULTIPLE = 16
 class FinetuneParams(TrainParams):
     """What fine-tuning adds: the model, how examples are batched, and adapters."""
 
-    model: str = param(RANDOM, "hub id or folder; 'random' is a stand-in", path=True)
+    model: str = param(
+        RANDOM,
+        "hub id or folder of the model; 'random' uses random weights as a stand-in",
+        path=True,
+    )
     dataset_config: str = param("default", "configuration of a hub data set")
     prompt_completion: str = param(
         "chat",
-        "a prompt and completion in text are a chat's turns, or are joined as in TRL",
+        "treat a text prompt and completion as chat turns, or join them as TRL does",
         choices=("chat", "plain"),
     )
-    num_examples: int = param(2048, "examples that a synthetic data set has", minimum=1)
-    max_examples: int = param(0, "read no more rows than this; 0 reads all", minimum=0)
+    num_examples: int = param(2048, "number of examples in a synthetic data set", minimum=1)
+    max_examples: int = param(0, "maximum number of rows to read; 0 reads all", minimum=0)
     max_steps: int = param(50, "optimizer steps; -1 runs for `epochs`", minimum=-1)
-    epochs: float = param(1.0, "passes over the data, if set or if max_steps is -1", minimum=1e-6)
-    batching: str = param(
-        "unpadded", "pad examples to seq_len, or join them", choices=("padded", "unpadded")
+    epochs: float = param(
+        1.0, "passes over the data; used if you set it, or if max_steps is -1", minimum=1e-6
     )
-    adapter: str = param("none", "what is trained", choices=("none", "lora", "qlora"))
+    batching: str = param(
+        "unpadded",
+        "pad examples to seq_len, or pack them without padding",
+        choices=("padded", "unpadded"),
+    )
+    adapter: str = param(
+        "none", "adapter to train; none trains all weights", choices=("none", "lora", "qlora")
+    )
     lora_r: int = param(16, "rank of the adapters", minimum=1)
-    lora_alpha: float = param(32.0, "scale of the adapters, over lora_r", minimum=0)
+    lora_alpha: float = param(
+        32.0, "the adapters' output is scaled by lora_alpha / lora_r", minimum=0
+    )
     lora_dropout: float = param(0.05, "dropout on the adapters' input", minimum=0, maximum=1)
     lora_target_modules: str = param("q_proj,v_proj", "layers that get adapters")
     fp8_library: str = param(
         "auto",
-        "auto: transformer_engine for adapters on NVIDIA's GPUs",
+        "FP8 library; auto uses transformer_engine for adapters on NVIDIA GPUs, else torchao",
         choices=("auto", "transformer_engine", "torchao"),
     )
     save_model: bool = param(True, "save the model or adapter", changes_work=False)
@@ -65,7 +77,7 @@ class FinetuneParams(TrainParams):
         return super().why_it_cannot_learn(spec)
 
     def resolved_fp8_library(self, spec: JobSpec) -> str:
-        """The FP8 library, with `auto` replaced by the one that suits the job."""
+        """Return the FP8 library, with `auto` replaced by the one that suits the job."""
         if self.fp8_library != "auto":
             return self.fp8_library
         return "transformer_engine" if self._suits_transformer_engine(spec) else "torchao"

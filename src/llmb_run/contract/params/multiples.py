@@ -1,4 +1,4 @@
-"""Finding the valid numbers near a refused one, for a message."""
+"""Finding valid numbers close to an invalid one, to suggest in a message."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ def divisors(number: int) -> list[int]:
 
 
 def nearest(value: int, valid: Sequence[int]) -> str:
-    """The valid numbers on either side of `value`."""
+    """Return the valid numbers just below and above `value`, joined by "or"."""
     below = [number for number in valid if number < value]
     above = [number for number in valid if number > value]
     return " or ".join(map(str, below[-1:] + above[:1]))
 
 
 def nearest_multiples(value: int, factor: int) -> str:
-    """The positive multiples on either side of `value`."""
+    """Return the positive multiples just below and above `value`, joined by "or"."""
     below = value - value % factor
     return " or ".join(str(number) for number in (below, below + factor) if number > 0)

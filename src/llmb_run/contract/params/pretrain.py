@@ -29,35 +29,43 @@ _NEEDS_FSDP2 = "needs strategy=fsdp2 and tp_engine=dtensor, over NCCL or gloo."
 class PretrainParams(TrainParams):
     """What pretraining adds: model parallelism, the global batch and evaluation."""
 
-    strategy: str = param("fsdp2", "data parallelism", choices=("ddp", "fsdp", "fsdp2"))
+    strategy: str = param("fsdp2", "data-parallel strategy", choices=("ddp", "fsdp", "fsdp2"))
     layout: str = param(
         MANUAL,
-        "auto: choose the parallelism, micro-batch and recomputation that you have not set",
+        "auto chooses the parallelism, micro-batch and recomputation that you have not set",
         choices=(MANUAL, AUTO),
         changes_work=False,
     )
-    tp: int = param(1, "ranks that share each layer", minimum=1)
+    tp: int = param(1, "tensor-parallel degree", minimum=1)
     tp_engine: str = param(
-        "auto", "auto: collectives on XLA", choices=("auto", "dtensor", "collectives")
+        "auto",
+        "tensor-parallel implementation; auto uses collectives on XLA, else dtensor",
+        choices=("auto", "dtensor", "collectives"),
     )
-    async_tp: bool = param(False, "overlap tp's transfers with its matmuls, over NVLink")
-    cp: int = param(1, "ranks that share each sequence", minimum=1)
-    pp: int = param(1, "ranks of a pipeline", minimum=1)
+    async_tp: bool = param(False, "overlap tensor-parallel transfers with matmuls; needs NVLink")
+    cp: int = param(1, "context-parallel degree", minimum=1)
+    pp: int = param(1, "pipeline-parallel degree", minimum=1)
     pp_schedule: str = param(
-        "1f1b", "interleaved gives each rank two stages", choices=("1f1b", "interleaved")
+        "1f1b",
+        "pipeline schedule; interleaved gives each rank two stages",
+        choices=("1f1b", "interleaved"),
     )
-    ep: int = param(1, "ranks that share each layer's experts", minimum=1)
-    dp_replicate: int = param(1, "copies of the sharded model (HSDP)", minimum=1)
+    ep: int = param(1, "expert-parallel degree", minimum=1)
+    dp_replicate: int = param(1, "replicas of the sharded model (HSDP)", minimum=1)
     routing: str = param(
-        "balanced", "balanced: tokens take the experts in turn", choices=("balanced", "learned")
+        "balanced",
+        "expert routing; balanced assigns tokens to experts round-robin",
+        choices=("balanced", "learned"),
     )
-    global_batch_size: int = param(0, "sequences a step; 0 follows from grad_accum", minimum=0)
-    split: str = param("100,0,0", "shares of documents to train, validate and test on")
+    global_batch_size: int = param(0, "sequences per step; 0 derives it from grad_accum", minimum=0)
+    split: str = param("100,0,0", "proportions of documents for training, validation and testing")
     eval_interval: int = param(
-        0, "steps between validations; 0: only at the end", minimum=0, changes_work=False
+        0, "steps between validations; 0 validates only at the end", minimum=0, changes_work=False
     )
     eval_iters: int = param(10, "global batches in an evaluation", minimum=1, changes_work=False)
-    precompile: bool = param(False, "trn1: run neuron_parallel_compile first", changes_work=False)
+    precompile: bool = param(
+        False, "on trn1, run neuron_parallel_compile first", changes_work=False
+    )
 
     @classmethod
     def derived(cls, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,7 +76,7 @@ class PretrainParams(TrainParams):
         if given.get("tp_engine", changed.get("tp_engine")) == "collectives":
             changed["strategy"] = "ddp"
         if params.pp > 1 and params.strategy == "fsdp2":
-            changed["keep_unsharded"] = True  # torch's stages do
+            changed["keep_unsharded"] = True  # torch's pipeline stages always do
         return changed
 
     def layout_at(self, scale: int) -> Layout:
@@ -100,15 +108,15 @@ class PretrainParams(TrainParams):
         return self.routing == "balanced"
 
     def has_fsdp2_and_dtensor(self, spec: JobSpec) -> bool:
-        """Whether it runs where pp, cp, ep, dp_replicate and experts are built."""
+        """Return whether the settings support pp, cp, ep, dp_replicate and experts."""
         backend = self.resolved_backend(spec)
         is_plain = self.plain_collectives or self.strategy != "fsdp2"
         return backend in ("nccl", "gloo") and not is_plain
 
     def split_shares(self) -> list[float]:
-        """The shares to train, validate and test on.
+        """Return the fractions of the data for training, validation and testing.
 
-        Empty unless `split` is up to three weights, of which the first is above zero.
+        The list is empty unless `split` has up to three weights, of which the first is above zero.
         """
         words = re.split(r"\s*[,/]\s*", self.split)
         if len(words) > 3 or not all(re.fullmatch(r"\d+(\.\d+)?", word) for word in words):
@@ -128,7 +136,9 @@ class PretrainParams(TrainParams):
             yield Problem(f"split must be three weights such as 98,1,1, not '{self.split}'.")
         yield from self._engine_problems(spec)
         if spec.architecture is None and spec.params.get("model") == RANDOM:
-            yield Problem("It needs a model. Use --set model= a config.json, a folder or a hub id.")
+            yield Problem(
+                "It needs a model. Use --set model=MODEL, with a config.json, a folder or a hub id."
+            )
             return
         if spec.architecture is None:
             yield Problem(f"Size {spec.model_size} has no architecture in metadata.yaml.")
@@ -164,7 +174,7 @@ class PretrainParams(TrainParams):
             yield (
                 "torch has a grouped matmul only for bf16 on Hopper and Blackwell. Here each "
                 "expert gets its own matmul and each block waits for the host, so the result "
-                "partly measures the host. routing=balanced avoids that."
+                "partly depends on the host's speed. routing=balanced avoids that."
             )
 
     def _batch_settings(self, spec: JobSpec, given: Mapping[str, Any]) -> dict[str, int]:
@@ -175,13 +185,14 @@ class PretrainParams(TrainParams):
         if "grad_accum" in given:
             return {"global_batch_size": batch_size * data_ranks * self.grad_accum}
         if not total:
-            # More micro-batches make up for the ranks that pp and cp take, so the batch stays.
+            # Add micro-batches to make up for the ranks that pp and cp use, so that the global
+            # batch stays the same.
             passes = self.grad_accum * self.pp * self.cp
             return {"grad_accum": passes, "global_batch_size": batch_size * data_ranks * passes}
         if self.pp > 1 and total < batch_size * data_ranks * self.pp and "batch_size" not in given:
             batch_size = 1  # a pipeline needs a micro-batch for each of its ranks
         per_pass = batch_size * data_ranks
-        # A default batch must not keep a rack of 72 GPUs from running.
+        # Round a default batch, so that a scale such as a rack of 72 GPUs can still run.
         if total % data_ranks and spec.hardware.is_gpu and "global_batch_size" not in given:
             total = per_pass * max(round(total / per_pass), 1)
         passes = max(total // per_pass, 1)
@@ -191,27 +202,30 @@ class PretrainParams(TrainParams):
         on_xla = self.resolved_backend(spec) == "xla"
         if on_xla and (not self.plain_collectives or self.compile):
             yield Problem(
-                "XLA has no DTensor, and compiles by itself. Unset tp_engine and compile."
+                "XLA does not support DTensor, and does its own compiling. Unset tp_engine and "
+                "compile."
             )
         if self.precompile and spec.gpu_type != "trn1":
             yield Problem("precompile is for trn1 only. Unset it.")
         if self.plain_collectives and (self.strategy != "ddp" or spec.dtype in ("fp8", "fp16")):
-            yield Problem("tp_engine=collectives runs with strategy=ddp, in bf16 or fp32.")
+            yield Problem("tp_engine=collectives needs strategy=ddp, and bf16 or fp32.")
         if self.tp > 1 and not self.plain_collectives and self.strategy != "fsdp2":
             yield Problem(f"tp={self.tp} needs strategy=fsdp2, or tp_engine=collectives.")
         if self.tp > 1 and self.backend == "mpi":
-            yield Problem("backend=mpi carries DDP only. Set tp=1 or backend=auto.")
+            yield Problem("backend=mpi supports only DDP. Set tp=1 or backend=auto.")
         on_nccl = spec.hardware.vendor == NVIDIA and self.resolved_backend(spec) == "nccl"
         by_dtensor = self.tp > 1 and not self.plain_collectives
         if self.async_tp and not (on_nccl and by_dtensor and self.compile):
-            yield Problem("async_tp needs NCCL on NVIDIA's GPUs, tp above 1 and compile=true.")
+            yield Problem("async_tp needs NCCL on NVIDIA GPUs, tp above 1 and compile=true.")
         for name in ("cp", "pp", "ep", "dp_replicate"):
             if (degree := getattr(self, name)) > 1 and not self.has_fsdp2_and_dtensor(spec):
                 yield Problem(f"{name}={degree} {_NEEDS_FSDP2} Set those, or unset {name}.")
         if self.pp > 1 and self.compute_dtype(spec.dtype) == "fp16":
-            yield Problem("A pipeline's stages cannot share fp16's loss scale. Use bf16 or fp32.")
+            yield Problem("Pipeline stages cannot share fp16's loss scale. Use bf16 or fp32.")
         if self.pp > 1 and self.strategy == "fsdp2" and not self.keep_unsharded:
-            yield Problem("A pipeline's stages keep their weights whole. Unset keep_unsharded.")
+            yield Problem(
+                "Pipeline stages always keep their weights unsharded. Unset keep_unsharded."
+            )
         if self.pp == 1 and self.pp_schedule != "1f1b":
             yield Problem(f"pp_schedule={self.pp_schedule} needs pp above 1. Set that.")
 
@@ -223,7 +237,7 @@ class PretrainParams(TrainParams):
         if not self.has_fsdp2_and_dtensor(spec):
             yield f"A mixture of experts {_NEEDS_FSDP2}"
         if spec.dtype in ("fp8", "fp16"):
-            yield f"Experts are not built for {spec.dtype}. Use bf16 or fp32."
+            yield f"A mixture of experts does not support {spec.dtype}. Use bf16 or fp32."
         if shape.hidden % _GROUPED_MULTIPLE or shape.mlp % _GROUPED_MULTIPLE:
             yield (
                 f"Grouped matmuls need hidden_size and the experts' width to be multiples of "
@@ -231,7 +245,7 @@ class PretrainParams(TrainParams):
             )
 
     def _layout_faults(self, spec: JobSpec, shape: Shape) -> list[str]:
-        """Only the first kind that is found, since the later ones would follow from it."""
+        """Return the faults from the first check that fails, since they cause the later ones."""
         layout = self.layout_at(spec.scale)
         return (
             list(splitting.model_faults(layout, shape))
@@ -270,6 +284,7 @@ class PretrainParams(TrainParams):
             yield f"The model has {shape.positions} positions. Lower seq_len to that."
         if 0 < architecture.window < self.seq_len:
             yield (
-                f"sliding_window={architecture.window} changes the arithmetic of longer sequences, "
-                "and llmb-run does not honour it. Lower seq_len to that, or set the key to null."
+                f"sliding_window={architecture.window} changes the computation for longer "
+                "sequences, and llmb-run does not support it. Lower seq_len to that, or set the "
+                "key to null."
             )

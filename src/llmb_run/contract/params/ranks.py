@@ -1,4 +1,4 @@
-"""The parameters of every native workload, training or not."""
+"""The parameters of every workload whose ranks form a process group."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,30 +12,30 @@ _DEFAULT_BACKEND = {CPU: "gloo", "trn1": "xla", "trn2": "neuron"}
 
 @dataclass(frozen=True)
 class RankParams(ParamGroup):
-    """How the ranks of any native workload communicate, and when they count as hung."""
+    """How the ranks communicate, and when they count as hung or slow."""
 
     backend: str = param(
         "auto",
-        "collectives; auto chooses by the device",
+        "communication backend; auto chooses it for the device",
         choices=("auto", "nccl", "gloo", "mpi", "xla", "neuron"),
     )
     hang_timeout_s: int = param(
-        900, "a step that takes longer ends the job", minimum=1, changes_work=False
+        900, "seconds after which a step times out and ends the job", minimum=1, changes_work=False
     )
     setup_timeout_s: int = param(
-        3600, "the same for loading, saving and evaluating", minimum=1, changes_work=False
+        3600, "timeout in seconds for loading, saving and evaluating", minimum=1, changes_work=False
     )
     slow_tolerance: float = param(
         0.0,
-        "the share of the others' speed that a rank may lack; 0 draws it from their spread",
+        "fraction by which a rank may be slower than the others; 0 derives it from their spread",
         minimum=0,
         maximum=0.99,
         changes_work=False,
     )
-    numa_binding: bool = param(True, "keep each rank on the cores nearest to its GPU")
+    numa_binding: bool = param(True, "pin each rank to the cores nearest to its GPU")
 
     def resolved_backend(self, spec: JobSpec) -> str:
-        """The backend, with `auto` replaced by the device's default."""
+        """Return the backend, with `auto` replaced by the device's default."""
         return _default_backend(spec) if self.backend == "auto" else self.backend
 
     def modules(self, spec: JobSpec) -> list[str]:
@@ -45,7 +45,7 @@ class RankParams(ParamGroup):
     def problems(self, spec: JobSpec) -> Iterator[Problem]:
         hardware = HARDWARE.get(spec.gpu_type)
         if spec.dtype not in DTYPES:
-            yield Problem(f"There is no dtype '{spec.dtype}' here. Use {', '.join(DTYPES)}.")
+            yield Problem(f"dtype '{spec.dtype}' is not supported. Use {', '.join(DTYPES)}.")
         elif hardware and spec.dtype not in hardware.dtypes:
             needed = 8.9 if spec.dtype == "fp8" else 8.0
             yield Problem(
@@ -57,9 +57,11 @@ class RankParams(ParamGroup):
         if self.resolved_backend(spec) not in (default, *alternatives):
             yield Problem(f"backend={self.backend} does not run on {spec.gpu_type}. Use {default}.")
         if self.backend == "xla" and spec.gpu_type == CPU and spec.scale > 1:
-            yield Problem("On CPUs, each XLA process sees a world of one. Use --scale 1.")
+            yield Problem("On CPUs, XLA cannot run more than one rank. Use --scale 1.")
         if spec.uses_nsys and spec.hardware.vendor != NVIDIA:
-            yield Problem(f"nsys traces NVIDIA's GPUs, not {spec.gpu_type}. Set profiler to torch.")
+            yield Problem(
+                f"nsys can only trace NVIDIA GPUs, not {spec.gpu_type}. Set profiler to torch."
+            )
 
 
 def _default_backend(spec: JobSpec) -> str:

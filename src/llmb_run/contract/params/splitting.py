@@ -1,4 +1,4 @@
-"""Whether a model, its sequences and its batch can be split as a layout asks."""
+"""Checking that a model, its sequences and its batch can be split by a layout."""
 
 import math
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from llmb_run.contract.params.multiples import divisors, nearest, nearest_multip
 
 
 def tensor_degrees(shape: Shape) -> list[int]:
-    """The values of tp that split the model evenly. Experts are not split by it."""
+    """Return the values of tp that split the model evenly. tp does not split experts."""
     mlp = 0 if shape.experts else shape.mlp
     return divisors(math.gcd(shape.heads, shape.kv_heads, mlp, shape.vocabulary))
 
 
 def model_faults(layout: Layout, shape: Shape) -> Iterator[str]:
-    """Why the model cannot be split so, whatever the scale."""
+    """Yield reasons why the layout cannot split the model, at any scale."""
     tp, cp, pp, ep = layout.tp, layout.cp, layout.pp, layout.ep
     if tp not in tensor_degrees(shape):
         yield (
@@ -38,7 +38,7 @@ def model_faults(layout: Layout, shape: Shape) -> Iterator[str]:
 
 
 def scale_faults(layout: Layout, shape: Shape, scale: int) -> Iterator[str]:
-    """Why these many ranks cannot be arranged so."""
+    """Yield reasons why `scale` ranks cannot be arranged in the layout."""
     degrees = {name: getattr(layout, name) for name in AXES if name != "ep"}
     needed = math.prod(degrees.values())
     if scale % needed:
@@ -57,7 +57,7 @@ def scale_faults(layout: Layout, shape: Shape, scale: int) -> Iterator[str]:
 
 
 def pipeline_faults(layout: Layout, micro_batches: int) -> Iterator[str]:
-    """Why torch's schedule cannot run these many micro-batches."""
+    """Yield reasons why torch's pipeline schedule cannot run this number of micro-batches."""
     pp = layout.pp
     if micro_batches < pp:
         yield (
@@ -72,9 +72,9 @@ def pipeline_faults(layout: Layout, micro_batches: int) -> Iterator[str]:
 
 
 def sequence_multiple(layout: Layout, shape: Shape, is_balanced: bool) -> int:
-    """What seq_len must be a multiple of, so that each rank's slice of it is alike."""
+    """Return what seq_len must be a multiple of, so that all ranks get equal slices."""
     slices = layout.tp * layout.cp
     if slices == 1 or not (shape.experts and is_balanced):
         return slices
-    # Each slice must end a round of the experts, since it starts the next with the first.
+    # Each slice starts at the first expert, so it must cover whole rounds of the experts.
     return slices * shape.experts // math.gcd(shape.experts, shape.active_experts)

@@ -12,7 +12,7 @@ from llmb_run.contract.params.base import AUTO, SYNTHETIC, Problem, param
 from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.records.spec import JobSpec
 
-# The output layer works through its positions in chunks of this many logits.
+# The output layer is computed in chunks of this many logits.
 LOGITS_PER_CHUNK = 2**27
 
 
@@ -25,39 +25,52 @@ _MIN_BF16_UPDATE = 6e-5
 class TrainParams(RankParams):
     """What fine-tuning and pretraining share: batches, optimizer, precision and outputs."""
 
-    dataset: str = param(SYNTHETIC, "hub id or path; 'synthetic' is a stand-in", path=True)
+    dataset: str = param(
+        SYNTHETIC, "hub id or path of the data set; 'synthetic' generates stand-in data", path=True
+    )
     max_steps: int = param(50, "optimizer steps", minimum=1)
     batch_size: int = param(1, "examples per device and micro-batch", minimum=1)
     grad_accum: int = param(1, "micro-batches per optimizer step", minimum=1)
     merge_micro_batches: bool = param(
         False,
-        "unless either is set, trade grad_accum for batch_size as far as memory allows",
+        "raise batch_size and lower grad_accum as far as memory allows, unless you set either",
         changes_work=False,
     )
-    seq_len: int = param(512, "longest sequence, in tokens", minimum=2)
-    learning_rate: float = param(2e-5, "AdamW's peak rate", minimum=0)
+    seq_len: int = param(512, "maximum sequence length, in tokens", minimum=2)
+    learning_rate: float = param(2e-5, "peak learning rate", minimum=0)
     lr_warmup_fraction: float = param(
-        0.0, "share of the schedule over which the rate rises", minimum=0, maximum=1
+        0.0, "fraction of the schedule used for learning rate warm-up", minimum=0, maximum=1
     )
-    lr_schedule: str = param("constant", "after warm-up", choices=("constant", "linear", "cosine"))
-    lr_decay_steps: int = param(0, "length of the schedule; 0 is the whole run", minimum=0)
-    min_learning_rate: float = param(0.0, "where a decaying rate ends", minimum=0)
-    adam_beta1: float = param(0.9, "AdamW's first moment", minimum=0, maximum=0.999999)
-    adam_beta2: float = param(0.999, "AdamW's second moment", minimum=0, maximum=0.999999)
-    weight_decay: float = param(0.01, "AdamW's decay of matrices", minimum=0)
-    max_grad_norm: float = param(1.0, "gradient clipping; 0 turns it off", minimum=0)
-    seed: int = param(0, "for weights, data order and dropout", minimum=0, maximum=2**31)
-    timing_warmup_steps: int = param(5, "first steps, left out of the rates", minimum=0)
-    strategy: str = param("ddp", "data parallelism", choices=("ddp", "fsdp", "fsdp2"))
+    lr_schedule: str = param(
+        "constant", "learning rate schedule after warm-up", choices=("constant", "linear", "cosine")
+    )
+    lr_decay_steps: int = param(
+        0, "length of the learning rate schedule in steps; 0 is the whole run", minimum=0
+    )
+    min_learning_rate: float = param(0.0, "learning rate at the end of the decay", minimum=0)
+    adam_beta1: float = param(0.9, "AdamW's beta1", minimum=0, maximum=0.999999)
+    adam_beta2: float = param(0.999, "AdamW's beta2", minimum=0, maximum=0.999999)
+    weight_decay: float = param(0.01, "AdamW's weight decay, applied to matrices only", minimum=0)
+    max_grad_norm: float = param(
+        1.0, "gradient clipping threshold; 0 turns clipping off", minimum=0
+    )
+    seed: int = param(
+        0, "random seed for weights, data order and dropout", minimum=0, maximum=2**31
+    )
+    timing_warmup_steps: int = param(5, "number of initial steps that are not timed", minimum=0)
+    strategy: str = param("ddp", "data-parallel strategy", choices=("ddp", "fsdp", "fsdp2"))
     keep_unsharded: bool = param(
-        False, "FSDP keeps whole weights and gradients through a step: less traffic, more memory"
+        False,
+        "keep FSDP's weights and gradients unsharded during a step: less traffic, more memory",
     )
     reshard_weights: bool = param(
-        True, "if off, FSDP2 gathers the weights once a step, but shards the gradients"
+        True, "if false, FSDP2 gathers the weights once per step, but still shards the gradients"
     )
     master_weights: bool = param(True, "keep trained weights and optimizer state in fp32")
-    disable_amp: bool = param(False, "compute in fp32, FP8 layers apart")
-    amp_precision_mode: str = param("bf16", "AMP's dtype around FP8", choices=("bf16", "fp16"))
+    disable_amp: bool = param(False, "compute everything except FP8 layers in fp32")
+    amp_precision_mode: str = param(
+        "bf16", "AMP's dtype for the other layers of an FP8 run", choices=("bf16", "fp16")
+    )
     gradient_checkpointing: bool = param(False, "the same as recompute_layers=all")
     recompute_layers: int | str = param(
         0,
@@ -65,14 +78,16 @@ class TrainParams(RankParams):
         minimum=0,
         keywords=(AUTO, ALL),
     )
-    compile: bool = param(False, "torch.compile each block")
+    compile: bool = param(False, "compile each block with torch.compile")
     checkpoint_interval: int = param(
         0, "steps between checkpoints; 0 writes none", minimum=0, changes_work=False
     )
     save_model: bool = param(False, "save the trained weights", changes_work=False)
     log_interval: int = param(1, "steps between log lines", minimum=1, changes_work=False)
     tensorboard: bool = param(False, "write TensorBoard logs", changes_work=False)
-    profile_steps: int = param(2, "with -p, the last steps to trace", minimum=1, changes_work=False)
+    profile_steps: int = param(
+        2, "with -p, the number of final steps to trace", minimum=1, changes_work=False
+    )
     profile_ranks: str = param("0", "with -p, ranks to trace, or 'all'", changes_work=False)
 
     @classmethod
@@ -87,7 +102,7 @@ class TrainParams(RankParams):
         return changed
 
     def layout_at(self, scale: int) -> Layout:
-        """How that many ranks share the model."""
+        """Return the parallel layout for `scale` ranks."""
         return Layout(dp_shard=scale)
 
     @property
@@ -107,7 +122,7 @@ class TrainParams(RankParams):
 
     @property
     def keeps_weights(self) -> bool:
-        """Whether FSDP2 keeps the gathered weights through a step."""
+        """Whether FSDP2 keeps the gathered weights for the whole step."""
         return self.keep_unsharded or not self.reshard_weights
 
     @property
@@ -116,26 +131,26 @@ class TrainParams(RankParams):
         return False
 
     def recomputed(self, layers: int) -> int:
-        """How many of a model's blocks are computed again in the backward pass."""
+        """Return how many of a model's blocks are recomputed in the backward pass."""
         return layers if self.recompute_layers == ALL else min(int(self.recompute_layers), layers)
 
     def compute_dtype(self, dtype: str) -> str:
-        """The dtype of everything but FP8 layers."""
+        """Return the dtype of everything except FP8 layers."""
         if self.disable_amp:
             return "fp32"
         return self.amp_precision_mode if dtype == "fp8" else dtype
 
     def peak_dtype(self, dtype: str) -> str:
-        """The dtype of the peak FLOP rate from which MFU is computed."""
+        """Return the dtype of the peak FLOP rate from which MFU is computed."""
         return "fp8" if dtype == "fp8" else self.compute_dtype(dtype)
 
     def precision(self, dtype: str) -> str:
-        """What the run computes in, in words."""
+        """Return a description of the dtypes that the run computes in."""
         around = self.compute_dtype(dtype)
         return f"fp8 in the blocks' linear layers, else {around}" if dtype == "fp8" else around
 
     def learning_rate_at(self, step: int, max_steps: int) -> float:
-        """The learning rate of a step. Steps count from 1."""
+        """Return the learning rate of a step. Steps count from 1."""
         length = self.lr_decay_steps or max_steps
         warmup = self.lr_warmup_fraction * length
         if step <= warmup:
@@ -151,11 +166,11 @@ class TrainParams(RankParams):
 
     @property
     def trains_base_weights(self) -> bool:
-        """False for adapters, half of whose weights start at zero, where no update rounds away."""
+        """False for adapters. Half their weights start at zero, so updates are not rounded off."""
         return True
 
     def why_it_cannot_learn(self, spec: JobSpec) -> str | None:
-        """Why training would leave the weights much as they were, and the fix."""
+        """Return why training would barely change the weights and how to fix it, or None."""
         rate = self._highest_learning_rate()
         if rate == 0:
             return "the learning rate is 0 in every step, so the model learns nothing."
@@ -165,8 +180,8 @@ class TrainParams(RankParams):
         if rounds_away and rate < _MIN_BF16_UPDATE:
             return (
                 f"with bf16 weights, most updates at a learning rate of {rate:g} round away, so "
-                "the model barely learns. master_weights=true fixes that, given the memory: more "
-                "devices and strategy=fsdp2."
+                "the model barely learns. master_weights=true fixes that, but needs more memory: "
+                "use more devices and strategy=fsdp2."
             )
         return None
 
@@ -179,7 +194,7 @@ class TrainParams(RankParams):
         return max(self.learning_rate_at(step, last) for step in steps)
 
     def traced_ranks(self, scale: int) -> list[int]:
-        """The ranks to profile, with -1 for an entry that is not a number."""
+        """Return the ranks to profile, with -1 for an entry that is not a number."""
         if self.profile_ranks == "all":
             return list(range(scale))
         return [
@@ -202,12 +217,14 @@ class TrainParams(RankParams):
         elif spec.profile and self.max_steps == self.timing_warmup_steps + 1:
             yield Problem("A profiled run needs a step to time and one to trace. Raise max_steps.")
         if self.backend == "mpi" and self.strategy != "ddp":
-            yield Problem("backend=mpi carries DDP only. Set strategy=ddp or backend=auto.")
+            yield Problem("backend=mpi supports only DDP. Set strategy=ddp or backend=auto.")
         if not self.master_weights and self.compute_dtype(spec.dtype) == "fp16":
             yield Problem("fp16 needs master_weights=true, or its gradients cannot be unscaled.")
         if not self.reshard_weights and self.strategy != "fsdp2":
             yield Problem("reshard_weights=false needs strategy=fsdp2. Set that, or unset it.")
         if spec.dtype == "fp8" and spec.hardware.vendor == AWS:
-            yield Problem(f"FP8 layers are not built for {spec.gpu_type}. Use bf16.")
+            yield Problem(f"FP8 is not supported on {spec.gpu_type}. Use bf16.")
         if not all(0 <= rank < spec.scale for rank in self.traced_ranks(spec.scale)):
-            yield Problem(f"profile_ranks must be 'all', or ranks below {spec.scale} with commas.")
+            yield Problem(
+                f"profile_ranks must be 'all', or comma-separated ranks below {spec.scale}."
+            )
