@@ -17,6 +17,8 @@ from llmb_run.planning.storable import value_problems
 DEDICATED_FLAGS = ("nodelist", "exclude", "reservation", "segment", "nice")
 # Carries --mbridge-arg. As a job's variable it is recorded, and so distinguishes configurations.
 MBRIDGE_VARIABLE = "LLMB_MBRIDGE_EXTRA_ARGS"
+# Ends the message of a problem that --force overrides.
+FORCE_HINT = " --force submits it anyway."
 _BRACKETED = re.compile(r"\[(.*)\]", re.DOTALL)
 
 

@@ -31,7 +31,7 @@ from llmb_run.contract.secrets.masking import (
     unmistakable,
 )
 from llmb_run.planning.allocation import allocate, ranks_per_node, with_sbatch_time
-from llmb_run.planning.flags import Flags
+from llmb_run.planning.flags import FORCE_HINT, Flags
 from llmb_run.planning.job import NativeJob
 from llmb_run.planning.saving import with_safe_saving
 
@@ -207,7 +207,7 @@ class NativePlanner:
             if not problem.forceable:
                 refusals.append(problem.message)
             elif not self._flags.force:
-                refusals.append(f"{problem.message} --force submits it anyway.")
+                refusals.append(problem.message + FORCE_HINT)
         if refusals:
             raise UserError(*refusals)
         label = f"{recipe.key}_{spec.model_size} {spec.dtype} at scale {spec.scale}"

@@ -7,7 +7,6 @@ from dataclasses import replace
 from llmb_run.contract.estimate.memory import estimate_gb, layers_of, needed_and_reserved_gb
 from llmb_run.contract.model.layout import AXES
 from llmb_run.contract.params.base import AUTO
-from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.spec import JobSpec
 
@@ -31,7 +30,7 @@ FITTED_PARAMS = (
 )
 
 
-def fits(spec: JobSpec, group: type[TrainParams] = PretrainParams) -> bool:
+def fits(spec: JobSpec, group: type[TrainParams]) -> bool:
     """Return whether the job fits in device memory. True if that cannot be estimated."""
     memory_gb = spec.hardware.memory_gb
     if not memory_gb:

@@ -9,18 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.contract.estimate.layout_search import ranked_layouts as ranked_layouts
 from llmb_run.contract.hardware import ANY_GPU, Hardware, hardware_of
 from llmb_run.contract.kinds.base import JobDraft, Resolved
-from llmb_run.contract.kinds.registry import KINDS, _load, kind_class
-from llmb_run.contract.kinds.registry import core_default as core_default
+from llmb_run.contract.kinds.registry import kind_class
 from llmb_run.contract.model.config_file import Hub
 from llmb_run.contract.params.architecture import with_types
 from llmb_run.contract.params.base import AUTO, MANUAL, RANDOM, SYNTHETIC, Param, Problem, is_unseen
 from llmb_run.contract.params.extra import extra_param
 from llmb_run.contract.records.spec import JobSpec
-
-GROUPS = {name: _load(path).params for name, path in KINDS.items()}
 
 _PROCESS_GROUP = Param("run.process_group", bool, True, "whether the ranks work together")
 
@@ -41,7 +37,6 @@ class ParamSchema:
         written = (metadata.get("run") or {}).get("process_group")
         process_group = None if written is None else _PROCESS_GROUP.parse(written)
         self.kind = kind_class(general["workload_type"], process_group)(metadata)
-        self.group = self.kind.params
         self.sizes: Mapping[str, Any] = metadata.get("sizes") or {}
         self.environment_params: Mapping[str, str] = metadata.get("environment_params") or {}
         self._metadata = metadata
