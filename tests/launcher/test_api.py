@@ -114,7 +114,7 @@ def test_workloads_are_those_of_list(install):
         (lambda site: site.submit(site.plan(scale=8).jobs), "argument plan"),
         (lambda site: site.compare({"configurations": []}), "argument baseline"),
         (lambda site: site.report("report.xlsx"), "in one of .json"),
-        (lambda site: site.compare(site.report()), "holds no valid run"),
+        (lambda site: site.compare(site.report()), "has no valid run"),
         (lambda site: site.compare(site.path / "none.json"), "Cannot read"),
         (lambda site: site.compare(site.report(), threshold=95), "must be a ratio"),
     ],

@@ -227,7 +227,7 @@ def test_an_archive_has_no_bulk_or_secrets_and_reads_like_the_install(install):
     assert not re.search(b"made_up|gigabytes", content) and b"step 1  5 tokens/s" in content
     with tarfile.open(fileobj=io.BytesIO(content)) as tar:
         assert [member.issym() for member in tar if member.name.endswith("/link")] == [True]
-    assert "exists already" in site.call("archive --output", path, code=1).err
+    assert "already exists" in site.call("archive --output", path, code=1).err
 
     expected = report(site)["configurations"]
     site.config.unlink()

@@ -9,7 +9,7 @@ from llmb_run.accept.page import page_values, peer_limit
 from llmb_run.contract.records.measurement import Finding
 from llmb_run.render.document import Case, Document, Headline, Suite, Table
 from llmb_run.render.figures import number
-from llmb_run.render.formats import Format, render
+from llmb_run.render.formats import Format
 from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.hostlist import some_nodes
 
@@ -149,7 +149,3 @@ def _listed(heading: str, lines: Sequence[str]) -> str:
         100, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
     )
     return "\n".join([heading, *(wrapper.fill(line) for line in lines if line)])
-
-
-def as_json(acceptance: Acceptance) -> str:
-    return render(AcceptanceDocument(acceptance), "json")

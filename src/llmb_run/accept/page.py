@@ -76,13 +76,6 @@ def page_values(acceptance: Acceptance) -> dict[str, object]:
     }
 
 
-def as_html(acceptance: Acceptance) -> str:
-    from llmb_run.accept.document import AcceptanceDocument
-    from llmb_run.render.formats import render
-
-    return render(AcceptanceDocument(acceptance), "html")
-
-
 def peer_limit(check: JudgedCheck) -> float | None:
     """Return the lowest value that passes the comparison with peers, or None if there are none."""
     return None if check.tolerance is None else check.typical * (1 - check.tolerance)

@@ -8,8 +8,7 @@ from pathlib import Path
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import Warn
 from llmb_run.contract.files import write_output_file
-from llmb_run.gate import judge as gate
-from llmb_run.gate.compare import GateSettings
+from llmb_run.gate.compare import GateSettings, compare
 from llmb_run.gate.document import JudgedReportDocument
 from llmb_run.render.document import Section
 from llmb_run.render.formats import Format, render
@@ -45,7 +44,7 @@ class Reporting:
 
     def compare(self, baseline: Path | Report) -> Comparison:
         """Compare the runs with a baseline. Call this first, for the output to have verdicts."""
-        self._comparison = gate.judge(self._selection, baseline, self._settings, self._warn)
+        self._comparison = compare(self._selection, baseline, self._settings, self._warn)
         self.remember_baseline(baseline)
         return self._comparison
 

@@ -78,7 +78,7 @@ Reservation = Annotated[
 ]
 NewTag = Annotated[
     str | None,
-    Option("--tag", metavar="TAG", help="Tag the runs, so that you can filter by it later."),
+    Option("--tag", metavar="TAG", help="Tag the runs, for filtering later."),
 ]
 Archive = Annotated[
     Path | None, Argument(metavar="ARCHIVE", help="Read this .tar.zst instead of the install.")
@@ -124,7 +124,7 @@ def _parse_placement(
     nice: Nice = None,
     slurm_args: Annotated[
         list[str] | None,
-        Option("--slurm-arg", metavar="NAME[=VALUE]", help="Any other sbatch option, without --."),
+        Option("--slurm-arg", metavar="NAME[=VALUE]", help="Any other sbatch option, no dashes."),
     ] = None,
 ) -> Placement:
     values = (nodelist, exclude, reservation, segment, nice)

@@ -32,7 +32,7 @@ from llmb_run.runs.run import Run
 app = new_app("List, follow, cancel and resume jobs.")
 
 JobId = Annotated[str, Argument(metavar="ID", help="The job's id.")]
-JobIds = Annotated[list[str], Argument(metavar="ID...", help="The jobs' ids.")]
+JobIds = Annotated[list[str], Argument(metavar="ID", help="The jobs' ids.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -102,7 +102,7 @@ def log(
 @app.command()
 def wait(
     job_ids: Annotated[
-        list[str] | None, Argument(metavar="ID...", help="Default: all unfinished jobs.")
+        list[str] | None, Argument(metavar="ID", help="Default: all unfinished jobs.")
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
