@@ -27,6 +27,7 @@ from llmb_run.accept.schedule import Scope, groups_of, next_step
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import SystemFailure, UserError, Warn
 from llmb_run.contract.files import write_atomically
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.hardware import CPU
 from llmb_run.jobs import tracking
 from llmb_run.jobs.run_batch import BatchRunner, Listener
@@ -274,12 +275,10 @@ class Acceptor:
         )
 
     def _drain_commands(self, judgement: Judgement) -> list[str]:
-        by_reason: dict[str, list[str]] = {}
-        for node in judgement.nodes_with("fail"):
-            by_reason.setdefault(judgement.reasons[node], []).append(node)
+        reasons = judgement.reasons
         commands = (
-            self._scheduler.drain_command(nodes, f"llmb-run accept: {reason}")
-            for reason, nodes in by_reason.items()
+            self._scheduler.drain_command(nodes, f"llmb-run accept: {reasons[nodes[0]]}")
+            for nodes in grouped(judgement.nodes_with("fail"), reasons.get)
         )
         return [command for command in commands if command]
 

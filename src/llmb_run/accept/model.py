@@ -6,6 +6,7 @@ from typing import Literal
 from llmb_run.accept.evidence import Level, Stage
 from llmb_run.accept.references import ExpectedValue
 from llmb_run.contract.records.measurement import Finding, Measurement, Part, Severity
+from llmb_run.topology.criteria import CRITERIA
 
 SCHEMA_VERSION = 1
 NodeVerdict = Literal["pass", "fail", "untested"]
@@ -78,14 +79,37 @@ class Conclusions:
         check: str,
         message: str,
         action: str,
-        *,
-        switch: str | None = None,
         measured: float | None = None,
         expected: float | None = None,
         unit: str | None = None,
     ) -> None:
         self.findings.append(
-            Finding(severity, part, nodes, switch, check, measured, expected, unit, message, action)
+            Finding(severity, part, nodes, None, check, measured, expected, unit, message, action)
+        )
+
+    def flag_slow(
+        self,
+        check: str,
+        nodes: list[str],
+        message: str,
+        measured: float,
+        expected: float,
+        action: str | None = None,
+        part: Part | None = None,
+    ) -> None:
+        """Add a failure of a speed check. The check's criterion supplies the defaults."""
+        usual = CRITERIA[check]
+        action = action or usual.action
+        self.flag(
+            "fail",
+            part or usual.part,
+            nodes,
+            check,
+            message,
+            action,
+            measured,
+            expected,
+            usual.unit,
         )
 
 

@@ -8,8 +8,8 @@ from llmb_run.accept.evidence import STAGES, Level
 from llmb_run.accept.model import Judgement
 from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest
 from llmb_run.accept.schedule import Scope, scope_of_retest
-from llmb_run.config.durations import parse_duration
 from llmb_run.contract.errors import UserError, suggest
+from llmb_run.jobs.plan import duration_flag
 from llmb_run.schedulers.base import Scheduler
 from llmb_run.schedulers.commands import login_name
 from llmb_run.schedulers.node_pool import NodePool, Unavailable
@@ -214,10 +214,7 @@ def _listed(nodelist: str | None, pool: NodePool) -> list[str]:
 
 
 def _seconds(flag: str, text: str) -> int:
-    try:
-        duration_s = parse_duration(text)
-    except ValueError as error:
-        raise UserError(f"{flag} {error}.") from None
-    if not 0 < duration_s <= _MAX_DURATION_S:
-        raise UserError(f"{flag} must be longer than zero, and at most 30d.")
+    duration_s = duration_flag(flag, text)
+    if duration_s > _MAX_DURATION_S:
+        raise UserError(f"{flag} must be at most 30d.")
     return duration_s

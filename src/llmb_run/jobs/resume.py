@@ -3,8 +3,9 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.placement import Placement
@@ -27,8 +28,7 @@ from llmb_run.runs.tags import is_tuning_tag, is_workflow_tag
 _LIMITS = ("time_limit", "memory", "max_requeues", "stop_grace_s")
 
 
-@dataclass(frozen=True)
-class _StoredSlot:
+class _StoredSlot(NamedTuple):
     """A job of a stored batch."""
 
     batch: Batch
@@ -66,7 +66,7 @@ def remaining_work(jobs: Sequence[Job], cluster: Cluster, warn: Warn) -> Work:
     places = _places(distinct, Store(cluster.config.llmb_install), warn)
     if not places:
         return new
-    counted = tallies([(place.batch, place.identity) for place in places.values()], cluster, warn)
+    counted = tallies(list(places.values()), cluster, warn)
     missing = Counter({identity: slot.count for identity, slot in distinct.items()})
     for (identity, place), tally in zip(places.items(), counted, strict=True):
         missing[identity] = tally.missing(distinct[identity].count)

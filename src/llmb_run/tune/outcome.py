@@ -9,13 +9,14 @@ from llmb_run.config.placement import Placement
 from llmb_run.contract.kinds.main_metric import TOKENS_PER_S
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.breakdown import pooled_breakdown
-from llmb_run.contract.records.node_checks import exclusion
+from llmb_run.contract.records.node_checks import nodes_to_avoid
 from llmb_run.contract.secrets.masking import MASK, masked_texts
 from llmb_run.planning.flags import DEDICATED_FLAGS
 from llmb_run.planning.sweeps import assignment, in_words
 from llmb_run.report.statistics import statistic_of
 from llmb_run.runs.batch import JobDescription
 from llmb_run.runs.run import Run
+from llmb_run.schedulers.registry import exclusion_flag
 from llmb_run.tune.budget import Budget
 from llmb_run.tune.model import Place, TunedCandidate, Tuning
 from llmb_run.tune.pairs import changed_conditions
@@ -75,7 +76,7 @@ def outcome_of(budget: Budget, state: TuningState, is_settled: bool) -> Tuning:
     tuning = replace(
         plan,
         candidates=[*ranked, *by_number.values(), *skipped],
-        notes=list(_notes(budget.request, state)),
+        notes=list(_notes(budget, state)),
     )
     if not is_settled:
         return replace(tuning, verdict="incomplete", reason=_budget_reason(plan, state))
@@ -120,7 +121,7 @@ def _with_trials(candidate: TunedCandidate, trials: Trials, metric: str) -> Tune
         candidate,
         main_metric=figure,
         tokens_per_s=figure if metric == TOKENS_PER_S else None,
-        step_time_s=statistics.fmean(result.step_time_s.mean or 0 for result in results),
+        step_time_s=statistics.fmean(result.step_time_s.mean or 0 for result in results) or None,
         step_breakdown_s=breakdown,
         bound_by=bound,
         peak_memory_gb=max(peaks, default=None),
@@ -188,18 +189,20 @@ def _budget_reason(plan: Tuning, state: TuningState) -> str:
     )
 
 
-def _notes(request: TuningRequest, state: TuningState) -> Iterator[str]:
+def _notes(budget: Budget, state: TuningState) -> Iterator[str]:
     """Yield the caveats about the trials that the table does not show."""
     order = state.ranking.order
     results = [result for trials in state.trials.values() for result in trials.results]
-    if blamed := exclusion(finding for result in results for finding in result.findings):
-        title, flag = blamed
-        yield f"{title} took part in some trials, and may have slowed them down. Tune with {flag}."
+    if blamed := nodes_to_avoid(finding for result in results for finding in result.findings):
+        title, nodes = blamed
+        flag = exclusion_flag(budget.cluster.config.scheduler, nodes)
+        advice = f"Tune with {flag}." if flag else f"They are {', '.join(nodes)}."
+        yield f"{title} took part in some trials, and may have slowed them down. {advice}"
     for number in order:
         if failed := state.trials[number].failed:
             yield f"#{number} also had trials that failed: job {job_ids(failed)}."
     yield from _notes_on_pairs(state)
-    training = [_training(request, number) for number in order]
+    training = [_training(budget.request, number) for number in order]
     names = training[0] if training else {}
     if differ := [name for name in names if len({each[name] for each in training}) > 1]:
         yield f"The candidates differ in {', '.join(differ)}, so they do not train the same way."

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.durations import parse_duration
 from llmb_run.config.placement import Placement
 from llmb_run.config.resources import clock
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.secrets.masking import MASK
+from llmb_run.jobs.plan import duration_flag
 from llmb_run.jobs.resume import plan_again
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import NativeJob, native_jobs
@@ -41,15 +41,7 @@ class Limits:
             raise UserError(f"--budget takes a number of device-hours above zero, not {budget}.")
 
     def trial_time_s(self) -> int | None:
-        if self.trial_time is None:
-            return None
-        try:
-            duration_s = parse_duration(self.trial_time)
-        except ValueError as error:
-            raise UserError(f"--trial-time {error}.") from None
-        if not duration_s:
-            raise UserError("--trial-time must be longer than zero.")
-        return duration_s
+        return None if self.trial_time is None else duration_flag("--trial-time", self.trial_time)
 
 
 def new_request(

@@ -69,14 +69,10 @@ def judge_answers(notes: Sequence[Note], found: Conclusions) -> None:
             )
             continue
         for node, device in sorted(set().union(*places[1:]), key=str):
-            found.flag(
-                "fail",
-                "device",
-                [node],
-                "matmul_answer",
-                f"{node} {device}: its matmul result differs from {len(places[0])} other devices.",
-                "It silently corrupts results. Have it replaced.",
-            )
+            others = f"that of {len(places[0])} other devices"
+            message = f"{node} {device}: its matmul result differs from {others}."
+            action = "It silently corrupts results. Have it replaced."
+            found.flag("fail", "device", [node], "matmul_answer", message, action)
 
 
 def list_unread(notes: Sequence[Note], found: Conclusions) -> None:
@@ -127,13 +123,4 @@ def _flag_shortfall(note: Note, name: str, usual: str, found: Conclusions) -> No
     if part == "link":
         message += f" Its ports: {note.facts.get(PORTS) or 'none'}."
     measured = _amount(name, note.facts[name])
-    found.flag(
-        "fail",
-        part,
-        [note.node],
-        INVENTORY,
-        message,
-        action,
-        measured=measured,
-        expected=int(usual),
-    )
+    found.flag("fail", part, [note.node], INVENTORY, message, action, measured, int(usual))

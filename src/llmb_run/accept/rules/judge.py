@@ -9,6 +9,7 @@ from llmb_run.accept.references import ExpectedValue, of_ports, published
 from llmb_run.accept.rules import inventory
 from llmb_run.accept.rules.links import Links
 from llmb_run.accept.rules.speeds import Reading, judge_speeds, readings_of, record_check
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Finding, Measurement
 from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
 from llmb_run.schedulers.node_pool import Unavailable
@@ -146,20 +147,13 @@ class _Judge:
                 for finding in self._found.findings
             )
             if reference and item.value < reference.floor and not has_known_cause:
-                criterion = CRITERIA[item.name]
                 self._found.failed_stages.add(stage)
-                self._found.flag(
-                    "fail",
-                    criterion.part,
-                    [],
-                    item.name,
-                    f"{criterion.title} is at {item.value / reference.value:.0%} of the reference "
-                    f"({reference.source}) on {len(nodes)} nodes, although each passed alone.",
-                    criterion.action,
-                    measured=item.value,
-                    expected=reference.value,
-                    unit=criterion.unit,
+                message = (
+                    f"{CRITERIA[item.name].title} is at {item.value / reference.value:.0%} of the "
+                    f"reference ({reference.source}) on {len(nodes)} nodes, although each node "
+                    "passed alone."
                 )
+                self._found.flag_slow(item.name, [], message, item.value, reference.value)
 
     def _reference_of(self, item: Measurement, device_name: str) -> ExpectedValue | None:
         if expected := self._rules.expect.get(item.name):
@@ -224,11 +218,9 @@ class _Judge:
 
 
 def _untested_lines(nodes: dict[str, NodeVerdict], reasons: dict[str, str]) -> list[str]:
-    by_reason: dict[str, list[str]] = {}
-    for node, verdict in nodes.items():
-        if verdict == "untested":
-            by_reason.setdefault(reasons[node], []).append(node)
-    return [f"Untested: {some_nodes(group)} ({reason})." for reason, group in by_reason.items()]
+    untested = [node for node, verdict in nodes.items() if verdict == "untested"]
+    groups = grouped(untested, reasons.get)
+    return [f"Untested: {some_nodes(group)} ({reasons[group[0]]})." for group in groups]
 
 
 def _unreferenced_lines(found: Conclusions) -> Iterator[str]:

@@ -3,16 +3,16 @@
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from llmb_run.accept.evidence import JobEvidence, Rules
 from llmb_run.accept.model import Conclusions, NodeVerdict, Switch
 from llmb_run.accept.references import of_ports
 from llmb_run.accept.rules.speeds import Reading, conditions_text, judge_by_reference, record_check
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.records.measurement import Measurement, Severity
+from llmb_run.contract.records.measurement import Finding, Measurement, Severity
 from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
 from llmb_run.contract.records.observations import LINE_RATE
-from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.fabric import DIRECTIONS, FULL_LOAD, UPLINK_TOLERANCE, Fabric, Lane, ends
 from llmb_run.topology.hostlist import some_nodes
 from llmb_run.topology.tree import Topology
@@ -20,7 +20,6 @@ from llmb_run.topology.tree import Topology
 UPLINK_BANDWIDTH = "uplink_bandwidth"
 # If all of a switch's nodes are slow on one rail, and there are this many, the switch is blamed.
 _MIN_NODES_TO_BLAME_SWITCH = 3
-_UPLINK_ACTION = "Check its uplinks' state, counters and cables, and the routing across them."
 
 
 class Links:
@@ -131,7 +130,8 @@ class Links:
                     "other switches' ports."
                 )
                 action = "Check the switch's port speeds, firmware and temperature."
-                _flag_switch("fail", leaf, message, action, rate, fabric.port_limit.typical, found)
+                finding = _switch_fault(leaf, message, rate, fabric.port_limit.typical)
+                found.findings.append(replace(finding, action=action))
         for of_node in grouped(sorted(slow), lambda lane: lane.owner):
             self._flag_port(of_node[0].owner, set(of_node), fabric, found)
 
@@ -149,21 +149,11 @@ class Links:
         leaf = fabric.topology.leaf_of.get(node, "")
         if fabric.behind.get(leaf) == [node]:
             message += f" It was the only node under {leaf}, so the uplink may be at fault instead."
-        action = CRITERIA[PAIR_BANDWIDTH].action
-        on_all_rails = len({lane.rail for lane in lanes}) == len(fabric.rails) > 1
-        if on_all_rails:
+        if len({lane.rail for lane in lanes}) == len(fabric.rails) > 1:
             action = "No single port explains it. Check GPUDirect RDMA, PCIe ACS and the IOMMU."
-        found.flag(
-            "fail",
-            "host" if on_all_rails else "link",
-            [node],
-            PAIR_BANDWIDTH,
-            message,
-            action,
-            measured=rate,
-            expected=typical,
-            unit="GB/s",
-        )
+            found.flag_slow(PAIR_BANDWIDTH, [node], message, rate, typical, action, part="host")
+        else:
+            found.flag_slow(PAIR_BANDWIDTH, [node], message, rate, typical)
 
     def _judge_unsettled(self, fabric: Fabric, current: set[str], found: Conclusions) -> None:
         """Report suspect ports that had no healthy path to test on. Either end may be slow."""
@@ -187,18 +177,12 @@ class Links:
         typical = fabric.port_limit.typical
         for pair, rate in pairs.items():
             found.undecided.update(pair)
-            found.flag(
-                "fail",
-                "link",
-                list(pair),
-                PAIR_BANDWIDTH,
+            message = (
                 f"{' and '.join(pair)}: the link between them is at {rate / typical:.0%} of its "
-                "peers. Either port may be at fault.",
-                "Fix the other faults or add a healthy node, and then use --retest.",
-                measured=rate,
-                expected=typical,
-                unit="GB/s",
+                "peers. Either port may be at fault."
             )
+            action = "Fix the other faults or add a healthy node, and then use --retest."
+            found.flag_slow(PAIR_BANDWIDTH, list(pair), message, rate, typical, action)
 
     def _judge_paths(self, fabric: Fabric, current: set[str], found: Conclusions) -> None:
         slow = [
@@ -281,7 +265,7 @@ class Links:
             f"{uplink.carried / expected:.0%} of its peers, with {len(fabric.behind[switch])} "
             "nodes sending across it at once. The nodes are not at fault."
         )
-        _flag_switch("fail", switch, message, _UPLINK_ACTION, uplink.carried, expected, found)
+        found.findings.append(_switch_fault(switch, message, uplink.carried, expected))
 
     def _judge_short_uplinks(self, switches: Sequence[str], found: Conclusions) -> None:
         """Judge uplinks that carry less than their nodes can send, but have no faster peer."""
@@ -322,7 +306,8 @@ class Links:
                 "No other uplink was loaded as heavily."
             )
         expected = uplink.demand * self._expected_efficiency
-        _flag_switch(severity, blamed, message, _UPLINK_ACTION, uplink.carried, expected, found)
+        finding = _switch_fault(blamed, message, uplink.carried, expected)
+        found.findings.append(replace(finding, severity=severity))
 
     @property
     def _expected_efficiency(self) -> float:
@@ -349,26 +334,10 @@ class Links:
         return statistics.median_high(map(float, rates)) if rates else None
 
 
-def _flag_switch(
-    severity: Severity,
-    switch: str | None,
-    message: str,
-    action: str,
-    measured: float,
-    expected: float,
-    found: Conclusions,
-) -> None:
-    found.flag(
-        severity,
-        "switch",
-        [],
-        UPLINK_BANDWIDTH,
-        message,
-        action,
-        switch=switch,
-        measured=measured,
-        expected=expected,
-        unit="GB/s",
+def _switch_fault(switch: str | None, message: str, measured: float, expected: float) -> Finding:
+    action = "Check its uplinks' state, counters and cables, and the routing across them."
+    return Finding(
+        "fail", "switch", [], switch, UPLINK_BANDWIDTH, measured, expected, "GB/s", message, action
     )
 
 

@@ -8,12 +8,13 @@ from llmb_run.accept.evidence import Rules, StageRun
 from llmb_run.accept.model import Conclusions, JudgedCheck
 from llmb_run.accept.references import ExpectedValue, published
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.records.measurement import Labels, Measurement
+from llmb_run.contract.records.measurement import Measurement
 from llmb_run.contract.records.observations import Note
 from llmb_run.topology.criteria import BURN_IN, CRITERIA, MATMUL
 from llmb_run.topology.hostlist import some_nodes
 from llmb_run.topology.peers import Limit, limit_of
 
+# The labels that say where a value was measured. All others say how.
 _PLACES = ("node", "device", "rail")
 # The largest change in the partners' speed that a repeated measurement is corrected for.
 _MAX_DRIFT = 1.25
@@ -84,8 +85,8 @@ def judge_speeds(
     """Flag slow parts. Peers have the same check, the same method and the same device name."""
 
     def peer_group(reading: Reading) -> Hashable:
-        method = method_of(reading.measurement.labels)
-        return reading.measurement.name, device_names.get(reading.node), *method.items()
+        method = [item for item in reading.measurement.labels.items() if item[0] not in _PLACES]
+        return reading.measurement.name, device_names.get(reading.node), *method
 
     for group in grouped(readings, peer_group):
         first = group[0].measurement
@@ -167,24 +168,16 @@ def judge_by_reference(
     nodes = list(dict.fromkeys(reading.node for reading in slow))
     if criterion.part == "storage":
         found.failed_stages.add("nodes")
-    found.flag(
-        "fail",
-        criterion.part,
-        [] if criterion.part == "storage" else nodes,
-        check,
+    message = (
         f"{criterion.title} is at {median / reference.value:.0%} of the reference "
-        f"({reference.source}) across {some_nodes(nodes)}.{_telemetry(slow[0])}",
-        "Look for a common cause, such as a power limit, a driver or a setting. If this is the "
-        f"speed that was ordered, set acceptance.expect.{check}.",
-        measured=median,
-        expected=reference.value,
-        unit=criterion.unit,
+        f"({reference.source}) across {some_nodes(nodes)}.{_telemetry(slow[0])}"
     )
-
-
-def method_of(labels: Labels) -> Labels:
-    """Return the labels that say how a value was measured, without those that say where."""
-    return {name: value for name, value in labels.items() if name not in _PLACES}
+    action = (
+        "Look for a common cause, such as a power limit, a driver or a setting. If this is the "
+        f"speed that was ordered, set acceptance.expect.{check}."
+    )
+    blamed = [] if criterion.part == "storage" else nodes
+    found.flag_slow(check, blamed, message, median, reference.value, action)
 
 
 def conditions_text(conditions: Mapping[str, str]) -> str:
@@ -210,17 +203,8 @@ def _flag_slow(reading: Reading, expected: float, against: str, found: Conclusio
     message = f"{reading.place}: {criterion.title} is at {item.value / expected:.0%} of {against}"
     if reading.times_measured > 1:
         message += f" (best of {reading.times_measured} runs)"
-    found.flag(
-        "fail",
-        criterion.part,
-        [reading.node],
-        item.name,
-        f"{message}.{_telemetry(reading)}",
-        criterion.action,
-        measured=item.value,
-        expected=expected,
-        unit=criterion.unit,
-    )
+    message += f".{_telemetry(reading)}"
+    found.flag_slow(item.name, [reading.node], message, item.value, expected)
 
 
 def _remark_on_drift(healthy: Sequence[Reading], limit: Limit, found: Conclusions) -> None:
