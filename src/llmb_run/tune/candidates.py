@@ -14,7 +14,7 @@ from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.params.base import AUTO, MANUAL
 from llmb_run.contract.secrets.masking import holds_secret
-from llmb_run.planning.flags import Flags
+from llmb_run.planning.flags import FORCE_HINT, Flags
 from llmb_run.planning.job import NativeJob, native_jobs
 from llmb_run.planning.planner import Planner, parse_param
 from llmb_run.planning.selection import Selection, select
@@ -175,7 +175,7 @@ def _with_params(request: JobRequest, params: Mapping[str, object]) -> JobReques
 def _reason(error: UserError) -> str:
     """Return the planner's first problem, without the job's name or the hint about --force."""
     problem = re.sub(r"^\S+ \S+ at scale \d+: ", "", error.problems[0])
-    return problem.removesuffix(" --force submits it anyway.")
+    return problem.removesuffix(FORCE_HINT)
 
 
 def _distinct(
