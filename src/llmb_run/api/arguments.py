@@ -172,15 +172,5 @@ def _placement(options: SlurmOptions) -> Placement:
 
 
 def filter_of(filters: Filters) -> Filter:
-    scale = filters.get("scale")
-    return Filter.parse(
-        workload=filters.get("workload"),
-        model_size=filters.get("model_size"),
-        dtype=filters.get("dtype"),
-        scale=None if scale is None else [str(item) for item in several(scale)],
-        tag=filters.get("tag"),
-        batch=filters.get("batch"),
-        since=filters.get("since"),
-        until=filters.get("until"),
-        state=filters.get("state"),
-    )
+    scales = [str(item) for item in several(filters["scale"])] if "scale" in filters else None
+    return Filter.parse(**{**filters, "scale": scales})  # type: ignore[arg-type]

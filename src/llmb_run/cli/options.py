@@ -77,8 +77,7 @@ Reservation = Annotated[
     str | None, Option("--reservation", metavar="NAME", help="Slurm: use this reservation.")
 ]
 NewTag = Annotated[
-    str | None,
-    Option("--tag", metavar="TAG", help="Tag the runs, for filtering later."),
+    str | None, Option("--tag", metavar="TAG", help="Tag the runs, for filtering later.")
 ]
 Archive = Annotated[
     Path | None, Argument(metavar="ARCHIVE", help="Read this .tar.zst instead of the install.")

@@ -34,11 +34,7 @@ def gcp(
     ] = None,
     gpus: Annotated[
         str,
-        Option(
-            "--gpus",
-            metavar="KINDS",
-            help="Comma-separated GPU types, one partition each: t4, l4, a100, h100, h200.",
-        ),
+        Option("--gpus", metavar="KINDS", help="One partition each: t4, l4, a100, h100, h200."),
     ] = "t4,l4",
     machine_types: Annotated[
         list[str] | None,
@@ -50,11 +46,7 @@ def gcp(
     ] = None,
     nodes: Annotated[
         list[str] | None,
-        Option(
-            "--nodes",
-            metavar="[KIND=]N",
-            help="Maximum nodes in one partition, or in each. Default: 2.",
-        ),
+        Option("--nodes", metavar="[KIND=]N", help="Maximum nodes per partition. Default: 2."),
     ] = None,
     spot: Annotated[
         bool, Option("--spot", help="Use Spot VMs for GPUs: cheaper, but preemptible.")
@@ -64,11 +56,7 @@ def gcp(
     ] = False,
     reservations: Annotated[
         list[str] | None,
-        Option(
-            "--reservation",
-            metavar="[KIND=]NAME",
-            help="Use a specific reservation for a partition.",
-        ),
+        Option("--reservation", metavar="[KIND=]NAME", help="Reservation for a partition."),
     ] = None,
     home_gb: Annotated[
         int | None,
