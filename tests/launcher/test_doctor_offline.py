@@ -20,7 +20,7 @@ def checks_named(site, name, env=None):
 def test_an_unknown_node_size_is_one_failure_with_its_fix(install):
     site = install(gpu_type="l40s", slurm={"gpu_partition": "gpu"})
     failure = checks_named(site, "workloads", {"PATH": "", "HF_HUB_OFFLINE": "1"})[0]
-    assert (failure["status"], failure["detail"]) == ("fail", "l40s nodes vary")
+    assert (failure["status"], failure["detail"]) == ("fail", "l40s nodes vary in size")
     assert failure["fix"] == f"Set gpus_per_node in {site.config}."
 
 

@@ -7,7 +7,7 @@ from llmb_run.config.cluster.model import Cluster
 from llmb_run.planning.job import OutsideJob
 from llmb_run.recipes.launch.launcher_types import submits_itself
 from llmb_run.schedulers.doctor.checks import DoctorCheck
-from llmb_run.schedulers.slurm.doctor_plugins import pmix_check, pyxis_check
+from llmb_run.schedulers.slurm.doctor.plugins import pmix_check, pyxis_check
 
 
 def plugin_checks(cluster: Cluster, jobs: Sequence[OutsideJob]) -> Iterator[DoctorCheck]:
