@@ -144,7 +144,7 @@ def slides(trials):
 
 
 def nodes(trials):
-    """One run a night on 4 nodes drawn from 16. No rank and no check shows the slow one."""
+    """One run a night on 4 nodes drawn from 16. No rank or check reveals the slow node."""
     rng = random.Random(0)
 
     def named(slowdown):
@@ -238,7 +238,7 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     parts = flags.parts or ["changes", "slides", "nodes", "speed"]
     if unknown := set(parts) - {"changes", "slides", "nodes", "speed"}:
-        parser.error(f"{min(unknown)} is none of changes, slides, nodes and speed")
+        parser.error(f"{min(unknown)} is not a valid part. Use changes, slides, nodes or speed")
     if "speed" in parts:  # first, as a child's peak memory is never less than this process's
         with tempfile.TemporaryDirectory() as scratch:
             speed(Path(scratch))

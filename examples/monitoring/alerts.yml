@@ -18,7 +18,7 @@ groups:
             The verdict on {{ $labels.workload }}_{{ $labels.model_size }} at scale
             {{ $labels.scale }} is {{ $labels.verdict }}. `llmb-run compare` says why.
 
-      # This rule and the next ask for a verdict, so that work which a new baseline has dropped
+      # This rule and the next require a verdict, so that work that is no longer in the baseline
       # raises no alert.
       - alert: LlmbRunWithoutResult
         expr: llmb_runs{state!="valid"} > 0 and ignoring (state, verdict) llmb_verdict
@@ -60,7 +60,7 @@ groups:
         annotations:
           summary: The verdict of the latest acceptance of {{ $labels.partition }} is {{ $labels.verdict }}.
 
-      # The rest watch the watcher. Without them, silence could mean anything.
+      # The remaining rules check the export itself, so that no alerts really means no problems.
       - alert: LlmbExportStale
         expr: time() - llmb_export_timestamp_seconds > 30 * 3600
         labels: {severity: critical}

@@ -3,7 +3,7 @@
 # It exits with 0 only if the jobs, the gate and the export have all succeeded.
 set -u # not -e: a night that fails must be exported too
 
-: "${LLMB_INSTALL:?must name the install}"
+: "${LLMB_INSTALL:?must be set to the path of the install}"
 baseline=${BASELINE:-$LLMB_INSTALL/baseline.json}
 textfile=${TEXTFILE:-/var/lib/prometheus/node-exporter/llmb.prom}
 junit=${JUNIT:-$LLMB_INSTALL/nightly.xml}

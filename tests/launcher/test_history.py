@@ -65,7 +65,7 @@ def test_a_steady_decline_is_a_gradual_loss_in_every_format(site):
     assert change["is_gradual"] and change["is_loss"] and change["end_night"] == night(13)
     assert change["relative"] == pytest.approx(0.98**13 - 1, abs=1e-4)
     page = site.call("history --format html").out
-    assert "1 figure(s) below an earlier level" in page and "-23.1% </text>" in page
+    assert "1 metric(s) below an earlier level" in page and "-23.1% </text>" in page
 
 
 def test_csv_and_json_have_a_row_for_each_run(site, runs):
@@ -99,7 +99,7 @@ def test_both_pages_chart_the_trend(site, runs):
         chart = page[page.index("<h2>Night by night") :]
         assert "-9.5% </text>" in chart and "a run failed" in chart
         assert "=&lt;script&gt;$x$" in page and "<script" not in page
-    assert "1 figure(s) below an earlier level" in site.call("history --format html").out
+    assert "1 metric(s) below an earlier level" in site.call("history --format html").out
     assert "Too few nights" in site.call("history --format html --batch none").out
 
 
@@ -142,7 +142,7 @@ def test_an_outside_recipe_has_a_trend_or_says_that_it_has_no_figure(site):
     [change] = trained["trends"][0]["changes"]
     assert (change["night"], change["is_loss"], change["after"]) == (night(4), True, 1.2)
     assert unread["nights"] == [{"night": night(7), "runs": 1, "valid": 0, "failed": 0}]
-    assert "no figure" in site.call("history").out
+    assert "no value" in site.call("history").out
 
 
 @pytest.fixture

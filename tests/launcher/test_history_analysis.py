@@ -5,8 +5,8 @@ import random
 import pytest
 
 from llmb_run.contract.records.result import StepBreakdown
+from llmb_run.watch.history.documents.document import HistoryDocument
 from llmb_run.watch.history.samples import Measured
-from llmb_run.watch.history.tables import Axis, history_notes, history_tables
 from support.nightlies import (
     correlated,
     heavy_tailed,
@@ -48,8 +48,8 @@ def statuses(samples):
 
 
 def rows(samples, title):
-    history = history_of(samples)
-    return history_tables(history, Axis(history))[title].rows
+    tables = HistoryDocument(history_of(samples), "slurm").blocks()
+    return {table.title: table.rows for table in tables}[title]
 
 
 @pytest.mark.parametrize("noise", [normal, heavy_tailed])
@@ -202,7 +202,7 @@ def test_failed_and_missed_nights_are_shown_and_widen_the_date(rng):
     assert (failed, marks[8:10], marks[-1]) == ("2", "·x", "x")
     assert min(marks[:8]) > max(marks[10:-1]) and f"FAILING since {night(16)}" in state
     [change] = rows(samples, "Changes")
-    assert change[-1] == f"driver: 1 -> 2 (the last figure before is of {night(7)})"
+    assert change[-1] == f"driver: 1 -> 2 (the previous value is from {night(7)})"
     assert [row[0] for row in rows(samples, "Failed runs")] == [night(9), night(16)]
 
 
@@ -221,7 +221,7 @@ def test_a_line_follows_a_variable_that_is_set_and_taken_back(rng):
         (night(10), "NCCL_ALGO: unset -> Tree; nodes: n3 joined, n2 left"),
         (night(20), "NCCL_ALGO: Tree -> unset"),
     ]
-    [other] = rows(samples, "Other differences, at which no change was found")
+    [other] = rows(samples, "Other differences, with no change in the metrics")
     assert (other[0], other[-1]) == (night(4), "driver: old -> new")
 
 
@@ -231,7 +231,7 @@ def test_a_change_names_the_part_of_the_step_that_moved():
         for number, wait in enumerate([0.1] * 5 + [0.3] * 5)
     ]
     [change] = rows(samples, "Changes")
-    assert change[-1] == "nothing on record; communication took 0.3 s a step, not 0.1"
+    assert change[-1] == "nothing recorded; communication took 0.3 s per step instead of 0.1"
 
 
 def test_a_sweeps_variants_stay_apart_through_changes_that_they_share(rng):
@@ -324,7 +324,8 @@ def test_a_node_is_named_on_repeated_evidence_and_recovers(rng):
 
     samples = [check(number, measured("latency", latencies(number))) for number in range(30)]
     assert statuses(samples) == {"n1": "slow", "n5": "slow", "n4": "watch", "n2": "recovered"}
-    assert history_notes(history_of(samples)) == ["Slow or faulty again and again: --exclude n1,n5"]
+    notes = HistoryDocument(history_of(samples), "slurm").notes()
+    assert notes == ["Repeatedly slow or faulty: --exclude 'n[1,5]'"]
 
 
 def test_a_noisy_measurement_names_no_node(rng):

@@ -151,7 +151,7 @@ def test_the_findings_of_a_run_that_then_fails_are_shown(site):
     assert "fell off" in site.call("jobs show 4").out
     for line, code in (("report", 0), ("compare --baseline base.json", 3)):
         out = site.call(line, code=code).out
-        assert "fell off" in out and "--exclude n1,n2,n3" in out
+        assert "fell off" in out and "--exclude 'n[1-3]'" in out
 
 
 def test_a_run_that_was_resumed_since_the_baseline_is_newer(site):
@@ -171,7 +171,7 @@ def test_a_measurement_with_no_reference_is_named(site):
 
     recorded_check(site, report)
     assert verdict_of(site, 0)["not_judged"] == ["rate"]
-    assert "for want of a reference: rate." in site.call("compare --baseline base.json").out
+    assert "(no baseline value): rate." in site.call("compare --baseline base.json").out
 
 
 @pytest.mark.parametrize(

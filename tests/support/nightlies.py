@@ -79,7 +79,7 @@ def heavy_tailed(rng):
 
 
 def correlated(rng, correlation, nights):
-    """Noise with a standard deviation of 1%, in which each night takes after the one before."""
+    """Noise with a standard deviation of 1%, correlated from one night to the next."""
     offsets = [normal(rng)]
     while len(offsets) < nights:
         offsets.append(correlation * offsets[-1] + math.sqrt(1 - correlation**2) * normal(rng))

@@ -22,7 +22,7 @@ from llmb_run.watch.history.trends import trends_of
 def build_history(
     samples: Sequence[Sample], chosen: Filter, damaged: Sequence[Damage] = ()
 ) -> History:
-    """The history of the runs that the filter admits. Those of `accept` speak only of nodes."""
+    """Return the history of the matching runs. The runs of `accept` count only for the nodes."""
     samples = sorted(samples, key=lambda sample: (sample.run.submitted_at, sample.run.run_id))
     nights = nights_of(samples)  # of all runs, so that no filter moves a date
     shown = _admitted(samples, chosen)
@@ -79,7 +79,7 @@ def _configuration(
 
 
 def _distinct_labels(setups: Sequence[Setup], lines: Sequence[Sequence[Sample]]) -> list[str]:
-    """Two lines may end in the same setup, as a trial does and the line that then adopted it."""
+    """Number duplicate labels. A trial and the line that later adopted it end in the same setup."""
     labels = [setup.label for setup in setups]
     seen = Counter[str]()
     for position in sorted(range(len(lines)), key=lambda position: -len(lines[position])):

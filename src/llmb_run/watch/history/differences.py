@@ -1,4 +1,4 @@
-"""What was different from one night to the next: settings, variables, versions and nodes."""
+"""What changed from one night to the next: settings, variables, versions and nodes."""
 
 import itertools
 from collections import Counter
@@ -11,16 +11,16 @@ from llmb_run.watch.history.nights import Nightly
 from llmb_run.watch.history.samples import Conditions
 
 NODES_IN_USE = "nodes"
-# By night, the nodes that were slow or flagged.
+# The nodes that were slow or flagged, by night.
 SlowNodes = dict[str, set[str]]
-# Facts are compared only with those from the same source, which older or failed runs may lack.
+# Facts are compared only with those from the same source, which rebuilt or failed runs may lack.
 _Facts = dict[tuple[str, DifferenceKind], dict[str, str]]
 # The nights on each side of a change whose nodes are compared.
 _NODE_NIGHTS = 5
 
 
 def differences_of(line: Nightly) -> list[Difference]:
-    """Every change along a line, but for what changes on most nights and so explains nothing."""
+    """Return every change along a line, except in values that change on most nights."""
     found: list[Difference] = []
     known: _Facts = {}
     previous: list[Conditions] = []
@@ -30,19 +30,19 @@ def differences_of(line: Nightly) -> list[Difference]:
             continue
         previous = conditions
         facts = _facts_of_night(conditions)
-        # A variable of the job is in its record and in its result, and is named once.
+        # A job variable is in both the record and the result, but is listed once.
         changed = {(item.kind, item.name): item for item in _compared(night, known, facts)}
         found += changed.values()
         known |= facts
     counts = Counter(item.name for item in found)
-    most = max(len(line) / 2, LASTING_NIGHTS + 1)
-    return [item for item in found if counts[item.name] <= most]
+    max_count = max(len(line) / 2, LASTING_NIGHTS + 1)
+    return [item for item in found if counts[item.name] <= max_count]
 
 
 def node_differences(
     line: Nightly, slow: SlowNodes, before: Sequence[str], after: Sequence[str]
 ) -> Iterator[Difference]:
-    """How the nodes of the nights before a change differ from those of the nights after it."""
+    """Yield how the nodes used before a change differ from those used after it."""
 
     def used_on(night: str) -> set[str]:
         return {node for sample in line[night] for node in sample.run.nodes}
@@ -60,7 +60,7 @@ def node_differences(
     old = [used_on(night) for night in before[-_NODE_NIGHTS:]]
     new = [used_on(night) for night in after[:_NODE_NIGHTS]]
     if all([*old, *new]):  # some outside recipes do not say where they ran
-        # Only those count that were in use on every night of one side, and on none of the other.
+        # A node counts only if it was used on every night of one side and none of the other.
         left = set.intersection(*old) - set.union(*new)
         joined = set.intersection(*new) - set.union(*old)
         yield from difference(NODES_IN_USE, left, joined)
@@ -73,7 +73,7 @@ def _compared(night: str, before: _Facts, after: _Facts) -> Iterator[Difference]
     for (source, kind), new in after.items():
         old = before.get((source, kind), new)
         for name in sorted({*old, *new}):
-            # A run from before a parameter existed had its default.
+            # A run that does not record a parameter used its default.
             default = core_default(name) if source == "params" else None
             unset = None if default is None else str(default)
             if old.get(name, unset) != new.get(name, unset):
@@ -81,7 +81,7 @@ def _compared(night: str, before: _Facts, after: _Facts) -> Iterator[Difference]
 
 
 def _facts_of_night(conditions: Sequence[Conditions]) -> _Facts:
-    """Where the night's runs disagree, as during an upgrade, a fact has all their values."""
+    """Merge a night's facts. If its runs disagree, as during an upgrade, list every value."""
     values: dict[tuple[str, DifferenceKind], dict[str, set[str]]] = {}
     for source, facts in itertools.chain.from_iterable(_facts(item).items() for item in conditions):
         of_source = values.setdefault(source, {})

@@ -1,6 +1,6 @@
-"""Finding the nodes with which a configuration's runs are slow, and without which they are not.
+"""Finding nodes that make a configuration's runs slow whenever they are included.
 
-That shows a fault which no rank and no check sees, such as a slow link.
+This reveals faults that no rank or check detects, such as a slow link.
 """
 
 import itertools
@@ -19,10 +19,10 @@ from llmb_run.watch.history.node_tests import NodeOutcome
 from llmb_run.watch.history.samples import has_ratios
 from llmb_run.watch.history.trends import figures_of
 
-# The nights on each side whose better runs say how fast a run should have been.
+# A run's expected speed comes from the faster runs of this many nights on each side.
 _WINDOW = 6
 _MIN_TOLERANCE = 0.03
-# Noise may pass this now and then, since it favours no node.
+# Noise may exceed this occasionally. That is harmless, since noise hits all nodes equally.
 _SLOW_DEVIATIONS = 2.2
 # The lower quartile of the absolute difference of two normal values, in standard deviations.
 _QUARTILE_DIFFERENCE = 0.451
@@ -40,16 +40,17 @@ class _NodeSetNight:
 
 @dataclass(frozen=True)
 class Suspects:
-    """Nodes that were in the same runs, which were slow. By night, how those runs did."""
+    """Nodes that were all in the same slow runs, and how those runs did on each night."""
 
     nodes: list[str]
     readings: dict[str, NodeOutcome]
 
 
 def suspects_in(line: Nightly, known: set[str], chance: float) -> Iterator[Suspects]:
-    """The clearest first. Slow runs that a `known` node or an earlier suspect explains are dropped.
+    """Yield the suspects, strongest evidence first.
 
-    `chance` is that of naming any node where none is slow.
+    Slow runs that a `known` node or an earlier suspect explains are ignored. `chance` is the
+    allowed probability of blaming a node when none is slow.
     """
     placements = [item for item in _placements(line) if not (item.is_slow and item.nodes & known)]
     while slow := [item for item in placements if item.is_slow]:
@@ -60,14 +61,14 @@ def suspects_in(line: Nightly, known: set[str], chance: float) -> Iterator[Suspe
             for node, count in slow_with.items()
             if count >= LASTING_NIGHTS
         }
-        least = min(chances.values(), default=1)
-        if least * len(included) > chance:
+        lowest = min(chances.values(), default=1)
+        if lowest * len(included) > chance:
             return
-        tied = sorted(node for node in chances if chances[node] == least)
+        tied = sorted(node for node in chances if chances[node] == lowest)
         own = [item for item in placements if tied[0] in item.nodes]
         readings = {}
         for of_night in grouped(own, lambda item: item.night):
-            best = max(of_night, key=lambda item: item.speed)  # any other had a slow partner
+            best = max(of_night, key=lambda item: item.speed)  # others may have had a slow partner
             readings[best.night] = NodeOutcome(best.speed, best.is_slow)
         if sum(reading.is_slow for reading in readings.values()) >= LASTING_NIGHTS:
             yield Suspects([n for n in tied if all(n in item.nodes for item in own)], readings)
@@ -75,9 +76,10 @@ def suspects_in(line: Nightly, known: set[str], chance: float) -> Iterator[Suspe
 
 
 def _placements(line: Nightly) -> list[_NodeSetNight]:
-    """A run is slow beside both the nights before and those after, and sound beside both.
+    """Return the runs that are clearly slow or clearly healthy.
 
-    Any other lies at a change of the whole cluster, or is too new to tell, and is left out.
+    A run must be so compared with both the nights before and the nights after it. Any other is
+    next to a cluster-wide change, or too new to judge, and is left out.
     """
     speeds = _speeds(line)
     if len({nodes for by_nodes in speeds.values() for nodes in by_nodes}) < 2:
@@ -99,7 +101,7 @@ def _placements(line: Nightly) -> list[_NodeSetNight]:
 
 
 def _speeds(line: Nightly) -> dict[str, dict[frozenset[str], float]]:
-    """By night and set of nodes, the median of the line's first figure. More is better."""
+    """Return the median of the line's first metric as a speed, by night and set of nodes."""
     speeds: dict[str, dict[frozenset[str], list[float]]] = {}
     first = None
     for night, samples in line.items():
@@ -117,7 +119,10 @@ def _medians(values: dict[frozenset[str], list[float]]) -> dict[frozenset[str], 
 
 
 def _fisher(slow_with: int, included: int, slow: int, total: int) -> float:
-    """The chance that a node which does no harm is in so many of the slow placements, or more."""
+    """Return the probability that a healthy node is in at least this many slow placements.
+
+    This is Fisher's exact test. Importing it from scipy.stats would double the command's time.
+    """
     counts = range(slow_with, min(slow, included) + 1)
     every_way = _log_choices(total, included)
     return sum(

@@ -1,7 +1,7 @@
-"""An index of finished runs' samples, which spares a history the reading of their files.
+"""A cache of finished runs' samples, so that `history` need not read their files again.
 
-It is only a cache. An entry counts while the run's files are just as they were before they were
-read, so a run that has since been changed, damaged or removed is seen as it is now.
+An entry is valid only while the run's files are unchanged. A run that has since been modified,
+damaged or removed is therefore always seen as it is now.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from llmb_run.watch.history.samples import Conditions, RunSummary, Sample, Sampl
 
 # A file this new could change again within its time stamp's resolution, and look the same.
 SETTLES_S = 2
-# All that the sample of a finished run is made from.
+# The files that a finished run's sample is made from.
 _SOURCES = (RECORD_FILE, STATE_FILE, RESULT_FILE)
 
 
@@ -50,23 +50,23 @@ class _Content:
 
 
 class SampleCache:
-    """Takes the finished runs off `Store.load`'s hands, and keeps only their samples."""
+    """Loads finished runs as samples, from the cache if it can, so that `Store.load` skips them."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        # One for each user, since each may be allowed to read other runs.
+        # One for each user, since each may be allowed to read different runs.
         self._path = store.private / f"history-{os.getuid()}.json.gz"
         self._old = _read(self._path)
         self._settled_ns = time.time_ns() - SETTLES_S * 10**9
         self._entries: dict[str, _CachedSample] = {}
         self._positions: dict[Conditions, int] = {}
-        self._has_news = False
+        self._has_changed = False
         self.sampler = Sampler(self._old.conditions)
         self.samples: list[Sample] = []
         self.output_dirs: set[Path] = set()
 
     def take(self, folder: Path) -> bool:
-        """Add a finished run's sample. False for any other run, and for a damaged one."""
+        """Add a finished run's sample. Return False for an unfinished or damaged run."""
         name = str(folder)
         signature = self._signature(name)
         if signature is None:
@@ -78,7 +78,7 @@ class SampleCache:
         elif run := self._finished_run(folder):
             sample = self.sampler.sample(run)
             output_dir = run.record.output_dir
-            self._has_news = True
+            self._has_changed = True
         else:
             return False
         position = self._positions.setdefault(sample.conditions, len(self._positions))
@@ -89,18 +89,18 @@ class SampleCache:
         return True
 
     def save(self) -> None:
-        """Store what has been taken. Where that cannot be done, each history reads every run."""
-        if not self._has_news and len(self._entries) == len(self._old.entries):
+        """Write the cache. If that fails, the next `history` simply reads the runs again."""
+        if not self._has_changed and len(self._entries) == len(self._old.entries):
             return
         content = _Content(_this_code(), list(self._positions), self._entries)
-        # ValueError is for text that is no UTF-8.
+        # ValueError is for text that is not valid UTF-8.
         with contextlib.suppress(OSError, ValueError):
             data = gzip.compress(_adapter().dump_json(content), compresslevel=1)
             self._path.parent.mkdir(exist_ok=True)
             write_atomically(self._path, data.decode(errors="surrogateescape"), mode=0o600)
 
     def _signature(self, folder: str) -> str | None:
-        """What any write, replacement or chmod changes. None if it cannot be trusted."""
+        """Return text that any write, rename or chmod changes, or None if it is unreliable."""
         signature = ""
         for name in _SOURCES:
             path = f"{folder}/{name}"
@@ -116,7 +116,7 @@ class SampleCache:
         return signature
 
     def _finished_run(self, folder: Path) -> Run | None:
-        """The run, if it is sound and its scheduler has nothing more to say of it."""
+        """Return the run if it is readable and its job's state is final."""
         run = load_run(folder, self._store.batch_of)
         if not isinstance(run, Run) or not run.status.ended or run.status.requeueable:
             return None
@@ -128,7 +128,7 @@ class SampleCache:
 
 
 def _read(path: Path) -> _Content:
-    """An empty index takes the place of a missing or damaged one, and of other code's."""
+    """Read the cache. It is empty if the file is missing, damaged or from another build."""
     with (
         contextlib.suppress(OSError, UserError, EOFError, zlib.error, ValueError),
         open_stored(path) as file,
@@ -141,7 +141,7 @@ def _read(path: Path) -> _Content:
 
 
 def _this_code() -> str:
-    """Two builds of one version may make their samples differently."""
+    """Return an id of this build. Two builds of one version may make samples differently."""
     return f"{__version__} {Path(samples.__file__).stat().st_ctime_ns}"
 
 

@@ -1,4 +1,4 @@
-"""Following an install's or an archive's runs over time."""
+"""Loading the history of an install or an archive."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from llmb_run.watch.history.samples import Sampler
 
 
 def history_of(cluster: Cluster, chosen: Filter, warn: Warn) -> History:
-    """The history of an install's runs, as they are now."""
+    """Return the history of an install's runs, with the current state of their jobs."""
     index = SampleCache(Store(cluster.config.llmb_install))
     rest = current_records(cluster, warn, index)
     index.save()
@@ -24,7 +24,7 @@ def history_of(cluster: Cluster, chosen: Filter, warn: Warn) -> History:
 
 
 def history_of_archive(archive: Path, chosen: Filter, warn: Warn) -> History:
-    """The history of the runs in an archive."""
+    """Return the history of the runs in an archive."""
     with archived_records(archive, warn) as records:
         samples = list(map(Sampler().sample, records.runs))
     return build_history(samples, chosen, records.damaged)

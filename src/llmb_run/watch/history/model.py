@@ -8,12 +8,12 @@ from llmb_run.contract.records.result import StepBreakdown
 from llmb_run.report.model import Setup
 
 SCHEMA_VERSION = 1
-# A change has lasted, and a node has been slow again and again, after this many nights.
+# After this many nights, a change counts as lasting and a node as repeatedly slow.
 LASTING_NIGHTS = 3
-# Smaller moves are not worth anyone's morning, however sure they are.
+# Smaller changes are not reported, even if they are statistically significant.
 MIN_CHANGE = 0.015
 
-# `unread` is an outside recipe's run that completed, and whose output has no figure that we know.
+# `unread` is an outside recipe's run that completed, but whose output has no known metric.
 RunOutcome = Literal["valid", "failed", "unfinished", "unread"]
 DifferenceKind = Literal["setting", "variable", "version", "nodes"]
 NodeStatus = Literal["slow", "faulty", "watch", "recovered", "ok", "not compared"]
@@ -21,7 +21,7 @@ NodeStatus = Literal["slow", "faulty", "watch", "recovered", "ok", "not compared
 
 @dataclass(frozen=True)
 class Difference:
-    """Something that was not the same on a night as on the one before. None is `unset`."""
+    """Something that changed from one night to the next. None means unset."""
 
     night: str
     kind: DifferenceKind
@@ -32,7 +32,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class StepPart:
-    """The part of the step, such as `communication`, that did most to bring a change about."""
+    """The part of the step, such as `communication`, that contributed most to a change."""
 
     name: str
     before_s: float
@@ -41,7 +41,7 @@ class StepPart:
 
 @dataclass(frozen=True)
 class Change:
-    """A figure's move from one level to another, in one step or gradually."""
+    """A metric's move from one level to another, in one step or gradually."""
 
     # The first night off the old level, and the last one with a value before it.
     night: str
@@ -51,13 +51,13 @@ class Change:
     is_gradual: bool
     before: float
     after: float
-    # -0.05 if the figure fell by 5%. None if it has values of zero or below.
+    # -0.05 if the metric fell by 5%. None if it has zero or negative values.
     relative: float | None
     is_loss: bool
-    # How many nights with a value the new level has held.
+    # How many nights have a value at the new level.
     nights: int
     differences: list[Difference]
-    # Of a throughput, if the runs on both sides tell where their steps went.
+    # Set for a throughput, if the runs on both sides have a step breakdown.
     step_part: StepPart | None
 
 
@@ -74,7 +74,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Trend:
-    """One figure of a configuration, night by night."""
+    """One metric of a configuration, night by night."""
 
     name: str
     unit: str
@@ -83,7 +83,7 @@ class Trend:
     # The standard deviation between nights, as a share of the level. None if it is not known.
     noise: float | None
     changes: list[Change]
-    # A move in the last nights that is not yet seen to last.
+    # A move in the last nights that is too new to count as lasting.
     recent: Change | None
 
     @property
@@ -116,21 +116,21 @@ class Night:
 
 @dataclass(frozen=True)
 class ConfigurationHistory:
-    """One configuration over time. Its settings may have changed on the way."""
+    """One configuration over time. Its settings may have changed along the way."""
 
     label: str
-    # The latest.
+    # The latest setup.
     setup: Setup
     nights: list[Night]
     # The throughput comes first.
     trends: list[Trend]
-    # Every change of a setting, a variable or a version, whether or not a figure moved.
+    # Every change of a setting, a variable or a version, whether or not a metric moved.
     differences: list[Difference]
 
 
 @dataclass(frozen=True)
 class NodeNight:
-    """A node's worst share of its peers' speed on one night. None if it was only flagged."""
+    """A node's worst speed relative to its peers on one night. None if it was only flagged."""
 
     night: str
     speed: float | None
@@ -139,7 +139,7 @@ class NodeNight:
 
 @dataclass(frozen=True)
 class NodeEvidence:
-    """One way in which a node was slow, or faulty, again and again."""
+    """One test in which a node was repeatedly slow or faulty."""
 
     # A measurement, a finding's check, or the configuration whose runs were slow with the node.
     name: str
@@ -148,9 +148,9 @@ class NodeEvidence:
     nights: int
     first_night: str
     last_night: str
-    # The median of the slow nights.
+    # Its median relative speed on the slow nights.
     speed: float | None
-    # The nights on which it has been tested, and was sound, since `last_night`.
+    # How many nights it has passed this test since `last_night`.
     sound_nights: int
     has_recovered: bool
     # Nodes that were in all the same runs, so that any of them may be the slow one.
@@ -168,13 +168,13 @@ class NodeHistory:
 
     @property
     def is_named(self) -> bool:
-        """Whether it has been slow or faulty again and again, and has not recovered."""
+        """Whether it has repeatedly been slow or faulty, and has not recovered."""
         return self.status in ("slow", "faulty")
 
 
 @dataclass(frozen=True)
 class RunRow:
-    """One run. Only a valid one has figures."""
+    """One run. Only a valid one has metrics."""
 
     night: str
     submitted_at: str
@@ -194,7 +194,7 @@ class RunRow:
     flagged_nodes: list[str]
     metrics: dict[str, float]
     step_breakdown_s: StepBreakdown | None
-    # By title and unit, the median over nodes and devices.
+    # The median over nodes and devices, by title and unit.
     measurements: dict[str, float]
     # The overrides and variables that it was submitted with.
     settings: dict[str, object]
@@ -203,7 +203,7 @@ class RunRow:
 
 @dataclass(frozen=True, kw_only=True)
 class History:
-    """Each configuration and each node over time, and the runs behind them, the oldest first."""
+    """Each configuration and each node over time, and the runs behind them, oldest first."""
 
     schema_version: int = SCHEMA_VERSION
     llmb_run: str
@@ -217,5 +217,5 @@ class History:
 
     @property
     def trends(self) -> list[Trend]:
-        """Those of every configuration."""
+        """The trends of every configuration."""
         return [trend for item in self.configurations for trend in item.trends]

@@ -1,4 +1,4 @@
-"""What the runs tell of each node directly: its speed beside its peers', and its findings."""
+"""Direct evidence about each node: its speed relative to its peers, and its findings."""
 
 import itertools
 import math
@@ -29,7 +29,7 @@ class NodeOutcome(NamedTuple):
 
 @dataclass
 class NodeTest:
-    """One way of telling whether a node is sound, with its outcomes by node and by night."""
+    """One way of checking whether a node is healthy, with its outcomes by node and by night."""
 
     name: str
     source: Literal["measured", "flagged", "included"]
@@ -38,12 +38,12 @@ class NodeTest:
 
 class _Measure(NamedTuple):
     title: str
-    # The least share of its peers' speed that a node must lack to be slow.
+    # A node is slow only if it falls short of its peers' speed by at least this share.
     tolerance: float
 
 
 def measured_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iterator[NodeTest]:
-    """Hold each node against those that did the same work on the same night."""
+    """Compare each node with those that did the same work on the same night."""
     pools: dict[tuple[_Measure, str, Hashable], dict[str, list[float]]] = {}
     for sample in samples:
         work = sample.conditions.key.setup
@@ -65,26 +65,29 @@ def measured_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iter
 
 
 def flagged_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iterator[NodeTest]:
-    """A test for each check that has blamed a node. Only a workload that has it can clear one."""
+    """Yield a test for each check that has blamed a node.
+
+    Only a workload that runs the check can clear that node.
+    """
     workloads: dict[str, set[str]] = {}
     for sample in samples:
         for check in sample.run.flagged:
             workloads.setdefault(check, set()).add(sample.conditions.setup.workload)
-    sound = NodeOutcome(None, is_slow=False)
-    for check, able in workloads.items():
+    healthy = NodeOutcome(None, is_slow=False)
+    for check, with_check in workloads.items():
         test = NodeTest(check, "flagged")
         for sample in samples:
             night = nights[sample]
-            if sample.run.outcome == "valid" and sample.conditions.setup.workload in able:
+            if sample.run.outcome == "valid" and sample.conditions.setup.workload in with_check:
                 for node in sample.run.nodes:
-                    test.readings.setdefault(node, {}).setdefault(night, sound)
+                    test.readings.setdefault(node, {}).setdefault(night, healthy)
             for node in sample.run.flagged.get(check, []):
                 test.readings.setdefault(node, {})[night] = NodeOutcome(None, is_slow=True)
         yield test
 
 
 def _speeds(sample: Sample) -> Iterator[tuple[_Measure, dict[str, float]]]:
-    """Each of a run's figures by node, such that more is better."""
+    """Yield each of a run's values by node, on a scale where higher is better."""
     run = sample.run
     on_cpu = sample.conditions.setup.gpu_type == CPU
     usual = RankLimits(on_cpu).least_tolerance
@@ -104,17 +107,17 @@ def _speeds(sample: Sample) -> Iterator[tuple[_Measure, dict[str, float]]]:
 
 
 def _as_speeds(values: dict[str, float], better: Better) -> dict[str, float]:
-    """A value of zero or below has no ratio to another. A check flags those that are faults."""
+    """Convert values to speeds, skipping zero and negative ones. A check flags any faults there."""
     return {node: as_speed(value, better) for node, value in values.items() if has_ratios(value)}
 
 
 def _median(values: list[float]) -> float:
-    """Most nodes have one value a night, and there may be millions."""
+    """Return the median, with a shortcut for one value, since there may be millions of calls."""
     return values[0] if len(values) == 1 else statistics.median(values)
 
 
 def _judged(measure: _Measure, shares: dict[str, dict[str, list[float]]]) -> NodeTest:
-    """A measurement that swings from night to night gets a wider tolerance."""
+    """Decide which nights were slow. A noisy measurement gets a wider tolerance."""
     nightly = {
         node: {night: _median(values) for night, values in by_night.items()}
         for node, by_night in shares.items()

@@ -1,4 +1,4 @@
-"""Each node over time, and which are slow again and again."""
+"""Each node over time, and which nodes are repeatedly slow."""
 
 import itertools
 import math
@@ -21,19 +21,19 @@ from llmb_run.watch.history.nights import Nightly
 from llmb_run.watch.history.node_tests import NodeOutcome, NodeTest, flagged_tests, measured_tests
 from llmb_run.watch.history.samples import Sample
 
-# Of naming any node where none is slow, in one test.
+# The allowed probability that one test blames a node when none is slow.
 _CHANCE = 0.02
-# The share of its nights on which a sound node looks slow is taken to lie between these.
+# The share of nights on which a healthy node looks slow is assumed to be between these.
 _MIN_FALSE_RATE = 0.005
 _MAX_FALSE_RATE = 0.2
-# A node that is slow only now and then has recovered once so long a pause is this unlikely.
+# An intermittently slow node has recovered once its run of good nights is this unlikely by chance.
 _CHANCE_OF_PAUSE = 0.05
 
 
 def node_histories(
     samples: Sequence[Sample], nights: dict[Sample, str], lines: dict[str, Nightly]
 ) -> list[NodeHistory]:
-    """Every node that these runs name, the worst first. `lines` are by their labels."""
+    """Return the history of every node in these runs, worst first. `lines` are keyed by label."""
     tests = [*measured_tests(samples, nights), *flagged_tests(samples, nights)]
     evidence: dict[str, list[NodeEvidence]] = {}
     for test in tests:
@@ -59,7 +59,7 @@ def node_histories(
 
 
 def _repeatedly_slow(test: NodeTest) -> Iterator[str]:
-    """The nodes that were slow on several nights, and on more than the others' luck explains."""
+    """Yield the nodes that were slow on several nights, more often than chance explains."""
     outcomes = {
         node: [reading.is_slow for reading in by_night.values()]
         for node, by_night in test.readings.items()
@@ -79,18 +79,10 @@ def _repeatedly_slow(test: NodeTest) -> Iterator[str]:
 
 
 def _binomial_tail(count: int, trials: int, rate: float) -> float:
-    """The chance of `count` or more."""
-    log_all = math.lgamma(trials + 1)
-    return sum(
-        math.exp(
-            log_all
-            - math.lgamma(n + 1)
-            - math.lgamma(trials - n + 1)
-            + n * math.log(rate)
-            + (trials - n) * math.log1p(-rate)
-        )
-        for n in range(count, trials + 1)
-    )
+    """Return the probability of `count` or more successes."""
+    from scipy.special import bdtrc  # slow to import, and a healthy cluster does not need it
+
+    return float(bdtrc(count - 1, trials, rate))
 
 
 def _evidence(test: NodeTest, node: str, together_with: list[str]) -> NodeEvidence:
@@ -99,9 +91,9 @@ def _evidence(test: NodeTest, node: str, together_with: list[str]) -> NodeEviden
     slow = [night for night in nights if readings[night].is_slow]
     speeds = [speed for night in slow if (speed := readings[night].speed) is not None]
     last = nights.index(slow[-1])
-    sound_nights = len(nights) - 1 - last
+    good_nights = len(nights) - 1 - last
     rate = len(slow) / (last - nights.index(slow[0]) + 1)
-    is_long_pause = (1 - rate) ** sound_nights < _CHANCE_OF_PAUSE
+    is_long_pause = (1 - rate) ** good_nights < _CHANCE_OF_PAUSE
     return NodeEvidence(
         name=test.name,
         source=test.source,
@@ -110,8 +102,8 @@ def _evidence(test: NodeTest, node: str, together_with: list[str]) -> NodeEviden
         first_night=slow[0],
         last_night=slow[-1],
         speed=statistics.median(speeds) if speeds else None,
-        sound_nights=sound_nights,
-        has_recovered=sound_nights >= LASTING_NIGHTS and is_long_pause,
+        sound_nights=good_nights,
+        has_recovered=good_nights >= LASTING_NIGHTS and is_long_pause,
         together_with=together_with,
     )
 
@@ -131,8 +123,8 @@ def _history(
 
 
 def _status(nights: Sequence[NodeNight], evidence: Sequence[NodeEvidence]) -> NodeStatus:
-    if standing := [item for item in evidence if not item.has_recovered]:
-        return "slow" if any(map(_is_about_speed, standing)) else "faulty"
+    if unresolved := [item for item in evidence if not item.has_recovered]:
+        return "slow" if any(map(_is_about_speed, unresolved)) else "faulty"
     if not nights:
         return "not compared"
     if nights[-1].is_slow:

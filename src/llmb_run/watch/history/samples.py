@@ -1,4 +1,4 @@
-"""The little that a history needs of each run, so that thousands fit in memory and in an index."""
+"""A small summary of each run, so that thousands of them fit in memory and in the cache."""
 
 import statistics
 from collections import deque
@@ -17,18 +17,18 @@ from llmb_run.report.setups import setup_of
 from llmb_run.runs.run import Run
 from llmb_run.watch.history.model import RunOutcome
 
-# The latest setups that a run is compared with, before its own is worked out.
+# How many recent setups a run is compared with before its own is computed.
 _MAX_REMEMBERED = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Conditions:
-    """What a run was asked to do, and what it ran on. Runs that agree in all share one object."""
+    """What a run was asked to do, and what it ran on. Identical runs share one object."""
 
     setup: Setup
-    # The FLOPs convention and the stand-ins, which only a valid result tells.
+    # The FLOPs convention and the stand-ins, which only a valid result shows.
     kind: dict[str, str] | None
-    # With the device's name.
+    # Includes the device's name.
     versions: dict[str, str]
     environment: dict[str, str]
 
@@ -52,7 +52,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class RunSummary:
-    """What is particular to one run. Only a valid one has figures."""
+    """The values that are specific to one run. Only a valid run has metrics."""
 
     run_id: str
     job_id: str | None
@@ -66,9 +66,9 @@ class RunSummary:
     metrics: dict[str, float]
     step_breakdown_s: StepBreakdown | None
     measured: list[Measured]
-    # By node, its slowest rank's share of the median rank's speed.
+    # The speed of each node's slowest rank, relative to the median rank.
     rank_speeds: dict[str, float]
-    # By check, the nodes that its findings blame.
+    # The nodes that its findings blame, by check.
     flagged: dict[str, list[str]]
 
 
@@ -81,12 +81,12 @@ class Sample:
 
 
 def has_ratios(value: float) -> bool:
-    """Whether a value can be held against another as a share. Zero, for one, cannot."""
+    """Whether a value is positive and of a size that can be used in a ratio."""
     return 1e-30 < value < 1e30
 
 
 class Sampler:
-    """Makes samples, and sees that they share what they have in common."""
+    """Makes samples from runs. Samples with equal conditions share one object for them."""
 
     def __init__(self, known: Iterable[Conditions] = ()) -> None:
         self._conditions = {repr(conditions): conditions for conditions in known}
@@ -107,7 +107,7 @@ class Sampler:
             versions = ({"device": valid.device} if valid.device else {}) | valid.versions
             environment = dict(valid.environment)
             environment.pop("MASTER_ADDR", None)  # it differs from job to job, and changes nothing
-        # Working out a setup is slow, and most runs repeat an earlier one's.
+        # Computing a setup is slow, and most runs repeat an earlier one's.
         asked = (record.params, record.incidental_params, record.overrides, record.env)
         given = (record.gpu_type, record.proxy, record.resources, kind, versions, environment)
         source = (run.identity, asked, given)
@@ -133,7 +133,7 @@ def _summary(run: Run, fault: str | None, valid: Result | None) -> RunSummary:
         tag=record.tag,
         submitted_at=record.submitted_at,
         state=run.status.state,
-        outcome="valid" if valid else _outcome_without_figures(run),
+        outcome="valid" if valid else _outcome_without_result(run),
         reason=fault,
         nodes=run.result.nodes if run.result else [],
         metrics={name: item.value for name, item in metrics_of(valid).items()} if valid else {},
@@ -144,7 +144,7 @@ def _summary(run: Run, fault: str | None, valid: Result | None) -> RunSummary:
     )
 
 
-def _outcome_without_figures(run: Run) -> RunOutcome:
+def _outcome_without_result(run: Run) -> RunOutcome:
     if run.failed:
         return "failed"
     return "unread" if run.status.ended else "unfinished"
@@ -174,8 +174,10 @@ def _measured(measurements: list[Measurement]) -> list[Measured]:
 
 
 def _by_node(group: list[Measurement]) -> dict[str, float]:
-    """A node is as good as its worst device. But of its pairs the best counts, as a slow pair may
-    be the other end's doing."""
+    """Return each node's value: that of its worst device, or of its best pair.
+
+    The best pair is used because the other end may be what makes a pair slow.
+    """
     values: dict[str, list[float]] = {}
     for item in group:
         for label in ("node", "peer"):

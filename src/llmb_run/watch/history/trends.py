@@ -1,4 +1,4 @@
-"""Each figure of one line, night by night, with its changes."""
+"""Each metric of one line, night by night, with its changes."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ from llmb_run.watch.history.samples import RunSummary, has_ratios
 
 
 class Figure(NamedTuple):
-    """Something that runs measure."""
+    """A named metric or a measurement that a trend follows."""
 
     name: str
     unit: str
@@ -54,7 +54,7 @@ def figures_of(run: RunSummary) -> Iterator[tuple[Figure, float]]:
 
 
 def trends_of(line: Nightly, differences: Sequence[Difference], slow: SlowNodes) -> list[Trend]:
-    """A trend for each figure that any of the line's runs has."""
+    """Return a trend for each metric that any of the line's runs has."""
     values: dict[Figure, dict[str, list[float]]] = {}
     for night, samples in line.items():
         for sample in samples:
@@ -75,7 +75,7 @@ class _Move(NamedTuple):
 
 
 def _moves(levels: Levels, settled: int) -> list[_Move]:
-    """The lasting moves in order. A step divides a gradual move that goes on through it."""
+    """Return the lasting moves in order. A step in the middle of a gradual move splits it."""
     offsets, directions = levels.drift
     moves = [_Move(cut - 1, cut) for cut in levels.cuts]
     for start, end in itertools.pairwise([0, *levels.cuts, settled]):
@@ -88,7 +88,7 @@ def _moves(levels: Levels, settled: int) -> list[_Move]:
 
 
 def _stretches(positions: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """The first and the last position of each stretch that has no lasting pause."""
+    """Yield the first and last position of each stretch that has no long pause."""
     first = positions[0]
     for position, following in itertools.pairwise(positions):
         if following - position > LASTING_NIGHTS:
@@ -98,7 +98,7 @@ def _stretches(positions: Sequence[int]) -> Iterator[tuple[int, int]]:
 
 
 class _TrendMaker:
-    """Turns positions in one figure's series into nights and changes."""
+    """Turns positions in one metric's series into nights and changes."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class _TrendMaker:
         self._line = line
         self._differences = differences
         self._slow = slow
-        # A count of errors, for one, has no logarithm and no change in percent.
+        # A value that can be zero, such as an error count, has no logarithm or relative change.
         self._has_ratios = all(map(has_ratios, self._values))
         sizes = [abs(value) for value in self._values if has_ratios(abs(value))]
         self._usual = statistics.median(sizes or [1])
@@ -127,7 +127,7 @@ class _TrendMaker:
         settled = levels.recent or len(values)
         level_at = self._level_at(levels, settled)
         moves = _moves(levels, settled)
-        # The nights that each level has held, before and after each move.
+        # The nights at each level, before and after each move.
         starts = [0, *(move.last for move in moves)]
         ends = [*(move.first + 1 for move in moves), settled]
         held = list(map(range, starts, ends))
@@ -151,7 +151,7 @@ class _TrendMaker:
         )
 
     def _level_at(self, levels: Levels, settled: int) -> list[float]:
-        """Each night's level. The nights from `settled` on have that of the night before them."""
+        """Return each night's level. From `settled` on, it stays at the previous night's."""
         drifted = levels.drift.offsets
         found = []
         for start, end in itertools.pairwise([0, *levels.cuts, settled]):
@@ -165,12 +165,12 @@ class _TrendMaker:
 
     def _change(self, move: _Move, old: range, new: range, before: float, after: float) -> Change:
         nights = self._nights
-        # A gradual move may have no level on one side. Its own nights at that end stand in.
+        # A gradual move may have no flat level on one side. Then use its own nights at that end.
         inner = LASTING_NIGHTS if move.is_gradual else 0
         middle = (move.first + move.last + 1) // 2
         old_nights = nights[old.start : max(old.stop, min(old.start + inner, middle))]
         new_nights = nights[min(new.start, max(new.stop - inner, middle)) : new.stop]
-        # Noise can put the date out by a night, so the nights on both sides of it count too.
+        # Noise can shift the date by a night, so the nights on both sides of it count too.
         since = nights[max(move.first - 1, old.start)]
         until = nights[min(move.last + 1, new.stop - 1)]
         nearby = [item for item in self._differences if since < item.night <= until]
@@ -193,7 +193,7 @@ class _TrendMaker:
         )
 
     def _step_part(self, old: Sequence[str], new: Sequence[str], is_loss: bool) -> StepPart | None:
-        """The part that grew most in a loss, or shrank most in a gain."""
+        """Return the part of the step that grew most in a loss, or shrank most in a gain."""
         if self._figure.name not in THROUGHPUT:
             return None
         before = self._breakdown(old)
@@ -206,7 +206,7 @@ class _TrendMaker:
         return StepPart(name, before[name], after[name])
 
     def _breakdown(self, nights: Sequence[str]) -> dict[str, float]:
-        """Each part's median over the runs of these nights."""
+        """Return each part's median over the runs of these nights."""
         seconds: dict[str, list[float]] = {}
         for night in nights:
             for sample in self._line[night]:

@@ -17,25 +17,25 @@ from llmb_run.watch.prometheus.watched import Watch
 
 
 def prometheus_text(
-    evidence: RunSelection, verdicts: Sequence[Verdict], max_age: timedelta | None, warn: Warn
+    selection: RunSelection, verdicts: Sequence[Verdict], max_age: timedelta | None, warn: Warn
 ) -> str:
-    """Each configuration's latest batch, with its verdict if given, and the verdicts of `accept`.
+    """Return the export: each configuration's latest batch and verdict, and `accept`'s verdicts.
 
-    Figures that are older than `max_age` are left out.
+    Values that are older than `max_age` are left out.
     """
     now = time.time()
-    watch = Watch(evidence, verdicts, now - max_age.total_seconds() if max_age else -math.inf)
+    watch = Watch(selection, verdicts, now - max_age.total_seconds() if max_age else -math.inf)
     if not watch.configurations:
         warn("There is no run to export.")
-    install = evidence.store.install if evidence.store else None
+    install = selection.store.install if selection.store else None
     standings = standings_of(install, warn) if install else Standings()
     # One node-exporter may serve the files of several installs, or of several tags.
-    common = {"install": install, "tag": ",".join(sorted(evidence.chosen.tags or []))}
+    common = {"install": install, "tag": ",".join(sorted(selection.chosen.tags or []))}
     return as_prometheus(watch, standings, common, now)
 
 
 def write_textfile(path: Path, text: str) -> None:
-    """Replace a file atomically by one that node-exporter's user can read, whatever the umask."""
+    """Write a file atomically, so that node-exporter's user can read it whatever the umask."""
     if path.exists() and not path.is_file():
         write_output_file(path, text)
         return
@@ -44,7 +44,7 @@ def write_textfile(path: Path, text: str) -> None:
         if not folder.exists():
             folder.mkdir(exist_ok=True)
             folder.chmod(folder.stat().st_mode | 0o055)
-    # node-exporter reads every name that ends in .prom, so the draft's must not.
+    # node-exporter reads every name that ends in .prom, so the temporary file's must not.
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         write_atomically(draft, text, durable=True)

@@ -20,31 +20,31 @@ from llmb_run.watch.prometheus.watched import RunState, Watch, Watched
 
 _HELP = {
     "export_timestamp_seconds": "When this file was written.",
-    "unreadable_records": "Records of runs, batches and acceptances that could not be read.",
+    "unreadable_records": "The number of run, batch and acceptance records that could not be read.",
     "last_run_timestamp_seconds": "When the configuration's latest run was submitted.",
-    "last_valid_run_timestamp_seconds": "When its latest valid run was submitted.",
-    "runs": "The runs of the latest batch, by state.",
+    "last_valid_run_timestamp_seconds": "When the configuration's latest valid run was submitted.",
+    "runs": "The number of runs in the latest batch, by state.",
     "tokens_per_second": "Tokens per second of the whole job, in the latest batch.",
     "samples_per_second": "Samples per second of the whole job, in the latest batch.",
     "device_flops_per_second": "Model FLOPs per second of one device, in the latest batch.",
     "step_time_seconds": "The mean time of a step, in the latest batch.",
-    "step_part_seconds": "Where the mean step went, in the latest batch.",
+    "step_part_seconds": "The mean time of each part of a step, in the latest batch.",
     "mfu_ratio": "Model FLOPs utilisation, in the latest batch.",
     "peak_memory_bytes": "The peak memory of a device, in the latest batch.",
-    "bus_bandwidth_bytes_per_second": "Of the largest all-reduce, in the latest batch.",
+    "bus_bandwidth_bytes_per_second": "The latest batch's bus bandwidth in its largest all-reduce.",
     "verdict": "1 for the gate's verdict against the baseline, and 0 for the others.",
-    "baseline_ratio": "The deciding metric as a share of the baseline's. Below 1 is worse.",
-    "node_speed_ratio": "The node's speed against other ranks or repeats, in the latest batch.",
+    "baseline_ratio": "The deciding metric relative to the baseline. Below 1 is worse.",
+    "node_speed_ratio": "The node's speed relative to other ranks or repeats, in the latest batch.",
     "node_slow_ranks": "How many of the node's ranks were slow, in the latest batch.",
     "measurement": "A measurement's mean over the latest batch, in the unit of its label.",
-    "findings": "How many such findings the latest batch made.",
-    "open_fault_timestamp_seconds": "When a fault that no job has cleared since was last found.",
+    "findings": "The number of findings with these labels in the latest batch.",
+    "open_fault_timestamp_seconds": "When a fault that no retest has cleared was last found.",
     "accept_verdict": "1 for the verdict of the partition's latest acceptance.",
-    "accept_timestamp_seconds": "When that acceptance ended.",
+    "accept_timestamp_seconds": "When the partition's latest acceptance ended.",
     "accept_node_verdict": "1 for the node's latest verdict from accept.",
-    "accept_node_timestamp_seconds": "When the node got that verdict.",
+    "accept_node_timestamp_seconds": "When the node got its latest verdict from accept.",
     "accept_switch_verdict": "1 for the latest verdict from accept on the switch's uplink.",
-    "accept_switch_timestamp_seconds": "When the switch got that verdict.",
+    "accept_switch_timestamp_seconds": "When the switch got its latest verdict from accept.",
 }
 _PART_VERDICTS = ("pass", "fail", "untested")
 
@@ -53,7 +53,7 @@ _Merge = Callable[[Sequence[float]], float]
 
 
 class _Gauges(Collector):
-    """Samples by name and labels. Prometheus refuses two with the same, so those are merged."""
+    """Samples by name and labels. Duplicates are merged, since Prometheus refuses them."""
 
     def __init__(self, common: _Labels) -> None:
         self._common = common
@@ -70,7 +70,7 @@ class _Gauges(Collector):
         self._merges[name] = merge
 
     def add_verdict(self, name: str, labels: _Labels, given: str, possible: Iterable[str]) -> None:
-        """A series for each possible verdict, so that a new verdict changes no label."""
+        """Add a series for each possible verdict, so that a new verdict changes no label."""
         for verdict in possible:
             self.add(name, {**labels, "verdict": verdict}, int(verdict == given))
 
@@ -83,7 +83,7 @@ class _Gauges(Collector):
 
 
 def as_prometheus(watch: Watch, standings: Standings, common: _Labels, now: float) -> str:
-    """The text of the file. Every series has the `common` labels."""
+    """Return the text of the file. Every series has the `common` labels."""
     gauges = _Gauges(common)
     gauges.add("export_timestamp_seconds", {}, now)
     gauges.add("unreadable_records", {}, len(watch.damaged) + standings.unreadable)
@@ -97,7 +97,7 @@ def as_prometheus(watch: Watch, standings: Standings, common: _Labels, now: floa
             "settings": watched.name.as_flags(),
         }
         _add_state(gauges, labels, watched)
-        _add_figures(gauges, labels, watched)
+        _add_values(gauges, labels, watched)
         _add_nodes(gauges, labels, watched)
     for run, fault in watch.open_faults():
         for place in _places(fault):
@@ -121,7 +121,7 @@ def _add_state(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
             gauges.add("baseline_ratio", labels, verdict.ratio)
 
 
-def _add_figures(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
+def _add_values(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
     configuration = watched.configuration
     if configuration is None:
         return
@@ -165,7 +165,7 @@ def _add_nodes(gauges: _Gauges, labels: _Labels, watched: Watched) -> None:
 
 
 def _places(finding: Finding) -> list[_Labels]:
-    """The labels of each part that a finding blames. Its message differs every night."""
+    """Return labels for each part that a finding blames, leaving out its changing message."""
     kind = {"check": finding.check, "part": finding.part}
     if finding.switch:
         return [{**kind, "switch": finding.switch}]
@@ -187,5 +187,5 @@ def _add_standings(
 
 
 def _as_utf8(value: object) -> str:
-    """A variable or a path may hold bytes that are not UTF-8, for which the file is refused."""
+    """Return a label's text. Invalid UTF-8 is escaped, since it would make the file unreadable."""
     return "" if value is None else str(value).encode(errors="backslashreplace").decode()

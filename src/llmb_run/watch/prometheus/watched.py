@@ -28,53 +28,53 @@ class Watched:
 
     # The `placed_request` of its key. Unlike a label, it does not depend on what else has run.
     name: ConfigurationKey
-    # The runs that were sent, less failed ones that a resume has replaced.
+    # The submitted runs, without failed ones that a resume has replaced.
     runs: list[Run] = field(default_factory=list)
     states: Counter[RunState] = field(default_factory=Counter)
-    # Of the newest run, and of the newest valid one in any batch.
+    # When the newest run was submitted, and the newest valid one in any batch.
     submitted_at: float | None = None
     last_valid_at: float | None = None
     # The `Record.order` of the newest run.
     order: float = -math.inf
-    # None and empty unless the batch has a valid run, and nothing may be newer.
+    # None and empty if the batch has no valid run, or if an unreadable run may be newer.
     configuration: Configuration | None = None
     valid: list[ValidRun] = field(default_factory=list)
     findings: list[JobFinding] = field(default_factory=list)
     verdict: Verdict | None = None
 
-    def drop_figures(self) -> None:
+    def drop_values(self) -> None:
         self.configuration = None
         self.valid = []
 
 
 class Watch:
-    """The present state of every configuration that the evidence or the verdicts know."""
+    """The current state of every configuration in the selected runs or the verdicts."""
 
-    def __init__(self, evidence: RunSelection, verdicts: Sequence[Verdict], oldest: float) -> None:
-        """Figures of runs that were submitted before `oldest` are left out."""
-        self._evidence = evidence
-        self._submissions = Submissions(evidence.runs)
-        self._retests = Retests(evidence.runs, self._submissions, evidence.plans)
-        self._name_of = dict(_names(evidence.runs))
+    def __init__(self, selection: RunSelection, verdicts: Sequence[Verdict], oldest: float) -> None:
+        """The values of runs that were submitted before `oldest` are left out."""
+        self._selection = selection
+        self._submissions = Submissions(selection.runs)
+        self._retests = Retests(selection.runs, self._submissions, selection.plans)
+        self._name_of = dict(_names(selection.runs))
         runs_by_name: dict[ConfigurationKey, list[Run]] = {}
-        for run in evidence.runs:
+        for run in selection.runs:
             runs_by_name.setdefault(self._name_of[run], []).append(run)
         self._watched = {name: self._latest(name, runs) for name, runs in runs_by_name.items()}
         self._add_unsent()
-        self.damaged = list(evidence.damaged()) + list(evidence.plans.damaged.values())
+        self.damaged = list(selection.damaged()) + list(selection.plans.damaged.values())
         self._add_damage()
         self._add_verdicts(verdicts)
         for item in self._watched.values():
             if item.configuration and item.configuration.submitted_at < oldest:
-                item.drop_figures()
+                item.drop_values()
 
     @property
     def configurations(self) -> list[Watched]:
         return list(self._watched.values())
 
     def open_faults(self) -> Iterator[tuple[Run, JobFinding]]:
-        """The faults, of any night, that no later job has tested again and found gone."""
-        for run in self._evidence.runs:
+        """Yield the faults, however old, that no retest has cleared."""
+        for run in self._selection.runs:
             for finding in self._retests.findings(run):
                 if finding.is_open_fault:
                     yield run, finding
@@ -92,7 +92,7 @@ class Watch:
             order=batch[-1].record.order,
             findings=[finding for run in batch for finding in self._retests.findings(run)],
         )
-        # Unlike work has no mean. One batch has it only if a resume came after a change of config.
+        # A batch resumed after a config change may mix different work. Use only the newest.
         groups = [group for same in by_setup(batch) for group in valid_groups(same)]
         if groups:
             watched.valid = max(groups, key=lambda group: group[-1][0].record.order)
@@ -105,12 +105,12 @@ class Watch:
         return job_id is not None and any(other.record.job_id == job_id for other in batch)
 
     def _add_unsent(self) -> None:
-        """A night whose jobs the scheduler refused has left nothing but its plan."""
+        """Count the planned jobs that left no run, as when the scheduler refused them."""
         names_by_request: dict[ConfigurationKey, dict[ConfigurationKey, None]] = {}
         for run, name in self._name_of.items():
             names_by_request.setdefault(ConfigurationKey.of_run(run).request, {})[name] = None
-        chosen = self._evidence.chosen
-        for work in self._evidence.planned_work(after=chosen.since):
+        chosen = self._selection.chosen
+        for work in self._selection.planned_work(after=chosen.since):
             planned = ConfigurationKey.of_plan(work.job)
             if work.missing_count and chosen.admits(planned.identity):
                 # Use the name that has the most of the plan's scheduler options, and no others.
@@ -137,8 +137,8 @@ class Watch:
             )
 
     def _add_damage(self) -> None:
-        """A run that cannot be read may be last night's, so the one before must not stand in."""
-        for damage in self._evidence.damaged():
+        """Drop the values wherever an unreadable run may be newer than the latest batch."""
+        for damage in self._selection.damaged():
             identity = identity_of(damage)
             for watched in self._watched.values():
                 if not watched.runs or identity not in (None, watched.name.identity):
@@ -149,19 +149,19 @@ class Watch:
                     is_of_batch = record.batch is not None and record.batch == first.batch
                     is_older = record.order < first.order and not is_of_batch
                 else:
-                    is_older = self._evidence.is_older(damage.path, than=first.order)
+                    is_older = self._selection.is_older(damage.path, than=first.order)
                 if not is_older:
                     watched.states["unreadable"] += 1
-                    watched.drop_figures()
+                    watched.drop_values()
 
     def _add_verdicts(self, verdicts: Sequence[Verdict]) -> None:
-        """Where several verdicts have one name, the worst holds."""
+        """Attach each verdict to its name. If a name has several, keep the worst."""
         if not verdicts:
             return
         by_job = {(run.identity, run.record.job_id): name for run, name in self._name_of.items()}
         by_request = {
             _loose_key(setup_of([run])): self._name_of[run]
-            for run in sorted(self._evidence.runs, key=lambda run: not run.record.proxy)
+            for run in sorted(self._selection.runs, key=lambda run: not run.record.proxy)
         }
         for verdict in verdicts:
             job_id = verdict.job_ids[-1] if verdict.job_ids else ""
@@ -174,7 +174,10 @@ class Watch:
 
 
 def _names(runs: Sequence[Run]) -> Iterator[tuple[Run, ConfigurationKey]]:
-    """A setup keeps the words of its first run: after an upgrade, the same work takes others."""
+    """Yield each run with its name, which comes from the first run of its setup.
+
+    If a default changes, the same work needs different flags, but its name must stay the same.
+    """
     for same_setup in by_setup(runs):
         first = setup_of(same_setup[:1])
         first = replace(first, resources=setup_of(same_setup).resources)
@@ -184,7 +187,7 @@ def _names(runs: Sequence[Run]) -> Iterator[tuple[Run, ConfigurationKey]]:
 
 
 def _loose_key(request: RunRequest) -> ConfigurationKey:
-    """Return a name without what a verdict may not have: the exact case, and --proxy."""
+    """Return a name that ignores case and --proxy, since a verdict may lack those."""
     name = ConfigurationKey.of(request).placed_request
     return name._replace(identity=folded(request.identity), proxy=False)
 

@@ -1,6 +1,6 @@
 """Finding where a series of nightly values moves gradually, and by how much each night.
 
-The series is divided into pieces that are each flat or have one ramp. The division with the least
+The series is divided into pieces that are each flat or have one ramp. The division with the lowest
 squared error wins, after a penalty for each step and a higher one for each ramp.
 """
 
@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from llmb_run.report.statistics import MIN_NOISE
-from llmb_run.watch.history.changes.noise import least_gain, share_of_noise
+from llmb_run.watch.history.changes.noise import required_gain, share_of_noise
 from llmb_run.watch.history.model import LASTING_NIGHTS, MIN_CHANGE
 
 # A move that takes fewer nights than this is a step. It is still fitted as it is, since a longer
@@ -19,20 +19,20 @@ from llmb_run.watch.history.model import LASTING_NIGHTS, MIN_CHANGE
 _MIN_RAMP_NIGHTS = 4
 # A shorter piece is flat.
 _MIN_SLOPED_PIECE = 6
-# In variances, what a ramp must explain beyond a step, and more for each end that was searched for.
+# How much more than a step a ramp must explain, in variances, and the extra for each fitted end.
 _RAMP_PENALTY = 3
 _END_PENALTY = 3
-# Divided by its nights, since noise can make a step look like a short ramp.
+# Divided by the ramp's length in nights, since noise can make a step look like a short ramp.
 _SHORTNESS_PENALTY = 40
-# Correlated noise also forms ramps. So one that replaces no step must be many standard deviations
-# high, or fewer if it is also large in itself. Over many nights, less counts as large.
+# Correlated noise also forms ramps. So a ramp that does not replace a step must be many standard
+# deviations high, or fewer if it is large in absolute terms. For a long ramp, less is large.
 _CLEAR_DEVIATIONS = 12
 _LARGE_DEVIATIONS = 4
 _LARGE = 0.06
 _LARGE_IF_LONG = 0.045
 _LONG_NIGHTS = 24
 _REFINEMENTS = 2
-# So many starts of a long last piece are followed at once, which keeps a long history quick.
+# How many candidate starts of a long last piece are kept, which keeps a long history fast.
 _MAX_STARTS = 8
 
 
@@ -43,7 +43,7 @@ class _Piece(NamedTuple):
     end: int
     first: int
     last: int
-    # The change a day between `first` and `last`.
+    # The change per day between `first` and `last`.
     slope: float
     height: float
     # A step within the piece.
@@ -61,7 +61,7 @@ class _Piece(NamedTuple):
 
     @property
     def moves(self) -> int:
-        """Its ramp and its steps, with the one at its start."""
+        """The number of its ramps and steps, including the step at its start."""
         return (self.start > 0) + self.has_ramp + (self.step is not None)
 
     @property
@@ -101,9 +101,9 @@ class Drift(NamedTuple):
 
 class _Division(NamedTuple):
     pieces: list[_Piece]
-    # The standard deviation about them, without the worst night.
+    # The standard deviation around them, without the worst night.
     noise: float
-    # What a step must explain.
+    # How much a step must lower the sum of squares.
     penalty: float
 
 
@@ -115,7 +115,7 @@ def find_drift(
     confirmed: Sequence[int],
     limit: float,
 ) -> Drift:
-    """The drift of a series, judged by the values at the `kept` positions.
+    """Return the drift of a series, estimated from the values at the `kept` positions.
 
     The `proposed` cuts, and those that were `confirmed` as steps, are positions among the kept.
     """
@@ -141,7 +141,7 @@ def find_drift(
             for at in range(first + 1, last + 1):
                 changes[at] = ramp.slope * (days[at] - days[at - 1])
                 directions[at] = ramp.direction
-    # Two ramps that are fitted apart never meet exactly, and a small gap between them is no step.
+    # Two ramps that are fitted apart never meet exactly, and a small gap is not a step.
     for left, right in itertools.pairwise(ramps):
         if left.end == right.start:
             between = changes[kept[left.end - 1] + 1 : kept[right.start] + 1]
@@ -152,7 +152,7 @@ def find_drift(
 
 
 def _real_ramps(division: _Division, confirmed: Sequence[int]) -> Iterator[_Piece]:
-    """Neighbouring ramps of one direction are one move, and are judged together."""
+    """Yield the significant ramps. Neighbours with the same direction are judged as one."""
     for _, group in itertools.groupby(division.pieces, lambda piece: piece.direction):
         alike = list(group)
         height = abs(sum(piece.height for piece in alike))
@@ -165,7 +165,10 @@ def _real_ramps(division: _Division, confirmed: Sequence[int]) -> Iterator[_Piec
 
 
 def _gap_variance(left: _Piece, right: _Piece) -> float:
-    """In variances of one value. The end of a line is as sure as the mean of a quarter of it."""
+    """Return the variance of the gap between two ramps, in variances of one value.
+
+    The end of a fitted line is as certain as the mean of a quarter of its values.
+    """
     sides = [
         (left.end - left.last, left.last - left.first),
         (right.first - right.start + 1, right.last - right.first),
@@ -188,31 +191,31 @@ class _Fitter:
         self._choices = cache(lambda start, end: list(self._fits(start, end)))
 
     def division(self, bounds: set[int], limit: float) -> _Division:
-        """The best pieces that start and end at some of these bounds.
+        """Return the best pieces that start and end at some of these bounds.
 
-        The penalties depend on the noise, and that on the pieces. So they start low, and rise
-        until they suit the pieces that they give.
+        The penalties depend on the noise, which depends on the pieces. So they start low, and
+        rise until they are consistent with the resulting pieces.
         """
         variance = MIN_NOISE**2
         penalty = limit * variance
         while True:
             pieces = self._cheapest(sorted(bounds), penalty, variance)
-            offsets = [offset for piece in pieces for offset in self._offsets(piece)]
-            freedom = len(offsets) - 1 - sum(piece.moves for piece in pieces)
-            needed = least_gain(offsets, freedom, limit) * share_of_noise(offsets)
+            residuals = [value for piece in pieces for value in self._residuals(piece)]
+            dof = len(residuals) - 1 - sum(piece.moves for piece in pieces)
+            needed = required_gain(residuals, dof, limit) * share_of_noise(residuals)
             if needed <= penalty or not any(piece.has_ramp for piece in pieces):
-                squares = sorted(offset * offset for offset in offsets)
-                return _Division(pieces, math.sqrt(sum(squares[:-1]) / (freedom - 1)), penalty)
-            # A fit of too many pieces has few degrees of freedom, and asks too much.
+                squares = sorted(value * value for value in residuals)
+                return _Division(pieces, math.sqrt(sum(squares[:-1]) / (dof - 1)), penalty)
+            # A fit of too many pieces has few degrees of freedom, and overestimates the penalty.
             penalty = min(needed, 2 * penalty)
-            variance = penalty / (freedom * math.expm1(limit / freedom))
+            variance = penalty / (dof * math.expm1(limit / dof))
 
     def level(self, piece: _Piece, position: int) -> float:
-        """The piece's fitted value at a position in it."""
-        return self._y[position] - list(self._offsets(piece))[position - piece.start]
+        """Return the piece's fitted value at a position in it."""
+        return self._y[position] - list(self._residuals(piece))[position - piece.start]
 
     def _cheapest(self, bounds: Sequence[int], penalty: float, variance: float) -> list[_Piece]:
-        """Optimal partitioning. A start that has fallen far behind is not tried again."""
+        """Find the best pieces by optimal partitioning, dropping starts that fall far behind."""
         best: dict[int, tuple[float, list[_Piece]]] = {0: (0, [])}
         for end in bounds[1:]:
             costs = {
@@ -226,14 +229,14 @@ class _Fitter:
             last = ranked[0]
             pieces = [*best[last.start][1], last]
             starts = (piece.start for piece in ranked if costs[piece] < costs[last] + 3 * penalty)
-            hopeful = list(dict.fromkeys(starts))[:_MAX_STARTS]
-            hopeful += [start for start in best if end - start < _MIN_SLOPED_PIECE]
-            best = {start: best[start] for start in best if start in hopeful}
+            candidates = list(dict.fromkeys(starts))[:_MAX_STARTS]
+            candidates += [start for start in best if end - start < _MIN_SLOPED_PIECE]
+            best = {start: best[start] for start in best if start in candidates}
             best[end] = (costs[last], pieces)
         return pieces
 
     def _fits(self, start: int, end: int) -> Iterator[_Piece]:
-        """The span as a level, and as a line or its best ramp, with and without a step."""
+        """Yield fits of a span: flat, a line and the best ramp, with and without a step."""
         if end - start >= LASTING_NIGHTS:
             yield self._fit(start, end, start, start, None)
         if end - start < _MIN_SLOPED_PIECE:
@@ -264,8 +267,8 @@ class _Fitter:
         return piece
 
     def _best_step(self, piece: _Piece) -> int:
-        """Where the offsets from a piece jump most."""
-        sums = [0.0, *itertools.accumulate(self._offsets(piece))]
+        """Return the position where a piece's residuals jump most."""
+        sums = [0.0, *itertools.accumulate(self._residuals(piece))]
         count = piece.end - piece.start
 
         def jump(at: int) -> float:
@@ -274,7 +277,7 @@ class _Fitter:
         return piece.start + max(range(LASTING_NIGHTS, count - LASTING_NIGHTS + 1), key=jump)
 
     def _fit(self, start: int, end: int, first: int, last: int, step: int | None) -> _Piece:
-        """Regress the values on their days, held between those of `first` and `last`."""
+        """Regress the values on their days, clamped to those of `first` and `last`."""
         low, high = self._x[first], self._x[last]
         sum_x, sum_y = self._sum_x, self._sum_y
         xx = xy = yy = 0.0
@@ -292,7 +295,7 @@ class _Fitter:
         error = max(yy - slope * xy, 0)
         return _Piece(start, end, first, last, slope, slope * (high - low), step, error)
 
-    def _offsets(self, piece: _Piece) -> Iterator[float]:
+    def _residuals(self, piece: _Piece) -> Iterator[float]:
         low, high = self._x[piece.first], self._x[piece.last]
         for a, b in _sides(piece.start, piece.end, piece.step):
             rest = [

@@ -1,8 +1,8 @@
 """Finding where a series of nightly values moves from one level to another, and stays there.
 
-Lone outliers are set aside first. Seeded binary segmentation then proposes cuts, and
-those are kept that a t test, corrected for the search, cannot put down to noise. If the series
-moves gradually somewhere, that drift is taken out, and the cuts are sought again.
+Isolated outliers are removed first. Seeded binary segmentation then proposes cuts, and a t test,
+corrected for multiple comparisons, keeps the significant ones. If the series moves gradually
+somewhere, that drift is subtracted and the search is repeated.
 """
 
 import bisect
@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from llmb_run.report.statistics import ASSUMED_NOISE, MIN_NOISE
 from llmb_run.watch.history.changes.drift import Drift, find_drift
-from llmb_run.watch.history.changes.noise import least_gain
+from llmb_run.watch.history.changes.noise import required_gain
 from llmb_run.watch.history.model import LASTING_NIGHTS, MIN_CHANGE
 
-# Sets the limit of the t test. benchmarks/history.py measures the false alarms that come of it.
+# Sets the limit of the t test. benchmarks/history.py measures the resulting false alarms.
 _CHANCE = 0.015
-# In standard deviations: a night that is set aside, and one that is worth a remark.
+# In standard deviations: a night that the search ignores, and one that is reported as an outlier.
 _SET_ASIDE = 3.5
 _OUTLYING = 4.0
 # The median of the absolute difference of two normal values, in standard deviations.
@@ -31,12 +31,12 @@ _FEW_NIGHTS = 10
 
 @dataclass(frozen=True)
 class Levels:
-    """How a series divides. The numbers are positions in it."""
+    """How a series splits into levels. The numbers are positions in it."""
 
     # Where each level but the first begins.
     cuts: list[int]
     drift: Drift
-    # Where a move at the end begins, if it is too short or too unsure to be a cut.
+    # Where a move at the end begins, if it is too short or too uncertain to be a cut.
     recent: int | None
     outliers: set[int]
     noise: float | None
@@ -72,11 +72,11 @@ def find_levels(days: Sequence[int], values: Sequence[float], series_count: int 
         starts.append(start)
 
     def margin(end: int) -> float:
-        """How far off a value must lie to stand out from those before this position."""
+        """Return how far off a value must be to stand out from those before this position."""
         earlier = series.values[: bisect.bisect_left(kept, end)]
         is_known = len(earlier) > (cuts[-1] if cuts else 1)
         noise = _SummedSeries(earlier).noise(cuts) if is_known else rough_noise
-        return max(_OUTLYING * max(noise, _least_noise(end)), MIN_CHANGE)
+        return max(_OUTLYING * max(noise, _min_noise(end)), MIN_CHANGE)
 
     recent = _recent_move(values, starts[-1] if starts else 0, margin)
     usual = margin(recent or len(values))
@@ -90,7 +90,7 @@ def find_levels(days: Sequence[int], values: Sequence[float], series_count: int 
 
 class _LevelSearch(NamedTuple):
     rough_noise: float
-    # The positions of the values that are no outliers. The cuts are positions among these.
+    # The positions of the values that are not outliers. The cuts are positions among these.
     kept: list[int]
     series: "_SummedSeries"
     proposed: list[int]
@@ -99,19 +99,19 @@ class _LevelSearch(NamedTuple):
 
 def _search(values: Sequence[float], limit: float) -> _LevelSearch:
     steps = (abs(after - before) for before, after in itertools.pairwise(values))
-    rough_noise = max(statistics.median(steps) / _MEDIAN_DIFFERENCE, _least_noise(len(values)))
+    rough_noise = max(statistics.median(steps) / _MEDIAN_DIFFERENCE, _min_noise(len(values)))
     kept = _without_outliers(values, rough_noise)
     series = _SummedSeries([values[position] for position in kept])
     proposed = series.proposed(limit / 2 * rough_noise**2)
     return _LevelSearch(rough_noise, kept, series, proposed, series.confirmed(proposed, limit))
 
 
-def _least_noise(nights: int) -> float:
+def _min_noise(nights: int) -> float:
     return ASSUMED_NOISE if nights < _FEW_NIGHTS else MIN_NOISE
 
 
 def _without_outliers(values: Sequence[float], noise: float) -> list[int]:
-    """The positions of the values that lie near the running median, which follows any step."""
+    """Return the positions of the values near the running median, which follows any step."""
     width = 2 * LASTING_NIGHTS - 1
     kept = []
     for position, value in enumerate(values):
@@ -119,12 +119,12 @@ def _without_outliers(values: Sequence[float], noise: float) -> list[int]:
         window = sorted(values[start : start + width])
         if abs(value - window[len(window) // 2]) <= _SET_ASIDE * noise:
             kept.append(position)
-    # So few are left only of a series that swings from night to night.
+    # If most values were dropped, the series just swings from night to night, so keep them all.
     return kept if len(kept) > len(values) / 2 else list(range(len(values)))
 
 
 def _recent_move(values: Sequence[float], start: int, margin: Callable[[int], float]) -> int | None:
-    """The earliest position from which all values lie off the last level, on one side of it."""
+    """Return the earliest position from which all values are above the last level, or all below."""
     earliest = max(start + LASTING_NIGHTS, len(values) - 2 * LASTING_NIGHTS)
     for position in range(earliest, len(values)):
         level = statistics.median(values[start:position])
@@ -135,7 +135,7 @@ def _recent_move(values: Sequence[float], start: int, margin: Callable[[int], fl
 
 
 class _SummedSeries:
-    """Values, with the sums that give the mean of any span at once."""
+    """Values with prefix sums, which give the mean of any span in constant time."""
 
     def __init__(self, values: list[float]) -> None:
         self.values = values
@@ -147,13 +147,13 @@ class _SummedSeries:
         return itertools.pairwise([0, *cuts, len(self.values)])
 
     def noise(self, cuts: Sequence[int]) -> float:
-        """The standard deviation about the levels' means."""
+        """Return the standard deviation around the levels' means."""
         sums = self._sums
         explained = sum((sums[b] - sums[a]) ** 2 / (b - a) for a, b in self.spans(cuts))
         return math.sqrt(max(self._squares - explained, 0) / (len(self.values) - len(cuts) - 1))
 
     def proposed(self, threshold: float) -> list[int]:
-        """The best cut of each of many overlapping spans, unless a better one lies in that span."""
+        """Return the best cut of each of many overlapping spans that has no better cut in it."""
         count = len(self.values)
         candidates = []
         width = count
@@ -170,12 +170,12 @@ class _SummedSeries:
         return cuts
 
     def confirmed(self, proposed: Sequence[int], limit: float) -> list[int]:
-        """Drop the weakest cut, and move its neighbours to their best places, until all hold."""
+        """Drop the weakest cut and refit its neighbours, until every cut is significant."""
         bounds = [0, *proposed, len(self.values)]
         self._settle(bounds, range(1, len(bounds) - 1))
         while len(bounds) > 2:
-            freedom = len(self.values) - len(bounds) + 1
-            needed = least_gain(self._offsets(bounds[1:-1]), freedom, limit)
+            dof = len(self.values) - len(bounds) + 1
+            needed = required_gain(self._residuals(bounds[1:-1]), dof, limit)
             weak = []
             for index in range(1, len(bounds) - 1):
                 start, cut, end = bounds[index - 1 : index + 2]
@@ -196,16 +196,16 @@ class _SummedSeries:
         shift = self.shift(start, cut, end)
         return (self.values[cut] - self.values[cut - 1]) * shift > shift**2 / 2
 
-    def _offsets(self, cuts: Sequence[int]) -> list[float]:
-        """Each value less the mean of its level."""
-        offsets = []
+    def _residuals(self, cuts: Sequence[int]) -> list[float]:
+        """Return each value minus the mean of its level."""
+        residuals = []
         for start, end in self.spans(cuts):
             mean = statistics.fmean(self.values[start:end])
-            offsets += [value - mean for value in self.values[start:end]]
-        return offsets
+            residuals += [value - mean for value in self.values[start:end]]
+        return residuals
 
     def _both_last(self, start: int, cut: int, end: int) -> bool:
-        """Whether each side has enough values nearer its own mean. Two bad nights have not."""
+        """Whether each side has enough values near its own mean. Two bad nights are too few."""
         old = self.values[start:cut]
         new = self.values[cut:end]
         low, high = sorted((old, new), key=statistics.fmean)
@@ -219,12 +219,12 @@ class _SummedSeries:
             _, bounds[index] = self._best_cut(bounds[index - 1], bounds[index + 1])
 
     def shift(self, start: int, cut: int, end: int) -> float:
-        """The mean after a cut less that before it."""
+        """Return the mean after a cut minus the mean before it."""
         sums = self._sums
         return (sums[end] - sums[cut]) / (end - cut) - (sums[cut] - sums[start]) / (cut - start)
 
     def _best_cut(self, start: int, end: int) -> tuple[float, int]:
-        """By how much one cut can lower a span's sum of squares, and where."""
+        """Return how much one cut can lower a span's sum of squares, and that cut's position."""
         sums = self._sums
         width = end - start
         mean = (sums[end] - sums[start]) / width

@@ -1,4 +1,4 @@
-"""How much a move in a series must explain before it cannot be put down to noise."""
+"""How large a move in a series must be before it is unlikely to be noise."""
 
 import itertools
 import math
@@ -6,31 +6,31 @@ from collections.abc import Sequence
 
 from llmb_run.report.statistics import MIN_NOISE
 
-# More than this between one night and the next is a real move, and must not hide itself.
+# A higher correlation between consecutive nights is a real move, and must not count as noise.
 _MAX_CORRELATION = 0.7
-# Set with benchmarks/history.py.
+# Tuned with benchmarks/history.py.
 _BIAS = 1.5
 
 
-def least_gain(offsets: Sequence[float], freedom: int, limit: float) -> float:
-    """By how much a move must lower the sum of squares, given the offsets from the whole fit.
+def required_gain(residuals: Sequence[float], dof: int, limit: float) -> float:
+    """Return how much a move must lower the sum of squares, given the fit's residuals.
 
     `limit` is the square of a normal value that is as rare as a false alarm should be.
     """
-    squares = sum(offset * offset for offset in offsets)
-    together = sum(first * second for first, second in itertools.pairwise(offsets))
-    correlation = together / (squares + len(offsets) * MIN_NOISE**2)
+    squares = sum(residual * residual for residual in residuals)
+    together = sum(first * second for first, second in itertools.pairwise(residuals))
+    correlation = together / (squares + len(residuals) * MIN_NOISE**2)
     # A fit absorbs part of the correlation, and more of it with more parameters.
-    correlation *= 1 + _BIAS * (len(offsets) - freedom) / len(offsets)
+    correlation *= 1 + _BIAS * (len(residuals) - dof) / len(residuals)
     correlation = min(max(correlation, 0), _MAX_CORRELATION)
-    # Where each night takes after the one before, a mean of many is less sure.
-    variance = max(squares / freedom, MIN_NOISE**2) * (1 + correlation) / (1 - correlation)
+    # With correlated nights, a mean of many nights is less certain.
+    variance = max(squares / dof, MIN_NOISE**2) * (1 + correlation) / (1 - correlation)
     # The square of the t that is as rare as that normal value.
-    return variance * freedom * math.expm1(limit / freedom)
+    return variance * dof * math.expm1(limit / dof)
 
 
-def share_of_noise(offsets: Sequence[float]) -> float:
-    """The share of their squares that can be noise. The rest is a curve that the fit has missed."""
-    squares = sum(offset * offset for offset in offsets)
-    jumps = sum((second - first) ** 2 for first, second in itertools.pairwise(offsets))
+def share_of_noise(residuals: Sequence[float]) -> float:
+    """Return the share of the residuals' squares that can be noise and not a missed curve."""
+    squares = sum(residual * residual for residual in residuals)
+    jumps = sum((second - first) ** 2 for first, second in itertools.pairwise(residuals))
     return min(jumps / 2 / (1 - _MAX_CORRELATION) / squares, 1) if squares else 1
