@@ -12,8 +12,7 @@ from llmb_run.contract.records.measurement import Better, Measurement
 from llmb_run.contract.records.result import Result
 from llmb_run.gate.baseline import MeasurementReference, Reference, ReferenceValue
 from llmb_run.gate.references import indexes_of
-from llmb_run.report.metrics import as_speed, metrics_of
-from llmb_run.report.metrics import describe_measurement as describe_measurement
+from llmb_run.report.metrics import as_speed, describe_measurement, metrics_of
 from llmb_run.report.model import Configuration, MetricVerdict, Series, Statistic
 from llmb_run.report.statistics import (
     ASSUMED_NOISE,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 
 from llmb_run import __version__
-from llmb_run.contract.grouping import grouped as grouped
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.breakdown import pooled_breakdown
 from llmb_run.contract.records.measurement import Measurement
 from llmb_run.contract.records.result import Result

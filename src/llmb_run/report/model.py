@@ -8,10 +8,8 @@ from typing import Any, Literal
 from llmb_run.contract.records.measurement import Better, Finding, Labels
 from llmb_run.contract.records.node_checks import is_about_speed
 from llmb_run.contract.records.result import Bound, Peak, StepBreakdown, StepSpikes
-from llmb_run.report.metrics import METRICS as METRICS
-from llmb_run.report.metrics import throughput_among
+from llmb_run.report.metrics import METRICS, throughput_among
 
-Metric = str
 SCHEMA_VERSION = 1
 
 Outcome = Literal["pass", "fail", "inconclusive"]
@@ -171,9 +169,6 @@ class Configuration(Setup):
     measurements: list[Series]
     findings: list[JobFinding]
 
-    def statistic(self, metric: Metric) -> Statistic | None:
-        return self.metrics.get(metric)
-
     @property
     def metrics(self) -> dict[str, Series]:
         """The named metrics that it has, in the same form as its measurements."""
@@ -215,7 +210,7 @@ class BaselineEntry(RunRequest):
 
     # 0 if it was written by hand.
     run_count: int
-    metrics: dict[Metric, Statistic]
+    metrics: dict[str, Statistic]
     measurements: list[Series]
 
 

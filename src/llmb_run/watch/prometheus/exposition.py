@@ -24,14 +24,11 @@ _HELP = {
     "last_run_timestamp_seconds": "When the configuration's latest run was submitted.",
     "last_valid_run_timestamp_seconds": "When the configuration's latest valid run was submitted.",
     "runs": "The number of runs in the latest batch, by state.",
-    "tokens_per_second": "Tokens per second of the whole job, in the latest batch.",
-    "samples_per_second": "Samples per second of the whole job, in the latest batch.",
-    "device_flops_per_second": "Model FLOPs per second of one device, in the latest batch.",
-    "step_time_seconds": "The mean time of a step, in the latest batch.",
+    **{
+        metric.exported_name: f"The mean of {name} over the latest batch, in base units."
+        for name, metric in METRICS.items()
+    },
     "step_part_seconds": "The mean time of each part of a step, in the latest batch.",
-    "mfu_ratio": "Model FLOPs utilisation, in the latest batch.",
-    "peak_memory_bytes": "The peak memory of a device, in the latest batch.",
-    "bus_bandwidth_bytes_per_second": "The latest batch's bus bandwidth in its largest all-reduce.",
     "verdict": "1 for the gate's verdict against the baseline, and 0 for the others.",
     "baseline_ratio": "The deciding metric relative to the baseline. Below 1 is worse.",
     "node_speed_ratio": "The node's speed relative to other ranks or repeats, in the latest batch.",

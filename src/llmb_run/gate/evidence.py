@@ -1,3 +1,0 @@
-"""Moved to `report.selection`."""
-
-from llmb_run.report.selection import RunSelection as RunSelection
