@@ -230,10 +230,10 @@ def test_rebuild_makes_one_run_of_a_resumed_one_and_keeps_the_damaged_record(sit
     run = described_run(site, ("9", "10", "11"))
     FAULTS[fault](run.dir / "run.json")
     inode = (run.dir / "run.json").stat().st_ino
-    assert "1 job(s) are on record, 1 of them" in site.call("jobs rebuild").out
+    assert "1 job(s) are recorded, 1 of them" in site.call("jobs rebuild").out
     assert (run.dir / "run.json.replaced-1").stat().st_ino == inode
     again = site.call("jobs rebuild")
-    assert "1 job(s) are on record, 0 of them" in again.out and not again.err
+    assert "1 job(s) are recorded, 0 of them" in again.out and not again.err
     [found] = records_of(site).runs
     assert (found.record.job_id, found.record.earlier_job_ids) == ("11", ["9", "10"])
     assert found.fault is None

@@ -41,6 +41,8 @@ from llmb_run.contract.secrets.masking import (
 
 # Earlier releases masked every variable with one of these in its name, even MAX_TOKEN_LEN.
 NAMES_ONCE_MASKED = "(?i)TOKEN|SECRET|PASSWORD|CREDENTIALS|KEY"
+# The configurations of an earlier report repeated their findings in these. A baseline ignores them.
+REMOVED_REPORT_FIELDS = frozenset({"slow_ranks", "slow_nodes", "slow_links"})
 _WRONG_SHAPE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
