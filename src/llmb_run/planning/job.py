@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -41,8 +40,8 @@ class Allocation:
 
 
 @dataclass(frozen=True)
-class Job(ABC):
-    """One planned run of a workload: a `NativeJob` or an `OutsideJob`."""
+class Job:
+    """One run of a workload. Planning completes it into a `NativeJob` or an `OutsideJob`."""
 
     recipe: Recipe
     model_size: str
@@ -69,9 +68,14 @@ class Job(ABC):
         return f"{self.recipe.key}_{self.model_size}_{self.dtype}"
 
     @property
-    @abstractmethod
+    def label(self) -> str:
+        """The job as messages name it."""
+        return f"{self.recipe.key}_{self.model_size} {self.dtype} at scale {self.scale}"
+
+    @property
     def params(self) -> Json:
         """The parameters as they are shown and recorded."""
+        return self.masked(self.overrides)
 
     @property
     def resources(self) -> Json:
@@ -154,10 +158,6 @@ class NativeJob(Job):
 
 class OutsideJob(Job):
     """A job of an outside recipe, which has its own script and training stack."""
-
-    @property
-    def params(self) -> Json:
-        return self.masked(self.overrides)
 
 
 def native_jobs(jobs: Iterable[Job]) -> list[NativeJob]:

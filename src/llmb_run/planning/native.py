@@ -15,13 +15,14 @@ from llmb_run.config.cluster.layers import (
     merged_environment,
 )
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.request import JobRequest
 from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.estimate.fitting import with_params
 from llmb_run.contract.estimate.step_memory import Memory
 from llmb_run.contract.kinds.base import InputReport, Resolved
 from llmb_run.contract.params.base import Problem
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.secrets.masking import (
     holds_secret,
@@ -32,11 +33,11 @@ from llmb_run.contract.secrets.masking import (
 )
 from llmb_run.planning.allocation import allocate, ranks_per_node, with_sbatch_time
 from llmb_run.planning.flags import FORCE_HINT, Flags
-from llmb_run.planning.job import NativeJob
-from llmb_run.planning.saving import with_safe_saving
+from llmb_run.planning.job import Job, NativeJob
 
 # The estimate is rough, so a job up to this far over the device's memory gets only a warning.
 _ESTIMATE_MARGIN = 1.15
+_SPEED_ONLY = "To measure only its speed, give --set save_model=false."
 # Bash or the rank launcher uses these variables, and evaluates some of them.
 _RESERVED_VARIABLES = frozenset(
     [
@@ -70,37 +71,30 @@ class NativePlanner:
     def __init__(self, cluster: Cluster, flags: Flags, warn: Warn) -> None:
         self._cluster = cluster
         self._config = cluster.config
-        self._hardware = cluster.config.hardware
         self._flags = flags
         self._warn = warn
         self._known_secrets = known_secrets(cluster)
         # A sweep asks for the same model many times.
         self._config_text = cache(hub.config_text)
 
-    def plan(
-        self,
-        request: JobRequest,
-        recipe: Recipe,
-        size: str,
-        dtype: str,
-        scale: int,
-        profile: bool,
-        overrides: Mapping[str, Any],
-    ) -> NativeJob:
-        """Plan one of the request's jobs. `overrides` are already parsed."""
+    def plan(self, job: Job) -> NativeJob:
+        """Complete a job with its spec, variables and allocation. Raise UserError if invalid."""
         config = self._config
-        environment = self._environment(recipe, request.env)
-        resolved, given = self._resolve(recipe, size, dtype, scale, environment, overrides)
+        recipe = job.recipe
+        environment = self._environment(recipe, job.env)
+        resolved, given = self._resolve(
+            recipe, job.model_size, job.dtype, job.scale, environment, job.overrides
+        )
         spec = replace(
             resolved.spec,
-            profile=profile,
+            profile=job.profile,
             profiler=config.profiler,
             peak_tflops=dict(config.peak_tflops),
         )
-        spec = with_safe_saving(self._cluster, recipe, spec, given, self._flags.force, self._warn)
+        spec = self._with_safe_saving(recipe, spec, given)
         inputs = recipe.schema.kind.check_inputs(spec, recipe.bundled)
-        memory = self._check(recipe, spec, given, inputs)
-        known = job_secrets(self._known_secrets, config.secrets, environment, overrides)
+        memory = self._check(job, spec, given, inputs)
+        known = job_secrets(self._known_secrets, config.secrets, environment, job.overrides)
         repeated = unmistakable(known)
         secret_params = self._secret_params(recipe, spec, repeated)
         carriers = {param_variable(name): value for name, value in secret_params.items()}
@@ -118,27 +112,15 @@ class NativePlanner:
         )
         if self._flags.placement.options.get("export", "ALL") != "ALL":
             self._warn("--slurm-arg export has no effect: a native job gets all variables.")
-        ranks = ranks_per_node(self._cluster, scale)
+        ranks = ranks_per_node(self._cluster, job.scale)
         resources = with_sbatch_time(
-            self._cluster, overrides, self._flags.placement, request.env, environment
+            self._cluster, job.overrides, self._flags.placement, job.env, environment
         )
+        job = replace(job, known_secrets=known, nodes=job.scale // ranks, ranks_per_node=ranks)
         return NativeJob(
-            recipe=recipe,
-            model_size=size,
-            dtype=dtype,
-            scale=scale,
-            profile=profile,
-            proxy=request.proxy,
-            env=request.env,
-            overrides=overrides,
-            placement=request.placement | self._flags.placement,
-            baseline_placement=request.placement,
-            secrets=tuple(config.secrets),
-            known_secrets=known,
-            nodes=scale // ranks,
-            ranks_per_node=ranks,
+            **vars(job),
             spec=spec,
-            allocation=allocate(self._cluster, recipe, size, ranks, resources),
+            allocation=allocate(self._cluster, recipe, job.model_size, ranks, resources),
             environment=environment,
             memory=memory,
             layouts=resolved.layouts,
@@ -173,7 +155,7 @@ class NativePlanner:
         gpu_type = self._config.gpu_type
         params = {name: value for name, value in overrides.items() if name not in RESOURCE_NAMES}
         given = schema.from_environment(os.environ) | schema.from_environment(environment) | params
-        hardware = replace(self._hardware, per_node=ranks_per_node(self._cluster, scale))
+        hardware = replace(self._config.hardware, per_node=ranks_per_node(self._cluster, scale))
 
         def read_hub(model: str, may_download: bool) -> str | None:
             settings = hub.hub_settings(self._cluster, recipe.key, environment)
@@ -190,15 +172,53 @@ class NativePlanner:
             resolved = schema.resolve(size, dtype, scale, gpu_type, given, hardware, read_hub)
         return resolved, given
 
+    def _with_safe_saving(self, recipe: Recipe, spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
+        """Return the spec, with `save_model` off if the model is neither usable nor asked for.
+
+        A user who sets `save_model` or brings a data set wants the model, so that job is refused.
+        """
+        params = recipe.schema.kind.params.of(spec.params)
+        if not isinstance(params, TrainParams):
+            return spec
+        has_storage = self._config.has_storage
+        lost = f"would be lost with the pods. Set kubeflow.volume_claim in {self._cluster.path}."
+        outputs = {
+            "Checkpoints": params.checkpoint_interval,
+            "Traces": spec.profile,
+            "TensorBoard logs": given.get("tensorboard"),  # by default they only repeat the events
+        }
+        for output, is_written in outputs.items():
+            if is_written and not has_storage:
+                raise UserError(f"{output} {lost}")
+
+        why_untrained = params.why_it_cannot_learn(spec)
+        if not params.save_model or (has_storage and not why_untrained):
+            return spec
+        if "save_model" not in given and "dataset" not in given:
+            why = (
+                "it would be nearly untrained"
+                if has_storage
+                else "kubeflow.volume_claim is not set"
+            )
+            self._warn(
+                f"{recipe.key}_{spec.model_size} at scale {spec.scale} saves no model, since {why}."
+            )
+            return with_params(spec, save_model=False)
+        if not has_storage:
+            raise UserError(f"The model {lost} {_SPEED_ONLY}")
+        if not self._flags.force:
+            raise UserError(f"{why_untrained} {_SPEED_ONLY} --force saves it anyway.")
+        return spec
+
     def _check(
-        self, recipe: Recipe, spec: JobSpec, given: Mapping[str, Any], inputs: InputReport
+        self, job: Job, spec: JobSpec, given: Mapping[str, Any], inputs: InputReport
     ) -> Memory | None:
         """Refuse the spec or warn about it. Return its memory estimate, if it has one."""
-        schema = recipe.schema
+        schema = job.recipe.schema
         problems = schema.problems(spec)
         can_estimate = all(problem.forceable for problem in problems)
         memory = schema.kind.memory(spec) if can_estimate else None
-        problems += self._memory_problems(recipe, spec, memory.total if memory else 0)
+        problems += self._memory_problems(job.recipe, spec, memory.total if memory else 0)
         problems += [Problem(text, forceable=True) for text in inputs.refusals]
         for text in inputs.warnings:
             self._warn(text)
@@ -210,13 +230,12 @@ class NativePlanner:
                 refusals.append(problem.message + FORCE_HINT)
         if refusals:
             raise UserError(*refusals)
-        label = f"{recipe.key}_{spec.model_size} {spec.dtype} at scale {spec.scale}"
         for text in [*(problem.message for problem in problems), *schema.warnings(spec, given)]:
-            self._warn(f"{label}: {text}")
+            self._warn(f"{job.label}: {text}")
         return memory
 
     def _memory_problems(self, recipe: Recipe, spec: JobSpec, needed_gb: float) -> list[Problem]:
-        limit_gb = self._hardware.memory_gb
+        limit_gb = self._config.hardware.memory_gb
         if not limit_gb or needed_gb <= limit_gb:
             return []
         text = f"it needs about {needed_gb:.0f} GB on each device, which has {limit_gb:g} GB."

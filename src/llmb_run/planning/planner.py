@@ -117,26 +117,41 @@ class Planner:
         choices = {name: _parsed(request, recipe, name, problems) for name in request.params}
         self._warn_of_secret_sweeps(choices)
         size = supported_scales[0].size
-        plan_job = self._native.plan if recipe.native else self._plan_outside
-        for overrides in combinations(choices):
-            for dtype, scale in pairs:
-                try:
-                    job = plan_job(request, recipe, size, dtype, scale, request.profile, overrides)
-                    jobs = [job] * request.repeats
-                    if request.add_profile:
-                        jobs.append(plan_job(request, recipe, size, dtype, scale, True, overrides))
-                except UserError as error:
-                    for problem in error.problems:
-                        message = f"{recipe.key}_{size} {dtype} at scale {scale}: {problem}"
-                        if request.discovered:
-                            self._warn(f"Left out {message}")
-                        else:
-                            problems.append(request.where + message)
+        for overrides, (dtype, scale) in itertools.product(combinations(choices), pairs):
+            job = Job(
+                recipe=recipe,
+                model_size=size,
+                dtype=dtype,
+                scale=scale,
+                profile=request.profile,
+                proxy=request.proxy,
+                env=request.env,
+                overrides=overrides,
+                placement=request.placement | self._flags.placement,
+                baseline_placement=request.placement,
+                secrets=tuple(self._cluster.config.secrets),
+                nodes=None,
+                ranks_per_node=None,
+            )
+            yield from self._planned(request, job, problems)
+
+    def _planned(self, request: JobRequest, job: Job, problems: list[str]) -> list[Job]:
+        """Return the job's repeats and any profiled run. If it is invalid, add to `problems`."""
+        complete = self._native.plan if job.recipe.native else self._plan_outside
+        try:
+            planned = complete(job)
+            profiled = [complete(replace(job, profile=True))] if request.add_profile else []
+        except UserError as error:
+            for problem in error.problems:
+                message = f"{job.label}: {problem}"
+                if request.discovered:
+                    self._warn(f"Left out {message}")
                 else:
-                    if unstorable := [request.where + text for text in job_problems(job)]:
-                        problems += unstorable
-                    else:
-                        yield from jobs
+                    problems.append(request.where + message)
+            return []
+        unstorable = [request.where + text for text in job_problems(planned)]
+        problems += unstorable
+        return [] if unstorable else [*[planned] * request.repeats, *profiled]
 
     def _without_unread_arguments(self, request: JobRequest, recipe: Recipe) -> JobRequest:
         """Drop --mbridge-arg for other launchers, so that their records do not list it."""
@@ -204,36 +219,15 @@ class Planner:
             )
         return True
 
-    def _plan_outside(
-        self,
-        request: JobRequest,
-        recipe: Recipe,
-        size: str,
-        dtype: str,
-        scale: int,
-        profile: bool,
-        overrides: Mapping[str, Any],
-    ) -> OutsideJob:
+    def _plan_outside(self, job: Job) -> OutsideJob:
         config = self._cluster.config
         if not config.traits.runs_outside_recipes:
             raise UserError(f"an outside recipe needs `scheduler: slurm`, not {config.scheduler}.")
-        per_node = node_size.for_outside_recipes(self._cluster)
-        return OutsideJob(
-            recipe=recipe,
-            model_size=size,
-            dtype=dtype,
-            scale=scale,
-            profile=profile,
-            proxy=request.proxy,
-            env=request.env,
-            overrides=overrides,
-            placement=request.placement | self._flags.placement,
-            baseline_placement=request.placement,
-            secrets=tuple(config.secrets),
-            known_secrets=job_secrets(self._known_secrets, config.secrets, request.env, overrides),
-            nodes=math.ceil(scale / per_node) if per_node else None,
-            ranks_per_node=min(scale, per_node) if per_node else None,
-        )
+        if per_node := node_size.for_outside_recipes(self._cluster):
+            nodes = math.ceil(job.scale / per_node)
+            job = replace(job, nodes=nodes, ranks_per_node=min(job.scale, per_node))
+        known = job_secrets(self._known_secrets, config.secrets, job.env, job.overrides)
+        return OutsideJob(**vars(job) | {"known_secrets": known})
 
 
 def _check_count(requests: Sequence[JobRequest]) -> None:

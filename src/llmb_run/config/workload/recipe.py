@@ -222,22 +222,14 @@ class Recipe:
         options = []
         for entry in entries:
             for dtype, of_dtype in entry.dtypes.items():
-                scales = entry.scales
-                exact = entry.exact_scales
-                proxy_scales = entry.proxy_scales
-                if of_dtype is not None:
-                    scales = of_dtype.scales
-                    if of_dtype.exact_scales is not None:
-                        exact = of_dtype.exact_scales
-                    if of_dtype.proxy_scales is not None:
-                        proxy_scales = of_dtype.proxy_scales
+                own = of_dtype.model_dump(exclude_none=True) if of_dtype else {}
                 options.append(
                     SupportedScales(
                         size=entry.model_size,
                         dtype=dtype,
-                        scales=_ordered(scales),
-                        exact=exact,
-                        proxy_scales=_ordered(proxy_scales),
+                        scales=_ordered(own.get("scales", entry.scales)),
+                        exact=own.get("exact_scales", entry.exact_scales),
+                        proxy_scales=_ordered(own.get("proxy_scales", entry.proxy_scales)),
                         by_name_only=entry.by_name_only,
                         any_scale=self.bundled,
                     )
