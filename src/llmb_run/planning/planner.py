@@ -227,7 +227,7 @@ class Planner:
             nodes = math.ceil(job.scale / per_node)
             job = replace(job, nodes=nodes, ranks_per_node=min(job.scale, per_node))
         known = job_secrets(self._known_secrets, config.secrets, job.env, job.overrides)
-        return OutsideJob(**vars(job) | {"known_secrets": known})
+        return OutsideJob(**vars(replace(job, known_secrets=known)))
 
 
 def _check_count(requests: Sequence[JobRequest]) -> None:
