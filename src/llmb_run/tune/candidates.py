@@ -77,7 +77,7 @@ def setup_of(job: NativeJob) -> _Settings:
     """Return the job's parameters and resources that can change the speed of a step."""
     declared = job.recipe.schema.params
     params = {name: value for name, value in job.params.items() if declared[name].changes_work}
-    for name in ("max_steps", "timing_warmup_steps", "lr_decay_steps"):  # a trial has its own
+    for name in job.recipe.schema.kind.trial_overrides(job.spec, None):  # a trial has its own
         params.pop(name, None)
     return {**params, **job.resources}
 
