@@ -101,5 +101,5 @@ def test_a_gated_model(install, cluster, tmp_path):
     site = install(cluster=cluster, **SOUND | {"workloads": {"installed": ["finetune_llama2"]}})
     with hub() as address:
         env = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "cache")}
-        assert "no HF_TOKEN" in dict(failures(site, env=env))["model"]
+        assert "without an HF_TOKEN" in dict(failures(site, env=env))["model"]
         assert failures(site, code=0, env=env | {"HF_TOKEN": "hf_good"}) == []

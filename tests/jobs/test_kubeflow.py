@@ -203,7 +203,7 @@ def test_accept_judges_the_nodes_that_its_pods_land_on(install, server, short_tm
         server.end(job_id, "Complete")
     verdict = json.loads(site.wait(process, code=3).out)
     assert (verdict["nodes"], verdict["findings"]) == ({"box-0": "pass", "box-1": "pass"}, [])
-    # One pair is no peer of itself.
+    # A single pair has no peers to be compared with.
     [obstacle] = verdict["obstacles"]
     assert "Link bandwidth" in obstacle and any("storage_mb" in x for x in verdict["not_judged"])
 

@@ -1,4 +1,4 @@
-"""Real jobs on the embedded scheduler."""
+"""Real jobs on the local scheduler."""
 
 import contextlib
 import json
@@ -178,7 +178,9 @@ def test_a_rank_that_hangs_within_a_pipelines_stage_is_named(tmp_path, hook):
     flags += " --slow_tolerance=0.99"
     command = [*launcher(4), "train.py", *flags.split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode and re.search(r"step 5 timed out after 6 s: rank 3 on \S+ hangs", done.stderr)
+    assert done.returncode and re.search(
+        r"step 5 timed out after 6 s: rank 3 on \S+ hangs", done.stderr
+    )
 
 
 def test_an_evaluation_gives_way_to_the_checkpoint_of_a_job_that_must_stop(install):

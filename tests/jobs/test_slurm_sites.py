@@ -57,7 +57,7 @@ def doctor(site, code=0, **options):
 
 
 def restart(cluster, edit):
-    """Starts the cluster afresh, with its slurm.conf edited."""
+    """Restarts the cluster, with its slurm.conf edited."""
     conf = cluster.dir / "slurm.conf"
     conf.write_text(edit(conf.read_text()))
     for name in ("n1", "n2", "slurmctld"):

@@ -130,7 +130,7 @@ def test_an_interrupted_batch_is_resumed_without_doubles(site, cluster, interrup
     stderr = launcher.communicate()[1]
     assert 0 < len(cluster.queued()) < 60
     if interruption == signal.SIGINT:
-        assert launcher.returncode == 130 and "of 60 jobs went in" in stderr
+        assert launcher.returncode == 130 and "of 60 jobs were submitted" in stderr
     site.run("submit --resume")
     assert recorded(site) == sorted(cluster.queued()) and len(recorded(site)) == 60
 
@@ -142,7 +142,7 @@ def test_a_submit_limit_and_a_failed_job_are_made_good(site, cluster):
         eventually(
             lambda: "MaxSubmitJobs=2" in cluster.ask("scontrol", "show", "assoc_mgr", "flags=assoc")
         )
-        assert "2 of 5 jobs went in" in site.run(f"submit {HELD} -r 5", code=2).err
+        assert "2 of 5 jobs were submitted" in site.run(f"submit {HELD} -r 5", code=2).err
     finally:
         cluster.ask(*limit, "MaxSubmitJobs=-1")
     eventually(

@@ -1,4 +1,4 @@
-"""A job that a real Slurm still has is never taken for ended, whoever looks and from where."""
+"""A job that a real Slurm still has is never reported as ended, to any user on any cluster."""
 
 import os
 import pwd

@@ -74,6 +74,10 @@ def test_the_template_reaches_every_pod_and_keeps_what_we_set(install):
         ("containers: [{volumeMounts: [{name: a, mountPath: /a}]}]", "is not a known volume"),
         ("containers: [{env: [{name: HF_TOKEN, value: MadeUp1}]}]", "is a secret"),
         ("volumes: [{name: work, emptyDir: {}}]", "is taken by llmb-run"),
+        ("volumes: [{name: a}]", "needs a `name` and one source"),
+        ("containers: [{}, {}]", "may only have one entry"),
+        ("initContainers: [{name: a}]", "image is missing"),
+        ("hostNetwrk:", "Did you mean 'hostNetwork'?"),
     ],
 )
 def test_a_bad_template_is_refused_with_its_line(install, spec, message):

@@ -121,6 +121,11 @@ def test_a_placement_reaches_an_added_scheduler(spool_site):
 
 
 @pytest.mark.slow
+def test_accept_chooses_the_partition_of_an_added_scheduler(spool_site):
+    assert "fast" in spool_site.run("accept --partition fast --dry-run").out
+
+
+@pytest.mark.slow
 def test_an_added_section_is_checked_and_published_without_its_scheduler(spool_site, tmp_path):
     site = spool_site
     profile = {"PYTHONVERBOSE": "1"}  # unlike -X importtime, this shows import_module's too

@@ -23,7 +23,7 @@ _DOWN = CommandResult(1, "", "error: Unable to contact slurm controller (connect
 _TIMED_OUT = CommandResult(1, "", "sbatch: error: Socket timed out on send/recv operation")
 _LIMIT = CommandResult(1, "", "sbatch: error: AssocMaxSubmitJobLimit")
 _REFUSED = CommandResult(1, "", "sbatch: error: Invalid partition name specified")
-# What may befall one call of sbatch.
+# The faults that one call of sbatch can have.
 FAULTS = (
     "limit",
     "refusal",
@@ -42,7 +42,7 @@ FAULTS = (
 
 
 class Killed(BaseException):
-    """The launcher has got a SIGKILL."""
+    """The launcher was killed with SIGKILL."""
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Job:
 
 
 class SimulatedSlurm:
-    """`faults` lists what befalls the next calls of sbatch; None lets one pass."""
+    """`faults` lists the faults of the next calls of sbatch; None lets one pass."""
 
     def __init__(self, accounting=True, private=False, renames=False):
         self.accounting, self.private, self.renames = accounting, private, renames

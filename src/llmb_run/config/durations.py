@@ -73,7 +73,7 @@ def _clock(text: str, as_sbatch: bool) -> int | None:
             raise _ambiguous(text, f"{text}s, {text}min, {text}h or {text}d")
         first, second = numbers
         raise _ambiguous(text, f"{first}h{second}m or {first}m{second}s")
-    # The first number is hours after a day or with three numbers, and otherwise minutes.
+    # The first number is hours in D-HH[:MM] and HH:MM:SS, and minutes in MM[:SS].
     units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
     total = sum(number * unit for number, unit in zip(numbers, units, strict=False))
     return int(days or 0) * _DAY_S + total

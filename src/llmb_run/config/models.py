@@ -82,7 +82,7 @@ class Model(BaseModel):
                 info.context.unknown_keys.append(
                     f"{info.context.prefix(line)}unknown key '{key}'. {hint}"
                 )
-        # A key left without a value means its default.
+        # A key without a value gets its default.
         return {key: value for key, value in data.items() if key in known and value is not None}
 
 

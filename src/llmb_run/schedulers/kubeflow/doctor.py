@@ -87,7 +87,7 @@ def _named_objects(client: Kubectl) -> Iterator[DoctorCheck]:
     }
     for kind, name in names.items():
         if name:
-            # A user may be allowed to use an object and not to read it.
+            # A user may be allowed to use an object but not to read it.
             result = client.run("get", kind, name, "--output=name")
             yield check(
                 kind,

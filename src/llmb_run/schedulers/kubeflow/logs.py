@@ -47,7 +47,7 @@ def fetch_log(run: Run, client: Kubectl, pods: Sequence[Pod]) -> Fetched:
         for pod, error in zip(started, errors, strict=True)
         if error and pod.has_log
     ]
-    # Without our supervisor, a pod that has no rank 0 may well be silent.
+    # Without our supervisor, a pod that does not run rank 0 may print nothing.
     if KubeflowHandle.of(run).is_supervised or len(empty) == len(started):
         problems += [f"{pod.name} returned an empty log" for pod in empty if pod.has_log]
     if not pods:

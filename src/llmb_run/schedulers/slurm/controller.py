@@ -54,7 +54,7 @@ class Controller:
     def _other_cluster(self, run: Run, configured_name: str | None) -> str | None:
         handle = SlurmHandle.of(run)
         if handle.cluster:
-            return None  # every query names it
+            return None  # every query names the job's cluster
         if handle.controller:
             return None if handle.controller == self.address else handle.controller
         # Without an address there is only a name, which is Slurm's unless the config gave one.

@@ -194,7 +194,7 @@ class PodSupervisor:
         limit_s = self._options.time_limit
         grace_s = self._options.stop_grace
         end_at = time.monotonic() + limit_s
-        # As on Slurm, the ranks are asked early enough to save a checkpoint.
+        # As on Slurm, ask the ranks to stop early enough to save a checkpoint.
         stop_at = end_at - min(grace_s, limit_s // 4)
         interruption = None
         has_forwarded_term = False
@@ -233,7 +233,7 @@ class PodSupervisor:
 
 
 def _log(line: str) -> None:
-    # In one write, since two threads print.
+    # Use a single write, since two threads print.
     sys.stdout.buffer.write(f"{line}\n".encode())
     sys.stdout.buffer.flush()
 

@@ -52,7 +52,7 @@ def trial_node(cluster: Cluster, job: NativeJob, work_s: int, boot_s: int) -> It
     """
     options = _options(cluster, job, work_s)
     if boot_s:
-        options["wait-all-nodes"] = "1"  # or salloc returns while the node is still booting
+        options["wait-all-nodes"] = "1"  # otherwise salloc returns while the node is still booting
     options = cluster.slurm.without_omitted(options)
     command = ["salloc", *flags(options), sys.executable, "-Ic", _HOLD]
     wait_s = _QUEUE_WAIT_S + boot_s + _MARGIN_S
@@ -76,7 +76,7 @@ def trial_node(cluster: Cluster, job: NativeJob, work_s: int, boot_s: int) -> It
                 env = _environment_of(salloc, wait_s)
             finally:
                 if env is None:
-                    salloc.terminate()  # which withdraws the request
+                    salloc.terminate()  # this withdraws the request
             if env is None:
                 salloc.wait()
                 errors.seek(0)
