@@ -150,8 +150,7 @@ class Simulation:
 
     def _test_fabric(self, nodes, job):
         evidence = self.evidence()
-        earlier = [job for run in evidence.runs_of("fabric") for job in run.jobs]
-        known = Links(evidence.topology, self.nodes, earlier, self.rules).typical_rate
+        known = Links(evidence, self.rules).typical_rate
         options = {"known_rate": known, "on_cpu": self.rules.on_cpu}
         job.transfers = self._network.test(nodes, evidence.topology, **options).transfers
         for node, rail in itertools.product(nodes, range(self.devices)):

@@ -101,18 +101,11 @@ class Acceptor:
             )
             for stage, job in self._sample_jobs(nodes).items()
         ]
-        return AcceptancePlan(
-            level=request.level,
-            partition=request.partition,
-            nodes=nodes,
-            untested={
-                node: str(unavailable[node]) for node in request.scope.nodes if node in unavailable
-            },
-            switches=list(
-                dict.fromkeys(Topology.parse(request.topology).of(nodes).leaf_of.values())
-            ),
-            stages=stages,
-        )
+        untested = {
+            node: str(unavailable[node]) for node in request.scope.nodes if node in unavailable
+        }
+        switches = list(dict.fromkeys(Topology.parse(request.topology).of(nodes).leaf_of.values()))
+        return AcceptancePlan(request.level, request.partition, nodes, untested, switches, stages)
 
     def run(self, listener: Listener[AcceptanceAttempt]) -> Acceptance:
         """Run the remaining stages, then store and return the verdict."""
@@ -182,7 +175,11 @@ class Acceptor:
         steps = attempt.steps()
         index = 0
         while step := steps[index] if index < len(steps) else self._add_step(attempt, index):
-            plan_job = partial(self._jobs.job, step.stage, known_rate=self._known_rate(step))
+            known_rate = 0.0
+            if step.stage == "fabric":
+                request = self._request
+                known_rate = Links(self._evidence(request), self._rules(request)).typical_rate
+            plan_job = partial(self._jobs.job, step.stage, known_rate=known_rate)
             runs = StepRunner(runner, self._scheduler, attempt, index, step, plan_job).run()
             self._runs.append(stage_run(attempt, index, step, runs))
             index += 1
@@ -197,15 +194,6 @@ class Acceptor:
         if step is None:
             return None
         return attempt.add_step(index, SentStep(**vars(step), batch=Batch.create(self._store).id))
-
-    def _known_rate(self, step: SentStep) -> float:
-        """Return the rate that healthy ports reached in earlier steps, if this step needs it."""
-        if step.stage != "fabric":
-            return 0.0
-        evidence = self._evidence(self._request)
-        jobs = [job for run in evidence.runs_of("fabric") for job in run.jobs]
-        rules = self._rules(self._request)
-        return Links(evidence.topology, evidence.nodes, jobs, rules).typical_rate
 
     def _unavailable(self) -> dict[str, Unavailable] | None:
         """Return the nodes that are unavailable now. With --queue-time, busy ones are available."""

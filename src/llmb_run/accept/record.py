@@ -3,7 +3,6 @@
 The evidence itself stays in the runs. Each file here is written once, except for the verdict.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -17,6 +16,7 @@ from llmb_run.runs.tags import is_acceptance_tag
 from llmb_run.schedulers.node_pool import Unavailable
 
 _VERSION = 2
+_ROOT = "acceptance"
 _REQUEST_FILE = "request.json"
 _STEP_FILE = "step.json"
 _SUMMARY_FILE = "summary.json"
@@ -84,7 +84,7 @@ class AcceptanceAttempt:
     def create(
         cls, install: Path, attempt_id: str, request: AcceptanceRequest
     ) -> "AcceptanceAttempt":
-        folder = _root(install) / attempt_id
+        folder = install / _ROOT / attempt_id
         with atomic_folder(folder) as draft:
             _write(draft / _REQUEST_FILE, request)
         return cls(folder)
@@ -92,11 +92,7 @@ class AcceptanceAttempt:
     @staticmethod
     def folders(install: Path) -> list[Path]:
         """Return the folder of every attempt, oldest first."""
-        return [path for path in folders_in(_root(install)) if is_acceptance_tag(path.name)]
-
-    @classmethod
-    def newest_first(cls, install: Path) -> Iterator["AcceptanceAttempt"]:
-        return map(cls, reversed(cls.folders(install)))
+        return [path for path in folders_in(install / _ROOT) if is_acceptance_tag(path.name)]
 
     def chain(self) -> list["AcceptanceAttempt"]:
         """Return the first attempt and its retests, up to this one."""
@@ -137,10 +133,6 @@ class AcceptanceAttempt:
 
     def _step_dir(self, index: int) -> Path:
         return self.dir / f"step-{index + 1:02}"
-
-
-def _root(install: Path) -> Path:
-    return install / "acceptance"
 
 
 def _write(path: Path, record: object) -> None:

@@ -7,11 +7,11 @@ from llmb_run.contract.records.measurement import Labels
 from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
 from llmb_run.topology.criteria import MATMUL, SCALING
 
-DEFAULT_TOLERANCE = 0.10
 # NCCL's maintainer gives 24 GB/s as the practical peak of a 200 Gb/s port.
 _GB_PER_S_PER_GBIT = 24 / 200
 # Weak scaling was published up to this size.
 _MAX_SCALED_DEVICES = 128
+_AZURE = "Azure/AI-benchmarking-guide"
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,9 @@ def _from_best_shape(tflops: float) -> ExpectedValue:
     return ExpectedValue(0.85 * tflops, 0.15, "stas00/ml-engineering", method, labels)
 
 
-def _azure(value: float, method: str, tolerance: float, **labels: int) -> ExpectedValue:
-    return ExpectedValue(value, tolerance, "Azure/AI-benchmarking-guide", method, dict(labels))
-
-
 def _memory(gb_per_s: float) -> ExpectedValue:
-    return _azure(gb_per_s, "a copy on the device, reads and writes counted", 0.2, bytes=2**30)
+    method = "a copy on the device, reads and writes counted"
+    return ExpectedValue(gb_per_s, 0.2, _AZURE, method, {"bytes": 2**30})
 
 
 def _dcgm_floor(gb_per_s: float) -> ExpectedValue:
@@ -59,7 +56,7 @@ def _dcgm_floor(gb_per_s: float) -> ExpectedValue:
 
 
 def _copy(gb_per_s: float) -> ExpectedValue:
-    return _azure(gb_per_s, "a copy of pinned memory, one GPU at a time", 0.2, bytes=2**30)
+    return replace(_memory(gb_per_s), method="a copy of pinned memory, one GPU at a time")
 
 
 def _all_reduce(gb_per_s: float, ranks: int, source: str) -> ExpectedValue:
@@ -75,7 +72,7 @@ _PUBLISHED: dict[str, dict[str, ExpectedValue]] = {
         MATMUL: _matmul(270),
         "memory_bandwidth": _memory(1610),
         "host_to_device": _copy(26.3),
-        "node_all_reduce": _all_reduce(228.1, 8, "Azure/AI-benchmarking-guide"),
+        "node_all_reduce": _all_reduce(228.1, 8, _AZURE),
     },
     "a100-pcie": {MATMUL: _matmul(224), "memory_bandwidth": _dcgm_floor(970)},
     "h100": {
@@ -89,7 +86,7 @@ _PUBLISHED: dict[str, dict[str, ExpectedValue]] = {
         MATMUL: replace(_matmul(730), method="the H100's figure, as it has the same cores"),
         "memory_bandwidth": _memory(4010),
         "host_to_device": _copy(52),
-        "node_all_reduce": _all_reduce(467.6, 8, "Azure/AI-benchmarking-guide"),
+        "node_all_reduce": _all_reduce(467.6, 8, _AZURE),
     },
     "gh200": {MATMUL: _matmul(705)},
     "b200": {
@@ -102,7 +99,7 @@ _PUBLISHED: dict[str, dict[str, ExpectedValue]] = {
         MATMUL: _matmul(1550),
         "host_to_device": _copy(201),
         "device_to_host": _copy(193),
-        "node_all_reduce": _all_reduce(646.9, 4, "Azure/AI-benchmarking-guide"),
+        "node_all_reduce": _all_reduce(646.9, 4, _AZURE),
     },
     "mi300x": {MATMUL: _from_best_shape(668.4)},
     "mi325x": {MATMUL: _from_best_shape(784.9)},

@@ -132,7 +132,7 @@ def latest_attempt(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceAtte
     """Return the attempt that --resume or --retest continues. Flags may not change its test."""
     config = scheduler.cluster.config
     flag = "--resume" if options.resume else "--retest"
-    attempts = AcceptanceAttempt.newest_first(config.llmb_install)
+    attempts = map(AcceptanceAttempt, reversed(AcceptanceAttempt.folders(config.llmb_install)))
     found = next(
         (item for item in attempts if options.partition in (None, item.request.partition)), None
     )

@@ -76,7 +76,7 @@ def next_step(
 
     `unavailable` has the nodes that cannot run a job now. It is None if jobs cannot choose nodes.
     """
-    planner = _StagePlanner(evidence, scope, rules, unavailable)
+    planner = _StagePlanner(evidence, scope, rules, unavailable or {}, unavailable is not None)
     runs = [run for run in evidence.runs if run.attempt == scope.attempt]
     # Never go back to an earlier stage. A screening step, which has no subjects, does not count.
     begun = [evidence.stages.index(run.stage) for run in runs if run.subjects]
@@ -101,30 +101,24 @@ def groups_of(stage: Stage, nodes: Sequence[str], can_pin: bool) -> list[list[st
     return [list(nodes[start : start + size]) for start in range(0, len(nodes), size)]
 
 
+@dataclass(frozen=True)
 class _StagePlanner:
-    def __init__(
-        self,
-        evidence: Evidence,
-        scope: Scope,
-        rules: Rules,
-        unavailable: Mapping[str, Unavailable] | None,
-    ) -> None:
-        self._evidence = evidence
-        self._scope = scope
-        self._rules = rules
-        self._can_pin = unavailable is not None
-        self._unavailable = unavailable or {}
+    evidence: Evidence
+    scope: Scope
+    rules: Rules
+    unavailable: Mapping[str, Unavailable]
+    can_pin: bool
 
     def solo_step(self, stage: Stage, runs: Sequence[StageRun]) -> StageStep | None:
         """Test all nodes, then those cut off by a neighbour's failure, then slow ones again."""
         if not runs:
-            subjects = self._scope.nodes
+            subjects = self.scope.nodes
             if stage != "nodes":
                 subjects = _among(subjects, self._judge_before(stage).nodes_with("pass"))
             return self._solo(stage, "testing", subjects)
         reported = {node for run in runs for node in (*run.finished, *run.failed, *run.skipped)}
         cut_off = [node for node in runs[0].subjects if node not in reported]
-        if cut_off and self._can_pin and len(runs) == 1:
+        if cut_off and self.can_pin and len(runs) == 1:
             return self._solo(stage, "retrying separately", cut_off, alone=True)
         tested_twice = any(runs[0].finished.intersection(run.subjects) for run in runs[1:])
         if stage == "burn-in" or tested_twice or len(runs) > 2:
@@ -139,34 +133,32 @@ class _StagePlanner:
 
     def shared_step(self, stage: Stage, runs: Sequence[StageRun]) -> StageStep | None:
         """Run one job on all nodes. If it fails, screen the nodes, and retry without bad ones."""
-        last = self._evidence.runs[-1] if self._evidence.runs else None
+        last = self.evidence.runs[-1] if self.evidence.runs else None
         if runs and (runs[-1].finished or len(runs) == _MAX_SHARED_JOB_TRIES):
             return None
         if runs and runs[-1] is last and last.problem and not last.failed:
             if len(runs) > 1:
                 return None
             nodes = [*last.subjects, *last.partners]
-            groups = groups_of("nodes", self._available(nodes), self._can_pin)
+            groups = groups_of("nodes", self._available(nodes), self.can_pin)
             return StageStep(
                 "nodes", "looking for the failure among", [], nodes, groups, self._skipped(nodes)
             )
         before = self._judge_before(stage)
         gone = {node for run in runs for node in (*run.failed, *run.skipped)}
         usable = [node for node in self._usable(stage, before) if node not in gone]
-        subjects = _among(self._scope.nodes, usable)
-        if stage in self._scope.stages or not self._can_pin:
+        subjects = _among(self.scope.nodes, usable)
+        if stage in self.scope.stages or not self.can_pin:
             subjects = usable
         elif stage == "fabric":
-            behind = self._evidence.topology.by_uplink(usable)
-            under_switches = (
-                node for name in self._scope.switches for node in behind.get(name, [])
-            )
+            behind = self.evidence.topology.by_uplink(usable)
+            under_switches = (node for name in self.scope.switches for node in behind.get(name, []))
             subjects = in_order({*subjects, *under_switches})
-        elif self._scope.switches:
-            tested = self._evidence.runs_of("fabric")[-1].finished
+        elif self.scope.switches:
+            tested = self.evidence.runs_of("fabric")[-1].finished
             subjects = _among(usable, {*subjects, *tested})
         partners = self._partners(subjects, _among(usable, before.nodes_with("pass")))
-        if stage == "fabric" and self._scope.switches:
+        if stage == "fabric" and self.scope.switches:
             partners = in_order({*partners, *self._under_other_switches(usable)} - {*subjects})
         nodes = self._available(in_order([*subjects, *partners]))
         skipped = self._skipped(subjects)
@@ -196,24 +188,24 @@ class _StagePlanner:
         if not subjects:
             return None
         partners = []
-        if self._evidence.runs_of(stage) and stage != "burn-in" and self._available(subjects):
+        if self.evidence.runs_of(stage) and stage != "burn-in" and self._available(subjects):
             healthy = self._judge_before(stage, inclusive=True).nodes_with("pass")
             partners = self._partners(subjects, healthy)
         nodes = self._available([*subjects, *partners])
-        if not self._can_pin:
-            nodes = list(self._evidence.nodes or nodes)
-        groups = [[node] for node in nodes] if alone else groups_of(stage, nodes, self._can_pin)
+        if not self.can_pin:
+            nodes = list(self.evidence.nodes or nodes)
+        groups = [[node] for node in nodes] if alone else groups_of(stage, nodes, self.can_pin)
         return StageStep(stage, purpose, list(subjects), partners, groups, self._skipped(subjects))
 
     def _available(self, nodes: Sequence[str]) -> list[str]:
-        return [node for node in nodes if node not in self._unavailable]
+        return [node for node in nodes if node not in self.unavailable]
 
     def _skipped(self, nodes: Sequence[str]) -> dict[str, Unavailable]:
-        return {node: self._unavailable[node] for node in nodes if node in self._unavailable}
+        return {node: self.unavailable[node] for node in nodes if node in self.unavailable}
 
     def _partners(self, subjects: Sequence[str], healthy: Sequence[str]) -> list[str]:
         """Return a few healthy nodes, preferring those under the subjects' own switches."""
-        leaf_of = self._evidence.topology.leaf_of
+        leaf_of = self.evidence.topology.leaf_of
         leaves = {leaf_of.get(node) for node in subjects}
         taken = set(subjects)
         others = [node for node in self._available(healthy) if node not in taken]
@@ -221,22 +213,22 @@ class _StagePlanner:
 
     def _under_other_switches(self, usable: Sequence[str]) -> list[str]:
         """Return the nodes of enough healthy sibling switches to identify each slow uplink."""
-        topology = self._evidence.topology
+        topology = self.evidence.topology
         behind = topology.by_uplink(usable)
         nodes = []
-        for parent in {topology.parent_of.get(name) for name in self._scope.switches}:
+        for parent in {topology.parent_of.get(name) for name in self.scope.switches}:
             siblings = [
                 name
                 for name in behind
-                if name not in self._scope.switches and topology.parent_of.get(name) == parent
+                if name not in self.scope.switches and topology.parent_of.get(name) == parent
             ]
             nodes += [node for name in siblings[:_PARTNER_SWITCHES] for node in behind[name]]
         return nodes
 
     def _judge_before(self, stage: Stage, inclusive: bool = False) -> Judgement:
-        stages = self._evidence.stages
+        stages = self.evidence.stages
         end = stages.index(stage) + 1 if inclusive else stages.index(stage)
-        return judge(self._evidence, self._rules, stages[:end])
+        return judge(self.evidence, self.rules, stages[:end])
 
 
 def _among(nodes: Sequence[str], allowed: Sequence[str] | set[str]) -> list[str]:

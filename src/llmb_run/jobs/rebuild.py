@@ -11,6 +11,7 @@ from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.contract.errors import SystemFailure, UserError, Warn
 from llmb_run.contract.records.spec import NATIVE
+from llmb_run.jobs.submission import with_workload_facts
 from llmb_run.jobs.tracking import refresh
 from llmb_run.recipes.adoption import (
     DescribedJob,
@@ -114,10 +115,7 @@ class _Adopter:
         if recipe and record.launcher_type == NATIVE:
             # Other commands report a recipe or a batch that cannot be read.
             with contextlib.suppress(UserError):
-                declared = recipe.schema.params.values()
-                names = [param.name for param in declared if not param.changes_work]
-                metric = recipe.schema.kind.main_metric
-                record = replace(record, incidental_params=names, main_metric=metric)
+                record = with_workload_facts(record, recipe)
         if batch := self._store.batch_of(folder):
             record = replace(record, batch=batch)
             with contextlib.suppress(UserError):

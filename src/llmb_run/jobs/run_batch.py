@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import LlmbError, SystemFailure, Warn
+from llmb_run.contract.grouping import grouped
 from llmb_run.jobs.tally import Tally, tallies
 from llmb_run.jobs.tracking import by_scheduler, refresh
 from llmb_run.planning.job import Job
@@ -141,7 +142,7 @@ class BatchRunner:
         submitter = Submitter(self.cluster, self.warn, dump_env)
         submitter.check(work.to_send)
         self.listener.checked(work.to_send)
-        batches = _record_plans(work.slots, Store(self.cluster.config.llmb_install), tag)
+        batches = record_plans(work.slots, Store(self.cluster.config.llmb_install), tag)
         submission = Submission()
 
         def record_error(error: LlmbError) -> None:
@@ -224,17 +225,15 @@ class BatchRunner:
         return True
 
 
-def _record_plans(
-    slots: Sequence[Slot], store: Store, tag: str | None
-) -> dict[Batch | None, Batch]:
+def record_plans(slots: Sequence[Slot], store: Store, tag: str | None) -> dict[Batch | None, Batch]:
     """Add the jobs to their batches' plans, and return the batch for each `Slot.batch` value."""
-    distinct: dict[Batch | None, dict[str, Slot]] = {}
-    for slot in slots:
-        distinct.setdefault(slot.batch, {})[slot.identity] = slot
     batches = {}
-    for resumed, by_identity in distinct.items():
+    for group in grouped(slots, lambda slot: slot.batch):
+        resumed = group[0].batch
         batch = resumed or Batch.create(store)
-        jobs = {identity: (slot.description, slot.count) for identity, slot in by_identity.items()}
+        # Describe each job once, however many repeats it has.
+        distinct = {slot.identity: slot for slot in group}
+        jobs = {identity: (slot.description, slot.count) for identity, slot in distinct.items()}
         batch.plan(jobs, tag)
         batches[resumed] = batch
     return batches

@@ -4,15 +4,15 @@ import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from llmb_run.config.cluster.hub import hf_home
 from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.files import write_atomically
-from llmb_run.contract.kinds.main_metric import TOKENS_PER_S
 from llmb_run.contract.records.spec import SPEC_FILE
 from llmb_run.planning.job import Job, NativeJob, OutsideJob, native_jobs, outside_jobs
 from llmb_run.planning.storable import job_problems, setting_problems
@@ -178,15 +178,7 @@ class Submitter:
     def _record(self, job: Job, batch: Batch, identity: str) -> Record:
         config = self._cluster.config
         described = job.describe()
-        incidental_params = []
-        secrets = []
-        main_metric = TOKENS_PER_S
-        if isinstance(job, NativeJob):
-            declared = job.recipe.schema.params.values()
-            incidental_params = [param.name for param in declared if not param.changes_work]
-            secrets = job.spec.secrets
-            main_metric = job.recipe.schema.kind.main_metric
-        return Record(
+        record = Record(
             id=uuid.uuid4().hex,
             workload=job.recipe.key,
             model_size=job.model_size,
@@ -202,18 +194,18 @@ class Submitter:
             submitted_at=time.time(),
             logical_time=next_logical_time(self._store),
             params=job.params,
-            incidental_params=incidental_params,
             overrides=described["overrides"],
             env=described["env"],
-            secrets=secrets,
             settings=llmb_config.describe(self._cluster, job, self._cluster_name),
             batch=batch.id,
             batch_job=identity,
             user=login_name(),
             tag=batch.tag,
             resources=job.resources,
-            main_metric=main_metric,
         )
+        if isinstance(job, NativeJob):
+            return with_workload_facts(replace(record, secrets=job.spec.secrets), job.recipe)
+        return record
 
     def _snapshot(self, job: NativeJob) -> Snapshot:
         recipe = job.recipe
@@ -230,6 +222,12 @@ class Submitter:
     @cached_property
     def _cluster_name(self) -> str | None:
         return self._scheduler.cluster_name()
+
+
+def with_workload_facts(record: Record, recipe: Recipe) -> Record:
+    """Add what a native workload declares: its main metric, and the parameters to ignore."""
+    names = [param.name for param in recipe.schema.params.values() if not param.changes_work]
+    return replace(record, incidental_params=names, main_metric=recipe.schema.kind.main_metric)
 
 
 def _experiment(job: Job) -> str:

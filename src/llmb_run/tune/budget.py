@@ -24,10 +24,6 @@ class Budget:
     cluster: Cluster
     request: TuningRequest
 
-    @property
-    def device_hours(self) -> float:
-        return self.request.budget_device_hours
-
     def spent(self, runs: Iterable[Run]) -> float:
         """Return the device-hours that these trials have used so far."""
         return sum(self.cost(run, _seconds_held(run)) for run in runs)
@@ -46,7 +42,7 @@ class Budget:
 
     def room(self, runs: Sequence[Run]) -> int:
         """Return how many more trials the budget covers after these finished ones."""
-        left = self.device_hours - self.spent(runs)
+        left = self.request.budget_device_hours - self.spent(runs)
         return max(math.floor(round(left / self.next_trial_cost(runs), 6)), 0)
 
     def allowed_s(self, run: Run) -> int:

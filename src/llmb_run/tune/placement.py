@@ -1,7 +1,7 @@
 """Chooses the nodes for the next trials, so that candidates are compared on the same nodes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from llmb_run.config.placement import Placement
 from llmb_run.contract.errors import UserError
@@ -22,12 +22,8 @@ class TrialGroup:
     """The trials to send now, and the nodes that they ask for or avoid."""
 
     numbers: Sequence[int]
-    nodes: frozenset[str] = field(default_factory=frozenset)
-    avoided: frozenset[str] = field(default_factory=frozenset)
-
-    @property
-    def is_unconstrained(self) -> bool:
-        return not (self.nodes or self.avoided)
+    nodes: frozenset[str] = frozenset()
+    avoided: frozenset[str] = frozenset()
 
 
 class Placer:
@@ -99,7 +95,7 @@ class Placer:
         self._asked |= {run.record.id: group.nodes for run in runs}
         self._has_just_missed = was_missed
         landed = [self._nodes_of(run) for run in runs if run.status.ended and not run.failed]
-        if group.is_unconstrained:
+        if not (group.nodes or group.avoided):
             self._unconstrained_wait_s = waited_s
         if not group.nodes:
             if landed:

@@ -82,12 +82,8 @@ def resumed_request(
             raise UserError("You have no tuning in this install to resume. Leave out --resume.")
         _refuse_other_candidates(stored, flags, limits)
     else:
-        wanted = _jobs_and_trials(
-            search_space(cluster, selection, flags, limits.steps, warn).candidates
-        )
-        stored = next(
-            (each for each in tunings if _jobs_and_trials(each.candidates) == wanted), None
-        )
+        wanted = _jobs_and_trials(search_space(cluster, selection, flags, limits.steps, warn))
+        stored = next((each for each in tunings if _jobs_and_trials(each) == wanted), None)
         if stored is None:
             raise UserError(
                 "None of your tunings has these candidates. Leave out --resume to start one, or "
@@ -133,8 +129,8 @@ def _default_trial_time_s(search: SearchSpace, devices: int, limits: Limits) -> 
     return min(max(60 * minutes, _MIN_TRIAL_S), limit_s)
 
 
-def _jobs_and_trials(candidates: list[Candidate]) -> list[object]:
-    return [(candidate.job, candidate.trial) for candidate in candidates]
+def _jobs_and_trials(tuning: SearchSpace | TuningRequest) -> list[object]:
+    return [(candidate.job, candidate.trial) for candidate in tuning.candidates]
 
 
 def _secret_names(candidate: Candidate) -> set[str]:

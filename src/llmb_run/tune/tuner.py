@@ -12,7 +12,7 @@ from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.placement import Placement
 from llmb_run.contract.errors import SystemFailure, Warn
 from llmb_run.jobs.plan import hint_at_sweeps, warn_of_unused_flags
-from llmb_run.jobs.run_batch import BatchRunner, Listener, Slot, Work
+from llmb_run.jobs.run_batch import BatchRunner, Listener, Slot, Work, record_plans
 from llmb_run.jobs.submission import Submitter
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.node_sharing import may_share_a_node
@@ -114,9 +114,7 @@ class Tuner:
 
     def _plan_round(self, batch: Batch, counts: Mapping[int, int]) -> None:
         slots = [self._slot(number, count, batch, Placement()) for number, count in counts.items()]
-        batch.plan(
-            {slot.identity: (slot.description, slot.count) for slot in slots}, self._request.id
-        )
+        record_plans(slots, self._store, self._request.id)
 
     def _stop_if_cluster_fails(self, state: TuningState) -> None:
         for number, trials in state.trials.items():
@@ -168,9 +166,8 @@ class Tuner:
 
     def _watch(self, runs: Sequence[Run], state: TuningState) -> Watcher:
         spent = self._budget.spent(run for run in state.runs if run not in runs)
-        watcher = Watcher(
-            runs, self._budget, spent, self._patience_s(runs, state.batch), self._warn
-        )
+        patience_s = self._patience_s(runs, state.batch)
+        watcher = Watcher(runs, self._budget, spent, patience_s, self._warn)
         try:
             self._runner.wait(runs, on_tick=watcher.enforce_limits)
         except KeyboardInterrupt:

@@ -109,16 +109,17 @@ class Watcher:
     def _beyond_budget(self, running: Sequence[Run], queued: Sequence[Run]) -> list[Run]:
         """Return the trials that the budget no longer covers, after an overrun or a budget cut."""
         budget = self._budget
+        limit = budget.request.budget_device_hours
         taken = self._spent + sum(self._ended_cost.values())
         taken += sum(budget.cost(run, self._held_s(run)) for run in self._live())
-        if taken > budget.device_hours:
+        if taken > limit:
             return [*running, *queued]
         for run in running:
             taken += budget.cost(run, max(budget.allowed_s(run) - self._held_s(run), 0))
         beyond = []
         for run in queued:
             taken += budget.cost(run, budget.allowed_s(run))
-            if round(taken / budget.device_hours, 5) > 1:
+            if round(taken / limit, 5) > 1:
                 beyond.append(run)
         return beyond
 

@@ -43,9 +43,7 @@ class _Judge:
             if note.node in nodes
         ]
         self._device_names = inventory.device_names(self._notes)
-        fabric_runs = evidence.runs_of("fabric") if "fabric" in stages else []
-        fabric_jobs = [job for run in fabric_runs for job in run.jobs]
-        self._links = Links(evidence.topology, evidence.nodes, fabric_jobs, rules)
+        self._links = Links(evidence if "fabric" in stages else replace(evidence, runs=[]), rules)
 
     def judgement(self) -> Judgement:
         evidence = self._evidence

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from llmb_run.accept.evidence import JobEvidence, Rules
+from llmb_run.accept.evidence import Evidence, JobEvidence, Rules
 from llmb_run.accept.model import Conclusions, NodeVerdict, Switch
 from llmb_run.accept.references import of_ports
 from llmb_run.accept.rules.speeds import Reading, conditions_text, judge_by_reference, record_check
@@ -15,7 +15,6 @@ from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
 from llmb_run.contract.records.observations import LINE_RATE
 from llmb_run.topology.fabric import DIRECTIONS, FULL_LOAD, UPLINK_TOLERANCE, Fabric, Lane, ends
 from llmb_run.topology.hostlist import some_nodes
-from llmb_run.topology.tree import Topology
 
 UPLINK_BANDWIDTH = "uplink_bandwidth"
 # If all of a switch's nodes are slow on one rail, and there are this many, the switch is blamed.
@@ -25,13 +24,12 @@ _MIN_NODES_TO_BLAME_SWITCH = 3
 class Links:
     """Judges each node and each switch by the last job that tested it."""
 
-    def __init__(
-        self, topology: Topology, nodes: Sequence[str], jobs: Sequence[JobEvidence], rules: Rules
-    ) -> None:
-        self._topology = topology.of(nodes)
-        self._nodes = nodes
+    def __init__(self, evidence: Evidence, rules: Rules) -> None:
+        topology = evidence.topology
+        self._nodes = evidence.nodes
+        self._topology = topology.of(self._nodes)
         self._rules = rules
-        self._behind = self._topology.by_uplink(nodes)
+        self._behind = self._topology.by_uplink(self._nodes)
         self._sizes = Counter(name for node in topology.leaf_of for name in topology.above(node))
         self._fabric_of: dict[str, Fabric] = {}
         self._fabric_of_switch: dict[str, Fabric] = {}
@@ -40,7 +38,7 @@ class Links:
         self._fabrics: list[Fabric] = []
         # The rate of healthy ports.
         self.typical_rate = 0.0
-        for job in jobs:
+        for job in (job for run in evidence.runs_of("fabric") for job in run.jobs):
             if job.finished and job.transfers:
                 self._add(job)
 
