@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -55,9 +54,17 @@ class Model(BaseModel):
 
     @classmethod
     def model_rebuild(cls, **options: Any) -> bool | None:
-        """Build the validator. pydantic calls this when the model is first used."""
-        with _without_plugins():
+        """Build the validator, on first use, without pydantic's slow search for plugins.
+
+        Its only switch is a variable, which is removed again so that jobs do not inherit it.
+        """
+        was_unset = _PLUGIN_SWITCH not in os.environ
+        os.environ.setdefault(_PLUGIN_SWITCH, "1")
+        try:
             return super().model_rebuild(**options)
+        finally:
+            if was_unset:
+                del os.environ[_PLUGIN_SWITCH]
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> Any:
@@ -106,21 +113,6 @@ def validate(model: type[M], data: Any, path: Path | None, warn: Warn | None = N
     elif context.unknown_keys:
         raise UserError(*context.unknown_keys)
     return value
-
-
-@contextmanager
-def _without_plugins() -> Iterator[None]:
-    """Keep pydantic from searching every installed package for plugins, which is slow.
-
-    Its only switch is a variable, which is set just for this block so that jobs do not inherit it.
-    """
-    was_unset = _PLUGIN_SWITCH not in os.environ
-    os.environ.setdefault(_PLUGIN_SWITCH, "1")
-    try:
-        yield
-    finally:
-        if was_unset:
-            del os.environ[_PLUGIN_SWITCH]
 
 
 # Our replacements for pydantic's messages, by error type.

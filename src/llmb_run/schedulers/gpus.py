@@ -12,6 +12,8 @@ from llmb_run.schedulers import commands
 from llmb_run.schedulers.doctor.checks import WARN, DoctorCheck, check
 
 Runner = Callable[[Sequence[str]], commands.CommandResult]
+# A GPU's name and its memory in MiB, which is None if it shares the host's memory.
+_FoundGpu = tuple[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -26,23 +28,16 @@ class Gpus:
     names: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class _FoundGpu:
-    name: str
-    # None for a GPU that shares the host's memory.
-    memory_mib: float | None
-
-
 def find_gpus(run: Runner = commands.run, vendors: Sequence[str] = (NVIDIA, AMD)) -> Gpus | None:
     """Return the GPUs of the machine on which `run` runs a command: by default, this one."""
     for vendor in vendors:
         if devices := _LISTERS[vendor](run):
-            [(name, _)] = Counter(device.name for device in devices).most_common(1)
+            names = Counter(name for name, _ in devices)
+            [(name, _)] = names.most_common(1)
             gpu_type = gpu_type_of(name) or _unlisted_type(name)
-            sizes = [device.memory_mib for device in devices if device.memory_mib]
+            sizes = [memory_mib for _, memory_mib in devices if memory_mib]
             memory_gb = planned_memory_gb(gpu_type, min(sizes) * 2**20) if sizes else None
-            names = tuple(dict.fromkeys(device.name for device in devices))
-            return Gpus(gpu_type, len(devices), vendor, memory_gb, names)
+            return Gpus(gpu_type, len(devices), vendor, memory_gb, tuple(names))
     return None
 
 
@@ -76,7 +71,7 @@ def _list_nvidia(run: Runner) -> list[_FoundGpu]:
     if not result.ok:
         return []
     rows = [line.partition(",") for line in result.out.splitlines() if line]
-    return [_FoundGpu(name, _first_number(memory)) for name, _, memory in rows]
+    return [(name, _first_number(memory)) for name, _, memory in rows]
 
 
 def _list_amd(run: Runner) -> list[_FoundGpu]:
@@ -89,10 +84,7 @@ def _list_amd(run: Runner) -> list[_FoundGpu]:
         listed = json.loads(document[0])
         # From ROCm 7 on, the list is inside an object.
         gpus = listed["gpu_data"] if isinstance(listed, dict) else listed
-        return [
-            _FoundGpu(gpu["asic"]["market_name"], _first_number(str(gpu["vram"]["size"])))
-            for gpu in gpus
-        ]
+        return [(gpu["asic"]["market_name"], _first_number(gpu["vram"]["size"])) for gpu in gpus]
     except (ValueError, KeyError, TypeError):
         return []
 
@@ -100,8 +92,8 @@ def _list_amd(run: Runner) -> list[_FoundGpu]:
 _LISTERS = {NVIDIA: _list_nvidia, AMD: _list_amd}
 
 
-def _first_number(text: str) -> float | None:
-    digits = re.search(r"\d+", text)
+def _first_number(value: object) -> float | None:
+    digits = re.search(r"\d+", str(value))
     return float(digits[0]) if digits else None
 
 

@@ -1,16 +1,18 @@
-"""Running kubectl or oc, and classifying their errors. No other module reads the errors' text."""
+"""Reaching a job through kubectl or oc. No other module reads the text of their errors."""
 
 import json
 import os
 import re
 import shutil
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 from typing import IO
 
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.contract.errors import UserError
+from llmb_run.runs.run import Run
 from llmb_run.schedulers import commands
+from llmb_run.schedulers.base import Handle
 from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
 
 TRAIN_JOBS = "trainjobs.trainer.kubeflow.org"
@@ -19,21 +21,13 @@ JOB_KINDS = (TRAIN_JOBS, "trainingruntimes.trainer.kubeflow.org", "configmaps")
 
 
 class KubectlFailure(Enum):
-    """Why a kubectl command failed."""
+    """Why a kubectl command failed. Each value is a pattern for the error; the first match wins."""
 
-    ALREADY_EXISTS = auto()
-    BAD_POD = auto()
-    NOT_FOUND = auto()
-    UNKNOWN_KIND = auto()
-    OTHER = auto()
-
-
-_PATTERNS = {
-    KubectlFailure.ALREADY_EXISTS: "AlreadyExists",
-    KubectlFailure.BAD_POD: r'Pod "\S*" is invalid|cannot be handled as a Pod|violates PodSecurity',
-    KubectlFailure.UNKNOWN_KIND: "resource type",
-    KubectlFailure.NOT_FOUND: "NotFound",
-}
+    ALREADY_EXISTS = "AlreadyExists"
+    BAD_POD = r'Pod "\S*" is invalid|cannot be handled as a Pod|violates PodSecurity'
+    UNKNOWN_KIND = "resource type"
+    NOT_FOUND = "NotFound"
+    OTHER = ""
 
 
 @dataclass(frozen=True)
@@ -78,7 +72,33 @@ def current_client(settings: KubeflowSettings) -> Kubectl:
 
 def classify(result: commands.CommandResult) -> KubectlFailure:
     """Classify a result that failed."""
-    for failure, pattern in _PATTERNS.items():
-        if re.search(pattern, result.error):
-            return failure
-    return KubectlFailure.OTHER
+    return next(failure for failure in KubectlFailure if re.search(failure.value, result.error))
+
+
+@dataclass(frozen=True)
+class KubeflowHandle(Handle):
+    """Finds a job's objects, even after the user has switched to another context."""
+
+    # The name in the stored manifest.
+    name: str | None = None
+    owns_secret: bool = False
+    has_volume: bool = False
+    time_limit_s: int | None = None
+    context: str | None = None
+    namespace: str | None = None
+    # Its pods enforce the time limit themselves, rather than leaving that to Kubernetes.
+    is_supervised: bool = False
+    # One pod's failure ends the job. The pods of a check work alone.
+    needs_every_pod: bool = False
+
+    def client(self, settings: KubeflowSettings) -> Kubectl:
+        return Kubectl(settings, self.context, self.namespace)
+
+
+def current_name(run: Run) -> str:
+    """Return the name of the run's current objects, which is also the job's id."""
+    name = KubeflowHandle.of(run).name
+    if name is None:
+        return str(run.record.job_id)
+    resumes = len(run.record.earlier_job_ids)
+    return f"{name}-r{resumes}" if resumes else name

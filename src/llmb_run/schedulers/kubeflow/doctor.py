@@ -14,7 +14,7 @@ from llmb_run.schedulers.kubeflow.client import (
     classify,
     current_client,
 )
-from llmb_run.schedulers.kubeflow.manifest import check_job, sample_pod
+from llmb_run.schedulers.kubeflow.manifest import Manifest
 from llmb_run.schedulers.kubeflow.pod_spec import server_problem
 from llmb_run.schedulers.kubeflow.settings import settings_of
 
@@ -23,7 +23,7 @@ def checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]
     """Check the jobs and the server, then the user's permissions and the configured objects."""
     try:
         for job in jobs:
-            check_job(cluster, job)
+            Manifest(cluster, job).check()
         client = current_client(settings_of(cluster))
     except UserError as error:
         for problem in error.problems:
@@ -61,7 +61,7 @@ def _pod_template(cluster: Cluster, client: Kubectl, job: NativeJob) -> DoctorCh
         return DoctorCheck(
             "pod template", WARN, detail, "If a job gets no pods, see `kubectl events`."
         )
-    if problem := server_problem(cluster, client, sample_pod(cluster, job)):
+    if problem := server_problem(cluster, client, Manifest(cluster, job).sample_pod()):
         return problem_check("pod template", problem, "Correct it.")
     return DoctorCheck("pod template", OK, "the server found no invalid field")
 
@@ -70,12 +70,10 @@ def _server(client: Kubectl) -> DoctorCheck:
     result = client.run("get", TRAIN_JOBS)
     if result.ok:
         return DoctorCheck("scheduler", OK, "the API server responds, and supports TrainJobs")
-    last_line = result.last_error_line
+    error = result.last_error_line
     if classify(result) is KubectlFailure.UNKNOWN_KIND:
-        return DoctorCheck("scheduler", FAIL, last_line, "Install Kubeflow Trainer v2.")
-    return DoctorCheck(
-        "scheduler", FAIL, last_line, "Log in, and check kubeflow.context.", system=True
-    )
+        return DoctorCheck("scheduler", FAIL, error, "Install Kubeflow Trainer v2.")
+    return DoctorCheck("scheduler", FAIL, error, "Log in, and check kubeflow.context.", system=True)
 
 
 def _named_objects(client: Kubectl) -> Iterator[DoctorCheck]:

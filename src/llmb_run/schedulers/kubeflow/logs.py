@@ -5,13 +5,11 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 from llmb_run.runs.logs.relay import ingest_log
 from llmb_run.runs.run import Run
-from llmb_run.schedulers.kubeflow.client import Kubectl
-from llmb_run.schedulers.kubeflow.handle import KubeflowHandle, current_name
+from llmb_run.schedulers.kubeflow.client import Kubectl, KubeflowHandle, current_name
 from llmb_run.schedulers.kubeflow.names import CONTAINER
 from llmb_run.schedulers.kubeflow.pod_status import Pod
 
@@ -23,17 +21,11 @@ _TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+)) ")
 _NO_LOG = "unable to retrieve container logs"
 
 
-@dataclass(frozen=True)
-class Fetched:
-    """The outcome of fetching a job's log."""
+def fetch_log(run: Run, client: Kubectl, pods: Sequence[Pod]) -> tuple[bool, str | None]:
+    """Add the pods' new log lines and events to the run directory.
 
-    # Why the log is incomplete, if it is.
-    problem: str | None
-    has_events: bool
-
-
-def fetch_log(run: Run, client: Kubectl, pods: Sequence[Pod]) -> Fetched:
-    """Add the pods' new log lines and events to the run directory."""
+    Returns whether the log has events, and why it is incomplete, if it is.
+    """
     started = [pod for pod in pods if not pod.is_pending]
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         folder = Path(name)
@@ -52,7 +44,7 @@ def fetch_log(run: Run, client: Kubectl, pods: Sequence[Pod]) -> Fetched:
         problems += [f"{pod.name} returned an empty log" for pod in empty if pod.has_log]
     if not pods:
         problems.append("its pods have been deleted")
-    return Fetched(problems[0] if problems else None, has_events)
+    return has_events, problems[0] if problems else None
 
 
 def note_pods(run: Run, pods: Sequence[Pod]) -> None:

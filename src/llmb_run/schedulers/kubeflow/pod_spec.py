@@ -10,18 +10,12 @@ from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
 from llmb_run.yamlfile import read_yaml
 
 
-def site_container(settings: KubeflowSettings) -> Json:
-    """Return what the template adds to the ranks' container."""
-    [container] = settings.pod_template.get("spec", {}).get("containers") or [{}]
-    return dict(container)
-
-
 def with_site_template(
     settings: KubeflowSettings, metadata: Json, spec: Json, container: Json
 ) -> Json:
     """Return the pod template. `container` must already have the site's variables and resources."""
     template = settings.pod_template
-    added = site_container(settings)
+    added = settings.site_container
     for in_train_job in ("env", "resources"):
         added.pop(in_train_job, None)
     site_spec = template.get("spec", {}) | {"containers": [_merged(container, added)]}

@@ -1,6 +1,5 @@
 """Reading a pod's status."""
 
-from dataclasses import dataclass
 from datetime import datetime
 
 from llmb_run.contract.files import Json
@@ -11,39 +10,23 @@ from llmb_run.schedulers.kubeflow.pod import exit_codes
 _WITHOUT_LOG = ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
 
 
-@dataclass(frozen=True)
 class Pod:
     """A pod, as the API server lists it."""
 
-    item: Json
-
-    @property
-    def name(self) -> str:
-        return str(self.item["metadata"]["name"])
-
-    @property
-    def node(self) -> str:
-        return str(self.item["spec"].get("nodeName", "no node"))
-
-    @property
-    def created_at(self) -> float:
-        return epoch(self.item["metadata"]["creationTimestamp"])
-
-    @property
-    def grace_s(self) -> int:
-        return int(self.item["spec"].get("terminationGracePeriodSeconds", 0))
-
-    @property
-    def is_pending(self) -> bool:
-        return bool(self._status.get("phase", "Pending") == "Pending")
-
-    @property
-    def is_being_deleted(self) -> bool:
-        return "deletionTimestamp" in self.item["metadata"]
-
-    @property
-    def exit_code(self) -> int | None:
-        return self._ending.get("exitCode")
+    def __init__(self, item: Json) -> None:
+        self._status: Json = item.get("status", {})
+        statuses = self._status.get("containerStatuses", ())
+        self._container: Json = next((each for each in statuses if each["name"] == CONTAINER), {})
+        self._ending: Json = self._container.get("state", {}).get("terminated", {})
+        self.name: str = item["metadata"]["name"]
+        self.node: str = item["spec"].get("nodeName", "no node")
+        self.created_at = epoch(item["metadata"]["creationTimestamp"])
+        self.grace_s = int(item["spec"].get("terminationGracePeriodSeconds", 0))
+        self.is_pending: bool = self._status.get("phase", "Pending") == "Pending"
+        self.is_being_deleted = "deletionTimestamp" in item["metadata"]
+        self.exit_code: int | None = self._ending.get("exitCode")
+        # The image with its digest, once it has been pulled.
+        self.image_id: str | None = self._container.get("imageID") or None
 
     @property
     def is_replaced(self) -> bool:
@@ -82,11 +65,6 @@ class Pod:
         return epoch(timestamp) if timestamp else self.started_at or self.created_at
 
     @property
-    def image_id(self) -> str | None:
-        """The image with its digest, once it has been pulled."""
-        return self._container.get("imageID") or None
-
-    @property
     def reasons(self) -> list[str]:
         """Why the pod or its containers are waiting or have ended, then why it is unscheduled."""
         return [item["reason"] for item in self._explanations()]
@@ -107,19 +85,6 @@ class Pod:
             and not self.has_log
         ]
         return " ".join("; ".join(texts).split())
-
-    @property
-    def _status(self) -> Json:
-        return dict(self.item.get("status", {}))
-
-    @property
-    def _container(self) -> Json:
-        statuses = self._status.get("containerStatuses", ())
-        return next((status for status in statuses if status["name"] == CONTAINER), {})
-
-    @property
-    def _ending(self) -> Json:
-        return dict(self._container.get("state", {}).get("terminated", {}))
 
     def _explanations(self) -> list[Json]:
         status = self._status

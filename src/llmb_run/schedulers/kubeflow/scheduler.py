@@ -13,22 +13,43 @@ from llmb_run.runs.state import CANCELLED, Status
 from llmb_run.schedulers.base import Halted, InDoubt, Refused, Scheduler
 from llmb_run.schedulers.commands import CommandResult
 from llmb_run.schedulers.doctor.checks import DoctorCheck
-from llmb_run.schedulers.kubeflow import doctor, images, manifest, state
+from llmb_run.schedulers.installer import DeviceSettings, Prompt, SchedulerSetup, Setting
+from llmb_run.schedulers.kubeflow import doctor, images, state
 from llmb_run.schedulers.kubeflow.client import (
     TRAIN_JOBS,
     Kubectl,
     KubectlFailure,
+    KubeflowHandle,
     classify,
     current_client,
+    current_name,
 )
-from llmb_run.schedulers.kubeflow.handle import KubeflowHandle, current_name
-from llmb_run.schedulers.kubeflow.installer import KubeflowInstaller
-from llmb_run.schedulers.kubeflow.pod_spec import server_problem, site_container
+from llmb_run.schedulers.kubeflow.manifest import Manifest, render_secret
+from llmb_run.schedulers.kubeflow.pod_spec import server_problem
 from llmb_run.schedulers.kubeflow.settings import KubeflowSettings, settings_of
 from llmb_run.schedulers.scripts.quoting import quote
 from llmb_run.schedulers.scripts.runtime import input_paths
 
 _DOCUMENT_SEPARATOR = "\n---\n"
+
+
+class KubeflowInstaller(SchedulerSetup):
+    """Never proposed by default: a kubeconfig does not mean that benchmarks should run there."""
+
+    _image: str | None = None
+
+    def ask_details(self, prompt: Prompt) -> None:
+        self._image = prompt.optional_text(
+            "Image with the workloads' libraries (Enter for the default)"
+        )
+
+    def config_section(self, device: DeviceSettings) -> list[Setting]:
+        return [
+            Setting(
+                "image", self._image, "registry.example.org/llmb:1", "has the workloads' libraries"
+            ),
+            Setting("namespace", None, "benchmarks", "default: the current one"),
+        ]
 
 
 class Kubeflow(Scheduler):
@@ -38,14 +59,13 @@ class Kubeflow(Scheduler):
     installer = KubeflowInstaller
 
     def render(self, job: NativeJob, run_dir: Path, code: Snapshot) -> str:
-        return manifest.render(self.cluster, job, run_dir, code)
+        return Manifest(self.cluster, job, run_dir).render(code)
 
     def handle(self, job: NativeJob, run_dir: Path) -> KubeflowHandle:
-        settings = self._settings
         return KubeflowHandle(
-            name=manifest.object_name(job, run_dir),
-            owns_secret=bool(job.spec.secrets) and not settings.secret,
-            has_volume=bool(settings.volume_claim),
+            name=Manifest(self.cluster, job, run_dir).name,
+            owns_secret=bool(job.spec.secrets) and not self._settings.secret,
+            has_volume=bool(self._settings.volume_claim),
             time_limit_s=job.allocation.time_limit_s,
             context=self._current_client.context,
             namespace=self._current_client.namespace,
@@ -66,7 +86,7 @@ class Kubeflow(Scheduler):
         text = (run.dir / self.script_name).read_text().replace(handle.name, name)
         *dependencies, train_job = text.split(_DOCUMENT_SEPARATOR)
         if handle.owns_secret:
-            dependencies.append(manifest.render_secret(name, secrets))
+            dependencies.append(render_secret(name, secrets))
         client = handle.client(self._settings)
         # In two calls: kubectl continues after an error, and the TrainJob must not start alone.
         result = client.run("create", "--filename=-", stdin=_DOCUMENT_SEPARATOR.join(dependencies))
@@ -104,12 +124,12 @@ class Kubeflow(Scheduler):
     def preflight(self, jobs: Sequence[Job]) -> None:
         native = native_jobs(jobs)
         for job in native:
-            manifest.check_job(self.cluster, job)
+            Manifest(self.cluster, job).check()
             self._warn_about(job)
         # If the user is not logged in, this fails before the batch is recorded.
         client = self._current_client
         if native and self._settings.pod_template:
-            pod = manifest.sample_pod(self.cluster, native[0])
+            pod = Manifest(self.cluster, native[0]).sample_pod()
             if problem := server_problem(self.cluster, client, pod):
                 raise UserError(problem)
 
@@ -117,8 +137,7 @@ class Kubeflow(Scheduler):
         return f"kubectl cordon {' '.join(map(quote, nodes))}"
 
     def _warn_about(self, job: NativeJob) -> None:
-        settings = self._settings
-        mounts = site_container(settings).get("volumeMounts", ())
+        mounts = self._settings.site_container.get("volumeMounts", ())
         mounted = (POD_VOLUME, *(mount["mountPath"] for mount in mounts))
         for path in input_paths(job):
             if not path.startswith(mounted):

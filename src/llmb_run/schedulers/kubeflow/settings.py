@@ -8,6 +8,7 @@ from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.cluster.schedulers import SchedulerSettings
 from llmb_run.config.models import Location, matching
 from llmb_run.config.resources import positive_duration
+from llmb_run.contract.files import Json
 from llmb_run.schedulers.kubeflow.names import Annotations, Labels
 
 _Cores = Annotated[str, matching(r"\d+(\.\d+|m)?", "must be a number of cores, such as 8 or 500m")]
@@ -44,6 +45,12 @@ class KubeflowSettings(SchedulerSettings):
     labels: Labels = {}
     annotations: Annotations = {}
     pod_template: Annotated[dict[str, Any], BeforeValidator(_pod_template)] = {}
+
+    @property
+    def site_container(self) -> Json:
+        """What the pod template adds to the ranks' container."""
+        [container] = self.pod_template.get("spec", {}).get("containers") or [{}]
+        return dict(container)
 
     def job_image(self) -> str | None:
         return self.image

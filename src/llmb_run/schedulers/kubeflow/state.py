@@ -12,8 +12,13 @@ from llmb_run.runs.record import SCHEMA_VERSION
 from llmb_run.runs.run import EXIT_FILE, Run
 from llmb_run.runs.state import Status
 from llmb_run.schedulers.commands import CommandResult
-from llmb_run.schedulers.kubeflow.client import JOB_KINDS, TRAIN_JOBS, Kubectl
-from llmb_run.schedulers.kubeflow.handle import KubeflowHandle, current_name
+from llmb_run.schedulers.kubeflow.client import (
+    JOB_KINDS,
+    TRAIN_JOBS,
+    Kubectl,
+    KubeflowHandle,
+    current_name,
+)
 from llmb_run.schedulers.kubeflow.logs import fetch_log, image_ids, note_pods
 from llmb_run.schedulers.kubeflow.manifest import MANAGED_LABELS
 from llmb_run.schedulers.kubeflow.pod import exit_codes
@@ -41,7 +46,7 @@ def poll(runs: Sequence[Run], settings: KubeflowSettings, warn: Warn) -> list[St
 def save_log(run: Run, client: Kubectl, warn: Warn) -> None:
     """Fetch the log of a job that is about to be deleted."""
     pods = _pods_of(current_name(run), _list_objects(client, warn) or [])
-    problem = fetch_log(run, client, pods).problem
+    _, problem = fetch_log(run, client, pods)
     if pods and problem:
         warn(f"Some of the log of {current_name(run)} is lost ({problem}).")
     note_pods(run, pods)
@@ -87,17 +92,17 @@ def _poll_one(run: Run, client: Kubectl, listing: list[Json] | None, warn: Warn)
     if not jobs:
         return _status_without_job(run, server_answered=listing is not None)
     pods = _pods_of(name, objects)
-    fetched = fetch_log(run, client, pods)
-    status = _status_of(jobs[0], pods, KubeflowHandle.of(run), fetched.has_events)
+    has_events, problem = fetch_log(run, client, pods)
+    status = _status_of(jobs[0], pods, KubeflowHandle.of(run), has_events)
     if not status.ended:
         return status
     record_end(run, status)
     note_pods(run, pods)
     if len(image_ids(pods)) > 1:
         warn(f"The pods of {name} ran different builds of their image. Name it by its digest.")
-    if fetched.problem:
+    if problem:
         warn(
-            f"The log of {name} could not be fetched: {fetched.problem}. `llmb-run jobs refresh "
+            f"The log of {name} could not be fetched: {problem}. `llmb-run jobs refresh "
             f"{name}` tries again, and `kubectl delete {','.join(_kinds_of(run))} {name}` gives up."
         )
     # In a copied install, keep the objects: the original still has to fetch the log.

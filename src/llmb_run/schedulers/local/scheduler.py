@@ -12,8 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from llmb_run.config.cluster.model import ClusterConfig
 from llmb_run.config.problems import ProblemWithFix
 from llmb_run.contract.errors import SystemFailure
+from llmb_run.contract.hardware import CPU, hardware_of
 from llmb_run.contract.records.host import node_name
 from llmb_run.contract.records.spec import STOP_FILE
 from llmb_run.planning.job import NativeJob
@@ -22,12 +24,35 @@ from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.state import Status
 from llmb_run.runs.store import Store
 from llmb_run.schedulers.base import Refused, Scheduler
-from llmb_run.schedulers.doctor.checks import DoctorCheck
-from llmb_run.schedulers.local import doctor, supervisor
-from llmb_run.schedulers.local.installer import LocalInstaller
+from llmb_run.schedulers.doctor.checks import FAIL, DoctorCheck, check, program_check
+from llmb_run.schedulers.doctor.container_trial import jobs_in_containers, try_containers
+from llmb_run.schedulers.gpus import check_against_config, find_gpus
+from llmb_run.schedulers.installer import DeviceSettings, SchedulerSetup
+from llmb_run.schedulers.local import supervisor
 from llmb_run.schedulers.local.state import LocalHandle, status_of
 from llmb_run.schedulers.node_pool import NodePool
 from llmb_run.schedulers.scripts.render import render_script
+from llmb_run.schedulers.scripts.runtime import needed_programs
+
+
+class LocalInstaller(SchedulerSetup):
+    """Sets the vendor and the memory only if they differ from the hardware table."""
+
+    def is_detected(self) -> bool:
+        return True
+
+    def propose_device(self, gpu_type: str | None) -> DeviceSettings:
+        found = None if gpu_type == CPU else find_gpus()
+        if found is None:
+            return DeviceSettings(gpu_type or CPU)
+        gpu_type = gpu_type or found.gpu_type
+        listed = hardware_of(gpu_type)
+        return DeviceSettings(
+            gpu_type,
+            gpus_per_node=found.count,
+            gpu_vendor=None if found.vendor == listed.vendor else found.vendor,
+            device_memory_gb=None if found.memory_gb == listed.memory_gb else found.memory_gb,
+        )
 
 
 class Local(Scheduler):
@@ -79,7 +104,12 @@ class Local(Scheduler):
             (run.dir / STOP_FILE).write_text("cancelled\n")
 
     def doctor_checks(self, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
-        return doctor.checks(self.cluster, jobs)
+        cluster = self.cluster
+        if cluster.config.hardware.is_gpu:
+            yield from _gpu_checks(cluster.config)
+            for program, fix in needed_programs(cluster, jobs).items():
+                yield program_check("programs", program, fix)
+        yield from try_containers(cluster, jobs_in_containers(cluster, jobs), os.environ)
 
     def job_problems(self, job: NativeJob) -> list[str]:
         problems: list[str] = []
@@ -115,3 +145,14 @@ def _queue_dir() -> Path:
     if folder.lstat().st_uid != os.getuid():
         raise SystemFailure(f"{folder} belongs to another user. Set TMPDIR to a folder of yours.")
     return folder
+
+
+def _gpu_checks(config: ClusterConfig) -> Iterator[DoctorCheck]:
+    fix = "Install the driver, or correct gpu_type and gpus_per_node."
+    if found := find_gpus():
+        detail = f"{found.count} {found.gpu_type}"
+        is_enough = found.count >= (config.gpus_per_node or 1)
+        yield check("gpus", is_enough, good=detail, bad=detail, fix=fix)
+        yield check_against_config(config, found)
+    else:
+        yield DoctorCheck("gpus", FAIL, "neither nvidia-smi nor amd-smi shows a GPU", fix)

@@ -19,7 +19,7 @@ from llmb_run.schedulers.doctor.checks import DoctorCheck
 from llmb_run.schedulers.node_pool import NodePool
 from llmb_run.schedulers.scripts.quoting import quote
 from llmb_run.schedulers.scripts.render import render_script
-from llmb_run.schedulers.slurm import postprocess, sbatch, state
+from llmb_run.schedulers.slurm import sbatch, state
 from llmb_run.schedulers.slurm.client import ask_slurm
 from llmb_run.schedulers.slurm.controller import Controller
 from llmb_run.schedulers.slurm.doctor import cluster as doctor
@@ -126,7 +126,7 @@ class Slurm(Scheduler):
             yield result.error
 
     def submit_postprocessing(self, runs: Sequence[Run]) -> str | None:
-        return postprocess.submit(runs, self.cluster, self.warn)
+        return sbatch.submit_postprocessing(runs, self.cluster, self.warn)
 
     def node_pool(self, partition: str | None, reservation: str | None) -> NodePool:
         return node_pool(self.cluster, partition, reservation)

@@ -76,7 +76,7 @@ class _ClusterPoll:
         # An sbatch that has outlived its launcher keeps trying for as long as the site lets it.
         if is_being_sent(run, self._controller.message_timeout_s + _TIMEOUT_MARGIN_S):
             return Status(state.SUBMITTING)
-        if reason := self._why_hidden(run):
+        if reason := self._controller.why_hidden(run, self._configured_name):
             return Status(state.UNKNOWN, doubt=reason)
         if SlurmHandle.of(run).workdir is not None:
             return Status(state.NOT_SUBMITTED)
@@ -103,7 +103,7 @@ class _ClusterPoll:
                 status = queued[run]
                 has_failed = status.ended and status.state != state.COMPLETED
                 status = replace(status, requeueable=has_failed)
-            elif doubt := no_answer or self._why_hidden(run):
+            elif doubt := no_answer or self._controller.why_hidden(run, self._configured_name):
                 status = _status_in_doubt(run, job_id, accounted.get(run), doubt)
             elif run in accounted and accounted[run].ended:
                 status = accounted[run]
@@ -116,9 +116,6 @@ class _ClusterPoll:
                     status = replace(status, settled=False, doubt=sacct_error)
             statuses[run] = _with_reason_for_stop(status, run)
         return statuses
-
-    def _why_hidden(self, run: Run) -> str | None:
-        return self._controller.why_hidden(run, self._configured_name)
 
     @cached_property
     def _controller(self) -> Controller:

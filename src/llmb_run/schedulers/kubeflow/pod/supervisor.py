@@ -14,7 +14,6 @@ import sys
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass
 from pathlib import Path
 
 from llmb_run.contract.records.events import ECHO_PREFIX
@@ -31,27 +30,10 @@ _KILL_AFTER_S = 5
 _HANDOVER_S = 10
 
 
-@dataclass(frozen=True)
-class PodArguments:
-    """The command line, which start.sh writes."""
-
-    command: list[str]
-    run_dir: Path
-    time_limit: int
-    stop_grace: int
-    start_timeout: int
-    pod: int
-    pods: int
-    first_pod: str
-    port: int
-    role: str
-    secrets: str
-
-
 class Child:
     """The supervised command. Its output, masked, goes to the pod's log and to `new_output`."""
 
-    def __init__(self, options: PodArguments) -> None:
+    def __init__(self, options: argparse.Namespace) -> None:
         self._filter = LogFilter(os.environ, as_list(options.secrets))
         self._process = subprocess.Popen(
             options.command,
@@ -105,7 +87,7 @@ class Child:
 class PodSupervisor:
     """Supervises one pod. Each method that can end the pod returns its exit code."""
 
-    def __init__(self, options: PodArguments, peers: Peers) -> None:
+    def __init__(self, options: argparse.Namespace, peers: Peers) -> None:
         self._options = options
         self._peers = peers
         self._label = f"pod {options.pod} on {node_name()}"
@@ -238,7 +220,7 @@ def _log(line: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def _parse_options() -> PodArguments:
+def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--run-dir", type=Path, required=True)
     for name in ("--time-limit", "--stop-grace", "--start-timeout"):
@@ -250,10 +232,10 @@ def _parse_options() -> PodArguments:
     parser.add_argument("--port", type=int, default=0, help="where pod 0 listens")
     parser.add_argument("--secrets", default="", help="the names of secret variables")
     parser.add_argument("command", nargs="+")
-    return PodArguments(**vars(parser.parse_args()))
+    return parser.parse_args()
 
 
-def _peers(options: PodArguments) -> Peers:
+def _peers(options: argparse.Namespace) -> Peers:
     job = options.run_dir.name
     if options.pods == 1:
         return Peers()

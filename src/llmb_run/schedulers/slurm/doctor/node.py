@@ -7,13 +7,14 @@ from pathlib import Path
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import SystemFailure
 from llmb_run.planning.job import NativeJob
+from llmb_run.schedulers import commands
 from llmb_run.schedulers.doctor.checks import FAIL, OK, WARN, DoctorCheck, check
 from llmb_run.schedulers.doctor.container_trial import TRIAL_TIMEOUT_S, try_containers
-from llmb_run.schedulers.gpus import check_against_config, find_gpus
+from llmb_run.schedulers.gpus import Runner, check_against_config, find_gpus
 from llmb_run.schedulers.scripts.runtime import job_python, needed_programs
 from llmb_run.schedulers.slurm.client import cluster_flags
 from llmb_run.schedulers.slurm.controller import Controller
-from llmb_run.schedulers.slurm.doctor.trial_node import TrialNode, trial_node
+from llmb_run.schedulers.slurm.doctor.trial_node import trial_node
 from llmb_run.schedulers.slurm.nodes import must_boot
 
 _CHECKS_S = 120
@@ -40,13 +41,17 @@ def node_checks(
         )
     work_s = _CHECKS_S + (TRIAL_TIMEOUT_S if in_containers else 0)
     try:
-        with marker, trial_node(cluster, jobs[0], work_s, boot_s) as node:
-            files = list(_files(cluster, jobs, node, marker.name))
+        with marker, trial_node(cluster, jobs[0], work_s, boot_s) as env:
+
+            def on_node(command: Sequence[str]) -> commands.CommandResult:
+                return commands.run(["srun", *command], env, Path("/"))
+
+            files = list(_files(cluster, jobs, on_node, marker.name))
             yield from files
             if cluster.config.hardware.is_gpu:
-                yield _gpus(cluster, node)
+                yield _gpus(cluster, on_node)
             if files[0].status != FAIL:
-                yield from try_containers(cluster, in_containers, node.env, step="srun")
+                yield from try_containers(cluster, in_containers, env, step="srun")
     except SystemFailure as error:
         unchecked = "files and containers" if in_containers else "files"
         detail = f"could not check the {unchecked} on a node: {' '.join(str(error).split())}"
@@ -55,13 +60,13 @@ def node_checks(
 
 
 def _files(
-    cluster: Cluster, jobs: Sequence[NativeJob], node: TrialNode, marker: str
+    cluster: Cluster, jobs: Sequence[NativeJob], on_node: Runner, marker: str
 ) -> Iterator[DoctorCheck]:
     on_host = {job.recipe.key for job in jobs if not cluster.container(job.recipe.key)}
     pythons = {job_python(cluster, key) for key in on_host}
     programs = needed_programs(cluster, jobs)
     paths = [marker, *sorted(python for python in pythons if Path(python).exists())]
-    result = node.run(["bash", "-c", _PRINT_MISSING, "-", *paths, *programs])
+    result = on_node(["bash", "-c", _PRINT_MISSING, "-", *paths, *programs])
     if not result.ok:
         raise SystemFailure(result.error)
     name, *missing = result.out.replace(marker, str(cluster.config.llmb_install)).splitlines()
@@ -83,8 +88,8 @@ def _files(
         )
 
 
-def _gpus(cluster: Cluster, node: TrialNode) -> DoctorCheck:
-    found = find_gpus(node.run, [cluster.config.hardware.vendor])
+def _gpus(cluster: Cluster, on_node: Runner) -> DoctorCheck:
+    found = find_gpus(on_node, [cluster.config.hardware.vendor])
     if found is None:
         detail = "the node's SMI tool showed no GPU, so the memory was not checked"
         return DoctorCheck("gpu memory", WARN, detail, "Check the driver and the GPU request.")

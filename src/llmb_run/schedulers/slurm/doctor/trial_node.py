@@ -7,9 +7,8 @@ import select
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from llmb_run.config.cluster.model import Cluster
@@ -18,7 +17,6 @@ from llmb_run.config.placement import Options
 from llmb_run.config.workload.metadata import Size
 from llmb_run.contract.errors import SystemFailure
 from llmb_run.planning.job import NativeJob
-from llmb_run.schedulers import commands
 from llmb_run.schedulers.slurm.client import login_environment
 from llmb_run.schedulers.slurm.options import gpu_request, sbatch_options
 
@@ -34,21 +32,14 @@ _SITE_OPTIONS = """account partition qos reservation clusters constraint exclude
 _HOLD = "import json, os, sys; print(json.dumps(dict(os.environ)), flush=True); sys.stdin.read()"
 
 
-@dataclass(frozen=True)
-class TrialNode:
-    """An allocation of one node. With `env`, a plain srun starts a step in it."""
-
-    env: dict[str, str]
-
-    def run(self, command: Sequence[str]) -> commands.CommandResult:
-        return commands.run(["srun", *command], self.env, Path("/"))
-
-
 @contextmanager
-def trial_node(cluster: Cluster, job: NativeJob, work_s: int, boot_s: int) -> Iterator[TrialNode]:
+def trial_node(
+    cluster: Cluster, job: NativeJob, work_s: int, boot_s: int
+) -> Iterator[dict[str, str]]:
     """Allocate one device of a node on which the job could run, or raise SystemFailure.
 
-    `boot_s` is how long a node that is powered down may take to come up.
+    Yields the variables with which a plain srun starts a step on that node. `boot_s` is how long
+    a node that is powered down may take to come up.
     """
     options = _options(cluster, job, work_s)
     if boot_s:
@@ -81,7 +72,7 @@ def trial_node(cluster: Cluster, job: NativeJob, work_s: int, boot_s: int) -> It
                 salloc.wait()
                 errors.seek(0)
                 raise SystemFailure(errors.read().strip() or f"timed out after {wait_s} s")
-            yield TrialNode(env)
+            yield env
 
 
 def _environment_of(salloc: "subprocess.Popen[str]", wait_s: int) -> dict[str, str] | None:
