@@ -16,8 +16,7 @@ from llmb_run.report.build import report_of
 from llmb_run.report.filters import Filter
 from llmb_run.report.selection import RunSelection
 from llmb_run.runs.record import Record
-from llmb_run.runs.run import Run
-from llmb_run.runs.state import COMPLETED, Status
+from llmb_run.runs.run import COMPLETED, Run, Status
 from llmb_run.runs.store import Records
 
 NOISES = (0.005, 0.01, 0.02)

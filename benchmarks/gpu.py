@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from measure import ROOT, alternate, report
 
-from llmb_run.contract.estimate.fitting import USABLE_SHARE, with_params
+from llmb_run.contract.estimate.layout_search import USABLE_SHARE, with_params
 from llmb_run.contract.estimate.memory import estimate_gb, tensors_gb
 from llmb_run.contract.kinds.schema import ParamSchema
 from llmb_run.contract.params.pretrain import PretrainParams

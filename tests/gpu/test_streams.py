@@ -5,8 +5,7 @@ import time
 import pytest
 import torch
 
-from llmb_run.train.monitoring.timeline import Timeline
-from llmb_run.train.monitoring.waits import watch_waits
+from llmb_run.train.monitoring.timeline import Timeline, watch_waits
 
 pytestmark = [pytest.mark.train, pytest.mark.slow]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llmb_run.schedulers.slurm.doctor import trial_node
+from llmb_run.schedulers.slurm.doctor import node as trial_node
 from support import eventually
 from support.recipes import own_workload, recipe
 from support.slurm import SCRIPT, Cluster

@@ -14,7 +14,7 @@ from llmb_run.accept.references import ExpectedValue, published
 from llmb_run.config.cluster.model import read_cluster
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.records.summary import summarise
-from llmb_run.schedulers.node_pool import Unavailable
+from llmb_run.schedulers.base import Unavailable
 from llmb_run.schedulers.scripts.runtime import job_python
 from llmb_run.topology.hostlist import compress, expand
 from llmb_run.topology.peers import limit_of

@@ -11,7 +11,7 @@ from llmb_run.contract.errors import LaterRelease
 from llmb_run.contract.records.events import EventWriter
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.records.summary import write_result
-from llmb_run.jobs.finalise import finalise
+from llmb_run.jobs.tracking import finalise
 from llmb_run.recipes.llmb_config import write_llmb_config
 from llmb_run.runs.archive import archived_records
 from llmb_run.runs.batch import Batch

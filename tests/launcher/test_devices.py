@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from llmb_run.config.workload.catalog import read_recipes
-from llmb_run.contract.estimate.fitting import with_params
+from llmb_run.contract.estimate.layout_search import with_params
 from llmb_run.contract.estimate.memory import needed_and_reserved_gb
 from llmb_run.contract.libraries import OLDEST
 from llmb_run.schedulers.slurm.detect import hinted_memory_gb, hinted_type

@@ -8,10 +8,9 @@ import time
 import pytest
 
 from llmb_run import api
-from llmb_run.runs import sending
+from llmb_run.runs import attempts
 from llmb_run.runs.store import Store
-from llmb_run.schedulers.node_pool import NodePool
-from llmb_run.schedulers.registry import scheduler_class
+from llmb_run.schedulers.base import NodePool, scheduler_class
 from support.exactly_once import run_sequences
 from support.install import Install
 from support.recipes import echo_recipe, recipe
@@ -340,7 +339,7 @@ def test_a_launcher_that_waits_long_for_the_scheduler_is_not_taken_for_dead(site
     [run] = Store(site.dir).load(pytest.fail).runs
     run.save(submitted_at=time.time() - 100)
     assert listed(site) == []
-    with sending.sending(run):
+    with attempts.sending(run):
         threading.Event().wait(2.5)
         assert [job["state"] for job in listed(site)] == ["SUBMITTING"]
 

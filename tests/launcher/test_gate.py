@@ -13,7 +13,7 @@ import pytest
 
 from llmb_run import api
 from llmb_run.jobs import tracking
-from llmb_run.runs.state import Status
+from llmb_run.runs.run import Status
 from llmb_run.runs.store import Store
 from support.recipes import finish_run, new_run, recorded_run
 

@@ -11,7 +11,7 @@ import yaml
 from wheel.wheelfile import WheelFile
 
 from llmb_run.site.gcp.blueprint import escaped
-from llmb_run.site.gcp.staged_wheel import write_wheel
+from llmb_run.site.gcp.files import write_wheel
 
 LINE = "cluster gcp --project my-project --bucket results --output out"
 LARGE = (

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from llmb_run.config.cluster.model import read_cluster
-from llmb_run.runs.state import Status
+from llmb_run.runs.run import Status
 from llmb_run.site.doctor.sharing import sharing_checks
 from llmb_run.watch.history import index
 from support.nightlies import moment, night, nightly_run

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from llmb_run.jobs.finalise import finalise
+from llmb_run.jobs.tracking import finalise
 from llmb_run.recipes.logs.reading import outside_result
 from support.outside_output import (
     COLLECTIVES,

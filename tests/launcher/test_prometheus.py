@@ -11,9 +11,9 @@ import pytest
 
 from llmb_run.jobs import tracking
 from llmb_run.runs.batch import Batch
-from llmb_run.runs.state import Status
+from llmb_run.runs.run import Status
 from llmb_run.runs.store import Store
-from llmb_run.schedulers.node_pool import Unavailable
+from llmb_run.schedulers.base import Unavailable
 from support import ROOT
 from support.clusters import Simulation, store
 from support.prometheus import EXAMPLES, Metrics

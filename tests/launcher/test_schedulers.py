@@ -16,19 +16,18 @@ import yaml
 
 from llmb_run.config.cluster.model import read_cluster
 from llmb_run.config.cluster.schedulers import SCHEDULERS
-from llmb_run.config.problems import ProblemWithFix
 from llmb_run.config.request import JobRequest
 from llmb_run.config.workload.catalog import Catalog
-from llmb_run.contract.errors import UserError
+from llmb_run.contract.errors import ProblemWithFix, UserError
 from llmb_run.jobs.submission import Submitter
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.planner import Planner
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Store
+from llmb_run.schedulers.base import configured_scheduler
 from llmb_run.schedulers.commands import CommandResult, login_name
-from llmb_run.schedulers.registry import configured_scheduler
-from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
+from llmb_run.schedulers.slurm.client import SlurmFailure, classify
 from support import ROOT, WORKLOADS, eventually, is_alive
 from support.install import events
 from support.recipes import LATENCY, own_workload, recipe, recorded_run

@@ -15,7 +15,7 @@ import pytest
 from llmb_run.contract.records.events import EventWriter
 from llmb_run.contract.records.summary import write_result
 from llmb_run.contract.secrets.log_filter import LogFilter
-from llmb_run.recipes.setup.masking import masking
+from llmb_run.recipes.setup.runner import masking
 from llmb_run.runs.secrets.fingerprints import FINGERPRINTS_FILE
 from support.outside_output import megatron_log
 from support.recipes import own_workload, recipe, recorded_run

@@ -353,7 +353,10 @@ def test_pods_get_a_login_secret_by_reference(install):
     assert references(secret="ours")["MINE"] == {"name": "ours", "key": "MINE", "optional": True}
     for kubeflow, message in (
         ({"secret": "ours"}, "https_proxy contains a secret"),
-        ({"annotations": {"notify": "https://hooks.a.invalid/MadeUp123"}}, "notify contains a secret"),
+        (
+            {"annotations": {"notify": "https://hooks.a.invalid/MadeUp123"}},
+            "notify contains a secret",
+        ),
         ({"image": "alice:MadeUp1@registry.invalid/torch"}, "not accept a password in an image"),
     ):
         site = install(scheduler="kubeflow", kubeflow=kubeflow, environment={"https_proxy": PROXY})

@@ -11,11 +11,11 @@ import pytest
 import zstandard
 
 from llmb_run.cli.terminal.progress import showing_progress
-from llmb_run.cli.views.outcomes import print_jobs_json
+from llmb_run.cli.views.jobs import print_jobs_json
 from llmb_run.contract.files import to_json
 from llmb_run.contract.records.events import ECHO_PREFIX, stream_events
 from llmb_run.contract.records.summary import summarise, write_result
-from llmb_run.jobs.finalise import finalise
+from llmb_run.jobs.tracking import finalise
 from llmb_run.runs import archive as archive_reader
 from llmb_run.runs.logs.relay import ingest_log
 from llmb_run.runs.result_file import read_result

@@ -15,7 +15,7 @@ from null_patches import AFTER_IMPORT, STAND_IN, wrap
 
 import llmb_run
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.estimate.fitting import with_params
+from llmb_run.contract.estimate.layout_search import with_params
 from llmb_run.contract.estimate.memory import by_pipeline_rank
 from llmb_run.contract.hardware import ANY_GPU
 from llmb_run.contract.kinds.schema import ParamSchema

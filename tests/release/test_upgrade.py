@@ -11,7 +11,7 @@ from llmb_run.contract.records.hang import Hang
 from llmb_run.runs import records
 from llmb_run.runs.logs.reading import hang_in
 from llmb_run.runs.result_file import check_replaceable, read_result
-from llmb_run.schedulers.node_pool import Unavailable
+from llmb_run.schedulers.base import Unavailable
 
 RANKS = [{"rank": rank, "host": f"n{rank}", "device": "cpu"} for rank in range(4)]
 NODE_CHECKS = {

@@ -10,8 +10,7 @@ from llmb_run.accept.rules.judge import judge
 from llmb_run.accept.rules.links import Links
 from llmb_run.accept.schedule import Scope, next_step, scope_of_retest
 from llmb_run.contract.records.events import EventWriter
-from llmb_run.contract.records.measurement import Measurement
-from llmb_run.contract.records.observations import LINE_RATE, Note
+from llmb_run.contract.records.measurement import LINE_RATE, Measurement, Note
 from llmb_run.contract.records.summary import write_result
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.store import Store

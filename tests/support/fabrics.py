@@ -2,7 +2,7 @@
 
 import random
 
-from llmb_run.contract.records.observations import Transfer
+from llmb_run.contract.records.measurement import Transfer
 from llmb_run.topology.fabric import Fabric
 from llmb_run.topology.rounds import next_round
 from llmb_run.topology.tree import Topology

@@ -1,7 +1,7 @@
 """Stored runs of outside recipes, without a job to make them."""
 
-from llmb_run.jobs.finalise import finalise
-from llmb_run.runs.state import Status
+from llmb_run.jobs.tracking import finalise
+from llmb_run.runs.run import Status
 from support.recipes import new_run
 
 NCCL = {"workload": "microbenchmark_nccl", "framework": "megatron_bridge"}

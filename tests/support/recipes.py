@@ -15,7 +15,7 @@ from llmb_run.contract.records.events import EventWriter
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.records.summary import write_result
 from llmb_run.runs.record import Record
-from llmb_run.runs.state import Status
+from llmb_run.runs.run import Status
 from llmb_run.runs.store import Store
 from llmb_run.topology.ranks import RankLimits
 from support import WORKLOADS

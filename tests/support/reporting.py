@@ -1,7 +1,6 @@
 """A session that keeps what is reported to it."""
 
-from llmb_run.contract.records.measurement import Finding, Measurement, Reporter
-from llmb_run.contract.records.observations import Note
+from llmb_run.contract.records.measurement import Finding, Measurement, Note, Reporter
 
 
 class Kept(Reporter):

@@ -9,8 +9,7 @@ import transformers
 import yaml
 
 from llmb_run.contract.model.architecture import FAMILIES, Architecture
-from llmb_run.train.models.decoder import Decoder
-from llmb_run.train.models.rope import rotation_table
+from llmb_run.train.models.decoder import Decoder, rotation_table
 from support import WORKLOADS
 
 pytestmark = pytest.mark.train

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from llmb_run.train import loop
 from llmb_run.train.monitoring import timeline
-from llmb_run.train.monitoring.waits import watch_waits
+from llmb_run.train.monitoring.timeline import watch_waits
 from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.timing import step_timer

@@ -9,14 +9,14 @@ from transfers import all_reduce_bandwidth, pair_bandwidth, pairings
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json
-from llmb_run.contract.records.node_checks import (
+from llmb_run.contract.records.result import Rank
+from llmb_run.contract.records.slow_parts import (
     ALL_REDUCE,
     MATMUL,
     PAIR_BANDWIDTH,
     device_labels,
     slow_link,
 )
-from llmb_run.contract.records.result import Rank
 from llmb_run.topology.fabric import port_limit_of
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.entry import main

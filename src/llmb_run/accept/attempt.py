@@ -37,8 +37,7 @@ from llmb_run.render.formats import render
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.store import Store
 from llmb_run.runs.tags import new_acceptance_tag
-from llmb_run.schedulers.node_pool import Unavailable
-from llmb_run.schedulers.registry import configured_scheduler, exclusion_flag
+from llmb_run.schedulers.base import Unavailable, configured_scheduler, exclusion_flag
 from llmb_run.topology.hostlist import compress, in_order
 from llmb_run.topology.tree import Topology
 

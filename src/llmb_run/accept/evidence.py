@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import Literal
 
 from llmb_run.accept.references import ExpectedValue
-from llmb_run.contract.records.measurement import Finding, Measurement
-from llmb_run.contract.records.observations import Note, Transfer
-from llmb_run.schedulers.node_pool import Unavailable
+from llmb_run.contract.records.measurement import Finding, Measurement, Note, Transfer
+from llmb_run.schedulers.base import Unavailable
 from llmb_run.topology.tree import Topology
 
 Level = Literal["quick", "standard", "burn-in"]

@@ -15,7 +15,7 @@ from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn, suggest
 from llmb_run.contract.hardware import CPU
-from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
+from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import NativeJob, native_jobs
 from llmb_run.planning.planner import Planner

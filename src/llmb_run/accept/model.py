@@ -84,7 +84,7 @@ class Conclusions:
         unit: str | None = None,
     ) -> None:
         self.findings.append(
-            Finding(severity, part, nodes, None, check, measured, expected, unit, message, action)
+            Finding(severity, part, nodes, check, message, action, measured, expected, unit)
         )
 
     def flag_slow(

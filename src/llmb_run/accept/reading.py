@@ -7,22 +7,20 @@ from llmb_run.accept.record import AcceptanceAttempt, GivenUp, SentStep
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.records.event_types import EndEvent
 from llmb_run.contract.records.events import stream_events
-from llmb_run.contract.records.measurement import Finding, Labels, Measurement
-from llmb_run.contract.records.observations import Note, Transfer
+from llmb_run.contract.records.measurement import Finding, Labels, Measurement, Note, Transfer
 from llmb_run.jobs.tally import stored_runs
-from llmb_run.runs import state
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.logs.reading import hang_in
-from llmb_run.runs.run import Run
+from llmb_run.runs.run import COMPLETED, NODE_FAIL, PREEMPTED, TIMEOUT, Run
 from llmb_run.runs.store import Damage, Store
-from llmb_run.schedulers.node_pool import Unavailable
+from llmb_run.schedulers.base import Unavailable
 from llmb_run.topology.criteria import CRITERIA, TRAINING
 
 _DELETED = Unavailable("other", "its run has been deleted")
 _LOST_NODE_REASONS = {
-    state.NODE_FAIL: "the node failed",
+    NODE_FAIL: "the node failed",
     "BOOT_FAIL": "the node did not boot",
-    state.TIMEOUT: "it hung until the job's time limit",
+    TIMEOUT: "it hung until the job's time limit",
 }
 
 
@@ -69,7 +67,7 @@ def stage_run(
 def _job_evidence(stage: Stage, run: Run, nodes: Sequence[str], why: GivenUp | None) -> JobEvidence:
     """Return one job's evidence. `nodes` are the nodes that it was pinned to, if any."""
     evidence = JobEvidence(run.record.job_id)
-    if run.status.state == state.PREEMPTED:
+    if run.status.state == PREEMPTED:
         evidence.skipped = dict.fromkeys(nodes, Unavailable("other", "its job was preempted"))
         return evidence
     if stage in ("training", "scaling"):
@@ -108,7 +106,7 @@ def _read_events(run: Run, evidence: JobEvidence) -> dict[str, EndEvent]:
             evidence.transfers.clear()  # from before the job was resumed by hand
         elif event["event"] == "end":
             ends[event.get("node_rank", 0)] = event
-        elif event["event"] == "damaged_line" and run.status.state == state.COMPLETED:
+        elif event["event"] == "damaged_line" and run.status.state == COMPLETED:
             raise UserError(
                 f"{run.dir}: {event.get('reason')}. Restore it, or start a new `llmb-run accept`."
             )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from llmb_run.contract.hardware import gpu_type_of
 from llmb_run.contract.records.measurement import Labels
-from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
+from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.topology.criteria import MATMUL, SCALING
 
 # NCCL's maintainer gives 24 GB/s as the practical peak of a 200 Gb/s port.

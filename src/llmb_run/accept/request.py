@@ -8,11 +8,10 @@ from llmb_run.accept.evidence import STAGES, Level
 from llmb_run.accept.model import Judgement
 from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest
 from llmb_run.accept.schedule import Scope, scope_of_retest
+from llmb_run.config.durations import duration_flag
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.jobs.plan import duration_flag
-from llmb_run.schedulers.base import Scheduler
+from llmb_run.schedulers.base import NodePool, Scheduler, Unavailable
 from llmb_run.schedulers.commands import login_name
-from llmb_run.schedulers.node_pool import NodePool, Unavailable
 from llmb_run.topology.hostlist import MAX_NODES, expand, in_order, some_nodes
 from llmb_run.topology.tree import Topology
 

@@ -13,16 +13,14 @@ from llmb_run.contract.records.events import EVENTS_FILE
 from llmb_run.jobs import tracking
 from llmb_run.jobs.run_batch import BatchRunner, Slot, Submission, Work
 from llmb_run.planning.job import NativeJob
-from llmb_run.runs import state
 from llmb_run.runs.batch import Batch
-from llmb_run.runs.run import Run
+from llmb_run.runs.run import CANCELLED, COMPLETING, NOT_SUBMITTED, PENDING, RUNNING, Run
 from llmb_run.runs.store import Damage, Store
-from llmb_run.schedulers.base import Scheduler
-from llmb_run.schedulers.node_pool import Unavailable
+from llmb_run.schedulers.base import Scheduler, Unavailable
 from llmb_run.topology.hostlist import some_nodes
 
 # A run that was cancelled while no launcher was waiting for it, or never queued, is no evidence.
-_SUBMIT_AGAIN_IF = (state.CANCELLED, state.NOT_SUBMITTED)
+_SUBMIT_AGAIN_IF = (CANCELLED, NOT_SUBMITTED)
 # How long a job always waits for busy nodes, and for nodes that look free.
 _BUSY_GRACE_S = 20
 _QUEUE_GRACE_S = 600
@@ -85,9 +83,9 @@ class StepRunner:
         if self._attempt.request.nodes:  # otherwise a hung job is left to its time limit
             self._give_up_on_hung_jobs()
             self._give_up_on_queued_jobs()
-        self._forget([state.NOT_SUBMITTED])
+        self._forget([NOT_SUBMITTED])
         for job, run in self._runs.items():
-            if run.status.state == state.CANCELLED and job not in self._given_up:
+            if run.status.state == CANCELLED and job not in self._given_up:
                 raise SystemFailure(f"Job {run.record.job_id} was cancelled.")
         if self._open_jobs():
             self._runner.listener.step_progress(_progress_line(self._step, self._runs.values()))
@@ -97,7 +95,7 @@ class StepRunner:
         """Cancel the jobs that a launcher gave up on, but was killed before it could cancel."""
         given_up = [run for job, run in self._runs.items() if job in self._given_up]
         tracking.refresh(given_up, self._runner.cluster, self._runner.warn)
-        if live := [run for run in given_up if run.status.state in (state.PENDING, state.RUNNING)]:
+        if live := [run for run in given_up if run.status.state in (PENDING, RUNNING)]:
             self._scheduler.cancel(live)
 
     def _forget(self, states: Collection[str]) -> None:
@@ -167,7 +165,7 @@ class StepRunner:
         now = time.monotonic()
         hung = {}
         for job, run in self._live().items():
-            if run.status.state not in (state.RUNNING, state.COMPLETING):
+            if run.status.state not in (RUNNING, COMPLETING):
                 continue
             self._last_active = now
             running_s = now - self._running_since.setdefault(run, now)
@@ -188,9 +186,7 @@ class StepRunner:
 
     def _give_up_on_queued_jobs(self) -> None:
         now = time.monotonic()
-        queued = {
-            job: run for job, run in self._live().items() if run.status.state == state.PENDING
-        }
+        queued = {job: run for job, run in self._live().items() if run.status.state == PENDING}
         if not queued or now < self._nodes_polled_at + _NODE_POLL_S:
             return
         self._nodes_polled_at = now

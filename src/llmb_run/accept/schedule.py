@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from llmb_run.accept.evidence import SOLO_STAGES, Evidence, Rules, Stage, StageRun
 from llmb_run.accept.model import Judgement
 from llmb_run.accept.rules.judge import judge
-from llmb_run.schedulers.node_pool import Unavailable
+from llmb_run.schedulers.base import Unavailable
 from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.hostlist import in_order, some_nodes
 

@@ -52,7 +52,6 @@ from llmb_run.planning.listing import WorkloadInfo, installed_workloads, named_w
 from llmb_run.planning.selection import Selection
 from llmb_run.render.document import Document
 from llmb_run.render.formats import Format, format_of, render
-from llmb_run.report.filters import parse_max_age
 from llmb_run.report.model import (
     Comparison,
     Configuration,
@@ -74,9 +73,9 @@ from llmb_run.storage.prune.sweep import (
 from llmb_run.tune.model import TunedCandidate, Tuning
 from llmb_run.tune.request import Limits
 from llmb_run.tune.tuner import Tuner
+from llmb_run.watch.history.build import history_of
 from llmb_run.watch.history.documents.document import FILE_FORMATS as HISTORY_FORMATS
 from llmb_run.watch.history.documents.document import HistoryDocument
-from llmb_run.watch.history.load import history_of
 from llmb_run.watch.history.model import History
 
 __all__ = [
@@ -313,7 +312,7 @@ class Install:
 
         If `output` is given, also write what `report --baseline` would.
         """
-        settings = GateSettings(threshold, all_runs, parse_max_age(max_age))
+        settings = GateSettings(threshold, all_runs, max_age)
         reporting = self._reporting(filters, settings)
         against = baseline if isinstance(baseline, Report) else user_path(baseline)
         comparison = reporting.compare(against)

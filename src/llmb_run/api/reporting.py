@@ -61,14 +61,14 @@ class Reporting:
     def text(self, form: Format) -> str:
         if form != "prometheus":
             return render(self.document(), form)
-        from llmb_run.watch.prometheus.export import prometheus_text  # slow to import
+        from llmb_run.watch.prometheus.exposition import prometheus_text  # slow to import
 
         verdicts = [] if self._comparison is None else self._comparison.verdicts
-        return prometheus_text(self._selection, verdicts, self._settings.max_age, self._warn)
+        return prometheus_text(self._selection, verdicts, self._settings.max_age_s, self._warn)
 
     def write(self, path: Path, form: Format) -> None:
         if form == "prometheus":
-            from llmb_run.watch.prometheus.export import write_textfile  # slow to import
+            from llmb_run.watch.prometheus.exposition import write_textfile  # slow to import
 
             write_textfile(path, self.text(form))
         else:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from llmb_run.checks.node import ports
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
-from llmb_run.contract.records.observations import LINE_RATE, UNREAD, Transfer
+from llmb_run.contract.records.measurement import LINE_RATE, UNREAD, Transfer
+from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.topology.fabric import Fabric
 from llmb_run.topology.rounds import Pair, next_round
 from llmb_run.topology.tree import Topology

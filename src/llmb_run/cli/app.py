@@ -1,4 +1,4 @@
-"""What both programs share: the layout of help, exit codes, and errors without a traceback."""
+"""What the commands share: the install, the layout of help, exit codes and error messages."""
 
 import os
 import sys
@@ -10,13 +10,16 @@ import typer
 from typer.core import TyperGroup
 
 from llmb_run.cli.terminal import output
+from llmb_run.cli.terminal.output import warn
+from llmb_run.config.cluster.model import Cluster, find_config, read_cluster
 from llmb_run.contract.errors import LlmbError, SystemFailure
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.secrets.masking import scrubbed
+from llmb_run.contract.sharing import writing_in
 
 _MAX_PROBLEMS_SHOWN = 200
 # For contexts that last until the command ends.
-command_scope = ExitStack()
+_command_scope = ExitStack()
 
 
 class _Commands(TyperGroup):
@@ -50,7 +53,7 @@ def run_app(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        with command_scope:
+        with _command_scope:
             code = app(list(arguments), prog_name=name, standalone_mode=False)
     except (KeyboardInterrupt, typer.Abort):
         code = 130
@@ -82,3 +85,13 @@ def report_error(error: Exception) -> int:
         problem = scrubbed(f"{type(error).__name__}: {error}")
         output.error(f"Unexpected {problem}. Run `llmb-run -v ...` for details.")
     return 2
+
+
+def load_cluster() -> Cluster:
+    """Read the config in the current directory, or else in $LLMB_INSTALL.
+
+    If the install is shared, everything that the command then writes is accessible to its group.
+    """
+    cluster = read_cluster(find_config(), warn)
+    _command_scope.enter_context(writing_in(cluster.config.llmb_install))
+    return cluster

@@ -1,8 +1,8 @@
-"""The `llmb-install` program."""
+"""The `llmb-install` program, and the questions that it asks."""
 
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -11,15 +11,15 @@ import typer
 from typer import Argument, Option
 
 from llmb_run.cli.app import new_app, run_app
-from llmb_run.cli.terminal.output import error, print_err, print_out, warn
-from llmb_run.cli.terminal.questions import TerminalPrompt, ask_workloads
+from llmb_run.cli.terminal.output import error, print_err, print_out, table, warn
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.contract.errors import UserError
+from llmb_run.config.workload.recipe import Recipe
+from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.text import as_list
 from llmb_run.recipes.setup.runner import SetupOptions
 from llmb_run.recipes.setup.session import Stopped
+from llmb_run.schedulers.base import scheduler_choices
 from llmb_run.schedulers.installer import InstallOptions
-from llmb_run.schedulers.registry import scheduler_choices
 from llmb_run.site.install import installer as install
 
 app = new_app("Set up an install directory for llmb-run. With no command, it asks questions.")
@@ -53,7 +53,7 @@ _PROGRESS = install.InstallProgress(
 
 
 @app.callback(invoke_without_command=True)
-def interactive(
+def _interactive(
     context: typer.Context,
     folder: Folder = None,
     repo: Repo = None,
@@ -73,7 +73,7 @@ def interactive(
     cluster = install.set_up_by_asking(folder, TerminalPrompt(), warn)
     with _installing(cluster, repo) as installer:
         catalog = installer.catalog
-        names = ask_workloads(install.installable(catalog), catalog.installed_keys)
+        names = _ask_workloads(install.installable(catalog), catalog.installed_keys)
         fetch = False
         if names:
             fetch = typer.confirm("Fetch their libraries, models and data now?", default=True)
@@ -165,3 +165,54 @@ def _finish(outcome: install.InstallOutcome, fetch: bool) -> NoReturn:
 def main() -> None:
     """Run `llmb-install` with this process's arguments."""
     run_app(app, "llmb-install", sys.argv[1:])
+
+
+class TerminalPrompt:
+    """The `Prompt` of `llmb-install`."""
+
+    def choose(self, question: str, choices: Sequence[str], default: str | None) -> str:
+        if choices:
+            question = f"{question} ({', '.join(choices)})"
+        while True:
+            reply = str(typer.prompt(question, default)).strip()
+            if reply in choices or not choices:
+                return reply
+            print_out(f"There is no '{reply}'.{suggest(reply, choices)}")
+
+    def count(self, question: str, default: int | None) -> int:
+        count = 0
+        while count < 1:
+            count = typer.prompt(question, default, type=int)
+        return count
+
+    def optional_text(self, question: str, hidden: bool = False) -> str | None:
+        reply = str(typer.prompt(question, "", hide_input=hidden, show_default=False))
+        return reply.strip() or None
+
+
+def _ask_workloads(recipes: Sequence[Recipe], installed: Sequence[str]) -> list[str]:
+    """Show the workloads, and return the keys of those that the user chooses."""
+    keys = {str(number): recipe.key for number, recipe in enumerate(recipes, 1)}
+    rows = [
+        [
+            number,
+            recipe.key,
+            "yes" if recipe.key in installed else "",
+            recipe.metadata.general.description or "",
+        ]
+        for number, recipe in zip(keys, recipes, strict=True)
+    ]
+    print_out(table(["", "WORKLOAD", "INSTALLED", ""], rows))
+    while True:
+        reply = typer.prompt(
+            "Workloads to add (numbers or names, all, none)", "none" if installed else "all"
+        )
+        if reply == "all":
+            return list(keys.values())
+        if reply == "none":
+            return []
+        chosen = [keys.get(word, word) for word in as_list(reply.replace(" ", ","))]
+        unknown = [name for name in chosen if name not in keys.values()]
+        if not unknown:
+            return chosen
+        print_out(f"There is no '{unknown[0]}'.{suggest(unknown[0], keys.values())}")

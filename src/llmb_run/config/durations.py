@@ -2,6 +2,9 @@
 
 import math
 import re
+from datetime import timedelta
+
+from llmb_run.contract.errors import UserError
 
 _DAY_S = 86_400
 # Units must be written in this order, largest first.
@@ -88,3 +91,17 @@ def _refuse_calendar_units(text: str) -> None:
 
 def _ambiguous(text: str, spellings: str) -> AmbiguousDuration:
     return AmbiguousDuration(f"is ambiguous as '{text}'. Write {spellings}")
+
+
+def duration_flag(flag: str, given: str | timedelta, may_be_months: bool = False) -> int:
+    """Return a flag's duration in seconds. Raises UserError if it is invalid or zero."""
+    try:
+        if isinstance(given, timedelta):
+            duration_s = math.ceil(given.total_seconds())
+        else:
+            duration_s = parse_duration(given, may_be_months=may_be_months)
+    except ValueError as error:
+        raise UserError(f"{flag} {error}.") from None
+    if duration_s <= 0:
+        raise UserError(f"{flag} must be longer than zero.")
+    return duration_s

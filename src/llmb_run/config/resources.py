@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 
 from llmb_run.config.durations import parse_duration
 from llmb_run.config.models import Count, Model
-from llmb_run.contract.booleans import FALSE_WORDS
+from llmb_run.contract.text import FALSE_WORDS
 
 # The value of `memory` that requests no amount, so that the scheduler's default applies.
 NO_MEMORY_REQUEST = "none"

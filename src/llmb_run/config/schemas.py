@@ -8,10 +8,9 @@ from typing import Any
 from pydantic import Field, create_model
 
 from llmb_run.config.cluster.model import LAUNCHER_KEYS, ClusterConfig
-from llmb_run.config.cluster.omit import LOSSES
 from llmb_run.config.cluster.schedulers import WITH_SETTINGS, settings_class
-from llmb_run.config.cluster.slurm import GPU_REQUESTS
-from llmb_run.config.jobfile.reader import JobFileTask, JobSection
+from llmb_run.config.cluster.slurm import GPU_REQUESTS, LOSSES
+from llmb_run.config.jobfile import JobFileTask, JobSection
 from llmb_run.config.workload.metadata import Metadata
 from llmb_run.contract.files import Json
 

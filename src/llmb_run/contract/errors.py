@@ -62,3 +62,24 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing when no known name is close."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def ignore(message: str) -> None:
+    """Drop a warning, where another step reports the same problem or nobody could see it."""
+
+
+class ProblemWithFix(str):
+    """A string of the form "DETAIL. FIX", which can be used like any other message."""
+
+    detail: str
+    fix: str
+
+    def __new__(cls, detail: str, fix: str) -> "ProblemWithFix":
+        problem = super().__new__(cls, f"{detail.removesuffix('.')}. {fix}")
+        problem.detail = detail
+        problem.fix = fix
+        return problem
+
+    def __reduce__(self) -> tuple[type["ProblemWithFix"], tuple[str, str]]:
+        # An error that contains one may be copied, or sent to another process.
+        return ProblemWithFix, (self.detail, self.fix)

@@ -5,6 +5,7 @@ A file is opened and read only once, so it may be a pipe.
 
 import io
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -17,6 +18,8 @@ MAX_VARIABLE_BYTES = 128 * 1024 - 1
 # json.detect_encoding looks no further.
 _HEAD_BYTES = 4
 _UNDECODABLE = "\ufffd"
+TRUE_WORDS = ("true", "yes", "on")
+FALSE_WORDS = ("false", "no", "off")
 
 
 def open_text(path: Path, errors: str = "strict") -> TextIO:
@@ -92,3 +95,18 @@ def as_list(value: Any) -> Any:
 
 def _unreadable(path: Path, error: OSError) -> UserError:
     return UserError(f"Cannot read {path}: {error.strerror}.")
+
+
+def first_few(names: Sequence[str], separator: str = ", ", limit: int | None = 8) -> str:
+    """Join the names, ending a long list with "and N more"."""
+    more = len(names) - len(names[:limit])
+    return separator.join(names[:limit]) + (f" and {more:,} more" if more else "")
+
+
+def parse_boolean(text: str, digits: bool = False) -> bool | None:
+    """Return the boolean that the text spells in any case, or None. `digits` allows 1 and 0."""
+    if digits and text in ("0", "1"):
+        return text == "1"
+    if text.lower() in TRUE_WORDS:
+        return True
+    return False if text.lower() in FALSE_WORDS else None

@@ -11,10 +11,11 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from llmb_run.config.models import Lower, Model, Name
-from llmb_run.contract.booleans import parse_boolean
 from llmb_run.contract.kinds.registry import core_params
+from llmb_run.contract.records import upgrade
 from llmb_run.contract.secrets.masking import masked_overrides, masked_texts
 from llmb_run.contract.sections import Section
+from llmb_run.contract.text import parse_boolean
 from llmb_run.report.key import NODE_SHARE, ConfigurationKey, node_share
 from llmb_run.report.metrics import BUS_BANDWIDTH, METRICS, THROUGHPUT, throughput_among
 from llmb_run.report.model import (
@@ -25,13 +26,11 @@ from llmb_run.report.model import (
     Setup,
     checksum,
 )
-from llmb_run.runs.state import COMPLETED
+from llmb_run.runs.run import COMPLETED
 
 _MAX_KEYS = 200
 # A configuration with one of these keys comes from a report.
 _RUN_KEYS = frozenset({"run_ids", "job_ids"})
-# A stored report may have these too. They only repeat its findings.
-_REPEATED_FINDINGS = {"slow_ranks", "slow_nodes", "slow_links"}
 _REPORT_ONLY_KEYS = {
     *("nodes", "step_spread", "step_breakdown_s", "timed_steps"),
     *("submitted_at", "logical_time", "checksums"),
@@ -192,7 +191,7 @@ class Reference(_BaselineModel):
         # In a hand-written baseline, `"findings": []` would look like a check but do nothing.
         if _RUN_KEYS.isdisjoint(keys):
             return frozenset()
-        written = {field.name for field in fields(Configuration)} | _REPEATED_FINDINGS
+        written = {field.name for field in fields(Configuration)} | upgrade.REMOVED_REPORT_FIELDS
         return frozenset(written - cls.model_fields.keys())
 
     @model_validator(mode="before")

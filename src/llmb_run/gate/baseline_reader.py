@@ -7,9 +7,8 @@ from pathlib import Path
 
 from llmb_run.config.models import validate
 from llmb_run.contract.errors import UserError, Warn
-from llmb_run.contract.files import plain
+from llmb_run.contract.files import is_too_deep, plain
 from llmb_run.contract.paths import user_path
-from llmb_run.contract.reading import is_too_deep
 from llmb_run.contract.text import open_text
 from llmb_run.gate.baseline import Baseline
 from llmb_run.report.build import report_of

@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 
+from llmb_run.config.durations import duration_flag
 from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.text import first_few
 from llmb_run.gate.baseline import MeasurementReference, Reference
 from llmb_run.gate.baseline_reader import load_baseline
 from llmb_run.gate.judged_runs import JudgedRuns
 from llmb_run.gate.rules import Gate, Judged
 from llmb_run.gate.verdicts import named_jobs
-from llmb_run.render.figures import first_few
 from llmb_run.report.build import build_report
+from llmb_run.report.key import with_qualifiers
 from llmb_run.report.model import (
     BaselineEntry,
     Comparison,
@@ -24,7 +26,6 @@ from llmb_run.report.model import (
     fields_of,
 )
 from llmb_run.report.selection import RunSelection
-from llmb_run.report.setups import with_qualifiers
 
 DEFAULT_THRESHOLD = 0.95
 
@@ -37,7 +38,11 @@ class GateSettings:
     # Pool every run since the baseline instead of judging the latest batch.
     all_runs: bool = False
     # A configuration fails unless it has a run since the baseline that is at most this old.
-    max_age: timedelta | None = None
+    max_age: timedelta | str | None = None
+
+    @property
+    def max_age_s(self) -> int | None:
+        return None if self.max_age is None else duration_flag("--max-age", self.max_age)
 
 
 def compare(
@@ -60,7 +65,7 @@ def compare(
         warn("No run matches the filters. `llmb-run jobs --json` shows each run's tag and batch.")
 
     runs = JudgedRuns(selection, baseline, references, settings.all_runs)
-    judged = list(Gate(runs, threshold, settings.max_age).judge(references))
+    judged = list(Gate(runs, threshold, settings.max_age_s).judge(references))
     subjects = with_qualifiers([item.subject for item in judged])
     verdicts = [
         replace(item.verdict, qualifiers=subject.qualifiers)

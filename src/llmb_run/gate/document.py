@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from llmb_run.contract.text import first_few
 from llmb_run.render.document import Case, Cell, Document, Sheet, Suite, Table, Tone
-from llmb_run.render.figures import first_few, formatted, number
+from llmb_run.render.text import formatted, number
 from llmb_run.report.documents import notes
 from llmb_run.report.documents.document import ReportDocument
 from llmb_run.report.documents.sheet import setup_cells, value_cells

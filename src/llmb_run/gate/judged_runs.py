@@ -16,15 +16,18 @@ from llmb_run.contract.records.result import Result
 from llmb_run.gate.baseline import Baseline, Reference
 from llmb_run.gate.matching import Matcher, differences_in_work, folded, is_same_request
 from llmb_run.report.build import ValidRun, summarise, valid_groups, valid_runs
-from llmb_run.report.key import result_kind
+from llmb_run.report.key import by_setup, result_kind, setup_of
 from llmb_run.report.model import Configuration, Identity, Setup
 from llmb_run.report.retests import Retests
-from llmb_run.report.selection import RunSelection, identity_of
-from llmb_run.report.setups import by_setup, setup_of
-from llmb_run.report.submissions import PlannedWork, Submissions, time_of_batch
+from llmb_run.report.selection import (
+    PlannedWork,
+    RunSelection,
+    Submissions,
+    identity_of,
+    time_of_batch,
+)
 from llmb_run.runs.record import Record
-from llmb_run.runs.run import Run
-from llmb_run.runs.state import CANCELLED, COMPLETED
+from llmb_run.runs.run import CANCELLED, COMPLETED, Run
 from llmb_run.runs.store import Damage
 
 

@@ -14,7 +14,7 @@ from llmb_run.config.request import JobRequest
 from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe
-from llmb_run.contract.errors import UserError, Warn, suggest
+from llmb_run.contract.errors import UserError, Warn, ignore, suggest
 from llmb_run.contract.kinds.registry import core_default
 from llmb_run.contract.model.recomputation import without_implied_count
 from llmb_run.contract.records import upgrade
@@ -110,7 +110,7 @@ class _Requester:
         self._flags = flags
         self._warn = warn
         # Only used to try settings. The real planner warns about the final ones.
-        self._trials = NativePlanner(cluster, flags, warn=lambda text: None)
+        self._trials = NativePlanner(cluster, flags, warn=ignore)
 
     def request(self, reference: Reference) -> JobRequest:
         target = f"{reference.workload}_{reference.model_size}"

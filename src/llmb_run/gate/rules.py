@@ -16,23 +16,21 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
 
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.records.node_checks import REPEAT_SPEED
+from llmb_run.contract.records.slow_parts import REPEAT_SPEED
+from llmb_run.contract.text import first_few
 from llmb_run.gate.baseline import Reference, ReferenceValue
 from llmb_run.gate.judged_runs import JudgedRuns, RunGroup, SetupRuns
 from llmb_run.gate.matching import folded
 from llmb_run.gate.verdicts import blank, by_metrics, downgrade, named_jobs, rank, with_step_growth
-from llmb_run.render.figures import first_few
 from llmb_run.report.build import ValidRun, final_loss, summarise
-from llmb_run.report.key import ConfigurationKey
+from llmb_run.report.key import ConfigurationKey, setup_of
 from llmb_run.report.metrics import BUS_BANDWIDTH, THROUGHPUT
 from llmb_run.report.model import Configuration, JobFinding, Outcome, Setup, Statistic, Verdict
 from llmb_run.report.node_speeds import Repeat, peer_limits, repeats_of
-from llmb_run.report.setups import setup_of
 from llmb_run.runs.record import Record
-from llmb_run.runs.state import CANCELLED
+from llmb_run.runs.run import CANCELLED
 from llmb_run.runs.store import Damage
 
 _MAX_CLOCK_SKEW_S = 300
@@ -64,10 +62,10 @@ class Judged:
 class Gate:
     """Applies the rules to the runs that were chosen for judging."""
 
-    def __init__(self, runs: JudgedRuns, threshold: float, max_age: timedelta | None) -> None:
+    def __init__(self, runs: JudgedRuns, threshold: float, max_age_s: int | None) -> None:
         self._runs = runs
         self._threshold = threshold
-        self._max_age = max_age
+        self._max_age_s = max_age_s
         # The runs that no reference can be compared with, oldest first.
         unmatched = sorted(runs.unmatched, key=lambda group: group.configuration.logical_time)
         self._unmatched_by_identity = {
@@ -238,7 +236,7 @@ class Gate:
 
     def _check_age(self, verdict: Verdict, newest: Record | None) -> Verdict:
         """Downgrade unless the newest run is known to be within --max-age."""
-        if self._max_age is None:
+        if self._max_age_s is None:
             return verdict
         if newest is None:
             return downgrade(verdict, "fail", "no run is within --max-age")
@@ -249,7 +247,7 @@ class Gate:
                 "cannot be checked; synchronise the login nodes' clocks"
             )
             return downgrade(verdict, "inconclusive", reason)
-        if age_s <= self._max_age.total_seconds():
+        if age_s <= self._max_age_s:
             return verdict
         reason = f"its latest run was submitted {age_s / 3600:.1f} hours ago, more than --max-age"
         return downgrade(verdict, "fail", reason)
@@ -304,19 +302,8 @@ def _check_repeats(
 
 def _slow_node(repeat: Repeat, typical: float) -> JobFinding:
     [node] = repeat.nodes
-    return JobFinding(
-        severity="fail",
-        part="host",
-        nodes=[node],
-        switch=None,
-        check=REPEAT_SPEED,
-        measured=None,
-        expected=None,
-        unit=None,
-        message=f"Slow: {node} ran at {repeat.speed / typical:.0%} of the other nodes' speed",
-        action=None,
-        job_id=repeat.job_id,
-    )
+    message = f"Slow: {node} ran at {repeat.speed / typical:.0%} of the other nodes' speed"
+    return JobFinding("fail", "host", [node], REPEAT_SPEED, message, job_id=repeat.job_id)
 
 
 def _check_losses(

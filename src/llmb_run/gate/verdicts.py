@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llmb_run.contract.records.result import Result, StepBreakdown
+from llmb_run.contract.text import first_few
 from llmb_run.gate.baseline import Reference
 from llmb_run.gate.metrics import MetricJudge
-from llmb_run.render.figures import first_few
 from llmb_run.report.model import (
     Configuration,
     MetricVerdict,

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.durations import parse_duration
 from llmb_run.contract.dataset.folders import FileChoice
-from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.errors import Warn
 from llmb_run.planning.flags import Flags, looks_like_sweep
 from llmb_run.planning.job import Job, NativeJob
 
@@ -84,17 +83,6 @@ def _choice(option: "Option", chosen: "Option") -> LayoutChoice:
         relative_step_time=round(time.total / chosen.time.total, 3),
         shares={name: round(seconds / time.total, 3) for name, seconds in vars(time).items()},
     )
-
-
-def duration_flag(flag: str, text: str) -> int:
-    """Return a flag's duration in seconds. Raises UserError if it is invalid or zero."""
-    try:
-        duration_s = parse_duration(text)
-    except ValueError as error:
-        raise UserError(f"{flag} {error}.") from None
-    if not duration_s:
-        raise UserError(f"{flag} must be longer than zero.")
-    return duration_s
 
 
 def hint_at_sweeps(flags: Flags, warn: Warn) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.workload.catalog import Catalog
-from llmb_run.contract.errors import SystemFailure, UserError, Warn
+from llmb_run.contract.errors import SystemFailure, UserError, Warn, ignore
 from llmb_run.contract.records.spec import NATIVE
 from llmb_run.jobs.submission import with_workload_facts
 from llmb_run.jobs.tracking import refresh
@@ -30,7 +30,7 @@ def rebuild(cluster: Cluster, warn: Warn) -> tuple[list[Run], list[Run]]:
     """Recompute every state and result. Return all runs, and the runs that were adopted."""
     store = Store(cluster.config.llmb_install)
     # Damage is reported below, if it is still there.
-    adopter = _Adopter(store, store.load(lambda message: None), cluster, warn)
+    adopter = _Adopter(store, store.load(ignore), cluster, warn)
     adopted = []
     for jobs in adopter.runs_without_record():
         try:
@@ -41,7 +41,7 @@ def rebuild(cluster: Cluster, warn: Warn) -> tuple[list[Run], list[Run]]:
             warn(f"Skipped {jobs[-1].path}: {SystemFailure.of(error)}")
     runs = store.load(warn).runs
     left_alone = set()
-    for damage in with_results(Records(runs), lambda message: None).damaged:
+    for damage in with_results(Records(runs), ignore).damaged:
         if damage.may_be_sound:
             warn(damage.message)
             left_alone.add(damage.path)

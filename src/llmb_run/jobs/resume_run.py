@@ -14,17 +14,14 @@ from llmb_run.jobs.tracking import refresh, settle
 from llmb_run.recipes.llmb_config import write_llmb_config
 from llmb_run.runs import ledger
 from llmb_run.runs.artifacts import has_checkpoint
-from llmb_run.runs.attempts import claim_next_attempt, next_attempt
+from llmb_run.runs.attempts import claim_next_attempt, next_attempt, sending
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.record import read_record
-from llmb_run.runs.run import Run
+from llmb_run.runs.run import PENDING, Run, Status
 from llmb_run.runs.secrets.fingerprints import add_fingerprints
-from llmb_run.runs.sending import sending
-from llmb_run.runs.state import PENDING, Status
 from llmb_run.runs.store import Store
 from llmb_run.schedulers import interrupt
-from llmb_run.schedulers.base import Refused
-from llmb_run.schedulers.registry import scheduler_of
+from llmb_run.schedulers.base import Refused, scheduler_of
 
 _SUBMIT_AGAIN = "`llmb-run submit --resume` sends the batch's failed jobs again from step 1"
 

@@ -19,8 +19,7 @@ from llmb_run.jobs.tally import Tally, tallies
 from llmb_run.jobs.tracking import by_scheduler, refresh
 from llmb_run.planning.job import Job
 from llmb_run.runs.batch import Batch, JobDescription
-from llmb_run.runs.run import Run
-from llmb_run.runs.state import COMPLETING, RUNNING
+from llmb_run.runs.run import COMPLETING, RUNNING, Run
 from llmb_run.runs.store import Damage, Store
 from llmb_run.runs.tags import check_tag
 from llmb_run.schedulers import interrupt

@@ -17,22 +17,18 @@ from llmb_run.contract.records.spec import SPEC_FILE
 from llmb_run.planning.job import Job, NativeJob, OutsideJob, native_jobs, outside_jobs
 from llmb_run.planning.storable import job_problems, setting_problems
 from llmb_run.recipes import llmb_config
-from llmb_run.recipes.launch.checks import check_recipe
+from llmb_run.recipes.launch.checks import problems_of
 from llmb_run.recipes.launch.launch import RecipeLaunch
 from llmb_run.runs import ledger
+from llmb_run.runs.attempts import sending
 from llmb_run.runs.batch import Batch
-from llmb_run.runs.clock import next_logical_time
 from llmb_run.runs.record import Record
-from llmb_run.runs.run import Run
+from llmb_run.runs.run import PENDING, Run, Status
 from llmb_run.runs.secrets.fingerprints import add_fingerprints
-from llmb_run.runs.sending import sending
 from llmb_run.runs.snapshot import Snapshot
-from llmb_run.runs.state import PENDING, Status
-from llmb_run.runs.store import Store
-from llmb_run.schedulers import preflight
-from llmb_run.schedulers.base import TEST_ONLY_UNSUPPORTED, Refused, Scheduler
+from llmb_run.runs.store import Store, next_logical_time
+from llmb_run.schedulers.base import TEST_ONLY_UNSUPPORTED, Refused, Scheduler, configured_scheduler
 from llmb_run.schedulers.commands import login_name
-from llmb_run.schedulers.registry import configured_scheduler
 
 
 @dataclass(frozen=True)
@@ -89,15 +85,7 @@ class Submitter:
         # The repeats of a job are the same object.
         distinct = list({id(job): job for job in jobs}.values())
         problems = [problem for job in distinct for problem in self._storage_problems(job)]
-        if problems:
-            raise UserError(*dict.fromkeys(problems))
-        problems = preflight.problems(self._scheduler, native_jobs(distinct))
-        for job in outside_jobs(distinct):
-            try:
-                check_recipe(self._cluster, job, self._warn)
-            except UserError as error:
-                problems += error.problems
-        if problems:
+        if problems := problems or problems_of(self._scheduler, distinct):
             raise UserError(*dict.fromkeys(problems))
         self._scheduler.preflight(distinct)
 

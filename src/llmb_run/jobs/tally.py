@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import Warn
 from llmb_run.jobs.tracking import by_scheduler, settle
+from llmb_run.runs.attempts import is_being_sent
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.ledger import ledger_dir
-from llmb_run.runs.run import Run
-from llmb_run.runs.sending import is_being_sent
-from llmb_run.runs.state import SUBMITTING, UNKNOWN, Status
+from llmb_run.runs.run import SUBMITTING, UNKNOWN, Run, Status
 from llmb_run.runs.store import Damage, load_run
 
 

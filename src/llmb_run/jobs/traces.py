@@ -11,6 +11,7 @@ from llmb_run.contract.records.trace_summary import (
     TRACE_SUFFIX,
     TraceSummary,
 )
+from llmb_run.runs import records
 from llmb_run.runs.run import Run
 
 # Our folder, and those that outside recipes use.
@@ -49,12 +50,11 @@ def _trace(path: Path) -> Trace:
         return Trace(path, exists, note="`nsys stats -r cuda_gpu_kern_sum FILE` lists its kernels.")
     summary_path = path.with_name(path.name.removesuffix(TRACE_SUFFIX) + SUMMARY_SUFFIX)
     try:
-        return Trace(path, exists, TraceSummary.read(summary_path))
-    except FileNotFoundError:
-        note = "The job wrote no summary of its operators. Open the trace in Perfetto."
-        return Trace(path, exists, note=note)
+        summary = records.load_if_present(summary_path, TraceSummary, strict=True)
     except UserError as error:
         return Trace(path, exists, note=str(error))
+    missing = "The job wrote no summary of its operators. Open the trace in Perfetto."
+    return Trace(path, exists, summary, note=None if summary else missing)
 
 
 def _by_numbers(path: Path) -> tuple[list[int], Path]:

@@ -6,29 +6,32 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.contract.errors import SystemFailure, UserError, Warn
+from llmb_run.contract.errors import LaterRelease, SystemFailure, UserError, Warn
+from llmb_run.contract.files import set_aside, write_json
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.records.result import RESULT_FILE
-from llmb_run.jobs.finalise import finalise
+from llmb_run.contract.records.events import stream_events
+from llmb_run.contract.records.result import RESULT_FILE, Result
+from llmb_run.contract.records.summary import Summary
+from llmb_run.jobs.diagnosis.diagnose import diagnose
 from llmb_run.jobs.secrets import log_scrubber
 from llmb_run.recipes.llmb_config import write_llmb_config
+from llmb_run.recipes.logs.reading import has_output, outside_result
 from llmb_run.runs import ledger
-from llmb_run.runs.attempts import previous_attempt
+from llmb_run.runs.attempts import SUBMISSION_SETTLES_S, is_being_sent, previous_attempt
 from llmb_run.runs.record import Record, read_record
-from llmb_run.runs.run import Run
-from llmb_run.runs.secrets.run_secrets import scrub_logs
-from llmb_run.runs.sending import SUBMISSION_SETTLES_S, is_being_sent
-from llmb_run.runs.state import (
+from llmb_run.runs.result_file import check_replaceable, compact
+from llmb_run.runs.run import (
     NOT_SUBMITTED,
     PENDING,
     PURGED,
     SUBMITTING,
     UNKNOWN,
+    Run,
     Status,
 )
+from llmb_run.runs.secrets.run_secrets import scrub_logs
 from llmb_run.runs.store import Damage, Records, RunCache, Store, with_results
-from llmb_run.schedulers.base import Scheduler
-from llmb_run.schedulers.registry import scheduler_of
+from llmb_run.schedulers.base import Scheduler, scheduler_of
 
 
 def current_records(cluster: Cluster, warn: Warn, cache: RunCache | None = None) -> Records:
@@ -197,3 +200,60 @@ def _record_job_id(run: Run, job_id: str) -> None:
             run.save()
             ledger.enter(run)
             write_llmb_config(run)
+
+
+def finalise(run: Run, again: bool, warn: Warn) -> bool:
+    """Compute and store the run's result. Return False if it could not be stored.
+
+    Raises UserError if the run's files cannot be read. With `again`, a damaged result is replaced.
+    """
+    run.forget_result()  # it may have been read before the job ended
+    if not again and run.result is not None:
+        return True
+    try:
+        check_replaceable(run.dir)
+    except LaterRelease as error:
+        _ = run.result  # raises if we cannot even read it
+        warn(str(error))
+        return True
+    try:
+        stored = run.result
+        is_damaged = False
+    except UserError:
+        stored = None
+        is_damaged = True
+
+    result, has_source = (
+        _native_result(run) if run.native else (outside_result(run), has_output(run))
+    )
+    if stored and stored.valid and not has_source:
+        warn(f"Job {run.record.job_id} keeps its result, because its events or log are gone.")
+        return True
+    was_valid = stored is not None and stored.valid
+    run.result = None if result is None else compact(result)
+    path = run.dir / RESULT_FILE
+    try:
+        if is_damaged:
+            set_aside(path)
+        elif was_valid and not (result and result.valid):
+            warn(
+                f"Job {run.record.job_id} no longer has a valid result. The earlier one is kept as "
+                f"{set_aside(path)}."
+            )
+        if result is not None:
+            write_json(path, vars(result))
+    except OSError as error:
+        warn(f"Cannot store the result in {run.dir}: {error.strerror}.")
+        return False
+    return True
+
+
+def _native_result(run: Run) -> tuple[Result, bool]:
+    """Return a native run's result, and whether the run has any events."""
+    summary = Summary(stream_events(run.dir))
+    result = summary.result()
+    last = summary.last_event
+    job_gave_reason = last is not None and last["event"] == "end"
+    if not result.valid and not job_gave_reason and (cause := diagnose(run)):
+        result = replace(result, invalid_reason=f"{result.invalid_reason} ({cause.summary})")
+    return result, last is not None

@@ -18,7 +18,7 @@ from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn
-from llmb_run.contract.estimate.fitting import with_params
+from llmb_run.contract.estimate.layout_search import with_params
 from llmb_run.contract.estimate.step_memory import Memory
 from llmb_run.contract.kinds.base import InputReport, Resolved
 from llmb_run.contract.params.base import Problem

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from llmb_run.config.jobfile.reader import read_job_file
+from llmb_run.config.jobfile import read_job_file
 from llmb_run.config.request import JobRequest
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe, SupportedScales

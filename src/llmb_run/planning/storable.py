@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 
-from llmb_run.contract.reading import MAX_RECORD_BYTES, MAX_VALUES, MB
+from llmb_run.contract.files import MAX_RECORD_BYTES, MAX_VALUES, MB
 from llmb_run.contract.text import text_problem, variable_problem
 from llmb_run.planning.job import Job, NativeJob
 

@@ -11,8 +11,7 @@ from pathlib import Path
 import yaml
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import Json, set_aside, to_json
-from llmb_run.contract.reading import parse_json, read_stored_bytes
+from llmb_run.contract.files import Json, parse_json, read_stored_bytes, set_aside, to_json
 from llmb_run.contract.records.spec import NATIVE, SPEC_FILE, JobSpec
 from llmb_run.contract.secrets.masking import masked
 from llmb_run.runs.record import MAX_BYTES, RECORD_FILE, Record, unusable_fields

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from llmb_run.config.models import Environment, Listed, Lower, Model, Name, validate
+from llmb_run.config.models import Environment, Listed, Lower, Model, Name, matching, validate
 from llmb_run.config.workload.recipe import Recipe, for_gpu
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.sections import Items, Section
@@ -15,29 +15,20 @@ from llmb_run.contract.sections import Items, Section
 _SECTIONS = ("container", "repositories", "downloads", "tools", "setup")
 
 
-def _matching(pattern: str, problem: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(problem)
-        return text
-
-    return AfterValidator(check)
-
-
 def _short_for(key: str, kind: type = str) -> BeforeValidator:
     """Accept a bare value of this type as shorthand for the mapping `{key: value}`."""
     return BeforeValidator(lambda value: {key: value} if isinstance(value, kind) else value)
 
 
-FileName = Annotated[str, _matching(r"\w[\w.+-]*", "must be a file name without a folder")]
-RepoId = Annotated[str, _matching(r"(\w[\w.-]*/)?\w[\w.-]*", "must be a hub id such as OWNER/NAME")]
+FileName = Annotated[str, matching(r"\w[\w.+-]*", "must be a file name without a folder")]
+RepoId = Annotated[str, matching(r"(\w[\w.-]*/)?\w[\w.-]*", "must be a hub id such as OWNER/NAME")]
 Texts = Annotated[list[str], Listed]
 
 
 class RecipeImage(Model):
     """A container image, and the name of its file under `images`."""
 
-    url: Annotated[str, _matching(r"\w\S*", "must be an address such as REGISTRY#IMAGE:TAG")]
+    url: Annotated[str, matching(r"\w\S*", "must be an address such as REGISTRY#IMAGE:TAG")]
     name: FileName | None = None
 
     @property
@@ -67,9 +58,9 @@ class Repository(Model):
     """A git repository at one commit."""
 
     url: Annotated[
-        str, _matching(r"[^-].*[/:]\w[\w.+-]*/?", "must be a URL or a path that ends in a name")
+        str, matching(r"[^-].*[/:]\w[\w.+-]*/?", "must be a URL or a path that ends in a name")
     ]
-    commit: Annotated[str, _matching(r"\w[\w./+-]*", "must be a commit hash or a tag")]
+    commit: Annotated[str, matching(r"\w[\w./+-]*", "must be a commit hash or a tag")]
     submodules: bool = False
 
     @property

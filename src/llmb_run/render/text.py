@@ -1,4 +1,4 @@
-"""The plain text writer. It imports little, since a dry run uses it."""
+"""Tables and numbers as plain text. This module imports little, since a dry run uses it."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -35,3 +35,17 @@ def columns(
 
 def _on_one_line(text: str) -> str:
     return text if text.isprintable() else repr(text)[1:-1]
+
+
+def formatted(value: float | None, style: str, unit: str = "") -> str:
+    """Format a value, or return a dash if it is missing."""
+    return "-" if value is None else format(value, style) + unit
+
+
+def number(value: float | None) -> str:
+    """Format a value with about four digits."""
+    return formatted(value, ",.0f" if value and abs(value) >= 1000 else ".4g")
+
+
+def percent(share: float | None) -> str:
+    return formatted(share, ".1%")

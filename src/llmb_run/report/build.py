@@ -6,10 +6,17 @@ from datetime import datetime, timezone
 
 from llmb_run import __version__
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.records.breakdown import pooled_breakdown
 from llmb_run.contract.records.measurement import Measurement
 from llmb_run.contract.records.result import Result
-from llmb_run.report.key import ConfigurationKey, as_settings, result_kind
+from llmb_run.contract.records.steps import pooled_breakdown
+from llmb_run.report.key import (
+    ConfigurationKey,
+    as_settings,
+    by_setup,
+    result_kind,
+    setup_of,
+    with_qualifiers,
+)
 from llmb_run.report.metrics import METRICS, as_speed, metrics_of, throughput_among
 from llmb_run.report.model import (
     Configuration,
@@ -23,14 +30,8 @@ from llmb_run.report.model import (
 )
 from llmb_run.report.node_speeds import pooled_speeds
 from llmb_run.report.retests import Retests
-from llmb_run.report.selection import RunSelection
-from llmb_run.report.setups import (
-    by_setup,
-    setup_of,
-    with_qualifiers,
-)
+from llmb_run.report.selection import RunSelection, Submissions
 from llmb_run.report.statistics import outliers, statistic_of
-from llmb_run.report.submissions import Submissions
 from llmb_run.runs.run import Run
 
 ValidRun = tuple[Run, Result]

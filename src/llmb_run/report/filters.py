@@ -118,23 +118,6 @@ class Filter:
         ]
 
 
-def parse_max_age(age: timedelta | str | None) -> timedelta | None:
-    """Parse the value of `--max-age`."""
-    return None if age is None else parse_age("--max-age", age)
-
-
-def parse_age(flag: str, age: timedelta | str, may_be_months: bool = False) -> timedelta:
-    """Parse the value of a flag that takes a positive duration."""
-    if isinstance(age, str):
-        try:
-            age = timedelta(seconds=parse_duration(age, may_be_months=may_be_months))
-        except ValueError as error:
-            raise UserError(f"{flag} {error}.") from None
-    if age <= timedelta(0):
-        raise UserError(f"{flag} must be longer than zero.")
-    return age
-
-
 def _timestamp(moment: Moment, flag: str) -> float:
     try:
         if isinstance(moment, str):

@@ -8,8 +8,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from llmb_run.contract.records.measurement import Better, Labels, Measurement, place_of, title_of
-from llmb_run.contract.records.node_checks import largest_busbw
 from llmb_run.contract.records.result import Result
+from llmb_run.contract.records.slow_parts import largest_busbw
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from llmb_run.contract.records.measurement import Better, Finding, Labels
-from llmb_run.contract.records.node_checks import is_about_speed
 from llmb_run.contract.records.result import Bound, Peak, StepBreakdown, StepSpikes
+from llmb_run.contract.records.slow_parts import is_about_speed
 from llmb_run.report.metrics import METRICS, throughput_among
 
 SCHEMA_VERSION = 1
@@ -56,7 +56,7 @@ class Series(Statistic):
         return self.name, self.unit, self.better, frozenset(self.labels.items())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class JobFinding(Finding):
     """A finding, and the job that reported it."""
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from llmb_run.contract.records.measurement import Finding
-from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
 from llmb_run.contract.records.result import DEVICE_SPEED, Result
+from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
+from llmb_run.report.key import by_setup
 from llmb_run.report.model import JobFinding
-from llmb_run.report.setups import by_setup
-from llmb_run.report.submissions import Plans, Submissions
+from llmb_run.report.selection import Plans, Submissions
 from llmb_run.runs.run import Run
 
 # Speeds are compared with the job's own median, which a slow node drags down in a smaller job.

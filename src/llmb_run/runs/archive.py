@@ -13,9 +13,9 @@ from typing import IO, BinaryIO, cast
 import zstandard
 from typing_extensions import TypedDict
 
-from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.errors import UserError, Warn, ignore
+from llmb_run.contract.files import MAX_RECORD_BYTES, MB
 from llmb_run.contract.paths import user_path
-from llmb_run.contract.reading import MAX_RECORD_BYTES, MB
 from llmb_run.contract.records.events import EVENTS_FILE
 from llmb_run.contract.records.result import RESULT_FILE
 from llmb_run.runs.record import RECORD_FILE
@@ -39,16 +39,12 @@ def archived_records(archive: Path, warn: Warn) -> Iterator[Records]:
     """The runs in an archive. Their directories exist until the context ends."""
     with tempfile.TemporaryDirectory() as scratch:
         _unpack(user_path(archive), Path(scratch))
-        records = with_results(Store(Path(scratch)).load(_ignore), _ignore)
+        records = with_results(Store(Path(scratch)).load(ignore), ignore)
         records = _with_left_out(records, archive, Path(scratch))
         damaged = [_named_in(archive, damage, scratch) for damage in records.damaged]
         for damage in damaged:
             warn(damage.message)
         yield replace(records, damaged=damaged)
-
-
-def _ignore(message: str) -> None:
-    """Drop a warning that names the temporary folder."""
 
 
 class DamageFile(TypedDict):

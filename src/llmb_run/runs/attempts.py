@@ -1,17 +1,22 @@
-"""A run's attempts: `jobs resume` gives it a new job in the same directory."""
+"""A run's attempts: the heartbeat of one that is being submitted, and the claim to resume a run."""
 
 import contextlib
+import threading
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from llmb_run.contract.errors import UserError
 from llmb_run.runs.artifacts import has_checkpoint, pruning_note
-from llmb_run.runs.clock import next_logical_time
 from llmb_run.runs.record import Record
 from llmb_run.runs.run import Run
-from llmb_run.runs.sending import SUBMISSION_SETTLES_S
-from llmb_run.runs.store import Store
+from llmb_run.runs.store import Store, next_logical_time
+
+# A client that outlived its launcher has given up by then, with Slurm's default time-out of 10 s.
+SUBMISSION_SETTLES_S = 15
+_HEARTBEAT_FILE = ".sending"
+_HEARTBEAT_S = 2
 
 
 def claim_next_attempt(run: Run) -> Path | None:
@@ -77,3 +82,30 @@ def previous_attempt(run: Run) -> Record:
 def _claim_file(run: Run, job_id: str, number: int) -> Path:
     suffix = f".{number}" if number else ""
     return run.dir / f".resumed-{job_id}{suffix}"
+
+
+@contextlib.contextmanager
+def sending(run: Run) -> Iterator[None]:
+    """Show other commands that the run is being submitted, however long the scheduler takes."""
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(_HEARTBEAT_S):
+            with contextlib.suppress(OSError):  # a full disk must not stop the submission
+                (run.dir / _HEARTBEAT_FILE).touch()
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def is_being_sent(run: Run, settles_s: float = SUBMISSION_SETTLES_S) -> bool:
+    """Whether the scheduler may still accept a run that has no job id."""
+    last_sign_of_life = run.record.submitted_at
+    with contextlib.suppress(OSError):
+        last_sign_of_life = max(last_sign_of_life, (run.dir / _HEARTBEAT_FILE).stat().st_mtime)
+    return time.time() - last_sign_of_life < settles_s

@@ -13,9 +13,8 @@ from typing_extensions import NotRequired, TypedDict
 from llmb_run.contract.files import folders_in
 from llmb_run.contract.secrets.masking import masked_texts
 from llmb_run.runs import records
-from llmb_run.runs.clock import next_logical_time
 from llmb_run.runs.record import Record
-from llmb_run.runs.store import Store
+from llmb_run.runs.store import Store, next_logical_time
 
 _PLAN_FILE = "batch.json"
 

@@ -10,9 +10,8 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, ValidationError
 
 from llmb_run.contract.errors import LaterRelease
-from llmb_run.contract.files import Json, write_atomically
+from llmb_run.contract.files import MB, Json, damaged, write_atomically
 from llmb_run.contract.json_types import fits
-from llmb_run.contract.reading import MB, damaged
 from llmb_run.contract.records.spec import NATIVE
 from llmb_run.runs import records
 

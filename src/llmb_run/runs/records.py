@@ -14,8 +14,14 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import Json, read_json, write_json
-from llmb_run.contract.reading import MAX_RECORD_BYTES, has_too_many_values, parse_json
+from llmb_run.contract.files import (
+    MAX_RECORD_BYTES,
+    Json,
+    has_too_many_values,
+    parse_json,
+    read_json,
+    write_json,
+)
 from llmb_run.contract.records import upgrade
 
 _T = TypeVar("_T")

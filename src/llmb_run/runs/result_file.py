@@ -1,15 +1,22 @@
-"""Reading a run's result.json."""
+"""Reading a run's result.json, and keeping a large result small in memory."""
 
+import pickle
+import zlib
+from dataclasses import dataclass, fields
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from llmb_run.contract.errors import LaterRelease, UserError
+from llmb_run.contract.files import Unreadable, damaged
 from llmb_run.contract.json_types import MAX_NUMBER
-from llmb_run.contract.reading import Unreadable, damaged
 from llmb_run.contract.records.result import RESULT_FILE, SCHEMA_VERSION, Result
 from llmb_run.runs import records
-from llmb_run.runs.packed_result import compact
+
+# A result with more ranks and measurements than this is kept compressed.
+_MAX_UNPACKED = 512
 
 
 def read_result(folder: Path) -> Result | None:
@@ -55,3 +62,55 @@ def _has_possible_figures(result: Result) -> bool:
         if figure is not None and not 0 <= figure < MAX_NUMBER:
             return False
     return all(abs(item.value) < MAX_NUMBER for item in result.measurements)
+
+
+@dataclass(frozen=True)
+class _Packed:
+    data: bytes
+
+
+class _PackedField:
+    """A field that is stored compressed, and unpacked whenever it is read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, result: Result, value: object) -> None:
+        if value:
+            value = _Packed(zlib.compress(pickle.dumps(value), level=1))
+        vars(result)[self._name] = value
+
+    def __get__(self, result: Result, owner: type) -> Any:
+        value = vars(result)[self._name]
+        return _unpack(value) if isinstance(value, _Packed) else value
+
+
+class PackedResult(Result):
+    """A Result whose fields that grow with the scale take about a tenth of the memory.
+
+    They read as they do in any Result. Only `vars` shows the difference.
+    """
+
+    nodes = _PackedField()
+    ranks = _PackedField()
+    measurements = _PackedField()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Result):
+            return NotImplemented
+        return all(
+            getattr(self, field.name) == getattr(other, field.name) for field in fields(self)
+        )
+
+
+def compact(result: Result) -> Result:
+    """Return the same result, compressed in memory if it is large."""
+    if len(result.ranks) + len(result.measurements) <= _MAX_UNPACKED:
+        return result
+    return PackedResult(**vars(result))
+
+
+# Enough for one result, so that a loop over `result.ranks[n]` unpacks once.
+@lru_cache(maxsize=4)
+def _unpack(packed: _Packed) -> Any:
+    return pickle.loads(zlib.decompress(packed.data))

@@ -1,9 +1,10 @@
-"""The run directories of an install."""
+"""The run directories of an install, and the logical clock that orders them."""
 
 import contextlib
 import itertools
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from llmb_run.contract.errors import LaterRelease, UserError, suggest
-from llmb_run.contract.reading import Unreadable
+from llmb_run.contract.files import Unreadable
 from llmb_run.runs.record import RECORD_FILE, Record, read_record
 from llmb_run.runs.run import Run
 
@@ -285,3 +286,20 @@ def _last_number(parent: Path) -> int:
     except (FileNotFoundError, NotADirectoryError):
         return 0
     return max((int(name) for name in names if name.isdecimal()), default=0)
+
+
+def next_logical_time(store: Store) -> float:
+    """The time in seconds, or just after the install's latest submission if that is later.
+
+    Each reading is an empty file that is named by its microsecond. A launcher adds its own before
+    it removes older ones, so the latest is never lost, and no lock is needed.
+    """
+    folder = store.private / "clock"
+    folder.mkdir(parents=True, exist_ok=True)
+    earlier = [path for path in folder.iterdir() if path.name.isdecimal()]
+    microseconds = max([time.time_ns() // 1000, *(int(path.name) + 1 for path in earlier)])
+    (folder / str(microseconds)).touch()
+    for path in earlier:
+        with contextlib.suppress(OSError):  # another launcher's, or removed by one
+            path.unlink()
+    return microseconds / 1e6

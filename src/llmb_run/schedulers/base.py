@@ -1,29 +1,53 @@
-"""The interface that every scheduler implements."""
+"""The interface that every scheduler implements, and loading one by its registered name."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.cluster.schedulers import SCHEDULERS, import_class
 from llmb_run.config.placement import Placement
 from llmb_run.contract.errors import SystemFailure, UserError, Warn
 from llmb_run.contract.files import Json
 from llmb_run.planning.job import Job, NativeJob
-from llmb_run.runs.run import Run
+from llmb_run.runs.record import RECORD_FILE
+from llmb_run.runs.run import Run, Status
 from llmb_run.runs.snapshot import Snapshot, snapshots_named_in, stored_snapshots
-from llmb_run.runs.state import Status
 from llmb_run.runs.store import Store
 from llmb_run.schedulers.doctor.checks import DoctorCheck
 from llmb_run.schedulers.installer import SchedulerSetup
-from llmb_run.schedulers.node_pool import NodePool
 from llmb_run.schedulers.scripts.quoting import quote
 from llmb_run.topology.hostlist import compress
 
+UnavailableKind = Literal["busy", "drained", "down", "reserved", "other"]
 TEST_ONLY_UNSUPPORTED = "--test-only needs `scheduler: slurm` and bundled workloads. Use --dry-run."
 
 _H = TypeVar("_H", bound="Handle")
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Why a node cannot run a job. Code decides by the kind; the detail is for people."""
+
+    kind: UnavailableKind
+    detail: str = ""
+
+    def __str__(self) -> str:
+        if self.kind == "other":
+            return self.detail
+        return f"{self.kind}: {self.detail}" if self.detail else self.kind
+
+
+@dataclass(frozen=True)
+class NodePool:
+    """A partition, or one machine, as it is now."""
+
+    name: str | None
+    nodes: list[str]
+    # The nodes that cannot run a job now.
+    unavailable: dict[str, Unavailable] = field(default_factory=dict)
 
 
 class Refused(SystemFailure):
@@ -161,3 +185,39 @@ class Scheduler(ABC):
     def cluster_name(self) -> str | None:
         """Return the cluster's name for records. A scheduler may know it if the config does not."""
         return self.cluster.config.cluster_name
+
+
+def scheduler_choices() -> str:
+    """Return the names for a help text, as in "a, b or c"."""
+    *others, last = SCHEDULERS
+    return f"{', '.join(others)} or {last}"
+
+
+def scheduler_class(name: str) -> type[Scheduler]:
+    """Import and return the scheduler of this name."""
+    if name not in SCHEDULERS:
+        raise UserError(f"The scheduler must be one of {', '.join(SCHEDULERS)}, not '{name}'.")
+    found: type[Scheduler] = import_class(name, "scheduler")
+    return found
+
+
+def configured_scheduler(cluster: Cluster, warn: Warn) -> Scheduler:
+    """Return the scheduler that new jobs go to."""
+    return scheduler_class(cluster.config.scheduler)(cluster, warn)
+
+
+def scheduler_of(run: Run, cluster: Cluster, warn: Warn) -> Scheduler:
+    """Return the scheduler that the run was submitted to, even if the config has changed."""
+    name = run.record.scheduler
+    if name not in SCHEDULERS:
+        raise UserError(
+            f"{run.dir / RECORD_FILE} names the scheduler '{name}', and this llmb-run has only "
+            f"{', '.join(SCHEDULERS)}. Upgrade llmb-run, or correct the file."
+        )
+    return scheduler_class(name)(cluster, warn)
+
+
+def exclusion_flag(scheduler: str | None, nodes: Sequence[str]) -> str | None:
+    """Return the flag of `submit` that keeps a job off these nodes, if the scheduler has one."""
+    traits = SCHEDULERS.get(scheduler or "")
+    return f"--exclude {quote(compress(nodes))}" if traits and traits.takes_placement else None

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from llmb_run.runs.sending import SUBMISSION_SETTLES_S
+from llmb_run.runs.attempts import SUBMISSION_SETTLES_S
 
 _TICK_S = 0.1
 _requested = threading.Event()

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmb_run.config.cluster.model import Cluster, Container
-from llmb_run.config.problems import ProblemWithFix
 from llmb_run.contract import libraries
+from llmb_run.contract.errors import ProblemWithFix
 from llmb_run.planning.job import NativeJob
 from llmb_run.schedulers import commands
 from llmb_run.schedulers.base import Scheduler

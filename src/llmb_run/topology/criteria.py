@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from llmb_run.contract.records.measurement import Part
-from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
+from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.topology.fabric import PORT_TOLERANCE
 from llmb_run.topology.peers import MIN_TOLERANCE
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from llmb_run.contract.records.observations import Transfer
+from llmb_run.contract.records.measurement import Transfer
 from llmb_run.topology.peers import Limit, limit_of, upper_quartile
 from llmb_run.topology.tree import Topology
 

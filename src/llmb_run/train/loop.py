@@ -9,25 +9,26 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.spec import STOP_FILE
 from llmb_run.train.checkpoint import Checkpoints
-from llmb_run.train.data.order import derived_seed
-from llmb_run.train.data.step import StepData
+from llmb_run.train.data.order import StepData, derived_seed
 from llmb_run.train.device import end_graph, keep_freed_memory
-from llmb_run.train.monitoring.attention_kernel import AttentionKernel
+from llmb_run.train.monitoring.provenance import AttentionKernel
 from llmb_run.train.monitoring.timeline import Timeline
 from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.parallel.compiling import graphs_compiled
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.probe import Probe
-from llmb_run.train.step_log import StepLog
-from llmb_run.train.task import Task
+from llmb_run.train.session import Session
 from llmb_run.train.timing.profiling import traced_steps, tracing
 from llmb_run.train.timing.step_timer import StepTimer, why_unmeasurable
+from llmb_run.train.workload import Task
 
 # Enough steps for Neuron's compiler to see every graph of a run.
 _COMPILE_PASS_STEPS = 65
@@ -235,3 +236,43 @@ def _divergence(outcome: StepOutcome, optimizer: Optimizer) -> str | None:
     if not math.isfinite(outcome.grad_norm) and not optimizer.scaler.is_enabled():
         return "the gradient norm is not finite"
     return None
+
+
+class StepLog:
+    """Writes each step's figures. Only rank 0 produces any output."""
+
+    def __init__(self, session: Session, params: TrainParams, first: int, max_steps: int) -> None:
+        self._session = session
+        self._interval = params.log_interval
+        self._max_steps = max_steps
+        self._tensorboard: Any = None
+        if params.tensorboard and session.world.rank == 0 and not session.compiling_only:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._tensorboard = SummaryWriter(session.run_dir / "tensorboard", purge_step=first)
+
+    def close(self) -> None:
+        if self._tensorboard:
+            self._tensorboard.close()
+
+    def add(
+        self,
+        number: int,
+        step: StepData,
+        loss: float,
+        grad_norm: float,
+        lr: float,
+        seconds: float,
+        timed: bool,
+    ) -> None:
+        values = {"loss": loss, "lr": lr, "grad_norm": grad_norm, "step_time_s": seconds}
+        counts = {name: count for name, count in vars(step).items() if name != "micro_batches"}
+        self._session.record("step", step=number, **values, **counts, timed=timed)
+        if number % self._interval == 0 and not self._session.compiling_only:
+            self._session.say(
+                f"step {number}/{self._max_steps}  loss {loss:.4f}  lr {lr:.3g}  {seconds:.3f} s"
+                f"  {step.samples / seconds:,.2f} samples/s  {step.tokens / seconds:,.0f} tokens/s"
+            )
+        if self._tensorboard:
+            for name, value in (values | {"samples_per_s": step.samples / seconds}).items():
+                self._tensorboard.add_scalar(name, value, number)

@@ -14,9 +14,8 @@ from llmb_run.contract.params.ranks import RankParams
 from llmb_run.contract.records import host
 from llmb_run.contract.records.event_types import EndEvent, RankInfo
 from llmb_run.contract.records.events import EventWriter
-from llmb_run.contract.records.job_secrets import hide_secrets_in_output, with_secret_params
-from llmb_run.contract.records.measurement import Finding, Measurement, Reporter
-from llmb_run.contract.records.observations import Note
+from llmb_run.contract.records.host import hide_secrets_in_output, with_secret_params
+from llmb_run.contract.records.measurement import Finding, Measurement, Note, Reporter
 from llmb_run.contract.records.result_block import result_block
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.records.summary import write_result

@@ -7,7 +7,7 @@ from llmb_run.config.resources import clock
 from llmb_run.contract.kinds.main_metric import TOKENS_PER_S
 from llmb_run.planning.sweeps import in_words
 from llmb_run.render.document import Document, Table
-from llmb_run.render.figures import formatted, percent
+from llmb_run.render.text import formatted, percent
 from llmb_run.tune.model import TunedCandidate, Tuning
 from llmb_run.tune.ranking import CONFIRMING_RUNS, MAX_RUNS
 

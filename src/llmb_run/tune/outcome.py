@@ -8,21 +8,21 @@ from dataclasses import asdict, replace
 from llmb_run.config.placement import Placement
 from llmb_run.contract.kinds.main_metric import TOKENS_PER_S
 from llmb_run.contract.params.training import TrainParams
-from llmb_run.contract.records.breakdown import pooled_breakdown
-from llmb_run.contract.records.node_checks import nodes_to_avoid
+from llmb_run.contract.records.slow_parts import nodes_to_avoid
+from llmb_run.contract.records.steps import pooled_breakdown
 from llmb_run.contract.secrets.masking import MASK, masked_texts
 from llmb_run.planning.flags import DEDICATED_FLAGS
 from llmb_run.planning.sweeps import assignment, in_words
 from llmb_run.report.statistics import statistic_of
 from llmb_run.runs.batch import JobDescription
 from llmb_run.runs.run import Run
-from llmb_run.schedulers.registry import exclusion_flag
-from llmb_run.tune.budget import Budget
+from llmb_run.schedulers.base import exclusion_flag
 from llmb_run.tune.model import Place, TunedCandidate, Tuning
 from llmb_run.tune.pairs import changed_conditions
 from llmb_run.tune.ranking import Ranking
 from llmb_run.tune.record import TuningRequest
 from llmb_run.tune.trials import Trials, TuningState, job_ids
+from llmb_run.tune.watching import Budget
 
 # Candidates that differ in these do not train the same model in the same way.
 _TRAINING_PARAMS = ("model", "dataset", "seq_len", "adapter", "lora_r", "master_weights")

@@ -4,21 +4,21 @@ import math
 from dataclasses import dataclass, replace
 
 from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.durations import duration_flag
 from llmb_run.config.placement import Placement
 from llmb_run.config.resources import clock
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.secrets.masking import MASK
-from llmb_run.jobs.plan import duration_flag
 from llmb_run.jobs.resume import plan_again
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import NativeJob, native_jobs
 from llmb_run.planning.selection import Selection
 from llmb_run.runs.store import Store
-from llmb_run.tune.budget import effective_limit_s, max_devices
 from llmb_run.tune.candidates import SearchSpace, search_space, setup_of
 from llmb_run.tune.ranking import CLOSE_RUNS, FIRST_RUNS
 from llmb_run.tune.record import Candidate, TuningRequest, my_tunings
+from llmb_run.tune.watching import effective_limit_s, max_devices
 
 # The bounds of a trial's default time limit.
 _MIN_TRIAL_S = 5 * 60

@@ -15,14 +15,13 @@ from llmb_run.jobs.diagnosis.diagnose import Cause, diagnose
 from llmb_run.jobs.run_batch import BatchRunner
 from llmb_run.jobs.tally import Tally
 from llmb_run.runs.batch import Batch
-from llmb_run.runs.run import Run
+from llmb_run.runs.run import CANCELLED, NOT_SUBMITTED, Run
 from llmb_run.runs.snapshot import snapshots_named_in
-from llmb_run.runs.state import CANCELLED, NOT_SUBMITTED
-from llmb_run.schedulers.registry import scheduler_class
-from llmb_run.tune.budget import time_limit_s
+from llmb_run.schedulers.base import scheduler_class
 from llmb_run.tune.pairs import TrialSample
 from llmb_run.tune.ranking import FIRST_RUNS, Ranking, in_turns
 from llmb_run.tune.record import TuningRequest, stop_of
+from llmb_run.tune.watching import time_limit_s
 
 # A candidate that runs out of memory or time gets a second try: another job may have left memory
 # in use, or a cold cache may have slowed the start.

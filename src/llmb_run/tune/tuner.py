@@ -14,16 +14,14 @@ from llmb_run.contract.errors import SystemFailure, Warn
 from llmb_run.jobs.plan import hint_at_sweeps, warn_of_unused_flags
 from llmb_run.jobs.run_batch import BatchRunner, Listener, Slot, Work, record_plans
 from llmb_run.jobs.submission import Submitter
+from llmb_run.planning.allocation import may_share_a_node
 from llmb_run.planning.flags import Flags
-from llmb_run.planning.node_sharing import may_share_a_node
 from llmb_run.planning.selection import Selection
 from llmb_run.runs.batch import Batch
-from llmb_run.runs.run import Run
-from llmb_run.runs.state import CANCELLED
+from llmb_run.runs.run import CANCELLED, Run
 from llmb_run.runs.store import Store
 from llmb_run.runs.tags import new_tuning_tag
 from llmb_run.tune import record
-from llmb_run.tune.budget import Budget
 from llmb_run.tune.model import Tuning
 from llmb_run.tune.outcome import outcome_of, plan_of
 from llmb_run.tune.placement import Placer, TrialGroup
@@ -31,7 +29,7 @@ from llmb_run.tune.ranking import FIRST_RUNS
 from llmb_run.tune.record import stop_of
 from llmb_run.tune.request import Limits, new_request, resumed_request, trial_jobs
 from llmb_run.tune.trials import TuningState, current_state, identity_of, job_ids
-from llmb_run.tune.watching import Watcher, withdraw
+from llmb_run.tune.watching import Budget, Watcher, withdraw
 
 # Node failures and preemption never drop a candidate, so the tuning stops after this many in a row.
 _MAX_LOST_TRIALS = 6

@@ -6,8 +6,8 @@ from typing import Any
 
 from llmb_run.contract.estimate.step_memory import Memory
 from llmb_run.contract.kinds.base import WorkloadKind
+from llmb_run.contract.kinds.check import CheckParams
 from llmb_run.contract.params.base import Problem, param
-from llmb_run.contract.params.checks import CheckParams
 from llmb_run.contract.records.spec import JobSpec
 
 _WEIGHTS_GB = 16

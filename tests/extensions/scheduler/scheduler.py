@@ -6,11 +6,10 @@ import subprocess
 
 from llmb_run.contract.records.host import node_name
 from llmb_run.contract.records.spec import STOP_FILE
-from llmb_run.runs.state import NOT_SUBMITTED, PENDING, Status
-from llmb_run.schedulers.base import Handle, Scheduler
+from llmb_run.runs.run import NOT_SUBMITTED, PENDING, Status
+from llmb_run.schedulers.base import Handle, NodePool, Scheduler
 from llmb_run.schedulers.doctor.checks import OK, DoctorCheck
 from llmb_run.schedulers.installer import SchedulerSetup, Setting
-from llmb_run.schedulers.node_pool import NodePool
 from llmb_run.schedulers.scripts.render import render_script
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from llmb_run.accept.model import Conclusions
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.records.measurement import Part
-from llmb_run.contract.records.observations import (
+from llmb_run.contract.records.measurement import (
     ANSWER,
     DEVICE_NAME,
     INVENTORY,
@@ -15,6 +14,7 @@ from llmb_run.contract.records.observations import (
     UNREAD,
     UUID,
     Note,
+    Part,
 )
 from llmb_run.topology.hostlist import some_nodes
 

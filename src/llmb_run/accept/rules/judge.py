@@ -11,8 +11,8 @@ from llmb_run.accept.rules.links import Links
 from llmb_run.accept.rules.speeds import Reading, judge_speeds, readings_of, record_check
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Finding, Measurement
-from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
-from llmb_run.schedulers.node_pool import Unavailable
+from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
+from llmb_run.schedulers.base import Unavailable
 from llmb_run.topology.criteria import CRITERIA, SCALING, TRAINING
 from llmb_run.topology.hostlist import in_order, some_nodes
 

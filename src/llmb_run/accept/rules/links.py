@@ -10,9 +10,8 @@ from llmb_run.accept.model import Conclusions, NodeVerdict, Switch
 from llmb_run.accept.references import of_ports
 from llmb_run.accept.rules.speeds import Reading, conditions_text, judge_by_reference, record_check
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.records.measurement import Finding, Measurement, Severity
-from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
-from llmb_run.contract.records.observations import LINE_RATE
+from llmb_run.contract.records.measurement import LINE_RATE, Finding, Measurement, Severity
+from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.topology.fabric import DIRECTIONS, FULL_LOAD, UPLINK_TOLERANCE, Fabric, Lane, ends
 from llmb_run.topology.hostlist import some_nodes
 
@@ -335,7 +334,7 @@ class Links:
 def _switch_fault(switch: str | None, message: str, measured: float, expected: float) -> Finding:
     action = "Check its uplinks' state, counters and cables, and the routing across them."
     return Finding(
-        "fail", "switch", [], switch, UPLINK_BANDWIDTH, measured, expected, "GB/s", message, action
+        "fail", "switch", [], UPLINK_BANDWIDTH, message, action, measured, expected, "GB/s", switch
     )
 
 

@@ -8,8 +8,7 @@ from llmb_run.accept.evidence import Rules, StageRun
 from llmb_run.accept.model import Conclusions, JudgedCheck
 from llmb_run.accept.references import ExpectedValue, published
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.records.measurement import Measurement
-from llmb_run.contract.records.observations import Note
+from llmb_run.contract.records.measurement import Measurement, Note
 from llmb_run.topology.criteria import BURN_IN, CRITERIA, MATMUL
 from llmb_run.topology.hostlist import some_nodes
 from llmb_run.topology.peers import Limit, limit_of

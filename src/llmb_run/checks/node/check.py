@@ -20,8 +20,7 @@ from llmb_run.checks.node.workers import Workers
 from llmb_run.checks.node.xids import check_kernel_log
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.hardware import AMD, CPU, NVIDIA
-from llmb_run.contract.records.measurement import Part
-from llmb_run.contract.records.observations import ANSWER, DEVICE_NAME, INVENTORY, UNREAD, UUID
+from llmb_run.contract.records.measurement import ANSWER, DEVICE_NAME, INVENTORY, UNREAD, UUID, Part
 from llmb_run.topology.criteria import BURN_IN, CRITERIA, MATMUL
 from llmb_run.train.device import device_name
 

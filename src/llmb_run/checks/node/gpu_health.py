@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmb_run.checks.node.ports import increases
-from llmb_run.contract.records.measurement import Reporter, Severity
-from llmb_run.contract.records.observations import NVML, UNREAD
+from llmb_run.contract.records.measurement import NVML, UNREAD, Reporter, Severity
 
 _SAMPLE_INTERVAL_S = 0.2
 # The bits of NVML's throttle reasons. A power cap is normal under load.

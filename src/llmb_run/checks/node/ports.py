@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmb_run.contract.records.measurement import Reporter
-from llmb_run.contract.records.observations import PORTS
+from llmb_run.contract.records.measurement import PORTS, Reporter
 
 SYS = Path("/sys")
 # An increase in one of these is a fault. The other counters also increase under congestion.

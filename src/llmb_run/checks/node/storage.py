@@ -7,8 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from llmb_run.contract.records.measurement import Reporter
-from llmb_run.contract.records.observations import UNREAD
+from llmb_run.contract.records.measurement import UNREAD, Reporter
 
 _SUBJECT = "the shared file system's speed"
 _BLOCK_BYTES = 4 * 2**20

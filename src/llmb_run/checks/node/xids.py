@@ -6,8 +6,7 @@ import subprocess
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 
-from llmb_run.contract.records.measurement import Reporter
-from llmb_run.contract.records.observations import UNREAD
+from llmb_run.contract.records.measurement import UNREAD, Reporter
 
 # Other Xids are caused by applications, or report something that the GPU has corrected.
 _RESET = "Reset the GPU, and replace it if the error happens again."

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from llmb_run.cli.context import load_cluster
+from llmb_run.cli.app import load_cluster
 from llmb_run.cli.terminal.output import print_out, warn
-from llmb_run.storage.archive.pack import make_archive
+from llmb_run.storage.archive import make_archive
 
 
 def archive(

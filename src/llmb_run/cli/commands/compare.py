@@ -8,14 +8,13 @@ from typer import Option
 
 from llmb_run.api.reporting import Reporting, selected_runs
 from llmb_run.cli import options
-from llmb_run.cli.context import load_cluster
+from llmb_run.cli.app import load_cluster
 from llmb_run.cli.filters import RunFilter
-from llmb_run.cli.option_groups import with_option_groups
+from llmb_run.cli.options import with_option_groups
 from llmb_run.cli.terminal.documents import show
 from llmb_run.cli.terminal.output import warn
 from llmb_run.gate.compare import DEFAULT_THRESHOLD, GateSettings
 from llmb_run.gate.document import ComparisonDocument
-from llmb_run.report.filters import parse_max_age
 
 
 @with_option_groups
@@ -37,7 +36,7 @@ def compare(
 
     Exits with 3 unless every configuration passes.
     """
-    settings = GateSettings(threshold, all_runs, parse_max_age(max_age))
+    settings = GateSettings(threshold, all_runs, max_age)
     with selected_runs(archive or load_cluster(), chosen, warn) as selection:
         comparison = Reporting(selection, settings, warn).compare(baseline)
         document = ComparisonDocument(comparison, selection.runs)

@@ -6,8 +6,8 @@ from typer import Option
 
 from llmb_run.api.planning import plan_exemplar
 from llmb_run.cli import options
-from llmb_run.cli.context import load_cluster
-from llmb_run.cli.dispatch import dispatch
+from llmb_run.cli.app import load_cluster
+from llmb_run.cli.commands.submit import dispatch
 from llmb_run.cli.terminal.output import warn
 
 

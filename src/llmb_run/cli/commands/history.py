@@ -3,13 +3,13 @@
 from typing import Annotated, Literal
 
 from llmb_run.cli import options
-from llmb_run.cli.context import load_cluster
+from llmb_run.cli.app import load_cluster
 from llmb_run.cli.filters import RunFilter
-from llmb_run.cli.option_groups import with_option_groups
+from llmb_run.cli.options import with_option_groups
 from llmb_run.cli.terminal.documents import chosen_output, show
 from llmb_run.cli.terminal.output import warn
+from llmb_run.watch.history.build import history_of, history_of_archive
 from llmb_run.watch.history.documents.document import FILE_FORMATS, HistoryDocument
-from llmb_run.watch.history.load import history_of, history_of_archive
 
 _Format = Literal["table", "json", "csv", "html"]
 

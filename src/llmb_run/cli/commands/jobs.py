@@ -9,13 +9,11 @@ import typer
 from typer import Argument, Option
 
 from llmb_run.cli import options
-from llmb_run.cli.app import new_app
-from llmb_run.cli.context import load_cluster
+from llmb_run.cli.app import load_cluster, new_app
 from llmb_run.cli.filters import RunFilter
-from llmb_run.cli.option_groups import with_option_groups
+from llmb_run.cli.options import with_option_groups
 from llmb_run.cli.terminal.output import print_err, print_json, print_out, warn
-from llmb_run.cli.views.jobs import job_details, jobs_table
-from llmb_run.cli.views.outcomes import print_jobs_json, wait_and_show
+from llmb_run.cli.views.jobs import job_details, jobs_table, print_jobs_json, wait_and_show
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.text import as_list

@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from llmb_run.cli import options
-from llmb_run.cli.context import load_cluster
+from llmb_run.cli.app import load_cluster
 from llmb_run.cli.terminal.output import print_json, print_out, table, warn
 from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.config.workload.catalog import Catalog

@@ -11,9 +11,9 @@ from rich.filesize import decimal
 from typer import Option
 
 from llmb_run.cli import options
-from llmb_run.cli.context import load_cluster
+from llmb_run.cli.app import load_cluster
 from llmb_run.cli.filters import RunFilter
-from llmb_run.cli.option_groups import with_option_groups
+from llmb_run.cli.options import with_option_groups
 from llmb_run.cli.terminal.output import error, print_json, print_out, table, warn
 from llmb_run.storage.prune.sweep import (
     DEFAULT_AGE,

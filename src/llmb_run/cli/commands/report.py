@@ -7,14 +7,13 @@ from typer import Option
 
 from llmb_run.api.reporting import FILE_FORMATS, Reporting, selected_runs
 from llmb_run.cli import options
-from llmb_run.cli.context import load_cluster
+from llmb_run.cli.app import load_cluster
 from llmb_run.cli.filters import RunFilter
-from llmb_run.cli.option_groups import with_option_groups
+from llmb_run.cli.options import with_option_groups
 from llmb_run.cli.terminal.documents import chosen_output, show
 from llmb_run.cli.terminal.output import print_err, warn
 from llmb_run.contract.errors import UserError
 from llmb_run.gate.compare import DEFAULT_THRESHOLD, GateSettings
-from llmb_run.report.filters import parse_max_age
 
 _Format = Literal["table", "json", "csv", "markdown", "html", "prometheus"]
 
@@ -39,7 +38,7 @@ def report(
 
     Save the report as JSON to use it as a baseline for `compare`.
     """
-    settings = GateSettings(threshold, all_runs, parse_max_age(max_age))
+    settings = GateSettings(threshold, all_runs, max_age)
     output, form = chosen_output(output, requested_format, as_json, FILE_FORMATS)
     if baseline is None and max_age is not None and form != "prometheus":
         raise UserError("--max-age applies only to a comparison. Add --baseline, or use --since.")

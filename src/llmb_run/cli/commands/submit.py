@@ -1,5 +1,6 @@
 """`llmb-run submit`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -8,13 +9,16 @@ from typer import Option
 
 from llmb_run.api.planning import plan, remember_source
 from llmb_run.cli import options
-from llmb_run.cli.context import load_cluster
-from llmb_run.cli.dispatch import dispatch
-from llmb_run.cli.option_groups import with_option_groups
+from llmb_run.cli.app import load_cluster
+from llmb_run.cli.options import SubmitMode, with_option_groups
 from llmb_run.cli.terminal.output import warn
+from llmb_run.cli.views.plan import show_data_files, show_plan
+from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.paths import user_path
 from llmb_run.planning.flags import Flags, parse_env, parse_env_sweeps, parse_params
+from llmb_run.planning.job import Job
 from llmb_run.planning.selection import Selection
+from llmb_run.runs.tags import check_tag
 
 
 @with_option_groups
@@ -114,3 +118,15 @@ def submit(
         if not (dry_run or show_script or test_only):
             remember_source(cluster, selection, warn)
         dispatch(jobs, cluster, mode)
+
+
+def dispatch(jobs: Sequence[Job], cluster: Cluster, mode: SubmitMode) -> None:
+    """Do what the flags ask for. A plain dry run skips the slow import of the schedulers."""
+    check_tag(mode.tag)
+    show_data_files(jobs)
+    if mode.dry_run and not (mode.show_script or mode.resume):
+        show_plan(jobs, mode.heading, mode.as_json)
+    else:
+        from llmb_run.cli.views.submission import send_or_show
+
+        send_or_show(jobs, cluster, mode)

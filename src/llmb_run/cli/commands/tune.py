@@ -6,8 +6,8 @@ import typer
 from typer import Option
 
 from llmb_run.cli import options
-from llmb_run.cli.context import load_cluster
-from llmb_run.cli.option_groups import with_option_groups
+from llmb_run.cli.app import load_cluster
+from llmb_run.cli.options import with_option_groups
 from llmb_run.cli.terminal.documents import show
 from llmb_run.cli.terminal.output import print_err, warn
 from llmb_run.cli.terminal.progress import ProgressListener

@@ -7,7 +7,7 @@ import typer
 from llmb_run.config.cluster.model import find_config, read_cluster
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import SupportedScales
-from llmb_run.contract.errors import LlmbError
+from llmb_run.contract.errors import LlmbError, ignore
 
 
 def complete_workload(incomplete: str) -> list[str]:
@@ -35,7 +35,7 @@ def _supported(context: typer.Context) -> list[SupportedScales]:
 def _supported_by_workload(names: str | None) -> dict[str, list[SupportedScales]]:
     # No warning or error is shown: it would appear in the middle of the user's command line.
     try:
-        catalog = Catalog(read_cluster(find_config(), _ignore), _ignore)
+        catalog = Catalog(read_cluster(find_config(), ignore), ignore)
         if names:
             recipes = [catalog.resolve(name)[0] for name in names.split(",")]
         else:
@@ -43,10 +43,6 @@ def _supported_by_workload(names: str | None) -> dict[str, list[SupportedScales]
         return {recipe.key: catalog.supported_scales(recipe) for recipe in recipes}
     except LlmbError:
         return {}
-
-
-def _ignore(message: str) -> None:
-    pass
 
 
 def _completed(incomplete: str, names: Iterable[str]) -> list[str]:

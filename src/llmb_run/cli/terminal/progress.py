@@ -11,8 +11,7 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.records.event_types import StepEvent
 from llmb_run.contract.records.events import EventReader
 from llmb_run.jobs.run_batch import Listener
-from llmb_run.runs.run import Run
-from llmb_run.runs.state import PENDING
+from llmb_run.runs.run import PENDING, Run
 
 _Plan = TypeVar("_Plan")
 _SECONDS_BETWEEN_LINES = 5

@@ -1,19 +1,24 @@
-"""Submitted jobs as a table, and one job in detail."""
+"""Showing submitted jobs: as a table, one in detail, and how they ended after a wait."""
 
 import time
 from collections.abc import Sequence
 
-from llmb_run.cli.terminal.output import table
-from llmb_run.cli.views.outcomes import describe_outcome
+from llmb_run.cli.terminal.output import error, print_err, print_json, print_out, table, warn
+from llmb_run.cli.terminal.progress import ProgressListener
+from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.resources import clock
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.kinds.main_metric import TOKENS_PER_S, main_figure
-from llmb_run.contract.records.node_checks import is_about_speed
 from llmb_run.contract.records.result import Result
+from llmb_run.contract.records.result_block import result_block
+from llmb_run.contract.records.slow_parts import is_about_speed
+from llmb_run.jobs.diagnosis.diagnose import UNKNOWN, diagnose
+from llmb_run.jobs.run_batch import BatchRunner
+from llmb_run.jobs.submitted import SubmittedJob
 from llmb_run.jobs.traces import traces_of
 from llmb_run.planning.sweeps import differing, in_words
-from llmb_run.render.figures import formatted
-from llmb_run.runs.run import Run
+from llmb_run.render.text import formatted
+from llmb_run.runs.run import COMPLETED, Run
 from llmb_run.runs.tags import is_acceptance_tag
 
 
@@ -65,7 +70,7 @@ def job_details(run: Run) -> str:
         "Log": run.log,
     }
     lines = [f"{name + ':':<12}{value}" for name, value in facts.items() if value]
-    return "\n".join([*lines, "", describe_outcome(run), *_trace_lines(run)])
+    return "\n".join([*lines, "", _describe_outcome(run), *_trace_lines(run)])
 
 
 def _trace_lines(run: Run) -> list[str]:
@@ -142,3 +147,51 @@ def _result_note(result: Result) -> str:
 
 def _submitted(run: Run) -> str:
     return time.strftime("%Y-%m-%dT%H:%M", time.localtime(run.record.submitted_at))
+
+
+def wait_and_show(runs: Sequence[Run], cluster: Cluster, as_json: bool) -> int:
+    """Wait, show the outcomes, and return the exit code: 2 if any has no valid result."""
+    try:
+        BatchRunner(cluster, warn, ProgressListener[None]()).wait(runs)
+    except KeyboardInterrupt:
+        print_err("The jobs are still running. Use `llmb-run jobs wait` or `llmb-run jobs cancel`.")
+        raise
+    if as_json:
+        print_jobs_json(runs)
+    for run in runs:
+        if run.failed:
+            error(_describe_outcome(run))
+        elif not as_json:
+            print_out(_describe_outcome(run))
+    return 2 if any(run.failed for run in runs) else 0
+
+
+def print_jobs_json(runs: Sequence[Run]) -> None:
+    """Print submitted jobs as a JSON list."""
+    print_json([SubmittedJob.of(run) for run in runs])
+
+
+def _describe_outcome(run: Run) -> str:
+    """Describe a run's result, its state, or the likely cause of its failure."""
+    job = f"{run.record.job_id}: {run.label}"
+    state = run.status.state
+    if run.result and run.fault is None:
+        return result_block(f"job {job}", run.result, run.record.params)
+    if not run.failed and state == COMPLETED:
+        return f"Job {job} is {state}. Its log has no results that llmb-run can read."
+    if not run.failed:
+        return f"Job {job} is {state}."
+    lines = [f"Job {job} is {state} and has no valid result: {str(run.fault).rstrip('.')}."]
+    if cause := diagnose(run):
+        lines.append(f"  Likely cause: {cause.summary}. {cause.advice}")
+        lines += [f"    | {line}" for line in cause.lines]
+    else:
+        # A completed job did not crash, and the line above says why its result is invalid.
+        if state != COMPLETED:
+            lines.append(f"  Likely cause: {UNKNOWN.summary}. {UNKNOWN.advice}")
+        if run.status.reason:
+            lines.append(f"  Reason: {run.status.reason}")
+    if run.result:
+        lines += [f"  {finding.describe()}" for finding in run.result.findings]
+    lines.append(f"  Log: {run.log}")
+    return "\n".join(lines)

@@ -126,9 +126,8 @@ def _layouts(job: NativeJob) -> str:
     header += ["TRAFFIC", "BUBBLE", "HOST"]
     kinds = ", ".join(f"{kind} {gb:.1f}" for kind, gb in (planned.memory_by_kind_gb or {}).items())
     return (
-        f"layout=auto for {job.recipe.key}_{job.model_size} {job.dtype} at scale {job.scale}, "
-        f"with {job.params['global_batch_size']} sequences per step (* is chosen):\n"
-        f"{table(header, rows)}\nEstimated memory in GB: {kinds}."
+        f"layout=auto for {job.label}, with {job.params['global_batch_size']} sequences per step "
+        f"(* is chosen):\n{table(header, rows)}\nEstimated memory in GB: {kinds}."
     )
 
 

@@ -7,7 +7,7 @@ import typer
 from llmb_run.cli.app import report_error
 from llmb_run.cli.options import SubmitMode
 from llmb_run.cli.terminal.output import error, print_err, print_json, print_out, warn
-from llmb_run.cli.views.outcomes import print_jobs_json, wait_and_show
+from llmb_run.cli.views.jobs import print_jobs_json, wait_and_show
 from llmb_run.cli.views.plan import job_list, planned_json, show_plan
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import LlmbError

@@ -77,8 +77,7 @@ def _edit(path: Path, keys: Sequence[str], value: Any, change: str) -> None:
         raise UserError(f"{path} cannot be edited safely, so {change} by hand.")
     target = path.resolve()
     mode = stat.S_IMODE(target.stat().st_mode)
-    write_atomically(target, content.decode(errors="surrogateescape"), mode)
-    target.chmod(mode)  # the umask may have narrowed it
+    write_atomically(target, content.decode(errors="surrogateescape"), mode, exact_mode=True)
 
 
 def _with_value(section: Mapping[str, Any] | None, keys: Sequence[str], value: Any) -> Any:

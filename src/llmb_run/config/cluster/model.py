@@ -1,5 +1,6 @@
 """cluster_config.yaml. docs/configuration.md describes every key."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
@@ -8,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, ValidationInfo, create_model
 
-from llmb_run.config.cluster.acceptance import AcceptanceSettings
-from llmb_run.config.cluster.guarded_keys import near_misses
+from llmb_run.config.cluster.acceptance import AcceptanceSettings, near_misses
 from llmb_run.config.cluster.schedulers import (
     SCHEDULERS,
     WITH_SETTINGS,
@@ -225,10 +225,8 @@ def _relocated(config: ClusterConfig, path: Path, warn: Warn) -> ClusterConfig:
     folder = path.parent
     if folder == config.llmb_install or not (folder / "workloads").is_dir():
         return config
-    # Imported here, since it is slow to import and rarely needed.
-    from llmb_run.config.cluster.relocation import has_runs_from
 
-    if not has_runs_from(folder, config.llmb_install):
+    if not _has_runs_from(folder, config.llmb_install):
         return config
     warn(
         f"{folder} has been copied or moved from {config.llmb_install}, and is used instead. "
@@ -272,3 +270,18 @@ def _flattened(data: Section, path: Path) -> Section:
         elif key != "launcher":
             flattened.put(key, line, value)
     return flattened
+
+
+def _has_runs_from(folder: Path, install: Path) -> bool:
+    """Whether the runs in `folder` were created in `install`, and that is a different folder."""
+    # Imported here, since they are slow to import and rarely needed.
+    from llmb_run.runs.record import RECORD_FILE
+    from llmb_run.runs.run import Run
+
+    if install.exists() and (install / "workloads").resolve() == (folder / "workloads").resolve():
+        return False
+    for path in folder.glob(f"workloads/*/experiments/*/*/{RECORD_FILE}"):
+        with contextlib.suppress(UserError, OSError):
+            if Run.load(path.parent).made_in == install:
+                return True
+    return False

@@ -11,8 +11,7 @@ which must match NVIDIA's launcher because the recipes and analysis scripts were
 import os
 
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.problems import ProblemWithFix
-from llmb_run.contract.errors import UserError
+from llmb_run.contract.errors import ProblemWithFix, UserError
 from llmb_run.contract.hardware import CPU
 
 

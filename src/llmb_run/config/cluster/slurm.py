@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llmb_run.config.cluster.omit import LOSSES, omitted_options, option_named
 from llmb_run.config.placement import Options
 from llmb_run.config.resources import RESOURCE_NAMES
-from llmb_run.contract.booleans import FALSE_WORDS
 from llmb_run.contract.errors import UserError, Warn, suggest
 from llmb_run.contract.sections import Section
+from llmb_run.contract.text import FALSE_WORDS, as_list
 
 GPU_REQUESTS = ("gpus-per-node", "gres", "typed-gres", "gpus", "none")
 GRES_VARIABLE = "SBATCH_GPUS_PER_NODE"
@@ -33,6 +32,55 @@ _FLAT_STYLE = ("gpu_partition", "gpu_gres", "cpu_partition", "cpu_gres")
 _OWN_KEYS = ("gpu_request", "omit")
 # Setting an option that llmb-run would add to one of these values leaves it out.
 _NONE = ("none", *FALSE_WORDS)
+# What is lost without each option.
+LOSSES = {
+    "account": "jobs are charged to your default account",
+    "partition": "Slurm chooses the partition",
+    "job-name": "squeue shows every job by its script's name",
+    "nodes": "no job can have more than one node",
+    "ntasks-per-node": "no job can use backend=mpi",
+    "ntasks": "nothing, as Slurm's default is the one task that is needed",
+    "gpus-per-node": "jobs have only the GPUs that come with their nodes",
+    "gres": "jobs have only the GPUs that come with their nodes",
+    "gpus": "jobs have only the GPUs that come with their nodes",
+    "cpus-per-task": "jobs get the site's default cores, and at least one for each rank",
+    "mincpus": "a job may get fewer cores than it has ranks",
+    "exclusive": "other jobs may share a job's nodes, and disturb its timing",
+    "mem": "jobs get the site's default memory, which may be too little",
+    "time": "jobs get the partition's default time, whatever their time_limit",
+    "signal": "a job has only Slurm's KillWait to save a checkpoint at its time limit",
+    "requeue": "the site decides whether a preempted job starts again",
+    "segment": "a job's nodes may be spread over NVLink domains unevenly",
+    "chdir": "nothing, as sbatch is called in the job's directory",
+    "output": "nothing, unless the site moves Slurm's default log",
+    "open-mode": "a requeued job may overwrite its earlier log",
+    "export": "nothing, unless the site does not pass your variables to jobs",
+    "dependency": "repeats may share a node, and the next llmb-run command finalises the results",
+    "immediate": "doctor waits longer for a busy cluster",
+    "wait-all-nodes": "doctor may give up on a node that is booting",
+    "mpi": "MPI ranks start with the site's MpiDefault",
+    "kill-on-bad-exit": "the site decides whether a job's other nodes end when one fails",
+    "wait": "the site's WaitTime may end a check's slower nodes early",
+    "container-workdir": "ranks start in the image's working directory",
+    "container-writable": "the container's root may be read-only",
+    "no-container-mount-home": "your home and its Python packages may be in the container",
+}
+# The options that cannot be left out, each with the reason.
+_NEEDED = {
+    "nodelist": "`accept` needs it to choose its nodes, and no other job gets it by default",
+    "container-image": "it starts the container; remove `container` to run without one",
+    "container-mounts": "the container would not see the job's code or its run directory",
+    "container-env": "the image's variables would replace the job's",
+}
+_OTHER_NAMES = {
+    "memory": "mem",
+    "mem-per-node": "mem",
+    "time-limit": "time",
+    "timelimit": "time",
+    "segment-size": "segment",
+    "no-requeue": "requeue",
+    "cpus-per-node": "cpus-per-task",
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +111,7 @@ class SlurmSettings:
 
     def omits(self, option: str) -> bool:
         """Whether llmb-run must not add this option."""
-        return option_named(option) in self.omitted
+        return _option_named(option) in self.omitted
 
     def without_omitted(self, options: Options) -> Options:
         """Return the options without those that the site omits."""
@@ -107,7 +155,7 @@ def read_slurm(section: Section, path: Path, warn: Warn) -> SlurmSettings:
     blocks = _partition_blocks(section, path)
     layers: dict[str, dict[str, Any]] = {"shared": {}, "gpu": {}, "cpu": {}}
     resources = Section(section.line)
-    omitted = omitted_options(section.get("omit"), f"{path}:{section.lines.get('omit')}: ")
+    omitted = _omitted_options(section.get("omit"), f"{path}:{section.lines.get('omit')}: ")
     for layer, source in (("shared", section), *blocks.items()):
         for key, line, value in source.entries:
             if source is section and key in (*blocks, *_OWN_KEYS):
@@ -123,7 +171,7 @@ def read_slurm(section: Section, path: Path, warn: Warn) -> SlurmSettings:
             variable = _variable(name)
             option = option_of(variable)
             if target != "cpu" and _asks_to_omit(option, value):
-                omitted.add(option_named(option))
+                omitted.add(_option_named(option))
                 continue
             if option in _AS_RESOURCE and target != "cpu":
                 resources.put(_AS_RESOURCE[option], line, value)
@@ -162,7 +210,7 @@ def _asks_to_omit(option: str, value: str | None) -> bool:
         return False  # for these options, such a word is an ordinary value
     if option in ("exclusive", "requeue"):
         return word == "none"
-    return option_named(option) in LOSSES and (word in _NONE or (option, word) == ("segment", "0"))
+    return _option_named(option) in LOSSES and (word in _NONE or (option, word) == ("segment", "0"))
 
 
 def _partition_blocks(section: Section, path: Path) -> dict[str, Section]:
@@ -197,3 +245,23 @@ def _gpu_request(section: Section, path: Path) -> str | None:
             f"{', '.join(GPU_REQUESTS)}."
         )
     return style
+
+
+def _omitted_options(value: object, where: str) -> set[str]:
+    """Read the setting, whose names may have dashes in front. `where` prefixes any error."""
+    names = as_list(value) or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise UserError(f"{where}slurm.omit must be a list of options, such as [mem, segment].")
+    options = {_option_named(word) for name in names for word in name.split()}
+    for option in sorted(options - LOSSES.keys()):
+        if option in _NEEDED:
+            raise UserError(f"{where}--{option} cannot be left out: {_NEEDED[option]}.")
+        hint = suggest(option, LOSSES) or f" It adds: {', '.join(LOSSES)}."
+        raise UserError(f"{where}slurm.omit has '{option}', which llmb-run does not add.{hint}")
+    return options
+
+
+def _option_named(name: str) -> str:
+    """Return the key of LOSSES for one of an option's spellings."""
+    option = name.partition("=")[0].lstrip("-").lower().replace("_", "-")
+    return _OTHER_NAMES.get(option, option)

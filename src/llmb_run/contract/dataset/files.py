@@ -8,12 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import TextIO
 
-from llmb_run.contract.dataset.folders import SHOWN_FILES, FileChoice, contents
-from llmb_run.contract.dataset.json_rows import json_rows
+from llmb_run.contract.dataset.folders import (
+    SHOWN_FILES,
+    TRAIN,
+    FileChoice,
+    contents,
+    outside_training,
+    splits_in,
+)
 from llmb_run.contract.dataset.layouts import read_conversation
-from llmb_run.contract.dataset.rows import MAX_ROW, BadRow, Row
-from llmb_run.contract.dataset.splits import TRAIN, outside_training, splits_in
-from llmb_run.contract.dataset.table_rows import table_rows
+from llmb_run.contract.dataset.rows import MAX_ROW, BadRow, Row, json_rows, table_rows
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.text import open_text
 

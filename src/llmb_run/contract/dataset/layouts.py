@@ -14,9 +14,13 @@ from llmb_run.contract.dataset.conversation import (
     PlainText,
     Turn,
 )
-from llmb_run.contract.dataset.messages import MessageReader
+from llmb_run.contract.dataset.messages import (
+    MessageReader,
+    glaive_tools,
+    glaive_turns,
+    hermes_tools,
+)
 from llmb_run.contract.dataset.rows import BadRow, is_text, text_field
-from llmb_run.contract.dataset.tagged import glaive_tools, glaive_turns, hermes_tools
 from llmb_run.contract.dataset.values import (
     decoded,
     decoded_list,

@@ -8,7 +8,8 @@ from typing import Any
 
 from llmb_run.contract.dataset.conversation import Call
 from llmb_run.contract.dataset.rows import BadRow
-from llmb_run.contract.reading import is_too_deep
+from llmb_run.contract.files import is_too_deep
+from llmb_run.contract.text import first_few
 
 _NAMES_SHOWN = 12
 _MAX_NAME = 40
@@ -97,7 +98,4 @@ def read_call(value: Any, null_filled: bool = False) -> Call:
 
 def listed(names: Iterable[str]) -> str:
     """Return column or key names as a list for a message."""
-    names = list(names)
-    shown = ", ".join(f"`{name[:_MAX_NAME]}`" for name in names[:_NAMES_SHOWN])
-    more = len(names) - _NAMES_SHOWN
-    return f"{shown} and {more} more" if more > 0 else shown
+    return first_few([f"`{name[:_MAX_NAME]}`" for name in names], limit=_NAMES_SHOWN)

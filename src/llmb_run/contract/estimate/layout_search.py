@@ -1,22 +1,27 @@
-"""layout=auto: finding the fastest layouts that fit in device memory."""
+"""Fitting a training job to its device: its layout, micro-batch and recomputation."""
 
 import bisect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from llmb_run.contract.estimate.fitting import fits, with_least_recomputation, with_params
-from llmb_run.contract.estimate.memory import estimate_gb, shape_of
+from llmb_run.contract.estimate.memory import (
+    estimate_gb,
+    layers_of,
+    needed_and_reserved_gb,
+    shape_of,
+)
 from llmb_run.contract.estimate.step_time import Machine, Schedule, StepModel, StepTime
 from llmb_run.contract.hardware import CPU, Hardware
 from llmb_run.contract.model.layout import AXES, Layout
 from llmb_run.contract.model.shape import Shape
 from llmb_run.contract.params import splitting
 from llmb_run.contract.params.base import AUTO
-from llmb_run.contract.params.multiples import divisors
 from llmb_run.contract.params.pretrain import PretrainParams
+from llmb_run.contract.params.splitting import divisors
+from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.spec import JobSpec
 
 # The number of layouts to keep: the chosen one and its runners-up.
@@ -27,6 +32,24 @@ _MAX_PIPELINE = 16
 _MIN_SLICE = 4096
 # For a device whose peak is unknown, such as a CPU. Only the ratios to the links' rates matter.
 _NOMINAL_TFLOPS = 500
+# The share of memory that a job may use. The rest is left for fragmentation and for errors in the
+# estimate.
+USABLE_SHARE = 0.9
+# The same, including the allocator's idle pools. A job that needs more runs, but slowly: in every
+# step the allocator waits for the device, and moves memory between pools.
+_RESERVABLE_SHARE = 0.97
+# The parameters that fitting may set differently at each scale. They do not change the model.
+FITTED_PARAMS = (
+    "batch_size",
+    "grad_accum",
+    "global_batch_size",
+    "recompute_layers",
+    *AXES,
+    "pp_schedule",
+    "strategy",
+    "keep_unsharded",
+    "reshard_weights",
+)
 
 
 @dataclass(frozen=True)
@@ -70,7 +93,7 @@ def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware)
             break
         schedule = schedules[index]
         spec = with_params(plain, **_params_of(schedule), recompute_layers=recompute_layers)
-        spec = with_least_recomputation(spec, PretrainParams)
+        spec = _with_least_recomputation(spec, PretrainParams)
         if not fits(spec, PretrainParams) or not _is_valid(spec):
             continue
         recomputed = PretrainParams.of(spec.params).recomputed(shape.layers)
@@ -186,3 +209,63 @@ def _with_option(best: list[Option], new: Option) -> list[Option]:
     ranked = [old for old in best if old.layout != new.layout]
     bisect.insort(ranked, new, key=lambda option: option.time.total)
     return ranked[:_OPTIONS_KEPT]
+
+
+def fits(spec: JobSpec, group: type[TrainParams]) -> bool:
+    """Return whether the job fits in device memory. True if that cannot be estimated."""
+    memory_gb = spec.hardware.memory_gb
+    if not memory_gb:
+        return True
+    return all(
+        needed <= USABLE_SHARE * memory_gb and reserved <= _RESERVABLE_SHARE * memory_gb
+        for needed, reserved in needed_and_reserved_gb(spec, group)
+    )
+
+
+def first_that_fits(layouts: Sequence[JobSpec], group: type[TrainParams]) -> JobSpec:
+    """Return the first layout that fits, with the least recomputation, or else the smallest."""
+    tried = []
+    for layout in layouts:
+        candidate = _with_least_recomputation(layout, group)
+        if fits(candidate, group):
+            return candidate
+        tried.append(candidate)
+    return min(tried, key=lambda spec: estimate_gb(spec, group) or 0)
+
+
+def _with_least_recomputation(spec: JobSpec, group: type[TrainParams]) -> JobSpec:
+    """Turn recompute_layers=auto into the fewest blocks with which the job fits, or else all."""
+    layers = layers_of(spec)
+    if spec.params["recompute_layers"] != AUTO or layers is None:
+        return spec
+
+    def fits_with(count: int) -> bool:
+        return fits(with_params(spec, recompute_layers=count), group)
+
+    if fits_with(0):
+        return with_params(spec, recompute_layers=0)
+    if not fits_with(layers):
+        return with_params(spec, recompute_layers=layers)
+    count = bisect.bisect_left(range(layers), True, lo=1, key=fits_with)
+    return with_params(spec, recompute_layers=count)
+
+
+def with_largest_micro_batch(spec: JobSpec, group: type[TrainParams]) -> JobSpec:
+    """Merge a step's micro-batches as far as memory allows, keeping the global batch."""
+    batch_size = spec.params["batch_size"]
+    grad_accum = spec.params["grad_accum"]
+    largest = spec
+    for factor in range(2, grad_accum + 1):
+        if grad_accum % factor == 0:
+            merged = with_params(
+                spec, batch_size=batch_size * factor, grad_accum=grad_accum // factor
+            )
+            if not fits(merged, group):
+                break
+            largest = merged
+    return largest
+
+
+def with_params(spec: JobSpec, **changes: object) -> JobSpec:
+    """Return a copy of the spec with these parameters changed."""
+    return replace(spec, params=spec.params | changes)

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.estimate.fitting import with_params
-from llmb_run.contract.estimate.layout_search import can_choose_layout, ranked_layouts
+from llmb_run.contract.estimate.layout_search import can_choose_layout, ranked_layouts, with_params
 from llmb_run.contract.files import Json
 from llmb_run.contract.kinds.base import JobDraft, Resolved
 from llmb_run.contract.kinds.training import TrainingKind

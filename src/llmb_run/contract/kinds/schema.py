@@ -13,9 +13,8 @@ from llmb_run.contract.hardware import ANY_GPU, Hardware, hardware_of
 from llmb_run.contract.kinds.base import JobDraft, Resolved
 from llmb_run.contract.kinds.registry import kind_class
 from llmb_run.contract.model.config_file import Hub
-from llmb_run.contract.params.architecture import with_types
 from llmb_run.contract.params.base import AUTO, MANUAL, RANDOM, SYNTHETIC, Param, Problem, is_unseen
-from llmb_run.contract.params.extra import extra_param
+from llmb_run.contract.params.extra import extra_param, with_types
 from llmb_run.contract.records.spec import JobSpec
 
 _PROCESS_GROUP = Param("run.process_group", bool, True, "whether the ranks work together")

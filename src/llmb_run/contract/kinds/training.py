@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from llmb_run.contract.estimate import fitting
-from llmb_run.contract.estimate.fitting import with_params
+from llmb_run.contract.estimate import layout_search
+from llmb_run.contract.estimate.layout_search import with_params
 from llmb_run.contract.estimate.memory import estimate_gb, layers_of, peak_memory
 from llmb_run.contract.estimate.step_memory import Memory
 from llmb_run.contract.hardware import CPU
@@ -61,11 +61,11 @@ class TrainingKind(WorkloadKind):
         valid = [
             layout for layout in layouts if all(item.forceable for item in self.problems(layout))
         ]
-        chosen = fitting.first_that_fits([*valid, plain], self.params)
+        chosen = layout_search.first_that_fits([*valid, plain], self.params)
         # A pipeline needs its micro-batches.
         may_merge = chosen.params["merge_micro_batches"] and chosen.params.get("pp", 1) == 1
         if may_merge and not draft.given.keys() & {"batch_size", "grad_accum"}:
-            chosen = fitting.with_largest_micro_batch(chosen, self.params)
+            chosen = layout_search.with_largest_micro_batch(chosen, self.params)
         return Resolved(chosen)
 
     def can_fit(self, spec: JobSpec, default: JobSpec) -> bool:
@@ -96,7 +96,7 @@ class TrainingKind(WorkloadKind):
         return peak_memory(spec, self.params)
 
     def fits(self, spec: JobSpec) -> bool:
-        return fitting.fits(spec, self.params)
+        return layout_search.fits(spec, self.params)
 
     def memory_advice(self, spec: JobSpec, limit_gb: float) -> str:
         for flags, changed in self._smaller_jobs(spec):

@@ -10,8 +10,7 @@ from typing import Any
 
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.files import Json
-from llmb_run.contract.model.config_keys import ConfigKeys
-from llmb_run.contract.model.shape import Shape
+from llmb_run.contract.model.shape import ConfigKeys, Shape
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gpt2")
 _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}

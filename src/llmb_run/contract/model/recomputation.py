@@ -6,8 +6,8 @@ Only this module reads it. The planner, the estimates and the trainer read `reco
 from collections.abc import Mapping
 from typing import Any
 
-from llmb_run.contract.booleans import parse_boolean
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.text import parse_boolean
 
 ALL = "all"
 _SWITCH = "gradient_checkpointing"

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llmb_run.contract.booleans import parse_boolean
 from llmb_run.contract.errors import UserError, suggest
 from llmb_run.contract.paths import user_path
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.secrets.masking import masked_value
+from llmb_run.contract.text import parse_boolean
 
 # The values of `model` and `dataset` that select a stand-in.
 RANDOM = "random"

@@ -15,7 +15,7 @@ from llmb_run.contract.model.shape import Shape
 from llmb_run.contract.params import splitting
 from llmb_run.contract.params.base import AUTO, MANUAL, RANDOM, SYNTHETIC, Problem, param
 from llmb_run.contract.params.finetune import FP8_MULTIPLE
-from llmb_run.contract.params.multiples import divisors, nearest, nearest_multiples
+from llmb_run.contract.params.splitting import divisors, nearest, nearest_multiples
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.spec import JobSpec
 

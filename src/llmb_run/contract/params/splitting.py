@@ -1,11 +1,10 @@
 """Checking that a model, its sequences and its batch can be split by a layout."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from llmb_run.contract.model.layout import AXES, Layout
 from llmb_run.contract.model.shape import Shape
-from llmb_run.contract.params.multiples import divisors, nearest, nearest_multiples
 
 
 def tensor_degrees(shape: Shape) -> list[int]:
@@ -78,3 +77,21 @@ def sequence_multiple(layout: Layout, shape: Shape, is_balanced: bool) -> int:
         return slices
     # Each slice starts at the first expert, so it must cover whole rounds of the experts.
     return slices * shape.experts // math.gcd(shape.experts, shape.active_experts)
+
+
+def divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def nearest(value: int, valid: Sequence[int]) -> str:
+    """Return the valid numbers just below and above `value`, joined by "or"."""
+    below = [number for number in valid if number < value]
+    above = [number for number in valid if number > value]
+    return " or ".join(map(str, below[-1:] + above[:1]))
+
+
+def nearest_multiples(value: int, factor: int) -> str:
+    """Return the positive multiples just below and above `value`, joined by "or"."""
+    below = value - value % factor
+    return " or ".join(str(number) for number in (below, below + factor) if number > 0)

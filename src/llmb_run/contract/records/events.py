@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from llmb_run.contract.errors import LaterRelease
-from llmb_run.contract.files import Json, append_line, to_json
+from llmb_run.contract.files import MB, Json, append_line, open_stored, parse_json, to_json
 from llmb_run.contract.json_types import MAX_NUMBER, fits, wrong_fields
-from llmb_run.contract.reading import MB, open_stored, parse_json
 from llmb_run.contract.records import upgrade
 from llmb_run.contract.records.event_types import (
     BREAKDOWN_PARTS,
@@ -18,8 +17,7 @@ from llmb_run.contract.records.event_types import (
     StartEvent,
     StepBreakdownEvent,
 )
-from llmb_run.contract.records.measurement import Finding, Measurement
-from llmb_run.contract.records.observations import Note, Transfer
+from llmb_run.contract.records.measurement import Finding, Measurement, Note, Transfer
 
 # Written by rank 0. In a job with no process group, each node writes a file of its own.
 EVENTS_FILE = "events.jsonl"

@@ -7,9 +7,8 @@ rank 0 may be the one that has hung.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from llmb_run.contract.files import to_json
+from llmb_run.contract.files import parse_json, to_json
 from llmb_run.contract.json_types import fits
-from llmb_run.contract.reading import parse_json
 
 _MARK = "LLMB_HANG "
 

@@ -1,4 +1,4 @@
-"""Measurements and findings: what any workload or check can report, besides training steps."""
+"""What a workload or a check reports besides its steps: measurements, findings and notes."""
 
 import math
 import operator
@@ -10,9 +10,19 @@ from functools import cached_property
 from typing import Literal, SupportsIndex, get_args
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.records.observations import Note
 from llmb_run.contract.secrets.masking import is_ordinary, scrubbed, secret_values
 
+# The topics of notes. Any other is the name of a check, whose conditions the note gives.
+INVENTORY = "inventory"
+ANSWER = "answer"
+UNREAD = "unread"
+# The names of facts that the rules look up.
+DEVICE_NAME = "device"
+UUID = "UUID"
+PORTS = "ports"
+NVML = "GPU health"
+# A rail's share of the ports' rate.
+LINE_RATE = "line rate (Gb/s)"
 Better = Literal["higher", "lower"]
 Severity = Literal["fail", "warn"]
 Part = Literal["device", "host", "link", "switch", "storage"]
@@ -20,6 +30,29 @@ Labels = dict[str, str | int]
 
 # These say where a value was measured. Any other label, such as `bytes`, says what was measured.
 PLACE_LABELS = ("node", "device", "peer")
+
+
+@dataclass(frozen=True)
+class Note:
+    """Facts, as text, about a node, or about one of its devices or rails."""
+
+    topic: str
+    node: str
+    device: str | None
+    facts: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What one node sent to another, on all rails at once."""
+
+    round: int
+    # 0 or 1, for the round's two directions. All transfers of a turn run at the same time.
+    turn: int
+    sender: str
+    receiver: str
+    # In GB/s, by rail.
+    rates: list[float]
 
 
 @dataclass(frozen=True)
@@ -47,13 +80,13 @@ class Finding:
     severity: Severity
     part: Part
     nodes: list[str]
-    switch: str | None
     check: str
-    measured: float | None
-    expected: float | None
-    unit: str | None
     message: str
-    action: str | None
+    action: str | None = None
+    measured: float | None = None
+    expected: float | None = None
+    unit: str | None = None
+    switch: str | None = None
 
     @property
     def nodes_to_exclude(self) -> list[str]:

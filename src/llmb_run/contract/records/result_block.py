@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.model.layout import AXES
 from llmb_run.contract.records.measurement import Measurement, place_of, title_of
-from llmb_run.contract.records.node_checks import nodes_to_avoid
 from llmb_run.contract.records.result import Result
+from llmb_run.contract.records.slow_parts import nodes_to_avoid
 
 _RULE = "=" * 60
 # A name and its text. A row with no text is left out.
@@ -100,10 +101,8 @@ def _mfu_text(result: Result) -> str:
 
 def _measurement_rows(measurements: Sequence[Measurement]) -> Iterator[_Row]:
     """One row for all the places where the same thing was measured."""
-    groups: dict[tuple[str, str], list[Measurement]] = {}
-    for item in measurements:
-        groups.setdefault((title_of(item.name, item.labels), item.unit), []).append(item)
-    for (title, unit), group in groups.items():
+    for group in grouped(measurements, lambda item: (title_of(item.name, item.labels), item.unit)):
+        title, unit = title_of(group[0].name, group[0].labels), group[0].unit
         lowest = min(group, key=lambda item: item.value)
         highest = max(group, key=lambda item: item.value)
         if lowest.value == highest.value:

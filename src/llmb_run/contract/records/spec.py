@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from llmb_run.contract.errors import LaterRelease
-from llmb_run.contract.files import Json, read_json, write_json
+from llmb_run.contract.files import Json, damaged, read_json, write_json
 from llmb_run.contract.hardware import Hardware, hardware_of
-from llmb_run.contract.reading import damaged
 
 SPEC_FILE = "spec.json"
 SCHEMA_VERSION = 1

@@ -8,11 +8,9 @@ from itertools import chain, repeat
 from pathlib import Path
 
 from llmb_run.contract.files import write_json
-from llmb_run.contract.records.breakdown import breakdown_of
 from llmb_run.contract.records.event_types import EndEvent, Event, StartEvent, StepBreakdownEvent
 from llmb_run.contract.records.events import stream_events
 from llmb_run.contract.records.measurement import Finding, Measurement
-from llmb_run.contract.records.node_checks import slow_device
 from llmb_run.contract.records.result import (
     RESULT_FILE,
     ParameterCount,
@@ -21,7 +19,8 @@ from llmb_run.contract.records.result import (
     Result,
     StepTimes,
 )
-from llmb_run.contract.records.steps import Steps
+from llmb_run.contract.records.slow_parts import slow_device
+from llmb_run.contract.records.steps import Steps, breakdown_of
 
 _NOTHING_MEASURED = "nothing was measured: record steps, or call session.measure"
 

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from llmb_run.contract.files import read_json, write_json
-from llmb_run.contract.json_types import fits
-from llmb_run.contract.reading import MB, damaged
+from llmb_run.contract.files import write_json
 
 TORCH_FOLDER = "torch_profile"
 TRACE_SUFFIX = ".pt.trace.json"
@@ -36,13 +34,3 @@ class TraceSummary:
 
     def write(self, path: Path) -> None:
         write_json(path, {"schema_version": SCHEMA_VERSION, **vars(self)})
-
-    @classmethod
-    def read(cls, path: Path) -> "TraceSummary":
-        """Raises as `read_json` does."""
-        stored = read_json(path, SCHEMA_VERSION, max_bytes=MB)
-        fields = {name: stored.get(name) for name in cls.__dataclass_fields__}
-        if not fits(fields, cls):
-            raise damaged(path, "it is not the summary of a trace")
-        operators = [Operator(**operator) for operator in stored["top_operators"]]
-        return cls(stored["steps"], stored["timed_on"], operators)

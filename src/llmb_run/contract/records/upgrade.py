@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import Json, plain, read_json
-from llmb_run.contract.reading import damaged, read_stored_bytes
+from llmb_run.contract.files import Json, damaged, plain, read_json, read_stored_bytes
 from llmb_run.contract.records.event_types import Event
 from llmb_run.contract.records.hang import Hang
 from llmb_run.contract.records.measurement import Finding, Measurement
-from llmb_run.contract.records.node_checks import (
+from llmb_run.contract.records.result import Rank
+from llmb_run.contract.records.slow_parts import (
     ALL_REDUCE,
     MATMUL,
     PAIR_BANDWIDTH,
@@ -28,7 +28,6 @@ from llmb_run.contract.records.node_checks import (
     slow_device,
     slow_link,
 )
-from llmb_run.contract.records.result import Rank
 from llmb_run.contract.secrets.forms import form_spans, hidden
 from llmb_run.contract.secrets.masking import (
     masked_overrides,

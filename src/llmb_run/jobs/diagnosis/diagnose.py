@@ -8,14 +8,13 @@ from dataclasses import replace
 
 from llmb_run.config.cluster.layers import known_secrets
 from llmb_run.config.cluster.model import find_config, read_cluster
-from llmb_run.contract.errors import UserError
+from llmb_run.contract.errors import UserError, ignore
 from llmb_run.contract.secrets.masking import secret_values
 from llmb_run.jobs.diagnosis import causes
 from llmb_run.jobs.diagnosis.causes import UNKNOWN, Cause
 from llmb_run.jobs.diagnosis.log import Ending, Error, read_ending, without_label
-from llmb_run.runs import state
-from llmb_run.runs.logs.full_disk import could_not_record_end, log_ran_out_of_space
-from llmb_run.runs.run import Run
+from llmb_run.runs.logs.reading import could_not_record_end, log_ran_out_of_space
+from llmb_run.runs.run import CANCELLED, COMPLETED, NODE_FAIL, PREEMPTED, TIMEOUT, Run
 from llmb_run.runs.secrets.run_secrets import scrubber_of
 
 __all__ = ["UNKNOWN", "Cause", "diagnose"]
@@ -27,10 +26,10 @@ _LINES_TO_EXIT = 30
 _BY_STATE = {
     "OUT_OF_MEMORY": causes.HOST_MEMORY,
     "BOOT_FAIL": causes.NODE,
-    state.TIMEOUT: causes.TIME,
-    state.NODE_FAIL: causes.NODE,
-    state.PREEMPTED: causes.PREEMPTED,
-    state.CANCELLED: causes.CANCELLED,
+    TIMEOUT: causes.TIME,
+    NODE_FAIL: causes.NODE,
+    PREEMPTED: causes.PREEMPTED,
+    CANCELLED: causes.CANCELLED,
 }
 # These say only that there was an error.
 _UNSPECIFIC = (causes.EXCEPTION, causes.OUR_ERROR)
@@ -74,7 +73,7 @@ def _secrets_of(run: Run) -> set[str]:
     with suppress(UserError):
         path = find_config()
         if path.is_file():
-            values |= known_secrets(read_cluster(path, warn=lambda text: None), names)
+            values |= known_secrets(read_cluster(path, warn=ignore), names)
     return values
 
 
@@ -87,7 +86,7 @@ def _cause(run: Run) -> Cause | None:
     if by_state:
         return _with_errors(by_state, ending)
     # A script may exit with 0 after its trainer has failed, but not after its last step.
-    if run.status.state == state.COMPLETED and ending.reached_last_step:
+    if run.status.state == COMPLETED and ending.reached_last_step:
         return None
     logged = _death_before_last_step(run, ending) or _first_fatal(ending)
     is_vague = logged is None or replace(logged, lines=()) in (*_UNSPECIFIC, causes.LOST_RANK)

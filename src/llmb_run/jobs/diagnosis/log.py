@@ -8,14 +8,13 @@ from pathlib import Path
 
 from llmb_run.jobs.diagnosis import causes
 from llmb_run.jobs.diagnosis.causes import Cause
-from llmb_run.runs.logs.reading import tail
+from llmb_run.runs.logs.reading import tail, without_colours
 
 # The short tail is enough for most logs. The tracebacks of thousands of ranks need the long one.
 _LINES_READ = (2_000, 400_000)
 _CHARACTERS_MATCHED = 2_000
 _MAX_WARNING_LINES = 200
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # What srun --label, torchrun, torch, mpirun and Ray put before a process's lines.
 _LABEL = re.compile(
     r"(?: *\d+: )?(?:\[default\d+\]:|\[\d+,\d+\]<std\w+>:|\(\w+ pid=\d+[^)]*\) )?"
@@ -156,7 +155,7 @@ def without_label(line: str) -> str:
 
 def _split(line: str) -> tuple[str, str]:
     """Return a line's label, which may be empty, and its text."""
-    plain = _COLOUR.sub("", line[:_CHARACTERS_MATCHED])
+    plain = without_colours(line[:_CHARACTERS_MATCHED])
     label = _LABEL.match(plain)
     assert label is not None
     return label[0].rstrip(), plain[label.end() :]

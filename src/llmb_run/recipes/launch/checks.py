@@ -1,29 +1,47 @@
-"""Checking an outside recipe's files and settings, for `submit` and `doctor`."""
+"""Checking an outside recipe's files, settings and Slurm plugins, for `submit` and `doctor`."""
 
 import os
 import re
+from collections.abc import Iterator, Sequence
 
 from llmb_run.config.cluster.layers import merged_environment
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.problems import ProblemWithFix
-from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.errors import ProblemWithFix, UserError, Warn
 from llmb_run.contract.text import length_problem
-from llmb_run.planning.job import OutsideJob
+from llmb_run.planning.job import Job, OutsideJob, native_jobs, outside_jobs
 from llmb_run.recipes.declarations import needs_setup, setup_fingerprint
-from llmb_run.recipes.launch import launcher_types
-from llmb_run.recipes.launch.environment import recipe_environment
-from llmb_run.recipes.launch.launcher_types import launcher_type, submits_itself
+from llmb_run.recipes.launch.environment import (
+    LAUNCHER_TYPES,
+    launcher_type,
+    recipe_environment,
+    submits_itself,
+)
 from llmb_run.recipes.launch.profiling_tools import IMAGE_VARIABLE, recipe_images
 from llmb_run.recipes.setup_record import load_record, record_path, update_marker
+from llmb_run.schedulers import preflight
+from llmb_run.schedulers.base import Scheduler
+from llmb_run.schedulers.doctor.checks import DoctorCheck
+from llmb_run.schedulers.slurm.doctor.plugins import pmix_check, pyxis_check
 
 
-def check_recipe(cluster: Cluster, job: OutsideJob, warn: Warn) -> None:
+def problems_of(scheduler: Scheduler, jobs: Sequence[Job]) -> list[str]:
+    """Return what these jobs lack, native or outside, as far as this machine can tell."""
+    problems = preflight.problems(scheduler, native_jobs(jobs))
+    for job in outside_jobs(jobs):
+        try:
+            _check_recipe(scheduler.cluster, job, scheduler.warn)
+        except UserError as error:
+            problems += error.problems
+    return list(dict.fromkeys(problems))
+
+
+def _check_recipe(cluster: Cluster, job: OutsideJob, warn: Warn) -> None:
     """Raise UserError for the first problem that would stop the recipe from starting."""
     recipe = job.recipe
     script = recipe.folder / recipe.script
-    if launcher_type(job) not in launcher_types.ALL:
+    if launcher_type(job) not in LAUNCHER_TYPES:
         detail = f"{recipe.path}: run.launcher_type '{launcher_type(job)}' is unknown"
-        raise UserError(ProblemWithFix(detail, f"Use {', '.join(launcher_types.ALL)}."))
+        raise UserError(ProblemWithFix(detail, f"Use {', '.join(LAUNCHER_TYPES)}."))
     _check_setup(cluster, job)
     if not script.is_file():
         fix = "Correct run.launch_script."
@@ -93,3 +111,33 @@ def _check_venv(cluster: Cluster, job: OutsideJob) -> None:
     )
     fix = f"Run {_installer(job)}." if needs_setup(job.recipe) else "Add them."
     raise UserError(ProblemWithFix(detail, fix))
+
+
+def plugin_checks(cluster: Cluster, jobs: Sequence[OutsideJob]) -> Iterator[DoctorCheck]:
+    """Check Pyxis and PMIx for the outside recipes that use them."""
+    with_pyxis = set()
+    with_pmix = set()
+    for job in jobs:
+        recipe = job.recipe
+        scripts = "".join(_text_of_scripts(job))
+        has_images = bool(recipe.images(cluster.config.gpu_type))
+        if has_images or "--container-image" in scripts:
+            with_pyxis.add(recipe.key)
+        # A self-submitting recipe goes through NeMo-Run, whose srun asks for PMIx.
+        if (has_images and submits_itself(job)) or re.search(r"--mpi[= ]+[\"']?pmix", scripts):
+            with_pmix.add(recipe.key)
+    if with_pyxis:
+        yield pyxis_check(f"Install Pyxis and enroot for {', '.join(sorted(with_pyxis))}.")
+    if with_pmix:
+        yield pmix_check(f"Build Slurm --with-pmix for {', '.join(sorted(with_pmix))}.")
+
+
+def _text_of_scripts(job: OutsideJob) -> Iterator[str]:
+    """Yield the lines of the recipe's shell scripts, without their comments."""
+    folder = job.recipe.folder
+    for path in {folder / job.recipe.script, *folder.glob("*.sh")}:
+        try:
+            lines = path.read_text(errors="replace").splitlines(keepends=True)
+        except OSError:
+            continue  # the environment check reports a missing script
+        yield from (line for line in lines if not line.lstrip().startswith("#"))

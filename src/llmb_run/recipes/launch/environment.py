@@ -1,4 +1,7 @@
-"""The environment variables that describe a job to its recipe, as NVIDIA's launcher sets them."""
+"""How each type of outside recipe is launched, and the variables that describe a job to it.
+
+The variables are those that NVIDIA's launcher sets.
+"""
 
 import os
 import re
@@ -11,16 +14,19 @@ from llmb_run.config.placement import Options
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.planning.flags import MBRIDGE_VARIABLE
 from llmb_run.planning.job import OutsideJob
-from llmb_run.recipes.launch.launcher_types import (
-    CONFIGURED_SBATCH,
-    MEGATRON_BRIDGE,
-    launcher_type,
-    submits_itself,
-)
 from llmb_run.recipes.launch.profiling_tools import add_tool_mounts
 from llmb_run.schedulers.slurm.client import login_environment
 from llmb_run.schedulers.slurm.options import gpu_request
 
+# llmb-run passes the recipe's script to sbatch.
+SBATCH = "sbatch"
+# The same, but the job gets a directory of its own.
+CONFIGURED_SBATCH = "configured_sbatch"
+# The recipe's script runs here, submits its job, and prints the job's id.
+NEMO = "nemo"
+MEGATRON_BRIDGE = "megatron_bridge"
+
+LAUNCHER_TYPES = (SBATCH, CONFIGURED_SBATCH, NEMO, MEGATRON_BRIDGE)
 SEGMENT_VARIABLE = "SBATCH_SEGMENT_SIZE"
 _EXTRAS_VARIABLE = "ADDITIONAL_SLURM_PARAMS"
 _OPTIMIZATION_NAMES = {
@@ -33,6 +39,16 @@ _OPTIMIZATION_NAMES = {
 }
 # Recipes split their extra arguments into words and write them, unquoted, into further scripts.
 _ONE_SAFE_WORD = re.compile(r"[\w@%+=:,./^-]*")
+
+
+def launcher_type(job: OutsideJob) -> str:
+    """Return how the job's recipe is launched."""
+    return job.recipe.metadata.run.launcher_type
+
+
+def submits_itself(job: OutsideJob) -> bool:
+    """Whether the recipe's script calls sbatch by itself."""
+    return launcher_type(job) in (NEMO, MEGATRON_BRIDGE)
 
 
 def recipe_environment(

@@ -11,22 +11,23 @@ from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import Warn
 from llmb_run.contract.secrets.masking import scrubbed
 from llmb_run.planning.job import OutsideJob
-from llmb_run.recipes.launch.environment import SEGMENT_VARIABLE, option_words, recipe_environment
-from llmb_run.recipes.launch.launcher_types import (
+from llmb_run.recipes.launch.environment import (
     CONFIGURED_SBATCH,
     SBATCH,
+    SEGMENT_VARIABLE,
     launcher_type,
+    option_words,
+    recipe_environment,
     submits_itself,
 )
-from llmb_run.recipes.logs.figures import without_colours
+from llmb_run.runs.logs.reading import without_colours
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Store
 from llmb_run.schedulers import commands
 from llmb_run.schedulers.base import InDoubt, Refused
 from llmb_run.schedulers.scripts.quoting import quote
 from llmb_run.schedulers.slurm import sbatch
-from llmb_run.schedulers.slurm.controller import Controller
-from llmb_run.schedulers.slurm.handle import SlurmHandle
+from llmb_run.schedulers.slurm.controller import Controller, SlurmHandle
 from llmb_run.schedulers.slurm.options import default_segment, log_pattern
 
 _OUTPUT_LINES_SHOWN = 30

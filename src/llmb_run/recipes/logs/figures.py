@@ -1,18 +1,16 @@
 """Helpers for the log readers: reading lines, checking numbers, and adding FLOPs to a result."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from llmb_run.contract.hardware import HARDWARE
 from llmb_run.contract.records.result import Peak, Result
-from llmb_run.runs.logs.reading import log_lines
+from llmb_run.runs.logs.reading import log_lines, without_colours
 from llmb_run.runs.record import Record
 
 # A float as C or Python prints it. The pattern has no capturing group.
 NUMBER = r"[-+]?(?:\d+(?:\.\d*)?(?:[eE][-+]?\d+)?|(?i:nan|inf))"
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Invalid(Exception):
@@ -22,11 +20,6 @@ class Invalid(Exception):
 def plain_lines(path: Path) -> Iterator[str]:
     """Yield a log's lines without colour codes."""
     return map(without_colours, log_lines(path))
-
-
-def without_colours(text: str) -> str:
-    """Remove the terminal's colour codes from the text."""
-    return _COLOUR.sub("", text) if "\x1b" in text else text
 
 
 def is_possible(value: float) -> bool:

@@ -5,7 +5,7 @@ import re
 import statistics
 from pathlib import Path
 
-from llmb_run.contract.reading import parse_json, read_stored_bytes
+from llmb_run.contract.files import parse_json, read_stored_bytes
 from llmb_run.contract.records.measurement import Measurement
 from llmb_run.contract.records.result import Loss, Result
 from llmb_run.contract.records.summary import step_time_statistics

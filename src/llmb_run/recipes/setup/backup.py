@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from llmb_run.contract.reading import MB
+from llmb_run.contract.files import MB
 from llmb_run.runs import records
 
 _INDEX_FILE = "index.json"

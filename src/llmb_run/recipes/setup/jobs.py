@@ -17,10 +17,9 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import write_atomically
 from llmb_run.runs import records
 from llmb_run.runs.logs.reading import tail
-from llmb_run.runs.state import COMPLETED, ENDED
-from llmb_run.schedulers.slurm.client import ask_slurm, cluster_names
+from llmb_run.runs.run import COMPLETED, ENDED
+from llmb_run.schedulers.slurm.client import SlurmFailure, ask_slurm, classify, cluster_names
 from llmb_run.schedulers.slurm.controller import Controller
-from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
 
 _WRAPPER = """#!/bin/bash
 # Runs sbatch, and records the job's id for llmb-install.

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 from llmb_run.config.cluster.edit import set_value, stored_value
-from llmb_run.contract.files import to_json
-from llmb_run.contract.reading import damaged
+from llmb_run.contract.files import damaged, to_json
 from llmb_run.recipes.setup import backup
 from llmb_run.recipes.setup_record import (
     SetupRecord,

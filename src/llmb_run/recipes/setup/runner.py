@@ -1,14 +1,21 @@
-"""Running the remaining steps of one recipe's set-up, and recording each."""
+"""Running and recording the remaining steps of one recipe's set-up, with secrets masked."""
 
-from collections.abc import Sequence
+import fcntl
+import os
+import subprocess
+import sys
+import termios
+import tty
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from llmb_run.config.cluster.layers import known_secrets
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.secrets.masking import scrubbed
+from llmb_run.contract.secrets import log_filter
+from llmb_run.contract.secrets.masking import scrubbed, secret_values
 from llmb_run.recipes.declarations import setup_fingerprint
 from llmb_run.recipes.setup.journal import rejects_folder, remove
-from llmb_run.recipes.setup.masking import masking
 from llmb_run.recipes.setup.step import Kind, RecipeContext, SetupStep
 from llmb_run.recipes.setup.steps.hub import hub_steps
 from llmb_run.recipes.setup.steps.images import image_steps
@@ -23,6 +30,12 @@ from llmb_run.recipes.setup.steps.venvs import (
 )
 from llmb_run.recipes.setup_record import SetupRecord, load_record, record_path
 from llmb_run.runs import records
+from llmb_run.runs.secrets.run_secrets import overwrite_logs
+from llmb_run.runs.secrets.scrubbing import Scrubber
+
+_STDERR = 2
+# How long to wait for the filter. A daemon such as ssh's shared connection keeps its input open.
+_DRAIN_S = 2
 
 
 @dataclass(frozen=True)
@@ -166,3 +179,49 @@ def _check_distinct(steps: Sequence[SetupStep], context: RecipeContext) -> None:
                 f"{context.recipe.path}: two different entries define the {step.name}. Remove "
                 "one, or give them different names."
             )
+
+
+@contextmanager
+def masking(context: RecipeContext) -> Iterator[None]:
+    """Mask the standard error of this process and its children, and then the new Slurm logs."""
+    env, names, log_folder = context.env, context.cluster.config.secrets, context.workload_dir
+    earlier = set(log_folder.glob("slurm-*.out"))
+    try:
+        with _filtered_stderr(env, names):
+            yield
+    finally:
+        logs = set(log_folder.glob("slurm-*.out")) - earlier
+        overwrite_logs(logs, Scrubber(names, secret_values(env, names)), context.warn)
+
+
+@contextmanager
+def _filtered_stderr(env: Mapping[str, str], names: Collection[str]) -> Iterator[None]:
+    source, sink = _terminal() if os.isatty(_STDERR) else os.pipe()
+    original = os.dup(_STDERR)
+    process = subprocess.Popen(
+        [sys.executable, "-m", log_filter.__name__, *names],
+        env=env,
+        stdin=source,
+        stdout=original,
+        start_new_session=True,
+    )
+    os.close(source)
+    sys.stderr.flush()
+    os.dup2(sink, _STDERR)
+    os.close(sink)
+    try:
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(original, _STDERR)
+        os.close(original)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_DRAIN_S)
+
+
+def _terminal() -> tuple[int, int]:
+    """Return both ends of a pseudo-terminal of the user's size, so that progress bars work."""
+    source, sink = os.openpty()
+    tty.setraw(sink)
+    fcntl.ioctl(sink, termios.TIOCSWINSZ, fcntl.ioctl(_STDERR, termios.TIOCGWINSZ, bytes(8)))
+    return source, sink

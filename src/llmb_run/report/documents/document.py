@@ -78,8 +78,7 @@ class ReportDocument(Document):
 
     def sections(self) -> list[Section]:
         # These import matplotlib, which is optional.
-        from llmb_run.report.documents.measurement_charts import measurement_charts
-        from llmb_run.report.documents.training_charts import training_charts
+        from llmb_run.report.documents.charts import measurement_charts, training_charts
 
         *first_tables, configurations = self.main_tables()
         return [

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from llmb_run.contract.records.node_checks import nodes_to_avoid
-from llmb_run.render.figures import first_few
+from llmb_run.contract.records.slow_parts import nodes_to_avoid
+from llmb_run.contract.text import first_few
 from llmb_run.report.model import JobFinding, Report
 from llmb_run.runs.run import Run
-from llmb_run.schedulers.registry import exclusion_flag
+from llmb_run.schedulers.base import exclusion_flag
 
 
 def attention_notes(report: Report, runs: Sequence[Run]) -> list[str]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import place_of, title_of
-from llmb_run.contract.records.node_checks import is_about_speed
+from llmb_run.contract.records.slow_parts import is_about_speed
 from llmb_run.render.document import Table
-from llmb_run.render.figures import formatted, number, percent
+from llmb_run.render.text import formatted, number, percent
 from llmb_run.report.metrics import METRICS
 from llmb_run.report.model import BaselineEntry, Configuration, LeftOutRun, Report, Series
 

@@ -1,19 +1,24 @@
-"""Reading a job's log, which may be huge or still growing."""
+"""Reading a job's log, which may be huge, still growing, or cut short by a full disk."""
 
 import io
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from llmb_run.contract.reading import MB, open_stored
+from llmb_run.contract.files import MB, open_stored
 from llmb_run.contract.records import upgrade
 from llmb_run.contract.records.hang import Hang
+from llmb_run.runs.run import EXIT_FILE, Run
 
 _BLOCK = 64 * 1024
 _MAX_TAIL_BYTES = 32 * MB
 _MAX_LINE = MB
 # After a hang, every rank may print a traceback.
 _HANG_SEARCH_LINES = 200_000
+# A write that fails may leave a few blocks free.
+_NEARLY_FULL_BYTES = 1024 * 1024
 
 
 def log_lines(path: Path) -> Iterator[str]:
@@ -68,7 +73,37 @@ def read_from(path: Path, offset: int) -> bytes:
         return b""
 
 
-def ends_mid_line(path: Path) -> bool:
+def _ends_mid_line(path: Path) -> bool:
     """Whether the last line lacks its line break."""
     last_line, _ = tail_bytes(path, 1, max_bytes=1)
     return last_line != b"" and not last_line.endswith(b"\n")
+
+
+def could_not_record_end(run: Run) -> bool:
+    """Whether a job tried to record its end, and the write failed.
+
+    The job script and the local supervisor write a hidden draft and rename it. On a full disk, or
+    over a quota, the draft stays, empty. A node that fails leaves none.
+    """
+    for name in (EXIT_FILE, run.log.with_suffix(".json").name):
+        with suppress(OSError):
+            if (run.dir / f".{name}").stat().st_size == 0:
+                return True
+    return False
+
+
+def log_ran_out_of_space(run: Run) -> bool:
+    """Whether the log is cut short and the disk is still full. One alone proves nothing."""
+    try:
+        breaks_off = run.log.stat().st_size == 0 or _ends_mid_line(run.log)
+        disk = os.statvfs(run.log)
+    except OSError:
+        return False
+    # Some network and FUSE file systems report no size at all.
+    is_full = disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < _NEARLY_FULL_BYTES
+    return breaks_off and is_full
+
+
+def without_colours(text: str) -> str:
+    """Remove the terminal's colour codes from the text."""
+    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text) if "\x1b" in text else text

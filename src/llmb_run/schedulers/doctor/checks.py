@@ -3,7 +3,7 @@
 import shutil
 from dataclasses import dataclass
 
-from llmb_run.config.problems import ProblemWithFix
+from llmb_run.contract.errors import ProblemWithFix
 from llmb_run.contract.files import Json
 
 OK = "ok"

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import IO
 
-from llmb_run.config.problems import ProblemWithFix
-from llmb_run.contract.errors import UserError
+from llmb_run.contract.errors import ProblemWithFix, UserError
 from llmb_run.runs.run import Run
 from llmb_run.schedulers import commands
 from llmb_run.schedulers.base import Handle

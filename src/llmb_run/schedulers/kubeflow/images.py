@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.problems import ProblemWithFix
+from llmb_run.contract.errors import ProblemWithFix
 from llmb_run.planning.job import NativeJob
 
 # What a job may need besides modules. Messages use these after the word "needs".

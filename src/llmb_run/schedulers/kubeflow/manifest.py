@@ -15,14 +15,13 @@ from pathlib import Path
 from llmb_run.config.cluster.layers import merged_environment, merged_resources
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.cluster.schedulers import POD_VOLUME
-from llmb_run.config.problems import ProblemWithFix
 from llmb_run.config.resources import NO_MEMORY_REQUEST, seconds
-from llmb_run.contract.errors import UserError
+from llmb_run.contract.errors import ProblemWithFix, UserError
 from llmb_run.contract.files import Json, to_json
 from llmb_run.contract.hardware import AMD, CPU
 from llmb_run.contract.secrets.masking import holds_secret, is_secret
+from llmb_run.planning.allocation import is_asked_to_share
 from llmb_run.planning.job import NativeJob
-from llmb_run.planning.node_sharing import is_asked_to_share
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.schedulers.kubeflow import images
 from llmb_run.schedulers.kubeflow.failure_policy import failure_policy
@@ -30,9 +29,9 @@ from llmb_run.schedulers.kubeflow.names import CONTAINER, OWN_MOUNTS
 from llmb_run.schedulers.kubeflow.pod import exit_codes
 from llmb_run.schedulers.kubeflow.pod_spec import template_problem, with_site_template
 from llmb_run.schedulers.kubeflow.settings import settings_of
+from llmb_run.schedulers.scripts.quoting import yaml_text
 from llmb_run.schedulers.scripts.render import render_template
 from llmb_run.schedulers.scripts.runtime import default_variables
-from llmb_run.schedulers.scripts.yaml_text import yaml_text
 
 MANAGED_LABELS = {"app.kubernetes.io/managed-by": "llmb-run"}
 # No two pods with this label run on a node at the same time.

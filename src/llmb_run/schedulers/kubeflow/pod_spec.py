@@ -3,7 +3,7 @@
 from typing import Any
 
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.problems import ProblemWithFix
+from llmb_run.contract.errors import ProblemWithFix
 from llmb_run.contract.files import Json, to_json
 from llmb_run.schedulers.kubeflow.client import Kubectl, KubectlFailure, classify
 from llmb_run.schedulers.kubeflow.settings import KubeflowSettings

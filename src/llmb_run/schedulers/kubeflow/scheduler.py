@@ -7,9 +7,8 @@ from pathlib import Path
 from llmb_run.config.cluster.schedulers import POD_VOLUME
 from llmb_run.contract.errors import SystemFailure, UserError
 from llmb_run.planning.job import Job, NativeJob, native_jobs
-from llmb_run.runs.run import Run
+from llmb_run.runs.run import CANCELLED, Run, Status
 from llmb_run.runs.snapshot import Snapshot
-from llmb_run.runs.state import CANCELLED, Status
 from llmb_run.schedulers.base import Halted, InDoubt, Refused, Scheduler
 from llmb_run.schedulers.commands import CommandResult
 from llmb_run.schedulers.doctor.checks import DoctorCheck

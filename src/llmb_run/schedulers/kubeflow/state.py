@@ -1,16 +1,34 @@
 """Reading the state of TrainJobs, and saving each one's log and end before it is deleted."""
 
+import heapq
 import json
+import re
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 from llmb_run.contract.errors import Warn
 from llmb_run.contract.files import Json, write_json
-from llmb_run.runs import state
+from llmb_run.runs.logs.relay import ingest_log
 from llmb_run.runs.record import SCHEMA_VERSION
-from llmb_run.runs.run import EXIT_FILE, Run
-from llmb_run.runs.state import Status
+from llmb_run.runs.run import (
+    COMPLETED,
+    ENDED,
+    EXIT_FILE,
+    FAILED,
+    NOT_SUBMITTED,
+    PENDING,
+    PURGED,
+    RUNNING,
+    SUBMITTING,
+    TIMEOUT,
+    UNKNOWN,
+    Run,
+    Status,
+)
 from llmb_run.schedulers.commands import CommandResult
 from llmb_run.schedulers.kubeflow.client import (
     JOB_KINDS,
@@ -19,8 +37,8 @@ from llmb_run.schedulers.kubeflow.client import (
     KubeflowHandle,
     current_name,
 )
-from llmb_run.schedulers.kubeflow.logs import fetch_log, image_ids, note_pods
 from llmb_run.schedulers.kubeflow.manifest import MANAGED_LABELS
+from llmb_run.schedulers.kubeflow.names import CONTAINER
 from llmb_run.schedulers.kubeflow.pod import exit_codes
 from llmb_run.schedulers.kubeflow.pod_status import Pod, epoch
 from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
@@ -28,6 +46,12 @@ from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
 _JOB_SET_LABEL = "jobset.sigs.k8s.io/jobset-name"
 # How much longer than their grace period the peers of a failed pod may take to end.
 _SHUTDOWN_MARGIN_S = 60
+_PARALLEL_DOWNLOADS = 8
+_CHUNK_BYTES = 100_000
+# The kubelet's timestamps all have the same length, so they sort as text.
+_TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+)) ")
+# A kubelet that has lost a log sends this instead, and reports success.
+_NO_LOG = "unable to retrieve container logs"
 
 
 def poll(runs: Sequence[Run], settings: KubeflowSettings, warn: Warn) -> list[Status]:
@@ -46,10 +70,10 @@ def poll(runs: Sequence[Run], settings: KubeflowSettings, warn: Warn) -> list[St
 def save_log(run: Run, client: Kubectl, warn: Warn) -> None:
     """Fetch the log of a job that is about to be deleted."""
     pods = _pods_of(current_name(run), _list_objects(client, warn) or [])
-    _, problem = fetch_log(run, client, pods)
+    _, problem = _fetch_log(run, client, pods)
     if pods and problem:
         warn(f"Some of the log of {current_name(run)} is lost ({problem}).")
-    note_pods(run, pods)
+    _note_pods(run, pods)
 
 
 def delete_objects(run: Run, client: Kubectl) -> CommandResult:
@@ -60,7 +84,7 @@ def delete_objects(run: Run, client: Kubectl) -> CommandResult:
 
 def record_end(run: Run, status: Status) -> None:
     """Write exit.json, the only record of how the job ended once its objects are deleted."""
-    completed = status.state == state.COMPLETED
+    completed = status.state == COMPLETED
     write_json(
         run.dir / EXIT_FILE,
         {
@@ -92,13 +116,13 @@ def _poll_one(run: Run, client: Kubectl, listing: list[Json] | None, warn: Warn)
     if not jobs:
         return _status_without_job(run, server_answered=listing is not None)
     pods = _pods_of(name, objects)
-    has_events, problem = fetch_log(run, client, pods)
+    has_events, problem = _fetch_log(run, client, pods)
     status = _status_of(jobs[0], pods, KubeflowHandle.of(run), has_events)
     if not status.ended:
         return status
     record_end(run, status)
-    note_pods(run, pods)
-    if len(image_ids(pods)) > 1:
+    _note_pods(run, pods)
+    if len(_image_ids(pods)) > 1:
         warn(f"The pods of {name} ran different builds of their image. Name it by its digest.")
     if problem:
         warn(
@@ -126,12 +150,12 @@ def _kinds_of(run: Run) -> list[str]:
 def _status_without_job(run: Run, server_answered: bool) -> Status:
     if recorded := run.script_status():
         # `record_end` stores the state in the field for the stop reason.
-        if recorded.reason in state.ENDED:
+        if recorded.reason in ENDED:
             return replace(recorded, state=recorded.reason)
         return recorded
     if run.record.job_id is not None:
-        return Status(state.PURGED if server_answered else state.UNKNOWN, current_name(run))
-    return Status(state.NOT_SUBMITTED if server_answered else state.SUBMITTING)
+        return Status(PURGED if server_answered else UNKNOWN, current_name(run))
+    return Status(NOT_SUBMITTED if server_answered else SUBMITTING)
 
 
 def _status_of(
@@ -154,27 +178,25 @@ def _status_of(
 
     if "Failed" in conditions:
         failed_as = _kind_of_failure(pods, has_begun)
-        if not handle.is_supervised and failed_as == state.FAILED:
+        if not handle.is_supervised and failed_as == FAILED:
             # Its Job had the deadline, and Kubernetes has deleted the pods that reached it.
             age_s = until - epoch(job["metadata"]["creationTimestamp"])
             has_own_end = any(pod.has_failed for pod in pods)
             if not has_own_end and handle.time_limit_s and age_s >= handle.time_limit_s:
-                return Status(
-                    state.TIMEOUT, name, round(age_s), conditions["Failed"].get("message")
-                )
+                return Status(TIMEOUT, name, round(age_s), conditions["Failed"].get("message"))
         return Status(failed_as, name, elapsed_s, conditions["Failed"].get("message"))
     if "Complete" in conditions:
-        return Status(state.COMPLETED, name, elapsed_s)
+        return Status(COMPLETED, name, elapsed_s)
     if "Suspended" in conditions:
-        return Status(state.PENDING, name, reason="Suspended")
+        return Status(PENDING, name, reason="Suspended")
     if handle.needs_every_pod and (failed := _blocking_pod(pods, has_begun)):
         if has_begun:
             elapsed_s = max(round(failed.ended_at - max(starts, default=failed.ended_at)), 0)
         return Status(_kind_of_failure(pods, has_begun), name, elapsed_s, f"{failed.name} failed")
     if has_begun:
-        return Status(state.RUNNING, name, elapsed_s)
+        return Status(RUNNING, name, elapsed_s)
     reasons = [reason for pod in [*pods, *all_pods] for reason in pod.reasons]
-    return Status(state.PENDING, name, reason=reasons[0] if reasons else None)
+    return Status(PENDING, name, reason=reasons[0] if reasons else None)
 
 
 def _blocking_pod(pods: Sequence[Pod], has_begun: bool) -> Pod | None:
@@ -195,5 +217,81 @@ def _kind_of_failure(pods: Sequence[Pod], has_begun: bool) -> str:
         return "OUT_OF_MEMORY"
     reached_deadline = has_begun and "DeadlineExceeded" in reasons
     if reached_deadline or any(pod.exit_code == exit_codes.TIMED_OUT for pod in pods):
-        return state.TIMEOUT
-    return state.FAILED
+        return TIMEOUT
+    return FAILED
+
+
+def _fetch_log(run: Run, client: Kubectl, pods: Sequence[Pod]) -> tuple[bool, str | None]:
+    """Add the pods' new log lines and events to the run directory.
+
+    Returns whether the log has events, and why it is incomplete, if it is.
+    """
+    started = [pod for pod in pods if not pod.is_pending]
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        folder = Path(name)
+        # One call for each pod: with a selector, the first that fails would hide the rest.
+        errors = list(pool.map(lambda pod: _download(client, pod, folder / pod.name), started))
+        empty = [pod for pod in started if not (folder / pod.name).stat().st_size]
+        has_events = bool(started) and ingest_log(run, current_name(run), _lines(folder, started))
+
+    problems = [
+        f"{pod.name}: {error}"
+        for pod, error in zip(started, errors, strict=True)
+        if error and pod.has_log
+    ]
+    # Without our supervisor, a pod that does not run rank 0 may print nothing.
+    if KubeflowHandle.of(run).is_supervised or len(empty) == len(started):
+        problems += [f"{pod.name} returned an empty log" for pod in empty if pod.has_log]
+    if not pods:
+        problems.append("its pods have been deleted")
+    return has_events, problems[0] if problems else None
+
+
+def _note_pods(run: Run, pods: Sequence[Pod]) -> None:
+    """Append what only Kubernetes knows to an ended job's log: its images and pod problems."""
+    lines = [f"llmb-run: The image was {image}" for image in _image_ids(pods)]
+    for pod in pods:
+        if pod.problem:
+            prefix = "ERROR" if pod.has_failed and not pod.has_log else "llmb-run"
+            lines.append(f"{prefix}: Pod {pod.name} on {pod.node}: {pod.problem}")
+    ingest_log(run, current_name(run), lines)
+
+
+def _image_ids(pods: Sequence[Pod]) -> list[str]:
+    """Return the distinct builds of the image that these pods ran."""
+    return sorted({pod.image_id for pod in pods if pod.image_id})
+
+
+def _download(client: Kubectl, pod: Pod, path: Path) -> str | None:
+    """Write the pod's log to a file, and return the error if there was one."""
+    with path.open("w+", encoding="utf-8", errors="replace") as file:
+        result = client.run(
+            "logs", pod.name, f"--container={CONTAINER}", "--timestamps", out_file=file
+        )
+        file.seek(0)
+        if file.read(len(_NO_LOG)) == _NO_LOG:
+            file.truncate(0)
+    return None if result.ok else result.last_error_line
+
+
+def _lines(folder: Path, pods: Sequence[Pod]) -> Iterator[str]:
+    """Yield all pods' lines in time order, so that a cause precedes its effects."""
+    logs = [_timed_lines(folder / pod.name) for pod in pods]
+    for _, line in heapq.merge(*logs, key=lambda timed: timed[0]):
+        yield line
+
+
+def _timed_lines(path: Path) -> Iterator[tuple[str, str]]:
+    # Reopen the file for each chunk: a large job has more pods than the limit on open files.
+    offset = 0
+    while True:
+        with path.open("rb") as file:
+            file.seek(offset)
+            lines = file.readlines(_CHUNK_BYTES)
+            offset = file.tell()
+        if not lines:
+            return
+        for line in lines:
+            text = line.decode(errors="replace")
+            found = _TIMESTAMP.match(text)
+            yield (found[1], text[found.end() :]) if found else ("", text)

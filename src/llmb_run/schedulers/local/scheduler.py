@@ -1,6 +1,7 @@
-"""The local scheduler."""
+"""The local scheduler, which reads its jobs' states from their supervisors' files."""
 
 import fcntl
+import json
 import os
 import shutil
 import socket
@@ -9,30 +10,106 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmb_run.config.cluster.model import ClusterConfig
-from llmb_run.config.problems import ProblemWithFix
-from llmb_run.contract.errors import SystemFailure
+from llmb_run.contract.errors import ProblemWithFix, SystemFailure
 from llmb_run.contract.hardware import CPU, hardware_of
 from llmb_run.contract.records.host import node_name
 from llmb_run.contract.records.spec import STOP_FILE
 from llmb_run.planning.job import NativeJob
-from llmb_run.runs.run import Run
+from llmb_run.runs.logs.reading import could_not_record_end
+from llmb_run.runs.run import (
+    FAILED,
+    NODE_FAIL,
+    NOT_SUBMITTED,
+    PENDING,
+    RUNNING,
+    UNKNOWN,
+    Run,
+    Status,
+)
 from llmb_run.runs.snapshot import Snapshot
-from llmb_run.runs.state import Status
 from llmb_run.runs.store import Store
-from llmb_run.schedulers.base import Refused, Scheduler
+from llmb_run.schedulers.base import Handle, NodePool, Refused, Scheduler
 from llmb_run.schedulers.doctor.checks import FAIL, DoctorCheck, check, program_check
 from llmb_run.schedulers.doctor.container_trial import jobs_in_containers, try_containers
 from llmb_run.schedulers.gpus import check_against_config, find_gpus
 from llmb_run.schedulers.installer import DeviceSettings, SchedulerSetup
 from llmb_run.schedulers.local import supervisor
-from llmb_run.schedulers.local.state import LocalHandle, status_of
-from llmb_run.schedulers.node_pool import NodePool
 from llmb_run.schedulers.scripts.render import render_script
 from llmb_run.schedulers.scripts.runtime import needed_programs
+
+# How long a supervisor may go without touching its state file.
+_MAX_SILENCE_S = 15
+
+
+@dataclass(frozen=True)
+class LocalHandle(Handle):
+    """The limits that a job's supervisor enforces, and where to check that it is alive."""
+
+    time_limit_s: int | None = None
+    stop_grace_s: int | None = None
+    # The job's place in the queue: a file on `host` that it keeps locked.
+    ticket: str | None = None
+    host: str | None = None
+
+
+def _status_of(run: Run) -> Status:
+    """Read a job's state from its supervisor's files and its lock."""
+    job_id = run.record.job_id
+    if job_id is None:
+        return Status(NOT_SUBMITTED)
+    handle = LocalHandle.of(run)
+    # The lock is tested first: a job that ends in between writes its state before it unlocks.
+    is_held, doubt = _check_ticket(handle)
+    supervised = _supervisor_status(run, job_id)
+    if supervised.ended or is_held or (is_held is None and _has_heartbeat(run, job_id)):
+        return supervised
+    reported = run.script_status()
+    if reported and reported.state != RUNNING:
+        return replace(reported, job_id=job_id)
+    if not doubt and could_not_record_end(run):
+        return Status(FAILED, job_id, reason="its disk was too full to record its end")
+    if doubt:
+        return Status(UNKNOWN, job_id, reason=doubt, doubt=doubt)
+    return Status(NODE_FAIL, job_id, reason="the machine restarted, or the job was killed")
+
+
+def _check_ticket(handle: LocalHandle) -> tuple[bool | None, str | None]:
+    """Return whether the ticket is locked (None if unreadable), and any reason for doubt."""
+    if handle.host is None or handle.ticket is None:
+        return None, "its record was rebuilt, and does not name the machine"
+    if handle.host != socket.gethostname():
+        return None, f"it was started on {handle.host}"
+    ticket = Path(handle.ticket)
+    try:
+        ticket.stat()
+        return supervisor.is_held(ticket), None
+    except FileNotFoundError:
+        return None, None  # the machine has restarted, or this login has another /tmp
+    except PermissionError:
+        return None, "another user started it, and it has no recent heartbeat"
+
+
+def _has_heartbeat(run: Run, job_id: str) -> bool:
+    try:
+        last_beat = (run.dir / supervisor.state_file(job_id)).stat().st_mtime
+    except FileNotFoundError:
+        last_beat = run.record.submitted_at
+    return time.time() - last_beat < _MAX_SILENCE_S
+
+
+def _supervisor_status(run: Run, job_id: str) -> Status:
+    try:
+        stored = json.loads((run.dir / supervisor.state_file(job_id)).read_text())
+        if stored["started_at"] is None:
+            return Status(str(stored["state"]), job_id)
+        until = stored["ended_at"] or time.time()
+        return Status(str(stored["state"]), job_id, round(until - stored["started_at"]))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return Status(PENDING, job_id)  # the caller falls back on the lock and exit.json
 
 
 class LocalInstaller(SchedulerSetup):
@@ -95,7 +172,7 @@ class Local(Scheduler):
             )
 
     def poll(self, runs: Sequence[Run]) -> list[Status]:
-        return [status_of(run) for run in runs]
+        return [_status_of(run) for run in runs]
 
     def cancel(self, runs: Sequence[Run]) -> None:
         for run in runs:

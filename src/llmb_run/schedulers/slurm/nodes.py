@@ -4,7 +4,7 @@ import re
 
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import SystemFailure, UserError, suggest
-from llmb_run.schedulers.node_pool import NodePool, Unavailable, UnavailableKind
+from llmb_run.schedulers.base import NodePool, Unavailable, UnavailableKind
 from llmb_run.schedulers.slurm.client import ask_slurm
 from llmb_run.topology.hostlist import in_order
 

@@ -1,21 +1,22 @@
-"""The sbatch and srun options of a native job, and its #SBATCH lines."""
+"""A native job's sbatch and srun options, and whether they exceed its partition's limits."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from llmb_run.config.cluster.layers import merged_resources
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.cluster.omit import LOSSES
-from llmb_run.config.cluster.slurm import GRES_VARIABLE, flags, options_of
+from llmb_run.config.cluster.slurm import GRES_VARIABLE, LOSSES, flags, options_of
 from llmb_run.config.placement import Options
-from llmb_run.config.problems import ProblemWithFix
 from llmb_run.config.resources import NO_MEMORY_REQUEST, clock, is_unlimited, seconds
-from llmb_run.contract.errors import UserError
+from llmb_run.contract.errors import ProblemWithFix, UserError
 from llmb_run.contract.hardware import CPU
 from llmb_run.contract.secrets.masking import scrubbed
-from llmb_run.planning.job import NativeJob
+from llmb_run.planning.job import Job, NativeJob
 from llmb_run.schedulers.scripts.quoting import UNPRINTABLE
+from llmb_run.schedulers.slurm.client import ask_slurm, cluster_flags
 
 # In the config's `slurm` section these are resources, which the job's allocation has merged.
 _RESOURCE_OPTIONS = ("time", "mem", "exclusive")
@@ -39,7 +40,7 @@ _OPTION_OF_RESOURCE = {
 def sbatch_options(cluster: Cluster, job: NativeJob, run_dir: Path) -> Options:
     """Return every option of the job, in the order of the script."""
     allocation = job.allocation
-    tasks = tasks_per_node(job)
+    tasks = _tasks_per_node(job)
     given = _given_options(cluster, job)
     options: Options = {
         "job-name": job.name,
@@ -74,7 +75,7 @@ def sbatch_options(cluster: Cluster, job: NativeJob, run_dir: Path) -> Options:
 
 def srun_options(cluster: Cluster, job: NativeJob, job_options: Options) -> list[str]:
     """Return the options of the step that starts the ranks, as words of the job's script."""
-    tasks = tasks_per_node(job)
+    tasks = _tasks_per_node(job)
     options: Options = {"mpi": "pmix"} if job.uses_mpi else {}
     options["ntasks-per-node"] = str(tasks)
     # srun does not inherit the job's cores, but it does inherit --cpus-per-gpu.
@@ -97,7 +98,7 @@ def omission_problems(cluster: Cluster, job: NativeJob) -> Iterator[str]:
     if "nodes" in omitted and job.nodes > 1:
         detail = f"{job.name} at scale {job.scale} needs --nodes, or Slurm gives it only one node"
         yield ProblemWithFix(detail, "Remove it from slurm.omit, or lower the scale.")
-    if "ntasks-per-node" in omitted and tasks_per_node(job) > 1:
+    if "ntasks-per-node" in omitted and _tasks_per_node(job) > 1:
         detail = f"{job.name} needs --ntasks-per-node, since each MPI rank is a task"
         yield ProblemWithFix(detail, "Remove it from slurm.omit, or --set backend=auto.")
 
@@ -118,7 +119,7 @@ def unused_resources(cluster: Cluster, job: NativeJob) -> Iterator[str]:
             yield f"{resource} has no effect, as sbatch's --{other} overrides it."
 
 
-def tasks_per_node(job: NativeJob) -> int:
+def _tasks_per_node(job: NativeJob) -> int:
     """Return the tasks on each node: one for each MPI rank, or else one that runs torchrun."""
     return job.ranks_per_node if job.uses_mpi else 1
 
@@ -226,3 +227,55 @@ def _directive(name: str, value: str | None) -> str:
     if not re.fullmatch(r"[\w@%+=:,./-]+", value):
         value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
     return f"#SBATCH --{name}={value}"
+
+
+def exceeded_limits(cluster: Cluster, jobs: Sequence[Job]) -> Iterator[str]:
+    """Yield a message for each reason that one of the jobs can never start."""
+    partitions_of = cache(_partitions)
+    for job in jobs:
+        options = job.placement.as_options()
+        if isinstance(job, NativeJob):
+            options = sbatch_options(cluster, job, Path())
+        name = options.get("partition") or cluster.slurm.gpu.get("SBATCH_PARTITION")
+        if cluster.slurm.omits("partition") and not options.get("partition"):
+            continue  # the site routes the job
+        reasons = [
+            list(_reasons(job, partition, has_time="time" in options))
+            for flags in cluster_flags(cluster, options)
+            for partition in partitions_of(*flags)
+            if _is_used(partition, name)
+        ]
+        # Where Slurm has a choice, one place that can run the job is enough.
+        if all(reasons):
+            for reason in dict.fromkeys(chain(*reasons)):
+                yield f"{job.name} at scale {job.scale} can never start: {reason}"
+
+
+def _partitions(*flags: str) -> list[dict[str, str]]:
+    listing = ask_slurm("scontrol", *flags, "--oneliner", "show", "partition").out
+    return [dict(re.findall(r"(\w+)=(\S+)", line)) for line in listing.splitlines()]
+
+
+def _is_used(partition: Mapping[str, str], names: str | None) -> bool:
+    if names:
+        return partition.get("PartitionName") in names.split(",")
+    return partition.get("Default") == "YES"
+
+
+def _reasons(job: Job, partition: Mapping[str, str], has_time: bool) -> Iterator[str]:
+    label = f"partition {partition['PartitionName']}"
+    # A limit may also be UNLIMITED.
+    node_limits = [
+        int(partition[key])
+        for key in ("MaxNodes", "TotalNodes")
+        if partition.get(key, "").isdecimal()
+    ]
+    if node_limits and job.nodes and job.nodes > min(node_limits):
+        yield f"it needs {job.nodes} nodes, and {label} allows {min(node_limits)}"
+    max_time = partition.get("MaxTime", "")
+    if isinstance(job, NativeJob) and has_time and max_time[:1].isdecimal():
+        time_limit_s = job.allocation.time_limit_s
+        if time_limit_s > seconds(max_time):
+            yield f"its time_limit is {clock(time_limit_s)}, and {label} allows {max_time}"
+    if partition.get("State", "UP") != "UP":
+        yield f"{label} is {partition['State']}"

@@ -19,11 +19,10 @@ from llmb_run.runs.secrets.run_secrets import without_secrets
 from llmb_run.runs.store import Store
 from llmb_run.schedulers import commands, interrupt
 from llmb_run.schedulers.base import Halted, InDoubt, Refused
-from llmb_run.schedulers.slurm.client import login_environment
-from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
-from llmb_run.schedulers.slurm.handle import SlurmHandle
+from llmb_run.schedulers.slurm.client import SlurmFailure, classify, login_environment
+from llmb_run.schedulers.slurm.controller import SlurmHandle
 from llmb_run.schedulers.slurm.options import directives, log_pattern, sbatch_options
-from llmb_run.schedulers.slurm.search import JobSearch, settle_cluster
+from llmb_run.schedulers.slurm.rows import JobSearch, settle_cluster
 
 _RETRY_PAUSES_S = (1, 4, 10)
 _SEARCHES_AFTER_TIMEOUT = 6

@@ -11,26 +11,22 @@ from llmb_run.config.placement import Placement
 from llmb_run.contract.errors import SystemFailure
 from llmb_run.contract.files import Json
 from llmb_run.planning.job import Job, NativeJob, native_jobs
-from llmb_run.runs.run import Run
+from llmb_run.runs.run import RUNNING, Run, Status
 from llmb_run.runs.snapshot import Snapshot
-from llmb_run.runs.state import RUNNING, Status
-from llmb_run.schedulers.base import Refused, Scheduler
+from llmb_run.schedulers.base import NodePool, Refused, Scheduler
 from llmb_run.schedulers.doctor.checks import DoctorCheck
-from llmb_run.schedulers.node_pool import NodePool
 from llmb_run.schedulers.scripts.quoting import quote
 from llmb_run.schedulers.scripts.render import render_script
 from llmb_run.schedulers.slurm import sbatch, state
-from llmb_run.schedulers.slurm.client import ask_slurm
-from llmb_run.schedulers.slurm.controller import Controller
+from llmb_run.schedulers.slurm.client import SlurmFailure, ask_slurm, classify
+from llmb_run.schedulers.slurm.controller import Controller, SlurmHandle
 from llmb_run.schedulers.slurm.doctor import cluster as doctor
-from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
-from llmb_run.schedulers.slurm.handle import SlurmHandle
 from llmb_run.schedulers.slurm.installer import SlurmInstaller
-from llmb_run.schedulers.slurm.limits import exceeded_limits
 from llmb_run.schedulers.slurm.nodes import node_pool, topology
 from llmb_run.schedulers.slurm.options import (
     default_segment,
     directives,
+    exceeded_limits,
     omission_problems,
     sbatch_options,
     srun_options,

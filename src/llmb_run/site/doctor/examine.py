@@ -14,18 +14,15 @@ from llmb_run.config.request import JobRequest
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.metadata import Size
 from llmb_run.config.workload.recipe import Recipe
-from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.errors import UserError, ignore, suggest
 from llmb_run.contract.hardware import CPU, HARDWARE
 from llmb_run.contract.secrets.masking import holds_secret
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import Job, NativeJob, native_jobs, outside_jobs
 from llmb_run.planning.planner import Planner
-from llmb_run.recipes.launch.checks import check_recipe
-from llmb_run.recipes.launch.plugins import plugin_checks
-from llmb_run.schedulers import preflight
-from llmb_run.schedulers.base import Scheduler
+from llmb_run.recipes.launch.checks import plugin_checks, problems_of
+from llmb_run.schedulers.base import Scheduler, configured_scheduler
 from llmb_run.schedulers.doctor.checks import FAIL, OK, WARN, DoctorCheck, check, problem_check
-from llmb_run.schedulers.registry import configured_scheduler
 from llmb_run.site.doctor.hub import hub_checks
 from llmb_run.site.doctor.sharing import sharing_checks
 from llmb_run.site.link import foreign_link
@@ -67,7 +64,7 @@ def examine(workloads: Sequence[str]) -> Iterator[DoctorCheck]:
         detail = f"{link} points to another llmb-run, {link.readlink()}"
         yield DoctorCheck("link", WARN, detail, "Run `llmb-install` to point it to this one.")
 
-    scheduler = configured_scheduler(cluster, _ignore)
+    scheduler = configured_scheduler(cluster, ignore)
     native = native_jobs(trial.jobs)
     yield from scheduler.doctor_checks(native)
     yield from plugin_checks(cluster, outside_jobs(trial.jobs))
@@ -195,17 +192,11 @@ def _disk(install: Path) -> Iterator[DoctorCheck]:
 
 
 def _environments(scheduler: Scheduler, jobs: Sequence[Job]) -> Iterator[DoctorCheck]:
-    cluster = scheduler.cluster
-    problems = preflight.problems(scheduler, native_jobs(jobs))
-    for job in outside_jobs(jobs):
-        try:
-            check_recipe(cluster, job, _ignore)
-        except UserError as error:
-            problems += error.problems
-    for problem in dict.fromkeys(problems):
+    problems = problems_of(scheduler, jobs)
+    for problem in problems:
         yield problem_check("environment", problem, "Correct it in the workload's environment.")
     # Without a shared file system, the nodes' environments could not be checked.
-    if not problems and cluster.config.traits.shared_filesystem:
+    if not problems and scheduler.cluster.config.traits.shared_filesystem:
         yield DoctorCheck(
             "environment", OK, "each workload has its Python and libraries, or an image"
         )
@@ -237,7 +228,3 @@ def _enroot_config_dir(cluster: Cluster) -> Path:
     if folder := cluster.config.environment.get(variable) or os.environ.get(variable):
         return Path(folder)
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "enroot")
-
-
-def _ignore(warning: str) -> None:
-    """Ignore a warning that only matters when a job is submitted."""

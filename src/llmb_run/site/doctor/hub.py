@@ -55,9 +55,8 @@ def _probe(downloads: Sequence[_NeededRepo], settings: Mapping[str, str]) -> Ite
         timeout_s=_CACHE_SCAN_TIMEOUT_S + hub_probe.REQUEST_TIMEOUT_S * len(downloads),
     )
     if not result.ok:
-        last_line = result.error.rpartition("\n")[2]
         for download in downloads:
-            detail = f"{download.name} could not be looked up: {last_line}"
+            detail = f"{download.name} could not be looked up: {result.last_error_line}"
             fix = "Check HF_HOME, HF_ENDPOINT and the other HF_ variables."
             yield DoctorCheck(download.param, download.severity, detail, fix)
         return

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.sharing import shared_access
+from llmb_run.contract.text import first_few
 from llmb_run.schedulers.doctor.checks import OK, WARN, DoctorCheck
 
 _NAME = "sharing"
@@ -47,8 +48,8 @@ def sharing_checks(cluster: Cluster) -> Iterator[DoctorCheck]:
     if cluster.path.parent == install and not _is_readable_by_group(config, status.st_gid):
         closed.insert(0, cluster.path)
     if closed:
-        more = f" and {len(closed) - 1} more" if len(closed) > 1 else ""
-        yield DoctorCheck(_NAME, WARN, f"the group cannot use {closed[0]}{more}", fix)
+        paths = first_few([str(path) for path in closed], limit=1)
+        yield DoctorCheck(_NAME, WARN, f"the group cannot use {paths}", fix)
     else:
         yield DoctorCheck(_NAME, OK, f"group {status.st_gid} can work in {install}")
 

@@ -11,7 +11,7 @@ from llmb_run.config.cluster.edit import add_installed
 from llmb_run.config.cluster.model import CONFIG_FILE, Cluster, read_cluster
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe, SupportedScales
-from llmb_run.contract.errors import UserError, Warn, suggest
+from llmb_run.contract.errors import UserError, Warn, ignore, suggest
 from llmb_run.contract.hardware import CPU, HARDWARE
 from llmb_run.contract.paths import user_path
 from llmb_run.recipes.declarations import needs_setup, read_setup, setup_fingerprint
@@ -22,9 +22,8 @@ from llmb_run.recipes.setup.step import RecipeContext
 from llmb_run.recipes.setup.tree import copy_of, copy_tree
 from llmb_run.recipes.setup_record import load_record
 from llmb_run.schedulers.installer import InstallOptions, Prompt
-from llmb_run.site.install.config_file import write_config
+from llmb_run.site.install.config_file import ask_settings, propose_settings, write_config
 from llmb_run.site.install.prepare import prepare
-from llmb_run.site.install.proposal import ask_settings, propose_settings
 from llmb_run.site.link import take_over_link
 
 
@@ -114,7 +113,7 @@ def installing(cluster: Cluster, repo: Path | None, warn: Warn) -> Iterator["Ins
     """
     with SetupSession(cluster.config.llmb_install, warn) as session:
         # Cleaning up after a killed installer may have changed the config.
-        installer = Installer(read_cluster(cluster.path, lambda _: None), session, warn)
+        installer = Installer(read_cluster(cluster.path, ignore), session, warn)
         installer.use_repo(repo)
         yield installer
 
@@ -134,7 +133,7 @@ class Installer:
             with suppress(
                 UserError
             ):  # the user may be giving a new tree because the old one is gone
-                recipes = Catalog(cluster, lambda _: None).recipes.values()
+                recipes = Catalog(cluster, ignore).recipes.values()
                 self._folders_before = {r.key: r.folder for r in recipes if not r.bundled}
 
     @cached_property

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import zstandard
 
-from llmb_run.contract.errors import UserError
-from llmb_run.contract.reading import damaged, open_stored, parse_json, read_stored_bytes
+from llmb_run.contract.errors import UserError, ignore
+from llmb_run.contract.files import damaged, open_stored, parse_json, read_stored_bytes
 from llmb_run.contract.sections import Section
 from llmb_run.contract.text import MAX_BYTES
 from llmb_run.runs.archive import archived_records
@@ -160,7 +160,7 @@ def _is_our_archive(path: Path) -> bool:
 
 def _texts_of_archive(path: Path) -> list[str]:
     open_stored(path).close()  # rejects a pipe, which would block
-    with archived_records(path, lambda _: None) as records:
+    with archived_records(path, ignore) as records:
         # A record that was damaged when it was archived adds no configuration to the baseline.
         runs = [*records.runs, *(damage.run for damage in records.damaged if damage.run)]
     return [text for run in runs for text in (f"run:{run.record.id}", *record_texts(run.record))]

@@ -11,22 +11,20 @@ from llmb_run.accept.record import AcceptanceAttempt
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.workload.catalog import metadata_files
 from llmb_run.contract.errors import UserError, Warn
-from llmb_run.contract.files import folders_in
-from llmb_run.contract.reading import read_stored_bytes
+from llmb_run.contract.files import folders_in, read_stored_bytes
 from llmb_run.contract.records.events import EVENTS_FILE
 from llmb_run.contract.records.spec import SPEC_FILE
 from llmb_run.jobs.tally import doubt_about
 from llmb_run.jobs.tracking import by_scheduler, refresh
-from llmb_run.report.submissions import time_of_batch
+from llmb_run.report.selection import time_of_batch
 from llmb_run.runs import ledger
 from llmb_run.runs.artifacts import PRUNED_DIR, RESULT_FOLDERS, has_checkpoint, pruning_note
+from llmb_run.runs.attempts import is_being_sent
 from llmb_run.runs.batch import Batch
-from llmb_run.runs.run import EXIT_FILE, Run
-from llmb_run.runs.sending import is_being_sent
+from llmb_run.runs.run import EXIT_FILE, NOT_SUBMITTED, PURGED, Run
 from llmb_run.runs.snapshot import snapshots_named_in
-from llmb_run.runs.state import NOT_SUBMITTED, PURGED
 from llmb_run.runs.store import Damage, Store, with_results
-from llmb_run.schedulers.registry import scheduler_of
+from llmb_run.schedulers.base import scheduler_of
 from llmb_run.storage.prune.files import (
     entries_in_install,
     entries_of,

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import get_args
 
 from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.durations import duration_flag
 from llmb_run.contract.errors import SystemFailure, UserError, Warn, suggest
 from llmb_run.contract.files import write_atomically
 from llmb_run.contract.text import as_list
-from llmb_run.report.filters import Filter, parse_age
+from llmb_run.report.filters import Filter
 from llmb_run.runs import artifacts
 from llmb_run.runs.artifacts import Kind
 from llmb_run.runs.attempts import has_claim_since
@@ -54,7 +55,7 @@ class PruneFilter:
         runs: Filter | None = None,
         all_users: bool = False,
     ) -> "PruneFilter":
-        age = parse_age("--older-than", older_than, may_be_months=True)
+        age_s = duration_flag("--older-than", older_than, may_be_months=True)
         runs = runs or Filter()
         names = as_list(kinds)
         if kinds is not None and not names:
@@ -68,7 +69,7 @@ class PruneFilter:
             if names:
                 raise UserError("Snapshots are shared by runs. Prune them without filters.")
             chosen.remove("snapshots")
-        return cls(time.time() - age.total_seconds(), chosen, runs.with_acceptance(), all_users)
+        return cls(time.time() - age_s, chosen, runs.with_acceptance(), all_users)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,19 @@
-"""The data order, which depends only on the seed and a sample's position in the run."""
+"""A step's data and its order, which depend only on the seed and a sample's position in the run."""
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 _ROUNDS = 6
 _ODD_CONSTANT = np.uint64(0x9E3779B97F4A7C15)
+# Keyword arguments for the model, which returns the summed loss of the supervised tokens.
+MicroBatch = dict[str, Any]
 
 
 def derived_seed(*parts: object) -> int:
@@ -51,3 +56,31 @@ def _permuted(indices: Indices, count: int, keys: Sequence[int]) -> Indices:
         # Cycle walking: the network permutes a larger range, so repeat until back within ours.
         pending = values >= count
     return values.astype(np.int64)
+
+
+@dataclass(frozen=True)
+class StepData:
+    """This rank's micro-batches, and counts over all ranks."""
+
+    micro_batches: list[MicroBatch]
+    samples: int
+    tokens: int
+    supervised_tokens: int
+    padded_tokens: int
+    flops: int
+
+    def pinned(self) -> "StepData":
+        """Move the tensors to pinned memory, from which a GPU copies them asynchronously."""
+        for batch in self.micro_batches:
+            for name, value in batch.items():
+                if isinstance(value, torch.Tensor):
+                    batch[name] = value.pin_memory()
+        return self
+
+
+def on_device(batch: MicroBatch, device: torch.device) -> MicroBatch:
+    """Return the micro-batch with its tensors moved to the device."""
+    return {
+        name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
+        for name, value in batch.items()
+    }

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llmb_run.train.data.step import MicroBatch
+from llmb_run.train.data.order import MicroBatch
 from llmb_run.train.finetune.encoding import IGNORED
 
 # An example's tokens, and which of them are supervised.

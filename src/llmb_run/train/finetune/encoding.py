@@ -5,10 +5,9 @@ from typing import Any
 
 from llmb_run.contract.dataset.conversation import ASSISTANT, Conversation, PlainText
 from llmb_run.contract.dataset.values import listed
-from llmb_run.train.finetune.adapting import Chat, adapt
+from llmb_run.train.finetune.adapting import Chat, ChatTemplate, adapt, template_of
 from llmb_run.train.finetune.examples import Example
 from llmb_run.train.finetune.masking import Span, reply_spans
-from llmb_run.train.finetune.template import ChatTemplate, template_of
 from llmb_run.train.rows import BadRow
 
 Message = dict[str, str]

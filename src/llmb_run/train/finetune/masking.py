@@ -16,8 +16,7 @@ from typing import Any
 
 from llmb_run.contract.dataset.conversation import ASSISTANT, REASONING_KEYS
 from llmb_run.contract.dataset.values import as_json, listed
-from llmb_run.train.finetune.adapting import Chat
-from llmb_run.train.finetune.template import ChatTemplate, Messages
+from llmb_run.train.finetune.adapting import Chat, ChatTemplate, Messages
 from llmb_run.train.rows import BadRow
 
 Span = tuple[int, int]

@@ -15,8 +15,7 @@ from llmb_run.contract.params.finetune import FP8_MULTIPLE, FinetuneParams
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.sharing import open_like_folder
 from llmb_run.train.checkpoint import gather_trained
-from llmb_run.train.data.order import balanced_bins, samples_at
-from llmb_run.train.data.step import StepData
+from llmb_run.train.data.order import StepData, balanced_bins, samples_at
 from llmb_run.train.finetune import batching
 from llmb_run.train.finetune.encoding import from_columns
 from llmb_run.train.finetune.examples import Example, Examples, write_examples
@@ -28,7 +27,7 @@ from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.parallel.parallelize import parallelize
 from llmb_run.train.rows import BadRow, Row, open_hub_dataset, read_rows
 from llmb_run.train.session import Session
-from llmb_run.train.task import Task
+from llmb_run.train.workload import Task
 
 Fields = dict[str, Any]
 

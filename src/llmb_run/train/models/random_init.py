@@ -14,11 +14,10 @@ from llmb_run.contract.model.architecture import Architecture
 from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.train.data.order import derived_seed
 from llmb_run.train.device import TORCH_DTYPES, end_graph
-from llmb_run.train.models.decoder import Attention, Decoder, DecoderStage
+from llmb_run.train.models.decoder import Attention, Decoder, DecoderStage, rotation_table
+from llmb_run.train.models.experts import Mixture
 from llmb_run.train.models.fp8 import convert_trained_linears
 from llmb_run.train.models.head import chunked_cross_entropy
-from llmb_run.train.models.mixture import Mixture
-from llmb_run.train.models.rope import rotation_table
 from llmb_run.train.parallel.collective_tp import split_of
 from llmb_run.train.parallel.compiling import compile_decoder_block, compile_expert_block
 from llmb_run.train.parallel.plan import Plan, matching

@@ -12,11 +12,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from llmb_run.contract.records.event_types import RankInfo
 from llmb_run.contract.records.hang import Hang
-from llmb_run.train.monitoring.flight_recorder import save_last_collectives
 from llmb_run.train.monitoring.progress import Mark, RankProgress, laggards
 from llmb_run.train.world import World
 
@@ -119,7 +119,7 @@ class Watchdog:
             numbers = (self._world.rank, *self.progress.reached())
             store.append("answers", " " + ":".join(map(str, numbers)))
             if self._deadline is not None:
-                save_last_collectives(self._world, self._run_dir / "flight_recorder")
+                _save_last_collectives(self._world, self._run_dir / "flight_recorder")
 
     def _poll_ranks(self) -> list[Mark | None]:
         """Return each rank's progress, or None for a rank that does not answer.
@@ -167,3 +167,23 @@ def _is_sibling(pid: int) -> bool:
     except OSError:
         return False
     return pid != os.getpid() and state != "Z" and int(parent) == os.getppid()
+
+
+def _save_last_collectives(world: World, folder: Path) -> None:
+    """Write this rank's trace of collectives into the folder.
+
+    NCCL would do so at its timeout, but the watchdog ends the job before that.
+    """
+    if world.backend not in ("nccl", "gloo"):
+        return
+    c10d: Any = torch._C._distributed_c10d
+    assert dist.group.WORLD
+    name = dist.group.WORLD._get_backend(world.device).name()
+    if name == "nccl":
+        trace = c10d._dump_nccl_trace(includeStackTraces=False)
+    elif name == "gloo":
+        trace = c10d._dump_fr_trace(includeStackTraces=False)
+    else:  # nccl2, which `nccl` means from torch 2.16 on
+        trace = c10d._dump_fr_trace(includeStackTraces=False, backend=name)
+    folder.mkdir(exist_ok=True)
+    (folder / f"rank_{world.rank}").write_bytes(trace)

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.model.layout import Layout
 from llmb_run.contract.params.training import TrainParams
-from llmb_run.train.data.step import MicroBatch, StepData, on_device
+from llmb_run.train.data.order import MicroBatch, StepData, on_device
 from llmb_run.train.device import end_graph
 from llmb_run.train.monitoring.progress import RankProgress
 from llmb_run.train.parallel.plan import local_shard

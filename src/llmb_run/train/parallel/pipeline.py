@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
-from llmb_run.train.data.step import MicroBatch, on_device
+from llmb_run.train.data.order import MicroBatch, on_device
 from llmb_run.train.monitoring.progress import RankProgress
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.parallel.plan import local_shard

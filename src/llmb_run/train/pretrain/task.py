@@ -13,15 +13,14 @@ from llmb_run.contract.params.base import SYNTHETIC
 from llmb_run.contract.params.pretrain import PretrainParams
 from llmb_run.train.checkpoint import save_sharded
 from llmb_run.train.data.corpus import Corpus, MegatronCorpus, SyntheticCorpus, split_spans
-from llmb_run.train.data.order import samples_at
-from llmb_run.train.data.step import MicroBatch, StepData
+from llmb_run.train.data.order import MicroBatch, StepData, samples_at
 from llmb_run.train.loop import train
 from llmb_run.train.models.random_init import RandomInitModel
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.parallel.parallelize import parallelize_decoder
 from llmb_run.train.parallel.plan import Plan
 from llmb_run.train.session import Session
-from llmb_run.train.task import Task
+from llmb_run.train.workload import Task
 
 _PARTS = ("training", "validation", "test")
 

@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 
 from llmb_run.contract.records.event_types import BREAKDOWN_PARTS
-from llmb_run.train.monitoring.timeline import Timeline
-from llmb_run.train.monitoring.waits import watch_waits
+from llmb_run.train.monitoring.timeline import Timeline, watch_waits
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.session import Session
 

@@ -1,22 +1,43 @@
-"""Putting a history together from its runs."""
+"""Putting together the history of an install or an archive."""
 
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime, timezone
+from pathlib import Path
 
 from llmb_run import __version__
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.contract.errors import Warn
+from llmb_run.jobs.tracking import current_records
 from llmb_run.report.filters import Filter
+from llmb_run.report.key import with_qualifiers
 from llmb_run.report.model import Setup
-from llmb_run.report.setups import with_qualifiers
-from llmb_run.runs.store import Damage
+from llmb_run.runs.archive import archived_records
+from llmb_run.runs.store import Damage, Store
 from llmb_run.runs.tags import is_acceptance_tag
 from llmb_run.watch.history.differences import SlowNodes, differences_of
+from llmb_run.watch.history.index import SampleCache
 from llmb_run.watch.history.lines import lines_of
 from llmb_run.watch.history.model import ConfigurationHistory, History, Night, NodeHistory, RunRow
-from llmb_run.watch.history.nights import Nightly, by_night, nights_of
 from llmb_run.watch.history.nodes import node_histories
-from llmb_run.watch.history.samples import Sample
+from llmb_run.watch.history.samples import Nightly, Sample, Sampler, by_night, nights_of
 from llmb_run.watch.history.trends import trends_of
+
+
+def history_of(cluster: Cluster, chosen: Filter, warn: Warn) -> History:
+    """Return the history of an install's runs, with the current state of their jobs."""
+    index = SampleCache(Store(cluster.config.llmb_install))
+    rest = current_records(cluster, warn, index)
+    index.save()
+    samples = [*index.samples, *map(index.sampler.sample, rest.runs)]
+    return build_history(samples, chosen, rest.damaged)
+
+
+def history_of_archive(archive: Path, chosen: Filter, warn: Warn) -> History:
+    """Return the history of the runs in an archive."""
+    with archived_records(archive, warn) as records:
+        samples = list(map(Sampler().sample, records.runs))
+    return build_history(samples, chosen, records.damaged)
 
 
 def build_history(

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from llmb_run.contract.kinds.registry import core_default
 from llmb_run.topology.hostlist import compress
 from llmb_run.watch.history.model import LASTING_NIGHTS, Difference, DifferenceKind
-from llmb_run.watch.history.nights import Nightly
-from llmb_run.watch.history.samples import Conditions
+from llmb_run.watch.history.samples import Conditions, Nightly
 
 NODES_IN_USE = "nodes"
 # The nodes that were slow or flagged, by night.

@@ -17,8 +17,7 @@ from pydantic import TypeAdapter
 
 from llmb_run import __version__
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import write_atomically
-from llmb_run.contract.reading import open_stored
+from llmb_run.contract.files import open_stored, write_atomically
 from llmb_run.contract.records.result import RESULT_FILE
 from llmb_run.runs.record import RECORD_FILE
 from llmb_run.runs.run import STATE_FILE, Run

@@ -1,23 +1,36 @@
-"""Direct evidence about each node: its speed relative to its peers, and its findings."""
+"""The evidence about each node: its speed relative to its peers, its findings, and whether a
+configuration's runs are slow whenever it is included. The last reveals faults that no rank or
+check detects, such as a slow link.
+"""
 
 import itertools
 import math
 import statistics
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.hardware import CPU
 from llmb_run.contract.records.measurement import Better
 from llmb_run.report.metrics import as_speed
 from llmb_run.topology.criteria import CRITERIA
-from llmb_run.topology.peers import MAD_TO_STDEV, limit_of
+from llmb_run.topology.peers import MAD_TO_STDEV, limit_of, upper_quartile
 from llmb_run.topology.ranks import RankLimits
-from llmb_run.watch.history.samples import Sample, has_ratios
-from llmb_run.watch.history.trends import throughput_of
+from llmb_run.watch.history.model import LASTING_NIGHTS
+from llmb_run.watch.history.samples import Nightly, Sample, has_ratios
+from llmb_run.watch.history.trends import figures_of, throughput_of
 
 RANK_SPEED = "rank speed"
 _SLOW_DEVIATIONS = 3
+# A run's expected speed comes from the faster runs of this many nights on each side.
+_WINDOW = 6
+_MIN_TOLERANCE = 0.03
+# Noise may exceed this occasionally. That is harmless, since noise hits all nodes equally.
+_SLOW_RUN_DEVIATIONS = 2.2
+# The lower quartile of the absolute difference of two normal values, in standard deviations.
+_QUARTILE_DIFFERENCE = 0.451
 
 
 class NodeOutcome(NamedTuple):
@@ -132,3 +145,97 @@ def _judged(measure: _Measure, shares: dict[str, dict[str, list[float]]]) -> Nod
         for node, by_night in nightly.items()
     }
     return NodeTest(measure.title, "measured", readings)
+
+
+@dataclass(frozen=True)
+class _NodeSetNight:
+    """The runs of one night on one set of nodes."""
+
+    night: str
+    nodes: frozenset[str]
+    speed: float
+    is_slow: bool
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """Nodes that were all in the same slow runs, and how those runs did on each night."""
+
+    nodes: list[str]
+    readings: dict[str, NodeOutcome]
+
+
+def suspects_in(line: Nightly, known: set[str], chance: float) -> Iterator[Suspects]:
+    """Yield the suspects, strongest evidence first.
+
+    Slow runs that a `known` node or an earlier suspect explains are ignored. `chance` is the
+    allowed probability of blaming a node when none is slow.
+    """
+    placements = [item for item in _placements(line) if not (item.is_slow and item.nodes & known)]
+    while slow := [item for item in placements if item.is_slow]:
+        included = Counter(node for item in placements for node in item.nodes)
+        slow_with = Counter(node for item in slow for node in item.nodes)
+        nodes = [node for node, count in slow_with.items() if count >= LASTING_NIGHTS]
+        if not nodes:
+            return
+        from scipy.stats import hypergeom  # slow to import, and a healthy cluster does not need it
+
+        # Fisher's exact test: the chance that a healthy node is in this many slow runs, or more.
+        healthy = hypergeom(len(placements), len(slow), [included[node] for node in nodes])
+        tails = healthy.sf([slow_with[node] - 1 for node in nodes])
+        chances = dict(zip(nodes, tails, strict=True))
+        lowest = min(chances.values())
+        if lowest * len(included) > chance:
+            return
+        tied = sorted(node for node in chances if chances[node] == lowest)
+        own = [item for item in placements if tied[0] in item.nodes]
+        readings = {}
+        for of_night in grouped(own, lambda item: item.night):
+            best = max(of_night, key=lambda item: item.speed)  # others may have had a slow partner
+            readings[best.night] = NodeOutcome(best.speed, best.is_slow)
+        if sum(reading.is_slow for reading in readings.values()) >= LASTING_NIGHTS:
+            yield Suspects([n for n in tied if all(n in item.nodes for item in own)], readings)
+        placements = [item for item in placements if not (item.is_slow and tied[0] in item.nodes)]
+
+
+def _placements(line: Nightly) -> list[_NodeSetNight]:
+    """Return the runs that are clearly slow or clearly healthy.
+
+    A run must be so compared with both the nights before and the nights after it. Any other is
+    next to a cluster-wide change, or too new to judge, and is left out.
+    """
+    speeds = _run_speeds(line)
+    if len({nodes for by_nodes in speeds.values() for nodes in by_nodes}) < 2:
+        return []
+    series = [speed for by_nodes in speeds.values() for speed in by_nodes.values()]
+    steps = sorted(abs(math.log(b / a)) for a, b in itertools.pairwise(series))
+    noise = steps[len(steps) // 4] / _QUARTILE_DIFFERENCE
+    floor = math.exp(-max(_MIN_TOLERANCE, _SLOW_RUN_DEVIATIONS * noise))
+    nightly = [upper_quartile(list(by_nodes.values())) for by_nodes in speeds.values()]
+    placements = []
+    for index, (night, by_nodes) in enumerate(speeds.items()):
+        earlier = upper_quartile(nightly[max(index - _WINDOW, 0) : index + 1])
+        later = upper_quartile(nightly[index : index + _WINDOW + 1])
+        low, high = sorted((earlier, later))
+        for nodes, speed in by_nodes.items():
+            if speed < floor * low or speed >= floor * high:
+                placements.append(_NodeSetNight(night, nodes, speed / low, speed < floor * low))
+    return placements
+
+
+def _run_speeds(line: Nightly) -> dict[str, dict[frozenset[str], float]]:
+    """Return the median of the line's first metric as a speed, by night and set of nodes."""
+    speeds: dict[str, dict[frozenset[str], list[float]]] = {}
+    first = None
+    for night, samples in line.items():
+        for sample in samples:
+            figure, value = next(figures_of(sample.run), (None, 0))
+            first = first or figure
+            if figure and figure == first and has_ratios(value) and sample.run.nodes:
+                values = speeds.setdefault(night, {}).setdefault(frozenset(sample.run.nodes), [])
+                values.append(as_speed(value, figure.better))
+    return {night: _medians(by_nodes) for night, by_nodes in speeds.items()}
+
+
+def _medians(values: dict[frozenset[str], list[float]]) -> dict[frozenset[str], float]:
+    return {nodes: statistics.median(of_nodes) for nodes, of_nodes in values.items()}

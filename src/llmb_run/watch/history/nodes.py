@@ -6,10 +6,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
-from llmb_run.contract.records.node_checks import PAIR_BANDWIDTH
 from llmb_run.contract.records.result import DEVICE_SPEED
+from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.topology.hostlist import in_order
-from llmb_run.watch.history.inclusion import suspects_in
 from llmb_run.watch.history.model import (
     LASTING_NIGHTS,
     NodeEvidence,
@@ -17,9 +16,14 @@ from llmb_run.watch.history.model import (
     NodeNight,
     NodeStatus,
 )
-from llmb_run.watch.history.nights import Nightly
-from llmb_run.watch.history.node_tests import NodeOutcome, NodeTest, flagged_tests, measured_tests
-from llmb_run.watch.history.samples import Sample
+from llmb_run.watch.history.node_tests import (
+    NodeOutcome,
+    NodeTest,
+    flagged_tests,
+    measured_tests,
+    suspects_in,
+)
+from llmb_run.watch.history.samples import Nightly, Sample
 
 # The allowed probability that one test blames a node when none is slow.
 _CHANCE = 0.02

@@ -1,19 +1,19 @@
 """A small summary of each run, so that thousands of them fit in memory and in the cache."""
 
 import statistics
-from collections import deque
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from functools import cached_property
 
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Better, Measurement, title_of
 from llmb_run.contract.records.result import Result, StepBreakdown
-from llmb_run.report.key import ConfigurationKey, result_kind
+from llmb_run.report.key import ConfigurationKey, result_kind, setup_of
 from llmb_run.report.metrics import metrics_of
 from llmb_run.report.model import Setup
 from llmb_run.report.node_speeds import slowest_ranks
-from llmb_run.report.setups import setup_of
 from llmb_run.runs.run import Run
 from llmb_run.watch.history.model import RunOutcome
 
@@ -78,6 +78,10 @@ class Sample:
 
     conditions: Conditions
     run: RunSummary
+
+
+# Runs by night, in order of time.
+Nightly = dict[str, list[Sample]]
 
 
 def has_ratios(value: float) -> bool:
@@ -186,3 +190,24 @@ def _by_node(group: list[Measurement]) -> dict[str, float]:
     best, worst = (max, min) if group[0].better == "higher" else (min, max)
     choose = best if "peer" in group[0].labels else worst
     return {node: choose(of_node) for node, of_node in values.items()}
+
+
+def nights_of(samples: Sequence[Sample]) -> dict[Sample, str]:
+    """Return each run's local date. If runs cluster around midnight, nights run noon to noon."""
+    times = [datetime.fromtimestamp(sample.run.submitted_at) for sample in samples]
+    hours = Counter(time.hour for time in times)
+    before_midnight = hours[22] + hours[23]
+    after_midnight = hours[0] + hours[1]
+    around_noon = sum(hours[hour] for hour in range(10, 14))
+    # A few late manual runs must not move the dates of a job that starts after midnight.
+    if min(before_midnight, after_midnight) > max(around_noon, len(times) / 10):
+        times = [time - timedelta(hours=12) for time in times]
+    return {sample: time.date().isoformat() for sample, time in zip(samples, times, strict=True)}
+
+
+def by_night(samples: Sequence[Sample], nights: dict[Sample, str]) -> Nightly:
+    """Group runs by night. They must be in order of time."""
+    nightly: Nightly = {}
+    for sample in samples:
+        nightly.setdefault(nights[sample], []).append(sample)
+    return nightly

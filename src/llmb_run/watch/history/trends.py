@@ -20,8 +20,7 @@ from llmb_run.watch.history.model import (
     StepPart,
     Trend,
 )
-from llmb_run.watch.history.nights import Nightly
-from llmb_run.watch.history.samples import RunSummary, has_ratios
+from llmb_run.watch.history.samples import Nightly, RunSummary, has_ratios
 
 
 class Figure(NamedTuple):

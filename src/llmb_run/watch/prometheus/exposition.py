@@ -1,21 +1,27 @@
 """The latest results in Prometheus's text format, for node-exporter's textfile collector."""
 
+import math
 import statistics
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from llmb_run.accept.standings import Standing, Standings
+from llmb_run.accept.record import Standing, Standings, standings_of
+from llmb_run.contract.errors import Warn
+from llmb_run.contract.files import write_atomically, write_output_file
 from llmb_run.contract.records.measurement import PLACE_LABELS, Finding, title_of
 from llmb_run.contract.records.result import DEVICE_SPEED
 from llmb_run.report.metrics import METRICS
-from llmb_run.report.model import Outcome
+from llmb_run.report.model import Outcome, Verdict
 from llmb_run.report.node_speeds import single_node_speeds
+from llmb_run.report.selection import RunSelection
 from llmb_run.watch.prometheus.watched import RunState, Watch, Watched
 
 _HELP = {
@@ -49,6 +55,37 @@ _Labels = Mapping[str, object]
 _Merge = Callable[[Sequence[float]], float]
 
 
+def prometheus_text(
+    selection: RunSelection, verdicts: Sequence[Verdict], max_age_s: int | None, warn: Warn
+) -> str:
+    """Return the export: each configuration's latest batch and verdict, and `accept`'s verdicts.
+
+    Values that are older than `max_age_s` are left out.
+    """
+    now = time.time()
+    watch = Watch(selection, verdicts, now - (max_age_s or math.inf))
+    if not watch.configurations:
+        warn("There is no run to export.")
+    install = selection.store.install if selection.store else None
+    standings = standings_of(install, warn) if install else Standings()
+    # One node-exporter may serve the files of several installs, or of several tags.
+    common = {"install": install, "tag": ",".join(sorted(selection.chosen.tags or []))}
+    return _as_prometheus(watch, standings, common, now)
+
+
+def write_textfile(path: Path, text: str) -> None:
+    """Write a file atomically, so that node-exporter's user can read it whatever the umask."""
+    if path.exists() and not path.is_file():
+        write_output_file(path, text)
+        return
+    path = path.resolve()
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir(exist_ok=True)
+            folder.chmod(folder.stat().st_mode | 0o055)
+    write_atomically(path, text, 0o644, durable=True, exact_mode=True)
+
+
 class _Gauges(Collector):
     """Samples by name and labels. Duplicates are merged, since Prometheus refuses them."""
 
@@ -79,7 +116,7 @@ class _Gauges(Collector):
             yield family
 
 
-def as_prometheus(watch: Watch, standings: Standings, common: _Labels, now: float) -> str:
+def _as_prometheus(watch: Watch, standings: Standings, common: _Labels, now: float) -> str:
     """Return the text of the file. Every series has the `common` labels."""
     gauges = _Gauges(common)
     gauges.add("export_timestamp_seconds", {}, now)

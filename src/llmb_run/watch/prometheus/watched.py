@@ -6,18 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from llmb_run.contract.records.node_checks import REPEAT_SPEED
+from llmb_run.contract.grouping import grouped
+from llmb_run.contract.records.slow_parts import REPEAT_SPEED
 from llmb_run.gate.matching import folded
 from llmb_run.gate.verdicts import rank
 from llmb_run.report.build import ValidRun, summarise, valid_groups
-from llmb_run.report.key import ConfigurationKey
+from llmb_run.report.key import ConfigurationKey, by_setup, setup_of
 from llmb_run.report.model import Configuration, JobFinding, RunRequest, Verdict
 from llmb_run.report.retests import Retests
-from llmb_run.report.selection import RunSelection, identity_of
-from llmb_run.report.setups import by_setup, setup_of
-from llmb_run.report.submissions import PlannedWork, Submissions
-from llmb_run.runs.run import Run
-from llmb_run.runs.state import CANCELLED
+from llmb_run.report.selection import PlannedWork, RunSelection, Submissions, identity_of
+from llmb_run.runs.run import CANCELLED, Run
 
 RunState = Literal["valid", "failed", "cancelled", "unfinished", "empty", "unsent", "unreadable"]
 
@@ -56,10 +54,8 @@ class Watch:
         self._submissions = Submissions(selection.runs)
         self._retests = Retests(selection.runs, self._submissions, selection.plans)
         self._name_of = dict(_names(selection.runs))
-        runs_by_name: dict[ConfigurationKey, list[Run]] = {}
-        for run in selection.runs:
-            runs_by_name.setdefault(self._name_of[run], []).append(run)
-        self._watched = {name: self._latest(name, runs) for name, runs in runs_by_name.items()}
+        latest = map(self._latest, grouped(selection.runs, self._name_of.get))
+        self._watched = {item.name: item for item in latest}
         self._add_unsent()
         self.damaged = list(selection.damaged()) + list(selection.plans.damaged.values())
         self._add_damage()
@@ -79,12 +75,12 @@ class Watch:
                 if finding.is_open_fault:
                     yield run, finding
 
-    def _latest(self, name: ConfigurationKey, runs: Sequence[Run]) -> Watched:
+    def _latest(self, runs: Sequence[Run]) -> Watched:
         batch = self._submissions.latest_batch(runs)
         batch = [run for run in batch if not self._is_replaced(run, batch)]
         valid_times = [run.record.submitted_at for run in runs if run.fault is None]
         watched = Watched(
-            name=name,
+            name=self._name_of[runs[0]],
             runs=batch,
             states=Counter(map(_state_of, batch)),
             submitted_at=batch[-1].record.submitted_at,

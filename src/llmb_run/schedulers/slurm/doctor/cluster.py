@@ -5,20 +5,18 @@ from collections.abc import Iterator, Sequence
 
 from llmb_run.config.cluster import node_size
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.cluster.omit import LOSSES
+from llmb_run.config.cluster.slurm import LOSSES
 from llmb_run.contract.errors import LlmbError, UserError, suggest
 from llmb_run.contract.hardware import CPU
 from llmb_run.planning.job import NativeJob
 from llmb_run.schedulers.doctor.checks import FAIL, OK, WARN, DoctorCheck, check, problem_check
 from llmb_run.schedulers.doctor.container_trial import jobs_in_containers
 from llmb_run.schedulers.slurm import detect, sbatch
-from llmb_run.schedulers.slurm.client import ask_slurm, cluster_flags
+from llmb_run.schedulers.slurm.client import SlurmFailure, ask_slurm, classify, cluster_flags
 from llmb_run.schedulers.slurm.doctor import plugins
 from llmb_run.schedulers.slurm.doctor.node import node_checks
-from llmb_run.schedulers.slurm.failures import SlurmFailure, classify
-from llmb_run.schedulers.slurm.limits import exceeded_limits
 from llmb_run.schedulers.slurm.nodes import node_pool
-from llmb_run.schedulers.slurm.options import gpu_request
+from llmb_run.schedulers.slurm.options import exceeded_limits, gpu_request
 from llmb_run.topology.hostlist import some_nodes
 
 

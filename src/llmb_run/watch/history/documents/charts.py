@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from llmb_run.render.charts import short_label
 from llmb_run.render.document import Chart
-from llmb_run.render.figures import number
+from llmb_run.render.text import number
 from llmb_run.watch.history.documents.tables import shown_trends, size_of
 from llmb_run.watch.history.model import ConfigurationHistory, History, Trend
 

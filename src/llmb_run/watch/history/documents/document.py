@@ -9,7 +9,7 @@ from llmb_run.render.formats import Format
 from llmb_run.report.filters import Filter
 from llmb_run.report.metrics import METRICS
 from llmb_run.runs.run import Run
-from llmb_run.schedulers.registry import exclusion_flag
+from llmb_run.schedulers.base import exclusion_flag
 from llmb_run.watch.history.build import build_history
 from llmb_run.watch.history.documents import tables
 from llmb_run.watch.history.model import History, RunRow

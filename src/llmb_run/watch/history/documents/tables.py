@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 
 from llmb_run.contract.grouping import grouped
+from llmb_run.contract.text import first_few
 from llmb_run.render.document import Table
-from llmb_run.render.figures import first_few, formatted, number
+from llmb_run.render.text import formatted, number
 from llmb_run.topology.hostlist import compress
 from llmb_run.watch.history.differences import NODES_IN_USE
 from llmb_run.watch.history.model import (

@@ -41,16 +41,6 @@ def nodes_to_avoid(findings: Iterable[Finding]) -> tuple[str, list[str]] | None:
     return "Slow nodes" if all(map(is_about_speed, blaming)) else "Faulty nodes", nodes
 
 
-def exclusion(findings: Iterable[Finding]) -> tuple[str, str] | None:
-    """What to call the nodes that later jobs should avoid, and the flag for it. None if none."""
-    blaming = [finding for finding in findings if finding.nodes_to_exclude]
-    if not blaming:
-        return None
-    nodes = sorted({node for finding in blaming for node in finding.nodes_to_exclude})
-    name = "Slow nodes" if all(map(is_about_speed, blaming)) else "Faulty nodes"
-    return name, f"--exclude {','.join(nodes)}"
-
-
 def device_labels(ranks: Sequence[Rank]) -> list[Labels]:
     """Return each rank's node and device. CPU ranks are numbered within their node."""
     labels: list[Labels] = []
@@ -69,37 +59,13 @@ def slow_device(rank: Rank) -> Finding:
         message += f" ran at {rank.speed:.0%} of the others' speed"
     if rank.slow_when:
         message += f", and was slow {rank.slow_when}"
-    return Finding(
-        severity="fail",
-        part="device",
-        nodes=[rank.host],
-        switch=None,
-        check=DEVICE_SPEED,
-        measured=None,
-        expected=None,
-        unit=None,
-        message=message,
-        action=None,
-    )
+    return Finding("fail", "device", [rank.host], DEVICE_SPEED, message)
 
 
 def slow_link(nodes: list[str]) -> Finding:
     """Return the finding for a slow pair of nodes, or for one node that is slow with all others."""
     message = f"Slow link: {' - '.join(nodes)}"
-    action = None
     if len(nodes) == 1:
-        message += " with every partner"
-    else:
-        action = "Test each end with other partners."
-    return Finding(
-        severity="fail",
-        part="link",
-        nodes=nodes,
-        switch=None,
-        check=PAIR_BANDWIDTH,
-        measured=None,
-        expected=None,
-        unit=None,
-        message=message,
-        action=action,
-    )
+        return Finding("fail", "link", nodes, PAIR_BANDWIDTH, f"{message} with every partner")
+    action = "Test each end with other partners."
+    return Finding("fail", "link", nodes, PAIR_BANDWIDTH, message, action)

@@ -1,1 +1,0 @@
-"""`llmb-run archive`: packing an install's records and logs into one file."""
