@@ -87,7 +87,7 @@ def test_jobs_shows_an_added_kinds_main_metric_and_tune_ranks_by_it(serving):
     tuning = site.json("tune --resume")
     assert (tuning["verdict"], tuning["metric"]) == ("winner", "latency")
     winner, slower = tuning["candidates"]
-    assert (winner["settings"], slower["settings"]) == ({"concurrency": 2}, {"concurrency": 8})
+    assert (winner["settings"], slower["settings"]) == ({"concurrency": "2"}, {"concurrency": "8"})
     assert winner["main_metric"]["mean"] == pytest.approx(2, rel=0.001)
     assert slower["relative"] == pytest.approx(0.25, rel=0.001)
     trial = site.json(f"jobs show {winner['job_ids'][0]}")

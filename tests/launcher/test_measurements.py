@@ -233,7 +233,7 @@ def test_findings(site, details, code, excluded):
 
     recorded_check(site, report)
     for out in (site.call("report").out, site.call("compare --baseline base.json", code=code).out):
-        assert "Too hot (heat on n2; 91 C against 85; job 4). Check the fans." in out
+        assert "Too hot (heat on n2; 91 C, expected 85; job 4). Check the fans." in out
         assert ("--exclude n2" in out) == excluded
     assert ("fault: heat" if code else "warning: heat") in site.call("jobs").out
 

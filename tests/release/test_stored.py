@@ -1,6 +1,7 @@
 """What each release stored opens whole, and says what that release said of it."""
 
 import json
+import re
 import shutil
 import subprocess
 import time
@@ -14,6 +15,7 @@ from support.ranks import launcher
 from support.recipe_setup import KEY
 from support.releases import LINES, RELEASES, restore
 
+SENTENCES = ("reason", "message", "action", "not_judged")
 BASELINES = pytest.mark.parametrize("baseline", ["base.json", "runs.tar.zst"])
 
 
@@ -43,18 +45,28 @@ def replaced_fields(before):
     return {"node_checks"}
 
 
-def assert_holds(now, before, place="the top"):
-    """Everything of `before` is still there. Fields may have been added."""
+def figures_in(sentence):
+    """Its numbers, and the names that have one, such as `n1`."""
+    return re.findall(r"[\w#]*\d(?:\.?\d)*%?", sentence)
+
+
+def assert_holds(now, before, place="the top", reworded=()):
+    """Everything of `before` is still there. Fields may have been added.
+
+    The fields in `reworded` are sentences that each release writes anew. They keep their figures.
+    """
     if isinstance(before, dict):
         for name in before.keys() - {"generated_at", "llmb_run"} - replaced_fields(before):
             assert name in now, f"{name} is gone from {place}"
-            assert_holds(now[name], before[name], f"{place}.{name}")
+            assert_holds(now[name], before[name], f"{place}.{name}", reworded)
     elif isinstance(before, list):
         for index, (own, old) in enumerate(zip(now, before, strict=True)):
-            assert_holds(own, old, f"{place}[{index}]")
+            assert_holds(own, old, f"{place}[{index}]", reworded)
     elif isinstance(before, float):
         # A statistic that is worked out again may be rounded otherwise in its last digit.
         assert now == pytest.approx(before, rel=1e-14, abs=0), place
+    elif before and place.rpartition(".")[2].partition("[")[0] in reworded:
+        assert now and figures_in(now) == figures_in(before), place
     else:
         assert now == before, place
 
@@ -139,7 +151,7 @@ def test_a_tuning_opens_whole(tmp_path):
     site = restore("228ca21", "tuning", tmp_path)
     places = [candidate["place"] for candidate in site.said["tune"]["candidates"]]
     assert places == ["winner", "slower", "skipped"]
-    assert_holds(said_by(site, "tune --resume --json"), site.said["tune"])
+    assert_holds(said_by(site, "tune --resume --json"), site.said["tune"], reworded=SENTENCES)
     assert_holds(said_by(site, "jobs --json"), site.said["jobs"])
 
 
@@ -155,7 +167,7 @@ def accepted(tmp_path):
 def test_an_acceptance_and_its_retest_open_whole(accepted):
     site = accepted
     assert site.said["retest"]["verdict"] == "pass" and len(site.said["retest"]["history"]) == 1
-    assert_holds(said_by(site, "accept --resume --json"), site.said["retest"])
+    assert_holds(said_by(site, "accept --resume --json"), site.said["retest"], reworded=SENTENCES)
     assert_holds(said_by(site, "jobs --json"), site.said["jobs"])
 
 
@@ -175,7 +187,7 @@ def test_the_fault_labs_evidence_still_names_the_planted_faults(accepted):
     # The lab's links carry 200 Mbit/s, of which TCP's headers take 4%.
     link = verdict["findings"][1]
     assert (link["measured"], link["expected"]) == pytest.approx((0.7 * 0.024, 0.024), rel=0.05)
-    assert_holds(verdict, site.said["first"])
+    assert_holds(verdict, site.said["first"], reworded=SENTENCES)
 
 
 def test_a_recipe_that_was_set_up_stays_so(tmp_path):

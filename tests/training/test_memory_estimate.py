@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from llmb_run.contract.estimate.memory import estimate_gb
 from llmb_run.contract.kinds.schema import ParamSchema
 from support import WORKLOADS
 
@@ -15,14 +14,14 @@ def planned(workload, **general):
     metadata["general"] |= general
     tiny = {"architecture": metadata["sizes"]["tiny"]["architecture"]}
     schema = ParamSchema({"general": metadata["general"], "sizes": {"tiny": tiny}})
-    return schema.spec("tiny", "bf16", 1, "h100", {})
+    return schema.kind, schema.spec("tiny", "bf16", 1, "h100", {})
 
 
 @pytest.mark.parametrize("workload", ["pretrain_llama3.1", "finetune_qwen"])
-def test_the_parameters_decide_and_not_the_name(workload):
-    spec = planned(workload)
-    assert estimate_gb(spec) > 0
-    assert estimate_gb(replace(spec, workload="other_name")) == estimate_gb(spec)
+def test_the_kind_decides_and_not_the_name(workload):
+    kind, spec = planned(workload)
+    assert kind.memory(spec).total > 0
+    assert kind.memory(replace(spec, workload="other_name")) == kind.memory(spec)
 
-    lookalike = planned(workload, workload_type=f"{workload.partition('_')[0]}_foo")
-    assert estimate_gb(lookalike) is None
+    kind, lookalike = planned(workload, workload_type=f"{workload.partition('_')[0]}_foo")
+    assert kind.memory(lookalike) is None

@@ -10,7 +10,7 @@ from llmb_run.topology.criteria import CRITERIA
 
 SCHEMA_VERSION = 1
 NodeVerdict = Literal["pass", "fail", "untested"]
-Verdict = Literal["pass", "fail", "inconclusive"]
+ClusterVerdict = Literal["pass", "fail", "inconclusive"]
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Conclusions:
 class Judgement:
     """The verdict on the evidence."""
 
-    verdict: Verdict
+    verdict: ClusterVerdict
     nodes: dict[str, NodeVerdict]
     findings: list[Finding]
     not_judged: list[str]
@@ -146,7 +146,7 @@ class EarlierAttempt:
 
     id: str
     started_at: str
-    verdict: Verdict
+    verdict: ClusterVerdict
     tested: str
     untested: str
     findings: list[Finding]

@@ -10,7 +10,7 @@ from llmb_run.contract.errors import Warn
 from llmb_run.contract.files import write_output_file
 from llmb_run.gate.compare import GateSettings, compare
 from llmb_run.gate.document import JudgedReportDocument
-from llmb_run.render.document import Section
+from llmb_run.render.document import PagePart
 from llmb_run.render.formats import Format, render
 from llmb_run.report.build import report_of
 from llmb_run.report.documents.document import ReportDocument
@@ -80,7 +80,7 @@ class Reporting:
         """Record a baseline's file, so that `prune` keeps what it refers to."""
         remember(self._selection.store, "baseline", baseline, self._warn)
 
-    def _trends(self) -> Sequence[Section]:
+    def _trends(self) -> Sequence[PagePart]:
         from llmb_run.watch.history.documents.document import trend_sections  # slow to import
 
         return trend_sections(self._selection.runs)

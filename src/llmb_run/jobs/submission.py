@@ -14,6 +14,7 @@ from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.files import write_atomically
 from llmb_run.contract.records.spec import SPEC_FILE
+from llmb_run.contract.text import parse_boolean
 from llmb_run.planning.job import Job, NativeJob, OutsideJob, native_jobs, outside_jobs
 from llmb_run.planning.storable import job_problems, setting_problems
 from llmb_run.recipes import llmb_config
@@ -135,8 +136,7 @@ class Submitter:
 
     def submit_postprocessing(self, runs: Sequence[Run]) -> str | None:
         """Queue a job that finalises the runs' results, if the scheduler can, and return its id."""
-        is_skipped = os.environ.get("LLMB_SKIP_PP", "").lower() in ("1", "true", "yes")
-        if is_skipped or not runs:
+        if parse_boolean(os.environ.get("LLMB_SKIP_PP", ""), digits=True) or not runs:
             return None
         return self._scheduler.submit_postprocessing(runs)
 

@@ -30,7 +30,7 @@ class Member(Model):
     dtypes: Annotated[list[Name], Listed, Field(min_length=1)]
 
 
-class Suite(Model):
+class ExemplarFile(Model):
     """exemplar.yaml, which lists the members for each GPU type."""
 
     config: SuiteConfig = Field(default_factory=SuiteConfig)
@@ -93,7 +93,7 @@ def _by_rule(catalog: Catalog, scale: int) -> list[_SuiteChoice]:
 
 def _from_file(path: Path, catalog: Catalog, warn: Warn) -> tuple[SuiteConfig, list[_SuiteChoice]]:
     data = read_yaml(path)
-    suite = validate(Suite, data, path, warn)
+    suite = validate(ExemplarFile, data, path, warn)
     gpu = catalog.gpu_type
     if not (members := suite.workloads.get(gpu)):
         raise UserError(

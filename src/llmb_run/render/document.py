@@ -50,7 +50,7 @@ class FactSheet:
     groups: list[tuple[str, dict[str, str]]]
 
 
-Section = Table | Chart | FactSheet
+PagePart = Table | Chart | FactSheet
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Document:
         """Return the line under a page's title, which says what the page covers."""
         raise NotImplementedError
 
-    def sections(self) -> Sequence[Section]:
+    def sections(self) -> Sequence[PagePart]:
         """Return the tables and charts of the standard page."""
         return []
 

@@ -29,7 +29,7 @@ class Criterion:
     # Whether a pass needs a reference other than the peers.
     needs_reference: bool = False
 
-    def least_tolerance(self, on_cpu: bool) -> float | None:
+    def min_tolerance(self, on_cpu: bool) -> float | None:
         return self.cpu_tolerance if on_cpu and self.cpu_tolerance else self.tolerance
 
 

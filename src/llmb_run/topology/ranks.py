@@ -32,11 +32,11 @@ class RankLimits:
     fixed_tolerance: float = 0
 
     @property
-    def least_tolerance(self) -> float:
+    def min_tolerance(self) -> float:
         return self.fixed_tolerance or (_MIN_CPU_TOLERANCE if self.on_cpu else MIN_TOLERANCE)
 
     def of(self, speeds: Sequence[float]) -> Limit:
-        return limit_of(speeds, self.least_tolerance, self.fixed_tolerance or None)
+        return limit_of(speeds, self.min_tolerance, self.fixed_tolerance or None)
 
     def slow_among(self, speeds: Sequence[float]) -> set[int]:
         floor = self.of(speeds).floor
@@ -50,7 +50,7 @@ class RankLimits:
         Stops early once all have recovered. If a round returns None, no rank is reported.
         """
         wanted = _CONFIRMING_CPU_ROUNDS if self.on_cpu else _CONFIRMING_ROUNDS
-        halfway = 1 - self.least_tolerance / 2
+        halfway = 1 - self.min_tolerance / 2
         rounds: list[Sequence[float]] = []
         means: list[float] = []
         while suspects and len(rounds) < wanted:
@@ -96,7 +96,7 @@ class ComputeTimes:
     def add_step(self, compute_s: Sequence[float], step_s: float) -> None:
         # The low median, so that of two ranks the faster is the reference.
         typical_s = statistics.median_low(compute_s)
-        slow_above_s = typical_s / (1 - self._limits.least_tolerance)
+        slow_above_s = typical_s / (1 - self._limits.min_tolerance)
         self._steps += 1
         for totals, seconds in zip(self._totals, compute_s, strict=True):
             totals.compute_s += seconds

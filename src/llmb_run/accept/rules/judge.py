@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from llmb_run.accept.evidence import SOLO_STAGES, Evidence, Rules, Stage, StageRun
-from llmb_run.accept.model import Conclusions, Coverage, Judgement, NodeVerdict, Verdict
+from llmb_run.accept.model import ClusterVerdict, Conclusions, Coverage, Judgement, NodeVerdict
 from llmb_run.accept.references import ExpectedValue, of_ports, published
 from llmb_run.accept.rules import inventory
 from llmb_run.accept.rules.links import Links
@@ -72,7 +72,7 @@ class _Judge:
         obstacles = [*_untested_lines(nodes, found.untested), *dict.fromkeys(found.obstacles)]
         if not nodes:
             obstacles.append("No node was tested.")
-        verdict: Verdict = "inconclusive" if obstacles else "pass"
+        verdict: ClusterVerdict = "inconclusive" if obstacles else "pass"
         if any(finding.severity == "fail" for finding in findings):
             verdict = "fail"
         return Judgement(

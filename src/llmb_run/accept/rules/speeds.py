@@ -90,7 +90,7 @@ def judge_speeds(
     for group in grouped(readings, peer_group):
         first = group[0].measurement
         device_name = device_names.get(group[0].node, "unknown")
-        least = CRITERIA[first.name].least_tolerance(rules.on_cpu)
+        least = CRITERIA[first.name].min_tolerance(rules.on_cpu)
         limit = None
         if least and len(group) > 1:
             rates = [reading.comparable for reading in group]

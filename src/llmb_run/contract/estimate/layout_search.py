@@ -137,8 +137,8 @@ def _layouts(
         return [given[name]] if name in given else degrees
 
     in_domain = [degree for degree in splitting.tensor_degrees(shape) if domain % degree == 0]
-    most_slices = max(params.seq_len // _MIN_SLICE, 1)
-    slices = [degree for degree in divisors(shape.heads) if degree <= most_slices]
+    max_slices = max(params.seq_len // _MIN_SLICE, 1)
+    slices = [degree for degree in divisors(shape.heads) if degree <= max_slices]
     lengths = [degree for degree in divisors(scale) if degree <= _MAX_PIPELINE]
     expert_degrees = divisors(shape.experts or 1)
     if params.ep > 1:  # keep it: the workload exists to measure that all-to-all

@@ -71,10 +71,10 @@ class Rope:
     kind: str = "default"
     factor: float = 1.0
     original_positions: int = 0
-    # Channels that rotate fewer than `fewest_turns` times over the original positions are scaled
-    # fully, and those that rotate more than `most_turns` times are not scaled.
-    fewest_turns: float = 0.0
-    most_turns: float = 0.0
+    # Channels that rotate fewer than `min_turns` times over the original positions are scaled
+    # fully, and those that rotate more than `max_turns` times are not scaled.
+    min_turns: float = 0.0
+    max_turns: float = 0.0
     # The factor on the cosine and the sine.
     amplitude: float = 1.0
 
@@ -221,7 +221,7 @@ def _rope(outer: ConfigKeys, default_theta: float, positions: int) -> Rope:
                 keys.refuse(key, f"{_UNSUPPORTED} Remove it.")
         if rope.theta <= 1:
             outer.problems.append(f"rope_theta={rope.theta:g} must be above 1.")
-        if rope.factor == 0 or (rope.original_positions and rope.fewest_turns >= rope.most_turns):
+        if rope.factor == 0 or (rope.original_positions and rope.min_turns >= rope.max_turns):
             outer.refuse(name, "needs a factor above 0, and its low frequency below its high one.")
     outer.problems += keys.problems
     return rope
@@ -242,11 +242,11 @@ def _scaled(keys: ConfigKeys, rope: Rope, positions: int) -> Rope:
     if kind == "llama3":
         fewest = keys.number("low_freq_factor")
         most = keys.number("high_freq_factor")
-        return replace(rope, original_positions=original, fewest_turns=fewest, most_turns=most)
+        return replace(rope, original_positions=original, min_turns=fewest, max_turns=most)
     return replace(
         rope,
         original_positions=original,
-        fewest_turns=keys.number("beta_slow", default=1.0) or 1.0,
-        most_turns=keys.number("beta_fast", default=32.0) or 32.0,
+        min_turns=keys.number("beta_slow", default=1.0) or 1.0,
+        max_turns=keys.number("beta_fast", default=32.0) or 32.0,
         amplitude=keys.number("attention_factor", default=1 + 0.1 * math.log(max(rope.factor, 1))),
     )

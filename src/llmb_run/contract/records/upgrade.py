@@ -208,6 +208,11 @@ def _spec(stored: Json, folder: str) -> None:
         stored["architecture"] = implied | architecture
 
 
+def _examples_report(stored: Json, folder: str) -> None:
+    """A fine-tune's report on its rows had no warnings."""
+    stored.setdefault("warnings", [])
+
+
 def _acceptance(stored: Json, folder: str) -> None:
     """Version 1 stored why a node was unavailable as text, such as `drained: bad DIMM`."""
     if stored["schema_version"] > 1:
@@ -226,6 +231,7 @@ _BY_FILE_NAME: dict[str, Callable[[Json, str], None]] = {
     "run.json": _run,
     "spec.json": _spec,
     "result.json": _result,
+    "report.json": _examples_report,
     "request.json": _acceptance,
     "step.json": _acceptance,
     "given-up-N.json": _acceptance,

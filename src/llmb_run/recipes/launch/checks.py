@@ -29,13 +29,13 @@ def problems_of(scheduler: Scheduler, jobs: Sequence[Job]) -> list[str]:
     problems = preflight.problems(scheduler, native_jobs(jobs))
     for job in outside_jobs(jobs):
         try:
-            _check_recipe(scheduler.cluster, job, scheduler.warn)
+            check_recipe(scheduler.cluster, job, scheduler.warn)
         except UserError as error:
             problems += error.problems
     return list(dict.fromkeys(problems))
 
 
-def _check_recipe(cluster: Cluster, job: OutsideJob, warn: Warn) -> None:
+def check_recipe(cluster: Cluster, job: OutsideJob, warn: Warn) -> None:
     """Raise UserError for the first problem that would stop the recipe from starting."""
     recipe = job.recipe
     script = recipe.folder / recipe.script

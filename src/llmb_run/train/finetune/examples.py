@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from llmb_run.contract.dataset.tally import RowCounts
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import atomic_folder, read_json, write_json
+from llmb_run.contract.records import upgrade
 from llmb_run.train.rows import BadRow, Row
 
 SCHEMA_VERSION = 1
@@ -81,6 +82,7 @@ class Examples:
 
     def __init__(self, folder: Path) -> None:
         self.report = read_json(folder / "report.json", SCHEMA_VERSION)
+        upgrade.record(str(folder / "report.json"), self.report)
         del self.report["schema_version"]
         self._tokens = np.memmap(folder / "tokens", np.int32, "r")
         self._supervised = np.memmap(folder / "supervised", np.bool_, "r")

@@ -208,8 +208,7 @@ class Finetune(Task, ABC):
             session.stand_ins.append("synthetic data")
         for fault in report["faults"]:
             session.say(f"WARNING: Skipped {fault}.")
-        # The key is missing if an earlier release started the run.
-        for warning in report.get("warnings", []):
+        for warning in report["warnings"]:
             session.say(f"WARNING: {warning}.")
         session.say(
             f"Data: {report['examples']} examples, {report['truncated']} of them truncated to "

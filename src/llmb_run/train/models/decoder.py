@@ -251,7 +251,7 @@ def _unstretched_share(rope: Rope, frequencies: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(frequencies)
     if rope.kind == "llama3":
         turns = rope.original_positions * frequencies / (2 * math.pi)
-        return ((turns - rope.fewest_turns) / (rope.most_turns - rope.fewest_turns)).clamp(0, 1)
+        return ((turns - rope.min_turns) / (rope.max_turns - rope.min_turns)).clamp(0, 1)
 
     # YaRN's ramp is linear in the index of the pair, not in its number of turns.
     pairs = len(frequencies)
@@ -259,6 +259,6 @@ def _unstretched_share(rope: Rope, frequencies: torch.Tensor) -> torch.Tensor:
     def pair_with(turns: float) -> float:
         return pairs * math.log(rope.original_positions / (2 * math.pi * turns), rope.theta)
 
-    first = max(math.floor(pair_with(rope.most_turns)), 0)
-    last = min(math.ceil(pair_with(rope.fewest_turns)), 2 * pairs - 1)
+    first = max(math.floor(pair_with(rope.max_turns)), 0)
+    last = min(math.ceil(pair_with(rope.min_turns)), 2 * pairs - 1)
     return 1 - ((torch.arange(pairs) - first) / (last - first or 0.001)).clamp(0, 1)

@@ -103,7 +103,7 @@ def _speeds(sample: Sample) -> Iterator[tuple[_Measure, dict[str, float]]]:
     """Yield each of a run's values by node, on a scale where higher is better."""
     run = sample.run
     on_cpu = sample.conditions.setup.gpu_type == CPU
-    usual = RankLimits(on_cpu).least_tolerance
+    usual = RankLimits(on_cpu).min_tolerance
     if run.rank_speeds:
         yield _Measure(RANK_SPEED, usual), run.rank_speeds
     if len(run.nodes) == 1 and (throughput := throughput_of(run)):
@@ -111,7 +111,7 @@ def _speeds(sample: Sample) -> Iterator[tuple[_Measure, dict[str, float]]]:
         yield _Measure(figure.name, usual), _as_speeds({run.nodes[0]: value}, figure.better)
     for item in run.measured:
         criterion = CRITERIA.get(item.name)
-        tolerance = criterion.least_tolerance(on_cpu) if criterion else None
+        tolerance = criterion.min_tolerance(on_cpu) if criterion else None
         if item.by_node:
             yield (
                 _Measure(item.title, max(tolerance or 0, usual)),
@@ -181,8 +181,8 @@ def suspects_in(line: Nightly, known: set[str], chance: float) -> Iterator[Suspe
         from scipy.stats import hypergeom  # slow to import, and a healthy cluster does not need it
 
         # Fisher's exact test: the chance that a healthy node is in this many slow runs, or more.
-        healthy = hypergeom(len(placements), len(slow), [included[node] for node in nodes])
-        tails = healthy.sf([slow_with[node] - 1 for node in nodes])
+        fewer = [slow_with[node] - 1 for node in nodes]
+        tails = hypergeom.sf(fewer, len(placements), len(slow), [included[node] for node in nodes])
         chances = dict(zip(nodes, tails, strict=True))
         lowest = min(chances.values())
         if lowest * len(included) > chance:
