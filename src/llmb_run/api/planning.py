@@ -3,9 +3,8 @@
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.contract.errors import Warn
-from llmb_run.jobs.plan import hint_at_sweeps, warn_of_unused_flags
 from llmb_run.planning.allocation import in_turn
-from llmb_run.planning.flags import Flags
+from llmb_run.planning.flags import Flags, hint_at_sweeps, warn_of_unused_flags
 from llmb_run.planning.job import Job
 from llmb_run.planning.planner import Planner
 from llmb_run.planning.selection import Selection, select

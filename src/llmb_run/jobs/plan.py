@@ -1,16 +1,10 @@
-"""The public view of a planned job, and the flag checks that several commands share."""
+"""The public view of a planned job."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.dataset.folders import FileChoice
-from llmb_run.contract.errors import Warn
-from llmb_run.planning.flags import Flags, looks_like_sweep
+from llmb_run.contract.estimate.layout_search import Option
 from llmb_run.planning.job import Job, NativeJob
-
-if TYPE_CHECKING:
-    from llmb_run.contract.estimate.layout_search import Option
 
 
 @dataclass(frozen=True)
@@ -74,7 +68,7 @@ class PlannedJob:
         )
 
 
-def _choice(option: "Option", chosen: "Option") -> LayoutChoice:
+def _choice(option: Option, chosen: Option) -> LayoutChoice:
     time = option.time
     return LayoutChoice(
         layout=option.layout.describe(),
@@ -83,22 +77,3 @@ def _choice(option: "Option", chosen: "Option") -> LayoutChoice:
         relative_step_time=round(time.total / chosen.time.total, 3),
         shares={name: round(seconds / time.total, 3) for name, seconds in vars(time).items()},
     )
-
-
-def hint_at_sweeps(flags: Flags, warn: Warn) -> None:
-    """Warn that a list in --env, unlike one in --set, is not a sweep."""
-    for name, value in flags.env.items():
-        if looks_like_sweep(value):
-            warn(
-                f"--env {name} looks like a list, but is passed to the job unchanged. To run one "
-                f"job for each value, use --sweep-env {name}=a,b."
-            )
-
-
-def warn_of_unused_flags(cluster: Cluster, flags: Flags, warn: Warn) -> None:
-    """Say so if the scheduler has no use for the Slurm flags that were given."""
-    if ignored := cluster.config.traits.ignored_options(flags.placement):
-        warn(
-            f"Slurm flags have no effect with scheduler {cluster.config.scheduler}. "
-            f"Ignored: {', '.join(ignored)}."
-        )

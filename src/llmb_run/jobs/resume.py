@@ -13,11 +13,10 @@ from llmb_run.config.request import JobRequest
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.secrets.masking import MASK
-from llmb_run.jobs.plan import warn_of_unused_flags
 from llmb_run.jobs.run_batch import Slot, Work
 from llmb_run.jobs.secrets import secret_param, secret_variables
 from llmb_run.jobs.tally import Tally, tallies
-from llmb_run.planning.flags import Flags
+from llmb_run.planning.flags import Flags, warn_of_unused_flags
 from llmb_run.planning.job import Job
 from llmb_run.planning.planner import Planner
 from llmb_run.runs.batch import Batch, BatchJob, JobDescription

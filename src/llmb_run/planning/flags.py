@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.models import variable_name
 from llmb_run.config.placement import Options, Placement
 from llmb_run.config.request import JobRequest
-from llmb_run.contract.errors import UserError
+from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.secrets.masking import scrubbed
 from llmb_run.planning.storable import value_problems
 
@@ -213,3 +214,22 @@ def parse_placement(dedicated: Mapping[str, object], slurm_args: Sequence[str]) 
             raise UserError(f"--slurm-arg takes NAME or NAME=VALUE, not '{scrubbed(argument)}'.")
         extras[name] = value if equals else None
     return Placement.of(extras)
+
+
+def hint_at_sweeps(flags: Flags, warn: Warn) -> None:
+    """Warn that a list in --env, unlike one in --set, is not a sweep."""
+    for name, value in flags.env.items():
+        if looks_like_sweep(value):
+            warn(
+                f"--env {name} looks like a list, but is passed to the job unchanged. To run one "
+                f"job for each value, use --sweep-env {name}=a,b."
+            )
+
+
+def warn_of_unused_flags(cluster: Cluster, flags: Flags, warn: Warn) -> None:
+    """Say so if the scheduler has no use for the Slurm flags that were given."""
+    if ignored := cluster.config.traits.ignored_options(flags.placement):
+        warn(
+            f"Slurm flags have no effect with scheduler {cluster.config.scheduler}. "
+            f"Ignored: {', '.join(ignored)}."
+        )

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from llmb_run.config.jobfile import read_job_file
 from llmb_run.config.request import JobRequest
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe, SupportedScales
@@ -116,6 +115,8 @@ def select(
 
 def _from_file(selection: Selection, file: Path, warn: Warn) -> tuple[list[JobRequest], list[str]]:
     """Read the job file, and keep the jobs that --dtype and --scale allow."""
+    from llmb_run.config.jobfile import read_job_file  # its models would slow other dry runs
+
     requests, problems = read_job_file(file, warn)
     kept = []
     left_out = 0

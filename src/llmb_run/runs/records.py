@@ -4,14 +4,14 @@ Every record is a JSON object with a `schema_version`, declared as a dataclass o
 Loading reads it within limits, upgrades it to the current format and validates it.
 """
 
-import json
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from pydantic_core import PydanticSerializationError, from_json, to_json
+from pydantic.config import ExtraValues
+from pydantic_core import CoreConfig, SchemaValidator, from_json
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import (
@@ -84,25 +84,28 @@ def validate(
 
 def build(stored: Json, declared: type[_T], strict: bool, allow_unknown: bool = True) -> _T:
     """Like `validate`, but raises pydantic's ValidationError, which lists every problem."""
-    reader = _reader(declared, allow_unknown)  # type: ignore[arg-type]
-    record: _T
-    if strict:
-        # Pydantic builds a dataclass strictly only from JSON text.
-        try:
-            record = reader.validate_json(to_json(stored), strict=True)
-            return record
-        except PydanticSerializationError:  # a path or a name that was not UTF-8
-            text = json.dumps(stored, ensure_ascii=False).encode(errors="replace")
-            reader.validate_json(text, strict=True)
-    record = reader.validate_python(stored)
+    record: _T = _validator(declared, strict, allow_unknown).validate_python(stored)  # type: ignore[arg-type]
     return record
 
 
 @cache
-def _reader(declared: Any, allow_unknown: bool) -> TypeAdapter[Any]:
-    config = ConfigDict(allow_inf_nan=False, extra="ignore" if allow_unknown else "forbid")
+def _validator(declared: Any, strict: bool, allow_unknown: bool) -> SchemaValidator:
+    extra: ExtraValues = "ignore" if allow_unknown else "forbid"
+    config = ConfigDict(strict=strict, allow_inf_nan=False, extra=extra)
     # A dataclass takes pydantic's settings only from a type around it, hence the None.
-    return TypeAdapter(declared | None, config=config)
+    schema = TypeAdapter(declared | None, config=config).core_schema
+    _allow_dicts(schema)
+    return SchemaValidator(schema, CoreConfig(strict=strict, allow_inf_nan=False))
+
+
+def _allow_dicts(part: Any) -> None:
+    """Let each dataclass in a schema be built from a dict, which strict mode would refuse."""
+    if isinstance(part, dict):
+        if part.get("type") == "dataclass":
+            part["strict"] = False
+        part = list(part.values())
+    for inner in part if isinstance(part, list) else ():
+        _allow_dicts(inner)
 
 
 def _parse(data: bytes) -> Any:

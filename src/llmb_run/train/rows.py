@@ -41,7 +41,7 @@ def chosen_files(path: Path, own_suffix: str | None = None) -> list[Path]:
     if not path.is_dir():
         return [path]
     choice = choose_files(path, own_suffix)
-    print(choice.describe(), file=sys.stderr, flush=True)
+    print(choice.describe(limit=None), file=sys.stderr, flush=True)
     return choice.paths
 
 

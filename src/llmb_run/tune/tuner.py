@@ -11,11 +11,10 @@ from dataclasses import replace
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.placement import Placement
 from llmb_run.contract.errors import SystemFailure, Warn
-from llmb_run.jobs.plan import hint_at_sweeps, warn_of_unused_flags
 from llmb_run.jobs.run_batch import BatchRunner, Listener, Slot, Work, record_plans
 from llmb_run.jobs.submission import Submitter
 from llmb_run.planning.allocation import may_share_a_node
-from llmb_run.planning.flags import Flags
+from llmb_run.planning.flags import Flags, hint_at_sweeps, warn_of_unused_flags
 from llmb_run.planning.selection import Selection
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.run import CANCELLED, Run

@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from llmb_run.cli.terminal.output import print_err, print_json, print_out, table
 from llmb_run.config.resources import clock
-from llmb_run.contract.dataset.folders import SHOWN_FILES
 from llmb_run.contract.files import Json
-from llmb_run.jobs.plan import PlannedJob
 from llmb_run.planning.job import Job, NativeJob, native_jobs
 from llmb_run.planning.sweeps import differing, in_words
 
@@ -34,7 +32,7 @@ def show_plan(jobs: Sequence[Job], heading: str, as_json: bool) -> None:
 def show_data_files(jobs: Sequence[Job]) -> None:
     """Say which files of each data folder the jobs will read, and which they leave out."""
     choices = {id(job.data_files): job.data_files for job in native_jobs(jobs) if job.data_files}
-    for text in dict.fromkeys(choice.describe(SHOWN_FILES) for choice in choices.values()):
+    for text in dict.fromkeys(choice.describe() for choice in choices.values()):
         print_err(text)
 
 
@@ -48,6 +46,8 @@ def job_list(jobs: Sequence[Job], heading: str) -> str:
 
 def planned_json(job: Job) -> Json:
     """Return a planned job's JSON, with null in the fields that only a submitted job has."""
+    from llmb_run.jobs.plan import PlannedJob  # it would slow a plain dry run
+
     unknown = dict.fromkeys(("job_id", "state", "run_dir", "result"))
     planned = PlannedJob.of(job)
     parts = {
@@ -109,6 +109,8 @@ def _layouts(job: NativeJob) -> str:
     """Describe the layouts that layout=auto considered. Empty if the job does not use it."""
     if not job.layouts:
         return ""
+    from llmb_run.jobs.plan import PlannedJob  # it would slow a plain dry run
+
     planned = PlannedJob.of(job)
     rows = [
         [

@@ -9,7 +9,6 @@ from pathlib import Path, PurePath
 from typing import TextIO
 
 from llmb_run.contract.dataset.folders import (
-    SHOWN_FILES,
     TRAIN,
     FileChoice,
     contents,
@@ -81,7 +80,7 @@ def choose_files(folder: Path, own_suffix: str | None = None) -> FileChoice:
     chosen = [name for name, reason in reasons.items() if not reason]
     choice = FileChoice(str(folder), chosen, {name: why for name, why in reasons.items() if why})
     if not chosen:
-        listing = f"\n{choice.describe(SHOWN_FILES)}\n" if reasons else " "
+        listing = f"\n{choice.describe()}\n" if reasons else " "
         raise UserError(
             f"{folder} has no training data in {FORMATS}.{listing}To train on a file or a folder "
             "that is left out, or is elsewhere, set `dataset` to its path."

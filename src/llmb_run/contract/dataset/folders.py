@@ -13,7 +13,7 @@ from llmb_run.contract.errors import UserError
 from llmb_run.contract.text import first_few
 
 # The maximum number of names on one line of a message or a plan.
-SHOWN_FILES = 10
+_MAX_NAMES = 10
 TRAIN = "train"
 _KEYWORDS = {
     TRAIN: ("train", "training"),
@@ -42,7 +42,7 @@ class FileChoice:
         """The full paths of the chosen files."""
         return [Path(self.folder, name) for name in self.chosen]
 
-    def describe(self, limit: int | None = None) -> str:
+    def describe(self, limit: int | None = _MAX_NAMES) -> str:
         """Return a line of chosen files and a line per reason, each with up to `limit` names."""
         lines = [f"Data in {self.folder}:"]
         if self.chosen:

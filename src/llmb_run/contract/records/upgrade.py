@@ -6,7 +6,6 @@ this module is on the job side.
 """
 
 import contextlib
-import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -47,8 +46,8 @@ _WRONG_SHAPE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueEr
 
 def record(path: str, stored: Json) -> None:
     """Upgrade a record's fields in place. Its file's name says which kind of record it is."""
-    folder, name = os.path.split(path)
-    if step := _BY_FILE_NAME.get(re.sub(r"\d+", "N", name)):
+    folder, _, name = path.rpartition("/")
+    if step := _BY_FILE_NAME.get("given-up-N.json" if name.startswith("given-up-") else name):
         try:
             step(stored, folder)
         except _WRONG_SHAPE:
