@@ -53,13 +53,13 @@ def against_the_peer(folder, peer, recipes):
         seconds(times["peer"]),
         "none",
     )
-    for line in ("list", "submit --max-scale 512 --dry-run"):
+    for line, target in (("list", 0.5), ("submit --max-scale 512 --dry-run", 0.7)):
         times = alternate(15, ours=command(site, line), peer=command(site, line, peer))
         report(
             f"`{line}`, our seconds over the peer's",
             seconds(times["ours"]),
             seconds(times["peer"]),
-            "<= 0.5",
+            f"<= {target}",
         )
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from llmb_run.contract.records.result import StepBreakdown
 from llmb_run.watch.history.documents.document import HistoryDocument
+from llmb_run.watch.history.node_tests import _fisher
 from llmb_run.watch.history.samples import Measured
 from support.nightlies import (
     correlated,
@@ -370,3 +371,12 @@ def test_nodes_that_always_run_together_are_named_together(rng):
         "n2": ["n3"],
         "n3": ["n2"],
     }
+
+
+@pytest.mark.parametrize("table", [(3, 3, 3, 60), (5, 20, 9, 200), (1, 400, 700, 5000)])
+def test_fishers_test_agrees_with_scipy(table):
+    from scipy.stats import hypergeom
+
+    slow_with, included, slow, total = table
+    expected = hypergeom.sf(slow_with - 1, total, slow, included)
+    assert _fisher(*table) == pytest.approx(expected, rel=1e-9)

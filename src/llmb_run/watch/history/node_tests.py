@@ -175,16 +175,12 @@ def suspects_in(line: Nightly, known: set[str], chance: float) -> Iterator[Suspe
     while slow := [item for item in placements if item.is_slow]:
         included = Counter(node for item in placements for node in item.nodes)
         slow_with = Counter(node for item in slow for node in item.nodes)
-        nodes = [node for node, count in slow_with.items() if count >= LASTING_NIGHTS]
-        if not nodes:
-            return
-        from scipy.stats import hypergeom  # slow to import, and a healthy cluster does not need it
-
-        # Fisher's exact test: the chance that a healthy node is in this many slow runs, or more.
-        fewer = [slow_with[node] - 1 for node in nodes]
-        tails = hypergeom.sf(fewer, len(placements), len(slow), [included[node] for node in nodes])
-        chances = dict(zip(nodes, tails, strict=True))
-        lowest = min(chances.values())
+        chances = {
+            node: _fisher(count, included[node], len(slow), len(placements))
+            for node, count in slow_with.items()
+            if count >= LASTING_NIGHTS
+        }
+        lowest = min(chances.values(), default=1)
         if lowest * len(included) > chance:
             return
         tied = sorted(node for node in chances if chances[node] == lowest)
@@ -239,3 +235,20 @@ def _run_speeds(line: Nightly) -> dict[str, dict[frozenset[str], float]]:
 
 def _medians(values: dict[frozenset[str], list[float]]) -> dict[frozenset[str], float]:
     return {nodes: statistics.median(of_nodes) for nodes, of_nodes in values.items()}
+
+
+def _fisher(slow_with: int, included: int, slow: int, total: int) -> float:
+    """Return the probability that a healthy node is in at least this many slow placements.
+
+    This is Fisher's exact test. Importing scipy.stats for it would add 50 MB and 0.6 s.
+    """
+    counts = range(slow_with, min(slow, included) + 1)
+    every_way = _log_choices(total, included)
+    return sum(
+        math.exp(_log_choices(slow, n) + _log_choices(total - slow, included - n) - every_way)
+        for n in counts
+    )
+
+
+def _log_choices(total: int, chosen: int) -> float:
+    return math.lgamma(total + 1) - math.lgamma(chosen + 1) - math.lgamma(total - chosen + 1)
