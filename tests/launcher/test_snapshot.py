@@ -56,13 +56,13 @@ def test_what_is_not_a_file_is_left_out_by_name(tmp_path):
     (folder / "linked.py").symlink_to(tmp_path / "shared.py")
     (folder / "library").symlink_to(tmp_path)
     os.mkfifo(folder / "pipe")
-    for number in range(8):
+    for number in range(5):
         (folder / f"unresolved{number}").symlink_to(tmp_path / "gone")
     snapshot = Snapshot(folder, tmp_path / "private")
     snapshot.install()
     assert workload_files(snapshot) == {"linked.py"}
     [warning] = snapshot.warnings
-    assert ": library, pipe, unresolved0, " in warning and ", unresolved5 and 2 more. " in warning
+    assert ": library, pipe, unresolved0, unresolved1, unresolved2 and 2 more. " in warning
 
 
 def test_submitting_warns_of_what_is_left_out(install, tmp_path):

@@ -1,7 +1,6 @@
 """What each release stored opens whole, and says what that release said of it."""
 
 import json
-import re
 import shutil
 import subprocess
 import time
@@ -15,8 +14,28 @@ from support.ranks import launcher
 from support.recipe_setup import KEY
 from support.releases import LINES, RELEASES, restore
 
-SENTENCES = ("reason", "message", "action", "not_judged")
 BASELINES = pytest.mark.parametrize("baseline", ["base.json", "runs.tar.zst"])
+# `accept` and `tune` write their sentences anew each time. These are 228ca21's words, and today's.
+REWORDED = {
+    "are not to blame": "are not at fault",
+    ", at best in 2 jobs. Meanwhile on": " (best of 2 runs). During the test on",
+    ", at best with 3 partners": " (best result with 3 partners)",
+    "Held against their peers only, for want of a reference": (
+        "Compared with peers only (no reference value)"
+    ),
+    "Measured, with neither peers nor a reference": (
+        "Measured but not judged (no peers or reference value)"
+    ),
+    "was held against the partners beside it, which ran up to 20% slower than they had before": (
+        "passed because the healthy nodes retested with it also ran up to 20% slower than before"
+    ),
+    "Not read on n[1-6]: the ports' state (sysfs shows no InfiniBand or RoCE port)": (
+        "Could not read the ports' state (sysfs shows no InfiniBand or RoCE port) on n[1-6]"
+    ),
+    "with 95% confidence from": "with a 95% confidence interval of",
+    "It saves most in": "It saves the most time in",
+    " s a step, against ": " s per step, compared with ",
+}
 
 
 @pytest.fixture(params=RELEASES)
@@ -45,28 +64,25 @@ def replaced_fields(before):
     return {"node_checks"}
 
 
-def figures_in(sentence):
-    """Its numbers, and the names that have one, such as `n1`."""
-    return re.findall(r"[\w#]*\d(?:\.?\d)*%?", sentence)
+def reworded(said):
+    text = json.dumps(said)
+    for before, now in REWORDED.items():
+        text = text.replace(before, now)
+    return json.loads(text)
 
 
-def assert_holds(now, before, place="the top", reworded=()):
-    """Everything of `before` is still there. Fields may have been added.
-
-    The fields in `reworded` are sentences that each release writes anew. They keep their figures.
-    """
+def assert_holds(now, before, place="the top"):
+    """Everything of `before` is still there. Fields may have been added."""
     if isinstance(before, dict):
         for name in before.keys() - {"generated_at", "llmb_run"} - replaced_fields(before):
             assert name in now, f"{name} is gone from {place}"
-            assert_holds(now[name], before[name], f"{place}.{name}", reworded)
+            assert_holds(now[name], before[name], f"{place}.{name}")
     elif isinstance(before, list):
         for index, (own, old) in enumerate(zip(now, before, strict=True)):
-            assert_holds(own, old, f"{place}[{index}]", reworded)
+            assert_holds(own, old, f"{place}[{index}]")
     elif isinstance(before, float):
         # A statistic that is worked out again may be rounded otherwise in its last digit.
         assert now == pytest.approx(before, rel=1e-14, abs=0), place
-    elif before and place.rpartition(".")[2].partition("[")[0] in reworded:
-        assert now and figures_in(now) == figures_in(before), place
     else:
         assert now == before, place
 
@@ -151,7 +167,7 @@ def test_a_tuning_opens_whole(tmp_path):
     site = restore("228ca21", "tuning", tmp_path)
     places = [candidate["place"] for candidate in site.said["tune"]["candidates"]]
     assert places == ["winner", "slower", "skipped"]
-    assert_holds(said_by(site, "tune --resume --json"), site.said["tune"], reworded=SENTENCES)
+    assert_holds(said_by(site, "tune --resume --json"), reworded(site.said["tune"]))
     assert_holds(said_by(site, "jobs --json"), site.said["jobs"])
 
 
@@ -167,7 +183,7 @@ def accepted(tmp_path):
 def test_an_acceptance_and_its_retest_open_whole(accepted):
     site = accepted
     assert site.said["retest"]["verdict"] == "pass" and len(site.said["retest"]["history"]) == 1
-    assert_holds(said_by(site, "accept --resume --json"), site.said["retest"], reworded=SENTENCES)
+    assert_holds(said_by(site, "accept --resume --json"), reworded(site.said["retest"]))
     assert_holds(said_by(site, "jobs --json"), site.said["jobs"])
 
 
@@ -187,7 +203,7 @@ def test_the_fault_labs_evidence_still_names_the_planted_faults(accepted):
     # The lab's links carry 200 Mbit/s, of which TCP's headers take 4%.
     link = verdict["findings"][1]
     assert (link["measured"], link["expected"]) == pytest.approx((0.7 * 0.024, 0.024), rel=0.05)
-    assert_holds(verdict, site.said["first"], reworded=SENTENCES)
+    assert_holds(verdict, reworded(site.said["first"]))
 
 
 def test_a_recipe_that_was_set_up_stays_so(tmp_path):

@@ -84,7 +84,7 @@ class Conclusions:
         unit: str | None = None,
     ) -> None:
         self.findings.append(
-            Finding(severity, part, nodes, check, message, action, measured, expected, unit)
+            Finding(severity, part, nodes, None, check, measured, expected, unit, message, action)
         )
 
     def flag_slow(

@@ -312,7 +312,7 @@ class Install:
 
         If `output` is given, also write what `report --baseline` would.
         """
-        settings = GateSettings(threshold, all_runs, max_age)
+        settings = GateSettings.parse(threshold, all_runs, max_age)
         reporting = self._reporting(filters, settings)
         against = baseline if isinstance(baseline, Report) else user_path(baseline)
         comparison = reporting.compare(against)

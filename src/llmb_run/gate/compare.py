@@ -38,11 +38,15 @@ class GateSettings:
     # Pool every run since the baseline instead of judging the latest batch.
     all_runs: bool = False
     # A configuration fails unless it has a run since the baseline that is at most this old.
-    max_age: timedelta | str | None = None
+    max_age_s: int | None = None
 
-    @property
-    def max_age_s(self) -> int | None:
-        return None if self.max_age is None else duration_flag("--max-age", self.max_age)
+    @classmethod
+    def parse(
+        cls, threshold: float, all_runs: bool, max_age: timedelta | str | None
+    ) -> "GateSettings":
+        """Read the flags, so that a bad --max-age is refused before any run is loaded."""
+        max_age_s = None if max_age is None else duration_flag("--max-age", max_age)
+        return cls(threshold, all_runs, max_age_s)
 
 
 def compare(

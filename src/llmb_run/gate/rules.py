@@ -302,8 +302,19 @@ def _check_repeats(
 
 def _slow_node(repeat: Repeat, typical: float) -> JobFinding:
     [node] = repeat.nodes
-    message = f"Slow: {node} ran at {repeat.speed / typical:.0%} of the other nodes' speed"
-    return JobFinding("fail", "host", [node], REPEAT_SPEED, message, job_id=repeat.job_id)
+    return JobFinding(
+        severity="fail",
+        part="host",
+        nodes=[node],
+        switch=None,
+        check=REPEAT_SPEED,
+        measured=None,
+        expected=None,
+        unit=None,
+        message=f"Slow: {node} ran at {repeat.speed / typical:.0%} of the other nodes' speed",
+        action=None,
+        job_id=repeat.job_id,
+    )
 
 
 def _check_losses(

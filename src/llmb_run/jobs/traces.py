@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import MB
 from llmb_run.contract.records.trace_summary import (
+    SCHEMA_VERSION,
     SUMMARY_SUFFIX,
     TORCH_FOLDER,
     TRACE_SUFFIX,
@@ -50,11 +52,14 @@ def _trace(path: Path) -> Trace:
         return Trace(path, exists, note="`nsys stats -r cuda_gpu_kern_sum FILE` lists its kernels.")
     summary_path = path.with_name(path.name.removesuffix(TRACE_SUFFIX) + SUMMARY_SUFFIX)
     try:
-        summary = records.load_if_present(summary_path, TraceSummary, strict=True)
+        stored = records.read_fields(summary_path, SCHEMA_VERSION, max_bytes=MB)
+        summary = records.validate(stored, TraceSummary, summary_path, strict=True)
+    except FileNotFoundError:
+        note = "The job wrote no summary of its operators. Open the trace in Perfetto."
+        return Trace(path, exists, note=note)
     except UserError as error:
         return Trace(path, exists, note=str(error))
-    missing = "The job wrote no summary of its operators. Open the trace in Perfetto."
-    return Trace(path, exists, summary, note=None if summary else missing)
+    return Trace(path, exists, summary)
 
 
 def _by_numbers(path: Path) -> tuple[list[int], Path]:

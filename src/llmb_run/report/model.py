@@ -56,7 +56,7 @@ class Series(Statistic):
         return self.name, self.unit, self.better, frozenset(self.labels.items())
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class JobFinding(Finding):
     """A finding, and the job that reported it."""
 

@@ -16,6 +16,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _JOB_MODULES = ("__init__.py", "hub.py", "yamlfile.py")
 _JOB_PACKAGES = ("checks", "contract", "topology", "train")
 _MAX_FILE_BYTES = 10 * 1024 * 1024
+_MAX_NAMES_SHOWN = 5
 _NAME = "[0-9a-f]{16}"
 
 
@@ -41,7 +42,7 @@ class Snapshot:
             else:
                 sources[f"workload/{name}"] = path
         self.files = {name: _content(path) for name, path in sorted(sources.items())}
-        self.warnings = list(_warnings(workload_folder, sorted(too_large), sorted(not_files)))
+        self.warnings = list(_warnings(workload_folder, too_large, not_files))
         digest = hashlib.sha256()
         for name, content in self.files.items():
             digest.update(f"{name}\0{len(content)}\0".encode() + content)
@@ -92,11 +93,15 @@ def _warnings(folder: Path, too_large: Sequence[str], not_files: Sequence[str]) 
     left_out = f"The job's copy of {folder} leaves out"
     if too_large:
         yield (
-            f"{left_out} files above 10 MB: {first_few(too_large)}. If the job needs one, give its "
+            f"{left_out} files above 10 MB: {_listed(too_large)}. If the job needs one, give its "
             "path in a parameter such as `dataset`. Otherwise move it out of the folder."
         )
     if not_files:
         yield (
-            f"{left_out} links to folders, broken links and special files: {first_few(not_files)}. "
+            f"{left_out} links to folders, broken links and special files: {_listed(not_files)}. "
             "Replace each with a copy of what the job needs, or move it out of the folder."
         )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return first_few(sorted(names), limit=_MAX_NAMES_SHOWN)

@@ -334,7 +334,7 @@ class Links:
 def _switch_fault(switch: str | None, message: str, measured: float, expected: float) -> Finding:
     action = "Check its uplinks' state, counters and cables, and the routing across them."
     return Finding(
-        "fail", "switch", [], UPLINK_BANDWIDTH, message, action, measured, expected, "GB/s", switch
+        "fail", "switch", [], switch, UPLINK_BANDWIDTH, measured, expected, "GB/s", message, action
     )
 
 

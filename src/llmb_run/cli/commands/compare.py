@@ -36,7 +36,7 @@ def compare(
 
     Exits with 3 unless every configuration passes.
     """
-    settings = GateSettings(threshold, all_runs, max_age)
+    settings = GateSettings.parse(threshold, all_runs, max_age)
     with selected_runs(archive or load_cluster(), chosen, warn) as selection:
         comparison = Reporting(selection, settings, warn).compare(baseline)
         document = ComparisonDocument(comparison, selection.runs)

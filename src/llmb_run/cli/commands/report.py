@@ -38,7 +38,7 @@ def report(
 
     Save the report as JSON to use it as a baseline for `compare`.
     """
-    settings = GateSettings(threshold, all_runs, max_age)
+    settings = GateSettings.parse(threshold, all_runs, max_age)
     output, form = chosen_output(output, requested_format, as_json, FILE_FORMATS)
     if baseline is None and max_age is not None and form != "prometheus":
         raise UserError("--max-age applies only to a comparison. Add --baseline, or use --since.")

@@ -80,13 +80,13 @@ class Finding:
     severity: Severity
     part: Part
     nodes: list[str]
+    switch: str | None
     check: str
+    measured: float | None
+    expected: float | None
+    unit: str | None
     message: str
-    action: str | None = None
-    measured: float | None = None
-    expected: float | None = None
-    unit: str | None = None
-    switch: str | None = None
+    action: str | None
 
     @property
     def nodes_to_exclude(self) -> list[str]:

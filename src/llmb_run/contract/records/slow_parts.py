@@ -59,13 +59,37 @@ def slow_device(rank: Rank) -> Finding:
         message += f" ran at {rank.speed:.0%} of the others' speed"
     if rank.slow_when:
         message += f", and was slow {rank.slow_when}"
-    return Finding("fail", "device", [rank.host], DEVICE_SPEED, message)
+    return Finding(
+        severity="fail",
+        part="device",
+        nodes=[rank.host],
+        switch=None,
+        check=DEVICE_SPEED,
+        measured=None,
+        expected=None,
+        unit=None,
+        message=message,
+        action=None,
+    )
 
 
 def slow_link(nodes: list[str]) -> Finding:
     """Return the finding for a slow pair of nodes, or for one node that is slow with all others."""
     message = f"Slow link: {' - '.join(nodes)}"
+    action = None
     if len(nodes) == 1:
-        return Finding("fail", "link", nodes, PAIR_BANDWIDTH, f"{message} with every partner")
-    action = "Test each end with other partners."
-    return Finding("fail", "link", nodes, PAIR_BANDWIDTH, message, action)
+        message += " with every partner"
+    else:
+        action = "Test each end with other partners."
+    return Finding(
+        severity="fail",
+        part="link",
+        nodes=nodes,
+        switch=None,
+        check=PAIR_BANDWIDTH,
+        measured=None,
+        expected=None,
+        unit=None,
+        message=message,
+        action=action,
+    )

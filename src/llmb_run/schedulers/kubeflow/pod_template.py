@@ -1,9 +1,8 @@
 """Reading `kubeflow.pod_template`, a Kubernetes PodTemplateSpec that is added to every pod.
 
 The models check the fields that sites commonly set, because Trainer accepts most wrong values and
-then never creates a pod. Of the other fields they know only the names, and the server's dry run
-checks the content. Each value is then converted to its Kubernetes type: our YAML reader returns
-only text, and Kubernetes rejects text where it expects a number or a boolean.
+then never creates a pod. Each value is then converted to its Kubernetes type: our YAML reader
+returns only text, and Kubernetes rejects text where it expects a number or a boolean.
 """
 
 import re
@@ -42,6 +41,9 @@ _SET_BY_US = "is set by llmb-run. Remove it"
 _TAKEN = "is taken by llmb-run. Choose another"
 
 _Place = tuple[str | int, ...]
+# Mappings whose content is left for the server to check.
+_Block = dict[str, Any] | None
+_Blocks = list[dict[str, Any]]
 
 
 def read_pod_template(value: Any) -> Json:
@@ -128,23 +130,20 @@ class _PodPart(Model):
 
     # The fields that a site may not set here, each with the reason.
     refused: ClassVar[dict[str, str]] = {}
-    # The names of the fields that are passed on for the server to check.
-    passed_on: ClassVar[str] = ""
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys_only(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        known = [*cls.model_fields, *cls.passed_on.split()]
-        given = {key: value for key, value in data.items() if value is not None}
-        for key in data:
+        known = cls.model_fields
+        for key, value in data.items():
             if key not in known and key not in cls.refused:
                 hint = suggest(key, [*known, *cls.refused]) or f" Known here: {', '.join(known)}."
                 raise _error((key,), f"is unknown.{hint}")
-            if key in cls.refused and key in given:
+            if key in cls.refused and value is not None:
                 raise _error((key,), cls.refused[key])
-        return {key: value for key, value in given.items() if key in cls.model_fields}
+        return {key: value for key, value in data.items() if value is not None}
 
 
 class _Toleration(_PodPart):
@@ -166,7 +165,7 @@ class _Toleration(_PodPart):
 class _EnvVar(_PodPart):
     name: Annotated[str, AfterValidator(variable_name)]
     value: str | None = None
-    valueFrom: dict[str, Any] | None = None
+    valueFrom: _Block = None
 
     @model_validator(mode="after")
     def _is_not_secret(self) -> "_EnvVar":
@@ -177,19 +176,32 @@ class _EnvVar(_PodPart):
 
 
 class _VolumeMount(_PodPart):
-    passed_on = "readOnly subPath subPathExpr mountPropagation recursiveReadOnly"
     name: str
     mountPath: str
+    readOnly: str = ""
+    subPath: str = ""
+    subPathExpr: str = ""
+    mountPropagation: str = ""
+    recursiveReadOnly: str = ""
 
 
-_ANY_SECURITY = """runAsUser runAsGroup runAsNonRoot appArmorProfile seLinuxOptions seccompProfile
-    windowsOptions"""
+class _SecurityContext(_PodPart):
+    runAsUser: str = ""
+    runAsGroup: str = ""
+    runAsNonRoot: str = ""
+    appArmorProfile: _Block = None
+    seLinuxOptions: _Block = None
+    seccompProfile: _Block = None
+    windowsOptions: _Block = None
 
 
-class _PodSecurity(_PodPart):
-    passed_on = f"""{_ANY_SECURITY} fsGroup fsGroupChangePolicy seLinuxChangePolicy
-        supplementalGroupsPolicy sysctls"""
+class _PodSecurity(_SecurityContext):
+    fsGroup: str = ""
+    fsGroupChangePolicy: str = ""
+    seLinuxChangePolicy: str = ""
+    supplementalGroupsPolicy: str = ""
     supplementalGroups: list[str] = []
+    sysctls: _Blocks = []
 
 
 class _Capabilities(_PodPart):
@@ -197,25 +209,32 @@ class _Capabilities(_PodPart):
     drop: list[str] = []
 
 
-class _ContainerSecurity(_PodPart):
-    passed_on = f"""{_ANY_SECURITY} allowPrivilegeEscalation privileged procMount
-        readOnlyRootFilesystem"""
+class _ContainerSecurity(_SecurityContext):
+    allowPrivilegeEscalation: str = ""
+    privileged: str = ""
+    procMount: str = ""
+    readOnlyRootFilesystem: str = ""
     capabilities: _Capabilities | None = None
 
 
 class _ContainerResources(_PodPart):
-    passed_on = "claims"
     limits: _Amounts = {}
     requests: _Amounts = {}
+    claims: _Blocks = []
 
 
 class _AnyContainer(_PodPart):
-    passed_on = """envFrom ports volumeDevices workingDir terminationMessagePath
-        terminationMessagePolicy lifecycle"""
     imagePullPolicy: Literal["Always", "IfNotPresent", "Never"] | None = None
     securityContext: _ContainerSecurity | None = None
     volumeMounts: list[_VolumeMount] = []
     env: list[_EnvVar] = []
+    envFrom: _Blocks = []
+    ports: _Blocks = []
+    volumeDevices: _Blocks = []
+    workingDir: str = ""
+    terminationMessagePath: str = ""
+    terminationMessagePolicy: str = ""
+    lifecycle: _Block = None
 
 
 class _MainContainer(_AnyContainer):
@@ -228,16 +247,26 @@ class _MainContainer(_AnyContainer):
 
 
 class _InitContainer(_AnyContainer):
-    passed_on = f"""{_AnyContainer.passed_on} restartPolicy stdin stdinOnce tty resources
-        livenessProbe readinessProbe startupProbe resizePolicy restartPolicyRules"""
     name: str
     image: str
+    restartPolicy: str = ""
+    stdin: str = ""
+    stdinOnce: str = ""
+    tty: str = ""
     command: list[str] = []
     args: list[str] = []
+    resources: _Block = None
+    livenessProbe: _Block = None
+    readinessProbe: _Block = None
+    startupProbe: _Block = None
+    resizePolicy: _Blocks = []
+    restartPolicyRules: _Blocks = []
 
 
 class _Affinity(_PodPart):
-    passed_on = "nodeAffinity podAffinity podAntiAffinity"
+    nodeAffinity: _Block = None
+    podAffinity: _Block = None
+    podAntiAffinity: _Block = None
 
 
 class _PullSecret(_PodPart):
@@ -251,11 +280,6 @@ class _PodSpec(_PodPart):
         "terminationGracePeriodSeconds": "is set by llmb-run. Use resources.stop_grace_s",
         "resources": "belongs to the container. Move it under `containers:`",
     }
-    passed_on = """hostIPC hostNetwork hostPID hostUsers shareProcessNamespace nodeName
-        schedulerName runtimeClassName priority priorityClassName preemptionPolicy
-        serviceAccountName automountServiceAccountToken enableServiceLinks serviceAccount
-        setHostnameAsFQDN dnsConfig os overhead schedulingGroup hostAliases resourceClaims
-        topologySpreadConstraints readinessGates schedulingGates"""
     tolerations: list[_Toleration] = []
     nodeSelector: dict[names.QualifiedName, names.LabelValue] = {}
     affinity: _Affinity | None = None
@@ -265,6 +289,31 @@ class _PodSpec(_PodPart):
     initContainers: list[_InitContainer] = []
     volumes: list[Annotated[dict[str, Any], AfterValidator(_volume)]] = []
     dnsPolicy: Literal["ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"] | None = None
+    hostIPC: str = ""
+    hostNetwork: str = ""
+    hostPID: str = ""
+    hostUsers: str = ""
+    shareProcessNamespace: str = ""
+    nodeName: str = ""
+    schedulerName: str = ""
+    runtimeClassName: str = ""
+    priority: str = ""
+    priorityClassName: str = ""
+    preemptionPolicy: str = ""
+    serviceAccountName: str = ""
+    automountServiceAccountToken: str = ""
+    enableServiceLinks: str = ""
+    serviceAccount: str = ""
+    setHostnameAsFQDN: str = ""
+    dnsConfig: _Block = None
+    os: _Block = None
+    overhead: _Block = None
+    schedulingGroup: _Block = None
+    hostAliases: _Blocks = []
+    resourceClaims: _Blocks = []
+    topologySpreadConstraints: _Blocks = []
+    readinessGates: _Blocks = []
+    schedulingGates: _Blocks = []
 
     @model_validator(mode="after")
     def _fits_our_pod(self) -> "_PodSpec":
