@@ -9,14 +9,24 @@ from xml.etree import ElementTree
 import pytest
 
 from llmb_run.contract.errors import UserError
-from llmb_run.render.document import Case, Document, FactSheet, Headline, Sheet, Suite, Table
+from llmb_run.render.document import (
+    Case,
+    CsvDocument,
+    FactSheet,
+    Headline,
+    JunitDocument,
+    Sheet,
+    StandardPage,
+    Suite,
+    Table,
+)
 from llmb_run.render.formats import format_of, render
 from support.recipes import recorded_run
 
 HOSTILE = "=<b>|\x07"
 
 
-class Sample(Document):
+class Sample(StandardPage, CsvDocument, JunitDocument):
     title = "Sample"
     legend = "x is a failure."
 

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 
 from llmb_run.accept.model import Acceptance, JudgedCheck, Switch
 from llmb_run.contract.records.measurement import Finding
-from llmb_run.render.document import Case, Document, Headline, Suite, Table
+from llmb_run.render.document import (
+    Case,
+    Headline,
+    HtmlDocument,
+    JunitDocument,
+    Suite,
+    Table,
+)
 from llmb_run.render.formats import Format
 from llmb_run.render.text import number
 from llmb_run.topology.criteria import CRITERIA
@@ -38,7 +45,7 @@ _COLUMNS = {
 _Values = dict[str, dict[str, list[float]]]
 
 
-class AcceptanceDocument(Document):
+class AcceptanceDocument(HtmlDocument, JunitDocument):
     template = "accept/acceptance.html.j2"
 
     def __init__(self, acceptance: Acceptance) -> None:

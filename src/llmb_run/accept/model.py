@@ -6,11 +6,11 @@ from typing import Literal
 from llmb_run.accept.evidence import Level, Stage
 from llmb_run.accept.references import ExpectedValue
 from llmb_run.contract.records.measurement import Finding, Measurement, Part, Severity
+from llmb_run.report.model import Outcome
 from llmb_run.topology.criteria import CRITERIA
 
 SCHEMA_VERSION = 1
 NodeVerdict = Literal["pass", "fail", "untested"]
-ClusterVerdict = Literal["pass", "fail", "inconclusive"]
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Conclusions:
 class Judgement:
     """The verdict on the evidence."""
 
-    verdict: ClusterVerdict
+    verdict: Outcome
     nodes: dict[str, NodeVerdict]
     findings: list[Finding]
     not_judged: list[str]
@@ -146,7 +146,7 @@ class EarlierAttempt:
 
     id: str
     started_at: str
-    verdict: ClusterVerdict
+    verdict: Outcome
     tested: str
     untested: str
     findings: list[Finding]

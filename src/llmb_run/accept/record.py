@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from llmb_run.accept.evidence import Level
-from llmb_run.accept.model import SCHEMA_VERSION, ClusterVerdict, NodeVerdict, Switch
+from llmb_run.accept.model import SCHEMA_VERSION, NodeVerdict, Switch
 from llmb_run.accept.schedule import Scope, StageStep
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.files import atomic_folder, folders_in
+from llmb_run.report.model import Outcome
 from llmb_run.runs import records
 from llmb_run.runs.tags import is_acceptance_tag
 from llmb_run.schedulers.base import Unavailable
@@ -146,7 +147,7 @@ def _read(path: Path, declared: type[_T]) -> _T:
 class Standing:
     """A verdict, and when it was given, in seconds since the epoch."""
 
-    verdict: ClusterVerdict | NodeVerdict
+    verdict: Outcome | NodeVerdict
     finished_at: float
 
 
@@ -154,7 +155,7 @@ class Standing:
 class _Stored:
     """The fields of a stored verdict that say which parts passed."""
 
-    verdict: ClusterVerdict
+    verdict: Outcome
     partition: str | None
     finished_at: datetime
     nodes: dict[str, NodeVerdict]
@@ -207,7 +208,7 @@ def standings_of(install: Path, warn: Warn) -> Standings:
     return standings
 
 
-def _withdraw_passes(known: dict[str, Standing], instead: ClusterVerdict | NodeVerdict) -> None:
+def _withdraw_passes(known: dict[str, Standing], instead: Outcome | NodeVerdict) -> None:
     for name, standing in known.items():
         if standing.verdict == "pass":
             known[name] = Standing(instead, standing.finished_at)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmb_run.contract.text import first_few
-from llmb_run.render.document import Case, Cell, Document, Sheet, Suite, Table, Tone
+from llmb_run.render.document import Case, Cell, JunitDocument, Sheet, Suite, Table, Tone
 from llmb_run.render.text import formatted, number
 from llmb_run.report.documents import notes
 from llmb_run.report.documents.document import ReportDocument
@@ -15,7 +15,7 @@ from llmb_run.runs.run import Run
 
 
 @dataclass
-class ComparisonDocument(Document):
+class ComparisonDocument(JunitDocument):
     """The verdicts alone."""
 
     comparison: Comparison

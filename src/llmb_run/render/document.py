@@ -1,8 +1,9 @@
 """What a feature has to show, in no particular format."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from llmb_run.render.json_text import JsonLayout
 
@@ -79,50 +80,68 @@ class Suite:
     output: str | None
 
 
-class Document:
+class Document(ABC):
     """A feature's result, split into the parts that the writers lay out.
 
-    A feature overrides the parts that its formats need. A writer asks only for its own parts, so
-    JSON costs no charts.
+    Any document can be written as text, Markdown or JSON. For another format it also extends that
+    format's class below. A writer asks only for its own parts, so JSON costs no charts.
     """
 
     title = ""
     # Explains the symbols in the tables.
     legend = ""
     json_layout: JsonLayout = "indented"
-    # Relative to the package. Another template extends render/base.html.j2.
-    template = "render/page.html.j2"
-    needs_matplotlib = False
 
+    @abstractmethod
     def data(self) -> object:
         """Return the value to write as JSON."""
-        raise NotImplementedError
 
+    @abstractmethod
     def blocks(self) -> Sequence[Table | str]:
         """Return the tables and paragraphs of the text and Markdown formats."""
-        raise NotImplementedError
 
     def notes(self) -> list[str]:
         """Return the sentences that go with the tables, the most serious first."""
         return []
 
+
+class HtmlDocument(Document):
+    """A document with a page. Its template extends render/base.html.j2."""
+
+    # Relative to the package.
+    template: ClassVar[str]
+    needs_matplotlib = False
+
+    @abstractmethod
     def headline(self) -> Headline:
-        raise NotImplementedError
-
-    def summary(self) -> str:
-        """Return the line under a page's title, which says what the page covers."""
-        raise NotImplementedError
-
-    def sections(self) -> Sequence[PagePart]:
-        """Return the tables and charts of the standard page."""
-        return []
+        """Return the conclusion at the top of the page."""
 
     def template_values(self) -> dict[str, object]:
-        """Return the extra values that the document's own template needs."""
+        """Return the extra values that the template needs."""
         return {}
 
-    def sheet(self) -> Sheet:
-        raise NotImplementedError
 
+class StandardPage(HtmlDocument):
+    """A document whose page is a list of tables and charts."""
+
+    template = "render/page.html.j2"
+
+    @abstractmethod
+    def summary(self) -> str:
+        """Return the line under the title, which says what the page covers."""
+
+    @abstractmethod
+    def sections(self) -> Sequence[PagePart]:
+        """Return the tables and charts."""
+
+
+class CsvDocument(Document):
+    @abstractmethod
+    def sheet(self) -> Sheet:
+        """Return the rows of the CSV file."""
+
+
+class JunitDocument(Document):
+    @abstractmethod
     def suite(self) -> Suite:
-        raise NotImplementedError
+        """Return the test cases of the JUnit file."""

@@ -4,14 +4,14 @@ import csv
 import importlib.util
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 from xml.etree import ElementTree
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.paths import format_by_ending
-from llmb_run.render.document import Cell, Chart, Document
+from llmb_run.render.document import Cell, Chart, CsvDocument, Document, HtmlDocument, JunitDocument
 from llmb_run.render.json_text import json_pieces
 from llmb_run.render.text import as_text, number
 
@@ -40,7 +40,7 @@ def format_of(path: Path, formats: Sequence[Format], advice: str = "") -> Format
 def render(document: Document, form: Format) -> str:
     """Return the document as the text of a file."""
     # Prometheus gets the latest results, not a document, so it has no writer here.
-    writers = {
+    writers: dict[Format, Callable[..., str]] = {
         "table": as_text,
         "json": lambda document: "".join(json_pieces(document.data(), document.json_layout)),
         "csv": _as_csv,
@@ -78,7 +78,7 @@ def _markdown_text(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
 
 
-def _as_csv(document: Document) -> str:
+def _as_csv(document: CsvDocument) -> str:
     sheet = document.sheet()
     used_columns = (column for row in sheet.rows for column in row)
     columns = list(dict.fromkeys([*sheet.fixed_columns, *used_columns]))
@@ -96,7 +96,7 @@ def _csv_cell(cell: Cell) -> Cell:
     return cell
 
 
-def _as_junit(document: Document) -> str:
+def _as_junit(document: JunitDocument) -> str:
     suite = document.suite()
     outcomes = [case.outcome for case in suite.cases]
     root = ElementTree.Element(
@@ -119,7 +119,7 @@ def _as_junit(document: Document) -> str:
     return _NOT_ALLOWED_IN_XML.sub("\ufffd", text)
 
 
-def _as_html(document: Document) -> str:
+def _as_html(document: HtmlDocument) -> str:
     """Return a page in one file, which needs no network and runs no script."""
     import jinja2  # slow to import
 

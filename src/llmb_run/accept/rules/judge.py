@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from llmb_run.accept.evidence import SOLO_STAGES, Evidence, Rules, Stage, StageRun
-from llmb_run.accept.model import ClusterVerdict, Conclusions, Coverage, Judgement, NodeVerdict
+from llmb_run.accept.model import Conclusions, Coverage, Judgement, NodeVerdict
 from llmb_run.accept.references import ExpectedValue, of_ports, published
 from llmb_run.accept.rules import inventory
 from llmb_run.accept.rules.links import Links
@@ -12,6 +12,7 @@ from llmb_run.accept.rules.speeds import Reading, judge_speeds, readings_of, rec
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Finding, Measurement
 from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
+from llmb_run.report.model import Outcome
 from llmb_run.schedulers.base import Unavailable
 from llmb_run.topology.criteria import CRITERIA, SCALING, TRAINING
 from llmb_run.topology.hostlist import in_order, some_nodes
@@ -72,7 +73,7 @@ class _Judge:
         obstacles = [*_untested_lines(nodes, found.untested), *dict.fromkeys(found.obstacles)]
         if not nodes:
             obstacles.append("No node was tested.")
-        verdict: ClusterVerdict = "inconclusive" if obstacles else "pass"
+        verdict: Outcome = "inconclusive" if obstacles else "pass"
         if any(finding.severity == "fail" for finding in findings):
             verdict = "fail"
         return Judgement(

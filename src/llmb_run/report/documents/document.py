@@ -4,7 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from llmb_run.contract.grouping import grouped
-from llmb_run.render.document import Document, FactSheet, Headline, PagePart, Sheet, Table, Tone
+from llmb_run.render.document import (
+    CsvDocument,
+    FactSheet,
+    Headline,
+    PagePart,
+    Sheet,
+    StandardPage,
+    Table,
+    Tone,
+)
 from llmb_run.report.documents.notes import attention_notes, minor_notes, retest_notes
 from llmb_run.report.documents.sheet import report_sheet
 from llmb_run.report.documents.tables import detail_tables, main_tables
@@ -19,7 +28,7 @@ _COLUMN_HELP = (
 
 
 @dataclass
-class ReportDocument(Document):
+class ReportDocument(StandardPage, CsvDocument):
     report: Report
     # The charts read their events.
     runs: Sequence[Run]

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 
 from llmb_run.contract.records.result import StepBreakdown
-from llmb_run.render.document import Cell, Document, Headline, PagePart, Sheet, Table
+from llmb_run.render.document import (
+    Cell,
+    CsvDocument,
+    Headline,
+    PagePart,
+    Sheet,
+    StandardPage,
+    Table,
+)
 from llmb_run.render.formats import Format
 from llmb_run.report.filters import Filter
 from llmb_run.report.metrics import METRICS
@@ -23,7 +31,7 @@ _RUN_COLUMNS = (
 _PART_COLUMNS = tuple(f"{part.name}_s" for part in fields(StepBreakdown))
 
 
-class HistoryDocument(Document):
+class HistoryDocument(StandardPage, CsvDocument):
     title = "Benchmark history"
     json_layout = "line per item"
     needs_matplotlib = True
