@@ -1,5 +1,6 @@
 """How far a part may fall behind its peers before it counts as slow."""
 
+import bisect
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,9 +39,7 @@ def limit_of(
     Up to three quarters of the peers may be slow without lowering it.
     """
     max_tolerance = min_tolerance + _MAX_WIDENING
-    lowest_healthy = upper_quartile(rates) * (1 - (fixed or max_tolerance))
-    healthy = [rate for rate in rates if rate >= lowest_healthy]
-    # The high median, so that of two peers the faster is the reference.
+    healthy = _healthy(rates, min_tolerance, fixed)
     typical = statistics.median_high(healthy)
     deviation = statistics.median_low(abs(rate - typical) for rate in healthy)
     spread = MAD_TO_STDEV * deviation / typical if typical else 0
@@ -49,6 +48,23 @@ def limit_of(
     return Limit(typical, spread, fixed or tolerance)
 
 
+def typical_of(
+    rates: Sequence[float], min_tolerance: float = MIN_TOLERANCE, fixed: float | None = None
+) -> float:
+    """Return the `typical` of `limit_of`, in about half the time."""
+    return statistics.median_high(_healthy(rates, min_tolerance, fixed))
+
+
 def upper_quartile(values: Sequence[float]) -> float:
     """Return the value nearest to the 75th percentile."""
     return sorted(values)[int(0.75 * (len(values) - 1) + 0.5)]
+
+
+def _healthy(rates: Sequence[float], min_tolerance: float, fixed: float | None) -> list[float]:
+    """Return the rates near or above the upper quartile, in order.
+
+    Their high median is the typical rate, so that of two peers the faster is the reference.
+    """
+    ordered = sorted(rates)
+    lowest = upper_quartile(ordered) * (1 - (fixed or min_tolerance + _MAX_WIDENING))
+    return ordered[bisect.bisect_left(ordered, lowest) :]

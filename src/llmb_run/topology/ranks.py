@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from llmb_run.topology.peers import MIN_TOLERANCE, Limit, limit_of
+from llmb_run.topology.peers import MIN_TOLERANCE, Limit, limit_of, typical_of
 
 # CPU ranks share caches and cores with other processes.
 _MIN_CPU_TOLERANCE = 0.12
@@ -19,7 +19,7 @@ _MIN_LOST_IN_BURSTS = 0.03
 # Anything shorter could be a one-off disturbance.
 _MIN_SLOW_STEPS = 10
 _MIN_SLOW_SECONDS = 5
-# A slow rank must have lost this many times as much time as the median rank.
+# A slow rank must have lost this many times as much time as healthy ranks typically did.
 _MIN_LOSS_RATIO = 4
 
 
@@ -37,6 +37,9 @@ class RankLimits:
 
     def of(self, speeds: Sequence[float]) -> Limit:
         return limit_of(speeds, self.min_tolerance, self.fixed_tolerance or None)
+
+    def typical(self, speeds: Sequence[float]) -> float:
+        return typical_of(speeds, self.min_tolerance, self.fixed_tolerance or None)
 
     def slow_among(self, speeds: Sequence[float]) -> set[int]:
         floor = self.of(speeds).floor
@@ -94,9 +97,11 @@ class ComputeTimes:
         self._steps = 0
 
     def add_step(self, compute_s: Sequence[float], step_s: float) -> None:
-        # The low median, so that of two ranks the faster is the reference.
-        typical_s = statistics.median_low(compute_s)
+        if not all(compute_s):  # a clock that showed no time gives no speed to compare
+            return
+        typical_s = 1 / self._limits.typical([1 / seconds for seconds in compute_s])
         slow_above_s = typical_s / (1 - self._limits.min_tolerance)
+        burst_above_s = max(typical_s / _BURST_SPEED_SHARE, slow_above_s)
         self._steps += 1
         for totals, seconds in zip(self._totals, compute_s, strict=True):
             totals.compute_s += seconds
@@ -104,7 +109,7 @@ class ComputeTimes:
                 totals.slow_steps += 1
                 totals.slow_seconds += step_s
                 totals.lost_s += seconds - typical_s
-            is_in_burst = seconds > max(typical_s / _BURST_SPEED_SHARE, slow_above_s)
+            is_in_burst = seconds > burst_above_s
             if is_in_burst:
                 if not totals.is_in_burst:
                     totals.bursts += 1
@@ -115,11 +120,15 @@ class ComputeTimes:
     def slow_ranks(self) -> dict[int, tuple[float, str]]:
         """Return, for each slow rank, its relative speed and a description of when it was slow."""
         all_totals = self._totals
-        if not self._steps or not all(totals.compute_s for totals in all_totals):
+        if not self._steps:
             return {}
         speeds = [1 / totals.compute_s for totals in all_totals]
         limit = self._limits.of(speeds)
-        usual_loss_s = statistics.median_low(totals.lost_s for totals in all_totals)
+        usual_loss_s = statistics.median_low(
+            totals.lost_s
+            for totals, speed in zip(all_totals, speeds, strict=True)
+            if speed >= limit.floor
+        )
         slow = {}
         for rank, totals in enumerate(all_totals):
             if totals.lost_s < _MIN_LOSS_RATIO * usual_loss_s:

@@ -6,7 +6,6 @@ only up to the experts, and nothing is timed under context parallelism, where at
 """
 
 import math
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -142,11 +141,10 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, size: int, seconds: fl
     return 2 * size**3 * count / elapsed
 
 
-def relative(rates: list[float]) -> list[float]:
-    """Return each rate as a share of the median."""
-    # The high median, so that of two ranks the faster is the reference.
-    median = statistics.median_high(rates)
-    return [rate / median for rate in rates]
+def relative(rates: list[float], limits: RankLimits | None = None) -> list[float]:
+    """Return each rate as a share of the healthy ranks'. The default limits are those for GPUs."""
+    typical = (limits or RankLimits(on_cpu=False)).typical(rates)
+    return [rate / typical for rate in rates]
 
 
 def rank_limits(spec: JobSpec) -> RankLimits:
@@ -219,7 +217,8 @@ class Probe:
             dtype = torch.float16 if device.type == "cuda" else torch.bfloat16
             size = _ACCELERATOR_SIZE
         self._world.barrier()
-        speeds = relative(self._world.all_gather_scalar(matmul_rate(device, dtype, size, seconds)))
+        rates = self._world.all_gather_scalar(matmul_rate(device, dtype, size, seconds))
+        speeds = relative(rates, self._limits)
         self._speed_sums = [
             total + speed for total, speed in zip(self._speed_sums, speeds, strict=True)
         ]

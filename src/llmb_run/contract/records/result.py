@@ -59,7 +59,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class Rank:
-    """Where a rank ran, and its speed as a share of the median rank's."""
+    """Where a rank ran, and its speed as a share of the healthy ranks'."""
 
     rank: int
     host: str

@@ -66,7 +66,7 @@ class RunSummary:
     metrics: dict[str, float]
     step_breakdown_s: StepBreakdown | None
     measured: list[Measured]
-    # The speed of each node's slowest rank, relative to the median rank.
+    # The speed of each node's slowest rank, relative to the job's healthy ranks.
     rank_speeds: dict[str, float]
     # The nodes that its findings blame, by check.
     flagged: dict[str, list[str]]
