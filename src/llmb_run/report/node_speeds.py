@@ -1,7 +1,7 @@
 """Each node's speed relative to its peers, within one batch and pooled over jobs."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from llmb_run.contract.grouping import grouped
@@ -10,6 +10,7 @@ from llmb_run.contract.records.result import Result
 from llmb_run.report.metrics import as_speed, metrics_of
 from llmb_run.report.model import Configuration, NodeSpeed
 from llmb_run.runs.run import Run
+from llmb_run.topology.peers import Limit, limit_of
 from llmb_run.topology.ranks import RankLimits
 
 # Only the newest jobs show a node's current state.
@@ -26,6 +27,22 @@ class Repeat:
     result: Result
     nodes: tuple[str, ...]
     speed: float
+
+
+def compare_nodes(
+    samples: Mapping[str, Sequence[float]], min_tolerance: float
+) -> tuple[dict[str, float], Limit]:
+    """Return each node's median speed as a share of the healthy nodes', and the limit among them.
+
+    `samples` holds each node's speeds in the same work.
+    """
+    # A history has millions of these lists, and most hold one value.
+    speeds = {
+        node: values[0] if len(values) == 1 else statistics.median(values)
+        for node, values in samples.items()
+    }
+    limit = limit_of(list(speeds.values()), min_tolerance)
+    return {node: speed / limit.typical for node, speed in speeds.items()}, limit
 
 
 def repeats_of(runs: Sequence[tuple[Run, Result]], metric: str) -> list[Repeat]:
@@ -46,18 +63,18 @@ def peer_limits(runs: Sequence[tuple[Run, Result]]) -> RankLimits:
 def single_node_speeds(runs: Sequence[tuple[Run, Result]], metric: str) -> dict[str, float]:
     """Return each node's relative speed in a batch of one-node runs. It needs two nodes."""
     repeats = [repeat for repeat in repeats_of(runs, metric) if len(repeat.nodes) == 1]
-    speeds = {
-        same[0].nodes[0]: statistics.median(repeat.speed for repeat in same)
+    samples = {
+        same[0].nodes[0]: [repeat.speed for repeat in same]
         for same in grouped(repeats, lambda repeat: repeat.nodes)
     }
-    if len(speeds) < 2:
+    if len(samples) < 2:
         return {}
-    typical = peer_limits(runs).of(list(speeds.values())).typical
-    return {node: speed / typical for node, speed in speeds.items()}
+    shares, _ = compare_nodes(samples, peer_limits(runs).min_tolerance)
+    return shares
 
 
 def slowest_ranks(result: Result) -> dict[str, float]:
-    """Return the speed of each node's slowest rank, relative to the job's median rank."""
+    """Return the speed of each node's slowest rank, relative to the job's healthy ranks."""
     speeds: dict[str, float] = {}
     for rank in result.ranks:
         if rank.speed:
@@ -82,11 +99,11 @@ def speeds_by_run(
         if len(result.nodes) == 1 and (rate := _throughput(result)):
             by_node = alone.setdefault(configuration_of[run.record.id], {})
             by_node.setdefault(result.nodes[0], []).append(rate)
-    typical = {
-        index: statistics.median_high(statistics.median(rates) for rates in by_node.values())
-        for index, by_node in alone.items()
-        if len(by_node) > 1
-    }
+    typical = {}
+    for index, by_node in alone.items():
+        if len(by_node) > 1:
+            _, limit = compare_nodes(by_node, _min_tolerance([configurations[index]]))
+            typical[index] = limit.typical
     found = {}
     for run, result in newest:
         speeds: dict[str, float] = {}
@@ -108,13 +125,20 @@ def pooled_speeds(configurations: Sequence[Configuration], runs: Sequence[Run]) 
     if not samples:
         return []
     recent = {node: values[-_JOBS_PER_NODE:] for node, values in samples.items()}
-    medians = {node: statistics.median(values) for node, values in recent.items()}
-    on_cpu = all(item.gpu_type == CPU for item in configurations)
-    floor = RankLimits(on_cpu).of(list(medians.values())).floor
+    shares, limit = compare_nodes(recent, _min_tolerance(configurations))
     return [
-        NodeSpeed(node, round(speed, 3), len(recent[node]), max(speed, recent[node][-1]) < floor)
-        for node, speed in sorted(medians.items(), key=lambda item: item[1])
+        NodeSpeed(
+            node,
+            round(share, 3),
+            len(recent[node]),
+            is_slow=share < 1 - limit.tolerance and recent[node][-1] < limit.floor,
+        )
+        for node, share in sorted(shares.items(), key=lambda item: item[1])
     ]
+
+
+def _min_tolerance(configurations: Sequence[Configuration]) -> float:
+    return RankLimits(on_cpu=all(item.gpu_type == CPU for item in configurations)).min_tolerance
 
 
 def _newest(runs: Sequence[Run]) -> Iterator[tuple[Run, Result]]:

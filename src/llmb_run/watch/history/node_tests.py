@@ -15,8 +15,9 @@ from llmb_run.contract.grouping import grouped
 from llmb_run.contract.hardware import CPU
 from llmb_run.contract.records.measurement import Better
 from llmb_run.report.metrics import as_speed
+from llmb_run.report.node_speeds import compare_nodes
 from llmb_run.topology.criteria import CRITERIA
-from llmb_run.topology.peers import MAD_TO_STDEV, limit_of, upper_quartile
+from llmb_run.topology.peers import MAD_TO_STDEV, upper_quartile
 from llmb_run.topology.ranks import RankLimits
 from llmb_run.watch.history.model import LASTING_NIGHTS
 from llmb_run.watch.history.samples import Nightly, Sample, has_ratios
@@ -55,6 +56,10 @@ class _Measure(NamedTuple):
     tolerance: float
 
 
+# By night: a node's share of its peers' speed in each kind of work, and their tolerance there.
+_Comparisons = dict[str, list[tuple[float, float]]]
+
+
 def measured_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iterator[NodeTest]:
     """Compare each node with those that did the same work on the same night."""
     pools: dict[tuple[_Measure, str, Hashable], dict[str, list[float]]] = {}
@@ -65,16 +70,15 @@ def measured_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iter
             for node, speed in speeds.items():
                 pool.setdefault(node, []).append(speed)
 
-    shares: dict[_Measure, dict[str, dict[str, list[float]]]] = {}
+    compared: dict[_Measure, dict[str, _Comparisons]] = {}
     for (measure, night, _), pool in pools.items():
         if len(pool) > 1:
-            speeds = {node: _median(values) for node, values in pool.items()}
-            typical = limit_of(list(speeds.values()), measure.tolerance).typical
-            by_node = shares.setdefault(measure, {})
-            for node, speed in speeds.items():
-                by_node.setdefault(node, {}).setdefault(night, []).append(speed / typical)
-    for measure, by_node in shares.items():
-        yield _judged(measure, by_node)
+            shares, limit = compare_nodes(pool, measure.tolerance)
+            by_node = compared.setdefault(measure, {})
+            for node, share in shares.items():
+                by_node.setdefault(node, {}).setdefault(night, []).append((share, limit.tolerance))
+    for measure, by_node in compared.items():
+        yield _judged(measure.title, by_node)
 
 
 def flagged_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iterator[NodeTest]:
@@ -124,27 +128,33 @@ def _as_speeds(values: dict[str, float], better: Better) -> dict[str, float]:
     return {node: as_speed(value, better) for node, value in values.items() if has_ratios(value)}
 
 
-def _median(values: list[float]) -> float:
-    """Return the median, with a shortcut for one value, since there may be millions of calls."""
-    return values[0] if len(values) == 1 else statistics.median(values)
-
-
-def _judged(measure: _Measure, shares: dict[str, dict[str, list[float]]]) -> NodeTest:
-    """Decide which nights were slow. A noisy measurement gets a wider tolerance."""
+def _judged(title: str, compared: dict[str, _Comparisons]) -> NodeTest:
+    """Decide which nights were slow: below the peers' limit, and beyond the nights' own noise."""
     nightly = {
-        node: {night: _median(values) for night, values in by_night.items()}
-        for node, by_night in shares.items()
+        node: {night: _typical_comparison(found) for night, found in by_night.items()}
+        for node, by_night in compared.items()
     }
     swings = []
     for by_night in nightly.values():
-        swings += [abs(math.log(b / a)) for a, b in itertools.pairwise(by_night.values())]
+        swings += [abs(math.log(b / a)) for (a, _), (b, _) in itertools.pairwise(by_night.values())]
     noise = statistics.median_low(swings or [0]) * MAD_TO_STDEV / math.sqrt(2)
-    floor = min(1 - measure.tolerance, math.exp(-_SLOW_DEVIATIONS * noise))
+    noise_floor = math.exp(-_SLOW_DEVIATIONS * noise)
     readings = {
-        node: {night: NodeOutcome(share, share < floor) for night, share in by_night.items()}
+        node: {
+            night: NodeOutcome(share, share < 1 - tolerance and share < noise_floor)
+            for night, (share, tolerance) in by_night.items()
+        }
         for node, by_night in nightly.items()
     }
-    return NodeTest(measure.title, "measured", readings)
+    return NodeTest(title, "measured", readings)
+
+
+def _typical_comparison(found: list[tuple[float, float]]) -> tuple[float, float]:
+    """Return the median share and the median tolerance. Most nodes have only one of each."""
+    if len(found) == 1:
+        return found[0]
+    shares, tolerances = zip(*found, strict=True)
+    return statistics.median(shares), statistics.median(tolerances)
 
 
 @dataclass(frozen=True)
