@@ -5,8 +5,9 @@ import statistics
 from collections.abc import Sequence
 from functools import partial
 
-from transfers import all_reduce_bandwidth, pair_bandwidth, pairings
+from transfers import pair_bandwidth, pairings
 
+from llmb_run.checks.collectives import run_collective
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json
 from llmb_run.contract.records.result import Rank
@@ -18,6 +19,7 @@ from llmb_run.contract.records.slow_parts import (
     slow_link,
 )
 from llmb_run.topology.fabric import port_limit_of
+from llmb_run.topology.pairwise import blame_ends
 from llmb_run.train.device import TORCH_DTYPES
 from llmb_run.train.entry import main
 from llmb_run.train.probe import matmul_rate, rank_limits, relative
@@ -34,13 +36,14 @@ class Nodes(Workload):
             raise UserError(f"Use one of {', '.join(TORCH_DTYPES)} for the matmuls.")
         session.start(first_step=1, max_steps=round_count, peak_dtype=self.spec.dtype)
         rounds = [self._matmul_round(number) for number in range(1, round_count + 1)]
-        speeds = _median_by_rank([relative(rates) for rates in rounds])
         limits = rank_limits(self.spec)
+        speeds = _median_by_rank([relative(rates, limits) for rates in rounds])
         confirmed = limits.confirm(
-            limits.slow_among(speeds), lambda: relative(self._matmul_rates("a confirming round"))
+            limits.slow_among(speeds),
+            lambda: relative(self._matmul_rates("a confirming round"), limits),
         )
         slow_ranks = sorted(confirmed)
-        all_reduces = self._all_reduces()
+        all_reduces, wrong_on = self._all_reduces()
         pairs = self._pairs()
         badly_linked, slow_links = blame(pairs, limits.fixed_tolerance, limits.on_cpu)
         with_slow_device = {session.ranks[rank]["host"] for rank in slow_ranks}
@@ -53,6 +56,8 @@ class Nodes(Workload):
                 session.flag(
                     item.check, item.message, part="link", nodes=item.nodes, action=item.action
                 )
+            if wrong_on:
+                self._flag_wrong_answer(wrong_on)
         if not slow_nodes and not slow_links:
             session.say("No slow device, node or link was found.")
         is_valid = session.complete(
@@ -63,15 +68,15 @@ class Nodes(Workload):
         return 0 if is_valid else 1
 
     def _measure(
-        self, flops: Sequence[float], all_reduces: Sequence[Json], pairs: Sequence[Json]
+        self, flops: Sequence[float], all_reduces: dict[int, float], pairs: Sequence[Json]
     ) -> None:
         """Report every figure. The gate judges only the largest all-reduce, as `busbw_gb_per_s`."""
         measure = partial(self.session.measure, better="higher", judged=False)
         ranks = [Rank(info["rank"], info["host"], info["device"]) for info in self.session.ranks]
         for labels, rate in zip(device_labels(ranks), flops, strict=True):
             measure(MATMUL, rate / 1e12, "TFLOPS", node=labels["node"], device=labels["device"])
-        for row in all_reduces:
-            measure(ALL_REDUCE, row["busbw_gb_per_s"], "GB/s", node=None, bytes=row["bytes"])
+        for size, rate in all_reduces.items():
+            measure(ALL_REDUCE, rate, "GB/s", node=None, bytes=size)
         for pair in pairs:
             node, peer = pair["nodes"]
             measure(PAIR_BANDWIDTH, pair["gb_per_s"], "GB/s", node=node, peer=peer)
@@ -95,16 +100,36 @@ class Nodes(Workload):
         rate = matmul_rate(self.world.device, TORCH_DTYPES[self.spec.dtype], size, seconds)
         return self.world.all_gather_scalar(rate)
 
-    def _all_reduces(self) -> list[Json]:
-        if self.world.size == 1:
-            return []
+    def _all_reduces(self) -> tuple[dict[int, float], set[str]]:
+        """Return the slowest rank's bus bandwidth by size, and the nodes that got a wrong sum."""
+        world = self.world
+        if world.size == 1:
+            return {}, set()
         largest = self.spec.params["max_message_mb"] * 2**20
-        smaller = [4**power for power in range(5, 18) if 4**power < largest]
-        measured = []
+        # A message holds at least one fp32 value for each rank.
+        smaller = [4**power for power in range(5, 18) if 4 * world.size <= 4**power < largest]
+        rates = {}
+        is_always_right = True
         for size in [*smaller, largest]:
             self._expect(f"the all-reduce of {size} bytes")
-            measured.append(all_reduce_bandwidth(self.world, size, self.spec.params["iterations"]))
-        return measured
+            rate, is_right = run_collective(
+                ALL_REDUCE, world.device, size, self.spec.params["iterations"]
+            )
+            rates[size] = min(world.all_gather_scalar(rate))
+            is_always_right &= is_right
+        answers = zip(self.session.ranks, world.all_gather_scalar(is_always_right), strict=True)
+        return rates, {info["host"] for info, answer in answers if not answer}
+
+    def _flag_wrong_answer(self, hosts: set[str]) -> None:
+        # Corruption on the path to one node shows only there. If it spreads, no node is blamed.
+        is_local = len(hosts) == 1
+        self.session.flag(
+            "collective_answer",
+            f"The all-reduce gave a wrong result on {min(hosts) if is_local else 'several nodes'}.",
+            part="host" if is_local else "switch",
+            nodes=sorted(hosts) if is_local else [],
+            action="Data is being corrupted. Narrow it down with `accept` before any training.",
+        )
 
     def _pairs(self) -> list[Json]:
         """Time pairs of nodes, device to matching device. A pair's rate is that of its slowest."""
@@ -138,25 +163,30 @@ class Nodes(Workload):
 def blame(
     pairs: Sequence[Json], tolerance: float = 0, on_cpu: bool = False
 ) -> tuple[list[str], list[list[str]]]:
-    """Return the nodes that are slow even with their best partner, and the slow pairs."""
-    rates_of: dict[str, list[float]] = {}
-    for pair in pairs:
-        for node in pair["nodes"]:
-            rates_of.setdefault(node, []).append(pair["gb_per_s"])
-    if not rates_of:
+    """Return the nodes that are slow with every partner, and the slow pairs of the other nodes."""
+    rates = {(min(pair["nodes"]), max(pair["nodes"])): pair["gb_per_s"] for pair in pairs}
+    if not rates:
         return [], []
-    best = {node: max(rates) for node, rates in rates_of.items()}
-    limit = port_limit_of(list(best.values()), tolerance or None, on_cpu)
-    slow_nodes = [node for node in best if len(rates_of[node]) > 1 and best[node] < limit.floor]
-    # Compare a pair with its own two nodes. Allow it more slack, since it may cross more switches.
-    usual = {node: statistics.median_high(rates) for node, rates in rates_of.items()}
+    best = [max(of_node) for of_node in _by_node(rates).values()]
+    limit = port_limit_of(best, tolerance or None, on_cpu)
+    bad = [pair for pair, rate in rates.items() if rate < limit.floor]
+    slow_nodes, unexplained = blame_ends(bad, rates.keys(), every_partner=True)
+    # The best pairs may cross fewer switches than most. So a pair must also be well below what its
+    # own two nodes usually reach with healthy partners.
+    blamed = set(slow_nodes)
+    others = {pair: rate for pair, rate in rates.items() if blamed.isdisjoint(pair)}
+    usual = {node: statistics.median_high(of_node) for node, of_node in _by_node(others).items()}
     share = (1 - limit.tolerance) ** 2
-    slow_pairs = [
-        pair["nodes"]
-        for pair in pairs
-        if pair["gb_per_s"] < share * min(usual[node] for node in pair["nodes"])
-    ]
+    slow_pairs = [[a, b] for a, b in unexplained if rates[a, b] < share * min(usual[a], usual[b])]
     return slow_nodes, slow_pairs
+
+
+def _by_node(rates: dict[tuple[str, str], float]) -> dict[str, list[float]]:
+    by_node: dict[str, list[float]] = {}
+    for pair, rate in rates.items():
+        for node in pair:
+            by_node.setdefault(node, []).append(rate)
+    return by_node
 
 
 def _median_by_rank(rounds: Sequence[list[float]]) -> list[float]:

@@ -1,4 +1,4 @@
-"""Timing all-reduces over all ranks, and transfers between pairs of nodes."""
+"""Timing transfers between pairs of nodes."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,22 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
-from llmb_run.contract.files import Json
 from llmb_run.train.device import synchronize
 from llmb_run.train.world import World
-
-
-def all_reduce_bandwidth(world: World, size: int, iterations: int) -> Json:
-    """Time an all-reduce, and return its bandwidths as nccl-tests defines them."""
-    data = torch.zeros(size // 4, device=world.device)
-    dist.all_reduce(data)
-    world.barrier()
-    own_seconds = _seconds(world, lambda: dist.all_reduce(data), iterations) / iterations
-    seconds = sum(world.all_gather_scalar(own_seconds)) / world.size
-    rate = size / seconds / 1e9
-    # A ring moves 2(n-1)/n of the message over each link.
-    bus_rate = rate * 2 * (world.size - 1) / world.size
-    return {"bytes": size, "time_s": seconds, "algbw_gb_per_s": rate, "busbw_gb_per_s": bus_rate}
 
 
 def pair_bandwidth(world: World, peer: int | None, size: int, iterations: int) -> list[float]:
@@ -39,7 +25,7 @@ def pair_bandwidth(world: World, peer: int | None, size: int, iterations: int) -
                 dist.recv(data, peer)
 
     there_and_back()
-    best = min(_seconds(world, there_and_back, 1) for _ in range(iterations))
+    best = min(_seconds(world, there_and_back) for _ in range(iterations))
     return world.all_gather_scalar(2 * size / best / 1e9)
 
 
@@ -52,10 +38,9 @@ def pairings(count: int) -> Iterator[list[tuple[int, int]]]:
         seats.insert(1, seats.pop())
 
 
-def _seconds(world: World, work: Callable[[], object], repeats: int) -> float:
+def _seconds(world: World, work: Callable[[], object]) -> float:
     synchronize(world.device)
     began = time.perf_counter()
-    for _ in range(repeats):
-        work()
+    work()
     synchronize(world.device)
     return time.perf_counter() - began

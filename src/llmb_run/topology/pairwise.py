@@ -6,13 +6,19 @@ from collections.abc import Collection
 
 
 def blame_ends(
-    bad: Collection[tuple[str, str]], tested: Collection[tuple[str, str]]
+    bad: Collection[tuple[str, str]],
+    tested: Collection[tuple[str, str]],
+    *,
+    every_partner: bool = False,
 ) -> tuple[list[str], list[tuple[str, str]]]:
     """Return the nodes that explain bad pairs, and the bad pairs that none explains, both sorted.
 
     Pairs are unordered, and `bad` is a subset of `tested`. A node is blamed if at least two of its
     pairs, and more than half of them, are bad. The node with the highest share goes first, and its
     pairs then no longer count for or against its partners.
+
+    With `every_partner`, all of a node's pairs must be bad. Use it where pairs may share an uplink,
+    since a slow one spoils most pairs of the healthy nodes behind it.
     """
     if not bad:
         return [], []
@@ -23,7 +29,8 @@ def blame_ends(
     def priority(node: str) -> tuple[float, int, str] | None:
         count = len(bad_partners[node])
         total = len(partners[node])
-        return (-count / total, -count, node) if count >= 2 and 2 * count > total else None
+        needed = total if every_partner else total // 2 + 1
+        return (-count / total, -count, node) if count >= max(needed, 2) else None
 
     def enqueue(nodes: Collection[str]) -> None:
         for entry in filter(None, map(priority, nodes)):
