@@ -299,6 +299,41 @@ def test_the_scheduler_s_reason_stands_but_a_hang_is_told(install):
     assert OOM in cause.lines[0]
 
 
+NO_LAUNCH = "".join(
+    f"srun: error: Task launch for StepId=158.0 failed on node {node}: Socket timed out on "
+    "send/recv operation\n"
+    for node in ("n4", "n3")
+)
+NO_CONNECTION = (
+    "[gloo/transport/tcp/debug_logger.cc:9] ERROR failed to connect, willRetry=1, retry=1, "
+    "retryLimit=3, rank=4, size=6, local=[10.77.0.5]:41170, remote=[10.77.0.2]:9125$0, "
+    "error=SO_ERROR: Connection timed out\n"
+)
+
+
+@pytest.mark.parametrize("state", ["FAILED", "CANCELLED", "TIMEOUT"])
+@pytest.mark.parametrize(
+    ("log", "summary"),
+    [
+        (NO_LAUNCH + "srun: error: Application launch failed\n", "task launch failed on n[3-4]"),
+        (NO_CONNECTION + CHATTER, "connection timed out from 10.77.0.5 to 10.77.0.2"),
+    ],
+    ids=["srun", "gloo"],
+)
+def test_a_network_fault_is_named_however_the_job_ended(install, state, log, summary):
+    site = install()
+    recorded_run(site, 1000, state=state).log.write_text(log + FAILURE)
+    assert f"Likely cause: {summary}." in " ".join(site.call("jobs show 1").out.split())
+
+
+def test_a_network_fault_does_not_explain_every_cancelled_job(install):
+    run = recorded_run(install(), 1000, state="CANCELLED")
+    notice = "slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 2026-01-05T10:20:11 ***\n"
+    for log in (NO_CONNECTION + STEP + notice, STEP + notice + NO_CONNECTION):
+        run.log.write_text(log)
+        assert diagnose(run).summary == "cancelled"
+
+
 def test_a_node_that_failed_in_mid_line_is_no_full_disk(install):
     run = recorded_run(install(), 1000, state="NODE_FAIL")
     run.log.write_text((STEP * 200)[:4096])

@@ -2,8 +2,13 @@
 
 import re
 import signal
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
+
+from llmb_run.topology.hostlist import compress
+
+_MAX_PAIRS_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -96,11 +101,24 @@ RENDEZVOUS = Cause(
     "rendezvous time-out",
     "The nodes cannot reach the first node by its name. Set master_addr in the config.",
 )
+LAUNCH = Cause(
+    "task launch failed",
+    "srun could not start the job there. Ask the administrator to check slurmd and the node's "
+    "network, including its MTU, and leave the node out with --exclude.",
+)
+UNREACHABLE = Cause(
+    "connection timed out",
+    "Check the link, the routes and any firewall between these addresses. `llmb-run accept` tests "
+    "the fabric.",
+)
 OUR_ERROR = Cause("the trainer stopped with an error", "Its message says what to do.")
 EXCEPTION = Cause("an exception", "`llmb-run jobs log` shows its traceback.")
 
 _NO_SPACE = r"No space left on device"
 _IN_RUNTIME = r"(pyxis: |^FATAL: ).*"
+_FAILED_LAUNCH = r"Task launch for \S+ failed on node ([^\s:]+)"
+# Gloo's wording.
+_TIMED_OUT_CONNECTION = r"local=\[([^\]]+)\].*?remote=\[([^\]]+)\].*Connection timed out"
 # Matched against the text of one error. The first match wins, so specific patterns come first.
 _WORDINGS = [
     (r"DUE TO TIME LIMIT", TIME),
@@ -178,6 +196,8 @@ _WORDINGS = [
         r"Memory access fault by GPU|share a GPU on",
         GPU,
     ),
+    (_FAILED_LAUNCH, LAUNCH),
+    (_TIMED_OUT_CONNECTION, UNREACHABLE),
     (r"^ERROR: .*\brank \d+ on \S+ (hangs|died)", LOST_RANK),
     (
         r"^INVALID\b.* is not finite|found (NaN|Inf) in ",
@@ -234,6 +254,20 @@ def cause_in(text: str) -> Cause | None:
 def is_echo(text: str) -> bool:
     """Whether an error is only a side effect of another process dying."""
     return _ECHO.search(text) is not None
+
+
+def with_places(cause: Cause, lines: Sequence[str]) -> Cause:
+    """Add to a network fault's summary the nodes or addresses that its log lines name."""
+    text = "\n".join(lines)
+    if cause == LAUNCH and (nodes := set(re.findall(_FAILED_LAUNCH, text))):
+        return replace(cause, summary=f"{cause.summary} on {compress(nodes)}")
+    if cause == UNREACHABLE and (found := re.findall(_TIMED_OUT_CONNECTION, text)):
+        pairs = [f"from {local} to {remote}" for local, remote in dict.fromkeys(found)]
+        named = ", ".join(pairs[:_MAX_PAIRS_NAMED])
+        if others := pairs[_MAX_PAIRS_NAMED:]:
+            named += f" and {len(others)} more"
+        return replace(cause, summary=f"{cause.summary} {named}")
+    return cause
 
 
 def died_of(who: str, number: int) -> Cause:

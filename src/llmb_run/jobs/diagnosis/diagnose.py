@@ -83,6 +83,9 @@ def _cause(run: Run) -> Cause | None:
     if by_state == causes.NODE and could_not_record_end(run):
         # It looks like a node failure, but the node was alive to attempt the last write.
         return causes.DISK_OF_RUN
+    # A job hangs after such a fault, until someone cancels it or its time is up.
+    if by_state in (causes.CANCELLED, causes.TIME) and (fault := _network_fault(ending)):
+        return fault
     if by_state:
         return _with_errors(by_state, ending)
     # A script may exit with 0 after its trainer has failed, but not after its last step.
@@ -92,7 +95,20 @@ def _cause(run: Run) -> Cause | None:
     is_vague = logged is None or replace(logged, lines=()) in (*_UNSPECIFIC, causes.LOST_RANK)
     if is_vague and (could_not_record_end(run) or log_ran_out_of_space(run)):
         return causes.DISK_OF_RUN
+    if is_vague and (fault := _network_fault(ending)):
+        return fault
     return logged or causes.cause_in(run.status.reason or "")
+
+
+def _network_fault(ending: Ending) -> Cause | None:
+    """Return the first failure to reach a node, unless the job was already being ended."""
+    ended_at = min(ending.exits, default=len(ending.lines))
+    for error in ending.errors:
+        if error.position < ended_at and error.cause in (causes.LAUNCH, causes.UNREACHABLE):
+            return _shown(
+                error.cause, [each for each in ending.errors if each.cause == error.cause]
+            )
+    return None
 
 
 def _with_errors(cause: Cause, ending: Ending) -> Cause:
@@ -230,5 +246,5 @@ def _death(position: int, line: str, who: str, number: int) -> Error:
 
 
 def _shown(cause: Cause, errors: list[Error]) -> Cause:
-    lines = dict.fromkeys(error.line.strip() for error in errors)
-    return replace(cause, lines=tuple(lines)[:_LINES_SHOWN])
+    lines = tuple(dict.fromkeys(error.line.strip() for error in errors))
+    return replace(causes.with_places(cause, lines), lines=lines[:_LINES_SHOWN])

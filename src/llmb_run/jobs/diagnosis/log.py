@@ -82,7 +82,7 @@ _CHAINED = re.compile(
 # Messages that are only logged when a process or the whole job ends.
 _FATAL = re.compile(
     r"^terminate called|^  what\(\): |^INVALID\b|Watchdog caught collective|error: pyxis: |"
-    r"watchdog thread terminated with|Unexpected bus error|execve\(\): |"
+    r"watchdog thread terminated with|Unexpected bus error|execve\(\): |Task launch for |"
     r"DUE TO [A-Z]|Node failure on|Detected \d+ oom|^FAILURE: requeued|Test (NCCL|CUDA) failure"
 )
 _SHARED_MEMORY_CODE = re.compile(r"multiprocessing/(synchronize|shared_memory|heap)\.py")
