@@ -1,115 +1,30 @@
-"""The local scheduler, which reads its jobs' states from their supervisors' files."""
+"""The local scheduler, which runs each job under a supervisor on this machine."""
 
-import fcntl
-import json
 import os
 import shutil
-import socket
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmb_run.config.cluster.model import ClusterConfig
-from llmb_run.contract.errors import ProblemWithFix, SystemFailure
+from llmb_run.contract.errors import ProblemWithFix
 from llmb_run.contract.hardware import CPU, hardware_of
 from llmb_run.contract.records.host import node_name
-from llmb_run.contract.records.spec import STOP_FILE
 from llmb_run.planning.job import NativeJob
-from llmb_run.runs.logs.reading import could_not_record_end
 from llmb_run.runs.run import (
-    FAILED,
-    NODE_FAIL,
-    NOT_SUBMITTED,
-    PENDING,
-    RUNNING,
-    UNKNOWN,
     Run,
     Status,
 )
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.store import Store
-from llmb_run.schedulers.base import Handle, NodePool, Refused, Scheduler
+from llmb_run.schedulers.base import NodePool, Refused, Scheduler
 from llmb_run.schedulers.doctor.checks import FAIL, DoctorCheck, check, program_check
 from llmb_run.schedulers.doctor.container_trial import jobs_in_containers, try_containers
 from llmb_run.schedulers.gpus import check_against_config, find_gpus
 from llmb_run.schedulers.installer import DeviceSettings, SchedulerSetup
-from llmb_run.schedulers.local import supervisor
+from llmb_run.schedulers.local import supervised
+from llmb_run.schedulers.local.supervised import LocalHandle
 from llmb_run.schedulers.scripts.render import render_script
 from llmb_run.schedulers.scripts.runtime import needed_programs
-
-# How long a supervisor may go without touching its state file.
-_MAX_SILENCE_S = 15
-
-
-@dataclass(frozen=True)
-class LocalHandle(Handle):
-    """The limits that a job's supervisor enforces, and where to check that it is alive."""
-
-    time_limit_s: int | None = None
-    stop_grace_s: int | None = None
-    # The job's place in the queue: a file on `host` that it keeps locked.
-    ticket: str | None = None
-    host: str | None = None
-
-
-def _status_of(run: Run) -> Status:
-    """Read a job's state from its supervisor's files and its lock."""
-    job_id = run.record.job_id
-    if job_id is None:
-        return Status(NOT_SUBMITTED)
-    handle = LocalHandle.of(run)
-    # The lock is tested first: a job that ends in between writes its state before it unlocks.
-    is_held, doubt = _check_ticket(handle)
-    supervised = _supervisor_status(run, job_id)
-    if supervised.ended or is_held or (is_held is None and _has_heartbeat(run, job_id)):
-        return supervised
-    reported = run.script_status()
-    if reported and reported.state != RUNNING:
-        return replace(reported, job_id=job_id)
-    if not doubt and could_not_record_end(run):
-        return Status(FAILED, job_id, reason="its disk was too full to record its end")
-    if doubt:
-        return Status(UNKNOWN, job_id, reason=doubt, doubt=doubt)
-    return Status(NODE_FAIL, job_id, reason="the machine restarted, or the job was killed")
-
-
-def _check_ticket(handle: LocalHandle) -> tuple[bool | None, str | None]:
-    """Return whether the ticket is locked (None if unreadable), and any reason for doubt."""
-    if handle.host is None or handle.ticket is None:
-        return None, "its record was rebuilt, and does not name the machine"
-    if handle.host != socket.gethostname():
-        return None, f"it was started on {handle.host}"
-    ticket = Path(handle.ticket)
-    try:
-        ticket.stat()
-        return supervisor.is_held(ticket), None
-    except FileNotFoundError:
-        return None, None  # the machine has restarted, or this login has another /tmp
-    except PermissionError:
-        return None, "another user started it, and it has no recent heartbeat"
-
-
-def _has_heartbeat(run: Run, job_id: str) -> bool:
-    try:
-        last_beat = (run.dir / supervisor.state_file(job_id)).stat().st_mtime
-    except FileNotFoundError:
-        last_beat = run.record.submitted_at
-    return time.time() - last_beat < _MAX_SILENCE_S
-
-
-def _supervisor_status(run: Run, job_id: str) -> Status:
-    try:
-        stored = json.loads((run.dir / supervisor.state_file(job_id)).read_text())
-        if stored["started_at"] is None:
-            return Status(str(stored["state"]), job_id)
-        until = stored["ended_at"] or time.time()
-        return Status(str(stored["state"]), job_id, round(until - stored["started_at"]))
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return Status(PENDING, job_id)  # the caller falls back on the lock and exit.json
 
 
 class LocalInstaller(SchedulerSetup):
@@ -150,35 +65,17 @@ class Local(Scheduler):
         handle = LocalHandle.of(run)
         if handle.time_limit_s is None:
             raise Refused("Its record was rebuilt, and lacks the time limit. Submit it again.")
-        job_id = self._next_id()
-        ticket = _queue_dir() / f"{time.time_ns()}-{os.getpid()}.ticket"
-        # The job inherits the lock and holds it until it exits.
-        with ticket.open("w") as locked, run.log_of(job_id).open("ab") as log:
-            fcntl.flock(locked, fcntl.LOCK_EX)
-            handle = replace(handle, ticket=str(ticket), host=socket.gethostname())
-            run.save(job_id=job_id, handle=handle.to_json())
-            arguments = [self.script_name, job_id, ticket, handle.time_limit_s, handle.stop_grace_s]
-            # The supervisor forks and its parent ends at once, so nothing is left to reap.
-            subprocess.run(
-                [sys.executable, "-IS", supervisor.__file__, *map(str, arguments)],
-                cwd=run.dir,
-                env={**os.environ, **secrets},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[locked.fileno()],
-                start_new_session=True,
-                check=False,
-            )
+        claimed = Store(self.cluster.config.llmb_install).private / "local_job_ids"
+        job_id = str(supervised.claim_number(claimed))
+        env = {**os.environ, **secrets}
+        supervised.start(run, job_id, handle, self.script_name, env, supervised.queue_dir())
 
     def poll(self, runs: Sequence[Run]) -> list[Status]:
-        return [_status_of(run) for run in runs]
+        return [supervised.status_of(run) for run in runs]
 
     def cancel(self, runs: Sequence[Run]) -> None:
         for run in runs:
-            # Write the cancel file first, so that the supervisor knows why the job stopped.
-            (run.dir / supervisor.cancel_file(str(run.record.job_id))).touch()
-            (run.dir / STOP_FILE).write_text("cancelled\n")
+            supervised.cancel(run)
 
     def doctor_checks(self, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
         cluster = self.cluster
@@ -201,27 +98,6 @@ class Local(Scheduler):
 
     def node_pool(self, partition: str | None, reservation: str | None) -> NodePool:
         return NodePool(None, [node_name()])
-
-    def _next_id(self) -> str:
-        """Claim the next job id, by creating a file that only one launcher can create."""
-        claimed = Store(self.cluster.config.llmb_install).private / "local_job_ids"
-        claimed.mkdir(parents=True, exist_ok=True)
-        number = len(list(claimed.iterdir())) + 1
-        while True:
-            try:
-                (claimed / str(number)).touch(exist_ok=False)
-                return str(number)
-            except FileExistsError:
-                number += 1
-
-
-def _queue_dir() -> Path:
-    """Return the queue folder that all of this user's installs share, on a disk with locks."""
-    folder = Path(tempfile.gettempdir()) / f"llmb-run-{os.getuid()}"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise SystemFailure(f"{folder} belongs to another user. Set TMPDIR to a folder of yours.")
-    return folder
 
 
 def _gpu_checks(config: ClusterConfig) -> Iterator[DoctorCheck]:

@@ -1,4 +1,4 @@
-"""Supervises one local job: waits for its turn, runs it, and enforces its time limit.
+"""Supervises one job's script: waits for its turn, runs it, and enforces its time limit.
 
 It runs as a plain script in the run directory and imports nothing of ours, so an upgrade while
 the job waits cannot change it.
@@ -17,6 +17,8 @@ from pathlib import Path
 
 _TICK_S = 0.1
 _HEARTBEAT_S = 2
+# How long a script may take to end its ranks on other nodes. A frozen node never answers.
+_REMOTE_STOP_S = 3
 
 
 def state_file(job_id: str) -> str:
@@ -41,15 +43,27 @@ def is_held(ticket: Path) -> bool:
     return False
 
 
+def _nodes_of(ticket: Path) -> set[str]:
+    """Return the nodes that a ticket names. That of a job on this machine names none."""
+    try:
+        return set(ticket.read_text().split())
+    except FileNotFoundError:
+        return set()
+
+
 class LocalSupervisor:
     """Runs one job. Its arguments are strings, straight from the command line."""
 
-    def __init__(self, script: str, job_id: str, ticket: str, limit_s: str, grace_s: str) -> None:
+    def __init__(
+        self, script: str, job_id: str, ticket: str, limit_s: str, grace_s: str, cancel_grace_s: str
+    ) -> None:
         self._script = script
         self._job_id = job_id
         self._ticket = Path(ticket)
         self._limit_s = float(limit_s)
         self._grace_s = float(grace_s)
+        self._cancel_grace_s = float(cancel_grace_s)
+        self._nodes = _nodes_of(self._ticket)
         self._started_at: float | None = None
 
     def run(self) -> None:
@@ -70,14 +84,18 @@ class LocalSupervisor:
         """Return once the earlier jobs have ended, or False if this one is cancelled first."""
         tickets = self._ticket.parent.glob("*.ticket")
         earlier = sorted(ticket for ticket in tickets if ticket < self._ticket)
-        # Tickets keep the order. The lock decides between two created at the same instant.
+        if self._nodes:
+            earlier = [ticket for ticket in earlier if self._nodes & _nodes_of(ticket)]
+        # Tickets keep the order. The lock decides between two jobs on this machine that were
+        # created at the same instant.
         turn = os.open(self._ticket.with_name("turn"), os.O_CREAT | os.O_WRONLY, 0o600)
         while not self._is_cancelled():
             while earlier and not is_held(earlier[-1]):
                 earlier.pop()
             with contextlib.suppress(BlockingIOError):
                 if not earlier:
-                    fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if not self._nodes:
+                        fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     return True
             time.sleep(_TICK_S)
         return False
@@ -98,14 +116,13 @@ class LocalSupervisor:
             now = time.monotonic()
             if stopped_as is None and self._is_cancelled():
                 stopped_as = "CANCELLED"
-                kill_at = min(kill_at, now + self._grace_s)
+                kill_at = min(kill_at, now + self._cancel_grace_s)
                 job.send_signal(signal.SIGUSR2)
             elif stopped_as is None and now > warn_at:
                 stopped_as = "TIMEOUT"
                 job.send_signal(signal.SIGUSR1)
             elif now > kill_at:
-                # Ranks have sessions of their own, and exit when their parent is gone.
-                os.killpg(job.pid, signal.SIGKILL)
+                self._kill(job)
             time.sleep(_TICK_S)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(job.pid, signal.SIGKILL)
@@ -115,6 +132,17 @@ class LocalSupervisor:
         if stopped_as is None and self._is_cancelled():
             return "CANCELLED"
         return stopped_as or "FAILED"
+
+    def _kill(self, job: "subprocess.Popen[bytes]") -> None:
+        # On a TERM, srun kills the ranks on their nodes. A KILL would leave them running. The TERM
+        # is repeated, in case the script had not started srun yet.
+        for _ in range(_REMOTE_STOP_S if self._nodes else 0):
+            os.killpg(job.pid, signal.SIGTERM)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                job.wait(1)
+                return
+        # Ranks on this machine have sessions of their own, and exit when their parent is gone.
+        os.killpg(job.pid, signal.SIGKILL)
 
     def _is_cancelled(self) -> bool:
         return Path(cancel_file(self._job_id)).exists()
