@@ -205,6 +205,15 @@ def test_a_kubeflow_handle_needs_no_preflight(install, monkeypatch):
     assert (handle.context, handle.namespace) == ("lab", "bench")
 
 
+def test_a_pool_counts_only_whole_gpus(install, monkeypatch):
+    site = install(**SLURM)
+    states = [f"gpu*|n{number}|idle|none" for number in range(1, 5)]
+    gres = ["n1|gpu:h100:8(S:0-1),shard:64", "n2|gpu:a100:3,gpu:1g.5gb:7", "n3|(null)", "n9|gpu:1"]
+    only_program(site, monkeypatch, "sinfo", "\n".join([*states, *gres]))
+    scheduler = configured_scheduler(read_cluster(site.config, pytest.fail), pytest.fail)
+    assert scheduler.node_pool(None, None).gpus == {"n1": 8, "n2": 3}
+
+
 def test_only_native_jobs_on_slurm_can_be_tested(install, tmp_path):
     local = install("local", gpu_type="h100")
     outside = install("outside", **SLURM, **recipe(tmp_path / "repo", "probe_x"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar, Literal, TypeVar
 
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.config.cluster.schedulers import SCHEDULERS, import_class
+from llmb_run.config.cluster.schedulers import ALL_SCHEDULERS, SCHEDULERS, import_class
 from llmb_run.config.placement import Placement
 from llmb_run.contract.errors import SystemFailure, UserError, Warn
 from llmb_run.contract.files import Json
@@ -42,12 +42,16 @@ class Unavailable:
 
 @dataclass(frozen=True)
 class NodePool:
-    """A partition, or one machine, as it is now."""
+    """A partition, an allocation or one machine, as it is now."""
 
     name: str | None
     nodes: list[str]
     # The nodes that cannot run a job now.
     unavailable: dict[str, Unavailable] = field(default_factory=dict)
+    # How many whole GPUs each node has, according to the scheduler. Nodes with none are left out.
+    gpus: dict[str, int] = field(default_factory=dict)
+    # In an allocation, how many of those it holds on each node: the lowest count, if they differ.
+    allocated_gpus: int | None = None
 
 
 class Refused(SystemFailure):
@@ -88,6 +92,8 @@ class Scheduler(ABC):
     # The longest pause between polls while waiting. Each poll costs the scheduler a request.
     max_poll_interval_s: ClassVar[float] = 15
     supports_pyxis: ClassVar[bool] = False
+    # Its jobs run on nodes that the user already holds, as `in_allocation` arranges.
+    is_allocation: ClassVar[bool] = False
 
     def __init__(self, cluster: Cluster, warn: Warn) -> None:
         self.cluster = cluster
@@ -162,6 +168,10 @@ class Scheduler(ABC):
         """
         return None
 
+    def in_allocation(self) -> Cluster | None:
+        """Return a cluster whose jobs run in this process's allocation, if it is in a live one."""
+        return None
+
     def node_pool(self, partition: str | None, reservation: str | None) -> NodePool | None:
         """Return the nodes that `accept` tests, or None if jobs cannot choose their nodes."""
         return None
@@ -194,7 +204,7 @@ def scheduler_choices() -> str:
 
 
 def scheduler_class(name: str) -> type[Scheduler]:
-    """Import and return the scheduler of this name."""
+    """Import and return the scheduler of this name, which must be one that users can choose."""
     if name not in SCHEDULERS:
         raise UserError(f"The scheduler must be one of {', '.join(SCHEDULERS)}, not '{name}'.")
     found: type[Scheduler] = import_class(name, "scheduler")
@@ -203,21 +213,26 @@ def scheduler_class(name: str) -> type[Scheduler]:
 
 def configured_scheduler(cluster: Cluster, warn: Warn) -> Scheduler:
     """Return the scheduler that new jobs go to."""
-    return scheduler_class(cluster.config.scheduler)(cluster, warn)
+    return _scheduler_named(cluster.config.scheduler, cluster, warn)
 
 
 def scheduler_of(run: Run, cluster: Cluster, warn: Warn) -> Scheduler:
     """Return the scheduler that the run was submitted to, even if the config has changed."""
     name = run.record.scheduler
-    if name not in SCHEDULERS:
+    if name not in ALL_SCHEDULERS:
         raise UserError(
             f"{run.dir / RECORD_FILE} names the scheduler '{name}', and this llmb-run has only "
             f"{', '.join(SCHEDULERS)}. Upgrade llmb-run, or correct the file."
         )
-    return scheduler_class(name)(cluster, warn)
+    return _scheduler_named(name, cluster, warn)
+
+
+def _scheduler_named(name: str, cluster: Cluster, warn: Warn) -> Scheduler:
+    found: type[Scheduler] = import_class(name, "scheduler")
+    return found(cluster, warn)
 
 
 def exclusion_flag(scheduler: str | None, nodes: Sequence[str]) -> str | None:
     """Return the flag of `submit` that keeps a job off these nodes, if the scheduler has one."""
-    traits = SCHEDULERS.get(scheduler or "")
+    traits = ALL_SCHEDULERS.get(scheduler or "")
     return f"--exclude {quote(compress(nodes))}" if traits and traits.takes_placement else None

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, create_model
 
 from llmb_run.config.cluster.acceptance import AcceptanceSettings, near_misses
 from llmb_run.config.cluster.schedulers import (
+    ALL_SCHEDULERS,
     SCHEDULERS,
     WITH_SETTINGS,
     SchedulerSettings,
@@ -144,7 +145,7 @@ class ClusterConfig(_SchedulerSections):
 
     @property
     def traits(self) -> SchedulerTraits:
-        return SCHEDULERS[self.scheduler]
+        return ALL_SCHEDULERS[self.scheduler]
 
     @property
     def has_storage(self) -> bool:

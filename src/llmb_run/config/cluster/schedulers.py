@@ -53,6 +53,10 @@ SCHEDULERS = {
     ),
 }
 WITH_SETTINGS = [name for name, traits in SCHEDULERS.items() if traits.has_settings]
+# Runs jobs as steps of the current Slurm allocation. Only `Scheduler.in_allocation` selects it.
+SLURM_STEP = "slurm_step"
+# Every scheduler that a run's record may name.
+ALL_SCHEDULERS = SCHEDULERS | {SLURM_STEP: SchedulerTraits(takes_placement=True)}
 
 
 class SchedulerSettings(Model):

@@ -1,8 +1,10 @@
 """Asking Slurm for a partition's nodes, their states and the switches above them."""
 
 import re
+from collections import Counter
 
 from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.cluster.slurm import gpus_by_type
 from llmb_run.contract.errors import SystemFailure, UserError, suggest
 from llmb_run.schedulers.base import NodePool, Unavailable, UnavailableKind
 from llmb_run.schedulers.slurm.client import ask_slurm
@@ -14,6 +16,8 @@ _KIND_OF_STATE: dict[str, UnavailableKind] = {
     **dict.fromkeys(("down", "future", "unknown"), "down"),
     **dict.fromkeys(("reserved", "maint"), "reserved"),
 }
+# The GRES type of a MIG slice, such as 1g.10gb or nvidia_a100_3g.20gb.
+_MIG_SLICE = re.compile(r"\dg\.\d+gb")
 
 
 def node_pool(cluster: Cluster, partition: str | None, reservation: str | None) -> NodePool:
@@ -40,7 +44,13 @@ def node_pool(cluster: Cluster, partition: str | None, reservation: str | None) 
         if row_partition.rstrip("*") in name.split(",")
     }
     unavailable = {node: reason for node, reason in reasons.items() if reason}
-    return NodePool(name, in_order(reasons), unavailable)
+    gpus = {node: count for node, count in _gpus_of_nodes(cluster).items() if node in reasons}
+    return NodePool(name, in_order(reasons), unavailable, gpus)
+
+
+def whole_gpus(gpus: Counter[str | None]) -> int:
+    """Count the GPUs of every type, leaving out MIG slices."""
+    return sum(count for kind, count in gpus.items() if not _MIG_SLICE.search(kind or ""))
 
 
 def must_boot(cluster: Cluster) -> bool:
@@ -58,6 +68,16 @@ def topology(cluster: Cluster) -> str:
     if not answer.ok and not re.search("no topology|not supported", answer.error, re.IGNORECASE):
         raise SystemFailure(f"Could not read Slurm's topology: {answer.error}")
     return answer.out
+
+
+def _gpus_of_nodes(cluster: Cluster) -> dict[str, int]:
+    answer = ask_slurm(
+        "sinfo", *_cluster_flags(cluster), "--noheader", "--all", "--Node", "--format=%N|%G"
+    )
+    if not answer.ok:
+        raise SystemFailure(f"Could not list the GPUs of Slurm's nodes: {answer.error}")
+    rows = [line.split("|") for line in answer.out.splitlines() if line.count("|") == 1]
+    return {node: count for node, gres in rows if (count := whole_gpus(gpus_by_type(gres)))}
 
 
 def _why_unavailable(state: str, remark: str, has_reservation: bool) -> Unavailable | None:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from llmb_run.config.cluster.model import Cluster
+from llmb_run.config.cluster.schedulers import SLURM_STEP
 from llmb_run.config.placement import Placement
 from llmb_run.contract.errors import SystemFailure
 from llmb_run.contract.files import Json
@@ -18,6 +20,7 @@ from llmb_run.schedulers.doctor.checks import DoctorCheck
 from llmb_run.schedulers.scripts.quoting import quote
 from llmb_run.schedulers.scripts.render import render_script
 from llmb_run.schedulers.slurm import sbatch, state
+from llmb_run.schedulers.slurm.allocation import current_allocation
 from llmb_run.schedulers.slurm.client import SlurmFailure, ask_slurm, classify
 from llmb_run.schedulers.slurm.controller import Controller, SlurmHandle
 from llmb_run.schedulers.slurm.doctor import cluster as doctor
@@ -123,6 +126,18 @@ class Slurm(Scheduler):
 
     def submit_postprocessing(self, runs: Sequence[Run]) -> str | None:
         return sbatch.submit_postprocessing(runs, self.cluster, self.warn)
+
+    def in_allocation(self) -> Cluster | None:
+        if current_allocation() is None:
+            return None
+        cluster = self.cluster
+        # The allocation is on the default cluster, wherever the config sends batch jobs.
+        gpu = {name: text for name, text in cluster.slurm.gpu.items() if name != "SBATCH_CLUSTERS"}
+        return replace(
+            cluster,
+            config=cluster.config.model_copy(update={"scheduler": SLURM_STEP}),
+            slurm=replace(cluster.slurm, gpu=gpu),
+        )
 
     def node_pool(self, partition: str | None, reservation: str | None) -> NodePool:
         return node_pool(self.cluster, partition, reservation)
