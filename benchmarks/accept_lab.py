@@ -1,8 +1,8 @@
 """Plant faults in a lab of six nodes under three switches, and see what `accept` names.
 
-python benchmarks/accept_lab.py [--seed N] [--faulty RUNS] [--healthy RUNS]
+python benchmarks/accept_lab.py [--seed N] [--faulty RUNS] [--healthy RUNS] [--retests RUNS]
 
-It needs root and an otherwise idle machine, and takes about three minutes a run.
+It needs root and an otherwise idle machine, and takes two to five minutes a run.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import measure  # noqa: F401  (makes the tests' support importable)
 
@@ -22,108 +23,138 @@ from support.slowing import held
 from support.slurm import Cluster
 
 NODES = {f"n{number}": f"s{(number + 1) // 2}" for number in range(1, 7)}
-# The part that must be named, and the percentages that it is throttled to. The highest is the
-# hardest to see, so it comes twice.
-KINDS = {
-    "cpu": ("device", [85, 85, 80, 70, 50]),
-    "link": ("link", [80, 80, 70, 50, 30]),
-    "uplink": ("switch", [60, 60, 50, 35]),
-    "dead": ("host", [0]),
-    "hung": ("host", [0]),
+# The part and the kind that must be named, and the sizes to draw from. A steady fault's size is a
+# percentage. The others are the arguments of `test-cluster break`.
+FAULTS = {
+    "cpu": ("device", "slow", ["85", "80", "70", "50"]),
+    "link": ("link", "slow", ["80", "70", "50", "30"]),
+    "uplink": ("switch", "slow", ["60", "50", "35"]),
+    "dead": ("host", "error", [""]),
+    "hung": ("host", "error", [""]),
+    "flap": ("link", "unsteady", ["20 1.5 13.5", "50 1 9", "70 1.5 13.5", "20 0.5 4.5", "20 3 3", "50 10 5"]),
+    "bounce": ("link", "unsteady", ["1 9", "1.5 13.5", "0.5 4.5", "3 7"]),
+    "loss": ("link", "unsteady", ["20"]),
+    "cut": ("link", "unreachable", [""]),
+    "frames": ("link", "unreachable", ["1400", "1000"]),
+    "mtu": ("link", "mismatch", ["9000", "1400"]),
 }
+STEADY = ("cpu", "link", "uplink", "dead", "hung")
 MIXES = [
-    ("cpu", "link", "uplink"),
-    ("cpu", "link", "dead"),
-    ("cpu", "uplink", "hung"),
-    ("cpu", "cpu", "link"),
-    ("link", "uplink", "dead"),
-    ("cpu", "link", "hung"),
-    ("cpu", "link", "link"),
-    ("cpu", "link", "uplink", "cpu"),
+    ("flap", "cut", "mtu"),
+    ("bounce", "loss", "cpu"),
+    ("frames", "flap", "cpu"),
+    ("uplink", "flap", "mtu"),
+    ("cut", "bounce", "link"),
+    ("flap", "flap", "cpu"),
+    ("flap", "link", "loss"),
+    ("dead", "frames", "bounce"),
+    ("hung", "cut", "loss", "mtu"),
 ]
 
 
-def draw(kinds, rng):
-    """Each fault's kind, place and percentage.
+class Fault(NamedTuple):
+    name: str
+    places: tuple[str, ...]
+    size: str
 
-    A slow uplink shows only while both of its nodes can send, so those get no other fault but a
-    slow processor.
+    def __repr__(self):
+        return " ".join((self.name, *self.places, self.size)).strip()
+
+
+def draw(names, rng):
+    """Each fault gets parts of its own.
+
+    A slow uplink shows only while both of its nodes can send, so those get no other fault.
     """
-    switch = rng.choice(sorted(set(NODES.values()))) if "uplink" in kinds else None
+    switch = rng.choice(sorted(set(NODES.values()))) if "uplink" in names else None
+    free = [node for node in NODES if NODES[node] != switch]
+    rng.shuffle(free)
     faults = []
-    for kind in kinds:
-        taken = {place for _, place, _ in faults}
-        free = [node for node in NODES if node not in taken]
-        if kind != "cpu":
-            free = [node for node in free if NODES[node] != switch]
-        place = switch if kind == "uplink" else rng.choice(free)
-        faults.append((kind, place, rng.choice(KINDS[kind][1])))
+    for name in names:
+        count = 2 if name == "cut" else 1
+        places = [switch] if name == "uplink" else sorted(free.pop() for _ in range(count))
+        faults.append(Fault(name, tuple(places), rng.choice(FAULTS[name][2])))
     return faults
 
 
 def accept_with(faults, lab, site, rng):
     """The verdict and the seconds that it took. The lab is left healthy."""
     with contextlib.ExitStack() as repairs:
-        for kind, place, percent in faults:
-            if kind in ("cpu", "link", "uplink"):
-                part = "cpu" if kind == "cpu" else "link"
-                lab.degrade(place, part, percent)
-                repairs.callback(lab.degrade, place, part, 100)
+        repairs.callback(lab.control, "repair")
+        for name, (place, *others), size in faults:
+            if name in ("cpu", "link", "uplink"):
+                lab.degrade(place, "cpu" if name == "cpu" else "link", size)
+            elif name not in STEADY:
+                lab.control("break", place, name, *others, *size.split())
         began = time.time()
         process = site.start("accept --level quick --peers-only --json")
-        for kind, place, _ in faults:
-            if kind == "hung":
+        for name, (place, *_), _ in faults:
+            if name == "hung":
                 repairs.enter_context(held(pid_on(site, place, since=began)))
-            elif kind == "dead":
+            elif name == "dead":
                 pid_on(site, place, rng.choice(["accept_node", "accept_fabric"]), since=began)
                 lab.control("stop", place)
                 repairs.callback(lab.control, "start", place)
-        verdict = json.loads(site.wait(process, code=None).out)
+        verdict = json.loads(process.communicate(timeout=1200)[0])
         seconds = time.time() - began
     eventually(lambda: lab.ask("sinfo", "-h", "-p", "gpu", "-o", "%D %t") == "6 idle", 180, 1)
     return verdict, seconds
+
+
+def show(verdict):
+    for line in (*(item["message"] for item in verdict["findings"]), *verdict["obstacles"]):
+        print(f"  {line}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faulty", type=int, default=len(MIXES))
-    parser.add_argument("--healthy", type=int, default=5)
+    parser.add_argument("--healthy", type=int, default=10)
+    parser.add_argument("--retests", type=int, default=3, help="of the first faulty runs")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the installs")
     flags = parser.parse_args()
     rng = random.Random(flags.seed)
     runs = [draw(MIXES[number % len(MIXES)], rng) for number in range(flags.faulty)]
-    runs += [[] for _ in range(flags.healthy)]
-    rng.shuffle(runs)
 
-    planted = named = blamed = clean = 0
-    times = []
+    named = blamed = clean = repaired = 0
+    faulty_s, healthy_s = [0], [0]
     with Cluster(nodes=6, switches=3) as lab, tempfile.TemporaryDirectory() as scratch:
-        site = Install(Path(scratch), cluster=lab)
-        for faults in runs:
+        for number, faults in enumerate([*runs, *[[]] * flags.healthy]):
+            # The healthy runs share an install, so that each has the last as its reference.
+            site = Install((flags.keep or Path(scratch)) / str(min(number, len(runs))), cluster=lab)
             verdict, seconds = accept_with(faults, lab, site, rng)
-            expected = {(KINDS[kind][0], place) for kind, place, _ in faults}
+            expected = {(*FAULTS[name][:2], places) for name, places, _ in faults}
             # Warnings count too.
             found = {
-                (finding["part"], place)
-                for finding in verdict["findings"]
-                for place in finding["nodes"] or [finding["switch"]]
+                (item["part"], item["kind"], tuple(item["nodes"] or [item["switch"]]))
+                for item in verdict["findings"]
             }
-            planted += len(expected)
             named += len(expected & found)
-            blamed += len(found - expected)
-            if not faults and verdict["verdict"] == "pass" and not found:
-                clean += 1
-            times.append(seconds)
+            planted = {(part, places) for part, _, places in expected}
+            blamed += sum((part, places) not in planted for part, _, places in found)
+            clean += not faults and verdict["verdict"] == "pass" and not found
+            (faulty_s if faults else healthy_s).append(seconds)
             print(f"{seconds:.0f} s, {verdict['verdict']}: {faults or 'healthy'}", flush=True)
-            if found != expected:
-                print(f"  missed {expected - found}, blamed {found - expected}")
-                print("".join(f"  {item['message']}\n" for item in verdict["findings"]), end="")
+            if found != expected or verdict["verdict"] == "inconclusive":
+                print(f"  missed {expected - found}, named {found - expected}")
+                show(verdict)
+            if faults and number < flags.retests:
+                verdict = site.json("accept --retest", code=None)
+                repaired += verdict["verdict"] == "pass"
+                print(f"  after the repair: {verdict['verdict']}", flush=True)
+                show(verdict)
+    faults = [fault for run in runs for fault in run]
+    retests = min(flags.retests, len(runs))
     print(
-        f"Named {named} of {planted} faults and blamed {blamed} healthy part(s). {clean} of "
-        f"{flags.healthy} healthy runs passed. A run took {min(times):.0f} to {max(times):.0f} s."
+        f"Named {named} of {len(faults)} faults ({sum(item.name not in STEADY for item in faults)} "
+        f"from `break`), and blamed {blamed} healthy part(s). {clean} of {flags.healthy} healthy "
+        f"runs and {repaired} of {retests} retests passed. A healthy run took at most "
+        f"{max(healthy_s):.0f} s, and a faulty one {max(faulty_s):.0f} s."
     )
-    is_met = named >= 0.95 * planted and not blamed and clean == flags.healthy
-    sys.exit(0 if is_met and max(times) < 300 else 1)
+    is_right = named >= 0.95 * len(faults) and not blamed
+    is_quick = max(healthy_s) < 180 and max(faulty_s) < 360
+    sys.exit(0 if is_right and is_quick and (clean, repaired) == (flags.healthy, retests) else 1)
 
 
 if __name__ == "__main__":

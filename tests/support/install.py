@@ -184,5 +184,5 @@ def sets(**params):
 ANY_RANK_SPEED = sets(slow_tolerance=0.99)
 # For `accept` beside other tests, where it must be brief and no speed may count.
 SHORT_NODES = sets(matmul_seconds=0.3, copy_seconds=0.1, iterations=2, all_reduce_mb=1)
-SHORT_STAGES = f"{SHORT_NODES} {sets(pair_seconds=0.1, collective_mb=1)}"
-ANY_SPEED = {"tolerance": dict.fromkeys(CRITERIA, 0.99)}
+SHORT_STAGES = f"{SHORT_NODES} {sets(pair_seconds=0.1, soak_seconds=0.2, collective_mb=1)}"
+ANY_SPEED = {"tolerance": dict.fromkeys(CRITERIA, "any")}

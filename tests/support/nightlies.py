@@ -9,7 +9,7 @@ from functools import cache
 from llmb_run.report.filters import Filter
 from llmb_run.report.model import Setup
 from llmb_run.watch.history.build import build_history
-from llmb_run.watch.history.samples import Conditions, RunSummary, Sample
+from llmb_run.watch.history.samples import Conditions, RunSummary, RunSample
 from support.recipes import recorded_run
 
 FIRST_NIGHT = date(2025, 3, 1)
@@ -45,7 +45,7 @@ def sample(number, rate, hour=2.0, env=None, driver="580.1", nodes=("n1", "n2"),
         "flagged": {},
     }
     conditions = _conditions(json.dumps(env or {}), driver if rate else None)
-    return Sample(conditions, RunSummary(**usual | fields))
+    return RunSample(conditions, RunSummary(**usual | fields))
 
 
 @cache

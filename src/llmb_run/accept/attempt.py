@@ -1,122 +1,77 @@
 """Runs an acceptance attempt, from its request to its verdict."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+import shutil
+import time
+from dataclasses import replace
+from functools import cached_property, partial
 
-from llmb_run import __version__
 from llmb_run.accept import request as requests
-from llmb_run.accept.document import AcceptanceDocument
-from llmb_run.accept.evidence import Evidence, Rules, Stage, StageRun
+from llmb_run.accept import revisions, settings
+from llmb_run.accept.dossier import Circumstances, Collected, Dossier, evidence_of
+from llmb_run.accept.evidence import EarlierPass, Rules, StageRun
 from llmb_run.accept.jobs import StageJobs, cluster_for_stages
-from llmb_run.accept.model import Acceptance, EarlierAttempt, Judgement
+from llmb_run.accept.judge import Judge
+from llmb_run.accept.memory import allowed_by, faults_within, standings_of
+from llmb_run.accept.model import Acceptance, Revision
+from llmb_run.accept.plan import AcceptancePlan, plan_of, sample_jobs
 from llmb_run.accept.reading import runs_of, stage_run
-from llmb_run.accept.record import (
-    REPORT_FILE,
-    VERDICT_FILE,
-    AcceptanceAttempt,
-    AcceptanceRequest,
-    SentStep,
-)
-from llmb_run.accept.references import ExpectedValue
+from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest, SentStep, now
 from llmb_run.accept.request import AcceptFlags
-from llmb_run.accept.rules.judge import judge
-from llmb_run.accept.rules.links import Links
 from llmb_run.accept.running import StepRunner
-from llmb_run.accept.schedule import Scope, groups_of, next_step
+from llmb_run.accept.schedule import Targets, next_step
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.contract.errors import SystemFailure, UserError, Warn
-from llmb_run.contract.files import write_atomically
-from llmb_run.contract.grouping import grouped
-from llmb_run.contract.hardware import CPU
+from llmb_run.contract.errors import SystemFailure, UserError, Warn, ignore
 from llmb_run.jobs import tracking
 from llmb_run.jobs.run_batch import BatchRunner, Listener
 from llmb_run.jobs.submission import Submitter
-from llmb_run.planning.job import NativeJob
-from llmb_run.render.formats import render
+from llmb_run.report.faults import Fault
+from llmb_run.report.standing import Standings, acceptance_folders
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.store import Store
 from llmb_run.runs.tags import new_acceptance_tag
-from llmb_run.schedulers.base import Unavailable, configured_scheduler, exclusion_flag
-from llmb_run.topology.hostlist import compress, in_order
-from llmb_run.topology.tree import Topology
-
-
-@dataclass(frozen=True)
-class PlannedStage:
-    """The jobs that a stage would run if every node passes the earlier stages."""
-
-    stage: Stage
-    workload: str
-    jobs: int
-    nodes: int
-    time_limit_s: int
-    params: dict[str, object]
-
-
-@dataclass(frozen=True)
-class AcceptancePlan:
-    """What a dry run shows."""
-
-    level: str
-    partition: str | None
-    nodes: list[str]
-    # The nodes that would not be tested, with the reason.
-    untested: dict[str, str]
-    switches: list[str]
-    stages: list[PlannedStage]
+from llmb_run.schedulers.base import Unavailable, configured_scheduler
+from llmb_run.topology.hostlist import in_order
 
 
 class Acceptor:
     """Starts, resumes or retests an acceptance, as the options say."""
 
     def __init__(self, cluster: Cluster, options: AcceptFlags, warn: Warn) -> None:
-        cluster = cluster_for_stages(cluster, warn)
-        self._cluster = cluster
-        self._options = options
         self._warn = warn
         self._store = Store(cluster.config.llmb_install)
-        self._scheduler = configured_scheduler(cluster, warn)
+        if requests.packs_the_last(options) and acceptance_folders(self._store.install):
+            warn("No test is run: this packs the last acceptance. For a new one, give --level.")
+            options = replace(options, resume=True)
+        self._options = options
+        self._cluster = configured_scheduler(cluster, warn).in_allocation() or cluster
+        self._scheduler = configured_scheduler(self._cluster, warn)
         # The attempts that have ended, and the evidence of all steps so far.
         self._earlier: list[AcceptanceAttempt] = []
         self._runs: list[StageRun] = []
         self._attempt: AcceptanceAttempt | None = None
+        # What the last verdict was judged from.
+        self.dossier: Dossier | None = None
         self._request = self._choose_request()
-        self._jobs = StageJobs(self._scheduler, self._request, warn)
+        self._cluster = cluster_for_stages(self._cluster, self._request.devices, warn)
+        self._scheduler = configured_scheduler(self._cluster, warn)
 
     def plan(self) -> AcceptancePlan:
         """Plan each stage's job, and submit nothing."""
-        request = self._request
-        unavailable = self._unavailable() or {}
-        nodes = [node for node in request.scope.nodes if node not in unavailable]
-        stages = [
-            PlannedStage(
-                stage=stage,
-                workload=f"{job.recipe.key}_{job.model_size}",
-                jobs=len(groups_of(stage, nodes, bool(request.nodes))),
-                nodes=len(nodes),
-                time_limit_s=job.allocation.time_limit_s,
-                params=job.params,
-            )
-            for stage, job in self._sample_jobs(nodes).items()
-        ]
-        untested = {
-            node: str(unavailable[node]) for node in request.scope.nodes if node in unavailable
-        }
-        switches = list(dict.fromkeys(Topology.parse(request.topology).of(nodes).leaf_of.values()))
-        return AcceptancePlan(request.level, request.partition, nodes, untested, switches, stages)
+        return plan_of(self._jobs, self._request, self._judge(self._request), self._unavailable())
 
     def run(self, listener: Listener[AcceptanceAttempt]) -> Acceptance:
         """Run the remaining stages, then store and return the verdict."""
         attempt = self._attempt
         if attempt is None or attempt.finished_at is None:
             # Check every stage's job now, so that a late stage does not fail after a long wait.
-            samples = self._sample_jobs(self._request.scope.nodes)
+            samples = sample_jobs(self._jobs, self._request, self._request.scope.nodes)
             Submitter(self._cluster, self._warn).check(list(samples.values()))
         if attempt is None:
+            self._request = replace(self._request, harmless=self._jobs.harmless_overrides())
             attempt = AcceptanceAttempt.create(
                 self._store.install, new_acceptance_tag(), self._request
             )
+            self._attempt = attempt
         listener.began(attempt)
         if attempt.finished_at:
             self._read(attempt)
@@ -127,156 +82,187 @@ class Acceptor:
                 raise SystemFailure(
                     *error.problems, "Continue with `llmb-run accept --resume`."
                 ) from None
-            attempt.finish(requests.now())
-        acceptance = self._acceptance(attempt)
-        document = AcceptanceDocument(acceptance)
-        try:
-            write_atomically(attempt.dir / VERDICT_FILE, render(document, "json"))
-            write_atomically(attempt.dir / REPORT_FILE, render(document, "html"))
-        except OSError as error:
-            self._warn(f"The verdict could not be stored: {SystemFailure.of(error)}")
-        return acceptance
+            attempt.finish(now())
+        return self._give_verdict([*self._earlier, attempt])
+
+    @cached_property
+    def _jobs(self) -> StageJobs:
+        return StageJobs(self._scheduler, self._request, self._warn)
+
+    @cached_property
+    def _standings(self) -> Standings:
+        """The other verdicts, as they were when this launcher started."""
+        return standings_of(self._store.install, ignore, self._own_ids)
+
+    @property
+    def _own_ids(self) -> list[str]:
+        return [attempt.id for attempt in (*self._earlier, self._attempt) if attempt]
 
     def _choose_request(self) -> AcceptanceRequest:
         options = self._options
         if not (options.resume or options.retest):
-            return requests.first_request(self._scheduler, options)
-        latest = requests.latest_attempt(self._scheduler, options)
-        *self._earlier, _ = latest.chain()
+            request = requests.first_request(self._scheduler, options, self._warn)
+            baseline = (
+                None
+                if options.baseline
+                else settings.last_pass(self._store.install, self._standings, request.partition)
+            )
+            return replace(
+                request, rules=self._rules(replace(request, rules=Rules(baseline=baseline)))
+            )
+        latest = requests.latest_attempt(
+            self._scheduler, options, Standings.of(self._store.install, ignore)
+        )
+        *self._earlier, self._attempt = latest.chain()
         for attempt in self._earlier:
             self._read(attempt)
         if options.resume:
-            latest.request = requests.with_queue_time(latest.request, options)
-            self._attempt = latest
-            return latest.request
+            self._attempt.request = requests.with_queue_time(latest.request, options)
+            return self._attempt.request
         if latest.finished_at is None:
             raise UserError(f"{latest.id} has not ended. Finish it with --resume, and then retest.")
         settled = len(self._runs)
         self._read(latest)
-        judgement = judge(self._evidence(latest.request), self._rules(latest.request))
-        request = requests.retest_request(self._scheduler, options, latest, judgement)
+        if not revisions.has_verdict(latest):  # its launcher was killed at the last moment
+            self._give_verdict([*self._earlier, latest])
+        request = requests.retest_request(
+            self._scheduler, options, latest, self._judge(latest.request)
+        )
         if request.scope.nodes or request.scope.switches or request.scope.stages:
             self._earlier.append(latest)
-            return request
+            self._attempt = None
+            return replace(request, rules=self._rules(request))
         self._warn(f"Nothing is left to retest, so this is the verdict of {latest.id}.")
         del self._runs[settled:]
-        self._attempt = latest
         return latest.request
 
     def _read(self, attempt: AcceptanceAttempt) -> None:
         """Add the evidence of an attempt that has ended."""
         for index, step in enumerate(attempt.steps()):
             runs = runs_of(step, self._store)
-            tracking.refresh(list(runs.values()), self._cluster, self._warn)
+            tracking.refresh(
+                [run for own in runs.values() for run in own], self._cluster, self._warn
+            )
             self._runs.append(stage_run(attempt, index, step, runs))
 
     def _run_steps(self, attempt: AcceptanceAttempt, runner: BatchRunner) -> None:
         steps = attempt.steps()
         index = 0
         while step := steps[index] if index < len(steps) else self._add_step(attempt, index):
-            known_rate = 0.0
-            if step.stage == "fabric":
-                request = self._request
-                known_rate = Links(self._evidence(request), self._rules(request)).typical_rate
-            plan_job = partial(self._jobs.job, step.stage, known_rate=known_rate)
-            runs = StepRunner(runner, self._scheduler, attempt, index, step, plan_job).run()
+            stage = self._request.stage(step.stage)
+            rail_rate = 0.0
+            if stage.workload == "accept_fabric" and any(
+                job.transfers for run in self._runs for job in run.jobs
+            ):
+                judge = self._judge(self._request)
+                judge.up_to(judge.stages[-1])
+                rail_rate = judge.known.rail_rate
+            together = in_order({node for group in step.groups for node in group})
+            plan_job = partial(
+                self._jobs.job, stage, together=together, batch=step.batch, rail_rate=rail_rate
+            )
+            last = StepRunner(runner, self._scheduler, attempt, index, step, plan_job).run()
+            shutil.rmtree(self._jobs.meeting_dir(step.batch), ignore_errors=True)
+            runs = runs_of(step, self._store)
+            for job, run in last.items():  # these have the states that the wait ended on
+                runs[job] = [*(item for item in runs.get(job, ()) if item.dir != run.dir), run]
             self._runs.append(stage_run(attempt, index, step, runs))
             index += 1
 
     def _add_step(self, attempt: AcceptanceAttempt, index: int) -> SentStep | None:
         request = self._request
-        evidence = self._evidence(request)
-        scope = request.scope
-        if not request.nodes and scope.attempt == 0 and evidence.nodes:
-            scope = Scope(0, list(evidence.nodes))  # we now know where the first jobs ran
-        step = next_step(evidence, scope, self._rules(request), self._unavailable())
+        judge = self._judge(request)
+        targets = request.scope
+        if not request.nodes and targets.attempt == 0 and judge.evidence.nodes:
+            targets = Targets(0, list(judge.evidence.nodes))  # we now know where the first jobs ran
+        step = next_step(judge, targets, self._unavailable())
         if step is None:
-            return None
-        return attempt.add_step(index, SentStep(**vars(step), batch=Batch.create(self._store).id))
+            # A second launcher may have seen other nodes available, and gone on.
+            return next(iter(attempt.steps()[index:]), None)
+        return attempt.add_step(
+            index, SentStep(**vars(step), batch=Batch.create(self._store).id, sent_at=time.time())
+        )
 
-    def _unavailable(self) -> dict[str, Unavailable] | None:
+    def _unavailable(self) -> dict[str, Unavailable]:
         """Return the nodes that are unavailable now. With --queue-time, busy ones are available."""
         request = self._request
         pool = self._scheduler.node_pool(request.partition, request.reservation)
-        if pool is None:
-            return None
+        unavailable = requests.unavailable_of(pool, request.nodes) if pool else {}
+        for node, count in request.listed_gpus.items():
+            if count < request.devices:
+                unavailable[node] = Unavailable("other", f"Slurm lists only {count} GPU(s) on it")
         return {
             node: reason
-            for node, reason in requests.unavailable_of(pool, request.nodes).items()
+            for node, reason in unavailable.items()
             if not (request.queue_time_s and reason.kind == "busy")
         }
 
-    def _sample_jobs(self, nodes: Sequence[str]) -> dict[Stage, NativeJob]:
-        """Return one job of each stage."""
-        if not nodes:
-            return {}
-        return {
-            stage: self._jobs.job(stage, groups_of(stage, nodes, bool(self._request.nodes))[0])
-            for stage in self._evidence(self._request).stages
-        }
-
-    def _evidence(self, request: AcceptanceRequest) -> Evidence:
-        runs = [run for run in self._runs if run.attempt <= request.scope.attempt]
-        seen = {node for run in runs for node in (*run.finished, *run.failed)}
-        nodes = request.nodes or in_order(seen)
-        topology = Topology.parse(request.topology)
-        return Evidence(request.level, nodes, topology, runs, request.has_fabric)
-
     def _rules(self, request: AcceptanceRequest) -> Rules:
-        config = self._cluster.config
-        settings = config.acceptance
-        expect = {
-            check: ExpectedValue(item.value, item.tolerance, "acceptance.expect", "set by the site")
-            for check, item in settings.expect.items()
-        }
-        return Rules(
-            peers_only=request.peers_only or self._options.peers_only,
-            expect=expect,
-            tolerance=settings.tolerance,
-            oversubscription=settings.oversubscription,
-            on_cpu=config.gpu_type == CPU,
-        )
+        """Return today's settings. The baseline stays the one that the acceptance began with."""
+        options = self._options
+        baseline = request.rules.baseline if request.rules else None
+        if options.baseline:
+            baseline = self._named_baseline
+        return settings.rules_of(self._cluster, request.peers_only or options.peers_only, baseline)
 
-    def _acceptance(self, attempt: AcceptanceAttempt) -> Acceptance:
-        request = self._request
-        rules = self._rules(request)
-        judgement = judge(self._evidence(request), rules)
-        failed = judgement.nodes_with("fail")
-        first = (*self._earlier, attempt)[0].request
-        return Acceptance(
-            **vars(judgement),
-            llmb_run=__version__,
-            id=attempt.id,
-            cluster=self._scheduler.cluster_name(),
-            partition=request.partition,
-            nodelist=request.nodelist,
-            level=request.level,
-            peers_only=rules.peers_only,
-            overrides=request.overrides,
-            user=request.user,
-            started_at=first.started_at,
-            finished_at=str(attempt.finished_at),
-            exclude=exclusion_flag(self._cluster.config.scheduler, failed) if failed else None,
-            drain=self._drain_commands(judgement),
-            history=[self._earlier_attempt(earlier) for earlier in self._earlier],
-        )
+    @cached_property
+    def _named_baseline(self) -> EarlierPass | None:
+        return settings.named_pass(self._store.install, str(self._options.baseline))
 
-    def _drain_commands(self, judgement: Judgement) -> list[str]:
-        reasons = judgement.reasons
-        commands = (
-            self._scheduler.drain_command(nodes, f"llmb-run accept: {reasons[nodes[0]]}")
-            for nodes in grouped(judgement.nodes_with("fail"), reasons.get)
-        )
-        return [command for command in commands if command]
+    def _judge(self, request: AcceptanceRequest) -> Judge:
+        known = self._known_faults(request, self._standings)
+        return Judge(evidence_of(request, self._runs, known), self._rules(request))
 
-    def _earlier_attempt(self, attempt: AcceptanceAttempt) -> EarlierAttempt:
+    def _known_faults(self, request: AcceptanceRequest, standings: Standings) -> list[Fault]:
+        evidence = evidence_of(request, self._runs)
+        return list(faults_within(standings, evidence, request.partition, self._own_ids))
+
+    def _give_verdict(self, attempts: list[AcceptanceAttempt]) -> Acceptance:
+        *earlier, attempt = attempts
         request = attempt.request
-        judgement = judge(self._evidence(request), self._rules(request))
-        return EarlierAttempt(
-            id=attempt.id,
-            started_at=request.started_at,
-            verdict=judgement.verdict,
-            tested=compress([*request.scope.nodes, *request.scope.switches]),
-            untested=compress(judgement.nodes_with("untested")),
-            findings=[finding for finding in judgement.findings if finding.severity == "fail"],
+        collected = Collected({item.id: item.request for item in attempts}, list(self._runs))
+        history = list(map(revisions.as_history, earlier))
+        rules = self._rules(request)
+        while True:
+            # Another acceptance may have found a fault while this one ran.
+            standings = standings_of(self._store.install, self._warn, self._own_ids)
+            before = revisions.revisions_of(attempt)
+            known = self._known_faults(request, standings)
+            if before and self._options.resume:
+                known = self._without_waived(known, rules, before[-1])
+            nodes = set(request.nodes)
+            wrong_answers = [
+                item
+                for item in standings.past_wrong_answers()
+                if nodes.intersection(item.subject.nodes)
+            ]
+            circumstances = Circumstances(
+                rules, str(attempt.finished_at), known, wrong_answers, history, before
+            )
+            self.dossier = Dossier(collected, circumstances)
+            acceptance = self.dossier.acceptance(
+                len(before) + 1, drain=self._scheduler.drain_command
+            )
+            try:
+                if revisions.store(attempt, acceptance, self.dossier.status()):
+                    return acceptance
+            except OSError as error:
+                self._warn(f"The verdict could not be stored: {SystemFailure.of(error)}")
+                return acceptance
+
+    def _without_waived(self, faults: list[Fault], rules: Rules, last: Revision) -> list[Fault]:
+        """Judging again is the one way to lower a limit that a part has failed.
+
+        This acceptance's own faults then follow from its evidence, as far as that still exists.
+        """
+        has_changed = (
+            last.settings is None or replace(last.settings, peers_only=rules.peers_only) != rules
         )
+        jobs = {job.job_id for run in self._runs for job in run.jobs}
+        return [
+            replace(fault, speed=None) if allowed_by(rules, fault) else fault
+            for fault in faults
+            if not (
+                has_changed and fault.acceptance in self._own_ids and fault.finding.job_id in jobs
+            )
+        ]

@@ -1,46 +1,101 @@
-"""The stages of an acceptance, and the evidence that its jobs have reported."""
+"""The evidence that an acceptance's jobs have reported, and the settings that it is judged by."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from llmb_run.accept.references import ExpectedValue
-from llmb_run.contract.records.measurement import Finding, Measurement, Note, Transfer
+from llmb_run.contract.records.measurement import (
+    Finding,
+    Labels,
+    Measurement,
+    Note,
+    Probes,
+    Transfer,
+)
+from llmb_run.report.faults import Fault
 from llmb_run.schedulers.base import Unavailable
 from llmb_run.topology.tree import Topology
 
-Level = Literal["quick", "standard", "burn-in"]
-Stage = Literal["nodes", "fabric", "collectives", "training", "scaling", "burn-in"]
+Level = Literal["smoke", "quick", "standard", "burn-in"]
+SITE = "acceptance.expect"
 
-_QUICK: tuple[Stage, ...] = ("nodes", "fabric", "collectives")
-STAGES: dict[Level, tuple[Stage, ...]] = {
-    "quick": _QUICK,
-    "standard": (*_QUICK, "training", "scaling"),
-    "burn-in": (*_QUICK, "training", "scaling", "burn-in"),
-}
-# In these stages, each node is tested alone. In the others, one job spans all nodes.
-SOLO_STAGES: tuple[Stage, ...] = ("nodes", "training", "burn-in")
+
+@dataclass(frozen=True)
+class ExpectedValue:
+    """An expected value in its criterion's unit, and the share of that speed that may be missing."""
+
+    value: float
+    tolerance: float
+    source: str
+    method: str
+    # It applies only to measurements with these labels.
+    labels: Labels = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Contract:
+    """What was bought. None means that nothing was said."""
+
+    gpu: str | None = None
+    gpus_per_node: int | None = None
+    ports: int | None = None
+    port_gbit: float | None = None
+    driver: str | None = None
+    mtu: int | None = None
+    vendor: str | None = None
+    order: str | None = None
+
+
+@dataclass(frozen=True)
+class EarlierFigure:
+    """What was typical of one check in an earlier acceptance."""
+
+    check: str
+    device: str
+    labels: Labels
+    value: float
+    # False if it was itself compared only with peers, and so proves nothing about the whole.
+    is_reference: bool
+
+
+@dataclass(frozen=True)
+class EarlierPass:
+    """An earlier acceptance that serves as a reference."""
+
+    id: str
+    figures: list[EarlierFigure]
+    inventory: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Rules:
-    """The site's settings for judging measurements."""
+    """The settings for judging measurements."""
 
     peers_only: bool = False
-    # By check. These override the published references, and the tolerances derived from the spread.
+    # By check. These override all other references, and the tolerances derived from the spread.
     expect: Mapping[str, ExpectedValue] = field(default_factory=dict)
     tolerance: Mapping[str, float] = field(default_factory=dict)
     # What a leaf's nodes can send, divided by what its uplink can carry. None if unknown.
     oversubscription: float | None = None
     on_cpu: bool = False
+    contract: Contract = Contract()
+    baseline: EarlierPass | None = None
 
 
 @dataclass
 class JobEvidence:
-    """One finished job. A node in none of the four groups was cut off by another node's failure."""
+    """One job. A node in none of the four groups was cut off by another node's failure."""
 
     job_id: str | None
+    # The nodes that it was sent to, if it could be sent to chosen ones, and the devices of each.
+    nodes: list[str] = field(default_factory=list)
+    devices: int = 0
+    # Its numeric parameters.
+    sizes: dict[str, float] = field(default_factory=dict)
+    # In seconds since the epoch.
+    began_at: float = 0
+    ended_at: float = 0
     finished: list[str] = field(default_factory=list)
     # The nodes that hung or died, reported an error, or never ran, each with the reason.
     lost: dict[str, str] = field(default_factory=dict)
@@ -52,13 +107,14 @@ class JobEvidence:
     findings: list[Finding] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
+    probes: list[Probes] = field(default_factory=list)
 
 
 @dataclass
 class StageRun:
     """One stage's jobs that were sent together. A stage may be run again for some nodes."""
 
-    stage: Stage
+    stage: str
     # 0 for the first attempt at the cluster, and then the number of the retest.
     attempt: int
     subjects: list[str]
@@ -66,21 +122,17 @@ class StageRun:
     partners: list[str] = field(default_factory=list)
     jobs: list[JobEvidence] = field(default_factory=list)
 
-    @cached_property
+    @property
     def finished(self) -> set[str]:
         return {node for job in self.jobs for node in job.finished}
 
-    @cached_property
+    @property
     def skipped(self) -> dict[str, Unavailable]:
         return {node: reason for job in self.jobs for node, reason in job.skipped.items()}
 
-    @cached_property
+    @property
     def failed(self) -> set[str]:
         return {node for job in self.jobs for node in (*job.lost, *job.errors)}
-
-    @property
-    def problem(self) -> str | None:
-        return next((f"job {job.job_id}: {job.problem}" for job in self.jobs if job.problem), None)
 
 
 @dataclass(frozen=True)
@@ -91,34 +143,28 @@ class Evidence:
     nodes: Sequence[str]
     topology: Topology
     runs: Sequence[StageRun]
+    # The devices to test on each node.
+    devices: int
     # False on one machine, or in a partition of one node.
     has_fabric: bool = True
+    # False if jobs cannot choose their nodes.
+    can_pin: bool = True
+    # The site's own checks, each with whether its nodes work alone.
+    checks: Mapping[str, bool] = field(default_factory=dict)
+    # Each node's GPUs according to the scheduler.
+    listed_gpus: Mapping[str, int] = field(default_factory=dict)
+    # What earlier verdicts found in these parts, and no test has cleared.
+    known_faults: Sequence[Fault] = ()
+    # The wrong answers that they have ever given.
+    wrong_answers: Sequence[Fault] = ()
+    # Whether the nodes are only some of their partition, and the parameters that weaken the tests.
+    is_partial: bool = False
+    weakened: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def stages(self) -> list[Stage]:
-        """The stages that a node must pass."""
-        return [stage for stage in STAGES[self.level] if self.has_fabric or stage in SOLO_STAGES]
-
-    def runs_of(self, stage: Stage) -> list[StageRun]:
+    def runs_of(self, stage: str) -> list[StageRun]:
         return [run for run in self.runs if run.stage == stage]
 
-    def last_attempts(self, stage: Stage) -> dict[str, int]:
-        """Return the last attempt in which each node finished or failed this stage.
-
-        If a retest could not reach a node, its earlier result therefore still counts.
-        """
-        attempts: dict[str, int] = {}
-        for run in self.runs_of(stage):
-            subjects = set(run.subjects)
-            for node in run.finished | run.failed:
-                if node in subjects or node not in attempts:
-                    attempts[node] = run.attempt
-        return attempts
-
-    def current_jobs(self, stage: Stage) -> Iterator[tuple[JobEvidence, set[str]]]:
-        """Yield a stage's jobs, each with the nodes whose results no retest has replaced."""
-        attempts = self.last_attempts(stage)
-        for run in self.runs_of(stage):
-            for job in run.jobs:
-                nodes = (*job.finished, *job.lost, *job.errors)
-                yield job, {node for node in nodes if run.attempt >= attempts[node]}
+    @cached_property
+    def behind(self) -> dict[str, list[str]]:
+        """The nodes behind each switch that has an uplink to others of them."""
+        return self.topology.of(self.nodes).by_uplink(self.nodes)

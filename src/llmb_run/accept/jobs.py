@@ -4,10 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
-from llmb_run.accept.evidence import STAGES, Stage
 from llmb_run.accept.record import AcceptanceRequest
+from llmb_run.accept.stages.base import JobSetting, Params, Stage
+from llmb_run.accept.stages.levels import stages_of
+from llmb_run.accept.stages.training import TRAINER
 from llmb_run.config.cluster import node_size
+from llmb_run.config.cluster.hub import hf_home
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.request import JobRequest
 from llmb_run.config.resources import RESOURCE_NAMES
@@ -15,29 +19,30 @@ from llmb_run.config.workload.catalog import Catalog
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.errors import UserError, Warn, suggest
 from llmb_run.contract.hardware import CPU
-from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
+from llmb_run.contract.json_types import is_number
 from llmb_run.planning.flags import Flags
 from llmb_run.planning.job import NativeJob, native_jobs
 from llmb_run.planning.planner import Planner
-from llmb_run.schedulers.base import Scheduler
+from llmb_run.schedulers.base import NodePool, Scheduler
 from llmb_run.topology.tree import Topology
 
-_TRAINER = "pretrain_llama3.1"
-_WORKLOADS: dict[Stage, str] = {
-    "nodes": "accept_node",
-    "fabric": "accept_fabric",
-    "collectives": "accept_collectives",
-    "training": _TRAINER,
-    "scaling": _TRAINER,
-    "burn-in": "accept_node",
-}
 # Training uses the first of these that fits on one node.
 _MODEL_SIZES = ("8b", "1b", "tiny")
 # The tiny model's defaults are for a smoke test, and too short to time.
 _TINY_PARAMS = {"batch_size": 16, "max_steps": 40}
-_BURN_IN_MARGIN_S = 1200
 # accept sets these itself.
-_OWN_PARAMS = ("topology", "pair_tolerance", "known_gb_per_s", "burn_in_s", "max_requeues")
+_OWN_PARAMS = (
+    "topology",
+    "pair_tolerance",
+    "known_gb_per_s",
+    "burn_in_s",
+    "max_requeues",
+    "nodes",
+    "meeting_dir",
+    "address",
+)
+# A larger value of one of these makes a stronger test. Larger sizes would lose the published figures.
+_LENGTHS = ("_seconds", "iterations", "max_steps", "storage_mb")
 
 
 class StageJobs:
@@ -47,117 +52,197 @@ class StageJobs:
         self._scheduler = scheduler
         self._cluster = scheduler.cluster
         self._request = request
+        self._topology = Topology.parse(request.topology)
         self._catalog = Catalog.for_acceptance(self._cluster, warn)
+        self._catalog.recipes |= site_checks(self._cluster, list(request.checks), warn)
+        self._catalog.installed_keys = list(self._catalog.recipes)
         self._planner = Planner(self._cluster, self._catalog, Flags(), warn)
-        self._planned: dict[tuple[Stage, int], NativeJob] = {}
-        self._per_node = _devices_per_node(self._cluster)
+        self._planned: dict[tuple[object, ...], NativeJob] = {}
+        self.stages = stages_of(request.level, request.has_fabric, request.checks)
         self._check_overrides()
 
-    def job(self, stage: Stage, nodes: Sequence[str], known_rate: float = 0) -> NativeJob:
-        """Return the stage's job. `known_rate` is the rate that healthy ports have reached."""
-        if stage == "fabric":
-            job = self._plan(stage, len(nodes), self._fabric_params(nodes, known_rate))
-        else:
-            if (stage, len(nodes)) not in self._planned:
-                self._planned[stage, len(nodes)] = self._plan(stage, len(nodes), {})
-            job = self._planned[stage, len(nodes)]
+    def job(
+        self,
+        stage: Stage,
+        nodes: Sequence[str],
+        together: Sequence[str] = (),
+        batch: str = "",
+        rail_rate: float = 0,
+    ) -> NativeJob:
+        """Return a stage's job. `together` are the nodes of all the jobs of its batch."""
+        # A job over several nodes knows nothing of the others.
+        key = (stage.name, len(nodes), batch, *(() if stage.is_solo else nodes))
+        if key not in self._planned:
+            setting = self._setting(stage, (stage.is_solo and together) or nodes, batch, rail_rate)
+            self._planned[key] = self._plan(stage, len(nodes), setting)
         request = self._request
         placement = self._scheduler.placement(nodes, request.partition, request.reservation)
-        return replace(job, placement=placement)
+        return replace(self._planned[key], placement=placement)
 
-    def _plan(self, stage: Stage, nodes: int, own_params: Mapping[str, object]) -> NativeJob:
-        recipe = self._recipe(stage)
-        # A requeue would hide the failure that we are looking for.
-        params: dict[str, object] = {"max_requeues": 0}
-        size = "default"
-        if recipe.key == _TRAINER:
-            size = self._model_size
-            if size == "tiny":
-                params |= _TINY_PARAMS
+    def meeting_dir(self, batch: str) -> Path:
+        """Return the folder in which a batch's jobs find each other. Containers mount the cache."""
+        return hf_home(self._cluster).parent / "meetings" / batch
+
+    def harmless_overrides(self) -> list[str]:
+        """Return the parameters of `--set` that leave every test at least as strong."""
+        weakening = set()
+        for stage in self.stages:
+            recipe = self._recipe(stage)
+            setting = self._setting(stage, [], "", 0)
+            usual = {**setting.usual, **self._level_params(stage, setting)}
+            for name in self._request.overrides.keys() & recipe.schema.params.keys():
+                if not recipe.schema.params[name].changes_work:
+                    continue
+                given = recipe.schema.parse({name: self._request.overrides[name]})[name]
+                is_length = name.endswith(_LENGTHS) and name in usual and is_number(given)
+                if not (is_length and given >= float(str(usual[name]))):
+                    weakening.add(name)
+        return [name for name in self._request.overrides if name not in weakening]
+
+    def _setting(
+        self, stage: Stage, nodes: Sequence[str], batch: str, rail_rate: float
+    ) -> JobSetting:
         config = self._cluster.config
-        if stage == "nodes" and not config.has_storage:
-            params["storage_mb"] = 0
-        params |= {
+        defaults = self._recipe(stage).schema.defaults(
+            *self._size_and_dtype(stage), config.gpu_type
+        )
+        request = self._request
+        return JobSetting(
+            config=config,
+            level=request.level,
+            duration_s=request.duration_s,
+            usual=numbers_in(defaults),
+            nodes=nodes,
+            meeting_dir=self.meeting_dir(batch),
+            topology=self._topology,
+            rail_rate=rail_rate,
+        )
+
+    def _level_params(self, stage: Stage, setting: JobSetting) -> Params:
+        is_tiny = stage.workload == TRAINER and self._model_size == "tiny"
+        return {**(_TINY_PARAMS if is_tiny else {}), **stage.params(setting)}
+
+    def _plan(self, stage: Stage, nodes: int, setting: JobSetting) -> NativeJob:
+        recipe = self._recipe(stage)
+        overrides = {
             name: value
             for name, value in self._request.overrides.items()
             if name in recipe.schema.params or name in RESOURCE_NAMES
         }
-        dtype = self._catalog.scales_of_size(recipe, size)[0].dtype
-        if stage == "burn-in":
-            usual = recipe.schema.defaults(size, dtype, config.gpu_type)["hang_timeout_s"]
-            duration_s = self._request.duration_s
-            params |= {
-                "burn_in_s": duration_s,
-                # Its last window may begin just before the end.
-                "hang_timeout_s": round(1.1 * duration_s) + usual,
-                "time_limit": f"{round(1.1 * duration_s) + _BURN_IN_MARGIN_S}s",
-            }
+        # A requeue would hide the failure that we are looking for.
+        params = {
+            "max_requeues": 0,
+            **self._level_params(stage, setting),
+            **overrides,
+            **stage.own_params(setting),
+        }
+        size, dtype = self._size_and_dtype(stage)
         request = JobRequest(
             target=f"{recipe.key}_{size}",
             dtypes=[dtype],
-            scales=[nodes * self._per_node],
-            params={name: [str(value)] for name, value in {**params, **own_params}.items()},
+            scales=[nodes * self._request.devices],
+            params={name: [str(value)] for name, value in params.items()},
         )
         [job] = native_jobs(self._planner.plan([request]))
         return job
 
-    def _fabric_params(self, nodes: Sequence[str], known_rate: float) -> dict[str, object]:
-        params: dict[str, object] = {
-            "pair_tolerance": self._cluster.config.acceptance.tolerance.get(PAIR_BANDWIDTH, 0),
-            "known_gb_per_s": known_rate,
-        }
-        if topology := Topology.parse(self._request.topology).of(nodes).as_text():
-            params["topology"] = topology
-        return params
+    def _size_and_dtype(self, stage: Stage) -> tuple[str, str]:
+        recipe = self._recipe(stage)
+        if stage.workload == TRAINER:
+            return self._model_size, self._catalog.scales_of_size(recipe, self._model_size)[0].dtype
+        supported = self._catalog.supported_scales(recipe)
+        if not supported:
+            raise UserError(
+                f"acceptance.checks: {recipe.path} has no size for {self._catalog.gpu_type}. Add one, or remove the check."
+            )
+        return supported[0].size, supported[0].dtype
 
     @cached_property
     def _model_size(self) -> str:
-        recipe = self._recipe("training")
         catalog = self._catalog
+        recipe = catalog.recipes[TRAINER]
         for size in _MODEL_SIZES[:-1] if catalog.hardware.memory_gb else ():
             dtypes = [item.dtype for item in catalog.supported_scales(recipe) if item.size == size]
             if dtypes and recipe.schema.kind.fits(
                 recipe.schema.spec(
-                    size, dtypes[0], self._per_node, catalog.gpu_type, {}, catalog.hardware
+                    size, dtypes[0], self._request.devices, catalog.gpu_type, {}, catalog.hardware
                 )
             ):
                 return size
         return _MODEL_SIZES[-1]
 
     def _recipe(self, stage: Stage) -> Recipe:
-        return self._catalog.recipes[_WORKLOADS[stage]]
+        return self._catalog.recipes[stage.workload]
 
     def _check_overrides(self) -> None:
-        recipes = [self._recipe(stage) for stage in STAGES[self._request.level]]
+        request = self._request
+        recipes = map(self._recipe, stages_of(request.level, True, request.checks))
         known = {*RESOURCE_NAMES, *(name for recipe in recipes for name in recipe.schema.params)}
         known.difference_update(_OWN_PARAMS)
-        for name in self._request.overrides.keys() - known:
+        for name in request.overrides.keys() - known:
             raise UserError(
                 f"--set: no stage of this level takes '{name}'.{suggest(name, sorted(known))} "
                 "docs/acceptance.md lists their parameters."
             )
 
 
-def cluster_for_stages(cluster: Cluster, warn: Warn) -> Cluster:
-    """Return the cluster with an explicit node size, and without an outside recipe's settings."""
+def numbers_in(params: Mapping[str, object]) -> dict[str, float]:
+    return {
+        name: value
+        for name, value in params.items()
+        if isinstance(value, int | float) and is_number(value)
+    }
+
+
+def site_checks(cluster: Cluster, keys: Sequence[str], warn: Warn) -> dict[str, Recipe]:
+    """Return the workloads of the site's own checks."""
+    recipes = Catalog(cluster, warn).recipes if keys else {}
+    for key in keys:
+        if key not in recipes:
+            raise UserError(
+                f"{cluster.path}: acceptance.checks lists '{key}', which is no workload."
+                f"{suggest(key, recipes)} Put its folder in llmb_repo, or remove it."
+            )
+        if not recipes[key].native or key == TRAINER:
+            raise UserError(
+                f"{cluster.path}: acceptance.checks lists '{key}', which is not a check. "
+                "docs/adding-a-check.md shows how to write one."
+            )
+    return {key: recipes[key] for key in keys}
+
+
+def cluster_for_stages(cluster: Cluster, devices: int, warn: Warn) -> Cluster:
+    """Return the cluster with this node size, and without an outside recipe's settings."""
     config = cluster.config
     settings = dict(config.workloads.config)
-    if not Catalog(cluster, warn).recipes[_TRAINER].bundled:
-        settings.pop(_TRAINER, None)
+    if not Catalog(cluster, warn).recipes[TRAINER].bundled:
+        settings.pop(TRAINER, None)
     changes = {
-        "gpus_per_node": _devices_per_node(cluster),
+        "gpus_per_node": devices,
         "workloads": config.workloads.model_copy(update={"config": settings}),
     }
     return replace(cluster, config=config.model_copy(update=changes))
 
 
-def _devices_per_node(cluster: Cluster) -> int:
+def devices_to_test(
+    cluster: Cluster, pool: NodePool | None, nodes: Sequence[str], warn: Warn
+) -> int:
     """Return the devices to test on a node. A CPU machine gets two, so that each has a peer."""
     config = cluster.config
-    if config.gpu_type != CPU and not config.hardware.is_gpu:
+    if config.gpu_type == CPU:
+        return config.gpus_per_node or (
+            min(os.cpu_count() or 1, 2) if config.traits.single_machine else 1
+        )
+    if not config.hardware.is_gpu:
         raise UserError(f"accept tests GPUs and CPUs, not {config.gpu_type}. Use `submit`.")
-    if size := node_size.for_native_jobs(cluster) or config.gpus_per_node:
+    listed = max((pool.gpus.get(node, 0) for node in nodes), default=0) if pool else 0
+    if pool and pool.allocated_gpus is not None and listed and not pool.allocated_gpus:
+        raise UserError(
+            f"This allocation has no GPUs. Ask for them, as with --gpus-per-node={listed}."
+        )
+    size = (pool and pool.allocated_gpus) or listed or config.acceptance.contract.gpus_per_node
+    if not size and os.environ.get("GPUS_PER_NODE") and not config.gpus_per_node:
+        warn("GPUS_PER_NODE decides how many GPUs of each node are tested.")
+    if size := size or node_size.for_native_jobs(cluster):
         return size
-    if config.gpu_type != CPU:
-        raise UserError(f"Set gpus_per_node in {cluster.path}, so that every GPU is tested.")
-    return min(os.cpu_count() or 1, 2) if config.traits.single_machine else 1
+    raise UserError(f"Set gpus_per_node in {cluster.path}, so that every GPU is tested.")

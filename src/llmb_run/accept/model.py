@@ -1,33 +1,50 @@
 """The types of an acceptance's outcome. Their fields are those of the JSON."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
-from llmb_run.accept.evidence import Level, Stage
-from llmb_run.accept.references import ExpectedValue
-from llmb_run.contract.records.measurement import Finding, Measurement, Part, Severity
+from llmb_run.accept.evidence import ExpectedValue, Level, Rules
+from llmb_run.contract.records.measurement import Labels, Measurement
+from llmb_run.report.faults import AcceptFinding
 from llmb_run.report.model import Outcome
-from llmb_run.topology.criteria import CRITERIA
+from llmb_run.report.standing import Narrowing, PartVerdict
 
 SCHEMA_VERSION = 1
-NodeVerdict = Literal["pass", "fail", "untested"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class JudgedCheck:
     """One check across all the parts that were compared, and the limits that were applied."""
 
     check: str
-    # The kind of device.
+    title: str = ""
+    # The kind of device, and how it was measured.
     device: str
+    labels: Labels = field(default_factory=dict)
     unit: str
     count: int
     typical: float
+    # The worst value, which for a latency is the highest.
     lowest: float
     # Fractions of `typical`. None if there were no peers.
-    spread: float | None
-    tolerance: float | None
-    reference: ExpectedValue | None
+    spread: float | None = None
+    tolerance: float | None = None
+    peer_limit: float | None = None
+    # The strictest limit besides the peers'.
+    reference: ExpectedValue | None = None
+    reference_limit: float | None = None
+    # False if its limits all go back to a comparison with peers.
+    has_reference: bool = False
+
+
+@dataclass(frozen=True)
+class PairRate:
+    """The slowest rail of what one node sent to another. None if they cannot reach each other."""
+
+    sender: str
+    receiver: str
+    gb_per_s: float | None
+    # In its worst half second.
+    worst: float | None
 
 
 @dataclass(frozen=True)
@@ -38,79 +55,22 @@ class Switch:
     parent: str | None
     # Empty above the leaves.
     nodes: list[str]
-    verdict: NodeVerdict | None
+    verdict: PartVerdict | None
     # Its throughput on its slowest rail, as a fraction of what its nodes could send.
     efficiency: float | None
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """How many nodes have been through a stage, and in which jobs."""
+    """How many nodes have been through a stage, in which jobs, and what that has shown."""
 
-    stage: Stage
+    stage: str
     nodes: int
     job_ids: list[str | None]
-
-
-@dataclass
-class Conclusions:
-    """The results that the rules collect on the way to a verdict."""
-
-    findings: list[Finding] = field(default_factory=list)
-    # What could not be judged. Obstacles prevent a pass, and remarks do not.
-    obstacles: list[str] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
-    # The nodes that have neither passed nor failed, with the reason.
-    untested: dict[str, str] = field(default_factory=dict)
-    # The untested nodes that the scheduler has marked as down.
-    down: set[str] = field(default_factory=set)
-    # The nodes at both ends of slow links, where it is not known which end is at fault.
-    undecided: set[str] = field(default_factory=set)
-    # The stages that failed as a whole, rather than on a particular node.
-    failed_stages: set[Stage] = field(default_factory=set)
-    measurements: list[Measurement] = field(default_factory=list)
-    checks: list[JudgedCheck] = field(default_factory=list)
-
-    def flag(
-        self,
-        severity: Severity,
-        part: Part,
-        nodes: list[str],
-        check: str,
-        message: str,
-        action: str,
-        measured: float | None = None,
-        expected: float | None = None,
-        unit: str | None = None,
-    ) -> None:
-        self.findings.append(
-            Finding(severity, part, nodes, None, check, measured, expected, unit, message, action)
-        )
-
-    def flag_slow(
-        self,
-        check: str,
-        nodes: list[str],
-        message: str,
-        measured: float,
-        expected: float,
-        action: str | None = None,
-        part: Part | None = None,
-    ) -> None:
-        """Add a failure of a speed check. The check's criterion supplies the defaults."""
-        usual = CRITERIA[check]
-        action = action or usual.action
-        self.flag(
-            "fail",
-            part or usual.part,
-            nodes,
-            check,
-            message,
-            action,
-            measured,
-            expected,
-            usual.unit,
-        )
+    # The numbers of its requirements.
+    passed: int
+    failed: int
+    unproven: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,8 +78,10 @@ class Judgement:
     """The verdict on the evidence."""
 
     verdict: Outcome
-    nodes: dict[str, NodeVerdict]
-    findings: list[Finding]
+    # Why the verdict claims less than a full test with default limits would, by cause.
+    narrowed: dict[Narrowing, str]
+    nodes: dict[str, PartVerdict]
+    findings: list[AcceptFinding]
     not_judged: list[str]
     # The entries of `not_judged` that prevent a pass.
     obstacles: list[str]
@@ -128,28 +90,40 @@ class Judgement:
     checks: list[JudgedCheck]
     coverage: list[Coverage]
     # The stages that failed as a whole. A retest repeats them on all nodes.
-    failed_stages: list[Stage]
+    failed_stages: list[str]
     switches: list[Switch]
     fabric_rounds: int
+    pairs: list[PairRate]
     # The majority's hardware and software, and each GPU's UUID by node.
     inventory: dict[str, str]
     gpus: dict[str, dict[str, str]]
     measurements: list[Measurement]
 
-    def nodes_with(self, verdict: NodeVerdict) -> list[str]:
+    def nodes_with(self, verdict: PartVerdict) -> list[str]:
         return [node for node, given in self.nodes.items() if given == verdict]
 
 
 @dataclass(frozen=True)
 class EarlierAttempt:
-    """The first attempt or a retest, with the verdict that it had when it ended."""
+    """The first attempt or a retest, with the verdict that it had when the next one began."""
 
     id: str
     started_at: str
     verdict: Outcome
     tested: str
     untested: str
-    findings: list[Finding]
+    findings: list[AcceptFinding]
+
+
+@dataclass(frozen=True)
+class Revision:
+    """One judging of an attempt. An earlier release recorded neither digest nor settings."""
+
+    number: int
+    judged_at: str
+    verdict: Outcome
+    evidence_sha256: str | None
+    settings: Rules | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +133,11 @@ class Acceptance(Judgement):
     schema_version: int = SCHEMA_VERSION
     llmb_run: str
     id: str
+    # None if it was judged from a bundle.
+    revision: int | None
+    judged_at: str
+    evidence_sha256: str
+    settings: Rules
     cluster: str | None
     partition: str | None
     # Set if only a part of the partition was to be tested.
@@ -170,10 +149,14 @@ class Acceptance(Judgement):
     user: str
     started_at: str
     finished_at: str
+    # The nodes that passed, as a host list.
+    good_nodes: str
     # The flag that keeps jobs off the failed nodes, and commands that take them out of service.
     exclude: str | None
     drain: list[str]
     history: list[EarlierAttempt]
+    # This attempt's earlier verdicts.
+    revisions: list[Revision]
 
     def __bool__(self) -> bool:
         """True only for a pass, so that `assert acceptance` fails on any other verdict."""

@@ -2,16 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 
-from llmb_run.accept.evidence import SOLO_STAGES, JobEvidence, Stage, StageRun
+from llmb_run.accept.evidence import JobEvidence, StageRun
+from llmb_run.accept.jobs import numbers_in
 from llmb_run.accept.record import AcceptanceAttempt, GivenUp, SentStep
+from llmb_run.accept.stages.base import Stage
+from llmb_run.accept.stages.training import TRAINER
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.json_types import is_number
+from llmb_run.contract.model.shape import Shape
 from llmb_run.contract.records.event_types import EndEvent
 from llmb_run.contract.records.events import stream_events
-from llmb_run.contract.records.measurement import Finding, Labels, Measurement, Note, Transfer
+from llmb_run.contract.records.measurement import (
+    Finding,
+    Labels,
+    Measurement,
+    Note,
+    Probes,
+    Transfer,
+)
+from llmb_run.contract.records.result import Result
+from llmb_run.contract.records.spec import SPEC_FILE, JobSpec
 from llmb_run.jobs.tally import stored_runs
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.logs.reading import hang_in
-from llmb_run.runs.run import COMPLETED, NODE_FAIL, PREEMPTED, TIMEOUT, Run
+from llmb_run.runs.run import CANCELLED, COMPLETED, NODE_FAIL, PREEMPTED, TIMEOUT, Run
 from llmb_run.runs.store import Damage, Store
 from llmb_run.schedulers.base import Unavailable
 from llmb_run.topology.criteria import CRITERIA, TRAINING
@@ -22,6 +36,8 @@ _LOST_NODE_REASONS = {
     "BOOT_FAIL": "the node did not boot",
     TIMEOUT: "it hung until the job's time limit",
 }
+# A micro-batch of the models that fill a GPU has at least this many tokens.
+_MICRO_BATCH_TOKENS = 8192
 
 
 def identity_of(job: int) -> str:
@@ -29,55 +45,64 @@ def identity_of(job: int) -> str:
     return f"job{job}"
 
 
-def runs_of(step: SentStep, store: Store) -> dict[int, Run]:
-    """Return the latest run of each of a step's jobs, by the job's index in the step."""
+def runs_of(step: SentStep, store: Store) -> dict[int, list[Run]]:
+    """Return the runs of each of a step's jobs, oldest first. A cancelled job is sent again."""
     batch = Batch.named(store, step.batch)
-    runs = {}
+    runs: dict[int, list[Run]] = {}
     for job in range(len(step.groups)):
         for found in stored_runs(batch, identity_of(job)):
             if isinstance(found, Damage):
                 raise UserError(found.message)
             if isinstance(found, Run):
-                runs[job] = found
+                runs.setdefault(job, []).append(found)
     return runs
 
 
 def stage_run(
-    attempt: AcceptanceAttempt, index: int, step: SentStep, runs: Mapping[int, Run]
+    attempt: AcceptanceAttempt, index: int, step: SentStep, runs: Mapping[int, Sequence[Run]]
 ) -> StageRun:
-    """Return the evidence of a step whose jobs have all ended or been given up."""
+    """Return the evidence of a step. What a job has reported counts, however it ended."""
+    request = attempt.request
+    stage = request.stage(step.stage)
     given_up = attempt.given_up(index)
-    jobs = [JobEvidence(None, skipped=dict(step.skipped))]
-    for job, nodes in enumerate(step.groups):
+    began_at = step.sent_at
+    jobs = [JobEvidence(None, began_at=began_at, ended_at=began_at, skipped=dict(step.skipped))]
+    for job, group in enumerate(step.groups):
+        nodes = group if request.nodes else []
         why = given_up.get(job)
-        if why and not why.hung_for_s:
-            jobs.append(JobEvidence(None, skipped=dict(why.skipped)))
-        elif job not in runs:
-            jobs.append(JobEvidence(None, skipped=dict.fromkeys(nodes, _DELETED)))
+        own = list(runs.get(job, ()))
+        last = own.pop() if own and not (why and not why.hung_for_s) else None
+        jobs += [_reports(run, nodes, len(group))[0] for run in own]
+        if last:
+            jobs.append(_job_evidence(stage, last, nodes, len(group), why))
         else:
-            is_pinned = bool(attempt.request.nodes)
-            jobs.append(_job_evidence(step.stage, runs[job], nodes if is_pinned else [], why))
+            skipped = dict(why.skipped) if why else dict.fromkeys(group, _DELETED)
+            jobs.append(JobEvidence(None, began_at=began_at, ended_at=began_at, skipped=skipped))
     for evidence in jobs:
         for node, reason in list(evidence.skipped.items()):
-            if reason.kind == "down" and node not in attempt.request.unavailable:
+            if reason.kind == "down" and node not in request.unavailable:
                 evidence.lost[node] = f"it went {evidence.skipped.pop(node)}"
-    return StageRun(step.stage, attempt.request.scope.attempt, step.subjects, step.partners, jobs)
+    return StageRun(step.stage, request.scope.attempt, step.subjects, step.partners, jobs)
 
 
-def _job_evidence(stage: Stage, run: Run, nodes: Sequence[str], why: GivenUp | None) -> JobEvidence:
-    """Return one job's evidence. `nodes` are the nodes that it was pinned to, if any."""
-    evidence = JobEvidence(run.record.job_id)
-    if run.status.state == PREEMPTED:
-        evidence.skipped = dict.fromkeys(nodes, Unavailable("other", "its job was preempted"))
+def _job_evidence(
+    stage: Stage, run: Run, nodes: list[str], count: int, why: GivenUp | None
+) -> JobEvidence:
+    """Return the evidence of a job on `count` nodes. `nodes` are those it was pinned to, if any."""
+    evidence, ends = _reports(run, nodes, count)
+    state = run.status.state
+    if not why and (state in (PREEMPTED, CANCELLED) or not run.status.ended):
+        reason = f"its job was {state.lower()}" if run.status.ended else "its job has not ended"
+        evidence.skipped = dict.fromkeys(nodes, Unavailable("other", reason))
         return evidence
-    if stage in ("training", "scaling"):
-        _read_training(stage, run, evidence)
-    else:
-        ends = _read_events(run, evidence)
-        if stage in SOLO_STAGES:
-            _record_endings(ends, evidence)
-        elif run.fault is None and run.result:
-            evidence.finished = list(run.result.nodes)
+    if stage.is_solo and any("node_rank" in end for end in ends.values()):
+        _record_endings(ends, evidence)
+    elif run.fault is None and run.result:
+        evidence.finished = list(run.result.nodes)
+        # Only the result has those about slow ranks.
+        evidence.findings += [item for item in run.result.findings if item not in evidence.findings]
+        if stage.workload == TRAINER:
+            evidence.measurements = _training_speed(stage, run, run.result)
     if nodes and (unexpected := {*evidence.finished, *evidence.lost, *evidence.errors} - {*nodes}):
         raise UserError(
             f"Job {evidence.job_id} ran on {min(unexpected)}, which it was not sent to. Unset "
@@ -88,17 +113,28 @@ def _job_evidence(stage: Stage, run: Run, nodes: Sequence[str], why: GivenUp | N
     return evidence
 
 
-def _read_events(run: Run, evidence: JobEvidence) -> dict[str, EndEvent]:
-    """Add the job's reports to the evidence. Return each node's end event, empty if it has none."""
+def _reports(run: Run, nodes: list[str], count: int) -> tuple[JobEvidence, dict[str, EndEvent]]:
+    """Return what a job has reported, and each node's end event, which is empty if it has none."""
+    record = run.record
+    sizes = numbers_in(record.params)
+    devices = record.scale // count
+    if "rails" in sizes:
+        sizes["rails"] = min(sizes["rails"] or devices, devices)
+    evidence = JobEvidence(record.job_id, nodes, devices, sizes)
     hosts: dict[int, str] = {}
     ends: dict[int, EndEvent] = {}
+    times = []
     for event in stream_events(run.dir):
+        if time := event.get("time"):
+            times.append(time)
         if event["event"] == "measurement" and "measurement" in event:
             evidence.measurements.append(Measurement(**event["measurement"]))
         elif event["event"] == "node_note" and "node_note" in event:
             evidence.notes.append(Note(**event["node_note"]))
         elif event["event"] == "pair_transfer" and "pair_transfer" in event:
             evidence.transfers.append(Transfer(**event["pair_transfer"]))
+        elif event["event"] == "probes" and "probes" in event:
+            evidence.probes.append(Probes(**event["probes"]))
         elif event["event"] == "finding" and "finding" in event:
             evidence.findings.append(Finding(**event["finding"]))
         elif event["event"] == "start":
@@ -110,7 +146,9 @@ def _read_events(run: Run, evidence: JobEvidence) -> dict[str, EndEvent]:
             raise UserError(
                 f"{run.dir}: {event.get('reason')}. Restore it, or start a new `llmb-run accept`."
             )
-    return {host: ends.get(writer, EndEvent()) for writer, host in hosts.items()}
+    evidence.began_at = min(filter(is_number, times), default=record.submitted_at)
+    evidence.ended_at = max(filter(is_number, times), default=record.submitted_at)
+    return evidence, {host: ends.get(writer, EndEvent()) for writer, host in hosts.items()}
 
 
 def _record_endings(ends: Mapping[str, EndEvent], evidence: JobEvidence) -> None:
@@ -123,17 +161,21 @@ def _record_endings(ends: Mapping[str, EndEvent], evidence: JobEvidence) -> None
             evidence.errors[node] = end["reason"]
 
 
-def _read_training(stage: Stage, run: Run, evidence: JobEvidence) -> None:
-    result = run.result
-    if run.fault or result is None or not result.tokens_per_s:
-        return
-    evidence.finished = list(result.nodes)
-    evidence.findings = [finding for finding in result.findings if finding.nodes]
-    labels: Labels = {"model": run.record.model_size, "ranks": result.world_size}
-    if stage == "training":
-        labels["node"] = result.nodes[0]
+def _training_speed(stage: Stage, run: Run, result: Result) -> list[Measurement]:
+    architecture = JobSpec.load(run.dir / SPEC_FILE).architecture
+    if not (result.tokens_per_s and result.step_time_s.mean and architecture):
+        return []
     rate = result.tokens_per_s / result.world_size
-    evidence.measurements = [Measurement(TRAINING, rate, CRITERIA[TRAINING].unit, "higher", labels)]
+    labels: Labels = {
+        "model": run.record.model_size,
+        "ranks": result.world_size,
+        "parameters": Shape.of(architecture).parameters,
+        # For each device, between two exchanges of the weights.
+        "tokens": min(round(rate * result.step_time_s.mean), _MICRO_BATCH_TOKENS) or 1,
+    }
+    if stage.is_solo:
+        labels["node"] = result.nodes[0]
+    return [Measurement(TRAINING, rate, CRITERIA[TRAINING].unit, "higher", labels)]
 
 
 def _blame(
@@ -143,7 +185,7 @@ def _blame(
     lost_because = _LOST_NODE_REASONS.get(run.status.state)
     if why:
         lost_because = f"it timed out after {why.hung_for_s} s with no result"
-    if stage in SOLO_STAGES and nodes:
+    if stage.is_solo and nodes:
         has_reported = evidence.finished or evidence.lost or evidence.errors
         if len(nodes) == 1 and not has_reported:
             blamed = evidence.lost if lost_because else evidence.errors

@@ -1,28 +1,29 @@
-"""Stored acceptances: each attempt's folder, and the latest verdict on each part."""
+"""The folder of an acceptance's attempt: its request, and the steps that it has sent."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import TypeVar
 
-from llmb_run.accept.evidence import Level
-from llmb_run.accept.model import SCHEMA_VERSION, NodeVerdict, Switch
-from llmb_run.accept.schedule import Scope, StageStep
-from llmb_run.contract.errors import UserError, Warn
-from llmb_run.contract.files import atomic_folder, folders_in
-from llmb_run.report.model import Outcome
+from llmb_run.accept.evidence import Level, Rules
+from llmb_run.accept.schedule import StageStep, Targets
+from llmb_run.accept.stages.base import Stage
+from llmb_run.accept.stages.levels import stages_of
+from llmb_run.contract.errors import UserError
+from llmb_run.contract.files import atomic_folder
+from llmb_run.report.standing import ROOT
 from llmb_run.runs import records
-from llmb_run.runs.tags import is_acceptance_tag
 from llmb_run.schedulers.base import Unavailable
 
-_VERSION = 2
-_ROOT = "acceptance"
+_VERSION = 3
 _REQUEST_FILE = "request.json"
 _STEP_FILE = "step.json"
 _SUMMARY_FILE = "summary.json"
-VERDICT_FILE = "verdict.json"
-REPORT_FILE = "report.html"
 _T = TypeVar("_T")
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +47,29 @@ class AcceptanceRequest:
     unavailable: dict[str, Unavailable]
     topology: str
     has_fabric: bool
-    scope: Scope
+    scope: Targets
     retest_of: str | None
+    cluster: str | None
+    # The devices to test on each node, and those that the scheduler lists.
+    devices: int
+    listed_gpus: dict[str, int] = field(default_factory=dict)
+    # Whether the nodes are only some of their partition, and whether they are an allocation's.
+    is_partial: bool = False
+    in_allocation: bool = False
+    # The site's own checks, each with whether its nodes work alone.
+    checks: dict[str, bool] = field(default_factory=dict)
+    # The overrides that weaken no test.
+    harmless: list[str] = field(default_factory=list)
+    # The settings at the start. None if they were not recorded.
+    rules: Rules | None = None
+
+    def stage(self, name: str) -> Stage:
+        for stage in stages_of(self.level, self.has_fabric, self.checks):
+            if stage.name == name:
+                return stage
+        raise UserError(
+            f"A step of this acceptance is damaged: it has no stage '{name}'. Start a new one."
+        )
 
 
 @dataclass(frozen=True)
@@ -55,6 +77,7 @@ class SentStep(StageStep):
     """A step, and the batch of its jobs."""
 
     batch: str
+    sent_at: float = 0
 
 
 @dataclass(frozen=True)
@@ -84,15 +107,10 @@ class AcceptanceAttempt:
     def create(
         cls, install: Path, attempt_id: str, request: AcceptanceRequest
     ) -> "AcceptanceAttempt":
-        folder = install / _ROOT / attempt_id
+        folder = install / ROOT / attempt_id
         with atomic_folder(folder) as draft:
             _write(draft / _REQUEST_FILE, request)
         return cls(folder)
-
-    @staticmethod
-    def folders(install: Path) -> list[Path]:
-        """Return the folder of every attempt, oldest first."""
-        return [path for path in folders_in(install / _ROOT) if is_acceptance_tag(path.name)]
 
     def chain(self) -> list["AcceptanceAttempt"]:
         """Return the first attempt and its retests, up to this one."""
@@ -141,74 +159,3 @@ def _write(path: Path, record: object) -> None:
 
 def _read(path: Path, declared: type[_T]) -> _T:
     return records.load(path, declared, "Restore it, or start a new `llmb-run accept`.", _VERSION)
-
-
-@dataclass(frozen=True)
-class Standing:
-    """A verdict, and when it was given, in seconds since the epoch."""
-
-    verdict: Outcome | NodeVerdict
-    finished_at: float
-
-
-@dataclass(frozen=True)
-class _Stored:
-    """The fields of a stored verdict that say which parts passed."""
-
-    verdict: Outcome
-    partition: str | None
-    finished_at: datetime
-    nodes: dict[str, NodeVerdict]
-    switches: list[Switch]
-
-
-@dataclass
-class Standings:
-    """The latest verdicts by name. Attempts must be added oldest first."""
-
-    partitions: dict[str, Standing] = field(default_factory=dict)
-    nodes: dict[str, Standing] = field(default_factory=dict)
-    switches: dict[str, Standing] = field(default_factory=dict)
-    # How many attempts have a verdict that could not be read.
-    unreadable: int = 0
-
-    def add(self, stored: _Stored) -> None:
-        """Add an attempt. A failed part stays failed while untested, as it is often drained."""
-        finished_at = stored.finished_at.timestamp()
-        self.partitions[stored.partition or ""] = Standing(stored.verdict, finished_at)
-        switches = {switch.name: switch.verdict for switch in stored.switches if switch.verdict}
-        for known, verdicts in ((self.nodes, stored.nodes), (self.switches, switches)):
-            for name, verdict in verdicts.items():
-                has_failed = name in known and known[name].verdict == "fail"
-                if not (has_failed and verdict == "untested"):
-                    known[name] = Standing(verdict, finished_at)
-
-    def add_unreadable(self) -> None:
-        """Withdraw every earlier pass, since an unreadable attempt may have failed any part."""
-        self.unreadable += 1
-        _withdraw_passes(self.partitions, "inconclusive")
-        _withdraw_passes(self.nodes, "untested")
-        _withdraw_passes(self.switches, "untested")
-
-
-def standings_of(install: Path, warn: Warn) -> Standings:
-    """Return the latest verdict on each partition, node and switch, from finished attempts."""
-    standings = Standings()
-    for folder in AcceptanceAttempt.folders(install):
-        path = folder / VERDICT_FILE
-        try:
-            if path.exists() or AcceptanceAttempt(folder).finished_at is not None:
-                standings.add(records.load(path, _Stored, version=SCHEMA_VERSION))
-        except (UserError, OSError):
-            warn(
-                f"{path} cannot be read, so no earlier pass of `accept` is exported. Restore it, "
-                "or remove its folder."
-            )
-            standings.add_unreadable()
-    return standings
-
-
-def _withdraw_passes(known: dict[str, Standing], instead: Outcome | NodeVerdict) -> None:
-    for name, standing in known.items():
-        if standing.verdict == "pass":
-            known[name] = Standing(instead, standing.finished_at)

@@ -1,18 +1,21 @@
 """Turns the flags of `accept` into a new attempt's request, or finds the attempt to continue."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timezone
 
-from llmb_run.accept.evidence import STAGES, Level
-from llmb_run.accept.model import Judgement
-from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest
-from llmb_run.accept.schedule import Scope, scope_of_retest
+from llmb_run.accept.evidence import Level
+from llmb_run.accept.jobs import devices_to_test, site_checks
+from llmb_run.accept.judge import Judge
+from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest, now
+from llmb_run.accept.schedule import Targets, targets_of_retest
+from llmb_run.accept.stages.levels import LEVELS
 from llmb_run.config.durations import duration_flag
-from llmb_run.contract.errors import UserError, suggest
+from llmb_run.contract.errors import UserError, Warn, suggest
+from llmb_run.report.standing import Standings, acceptance_folders
 from llmb_run.schedulers.base import NodePool, Scheduler, Unavailable
 from llmb_run.schedulers.commands import login_name
-from llmb_run.topology.hostlist import MAX_NODES, expand, in_order, some_nodes
+from llmb_run.topology.hostlist import MAX_NODES, compress, expand, in_order, some_nodes
 from llmb_run.topology.tree import Topology
 
 _DEFAULT_DURATION = "1h"
@@ -32,9 +35,22 @@ class AcceptFlags:
     duration: str | None = None
     queue_time: str | None = None
     peers_only: bool = False
+    baseline: str | None = None
     retest: bool = False
     resume: bool = False
+    # Whether a bundle is wanted. If no flag describes a test, it is of the last acceptance.
+    is_packing: bool = False
     overrides: Mapping[str, str] = field(default_factory=dict)
+
+
+def packs_the_last(options: AcceptFlags) -> bool:
+    only_judging = AcceptFlags(
+        partition=options.partition,
+        peers_only=options.peers_only,
+        baseline=options.baseline,
+        is_packing=True,
+    )
+    return options == only_judging
 
 
 def single_values(params: Mapping[str, Sequence[str]]) -> dict[str, str]:
@@ -45,12 +61,8 @@ def single_values(params: Mapping[str, Sequence[str]]) -> dict[str, str]:
     return {name: values[0] for name, values in params.items()}
 
 
-def now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="seconds")
-
-
-def first_request(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceRequest:
-    """Return the request to test the whole partition, or the nodes of --nodelist."""
+def first_request(scheduler: Scheduler, options: AcceptFlags, warn: Warn) -> AcceptanceRequest:
+    """Return the request to test the whole partition or allocation, or the nodes of --nodelist."""
     config = scheduler.cluster.config
     level = _level(options)
     pool = scheduler.node_pool(options.partition, options.reservation)
@@ -62,6 +74,8 @@ def first_request(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceReque
         nodes = _listed(options.nodelist, pool)
         subjects = nodes
     duration = options.duration or _DEFAULT_DURATION
+    checks = site_checks(scheduler.cluster, config.acceptance.checks, warn)
+    topology = Topology.parse(scheduler.topology())
     request = AcceptanceRequest(
         started_at=now(),
         user=login_name(),
@@ -69,7 +83,7 @@ def first_request(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceReque
         gpu_type=config.gpu_type,
         level=level,
         partition=pool.name if pool else None,
-        nodelist=options.nodelist,
+        nodelist=options.nodelist or (compress(nodes) if scheduler.is_allocation else None),
         reservation=options.reservation,
         duration_s=_seconds("--duration", duration) if level == "burn-in" else 0,
         queue_time_s=0,
@@ -78,23 +92,31 @@ def first_request(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceReque
         nodes=nodes,
         unavailable=pool.unavailable if pool else {},
         # Keep the whole partition, to know how much of each switch a node list leaves out.
-        topology=Topology.parse(scheduler.topology()).of(pool.nodes if pool else []).as_text(),
+        topology=(
+            topology if scheduler.is_allocation else topology.of(pool.nodes if pool else [])
+        ).as_text(),
         has_fabric=len(pool.nodes if pool else subjects) > 1,
-        scope=Scope(0, subjects),
+        scope=Targets(0, subjects),
         retest_of=None,
+        cluster=scheduler.cluster_name(),
+        devices=devices_to_test(scheduler.cluster, pool, nodes, warn),
+        listed_gpus=_listed_gpus(scheduler, pool, nodes),
+        is_partial=scheduler.is_allocation or (pool is not None and nodes != in_order(pool.nodes)),
+        in_allocation=scheduler.is_allocation,
+        checks={key: not recipe.schema.kind.process_group for key, recipe in checks.items()},
     )
     return with_queue_time(request, options)
 
 
 def retest_request(
-    scheduler: Scheduler, options: AcceptFlags, earlier: AcceptanceAttempt, judgement: Judgement
+    scheduler: Scheduler, options: AcceptFlags, earlier: AcceptanceAttempt, judge: Judge
 ) -> AcceptanceRequest:
     """Return the request to retest what has not passed, and any nodes new to the partition."""
     before = earlier.request
     reservation = options.reservation or before.reservation
     pool = scheduler.node_pool(before.partition, reservation)
     nodes = before.nodes
-    wanted = list(judgement.nodes)
+    wanted = list(judge.evidence.nodes)
     if pool:
         if before.nodelist is None:
             nodes = in_order({*nodes, *pool.nodes})
@@ -110,7 +132,8 @@ def retest_request(
         unavailable=unavailable_of(pool, nodes) if pool else {},
         topology=known.of([*nodes, *(pool.nodes if pool else ())]).as_text(),
         has_fabric=before.has_fabric or len(nodes) > 1,
-        scope=scope_of_retest(before.scope.attempt + 1, judgement, wanted),
+        scope=targets_of_retest(before.scope.attempt + 1, judge, wanted),
+        listed_gpus=_listed_gpus(scheduler, pool, nodes),
         retest_of=earlier.id,
     )
 
@@ -127,16 +150,24 @@ def unavailable_of(pool: NodePool, nodes: list[str]) -> dict[str, Unavailable]:
     return pool.unavailable | dict.fromkeys(gone, Unavailable("other", "it has left the partition"))
 
 
-def latest_attempt(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceAttempt:
+def latest_attempt(
+    scheduler: Scheduler, options: AcceptFlags, standings: Standings
+) -> AcceptanceAttempt:
     """Return the attempt that --resume or --retest continues. Flags may not change its test."""
     config = scheduler.cluster.config
     flag = "--resume" if options.resume else "--retest"
-    attempts = map(AcceptanceAttempt, reversed(AcceptanceAttempt.folders(config.llmb_install)))
-    found = next(
-        (item for item in attempts if options.partition in (None, item.request.partition)), None
+    attempts = (
+        item
+        for item in map(AcceptanceAttempt, reversed(acceptance_folders(config.llmb_install)))
+        if options.partition in (None, item.request.partition)
+        and item.request.in_allocation == scheduler.is_allocation
     )
+    found = next(attempts, None)
+    if found and found.finished_at and not options.resume:
+        found = _widest_open(found, attempts, standings)
     if found is None:
         place = f" of partition {options.partition}" if options.partition else ""
+        place += " in an allocation" if scheduler.is_allocation else ""
         raise UserError(f"There is no acceptance{place} to continue. Leave out {flag}.")
     request = found.request
     if (request.scheduler, request.gpu_type) != (config.scheduler, config.gpu_type):
@@ -165,15 +196,36 @@ def latest_attempt(scheduler: Scheduler, options: AcceptFlags) -> AcceptanceAtte
     return found
 
 
+def _widest_open(
+    newest: AcceptanceAttempt, older: Iterable[AcceptanceAttempt], standings: Standings
+) -> AcceptanceAttempt:
+    """A check of a few nodes, or a smoke test, does not stand in for an acceptance that is open."""
+    if newest.request.in_allocation:
+        return newest
+    for attempt in itertools.chain([newest], older):
+        request = attempt.request
+        is_full = not request.is_partial and request.level != "smoke"
+        if is_full and attempt.finished_at and request.partition == newest.request.partition:
+            status = standings.statuses.get(attempt.id)
+            return newest if status and status.verdict == "pass" else attempt
+    return newest
+
+
+def _listed_gpus(scheduler: Scheduler, pool: NodePool | None, nodes: list[str]) -> dict[str, int]:
+    if pool is None or not scheduler.cluster.config.hardware.is_gpu:
+        return {}
+    return {node: pool.gpus[node] for node in nodes if node in pool.gpus}
+
+
 def _level(options: AcceptFlags) -> Level:
     name = options.level or ("burn-in" if options.duration else "standard")
-    for level in STAGES:
+    for level in LEVELS:
         if level == name:
             if options.duration and level != "burn-in":
                 raise UserError("--duration is the length of a burn-in. Use --level burn-in.")
             return level
     raise UserError(
-        f"--level must be one of {', '.join(STAGES)}, not '{name}'.{suggest(name, STAGES)}"
+        f"--level must be one of {', '.join(LEVELS)}, not '{name}'.{suggest(name, LEVELS)}"
     )
 
 

@@ -55,7 +55,7 @@ class StepRunner:
         self._step = step
         self._job = cache(lambda job: plan_job(step.groups[job]))
         self._given_up = set(attempt.given_up(index))
-        self._runs = runs_of(step, self._store)
+        self._runs = self._latest_runs()
         self._live_after_sending = math.inf
         self._running_since: dict[Run, float] = {}
         # When one of the step's jobs was last seen running.
@@ -74,6 +74,9 @@ class StepRunner:
             runner.wait(list(self._live().values()), on_poll=self._on_poll)
         runner.listener.step_ended(_outcome_line(self._step, self._runs.values()))
         return self._runs
+
+    def _latest_runs(self) -> dict[int, Run]:
+        return {job: runs[-1] for job, runs in runs_of(self._step, self._store).items()}
 
     def _on_poll(self, damaged: list[Damage]) -> bool:
         """Give up on stuck jobs. Return True if the set of jobs to wait for must change."""
@@ -141,7 +144,7 @@ class StepRunner:
         if submission.interrupted:
             raise KeyboardInterrupt
         # Reread the batch, since `sent` lacks unconfirmed jobs and those of a second launcher.
-        stored = runs_of(self._step, self._store)
+        stored = self._latest_runs()
         for job in jobs:
             if job in stored and stored[job].record.id not in old_ids:
                 self._runs[job] = stored[job]

@@ -1,40 +1,44 @@
 """Chooses an acceptance's next jobs from the evidence so far."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from llmb_run.accept.evidence import SOLO_STAGES, Evidence, Rules, Stage, StageRun
-from llmb_run.accept.model import Judgement
-from llmb_run.accept.rules.judge import judge
+from llmb_run.accept.judge import Judge
+from llmb_run.accept.rules.assessment import Assessment
+from llmb_run.accept.rules.completion import narrowed_down, nodes_lost_in
+from llmb_run.accept.stages.base import Stage
+from llmb_run.report.faults import Fault, Subject
 from llmb_run.schedulers.base import Unavailable
-from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.hostlist import in_order, some_nodes
 
 # With more nodes than this, nodes share jobs, to stay within a site's limit on queued jobs.
 _MAX_JOBS = 64
 _PARTNERS = 3
-_MAX_SHARED_JOB_TRIES = 3
+# The most times that one attempt runs a stage for the same nodes. Two runs refute a slow one.
+_MAX_RUNS = 5
+# Enough to narrow a failure down to one pair among thousands of nodes.
+_MAX_SHARED_STEPS = 40
 # It takes two other switches to show which of three is slow.
 _PARTNER_SWITCHES = 2
 
 
 @dataclass(frozen=True)
-class Scope:
+class Targets:
     """What the first attempt, or a retest, is to test."""
 
     attempt: int
     nodes: list[str]
     switches: list[str] = field(default_factory=list)
-    # The stages that failed as a whole, and must be repeated on all healthy nodes.
-    stages: list[Stage] = field(default_factory=list)
+    # The stages that must be repeated on all healthy nodes.
+    stages: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class StageStep:
     """A stage's jobs, to be sent together."""
 
-    stage: Stage
+    stage: str
     # A phrase for the progress display, such as `testing`.
     purpose: str
     subjects: list[str]
@@ -53,40 +57,20 @@ class StageStep:
         return title
 
 
-def scope_of_retest(attempt: int, earlier: Judgement, nodes: Sequence[str]) -> Scope:
+def targets_of_retest(attempt: int, earlier: Judge, nodes: Sequence[str]) -> Targets:
     """Return what a retest covers: the given nodes, switches and stages that have not passed."""
-    subjects = list(nodes)
-    if "nodes" not in earlier.failed_stages:
-        subjects = [node for node in nodes if earlier.nodes.get(node) != "pass"]
-    # A switch that had too few nodes to test is tested again when one of them is retested.
-    retested = set(subjects)
-    switches = [
-        switch.name
-        for switch in earlier.switches
-        if switch.verdict == "fail"
-        or (switch.verdict == "untested" and retested.intersection(switch.nodes))
-    ]
-    return Scope(attempt, subjects, switches, earlier.failed_stages)
+    known = set(earlier.evidence.nodes)
+    subjects = [node for node in nodes if node in earlier.parts["node"] or node not in known]
+    return Targets(attempt, subjects, list(earlier.parts["switch"]), earlier.stages_to_repeat())
 
 
 def next_step(
-    evidence: Evidence, scope: Scope, rules: Rules, unavailable: Mapping[str, Unavailable] | None
+    judge: Judge, targets: Targets, unavailable: Mapping[str, Unavailable]
 ) -> StageStep | None:
-    """Return the next step, or None when the attempt is over.
-
-    `unavailable` has the nodes that cannot run a job now. It is None if jobs cannot choose nodes.
-    """
-    planner = _StagePlanner(evidence, scope, rules, unavailable or {}, unavailable is not None)
-    runs = [run for run in evidence.runs if run.attempt == scope.attempt]
-    # Never go back to an earlier stage. A screening step, which has no subjects, does not count.
-    begun = [evidence.stages.index(run.stage) for run in runs if run.subjects]
-    for stage in evidence.stages[max(begun, default=0) :]:
-        of_stage = [run for run in runs if run.stage == stage and run.subjects]
-        if stage in SOLO_STAGES:
-            step = planner.solo_step(stage, of_stage)
-        else:
-            step = planner.shared_step(stage, of_stage)
-        if step:
+    """Return the next step, or None when the attempt is over."""
+    for stage in judge.stages:
+        planner = _StagePlanner(judge, stage, targets, unavailable)
+        if step := planner.solo_step() if stage.is_solo else planner.shared_step():
             return step
     return None
 
@@ -94,143 +78,242 @@ def next_step(
 def groups_of(stage: Stage, nodes: Sequence[str], can_pin: bool) -> list[list[str]]:
     """Return the nodes of each of a stage's jobs."""
     size = max(len(nodes), 1)
-    if stage == "training":
+    if not stage.can_share_jobs:
         size = 1
-    elif stage in SOLO_STAGES and can_pin:
+    elif stage.is_solo and can_pin:
         size = math.ceil(size / _MAX_JOBS)
     return [list(nodes[start : start + size]) for start in range(0, len(nodes), size)]
 
 
-@dataclass(frozen=True)
+def can_run(stage: Stage, can_pin: bool) -> bool:
+    """False for a stage whose separate jobs must meet, if jobs cannot choose their nodes."""
+    return can_pin or not (stage.is_solo and stage.needs_fabric)
+
+
 class _StagePlanner:
-    evidence: Evidence
-    scope: Scope
-    rules: Rules
-    unavailable: Mapping[str, Unavailable]
-    can_pin: bool
+    def __init__(
+        self, judge: Judge, stage: Stage, targets: Targets, unavailable: Mapping[str, Unavailable]
+    ) -> None:
+        self._judge = judge
+        self._evidence = judge.evidence
+        self._stage = stage
+        self._targets = targets
+        self._unavailable = unavailable
+        self._of_attempt = [run for run in self._evidence.runs if run.attempt == targets.attempt]
+        # A screening step has no subjects.
+        self._runs = [run for run in self._of_attempt if run.stage == stage.name and run.subjects]
+        later = {item.name for item in judge.stages[judge.stages.index(stage) + 1 :]}
+        self._is_passed_by = any(run.stage in later for run in self._of_attempt)
 
-    def solo_step(self, stage: Stage, runs: Sequence[StageRun]) -> StageStep | None:
+    def solo_step(self) -> StageStep | None:
         """Test all nodes, then those cut off by a neighbour's failure, then slow ones again."""
-        if not runs:
-            subjects = self.scope.nodes
-            if stage != "nodes":
-                subjects = _among(subjects, self._judge_before(stage).nodes_with("pass"))
-            return self._solo(stage, "testing", subjects)
+        stage, runs = self._stage, self._runs
+        if not can_run(stage, self._evidence.can_pin):
+            return None
+        if not runs and not self._is_passed_by:
+            subjects = self._targets.nodes
+            if stage is not self._judge.stages[0]:
+                usable = self._usable()
+                behind = (
+                    n
+                    for name in self._targets.switches
+                    for n in self._evidence.behind.get(name, ())
+                )
+                subjects = _among(usable, {*subjects, *(behind if stage.needs_fabric else ())})
+            return self._solo("testing", subjects)
         reported = {node for run in runs for node in (*run.finished, *run.failed, *run.skipped)}
-        cut_off = [node for node in runs[0].subjects if node not in reported]
-        if cut_off and self.can_pin and len(runs) == 1:
-            return self._solo(stage, "retrying separately", cut_off, alone=True)
-        tested_twice = any(runs[0].finished.intersection(run.subjects) for run in runs[1:])
-        if stage == "burn-in" or tested_twice or len(runs) > 2:
+        cut_off = [node for run in runs[:1] for node in run.subjects if node not in reported]
+        if cut_off and self._evidence.can_pin and len(runs) == 1:
+            return self._solo("retrying separately", cut_off, alone=True)
+        if not stage.repeats or len(runs) >= _MAX_RUNS:
             return None
-        finished = {node for run in runs for node in run.finished}
-        suspects = [
-            finding.nodes[0]
-            for finding in self._judge_before(stage, inclusive=True).findings
-            if finding.severity == "fail" and finding.check in CRITERIA and len(finding.nodes) == 1
-        ]
-        return self._solo(stage, "confirming", _among(in_order(set(suspects)), finished))
-
-    def shared_step(self, stage: Stage, runs: Sequence[StageRun]) -> StageStep | None:
-        """Run one job on all nodes. If it fails, screen the nodes, and retry without bad ones."""
-        last = self.evidence.runs[-1] if self.evidence.runs else None
-        if runs and (runs[-1].finished or len(runs) == _MAX_SHARED_JOB_TRIES):
-            return None
-        if runs and runs[-1] is last and last.problem and not last.failed:
-            if len(runs) > 1:
-                return None
-            nodes = [*last.subjects, *last.partners]
-            groups = groups_of("nodes", self._available(nodes), self.can_pin)
-            return StageStep(
-                "nodes", "looking for the failure among", [], nodes, groups, self._skipped(nodes)
-            )
-        before = self._judge_before(stage)
+        wanted = {subject.name for subject in self._to_repeat()}
         gone = {node for run in runs for node in (*run.failed, *run.skipped)}
-        usable = [node for node in self._usable(stage, before) if node not in gone]
-        subjects = _among(self.scope.nodes, usable)
-        if stage in self.scope.stages or not self.can_pin:
-            subjects = usable
-        elif stage == "fabric":
-            behind = self.evidence.topology.by_uplink(usable)
-            under_switches = (node for name in self.scope.switches for node in behind.get(name, []))
-            subjects = in_order({*subjects, *under_switches})
-        elif self.scope.switches:
-            tested = self.evidence.runs_of("fabric")[-1].finished
-            subjects = _among(usable, {*subjects, *tested})
-        partners = self._partners(subjects, _among(usable, before.nodes_with("pass")))
-        if stage == "fabric" and self.scope.switches:
-            partners = in_order({*partners, *self._under_other_switches(usable)} - {*subjects})
-        nodes = self._available(in_order([*subjects, *partners]))
-        skipped = self._skipped(subjects)
-        if len(nodes) > 1 and len(skipped) < len(subjects):
-            return StageStep(stage, "testing", subjects, partners, [nodes], skipped)
-        return StageStep(stage, "testing", subjects, [], [], skipped) if skipped else None
+        return self._solo("confirming", in_order(wanted - self._failed_here() - gone))
 
-    def _usable(self, stage: Stage, before: Judgement) -> list[str]:
-        """Return the healthy nodes. The fabric stage also uses nodes that are only slow."""
-        if stage != "fabric":
-            return before.nodes_with("pass")
-        broken = {
-            node
-            for finding in before.findings
-            if finding.severity == "fail" and finding.check not in CRITERIA
-            for node in finding.nodes
+    def shared_step(self) -> StageStep | None:
+        """Run one job on all nodes. If it fails, find the cause, and run it without that."""
+        runs = self._runs
+        if self._is_passed_by or len(runs) >= _MAX_SHARED_STEPS:
+            return None
+        subjects, partners = self._members()
+        nodes = self._available(in_order([*subjects, *partners]))
+        skipped = {node: self._unavailable[node] for node in subjects if node in self._unavailable}
+        if len(nodes) < 2 - (not self._stage.needs_fabric) or len(skipped) == len(subjects):
+            return (
+                StageStep(self._stage.name, "testing", subjects, [], [], skipped)
+                if skipped
+                else None
+            )
+        jobs = [job for run in runs for job in run.jobs]
+        members = set(nodes)
+        if any(job.problem and members.issuperset(job.nodes) for job in jobs):
+            return self._look_for_failure(nodes)
+        done = sum(
+            bool(job.finished) for job in jobs if members <= {*job.finished} or not job.nodes
+        )
+        if done and not (self._stage.repeats and done < _MAX_RUNS and self._to_repeat()):
+            return None
+        purpose = "confirming" if done else "testing"
+        return StageStep(self._stage.name, purpose, subjects, partners, [nodes], skipped)
+
+    def _look_for_failure(self, nodes: list[str]) -> StageStep | None:
+        """Test each node alone, and then smaller and smaller groups."""
+        first_stage = self._judge.stages[0]
+        began = next(i for i, run in enumerate(self._of_attempt) if run is self._runs[0])
+        if all(run.subjects for run in self._of_attempt[began:]):
+            groups = groups_of(first_stage, nodes, self._evidence.can_pin)
+            return StageStep(
+                first_stage.name, "looking for the failure among", [], nodes, groups, {}
+            )
+        faulty = nodes_lost_in(self._of_attempt, self._targets.attempt)
+        members = set(nodes)
+        groups = [
+            group for group in narrowed_down(self._runs, faulty).groups if members.issuperset(group)
+        ]
+        subjects = in_order(node for group in groups for node in group)
+        return (
+            StageStep(
+                self._stage.name, "narrowing down the failure among", subjects, [], groups, {}
+            )
+            if groups
+            else None
+        )
+
+    def _members(self) -> tuple[list[str], list[str]]:
+        """Return the subjects of a job over several nodes, and their partners."""
+        evidence, targets, stage = self._evidence, self._targets, self._stage
+        gone = {node for run in self._runs for node in run.skipped}
+        if any(job.problem for run in self._runs for job in run.jobs):
+            gone |= nodes_lost_in(self._runs, targets.attempt)
+            narrowed = narrowed_down(self._runs, nodes_lost_in(self._of_attempt, targets.attempt))
+            gone.update(narrowed.culprits, (pair[-1] for pair in narrowed.pairs))
+        usable = [node for node in self._usable() if node not in gone]
+        if stage.name in targets.stages or not evidence.can_pin:
+            return usable, []
+        behind = evidence.topology.by_uplink(usable)
+        under_switches = {node for name in targets.switches for node in behind.get(name, [])}
+        subjects = _among(usable, {*targets.nodes, *under_switches})
+        if not subjects:
+            return [], []
+        # Keep the partners of the first job, so that a repeat is as strong as what it repeats.
+        if self._runs and (kept := _among(self._runs[0].partners, usable)):
+            return subjects, kept
+        partners = {*self._partners(subjects, _among(usable, self._healthy()))}
+        for parent in {evidence.topology.parent_of.get(name) for name in targets.switches}:
+            # It takes healthy siblings to load an uplink, and to tell which one is slow.
+            siblings = [
+                name
+                for name in behind
+                if name not in targets.switches and evidence.topology.parent_of.get(name) == parent
+            ]
+            partners.update(*(behind[name] for name in siblings[:_PARTNER_SWITCHES]))
+        return subjects, in_order(partners.difference(subjects))
+
+    def _assessment(self) -> Assessment:
+        return self._judge.up_to(self._stage)[-1]
+
+    def _before(self) -> list[Assessment]:
+        place = self._judge.stages.index(self._stage)
+        return self._judge.up_to(self._judge.stages[place - 1]) if place else []
+
+    def _usable(self) -> list[str]:
+        """Return the nodes that work, as far as the earlier stages show."""
+        before = self._before()
+        unusable = {
+            subject.name
+            for assessment in before
+            for (_, subject), status in assessment.unmet.items()
+            if subject.kind == "node" and any(map(self._rules_out, status.faults))
         }
+        unusable.update(*(assessment.set_aside for assessment in before))
+        started = {node for run in before[0].runs for node in run.finished}
+        return [node for node in self._evidence.nodes if node in started and node not in unusable]
+
+    def _rules_out(self, fault: Fault) -> bool:
+        finding = fault.finding
+        if self._stage.takes_slow_nodes:
+            still_works = (
+                finding.kind == "slow"
+                or finding.check == "mtu"
+                or (finding.kind, finding.part) == ("unsteady", "device")
+            )
+            return not (fault.is_doubt or still_works)
+        # A port that may be slow would slow a job over many nodes, and the fabric would get the blame.
+        return not fault.is_doubt or finding.part == "link" and finding.kind == "slow"
+
+    def _healthy(self) -> set[str]:
+        """Return the nodes with no fault or doubt so far."""
+        assessments = self._judge.up_to(self._stage)
+        started = {node for run in assessments[0].runs for node in run.finished}
+        return started.difference(
+            *(
+                subject.nodes
+                for assessment in assessments
+                for (_, subject), status in assessment.unmet.items()
+                if status.faults
+            )
+        )
+
+    def _to_repeat(self) -> list[Subject]:
+        """Return the parts whose status another run could change."""
+        assessment = self._assessment()
         return [
-            node
-            for node, verdict in before.nodes.items()
-            if verdict != "untested" and node not in broken
+            subject
+            for (check, subject), status in assessment.unmet.items()
+            if status.wants_repeat
+            and assessment.samples[check, subject][-1].attempt == self._targets.attempt
         ]
 
-    def _solo(
-        self, stage: Stage, purpose: str, subjects: Sequence[str], alone: bool = False
-    ) -> StageStep | None:
+    def _failed_here(self) -> set[str]:
+        """Return the nodes that this attempt has already found faulty in this stage."""
+        began = min(
+            (job.began_at for run in self._runs for job in run.jobs if job.job_id), default=0
+        )
+        return {
+            subject.name
+            for (_, subject), status in self._assessment().unmet.items()
+            if not status.wants_repeat
+            and any(
+                not item.is_doubt and item.time >= began and not item.acceptance
+                for item in status.faults
+            )
+        }
+
+    def _solo(self, purpose: str, subjects: Sequence[str], alone: bool = False) -> StageStep | None:
+        stage = self._stage
         if not subjects:
             return None
         partners = []
-        if self.evidence.runs_of(stage) and stage != "burn-in" and self._available(subjects):
-            healthy = self._judge_before(stage, inclusive=True).nodes_with("pass")
-            partners = self._partners(subjects, healthy)
-        nodes = self._available([*subjects, *partners])
-        if not self.can_pin:
-            nodes = list(self.evidence.nodes or nodes)
-        groups = [[node] for node in nodes] if alone else groups_of(stage, nodes, self.can_pin)
-        return StageStep(stage, purpose, list(subjects), partners, groups, self._skipped(subjects))
+        if stage.needs_all_partners and not alone:
+            partners = self._available(in_order(set(self._usable()).difference(subjects)))
+        elif self._evidence.runs_of(stage.name) and (stage.repeats or stage.needs_fabric):
+            partners = self._partners(subjects, in_order(self._healthy()))
+        nodes = self._available(subjects) and self._available([*subjects, *partners])
+        if stage.needs_fabric and len(nodes) < 2:
+            return None
+        if not self._evidence.can_pin:
+            nodes = list(self._evidence.nodes or nodes)
+        groups = (
+            [[node] for node in nodes] if alone else groups_of(stage, nodes, self._evidence.can_pin)
+        )
+        skipped = {node: self._unavailable[node] for node in subjects if node in self._unavailable}
+        return StageStep(
+            stage.name, purpose, list(subjects), partners if nodes else [], groups, skipped
+        )
 
     def _available(self, nodes: Sequence[str]) -> list[str]:
-        return [node for node in nodes if node not in self.unavailable]
-
-    def _skipped(self, nodes: Sequence[str]) -> dict[str, Unavailable]:
-        return {node: self.unavailable[node] for node in nodes if node in self.unavailable}
+        return [node for node in nodes if node not in self._unavailable]
 
     def _partners(self, subjects: Sequence[str], healthy: Sequence[str]) -> list[str]:
         """Return a few healthy nodes, preferring those under the subjects' own switches."""
-        leaf_of = self.evidence.topology.leaf_of
+        leaf_of = self._evidence.topology.leaf_of
         leaves = {leaf_of.get(node) for node in subjects}
         taken = set(subjects)
         others = [node for node in self._available(healthy) if node not in taken]
         return sorted(others, key=lambda node: leaf_of.get(node) not in leaves)[:_PARTNERS]
 
-    def _under_other_switches(self, usable: Sequence[str]) -> list[str]:
-        """Return the nodes of enough healthy sibling switches to identify each slow uplink."""
-        topology = self.evidence.topology
-        behind = topology.by_uplink(usable)
-        nodes = []
-        for parent in {topology.parent_of.get(name) for name in self.scope.switches}:
-            siblings = [
-                name
-                for name in behind
-                if name not in self.scope.switches and topology.parent_of.get(name) == parent
-            ]
-            nodes += [node for name in siblings[:_PARTNER_SWITCHES] for node in behind[name]]
-        return nodes
 
-    def _judge_before(self, stage: Stage, inclusive: bool = False) -> Judgement:
-        stages = self.evidence.stages
-        end = stages.index(stage) + 1 if inclusive else stages.index(stage)
-        return judge(self.evidence, self.rules, stages[:end])
-
-
-def _among(nodes: Sequence[str], allowed: Sequence[str] | set[str]) -> list[str]:
+def _among(nodes: Sequence[str], allowed: Collection[str]) -> list[str]:
     kept = set(allowed)
     return [node for node in nodes if node in kept]

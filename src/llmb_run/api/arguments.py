@@ -54,6 +54,7 @@ class AcceptOptions(TypedDict, total=False):
     duration: str
     queue_time: str
     peers_only: bool
+    baseline: str | Path
     retest: bool
     resume: bool
     params: Mapping[str, Value]

@@ -63,6 +63,7 @@ from llmb_run.report.model import (
 )
 from llmb_run.report.selection import RunSelection
 from llmb_run.runs.run import Run
+from llmb_run.storage.bundle import bundle_path, make_bundle
 from llmb_run.storage.prune.sweep import (
     DEFAULT_AGE,
     PruneFilter,
@@ -350,13 +351,23 @@ class Install:
     @public
     @_writes
     def accept(
-        self, *, output: str | Path | None = None, **options: Unpack[AcceptOptions]
+        self,
+        *,
+        output: str | Path | None = None,
+        bundle: str | Path | None = None,
+        **options: Unpack[AcceptOptions],
     ) -> Acceptance:
         """Test the cluster, like `accept`. The result is true only for a pass."""
         file = None if output is None else _file(output, ACCEPTANCE_FORMATS)
         overrides = {name: str(value) for name, value in options.pop("params", {}).items()}
-        chosen = AcceptFlags(**options, overrides=overrides)  # type: ignore[misc]
-        acceptance = Acceptor(self._cluster, chosen, self._warn).run(Listener())
+        target = None if bundle is None else bundle_path(bundle)
+        if "baseline" in options:
+            options["baseline"] = str(options["baseline"])
+        chosen = AcceptFlags(**options, overrides=overrides, is_packing=bool(target))  # type: ignore[misc, arg-type]
+        acceptor = Acceptor(self._cluster, chosen, self._warn)
+        acceptance = acceptor.run(Listener())
+        if target and acceptor.dossier:
+            make_bundle(self._cluster, acceptor.dossier, acceptance, target, self._warn)
         if file:
             _write(AcceptanceDocument(acceptance), *file)
         return acceptance

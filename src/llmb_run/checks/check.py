@@ -16,7 +16,7 @@ from llmb_run.contract.records import host
 from llmb_run.contract.records.event_types import FailureKind, RankInfo
 from llmb_run.contract.records.events import EventWriter
 from llmb_run.contract.records.host import hide_secrets_in_output, with_secret_params
-from llmb_run.contract.records.measurement import Finding, Measurement, Note, Reporter
+from llmb_run.contract.records.measurement import Finding, Measurement, Note, Probes, Reporter
 from llmb_run.contract.records.spec import STOP_FILE, JobSpec
 
 _POLL_S = 0.2
@@ -57,6 +57,10 @@ class NodeSession(Reporter):
         reason = self.without_secrets(reason)
         print(f"ERROR: {self.node}: {reason}", file=sys.stderr, flush=True)
         self._events.append("end", status="failed", reason=reason, kind=kind)
+
+    def report(self, probes: Probes) -> None:
+        """Record the results of the reachability test, for `accept` to read."""
+        self._events.report(probes)
 
     def _keep(self, item: Measurement | Finding | Note) -> None:
         self._events.report(item)

@@ -1,17 +1,20 @@
 """Times collectives as nccl-tests does, and verifies their results."""
 
+import itertools
 import time
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
-from llmb_run.topology.criteria import COLLECTIVES
+from llmb_run.topology.criteria import COLLECTIVES, MID_SIZE
 from llmb_run.train.device import synchronize
 from llmb_run.train.workload import Workload
 
 # Sums of integers below this are exact in fp32 for up to 100,000 ranks.
 _MODULUS = 127
+# At this fraction of the largest size, latency matters as much as bandwidth.
+_MID_SIZE_DIVISOR = 32
 
 
 class Collectives(Workload):
@@ -21,16 +24,17 @@ class Collectives(Workload):
         session = self.session
         world = self.world
         params = self.spec.params
-        size = params["collective_mb"] * 2**20
+        largest = params["collective_mb"] * 2**20
         session.start(first_step=1, max_steps=0, peak_dtype=self.spec.dtype)
-        for name in COLLECTIVES:
+        for name, suffix in itertools.product(COLLECTIVES, ("", MID_SIZE)):
+            size = largest // _MID_SIZE_DIVISOR if suffix else largest
             session.watchdog.expect(f"the {name}", params["hang_timeout_s"])
             own_rate, is_right = run_collective(name, world.device, size, params["iterations"])
             rate = min(world.all_gather_scalar(own_rate))
             answers = world.all_gather_scalar(float(is_right))
-            session.say(f"{name}: {rate:.4g} GB/s of bus bandwidth")
+            session.say(f"{name}{suffix}: {rate:.4g} GB/s of bus bandwidth")
             if world.rank == 0:
-                session.measure(name, rate, "GB/s", "higher", node=None, bytes=size)
+                session.measure(name + suffix, rate, "GB/s", "higher", node=None, bytes=size)
                 self._flag_wrong_answers(name, answers)
             session.store_reports()
         return 0 if session.complete() else 1
@@ -46,6 +50,7 @@ class Collectives(Workload):
             "collective_answer",
             f"The {name} gave a wrong result on {min(wrong) if is_local else 'several nodes'}.",
             part="host" if is_local else "switch",
+            kind="wrong_answer",
             nodes=sorted(wrong) if is_local else [],
             action="Data is being corrupted. Narrow it down with --nodelist before any training.",
         )

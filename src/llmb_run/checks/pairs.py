@@ -3,24 +3,38 @@
 import statistics
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
+from llmb_run.checks.course import Course
+from llmb_run.checks.interfaces import InterfaceWatch
 from llmb_run.checks.node import ports
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.records.measurement import LINE_RATE, UNREAD, Transfer
 from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
+from llmb_run.topology.criteria import CROSS_RAIL, LATENCY
 from llmb_run.topology.fabric import Fabric
-from llmb_run.topology.rounds import Pair, next_round
+from llmb_run.topology.rounds import PlannedRound, RoundPlanner, ring_rounds
+from llmb_run.topology.soaks import Pair
 from llmb_run.topology.tree import Topology
 from llmb_run.train.device import synchronize
 from llmb_run.train.numa import pci_address
 from llmb_run.train.workload import Workload
 
-# A message's first number says whether more will follow.
+# A message's first numbers say whether more will follow. There are three, to outvote a corrupt one.
 _MORE, _LAST = 0, 1
+_MARKERS = 3
 _MIN_MESSAGES = 3
+_PINGS = 20
+_MAX_CROSS_RAIL_S = 1
+
+
+@dataclass(frozen=True)
+class _Received:
+    course: Course
+    is_intact: bool
 
 
 class Pairs(Workload):
@@ -38,21 +52,22 @@ class Pairs(Workload):
         self._place = self._ranks_of[session.node].index(world.rank)
         ports_before = ports.read_ports()
         own_ports = self._choose_rails(ports_before)
-        count = self.spec.params["pair_message_mb"] * 2**20 // 4
+        interfaces = InterfaceWatch(session) if self._place == 0 else None
+        params = self.spec.params
+        count = params["pair_message_mb"] * 2**20 // 4
         self._pattern = torch.arange(count, dtype=torch.int32, device=world.device)
+        self._pattern[:_MARKERS] = _MORE
         self._message = self._pattern.clone()
 
         transfers: list[Transfer] = []
-        number = 0
-        while pairs := world.broadcast(None if world.rank else next_round(self._fabric(transfers))):
-            number += 1
-            for turn in (0, 1):
-                directed = [(second, first) for first, second in pairs] if turn else pairs
-                transfers += self._turn(number, turn, directed)
-            rates = [rate for item in transfers if item.round == number for rate in item.rates]
-            if rates:
-                session.say(f"round {number}: {min(rates):.4g} to {max(rates):.4g} GB/s")
-        self._report_ports(ports_before, own_ports)
+        planner = RoundPlanner(params["pair_seconds"], params["soak_seconds"])
+        while planned := world.on_rank0(lambda: planner.next_round(self._fabric(transfers))):
+            transfers.extend(self._round(transfers[-1].round + 1 if transfers else 1, planned))
+        for pairs in world.on_rank0(lambda: ring_rounds(self._fabric([]))):
+            self._measure_latency(pairs)
+            if len(self._rails) > 1:
+                self._measure_across_rails(pairs)
+        self._report_ports(ports_before, own_ports, interfaces)
         if world.rank == 0:
             self._report_rates(self._fabric(transfers))
         return 0 if session.complete() else 1
@@ -89,72 +104,141 @@ class Pairs(Workload):
                 self.session.note(UNREAD, {"the rails": reason})
         return by_gpu.get(self._place, [])
 
-    def _turn(self, number: int, turn: int, pairs: Sequence[Pair]) -> list[Transfer]:
-        """Run one direction of every pair. Return the transfers on rank 0, and [] elsewhere."""
-        session = self.session
-        session.watchdog.expect(f"round {number}", self.spec.params["hang_timeout_s"])
-        partner = None
-        is_sender = False
+    def _round(self, number: int, planned: PlannedRound) -> list[Transfer]:
+        """Run both directions of every pair. Return the transfers on rank 0, and [] elsewhere."""
+        transfers = []
+        for turn in (0, 1):
+            pairs = _reversed(planned.pairs) if turn else planned.pairs
+            for (sender, receiver), rails in self._transfer(pairs, planned.seconds).items():
+                transfer = Transfer(
+                    round=number,
+                    turn=turn,
+                    sender=sender,
+                    receiver=receiver,
+                    rates=[rail.rate for rail in rails],
+                    seconds=planned.seconds,
+                    worst=[rail.worst for rail in rails],
+                    best=[rail.best for rail in rails],
+                    course=min(rails, key=lambda rail: rail.worst).values,
+                )
+                transfers.append(transfer)
+                self.session.record("pair_transfer", pair_transfer=transfer)
+        if rates := [rate for item in transfers for rate in item.rates]:
+            self.session.say(f"round {number}: {min(rates):.4g} to {max(rates):.4g} GB/s")
+        return transfers
+
+    def _measure_across_rails(self, pairs: Sequence[Pair]) -> None:
+        seconds = min(self.spec.params["pair_seconds"], _MAX_CROSS_RAIL_S)
+        for directed in (pairs, _reversed(pairs)):
+            for (sender, receiver), rails in self._transfer(directed, seconds, shift=1).items():
+                rate = min(rail.rate for rail in rails)
+                self.session.measure(CROSS_RAIL, rate, "GB/s", "higher", node=sender, peer=receiver)
+
+    def _measure_latency(self, pairs: Sequence[Pair]) -> None:
+        """Report half of the quickest round trip, on each pair's slowest rail."""
+        self.session.watchdog.expect("the latency test", self.spec.params["hang_timeout_s"])
+        partner, is_first = self._partner(pairs)
+        ping = self._message[:1]
+        seconds = []
+        for _ in range(_PINGS if partner is not None else 0):
+            began = time.perf_counter()
+            for is_sending in (is_first, not is_first):
+                (dist.send if is_sending else dist.recv)(ping, partner)
+            synchronize(self.world.device)
+            seconds.append(time.perf_counter() - began)
+        by_rank = self.world.gather(min(seconds, default=0))
+        for node, peer in pairs if by_rank else ():
+            slowest_s = max(by_rank[self._ranks_of[node][rail]] for rail in self._rails)
+            self.session.measure(LATENCY, slowest_s / 2 * 1e6, "µs", "lower", node=node, peer=peer)
+
+    def _partner(self, pairs: Sequence[Pair], shift: int = 0) -> tuple[int | None, bool]:
+        """Return this rank's partner, and whether it sends. Each rail sends `shift` rails on."""
+        node = self.session.node
         for sender, receiver in pairs:
-            if self._place in self._rails and session.node in (sender, receiver):
-                is_sender = session.node == sender
-                partner = self._ranks_of[receiver if is_sender else sender][self._place]
+            if self._place in self._rails and node in (sender, receiver):
+                is_sender = node == sender
+                index = self._rails.index(self._place) + (shift if is_sender else -shift)
+                rail = self._rails[index % len(self._rails)]
+                return self._ranks_of[receiver if is_sender else sender][rail], is_sender
+        return None, False
+
+    def _transfer(
+        self, pairs: Sequence[Pair], seconds: float, shift: int = 0
+    ) -> dict[Pair, list[Course]]:
+        """Have each pair's first node send to its second. Rank 0 gets each rail's course."""
+        session = self.session
+        limit_s = self.spec.params["hang_timeout_s"] + round(seconds)
+        session.watchdog.expect("a transfer between pairs", limit_s)
+        partner, is_sender = self._partner(pairs, shift)
         if partner is not None:  # a warm-up transfer, since connecting may take seconds
             self._message.copy_(self._pattern)
             (dist.send if is_sender else dist.recv)(self._message, partner)
         self.world.barrier()
-        rate = 0.0
+        received = None
         if partner is not None and is_sender:
-            self._send(partner)
+            self._send(partner, seconds)
         elif partner is not None:
-            rate = self._receive(partner)
+            received = self._receive(partner)
         session.watchdog.advance()
-        rates = self.world.all_gather_scalar(rate)
-        if self.world.rank != 0:
-            return []
-        transfers = []
-        for sender, receiver in pairs:
-            by_rail = [
-                float(f"{rates[self._ranks_of[receiver][rail]]:.5g}") for rail in self._rails
-            ]
-            transfers.append(Transfer(number, turn, sender, receiver, by_rail))
-            session.record("pair_transfer", pair_transfer=transfers[-1])
-        return transfers
+        by_rank = self.world.gather(received)
+        courses = {}
+        is_intact = True
+        for sender, receiver in pairs if by_rank else ():
+            rails = [item for rank in self._ranks_of[receiver] if (item := by_rank[rank])]
+            courses[sender, receiver] = [rail.course for rail in rails]
+            if not all(rail.is_intact for rail in rails):
+                is_intact = False
+                session.flag(
+                    "wrong_transfer",
+                    f"{receiver}: data received from {sender} differs from what was sent.",
+                    part="link",
+                    kind="wrong_answer",
+                    nodes=receiver,
+                    action="Data is being corrupted. Check both nodes' adapters and memory.",
+                )
+        if not self.world.broadcast(is_intact):
+            session.store_reports()  # now, so that a crash later on cannot lose it
+        return courses
 
-    def _send(self, partner: int) -> None:
+    def _send(self, partner: int, seconds: float) -> None:
         """Send for a fixed time, so that slow and fast pairs load the uplinks equally long."""
-        ends_at = time.perf_counter() + self.spec.params["pair_seconds"]
+        ends_at = time.perf_counter() + seconds
         sent = 0
         while time.perf_counter() < ends_at or sent < _MIN_MESSAGES:
             dist.send(self._message, partner)
             synchronize(self.world.device)
             sent += 1
-        self._message[0] = _LAST
+        self._message[:_MARKERS] = _LAST
         dist.send(self._message, partner)
 
-    def _receive(self, partner: int) -> float:
-        """Receive, and return the GB/s from the end of the first message to that of the last."""
+    def _receive(self, partner: int) -> _Received:
         self._message.zero_()
         arrivals = []
-        marker = _MORE
-        while marker == _MORE:
+        is_intact = True
+        is_last = False
+        while not is_last:
             dist.recv(self._message, partner)
-            marker = int(self._message[0])
+            markers = self._markers()
             arrivals.append(time.perf_counter())
-        if marker != _LAST or not torch.equal(self._message[1:], self._pattern[1:]):
-            sender = self.session.ranks[partner]["host"]
-            self.session.flag(
-                "wrong_transfer",
-                f"{self.session.node}: data received from {sender} differs from what was sent.",
-                part="link",
-                action="Data is being corrupted. Check both nodes' adapters, cables and memory.",
-            )
-        return (len(arrivals) - 1) * self._message.nbytes / (arrivals[-1] - arrivals[0]) / 1e9
+            is_last = len(arrivals) > _MIN_MESSAGES and 2 * markers.count(_LAST) > _MARKERS
+            is_intact &= markers == [_LAST if is_last else _MORE] * _MARKERS
+        is_intact &= torch.equal(self._message[_MARKERS:], self._pattern[_MARKERS:])
+        return _Received(Course.of(arrivals, self._message.nbytes), is_intact)
 
-    def _report_ports(self, before: Sequence[ports.Port], own: Sequence[ports.Port]) -> None:
+    def _markers(self) -> list[int]:
+        return self._message[:_MARKERS].tolist()
+
+    def _report_ports(
+        self,
+        before: Sequence[ports.Port],
+        own: Sequence[ports.Port],
+        interfaces: InterfaceWatch | None,
+    ) -> None:
         rises = ports.new_errors(before, ports.read_ports())
-        if self._place == 0:
+        if interfaces:
             ports.flag_new_errors(rises, self.session)
+            if counters := interfaces.report():
+                self.session.note(PAIR_BANDWIDTH, {"new errors": ports.errors_text(counters)})
         if own and self._place in self._rails:
             errors = {name: rise for port in own for name, rise in rises.get(port.name, {}).items()}
             facts = {
@@ -171,3 +255,7 @@ class Pairs(Workload):
             lowest[lane.owner] = min(rate, lowest.get(lane.owner, rate))
         for node, rate in lowest.items():
             self.session.measure(PAIR_BANDWIDTH, rate, "GB/s", "higher", node=node)
+
+
+def _reversed(pairs: Sequence[Pair]) -> list[Pair]:
+    return [(second, first) for first, second in pairs]

@@ -104,7 +104,7 @@ class JudgedRuns:
         self._since = -math.inf if all_runs and self.is_foreign else _time_of(baseline, own)
 
         self._submissions = Submissions(selection.runs, side=self.is_current)
-        self.retests = Retests(selection.runs, self._submissions, selection.plans)
+        self.retests = Retests(selection.runs, self._submissions, selection)
         self._matcher = Matcher(references)
 
         # These two are keyed by the id() of a reference.

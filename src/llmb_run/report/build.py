@@ -40,7 +40,7 @@ ValidRun = tuple[Run, Result]
 def report_of(selection: RunSelection) -> Report:
     """Summarise the selected runs by configuration, pooling all the repeats of each."""
     runs = selection.runs
-    return build_report(runs, Retests(runs, Submissions(runs), selection.plans))
+    return build_report(runs, Retests(runs, Submissions(runs), selection))
 
 
 def build_report(runs: Sequence[Run], retests: Retests) -> Report:
@@ -67,7 +67,7 @@ def build_report(runs: Sequence[Run], retests: Retests) -> Report:
         configurations=list(map(_with_checksums, _with_scaling(configurations))),
         invalid=[run for run in others if run.run_id in failed_ids],
         unfinished=[run for run in others if run.run_id not in failed_ids],
-        node_speeds=pooled_speeds(configurations, runs),
+        node_speeds=pooled_speeds(configurations, runs, retests.standings),
     )
 
 

@@ -222,6 +222,8 @@ class NodeSpeed:
     speed: float
     jobs: int
     is_slow: bool
+    # Its status from `accept`, if it has one.
+    accept: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from llmb_run.contract.hardware import CPU
 from llmb_run.contract.records.result import Result
 from llmb_run.report.metrics import as_speed, metrics_of
 from llmb_run.report.model import Configuration, NodeSpeed
+from llmb_run.report.standing import Standings
 from llmb_run.runs.run import Run
 from llmb_run.topology.peers import Limit, limit_of
 from llmb_run.topology.ranks import RankLimits
@@ -116,10 +117,17 @@ def speeds_by_run(
     return found
 
 
-def pooled_speeds(configurations: Sequence[Configuration], runs: Sequence[Run]) -> list[NodeSpeed]:
-    """Return the nodes, slowest first. A node whose newest job was fast enough is not slow."""
+def pooled_speeds(
+    configurations: Sequence[Configuration], runs: Sequence[Run], standings: Standings
+) -> list[NodeSpeed]:
+    """Return the nodes, slowest first.
+
+    A node is not slow if its newest job was fast enough, or if it has trained in `accept` since.
+    """
     samples: dict[str, list[float]] = {}
-    for speeds in speeds_by_run(configurations, runs).values():
+    last_run_at: dict[str, float] = {}
+    for run, speeds in speeds_by_run(configurations, runs).items():
+        last_run_at |= dict.fromkeys(speeds, run.record.submitted_at)
         for node, speed in speeds.items():
             samples.setdefault(node, []).append(speed)
     if not samples:
@@ -131,7 +139,10 @@ def pooled_speeds(configurations: Sequence[Configuration], runs: Sequence[Run]) 
             node,
             round(share, 3),
             len(recent[node]),
-            is_slow=share < 1 - limit.tolerance and recent[node][-1] < limit.floor,
+            is_slow=share < 1 - limit.tolerance
+            and recent[node][-1] < limit.floor
+            and not standings.proof_after(node, "training", last_run_at[node]),
+            accept=standings.nodes[node].verdict if node in standings.nodes else None,
         )
         for node, share in sorted(shares.items(), key=lambda item: item[1])
     ]

@@ -9,10 +9,11 @@ from llmb_run.contract.records.result import DEVICE_SPEED, Result
 from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.report.key import by_setup
 from llmb_run.report.model import JobFinding
-from llmb_run.report.selection import Plans, Submissions
+from llmb_run.report.selection import RunSelection, Submissions
+from llmb_run.report.standing import Standings
 from llmb_run.runs.run import Run
 
-# Speeds are compared with the job's own median, which a slow node drags down in a smaller job.
+# Speeds are compared with the job's other parts, which may all be slow in a smaller job.
 _MIN_NODES = {DEVICE_SPEED: 2, PAIR_BANDWIDTH: 3}
 
 
@@ -54,10 +55,16 @@ class Retests:
     is intermittent.
     """
 
-    def __init__(self, runs: Sequence[Run], submissions: Submissions, plans: Plans) -> None:
+    def __init__(
+        self, runs: Sequence[Run], submissions: Submissions, selection: RunSelection
+    ) -> None:
         self._runs = runs
         self._submissions = submissions
-        self._plans = plans
+        self._selection = selection
+
+    @property
+    def standings(self) -> Standings:
+        return self._selection.standings
 
     def findings(self, run: Run) -> list[JobFinding]:
         """Return a run's findings. A failing one names the job that cleared it, if any."""
@@ -87,7 +94,7 @@ class Retests:
         replacements: dict[Run, Run] = {}
         with_plan = set()
         for batch_id in {run.record.batch for run in failed}:
-            for work in self._plans.of(batch_id):
+            for work in self._selection.plans.of(batch_id):
                 with_plan.add(batch_id)
                 valid = [run for run in work.runs if run.fault is None]
                 if valid and len(valid) >= work.job["count"]:
@@ -113,7 +120,10 @@ class Retests:
             is_later = self._submissions.is_later(tested.run, than=last_found)
             if is_later and tested.could_find(finding, found_in):
                 return tested.run.record.job_id
-        return None
+        stage = _stage_that_tests(finding, found_in.run)
+        ended_at = last_found.record.submitted_at + (last_found.status.elapsed_s or 0)
+        proofs = [self.standings.proof_after(node, stage, ended_at) for node in finding.nodes]
+        return proofs[0].job_id if proofs and proofs[0] and all(proofs) else None
 
     @cached_property
     def _last_found(self) -> dict[tuple[str, str, frozenset[str]], Run]:
@@ -147,3 +157,15 @@ class Retests:
                 for node in (None, *tested.nodes):
                     by_node.setdefault((run.record.workload, node), []).append(tested)
         return by_node
+
+
+def _stage_that_tests(finding: Finding, run: Run) -> str:
+    """Return the stage of `accept` that would find this again. A site's check is its own stage."""
+    if finding.check == PAIR_BANDWIDTH:
+        return "fabric"
+    if finding.check == DEVICE_SPEED:
+        ranks = run.result.ranks if run.result else ()
+        # A matmul does not show everything that slows a training step.
+        in_steps = any(rank.slow_when and rank.host in finding.nodes for rank in ranks)
+        return "training" if in_steps else "nodes"
+    return run.record.workload

@@ -8,11 +8,12 @@ from functools import cached_property
 from pathlib import Path
 
 from llmb_run.config.cluster.model import Cluster
-from llmb_run.contract.errors import UserError, Warn
+from llmb_run.contract.errors import UserError, Warn, ignore
 from llmb_run.contract.grouping import grouped
 from llmb_run.jobs.tracking import current_records
 from llmb_run.report.filters import Filter
 from llmb_run.report.model import Identity
+from llmb_run.report.standing import Standings
 from llmb_run.runs.batch import Batch, BatchJob
 from llmb_run.runs.run import Run
 from llmb_run.runs.store import Damage, Records, Store
@@ -165,6 +166,11 @@ class RunSelection:
     @cached_property
     def plans(self) -> Plans:
         return Plans(self.store, self.records)
+
+    @cached_property
+    def standings(self) -> Standings:
+        """What the install's acceptances say about each part. An archive has none."""
+        return Standings.of(self.store.install, ignore) if self.store else Standings()
 
     def planned_work(self, after: float) -> Iterator[PlannedWork]:
         """Yield the jobs planned after a logical time, in the batches that match the filter."""

@@ -4,7 +4,7 @@ import os
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -98,8 +98,29 @@ class _CountingStream:
         return data
 
 
+def top_level_files(path: Path, names: Collection[str], max_bytes: int) -> dict[str, bytes]:
+    """Return those of these files that are directly under the archive's root folder."""
+    files = {}
+
+    def read(tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        name = member.name.partition("/")[2]
+        if name in names and member.isfile():
+            if member.size > max_bytes:
+                raise _BeyondLimit(f"{name} is larger than {max_bytes // MB:,} MB")
+            source = tar.extractfile(member)
+            assert source
+            files[name] = source.read()
+
+    _visit(user_path(path), read)
+    return files
+
+
 def _unpack(path: Path, scratch: Path) -> None:
     """Unpack an archive's records, and nothing else, into `scratch`."""
+    _visit(path, lambda tar, member: _unpack_member(tar, member, scratch))
+
+
+def _visit(path: Path, visit: Callable[[tarfile.TarFile, tarfile.TarInfo], None]) -> None:
     try:
         file = path.open("rb")
     except OSError as error:
@@ -107,7 +128,7 @@ def _unpack(path: Path, scratch: Path) -> None:
     try:
         with file:
             for tar, member in _members(file):
-                _unpack_member(tar, member, scratch)
+                visit(tar, member)
     except (zstandard.ZstdError, tarfile.TarError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is not a complete .tar.zst ({error}). Copy it again.") from None
     except _BeyondLimit as error:

@@ -5,8 +5,10 @@ import io
 import os
 import tarfile
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -60,13 +62,13 @@ def make_archive(cluster: Cluster, output: Path | None, warn: Warn) -> tuple[Pat
     root = f"llmb-archive-{stamp}"
     damaged = [damage.path for damage in records.damaged]
     count = _write_archive(
-        config.llmb_install, target, root, damaged, _scrubbers(cluster, runs, warn), warn
+        config.llmb_install, target, root, damaged, scrubbers(cluster, runs, warn), warn
     )
     remember(Store(config.llmb_install), "baseline", target, warn)
     return target, count
 
 
-def _scrubbers(cluster: Cluster, runs: Sequence[Run], warn: Warn) -> Callable[[Path], Scrubber]:
+def scrubbers(cluster: Cluster, runs: Sequence[Run], warn: Warn) -> Callable[[Path], Scrubber]:
     """Return a function that gives the scrubber for each file."""
     names = cluster.config.secrets
     values = known_secrets(cluster)
@@ -110,38 +112,52 @@ def _write_archive(
     warn: Warn,
 ) -> int:
     """Pack an install's experiments under the folder `root`, and return the number of files."""
-    try:
-        file = target.open("xb")
-    except FileExistsError:
-        raise UserError(f"{target} already exists. Choose another --output.") from None
     count = 0
     workloads = install / "workloads"
 
     def leave_out(error: OSError) -> None:
         warn(f"Left out {error.filename}: {error.strerror}.")
 
+    with new_archive(target, "--output") as tar:
+        for path in _archived(workloads, leave_out):
+            name = f"{root}/{path.relative_to(workloads)}"
+            try:
+                if path != target and add_masked(tar, path, name, scrubber_for(path)):
+                    count += 1
+            except (PermissionError, FileNotFoundError) as error:
+                leave_out(error)  # it is another user's, or a running job has removed it
+        if damaged:
+            _add_damage(tar, root, [str(path.relative_to(workloads)) for path in damaged])
+    return count
+
+
+@contextmanager
+def new_archive(target: Path, flag: str) -> Iterator[tarfile.TarFile]:
+    """Create a .tar.zst, which is removed again unless it is completed."""
+    try:
+        file = target.open("xb")
+    except FileExistsError:
+        raise UserError(f"{target} already exists. Choose another {flag}.") from None
     try:
         with (
             file,
             zstandard.open(file, "wb") as stream,
             tarfile.open(fileobj=stream, mode="w|") as tar,
         ):
-            for path in _archived(workloads, leave_out):
-                name = f"{root}/{path.relative_to(workloads)}"
-                try:
-                    if path != target and _add(tar, path, name, scrubber_for(path)):
-                        count += 1
-                except (PermissionError, FileNotFoundError) as error:
-                    leave_out(error)  # it is another user's, or a running job has removed it
-            if damaged:
-                _add_damage(tar, root, [str(path.relative_to(workloads)) for path in damaged])
+            yield tar
     except BaseException:
         target.unlink()
         raise
-    return count
 
 
-def _add(tar: tarfile.TarFile, path: Path, name: str, scrubber: Scrubber) -> bool:
+def add_bytes(tar: tarfile.TarFile, name: str, content: bytes) -> None:
+    entry = tarfile.TarInfo(name)
+    entry.size = len(content)
+    entry.mtime = int(time.time())
+    tar.addfile(entry, io.BytesIO(content))
+
+
+def add_masked(tar: tarfile.TarFile, path: Path, name: str, scrubber: Scrubber) -> bool:
     """Add a file or a link. Return False for what tar cannot store, such as a socket."""
     entry = tar.gettarinfo(path, name)
     if entry is None:
@@ -160,9 +176,7 @@ def _add(tar: tarfile.TarFile, path: Path, name: str, scrubber: Scrubber) -> boo
 def _add_damage(tar: tarfile.TarFile, root: str, paths: Sequence[str]) -> None:
     """List the unreadable runs, so that the gate still sees them although they are left out."""
     content = to_json({"schema_version": DAMAGE_SCHEMA_VERSION, "paths": paths}).encode()
-    entry = tarfile.TarInfo(f"{root}/{DAMAGE_FILE}")
-    entry.size = len(content)
-    tar.addfile(entry, io.BytesIO(content))
+    add_bytes(tar, f"{root}/{DAMAGE_FILE}", content)
 
 
 def _archived(workloads: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
@@ -171,10 +185,15 @@ def _archived(workloads: Path, on_error: Callable[[OSError], None]) -> Iterator[
         yield from sorted([*workload.glob("llmb-config_*.yaml"), *workload.glob("slurm-*.out")])
         if os.access(workload, os.X_OK) and not (workload / "experiments").exists():
             continue
-        for folder, folders, names in os.walk(workload / "experiments", onerror=on_error):
-            unwanted = _LEFT_OUT_FOLDERS | (_LEFT_OUT_OF_RUNS if RECORD_FILE in names else set())
-            folders[:] = sorted(set(folders) - unwanted)
-            links = [name for name in folders if Path(folder, name).is_symlink()]
-            for name in sorted(names + links):
-                if not any(fnmatch.fnmatch(name, pattern) for pattern in _LEFT_OUT_FILES):
-                    yield Path(folder, name)
+        yield from files_under(workload / "experiments", on_error)
+
+
+def files_under(top: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
+    """Yield the records and logs in a folder of runs, without models, traces and code."""
+    for folder, folders, names in os.walk(top, onerror=on_error):
+        unwanted = _LEFT_OUT_FOLDERS | (_LEFT_OUT_OF_RUNS if RECORD_FILE in names else set())
+        folders[:] = sorted(set(folders) - unwanted)
+        links = [name for name in folders if Path(folder, name).is_symlink()]
+        for name in sorted(names + links):
+            if not any(fnmatch.fnmatch(name, pattern) for pattern in _LEFT_OUT_FILES):
+                yield Path(folder, name)

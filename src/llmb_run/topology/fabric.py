@@ -1,7 +1,8 @@
 """Finds slow ports and uplinks from the transfers between pairs of nodes.
 
-A transfer is no faster than the slowest part on its path. So a part is judged by its best rate, and
-is at fault only if it was slow on a path whose other parts had spare capacity.
+A transfer is no faster than the slowest part on its path. So a part's capacity is its best rate, and
+it is slow only if it was so on a path whose other parts had spare capacity. Transfers that fell short
+of their path's capacity are dips, which steadiness.py attributes.
 """
 
 from collections import Counter
@@ -12,6 +13,16 @@ from typing import Literal, NamedTuple
 
 from llmb_run.contract.records.measurement import Transfer
 from llmb_run.topology.peers import Limit, limit_of, upper_quartile
+from llmb_run.topology.steadiness import (
+    DIP_TOLERANCE,
+    Dip,
+    Exposure,
+    Steadiness,
+    dips_at_once,
+    port_exposures,
+    slow_rails,
+    total_course,
+)
 from llmb_run.topology.tree import Topology
 
 PORT_TOLERANCE = 0.10
@@ -53,7 +64,7 @@ class Uplink:
 
 
 @dataclass
-class _Crossing:
+class Crossing:
     """The transfers that crossed an uplink together, in one direction."""
 
     transfers: list[Transfer] = field(default_factory=list)
@@ -95,6 +106,8 @@ class Fabric:
         self.nodes = [node for group in self.topology.by_leaf(nodes).values() for node in group]
         self.transfers = transfers
         self.rounds = max((transfer.round for transfer in transfers), default=0)
+        # The first round is a soak.
+        self.soak_s = transfers[0].seconds if transfers else 0
         self.rails = range(len(transfers[0].rates) if transfers else 0)
         self.behind = self.topology.by_uplink(nodes)
         # The most pairs in a round that will not saturate uplinks missing from the topology.
@@ -102,16 +115,17 @@ class Fabric:
         self._pairs_in = Counter(map(_turn, transfers))
         self._on_cpu = on_cpu
         self._tolerance = tolerance
+        self.dip_tolerance = max(DIP_TOLERANCE, tolerance or 0)
         self._known_rate = known_rate
         self._above = {node: self.topology.above(node) for node in nodes}
         self.of_port: dict[tuple[str, Direction], list[Transfer]] = {}
-        self._crossings: dict[tuple[str, Direction], dict[_Turn, _Crossing]] = {}
+        self._crossings: dict[tuple[str, Direction], dict[_Turn, Crossing]] = {}
         for transfer in transfers:
             self.of_port.setdefault((transfer.sender, "out"), []).append(transfer)
             self.of_port.setdefault((transfer.receiver, "in"), []).append(transfer)
             for uplink in self.path(transfer):
                 by_turn = self._crossings.setdefault(uplink, {})
-                by_turn.setdefault(_turn(transfer), _Crossing()).transfers.append(transfer)
+                by_turn.setdefault(_turn(transfer), Crossing()).transfers.append(transfer)
 
     def path(self, transfer: Transfer) -> list[tuple[str, Direction]]:
         """Return the uplinks that a transfer crosses, or [] if an end is not in the tree."""
@@ -161,6 +175,33 @@ class Fabric:
         }
 
     @cached_property
+    def port_steadiness(self) -> Steadiness:
+        crossings = [
+            item.transfers for by_turn in self._crossings.values() for item in by_turn.values()
+        ]
+        healthy_rate = CPU_BOUND_RATE if self.is_cpu_bound else self.port_limit.typical
+        exposures = port_exposures(
+            self.transfers, crossings, self._is_local, healthy_rate, self.dip_tolerance
+        )
+        return Steadiness(exposures, self.soak_s)
+
+    @cached_property
+    def uplink_steadiness(self) -> Steadiness:
+        exposures: dict[tuple[str, int], Exposure] = {}
+        suspects = {lane.owner for lane in self.suspect_uplinks}
+        for switch, direction in self._crossings if self.uplinks else ():
+            for crossing in self.loadings(switch, direction):
+                first = crossing.transfers[0]
+                parts = frozenset(
+                    name for item in crossing.transfers for name, _ in self.path(item)
+                )
+                if suspects.isdisjoint(parts):
+                    exposure = Exposure(first.round, first.seconds, parts, {switch})
+                    exposure = exposures.setdefault((switch, first.round), exposure)
+                    exposure.dips += self._uplink_dips(switch, direction, crossing)
+        return Steadiness(list(exposures.values()), self.soak_s)
+
+    @cached_property
     def uplinks(self) -> dict[Lane, Uplink]:
         """The results of the uplink lanes that have been fully loaded."""
         found: dict[Lane, Uplink] = {}
@@ -168,7 +209,7 @@ class Fabric:
             return found
         for switch in sorted(self.behind, key=self.tier):  # each tier builds on those below it
             for direction in DIRECTIONS:
-                loadings = self._loadings(switch, direction)
+                loadings = self.loadings(switch, direction)
                 for rail in self.rails if loadings else ():
                     demands = [self._demand(item, rail, switch, found) for item in loadings]
                     carried = [crossing.carried[rail] for crossing in loadings]
@@ -219,7 +260,7 @@ class Fabric:
             for lane in self.suspect_uplinks
             if any(
                 self._proves_slow_uplink(lane, crossing)
-                for crossing in self._loadings(lane.owner, lane.direction)
+                for crossing in self.loadings(lane.owner, lane.direction)
             )
         }
 
@@ -228,8 +269,9 @@ class Fabric:
         return any(
             crossing.carried[lane.rail]
             < (1 - UPLINK_TOLERANCE) * self._demand(crossing, lane.rail, lane.owner, self.uplinks)
+            and lane.rail in slow_rails(crossing.transfers, self.port_limit.typical)
             and all(self._spare_by_far_lane(lane, crossing).values())
-            for crossing in self._loadings(lane.owner, lane.direction)
+            for crossing in self.loadings(lane.owner, lane.direction)
         )
 
     def load(self, lane: Lane) -> float:
@@ -258,13 +300,51 @@ class Fabric:
             if transfer.rates[rail] < floor and self.suspect_ports.isdisjoint(ends(transfer, rail)):
                 yield transfer, rail
 
-    def _loadings(self, switch: str, direction: Direction) -> list[_Crossing]:
+    def loadings(self, switch: str, direction: Direction) -> list[Crossing]:
         crossings = self._crossings.get((switch, direction), {}).values()
         needed = FULL_LOAD * len(self.behind[switch])
-        return [crossing for crossing in crossings if len(crossing.transfers) >= needed]
+        return [
+            crossing
+            for crossing in crossings
+            if len(crossing.transfers) >= needed
+            and not any(map(self._has_faltering_port, crossing.transfers))
+        ]
+
+    def _has_faltering_port(self, transfer: Transfer) -> bool:
+        """Whether a transfer was slow, and one of its ports is unsteady or may be."""
+        ports = self.port_steadiness
+        return any(
+            node in ports.unsteady or node in ports.pending
+            for node in (transfer.sender, transfer.receiver)
+        ) and bool(slow_rails([transfer], self.port_limit.typical))
+
+    def _is_local(self, transfer: Transfer) -> bool:
+        leaf_of = self.topology.leaf_of
+        return transfer.sender in leaf_of and leaf_of[transfer.sender] == leaf_of.get(
+            transfer.receiver
+        )
+
+    def _uplink_dips(self, switch: str, direction: Direction, crossing: Crossing) -> Iterator[Dip]:
+        """Yield the times that all flows were slow at once, for a moment or for the whole turn."""
+        rails = slow_rails(crossing.transfers, self.port_limit.typical)
+        if rails:
+            yield from dips_at_once(crossing.transfers, self.dip_tolerance)
+        for rail in rails:
+            lane = Lane(switch, rail, direction)
+            uplink = self.uplinks[lane]
+            usual = uplink.efficiency * self._demand(crossing, rail, switch, self.uplinks)
+            is_low = crossing.carried[rail] < (1 - self.dip_tolerance) * min(usual, uplink.carried)
+            if is_low and all(self._spare_by_far_lane(lane, crossing).values()):
+                yield Dip(
+                    crossing.transfers[0],
+                    rail,
+                    crossing.carried[rail],
+                    usual,
+                    total_course(crossing.transfers),
+                )
 
     def _demand(
-        self, crossing: _Crossing, rail: int, switch: str, lower: dict[Lane, Uplink]
+        self, crossing: Crossing, rail: int, switch: str, lower: dict[Lane, Uplink]
     ) -> float:
         """Return the rate to expect if only the ports and the lower tiers limited it."""
         tier = self.tier(switch)
@@ -294,17 +374,19 @@ class Fabric:
             for switch, direction in self.path(transfer)
         )
 
-    def _proves_slow_uplink(self, lane: Lane, crossing: _Crossing) -> bool:
+    def _proves_slow_uplink(self, lane: Lane, crossing: Crossing) -> bool:
         demand = self._demand(crossing, lane.rail, lane.owner, self.uplinks)
         usual = self.healthy_uplinks[self.tier(lane.owner)].efficiency * demand
         if crossing.carried[lane.rail] >= (1 - UPLINK_TOLERANCE) * usual:
             return False
+        if lane.rail not in slow_rails(crossing.transfers, self.port_limit.typical):
+            return False  # an uplink slows all the nodes behind it
         return all(
             had_spare or (far in self.uplinks and far not in self.suspect_uplinks)
             for far, had_spare in self._spare_by_far_lane(lane, crossing).items()
         )
 
-    def _spare_by_far_lane(self, lane: Lane, crossing: _Crossing) -> dict[Lane, bool]:
+    def _spare_by_far_lane(self, lane: Lane, crossing: Crossing) -> dict[Lane, bool]:
         """Map each other uplink of the tier in this crossing to whether it had spare capacity."""
         turn = _turn(crossing.transfers[0])
         far_lanes = {

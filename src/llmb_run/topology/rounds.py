@@ -1,14 +1,18 @@
 """Chooses the pairs for the fabric test's next round from the results so far.
 
-In a round, the first node of every pair sends to the second, and then the second to the first.
+In a round, the first node of every pair sends to the second, and then the second to the first. The
+first round is a soak, long enough to catch a link that is bad only now and then. Short rounds then
+find the slow parts, and further soaks follow up on dips.
 """
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from llmb_run.topology.fabric import FULL_LOAD, UPLINK_TOLERANCE, Fabric, Lane
+from llmb_run.topology.soaks import Pair, soak_pairs
 
 # More than six rounds are needed only if several faults hide each other.
 MAX_ROUNDS = 9
@@ -20,16 +24,70 @@ _FEW_SWITCHES = 4
 _MIN_LOAD_SHARE = 0.85
 # An uplink's best rate so far is only a lower bound, so it is given a little more load.
 _HEADROOM = 1.1
+MAX_EXTRA_SOAKS = 3
+# A soak can only refute a dip in a shorter transfer.
+SOAK_GROWTH = 1.2
 
-Pair = tuple[str, str]
+
+@dataclass(frozen=True)
+class PlannedRound:
+    pairs: list[Pair]
+    # For each direction.
+    seconds: float
 
 
-def next_round(fabric: Fabric) -> list[Pair]:
-    """Return the pairs to measure next, or [] once all is decided or after MAX_ROUNDS."""
-    if len(fabric.nodes) < 2 or fabric.rounds == MAX_ROUNDS:
-        return []
-    if fabric.rounds == 0:
-        return _neighbours(fabric)
+class RoundPlanner:
+    """Plans one job's rounds. A soak is never shorter than an ordinary round."""
+
+    def __init__(self, pair_s: float, soak_s: float) -> None:
+        self._pair_s = pair_s
+        self._soak_s = max(soak_s, pair_s)
+        self._extra_soaks = 0
+        self._short_rounds = 1
+
+    def next_round(self, fabric: Fabric) -> PlannedRound | None:
+        """Return the next round, or None once all is decided or the rounds are used up."""
+        if len(fabric.nodes) < 2:
+            return None
+        if fabric.rounds == 0:
+            return PlannedRound(_neighbours(fabric), self._soak_s)
+        if self._short_rounds < MAX_ROUNDS and (pairs := _search(fabric)):
+            self._short_rounds += 1
+            return PlannedRound(pairs, self._pair_s)
+        if self._extra_soaks == MAX_EXTRA_SOAKS:
+            return None
+        pairs = soak_pairs(fabric, is_first=not self._extra_soaks)
+        pending = fabric.port_steadiness.pending
+        if not pairs:
+            pending = fabric.uplink_steadiness.pending
+            planned = _Round(fabric)
+            planned.soak_uplinks()
+            pairs = planned.pairs
+        if not pairs:
+            return None
+        self._extra_soaks += 1
+        longest_s = max((item.seconds for dips in pending.values() for item in dips), default=0)
+        return PlannedRound(pairs, max(self._soak_s, round(SOAK_GROWTH * longest_s, 3)))
+
+
+def ring_rounds(fabric: Fabric) -> list[list[Pair]]:
+    """Return rounds in which each node meets both its neighbours, under its switch if possible."""
+    rings = [group for group in fabric.topology.by_leaf(fabric.nodes).values() if len(group) > 2]
+    placed = {node for ring in rings for node in ring}
+    rest = [node for node in fabric.nodes if node not in placed]
+    if len(rest) == 1:
+        rings[0].append(rest.pop())
+    rounds: list[list[Pair]] = [[], [], []]
+    for ring in (*rings, rest):
+        for index in range(len(ring) - 1):
+            rounds[index % 2].append((ring[index], ring[index + 1]))
+        if len(ring) > 2:
+            rounds[1 + len(ring) % 2].append((ring[-1], ring[0]))
+    return [pairs for pairs in rounds if pairs]
+
+
+def _search(fabric: Fabric) -> list[Pair]:
+    """Return the pairs that say most about the slow parts, or [] once those are known."""
     has_uplinks = bool(fabric.behind) and not fabric.is_cpu_bound
     if not has_uplinks and fabric.rounds < 3:
         return _new_partners(fabric)
@@ -128,24 +186,38 @@ class _Round:
         slow = {lane.owner for lane in self._fabric.slow_uplinks}
         return [name for name in self._fabric.behind if name in slow and self._loadings[name] < 2]
 
+    def soak_uplinks(self) -> None:
+        """Load the uplinks that had a dip, the least tested first, and each with another partner."""
+        steadiness = self._fabric.uplink_steadiness
+        self._loadings |= {name: len(dips) for name, dips in steadiness.dipped.items()}
+        for switch in sorted(steadiness.pending, key=lambda name: (self._loadings[name], name)):
+            met = {name for item in steadiness.pending[switch] for name in item.parts}
+            if switch not in self._busy_switches:
+                unmet = [name for name in self._siblings(switch) if name not in met]
+                self._load(switch, unmet or self._siblings(switch))
+
     def load_uplinks(self, switches: Sequence[str]) -> None:
         """Have all nodes behind each switch send across its uplink at once."""
         fabric = self._fabric
         for switch in sorted(
             switches, key=lambda switch: (fabric.tier(switch), self._loadings.get(switch, 0))
         ):
-            if switch in self._busy_switches:
-                continue
-            senders = self._free_behind(switch)
-            siblings = [name for name in self._siblings(switch) if name not in self._busy_switches]
-            pairs = list(zip(senders, self._receivers(switch, siblings), strict=False))
-            if len(pairs) >= FULL_LOAD * len(fabric.behind[switch]):
-                self._add(pairs)
-                receivers = {receiver for _, receiver in pairs}
-                self._busy_switches.add(switch)
-                self._busy_switches |= {
-                    name for name in siblings if not receivers.isdisjoint(fabric.behind[name])
-                }
+            if switch not in self._busy_switches:
+                self._load(switch, self._siblings(switch))
+
+    def _load(self, switch: str, siblings: Sequence[str]) -> None:
+        fabric = self._fabric
+        siblings = [name for name in siblings if name not in self._busy_switches]
+        pairs = list(
+            zip(self._free_behind(switch), self._receivers(switch, siblings), strict=False)
+        )
+        if len(pairs) >= FULL_LOAD * len(fabric.behind[switch]):
+            self._add(pairs)
+            receivers = {receiver for _, receiver in pairs}
+            self._busy_switches.add(switch)
+            self._busy_switches |= {
+                name for name in siblings if not receivers.isdisjoint(fabric.behind[name])
+            }
 
     def confirm_ports(self) -> None:
         """Pair each suspect, and each node with too few partners, with the nearest healthy node.

@@ -98,11 +98,11 @@ def find_one_example_in_each_row(masking):
 
 
 @after_import("llmb_run.checks.pairs")
-def mark_the_third_message_as_the_last(pairs):
+def mark_the_fourth_message_as_the_last(pairs):
     @wrap(pairs.Pairs, "_receive")
     def _(original, self, partner):
-        markers = iter([pairs._MORE, pairs._MORE, pairs._LAST])
-        with mock.patch.object(pairs.torch.Tensor, "__int__", lambda _: next(markers)):
+        markers = [[pairs._MORE] * 3] * 3 + [[pairs._LAST] * 3]
+        with mock.patch.object(self, "_markers", side_effect=markers):
             return original(self, partner)
 
 

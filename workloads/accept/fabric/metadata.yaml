@@ -22,9 +22,10 @@ run:
 extra_params:
   pair_message_mb: {type: int, default: 256, minimum: 1, help: "size of a message between two nodes, in MiB"}
   pair_seconds: {type: float, default: 2, minimum: 0.01, help: seconds to test each direction in a round}
+  soak_seconds: {type: float, default: 16, minimum: 0, help: "seconds to test each direction in the first round, and after a dip"}
   rails: {type: int, default: 0, minimum: 0, help: "how many ranks of a node take part; 0 is one for each port"}
   topology: {type: str, default: none, help: "output of scontrol show topology, with semicolons between the lines"}
-  pair_tolerance: {type: float, default: 0, minimum: 0, maximum: 0.99, help: "fraction by which a port may be slower than the others; 0 derives it from their spread"}
+  pair_tolerance: {type: float, default: 0, minimum: 0, maximum: 1, help: "fraction by which a port may be slower than the others; 0 derives it from their spread"}
   known_gb_per_s: {type: float, default: 0, minimum: 0, help: bandwidth in GB/s that healthy ports reached in earlier jobs}
 
 params: {hang_timeout_s: 300}

@@ -4,14 +4,15 @@ import os
 import platform
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from llmb_run.checks.check import Check
+from llmb_run.checks.interfaces import InterfaceWatch
 from llmb_run.checks.node import ports
 from llmb_run.checks.node.device import DeviceTests, Identity, Outcome
 from llmb_run.checks.node.gpu_health import GpuHealth
@@ -39,7 +40,9 @@ class NodeCheck(Check):
         session = self.session
         kind = "cpu" if spec.gpu_type == CPU else "cuda"
         self._count = spec.scale // session.node_count
-        self._wrong = Counter[tuple[str, str]]()
+        self._began = datetime.now()
+        self._interfaces = InterfaceWatch(session)
+        self._wrong = set[tuple[str, str]]()
         makers = {
             f"{kind}:{index}": partial(DeviceTests, spec.gpu_type, index)
             for index in range(self._count)
@@ -133,7 +136,7 @@ class NodeCheck(Check):
             )
         results = {}
         for name, outcome in outcomes.items():
-            self._count_wrong(name, method.__name__.replace("_", " "), outcome)
+            self._flag_wrong(name, method.__name__.replace("_", " "), outcome)
             facts = conditions.get(name, {})
             if self.spec.gpu_type == CPU:
                 facts = {"CPU time": f"{outcome.cpu_share:.0%} of a core"}
@@ -157,12 +160,20 @@ class NodeCheck(Check):
             reason = next(iter(self._workers.lost.values()))
             raise UserError(f"the test across its devices failed: {reason}")
         for name, outcome in outcomes.items():
-            self._count_wrong(name, "all-reduce", outcome)
+            self._flag_wrong(name, "all-reduce", outcome)
         return min(outcome.rate for outcome in outcomes.values())
 
-    def _count_wrong(self, name: str, activity: str, outcome: Outcome) -> None:
-        if outcome.wrong_answers:
-            self._wrong[name, activity] += outcome.wrong_answers
+    def _flag_wrong(self, name: str, activity: str, outcome: Outcome) -> None:
+        """Flag the first wrong answers at once, so that a crash later on cannot lose them."""
+        if outcome.wrong_answers and (name, activity) not in self._wrong:
+            self._wrong.add((name, activity))
+            count = outcome.wrong_answers
+            message = f"{self.session.node} {name}: {count} wrong answer(s) in the {activity}."
+            # A wrong sum reaches every device, so its source is unknown.
+            part: Part = "host" if activity == "all-reduce" else "device"
+            self.session.flag(
+                "wrong_answer", message, part=part, kind="wrong_answer", action=_CORRUPTION_ACTION
+            )
 
     def _report(self, check: str, results: _Results, **labels: str | int) -> None:
         unit = CRITERIA[check].unit
@@ -185,7 +196,7 @@ class NodeCheck(Check):
             "kernel": platform.release(),
             "torch": torch.__version__,
         }
-        session.note(INVENTORY, facts | ports.inventory_of(found))
+        session.note(INVENTORY, facts | ports.inventory_of(found) | self._interfaces.inventory())
         ports.flag_states(found, session)
         if not found:
             session.note(UNREAD, {"the ports' state": "sysfs shows no InfiniBand or RoCE port"})
@@ -197,19 +208,15 @@ class NodeCheck(Check):
 
     def _report_faults(self, identities: Mapping[str, Identity]) -> None:
         session = self.session
-        for (name, activity), count in self._wrong.items():
-            message = f"{session.node} {name}: {count} wrong answer(s) in the {activity}."
-            # A wrong sum reaches every device, so its source is unknown.
-            part: Part = "host" if activity == "all-reduce" else "device"
-            session.flag("wrong_answer", message, part=part, action=_CORRUPTION_ACTION)
         for name, reason in self._workers.lost.items():
             message = f"{session.node} {name}: {reason.rstrip('.')}."
             action = "Reset the device or reboot the node, and replace it if this happens again."
             session.flag("device_response", message, part="device", action=action)
         self._health.report()
+        self._interfaces.report()
         vendor = self.spec.hardware.vendor
         if vendor == NVIDIA:
             by_address = {str(identity.pci_address): name for name, identity in identities.items()}
-            check_kernel_log(by_address, session)
+            check_kernel_log(by_address, self._began, session)
         elif vendor == AMD:
             session.note(UNREAD, {"ECC, links and throttling": "only supported on NVIDIA GPUs"})

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmb_run.contract.records.measurement import PORTS, Reporter
+from llmb_run.contract.records.measurement import PORT_GUIDS, PORTS, Reporter
 
 SYS = Path("/sys")
 # An increase in one of these is a fault. The other counters also increase under congestion.
@@ -43,6 +43,7 @@ class Port:
     # The adapter's path in the PCI tree.
     pci_path: Path
     counters: dict[str, int]
+    guid: str = ""
 
     @property
     def is_up(self) -> bool:
@@ -71,6 +72,8 @@ def inventory_of(ports: Sequence[Port]) -> dict[str, object]:
     }
     if ports:
         facts["port firmware"] = ", ".join(sorted({port.firmware for port in ports}))
+    if guids := [f"{port.name} {port.guid}" for port in ports if port.guid]:
+        facts[PORT_GUIDS] = ", ".join(guids)
     return facts
 
 
@@ -113,7 +116,7 @@ def flag_new_errors(rises: Mapping[str, Mapping[str, int]], reporter: Reporter) 
         if counters.keys() & _FAULT_COUNTERS:
             message = f"{reporter.node} {port}: during the test, {errors_text(counters)}."
             action = "Reseat or replace its cable and transceivers."
-            reporter.flag("port_errors", message, part="link", action=action)
+            reporter.flag("port_errors", message, part="link", kind="unsteady", action=action)
 
 
 def errors_text(counters: Mapping[str, int]) -> str:
@@ -169,6 +172,7 @@ def _read_port(folder: Path) -> Port:
         firmware=_text(adapter / "fw_ver") or "unknown",
         pci_path=(adapter / "device").resolve(),
         counters=counters,
+        guid=_text(adapter / "node_guid"),
     )
 
 

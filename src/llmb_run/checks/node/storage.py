@@ -59,4 +59,4 @@ def _write_and_read(folder: Path, blocks: int, reporter: Reporter) -> None:
     if wrong:
         message = f"{reporter.node}: {wrong} block(s) did not read back as written."
         action = "Check the client, its network and the file servers before storing data here."
-        reporter.flag("storage_errors", message, part="storage", action=action)
+        reporter.flag("storage_errors", message, part="storage", kind="wrong_answer", action=action)

@@ -19,7 +19,7 @@ _RECENT = timedelta(hours=2)
 _LINE = re.compile(r"^\[(\w{3} \w{3} +\d+ [\d:]+ \d{4})\].*NVRM: Xid \(PCI:([\w:]+)\): (\d+)", re.M)
 
 
-def check_kernel_log(devices: Mapping[str, str], reporter: Reporter) -> None:
+def check_kernel_log(devices: Mapping[str, str], began: datetime, reporter: Reporter) -> None:
     """Report the log's Xids, or that it is unreadable. `devices` maps PCI addresses to names."""
     try:
         log = subprocess.run(
@@ -36,11 +36,11 @@ def check_kernel_log(devices: Mapping[str, str], reporter: Reporter) -> None:
     except (OSError, subprocess.TimeoutExpired) as error:
         reporter.note(UNREAD, {"Xids": error})
     else:
-        flag_xids(log, devices, datetime.now(), reporter)
+        flag_xids(log, devices, began, reporter)
 
 
-def flag_xids(log: str, devices: Mapping[str, str], now: datetime, reporter: Reporter) -> None:
-    """Flag recent Xids as failures, and older ones, which may have been fixed, as warnings."""
+def flag_xids(log: str, devices: Mapping[str, str], began: datetime, reporter: Reporter) -> None:
+    """Fail Xids from the test or just before it. Warn of older ones, which may have been fixed."""
     times: dict[tuple[str, int], list[datetime]] = {}
     for stamp, address, code in _LINE.findall(log):
         if int(code) in _ACTIONS:
@@ -52,7 +52,7 @@ def flag_xids(log: str, devices: Mapping[str, str], now: datetime, reporter: Rep
         reporter.flag(
             "xid",
             f"{reporter.node} {device}: Xid {code} at {max(moments)}, {len(moments)} in total.",
-            severity="fail" if now - max(moments) < _RECENT else "warn",
+            severity="fail" if began - max(moments) < _RECENT else "warn",
             part="device",
             action=_ACTIONS[code],
         )

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,20 +12,25 @@ from rich.status import Status
 from rich.text import Text
 from typer import Option
 
-from llmb_run.accept.attempt import AcceptancePlan, Acceptor
+from llmb_run.accept.attempt import Acceptor
+from llmb_run.accept.bundle import judge_bundle
 from llmb_run.accept.document import FILE_FORMATS, AcceptanceDocument
-from llmb_run.accept.record import REPORT_FILE, AcceptanceAttempt
+from llmb_run.accept.model import Acceptance
+from llmb_run.accept.plan import AcceptancePlan
+from llmb_run.accept.record import AcceptanceAttempt
 from llmb_run.accept.request import AcceptFlags, single_values
+from llmb_run.accept.revisions import REPORT_FILE
 from llmb_run.cli import options
 from llmb_run.cli.app import load_cluster
 from llmb_run.cli.terminal.documents import show
 from llmb_run.cli.terminal.output import print_err, print_json, print_out, table, warn
 from llmb_run.config.resources import clock
-from llmb_run.contract.grouping import grouped
+from llmb_run.contract.errors import UserError
 from llmb_run.contract.paths import output_path
 from llmb_run.jobs.run_batch import Listener
 from llmb_run.planning.flags import parse_params
 from llmb_run.render.formats import format_of
+from llmb_run.storage.bundle import bundle_path, make_bundle
 from llmb_run.topology.hostlist import some_nodes
 
 _SECONDS_BETWEEN_LINES = 15
@@ -44,7 +50,11 @@ def accept(
     reservation: options.Reservation = None,
     level: Annotated[
         str | None,
-        Option("--level", metavar="LEVEL", help="quick, standard (the default) or burn-in."),
+        Option(
+            "--level",
+            metavar="LEVEL",
+            help="smoke (under a minute), quick (about 3 minutes), standard (the default; it also trains) or burn-in.",
+        ),
     ] = None,
     duration: Annotated[
         str | None, Option("--duration", metavar="TIME", help="Length of the burn-in. Default: 1h.")
@@ -56,11 +66,19 @@ def accept(
     peers_only: Annotated[
         bool, Option("--peers-only", help="Allow a pass for checks that have no reference value.")
     ] = False,
+    baseline: Annotated[
+        str | None,
+        Option(
+            "--baseline",
+            metavar="ID|FILE",
+            help="An earlier pass to use as a reference, or none. Default: the partition's last.",
+        ),
+    ] = None,
     retest: Annotated[
         bool, Option("--retest", help="Retest only the parts that failed or were untested.")
     ] = False,
     resume: Annotated[
-        bool, Option("--resume", help="Continue the last acceptance, or re-evaluate it.")
+        bool, Option("--resume", help="Continue the last acceptance, or judge it again.")
     ] = False,
     params: Annotated[
         list[str] | None,
@@ -72,6 +90,20 @@ def accept(
     output: Annotated[
         Path | None,
         Option("-o", "--output", metavar="FILE", help="Also write the report, as .html or .json."),
+    ] = None,
+    bundle: Annotated[
+        Path | None,
+        Option(
+            "--bundle",
+            metavar="FILE",
+            help="Pack the acceptance for the vendor, as a .tar.zst. By itself, packs the last one.",
+        ),
+    ] = None,
+    source: Annotated[
+        Path | None,
+        Option(
+            "--from", metavar="FILE", help="Judge a bundle again. Needs no cluster and no install."
+        ),
     ] = None,
     junit: options.Junit = None,
     as_json: options.AsJson = False,
@@ -91,19 +123,41 @@ def accept(
         duration=duration,
         queue_time=queue_time,
         peers_only=peers_only,
+        baseline=baseline,
         retest=retest,
         resume=resume,
         overrides=single_values(parse_params(params or [])),
     )
-    acceptor = Acceptor(load_cluster(), chosen, warn)
-    if dry_run:
-        plan = acceptor.plan()
-        if as_json:
-            print_json(plan)
-        else:
-            print_out(_plan_text(plan))
-        return
+    if source:
+        if bundle or dry_run or chosen != AcceptFlags(peers_only=peers_only):
+            raise UserError(
+                "--from judges a bundle as it is. It takes only --peers-only and the flags for output."
+            )
+        acceptance = judge_bundle(source, peers_only, warn)
+        show(AcceptanceDocument(acceptance), "json" if as_json else "table")
+    else:
+        target = bundle_path(bundle) if bundle else None
+        cluster = load_cluster()
+        acceptor = Acceptor(cluster, replace(chosen, is_packing=bool(bundle)), warn)
+        if dry_run:
+            plan = acceptor.plan()
+            if as_json:
+                print_json(plan)
+            else:
+                print_out(_plan_text(plan))
+            return
+        acceptance = _run(acceptor, as_json)
+        if target and acceptor.dossier:
+            make_bundle(cluster, acceptor.dossier, acceptance, target, warn)
+            print_err(f"Wrote {target}")
+    if form:
+        show(AcceptanceDocument(acceptance), form, output)
+    if junit:
+        show(AcceptanceDocument(acceptance), "junit", junit)
+    raise typer.Exit(0 if acceptance else 3)
 
+
+def _run(acceptor: Acceptor, as_json: bool) -> Acceptance:
     progress = AcceptanceView()
     try:
         acceptance = acceptor.run(progress)
@@ -113,15 +167,10 @@ def accept(
         raise
     finally:
         progress.stop()
-    document = AcceptanceDocument(acceptance)
-    show(document, "json" if as_json else "table")
+    show(AcceptanceDocument(acceptance), "json" if as_json else "table")
     if progress.attempt:
         print_err(f"The report is {progress.attempt.dir / REPORT_FILE}")
-    if form:
-        show(document, form, output)
-    if junit:
-        show(document, "junit", junit)
-    raise typer.Exit(0 if acceptance else 3)
+    return acceptance
 
 
 class AcceptanceView(Listener[AcceptanceAttempt]):
@@ -164,11 +213,24 @@ def _plan_text(plan: AcceptancePlan) -> str:
     lines = [f"Level {plan.level}, on {len(plan.nodes)} node(s){place}: {some_nodes(plan.nodes)}"]
     if len(plan.nodes) > 1:
         lines.append(f"Leaf switches: {some_nodes(plan.switches) or 'none known'}")
-    for nodes in grouped(plan.untested, plan.untested.get):
-        lines.append(f"Would be untested: {some_nodes(nodes)} ({plan.untested[nodes[0]]})")
+    if plan.baseline:
+        lines.append(f"Earlier pass to compare with: {plan.baseline}")
     rows = [
-        [item.stage, item.workload, str(item.jobs), clock(item.time_limit_s)]
+        [
+            item.stage,
+            item.workload,
+            str(item.jobs),
+            f"{item.requirements:,}",
+            clock(item.expected_s),
+            clock(item.time_limit_s),
+        ]
         for item in plan.stages
     ]
-    stages = table(["STAGE", "WORKLOAD", "JOBS", "TIME LIMIT"], rows)
-    return "\n".join([*lines, "", stages, "", "Dry run: nothing was submitted."])
+    header = ["STAGE", "WORKLOAD", "JOBS", "REQUIREMENTS", "EXPECTED", "TIME LIMIT"]
+    lines += ["", table(header, rows), ""]
+    lines.append(
+        f"A healthy cluster takes about {clock(plan.expected_s)}, plus any time in the queue."
+    )
+    if plan.obstacles:
+        lines += ["No pass is possible:", *(f"  {line}" for line in plan.obstacles)]
+    return "\n".join([*lines, "Dry run: nothing was submitted."])

@@ -4,19 +4,32 @@ Those are errors, not warnings: ignoring one could pass a faulty cluster or leak
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
 from difflib import SequenceMatcher
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
+from llmb_run.config.cluster import figures
 from llmb_run.config.cluster.schedulers import WITH_SETTINGS, settings_class
-from llmb_run.config.models import Model
+from llmb_run.config.models import Listed, Model, matching
 from llmb_run.contract.errors import suggest
 from llmb_run.contract.sections import Section
 
-Tolerance = Annotated[float, Field(ge=0, lt=1)]
+if TYPE_CHECKING:
+    from llmb_run.topology.criteria import Criterion
+
+_MAX_TOLERANCE = 0.5
+_MAX_OVERSUBSCRIPTION = 32
 _TOP_LEVEL = ("secrets", "acceptance")
 _SHORT_FORMS = {"accept": "acceptance", "expectation": "expect", "expectations": "expect"}
 _MIN_SIMILARITY = 0.8
@@ -32,31 +45,114 @@ def _check_name(name: str) -> str:
     return name
 
 
-def _as_mapping(value: Any) -> Any:
-    return value if isinstance(value, dict) else {"value": value}
-
-
 class Expectation(Model):
     """The value that a healthy part reaches, and the fraction by which a part may fall short."""
 
     strict_keys = True
     value: Annotated[float, Field(gt=0, allow_inf_nan=False)]
-    tolerance: Tolerance = 0.1
+    tolerance: float = 0.1
+
+
+class ContractSettings(Model):
+    """The `acceptance.contract` section: what was bought."""
+
+    strict_keys = True
+    gpu: Annotated[str, matching(r".*\w.*", "must name a GPU, such as H100")] | None = None
+    gpus_per_node: Annotated[int, Field(ge=1, le=256)] | None = None
+    ports: Annotated[int, Field(ge=1, le=256)] | None = None
+    port_gbit: (
+        Annotated[
+            float,
+            Field(ge=1, le=3200),
+            BeforeValidator(
+                partial(figures.quantity, unit="Gb/s"), json_schema_input_type=float | str
+            ),
+        ]
+        | None
+    ) = None
+    driver: (
+        Annotated[
+            str,
+            matching(r"(>= *)?\d+(\.\d+)*", "must be a version, such as 570.86 or >=570"),
+        ]
+        | None
+    ) = None
+    mtu: Annotated[int, Field(ge=1280, le=65536)] | None = None
+    vendor: str | None = None
+    order: str | None = None
+
+
+def _by_check(read: Callable[[Any, "Criterion"], Any], written_as: Any) -> WrapValidator:
+    """Return a validator that reads each entry with its check's criterion."""
+
+    def validate(entries: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        from llmb_run.topology.criteria import CRITERIA  # imported late, for a faster start-up
+
+        if not isinstance(entries, dict):
+            return handler(entries)
+        # A problem is passed on as the entry's value, to be reported with the entry's line.
+        values = {}
+        for name, written in entries.items():
+            try:
+                values[name] = read(written, CRITERIA[name]) if name in CRITERIA else written
+            except ValueError as problem:
+                values[name] = problem
+        return handler(values)
+
+    return WrapValidator(validate, json_schema_input_type=dict[str, written_as])
+
+
+def _raise_problem(value: Any) -> Any:
+    if isinstance(value, ValueError):
+        raise value
+    return value
+
+
+def _read_expectation(written: Any, criterion: "Criterion") -> Any:
+    fields = copy(written) if isinstance(written, dict) else {"value": written}
+    if "value" in fields:
+        fields["value"] = value = figures.quantity(fields["value"], criterion.unit)
+        if criterion.unit == "%" and isinstance(value, float | int) and not 1 < value <= 100:
+            raise ValueError("must be a percentage, such as 95%")
+    if fields.get("tolerance") is not None:
+        fields["tolerance"] = _read_tolerance(fields["tolerance"], criterion, allow_zero=True)
+    return fields
+
+
+def _read_tolerance(written: Any, criterion: "Criterion", allow_zero: bool = False) -> float:
+    share = figures.tolerance(written, max(_MAX_TOLERANCE, criterion.tolerance or 0))
+    if not share and not allow_zero:
+        raise ValueError("must be above 0, since no two parts are equally fast")
+    return share
 
 
 CheckName = Annotated[str, AfterValidator(_check_name)]
-Expected = Annotated[
-    Expectation, BeforeValidator(_as_mapping, json_schema_input_type=float | Expectation)
-]
+_Read = BeforeValidator(_raise_problem)
 
 
 class AcceptanceSettings(Model):
     """The `acceptance` section."""
 
     strict_keys = True
-    expect: dict[CheckName, Expected] = {}
-    tolerance: dict[CheckName, Annotated[float, Field(gt=0, lt=1)]] = {}
-    oversubscription: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
+    expect: Annotated[
+        dict[CheckName, Annotated[Expectation, _Read]],
+        _by_check(
+            _read_expectation, float | str | dict[Literal["value", "tolerance"], float | str]
+        ),
+    ] = {}
+    tolerance: Annotated[
+        dict[CheckName, Annotated[float, _Read]], _by_check(_read_tolerance, float | str)
+    ] = {}
+    oversubscription: (
+        Annotated[
+            float,
+            Field(ge=1, le=_MAX_OVERSUBSCRIPTION),
+            BeforeValidator(figures.ratio, json_schema_input_type=float | str),
+        ]
+        | None
+    ) = None
+    contract: ContractSettings = Field(default_factory=ContractSettings)
+    checks: Annotated[list[str], Listed] = []
 
 
 def near_misses(section: Section, path: Path, parents: tuple[str, ...] = ()) -> Iterator[str]:

@@ -145,6 +145,14 @@ class TransferEvent(_Event, total=False):
     pair_transfer: Json
 
 
+class ProbesEvent(_Event, total=False):
+    """One node's results in the reachability test."""
+
+    event: Literal["probes"]
+    # The fields of a Probes.
+    probes: Json
+
+
 class EndEvent(_Event, total=False):
     """How an attempt ended. Unless it completed, only the status and the reason are given."""
 
@@ -182,6 +190,7 @@ Event = (
     | FindingEvent
     | NoteEvent
     | TransferEvent
+    | ProbesEvent
     | EndEvent
     | DamagedLine
 )

@@ -17,7 +17,7 @@ from llmb_run.contract.records.event_types import (
     StartEvent,
     StepBreakdownEvent,
 )
-from llmb_run.contract.records.measurement import Finding, Measurement, Note, Transfer
+from llmb_run.contract.records.measurement import Finding, Measurement, Note, Probes, Transfer
 
 # Written by rank 0. In a job with no process group, each node writes a file of its own.
 EVENTS_FILE = "events.jsonl"
@@ -36,6 +36,7 @@ _REPORTED = {
     "finding": Finding,
     "node_note": Note,
     "pair_transfer": Transfer,
+    "probes": Probes,
 }
 _EVENT_OF = {declared: name for name, declared in _REPORTED.items()}
 # These hold whatever JSON the workload gave.
@@ -66,7 +67,7 @@ class EventWriter:
             line = ECHO_PREFIX + to_json(record | {"number": self._count}) + "\n"
             print(line, end="", flush=True)
 
-    def report(self, item: Measurement | Finding | Note | Transfer) -> None:
+    def report(self, item: Measurement | Finding | Note | Transfer | Probes) -> None:
         """Append the event that holds this value."""
         name = _EVENT_OF[type(item)]
         self.append(name, **{name: item})

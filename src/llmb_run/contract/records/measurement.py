@@ -21,11 +21,17 @@ DEVICE_NAME = "device"
 UUID = "UUID"
 PORTS = "ports"
 NVML = "GPU health"
+ADDRESSES = "addresses"
+PORT_GUIDS = "port GUIDs"
+MTU = "MTU"
 # A rail's share of the ports' rate.
 LINE_RATE = "line rate (Gb/s)"
 Better = Literal["higher", "lower"]
 Severity = Literal["fail", "warn"]
 Part = Literal["device", "host", "link", "switch", "storage"]
+FaultKind = Literal[
+    "slow", "unsteady", "unreachable", "wrong_answer", "error", "mismatch", "setting"
+]
 Labels = dict[str, str | int]
 
 # These say where a value was measured. Any other label, such as `bytes`, says what was measured.
@@ -53,6 +59,38 @@ class Transfer:
     receiver: str
     # In GB/s, by rail.
     rates: list[float]
+    # How long it was meant to take.
+    seconds: float = 0
+    # By rail: its worst half second, and a rate that a tenth of them reached.
+    worst: list[float] = field(default_factory=list)
+    best: list[float] = field(default_factory=list)
+    # The rate of the worst rail, in equal intervals.
+    course: list[float] = field(default_factory=list)
+
+    @property
+    def worst_rates(self) -> list[float]:
+        return self.worst or self.rates
+
+    @property
+    def best_rates(self) -> list[float]:
+        return self.best or self.rates
+
+    @property
+    def worst_rail(self) -> int:
+        return self.worst_rates.index(min(self.worst_rates))
+
+
+@dataclass(frozen=True)
+class Probes:
+    """What came of one node's attempts to reach others."""
+
+    node: str
+    # By peer that answered: the exchanges of full-size packets, and those that needed a resend.
+    round_trips: dict[str, int]
+    lost: dict[str, int]
+    # The peers that answered only small packets, and those that did not answer at all.
+    small_only: list[str]
+    silent: list[str]
 
 
 @dataclass(frozen=True)
@@ -87,6 +125,7 @@ class Finding:
     unit: str | None
     message: str
     action: str | None
+    kind: FaultKind = field(default="error", kw_only=True)
 
     @property
     def nodes_to_exclude(self) -> list[str]:
@@ -155,6 +194,7 @@ class Reporter(ABC):
         *,
         severity: Severity = "fail",
         part: Part = "host",
+        kind: FaultKind = "error",
         nodes: str | Sequence[str] | None = None,
         switch: str | None = None,
         measured: float | None = None,
@@ -165,6 +205,7 @@ class Reporter(ABC):
         """Report a fault, by default of this node. One of severity `fail` fails the gate."""
         _require_one_of(severity, get_args(Severity), f"Finding {check}: `severity`")
         _require_one_of(part, get_args(Part), f"Finding {check}: `part`")
+        _require_one_of(kind, get_args(FaultKind), f"Finding {check}: `kind`")
         if nodes is None:
             nodes = self.node
         if isinstance(nodes, str):
@@ -180,6 +221,7 @@ class Reporter(ABC):
             unit=None if unit is None else str(unit),
             message=self.without_secrets(str(message)),
             action=None if action is None else self.without_secrets(str(action)),
+            kind=kind,
         )
         self._keep(finding)
 
@@ -200,6 +242,11 @@ class Reporter(ABC):
     @abstractmethod
     def _keep(self, item: Measurement | Finding | Note) -> None:
         """Store the item in the run's events, now or later."""
+
+
+def high_of(rates: Sequence[float]) -> float:
+    """A rate that a tenth of these reached. The highest could be a buffer being emptied."""
+    return sorted(rates)[int(0.9 * (len(rates) - 1))]
 
 
 def title_of(name: str, labels: Labels) -> str:

@@ -70,6 +70,7 @@ def slow_device(rank: Rank) -> Finding:
         unit=None,
         message=message,
         action=None,
+        kind="slow",
     )
 
 
@@ -92,4 +93,5 @@ def slow_link(nodes: list[str]) -> Finding:
         unit=None,
         message=message,
         action=action,
+        kind="slow",
     )

@@ -9,6 +9,7 @@ import contextlib
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any, cast
 
@@ -41,6 +42,26 @@ from llmb_run.contract.secrets.masking import (
 NAMES_ONCE_MASKED = "(?i)TOKEN|SECRET|PASSWORD|CREDENTIALS|KEY"
 # The configurations of an earlier report repeated their findings in these. A baseline ignores them.
 REMOVED_REPORT_FIELDS = frozenset({"slow_ranks", "slow_nodes", "slow_links"})
+# A finding had no `kind`. Those of all other checks are errors.
+_KIND_OF_CHECK = {
+    **dict.fromkeys(SPEED_CHECKS, "slow"),
+    **dict.fromkeys(("wrong_answer", "matmul_answer"), "wrong_answer"),
+    **dict.fromkeys(("collective_answer", "wrong_transfer"), "wrong_answer"),
+    "inventory": "mismatch",
+}
+_STAGE_OF_CHECK = {
+    **dict.fromkeys(
+        (PAIR_BANDWIDTH, "uplink_bandwidth", "wrong_transfer", "port_errors"), "fabric"
+    ),
+    **dict.fromkeys(
+        (ALL_REDUCE, "all_gather", "reduce_scatter", "all_to_all", "collective_answer"),
+        "collectives",
+    ),
+    "training": "training",
+    "device_speed": "training",
+    "weak_scaling": "scaling",
+    "burn_in": "burn-in",
+}
 _WRONG_SHAPE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
@@ -60,6 +81,8 @@ def events(stored: Iterable[Event]) -> Iterator[Event]:
     for event in stored:
         if event["event"] == "start":
             places = event["ranks"]
+        elif event["event"] == "finding" and "finding" in event:
+            _add_kind(event["finding"])
         elif event["event"] == "end":
             end = cast(Json, event)
             if checks := end.pop("node_checks", None):
@@ -145,6 +168,8 @@ def _result(stored: Json, folder: str) -> None:
         for finding in stored.get("findings", []):
             if finding["check"] in SPEED_CHECKS:
                 finding["severity"] = "fail"  # these used to be warnings
+    for finding in stored.get("findings", []):
+        _add_kind(finding)
     environment = stored.get("environment", {})
     if stored.get("invalid_reason") or stored.get("findings"):
         given = _secrets_in(Path(folder, "run.json"), ("env", "overrides"))
@@ -158,6 +183,10 @@ def _result(stored: Json, folder: str) -> None:
         for finding in stored.get("findings", []):
             finding["message"] = mask(finding["message"])
     environment.update(masked_texts(environment))
+
+
+def _add_kind(finding: Json) -> None:
+    finding.setdefault("kind", _KIND_OF_CHECK.get(finding["check"], "error"))
 
 
 def _node_benchmark(
@@ -226,12 +255,115 @@ def _acceptance(stored: Json, folder: str) -> None:
             }
 
 
+def _acceptance_request(stored: Json, folder: str) -> None:
+    """Before version 3, only the verdict had the cluster's name, and only the jobs a node's size."""
+    _acceptance(stored, folder)
+    if stored["schema_version"] > 2:
+        return
+    stored |= {"cluster": None, "devices": 1, "is_partial": stored["nodelist"] is not None}
+    with contextlib.suppress(FileNotFoundError, UserError):
+        stored["cluster"] = read_json(Path(folder, "verdict.json"), 1).get("cluster")
+    # The first step of the first attempt tests each node by itself.
+    first = Path(folder)
+    with contextlib.suppress(FileNotFoundError, UserError, *_WRONG_SHAPE):
+        while earlier := read_json(first / "request.json", 2)["retest_of"]:
+            first = first.with_name(earlier) if earlier < first.name else first / "damaged"
+        step = read_json(first / "step-01/step.json", 2)
+        batch = read_json(first.parents[1] / ".llmb/batches" / step["batch"] / "batch.json", 1)
+        stored["devices"] = batch["jobs"]["job0"]["scale"] // len(step["groups"][0])
+
+
+def _verdict(stored: Json, folder: str) -> None:
+    """A verdict had no revision, and no status.json beside it. Any later pass cleared a fault."""
+    if "revision" in stored or "nodes" not in stored:
+        return
+    finished_at = stored["finished_at"]
+    time = datetime.fromisoformat(finished_at).timestamp()
+    faults = []
+    for finding in stored.setdefault("findings", []):
+        _add_kind(finding)
+        if finding["check"] == "uplink_bandwidth" or finding["measured"] and finding["unit"]:
+            finding["kind"] = "slow"
+        if finding["severity"] == "fail":
+            faults += _faults_of(finding, time, Path(folder))
+    named = {fault["subject"][1] for fault in faults}
+    for node in (
+        node for node, verdict in stored["nodes"].items() if verdict == "fail" and node not in named
+    ):
+        faults += _faults_of(
+            plain(
+                Finding(
+                    "fail",
+                    "host",
+                    [node],
+                    None,
+                    "completion",
+                    None,
+                    None,
+                    None,
+                    f"{node} failed.",
+                    None,
+                )
+            ),
+            time,
+            Path(folder),
+        )
+    for check in stored.get("checks", ()):
+        labels = (
+            item["labels"] for item in stored["measurements"] if item["name"] == check["check"]
+        )
+        places = ("node", "device", "rail")
+        check["labels"] = {
+            name: value for name, value in next(labels, {}).items() if name not in places
+        }
+        check["has_reference"] = check["reference"] is not None
+    stored |= {
+        "judged_at": finished_at,
+        "replaces": [item["id"] for item in stored.get("history", ())],
+        "narrowed": ["nodes"] * bool(stored.get("nodelist"))
+        + ["set"] * bool(stored.get("overrides")),
+        "tested_nodes": {
+            name: given for name, given in stored["nodes"].items() if given != "untested"
+        },
+        "tested_switches": {
+            item["name"]: item["verdict"]
+            for item in stored["switches"]
+            if item["verdict"] in ("pass", "fail")
+        },
+        "unreached": [name for name, given in stored["nodes"].items() if given == "untested"],
+        "faults": faults,
+        "cleared": None,
+    }
+
+
+def _faults_of(finding: Json, time: float, folder: Path) -> list[Json]:
+    """The scope of its test is not known, so any that is not a smoke test can clear it."""
+    stage = _STAGE_OF_CHECK.get(finding["check"], "nodes")
+    subjects = [("node", node, "") for node in finding["nodes"]] or [("cluster", "", "")]
+    check = "completion"
+    if finding["switch"]:
+        subjects, check = [("switch", finding["switch"], "")], "uplink_bandwidth"
+    elif not finding["nodes"] and stage == "nodes":
+        stage = "collectives"
+    attempt = folder.parent if folder.name.startswith("revision-") else folder
+    common = {
+        "stage": stage,
+        "check": check,
+        "finding": finding,
+        "time": time,
+        "acceptance": attempt.name,
+    }
+    sizes = {"nodes": {"matmul_seconds": 4}, "fabric": {"pair_seconds": 1}}.get(stage, {})
+    return [common | {"subject": subject, "sizes": sizes} for subject in subjects]
+
+
 _BY_FILE_NAME: dict[str, Callable[[Json, str], None]] = {
     "run.json": _run,
     "spec.json": _spec,
     "result.json": _result,
     "report.json": _examples_report,
-    "request.json": _acceptance,
+    "request.json": _acceptance_request,
+    "verdict.json": _verdict,
     "step.json": _acceptance,
     "given-up-N.json": _acceptance,
 }

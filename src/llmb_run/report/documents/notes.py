@@ -18,6 +18,8 @@ def attention_notes(report: Report, runs: Sequence[Run]) -> list[str]:
             [f"{item.node} at {item.speed:.0%} in {item.jobs} job(s)" for item in slow]
         )
         notes.append(f"Slower than other nodes in the same work: {listed}. Test with `accept`.")
+    if failed := [item.node for item in report.node_speeds if item.accept == "fail"]:
+        notes.append(f"Failed `accept`, and not cleared by a retest: {first_few(failed)}.")
     if invalid := [run for run in report.invalid if run.retested_by is None]:
         notes.append(f"{len(invalid)} run(s) gave no valid result.")
     for item in report.configurations:

@@ -17,6 +17,7 @@ from llmb_run.contract.records.spec import SPEC_FILE
 from llmb_run.jobs.tally import doubt_about
 from llmb_run.jobs.tracking import by_scheduler, refresh
 from llmb_run.report.selection import time_of_batch
+from llmb_run.report.standing import acceptance_folders
 from llmb_run.runs import ledger
 from llmb_run.runs.artifacts import PRUNED_DIR, RESULT_FOLDERS, has_checkpoint, pruning_note
 from llmb_run.runs.attempts import is_being_sent
@@ -273,7 +274,7 @@ class Needs:
 
     def _add_acceptances(self) -> None:
         """Add acceptances that are recent or unfinished, and the last, which can be retested."""
-        folders = AcceptanceAttempt.folders(self._store.install)
+        folders = acceptance_folders(self._store.install)
         for folder in folders:
             with self._references.reading(folder):
                 attempt = AcceptanceAttempt(folder)

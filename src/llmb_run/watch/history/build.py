@@ -6,12 +6,14 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from llmb_run import __version__
+from llmb_run.accept.memory import standings_of
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import Warn
 from llmb_run.jobs.tracking import current_records
 from llmb_run.report.filters import Filter
 from llmb_run.report.key import with_qualifiers
 from llmb_run.report.model import Setup
+from llmb_run.report.standing import Standings
 from llmb_run.runs.archive import archived_records
 from llmb_run.runs.store import Damage, Store
 from llmb_run.runs.tags import is_acceptance_tag
@@ -20,7 +22,7 @@ from llmb_run.watch.history.index import SampleCache
 from llmb_run.watch.history.lines import lines_of
 from llmb_run.watch.history.model import ConfigurationHistory, History, Night, NodeHistory, RunRow
 from llmb_run.watch.history.nodes import node_histories
-from llmb_run.watch.history.samples import Nightly, Sample, Sampler, by_night, nights_of
+from llmb_run.watch.history.samples import Nightly, RunSample, Sampler, by_night, nights_of
 from llmb_run.watch.history.trends import trends_of
 
 
@@ -30,7 +32,9 @@ def history_of(cluster: Cluster, chosen: Filter, warn: Warn) -> History:
     rest = current_records(cluster, warn, index)
     index.save()
     samples = [*index.samples, *map(index.sampler.sample, rest.runs)]
-    return build_history(samples, chosen, rest.damaged)
+    return build_history(
+        samples, chosen, rest.damaged, standings_of(cluster.config.llmb_install, warn)
+    )
 
 
 def history_of_archive(archive: Path, chosen: Filter, warn: Warn) -> History:
@@ -41,7 +45,10 @@ def history_of_archive(archive: Path, chosen: Filter, warn: Warn) -> History:
 
 
 def build_history(
-    samples: Sequence[Sample], chosen: Filter, damaged: Sequence[Damage] = ()
+    samples: Sequence[RunSample],
+    chosen: Filter,
+    damaged: Sequence[Damage] = (),
+    standings: Standings | None = None,
 ) -> History:
     """Return the history of the matching runs. The runs of `accept` count only for the nodes."""
     samples = sorted(samples, key=lambda sample: (sample.run.submitted_at, sample.run.run_id))
@@ -58,7 +65,7 @@ def build_history(
     labels = _distinct_labels(setups, groups)
     lines = {label: by_night(group, nights) for label, group in zip(labels, groups, strict=True)}
     label_of = {item: label for label, group in zip(labels, groups, strict=True) for item in group}
-    nodes = node_histories(of_nodes, nights, lines)
+    nodes = node_histories(of_nodes, nights, lines, standings or Standings())
     slow = _slow_nodes(nodes)
     return History(
         llmb_run=__version__,
@@ -73,7 +80,7 @@ def build_history(
     )
 
 
-def _admitted(samples: Sequence[Sample], chosen: Filter) -> list[Sample]:
+def _admitted(samples: Sequence[RunSample], chosen: Filter) -> list[RunSample]:
     conditions = {sample.conditions for sample in samples}
     wanted = {item for item in conditions if chosen.admits(item.setup.identity)}
     return [
@@ -99,7 +106,7 @@ def _configuration(
     )
 
 
-def _distinct_labels(setups: Sequence[Setup], lines: Sequence[Sequence[Sample]]) -> list[str]:
+def _distinct_labels(setups: Sequence[Setup], lines: Sequence[Sequence[RunSample]]) -> list[str]:
     """Number duplicate labels. A trial and the line that later adopted it end in the same setup."""
     labels = [setup.label for setup in setups]
     seen = Counter[str]()
@@ -120,7 +127,7 @@ def _slow_nodes(nodes: Sequence[NodeHistory]) -> SlowNodes:
     return slow
 
 
-def _row(sample: Sample, night: str, label: str) -> RunRow:
+def _row(sample: RunSample, night: str, label: str) -> RunRow:
     run = sample.run
     setup = sample.conditions.setup
     submitted_at = datetime.fromtimestamp(int(run.submitted_at), timezone.utc)

@@ -23,7 +23,7 @@ from llmb_run.runs.record import RECORD_FILE
 from llmb_run.runs.run import STATE_FILE, Run
 from llmb_run.runs.store import Store, load_run
 from llmb_run.watch.history import samples
-from llmb_run.watch.history.samples import Conditions, RunSummary, Sample, Sampler
+from llmb_run.watch.history.samples import Conditions, RunSample, RunSummary, Sampler
 
 # A file this new could change again within its time stamp's resolution, and look the same.
 SETTLES_S = 2
@@ -61,7 +61,7 @@ class SampleCache:
         self._positions: dict[Conditions, int] = {}
         self._has_changed = False
         self.sampler = Sampler(self._old.conditions)
-        self.samples: list[Sample] = []
+        self.samples: list[RunSample] = []
         self.output_dirs: set[Path] = set()
 
     def take(self, folder: Path) -> bool:
@@ -72,7 +72,7 @@ class SampleCache:
             return False
         entry = self._old.entries.get(name)
         if entry and entry.signature == signature:
-            sample = Sample(self._old.conditions[entry.conditions], entry.run)
+            sample = RunSample(self._old.conditions[entry.conditions], entry.run)
             output_dir = entry.output_dir
         elif run := self._finished_run(folder):
             sample = self.sampler.sample(run)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from llmb_run.contract.grouping import grouped
 from llmb_run.report.key import ConfigurationKey, Settings, as_settings, group_by_setup
 from llmb_run.watch.history.model import LASTING_NIGHTS
-from llmb_run.watch.history.samples import Sample
+from llmb_run.watch.history.samples import RunSample
 
 # With sweeps of hundreds of variants, there is no way to know which replaced which.
 _MAX_PAIRS = 50_000
@@ -23,7 +23,7 @@ class _Period:
 
     key: ConfigurationKey
     # By night number. Only nights on which this workload ran at this scale are numbered.
-    runs: dict[int, list[Sample]]
+    runs: dict[int, list[RunSample]]
     # Whether the same setup has other periods.
     recurs: bool = False
 
@@ -43,7 +43,7 @@ class _Line:
     key: ConfigurationKey
     last: int = -1
     nights: int = 0
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[RunSample] = field(default_factory=list)
 
     def extend(self, period: _Period) -> None:
         self.key = period.key
@@ -52,7 +52,7 @@ class _Line:
         self.samples += [sample for runs in period.runs.values() for sample in runs]
 
 
-def lines_of(samples: Sequence[Sample], nights: dict[Sample, str]) -> list[list[Sample]]:
+def lines_of(samples: Sequence[RunSample], nights: dict[RunSample, str]) -> list[list[RunSample]]:
     """Return the runs of each line. Both the input and each line are in order of time."""
     return [
         line.samples
@@ -61,7 +61,7 @@ def lines_of(samples: Sequence[Sample], nights: dict[Sample, str]) -> list[list[
     ]
 
 
-def _periods(family: Sequence[Sample], nights: dict[Sample, str]) -> list[_Period]:
+def _periods(family: Sequence[RunSample], nights: dict[RunSample, str]) -> list[_Period]:
     numbers = {night: n for n, night in enumerate(dict.fromkeys(map(nights.get, family)))}
     periods = []
     for key, samples in _by_setup(family):
@@ -77,12 +77,12 @@ def _periods(family: Sequence[Sample], nights: dict[Sample, str]) -> list[_Perio
     return sorted(periods, key=lambda period: period.first)
 
 
-def _by_setup(family: Sequence[Sample]) -> Iterator[tuple[ConfigurationKey, list[Sample]]]:
+def _by_setup(family: Sequence[RunSample]) -> Iterator[tuple[ConfigurationKey, list[RunSample]]]:
     """Group runs by setup and result kind. One with no result has the previous run's kind."""
     for setup, samples in group_by_setup(family, lambda sample: sample.conditions.key).items():
         kinds = (sample.conditions.kind for sample in samples)
         kind = next(filter(None, kinds), {})
-        by_kind: dict[Settings, list[Sample]] = {}
+        by_kind: dict[Settings, list[RunSample]] = {}
         for sample in samples:
             kind = sample.conditions.kind or kind
             by_kind.setdefault(as_settings(kind), []).append(sample)

@@ -165,6 +165,8 @@ class NodeHistory:
     status: NodeStatus
     nights: list[NodeNight]
     evidence: list[NodeEvidence]
+    # Its status from `accept`, if it has one.
+    accept: str | None = None
 
     @property
     def is_named(self) -> bool:

@@ -20,7 +20,7 @@ from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.peers import MAD_TO_STDEV, upper_quartile
 from llmb_run.topology.ranks import RankLimits
 from llmb_run.watch.history.model import LASTING_NIGHTS
-from llmb_run.watch.history.samples import Nightly, Sample, has_ratios
+from llmb_run.watch.history.samples import Nightly, RunSample, has_ratios
 from llmb_run.watch.history.trends import figures_of, throughput_of
 
 RANK_SPEED = "rank speed"
@@ -60,7 +60,9 @@ class _Measure(NamedTuple):
 _Comparisons = dict[str, list[tuple[float, float]]]
 
 
-def measured_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iterator[NodeTest]:
+def measured_tests(
+    samples: Sequence[RunSample], nights: dict[RunSample, str]
+) -> Iterator[NodeTest]:
     """Compare each node with those that did the same work on the same night."""
     pools: dict[tuple[_Measure, str, Hashable], dict[str, list[float]]] = {}
     for sample in samples:
@@ -81,7 +83,7 @@ def measured_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iter
         yield _judged(measure.title, by_node)
 
 
-def flagged_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Iterator[NodeTest]:
+def flagged_tests(samples: Sequence[RunSample], nights: dict[RunSample, str]) -> Iterator[NodeTest]:
     """Yield a test for each check that has blamed a node.
 
     Only a workload that runs the check can clear that node.
@@ -103,7 +105,7 @@ def flagged_tests(samples: Sequence[Sample], nights: dict[Sample, str]) -> Itera
         yield test
 
 
-def _speeds(sample: Sample) -> Iterator[tuple[_Measure, dict[str, float]]]:
+def _speeds(sample: RunSample) -> Iterator[tuple[_Measure, dict[str, float]]]:
     """Yield each of a run's values by node, on a scale where higher is better."""
     run = sample.run
     on_cpu = sample.conditions.setup.gpu_type == CPU

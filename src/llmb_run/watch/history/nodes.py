@@ -4,10 +4,14 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import get_args
 
 from llmb_run.contract.records.result import DEVICE_SPEED
 from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
+from llmb_run.report.standing import Standings
+from llmb_run.runs.tags import is_acceptance_tag
+from llmb_run.topology.criteria import MATMUL, MEMORY, TO_DEVICE, TO_HOST
 from llmb_run.topology.hostlist import in_order
 from llmb_run.watch.history.model import (
     LASTING_NIGHTS,
@@ -17,13 +21,14 @@ from llmb_run.watch.history.model import (
     NodeStatus,
 )
 from llmb_run.watch.history.node_tests import (
+    RANK_SPEED,
     NodeOutcome,
     NodeTest,
     flagged_tests,
     measured_tests,
     suspects_in,
 )
-from llmb_run.watch.history.samples import Nightly, Sample
+from llmb_run.watch.history.samples import Nightly, RunSample
 
 # The allowed probability that one test blames a node when none is slow.
 _CHANCE = 0.02
@@ -35,7 +40,10 @@ _CHANCE_OF_PAUSE = 0.05
 
 
 def node_histories(
-    samples: Sequence[Sample], nights: dict[Sample, str], lines: dict[str, Nightly]
+    samples: Sequence[RunSample],
+    nights: dict[RunSample, str],
+    lines: dict[str, Nightly],
+    standings: Standings,
 ) -> list[NodeHistory]:
     """Return the history of every node in these runs, worst first. `lines` are keyed by label."""
     tests = [*measured_tests(samples, nights), *flagged_tests(samples, nights)]
@@ -59,7 +67,63 @@ def node_histories(
         for node, by_night in test.readings.items():
             readings.setdefault(node, []).append(by_night)
     histories = [_history(n, readings[n], evidence.get(n, [])) for n in in_order(readings)]
+    if standings.statuses:
+        last_at = _last_run_times(samples, nights)
+        histories = [_with_standing(history, standings, last_at) for history in histories]
     return sorted(histories, key=lambda history: get_args(NodeStatus).index(history.status))
+
+
+def _last_run_times(
+    samples: Sequence[RunSample], nights: dict[RunSample, str]
+) -> dict[tuple[str, str], float]:
+    """Return when each node's last job of each night was submitted, apart from those of `accept`."""
+    return {
+        (node, nights[sample]): sample.run.submitted_at
+        for sample in samples
+        if not is_acceptance_tag(sample.run.tag)
+        for node in sample.run.nodes
+    }
+
+
+def _with_standing(
+    history: NodeHistory, standings: Standings, last_at: dict[tuple[str, str], float]
+) -> NodeHistory:
+    """Apply the node's status from `accept`: an open fault counts, and so does a later pass."""
+    node = history.node
+    standing = standings.nodes.get(node)
+    if standing is None:
+        return history
+
+    def has_passed_since(night: str, stage: str) -> bool:
+        return standings.proof_after(node, stage, last_at.get((node, night), 0)) is not None
+
+    evidence = [
+        replace(
+            item,
+            has_recovered=item.has_recovered
+            or has_passed_since(item.last_night, _stage_that_tests(item)),
+        )
+        for item in history.evidence
+    ]
+    status = _status(history.nights, evidence)
+    if status == "watch":
+        night = history.nights[-1].night
+        if evidence or (node, night) not in last_at or has_passed_since(night, "training"):
+            status = "recovered" if has_passed_since(night, "nodes") else status
+    if standing.verdict == "fail" and status not in ("slow", "faulty"):
+        status = "faulty"
+    return NodeHistory(node, status, history.nights, evidence, standing.verdict)
+
+
+def _stage_that_tests(evidence: NodeEvidence) -> str:
+    """Return the stage of `accept` that would find this again."""
+    if evidence.name.startswith(PAIR_BANDWIDTH):
+        return "fabric"
+    is_of_device = evidence.name.partition(" ")[0] in (MATMUL, MEMORY, TO_DEVICE, TO_HOST)
+    if is_of_device or evidence.name in (RANK_SPEED, DEVICE_SPEED):
+        return "nodes"
+    # No stage has the name of any other check, so nothing in `accept` clears it.
+    return evidence.name if evidence.source == "flagged" else "training"
 
 
 def _repeatedly_slow(test: NodeTest) -> Iterator[str]:

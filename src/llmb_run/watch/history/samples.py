@@ -73,7 +73,7 @@ class RunSummary:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class RunSample:
     """One run, as a history sees it."""
 
     conditions: Conditions
@@ -81,7 +81,7 @@ class Sample:
 
 
 # Runs by night, in order of time.
-Nightly = dict[str, list[Sample]]
+Nightly = dict[str, list[RunSample]]
 
 
 def has_ratios(value: float) -> bool:
@@ -96,10 +96,10 @@ class Sampler:
         self._conditions = {repr(conditions): conditions for conditions in known}
         self._latest: deque[tuple[object, Conditions]] = deque(maxlen=_MAX_REMEMBERED)
 
-    def sample(self, run: Run) -> Sample:
+    def sample(self, run: Run) -> RunSample:
         fault = run.fault
         valid = None if fault else run.result
-        return Sample(self._conditions_of(run, valid), _summary(run, fault, valid))
+        return RunSample(self._conditions_of(run, valid), _summary(run, fault, valid))
 
     def _conditions_of(self, run: Run, valid: Result | None) -> Conditions:
         record = run.record
@@ -192,7 +192,7 @@ def _by_node(group: list[Measurement]) -> dict[str, float]:
     return {node: choose(of_node) for node, of_node in values.items()}
 
 
-def nights_of(samples: Sequence[Sample]) -> dict[Sample, str]:
+def nights_of(samples: Sequence[RunSample]) -> dict[RunSample, str]:
     """Return each run's local date. If runs cluster around midnight, nights run noon to noon."""
     times = [datetime.fromtimestamp(sample.run.submitted_at) for sample in samples]
     hours = Counter(time.hour for time in times)
@@ -205,7 +205,7 @@ def nights_of(samples: Sequence[Sample]) -> dict[Sample, str]:
     return {sample: time.date().isoformat() for sample, time in zip(samples, times, strict=True)}
 
 
-def by_night(samples: Sequence[Sample], nights: dict[Sample, str]) -> Nightly:
+def by_night(samples: Sequence[RunSample], nights: dict[RunSample, str]) -> Nightly:
     """Group runs by night. They must be in order of time."""
     nightly: Nightly = {}
     for sample in samples:

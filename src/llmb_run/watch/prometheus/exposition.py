@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from llmb_run.accept.record import Standing, Standings, standings_of
+from llmb_run.accept.memory import standings_of
 from llmb_run.contract.errors import Warn
 from llmb_run.contract.files import write_atomically, write_output_file
 from llmb_run.contract.records.measurement import PLACE_LABELS, Finding, title_of
@@ -22,6 +22,7 @@ from llmb_run.report.metrics import METRICS
 from llmb_run.report.model import Outcome, Verdict
 from llmb_run.report.node_speeds import single_node_speeds
 from llmb_run.report.selection import RunSelection
+from llmb_run.report.standing import Standing, Standings
 from llmb_run.watch.prometheus.watched import RunState, Watch, Watched
 
 _HELP = {
@@ -42,7 +43,8 @@ _HELP = {
     "measurement": "A measurement's mean over the latest batch, in the unit of its label.",
     "findings": "The number of findings with these labels in the latest batch.",
     "open_fault_timestamp_seconds": "When a fault that no retest has cleared was last found.",
-    "accept_verdict": "1 for the verdict of the partition's latest acceptance.",
+    "accept_verdict": "1 for the partition's verdict: its latest acceptance, unless a fault is open.",
+    "accept_narrowed": "1 for each cause that narrows the claim of the partition's acceptance.",
     "accept_timestamp_seconds": "When the partition's latest acceptance ended.",
     "accept_node_verdict": "1 for the node's latest verdict from accept.",
     "accept_node_timestamp_seconds": "When the node got its latest verdict from accept.",
@@ -137,6 +139,9 @@ def _as_prometheus(watch: Watch, standings: Standings, common: _Labels, now: flo
         for place in _places(fault):
             gauges.add("open_fault_timestamp_seconds", place, run.record.submitted_at)
     _add_standings(gauges, "accept", "partition", standings.partitions, get_args(Outcome))
+    for partition, standing in standings.partitions.items():
+        for cause in standing.narrowed:
+            gauges.add("accept_narrowed", {"partition": partition, "by": cause}, 1)
     _add_standings(gauges, "accept_node", "node", standings.nodes, _PART_VERDICTS)
     _add_standings(gauges, "accept_switch", "switch", standings.switches, _PART_VERDICTS)
     registry = CollectorRegistry()

@@ -52,7 +52,7 @@ class Watch:
         """The values of runs that were submitted before `oldest` are left out."""
         self._selection = selection
         self._submissions = Submissions(selection.runs)
-        self._retests = Retests(selection.runs, self._submissions, selection.plans)
+        self._retests = Retests(selection.runs, self._submissions, selection)
         self._name_of = dict(_names(selection.runs))
         latest = map(self._latest, grouped(selection.runs, self._name_of.get))
         self._watched = {item.name: item for item in latest}

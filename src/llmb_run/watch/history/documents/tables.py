@@ -268,7 +268,9 @@ def _node_table(history: History, axis: Axis) -> Table:
                 f"{sum(item.is_slow for item in node.nights)} of {len(node.nights)}",
                 axis.sparkline(speeds, signs, _NODE_SCALE),
                 formatted(latest, ".0%"),
-                _evidence_text(node.evidence),
+                "it failed accept"
+                if node.accept == "fail" and not node.evidence
+                else _evidence_text(node.evidence),
             ]
         )
     return Table("Nodes", ["NODE", "STATUS", "BAD NIGHTS", "TREND", "VS PEERS", "EVIDENCE"], rows)

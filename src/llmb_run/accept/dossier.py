@@ -1,0 +1,235 @@
+"""Everything that a verdict is judged from, and the verdict that follows. It needs no cluster."""
+
+import hashlib
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+
+from pydantic_core import to_json
+
+from llmb_run import __version__
+from llmb_run.accept.evidence import Evidence, Rules, StageRun
+from llmb_run.accept.judge import Judge
+from llmb_run.accept.model import Acceptance, EarlierAttempt, Judgement, Revision
+from llmb_run.accept.record import AcceptanceRequest, now
+from llmb_run.accept.stages.levels import lowest_level_with
+from llmb_run.contract.grouping import grouped
+from llmb_run.report.faults import AcceptFinding, Fault
+from llmb_run.report.standing import VerdictStatus
+from llmb_run.schedulers.base import exclusion_flag
+from llmb_run.topology.hostlist import compress, in_order
+from llmb_run.topology.tree import Topology
+
+_PARTNERS = 3
+# Gives the command that takes these nodes out of service for this reason, if there is one.
+Drain = Callable[[Sequence[str], str], str | None]
+
+
+@dataclass(frozen=True)
+class Collected:
+    """What an acceptance and its retests were asked to do, and what their jobs reported."""
+
+    # By attempt, oldest first.
+    requests: dict[str, AcceptanceRequest]
+    runs: list[StageRun]
+
+    def as_json(self) -> bytes:
+        return to_json(self)
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What a verdict depends on, or shows, besides its own evidence."""
+
+    rules: Rules
+    finished_at: str
+    known_faults: list[Fault] = field(default_factory=list)
+    wrong_answers: list[Fault] = field(default_factory=list)
+    history: list[EarlierAttempt] = field(default_factory=list)
+    revisions: list[Revision] = field(default_factory=list)
+
+
+def evidence_of(
+    request: AcceptanceRequest,
+    runs: Sequence[StageRun],
+    known_faults: Sequence[Fault] = (),
+    wrong_answers: Sequence[Fault] = (),
+) -> Evidence:
+    seen = {node for run in runs for node in (*run.finished, *run.failed)}
+    return Evidence(
+        level=request.level,
+        nodes=request.nodes or in_order(seen),
+        topology=Topology.parse(request.topology),
+        runs=runs,
+        devices=request.devices,
+        has_fabric=request.has_fabric,
+        can_pin=bool(request.nodes),
+        checks=request.checks,
+        listed_gpus=request.listed_gpus,
+        known_faults=known_faults,
+        wrong_answers=wrong_answers,
+        is_partial=request.is_partial,
+        weakened={
+            name: value for name, value in request.overrides.items() if name not in request.harmless
+        },
+    )
+
+
+class Dossier:
+    def __init__(self, collected: Collected, circumstances: Circumstances) -> None:
+        self.collected = collected
+        self.circumstances = circumstances
+        *_, (self._id, self._request) = collected.requests.items()
+        known = circumstances.known_faults, circumstances.wrong_answers
+        self._judge = Judge(evidence_of(self._request, collected.runs, *known), circumstances.rules)
+
+    @cached_property
+    def judgement(self) -> Judgement:
+        judgement = self._judge.judgement()
+        healthy = judgement.nodes_with("pass")
+        findings = [
+            replace(item, reproduce=self._command(item, healthy)) for item in judgement.findings
+        ]
+        return replace(judgement, findings=findings)
+
+    def acceptance(
+        self, revision: int | None, digest: str | None = None, drain: Drain | None = None
+    ) -> Acceptance:
+        """Return the verdict. `digest` is that of the file which the evidence was read from."""
+        request, judgement, circumstances = self._request, self.judgement, self.circumstances
+        blamed = {
+            node for item in judgement.findings if item.severity == "fail" for node in item.nodes
+        }
+        failed = [node for node in judgement.nodes_with("fail") if node in blamed]
+        commands = (
+            drain(nodes, f"llmb-run accept: {judgement.reasons[nodes[0]]}") if drain else None
+            for nodes in grouped(failed, judgement.reasons.get)
+        )
+        return Acceptance(
+            **vars(judgement),
+            llmb_run=__version__,
+            id=self._id,
+            revision=revision,
+            judged_at=now(),
+            evidence_sha256=digest or hashlib.sha256(self.collected.as_json()).hexdigest(),
+            settings=circumstances.rules,
+            cluster=request.cluster,
+            partition=request.partition,
+            nodelist=request.nodelist,
+            level=request.level,
+            peers_only=circumstances.rules.peers_only,
+            overrides=request.overrides,
+            user=request.user,
+            started_at=next(iter(self.collected.requests.values())).started_at,
+            finished_at=circumstances.finished_at,
+            good_nodes=compress(judgement.nodes_with("pass")),
+            exclude=exclusion_flag(request.scheduler, failed) if failed else None,
+            drain=list(filter(None, commands)),
+            history=circumstances.history,
+            revisions=circumstances.revisions,
+        )
+
+    def status(self) -> VerdictStatus:
+        """Return what the verdict says about each part, for later acceptances and for alerts."""
+        judge, judgement = self._judge, self.judgement
+        ids = self.collected.requests.keys()
+        reached = {node for run in self.collected.runs for node in (*run.finished, *run.failed)}
+        switches = {
+            name
+            for item in judge.assessments
+            for _, (kind, name, _) in item.samples
+            if kind == "switch"
+        }
+        is_full_strength = judgement.narrowed.keys().isdisjoint(("level", "set", "tolerance"))
+        return VerdictStatus(
+            verdict=judgement.verdict,
+            partition=self._request.partition,
+            finished_at=datetime.fromisoformat(self.circumstances.finished_at),
+            replaces=list(ids)[:-1],
+            narrowed=list(judgement.narrowed),
+            tested_nodes={
+                node: given for node, given in judgement.nodes.items() if node in reached
+            },
+            tested_switches={
+                item.name: item.verdict
+                for item in judgement.switches
+                if item.verdict and item.name in switches
+            },
+            unreached=[node for node in judgement.nodes if node not in reached],
+            faults=self._own(judge.faults),
+            wrong_answers=self._own(
+                [
+                    item
+                    for item in judge.cleared
+                    if item.finding.kind == "wrong_answer" and not item.is_doubt
+                ]
+            ),
+            cleared=[
+                item.key for item in judge.cleared if item.acceptance and item.acceptance not in ids
+            ],
+            proofs=list(judge.proofs()) if is_full_strength else [],
+        )
+
+    def _own(self, faults: Sequence[Fault]) -> list[Fault]:
+        """Return the faults of this acceptance. One that was stored keeps the limit that it broke."""
+        own = {
+            fault.key: replace(fault, acceptance=self._id)
+            for fault in faults
+            if not fault.acceptance
+        }
+        own |= {fault.key: fault for fault in faults if fault.acceptance in self.collected.requests}
+        return list(own.values())
+
+    def _command(self, finding: AcceptFinding, healthy: Sequence[str]) -> str | None:
+        """Return the command that tests a finding's part again, with a few healthy nodes."""
+        request = self._request
+        if finding.severity != "fail":
+            return None
+        level = lowest_level_with(finding.stage)
+        if request.level != "smoke" and finding.stage == "fabric" and request.level != "quick":
+            level = "standard"  # it soaks the uplinks too
+        words = ["llmb-run", "accept", "--level", level]
+        if level == "burn-in" and request.duration_s:
+            words += ["--duration", f"{request.duration_s}s"]
+        if not request.nodes:
+            words += ["--nodes", str(len(self._judge.evidence.nodes))]
+        elif request.partition:
+            words += ["--partition", request.partition]
+            behind = self._judge.evidence.behind
+            if finding.nodes:
+                partners = [*finding.partners, *healthy[:_PARTNERS]]
+                nodes = {
+                    *finding.nodes,
+                    *(
+                        partners
+                        if finding.kind == "wrong_answer"
+                        else list(dict.fromkeys(partners))[:_PARTNERS]
+                    ),
+                }
+                words += ["--nodelist", compress(nodes)]
+            elif finding.switch in behind and len(behind) > _PARTNERS:
+                # With two whole switches to compare it with.
+                parent_of = self._judge.evidence.topology.parent_of
+                siblings = [
+                    name
+                    for name in behind
+                    if name != finding.switch
+                    and parent_of.get(name) == parent_of.get(finding.switch)
+                ]
+                words += [
+                    "--nodelist",
+                    compress(
+                        {node for name in (finding.switch, *siblings[:2]) for node in behind[name]}
+                    ),
+                ]
+            elif request.nodelist:
+                words += ["--nodelist", request.nodelist]
+        if self.circumstances.rules.peers_only:
+            words.append("--peers-only")
+        if level == request.level:
+            words += [
+                word for item in request.overrides.items() for word in ("--set", "=".join(item))
+            ]
+        return shlex.join(words)

@@ -1,0 +1,151 @@
+"""What a dry run shows: the stages, how long they take, and what would prevent a pass."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from llmb_run.accept.evidence import SITE
+from llmb_run.accept.jobs import StageJobs, numbers_in
+from llmb_run.accept.judge import Judge
+from llmb_run.accept.record import AcceptanceRequest
+from llmb_run.accept.rules.references import has_published
+from llmb_run.accept.schedule import can_run, groups_of
+from llmb_run.accept.stages.base import Stage
+from llmb_run.contract.grouping import grouped
+from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
+from llmb_run.planning.job import NativeJob
+from llmb_run.report.faults import Scope
+from llmb_run.schedulers.base import Unavailable
+from llmb_run.topology.criteria import MATMUL
+from llmb_run.topology.hostlist import some_nodes
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    """The jobs that a stage would run if every node passes the earlier stages."""
+
+    stage: str
+    workload: str
+    jobs: int
+    nodes: int
+    # How many things it must show.
+    requirements: int
+    expected_s: int
+    time_limit_s: int
+    params: dict[str, object]
+
+
+@dataclass(frozen=True)
+class AcceptancePlan:
+    level: str
+    partition: str | None
+    nodes: list[str]
+    devices: int
+    # The nodes that would not be tested, with the reason.
+    untested: dict[str, str]
+    switches: list[str]
+    stages: list[PlannedStage]
+    # On a healthy cluster, without the time in the queue.
+    expected_s: int
+    baseline: str | None
+    # Why no pass is possible, however well the tests go.
+    obstacles: list[str]
+
+
+def sample_jobs(
+    jobs: StageJobs, request: AcceptanceRequest, nodes: Sequence[str]
+) -> dict[Stage, NativeJob]:
+    """Return one job of each stage."""
+    can_pin = bool(request.nodes)
+    return {
+        stage: jobs.job(stage, groups_of(stage, nodes, can_pin)[0], nodes)
+        for stage in jobs.stages
+        if nodes and can_run(stage, can_pin)
+    }
+
+
+def plan_of(
+    jobs: StageJobs,
+    request: AcceptanceRequest,
+    judge: Judge,
+    unavailable: Mapping[str, Unavailable],
+) -> AcceptancePlan:
+    nodes = [node for node in request.scope.nodes if node not in unavailable]
+    requirements = {item.stage: len(item.scopes) for item in judge.assessments}
+    stages = [
+        PlannedStage(
+            stage=stage.name,
+            workload=f"{job.recipe.key}_{job.model_size}",
+            jobs=len(groups_of(stage, nodes, bool(request.nodes))),
+            nodes=len(nodes),
+            requirements=requirements[stage.name],
+            expected_s=round(stage.expected_s(numbers_in(job.params), request.devices)),
+            time_limit_s=job.allocation.time_limit_s,
+            params=job.params,
+        )
+        for stage, job in sample_jobs(jobs, request, nodes).items()
+    ]
+    untested = {node: str(unavailable[node]) for node in request.scope.nodes if node in unavailable}
+    baseline = judge.rules.baseline
+    return AcceptancePlan(
+        level=request.level,
+        partition=request.partition,
+        nodes=nodes,
+        devices=request.devices,
+        untested=untested,
+        switches=list(dict.fromkeys(judge.evidence.topology.of(nodes).leaf_of.values())),
+        stages=stages,
+        expected_s=sum(stage.expected_s for stage in stages),
+        baseline=baseline.id if baseline else None,
+        obstacles=list(_obstacles(request, judge, stages, untested)),
+    )
+
+
+def _obstacles(
+    request: AcceptanceRequest,
+    judge: Judge,
+    stages: Sequence[PlannedStage],
+    untested: Mapping[str, str],
+) -> Iterator[str]:
+    rules = judge.rules
+    for nodes in grouped(untested, untested.get):
+        yield f"{some_nodes(nodes)} would be untested ({untested[nodes[0]]})."
+    if request.has_fabric and len(judge.evidence.nodes or request.scope.nodes) == 1:
+        yield "One node alone cannot show that its link works. Add others to --nodelist."
+    earlier = (
+        {item.check for item in rules.baseline.figures if item.is_reference}
+        if rules.baseline
+        else set()
+    )
+    has_reference = {
+        MATMUL: has_published(MATMUL, request.gpu_type) and "matmul_size" not in request.overrides,
+        # A GPU's ports give their own rate.
+        PAIR_BANDWIDTH: not request.has_fabric
+        or not rules.on_cpu
+        or bool(rules.contract.port_gbit),
+    }
+    for check in (check for check, has in has_reference.items() if not has):
+        if check not in {*rules.expect, *earlier} and not rules.peers_only:
+            yield f"{check} has no reference value. Set {SITE}.{check}, or give --peers-only."
+    strengths = {stage.stage: numbers_in(stage.params) for stage in stages}
+    too_weak = [
+        fault
+        for fault in judge.evidence.known_faults
+        if fault.stage not in strengths
+        or not Scope(
+            sizes={
+                **fault.sizes,
+                **{n: v for n, v in strengths[fault.stage].items() if v or n != "rails"},
+            }
+        ).covers(Scope(sizes=fault.sizes))
+    ]
+    for faults in grouped(
+        too_weak if stages else (), lambda fault: (fault.acceptance, fault.stage)
+    ):
+        parts = some_nodes(
+            {
+                name
+                for fault in faults
+                for name in fault.subject.nodes or [fault.subject.name or "the cluster"]
+            }
+        )
+        yield f"{faults[0].acceptance} found a fault in {parts}, with a stronger {faults[0].stage} stage than this would run."

@@ -1,0 +1,1 @@
+"""The stages of an acceptance. Each has its requirements, its jobs, and the samples they give."""

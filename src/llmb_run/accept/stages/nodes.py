@@ -1,0 +1,141 @@
+"""The stages that test each node's devices: `nodes`, and `burn-in`."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from llmb_run.accept.evidence import ExpectedValue
+from llmb_run.accept.rules import derived, inventory
+from llmb_run.accept.rules.assessment import Assessment
+from llmb_run.accept.rules.speeds import Reading, add_speeds, readings_of
+from llmb_run.accept.stages.base import START_UP_S, JobSetting, Params, Stage
+from llmb_run.contract.records.measurement import INVENTORY
+from llmb_run.report.faults import Subject
+from llmb_run.topology.criteria import (
+    BURN_IN,
+    CRITERIA,
+    MATMUL,
+    MEMORY,
+    NODE_ALL_REDUCE,
+    TO_DEVICE,
+    TO_HOST,
+)
+
+_SMOKE = {
+    "matmul_seconds": 3,
+    "copy_seconds": 0.5,
+    "copy_mb": 256,
+    "iterations": 5,
+    "storage_mb": 8,
+}
+_BURN_IN_MARGIN_S = 1200
+_STORAGE = ("storage_write", "storage_read")
+
+
+class NodesStage(Stage):
+    name = "nodes"
+    workload = "accept_node"
+    is_solo = True
+    sizes = (
+        "matmul_size",
+        "matmul_seconds",
+        "copy_mb",
+        "copy_seconds",
+        "all_reduce_mb",
+        "storage_mb",
+    )
+    proves = MATMUL
+
+    def params(self, setting: JobSetting) -> Params:
+        params: Params = {}
+        if setting.level == "smoke":
+            params = {name: f"{min(most, setting.usual[name]):g}" for name, most in _SMOKE.items()}
+        if not setting.config.has_storage:
+            params["storage_mb"] = 0
+        return params
+
+    def expected_s(self, params: Mapping[str, float], devices: int) -> float:
+        return START_UP_S + params["matmul_seconds"] + (1 + 2 * devices) * params["copy_seconds"]
+
+    def require(self, assessment: Assessment) -> None:
+        super().require(assessment)
+        checks = (
+            (MATMUL, MEMORY) if assessment.rules.on_cpu else (MATMUL, MEMORY, TO_DEVICE, TO_HOST)
+        )
+        for device in devices_of(assessment):
+            for check in checks:
+                assessment.require(check, device)
+        facts = inventory.required_facts(assessment)
+        for node in assessment.evidence.nodes:
+            for fact in facts:
+                assessment.require(INVENTORY, Subject("node", node, fact))
+            if assessment.evidence.devices > 1:
+                assessment.require(NODE_ALL_REDUCE, Subject("node", node))
+            for check in assessment.rules.expect.keys() & _STORAGE:
+                assessment.require(check, Subject("node", node))
+
+    def add_samples(self, assessment: Assessment) -> None:
+        super().add_samples(assessment)
+        inventory.add_inventory(assessment)
+        inventory.add_answers(assessment)
+        add_speeds(assessment, readings_of(assessment, CRITERIA), partial(_derived, assessment))
+
+
+class BurnInStage(Stage):
+    name = "burn-in"
+    workload = "accept_node"
+    is_solo = True
+    repeats = False
+    sizes = ("matmul_size", "burn_in_s")
+
+    def params(self, setting: JobSetting) -> Params:
+        # Its last window may begin just before the end.
+        longest_s = round(1.1 * setting.duration_s)
+        return {
+            "hang_timeout_s": longest_s + round(setting.usual["hang_timeout_s"]),
+            "time_limit": f"{longest_s + _BURN_IN_MARGIN_S}s",
+        }
+
+    def own_params(self, setting: JobSetting) -> Params:
+        return {"burn_in_s": setting.duration_s}
+
+    def expected_s(self, params: Mapping[str, float], devices: int) -> float:
+        return START_UP_S + params["burn_in_s"]
+
+    def require(self, assessment: Assessment) -> None:
+        super().require(assessment)
+        for device in devices_of(assessment):
+            assessment.require(BURN_IN, device)
+
+    def add_samples(self, assessment: Assessment) -> None:
+        super().add_samples(assessment)
+        cold = assessment.known.figures.get(MATMUL, {})
+
+        def derive(reading: Reading) -> Iterator[ExpectedValue]:
+            if rate := cold.get(reading.subject):
+                yield derived.cold_matmul(rate, assessment.rules)
+
+        add_speeds(assessment, readings_of(assessment, [BURN_IN]), derive)
+
+
+def devices_of(assessment: Assessment) -> Iterator[Subject]:
+    kind = "cpu" if assessment.rules.on_cpu else "cuda"
+    names = [f"{kind}:{index}" for index in range(assessment.evidence.devices)]
+    return (Subject("node", node, name) for node in assessment.evidence.nodes for name in names)
+
+
+def _derived(assessment: Assessment, reading: Reading) -> Iterator[ExpectedValue]:
+    """Yield the limits of a GPU that follow from its other speeds. Nothing ties a CPU's together."""
+    if assessment.rules.on_cpu:
+        return
+    figures = assessment.known.figures
+    check, subject = reading.measurement.name, reading.subject
+    if check == TO_DEVICE:
+        yield derived.COPY_TO_DEVICE
+    elif check == MEMORY and (rate := figures.get(MATMUL, {}).get(subject)):
+        yield derived.memory(rate)
+    elif check == TO_HOST and (rate := figures.get(TO_DEVICE, {}).get(subject)):
+        yield derived.copy_to_host(rate)
+    elif check == NODE_ALL_REDUCE and (
+        rate := figures.get(TO_DEVICE, {}).get(subject._replace(unit="cuda:0"))
+    ):
+        yield derived.node_all_reduce(rate)

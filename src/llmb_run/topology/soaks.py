@@ -1,0 +1,66 @@
+"""Chooses partners for the ports that need another soak."""
+
+from collections import Counter
+
+from llmb_run.topology.fabric import UPLINK_TOLERANCE, Fabric
+
+Pair = tuple[str, str]
+
+
+def soak_pairs(fabric: Fabric, is_first: bool) -> list[Pair]:
+    """Pair each port that had a dip, or no soak at its full rate yet, with a nearby healthy one.
+
+    Only the first of these rounds sends several flows across an uplink. If all of them dip, the
+    uplink may be the cause, and nothing is learnt about the ports.
+    """
+    steadiness = fabric.port_steadiness
+    suspects = {lane.owner for lane in fabric.suspect_ports}
+    wanted = [
+        node
+        for node in fabric.nodes
+        if node in steadiness.pending
+        or not (node in steadiness.soaked or node in steadiness.unsteady or node in suspects)
+    ]
+    leaf_of = fabric.topology.leaf_of
+    places = {node: place for place, node in enumerate(fabric.nodes)}
+    narrow = {
+        lane.owner
+        for lane, item in fabric.uplinks.items()
+        if item.efficiency < 1 - UPLINK_TOLERANCE
+    }
+    free = set(fabric.nodes) - steadiness.unsteady - suspects.difference(wanted)
+    crossings = Counter[str | None]()
+
+    def may_cross(leaf: str | None) -> bool:
+        return not crossings[leaf] or (is_first and leaf not in narrow)
+
+    pairs = []
+    # Those with the most dips choose first, since a dip with a healthy partner would settle it.
+    for node in sorted(wanted, key=lambda node: -len(steadiness.pending.get(node, ()))):
+        if node not in free:
+            continue
+        leaf = leaf_of.get(node)
+        met = {other for item in steadiness.dipped.get(node, ()) for other in item.parts}
+        candidates = [
+            (
+                other in met,
+                other in suspects,
+                leaf_of.get(other) != leaf,
+                leaf_of.get(other) in narrow,
+                other in steadiness.pending,
+                abs(places[other] - places[node]),
+                other,
+            )
+            for other in free - {node}
+            if leaf_of.get(other) == leaf or (may_cross(leaf) and may_cross(leaf_of.get(other)))
+        ]
+        if not candidates:
+            continue
+        has_met, *_, partner = min(candidates)
+        # The same partner again tells nothing new, unless there is no other.
+        if not has_met or met >= set(fabric.nodes) - steadiness.unsteady:
+            pairs.append((node, partner))
+            free -= {node, partner}
+            if leaf_of.get(partner) != leaf:
+                crossings.update([leaf, leaf_of.get(partner)])
+    return pairs
