@@ -31,7 +31,11 @@ FAULTS = {
     "uplink": ("switch", "slow", ["60", "50", "35"]),
     "dead": ("host", "error", [""]),
     "hung": ("host", "error", [""]),
-    "flap": ("link", "unsteady", ["20 1.5 13.5", "50 1 9", "70 1.5 13.5", "20 0.5 4.5", "20 3 3", "50 10 5"]),
+    "flap": (
+        "link",
+        "unsteady",
+        ["20 1.5 13.5", "50 1 9", "70 1.5 13.5", "20 0.5 4.5", "20 3 3", "50 10 5"],
+    ),
     "bounce": ("link", "unsteady", ["1 9", "1.5 13.5", "0.5 4.5", "3 7"]),
     "loss": ("link", "unsteady", ["20"]),
     "cut": ("link", "unreachable", [""]),

@@ -2,7 +2,7 @@
 
 It fails with the shortest sequence that loses, hides or doubles a job.
 
-    python benchmarks/exactly_once.py [--sequences 1000] [--steps 30] [--seed 0] [--tune]
+    python benchmarks/exactly_once.py [--sequences 1000] [--steps 30] [--seed 0] [--of submit]
 """
 
 import argparse
@@ -10,16 +10,16 @@ import os
 
 import measure  # noqa: F401  (makes the tests' support importable)
 
-from support.exactly_once import ExactlyOnce, TrialsOnce, run_sequences
+from support.exactly_once import ExactlyOnce, StagesOnce, TrialsOnce, run_sequences
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sequences", type=int, default=1000)
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tune", action="store_true", help="tune, in place of submit")
+    machines = {"submit": ExactlyOnce, "tune": TrialsOnce, "accept": StagesOnce}
+    parser.add_argument("--of", choices=machines, default="submit", help="the command to drive")
     flags = parser.parse_args()
     os.environ["LLMB_SKIP_PP"] = "1"
-    machine = TrialsOnce if flags.tune else ExactlyOnce
-    totals = run_sequences(flags.sequences, flags.steps, flags.seed, machine)
+    totals = run_sequences(flags.sequences, flags.steps, flags.seed, machines[flags.of])
     print(f"{dict(totals)}: no job was lost, hidden or doubled.")

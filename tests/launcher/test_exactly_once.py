@@ -11,7 +11,7 @@ from llmb_run import api
 from llmb_run.runs import attempts
 from llmb_run.runs.store import Store
 from llmb_run.schedulers.base import NodePool, scheduler_class
-from support.exactly_once import run_sequences
+from support.exactly_once import StagesOnce, run_sequences
 from support.install import Install
 from support.recipes import echo_recipe, recipe
 from support.simulated_slurm import COLLEAGUE, OWNER, Killed, SimulatedSlurm, files_in
@@ -47,6 +47,11 @@ def states(site):
 def test_random_sequences_lose_hide_and_double_nothing():
     totals = run_sequences(count=25, steps=30, random_seed=0)
     assert totals["sequences"] >= 25 and totals["jobs in Slurm"] > 100
+
+
+def test_random_acceptances_double_no_job():
+    totals = run_sequences(count=12, steps=3, random_seed=0, machine=StagesOnce)
+    assert totals["acceptances"] >= 12 and totals["second launchers"] >= 3
 
 
 @pytest.mark.parametrize("line", [ECHO, "submit -w pretrain_x_1b --scale 1"])

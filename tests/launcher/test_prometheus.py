@@ -15,7 +15,8 @@ from llmb_run.runs.run import Status
 from llmb_run.runs.store import Store
 from llmb_run.schedulers.base import Unavailable
 from support import ROOT
-from support.clusters import Simulation, store
+from support.accepting import SETTINGS, AcceptingSlurm
+from support.clusters import faulty
 from support.prometheus import EXAMPLES, Metrics
 from support.recipes import new_run, recorded_check, recorded_run
 
@@ -193,31 +194,31 @@ def test_measurements_node_checks_and_users_text(site):
     assert not metrics.named("forged")
 
 
-def accept(site, **faults):
-    simulation = Simulation()
-    vars(simulation).update(faults)
-    simulation.accept()
-    attempt = store(site, simulation)
-    site.call("accept --resume", code=None)
-    return attempt
+def accept(site, slurm=None, **faults):
+    slurm = slurm or AcceptingSlurm(None)
+    slurm.cluster = faulty(**faults)
+    return site.dir / "acceptance" / slurm.accept(site)["id"]
 
 
 @pytest.mark.slow
 def test_each_nodes_latest_acceptance(install):
-    site = install(gpu_type="h100", slurm={"gpu_partition": "gpu"})
-    accept(site, slow={("matmul", "n3", "cuda:1"): 0.5})
+    site = install(**SETTINGS)
+    slurm = AcceptingSlurm(None)
+    accept(site, slurm, slow={("matmul", "n3", "cuda:1"): 0.5})
     first = exported(site)
     assert first.by("node", "accept_node_verdict", verdict="fail") == {"n3": 1}
     assert first.by("verdict", "accept_verdict", partition="gpu") == {"fail": 1}
-    assert first.value("accept_node_timestamp_seconds", node="n1") == 1772438940
+    assert first.value("accept_node_timestamp_seconds", node="n1") == pytest.approx(
+        slurm.now(), abs=60
+    )
     assert not first.named("runs")
-    accept(site, unavailable=dict.fromkeys(("n2", "n3"), Unavailable("drained")))
+    accept(site, slurm, unavailable=dict.fromkeys(("n2", "n3"), Unavailable("drained")))
     drained = exported(site)
     assert drained.by("node", "accept_node_verdict", verdict="fail") == {"n3": 1}
-    assert drained.by("node", "accept_node_verdict", verdict="untested") == {"n2": 1}
-    accept(site)
+    assert drained.by("node", "accept_node_verdict", verdict="untested") == {}
+    accept(site, slurm)
     assert exported(site).by("verdict", "accept_node_verdict", node="n3") == {"pass": 1}
-    (accept(site).dir / "verdict.json").write_text("{")
+    (accept(site, slurm) / "revision-01/status.json").write_text("{")
     damaged = exported(site)
     assert damaged.by("node", "accept_node_verdict", verdict="pass") == {}
     assert damaged.value("unreadable_records") == 1
@@ -259,7 +260,7 @@ def promtool(*words, text=None):
 @pytest.mark.slow
 @pytest.mark.program("promtool")
 def test_promtool_takes_every_documented_metric(install):
-    site = install(gpu_type="h100", slurm={"gpu_partition": "gpu"})
+    site = install(**SETTINGS, acceptance={"tolerance": {"matmul": "20%"}})
     accept(site)
     checks = {"all_reduce": [{"bytes": 1024, "busbw_gb_per_s": 40}]}
     [run] = night(site, 1, 60_000, speeds=SLOW_NODE1, end={"node_checks": checks})

@@ -13,7 +13,7 @@ import pytest
 import zstandard
 
 from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest
-from llmb_run.accept.schedule import Scope
+from llmb_run.accept.schedule import Targets
 from llmb_run.cli.commands import prune as command
 from llmb_run.runs import artifacts
 from llmb_run.runs.attempts import claim_next_attempt
@@ -464,7 +464,7 @@ def test_what_can_be_resumed_keeps_its_inputs(site):
     shutil.rmtree(failed.run_dir / "checkpoints")
     request = AcceptanceRequest(
         **dict.fromkeys(("started_at", "user", "scheduler", "gpu_type", "topology"), ""),
-        **dict.fromkeys(("partition", "nodelist", "reservation", "retest_of")),
+        **dict.fromkeys(("partition", "nodelist", "reservation", "retest_of", "cluster")),
         level="quick",
         duration_s=0,
         queue_time_s=0,
@@ -472,7 +472,8 @@ def test_what_can_be_resumed_keeps_its_inputs(site):
         unavailable={},
         peers_only=False,
         has_fabric=False,
-        scope=Scope(1, []),
+        scope=Targets(1, []),
+        devices=1,
         overrides={"dataset": f"{accepted.run_dir}/model"},
     )
     AcceptanceAttempt.create(site.dir, new_acceptance_tag(), request)

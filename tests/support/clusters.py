@@ -3,131 +3,188 @@
 import itertools
 import random
 
-from llmb_run.accept.evidence import Evidence, JobEvidence, Rules, StageRun
-from llmb_run.accept.reading import identity_of
-from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest, SentStep
-from llmb_run.accept.rules.judge import judge
-from llmb_run.accept.rules.links import Links
-from llmb_run.accept.schedule import Scope, next_step, scope_of_retest
-from llmb_run.contract.records.events import EventWriter
-from llmb_run.contract.records.measurement import LINE_RATE, Measurement, Note
-from llmb_run.contract.records.summary import write_result
-from llmb_run.runs.batch import Batch
-from llmb_run.runs.store import Store
-from llmb_run.runs.tags import new_acceptance_tag
-from llmb_run.topology.criteria import COLLECTIVES, CRITERIA
-from support.fabrics import Network, tree
-from support.recipes import end_run, new_run
+from llmb_run.accept.evidence import Contract, Evidence, JobEvidence, Rules, StageRun
+from llmb_run.accept.judge import Judge
+from llmb_run.accept.schedule import Targets, next_step, targets_of_retest
+from llmb_run.contract.records.measurement import LINE_RATE, Finding, Measurement, Note, Probes
+from llmb_run.topology.criteria import CRITERIA, CROSS_RAIL, LATENCY, MID_SIZE
+from llmb_run.topology.probing import probe_offsets
+from llmb_run.topology.rounds import ring_rounds
+from llmb_run.topology.tree import Topology
+from support.fabrics import Network, jitter, tree
 
 H100 = "NVIDIA H100 80GB HBM3"
-GIB = {"bytes": 2**30}
-# What a healthy part reaches, and the labels of the published method.
-OF_DEVICE = {
-    "matmul": (730, {"size": 8192, "dtype": "bf16"}),
-    "memory_bandwidth": (2900, GIB),
-    "host_to_device": (52, GIB),
-    "device_to_host": (52, GIB),
-}
-OF_NODE = {
-    "node_all_reduce": (466, {**GIB, "ranks": 8}),
-    "storage_write": (1.2, GIB),
-    "storage_read": (2.5, GIB),
-}
-NOISE = 0.003
+ON_H100 = Rules(contract=Contract(gpu="h100"))
+# The workloads' defaults on a GPU.
+PARAMS = {"matmul_size": 8192, "matmul_seconds": 30, "copy_mb": 1024, "copy_seconds": 1}
+PARAMS |= {"all_reduce_mb": 1024, "storage_mb": 256, "collective_mb": 1024, "iterations": 20}
+PARAMS |= {"pair_message_mb": 256, "pair_seconds": 2, "soak_seconds": 16, "rails": 8}
+PARAMS |= {"burn_in_s": 3600, "max_steps": 50}
+# What a healthy part reaches, as published.
+OF_DEVICE = {"matmul": 730, "memory_bandwidth": 2900, "host_to_device": 52, "device_to_host": 52}
+OF_STORAGE = {"storage_write": 1.2, "storage_read": 2.5}
+# With eight ports of 400 Gb/s. Those at the middle size are assumed.
+OF_CLUSTER = {"all_reduce": 360, "all_gather": 350, "reduce_scatter": 350, "all_to_all": 45}
+LLAMA_8B = {"model": "8b", "parameters": 8_030_261_248, "tokens": 8192}
 
 
 class Simulation:
     """Change its faults between attempts, as a repair would.
 
     `slow` holds shares of the healthy speed, by (check, node, device) or (check, node), or by
-    the check alone for all. `links` is as for a Network.
+    the check alone for all. A share may be a list, of one for each job. `wide` slows the
+    collectives of over half of the nodes. `links` and `flaps` are as for a Network.
     """
 
     def __init__(self, leaves=3, each=4, devices=8, spread=0.015, seed=0, level="quick", **network):
         self.text = tree(leaves, each, network.pop("pods", 1))
         self.devices = devices
         self.level = level
-        self.rules = Rules()
-        self.slow, self.links, self.facts, self.digests = {}, {}, {}, {}
+        self.rules = ON_H100
+        self.slow, self.links, self.flaps, self.facts, self.digests = {}, {}, {}, {}, {}
         self.unavailable, self.unread = {}, {}
         # By node, the stage in which it hangs. The other nodes in its job are cut off.
         self.hangs_in = {}
+        # By node, the stage in which it gives a wrong answer.
+        self.wrong_in = {}
+        # Nodes and pairs whose TCP packets are all dropped, whose full-size ones are, and that
+        # lose 2%. Those in `dead_paths` answer TCP, but end any job that uses their ports.
+        self.cut, self.frames, self.lossy, self.dead_paths = set(), set(), set(), set()
+        # For each of the next jobs over several nodes: whether it crashes after it has reported.
+        self.crashes = []
         self.has_topology = True
         self.steps, self.runs = [], []
+        self.nodes = [f"n{number + 1}" for number in range(leaves * each)]
         self._seed = seed
         self._rng = random.Random(seed)
         self._network_options = {"rails": devices, "spread": spread, **network}
+        self._noise = network.get("noise", 0.003), network.get("heavy_tails", False)
         self._spread = spread
         self._own = {}
         self._ids = itertools.count(1000)
-        self.nodes = [f"n{number + 1}" for number in range(leaves * each)]
 
     def accept(self):
         self.steps, self.runs = [], []
-        return self._attempt(Scope(0, self.nodes))
+        return self._attempt(Targets(0, self.nodes))
 
     def retest(self):
         attempt = self.runs[-1].attempt + 1
-        return self._attempt(scope_of_retest(attempt, self.judgement(), self.nodes))
+        return self._attempt(targets_of_retest(attempt, self._judge(), self.nodes))
 
     def judgement(self):
-        return judge(self.evidence(), self.rules)
+        return self._judge().judgement()
 
-    def evidence(self):
-        topology = self._network.topology if self.has_topology else self._network.topology.of([])
-        return Evidence(self.level, self.nodes, topology, self.runs)
+    def topology(self):
+        return Topology.parse(self.text if self.has_topology else "")
 
-    def _attempt(self, scope):
-        rng = random.Random(self._seed)
-        self._network = Network(self.text, slow=self.links, rng=rng, **self._network_options)
-        while step := next_step(self.evidence(), scope, self.rules, self.unavailable):
-            jobs = [self._job(step.stage, nodes) for nodes in step.groups]
+    def _judge(self):
+        evidence = Evidence(self.level, self.nodes, self.topology(), self.runs, self.devices)
+        return Judge(evidence, self.rules)
+
+    def _attempt(self, targets):
+        while step := next_step(judge := self._judge(), targets, self.unavailable):
+            together = [node for group in step.groups for node in group]
+            params = PARAMS | {"known_gb_per_s": judge.known.rail_rate}
+            jobs = [self.job(step.stage, nodes, params, together) for nodes in step.groups]
             jobs.append(JobEvidence(None, skipped=step.skipped))
             self.steps.append(step)
             self.runs.append(
-                StageRun(step.stage, scope.attempt, step.subjects, step.partners, jobs)
+                StageRun(step.stage, targets.attempt, step.subjects, step.partners, jobs)
             )
-        return self.judgement()
+        return judge.judgement()
 
-    def _job(self, stage, nodes):
-        job = JobEvidence(str(next(self._ids)))
+    def job(self, stage, nodes, params, together):
+        """Return what a stage's job reports. `together` are the nodes of the step's jobs."""
+        number = next(self._ids)
+        job = JobEvidence(str(number), list(nodes), self.devices, PARAMS, number, number)
+        is_shared = stage in ("fabric", "fabric-burn-in", "collectives", "scaling")
         if hung := [node for node in nodes if self.hangs_in.get(node) == stage]:
             if len(nodes) == 1:
                 job.lost = {nodes[0]: "it hung"}
-            elif stage != "nodes":
+            elif is_shared:
                 job.problem = "all ranks are waiting for a transfer"
                 self.hangs_in |= dict.fromkeys(hung, "nodes")
             return job
-        job.finished = list(nodes)
-        if stage == "fabric":
-            self._test_fabric(nodes, job)
+        if is_shared and any(
+            _within(path, nodes) for path in self.cut | self.frames | self.dead_paths
+        ):
+            job.problem = "NCCL error: remote process exited or there was a network error"
+            return job
+        if stage.startswith("fabric"):
+            self._test_fabric(nodes, params, job)
         elif stage == "collectives":
-            for name in COLLECTIVES:
-                self._measure(job, name, 360, GIB)
+            self._test_collectives(nodes, params, job)
         elif stage == "scaling":
-            self._measure(job, "training", 9600, {"model": "8b", "ranks": 8 * len(nodes)})
+            rate = (
+                9600
+                * min(self._share(("training", node)) for node in nodes)
+                * self._share(("scaling",))
+            )
+            labels = {**LLAMA_8B, "ranks": self.devices * len(nodes)}
+            job.measurements.append(
+                Measurement("training", rate, "tokens/s/device", "higher", labels)
+            )
         for node in nodes:
             if stage == "nodes":
-                self._test_node(node, job)
+                self._test_node(node, params, job)
+            elif stage == "reach":
+                self._probe(node, together, job)
             elif stage == "burn-in":
-                self._burn_in(node, job)
+                self._burn_in(node, params, job)
             elif stage == "training":
-                self._measure(job, "training", 10_000, {"model": "8b", "ranks": 8}, node=node)
+                self._measure(
+                    job, "training", 10_000, {**LLAMA_8B, "ranks": self.devices}, node=node
+                )
+            if self.wrong_in.get(node) == stage:
+                message = f"{node} cuda:1: 1 wrong answer(s) in the {stage} stage."
+                fields = (
+                    "fail",
+                    "device",
+                    [node],
+                    None,
+                    "wrong_answer",
+                    None,
+                    None,
+                    None,
+                    message,
+                    None,
+                )
+                job.findings.append(Finding(*fields, kind="wrong_answer"))
+        if is_shared and self.crashes and self.crashes.pop(0):
+            job.problem = "rank 3 raised RuntimeError"
+        else:
+            job.finished = list(nodes)
         return job
 
-    def _test_node(self, node, job):
+    def _device_names(self):
+        return [
+            f"{'cpu' if self.rules.on_cpu else 'cuda'}:{index}" for index in range(self.devices)
+        ]
+
+    def _test_node(self, node, params, job):
         facts = {"devices": str(self.devices), "kernel": "6.8.0", "ports up": str(self.devices)}
+        facts |= {"total port rate (Gb/s)": str(400 * self.devices), "MTU of ib0": "4092"}
+        facts |= {"addresses": f"ib0 address-of-{node}"}
         job.notes.append(Note("inventory", node, None, facts | self.facts.get(node, {})))
         job.notes.append(Note("unread", node, None, self.unread.get(node, {})))
-        for device in (f"cuda:{index}" for index in range(self.devices)):
-            facts = {"device": H100, "UUID": f"GPU-{node}-{device[5:]}", "NVLinks up": "18"}
+        copy = {"bytes": params["copy_mb"] * 2**20}
+        for device in self._device_names():
+            facts = {
+                "device": H100,
+                "UUID": f"GPU-{node}-{device[5:]}",
+                "NVLinks up": "18",
+                "driver": "570.86.10",
+            }
             facts |= self.facts.get((node, device), {})
             answer = {"method": H100, "digest": self.digests.get((node, device), "1-2")}
             job.notes += [
                 Note("inventory", node, device, facts),
                 Note("answer", node, device, answer),
             ]
-            for check, (rate, labels) in OF_DEVICE.items():
+            for check, rate in OF_DEVICE.items():
+                labels = (
+                    {"size": params["matmul_size"], "dtype": "bf16"} if check == "matmul" else copy
+                )
                 self._measure(job, check, rate, labels, node=node, device=device)
                 is_hot = (check, node, device) in self.slow
                 conditions = {
@@ -137,87 +194,112 @@ class Simulation:
                     "new errors": "none",
                 }
                 job.notes.append(Note(check, node, device, conditions))
-        for check, (rate, labels) in OF_NODE.items():
-            self._measure(job, check, rate, labels, node=node)
+        if self.devices > 1:
+            labels = {"bytes": params["all_reduce_mb"] * 2**20, "ranks": self.devices}
+            self._measure(job, "node_all_reduce", 466, labels, node=node)
+        for check, rate in OF_STORAGE.items():
+            self._measure(job, check, rate, {"bytes": params["storage_mb"] * 2**20}, node=node)
 
-    def _burn_in(self, node, job):
-        """A device that was slow when it was cold stays so."""
-        rate, labels = OF_DEVICE["matmul"]
-        for device in (f"cuda:{index}" for index in range(self.devices)):
-            cold = self.slow.get(("matmul", node, device), self.slow.get("matmul", 1))
-            self._measure(job, "burn_in", cold * rate, labels, node=node, device=device)
+    def _burn_in(self, node, params, job):
+        """A device keeps the speed that it had when it was cold, unless it is slow when hot."""
+        for device in self._device_names():
+            cold = self._share(("matmul", node, device)) * self._own_share(("matmul", node, device))
+            rate = (
+                730
+                * cold
+                * self._share(("burn_in", node, device))
+                * jitter(self._rng, *self._noise)
+            )
+            labels = {
+                "size": params["matmul_size"],
+                "dtype": "bf16",
+                "node": node,
+                "device": device,
+            }
+            job.measurements.append(Measurement("burn_in", rate, "TFLOPS", "higher", labels))
 
-    def _test_fabric(self, nodes, job):
-        evidence = self.evidence()
-        known = Links(evidence, self.rules).typical_rate
-        options = {"known_rate": known, "on_cpu": self.rules.on_cpu}
-        job.transfers = self._network.test(nodes, evidence.topology, **options).transfers
-        for node, rail in itertools.product(nodes, range(self.devices)):
+    def _probe(self, node, together, job):
+        place = together.index(node)
+        peers = [together[(place + step) % len(together)] for step in probe_offsets(len(together))]
+
+        def having(paths):
+            return [peer for peer in peers if any(_within(path, (node, peer)) for path in paths)]
+
+        silent = having(self.cut)
+        small_only = [peer for peer in having(self.frames) if peer not in silent]
+        reached = {peer: 300 for peer in peers if peer not in (*silent, *small_only)}
+        lost = {
+            peer: sum(self._rng.random() < 0.04 for _ in range(300)) for peer in having(self.lossy)
+        }
+        lost = {peer: count for peer, count in lost.items() if peer in reached}
+        job.probes.append(Probes(node, reached, lost, small_only, silent))
+
+    def _test_fabric(self, nodes, params, job):
+        rails = min(params["rails"] or self.devices, self.devices)
+        # Each port keeps its own rate from job to job, and the noise does not repeat.
+        rng = random.Random(self._seed)
+        network = Network(
+            self.text, slow=self.links, flaps=self.flaps, rng=rng, **self._network_options
+        )
+        rng.seed(self._rng.random())
+        network.clock_s += rng.uniform(0, 100)
+        network.rails = rails
+        fabric = network.test(
+            nodes,
+            self.topology(),
+            params["pair_seconds"],
+            max(params["soak_seconds"], params["pair_seconds"]),
+            known_rate=params["known_gb_per_s"],
+            tolerance=self.rules.tolerance.get("pair_bandwidth"),
+            on_cpu=self.rules.on_cpu,
+        )
+        job.transfers = fabric.transfers
+        for node, rail in itertools.product(nodes, range(rails)):
             facts = {"port": f"mlx5_{rail}", LINE_RATE: "400", "new errors": "none"}
             job.notes.append(Note("pair_bandwidth", node, f"rail {rail}", facts))
+        for node, peer in itertools.chain(*ring_rounds(fabric)):
+            labels = {"node": node, "peer": peer}
+            share = min(self._share((LATENCY, end)) for end in (node, peer))
+            latency = 25 / share * jitter(self._rng, 0.05)
+            job.measurements.append(Measurement(LATENCY, latency, "µs", "lower", labels))
+            if rails > 1:
+                rate = 45 * min(self._share((CROSS_RAIL, end)) for end in (node, peer))
+                job.measurements.append(Measurement(CROSS_RAIL, rate, "GB/s", "higher", labels))
+
+    def _test_collectives(self, nodes, params, job):
+        wide = self._share(("wide",)) if 2 * len(nodes) > len(self.nodes) else 1
+        size = params["collective_mb"] * 2**20
+        for name, rate in OF_CLUSTER.items():
+            rate *= wide * (1 if name == "all_to_all" else self.devices / 8)
+            self._measure(job, name, rate, {"bytes": size})
+            self._measure(job, name + MID_SIZE, rate / 2, {"bytes": size // 32})
+
+    def _share(self, part):
+        share = self.slow.get(part, self.slow.get(part[0], 1))
+        if isinstance(share, list):
+            return share.pop(0) if len(share) > 1 else share[0]
+        return share
+
+    def _own_share(self, part):
+        """A part keeps its own speed from job to job, so that a repeat cannot average it away."""
+        if part not in self._own:
+            self._own[part] = self._rng.gauss(1, self._spread)
+        return self._own[part]
 
     def _measure(self, job, check, rate, labels, **place):
         part = (check, *place.values())
-        # A part keeps its own speed from job to job, so that a repeat cannot average it away.
-        if part not in self._own:
-            self._own[part] = self._rng.gauss(1, self._spread)
-        share = self.slow.get(part, self.slow.get(check, 1))
-        value = rate * share * self._own[part] * self._rng.gauss(1, NOISE)
+        value = rate * self._share(part) * self._own_share(part) * jitter(self._rng, *self._noise)
         job.measurements.append(
             Measurement(check, value, CRITERIA[check].unit, "higher", {**labels, **place})
         )
 
 
-def store(site, simulation):
-    """Leave a quick acceptance in an install, as its jobs and its launcher would have."""
-    request = AcceptanceRequest(
-        started_at="2026-03-02T08:00:00+00:00",
-        user="ops",
-        scheduler="slurm",
-        gpu_type="h100",
-        level="quick",
-        partition="gpu",
-        nodelist=None,
-        reservation=None,
-        duration_s=0,
-        queue_time_s=0,
-        peers_only=False,
-        overrides={},
-        nodes=simulation.nodes,
-        unavailable=simulation.unavailable,
-        topology=simulation.evidence().topology.as_text(),
-        has_fabric=True,
-        scope=Scope(0, simulation.nodes),
-        retest_of=None,
-    )
-    attempt = AcceptanceAttempt.create(site.dir, new_acceptance_tag(), request)
-    for index, (step, done) in enumerate(zip(simulation.steps, simulation.runs, strict=True)):
-        batch = Batch.create(Store(site.dir))
-        attempt.add_step(index, SentStep(**vars(step), batch=batch.id))
-        for place, (nodes, job) in enumerate(zip(step.groups, done.jobs, strict=False)):
-            place_in_batch = {"batch": batch.id, "batch_job": identity_of(place), "tag": attempt.id}
-            run = new_run(site, 8 * len(nodes), workload=f"accept_{step.stage}", **place_in_batch)
-            batch.claim(identity_of(place), run.dir)
-            _write_events(run, step.stage, nodes, job)
-    attempt.finish("2026-03-02T08:09:00+00:00")
-    return attempt
+def _within(path, nodes):
+    """Whether these nodes use a path, which is a node's name or a pair of them."""
+    return path in nodes if isinstance(path, str) else all(node in nodes for node in path)
 
 
-def _write_events(run, stage, nodes, job):
-    is_solo = stage == "nodes"
-    for number, own in enumerate([[node] for node in nodes] if is_solo else [nodes]):
-        log = EventWriter(run.dir, node_rank=number if is_solo else None)
-        hosts = own if is_solo else [node for node in own for _ in range(8)]
-        ranks = [{"rank": rank, "host": host, "device": "cuda"} for rank, host in enumerate(hosts)]
-        size = len(nodes) if is_solo else len(ranks)
-        log.append("start", ranks=ranks, first_step=1, max_steps=0, planned_world_size=size)
-        for item in (*job.measurements, *job.notes, *job.transfers):
-            node = item.labels.get("node") if isinstance(item, Measurement) else None
-            if not is_solo or (node or item.node) in own:
-                log.report(item)
-        if stage == "fabric":
-            log.report(Measurement("pair_bandwidth", 48.0, "GB/s", "higher"))
-        if job.finished:
-            log.append("end", status="completed")
-    write_result(run.dir)
-    end_run(run, "COMPLETED" if job.finished else "TIMEOUT")
+def faulty(cluster=None, **faults):
+    cluster = cluster or Simulation()
+    vars(cluster).update(faults)
+    return cluster

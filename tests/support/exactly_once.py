@@ -4,6 +4,7 @@ The simulated Slurm is the oracle: it knows which jobs it has, whatever the reco
 """
 
 import contextlib
+import itertools
 import json
 import re
 import shutil
@@ -22,10 +23,12 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from support.accepting import SETTINGS, AcceptingSlurm
+from support.clusters import Simulation
 from support.install import Install
 from support.recipes import echo_recipe, recipe
 from support.simulated_slurm import COLLEAGUE, FAULTS, OWNER, Killed, SimulatedSlurm, files_in
-from support.tuning import CRASH, WorkingSlurm
+from support.tuning import CRASH, WorkingSlurm, nodes_in
 
 _FAULTS = st.lists(st.none() | st.sampled_from(FAULTS), max_size=4)
 # What happens to the next trials of a tuning, or its launcher. None lets a trial pass.
@@ -292,6 +295,73 @@ class TrialsOnce(RuleBasedStateMachine):
             best = next(each for each in tuning["candidates"] if each["settings"]["MODE"] == "b")
             assert not self.slurm.live() and best["place"] in ("winner", "failed")
             self.totals["trials"] += len(job_ids)
+
+
+class StagesOnce(RuleBasedStateMachine):
+    """Accepts and resumes, while sbatch fails, launchers die, and a second one resumes too."""
+
+    def __init__(self, totals):
+        super().__init__()
+        self.totals = totals
+        self.folder = tempfile.TemporaryDirectory()
+        self.site = Install(Path(self.folder.name), **SETTINGS)
+        self.slurm = AcceptingSlurm(Simulation(leaves=2, each=2, devices=1, spread=0))
+
+    def accept(self, flags=""):
+        has_begun = any(self.site.dir.glob("acceptance/accept-*"))
+        return self.slurm.call(self.site, f"accept --level quick {'--resume' * has_begun} {flags}")
+
+    @rule(
+        faults=_FAULTS.map(lambda faults: [item for item in faults if item != "refusal"]),
+        dies_after=st.integers(0, 12),
+    )
+    def accept_or_resume(self, faults, dies_after):
+        jobs = itertools.count()
+
+        def die():
+            if next(jobs) == dies_after:
+                raise Killed
+
+        self.slurm.faults, self.slurm.before_job = faults, die
+        self.accept()
+        self.slurm.faults, self.slurm.before_job, self.slurm.is_down = [], lambda: None, False
+
+    @rule(after=st.integers(0, 9), second_sends=st.integers(0, 9))
+    def resume_beside_a_live_launcher(self, after, second_sends):
+        """The second launcher sends some jobs between two of the first one's, and may die."""
+        sends = itertools.count()
+
+        def interleave():
+            number = next(sends)
+            if number == after:
+                self.totals["second launchers"] += 1
+                self.accept()
+            elif number == after + 1 + second_sends:
+                raise Killed
+
+        self.slurm.before_sending = interleave
+        self.accept()
+        self.slurm.before_sending = lambda: None
+
+    @precondition(lambda self: self.slurm.live())
+    @rule(pick=_PICK)
+    def cancel(self, pick):
+        self.slurm.end(_one(self.slurm.live(), pick), "CANCELLED")
+
+    @invariant()
+    def no_job_is_doubled(self):
+        kept = [job for job in self.slurm.jobs if job.state != "CANCELLED"]
+        sent = Counter((job.name, *nodes_in(job.script, "nodelist")) for job in kept)
+        assert set(sent.values()) <= {1}, sent
+
+    def teardown(self):
+        with self.folder:
+            self.slurm.sleep(30)
+            assert self.accept().code == 0
+            self.no_job_is_doubled()
+            # Each node's test and its probes, and then the fabric and the collectives.
+            assert len(self.slurm.ran) == 4 + 4 + 2
+            self.totals["acceptances"] += 1
 
 
 def run_sequences(count, steps, random_seed, machine=ExactlyOnce):

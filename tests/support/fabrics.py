@@ -1,10 +1,12 @@
 """A simulated fabric, in which flows share ports and uplinks with max-min fairness."""
 
+import math
 import random
+from itertools import pairwise
 
-from llmb_run.contract.records.measurement import Transfer
+from llmb_run.contract.records.measurement import Transfer, high_of
 from llmb_run.topology.fabric import Fabric
-from llmb_run.topology.rounds import next_round
+from llmb_run.topology.rounds import RoundPlanner
 from llmb_run.topology.tree import Topology
 
 
@@ -24,17 +26,41 @@ def tree(leaves, each, pods=1):
     return "\n".join(lines)
 
 
+def jitter(rng, deviation, heavy_tails=False):
+    """Return a factor near 1. With heavy tails it follows Student's t with 3 degrees of freedom."""
+    error = rng.gauss(0, deviation)
+    if heavy_tails:
+        error /= math.sqrt(rng.gammavariate(1.5, 2))
+    return max(1 + error, 0.05)
+
+
 class Network:
-    """`slow` gives fractions of the healthy rate, by node, by switch, or by either with a rail."""
+    """`slow` gives fractions of the healthy rate, by node, by switch, or by either with a rail.
+
+    `flaps` gives, by node or switch, such a fraction, the seconds that it lasts and its period.
+    """
 
     def __init__(
-        self, text, rails=1, rate=48.0, slow=(), spread=0.0, noise=0.003, taper=1, rng=None
+        self,
+        text,
+        rails=1,
+        rate=48.0,
+        slow=(),
+        spread=0.0,
+        noise=0.003,
+        taper=1,
+        rng=None,
+        flaps=(),
+        heavy_tails=False,
     ):
         self.topology = Topology.parse(text)
         self.nodes = list(self.topology.leaf_of)
         self.rails = rails
         self._noise = noise
         self._rng = rng or random.Random(0)
+        self._heavy_tails = heavy_tails
+        self._flaps = dict(flaps)
+        self.clock_s = self._rng.uniform(0, 100)
         slow = dict(slow)
         sizes = dict.fromkeys(self.nodes, 1)
         sizes |= {
@@ -47,7 +73,7 @@ class Network:
                 share = slow.get((name, rail), slow.get(name, 1))
                 self._capacity[name, rail] = rate * size * share * self._rng.gauss(1, spread)
 
-    def measure(self, number, pairs):
+    def measure(self, number, pairs, seconds):
         transfers = []
         for turn in (0, 1):
             flows = [pair[::-1] if turn else pair for pair in pairs]
@@ -57,20 +83,54 @@ class Network:
                     users.setdefault(part, []).append(flow)
             by_rail = [self._share(users, rail) for rail in range(self.rails)]
             for flow in flows:
-                rates = [shares[flow] * self._rng.gauss(1, self._noise) for shares in by_rail]
-                transfers.append(Transfer(number, turn, *flow, rates))
+                rates = [shares[flow] * self._jitter() for shares in by_rail]
+                shape = self._shape(flow, seconds)
+                windows = [(a + b) / 2 for a, b in pairwise(shape)] or shape
+                mean, worst, best = sum(shape) / len(shape), min(windows), high_of(windows)
+                # A half second is noisier than a whole transfer.
+                dent = min(self._jitter(), self._jitter()) ** 2
+                transfers.append(
+                    Transfer(
+                        number,
+                        turn,
+                        *flow,
+                        rates=[round(rate * mean, 4) for rate in rates],
+                        seconds=seconds,
+                        worst=[round(rate * min(worst * dent, mean), 4) for rate in rates],
+                        best=[round(rate * best, 4) for rate in rates],
+                        course=[round(min(rates), 2) * share for share in shape],
+                    )
+                )
+            self.clock_s += seconds + 0.1
         return transfers
 
-    def test(self, nodes=None, topology=None, **options):
+    def test(self, nodes=None, topology=None, pair_s=2, soak_s=16, **options):
         """Runs the rounds as the job does."""
         transfers = []
+        planner = RoundPlanner(pair_s, soak_s)
         while True:
             fabric = Fabric(topology or self.topology, nodes or self.nodes, transfers, **options)
-            pairs = next_round(fabric)
-            if not pairs:
+            planned = planner.next_round(fabric)
+            if not planned:
                 return fabric
-            assert len({node for pair in pairs for node in pair}) == 2 * len(pairs)
-            transfers = [*transfers, *self.measure(fabric.rounds + 1, pairs)]
+            pairs = planned.pairs
+            assert len({node for pair in pairs for node in pair}) == 2 * len(pairs) > 0
+            transfers = [*transfers, *self.measure(fabric.rounds + 1, pairs, planned.seconds)]
+
+    def _jitter(self):
+        return jitter(self._rng, self._noise, self._heavy_tails)
+
+    def _shape(self, flow, seconds):
+        """A flow's share of its steady rate, in each quarter of a second."""
+        shape = [1] * max(int(4 * seconds), 1)
+        for name in (
+            {name for name, _ in self._parts(*flow)} & self._flaps.keys() if self._flaps else ()
+        ):
+            share, bad_s, period_s = self._flaps[name]
+            for index in range(len(shape)):
+                if (self.clock_s + index / 4) % period_s < bad_s:
+                    shape[index] = min(shape[index], share)
+        return shape
 
     def _parts(self, sender, receiver):
         up, down = ([node, *self.topology.above(node)] for node in (sender, receiver))

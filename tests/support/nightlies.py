@@ -9,7 +9,7 @@ from functools import cache
 from llmb_run.report.filters import Filter
 from llmb_run.report.model import Setup
 from llmb_run.watch.history.build import build_history
-from llmb_run.watch.history.samples import Conditions, RunSummary, RunSample
+from llmb_run.watch.history.samples import Conditions, RunSample, RunSummary
 from support.recipes import recorded_run
 
 FIRST_NIGHT = date(2025, 3, 1)

@@ -11,7 +11,7 @@ from llmb_run.accept.dossier import Circumstances, Collected, Dossier, evidence_
 from llmb_run.accept.evidence import EarlierPass, Rules, StageRun
 from llmb_run.accept.jobs import StageJobs, cluster_for_stages
 from llmb_run.accept.judge import Judge
-from llmb_run.accept.memory import allowed_by, faults_within, standings_of
+from llmb_run.accept.memory import allowed_by, cleared_by, faults_within, standings_of
 from llmb_run.accept.model import Acceptance, Revision
 from llmb_run.accept.plan import AcceptancePlan, plan_of, sample_jobs
 from llmb_run.accept.reading import runs_of, stage_run
@@ -244,7 +244,9 @@ class Acceptor:
                 len(before) + 1, drain=self._scheduler.drain_command
             )
             try:
-                if revisions.store(attempt, acceptance, self.dossier.status()):
+                if revisions.store(
+                    attempt, acceptance, self.dossier.status(cleared_by(standings, self._own_ids))
+                ):
                     return acceptance
             except OSError as error:
                 self._warn(f"The verdict could not be stored: {SystemFailure.of(error)}")

@@ -55,7 +55,7 @@ def _checked_files(path: Path, names: Collection[str]) -> dict[str, bytes]:
     files = top_level_files(path, {*names, CHECKSUMS_FILE}, _MAX_FILE_BYTES)
     if missing := sorted({*names, CHECKSUMS_FILE} - files.keys()):
         raise UserError(
-            f"{path} is not a bundle: it has no {missing[0]}. Make one with `llmb-run accept --bundle`."
+            f"{path} is not a bundle: it has no {missing[0]}. Make one with `accept --bundle`."
         )
     listed = files[CHECKSUMS_FILE].decode(errors="replace")
     if not listed.startswith(CHECKSUMS_HEADER):

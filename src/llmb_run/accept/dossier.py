@@ -1,7 +1,6 @@
 """Everything that a verdict is judged from, and the verdict that follows. It needs no cluster."""
 
 import hashlib
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -13,16 +12,15 @@ from llmb_run import __version__
 from llmb_run.accept.evidence import Evidence, Rules, StageRun
 from llmb_run.accept.judge import Judge
 from llmb_run.accept.model import Acceptance, EarlierAttempt, Judgement, Revision
+from llmb_run.accept.output.reproduce import command_for
 from llmb_run.accept.record import AcceptanceRequest, now
-from llmb_run.accept.stages.levels import lowest_level_with
 from llmb_run.contract.grouping import grouped
-from llmb_run.report.faults import AcceptFinding, Fault
+from llmb_run.report.faults import Fault
 from llmb_run.report.standing import VerdictStatus
 from llmb_run.schedulers.base import exclusion_flag
 from llmb_run.topology.hostlist import compress, in_order
 from llmb_run.topology.tree import Topology
 
-_PARTNERS = 3
 # Gives the command that takes these nodes out of service for this reason, if there is one.
 Drain = Callable[[Sequence[str], str], str | None]
 
@@ -89,8 +87,12 @@ class Dossier:
     def judgement(self) -> Judgement:
         judgement = self._judge.judgement()
         healthy = judgement.nodes_with("pass")
+        context = self._request, self._judge.evidence, healthy, self.circumstances.rules.peers_only
         findings = [
-            replace(item, reproduce=self._command(item, healthy)) for item in judgement.findings
+            replace(item, reproduce=command_for(item, *context))
+            if item.severity == "fail"
+            else item
+            for item in judgement.findings
         ]
         return replace(judgement, findings=findings)
 
@@ -99,10 +101,7 @@ class Dossier:
     ) -> Acceptance:
         """Return the verdict. `digest` is that of the file which the evidence was read from."""
         request, judgement, circumstances = self._request, self.judgement, self.circumstances
-        blamed = {
-            node for item in judgement.findings if item.severity == "fail" for node in item.nodes
-        }
-        failed = [node for node in judgement.nodes_with("fail") if node in blamed]
+        failed = judgement.nodes_with("fail")
         commands = (
             drain(nodes, f"llmb-run accept: {judgement.reasons[nodes[0]]}") if drain else None
             for nodes in grouped(failed, judgement.reasons.get)
@@ -131,7 +130,7 @@ class Dossier:
             revisions=circumstances.revisions,
         )
 
-    def status(self) -> VerdictStatus:
+    def status(self, cleared_before: Sequence[str]) -> VerdictStatus:
         """Return what the verdict says about each part, for later acceptances and for alerts."""
         judge, judgement = self._judge, self.judgement
         ids = self.collected.requests.keys()
@@ -167,13 +166,18 @@ class Dossier:
                 ]
             ),
             cleared=[
-                item.key for item in judge.cleared if item.acceptance and item.acceptance not in ids
+                *cleared_before,
+                *(
+                    item.key
+                    for item in judge.cleared
+                    if item.acceptance and item.acceptance not in ids
+                ),
             ],
             proofs=list(judge.proofs()) if is_full_strength else [],
         )
 
     def _own(self, faults: Sequence[Fault]) -> list[Fault]:
-        """Return the faults of this acceptance. One that was stored keeps the limit that it broke."""
+        """Return this acceptance's faults. A stored one keeps the limit that it broke."""
         own = {
             fault.key: replace(fault, acceptance=self._id)
             for fault in faults
@@ -181,55 +185,3 @@ class Dossier:
         }
         own |= {fault.key: fault for fault in faults if fault.acceptance in self.collected.requests}
         return list(own.values())
-
-    def _command(self, finding: AcceptFinding, healthy: Sequence[str]) -> str | None:
-        """Return the command that tests a finding's part again, with a few healthy nodes."""
-        request = self._request
-        if finding.severity != "fail":
-            return None
-        level = lowest_level_with(finding.stage)
-        if request.level != "smoke" and finding.stage == "fabric" and request.level != "quick":
-            level = "standard"  # it soaks the uplinks too
-        words = ["llmb-run", "accept", "--level", level]
-        if level == "burn-in" and request.duration_s:
-            words += ["--duration", f"{request.duration_s}s"]
-        if not request.nodes:
-            words += ["--nodes", str(len(self._judge.evidence.nodes))]
-        elif request.partition:
-            words += ["--partition", request.partition]
-            behind = self._judge.evidence.behind
-            if finding.nodes:
-                partners = [*finding.partners, *healthy[:_PARTNERS]]
-                nodes = {
-                    *finding.nodes,
-                    *(
-                        partners
-                        if finding.kind == "wrong_answer"
-                        else list(dict.fromkeys(partners))[:_PARTNERS]
-                    ),
-                }
-                words += ["--nodelist", compress(nodes)]
-            elif finding.switch in behind and len(behind) > _PARTNERS:
-                # With two whole switches to compare it with.
-                parent_of = self._judge.evidence.topology.parent_of
-                siblings = [
-                    name
-                    for name in behind
-                    if name != finding.switch
-                    and parent_of.get(name) == parent_of.get(finding.switch)
-                ]
-                words += [
-                    "--nodelist",
-                    compress(
-                        {node for name in (finding.switch, *siblings[:2]) for node in behind[name]}
-                    ),
-                ]
-            elif request.nodelist:
-                words += ["--nodelist", request.nodelist]
-        if self.circumstances.rules.peers_only:
-            words.append("--peers-only")
-        if level == request.level:
-            words += [
-                word for item in request.overrides.items() for word in ("--set", "=".join(item))
-            ]
-        return shlex.join(words)

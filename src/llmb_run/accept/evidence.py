@@ -23,7 +23,7 @@ SITE = "acceptance.expect"
 
 @dataclass(frozen=True)
 class ExpectedValue:
-    """An expected value in its criterion's unit, and the share of that speed that may be missing."""
+    """An expected value in its criterion's unit, and the share by which a part may be slower."""
 
     value: float
     tolerance: float

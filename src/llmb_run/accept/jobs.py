@@ -41,7 +41,7 @@ _OWN_PARAMS = (
     "meeting_dir",
     "address",
 )
-# A larger value of one of these makes a stronger test. Larger sizes would lose the published figures.
+# More of one of these makes a stronger test. Larger sizes would lose the published figures.
 _LENGTHS = ("_seconds", "iterations", "max_steps", "storage_mb")
 
 
@@ -153,7 +153,8 @@ class StageJobs:
         supported = self._catalog.supported_scales(recipe)
         if not supported:
             raise UserError(
-                f"acceptance.checks: {recipe.path} has no size for {self._catalog.gpu_type}. Add one, or remove the check."
+                f"acceptance.checks: {recipe.path} has no size for {self._catalog.gpu_type}. "
+                "Add one, or remove the check."
             )
         return supported[0].size, supported[0].dtype
 
@@ -192,6 +193,14 @@ def numbers_in(params: Mapping[str, object]) -> dict[str, float]:
         for name, value in params.items()
         if isinstance(value, int | float) and is_number(value)
     }
+
+
+def sizes_of(params: Mapping[str, object], devices: int) -> dict[str, float]:
+    """Return a job's parameters as strengths. `rails=0` stands for all of them."""
+    sizes = numbers_in(params)
+    if "rails" in sizes:
+        sizes["rails"] = min(sizes["rails"] or devices, devices)
+    return sizes
 
 
 def site_checks(cluster: Cluster, keys: Sequence[str], warn: Warn) -> dict[str, Recipe]:

@@ -10,12 +10,14 @@ from llmb_run.accept.evidence import Evidence, Rules
 from llmb_run.accept.judge import Judge
 from llmb_run.accept.reading import runs_of, stage_run
 from llmb_run.accept.record import AcceptanceAttempt
+from llmb_run.accept.rules.speeds import speed_of
 from llmb_run.accept.rules.uplinks import loadable_switches
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.hardware import CPU
 from llmb_run.report.faults import Fault
 from llmb_run.report.standing import Standings, VerdictStatus, acceptance_folders
 from llmb_run.runs.store import Store
+from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.hostlist import compress, expand
 
 
@@ -41,24 +43,29 @@ def faults_within(
     """Yield the open faults of the parts under test. `own` are this acceptance's attempts."""
     nodes = set(evidence.nodes)
     switches = {name for node in nodes for name in evidence.topology.above(node)}
-    if evidence.is_partial:
-        switches.intersection_update(loadable_switches(evidence))
-    for status, fault in standings.open_faults(ignoring=own):
+    loadable = set(loadable_switches(evidence))
+    for status, fault in standings.open_faults():
         subject = fault.subject
         is_own = fault.acceptance in own
         is_whole = status.partition == partition and not evidence.is_partial
         together = set(expand(fault.nodes))
         if subject.kind == "cluster":
             applies = is_whole or (together and together <= nodes)
+        elif subject.kind == "switch":
+            applies = subject.name in (switches if is_whole else loadable)
         else:
-            applies = (
-                subject.name in switches
-                if subject.kind == "switch"
-                else nodes.issuperset(subject.nodes)
-            )
+            applies = nodes.issuperset(subject.nodes)
         if is_own or applies:
             # A node that has left the partition cannot take part again.
             yield replace(fault, nodes=compress(together & nodes)) if is_whole else fault
+
+
+def cleared_by(standings: Standings, own: Collection[str]) -> list[str]:
+    """Return the keys of the faults that this acceptance's earlier verdicts have cleared."""
+    still_open = {fault.key for _, fault in standings.open_faults()}
+    return [
+        fault.key for _, fault in standings.open_faults(ignoring=own) if fault.key not in still_open
+    ]
 
 
 def allowed_by(rules: Rules, fault: Fault) -> bool:
@@ -67,9 +74,9 @@ def allowed_by(rules: Rules, fault: Fault) -> bool:
     tolerance = rules.tolerance.get(fault.check)
     if tolerance is None or finding.measured is None or not finding.expected:
         return False
-    return (
-        min(finding.measured / finding.expected, finding.expected / (finding.measured or 1e-9))
-        >= 1 - tolerance
+    criterion = CRITERIA[fault.check]
+    return speed_of(finding.measured, criterion) >= (1 - tolerance) * speed_of(
+        finding.expected, criterion
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from llmb_run.accept.evidence import SITE
-from llmb_run.accept.jobs import StageJobs, numbers_in
+from llmb_run.accept.jobs import StageJobs, numbers_in, sizes_of
 from llmb_run.accept.judge import Judge
 from llmb_run.accept.record import AcceptanceRequest
 from llmb_run.accept.rules.references import has_published
@@ -13,7 +13,7 @@ from llmb_run.accept.stages.base import Stage
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.planning.job import NativeJob
-from llmb_run.report.faults import Scope
+from llmb_run.report.faults import Fault
 from llmb_run.schedulers.base import Unavailable
 from llmb_run.topology.criteria import MATMUL
 from llmb_run.topology.hostlist import some_nodes
@@ -126,26 +126,23 @@ def _obstacles(
     for check in (check for check, has in has_reference.items() if not has):
         if check not in {*rules.expect, *earlier} and not rules.peers_only:
             yield f"{check} has no reference value. Set {SITE}.{check}, or give --peers-only."
-    strengths = {stage.stage: numbers_in(stage.params) for stage in stages}
-    too_weak = [
+    yield from _out_of_reach(judge.evidence.known_faults if stages else (), stages, request.devices)
+
+
+def _out_of_reach(
+    faults: Sequence[Fault], stages: Sequence[PlannedStage], devices: int
+) -> Iterator[str]:
+    """Yield a line for the open faults that these stages are too weak to clear."""
+    sizes = {stage.stage: sizes_of(stage.params, devices) for stage in stages}
+    too_strong = [
         fault
-        for fault in judge.evidence.known_faults
-        if fault.stage not in strengths
-        or not Scope(
-            sizes={
-                **fault.sizes,
-                **{n: v for n, v in strengths[fault.stage].items() if v or n != "rails"},
-            }
-        ).covers(Scope(sizes=fault.sizes))
+        for fault in faults
+        if fault.stage not in sizes
+        or any(sizes[fault.stage].get(name, size) < size for name, size in fault.sizes.items())
     ]
-    for faults in grouped(
-        too_weak if stages else (), lambda fault: (fault.acceptance, fault.stage)
-    ):
-        parts = some_nodes(
-            {
-                name
-                for fault in faults
-                for name in fault.subject.nodes or [fault.subject.name or "the cluster"]
-            }
+    for same in grouped(too_strong, lambda fault: (fault.acceptance, fault.stage)):
+        names = {name for fault in same for name in fault.subject.nodes or [fault.subject.name]}
+        yield (
+            f"{same[0].acceptance} found a fault in {some_nodes(names - {''}) or 'the cluster'}, "
+            f"with a stronger {same[0].stage} stage than this would run."
         )
-        yield f"{faults[0].acceptance} found a fault in {parts}, with a stronger {faults[0].stage} stage than this would run."

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from llmb_run.accept.evidence import JobEvidence, StageRun
-from llmb_run.accept.jobs import numbers_in
+from llmb_run.accept.jobs import sizes_of
 from llmb_run.accept.record import AcceptanceAttempt, GivenUp, SentStep
 from llmb_run.accept.stages.base import Stage
 from llmb_run.accept.stages.training import TRAINER
@@ -116,11 +116,8 @@ def _job_evidence(
 def _reports(run: Run, nodes: list[str], count: int) -> tuple[JobEvidence, dict[str, EndEvent]]:
     """Return what a job has reported, and each node's end event, which is empty if it has none."""
     record = run.record
-    sizes = numbers_in(record.params)
     devices = record.scale // count
-    if "rails" in sizes:
-        sizes["rails"] = min(sizes["rails"] or devices, devices)
-    evidence = JobEvidence(record.job_id, nodes, devices, sizes)
+    evidence = JobEvidence(record.job_id, nodes, devices, sizes_of(record.params, devices))
     hosts: dict[int, str] = {}
     ends: dict[int, EndEvent] = {}
     times = []

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
-from llmb_run.accept.document import AcceptanceDocument
 from llmb_run.accept.model import Acceptance, EarlierAttempt, JudgedCheck, Revision
+from llmb_run.accept.output.document import AcceptanceDocument
 from llmb_run.accept.record import AcceptanceAttempt
 from llmb_run.contract.files import atomic_folder, write_atomically
 from llmb_run.render.formats import render

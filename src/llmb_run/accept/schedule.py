@@ -139,7 +139,7 @@ class _StagePlanner:
         subjects, partners = self._members()
         nodes = self._available(in_order([*subjects, *partners]))
         skipped = {node: self._unavailable[node] for node in subjects if node in self._unavailable}
-        if len(nodes) < 2 - (not self._stage.needs_fabric) or len(skipped) == len(subjects):
+        if len(nodes) < (2 if self._stage.needs_fabric else 1) or len(skipped) == len(subjects):
             return (
                 StageStep(self._stage.name, "testing", subjects, [], [], skipped)
                 if skipped
@@ -239,8 +239,8 @@ class _StagePlanner:
                 or (finding.kind, finding.part) == ("unsteady", "device")
             )
             return not (fault.is_doubt or still_works)
-        # A port that may be slow would slow a job over many nodes, and the fabric would get the blame.
-        return not fault.is_doubt or finding.part == "link" and finding.kind == "slow"
+        # A port that may be slow would slow a job over many nodes, with the fabric to blame.
+        return not fault.is_doubt or (finding.part, finding.kind) == ("link", "slow")
 
     def _healthy(self) -> set[str]:
         """Return the nodes with no fault or doubt so far."""

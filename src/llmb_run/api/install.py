@@ -13,9 +13,9 @@ from pydantic import InstanceOf, PositiveInt
 from typing_extensions import Unpack
 
 from llmb_run.accept.attempt import Acceptor
-from llmb_run.accept.document import FILE_FORMATS as ACCEPTANCE_FORMATS
-from llmb_run.accept.document import AcceptanceDocument
 from llmb_run.accept.model import Acceptance
+from llmb_run.accept.output.document import FILE_FORMATS as ACCEPTANCE_FORMATS
+from llmb_run.accept.output.document import AcceptanceDocument
 from llmb_run.accept.request import AcceptFlags
 from llmb_run.api.arguments import (
     AcceptOptions,

@@ -131,7 +131,9 @@ class Reach(Check):
             silent=[peer for peer in failed if not results[peer].has_small],
         )
         self.session.report(probes)
-        self.session.measure("peers_reached", len(reached), "nodes", "higher", judged=False)
+        self.session.measure(
+            "peers_reached", len(reached), "nodes", "higher", judged=False, node=None
+        )
 
 
 def _exchange(address: tuple[str, int], token: bytes, result: _ProbeResult) -> None:

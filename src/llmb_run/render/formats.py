@@ -5,8 +5,9 @@ import importlib.util
 import io
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 from xml.etree import ElementTree
 
 from llmb_run.contract.errors import UserError
@@ -14,6 +15,9 @@ from llmb_run.contract.paths import format_by_ending
 from llmb_run.render.document import Cell, Chart, CsvDocument, Document, HtmlDocument, JunitDocument
 from llmb_run.render.json_text import json_pieces
 from llmb_run.render.text import as_text, number
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 Format = Literal["table", "json", "csv", "markdown", "html", "junit", "prometheus"]
 
@@ -121,10 +125,16 @@ def _as_junit(document: JunitDocument) -> str:
 
 def _as_html(document: HtmlDocument) -> str:
     """Return a page in one file, which needs no network and runs no script."""
-    import jinja2  # slow to import
-
     if document.needs_matplotlib and not importlib.util.find_spec("matplotlib"):
         raise UserError("The HTML report needs matplotlib. Install llmb-run's `report` extra.")
+    template = _templates().get_template(document.template)
+    return template.render(document=document, **document.template_values())
+
+
+@cache
+def _templates() -> "Environment":
+    import jinja2  # slow to import
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
         autoescape=True,
@@ -132,8 +142,7 @@ def _as_html(document: HtmlDocument) -> str:
         trim_blocks=True,
     )
     environment.filters |= {"number": number, "svg": _svg}
-    template = environment.get_template(document.template)
-    return template.render(document=document, **document.template_values())
+    return environment
 
 
 def _svg(chart: Chart) -> str | None:

@@ -89,7 +89,8 @@ class Standings:
                 statuses[folder.name] = records.load(path, VerdictStatus)
             except (UserError, OSError):
                 warn(
-                    f"{path} cannot be read, so no earlier pass counts. Restore it, or remove {folder}."
+                    f"{path} cannot be read, so no earlier pass counts. Restore it, or remove "
+                    f"{folder}."
                 )
                 statuses[folder.name] = None
         return cls(statuses)
@@ -106,7 +107,7 @@ class Standings:
         return {name: status for name, status in readable.items() if name not in replaced}
 
     def open_faults(self, ignoring: Iterable[str] = ()) -> list[tuple[VerdictStatus, Fault]]:
-        """Return the faults that no acceptance has cleared, apart from those to ignore."""
+        """Return the faults that no acceptance has cleared, other than those to ignore."""
         ignored = set(ignoring)
         others = [status for name, status in self.current.items() if name not in ignored]
         cleared = {key for status in others for key in status.cleared or ()}

@@ -10,9 +10,9 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from llmb_run.accept import bundle
-from llmb_run.accept.document import AcceptanceDocument
 from llmb_run.accept.dossier import Dossier
 from llmb_run.accept.model import Acceptance
+from llmb_run.accept.output.document import AcceptanceDocument
 from llmb_run.accept.reading import runs_of
 from llmb_run.accept.record import AcceptanceAttempt
 from llmb_run.accept.revisions import REPORT_FILE

@@ -1,8 +1,8 @@
 """Finds slow ports and uplinks from the transfers between pairs of nodes.
 
-A transfer is no faster than the slowest part on its path. So a part's capacity is its best rate, and
-it is slow only if it was so on a path whose other parts had spare capacity. Transfers that fell short
-of their path's capacity are dips, which steadiness.py attributes.
+A transfer is no faster than the slowest part on its path. So a part's capacity is its best rate,
+and it is slow only if it was so on a path whose other parts had spare capacity. A transfer that
+fell short of its path's capacity has a dip, which steadiness.py attributes.
 """
 
 from collections import Counter

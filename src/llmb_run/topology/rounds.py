@@ -187,7 +187,7 @@ class _Round:
         return [name for name in self._fabric.behind if name in slow and self._loadings[name] < 2]
 
     def soak_uplinks(self) -> None:
-        """Load the uplinks that had a dip, the least tested first, and each with another partner."""
+        """Load the uplinks that had a dip, the least tested first, each with a new partner."""
         steadiness = self._fabric.uplink_steadiness
         self._loadings |= {name: len(dips) for name, dips in steadiness.dipped.items()}
         for switch in sorted(steadiness.pending, key=lambda name: (self._loadings[name], name)):

@@ -1,5 +1,6 @@
 """Chooses partners for the ports that need another soak."""
 
+import itertools
 from collections import Counter
 
 from llmb_run.topology.fabric import UPLINK_TOLERANCE, Fabric
@@ -36,7 +37,8 @@ def soak_pairs(fabric: Fabric, is_first: bool) -> list[Pair]:
 
     pairs = []
     # Those with the most dips choose first, since a dip with a healthy partner would settle it.
-    for node in sorted(wanted, key=lambda node: -len(steadiness.pending.get(node, ()))):
+    wanted.sort(key=lambda node: -len(steadiness.pending.get(node, ())))
+    for may_repeat, node in itertools.product((False, True), wanted):
         if node not in free:
             continue
         leaf = leaf_of.get(node)
@@ -58,7 +60,9 @@ def soak_pairs(fabric: Fabric, is_first: bool) -> list[Pair]:
             continue
         has_met, *_, partner = min(candidates)
         # The same partner again tells nothing new, unless there is no other.
-        if not has_met or met >= set(fabric.nodes) - steadiness.unsteady:
+        if not has_met or (
+            may_repeat and met >= set(fabric.nodes) - steadiness.unsteady - suspects
+        ):
             pairs.append((node, partner))
             free -= {node, partner}
             if leaf_of.get(partner) != leaf:

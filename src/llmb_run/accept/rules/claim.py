@@ -29,7 +29,7 @@ def narrowed(
         lines["expect"] = f"the config asks for less than is usual of {lower}"
     if unlimited := _listed([check for item in assessments for check in item.peers_only]):
         lines["peers_only"] = (
-            f"there is no reference for {unlimited}, so a cluster that is slow throughout would pass too"
+            f"there is no reference for {unlimited}, so a uniformly slow cluster would pass too"
         )
     return lines
 

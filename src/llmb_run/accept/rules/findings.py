@@ -1,5 +1,6 @@
 """Turns faults into the findings that a person reads: one for each part, or for a common cause."""
 
+import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -61,11 +62,10 @@ def with_hardware(fault: Fault, known: Known) -> Fault:
         return fault
     hardware: dict[str, str] = {}
     for node in fault.subject.nodes:
-        devices = [word.rstrip(":") for word in finding.message.split()[1:2]]
-        for unit in (None,) if finding.part == "link" else devices:
-            if seen := known.ids.get((node, unit)):
-                ids = next((ids for time, ids in reversed(seen) if time <= fault.time), seen[0][1])
-                hardware |= {f"{node} {unit or ''}".strip() + f" {name}": ids[name] for name in ids}
+        device = _device_in(finding)
+        if seen := known.ids.get((node, device)):
+            ids = next((ids for time, ids in reversed(seen) if time <= fault.time), seen[0][1])
+            hardware |= {f"{node} {device or ''}".strip() + f" {name}": ids[name] for name in ids}
     partners = in_order(finding.partners)[:_MAX_PARTNERS]
     return replace(fault, finding=replace(finding, hardware=hardware, partners=partners))
 
@@ -76,9 +76,17 @@ def of_faults(faults: Sequence[Fault], counts: Mapping[str, int]) -> list[Accept
     for of_requirement in grouped(faults, lambda fault: (fault.stage, fault.check, fault.subject)):
         own = [fault for fault in of_requirement if not fault.acceptance]
         shown = own or of_requirement
-        findings += map(_with_origin, shown if shown[0].check == COMPLETION else shown[-1:])
+        # A job may report several faults of one node. Of each, show what the last job said.
+        for same_fault in grouped(
+            shown, lambda fault: (fault.finding.check, _device_in(fault.finding))
+        ):
+            last = same_fault[-1]
+            of_last = [fault for fault in same_fault if fault.time == last.time]
+            findings += map(_with_origin, of_last if last.check == COMPLETION else [last])
     merged = []
-    for same in grouped(findings, lambda item: (item.check, item.kind, item.limit_source)):
+    for same in grouped(
+        findings, lambda item: (item.check, item.kind, item.limit_source in (None, PEERS))
+    ):
         first = same[0]
         is_by_reference = first.kind == "slow" and first.limit_source not in (None, PEERS)
         if is_by_reference and first.nodes and len(same) > max(counts.get(first.check, 0) / 2, 1):
@@ -107,12 +115,18 @@ def past_wrong_answers(
     faults: Sequence[Fault], still_open: Sequence[Fault], known: Known
 ) -> Iterator[AcceptFinding]:
     """Yield a warning for each wrong answer that a retest has cleared. It may come back."""
-    open_keys = {fault.key for fault in still_open}
+    open_keys = {
+        (item.subject, item.check) for item in still_open if item.finding.kind == "wrong_answer"
+    }
     uuids = {seen[-1][1].get(UUID) for seen in known.ids.values()}
-    for fault in {fault.key: fault for fault in faults}.values():
-        finding = fault.finding
-        if finding.kind != "wrong_answer" or fault.is_doubt or fault.key in open_keys:
-            continue
+    past = {
+        (fault.subject, fault.finding.check, *fault.finding.hardware.values()): fault.finding
+        for fault in sorted(faults, key=lambda fault: fault.time)
+        if fault.finding.kind == "wrong_answer"
+        and not fault.is_doubt
+        and (fault.subject, fault.check) not in open_keys
+    }
+    for finding in past.values():
         message = (
             f"{finding.message} That was in job {finding.job_id}, and it has since passed a retest."
         )
@@ -139,14 +153,26 @@ def refuted(assessments: Sequence[Assessment]) -> Iterator[str]:
             yield f"{title}{nodes and ' on '}{nodes} was slow once, and then passed twice in a row."
 
 
+def _device_in(finding: AcceptFinding) -> str | None:
+    """Return the device that a message begins with, as in `n3 cuda:1: ...`."""
+    named = re.match(r"\S+ ((?:cuda|cpu):\d+):", finding.message)
+    return named[1] if named else None
+
+
 def _with_origin(fault: Fault) -> AcceptFinding:
     if not fault.acceptance:
         return fault.finding
-    message = f"{fault.finding.message} {fault.acceptance} found this, and no test at least as strong has cleared it."
+    message = (
+        f"{fault.finding.message} {fault.acceptance} found this, and no test at least as strong "
+        "has cleared it."
+    )
     action = fault.finding.action or ""
     if fault.speed is not None and fault.check in CRITERIA:
         key = "tolerance" if fault.is_from_peers else "expect"
-        action += f" To allow this value, set acceptance.{key}.{fault.check} and judge again with --resume."
+        action += (
+            f" To allow this value, set acceptance.{key}.{fault.check} and judge again with "
+            "--resume."
+        )
     return replace(fault.finding, message=message, action=action.strip() or None)
 
 
@@ -164,9 +190,7 @@ def _common_cause(same: Sequence[AcceptFinding]) -> AcceptFinding:
         "Look for a common cause, such as a power limit, a driver or a setting. If this is the "
         f"speed that was ordered, set acceptance.expect.{middle.check}."
     )
-    return replace(
-        middle, nodes=[] if criterion.part == "storage" else nodes, message=message, action=action
-    )
+    return replace(middle, nodes=nodes, message=message, action=action)
 
 
 def _each_part_once(findings: Sequence[AcceptFinding]) -> list[AcceptFinding]:

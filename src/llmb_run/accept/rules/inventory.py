@@ -288,7 +288,9 @@ def is_gpu(device_name: str, wanted: str) -> bool:
             return gpu_type_of(device_name) == name
     if key and key != gpu_type_of(device_name):
         return False
-    return all(_letters(word) in _letters(device_name) for word in re.split(r"[\s_-]+", wanted))
+    # A word may be written without its spaces, as in `rtx4090`.
+    words = (r"[\s-]?".join(_letters(word)) for word in re.split(r"[\s_-]+", wanted))
+    return all(re.search(rf"\b{word}\b", device_name, re.IGNORECASE) for word in words if word)
 
 
 def add_answers(assessment: Assessment) -> None:

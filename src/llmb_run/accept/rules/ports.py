@@ -283,7 +283,7 @@ class PortSamples:
 def dip_finding(
     subject: Subject, place: str, dipped: Sequence[Exposure], fabric: Fabric
 ) -> AcceptFinding:
-    """Return the finding for an unsteady part, with the course of the soak in which it was worst."""
+    """Return the finding for an unsteady part, with the course of its worst soak."""
     dips = [dip for item in dipped for dip in item.dips]
     dip = min(dips, key=lambda dip: (dip.transfer.seconds < fabric.soak_s, dip.rate / dip.usual))
     partners = sorted(

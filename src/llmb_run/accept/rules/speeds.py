@@ -174,7 +174,9 @@ def record_check(
             tolerance=peers.tolerance if peers else None,
             peer_limit=limit_value(peers.floor, criterion) if peers else None,
             reference=reference,
-            reference_limit=limit_value(floor_of(reference, criterion), criterion) if reference else None,
+            reference_limit=limit_value(floor_of(reference, criterion), criterion)
+            if reference
+            else None,
             has_reference=has_reference,
         )
     )
@@ -259,7 +261,7 @@ class _PeerGroup:
         return speed_of(value, self._criterion) < self._speed(than)
 
     def _peer_limit(self) -> Limit | None:
-        """Return the limit from each part's first value, and find how each later run has drifted."""
+        """Return the limit from each part's first value, and find each later run's drift."""
         most = _MAX_CPU_DRIFT if self._rules.on_cpu else _MAX_DRIFT
         first: dict[Subject, float] = {}
         for of_run in grouped(self._readings, lambda reading: id(reading.run)):

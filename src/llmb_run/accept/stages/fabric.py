@@ -34,7 +34,7 @@ from llmb_run.topology.rounds import MAX_EXTRA_SOAKS, MAX_ROUNDS, SOAK_GROWTH
 _SMOKE_PAIR_S = 0.5
 _USUAL_ROUNDS = 4
 _MARGIN_S = 1200
-# The fabric's burn-in takes about a quarter of the nodes': this share for each direction of a round.
+# Of the burn-in's length, for each direction of a round. The fabric thus gets about a quarter.
 _BURN_IN_SHARE = 1 / 32
 
 

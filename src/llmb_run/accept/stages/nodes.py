@@ -1,15 +1,17 @@
 """The stages that test each node's devices: `nodes`, and `burn-in`."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from llmb_run.accept.evidence import ExpectedValue
 from llmb_run.accept.rules import derived, inventory
 from llmb_run.accept.rules.assessment import Assessment
-from llmb_run.accept.rules.speeds import Reading, add_speeds, readings_of
+from llmb_run.accept.rules.speeds import Reading, add_speeds, judged, readings_of
 from llmb_run.accept.stages.base import START_UP_S, JobSetting, Params, Stage
+from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import INVENTORY
-from llmb_run.report.faults import Subject
+from llmb_run.report.faults import CLUSTER, Subject
 from llmb_run.topology.criteria import (
     BURN_IN,
     CRITERIA,
@@ -77,7 +79,9 @@ class NodesStage(Stage):
         super().add_samples(assessment)
         inventory.add_inventory(assessment)
         inventory.add_answers(assessment)
-        add_speeds(assessment, readings_of(assessment, CRITERIA), partial(_derived, assessment))
+        own = CRITERIA.keys() - _STORAGE
+        add_speeds(assessment, readings_of(assessment, own), partial(_derived, assessment))
+        _add_storage(assessment)
 
 
 class BurnInStage(Stage):
@@ -123,8 +127,35 @@ def devices_of(assessment: Assessment) -> Iterator[Subject]:
     return (Subject("node", node, name) for node in assessment.evidence.nodes for name in names)
 
 
+def _add_storage(assessment: Assessment) -> None:
+    """If most nodes miss the file system's reference at once, it is at fault and they are not."""
+    readings = readings_of(assessment, _STORAGE)
+    results = [
+        (item, sample) for item, sample in judged(assessment, readings, lambda _: ()) if sample
+    ]
+    for of_run in grouped(results, lambda item: (item[0].measurement.name, id(item[0].run))):
+        check = of_run[0][0].measurement.name
+        middle = sorted((sample for _, sample in of_run), key=lambda item: item.speed or 0)[
+            len(of_run) // 2
+        ]
+        is_shared = len(of_run) > 1 and middle.finding and not middle.is_from_peers
+        if is_shared and middle.finding:
+            message = f"On most nodes: {middle.finding.message.partition(': ')[2]}"
+            finding = replace(middle.finding, nodes=[], message=message)
+            assessment.add(check, CLUSTER, middle._replace(grade="faulty", finding=finding))
+        elif len(of_run) > 1 and not middle.finding:
+            assessment.add(check, CLUSTER, middle)
+        for reading, sample in of_run:
+            if is_shared and sample.finding and not sample.is_from_peers:
+                assessment.excuse(
+                    check, reading.subject, "the shared storage is slow on most nodes"
+                )
+            else:
+                assessment.add(check, reading.subject, sample)
+
+
 def _derived(assessment: Assessment, reading: Reading) -> Iterator[ExpectedValue]:
-    """Yield the limits of a GPU that follow from its other speeds. Nothing ties a CPU's together."""
+    """Yield a GPU's limits that follow from its other speeds. A CPU has no such ratios."""
     if assessment.rules.on_cpu:
         return
     figures = assessment.known.figures

@@ -68,7 +68,7 @@ class ReachStage(Stage):
         count = len({node for run in assessment.runs for node in run.finished})
         if len(probed) < (possible := count * (count - 1) // 2):
             assessment.remarks.append(
-                f"Reachability and packet loss were probed on {len(probed):,} of {possible:,} pairs."
+                f"Only {len(probed):,} of {possible:,} pairs were probed for reachability and loss."
             )
 
 

@@ -14,8 +14,8 @@ from typer import Option
 
 from llmb_run.accept.attempt import Acceptor
 from llmb_run.accept.bundle import judge_bundle
-from llmb_run.accept.document import FILE_FORMATS, AcceptanceDocument
 from llmb_run.accept.model import Acceptance
+from llmb_run.accept.output.document import FILE_FORMATS, AcceptanceDocument
 from llmb_run.accept.plan import AcceptancePlan
 from llmb_run.accept.record import AcceptanceAttempt
 from llmb_run.accept.request import AcceptFlags, single_values
@@ -53,7 +53,8 @@ def accept(
         Option(
             "--level",
             metavar="LEVEL",
-            help="smoke (under a minute), quick (about 3 minutes), standard (the default; it also trains) or burn-in.",
+            help="smoke (under a minute), quick (about 3 minutes), standard (the default, which "
+            "also trains) or burn-in.",
         ),
     ] = None,
     duration: Annotated[
@@ -96,7 +97,7 @@ def accept(
         Option(
             "--bundle",
             metavar="FILE",
-            help="Pack the acceptance for the vendor, as a .tar.zst. By itself, packs the last one.",
+            help="Pack the acceptance as a .tar.zst. With no --level, pack the last one.",
         ),
     ] = None,
     source: Annotated[
@@ -131,7 +132,7 @@ def accept(
     if source:
         if bundle or dry_run or chosen != AcceptFlags(peers_only=peers_only):
             raise UserError(
-                "--from judges a bundle as it is. It takes only --peers-only and the flags for output."
+                "--from judges a bundle as it is. It takes only --peers-only and output flags."
             )
         acceptance = judge_bundle(source, peers_only, warn)
         show(AcceptanceDocument(acceptance), "json" if as_json else "table")

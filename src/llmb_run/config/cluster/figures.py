@@ -10,7 +10,11 @@ _NUMBER = r"(\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d*\.?\d+(?:[eE][-+]?\d+)?)"
 _UNITS: dict[str, dict[str, float]] = {
     "TFLOPS": {"TFLOP/s": 1, "TFLOPs": 1, "tflops": 1, "PFLOPS": 1e3, "GFLOPS": 1e-3},
     "GB/s": {
-        **{"GBps": 1, "TB/s": 1e3, "MB/s": 1e-3, "GiB/s": 2**30 / 1e9, "MiB/s": 2**20 / 1e9},
+        "GBps": 1,
+        "TB/s": 1e3,
+        "MB/s": 1e-3,
+        "GiB/s": 2**30 / 1e9,
+        "MiB/s": 2**20 / 1e9,
         **dict.fromkeys(("Gb/s", "Gbps", "Gbit/s"), 1 / 8),
         **dict.fromkeys(("Mb/s", "Mbps", "Mbit/s"), 1 / 8e3),
     },

@@ -256,7 +256,7 @@ def _acceptance(stored: Json, folder: str) -> None:
 
 
 def _acceptance_request(stored: Json, folder: str) -> None:
-    """Before version 3, only the verdict had the cluster's name, and only the jobs a node's size."""
+    """Before version 3, the cluster's name was in the verdict, and a node's size in the jobs."""
     _acceptance(stored, folder)
     if stored["schema_version"] > 2:
         return
@@ -282,7 +282,7 @@ def _verdict(stored: Json, folder: str) -> None:
     faults = []
     for finding in stored.setdefault("findings", []):
         _add_kind(finding)
-        if finding["check"] == "uplink_bandwidth" or finding["measured"] and finding["unit"]:
+        if finding["measured"] and finding["unit"]:
             finding["kind"] = "slow"
         if finding["severity"] == "fail":
             faults += _faults_of(finding, time, Path(folder))

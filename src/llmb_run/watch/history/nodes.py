@@ -76,7 +76,7 @@ def node_histories(
 def _last_run_times(
     samples: Sequence[RunSample], nights: dict[RunSample, str]
 ) -> dict[tuple[str, str], float]:
-    """Return when each node's last job of each night was submitted, apart from those of `accept`."""
+    """Return when each node's last job of each night was sent, apart from those of `accept`."""
     return {
         (node, nights[sample]): sample.run.submitted_at
         for sample in samples

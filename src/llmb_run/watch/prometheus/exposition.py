@@ -43,7 +43,7 @@ _HELP = {
     "measurement": "A measurement's mean over the latest batch, in the unit of its label.",
     "findings": "The number of findings with these labels in the latest batch.",
     "open_fault_timestamp_seconds": "When a fault that no retest has cleared was last found.",
-    "accept_verdict": "1 for the partition's verdict: its latest acceptance, unless a fault is open.",
+    "accept_verdict": "1 for the partition's latest verdict, or for fail while a fault is open.",
     "accept_narrowed": "1 for each cause that narrows the claim of the partition's acceptance.",
     "accept_timestamp_seconds": "When the partition's latest acceptance ended.",
     "accept_node_verdict": "1 for the node's latest verdict from accept.",

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from llmb_run.accept.model import Acceptance, JudgedCheck
-from llmb_run.accept.page import page_values
+from llmb_run.accept.output.page import page_values
 from llmb_run.render.document import Case, Headline, HtmlDocument, JunitDocument, Suite, Table
 from llmb_run.render.formats import Format
 from llmb_run.render.text import number
@@ -18,7 +18,7 @@ _MAX_PRINTED_FINDINGS = 50
 
 
 class AcceptanceDocument(HtmlDocument, JunitDocument):
-    template = "accept/acceptance.html.j2"
+    template = "accept/output/acceptance.html.j2"
 
     def __init__(self, acceptance: Acceptance) -> None:
         self._acceptance = acceptance
@@ -164,7 +164,7 @@ def _subject_of(finding: AcceptFinding) -> str:
 
 
 def _values_of(finding: AcceptFinding) -> str:
-    """Return text such as `19.7 GB/s against a limit of 22`, or nothing if no value was measured."""
+    """Return text such as `19.7 GB/s against a limit of 22`, if a value was measured."""
     if finding.measured is None:
         return ""
     text = f"{number(finding.measured)} {finding.unit or ''}".strip()
