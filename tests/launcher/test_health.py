@@ -1,6 +1,7 @@
 """The health readers, on a real H100 node's sysfs and kernel log, and on a stand-in for NVML."""
 
 import ctypes
+import json
 import os
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from datetime import datetime
 
 import pytest
 
+from llmb_run.checks.course import Course
+from llmb_run.checks.interfaces import read_interfaces
 from llmb_run.checks.node import ports, xids
 from llmb_run.checks.node.gpu_health import GpuHealth
 from llmb_run.checks.node.storage import measure_storage
@@ -109,13 +112,44 @@ def test_a_real_xid(test_data, hour, severity):
     assert session.findings[0].message == "n1 cuda:4: Xid 119 at 2025-02-23 16:30:13, 5 in total."
 
 
+def test_an_xid_early_in_a_long_burn_in_fails():
+    session = Kept()
+    log = "[Mon Mar  2 11:00:00 2026] NVRM: Xid (PCI:0000:1b:00): 74, pid=1, NVLink: fatal error\n"
+    xids.flag_xids(
+        log, {"0000:1b:00.0": "cuda:0"}, began=datetime(2026, 3, 2, 10), reporter=session
+    )
+    assert session.flagged == [("fail", "xid")]
+
+
+def test_a_transfers_course_shows_a_stall_that_its_mean_hides():
+    arrivals = [n / 100 for n in range(1001) if not 400 < n < 500]
+    course = Course.of(arrivals, 10**7)
+    assert (course.rate, course.best) == pytest.approx((0.901, 1), rel=0.001)
+    assert course.worst == pytest.approx(0.01) and len(course.values) == 40
+    assert [index for index, rate in enumerate(course.values) if rate < 0.5] == [16, 17, 18, 19]
+    assert (
+        min(Course.of([*arrivals, *(10 + n / 100 for n in range(1, 60_000))], 10**7).values) < 0.1
+    )
+
+
+@pytest.mark.program("ip")
+def test_interfaces_are_read_as_ip_reads_them():
+    listed = json.loads(subprocess.check_output(["ip", "-json", "-s", "-s", "link"]))
+    by_name = {item["ifname"]: item for item in listed}
+    for own in read_interfaces():
+        theirs = by_name[own.name]
+        assert (own.address, own.mtu) == (theirs["address"], theirs["mtu"])
+        assert own.counters["carrier changes"] == theirs["stats64"]["tx"]["carrier_changes"]
+    assert "lo" not in {item.name for item in read_interfaces()}
+
+
 def test_a_kernel_log_that_cannot_be_read_is_listed(tmp_path, monkeypatch):
     refusal = "dmesg: read kernel buffer failed: Operation not permitted"
     (tmp_path / "dmesg").write_text(f"#!/bin/sh\necho '{refusal}' >&2; exit 1\n")
     (tmp_path / "dmesg").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     session = Kept()
-    xids.check_kernel_log({}, session)
+    xids.check_kernel_log({}, datetime.now(), session)
     assert session.unread == {"Xids": refusal}
 
 

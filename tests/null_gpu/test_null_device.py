@@ -74,7 +74,7 @@ def test_accept_checks_each_device_and_fails_it_for_its_wrong_answers(install):
 
 def test_accepts_transfers_between_two_nodes(tmp_path):
     command = [RUN, "--exec", sys.executable, WORKLOADS / "accept/fabric/train.py"]
-    command += [f"--output_dir={tmp_path}", "--pair_seconds=0.05"]
+    command += [f"--output_dir={tmp_path}", "--pair_seconds=0.05", "--soak_seconds=0"]
     ranks = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     nodes = [
         subprocess.Popen(command, env=os.environ | ranks | {"RANK": n, "LLMB_NODE_NAME": f"n{n}"})

@@ -10,28 +10,14 @@ import pytest
 
 from support import WORKLOADS
 from support.install import ANY_RANK_SPEED, events, losses, sets
+from support.prometheus import Metrics
 from support.ranks import launcher
 from support.recipe_setup import KEY
 from support.releases import LINES, RELEASES, restore
 
 BASELINES = pytest.mark.parametrize("baseline", ["base.json", "runs.tar.zst"])
-# `accept` and `tune` write their sentences anew each time. These are 228ca21's words, and today's.
+# `tune` writes its sentences anew each time. These are 228ca21's words, and today's.
 REWORDED = {
-    "are not to blame": "are not at fault",
-    ", at best in 2 jobs. Meanwhile on": " (best of 2 runs). During the test on",
-    ", at best with 3 partners": " (best result with 3 partners)",
-    "Held against their peers only, for want of a reference": (
-        "Compared with peers only (no reference value)"
-    ),
-    "Measured, with neither peers nor a reference": (
-        "Measured but not judged (no peers or reference value)"
-    ),
-    "was held against the partners beside it, which ran up to 20% slower than they had before": (
-        "passed because the healthy nodes retested with it also ran up to 20% slower than before"
-    ),
-    "Not read on n[1-6]: the ports' state (sysfs shows no InfiniBand or RoCE port)": (
-        "Could not read the ports' state (sysfs shows no InfiniBand or RoCE port) on n[1-6]"
-    ),
     "with 95% confidence from": "with a 95% confidence interval of",
     "It saves most in": "It saves the most time in",
     " s a step, against ": " s per step, compared with ",
@@ -173,17 +159,40 @@ def test_a_tuning_opens_whole(tmp_path):
 
 @pytest.fixture
 def accepted(tmp_path):
-    site = restore("228ca21", "acceptance", tmp_path)
-    # The lab's Slurm gave this name, and is gone.
-    site.config.write_text(f"{site.config.read_text()}cluster_name: test\n")
-    return site
+    return restore("228ca21", "acceptance", tmp_path)
+
+
+def assert_judged_alike(now, before):
+    """Today's rules count every sample and give more speeds a limit, so those figures differ."""
+    figures = {"checks", "measurements", "not_judged", "findings", "history"}
+    assert_holds(now, {name: value for name, value in before.items() if name not in figures})
+    assert {(item["check"], item["count"]) for item in now["checks"]} >= {
+        (item["check"], item["count"]) for item in before["checks"]
+    }
+    assert len(now["measurements"]) >= len(before["measurements"])
+    for name in ("checks", "measurements"):
+        assert now[name][0].keys() >= before[name][0].keys()
+    assert_holds(now["history"], before["history"])
+    unworded = [
+        {**item, "message": own["message"]}
+        for item, own in zip(before["findings"], now["findings"], strict=True)
+    ]
+    assert_holds(now["findings"], unworded)
 
 
 @pytest.mark.train
 def test_an_acceptance_and_its_retest_open_whole(accepted):
     site = accepted
     assert site.said["retest"]["verdict"] == "pass" and len(site.said["retest"]["history"]) == 1
-    assert_holds(said_by(site, "accept --resume --json"), reworded(site.said["retest"]))
+    retest = max((site.dir / "acceptance").iterdir())
+    signed = {name: (retest / name).read_bytes() for name in ("verdict.json", "report.html")}
+    for revision in (2, 3):
+        passed = Metrics(site.call("report --format prometheus").out)
+        assert len(passed.by("node", "accept_node_verdict", verdict="pass")) == 6
+        verdict = said_by(site, "accept --resume --json")
+        assert_judged_alike(verdict, site.said["retest"])
+        assert verdict["revision"] == revision
+    assert {name: (retest / "revision-01" / name).read_bytes() for name in signed} == signed
     assert_holds(said_by(site, "jobs --json"), site.said["jobs"])
 
 
@@ -191,9 +200,10 @@ def test_an_acceptance_and_its_retest_open_whole(accepted):
 def test_the_fault_labs_evidence_still_names_the_planted_faults(accepted):
     """n1's processor was held at 60%, n2's link at 70% and the uplink of s2 at 50%."""
     site = accepted
-    first, retest = sorted((site.dir / "acceptance").iterdir())
-    shutil.rmtree(retest)
-    (first / "verdict.json").unlink()
+    shutil.rmtree(max((site.dir / "acceptance").iterdir()))
+    failed = Metrics(site.call("report --format prometheus").out)
+    assert failed.by("node", "accept_node_verdict", verdict="fail").keys() == {"n1", "n2"}
+    assert failed.by("switch", "accept_switch_verdict", verdict="fail").keys() == {"s2"}
     verdict = said_by(site, "accept --resume --json", code=3)
     assert [(item["part"], item["nodes"] or item["switch"]) for item in verdict["findings"]] == [
         ("device", ["n1"]),
@@ -203,7 +213,7 @@ def test_the_fault_labs_evidence_still_names_the_planted_faults(accepted):
     # The lab's links carry 200 Mbit/s, of which TCP's headers take 4%.
     link = verdict["findings"][1]
     assert (link["measured"], link["expected"]) == pytest.approx((0.7 * 0.024, 0.024), rel=0.05)
-    assert_holds(verdict, reworded(site.said["first"]))
+    assert_judged_alike(verdict, site.said["first"])
 
 
 def test_a_recipe_that_was_set_up_stays_so(tmp_path):

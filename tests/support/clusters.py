@@ -77,13 +77,16 @@ class Simulation:
     def topology(self):
         return Topology.parse(self.text if self.has_topology else "")
 
-    def _judge(self):
+    def _judge(self, previous=None):
         evidence = Evidence(self.level, self.nodes, self.topology(), self.runs, self.devices)
-        return Judge(evidence, self.rules)
+        return Judge(evidence, self.rules, previous)
 
     def _attempt(self, targets):
-        while step := next_step(judge := self._judge(), targets, self.unavailable):
+        judge = None
+        while step := next_step(judge := self._judge(judge), targets, self.unavailable):
             together = [node for group in step.groups for node in group]
+            if step.stage.startswith("fabric"):
+                judge.up_to(next(stage for stage in judge.stages if stage.name == step.stage))
             params = PARAMS | {"known_gb_per_s": judge.known.rail_rate}
             jobs = [self.job(step.stage, nodes, params, together) for nodes in step.groups]
             jobs.append(JobEvidence(None, skipped=step.skipped))

@@ -19,6 +19,8 @@ from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest, SentSte
 from llmb_run.accept.request import AcceptFlags
 from llmb_run.accept.running import StepRunner
 from llmb_run.accept.schedule import Targets, next_step
+from llmb_run.accept.stages.base import Stage
+from llmb_run.accept.stages.fabric import FabricStage
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import SystemFailure, UserError, Warn, ignore
 from llmb_run.jobs import tracking
@@ -49,6 +51,7 @@ class Acceptor:
         self._earlier: list[AcceptanceAttempt] = []
         self._runs: list[StageRun] = []
         self._attempt: AcceptanceAttempt | None = None
+        self._last_judge: Judge | None = None
         # What the last verdict was judged from.
         self.dossier: Dossier | None = None
         self._request = self._choose_request()
@@ -150,13 +153,7 @@ class Acceptor:
         index = 0
         while step := steps[index] if index < len(steps) else self._add_step(attempt, index):
             stage = self._request.stage(step.stage)
-            rail_rate = 0.0
-            if stage.workload == "accept_fabric" and any(
-                job.transfers for run in self._runs for job in run.jobs
-            ):
-                judge = self._judge(self._request)
-                judge.up_to(judge.stages[-1])
-                rail_rate = judge.known.rail_rate
+            rail_rate = self._rail_rate(stage)
             together = in_order({node for group in step.groups for node in group})
             plan_job = partial(
                 self._jobs.job, stage, together=together, batch=step.batch, rail_rate=rail_rate
@@ -169,9 +166,23 @@ class Acceptor:
             self._runs.append(stage_run(attempt, index, step, runs))
             index += 1
 
+    def _rail_rate(self, stage: Stage) -> float:
+        """Return what healthy ports have reached, for a fabric job with too few to compare."""
+        if not isinstance(stage, FabricStage) or not any(
+            job.transfers for run in self._runs for job in run.jobs
+        ):
+            return 0
+        judge = self._step_judge()
+        judge.up_to(next(item for item in judge.stages if item.name == stage.name))
+        return judge.known.rail_rate
+
+    def _step_judge(self) -> Judge:
+        self._last_judge = self._judge(self._request, self._last_judge)
+        return self._last_judge
+
     def _add_step(self, attempt: AcceptanceAttempt, index: int) -> SentStep | None:
         request = self._request
-        judge = self._judge(request)
+        judge = self._step_judge()
         targets = request.scope
         if not request.nodes and targets.attempt == 0 and judge.evidence.nodes:
             targets = Targets(0, list(judge.evidence.nodes))  # we now know where the first jobs ran
@@ -209,9 +220,9 @@ class Acceptor:
     def _named_baseline(self) -> EarlierPass | None:
         return settings.named_pass(self._store.install, str(self._options.baseline))
 
-    def _judge(self, request: AcceptanceRequest) -> Judge:
+    def _judge(self, request: AcceptanceRequest, previous: Judge | None = None) -> Judge:
         known = self._known_faults(request, self._standings)
-        return Judge(evidence_of(request, self._runs, known), self._rules(request))
+        return Judge(evidence_of(request, self._runs, known), self._rules(request), previous)
 
     def _known_faults(self, request: AcceptanceRequest, standings: Standings) -> list[Fault]:
         evidence = evidence_of(request, self._runs)

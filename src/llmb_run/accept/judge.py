@@ -23,14 +23,25 @@ _MIN_NODES_FOR_PROOF = 3
 
 
 class Judge:
-    """Assesses the stages in order, each when it is first asked for."""
+    """Assesses the stages in order, each when it is first asked for.
 
-    def __init__(self, evidence: Evidence, rules: Rules) -> None:
+    `previous` is the judge of the same attempt one step earlier. The first stage, which is by far
+    the largest, is not assessed again if that step has not added to it.
+    """
+
+    def __init__(self, evidence: Evidence, rules: Rules, previous: "Judge | None" = None) -> None:
         self.evidence = evidence
         self.rules = rules
         self.stages = stages_of(evidence.level, evidence.has_fabric, evidence.checks)
         self.known = Known()
         self._assessed: list[Assessment] = []
+        self._known_at_first = Known()
+        if previous and previous._assessed and previous.evidence.nodes == evidence.nodes:
+            first = previous._assessed[0]
+            if len(first.runs) == len(evidence.runs_of(first.stage)):
+                self._assessed = [first]
+                self._known_at_first = previous._known_at_first
+                self.known = self._known_at_first.copy()
 
     def up_to(self, stage: Stage) -> list[Assessment]:
         """Return the assessments of this stage and those before it."""
@@ -39,6 +50,8 @@ class Judge:
             assessment = Assessment(next_stage.name, self.evidence, self.rules, self.known)
             next_stage.require(assessment)
             next_stage.add_samples(assessment)
+            if not self._assessed:
+                self._known_at_first = self.known.copy()
             self._assessed.append(assessment)
         return self._assessed[:count]
 
@@ -158,7 +171,12 @@ class Judge:
             obstacles=obstacles,
             reasons={node: reason for node, (_, reason) in unpassed.items()},
             checks=checks,
-            coverage=list(map(_coverage, assessments[: len(self.stages)])),
+            # A stage that no job was needed for has nothing to show.
+            coverage=[
+                _coverage(item)
+                for item in assessments[: len(self.stages)]
+                if item.runs or item.unmet
+            ],
             failed_stages=list(
                 dict.fromkeys(
                     fault.stage for fault in self.faults if fault.subject.kind == "cluster"

@@ -189,7 +189,8 @@ class _StagePlanner:
             narrowed = narrowed_down(self._runs, nodes_lost_in(self._of_attempt, targets.attempt))
             gone.update(narrowed.culprits, (pair[-1] for pair in narrowed.pairs))
         usable = [node for node in self._usable() if node not in gone]
-        if stage.name in targets.stages or not evidence.can_pin:
+        is_for_all = stage.name in targets.stages or set(targets.nodes).issuperset(usable)
+        if is_for_all or not evidence.can_pin:
             return usable, []
         behind = evidence.topology.by_uplink(usable)
         under_switches = {node for name in targets.switches for node in behind.get(name, [])}

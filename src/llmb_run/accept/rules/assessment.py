@@ -1,6 +1,7 @@
 """One stage's requirements and samples, and what the stages hand on to each other."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -38,6 +39,10 @@ class Known:
     efficiencies: dict[str, float] = field(default_factory=dict)
     fabric_rounds: int = 0
     pairs: dict[tuple[str, str], PairRate] = field(default_factory=dict)
+
+    def copy(self) -> "Known":
+        """Return a copy that later stages can add to."""
+        return Known(**{name: copy(value) for name, value in vars(self).items()})
 
 
 class Assessment:

@@ -308,6 +308,8 @@ def _verdict(stored: Json, folder: str) -> None:
             time,
             Path(folder),
         )
+    for fault in faults if stored.get("overrides") else ():
+        fault["sizes"] = {}  # its tests may have been shorter still
     for check in stored.get("checks", ()):
         labels = (
             item["labels"] for item in stored["measurements"] if item["name"] == check["check"]
