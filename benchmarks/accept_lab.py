@@ -44,15 +44,15 @@ FAULTS = {
 }
 STEADY = ("cpu", "link", "uplink", "dead", "hung")
 MIXES = [
+    ("flap", "link", "loss"),
+    ("dead", "frames", "bounce"),
+    ("hung", "cut", "loss", "mtu"),
+    ("flap", "flap", "cpu"),
     ("flap", "cut", "mtu"),
     ("bounce", "loss", "cpu"),
     ("frames", "flap", "cpu"),
     ("uplink", "flap", "mtu"),
     ("cut", "bounce", "link"),
-    ("flap", "flap", "cpu"),
-    ("flap", "link", "loss"),
-    ("dead", "frames", "bounce"),
-    ("hung", "cut", "loss", "mtu"),
 ]
 
 

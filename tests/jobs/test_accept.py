@@ -10,9 +10,10 @@ import sys
 import pytest
 
 from llmb_run import api
-from support import WORKLOADS, eventually, free_port
+from support import WORKLOADS, eventually
 from support.guides import follow
 from support.install import ANY_SPEED, BIN, SHORT_NODES, SHORT_STAGES, events, pid_on, sets
+from support.kubernetes import free_port
 from support.recipes import own_workload
 from support.slowing import held
 from support.slurm import Cluster

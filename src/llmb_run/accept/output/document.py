@@ -65,7 +65,12 @@ class AcceptanceDocument(HtmlDocument, JunitDocument):
         return [*blocks, f"{headline.text}. {headline.detail}"]
 
     def template_values(self) -> dict[str, object]:
-        helpers = {"subject_of": _subject_of, "values_of": _values_of, "title_of": self._title_of}
+        helpers = {
+            "subject_of": _subject_of,
+            "values_of": _values_of,
+            "kind_of": _kind_and_check,
+            "title_of": self._title_of,
+        }
         return page_values(self._acceptance) | helpers | {"narrowings": self._narrowings()}
 
     def suite(self) -> Suite:
@@ -148,14 +153,17 @@ class AcceptanceDocument(HtmlDocument, JunitDocument):
 
 
 def _finding_text(finding: AcceptFinding) -> str:
-    details = ", ".join(
-        filter(None, [finding.kind.replace("_", " "), finding.check, _values_of(finding)])
-    )
+    details = ", ".join(filter(None, [_kind_and_check(finding), _values_of(finding)]))
     title = f"{finding.severity.upper()}  {_subject_of(finding)}  ({details})"
     seen = [f"Job {finding.job_id}" if finding.job_id else "", finding.time or ""]
     seen += [f"{name} {value}" for name, value in finding.hardware.items()]
     text = _listed(title, [finding.message, finding.action or "", ", ".join(filter(None, seen))])
     return f"{text}\n  To reproduce: {finding.reproduce}" if finding.reproduce else text
+
+
+def _kind_and_check(finding: AcceptFinding) -> str:
+    kind = finding.kind.replace("_", " ")
+    return kind if finding.check == finding.kind else f"{kind}, {finding.check}"
 
 
 def _subject_of(finding: AcceptFinding) -> str:

@@ -1,7 +1,7 @@
 """Limits that follow from other measurements, for the speeds that have no published figure.
 
 Each is meant to catch a fault, and lies well below what healthy systems are known to reach.
-docs/acceptance.md says which constants are assumed.
+docs/limits.md says which constants are assumed.
 """
 
 import math

@@ -14,6 +14,7 @@ from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.report.faults import AcceptFinding, Subject
 from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.fabric import DIRECTIONS, Fabric, Lane, ends
+from llmb_run.topology.hostlist import some_nodes
 from llmb_run.topology.steadiness import Exposure
 
 UPLINK_BANDWIDTH = "uplink_bandwidth"
@@ -66,7 +67,7 @@ class PortSamples:
             self._add_healthy()
         if refuted := self._steadiness.refuted:
             self._assessment.remarks.append(
-                f"A transfer of {', '.join(refuted[:8])}{' and others' * (len(refuted) > 8)} had a "
+                f"A transfer of {some_nodes(refuted)} had a "
                 f"dip in job {self._job.job_id}, which a longer soak did not repeat."
             )
 
@@ -293,7 +294,7 @@ def dip_finding(
         f"{place} is unsteady. It fell to {dip.rate / dip.usual:.0%} of its usual rate, and had "
         f"dips in {len({item.round for item in dipped})} rounds"
     )
-    message += f", with {' and '.join(partners[:4])}." if partners else "."
+    message += f", with {some_nodes(partners)}." if partners else "."
     part: Part = "switch" if subject.kind == "switch" else "link"
     check = UPLINK_BANDWIDTH if subject.kind == "switch" else PAIR_BANDWIDTH
     return replace(
