@@ -11,7 +11,6 @@ import pytest
 
 from llmb_run import api
 from support import WORKLOADS, eventually
-from support.guides import follow
 from support.install import ANY_SPEED, BIN, SHORT_NODES, SHORT_STAGES, events, pid_on, sets
 from support.kubernetes import free_port
 from support.recipes import own_workload
@@ -114,8 +113,8 @@ def test_over_days_on_slurm(install):
         cluster.ask("scancel", busy)
         cluster.ask("scontrol", "update", "NodeName=n4", "State=RESUME")
         eventually(lambda: cluster.ask("sinfo", "-h", "-p", "gpu", "-o", "%D %t") == "5 idle")
-        follow("accept.md", site, start="Repair and retest")
-        verdict = site.json("accept --resume")
+        verdict = site.json("accept --retest")
+        assert list(verdict["narrowed"]) == ["set", "tolerance", "peers_only"]
         assert set(verdict["nodes"].values()) == {"pass"}
         assert [item["untested"] for item in verdict["history"]] == ["n[4-5]"]
         assert "Nothing is left to retest" in site.run("accept --retest").err

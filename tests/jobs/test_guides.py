@@ -37,7 +37,6 @@ def test_every_guide_has_its_test():
 @pytest.mark.alone
 @pytest.mark.timeout(600)
 def test_accept(install):
-    """The retest would take as long again here, so test_over_days_on_slurm follows that part."""
     with Cluster(nodes=6, switches=3) as lab:
         site = install("llmb", cluster=lab)
         site.config.unlink()
@@ -45,9 +44,12 @@ def test_accept(install):
         lab.degrade("n2", "link", 70)
         lab.degrade("s2", "link", 50)
         outputs = follow("accept.md", site, stop="Repair and retest", login=lab.login)
+        [stored] = site.dir.glob("acceptance/*/verdict.json")
+        [fabric] = site.dir.glob("workloads/accept_fabric/experiments/*/*")
+        lab.control("repair")
+        follow("accept.md", site, start="Repair and retest", login=lab.login)
     # Noise may have a healthy node measured again beside n1.
     assert re.search(r"nodes: confirming n(1|\[1[,-]\S+) with", "".join(outputs.values()))
-    [stored] = site.dir.glob("acceptance/*/verdict.json")
     findings = json.loads(stored.read_text())["findings"]
     assert [(item["part"], item["nodes"] or item["switch"]) for item in findings] == [
         ("device", ["n1"]),
@@ -57,7 +59,6 @@ def test_accept(install):
     # The lab's links carry 200 Mbit/s, of which TCP's headers take 4%.
     link = findings[1]
     assert (link["measured"], link["expected"]) == pytest.approx((0.7 * 0.024, 0.024), rel=0.05)
-    [fabric] = site.dir.glob("workloads/accept_fabric/experiments/*/*")
     assert len(events(fabric, "pair_transfer")) >= 8
 
 
