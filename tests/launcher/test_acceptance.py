@@ -101,6 +101,17 @@ def test_a_fabric_that_is_slow_throughout_fails_by_its_ports_own_rate():
     assert (finding.part, finding.expected, len(finding.nodes)) == ("link", 48, 12)
 
 
+def test_a_slow_link_between_only_two_nodes_blames_neither():
+    cluster = faulty(Simulation(1, 2), links={"n2": 0.5})
+    judgement = cluster.accept()
+    assert judgement.verdict == "fail"
+    assert [(item.part, item.nodes) for item in judgement.findings] == [("link", ["n1", "n2"])]
+    assert judgement.nodes == {"n1": "untested", "n2": "untested"}
+    assert cluster.retest().verdict == "fail"
+    cluster.links = {}
+    assert cluster.retest().verdict == "pass"
+
+
 def test_the_sites_own_figures_come_first():
     cluster = faulty(slow={"matmul": 0.7})
     cluster.rules = Rules(expect={"matmul": ExpectedValue(500, 0.1, SITE, "")})

@@ -22,6 +22,7 @@ SWITCH_PORTS = "switch_ports"
 # If all of a switch's nodes are slow on one rail, and there are this many, the switch is blamed.
 _MIN_NODES_TO_BLAME_SWITCH = 3
 _CRITERION = CRITERIA[PAIR_BANDWIDTH]
+_UNCONFIRMED = "its link was slow, but no healthy path was available to confirm it"
 
 
 def port_of(node: str, rail: int) -> Subject:
@@ -132,11 +133,16 @@ class PortSamples:
             for rail in {dip.rail for item in dipped for dip in item.dips}:
                 self._doubt(port_of(node, rail), reason)
 
-    def _doubt(self, subject: Subject, reason: str) -> None:
+    def _doubt(self, subject: Subject, reason: str, needed: float | None = None) -> None:
         if subject not in self._judged:
-            self._add(
-                "doubtful", subject, found("slow", "link", subject, PAIR_BANDWIDTH, reason, None)
-            )
+            finding = found("slow", "link", subject, PAIR_BANDWIDTH, reason, None)
+            self._add("doubtful", subject, finding, needed)
+
+    def _add_slow_pair(self, pair: Subject, finding: AcceptFinding) -> None:
+        if pair not in self._judged:
+            message = f"{finding.message} Either port may be at fault."
+            action = "Fix the other faults or add a healthy node, and then use --retest."
+            self._add("faulty", pair, replace(finding, message=message, action=action))
 
     def _add_switches(self, slow: set[Lane]) -> set[Lane]:
         """Blame a switch all of whose ports on one rail are slow. Return the other slow lanes."""
@@ -221,22 +227,19 @@ class PortSamples:
             if lane.owner not in named and port_of(lane.owner, lane.rail) not in self._judged
         }
         for lane in sorted(fabric.suspect_ports):
-            reason = "its link was slow, but no healthy path was available to confirm it"
-            self._doubt(port_of(lane.owner, lane.rail), reason)
+            self._doubt(port_of(lane.owner, lane.rail), _UNCONFIRMED)
         for lane in sorted(unsettled) if self._job.finished else ():
             for transfer in fabric.of_port[lane.owner, lane.direction]:
                 pair = Subject.pair(transfer.sender, transfer.receiver)
                 is_direct = unsettled.issuperset(ends(transfer, lane.rail)) and not fabric.path(
                     transfer
                 )
-                if is_direct and pair not in self._judged:
+                if is_direct:
                     rate = transfer.rates[lane.rail]
                     finding = slow_finding(
                         PAIR_BANDWIDTH, pair, rate, limit.typical, limit.floor, PEERS
                     )
-                    message = f"{finding.message} Either port may be at fault."
-                    action = "Fix the other faults or add a healthy node, and then use --retest."
-                    self._add("faulty", pair, replace(finding, message=message, action=action))
+                    self._add_slow_pair(pair, finding)
 
     def _add_healthy(self) -> None:
         fabric = self._fabric
@@ -251,10 +254,7 @@ class PortSamples:
                 if port in self._judged:
                     continue
                 if reference and 0 < rate < floor:
-                    finding = slow_finding(
-                        PAIR_BANDWIDTH, port, rate, reference.value, floor, reference.source
-                    )
-                    self._add("faulty", port, finding, floor)
+                    self._add_below(reference, port, rate)
                 elif is_soaked:
                     sample = Sample(
                         "good",
@@ -274,6 +274,20 @@ class PortSamples:
                 self._assessment.add(
                     PAIR_BANDWIDTH, pair, Sample("good", self._attempt, self._job, self._scope)
                 )
+
+    def _add_below(self, reference: ExpectedValue, port: Subject, rate: float) -> None:
+        """Two ports that were tested only against each other cannot be told apart."""
+        nodes = self._fabric.nodes
+        subject = Subject.pair(*nodes) if len(nodes) == 2 else port
+        floor = floor_of(reference, _CRITERION)
+        finding = slow_finding(
+            PAIR_BANDWIDTH, subject, rate, reference.value, floor, reference.source
+        )
+        if subject == port:
+            self._add("faulty", port, finding, floor)
+        else:
+            self._add_slow_pair(subject, finding)
+            self._doubt(port, _UNCONFIRMED, floor)
 
     def _conditions(self, node: str, rail: int) -> str:
         notes = (self._notes.get((node, unit), {}) for unit in (f"rail {rail}", None))
