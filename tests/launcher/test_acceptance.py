@@ -112,6 +112,17 @@ def test_a_slow_link_between_only_two_nodes_blames_neither():
     assert cluster.retest().verdict == "pass"
 
 
+@pytest.mark.parametrize(("on_cpu", "parts"), [(True, ["device"]), (False, ["device", "link"])])
+def test_a_starved_cpu_rank_does_not_get_its_link_blamed(on_cpu, parts):
+    cluster = Simulation(3, 2, devices=1)
+    cluster.rules = Rules(on_cpu=on_cpu, tolerance={"pair_bandwidth": 0.1}, peers_only=True)
+    cluster.slow = {("matmul", "n1", "cpu:0" if on_cpu else "cuda:0"): 0.5}
+    cluster.flaps = {"n1": (0.5, 3, 6)}
+    assert [item.part for item in cluster.accept().findings] == parts
+    cluster.slow = {}
+    assert [item.part for item in cluster.retest().findings] == ["link"]
+
+
 def test_the_sites_own_figures_come_first():
     cluster = faulty(slow={"matmul": 0.7})
     cluster.rules = Rules(expect={"matmul": ExpectedValue(500, 0.1, SITE, "")})
