@@ -258,7 +258,7 @@ class Simulation:
         )
         job.transfers = fabric.transfers
         for node, rail in itertools.product(nodes, range(rails)):
-            facts = {"port": f"mlx5_{rail}", LINE_RATE: "400", "new errors": "none"}
+            facts = {"port": f"mlx5_{rail}", LINE_RATE: "400"}
             job.notes.append(Note("pair_bandwidth", node, f"rail {rail}", facts))
         for node, peer in itertools.chain(*ring_rounds(fabric)):
             labels = {"node": node, "peer": peer}

@@ -7,7 +7,7 @@ from functools import partial
 
 from transfers import pair_bandwidth, pairings
 
-from llmb_run.checks.collectives import run_collective
+from llmb_run.checks.collectives import flag_wrong_answers, run_collective
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.files import Json
 from llmb_run.contract.records.result import Rank
@@ -43,7 +43,7 @@ class Nodes(Workload):
             lambda: relative(self._matmul_rates("a confirming round"), limits),
         )
         slow_ranks = sorted(confirmed)
-        all_reduces, wrong_on = self._all_reduces()
+        all_reduces = self._all_reduces()
         pairs = self._pairs()
         badly_linked, slow_links = blame(pairs, limits.fixed_tolerance, limits.on_cpu)
         with_slow_device = {session.ranks[rank]["host"] for rank in slow_ranks}
@@ -56,8 +56,6 @@ class Nodes(Workload):
                 session.flag(
                     item.check, item.message, part="link", nodes=item.nodes, action=item.action
                 )
-            if wrong_on:
-                self._flag_wrong_answer(wrong_on)
         if not slow_nodes and not slow_links:
             session.say("No slow device, node or link was found.")
         is_valid = session.complete(
@@ -100,11 +98,11 @@ class Nodes(Workload):
         rate = matmul_rate(self.world.device, TORCH_DTYPES[self.spec.dtype], size, seconds)
         return self.world.all_gather_scalar(rate)
 
-    def _all_reduces(self) -> tuple[dict[int, float], set[str]]:
-        """Return the slowest rank's bus bandwidth by size, and the nodes that got a wrong sum."""
+    def _all_reduces(self) -> dict[int, float]:
+        """Return the slowest rank's bus bandwidth by size, and flag a wrong sum."""
         world = self.world
         if world.size == 1:
-            return {}, set()
+            return {}
         largest = self.spec.params["max_message_mb"] * 2**20
         # A message holds at least one fp32 value for each rank.
         smaller = [4**power for power in range(5, 18) if 4 * world.size <= 4**power < largest]
@@ -117,19 +115,8 @@ class Nodes(Workload):
             )
             rates[size] = min(world.all_gather_scalar(rate))
             is_always_right &= is_right
-        answers = zip(self.session.ranks, world.all_gather_scalar(is_always_right), strict=True)
-        return rates, {info["host"] for info, answer in answers if not answer}
-
-    def _flag_wrong_answer(self, hosts: set[str]) -> None:
-        # Corruption on the path to one node shows only there. If it spreads, no node is blamed.
-        is_local = len(hosts) == 1
-        self.session.flag(
-            "collective_answer",
-            f"The all-reduce gave a wrong result on {min(hosts) if is_local else 'several nodes'}.",
-            part="host" if is_local else "switch",
-            nodes=sorted(hosts) if is_local else [],
-            action="Data is being corrupted. Narrow it down with `accept` before any training.",
-        )
+        flag_wrong_answers(self.session, "all-reduce", is_always_right)
+        return rates
 
     def _pairs(self) -> list[Json]:
         """Time pairs of nodes, device to matching device. A pair's rate is that of its slowest."""

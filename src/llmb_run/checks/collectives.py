@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from llmb_run.topology.criteria import COLLECTIVES, MID_SIZE
 from llmb_run.train.device import synchronize
+from llmb_run.train.session import Session
 from llmb_run.train.workload import Workload
 
 # Sums of integers below this are exact in fp32 for up to 100,000 ranks.
@@ -31,29 +32,30 @@ class Collectives(Workload):
             session.watchdog.expect(f"the {name}", params["hang_timeout_s"])
             own_rate, is_right = run_collective(name, world.device, size, params["iterations"])
             rate = min(world.all_gather_scalar(own_rate))
-            answers = world.all_gather_scalar(float(is_right))
             session.say(f"{name}{suffix}: {rate:.4g} GB/s of bus bandwidth")
             if world.rank == 0:
                 session.measure(name + suffix, rate, "GB/s", "higher", node=None, bytes=size)
-                self._flag_wrong_answers(name, answers)
+            flag_wrong_answers(session, name, is_right)
             session.store_reports()
         return 0 if session.complete() else 1
 
-    def _flag_wrong_answers(self, name: str, answers: list[float]) -> None:
-        ranks = self.session.ranks
-        wrong = {rank["host"] for rank, answer in zip(ranks, answers, strict=True) if not answer}
-        if not wrong:
-            return
-        # Corruption on the path to one node shows only there. If it spreads, no node is blamed.
-        is_local = len(wrong) == 1
-        self.session.flag(
-            "collective_answer",
-            f"The {name} gave a wrong result on {min(wrong) if is_local else 'several nodes'}.",
-            part="host" if is_local else "switch",
-            kind="wrong_answer",
-            nodes=sorted(wrong) if is_local else [],
-            action="Data is being corrupted. Narrow it down with --nodelist before any training.",
-        )
+
+def flag_wrong_answers(session: Session, name: str, is_right: bool) -> None:
+    """Report it if any rank got a wrong result from a collective. Every rank must call this."""
+    answers = zip(session.ranks, session.world.all_gather_scalar(is_right), strict=True)
+    wrong = {rank["host"] for rank, answer in answers if not answer}
+    if not wrong or session.world.rank != 0:
+        return
+    # Corruption on the path to one node shows only there. If it spreads, no node is blamed.
+    is_local = len(wrong) == 1
+    session.flag(
+        "collective_answer",
+        f"The {name} gave a wrong result on {min(wrong) if is_local else 'several nodes'}.",
+        part="host" if is_local else "switch",
+        kind="wrong_answer",
+        nodes=sorted(wrong) if is_local else [],
+        action="Data is being corrupted. Narrow it down with `accept --nodelist` before training.",
+    )
 
 
 def run_collective(

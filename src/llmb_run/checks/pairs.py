@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -63,7 +63,7 @@ class Pairs(Workload):
         planner = RoundPlanner(params["pair_seconds"], params["soak_seconds"])
         while planned := world.on_rank0(lambda: planner.next_round(self._fabric(transfers))):
             transfers.extend(self._round(transfers[-1].round + 1 if transfers else 1, planned))
-        for pairs in world.on_rank0(lambda: ring_rounds(self._fabric([]))):
+        for pairs in world.on_rank0(lambda: ring_rounds(self._fabric(transfers))):
             self._measure_latency(pairs)
             if len(self._rails) > 1:
                 self._measure_across_rails(pairs)
@@ -238,13 +238,13 @@ class Pairs(Workload):
         if interfaces:
             ports.flag_new_errors(rises, self.session)
             if counters := interfaces.report():
-                self.session.note(PAIR_BANDWIDTH, {"new errors": ports.errors_text(counters)})
+                self.session.note(PAIR_BANDWIDTH, _as_facts(counters))
         if own and self._place in self._rails:
             errors = {name: rise for port in own for name, rise in rises.get(port.name, {}).items()}
             facts = {
                 "port": " and ".join(port.name for port in own),
                 LINE_RATE: f"{sum(port.gbit_per_s for port in own):g}",
-                "new errors": ports.errors_text(errors),
+                **_as_facts(errors),
             }
             self.session.note(PAIR_BANDWIDTH, facts, f"rail {self._rails.index(self._place)}")
 
@@ -255,6 +255,10 @@ class Pairs(Workload):
             lowest[lane.owner] = min(rate, lowest.get(lane.owner, rate))
         for node, rate in lowest.items():
             self.session.measure(PAIR_BANDWIDTH, rate, "GB/s", "higher", node=node)
+
+
+def _as_facts(rises: Mapping[str, int]) -> dict[str, str]:
+    return {name: f"rose by {rise:,}" for name, rise in rises.items()}
 
 
 def _reversed(pairs: Sequence[Pair]) -> list[Pair]:

@@ -71,10 +71,18 @@ class RoundPlanner:
 
 
 def ring_rounds(fabric: Fabric) -> list[list[Pair]]:
-    """Return rounds in which each node meets both its neighbours, under its switch if possible."""
-    rings = [group for group in fabric.topology.by_leaf(fabric.nodes).values() if len(group) > 2]
+    """Return rounds in which each node meets both its neighbours, under its switch if possible.
+
+    Nodes with a suspect port are left out, since they would spoil their neighbours' results.
+    """
+    suspects = {lane.owner for lane in fabric.suspect_ports}
+    suspects.update(fabric.port_steadiness.unsteady, fabric.port_steadiness.pending)
+    nodes = [node for node in fabric.nodes if node not in suspects]
+    if len(nodes) < 2:
+        nodes = fabric.nodes
+    rings = [group for group in fabric.topology.by_leaf(nodes).values() if len(group) > 2]
     placed = {node for ring in rings for node in ring}
-    rest = [node for node in fabric.nodes if node not in placed]
+    rest = [node for node in nodes if node not in placed]
     if len(rest) == 1:
         rings[0].append(rest.pop())
     rounds: list[list[Pair]] = [[], [], []]

@@ -33,7 +33,7 @@ params_by_gpu:
   cpu:
     matmul_size: 256
     matmul_seconds: 12
-    copy_mb: 8
+    copy_mb: 64  # a copy that fits in the shared cache runs up to three times as fast, on and off
     copy_seconds: 2
     all_reduce_mb: 8
     storage_mb: 32

@@ -28,6 +28,8 @@ class Known:
     rail_rate: float = 0
     node_rate: float = 0
     node_rate_source: str = ""
+    # The attempts and nodes in which a device's matmul was slow, and no longer test refuted it.
+    slow_devices: set[tuple[int, str]] = field(default_factory=set)
     # A faulty switch explains a slow job across it.
     attempts_with_faulty_switch: set[int] = field(default_factory=set)
     # The majority's hardware and software.

@@ -12,10 +12,9 @@ from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Measurement, Part
 from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.report.faults import AcceptFinding, Subject
-from llmb_run.topology.criteria import CRITERIA, MATMUL
+from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.fabric import DIRECTIONS, Fabric, Lane, ends
 from llmb_run.topology.hostlist import some_nodes
-from llmb_run.topology.peers import upper_quartile
 from llmb_run.topology.steadiness import Exposure
 
 UPLINK_BANDWIDTH = "uplink_bandwidth"
@@ -23,8 +22,6 @@ SWITCH_PORTS = "switch_ports"
 # If all of a switch's nodes are slow on one rail, and there are this many, the switch is blamed.
 _MIN_NODES_TO_BLAME_SWITCH = 3
 _CRITERION = CRITERIA[PAIR_BANDWIDTH]
-# More than the widest default tolerance for a matmul, so such a node has failed already.
-_SLOW_PROCESSOR = 0.15
 _UNCONFIRMED = "its link was slow, but no healthy path was available to confirm it"
 
 
@@ -121,11 +118,8 @@ class PortSamples:
 
     def _has_slow_processor(self, node: str) -> bool:
         """CPU ranks move the data themselves, so a starved one makes a healthy link falter."""
-        speeds = self._assessment.known.figures.get(MATMUL)
-        if not self._assessment.rules.on_cpu or not speeds:
-            return False
-        floor = upper_quartile(list(speeds.values())) * (1 - _SLOW_PROCESSOR)
-        return any(part.name == node and speed < floor for part, speed in speeds.items())
+        assessment = self._assessment
+        return assessment.rules.on_cpu and (self._attempt, node) in assessment.known.slow_devices
 
     def _add_pending(self) -> None:
         """Add the dips that could not be traced to one end."""

@@ -262,25 +262,34 @@ class _PeerGroup:
 
     def _peer_limit(self) -> Limit | None:
         """Return the limit from each part's first value, and find each later run's drift."""
-        most = _MAX_CPU_DRIFT if self._rules.on_cpu else _MAX_DRIFT
         first: dict[Subject, float] = {}
         for of_run in grouped(self._readings, lambda reading: id(reading.run)):
-            partners = set(of_run[0].run.partners)
-            ratios = [
-                self._speed(reading) / first[reading.subject]
-                for reading in of_run
-                if reading.subject.name in partners and first.get(reading.subject)
-            ]
-            drift = min(max(statistics.median(ratios or [1]), 1 / most), most)
-            self._drifts[id(of_run[0].run)] = drift
+            drift = self._drifts[id(of_run[0].run)] = self._drift(of_run, first)
             for reading in of_run:
                 first.setdefault(reading.subject, self._speed(reading) / drift)
+        return self._limit_among(list(first.values()))
+
+    def _drift(self, of_run: Sequence[Reading], first: Mapping[Subject, float]) -> float:
+        """Return how fast a run's partners were, as a multiple of their first values."""
+        partners = set(of_run[0].run.partners)
+        limit = self._limit_among(list(first.values())) if partners else None
+        # A partner that was slow at first has recovered, which says nothing about the others.
+        floor = limit.floor if limit else 0
+        ratios = [
+            self._speed(reading) / first[reading.subject]
+            for reading in of_run
+            if reading.subject.name in partners and first.get(reading.subject, 0) > floor
+        ]
+        most = _MAX_CPU_DRIFT if self._rules.on_cpu else _MAX_DRIFT
+        return min(max(statistics.median(ratios or [1]), 1 / most), most)
+
+    def _limit_among(self, speeds: Sequence[float]) -> Limit | None:
         least = self._criterion.min_tolerance(self._rules.on_cpu)
-        if not least or len(first) < 2:
+        if not least or len(speeds) < 2:
             return None
         if self._assessment.evidence.level == "smoke":
             least = max(least, min(_SMOKE_WIDENING * least, 0.5))
-        return limit_of(list(first.values()), least, self._rules.tolerance.get(self._check))
+        return limit_of(speeds, least, self._rules.tolerance.get(self._check))
 
     def _references(self, reading: Reading) -> list[ExpectedValue]:
         derived = [item for item in self._derive(reading) if item]

@@ -235,11 +235,13 @@ class _Links:
     def _add_pair_speeds(self, rails: int) -> None:
         """Add latency and traffic across rails. A node is slow if it is so with both neighbours."""
         assessment = self._assessment
-        readings = [
-            reading
-            for reading in readings_of(assessment, (LATENCY, CROSS_RAIL))
-            if self._suspects.get(id(reading.job), set()).isdisjoint(reading.subject.nodes)
-        ]
+        readings = []
+        for group in grouped(readings_of(assessment, (LATENCY, CROSS_RAIL)), _check_and_job):
+            job = group[0].job
+            suspects = self._suspects.get(id(job), set())
+            readings += [item for item in group if suspects.isdisjoint(item.subject.nodes)]
+            for node in (node for node in job.finished if node not in suspects):
+                assessment.require(group[0].measurement.name, Subject("node", node))
 
         def derive(reading: Reading) -> Iterator[ExpectedValue]:
             if reading.measurement.name == LATENCY:
@@ -250,7 +252,7 @@ class _Links:
         results = [
             (item, sample) for item, sample in judged(assessment, readings, derive) if sample
         ]
-        for group in grouped(results, lambda item: (item[0].measurement.name, id(item[0].job))):
+        for group in grouped(results, lambda item: _check_and_job(item[0])):
             self._add_to_ends(group)
 
     def _add_to_ends(self, results: Sequence[tuple[Reading, Sample]]) -> None:
@@ -276,3 +278,7 @@ class _Links:
                     samples[node] = sample._replace(grade="doubtful", finding=finding)
         for node, sample in samples.items():
             self._assessment.add(check, Subject("node", node), sample)
+
+
+def _check_and_job(reading: Reading) -> tuple[str, int]:
+    return reading.measurement.name, id(reading.job)

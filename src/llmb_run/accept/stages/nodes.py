@@ -82,6 +82,13 @@ class NodesStage(Stage):
         own = CRITERIA.keys() - _STORAGE
         add_speeds(assessment, readings_of(assessment, own), partial(_derived, assessment))
         _add_storage(assessment)
+        assessment.known.slow_devices = {
+            (sample.attempt, subject.name)
+            for (check, subject), samples in assessment.samples.items()
+            if check == MATMUL
+            for sample in samples
+            if sample.grade == "bad" and sample not in assessment.statuses[check, subject].refuted
+        }
 
 
 class BurnInStage(Stage):

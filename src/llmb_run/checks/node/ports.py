@@ -114,13 +114,10 @@ def flag_new_errors(rises: Mapping[str, Mapping[str, int]], reporter: Reporter) 
     """Report the ports whose link has failed under load."""
     for port, counters in rises.items():
         if counters.keys() & _FAULT_COUNTERS:
-            message = f"{reporter.node} {port}: during the test, {errors_text(counters)}."
+            text = ", ".join(f"{name} rose by {rise:,}" for name, rise in counters.items())
+            message = f"{reporter.node} {port}: during the test, {text}."
             action = "Reseat or replace its cable and transceivers."
             reporter.flag("port_errors", message, part="link", kind="unsteady", action=action)
-
-
-def errors_text(counters: Mapping[str, int]) -> str:
-    return ", ".join(f"{name} rose by {rise:,}" for name, rise in counters.items()) or "none"
 
 
 def rails_of(
