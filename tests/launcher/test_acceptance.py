@@ -123,6 +123,43 @@ def test_a_starved_cpu_rank_does_not_get_its_link_blamed(on_cpu, parts):
     assert [item.part for item in cluster.retest().findings] == ["link"]
 
 
+def test_a_repaired_partner_does_not_raise_the_limit_for_the_others():
+    cluster = Simulation(1, 3, devices=1, spread=0.002)
+    cluster.rules = Rules(on_cpu=True, tolerance={"pair_bandwidth": 0.1}, peers_only=True)
+    cluster.slow = {("matmul", "n1", "cpu:0"): 0.6}
+    assert blamed(cluster.accept()) == {("device", "n1")}
+    # One noisy value has n2 measured again, now with n1 as one of its two partners.
+    cluster.slow = {("memory_bandwidth", "n2", "cpu:0"): [0.5, 1]}
+    judgement = cluster.retest()
+    assert (judgement.verdict, judgement.findings) == ("pass", [])
+    assert [line for line in judgement.not_judged if "slow once" in line] == [
+        "Memory bandwidth on n2 was slow once, and then passed twice in a row."
+    ]
+
+
+# All shares are above the published figure, which does not follow the partners.
+@pytest.mark.parametrize(("later", "named"), [(1.7, set()), (1.4, {("device", "n1")})])
+def test_the_limit_follows_partners_that_have_all_slowed_down(later, named):
+    cluster = Simulation(3, 2, devices=1, spread=0.002)
+    cluster.rules = Rules(on_cpu=True, tolerance={"pair_bandwidth": 0.1}, peers_only=True)
+    cluster.slow = {("matmul", node, "cpu:0"): [2, 1.7] for node in cluster.nodes}
+    cluster.slow["matmul", "n1", "cpu:0"] = [1.6, later]
+    assert blamed(cluster.accept()) == named
+
+
+def test_a_node_between_two_slow_links_still_has_its_latency_judged():
+    cluster = faulty(
+        Simulation(2, 6), links={("n2", 3): 0.7, ("n4", 3): 0.7}, slow={("pair_latency", "n3"): 0.3}
+    )
+    judgement = cluster.accept()
+    assert {item.nodes[0]: item.check for item in judgement.findings} == {
+        "n2": "pair_bandwidth",
+        "n3": "pair_latency",
+        "n4": "pair_bandwidth",
+    }
+    assert not judgement.nodes_with("untested")
+
+
 def test_the_sites_own_figures_come_first():
     cluster = faulty(slow={"matmul": 0.7})
     cluster.rules = Rules(expect={"matmul": ExpectedValue(500, 0.1, SITE, "")})

@@ -12,6 +12,7 @@ from llmb_run.topology.peers import limit_of
 from llmb_run.topology.probing import probe_offsets
 from llmb_run.topology.ranks import ComputeTimes, RankLimits
 from llmb_run.topology.tree import Topology
+from llmb_run.topology.uplinks import Uplinks
 from support.fabrics import Network, tree
 from support.recipes import recorded_run
 
@@ -69,7 +70,7 @@ def test_six_nodes_under_three_switches_never_blame_a_healthy_part(links, switch
         slow = {f"n{n}": rng.uniform(0.3, 0.8) for n in rng.sample(range(1, 7), links)}
         slow |= {f"s{n}": rng.uniform(0.35, 0.6) for n in rng.sample(range(1, 4), switches)}
         fabric = Network(tree(3, 2), slow=slow, noise=0.01, rng=rng).test()
-        named = {lane.owner for lane in fabric.slow_ports | fabric.slow_uplinks}
+        named = {lane.owner for lane in fabric.slow_ports | Uplinks(fabric).slow}
         assert named <= slow.keys()
         if links == 0 or switches == 0:
             assert named == slow.keys()
@@ -78,7 +79,7 @@ def test_six_nodes_under_three_switches_never_blame_a_healthy_part(links, switch
 @pytest.mark.parametrize("leaves", [4, 33, 100])
 def test_the_rounds_do_not_grow_with_the_cluster(leaves):
     fabric = Network(tree(leaves, 7), slow={"n9": 0.8, "s3": 0.6}).test()
-    assert {lane.owner for lane in fabric.slow_ports | fabric.slow_uplinks} == {"n9", "s3"}
+    assert {lane.owner for lane in fabric.slow_ports | Uplinks(fabric).slow} == {"n9", "s3"}
     assert (
         len({item.round for item in fabric.transfers if item.seconds == 2}) <= 5
         and fabric.rounds <= 8
@@ -183,8 +184,8 @@ def test_an_unsteady_port_is_named_and_no_other_part(flap, leaves, each, count):
         flaps = {f"n{n + 1}": flap for n in rng.sample(range(leaves * each), count)}
         fabric = Network(tree(leaves, each), flaps=flaps, rng=rng).test()
         assert fabric.port_steadiness.unsteady == flaps.keys()
-        assert not fabric.port_steadiness.pending and not fabric.slow_uplinks
-        assert not fabric.uplink_steadiness.unsteady
+        assert not fabric.port_steadiness.pending and not Uplinks(fabric).slow
+        assert not Uplinks(fabric).steadiness.unsteady
 
 
 @pytest.mark.parametrize(("leaves", "each"), [(3, 2), (8, 4)])
@@ -192,5 +193,7 @@ def test_an_unsteady_uplink_is_named_if_it_is_soaked(leaves, each):
     for seed in range(10):
         network = Network(tree(leaves, each), flaps={"s2": (0.3, 1.5, 15)}, rng=random.Random(seed))
         fabric = network.test(pair_s=16)
-        assert fabric.uplink_steadiness.unsteady == {"s2"} and not fabric.uplink_steadiness.pending
+        assert (
+            Uplinks(fabric).steadiness.unsteady == {"s2"} and not Uplinks(fabric).steadiness.pending
+        )
         assert not fabric.port_steadiness.unsteady and not fabric.port_steadiness.pending

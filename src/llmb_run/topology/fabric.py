@@ -1,4 +1,4 @@
-"""Finds slow ports and uplinks from the transfers between pairs of nodes.
+"""Finds slow ports from the transfers between pairs of nodes.
 
 A transfer is no faster than the slowest part on its path. So a part's capacity is its best rate,
 and it is slow only if it was so on a path whose other parts had spare capacity. A transfer that
@@ -12,26 +12,17 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from llmb_run.contract.records.measurement import Transfer
-from llmb_run.topology.peers import Limit, limit_of, upper_quartile
+from llmb_run.topology.peers import Limit, limit_of
 from llmb_run.topology.steadiness import (
     DIP_TOLERANCE,
-    Dip,
-    Exposure,
     Steadiness,
-    dips_at_once,
     port_exposures,
-    slow_rails,
-    total_course,
 )
 from llmb_run.topology.tree import Topology
 
 PORT_TOLERANCE = 0.10
-# Flows share an uplink unevenly, so its tolerance is wider than a port's.
-UPLINK_TOLERANCE = 0.15
-# An uplink is loaded when this share of the nodes behind it send across it at once.
-FULL_LOAD = 0.75
 # A part had spare capacity if it carried this share more at another time.
-_SPARE_SHARE = 0.1
+SPARE_SHARE = 0.1
 # In GB/s. Above this, the rate between CPU ranks depends more on CPU load than on the link.
 CPU_BOUND_RATE = 0.125
 # If at most this share of the nodes is sending, unknown uplinks are assumed not to be saturated.
@@ -40,7 +31,7 @@ _QUIET_SHARE = 0.25
 Direction = Literal["out", "in"]
 DIRECTIONS: tuple[Direction, ...] = ("out", "in")
 # A round, and which of its two directions.
-_Turn = tuple[int, int]
+Turn = tuple[int, int]
 
 
 class Lane(NamedTuple):
@@ -49,18 +40,6 @@ class Lane(NamedTuple):
     owner: str
     rail: int
     direction: Direction
-
-
-@dataclass(frozen=True)
-class Uplink:
-    """The best performance of one lane of an uplink under load."""
-
-    carried: float
-    # As a share of what the ports at both ends could have sent.
-    efficiency: float
-    # The most that they could have sent.
-    demand: float = 0
-    loadings: int = 0
 
 
 @dataclass
@@ -88,7 +67,7 @@ def port_limit_of(
 
 
 class Fabric:
-    """Analyses the transfers of one job's rounds.
+    """One job's transfers, their paths, and what they show about the ports.
 
     `known_rate` is the earlier rate of healthy ports, for a retest with too few ports to compare.
     """
@@ -112,20 +91,20 @@ class Fabric:
         self.behind = self.topology.by_uplink(nodes)
         # The most pairs in a round that will not saturate uplinks missing from the topology.
         self.quiet_pairs = max(1, int(_QUIET_SHARE * len(nodes) / 2))
-        self._pairs_in = Counter(map(_turn, transfers))
+        self._pairs_in = Counter(map(turn_of, transfers))
         self._on_cpu = on_cpu
         self._tolerance = tolerance
         self.dip_tolerance = max(DIP_TOLERANCE, tolerance or 0)
         self._known_rate = known_rate
         self._above = {node: self.topology.above(node) for node in nodes}
         self.of_port: dict[tuple[str, Direction], list[Transfer]] = {}
-        self._crossings: dict[tuple[str, Direction], dict[_Turn, Crossing]] = {}
+        self.crossings: dict[tuple[str, Direction], dict[Turn, Crossing]] = {}
         for transfer in transfers:
             self.of_port.setdefault((transfer.sender, "out"), []).append(transfer)
             self.of_port.setdefault((transfer.receiver, "in"), []).append(transfer)
             for uplink in self.path(transfer):
-                by_turn = self._crossings.setdefault(uplink, {})
-                by_turn.setdefault(_turn(transfer), Crossing()).transfers.append(transfer)
+                by_turn = self.crossings.setdefault(uplink, {})
+                by_turn.setdefault(turn_of(transfer), Crossing()).transfers.append(transfer)
 
     def path(self, transfer: Transfer) -> list[tuple[str, Direction]]:
         """Return the uplinks that a transfer crosses, or [] if an end is not in the tree."""
@@ -177,111 +156,13 @@ class Fabric:
     @cached_property
     def port_steadiness(self) -> Steadiness:
         crossings = [
-            item.transfers for by_turn in self._crossings.values() for item in by_turn.values()
+            item.transfers for by_turn in self.crossings.values() for item in by_turn.values()
         ]
         healthy_rate = CPU_BOUND_RATE if self.is_cpu_bound else self.port_limit.typical
         exposures = port_exposures(
             self.transfers, crossings, self._is_local, healthy_rate, self.dip_tolerance
         )
         return Steadiness(exposures, self.soak_s)
-
-    @cached_property
-    def uplink_steadiness(self) -> Steadiness:
-        exposures: dict[tuple[str, int], Exposure] = {}
-        suspects = {lane.owner for lane in self.suspect_uplinks}
-        for switch, direction in self._crossings if self.uplinks else ():
-            for crossing in self.loadings(switch, direction):
-                first = crossing.transfers[0]
-                parts = frozenset(
-                    name for item in crossing.transfers for name, _ in self.path(item)
-                )
-                if suspects.isdisjoint(parts):
-                    exposure = Exposure(first.round, first.seconds, parts, {switch})
-                    exposure = exposures.setdefault((switch, first.round), exposure)
-                    exposure.dips += self._uplink_dips(switch, direction, crossing)
-        return Steadiness(list(exposures.values()), self.soak_s)
-
-    @cached_property
-    def uplinks(self) -> dict[Lane, Uplink]:
-        """The results of the uplink lanes that have been fully loaded."""
-        found: dict[Lane, Uplink] = {}
-        if self.is_cpu_bound:
-            return found
-        for switch in sorted(self.behind, key=self.tier):  # each tier builds on those below it
-            for direction in DIRECTIONS:
-                loadings = self.loadings(switch, direction)
-                for rail in self.rails if loadings else ():
-                    demands = [self._demand(item, rail, switch, found) for item in loadings]
-                    carried = [crossing.carried[rail] for crossing in loadings]
-                    # Slow ports at the far end create so little demand that any uplink keeps up.
-                    efficiency = max(
-                        total / demand
-                        for total, demand in zip(carried, demands, strict=True)
-                        if demand >= FULL_LOAD * max(demands)
-                    )
-                    found[Lane(switch, rail, direction)] = Uplink(
-                        max(carried), efficiency, max(demands), len(loadings)
-                    )
-        return found
-
-    @cached_property
-    def healthy_uplinks(self) -> dict[int, Uplink]:
-        """The performance of a healthy uplink lane in each tier."""
-        by_tier: dict[int, list[Uplink]] = {}
-        for lane, uplink in self.uplinks.items():
-            by_tier.setdefault(self.tier(lane.owner), []).append(uplink)
-        return {
-            tier: Uplink(
-                carried=upper_quartile([uplink.carried for uplink in uplinks]),
-                efficiency=min(upper_quartile([uplink.efficiency for uplink in uplinks]), 1),
-            )
-            for tier, uplinks in by_tier.items()
-        }
-
-    @cached_property
-    def suspect_uplinks(self) -> set[Lane]:
-        """The lanes that are below their peers in both throughput and efficiency.
-
-        Either alone would blame a switch for having fewer nodes than the others, or more.
-        """
-        suspects = set()
-        for lane, uplink in self.uplinks.items():
-            healthy = self.healthy_uplinks[self.tier(lane.owner)]
-            share = max(uplink.carried / healthy.carried, uplink.efficiency / healthy.efficiency)
-            if share < 1 - UPLINK_TOLERANCE:
-                suspects.add(lane)
-        return suspects
-
-    @cached_property
-    def slow_uplinks(self) -> set[Lane]:
-        """The suspects that were slow while the uplinks at the far end had spare capacity."""
-        return {
-            lane
-            for lane in self.suspect_uplinks
-            if any(
-                self._proves_slow_uplink(lane, crossing)
-                for crossing in self.loadings(lane.owner, lane.direction)
-            )
-        }
-
-    def was_bottleneck(self, lane: Lane) -> bool:
-        """Whether an uplink fell short of demand while those at the far end had spare capacity."""
-        return any(
-            crossing.carried[lane.rail]
-            < (1 - UPLINK_TOLERANCE) * self._demand(crossing, lane.rail, lane.owner, self.uplinks)
-            and lane.rail in slow_rails(crossing.transfers, self.port_limit.typical)
-            and all(self._spare_by_far_lane(lane, crossing).values())
-            for crossing in self.loadings(lane.owner, lane.direction)
-        )
-
-    def load(self, lane: Lane) -> float:
-        """Return an uplink's peak demand, as a share of what its nodes could send if healthy."""
-        uplink = self.uplinks.get(lane)
-        if uplink is None:
-            return 0
-        if self.tier(lane.owner):
-            return 1  # the leaves below may be the limit
-        return uplink.demand / (len(self.behind[lane.owner]) * self.port_limit.typical)
 
     def tier(self, switch: str) -> int:
         """Return 0 for a leaf, 1 for a switch above the leaves, and so on."""
@@ -300,113 +181,35 @@ class Fabric:
             if transfer.rates[rail] < floor and self.suspect_ports.isdisjoint(ends(transfer, rail)):
                 yield transfer, rail
 
-    def loadings(self, switch: str, direction: Direction) -> list[Crossing]:
-        crossings = self._crossings.get((switch, direction), {}).values()
-        needed = FULL_LOAD * len(self.behind[switch])
-        return [
-            crossing
-            for crossing in crossings
-            if len(crossing.transfers) >= needed
-            and not any(map(self._has_faltering_port, crossing.transfers))
-        ]
-
-    def _has_faltering_port(self, transfer: Transfer) -> bool:
-        """Whether a transfer was slow, and one of its ports is unsteady or may be."""
-        ports = self.port_steadiness
-        return any(
-            node in ports.unsteady or node in ports.pending
-            for node in (transfer.sender, transfer.receiver)
-        ) and bool(slow_rails([transfer], self.port_limit.typical))
-
     def _is_local(self, transfer: Transfer) -> bool:
         leaf_of = self.topology.leaf_of
         return transfer.sender in leaf_of and leaf_of[transfer.sender] == leaf_of.get(
             transfer.receiver
         )
 
-    def _uplink_dips(self, switch: str, direction: Direction, crossing: Crossing) -> Iterator[Dip]:
-        """Yield the times that all flows were slow at once, for a moment or for the whole turn."""
-        rails = slow_rails(crossing.transfers, self.port_limit.typical)
-        if rails:
-            yield from dips_at_once(crossing.transfers, self.dip_tolerance)
-        for rail in rails:
-            lane = Lane(switch, rail, direction)
-            uplink = self.uplinks[lane]
-            usual = uplink.efficiency * self._demand(crossing, rail, switch, self.uplinks)
-            is_low = crossing.carried[rail] < (1 - self.dip_tolerance) * min(usual, uplink.carried)
-            if is_low and all(self._spare_by_far_lane(lane, crossing).values()):
-                yield Dip(
-                    crossing.transfers[0],
-                    rail,
-                    crossing.carried[rail],
-                    usual,
-                    total_course(crossing.transfers),
-                )
-
-    def _demand(
-        self, crossing: Crossing, rail: int, switch: str, lower: dict[Lane, Uplink]
-    ) -> float:
-        """Return the rate to expect if only the ports and the lower tiers limited it."""
-        tier = self.tier(switch)
-        demand = 0.0
-        for transfer in crossing.transfers:
-            share = 1.0
-            for other, direction in self.path(transfer) if tier else ():
-                uplink = lower.get(Lane(other, rail, direction))
-                if uplink and self.tier(other) < tier:
-                    share = min(share, uplink.efficiency)
-            demand += share * min(self.best[lane] for lane in ends(transfer, rail))
-        return demand
-
     def _proves_slow_port(self, lane: Lane, transfer: Transfer) -> bool:
         if len(self.suspect_ports.intersection(ends(transfer, lane.rail))) > 1:
             return False
         rate = transfer.rates[lane.rail]
-        more = _SPARE_SHARE * rate
+        more = SPARE_SHARE * rate
         if not (self._above[transfer.sender] and self._above[transfer.receiver]):
             # If the port was clearly faster before, something else was the bottleneck.
-            is_quiet = self._pairs_in[_turn(transfer)] <= self.quiet_pairs
+            is_quiet = self._pairs_in[turn_of(transfer)] <= self.quiet_pairs
             return is_quiet and rate + more >= self.best[lane]
         # An uplink that serves only this node is indistinguishable from its port. Blame the port.
         return all(
             self.behind[switch] == [lane.owner]
-            or self._had_spare(Lane(switch, lane.rail, direction), _turn(transfer), more)
+            or self.had_spare(Lane(switch, lane.rail, direction), turn_of(transfer), more)
             for switch, direction in self.path(transfer)
         )
 
-    def _proves_slow_uplink(self, lane: Lane, crossing: Crossing) -> bool:
-        demand = self._demand(crossing, lane.rail, lane.owner, self.uplinks)
-        usual = self.healthy_uplinks[self.tier(lane.owner)].efficiency * demand
-        if crossing.carried[lane.rail] >= (1 - UPLINK_TOLERANCE) * usual:
-            return False
-        if lane.rail not in slow_rails(crossing.transfers, self.port_limit.typical):
-            return False  # an uplink slows all the nodes behind it
-        return all(
-            had_spare or (far in self.uplinks and far not in self.suspect_uplinks)
-            for far, had_spare in self._spare_by_far_lane(lane, crossing).items()
-        )
+    def had_spare(self, lane: Lane, turn: Turn, more: float) -> bool:
+        turns = self.crossings[lane.owner, lane.direction]
+        most = max(self.carried(lane, other) for other in turns)
+        return most >= self.carried(lane, turn) + more
 
-    def _spare_by_far_lane(self, lane: Lane, crossing: Crossing) -> dict[Lane, bool]:
-        """Map each other uplink of the tier in this crossing to whether it had spare capacity."""
-        turn = _turn(crossing.transfers[0])
-        far_lanes = {
-            Lane(switch, lane.rail, direction)
-            for transfer in crossing.transfers
-            for switch, direction in self.path(transfer)
-            if switch != lane.owner and self.tier(switch) == self.tier(lane.owner)
-        }
-        return {
-            far: self._had_spare(far, turn, _SPARE_SHARE * self._carried(far, turn))
-            for far in far_lanes
-        }
-
-    def _had_spare(self, lane: Lane, turn: _Turn, more: float) -> bool:
-        turns = self._crossings[lane.owner, lane.direction]
-        most = max(self._carried(lane, other) for other in turns)
-        return most >= self._carried(lane, turn) + more
-
-    def _carried(self, lane: Lane, turn: _Turn) -> float:
-        return self._crossings[lane.owner, lane.direction][turn].carried[lane.rail]
+    def carried(self, lane: Lane, turn: Turn) -> float:
+        return self.crossings[lane.owner, lane.direction][turn].carried[lane.rail]
 
 
 def ends(transfer: Transfer, rail: int) -> tuple[Lane, Lane]:
@@ -414,5 +217,5 @@ def ends(transfer: Transfer, rail: int) -> tuple[Lane, Lane]:
     return Lane(transfer.sender, rail, "out"), Lane(transfer.receiver, rail, "in")
 
 
-def _turn(transfer: Transfer) -> _Turn:
+def turn_of(transfer: Transfer) -> Turn:
     return transfer.round, transfer.turn

@@ -11,8 +11,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from llmb_run.topology.fabric import FULL_LOAD, UPLINK_TOLERANCE, Fabric, Lane
+from llmb_run.topology.fabric import Fabric, Lane
 from llmb_run.topology.soaks import Pair, soak_pairs
+from llmb_run.topology.uplinks import FULL_LOAD, UPLINK_TOLERANCE, Uplinks
 
 # More than six rounds are needed only if several faults hide each other.
 MAX_ROUNDS = 9
@@ -51,16 +52,17 @@ class RoundPlanner:
             return None
         if fabric.rounds == 0:
             return PlannedRound(_neighbours(fabric), self._soak_s)
-        if self._short_rounds < MAX_ROUNDS and (pairs := _search(fabric)):
+        uplinks = Uplinks(fabric)
+        if self._short_rounds < MAX_ROUNDS and (pairs := _search(fabric, uplinks)):
             self._short_rounds += 1
             return PlannedRound(pairs, self._pair_s)
         if self._extra_soaks == MAX_EXTRA_SOAKS:
             return None
-        pairs = soak_pairs(fabric, is_first=not self._extra_soaks)
+        pairs = soak_pairs(fabric, uplinks, is_first=not self._extra_soaks)
         pending = fabric.port_steadiness.pending
         if not pairs:
-            pending = fabric.uplink_steadiness.pending
-            planned = _Round(fabric)
+            pending = uplinks.steadiness.pending
+            planned = _Round(fabric, uplinks)
             planned.soak_uplinks()
             pairs = planned.pairs
         if not pairs:
@@ -94,12 +96,12 @@ def ring_rounds(fabric: Fabric) -> list[list[Pair]]:
     return [pairs for pairs in rounds if pairs]
 
 
-def _search(fabric: Fabric) -> list[Pair]:
+def _search(fabric: Fabric, uplinks: Uplinks) -> list[Pair]:
     """Return the pairs that say most about the slow parts, or [] once those are known."""
     has_uplinks = bool(fabric.behind) and not fabric.is_cpu_bound
     if not has_uplinks and fabric.rounds < 3:
         return _new_partners(fabric)
-    planned = _Round(fabric)
+    planned = _Round(fabric, uplinks)
     if has_uplinks:
         planned.load_uplinks(planned.unsettled_switches())
     is_loading = bool(planned.pairs)
@@ -153,19 +155,22 @@ def _partners_met(fabric: Fabric) -> dict[str, set[str]]:
 class _Round:
     """Builds one round, adding the most important tests first."""
 
-    def __init__(self, fabric: Fabric) -> None:
+    def __init__(self, fabric: Fabric, uplinks: Uplinks) -> None:
         self.pairs: list[Pair] = []
         self._fabric = fabric
+        self._uplinks = uplinks
         self._free = set(fabric.nodes)
         self._met = _partners_met(fabric)
         self._suspect_nodes = {lane.owner for lane in fabric.suspect_ports}
         self._slow_nodes = {lane.owner for lane in fabric.slow_ports}
-        self._suspect_switches = {lane.owner for lane in fabric.suspect_uplinks}
-        self._loadings = {lane.owner: uplink.loadings for lane, uplink in fabric.uplinks.items()}
+        self._suspect_switches = {lane.owner for lane in self._uplinks.suspects}
+        self._loadings = {
+            lane.owner: uplink.loadings for lane, uplink in self._uplinks.lanes.items()
+        }
         # Switches that have not carried all that their nodes can send, which may be by design.
         self._below_demand = {
             lane.owner
-            for lane, uplink in fabric.uplinks.items()
+            for lane, uplink in self._uplinks.lanes.items()
             if uplink.efficiency < 1 - UPLINK_TOLERANCE
         }
         # Switches that are under test in this round, and must carry no other traffic.
@@ -174,13 +179,13 @@ class _Round:
     def unsettled_switches(self) -> list[str]:
         """Return the switches that were never loaded, or were slow for an unconfirmed reason."""
         fabric = self._fabric
-        unproven = {lane.owner for lane in fabric.suspect_uplinks - fabric.slow_uplinks}
+        unproven = {lane.owner for lane in self._uplinks.suspects - self._uplinks.slow}
         hidden = {
             name
             for name in self._below_demand - self._suspect_switches
             if self._has_few_siblings(name)
         }
-        hidden |= {lane.owner for lane in fabric.uplinks if self._had_slow_partners(lane)}
+        hidden |= {lane.owner for lane in self._uplinks.lanes if self._had_slow_partners(lane)}
         return [
             switch
             for switch in fabric.behind
@@ -191,12 +196,12 @@ class _Round:
 
     def switches_slow_only_once(self) -> list[str]:
         """Return the slow switches that were tested once. Other jobs may have been the cause."""
-        slow = {lane.owner for lane in self._fabric.slow_uplinks}
+        slow = {lane.owner for lane in self._uplinks.slow}
         return [name for name in self._fabric.behind if name in slow and self._loadings[name] < 2]
 
     def soak_uplinks(self) -> None:
         """Load the uplinks that had a dip, the least tested first, each with a new partner."""
-        steadiness = self._fabric.uplink_steadiness
+        steadiness = self._uplinks.steadiness
         self._loadings |= {name: len(dips) for name, dips in steadiness.dipped.items()}
         for switch in sorted(steadiness.pending, key=lambda name: (self._loadings[name], name)):
             met = {name for item in steadiness.pending[switch] for name in item.parts}
@@ -239,8 +244,8 @@ class _Round:
         # A single transfer does not saturate a leaf's uplink, unless the uplink is very slow.
         narrow = {
             lane.owner
-            for lane in fabric.suspect_uplinks
-            if fabric.uplinks[lane].carried < fabric.port_limit.floor
+            for lane in self._uplinks.suspects
+            if self._uplinks.lanes[lane].carried < fabric.port_limit.floor
         }
         crossings = Counter[str | None]()
         by_need = sorted(fabric.nodes, key=lambda node: len(self._met[node]))
@@ -297,7 +302,7 @@ class _Round:
         possible = sum(fabric.best.get(port, 0) for port in own_ports)
         return (
             fabric.tier(lane.owner) == 0
-            and fabric.uplinks[lane].demand < _MIN_LOAD_SHARE * possible
+            and self._uplinks.lanes[lane].demand < _MIN_LOAD_SHARE * possible
         )
 
     def _has_few_siblings(self, switch: str) -> bool:
@@ -335,7 +340,7 @@ class _Round:
         """Return the switches' nodes, ordered by the spare capacity of their port and uplink."""
         fabric = self._fabric
         room = dict.fromkeys(switches, math.inf)
-        for lane, uplink in fabric.uplinks.items():
+        for lane, uplink in self._uplinks.lanes.items():
             if lane.owner in room and uplink.efficiency < 1 - UPLINK_TOLERANCE:
                 room[lane.owner] = min(room[lane.owner], _HEADROOM * uplink.carried)
         port_rates = dict.fromkeys(fabric.nodes, fabric.port_limit.typical)

@@ -3,12 +3,13 @@
 import itertools
 from collections import Counter
 
-from llmb_run.topology.fabric import UPLINK_TOLERANCE, Fabric
+from llmb_run.topology.fabric import Fabric
+from llmb_run.topology.uplinks import UPLINK_TOLERANCE, Uplinks
 
 Pair = tuple[str, str]
 
 
-def soak_pairs(fabric: Fabric, is_first: bool) -> list[Pair]:
+def soak_pairs(fabric: Fabric, uplinks: Uplinks, is_first: bool) -> list[Pair]:
     """Pair each port that had a dip, or no soak at its full rate yet, with a nearby healthy one.
 
     Only the first of these rounds sends several flows across an uplink. If all of them dip, the
@@ -25,9 +26,7 @@ def soak_pairs(fabric: Fabric, is_first: bool) -> list[Pair]:
     leaf_of = fabric.topology.leaf_of
     places = {node: place for place, node in enumerate(fabric.nodes)}
     narrow = {
-        lane.owner
-        for lane, item in fabric.uplinks.items()
-        if item.efficiency < 1 - UPLINK_TOLERANCE
+        lane.owner for lane, item in uplinks.lanes.items() if item.efficiency < 1 - UPLINK_TOLERANCE
     }
     free = set(fabric.nodes) - steadiness.unsteady - suspects.difference(wanted)
     crossings = Counter[str | None]()

@@ -12,9 +12,10 @@ from llmb_run.accept.rules.speeds import PEERS
 from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.report.faults import CLUSTER, AcceptFinding, Subject
 from llmb_run.topology.criteria import CRITERIA
-from llmb_run.topology.fabric import DIRECTIONS, FULL_LOAD, UPLINK_TOLERANCE, Fabric, Lane
+from llmb_run.topology.fabric import DIRECTIONS, Fabric, Lane
 from llmb_run.topology.hostlist import some_nodes
 from llmb_run.topology.steadiness import slow_rails
+from llmb_run.topology.uplinks import FULL_LOAD, UPLINK_TOLERANCE, Uplinks
 
 PATHS = "path_bandwidth"
 _ACTION = "Check its uplinks' state, counters and cables, and the routing across them."
@@ -46,19 +47,20 @@ class UplinkSamples:
         self._attempt = attempt
         self._job = job
         self._fabric = fabric
+        self._uplinks = Uplinks(fabric)
         self._sizes = switch_sizes(assessment.evidence)
         self._expected = 1 / (self._rules.oversubscription or 1)
 
     def add(self) -> None:
         fabric = self._fabric
-        steadiness = fabric.uplink_steadiness
+        steadiness = self._uplinks.steadiness
         short = []
-        for switch in dict.fromkeys(lane.owner for lane in fabric.uplinks):
+        for switch in dict.fromkeys(lane.owner for lane in self._uplinks.lanes):
             subject = Subject("switch", switch)
             efficiency = self._worst(switch)[1]
             if self._is_loaded(switch) or switch not in self._assessment.known.efficiencies:
                 self._assessment.known.efficiencies[switch] = efficiency
-            if lanes := [lane for lane in fabric.slow_uplinks if lane.owner == switch]:
+            if lanes := [lane for lane in self._uplinks.slow if lane.owner == switch]:
                 self._add_slow(switch, lanes)
             elif switch in steadiness.unsteady:
                 place = f"Switch {switch}: its uplink"
@@ -120,8 +122,10 @@ class UplinkSamples:
 
     def _add_slow(self, switch: str, lanes: Sequence[Lane]) -> None:
         fabric = self._fabric
-        uplink = min((fabric.uplinks[lane] for lane in lanes), key=lambda item: item.efficiency)
-        expected = fabric.healthy_uplinks[fabric.tier(switch)].efficiency * uplink.demand
+        uplink = min(
+            (self._uplinks.lanes[lane] for lane in lanes), key=lambda item: item.efficiency
+        )
+        expected = self._uplinks.healthy[fabric.tier(switch)].efficiency * uplink.demand
         message = (
             f"Switch {switch}: its uplink{where(lanes, fabric)} is at "
             f"{uplink.carried / expected:.0%} of its peers, with {len(fabric.behind[switch])} "
@@ -134,13 +138,13 @@ class UplinkSamples:
         fabric = self._fabric
         switch = min(switches, key=lambda name: self._worst(name)[1])
         lane, efficiency = self._worst(switch)
-        uplink = fabric.uplinks[lane]
+        uplink = self._uplinks.lanes[lane]
         text = (
             f"the uplinks of {some_nodes(switches)} carry as little as {efficiency:.0%} of what "
             "their nodes can send"
         )
-        is_to_blame = len(switches) == 1 and fabric.was_bottleneck(lane)
-        if fabric.slow_uplinks and not is_to_blame:
+        is_to_blame = len(switches) == 1 and self._uplinks.was_bottleneck(lane)
+        if self._uplinks.slow and not is_to_blame:
             for name in switches:
                 reason = f"{text}, but a slow switch was on the path"
                 self._assessment.excuse(UPLINK_BANDWIDTH, Subject("switch", name), reason)
@@ -173,11 +177,11 @@ class UplinkSamples:
 
     def _slowed_all_at_once(self, lane: Lane) -> bool:
         typical = self._fabric.port_limit.typical
-        loadings = self._fabric.loadings(lane.owner, lane.direction)
+        loadings = self._uplinks.loadings(lane.owner, lane.direction)
         return any(lane.rail in slow_rails(item.transfers, typical) for item in loadings)
 
     def _worst(self, switch: str) -> tuple[Lane, float]:
-        uplinks = self._fabric.uplinks
+        uplinks = self._uplinks.lanes
         lanes = [lane for lane in self._lanes(switch) if lane in uplinks]
         lane = min(lanes, key=lambda lane: uplinks[lane].efficiency)
         return lane, uplinks[lane].efficiency
@@ -185,7 +189,7 @@ class UplinkSamples:
     def _is_loaded(self, switch: str) -> bool:
         """Whether it got most of the load that all of its nodes could send."""
         present = len(self._fabric.behind[switch]) / self._sizes[switch]
-        return present * min(map(self._fabric.load, self._lanes(switch))) >= FULL_LOAD
+        return present * min(map(self._uplinks.load, self._lanes(switch))) >= FULL_LOAD
 
     def _lanes(self, switch: str) -> list[Lane]:
         rails = self._fabric.rails

@@ -25,11 +25,12 @@ from llmb_run.contract.records.measurement import LINE_RATE, Measurement
 from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.report.faults import Subject
 from llmb_run.topology.criteria import CRITERIA, CROSS_RAIL, LATENCY
-from llmb_run.topology.fabric import CPU_BOUND_RATE, UPLINK_TOLERANCE, Fabric
+from llmb_run.topology.fabric import CPU_BOUND_RATE, Fabric
 from llmb_run.topology.hostlist import some_nodes
 from llmb_run.topology.pairwise import blame_ends
 from llmb_run.topology.peers import upper_quartile
 from llmb_run.topology.rounds import MAX_EXTRA_SOAKS, MAX_ROUNDS, SOAK_GROWTH
+from llmb_run.topology.uplinks import UPLINK_TOLERANCE
 
 _SMOKE_PAIR_S = 0.5
 _USUAL_ROUNDS = 4
@@ -252,8 +253,8 @@ class _Links:
         results = [
             (item, sample) for item, sample in judged(assessment, readings, derive) if sample
         ]
-        for group in grouped(results, lambda item: _check_and_job(item[0])):
-            self._add_to_ends(group)
+        for of_job in grouped(results, lambda item: _check_and_job(item[0])):
+            self._add_to_ends(of_job)
 
     def _add_to_ends(self, results: Sequence[tuple[Reading, Sample]]) -> None:
         check = results[0][0].measurement.name
