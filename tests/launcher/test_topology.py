@@ -70,7 +70,7 @@ def test_six_nodes_under_three_switches_never_blame_a_healthy_part(links, switch
         slow = {f"n{n}": rng.uniform(0.3, 0.8) for n in rng.sample(range(1, 7), links)}
         slow |= {f"s{n}": rng.uniform(0.35, 0.6) for n in rng.sample(range(1, 4), switches)}
         fabric = Network(tree(3, 2), slow=slow, noise=0.01, rng=rng).test()
-        named = {lane.owner for lane in fabric.slow_ports | Uplinks(fabric).slow}
+        named = {lane.owner for lane in fabric.slow_ports | Uplinks(fabric, fabric.faltering).slow}
         assert named <= slow.keys()
         if links == 0 or switches == 0:
             assert named == slow.keys()
@@ -79,7 +79,10 @@ def test_six_nodes_under_three_switches_never_blame_a_healthy_part(links, switch
 @pytest.mark.parametrize("leaves", [4, 33, 100])
 def test_the_rounds_do_not_grow_with_the_cluster(leaves):
     fabric = Network(tree(leaves, 7), slow={"n9": 0.8, "s3": 0.6}).test()
-    assert {lane.owner for lane in fabric.slow_ports | Uplinks(fabric).slow} == {"n9", "s3"}
+    assert {lane.owner for lane in fabric.slow_ports | Uplinks(fabric, fabric.faltering).slow} == {
+        "n9",
+        "s3",
+    }
     assert (
         len({item.round for item in fabric.transfers if item.seconds == 2}) <= 5
         and fabric.rounds <= 8
@@ -184,8 +187,8 @@ def test_an_unsteady_port_is_named_and_no_other_part(flap, leaves, each, count):
         flaps = {f"n{n + 1}": flap for n in rng.sample(range(leaves * each), count)}
         fabric = Network(tree(leaves, each), flaps=flaps, rng=rng).test()
         assert fabric.port_steadiness.unsteady == flaps.keys()
-        assert not fabric.port_steadiness.pending and not Uplinks(fabric).slow
-        assert not Uplinks(fabric).steadiness.unsteady
+        assert not fabric.port_steadiness.pending and not Uplinks(fabric, fabric.faltering).slow
+        assert not Uplinks(fabric, fabric.faltering).steadiness.unsteady
 
 
 @pytest.mark.parametrize(("leaves", "each"), [(3, 2), (8, 4)])
@@ -194,6 +197,7 @@ def test_an_unsteady_uplink_is_named_if_it_is_soaked(leaves, each):
         network = Network(tree(leaves, each), flaps={"s2": (0.3, 1.5, 15)}, rng=random.Random(seed))
         fabric = network.test(pair_s=16)
         assert (
-            Uplinks(fabric).steadiness.unsteady == {"s2"} and not Uplinks(fabric).steadiness.pending
+            Uplinks(fabric, fabric.faltering).steadiness.unsteady == {"s2"}
+            and not Uplinks(fabric, fabric.faltering).steadiness.pending
         )
         assert not fabric.port_steadiness.unsteady and not fabric.port_steadiness.pending

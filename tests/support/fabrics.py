@@ -4,6 +4,7 @@ import math
 import random
 from itertools import pairwise
 
+from llmb_run.checks.course import Course
 from llmb_run.contract.records.measurement import Transfer, high_of
 from llmb_run.topology.fabric import Fabric
 from llmb_run.topology.rounds import RoundPlanner
@@ -81,24 +82,32 @@ class Network:
             for flow in flows:
                 for part in self._parts(*flow):
                     users.setdefault(part, []).append(flow)
-            by_rail = [self._share(users, rail) for rail in range(self.rails)]
+            slots = self._slots(users, seconds)
+            by_state = {
+                state: [self._share(users, rail, dict(state)) for rail in range(self.rails)]
+                for state in dict.fromkeys(slots)
+            }
             for flow in flows:
-                rates = [shares[flow] * self._jitter() for shares in by_rail]
-                shape = self._shape(flow, seconds)
-                windows = [(a + b) / 2 for a, b in pairwise(shape)] or shape
-                mean, worst, best = sum(shape) / len(shape), min(windows), high_of(windows)
+                factors = [self._jitter() for _ in range(self.rails)]
                 # A half second is noisier than a whole transfer.
                 dent = min(self._jitter(), self._jitter()) ** 2
+                rails = [
+                    _figures(
+                        {state: rates[rail][flow] * factor for state, rates in by_state.items()},
+                        slots,
+                    )
+                    for rail, factor in enumerate(factors)
+                ]
                 transfers.append(
                     Transfer(
                         number,
                         turn,
                         *flow,
-                        rates=[round(rate * mean, 4) for rate in rates],
+                        rates=[round(rail.rate, 4) for rail in rails],
                         seconds=seconds,
-                        worst=[round(rate * min(worst * dent, mean), 4) for rate in rates],
-                        best=[round(rate * best, 4) for rate in rates],
-                        course=[round(min(rates), 2) * share for share in shape],
+                        worst=[round(min(rail.worst * dent, rail.rate), 4) for rail in rails],
+                        best=[round(rail.best, 4) for rail in rails],
+                        course=min(rails, key=lambda rail: rail.worst).values,
                     )
                 )
             self.clock_s += seconds + 0.1
@@ -120,17 +129,21 @@ class Network:
     def _jitter(self):
         return jitter(self._rng, self._noise, self._heavy_tails)
 
-    def _shape(self, flow, seconds):
-        """A flow's share of its steady rate, in each quarter of a second."""
-        shape = [1] * max(int(4 * seconds), 1)
-        for name in (
-            {name for name, _ in self._parts(*flow)} & self._flaps.keys() if self._flaps else ()
-        ):
-            share, bad_s, period_s = self._flaps[name]
-            for index in range(len(shape)):
-                if (self.clock_s + index / 4) % period_s < bad_s:
-                    shape[index] = min(shape[index], share)
-        return shape
+    def _slots(self, users, seconds):
+        """For each quarter of a second, the parts in use that are bad then, with their shares."""
+        flaps = [
+            (name, *flap)
+            for name, flap in self._flaps.items()
+            if (name, "out") in users or (name, "in") in users
+        ]
+        return [
+            tuple(
+                (name, share)
+                for name, share, bad_s, period_s in flaps
+                if (self.clock_s + index / 4) % period_s < bad_s
+            )
+            for index in range(max(int(4 * seconds), 1))
+        ]
 
     def _parts(self, sender, receiver):
         up, down = ([node, *self.topology.above(node)] for node in (sender, receiver))
@@ -139,19 +152,22 @@ class Network:
             *((name, "in") for name in down if name not in up),
         ]
 
-    def _share(self, users, rail):
+    def _share(self, users, rail, bad):
         """Water-filling: the flows of the tightest uplink are fixed first."""
         wanted = {}
         shared = {}
         for (name, direction), flows in users.items():
             if len(flows) == 1:
-                capacity = self._capacity[name, rail]
+                capacity = self._capacity[name, rail] * bad.get(name, 1)
                 wanted[flows[0]] = min(capacity, wanted.get(flows[0], capacity))
             else:
                 shared[name, direction] = flows
         while shared:
             levels = {
-                part: _level(self._capacity[part[0], rail], [wanted[flow] for flow in flows])
+                part: _level(
+                    self._capacity[part[0], rail] * bad.get(part[0], 1),
+                    [wanted[flow] for flow in flows],
+                )
                 for part, flows in shared.items()
             }
             tightest = min(levels, key=levels.get)
@@ -161,6 +177,15 @@ class Network:
                 wanted[flow] = min(wanted[flow], levels[tightest])
             shared = {part: flows for part, flows in shared.items() if levels[part] < float("inf")}
         return wanted
+
+
+def _figures(rate_by_state, slots):
+    if len(rate_by_state) == 1:
+        [rate] = rate_by_state.values()
+        return Course(rate, rate, rate, [round(rate, 2)] * len(slots))
+    values = [rate_by_state[state] for state in slots]
+    windows = [(a + b) / 2 for a, b in pairwise(values)]
+    return Course(sum(values) / len(values), min(windows), high_of(windows), values)
 
 
 def _level(capacity, demands):

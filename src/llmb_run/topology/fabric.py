@@ -164,6 +164,12 @@ class Fabric:
         )
         return Steadiness(exposures, self.soak_s)
 
+    @cached_property
+    def faltering(self) -> set[str]:
+        """The nodes whose port is unsteady, or has had a dip and may be."""
+        ports = self.port_steadiness
+        return {*ports.unsteady, *ports.pending, *(ports.dipped.keys() - ports.soaked)}
+
     def tier(self, switch: str) -> int:
         """Return 0 for a leaf, 1 for a switch above the leaves, and so on."""
         return self._above[self.behind[switch][0]].index(switch)
@@ -189,6 +195,9 @@ class Fabric:
 
     def _proves_slow_port(self, lane: Lane, transfer: Transfer) -> bool:
         if len(self.suspect_ports.intersection(ends(transfer, lane.rail))) > 1:
+            return False
+        partner = transfer.receiver if lane.direction == "out" else transfer.sender
+        if partner in self.faltering:
             return False
         rate = transfer.rates[lane.rail]
         more = SPARE_SHARE * rate

@@ -52,7 +52,8 @@ class RoundPlanner:
             return None
         if fabric.rounds == 0:
             return PlannedRound(_neighbours(fabric), self._soak_s)
-        uplinks = Uplinks(fabric)
+        # Ports with an unexplained dip are soaked last. Until then, the search must get on.
+        uplinks = Uplinks(fabric, fabric.port_steadiness.unsteady)
         if self._short_rounds < MAX_ROUNDS and (pairs := _search(fabric, uplinks)):
             self._short_rounds += 1
             return PlannedRound(pairs, self._pair_s)
@@ -77,8 +78,7 @@ def ring_rounds(fabric: Fabric) -> list[list[Pair]]:
 
     Nodes with a suspect port are left out, since they would spoil their neighbours' results.
     """
-    suspects = {lane.owner for lane in fabric.suspect_ports}
-    suspects.update(fabric.port_steadiness.unsteady, fabric.port_steadiness.pending)
+    suspects = {lane.owner for lane in fabric.suspect_ports} | fabric.faltering
     nodes = [node for node in fabric.nodes if node not in suspects]
     if len(nodes) < 2:
         nodes = fabric.nodes
@@ -260,7 +260,7 @@ class _Round:
             candidates = [
                 (
                     other in self._met[node] or leaf_of.get(other) in narrow - {leaf},
-                    other in self._suspect_nodes,
+                    other in self._suspect_nodes or other in fabric.faltering,
                     leaf_of.get(other) != leaf,
                     leaf_of.get(other) in self._suspect_switches,
                     crossings[leaf_of.get(other)],

@@ -28,6 +28,12 @@ def soak_pairs(fabric: Fabric, uplinks: Uplinks, is_first: bool) -> list[Pair]:
     narrow = {
         lane.owner for lane, item in uplinks.lanes.items() if item.efficiency < 1 - UPLINK_TOLERANCE
     }
+    # Not even one flow across these can load a port.
+    blocked = {
+        lane.owner
+        for lane, item in uplinks.lanes.items()
+        if item.carried < min(fabric.port_limit.floor, (1 - UPLINK_TOLERANCE) * item.demand)
+    }
     free = set(fabric.nodes) - steadiness.unsteady - suspects.difference(wanted)
     crossings = Counter[str | None]()
 
@@ -42,8 +48,12 @@ def soak_pairs(fabric: Fabric, uplinks: Uplinks, is_first: bool) -> list[Pair]:
             continue
         leaf = leaf_of.get(node)
         met = {other for item in steadiness.dipped.get(node, ()) for other in item.parts}
+        # Once it has had dips with several partners, one with a clean soak can still settle it.
+        used_up = met - steadiness.soaked if len(met) > 2 else met
         candidates = [
             (
+                leaf_of.get(other) in blocked - {leaf},
+                other in used_up,
                 other in met,
                 other in suspects,
                 leaf_of.get(other) != leaf,
@@ -57,7 +67,7 @@ def soak_pairs(fabric: Fabric, uplinks: Uplinks, is_first: bool) -> list[Pair]:
         ]
         if not candidates:
             continue
-        has_met, *_, partner = min(candidates)
+        _, has_met, *_, partner = min(candidates)
         # The same partner again tells nothing new, unless there is no other.
         if not has_met or (
             may_repeat and met >= set(fabric.nodes) - steadiness.unsteady - suspects

@@ -13,6 +13,8 @@ from llmb_run.contract.records.measurement import Transfer, high_of
 
 # A transfer has dipped if it lost more than this share of its rate for half a second.
 DIP_TOLERANCE = 0.2
+# The courses of transfers that ran together may be this many intervals apart.
+_SKEW = 3
 
 
 @dataclass(frozen=True)
@@ -95,13 +97,20 @@ class Steadiness:
             ]
             if earlier and again.seconds >= self._soak_s:
                 for item in (*earlier, again):
-                    if all(self._is_cleared(other, item) for other in item.parts - {part}):
+                    if all(self._is_cleared(other, item, part) for other in item.parts - {part}):
                         return True
         return False
 
-    def _is_cleared(self, part: str, dipped: Exposure) -> bool:
-        rounds = {item.round for item in self._open[part]}
-        return dipped.round not in rounds or (part in self.soaked and len(rounds) == 1)
+    def _is_cleared(self, part: str, dipped: Exposure, suspect: str) -> bool:
+        """Whether a soak has refuted this dip, or one was clean and others explain its dips."""
+        own = self._open[part]
+        if all(item.round != dipped.round for item in own):
+            return True
+        if part not in self.soaked:
+            return False
+        return len({item.round for item in own}) == 1 or (
+            suspect not in self.soaked and not any(item.parts <= self.soaked for item in own)
+        )
 
 
 def port_exposures(
@@ -132,7 +141,11 @@ def port_exposures(
             alone.add(id(flows[0]))
             continue
         for rail in slow_rails(flows, healthy_rate):
+            on_rail = [item for item in flows if item.worst_rail == rail]
             held_back.update((id(item), rail) for item in flows)
+            held_back.difference_update(
+                (id(item), rail) for item in _fell_alone(on_rail, healthy_rate, tolerance)
+            )
     shared = {id(item) for flows in crossings if len(flows) > 1 for item in flows}
 
     exposures: dict[tuple[int, frozenset[str]], Exposure] = {}
@@ -157,6 +170,26 @@ def port_exposures(
                 else:
                     exposure.dips.append(Dip(item, rail, worst, usual, item.course))
     return list(exposures.values())
+
+
+def _fell_alone(
+    flows: Sequence[Transfer], healthy_rate: float, tolerance: float
+) -> Iterator[Transfer]:
+    """Yield the flows that dipped while their uplink had room, and another kept its full rate."""
+    totals = total_course(flows)
+    if not totals:
+        return
+    most = high_of(totals)
+    highs = [high_of(item.course) for item in flows]
+    full_rate = (1 - DIP_TOLERANCE / 2) * healthy_rate
+    for index in range(len(totals) - 1):
+        around = slice(max(index - _SKEW, 0), index + 2 + _SKEW)
+        if any(min(item.course[around]) >= full_rate for item in flows):
+            room = most - (totals[index] + totals[index + 1]) / 2
+            for item, high in zip(flows, highs, strict=True):
+                loss = high - (item.course[index] + item.course[index + 1]) / 2
+                if tolerance * healthy_rate < loss < 2 * room:
+                    yield item
 
 
 def slow_rails(flows: Sequence[Transfer], healthy_rate: float) -> list[int]:

@@ -1,10 +1,9 @@
 """Finds slow and unsteady uplinks, from the transfers that loaded them together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from functools import cached_property
 
-from llmb_run.contract.records.measurement import Transfer
 from llmb_run.topology.fabric import (
     DIRECTIONS,
     SPARE_SHARE,
@@ -44,10 +43,14 @@ class Uplink:
 
 
 class Uplinks:
-    """An uplink is judged by what the ports at both ends could have sent across it."""
+    """An uplink is judged by what the ports at both ends could have sent across it.
 
-    def __init__(self, fabric: Fabric) -> None:
+    A slow transfer of one of the `faltering` nodes may be due to its port.
+    """
+
+    def __init__(self, fabric: Fabric, faltering: Set[str]) -> None:
         self._fabric = fabric
+        self._faltering = faltering
 
     @cached_property
     def lanes(self) -> dict[Lane, Uplink]:
@@ -155,17 +158,24 @@ class Uplinks:
         return [
             crossing
             for crossing in crossings
-            if len(crossing.transfers) >= needed
-            and not any(map(self._has_faltering_port, crossing.transfers))
+            if len(crossing.transfers) >= needed and not self._may_be_limited_by_ports(crossing)
         ]
 
-    def _has_faltering_port(self, transfer: Transfer) -> bool:
-        """Whether a transfer was slow, and one of its ports is unsteady or may be."""
-        ports = self._fabric.port_steadiness
-        return any(
-            node in ports.unsteady or node in ports.pending
-            for node in (transfer.sender, transfer.receiver)
-        ) and bool(slow_rails([transfer], self._fabric.port_limit.typical))
+    def _may_be_limited_by_ports(self, crossing: Crossing) -> bool:
+        """Whether a faltering port's transfer was slow, and no other shows a saturated uplink."""
+        fabric = self._fabric
+        has_slow = False
+        steady = []
+        for item in crossing.transfers:
+            if self._faltering.isdisjoint((item.sender, item.receiver)):
+                steady.append(item)
+            else:
+                has_slow |= bool(slow_rails([item], fabric.port_limit.typical))
+        return has_slow and not any(
+            rate < (1 - UPLINK_TOLERANCE) * min(fabric.best[lane] for lane in ends(item, rail))
+            for item in steady
+            for rail, rate in enumerate(item.rates)
+        )
 
     def _dips(self, switch: str, direction: Direction, crossing: Crossing) -> Iterator[Dip]:
         """Yield the times that all flows were slow at once, for a moment or for the whole turn."""

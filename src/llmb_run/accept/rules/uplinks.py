@@ -47,7 +47,7 @@ class UplinkSamples:
         self._attempt = attempt
         self._job = job
         self._fabric = fabric
-        self._uplinks = Uplinks(fabric)
+        self._uplinks = Uplinks(fabric, fabric.faltering)
         self._sizes = switch_sizes(assessment.evidence)
         self._expected = 1 / (self._rules.oversubscription or 1)
 

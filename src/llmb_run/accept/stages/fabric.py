@@ -238,11 +238,13 @@ class _Links:
         assessment = self._assessment
         readings = []
         for group in grouped(readings_of(assessment, (LATENCY, CROSS_RAIL)), _check_and_job):
-            job = group[0].job
+            check, job = group[0].measurement.name, group[0].job
             suspects = self._suspects.get(id(job), set())
             readings += [item for item in group if suspects.isdisjoint(item.subject.nodes)]
             for node in (node for node in job.finished if node not in suspects):
-                assessment.require(group[0].measurement.name, Subject("node", node))
+                assessment.excuse(
+                    check, Subject("node", node), f"it had no healthy partner for {check}"
+                )
 
         def derive(reading: Reading) -> Iterator[ExpectedValue]:
             if reading.measurement.name == LATENCY:
