@@ -160,6 +160,27 @@ def test_a_node_between_two_slow_links_still_has_its_latency_judged():
     assert not judgement.nodes_with("untested")
 
 
+def test_a_switch_is_not_blamed_when_all_nodes_beyond_it_are_broken():
+    judgement = faulty(Simulation(2, 2), frames={"n3", "n4"}).accept()
+    assert blamed(judgement) == {("link", "n3"), ("link", "n4")}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_uplink_that_three_of_four_nodes_cannot_saturate_waits_for_the_retest(seed):
+    cluster = faulty(Simulation(4, 4, devices=1, seed=seed), cut={"n11"}, links={"s3": 0.7})
+    assert cluster.accept().switches[2].verdict == "untested"
+    cluster.cut = set()
+    assert blamed(cluster.retest()) == {("switch", "s3")}
+
+
+@pytest.mark.parametrize("flap", [(0.2, 1.5, 15), (0.5, 1, 10), (0.2, 3, 6), (0.5, 10, 15)])
+@pytest.mark.parametrize("node", ["n3", "n4", "n6"])
+def test_a_slow_uplink_is_named_beside_an_unsteady_port(node, flap):
+    cluster = faulty(Simulation(3, 2, devices=1), links={"s1": 0.35}, flaps={node: flap})
+    assert sorted(kinds(cluster.accept())) == [("slow", "s1"), ("unsteady", node)]
+    assert repair(cluster).retest().verdict == "pass"
+
+
 def test_the_sites_own_figures_come_first():
     cluster = faulty(slow={"matmul": 0.7})
     cluster.rules = Rules(expect={"matmul": ExpectedValue(500, 0.1, SITE, "")})

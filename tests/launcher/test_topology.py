@@ -191,6 +191,15 @@ def test_an_unsteady_port_is_named_and_no_other_part(flap, leaves, each, count):
         assert not Uplinks(fabric, fabric.faltering).steadiness.unsteady
 
 
+def test_unsteady_ports_behind_one_switch_get_no_healthy_part_blamed():
+    for seed in range(100):
+        rng = random.Random(seed)
+        flaps = {"n1": (0.5, 10, 15), "n2": (0.2, 3, 6)}
+        fabric = Network(tree(3, 2), flaps=flaps, rng=rng).test(pair_s=1.5)
+        slow = fabric.slow_ports | Uplinks(fabric, fabric.faltering).slow
+        assert {lane.owner for lane in slow} | fabric.port_steadiness.unsteady == flaps.keys()
+
+
 @pytest.mark.parametrize(("leaves", "each"), [(3, 2), (8, 4)])
 def test_an_unsteady_uplink_is_named_if_it_is_soaked(leaves, each):
     for seed in range(10):

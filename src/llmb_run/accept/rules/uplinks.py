@@ -34,7 +34,7 @@ def loadable_switches(evidence: Evidence) -> list[str]:
     return [
         name
         for name, nodes in evidence.behind.items()
-        if min(len(nodes), placed - len(nodes)) >= FULL_LOAD * sizes[name]
+        if min(len(nodes), placed - len(nodes)) > FULL_LOAD * sizes[name]
     ]
 
 
@@ -187,9 +187,9 @@ class UplinkSamples:
         return lane, uplinks[lane].efficiency
 
     def _is_loaded(self, switch: str) -> bool:
-        """Whether it got most of the load that all of its nodes could send."""
+        """Whether it got over three quarters of the load that all of its nodes could send."""
         present = len(self._fabric.behind[switch]) / self._sizes[switch]
-        return present * min(map(self._uplinks.load, self._lanes(switch))) >= FULL_LOAD
+        return present * min(1, *map(self._uplinks.load, self._lanes(switch))) > FULL_LOAD
 
     def _lanes(self, switch: str) -> list[Lane]:
         rails = self._fabric.rails

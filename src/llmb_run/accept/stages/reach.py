@@ -145,9 +145,12 @@ class _Mesh:
             }
             if leaf in connected and (REACHABILITY, subject) in assessment.scopes:
                 assessment.add(REACHABILITY, subject, Sample("good", self._attempt, job, _PROBED))
-            elif across and leaf in whole and leaf not in connected:
+            # If no other nodes reach each other either, their own ports may be the cause.
+            elif across and leaf in whole - connected and (connected or len(whole) > 1):
                 symptom = self._symptom(across, "other nodes")
                 message = f"Switch {leaf}: its nodes reach each other, but {symptom}."
+                if not connected:
+                    message += " No two switches reach each other, so another may be at fault."
                 finding = self._finding("unreachable", subject, REACHABILITY, message, across)
                 assessment.add(
                     REACHABILITY, subject, Sample("faulty", self._attempt, job, _PROBED, finding)
