@@ -181,6 +181,16 @@ def test_a_slow_uplink_is_named_beside_an_unsteady_port(node, flap):
     assert repair(cluster).retest().verdict == "pass"
 
 
+@pytest.mark.parametrize("share", [0.3, 0.5, 0.7])
+@pytest.mark.parametrize("node", ["n1", "n2", "n5", "n9", "n12"])
+def test_a_slow_port_does_not_let_a_slow_uplink_pass(node, share):
+    cluster = faulty(Simulation(3, 4, devices=1), links={"s2": 0.75, node: share})
+    cluster.rules = replace(ON_H100, oversubscription=1)
+    assert cluster.accept().switches[1].verdict != "pass"
+    del cluster.links[node]
+    assert blamed(cluster.retest()) == {("switch", "s2")}
+
+
 def test_the_sites_own_figures_come_first():
     cluster = faulty(slow={"matmul": 0.7})
     cluster.rules = Rules(expect={"matmul": ExpectedValue(500, 0.1, SITE, "")})

@@ -63,16 +63,11 @@ class Uplinks:
             for direction in DIRECTIONS:
                 loadings = self.loadings(switch, direction)
                 for rail in self._fabric.rails if loadings else ():
-                    demands = [self._demand(item, rail, switch, found) for item in loadings]
-                    carried = [crossing.carried[rail] for crossing in loadings]
-                    # Slow ports at the far end create so little demand that any uplink keeps up.
-                    efficiency = max(
-                        total / demand
-                        for total, demand in zip(carried, demands, strict=True)
-                        if demand >= FULL_LOAD * max(demands)
-                    )
+                    demand = max(self._demand(item, rail, switch, found) for item in loadings)
+                    carried = max(crossing.carried[rail] for crossing in loadings)
+                    # Keeping up with a smaller load, such as that of slow ports, proves no more.
                     found[Lane(switch, rail, direction)] = Uplink(
-                        max(carried), efficiency, max(demands), len(loadings)
+                        carried, carried / demand, demand, len(loadings)
                     )
         return found
 

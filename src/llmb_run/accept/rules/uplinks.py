@@ -15,9 +15,11 @@ from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.fabric import DIRECTIONS, Fabric, Lane
 from llmb_run.topology.hostlist import some_nodes
 from llmb_run.topology.steadiness import slow_rails
-from llmb_run.topology.uplinks import FULL_LOAD, UPLINK_TOLERANCE, Uplinks
+from llmb_run.topology.uplinks import UPLINK_TOLERANCE, Uplinks
 
 PATHS = "path_bandwidth"
+# Healthy ports differ a little, so this share of their typical rate counts as their full load.
+_WHOLE_LOAD = 0.95
 _ACTION = "Check its uplinks' state, counters and cables, and the routing across them."
 
 
@@ -34,7 +36,7 @@ def loadable_switches(evidence: Evidence) -> list[str]:
     return [
         name
         for name, nodes in evidence.behind.items()
-        if min(len(nodes), placed - len(nodes)) > FULL_LOAD * sizes[name]
+        if min(len(nodes), placed - len(nodes)) >= (1 - UPLINK_TOLERANCE) * sizes[name]
     ]
 
 
@@ -58,7 +60,7 @@ class UplinkSamples:
         for switch in dict.fromkeys(lane.owner for lane in self._uplinks.lanes):
             subject = Subject("switch", switch)
             efficiency = self._worst(switch)[1]
-            if self._is_loaded(switch) or switch not in self._assessment.known.efficiencies:
+            if self._is_whole(switch) or switch not in self._assessment.known.efficiencies:
                 self._assessment.known.efficiencies[switch] = efficiency
             if lanes := [lane for lane in self._uplinks.slow if lane.owner == switch]:
                 self._add_slow(switch, lanes)
@@ -77,7 +79,7 @@ class UplinkSamples:
                 )
             elif efficiency < (1 - UPLINK_TOLERANCE) * self._expected:
                 short.append(switch)
-            elif self._is_loaded(switch):
+            elif self._is_proven(switch):
                 self._add("good", switch, None)
         if short:
             self._add_short(short)
@@ -186,10 +188,19 @@ class UplinkSamples:
         lane = min(lanes, key=lambda lane: uplinks[lane].efficiency)
         return lane, uplinks[lane].efficiency
 
-    def _is_loaded(self, switch: str) -> bool:
-        """Whether it got over three quarters of the load that all of its nodes could send."""
+    def _is_whole(self, switch: str) -> bool:
+        return len(self._fabric.behind[switch]) >= (1 - UPLINK_TOLERANCE) * self._sizes[switch]
+
+    def _is_proven(self, switch: str) -> bool:
+        """Whether it has carried its share of what all its nodes could send if healthy."""
+        uplinks = self._uplinks
         present = len(self._fabric.behind[switch]) / self._sizes[switch]
-        return present * min(1, *map(self._uplinks.load, self._lanes(switch))) > FULL_LOAD
+        return all(
+            lane in uplinks.lanes
+            and min(present * uplinks.load(lane) / _WHOLE_LOAD, 1) * uplinks.lanes[lane].efficiency
+            >= (1 - UPLINK_TOLERANCE) * self._expected
+            for lane in self._lanes(switch)
+        )
 
     def _lanes(self, switch: str) -> list[Lane]:
         rails = self._fabric.rails
