@@ -191,6 +191,16 @@ def test_a_slow_port_does_not_let_a_slow_uplink_pass(node, share):
     assert blamed(cluster.retest()) == {("switch", "s2")}
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_short_rounds_do_not_clear_an_unsteady_uplink(seed):
+    cluster = Simulation(3, 2, devices=1, seed=seed)
+    cluster.flaps = {"s2": (0.2, 1, 2)}
+    assert cluster.accept().switches[1].verdict != "pass"
+    cluster.flaps = {"s2": (0.2, 1.5, 15)}
+    assert kinds(cluster.retest()) == [("unsteady", "s2")]
+    assert repair(cluster).retest().verdict == "pass"
+
+
 def test_the_sites_own_figures_come_first():
     cluster = faulty(slow={"matmul": 0.7})
     cluster.rules = Rules(expect={"matmul": ExpectedValue(500, 0.1, SITE, "")})

@@ -85,9 +85,9 @@ class Simulation:
         judge = None
         while step := next_step(judge := self._judge(judge), targets, self.unavailable):
             together = [node for group in step.groups for node in group]
-            if step.stage.startswith("fabric"):
-                judge.up_to(next(stage for stage in judge.stages if stage.name == step.stage))
-            params = PARAMS | {"known_gb_per_s": judge.known.rail_rate}
+            earlier = judge.earlier(next(item for item in judge.stages if item.name == step.stage))
+            pair_s = max(earlier.pair_seconds, 2) if self.level == "quick" else 16
+            params = PARAMS | {"known_gb_per_s": earlier.rail_rate, "pair_seconds": pair_s}
             jobs = [self.job(step.stage, nodes, params, together) for nodes in step.groups]
             jobs.append(JobEvidence(None, skipped=step.skipped))
             self.steps.append(step)
@@ -99,7 +99,7 @@ class Simulation:
     def job(self, stage, nodes, params, together):
         """Return what a stage's job reports. `together` are the nodes of the step's jobs."""
         number = next(self._ids)
-        job = JobEvidence(str(number), list(nodes), self.devices, PARAMS, number, number)
+        job = JobEvidence(str(number), list(nodes), self.devices, params, number, number)
         is_shared = stage in ("fabric", "fabric-burn-in", "collectives", "scaling")
         if hung := [node for node in nodes if self.hangs_in.get(node) == stage]:
             if len(nodes) == 1:

@@ -19,8 +19,6 @@ from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest, SentSte
 from llmb_run.accept.request import AcceptFlags
 from llmb_run.accept.running import StepRunner
 from llmb_run.accept.schedule import Targets, next_step
-from llmb_run.accept.stages.base import Stage
-from llmb_run.accept.stages.fabric import FabricStage
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import SystemFailure, UserError, Warn, ignore
 from llmb_run.jobs import tracking
@@ -153,10 +151,10 @@ class Acceptor:
         index = 0
         while step := steps[index] if index < len(steps) else self._add_step(attempt, index):
             stage = self._request.stage(step.stage)
-            rail_rate = self._rail_rate(stage)
+            earlier = self._step_judge().earlier(stage)
             together = in_order({node for group in step.groups for node in group})
             plan_job = partial(
-                self._jobs.job, stage, together=together, batch=step.batch, rail_rate=rail_rate
+                self._jobs.job, stage, together=together, batch=step.batch, earlier=earlier
             )
             last = StepRunner(runner, self._scheduler, attempt, index, step, plan_job).run()
             shutil.rmtree(self._jobs.meeting_dir(step.batch), ignore_errors=True)
@@ -165,16 +163,6 @@ class Acceptor:
                 runs[job] = [*(item for item in runs.get(job, ()) if item.dir != run.dir), run]
             self._runs.append(stage_run(attempt, index, step, runs))
             index += 1
-
-    def _rail_rate(self, stage: Stage) -> float:
-        """Return what healthy ports have reached, for a fabric job with too few to compare."""
-        if not isinstance(stage, FabricStage) or not any(
-            job.transfers for run in self._runs for job in run.jobs
-        ):
-            return 0
-        judge = self._step_judge()
-        judge.up_to(next(item for item in judge.stages if item.name == stage.name))
-        return judge.known.rail_rate
 
     def _step_judge(self) -> Judge:
         self._last_judge = self._judge(self._request, self._last_judge)

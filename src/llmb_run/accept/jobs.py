@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from llmb_run.accept.record import AcceptanceRequest
-from llmb_run.accept.stages.base import JobSetting, Params, Stage
+from llmb_run.accept.stages.base import NOTHING_EARLIER, Earlier, JobSetting, Params, Stage
 from llmb_run.accept.stages.levels import stages_of
 from llmb_run.accept.stages.training import TRAINER
 from llmb_run.config.cluster import node_size
@@ -67,13 +67,13 @@ class StageJobs:
         nodes: Sequence[str],
         together: Sequence[str] = (),
         batch: str = "",
-        rail_rate: float = 0,
+        earlier: Earlier = NOTHING_EARLIER,
     ) -> NativeJob:
         """Return a stage's job. `together` are the nodes of all the jobs of its batch."""
         # A job over several nodes knows nothing of the others.
         key = (stage.name, len(nodes), batch, *(() if stage.is_solo else nodes))
         if key not in self._planned:
-            setting = self._setting(stage, (stage.is_solo and together) or nodes, batch, rail_rate)
+            setting = self._setting(stage, (stage.is_solo and together) or nodes, batch, earlier)
             self._planned[key] = self._plan(stage, len(nodes), setting)
         request = self._request
         placement = self._scheduler.placement(nodes, request.partition, request.reservation)
@@ -88,7 +88,7 @@ class StageJobs:
         weakening = set()
         for stage in self.stages:
             recipe = self._recipe(stage)
-            setting = self._setting(stage, [], "", 0)
+            setting = self._setting(stage, [], "", NOTHING_EARLIER)
             usual = {**setting.usual, **self._level_params(stage, setting)}
             for name in self._request.overrides.keys() & recipe.schema.params.keys():
                 if not recipe.schema.params[name].changes_work:
@@ -100,7 +100,7 @@ class StageJobs:
         return [name for name in self._request.overrides if name not in weakening]
 
     def _setting(
-        self, stage: Stage, nodes: Sequence[str], batch: str, rail_rate: float
+        self, stage: Stage, nodes: Sequence[str], batch: str, earlier: Earlier
     ) -> JobSetting:
         config = self._cluster.config
         defaults = self._recipe(stage).schema.defaults(
@@ -115,7 +115,7 @@ class StageJobs:
             nodes=nodes,
             meeting_dir=self.meeting_dir(batch),
             topology=self._topology,
-            rail_rate=rail_rate,
+            earlier=earlier,
         )
 
     def _level_params(self, stage: Stage, setting: JobSetting) -> Params:

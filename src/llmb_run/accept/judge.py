@@ -9,7 +9,8 @@ from llmb_run.accept.model import Coverage, Judgement, Switch
 from llmb_run.accept.rules import claim, findings
 from llmb_run.accept.rules.assessment import COMPLETION, Assessment, Key, Known, found
 from llmb_run.accept.rules.completion import DEAD_NODE_ACTION, sentence
-from llmb_run.accept.stages.base import Stage
+from llmb_run.accept.stages.base import NOTHING_EARLIER, Earlier, Stage
+from llmb_run.accept.stages.fabric import FabricStage
 from llmb_run.accept.stages.levels import stages_of
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import UUID
@@ -54,6 +55,14 @@ class Judge:
                 self._known_at_first = self.known.copy()
             self._assessed.append(assessment)
         return self._assessed[:count]
+
+    def earlier(self, stage: Stage) -> Earlier:
+        """Return what the evidence so far means for a stage's next job."""
+        if not isinstance(stage, FabricStage):
+            return NOTHING_EARLIER
+        unmet = self.up_to(stage)[-1].unmet.values()
+        lengths = (fault.sizes.get("pair_seconds", 0) for item in unmet for fault in item.faults)
+        return Earlier(self.known.rail_rate, max(lengths, default=0))
 
     @cached_property
     def assessments(self) -> list[Assessment]:

@@ -1,6 +1,6 @@
 """What a dry run shows: the stages, how long they take, and what would prevent a pass."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from llmb_run.accept.evidence import SITE
@@ -9,7 +9,7 @@ from llmb_run.accept.judge import Judge
 from llmb_run.accept.record import AcceptanceRequest
 from llmb_run.accept.rules.references import has_published
 from llmb_run.accept.schedule import can_run, groups_of
-from llmb_run.accept.stages.base import Stage
+from llmb_run.accept.stages.base import NOTHING_EARLIER, Earlier, Stage
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.planning.job import NativeJob
@@ -52,12 +52,15 @@ class AcceptancePlan:
 
 
 def sample_jobs(
-    jobs: StageJobs, request: AcceptanceRequest, nodes: Sequence[str]
+    jobs: StageJobs,
+    request: AcceptanceRequest,
+    nodes: Sequence[str],
+    earlier: Callable[[Stage], Earlier] = lambda _: NOTHING_EARLIER,
 ) -> dict[Stage, NativeJob]:
     """Return one job of each stage."""
     can_pin = bool(request.nodes)
     return {
-        stage: jobs.job(stage, groups_of(stage, nodes, can_pin)[0], nodes)
+        stage: jobs.job(stage, groups_of(stage, nodes, can_pin)[0], nodes, earlier=earlier(stage))
         for stage in jobs.stages
         if nodes and can_run(stage, can_pin)
     }
@@ -82,7 +85,7 @@ def plan_of(
             time_limit_s=job.allocation.time_limit_s,
             params=job.params,
         )
-        for stage, job in sample_jobs(jobs, request, nodes).items()
+        for stage, job in sample_jobs(jobs, request, nodes, judge.earlier).items()
     ]
     untested = {node: str(unavailable[node]) for node in request.scope.nodes if node in unavailable}
     baseline = judge.rules.baseline

@@ -111,6 +111,8 @@ class UplinkSamples:
         scope = scope_of(self._job, CRITERIA[PAIR_BANDWIDTH].sizes, self._fabric.behind[switch])
         if finding:
             finding = replace(finding, partners=self._partners(switch))
+        if finding and finding.kind == "unsteady":  # short rounds would miss it next time
+            scope = replace(scope, sizes={**scope.sizes, "pair_seconds": self._fabric.soak_s})
         sample = Sample(grade, self._attempt, self._job, scope, finding)
         self._assessment.add(UPLINK_BANDWIDTH, Subject("switch", switch), sample)
 

@@ -18,6 +18,19 @@ START_UP_S = 15
 
 
 @dataclass(frozen=True)
+class Earlier:
+    """What the tests so far mean for the next job on the fabric."""
+
+    # The rate that healthy ports have reached, for a job with too few to compare.
+    rail_rate: float = 0
+    # How long its rounds must be to clear the open faults.
+    pair_seconds: float = 0
+
+
+NOTHING_EARLIER = Earlier()
+
+
+@dataclass(frozen=True)
 class JobSetting:
     """What a stage's job is planned from."""
 
@@ -30,8 +43,7 @@ class JobSetting:
     nodes: Sequence[str]
     meeting_dir: Path
     topology: Topology
-    # The rate that healthy ports have reached so far.
-    rail_rate: float
+    earlier: Earlier
 
 
 class Stage(ABC):

@@ -52,12 +52,13 @@ class FabricStage(Stage):
         if setting.level == "smoke":
             return {"pair_seconds": _SMOKE_PAIR_S, "soak_seconds": 0}
         # From `standard` on, the uplinks are soaked as well as the ports.
-        return {} if setting.level == "quick" else {"pair_seconds": setting.usual["soak_seconds"]}
+        seconds = setting.usual["pair_seconds" if setting.level == "quick" else "soak_seconds"]
+        return {"pair_seconds": max(seconds, setting.earlier.pair_seconds)}
 
     def own_params(self, setting: JobSetting) -> Params:
         params: Params = {
             "pair_tolerance": setting.config.acceptance.tolerance.get(PAIR_BANDWIDTH, 0),
-            "known_gb_per_s": setting.rail_rate,
+            "known_gb_per_s": setting.earlier.rail_rate,
         }
         if topology := setting.topology.of(setting.nodes).as_text():
             params["topology"] = topology
