@@ -9,12 +9,13 @@ from llmb_run.accept.rules.assessment import Assessment, found, scope_of
 from llmb_run.accept.rules.ports import UPLINK_BANDWIDTH, dip_finding, where
 from llmb_run.accept.rules.requirements import Grade, Sample
 from llmb_run.accept.rules.speeds import PEERS
+from llmb_run.contract.records.measurement import high_of
 from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.report.faults import CLUSTER, AcceptFinding, Subject
 from llmb_run.topology.criteria import CRITERIA
 from llmb_run.topology.fabric import DIRECTIONS, Fabric, Lane
 from llmb_run.topology.hostlist import some_nodes
-from llmb_run.topology.steadiness import slow_rails
+from llmb_run.topology.steadiness import dips_at_once, slow_rails
 from llmb_run.topology.uplinks import UPLINK_TOLERANCE, Uplinks
 
 PATHS = "path_bandwidth"
@@ -135,7 +136,20 @@ class UplinkSamples:
             f"{uplink.carried / expected:.0%} of its peers, with {len(fabric.behind[switch])} "
             "nodes sending across it at once. The nodes are not at fault."
         )
-        self._add("faulty", switch, _slow_uplink(switch, message, uplink.carried, expected, PEERS))
+        finding = _slow_uplink(switch, message, uplink.carried, expected, PEERS)
+        for lane in lanes:
+            for crossing in self._uplinks.loadings(switch, lane.direction):
+                flows = [item for item in crossing.transfers if item.worst_rail == lane.rail]
+                dip = next(dips_at_once(flows, fabric.dip_tolerance), None) if flows else None
+                if dip and high_of(dip.course) >= (1 - UPLINK_TOLERANCE) * expected:
+                    finding = replace(
+                        finding,
+                        kind="unsteady",
+                        message=f"{message} It reached its full rate between dips.",
+                        course=dip.course,
+                        course_s=dip.transfer.seconds,
+                    )
+        self._add("faulty", switch, finding)
 
     def _add_short(self, switches: Sequence[str]) -> None:
         """Add the uplinks that carry less than their nodes can send, but have no faster peer."""
