@@ -164,7 +164,7 @@ def accepted(tmp_path):
 
 def assert_judged_alike(now, before):
     """Today's rules count every sample and give more speeds a limit, so those figures differ."""
-    figures = {"checks", "measurements", "not_judged", "findings", "history"}
+    figures = {"checks", "measurements", "not_judged", "findings", "history", "switches"}
     assert_holds(now, {name: value for name, value in before.items() if name not in figures})
     assert {(item["check"], item["count"]) for item in now["checks"]} >= {
         (item["check"], item["count"]) for item in before["checks"]
@@ -173,8 +173,14 @@ def assert_judged_alike(now, before):
     for name in ("checks", "measurements"):
         assert now[name][0].keys() >= before[name][0].keys()
     assert_holds(now["history"], before["history"])
+    # An uplink's efficiency is now against the highest load that it was given.
+    switches = [
+        {**item, "efficiency": own["efficiency"]}
+        for item, own in zip(before["switches"], now["switches"], strict=True)
+    ]
+    assert_holds(now["switches"], switches)
     unworded = [
-        {**item, "message": own["message"]}
+        {**item, "message": own["message"], "expected": pytest.approx(item["expected"], rel=1e-6)}
         for item, own in zip(before["findings"], now["findings"], strict=True)
     ]
     assert_holds(now["findings"], unworded)
@@ -213,6 +219,8 @@ def test_the_fault_labs_evidence_still_names_the_planted_faults(accepted):
     # The lab's links carry 200 Mbit/s, of which TCP's headers take 4%.
     link = verdict["findings"][1]
     assert (link["measured"], link["expected"]) == pytest.approx((0.7 * 0.024, 0.024), rel=0.05)
+    efficiencies = [item["efficiency"] for item in verdict["switches"][:3]]
+    assert efficiencies == pytest.approx([1, 0.5, 1], rel=0.02)
     assert_judged_alike(verdict, site.said["first"])
 
 

@@ -1,7 +1,7 @@
 """Finds slow and unsteady uplinks, from the transfers that loaded them together."""
 
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from llmb_run.topology.fabric import (
@@ -112,6 +112,23 @@ class Uplinks:
         }
 
     @cached_property
+    def unhindered(self) -> dict[Lane, Uplink]:
+        """The same as `lanes`, without the demand that a slow uplink at the far end held back."""
+        found = dict(self.lanes)
+        for lane in self.lanes.keys() - self.slow if self.slow else ():
+            demands = []
+            for crossing in self.loadings(lane.owner, lane.direction):
+                demand = self._demand(crossing, lane.rail, lane.owner, self.lanes)
+                kept_up = crossing.carried[lane.rail] >= (1 - UPLINK_TOLERANCE) * demand
+                if kept_up or self.slow.isdisjoint(self._spare_by_far_lane(lane, crossing)):
+                    demands.append(demand)
+            if demands:
+                carried = found[lane].carried
+                demand = max(carried, *demands)
+                found[lane] = replace(found[lane], efficiency=carried / demand, demand=demand)
+        return found
+
+    @cached_property
     def steadiness(self) -> Steadiness:
         exposures: dict[tuple[str, int], Exposure] = {}
         suspects = {lane.owner for lane in self.suspects}
@@ -139,7 +156,7 @@ class Uplinks:
 
     def load(self, lane: Lane) -> float:
         """Return an uplink's peak demand, as a share of what its nodes could send if healthy."""
-        uplink = self.lanes.get(lane)
+        uplink = self.unhindered.get(lane)
         if uplink is None:
             return 0
         if self._fabric.tier(lane.owner):

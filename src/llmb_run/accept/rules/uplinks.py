@@ -156,7 +156,7 @@ class UplinkSamples:
         fabric = self._fabric
         switch = min(switches, key=lambda name: self._worst(name)[1])
         lane, efficiency = self._worst(switch)
-        uplink = self._uplinks.lanes[lane]
+        uplink = self._uplinks.unhindered[lane]
         text = (
             f"the uplinks of {some_nodes(switches)} carry as little as {efficiency:.0%} of what "
             "their nodes can send"
@@ -199,7 +199,7 @@ class UplinkSamples:
         return any(lane.rail in slow_rails(item.transfers, typical) for item in loadings)
 
     def _worst(self, switch: str) -> tuple[Lane, float]:
-        uplinks = self._uplinks.lanes
+        uplinks = self._uplinks.unhindered
         lanes = [lane for lane in self._lanes(switch) if lane in uplinks]
         lane = min(lanes, key=lambda lane: uplinks[lane].efficiency)
         return lane, uplinks[lane].efficiency
@@ -213,7 +213,8 @@ class UplinkSamples:
         present = len(self._fabric.behind[switch]) / self._sizes[switch]
         return all(
             lane in uplinks.lanes
-            and min(present * uplinks.load(lane) / _WHOLE_LOAD, 1) * uplinks.lanes[lane].efficiency
+            and min(present * uplinks.load(lane) / _WHOLE_LOAD, 1)
+            * uplinks.unhindered[lane].efficiency
             >= (1 - UPLINK_TOLERANCE) * self._expected
             for lane in self._lanes(switch)
         )
