@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -238,13 +238,13 @@ class Pairs(Workload):
         if interfaces:
             ports.flag_new_errors(rises, self.session)
             if counters := interfaces.report():
-                self.session.note(PAIR_BANDWIDTH, _as_facts(counters))
+                self.session.note(PAIR_BANDWIDTH, ports.rises_as_facts(counters))
         if own and self._place in self._rails:
             errors = {name: rise for port in own for name, rise in rises.get(port.name, {}).items()}
             facts = {
                 "port": " and ".join(port.name for port in own),
                 LINE_RATE: f"{sum(port.gbit_per_s for port in own):g}",
-                **_as_facts(errors),
+                **ports.rises_as_facts(errors),
             }
             self.session.note(PAIR_BANDWIDTH, facts, f"rail {self._rails.index(self._place)}")
 
@@ -255,10 +255,6 @@ class Pairs(Workload):
             lowest[lane.owner] = min(rate, lowest.get(lane.owner, rate))
         for node, rate in lowest.items():
             self.session.measure(PAIR_BANDWIDTH, rate, "GB/s", "higher", node=node)
-
-
-def _as_facts(rises: Mapping[str, int]) -> dict[str, str]:
-    return {name: f"rose by {rise:,}" for name, rise in rises.items()}
 
 
 def _reversed(pairs: Sequence[Pair]) -> list[Pair]:

@@ -67,9 +67,9 @@ def soak_pairs(fabric: Fabric, uplinks: Uplinks, is_first: bool) -> list[Pair]:
         ]
         if not candidates:
             continue
-        _, has_met, *_, partner = min(candidates)
+        _, is_used_up, *_, partner = min(candidates)
         # The same partner again tells nothing new, unless there is no other.
-        if not has_met or (
+        if not is_used_up or (
             may_repeat and met >= set(fabric.nodes) - steadiness.unsteady - suspects
         ):
             pairs.append((node, partner))

@@ -114,10 +114,14 @@ def flag_new_errors(rises: Mapping[str, Mapping[str, int]], reporter: Reporter) 
     """Report the ports whose link has failed under load."""
     for port, counters in rises.items():
         if counters.keys() & _FAULT_COUNTERS:
-            text = ", ".join(f"{name} rose by {rise:,}" for name, rise in counters.items())
+            text = ", ".join(map(" ".join, rises_as_facts(counters).items()))
             message = f"{reporter.node} {port}: during the test, {text}."
             action = "Reseat or replace its cable and transceivers."
             reporter.flag("port_errors", message, part="link", kind="unsteady", action=action)
+
+
+def rises_as_facts(rises: Mapping[str, int]) -> dict[str, str]:
+    return {name: f"rose by {rise:,}" for name, rise in rises.items()}
 
 
 def rails_of(
