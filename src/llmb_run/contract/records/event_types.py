@@ -98,10 +98,27 @@ class StepBreakdownEvent(_Event, total=False):
 
 
 class CheckpointEvent(_Event, total=False):
-    """A checkpoint was saved."""
+    """A checkpoint is whole. After a background save, that is some steps after `step`."""
 
     event: Literal["checkpoint"]
     step: int
+    # The size of its files, over all ranks.
+    bytes: int
+    # The slowest rank's time from the start of the save until the checkpoint was whole.
+    save_s: float
+    # How long the save held up the steps. Unless it was in the background, that is `save_s`.
+    stall_s: float
+    background: bool
+
+
+class RestoreEvent(_Event, total=False):
+    """A checkpoint was loaded. It comes before the attempt's start event."""
+
+    event: Literal["restore"]
+    step: int
+    bytes: int
+    # The slowest rank's time.
+    load_s: float
 
 
 class EvaluationEvent(_Event, total=False):
@@ -185,6 +202,7 @@ Event = (
     | StepEvent
     | StepBreakdownEvent
     | CheckpointEvent
+    | RestoreEvent
     | EvaluationEvent
     | MeasurementEvent
     | FindingEvent

@@ -106,6 +106,36 @@ class ParameterCount:
     active: int
 
 
+@dataclass(frozen=True)
+class CheckpointFigures:
+    """A checkpoint's size, and the slowest rank's mean times. What was not measured is None."""
+
+    bytes: int | None = None
+    save_s: float | None = None
+    load_s: float | None = None
+    # How long a save held up the steps.
+    stall_s: float | None = None
+    saves: int = 0
+    background: bool = False
+
+
+@dataclass(frozen=True)
+class TimeBreakdown:
+    """Where a job's time went, over all its attempts, in seconds that add up to it."""
+
+    startup: float
+    compiling: float
+    productive: float
+    saving: float
+    loading: float
+    # Steps that were lost with an attempt, and done again.
+    repeated: float
+    # From the end of one attempt to the start of the next.
+    waiting: float
+    # Evaluating, probing for slow ranks, exporting the model and ending.
+    other: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """What one run measured."""
@@ -132,6 +162,10 @@ class Result:
     tflops_per_device: float | None = None
     mfu: float | None = None
     peak_memory_gb: float | None = None
+    checkpoint: CheckpointFigures | None = None
+    # The productive share of `time_breakdown_s`.
+    goodput: float | None = None
+    time_breakdown_s: TimeBreakdown | None = None
     loss: Loss = Loss()
     # For readers of the JSON. Our own code uses `findings`.
     slow_ranks: list[int] = field(default_factory=list)
