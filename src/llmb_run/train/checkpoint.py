@@ -5,6 +5,7 @@ A checkpoint is valid only once it has its final name. Only then is the previous
 
 import os
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ class Checkpoints:
     def save(self, step: int) -> None:
         """Write the trained weights and the optimizer's state after this step."""
         self._session.expect_setup(f"saving step {step}")
+        began = time.perf_counter()
         draft = self._folder / "incomplete"
         self._world.on_rank0(lambda: shutil.rmtree(draft, ignore_errors=True))
         try:
@@ -58,13 +60,18 @@ class Checkpoints:
                 "intact."
             ) from None
         self._world.on_rank0(lambda: self._commit(draft, step))
-        self._session.record("checkpoint", step=step)
+        size = self._world.on_rank0(lambda: _size(self._folder / f"step-{step}"))
+        seconds = max(self._world.all_gather_scalar(time.perf_counter() - began))
+        self._session.record(
+            "checkpoint", step=step, bytes=size, save_s=seconds, stall_s=seconds, background=False
+        )
 
     def restore(self) -> int:
         """Load the latest checkpoint, if there is one. Returns the number of steps done."""
         latest = self._world.on_rank0(self._latest)
         if latest is None or self._session.compiling_only:
             return 0
+        began = time.perf_counter()
         progress = read_json(latest / _PROGRESS_FILE, SCHEMA_VERSION)
         for name, value in self._run_identity().items():
             if (stored := progress.get(name)) != value:
@@ -80,6 +87,8 @@ class Checkpoints:
             raise UserError(f"Cannot load {latest}: {cause!r}. Remove it to start again.") from None
         self._load_state(state, groups)
         self._optimizer.scaler.load_state_dict(progress["scaler"])
+        seconds = max(self._world.all_gather_scalar(time.perf_counter() - began))
+        self._session.record("restore", step=progress["step"], bytes=_size(latest), load_s=seconds)
         self._session.say(f"Continuing after step {progress['step']}, from {latest}.")
         return int(progress["step"])
 
@@ -174,6 +183,10 @@ def gather_trained(parallel: ParallelModel) -> dict[str, Any]:
             if world.rank == 0:
                 trained[name.replace("_fsdp_wrapped_module.", "")] = whole.cpu()
     return trained
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
 
 
 def _without_extra_state(state: dict[str, Any]) -> dict[str, Any]:
