@@ -19,6 +19,17 @@
 
 cd /install/workloads/pretrain_llama3.1/experiments/pretrain_llama3.1_8b_bf16_gpus16/0001 || exit 1
 
+# Record when this attempt begins and ends, for the result's time breakdown.
+now() {
+    date +%s.%N | sed 's/\.[^0-9]*$//' # not every date knows %N
+}
+record_launch() {
+    echo "{\"began\": $LLMB_LAUNCHED_AT, \"ended\": $1}" >>launches.jsonl
+}
+LLMB_LAUNCHED_AT=$(now)
+export LLMB_LAUNCHED_AT
+record_launch null
+
 # Wait for the log filter to finish writing. Give up after 5 s if a leftover process keeps it open.
 filter_pid=
 finish_log() {
@@ -48,7 +59,7 @@ rm -f stop result.json
 trap 'request_stop time_limit' USR1
 trap 'request_stop cancelled' USR2
 trap 'request_stop terminated' TERM
-trap 'record_exit $?; finish_log' EXIT
+trap 'record_exit $?; finish_log; record_launch "$(now)"' EXIT
 record_exit null # no exit code yet: the job is running
 
 # Send all output through a filter that masks secrets. The filter ignores the signals that stop a

@@ -1,6 +1,7 @@
 """Refreshes the state of runs from their schedulers, and stores the results of finished runs."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import LaterRelease, SystemFailure, UserError, Warn
 from llmb_run.contract.files import set_aside, write_json
 from llmb_run.contract.grouping import grouped
-from llmb_run.contract.records.events import stream_events
+from llmb_run.contract.records.launches import LAUNCHES_FILE
 from llmb_run.contract.records.result import RESULT_FILE, Result
 from llmb_run.contract.records.summary import Summary
 from llmb_run.jobs.diagnosis.diagnose import diagnose
@@ -186,9 +187,15 @@ def _update(run: Run, status: Status, cluster: Cluster, again: bool, warn: Warn)
 
 
 def _may_be_premature(run: Run) -> bool:
-    """Whether the stored result may have been written while the job was wrongly seen as ended."""
+    """Whether the stored result may lack something that is known now that the job has ended."""
     run.forget_result()
-    return run.result is not None and not (run.native and run.result.valid)
+    if run.result is None:
+        return False
+    if not (run.native and run.result.valid):
+        return True  # the job may have been wrongly seen as ended before
+    # The ranks wrote it, so its time breakdown stops short of the script's end.
+    has_breakdown = run.result.time_breakdown_s and (run.dir / LAUNCHES_FILE).exists()
+    return bool(has_breakdown) and os.access(run.dir, os.W_OK)
 
 
 def _record_job_id(run: Run, job_id: str) -> None:
@@ -250,7 +257,7 @@ def finalise(run: Run, again: bool, warn: Warn) -> bool:
 
 def _native_result(run: Run) -> tuple[Result, bool]:
     """Return a native run's result, and whether the run has any events."""
-    summary = Summary(stream_events(run.dir))
+    summary = Summary.of_run(run.dir)
     result = summary.result()
     last = summary.last_event
     job_gave_reason = last is not None and last["event"] == "end"

@@ -57,8 +57,12 @@ def _has_possible_figures(result: Result) -> bool:
         return False
     counts = (result.world_size, result.timed_steps)
     rates = (result.samples_per_s, result.tokens_per_s, result.tflops_per_device, result.mfu)
-    parts = vars(result.step_breakdown_s).values() if result.step_breakdown_s else ()
-    for figure in (*counts, *rates, *parts, times.mean, times.stdev, result.peak_memory_gb):
+    groups = (result.step_breakdown_s, result.checkpoint, result.time_breakdown_s)
+    parts = [
+        part for group in (*groups, *result.recoveries) if group for part in vars(group).values()
+    ]
+    others = (times.mean, times.stdev, result.peak_memory_gb, result.goodput)
+    for figure in (*counts, *rates, *parts, *others):
         if figure is not None and not 0 <= figure < MAX_NUMBER:
             return False
     return all(abs(item.value) < MAX_NUMBER for item in result.measurements)

@@ -141,7 +141,7 @@ def train(task: Task) -> int:
                 session.say(f"Step {number} is not timed, since a rank compiled during it.")
                 is_timed = False
             timer.after_step(seconds, data_s, is_timed)
-            log.add(number, step, outcome.loss, outcome.grad_norm, lr, seconds, is_timed)
+            log.add(number, step, outcome, lr, seconds, is_timed)
             if session.compiling_only:
                 continue
             probe.compute.end_step(seconds, is_timed)
@@ -259,15 +259,16 @@ class StepLog:
         self,
         number: int,
         step: StepData,
-        loss: float,
-        grad_norm: float,
+        outcome: StepOutcome,
         lr: float,
         seconds: float,
         timed: bool,
     ) -> None:
-        values = {"loss": loss, "lr": lr, "grad_norm": grad_norm, "step_time_s": seconds}
+        loss = outcome.loss
+        values = {"loss": loss, "lr": lr, "grad_norm": outcome.grad_norm, "step_time_s": seconds}
         counts = {name: count for name, count in vars(step).items() if name != "micro_batches"}
-        self._session.record("step", step=number, **values, **counts, timed=timed)
+        marks = {"timed": timed} | ({"compiled": True} if outcome.compiled else {})
+        self._session.record("step", step=number, **values, **counts, **marks)
         if number % self._interval == 0 and not self._session.compiling_only:
             self._session.say(
                 f"step {number}/{self._max_steps}  loss {loss:.4f}  lr {lr:.3g}  {seconds:.3f} s"

@@ -112,6 +112,8 @@ class Session(Reporter):
             versions=provenance.versions(self.world.device),
             environment=host.environment(spec),
             stand_ins=self.stand_ins,
+            launched_at=host.launched_at(),
+            process_started_at=host.process_started_at(),
             **fields,
         )
 
@@ -145,7 +147,8 @@ class Session(Reporter):
 
     def stop(self, status: str, reason: str) -> None:
         """Record that the attempt ended early, and write its result, which is invalid."""
-        self.record("end", status=status, reason=self.without_secrets(reason))
+        when = {} if self._has_started else {"before_start": True}
+        self.record("end", status=status, reason=self.without_secrets(reason), **when)
         self._write_result()
 
     def fail(self, reason: str) -> None:

@@ -68,6 +68,10 @@ class StartEvent(_Event, total=False):
     stand_ins: list[str]
     no_breakdown_reason: str | None
     data: Json | None
+    # When the job's script began, by its own node's clock. None for ranks started by hand.
+    launched_at: float | None
+    # When rank 0's process did, by the clock of the events.
+    process_started_at: float | None
 
 
 class StepEvent(_Event, total=False):
@@ -76,6 +80,8 @@ class StepEvent(_Event, total=False):
     event: Literal["step"]
     step: int
     timed: bool
+    # Given only if a rank compiled during the step.
+    compiled: bool
     step_time_s: float
     # None if it was not finite.
     loss: float | None
@@ -119,6 +125,14 @@ class RestoreEvent(_Event, total=False):
     bytes: int
     # The slowest rank's time.
     load_s: float
+
+
+class DrillEvent(_Event, total=False):
+    """A rank is about to be killed on purpose, after this step."""
+
+    event: Literal["drill"]
+    step: int
+    rank: int
 
 
 class EvaluationEvent(_Event, total=False):
@@ -178,6 +192,8 @@ class EndEvent(_Event, total=False):
     reason: str
     # Why a check failed, unless it raised an error: it ran out of time, or it was told to stop.
     kind: FailureKind | None
+    # True if the attempt failed before its start event.
+    before_start: bool
     peak_memory_gb: float | None
     attention_kernel: str | None
     slow_ranks: list[int]
@@ -203,6 +219,7 @@ Event = (
     | StepBreakdownEvent
     | CheckpointEvent
     | RestoreEvent
+    | DrillEvent
     | EvaluationEvent
     | MeasurementEvent
     | FindingEvent

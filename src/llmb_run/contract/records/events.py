@@ -11,9 +11,11 @@ from llmb_run.contract.json_types import MAX_NUMBER, fits, wrong_fields
 from llmb_run.contract.records import upgrade
 from llmb_run.contract.records.event_types import (
     BREAKDOWN_PARTS,
+    CheckpointEvent,
     DamagedLine,
     EndEvent,
     Event,
+    RestoreEvent,
     StartEvent,
     StepBreakdownEvent,
 )
@@ -179,8 +181,15 @@ def _wrong_fields(event: Json) -> list[str]:
     wrong = [
         name for name in ("node_rank", "number", "attempt") if type(event.get(name, 0)) is not int
     ]
+    moment = event.get("time", 0)
+    if type(moment) not in _NUMBERS or not abs(moment) < MAX_NUMBER:
+        wrong.append("time")
     if kind == "step":
         wrong += _wrong_in_step(event)
+    elif kind in ("checkpoint", "restore"):
+        wrong += _wrong_in_transfer(
+            event, CheckpointEvent if kind == "checkpoint" else RestoreEvent
+        )
     elif kind == "start":
         wrong += _wrong_in_start(event)
     elif kind == "step_breakdown":
@@ -226,6 +235,13 @@ def _wrong_in_breakdown(event: Json) -> list[str]:
     if not wrong and any(event["seconds"].get(part, -1) < 0 for part in BREAKDOWN_PARTS):
         wrong.append("seconds")
     return wrong
+
+
+def _wrong_in_transfer(event: Json, declared: type) -> list[str]:
+    figures = [name for name in ("bytes", "save_s", "stall_s", "load_s") if name in event]
+    return _missing_or_mistyped(event, declared, []) or [
+        name for name in figures if name in declared.__annotations__ and (event[name] or 0) < 0
+    ]
 
 
 def _missing_or_mistyped(event: Json, declared: type, needed: list[str]) -> list[str]:

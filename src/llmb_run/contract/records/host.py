@@ -5,12 +5,15 @@ import platform
 import re
 import socket
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TextIO
 
 from llmb_run import __version__
 from llmb_run.contract.records.events import ECHO_PREFIX
+from llmb_run.contract.records.launches import LAUNCHED_AT
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.secrets.masking import (
     masked,
@@ -36,6 +39,23 @@ def node_name() -> str:
         or os.environ.get("SLURMD_NODENAME")
         or socket.gethostname()
     )
+
+
+def launched_at() -> float | None:
+    """When the job's script began. None if this process was started by hand."""
+    text = os.environ.get(LAUNCHED_AT, "")
+    return float(text) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) else None
+
+
+def process_started_at() -> float | None:
+    """When this process started, before its slow imports. None where there is no /proc."""
+    try:
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    except OSError:
+        return None
+    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    # A sandbox such as gVisor gives every process the start time 0.
+    return round(time.time() - age_s, 3) if ticks and age_s >= 0 else None
 
 
 def environment(spec: JobSpec) -> dict[str, str]:

@@ -132,8 +132,30 @@ class TimeBreakdown:
     repeated: float
     # From the end of one attempt to the start of the next.
     waiting: float
-    # Evaluating, probing for slow ranks, exporting the model and ending.
+    # Evaluating, probing for slow ranks, exporting the model, and ending or failing.
     other: float
+
+    @property
+    def total(self) -> float:
+        return float(sum(vars(self).values()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """What one restart cost, from the last work before it until that work was done again."""
+
+    # Whether the job killed a rank on purpose.
+    drill: bool
+    lost_steps: int
+    # The rest is in seconds. The first phase lasts until the attempt has ended. It is None if
+    # nothing recorded that, as after a node's crash, and `waiting` then includes it.
+    detection: float | None
+    waiting: float
+    startup: float
+    loading: float
+    compiling: float
+    repeated: float
+    total: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +188,7 @@ class Result:
     # The productive share of `time_breakdown_s`.
     goodput: float | None = None
     time_breakdown_s: TimeBreakdown | None = None
+    recoveries: list[Recovery] = field(default_factory=list)
     loss: Loss = Loss()
     # For readers of the JSON. Our own code uses `findings`.
     slow_ranks: list[int] = field(default_factory=list)

@@ -10,6 +10,8 @@ from pathlib import Path
 from llmb_run.contract.files import write_json
 from llmb_run.contract.records.event_types import EndEvent, Event, StartEvent, StepBreakdownEvent
 from llmb_run.contract.records.events import stream_events
+from llmb_run.contract.records.goodput import JobTime
+from llmb_run.contract.records.launches import Launch, read_launches
 from llmb_run.contract.records.measurement import Finding, Measurement
 from llmb_run.contract.records.result import (
     RESULT_FILE,
@@ -83,8 +85,11 @@ class _LastAttempt:
 class Summary:
     """Summarises a run's events in one pass, without keeping them."""
 
-    def __init__(self, events: Iterable[Event]) -> None:
+    def __init__(self, events: Iterable[Event], launches: Sequence[Launch] | None = ()) -> None:
+        """`launches` is None if their record is damaged, which leaves the job's time unknown."""
         self.last_event: Event | None = None
+        self._launches = launches
+        self._time = JobTime()
         self._ranks = _LastAttempt()
         self._has_rank_events = False
         # In a job with no process group: by submission, and then by node.
@@ -96,6 +101,10 @@ class Summary:
         self._damage: str | None = None
         for event in events:
             self._add(event)
+
+    @classmethod
+    def of_run(cls, run_dir: Path) -> "Summary":
+        return cls(stream_events(run_dir), read_launches(run_dir))
 
     def result(self) -> Result:
         """The result, valid or not."""
@@ -113,7 +122,19 @@ class Summary:
         if self._damage:
             reasons = filter(None, (self._damage, result.invalid_reason))
             result = replace(result, valid=False, invalid_reason="; ".join(reasons))
-        return result
+        return self._with_job_time(result)
+
+    def _with_job_time(self, result: Result) -> Result:
+        result = replace(result, checkpoint=self._time.checkpoint())
+        usual_step_s = result.step_time_s.median
+        # Until a job has completed, any of its steps may still be lost.
+        if not result.valid or not usual_step_s or self._launches is None:
+            return result
+        breakdown, recoveries = self._time.account(self._launches, usual_step_s)
+        if breakdown is None:
+            return result
+        goodput = breakdown.productive / breakdown.total
+        return replace(result, goodput=goodput, time_breakdown_s=breakdown, recoveries=recoveries)
 
     def _add(self, event: Event) -> None:
         self.last_event = event
@@ -131,6 +152,7 @@ class Summary:
             by_node[event["node_rank"]] = attempt.after(event)
         else:
             self._ranks = self._ranks.after(event)
+            self._time.add(event)
             self._has_rank_events = True
 
     def _check_number(self, event: Event) -> None:
@@ -144,7 +166,7 @@ class Summary:
 
 def write_result(run_dir: Path) -> Result:
     """Compute the result and store it."""
-    result = summarise(stream_events(run_dir))
+    result = Summary.of_run(run_dir).result()
     write_json(run_dir / RESULT_FILE, vars(result))
     return result
 

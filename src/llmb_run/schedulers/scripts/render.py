@@ -12,6 +12,7 @@ from llmb_run.config.cluster.layers import IMAGE_VARIABLE
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.cluster.slurm import flags
 from llmb_run.config.placement import Options
+from llmb_run.contract.records.launches import LAUNCHED_AT
 from llmb_run.contract.records.spec import SPEC_FILE
 from llmb_run.planning.job import NativeJob
 from llmb_run.runs.secrets.run_secrets import UNMASKED_FILE
@@ -48,6 +49,7 @@ def render_script(
     defaults = runtime.default_variables(job)
     # Containers and mpirun pass a variable on only if they are given its name.
     passed = [*scheduler_variables, *runtime.NODE_VARIABLES, *defaults, *spec.environment]
+    passed.append(LAUNCHED_AT)
     container = cluster.container(job.recipe.key)
     image = None
     if container:
