@@ -8,6 +8,7 @@ import shutil
 import pytest
 import yaml
 
+from llmb_run.contract.records.events import EventWriter
 from llmb_run.runs.store import Store
 from support import WORKLOADS
 from support.recipes import complete_runs, end_run, recipe
@@ -214,3 +215,15 @@ def test_masked_secrets_are_read_afresh(site):
     done = site.call(line, env={"A": "http://a:made_up@c", "API_KEY": "made_up"})
     assert "A was http://a:***@b in the baseline, and is http://a:***@c now" in done.err
     assert "made_up" not in done.out
+
+
+@pytest.mark.train
+def test_a_rerun_saves_as_the_baseline_did_so_that_its_saves_are_measured(site):
+    site.call(f"submit {TINY} --scale 1 --set checkpoint_interval=4 --set restart_drill=true")
+    site.call(f"submit {TINY} --scale 1")
+    drill, _ = Store(site.dir).load(pytest.fail).runs
+    EventWriter(drill.dir).append("checkpoint", step=4, bytes=9, save_s=1, stall_s=1)
+    before = complete_runs(site)
+    site.call("report --output base.json")
+    site.call(f"submit {AGAIN}")
+    assert work_of(complete_runs(site)) == work_of(before)

@@ -32,7 +32,7 @@ _MAX_KEYS = 200
 # A configuration with one of these keys comes from a report.
 _RUN_KEYS = frozenset({"run_ids", "job_ids"})
 _REPORT_ONLY_KEYS = {
-    *("nodes", "step_spread", "step_breakdown_s", "timed_steps"),
+    *("nodes", "step_spread", "step_breakdown_s", "timed_steps", "checkpoint_params"),
     *("submitted_at", "logical_time", "checksums"),
 }
 
@@ -174,6 +174,7 @@ class Reference(_BaselineModel):
     loss: Annotated[ReferenceValue | None, _AsValue] = None
     scaling_efficiency: float | None = None
     measurements: Annotated[list[MeasurementReference], Field(fail_fast=True)] = []
+    checkpoint_params: dict[str, object] = {}
     step_spread: _Number | None = None
     step_breakdown_s: dict[str, _Number] | None = None
     timed_steps: int = 0

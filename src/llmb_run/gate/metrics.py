@@ -12,6 +12,7 @@ from llmb_run.contract.records.measurement import Better, Measurement
 from llmb_run.contract.records.result import Result
 from llmb_run.gate.baseline import MeasurementReference, Reference, ReferenceValue
 from llmb_run.gate.references import indexes_of
+from llmb_run.report.measurements import COARSE, OPTIONAL, measurements_of
 from llmb_run.report.metrics import as_speed, describe_measurement, metrics_of
 from llmb_run.report.model import Configuration, MetricVerdict, Series, Statistic
 from llmb_run.report.statistics import (
@@ -25,6 +26,9 @@ from llmb_run.report.statistics import (
 
 # A run agrees with the latest batch if it is within this share of the batch's mean.
 _AGREEMENT = 3 * ASSUMED_NOISE
+# A coarse time fails if its speed falls below this share of the baseline's, and it loses this much.
+_COARSE_THRESHOLD = 0.5
+_COARSE_MARGIN_S = 1
 
 
 @dataclass(frozen=True)
@@ -73,12 +77,36 @@ class MetricJudge:
         names = {series.name for series in self.current.measurements}
         for index in indexes:
             for expected in index.not_measured(self.current):
+                if self._is_optional(expected):
+                    continue
                 name = describe_measurement(expected.name, expected.labels)
                 reason = f"the latest run did not measure {name}"
                 if expected.name not in names and (hint := suggest(expected.name, names)):
                     reason += f".{hint}"
                 verdicts.append(_not_measured(expected, reason))
         return verdicts, not_judged
+
+    def warnings(self) -> list[str]:
+        """Return a warning if the runs lack measurements that they need not have."""
+        measured = {series.key for series in self.current.measurements if series.in_latest_run}
+        names = [
+            describe_measurement(item.name, item.labels)
+            for item in self.reference.measurements
+            if item.judged and item.in_latest_run and self._is_optional(item)
+            if (item.name, item.unit, item.better, frozenset(item.labels.items())) not in measured
+        ]
+        if not names:
+            return []
+        return [
+            f"Not judged in {self.current.label}, since its latest run did not measure it: "
+            f"{', '.join(names)}. `llmb-run submit --baseline` saves as the baseline did."
+        ]
+
+    def _is_optional(self, reference: MeasurementReference) -> bool:
+        return reference.name in OPTIONAL and not self._is_hand_written(reference)
+
+    def _is_hand_written(self, reference: MeasurementReference) -> bool:
+        return self.reference.is_hand_written or reference.is_hand_written
 
     def _judge(
         self, series: Series, reference: MeasurementReference, is_named: bool
@@ -89,6 +117,8 @@ class MetricJudge:
         elif reference.better not in (None, series.better):
             reason = f"{series.better} is better, but the baseline says {reference.better}"
             verdict = MetricVerdict(verdict="inconclusive", reason=reason)
+        elif series.name in COARSE and series.unit == "s" and not self._is_hand_written(reference):
+            verdict = _by_margin(series.mean, reference.mean, self.threshold)
         elif series.mean <= 0 or reference.mean <= 0:
             verdict = _by_difference(series.mean, reference.mean, series.better)
         else:
@@ -163,7 +193,7 @@ class MetricJudge:
 
     @cached_property
     def _measured_history(self) -> list[dict[Hashable, float]]:
-        return [_by_key(result.measurements) for result in self.history]
+        return [_by_key(measurements_of(result)) for result in self.history]
 
     @cached_property
     def _metric_history(self) -> list[dict[Hashable, float]]:
@@ -233,6 +263,16 @@ def _not_measured(missing: MeasurementReference, reason: str) -> MetricVerdict:
         better=missing.better,
         baseline=missing.mean,
     )
+
+
+def _by_margin(now_s: float, before_s: float, threshold: float) -> MetricVerdict:
+    """Judge a time that is too noisy for an interval. It fails only if it is far longer."""
+    limit_s = max(before_s / min(threshold, _COARSE_THRESHOLD), before_s + _COARSE_MARGIN_S)
+    ratio = before_s / now_s if min(now_s, before_s) > 0 else None
+    if now_s <= limit_s:
+        return MetricVerdict(verdict="pass", ratio=ratio)
+    reason = f"{now_s:.3g} s against the baseline's {before_s:.3g} s; the limit is {limit_s:.3g} s"
+    return MetricVerdict(verdict="fail", reason=reason, ratio=ratio)
 
 
 def _by_difference(now: float, before: float, better: Better) -> MetricVerdict:

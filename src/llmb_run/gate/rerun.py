@@ -266,7 +266,7 @@ class _Requester:
 
 
 def _stated_params(reference: Reference, recipe: Recipe) -> _Values:
-    stated = reference.overrides | reference.params
+    stated = reference.overrides | reference.params | reference.checkpoint_params
     if reference.is_hand_written and recipe.native:
         declared = {name.lower(): name for name in (*recipe.schema.params, *RESOURCE_NAMES)}
         stated = {declared.get(name.lower(), name): value for name, value in stated.items()}

@@ -118,7 +118,7 @@ class Gate:
         loss = reference.loss or final_loss(own_results)
         if configuration.loss and not loss and not reference.is_hand_written:
             warning = "The baseline has no loss to compare with. A new one will have it."
-            verdict = replace(verdict, warnings=[warning])
+            verdict = replace(verdict, warnings=[*verdict.warnings, warning])
         verdict = _check_losses(verdict, group.repeats, loss)
         verdict = with_step_growth(verdict, configuration.step_breakdown_s, reference)
         return Judged(configuration, verdict, group.newest, shown)
@@ -138,7 +138,8 @@ class Gate:
         candidates = [(batch, judge(batch, use_history=True)) for batch in group.batches]
         for part in group.newest_parts:
             verdict = judge(part, use_history=False)
-            if any(item.ratio and item.ratio < self._threshold for item in verdict.metrics):
+            doubtful = [item for item in verdict.metrics if item.verdict != "pass"]
+            if any(item.ratio and item.ratio < self._threshold for item in doubtful):
                 candidates.append((part, verdict))
         return min(candidates, key=lambda candidate: rank(candidate[1]))
 

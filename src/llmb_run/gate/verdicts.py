@@ -55,6 +55,7 @@ def by_metrics(
         job_ids=configuration.job_ids,
         metrics=metrics,
         not_judged=not_judged,
+        warnings=judge.warnings(),
     )
 
 

@@ -17,10 +17,12 @@ from llmb_run.report.key import (
     setup_of,
     with_qualifiers,
 )
+from llmb_run.report.measurements import measurements_of
 from llmb_run.report.metrics import METRICS, as_speed, metrics_of, throughput_among
 from llmb_run.report.model import (
     Configuration,
     LeftOutRun,
+    Params,
     Report,
     Series,
     Setup,
@@ -130,6 +132,7 @@ def summarise(setup: Setup, runs: Sequence[ValidRun], retests: Retests) -> Confi
         logical_time=latest_run.record.order,
         nodes=latest.nodes,
         measurements=_series(results),
+        checkpoint_params=_checkpoint_params(runs),
         findings=[finding for run, _ in runs for finding in retests.findings(run)],
     )
 
@@ -155,11 +158,9 @@ def _outlying_jobs(
 
 
 def _series(results: Sequence[Result]) -> list[Series]:
-    groups = grouped(
-        (item for result in results for item in result.measurements),
-        lambda item: item.key,
-    )
-    latest = {id(item) for item in results[-1].measurements}
+    by_run = list(map(measurements_of, results))
+    groups = grouped((item for items in by_run for item in items), lambda item: item.key)
+    latest = set(map(id, by_run[-1]))
     return [
         Series(
             **vars(statistic_of([item.value for item in group])),
@@ -172,6 +173,18 @@ def _series(results: Sequence[Result]) -> list[Series]:
         )
         for group in groups
     ]
+
+
+def _checkpoint_params(runs: Sequence[ValidRun]) -> Params:
+    """Return how the latest run that measured its saves was told to make them."""
+    for run, result in reversed(runs):
+        if result.checkpoint and result.checkpoint.saves:
+            return {
+                name: value
+                for name, value in run.record.params.items()
+                if name.startswith("checkpoint_") and name in run.record.incidental_params
+            }
+    return {}
 
 
 def _all_values(mappings: Iterable[Mapping[str, str]]) -> dict[str, str]:

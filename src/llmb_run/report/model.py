@@ -167,6 +167,8 @@ class Configuration(Setup):
     # The nodes of the latest run.
     nodes: list[str]
     measurements: list[Series]
+    # These do not define a configuration, but a rerun needs them to measure the same saves.
+    checkpoint_params: Params = field(default_factory=dict)
     findings: list[JobFinding]
 
     @property

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal, TypeVar
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.cluster.schedulers import ALL_SCHEDULERS, SCHEDULERS, import_class
 from llmb_run.config.placement import Placement
-from llmb_run.contract.errors import SystemFailure, UserError, Warn
+from llmb_run.contract.errors import ProblemWithFix, SystemFailure, UserError, Warn
 from llmb_run.contract.files import Json
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.runs.record import RECORD_FILE
@@ -152,6 +152,11 @@ class Scheduler(ABC):
     def job_problems(self, job: NativeJob) -> list[str]:
         """Return a message for each thing that this job needs and lacks, such as a program."""
         return []
+
+    def requeue_problem(self, job: NativeJob) -> str | None:
+        """Return why this job could not ask to be started again, as a restart drill does."""
+        detail = "restart_drill needs a Slurm batch job, which can be requeued"
+        return ProblemWithFix(detail, "Use `scheduler: slurm`, or --set restart_drill=false.")
 
     def preflight(self, jobs: Sequence[Job]) -> None:  # noqa: B027
         """Raise or warn about problems that would otherwise show only after the queue wait."""

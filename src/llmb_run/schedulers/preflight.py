@@ -41,6 +41,8 @@ def problems(scheduler: Scheduler, jobs: Sequence[NativeJob]) -> list[str]:
     """Return a message for each thing that the jobs lack, as far as this machine can tell."""
     cluster = scheduler.cluster
     found = [problem for job in jobs for problem in scheduler.job_problems(job)]
+    drills = [job for job in jobs if job.params.get("restart_drill")]
+    found += filter(None, map(scheduler.requeue_problem, drills))
     if cluster.config.traits.shared_filesystem:
         modules: dict[str, set[str]] = {}
         for job in jobs:

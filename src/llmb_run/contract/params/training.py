@@ -82,6 +82,13 @@ class TrainParams(RankParams):
     checkpoint_interval: int = param(
         0, "steps between checkpoints; 0 writes none", minimum=0, changes_work=False
     )
+    restart_drill: bool = param(
+        False, "kill a rank once, between two checkpoints, and time the job's recovery"
+    )
+    # It changes the work, since steps that share their node with a save are timed too.
+    checkpoint_background: bool = param(
+        False, "write checkpoints while the steps go on, from a copy in host memory"
+    )
     save_model: bool = param(False, "save the trained weights", changes_work=False)
     log_interval: int = param(1, "steps between log lines", minimum=1, changes_work=False)
     tensorboard: bool = param(False, "write TensorBoard logs", changes_work=False)
@@ -193,6 +200,25 @@ class TrainParams(RankParams):
         steps = {min(max(step, 1), last) for step in (warmup, warmup + 1, last)}
         return max(self.learning_rate_at(step, last) for step in steps)
 
+    def drill_problem(self, max_steps: int) -> str | None:
+        """Return why a restart drill cannot work, or None. `max_steps` is below 1 if unknown."""
+        interval = self.checkpoint_interval
+        if interval < 2:
+            return (
+                "restart_drill kills a rank between two checkpoints. Set checkpoint_interval to 2 "
+                "or more."
+            )
+        needed = interval + interval // 2 + 1
+        if interval <= self.timing_warmup_steps:
+            # Then only the second attempt can have a timed step, and it warms up too.
+            needed = max(needed, interval + self.timing_warmup_steps + 1)
+        if 0 < max_steps < needed:
+            return (
+                f"restart_drill needs {needed} steps with checkpoint_interval={interval}, and the "
+                f"job has {max_steps}. Raise max_steps, or lower checkpoint_interval."
+            )
+        return None
+
     def traced_ranks(self, scale: int) -> list[int]:
         """Return the ranks to profile, with -1 for an entry that is not a number."""
         if self.profile_ranks == "all":
@@ -207,6 +233,11 @@ class TrainParams(RankParams):
             needed.append("tensorboard")
         return needed
 
+    def warnings(self, spec: JobSpec) -> Iterator[str]:
+        yield from super().warnings(spec)
+        if self.checkpoint_background and not self.checkpoint_interval:
+            yield "checkpoint_background has no effect, since checkpoint_interval is 0."
+
     def problems(self, spec: JobSpec) -> Iterator[Problem]:
         yield from super().problems(spec)
         if 0 < self.max_steps <= self.timing_warmup_steps:
@@ -216,6 +247,8 @@ class TrainParams(RankParams):
             )
         elif spec.profile and self.max_steps == self.timing_warmup_steps + 1:
             yield Problem("A profiled run needs a step to time and one to trace. Raise max_steps.")
+        if self.restart_drill and (problem := self.drill_problem(self.max_steps)):
+            yield Problem(problem)
         if self.backend == "mpi" and self.strategy != "ddp":
             yield Problem("backend=mpi supports only DDP. Set strategy=ddp or backend=auto.")
         if not self.master_weights and self.compute_dtype(spec.dtype) == "fp16":

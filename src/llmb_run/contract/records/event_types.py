@@ -72,6 +72,7 @@ class StartEvent(_Event, total=False):
     launched_at: float | None
     # When rank 0's process did, by the clock of the events.
     process_started_at: float | None
+    restart_drill: bool
 
 
 class StepEvent(_Event, total=False):

@@ -92,19 +92,25 @@ class JobTime:
             if self._attempts:
                 _follow(self._attempts[-1], event)
 
+    def has_drill(self) -> bool:
+        return any(attempt.was_drilled for attempt in self._attempts[:-1])
+
     def checkpoint(self) -> CheckpointFigures | None:
         """The figures of the saves and loads of all attempts. None if none was measured."""
         saves = [save for save in self._saves if save.get("save_s") is not None]
         loads = [load for load in self._loads if load.get("load_s") is not None]
         if not saves and not loads:
             return None
+        # A job that saves in the background still waits for its last save, which is not typical.
+        background = [save for save in saves if save.get("background")]
+        typical = background or saves
         return CheckpointFigures(
             bytes=saves[-1].get("bytes") if saves else loads[-1].get("bytes"),
-            save_s=_mean([save["save_s"] for save in saves]),
+            save_s=_mean([save["save_s"] for save in typical]),
             load_s=_mean([load["load_s"] for load in loads]),
-            stall_s=_mean([_stall_s(save) for save in saves]),
+            stall_s=_mean([_stall_s(save) for save in typical]),
             saves=len(saves),
-            background=any(save.get("background") for save in saves),
+            background=bool(background),
         )
 
     def account(

@@ -12,6 +12,8 @@ DEVICE_SPEED = "device_speed"
 # In nats. A fine-tune's loss on a batch of one short example varies about this much.
 _MAX_LOSS_NOISE = 4
 
+RECOVERY_PHASES = ("detection", "waiting", "startup", "loading", "compiling", "repeated")
+
 # A step's bottleneck. "host" is Python, which keeps an accelerator waiting for work.
 Bound = Literal["compute", "communication", "data", "host"]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.model.layout import AXES
 from llmb_run.contract.records.measurement import Measurement, place_of, title_of
-from llmb_run.contract.records.result import Result
+from llmb_run.contract.records.result import RECOVERY_PHASES, Result
 from llmb_run.contract.records.slow_parts import nodes_to_avoid
 
 _RULE = "=" * 60
@@ -20,6 +20,7 @@ def result_block(title: str, result: Result, params: Mapping[str, object]) -> st
         rows = [
             *_setup_rows(result, params),
             *_step_rows(result),
+            *_job_time_rows(result),
             *_measurement_rows(result.measurements),
             *_finding_rows(result),
             ("Stand-ins", "; ".join(result.stand_ins)),
@@ -89,6 +90,26 @@ def _breakdown_rows(result: Result) -> Iterator[_Row]:
         yield "Bound by", "host (the GPU waits for Python)" if is_host else result.bound_by
     elif result.no_breakdown_reason:
         yield "Step breakdown", f"unknown: {result.no_breakdown_reason}"
+
+
+def _job_time_rows(result: Result) -> Iterator[_Row]:
+    if figures := result.checkpoint:
+        save = "background save" if figures.background else "save"
+        stall_s = figures.stall_s if figures.background else None
+        times = {save: figures.save_s, "stall": stall_s, "load": figures.load_s}
+        size = figures.bytes and f"{figures.bytes / 1e9:.3g} GB"
+        yield "Checkpoint", ", ".join(filter(None, [size, _times_text(times, decimals=2)]))
+    if (parts := result.time_breakdown_s) and result.goodput is not None:
+        yield "Goodput", f"{result.goodput:.1%} of {parts.total:,.1f} s"
+        yield "Job time", _times_text({part: s for part, s in vars(parts).items() if s})
+    for recovery in result.recoveries:
+        phases = _times_text({phase: getattr(recovery, phase) for phase in RECOVERY_PHASES})
+        text = f"{recovery.total:,.1f} s, {recovery.lost_steps} step(s) lost ({phases})"
+        yield "Drill recovery" if recovery.drill else "Restart", text
+
+
+def _times_text(times: Mapping[str, float | None], decimals: int = 1) -> str:
+    return ", ".join(f"{name} {s:,.{decimals}f} s" for name, s in times.items() if s is not None)
 
 
 def _mfu_text(result: Result) -> str:

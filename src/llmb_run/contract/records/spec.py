@@ -16,6 +16,8 @@ SCHEMA_VERSION = 1
 NATIVE = "torchrun"
 # The job script puts a reason in this file of the run directory to make the ranks stop.
 STOP_FILE = "stop"
+# Rank 0 makes this file before the restart drill's kill. The script then requeues the job.
+DRILL_FILE = "drill"
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from llmb_run.contract.records.slow_parts import slow_device
 from llmb_run.contract.records.steps import Steps, breakdown_of
 
 _NOTHING_MEASURED = "nothing was measured: record steps, or call session.measure"
+_NO_DRILL = "the restart drill did not take place: run it again, in a new directory"
 
 
 class _Measurements:
@@ -126,6 +127,8 @@ class Summary:
 
     def _with_job_time(self, result: Result) -> Result:
         result = replace(result, checkpoint=self._time.checkpoint())
+        if result.valid and self._ranks.start.get("restart_drill") and not self._time.has_drill():
+            return replace(result, valid=False, invalid_reason=_NO_DRILL)
         usual_step_s = result.step_time_s.median
         # Until a job has completed, any of its steps may still be lost.
         if not result.valid or not usual_step_s or self._launches is None:

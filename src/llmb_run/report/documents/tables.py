@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import place_of, title_of
+from llmb_run.contract.records.result import TimeBreakdown
 from llmb_run.contract.records.slow_parts import is_about_speed
 from llmb_run.render.document import Table
 from llmb_run.render.text import formatted, number, percent
+from llmb_run.report.measurements import GOODPUT, JOB_TIME
 from llmb_run.report.metrics import METRICS
 from llmb_run.report.model import BaselineEntry, Configuration, LeftOutRun, Report, Series
 
@@ -18,6 +20,7 @@ Summary = Configuration | BaselineEntry
 # The metrics that have a column, and how each is written.
 _SPEEDS = dict.fromkeys(("step_time_s", "tokens_per_s", "tflops_per_device"), number)
 _USAGE = {"mfu": percent, "peak_memory_gb": lambda gb: formatted(gb or None, ".1f", " GB")}
+_JOB_PARTS = tuple(TimeBreakdown.__dataclass_fields__)
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,8 @@ def detail_tables(report: Report) -> list[Table]:
     current_title = "Measurements after" if report.before else "Measurements"
     tables = [
         _breakdown_table(report.configurations),
+        _job_time_table("Job time before", report.before),
+        _job_time_table("Job time after" if report.before else "Job time", report.configurations),
         _measurement_table("Measurements before", report.before),
         _measurement_table(current_title, report.configurations),
         _left_out_table("Invalid runs, not counted", report.invalid),
@@ -137,6 +142,27 @@ def _breakdown_table(configurations: Sequence[Configuration]) -> Table:
     return Table("Step time breakdown", header, rows)
 
 
+def _job_time_table(title: str, summaries: Sequence[Summary]) -> Table:
+    """Every training run has these measurements, so they get one row and not nine."""
+    rows = []
+    for summary in summaries:
+        means = {
+            series.labels.get("part", GOODPUT): series.mean
+            for series in summary.measurements
+            if _is_job_time(series)
+        }
+        if means:
+            seconds = [formatted(means.get(part), ",.1f", " s") for part in _JOB_PARTS]
+            rows.append([summary.label, percent(means.get(GOODPUT)), *seconds])
+    return Table(title, ["CONFIGURATION", "GOODPUT", *map(str.upper, _JOB_PARTS)], rows)
+
+
+def _is_job_time(series: Series) -> bool:
+    if series.name == JOB_TIME:
+        return series.labels.get("part") in _JOB_PARTS
+    return series.name == GOODPUT and series.unit == "share"
+
+
 def _measurement_table(title: str, summaries: Sequence[Summary]) -> Table:
     header = ["CONFIGURATION", "MEASUREMENT", "UNIT", "BETTER", "MEDIAN", "BEST", "WORST"]
     rows = [
@@ -150,6 +176,7 @@ def _measurement_table(title: str, summaries: Sequence[Summary]) -> Table:
         ]
         for summary in summaries
         for overview in overviews(summary)
+        if not _is_job_time(overview.worst)
     ]
     return Table(title, [*header, "WORST ON"], rows)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.cluster.schedulers import SLURM_STEP
 from llmb_run.config.placement import Options, Placement
-from llmb_run.contract.errors import SystemFailure, UserError
+from llmb_run.contract.errors import ProblemWithFix, SystemFailure, UserError
 from llmb_run.contract.files import Json
 from llmb_run.planning.job import Job, NativeJob, native_jobs
 from llmb_run.runs.run import RUNNING, Run, Status
@@ -111,6 +111,14 @@ class Slurm(Scheduler):
 
     def job_problems(self, job: NativeJob) -> list[str]:
         return list(omission_problems(self.cluster, job))
+
+    def requeue_problem(self, job: NativeJob) -> str | None:
+        detail = "restart_drill needs the job to be requeued"
+        if not job.allocation.max_requeues:
+            return ProblemWithFix(detail, "Set max_requeues to 1 or more.")
+        if "no-requeue" in self._options(job, Path("/")):
+            return ProblemWithFix(detail, "Remove sbatch's --no-requeue, or SBATCH_NO_REQUEUE.")
+        return None
 
     def preflight(self, jobs: Sequence[Job]) -> None:
         for job in native_jobs(jobs):

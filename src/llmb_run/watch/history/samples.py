@@ -11,6 +11,7 @@ from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import Better, Measurement, title_of
 from llmb_run.contract.records.result import Result, StepBreakdown
 from llmb_run.report.key import ConfigurationKey, result_kind, setup_of
+from llmb_run.report.measurements import measurements_of
 from llmb_run.report.metrics import metrics_of
 from llmb_run.report.model import Setup
 from llmb_run.report.node_speeds import slowest_ranks
@@ -142,7 +143,7 @@ def _summary(run: Run, fault: str | None, valid: Result | None) -> RunSummary:
         nodes=run.result.nodes if run.result else [],
         metrics={name: item.value for name, item in metrics_of(valid).items()} if valid else {},
         step_breakdown_s=valid.step_breakdown_s if valid else None,
-        measured=_measured(valid.measurements) if valid else [],
+        measured=_measured(measurements_of(valid)) if valid else [],
         rank_speeds=_rank_speeds(valid) if valid else {},
         flagged=flagged,
     )
