@@ -102,7 +102,7 @@ class Chaos:
     def kill_during_checkpoint(self):
         job, ranks = self.victim()
         while is_alive(ranks[0]["pid"]):
-            if Path(job["run_dir"], "checkpoints/incomplete").exists():
+            if any(Path(job["run_dir"]).glob("checkpoints/incomplete-*")):
                 return self._kill(ranks)
             time.sleep(0.001)
         return False

@@ -1,10 +1,5 @@
-"""Saving and restoring checkpoints, and collecting the trained weights.
+"""What a checkpoint holds, saving and restoring it, and collecting the trained weights."""
 
-A checkpoint is valid only once it has its final name. Only then is the previous one removed.
-"""
-
-import os
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -20,14 +15,21 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from llmb_run.contract.errors import UserError
-from llmb_run.contract.files import Json, read_json, write_json
+from llmb_run.contract.files import Json, read_json
 from llmb_run.contract.model.config_file import HASH_PARAM
+from llmb_run.train.checkpoint_files import (
+    PROGRESS_FILE,
+    CheckpointFolder,
+    ParallelReader,
+    size_of,
+    syncing_writer,
+)
+from llmb_run.train.checkpoint_saver import Saver
 from llmb_run.train.optimizer import Optimizer
 from llmb_run.train.parallel.model import ParallelModel
 from llmb_run.train.session import Session
 
 SCHEMA_VERSION = 1
-_PROGRESS_FILE = "progress.json"
 # Frozen weights are reloaded from the base model. Four-bit ones could not be restored anyway.
 _TRAINED_ONLY = StateDictOptions(ignore_frozen_params=True, strict=False)
 
@@ -40,39 +42,34 @@ class Checkpoints:
         self._parallel = parallel
         self._optimizer = optimizer
         self._world = session.world
-        self._folder = session.run_dir / "checkpoints"
+        self._folder = CheckpointFolder(session.run_dir)
+        self.saver = Saver(session, self._folder)
         if parallel.params.saves_shards:
             _ = self._world.checkpoint_group  # if it cannot connect, fail before any training
 
-    def save(self, step: int) -> None:
-        """Write the trained weights and the optimizer's state after this step."""
+    def save(self, step: int, must_wait: bool) -> None:
+        """Save the trained weights and the optimizer's state after this step.
+
+        With `must_wait`, or without `checkpoint_background`, it is whole when this returns.
+        """
+        self.saver.wait()
         self._session.expect_setup(f"saving step {step}")
         began = time.perf_counter()
-        draft = self._folder / "incomplete"
-        self._world.on_rank0(lambda: shutil.rmtree(draft, ignore_errors=True))
-        try:
-            state, _ = self._state()
-            dcp.save(state, checkpoint_id=draft, process_group=self._world.checkpoint_group)
-        except dcp.CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            raise UserError(
-                f"Cannot write {draft}: {cause.__context__ or cause}. Any earlier checkpoint is "
-                "intact."
-            ) from None
-        self._world.on_rank0(lambda: self._commit(draft, step))
-        size = self._world.on_rank0(lambda: _size(self._folder / f"step-{step}"))
-        seconds = max(self._world.all_gather_scalar(time.perf_counter() - began))
-        self._session.record(
-            "checkpoint", step=step, bytes=size, save_s=seconds, stall_s=seconds, background=False
+        scaler = self._optimizer.scaler.state_dict()
+        progress = {"schema_version": SCHEMA_VERSION, "step": step, "scaler": scaler}
+        in_background = self._parallel.params.checkpoint_background and not must_wait
+        self.saver.save(
+            step, self._state()[0], progress | self._run_identity(), began, in_background
         )
 
     def restore(self) -> int:
         """Load the latest checkpoint, if there is one. Returns the number of steps done."""
-        latest = self._world.on_rank0(self._latest)
+        self._world.on_rank0(self._folder.remove_incomplete)  # as a kill leaves them
+        latest = self._world.on_rank0(self._folder.latest)
         if latest is None or self._session.compiling_only:
             return 0
         began = time.perf_counter()
-        progress = read_json(latest / _PROGRESS_FILE, SCHEMA_VERSION)
+        progress = read_json(latest / PROGRESS_FILE, SCHEMA_VERSION)
         for name, value in self._run_identity().items():
             if (stored := progress.get(name)) != value:
                 raise UserError(
@@ -80,15 +77,17 @@ class Checkpoints:
                     "Use the same value, or use another output directory."
                 )
         state, groups = self._state()
+        reader = ParallelReader(latest, self._world.device)
         try:
-            dcp.load(state, checkpoint_id=latest, process_group=self._world.checkpoint_group)
+            dcp.load(state, storage_reader=reader, process_group=self._world.checkpoint_group)
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise UserError(f"Cannot load {latest}: {cause!r}. Remove it to start again.") from None
         self._load_state(state, groups)
         self._optimizer.scaler.load_state_dict(progress["scaler"])
         seconds = max(self._world.all_gather_scalar(time.perf_counter() - began))
-        self._session.record("restore", step=progress["step"], bytes=_size(latest), load_s=seconds)
+        size = self._world.on_rank0(lambda: size_of(latest))
+        self._session.record("restore", step=progress["step"], bytes=size, load_s=seconds)
         self._session.say(f"Continuing after step {progress['step']}, from {latest}.")
         return int(progress["step"])
 
@@ -108,22 +107,6 @@ class Checkpoints:
             * self._parallel.layout.data_ranks,
             HASH_PARAM: spec.params.get(HASH_PARAM),
         }
-
-    def _latest(self) -> Path | None:
-        folders = self._folder.glob("step-*")
-        return max(folders, key=lambda path: int(path.name.removeprefix("step-")), default=None)
-
-    def _commit(self, draft: Path, step: int) -> None:
-        scaler = self._optimizer.scaler.state_dict()
-        progress = {"schema_version": SCHEMA_VERSION, "step": step, "scaler": scaler}
-        write_json(draft / _PROGRESS_FILE, progress | self._run_identity(), durable=True)
-        older = list(self._folder.glob("step-*"))
-        draft.rename(self._folder / f"step-{step}")
-        descriptor = os.open(self._folder, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
-        for folder in older:
-            shutil.rmtree(folder)
 
     def _state(self) -> tuple[dict[str, Any], Any]:
         """Return the state to store, and the optimizer's parameter groups, which are not stored.
@@ -158,9 +141,8 @@ class Checkpoints:
 def save_sharded(parallel: ParallelModel, folder: Path) -> None:
     """Save only the weights. Each rank writes its own shards."""
     weights = parallel.to_checkpoint(_without_extra_state(get_model_state_dict(parallel.model)))
-    dcp.save(
-        {"model": weights}, checkpoint_id=folder, process_group=parallel.world.checkpoint_group
-    )
+    group = parallel.world.checkpoint_group
+    dcp.save({"model": weights}, storage_writer=syncing_writer(folder), process_group=group)
 
 
 def gather_trained(parallel: ParallelModel) -> dict[str, Any]:
@@ -183,10 +165,6 @@ def gather_trained(parallel: ParallelModel) -> dict[str, Any]:
             if world.rank == 0:
                 trained[name.replace("_fsdp_wrapped_module.", "")] = whole.cpu()
     return trained
-
-
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())
 
 
 def _without_extra_state(state: dict[str, Any]) -> dict[str, Any]:

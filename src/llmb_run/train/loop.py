@@ -19,6 +19,7 @@ from llmb_run.contract.records.spec import STOP_FILE
 from llmb_run.train.checkpoint import Checkpoints
 from llmb_run.train.data.order import StepData, derived_seed
 from llmb_run.train.device import end_graph, keep_freed_memory
+from llmb_run.train.drill import Drill
 from llmb_run.train.monitoring.provenance import AttentionKernel
 from llmb_run.train.monitoring.timeline import Timeline
 from llmb_run.train.optimizer import Optimizer
@@ -83,8 +84,10 @@ def train(task: Task) -> int:
     world = task.world
     dtype = task.spec.dtype
     parallel = task.build()
+    drill = Drill(session, params, task.max_steps)
     optimizer = Optimizer(parallel, dtype)
     checkpoints = Checkpoints(session, parallel, optimizer)
+    saver = checkpoints.saver
 
     first = checkpoints.restore() + 1
     last = min(task.max_steps, _COMPILE_PASS_STEPS) if session.compiling_only else task.max_steps
@@ -98,6 +101,7 @@ def train(task: Task) -> int:
         parameter_count=task.parameter_count,
         precision=params.precision(dtype),
         no_breakdown_reason=why_unmeasurable(parallel),
+        restart_drill=params.restart_drill,
     )
     session.watchdog.progress.follow(parallel.blocks)
     session.watchdog.progress.follow_experts(parallel.mixtures)
@@ -117,6 +121,7 @@ def train(task: Task) -> int:
         timer = stack.enter_context(closing(StepTimer(session, parallel)))
         loader = stack.enter_context(ThreadPoolExecutor(1))
         prefetched = loader.submit(load_step, first)
+        must_probe = False
         for number in range(first, last + 1):
             is_timed = first_timed <= number < traced.start
             timer.before_step(is_timed)
@@ -144,8 +149,11 @@ def train(task: Task) -> int:
             log.add(number, step, outcome, lr, seconds, is_timed)
             if session.compiling_only:
                 continue
-            probe.compute.end_step(seconds, is_timed)
+            # A save in the background slows some ranks more than others, through no fault.
+            probe.compute.end_step(seconds, is_timed and not saver.is_running)
+            saver.after_step(seconds, is_timed)
             if fault := _divergence(outcome, optimizer):
+                saver.close()
                 session.stop("failed", f"{fault} at step {number}")
                 return 1
             stopping = outcome.stop_requested and number < last
@@ -154,23 +162,35 @@ def train(task: Task) -> int:
             # Record before each checkpoint, so that a resumed run has the earlier steps' timings.
             if saving or stopping or number == last:
                 timer.record(number)
+            # No save may outlast the timed steps: it would disturb the last probe and the trace.
+            is_at_end = stopping or number >= traced.start - 1
             if saving:
-                checkpoints.save(number)
+                checkpoints.save(number, must_wait=is_at_end)
+            elif is_at_end:
+                saver.wait()
             if stopping:
                 session.stop("stopped", f"stopped after step {number} of {last}: {stop.reason()}")
+                saver.close()
                 return 2
-            if number < traced.start:
+            must_probe |= number in (first_timed, traced.start - 1)
+            if number < traced.start and not saver.is_running:
                 # The last step completes the run despite a stop request, so the probe must finish.
                 must_stop = stop.is_set if number + 1 < last else lambda: False
-                probe.after_step(seconds, number in (first_timed, traced.start - 1), must_stop)
+                probe.after_step(seconds, must_probe, must_stop)
+                must_probe = False
             task.after_step(number, parallel)
+            if drill.is_due(number):
+                saver.wait()
+                saver.wait()  # the drill is to time a load
+                drill.kill(number)
             if number % _STEPS_PER_FULL_COLLECTION == 0:
                 gc.collect()
+        saver.close()
         session.expect_setup("finishing")
     if session.compiling_only:
         return 0
     memory_gb = session.peak_memory_gb()
-    del optimizer, checkpoints  # evaluation may need their memory
+    del optimizer, checkpoints, saver  # evaluation may need their memory
     evaluation = task.finish(parallel)
     is_valid = session.complete(
         peak_memory_gb=memory_gb,

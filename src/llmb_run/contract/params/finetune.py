@@ -110,6 +110,7 @@ class FinetuneParams(TrainParams):
             yield from self._fp8_problems(spec)
 
     def warnings(self, spec: JobSpec) -> Iterator[str]:
+        yield from super().warnings(spec)
         computes_in = self.compute_dtype(spec.dtype)
         if spec.dtype == "fp8" and computes_in == "fp32" and spec.hardware.is_gpu:
             yield (

@@ -161,6 +161,7 @@ class PretrainParams(TrainParams):
                 yield Problem(str(error))
 
     def warnings(self, spec: JobSpec) -> Iterator[str]:
+        yield from super().warnings(spec)
         assert spec.architecture
         architecture = Architecture.of(spec.architecture)
         if unknown := architecture.unknown_keys:

@@ -52,12 +52,16 @@ class Watchdog:
         threading.Thread(target=self._watch, args=[os.getppid()], daemon=True).start()
         threading.Thread(target=self._answer_poll, args=[world.store.clone()], daemon=True).start()
 
-    def expect(self, activity: str, within_s: int) -> None:
-        """Start an activity. The job ends as hung unless another starts within `within_s`."""
+    def expect(self, activity: str, within_s: int, spent_s: float = 0) -> None:
+        """Start an activity. The job ends as hung unless another starts within `within_s`.
+
+        `spent_s` is the part of that time that the activity has had in the background.
+        """
         self.advance()
         self._activity = activity
         self._limit_s = within_s
-        self._deadline = time.monotonic() + within_s
+        # Even if it is overdue, the healthy ranks get a second in which to show their progress.
+        self._deadline = time.monotonic() + max(within_s - spent_s, 1)
         # This fallback fires even if the hung call holds the GIL.
         faulthandler.dump_traceback_later(within_s + 60, exit=True, file=sys.__stderr__ or 2)
 
