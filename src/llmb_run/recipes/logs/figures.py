@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmb_run.contract.hardware import HARDWARE
-from llmb_run.contract.records.result import Peak, Result
+from llmb_run.contract.records.result import CheckpointFigures, Peak, Result
 from llmb_run.runs.logs.reading import log_lines, without_colours
 from llmb_run.runs.record import Record
 
@@ -15,6 +15,9 @@ NUMBER = r"[-+]?(?:\d+(?:\.\d*)?(?:[eE][-+]?\d+)?|(?i:nan|inf))"
 
 class Invalid(Exception):
     """A recipe's output gives no numbers that can be trusted. The message says why."""
+
+    # NVIDIA's test of loading runs one iteration, which gives this and no step time.
+    checkpoint: CheckpointFigures | None = None
 
 
 def plain_lines(path: Path) -> Iterator[str]:

@@ -4,10 +4,11 @@ import math
 import re
 import statistics
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmb_run.contract.records.result import Loss, Result
 from llmb_run.contract.records.summary import step_time_statistics
+from llmb_run.recipes.logs.checkpoints import MegatronCheckpoints
 from llmb_run.recipes.logs.figures import (
     NUMBER,
     Invalid,
@@ -120,8 +121,19 @@ class _MegatronLog:
 def read_megatron(run: Run) -> Result | None:
     """Return the result in a run's log, or None if it has no iterations. May raise Invalid."""
     log = _MegatronLog()
+    checkpoints = MegatronCheckpoints()
     for line in plain_lines(run.log):
         log.read(line)
+        checkpoints.read(line)
+    try:
+        result = _result(log, run)
+    except Invalid as error:
+        error.checkpoint = checkpoints.figures()
+        raise
+    return result and replace(result, checkpoint=checkpoints.figures())
+
+
+def _result(log: _MegatronLog, run: Run) -> Result | None:
     if log.first is None or log.last is None:
         return None
     if log.problem:

@@ -24,7 +24,7 @@ def outside_result(run: Run) -> Result | None:
     try:
         result = _read(run)
     except Invalid as error:
-        return Result.invalid(str(error))
+        return replace(Result.invalid(str(error)), checkpoint=error.checkpoint)
     if result is None:
         return None
     images = run.record.settings.get("container_info", {}).get("images") or []

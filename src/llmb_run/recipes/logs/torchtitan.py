@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from llmb_run.contract.records.result import Loss, Result
 from llmb_run.contract.records.summary import step_time_statistics
+from llmb_run.recipes.logs.checkpoints import TitanCheckpoints
 from llmb_run.recipes.logs.figures import (
     NUMBER,
     Invalid,
@@ -86,8 +87,10 @@ class _TitanLog:
 def read_torchtitan(run: Run) -> Result | None:
     """Return the result in a run's log, or None if it has no steps. May raise Invalid."""
     log = _TitanLog()
+    checkpoints = TitanCheckpoints()
     for line in plain_lines(run.log):
         log.read(line)
+        checkpoints.read(line)
     if not log.steps:
         return None
     last = max(log.steps)
@@ -117,6 +120,7 @@ def read_torchtitan(run: Run) -> Result | None:
         step_time_s=step_time_statistics([tokens / rate for rate in rates] if tokens else []),
         tokens_per_s=statistics.fmean(rates),
         loss=Loss(log.steps[numbers[0]].loss, log.steps[last].loss),
+        checkpoint=checkpoints.figures(max(step.ranks for step in log.steps.values())),
         # torchtitan profiles the whole job, so a profiled run cannot be compared with others.
         stand_ins=["timed under the profiler"] if run.record.profile else [],
     )
