@@ -33,6 +33,8 @@ class JobRequest:
     where_is: Mapping[str, str] = field(default_factory=dict)
     # True if it was discovered rather than named, so that a problem with it is only a warning.
     discovered: bool = False
+    # With --min-scale: a job that its parameters make too large moves up, at most to this scale.
+    may_grow_to: float = 0
 
     def job_count(self) -> int:
         """Return the number of jobs that this expands to."""

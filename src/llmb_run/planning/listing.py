@@ -101,7 +101,7 @@ def _summary(recipe: Recipe, catalog: Catalog) -> WorkloadInfo:
         native=recipe.native,
         folder=recipe.folder,
         gpu_types=list(recipe.metadata.run.gpu_configs),
-        unsupported=None if catalog.discoverable(recipe) else catalog.unsupported(recipe),
+        unsupported=None if catalog.when_named(recipe) else catalog.unsupported(recipe),
         sizes=[
             SizeInfo(
                 model_size=item.size,

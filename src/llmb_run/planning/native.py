@@ -21,7 +21,7 @@ from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.estimate.layout_search import with_params
 from llmb_run.contract.estimate.step_memory import Memory
 from llmb_run.contract.kinds.base import InputReport, Resolved
-from llmb_run.contract.params.base import Problem
+from llmb_run.contract.params.base import INSTALL, Problem
 from llmb_run.contract.params.training import TrainParams
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.secrets.masking import (
@@ -34,6 +34,7 @@ from llmb_run.contract.secrets.masking import (
 from llmb_run.planning.allocation import allocate, ranks_per_node, with_sbatch_time
 from llmb_run.planning.flags import FORCE_HINT, Flags
 from llmb_run.planning.job import Job, NativeJob
+from llmb_run.planning.sizing import first_scale_that_fits, possible_scales
 
 # The estimate is rough, so a job up to this far over the device's memory gets only a warning.
 _ESTIMATE_MARGIN = 1.15
@@ -141,6 +142,28 @@ class NativePlanner:
         resolved, _ = self._resolve(recipe, size, dtype, scale, environment, overrides)
         return resolved.spec.params
 
+    def smallest_scale(self, job: Job, start: int = 1) -> int | None:
+        """Return the smallest scale from `start` at which the job plans and fits, or None."""
+        recipe = job.recipe
+        environment = self._environment(recipe, job.env)
+        listed = [
+            supported.narrowed(job.proxy, self._flags.exact_scales)
+            for supported in recipe.supported_scales(self._config.gpu_type, self._config.hardware)
+            if (supported.size, supported.dtype) == (job.model_size, job.dtype)
+        ]
+        scales = [
+            scale
+            for scale in possible_scales(self._cluster)
+            if scale >= start
+            and (self._flags.force or any(each.allows_by_name(scale) for each in listed))
+        ]
+
+        def spec_at(scale: int) -> JobSpec:
+            size, dtype = job.model_size, job.dtype
+            return self._resolve(recipe, size, dtype, scale, environment, job.overrides)[0].spec
+
+        return first_scale_that_fits(recipe.schema, scales, spec_at)
+
     def _resolve(
         self,
         recipe: Recipe,
@@ -155,6 +178,7 @@ class NativePlanner:
         gpu_type = self._config.gpu_type
         params = {name: value for name, value in overrides.items() if name not in RESOURCE_NAMES}
         given = schema.from_environment(os.environ) | schema.from_environment(environment) | params
+        given |= self._install_folders(recipe, size, dtype, given)
         hardware = replace(self._config.hardware, per_node=ranks_per_node(self._cluster, scale))
 
         def read_hub(model: str, may_download: bool) -> str | None:
@@ -171,6 +195,21 @@ class NativePlanner:
             given["compile"] = False
             resolved = schema.resolve(size, dtype, scale, gpu_type, given, hardware, read_hub)
         return resolved, given
+
+    def _install_folders(
+        self, recipe: Recipe, size: str, dtype: str, given: Mapping[str, Any]
+    ) -> dict[str, str | None]:
+        """Return the folder for each parameter that stands for the install's file system."""
+        schema = recipe.schema
+        names = [name for name, declared in schema.params.items() if declared.folders]
+        values = {**schema.defaults(size, dtype, self._config.gpu_type), **given} if names else {}
+        folders = {name: self._config.storage_root for name in names if values[name] == INSTALL}
+        if folders and not self._config.has_storage:
+            raise UserError(
+                f"{recipe.key} needs a file system that its pods share. Set kubeflow.volume_claim "
+                f"in {self._cluster.path}."
+            )
+        return folders
 
     def _with_safe_saving(self, recipe: Recipe, spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
         """Return the spec, with `save_model` off if the model is neither usable nor asked for.
@@ -218,7 +257,7 @@ class NativePlanner:
         problems = schema.problems(spec)
         can_estimate = all(problem.forceable for problem in problems)
         memory = schema.kind.memory(spec) if can_estimate else None
-        problems += self._memory_problems(job.recipe, spec, memory.total if memory else 0)
+        problems += self._memory_problems(job, spec, memory)
         problems += [Problem(text, forceable=True) for text in inputs.refusals]
         for text in inputs.warnings:
             self._warn(text)
@@ -234,14 +273,22 @@ class NativePlanner:
             self._warn(f"{job.label}: {text}")
         return memory
 
-    def _memory_problems(self, recipe: Recipe, spec: JobSpec, needed_gb: float) -> list[Problem]:
+    def _memory_problems(self, job: Job, spec: JobSpec, memory: Memory | None) -> list[Problem]:
         limit_gb = self._config.hardware.memory_gb
-        if not limit_gb or needed_gb <= limit_gb:
+        kind = job.recipe.schema.kind
+        if memory is None and spec.scale < kind.fewest_devices(spec):
+            # Its layout is invalid, and correcting that would not be enough.
+            scale = self.smallest_scale(job)
+            advice = f"Try --scale {scale}." if scale else "Try more devices."
+            return [Problem(f"its weights and optimizer state alone do not fit. {advice}")]
+        if not (limit_gb and memory) or memory.total <= limit_gb:
             return []
-        text = f"it needs about {needed_gb:.0f} GB on each device, which has {limit_gb:g} GB."
-        if needed_gb > limit_gb * _ESTIMATE_MARGIN:
-            advice = recipe.schema.kind.memory_advice(spec, limit_gb)
-            return [Problem(f"{text} {advice}", forceable=True)]
+        text = (
+            f"it needs about {memory.total:.0f} GB on each device, which has {limit_gb:g} GB. "
+            + kind.memory_advice(spec, limit_gb, self.smallest_scale(job))
+        )
+        if memory.total > limit_gb * _ESTIMATE_MARGIN:
+            return [Problem(text, forceable=True)]
         self._warn(f"{spec.workload}_{spec.model_size} at scale {spec.scale} may not fit: {text}")
         return []
 

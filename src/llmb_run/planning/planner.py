@@ -139,6 +139,7 @@ class Planner:
         """Return the job's repeats and any profiled run. If it is invalid, add to `problems`."""
         complete = self._native.plan if job.recipe.native else self._plan_outside
         try:
+            job = self._grown_to_fit(job, request.may_grow_to)
             planned = complete(job)
             profiled = [complete(replace(job, profile=True))] if request.add_profile else []
         except UserError as error:
@@ -152,6 +153,13 @@ class Planner:
         unstorable = [request.where + text for text in job_problems(planned)]
         problems += unstorable
         return [] if unstorable else [*[planned] * request.repeats, *profiled]
+
+    def _grown_to_fit(self, job: Job, limit: float) -> Job:
+        """Return the job at the smallest scale that fits. Listed scales suit only the defaults."""
+        if job.scale >= limit or not (job.recipe.native and job.overrides):
+            return job
+        scale = self._native.smallest_scale(job, start=job.scale)
+        return replace(job, scale=scale) if scale and scale <= limit else job
 
     def _without_unread_arguments(self, request: JobRequest, recipe: Recipe) -> JobRequest:
         """Drop --mbridge-arg for other launchers, so that their records do not list it."""

@@ -213,7 +213,8 @@ def _discover(
                     f"Left out {name} {allowed.dtype}: its {kind} are {allowed.describe_scales()}."
                 )
             if scales:
-                yield JobRequest(name, [allowed.dtype], scales, discovered=True)
+                limit = (selection.max_scale or math.inf) if selection.min_scale else 0
+                yield JobRequest(name, [allowed.dtype], scales, discovered=True, may_grow_to=limit)
 
 
 def _candidates(
@@ -228,11 +229,12 @@ def _candidates(
             problems += error.problems
             return []
     else:
-        supported_scales = catalog.discoverable(recipe)
+        choose = catalog.when_named if selection.workloads else catalog.discoverable
+        supported_scales = choose(recipe)
     if not supported_scales:
         if len(selection.workloads) == 1:
             problems.append(catalog.unsupported(recipe))
-        else:
+        elif not catalog.when_named(recipe):
             warn(catalog.unsupported(recipe))
         return []
     if not selection.dtypes:

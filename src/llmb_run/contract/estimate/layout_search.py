@@ -104,15 +104,36 @@ def ranked_layouts(plain: JobSpec, given: Mapping[str, Any], hardware: Hardware)
     return best
 
 
-def step_model(spec: JobSpec, hardware: Hardware) -> StepModel:
+def step_model(
+    spec: JobSpec, hardware: Hardware, group: type[TrainParams] = PretrainParams
+) -> StepModel:
     """Return the step-time model of this job, which works for any layout."""
     assert spec.architecture
-    params = PretrainParams.of(spec.params)
+    params = group.of(spec.params)
     dtype = params.compute_dtype(spec.dtype)
-    machine = _machine(hardware, spec.scale, dtype, has_fp8=spec.dtype == "fp8")
-    return StepModel(
-        Shape.of(spec.architecture), params.seq_len, 4 if dtype == "fp32" else 2, machine
+    machine = _machine(hardware, spec.scale, dtype, params.peak_dtype(spec.dtype) == "fp8")
+    shape = Shape.of(spec.architecture)
+    element_bytes = 4 if dtype == "fp32" else 2
+    return StepModel(shape, params.seq_len, element_bytes, machine, params.trains_base_weights)
+
+
+def planned_step_s(spec: JobSpec, hardware: Hardware, group: type[TrainParams]) -> float:
+    """Return the modelled time of a step in the job's own layout, if every sequence is full."""
+    params = group.of(spec.params)
+    model = step_model(spec, hardware, group)
+    layout = params.layout_at(spec.scale)
+    is_sharded = params.strategy != "ddp"
+    if not is_sharded:
+        layout = replace(layout, dp_replicate=layout.data_ranks, dp_shard=1)
+    schedule = Schedule(
+        layout,
+        params.batch_size,
+        params.grad_accum,
+        params.recomputed(model.shape.layers),
+        keeps_weights=params.keeps_weights or not is_sharded,
+        keeps_gradients=params.keep_unsharded or not is_sharded,
     )
+    return model.time(schedule).total
 
 
 def _machine(hardware: Hardware, scale: int, dtype: str, has_fp8: bool) -> Machine:

@@ -13,7 +13,7 @@ from llmb_run.contract.params.training import LOGITS_PER_CHUNK, TrainParams
 FP32_BYTES = 4
 HALF_BYTES = 2
 _NF4_BYTES = 0.516  # four bits, and the twice-quantised scales
-_MOMENTS = 2  # AdamW's, for each trained weight
+MOMENTS = 2  # AdamW's, for each trained weight
 _GB = 1e9
 
 
@@ -75,7 +75,7 @@ class StepMemory:
             gradients = self._master_bytes * self._trained_count
         return Memory(
             weights=self._weights() / _GB,
-            optimizer=_MOMENTS * self._master_bytes * self._held_count / _GB,
+            optimizer=MOMENTS * self._master_bytes * self._held_count / _GB,
             gradients=gradients / _GB,
             activations=activations / _GB,
             workspace=workspace / _GB,
@@ -164,8 +164,7 @@ class StepMemory:
     def _trained_count(self) -> float:
         """The trained weights that this rank computes with."""
         if lora := self._lora:
-            features = sum(inputs + outputs for inputs, outputs in self._adapted_layers(lora))
-            return self.shape.layers * lora.lora_r * features
+            return adapter_count(self.shape, lora)
         return self._blocks * self._block_count + self._outer_count
 
     @cached_property
@@ -184,23 +183,6 @@ class StepMemory:
         in_matrices = self.shape.layers * self.shape.block_matrices
         others = self.shape.parameters - in_matrices
         return in_matrices * self._base_weight_bytes + others * self.compute_bytes
-
-    def _adapted_layers(self, lora: FinetuneParams) -> list[tuple[int, int]]:
-        """The input and output features of each layer of a block that has an adapter."""
-        hidden = self.shape.hidden
-        features = {
-            "q_proj": (hidden, self.shape.query_width),
-            "k_proj": (hidden, self.shape.kv_width),
-            "v_proj": (hidden, self.shape.kv_width),
-            "o_proj": (self.shape.query_width, hidden),
-            "gate_proj": (hidden, self.shape.mlp),
-            "up_proj": (hidden, self.shape.mlp),
-            "down_proj": (self.shape.mlp, hidden),
-        }
-        names = lora.lora_target_modules.replace(",", " ").split()
-        if names == ["all-linear"]:
-            return list(features.values())
-        return [features.get(name, (hidden, hidden)) for name in names]
 
     # Activations
 
@@ -282,7 +264,7 @@ class StepMemory:
             per_input = self.compute_bytes
             if lora.lora_dropout:  # the mask is bytes, but floats in the CPU's eager kernel
                 per_input += 1 if self.on_gpu or compiled else FP32_BYTES
-            return per_input * sum(inputs for inputs, _ in self._adapted_layers(lora))
+            return per_input * sum(inputs for inputs, _ in _adapted_layers(shape, lora))
         if shape.experts:
             return self.compute_bytes * shape.hidden  # attention's; the experts' are counted above
         if self.has_fp8 and compiled:
@@ -366,3 +348,27 @@ class StepMemory:
         if self._is_sharded or self._lora:
             return self.compute_bytes
         return self._master_bytes
+
+
+def adapter_count(shape: Shape, lora: FinetuneParams) -> int:
+    """Return the number of weights in all of a model's adapters."""
+    features = sum(inputs + outputs for inputs, outputs in _adapted_layers(shape, lora))
+    return shape.layers * lora.lora_r * features
+
+
+def _adapted_layers(shape: Shape, lora: FinetuneParams) -> list[tuple[int, int]]:
+    """The input and output features of each layer of a block that has an adapter."""
+    hidden = shape.hidden
+    features = {
+        "q_proj": (hidden, shape.query_width),
+        "k_proj": (hidden, shape.kv_width),
+        "v_proj": (hidden, shape.kv_width),
+        "o_proj": (shape.query_width, hidden),
+        "gate_proj": (hidden, shape.mlp),
+        "up_proj": (hidden, shape.mlp),
+        "down_proj": (shape.mlp, hidden),
+    }
+    names = lora.lora_target_modules.replace(",", " ").split()
+    if names == ["all-linear"]:
+        return list(features.values())
+    return [features.get(name, (hidden, hidden)) for name in names]

@@ -1,6 +1,6 @@
-"""A rough model of a pretraining step's time. It only ranks layouts, and predicts no result.
+"""A rough model of a training step's time. It ranks layouts, and `estimate` predicts with it.
 
-docs/parallelism.md describes it.
+docs/parallelism.md describes it, and benchmarks/layout_model.py compares it with published runs.
 """
 
 from dataclasses import dataclass
@@ -102,6 +102,8 @@ class StepModel:
     # The size of an element of the weights and activations that are transferred.
     element_bytes: int
     machine: Machine
+    # False with adapters. The model's own weights then get no gradients.
+    trains_weights: bool = True
 
     def time(self, schedule: Schedule) -> StepTime:
         """Return the time of a step. A pipeline runs at the speed of its busiest rank."""
@@ -112,12 +114,16 @@ class StepModel:
         head_flops = tokens * 2 * shape.vocabulary * shape.hidden / layout.tp
         head_s = _matmul_s(head_flops, tokens, self.machine.flops_per_s)
 
+        # A backward pass costs two forward passes, less one matmul for each frozen weight.
+        head_passes = 3 if self.trains_weights else 2
+        saved_s = 0 if self.trains_weights else self._linears_s(layout, tokens)
+
         loads = []
         for rank in layout.fullest_pipeline_ranks(shape.layers):
             blocks, again = layout.blocks_of(rank, shape.layers, schedule.recompute_layers)
             heads = 1 if rank == layout.pp - 1 else 0
-            # A backward pass costs two forward passes.
-            loads.append(((3 * blocks + again) * block_s + 3 * heads * head_s, blocks, again))
+            blocks_s = (3 * blocks + again) * block_s - blocks * saved_s
+            loads.append((blocks_s + head_passes * heads * head_s, blocks, again))
         compute, blocks, again = max(loads)
 
         exposed = (2 * blocks + again) * self._in_a_block_s(layout, tokens)
@@ -146,9 +152,7 @@ class StepModel:
         # A causal mask saves half of attention's FLOPs.
         attention = 2 * shape.query_width * self.seq_len
         seconds = _matmul_s(own_tokens * attention, tokens, machine.flops_per_s)
-        linears = 2 * shape.block_matrices - self._expert_flops()
-        rate = machine.fp8_flops_per_s or machine.flops_per_s
-        seconds += _matmul_s(own_tokens * linears, tokens, rate) + self._experts_s(layout, tokens)
+        seconds += self._linears_s(layout, tokens)
 
         # The elements of a token that the norms, sums, RoPE and the activation read and write.
         elements = 10 * shape.hidden + 2 * shape.query_width
@@ -160,6 +164,12 @@ class StepModel:
         if machine.fp8_flops_per_s:
             size += _CAST_BYTES * (3 * shape.hidden + 2 * shape.mlp)
         return seconds + machine.memory_s(own_tokens * size)
+
+    def _linears_s(self, layout: Layout, tokens: float) -> float:
+        """The time of a block's matmuls with its weights, in one forward pass."""
+        flops = tokens / layout.tp * (2 * self.shape.block_matrices - self._expert_flops())
+        rate = self.machine.fp8_flops_per_s or self.machine.flops_per_s
+        return _matmul_s(flops, tokens, rate) + self._experts_s(layout, tokens)
 
     def _expert_flops(self) -> float:
         """The experts' FLOPs for each token in a forward pass."""
@@ -202,7 +212,9 @@ class StepModel:
         layout = schedule.layout
         weights = blocks * self.shape.block_share(layout.tp, layout.ep)
         # A gradient is read, and written or added in fp32. Each gather reads and writes a weight.
-        moved: float = self.element_bytes + _GRADIENT_BYTES * (2 if schedule.keeps_gradients else 1)
+        moved: float = 0
+        if self.trains_weights:
+            moved += self.element_bytes + _GRADIENT_BYTES * (2 if schedule.keeps_gradients else 1)
         if not schedule.keeps_weights:
             moved += 4 * self.element_bytes
         if self.machine.fp8_flops_per_s:  # weights that are kept are cast only once a step
@@ -228,6 +240,8 @@ class StepModel:
         reduce = of_all_blocks(_GRADIENT_BYTES)
         shard = _GRADIENT_BYTES * shape.block_parameters / layout.shard_ranks
         between_replicas = 2 * blocks * ring_s(shard, layout.dp_replicate, layout.shard_ranks)
+        if not self.trains_weights:  # the adapters' gradients are too small to count
+            reduce = between_replicas = 0
         if schedule.keeps_gradients:
             each_pass, each_step = 0.0, gather + reduce
         elif schedule.keeps_weights:

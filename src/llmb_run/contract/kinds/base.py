@@ -99,9 +99,13 @@ class WorkloadKind:
         limit_gb = spec.hardware.memory_gb
         return not (memory and limit_gb) or memory.total <= limit_gb
 
-    def memory_advice(self, spec: JobSpec, limit_gb: float) -> str:
-        """Return a sentence that says how to make the job fit in `limit_gb`."""
-        return "Try more devices or a smaller size."
+    def fewest_devices(self, spec: JobSpec) -> int:
+        """Return a scale below which the job cannot fit in any layout."""
+        return 1
+
+    def memory_advice(self, spec: JobSpec, limit_gb: float, scale: int | None) -> str:
+        """Return how to make the job fit in `limit_gb`. `scale` is the smallest that does."""
+        return f"Try --scale {scale}." if scale else "Try a smaller size."
 
     def trial_overrides(self, spec: JobSpec, steps: int | None) -> dict[str, Any]:
         """Return the parameters that turn the job into a short trial. `steps` is tune's --steps."""

@@ -1,10 +1,12 @@
 """What pretraining and fine-tuning share: fitting a job to its device, and tuning it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from llmb_run.contract.estimate import layout_search
+from llmb_run.contract.estimate.checkpoint_size import checkpoint_bytes
 from llmb_run.contract.estimate.layout_search import with_params
 from llmb_run.contract.estimate.memory import estimate_gb, layers_of, peak_memory
 from llmb_run.contract.estimate.step_memory import Memory
@@ -98,10 +100,19 @@ class TrainingKind(WorkloadKind):
     def fits(self, spec: JobSpec) -> bool:
         return layout_search.fits(spec, self.params)
 
-    def memory_advice(self, spec: JobSpec, limit_gb: float) -> str:
+    def fewest_devices(self, spec: JobSpec) -> int:
+        # What a checkpoint holds is on the devices throughout.
+        state_gb = (checkpoint_bytes(spec, self.params) or 0) / 1e9
+        return max(math.ceil(state_gb / (spec.hardware.memory_gb or math.inf)), 1)
+
+    def memory_advice(self, spec: JobSpec, limit_gb: float, scale: int | None) -> str:
+        ways = [f"--scale {scale}"] if scale else []
         for flags, changed in self._smaller_jobs(spec):
             if (estimate_gb(changed, self.params) or 0) <= limit_gb:
-                return f"Try {flags}."
+                ways.insert(0, flags)
+                break
+        if ways:
+            return f"Try {', or '.join(ways)}."
         search = "--set layout=auto, or " if spec.params.get("layout") == MANUAL else ""
         return (
             f"Try {search}several of: more devices, a lower batch_size or seq_len, "
@@ -123,7 +134,7 @@ class TrainingKind(WorkloadKind):
         }
 
     def _smaller_jobs(self, spec: JobSpec) -> Iterator[tuple[str, JobSpec]]:
-        """Yield flags and the job they give: settings alone and combined, then more devices."""
+        """Yield flags and the job they give: each setting alone, and with those before it."""
         combined: dict[str, object] = {}
         for name, value in {"recompute_layers": layers_of(spec), **self.memory_savers}.items():
             if spec.params[name] != value:
@@ -131,6 +142,3 @@ class TrainingKind(WorkloadKind):
                 for changes in ({name: value}, combined):
                     flags = " ".join(f"--set {key}={changes[key]}" for key in changes)
                     yield flags, with_params(spec, **changes)
-        for doublings in range(1, 12):
-            scale = spec.scale * 2**doublings
-            yield f"--scale {scale}", replace(spec, scale=scale)
