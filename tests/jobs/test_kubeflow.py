@@ -19,6 +19,7 @@ from support import ROOT, eventually
 from support.install import ANY_SPEED, SHORT_STAGES, events
 from support.kubernetes import SITE_SETTINGS, free_port, kubernetes, with_settings
 from support.recipes import LATENCY, own_workload
+from support.warm import COLD, warm_variables
 
 QWEN = "-w finetune_qwen_tiny -d fp32 --scale 2 --set backend=mpi --set max_steps=4"
 LLAMA = "-w pretrain_llama3.1_tiny -d fp32 --scale 2 --set max_steps=4"
@@ -68,7 +69,7 @@ def pod_of(server, job_id, folder, node):
     for name, text in files["data"].items():
         (mounted / name).write_text(text)
     (mounted / "code.zip").write_bytes(base64.b64decode(files["binaryData"]["code.zip"]))
-    env = {
+    env = warm_variables() | {
         "PATH": os.environ["PATH"],
         "HOME": str(folder),
         "TMPDIR": str(folder / "tmp"),
@@ -142,6 +143,8 @@ def test_an_mpi_job_from_manifest_to_result(install, server, short_tmp):
         ["node-a", "node-b"],
     )
     assert result["environment"]["NOTE"] == "$(HOME) $$ 1e3"
+    [start] = events(job, "start")
+    assert result["time_breakdown_s"]["startup"] >= start["time"] - start["launched_at"] - 1e-3
     assert site.call(f"jobs log {job_id}").out.count("step 2/4") == 1
     assert job_id not in server.kubectl("get", "trainjobs,trainingruntimes,configmaps,secrets")
     assert not any(b"hf_made_up" in p.read_bytes() for p in Path(job["run_dir"]).iterdir())
@@ -153,7 +156,7 @@ def test_an_mpi_job_from_manifest_to_result(install, server, short_tmp):
 
 
 @pytest.mark.train
-def test_a_torchrun_job_is_cancelled_and_resumed(install, server, short_tmp):
+def test_a_torchrun_job_is_cancelled_and_resumed(install, server, short_tmp, request):
     site = on_kubeflow(install, server, gpus_per_node=2, kubeflow={"volume_claim": "data"})
     first = site.submit(f"{LLAMA} --set checkpoint_interval=2")["job_id"]
     waiting = {"name": "node", "image": "none", "imageID": "", "ready": False, "restartCount": 0}
@@ -169,6 +172,8 @@ def test_a_torchrun_job_is_cancelled_and_resumed(install, server, short_tmp):
     command, env = pod_of(server, job["job_id"], short_tmp / "pod", "node-a")
     env |= {"PET_NNODES": "1", "PET_NPROC_PER_NODE": "2", "PET_NODE_RANK": "0"}
     env |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
+    if "v2.3.0" in request.node.name:  # once is enough, since the version changes no pod
+        env |= COLD
     server.start_pod(
         job["job_id"],
         subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout,

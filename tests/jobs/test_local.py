@@ -106,6 +106,8 @@ def test_cancel_saves_and_resume_continues_with_fresh_secrets(install):
     assert "needs the secret MY_TOKEN" in site.call("jobs resume 1", code=1).err
     [resumed] = site.json("jobs resume 1 --wait", env={"MY_TOKEN": "made_up"})
     assert resumed["run_dir"] == job["run_dir"]
+    [recovery] = resumed["result"]["recoveries"]
+    assert recovery["lost_steps"] == 0 and min(recovery["waiting"], recovery["loading"]) > 0
     assert events(job, "start")[-1]["first_step"] == stopped_at + 1 < 30
     assert losses(job) == pytest.approx(losses(site.submit(f"{line} --wait")), abs=1e-6)
 
@@ -238,7 +240,7 @@ def test_a_train_script_runs_under_plain_torchrun_with_the_original_flags(tmp_pa
         tmp_path,
     ]
     out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "gloo (via DDP)" in out and "step 3/3" in out
+    assert "gloo (via DDP)" in out and "step 3/3" in out and "Goodput:" in out
     assert "bitsandbytes" in events(tmp_path, "start")[0]["versions"]
 
 

@@ -67,6 +67,8 @@ def test_the_main_job_compiled_on_two_nodes_has_eagers_losses(install, cluster, 
     settings = sets(dataset="./gsm8k", tp=2, recompute_layers=1, compile="[no,yes]")
     eager, compiled = site.json(f"submit {LLAMA} {settings} --wait")
     assert compiled["params"]["compile"] and len(compiled["result"]["nodes"]) == 2
+    compiling_s = [job["result"]["time_breakdown_s"]["compiling"] for job in (eager, compiled)]
+    assert compiling_s[0] == 0 and compiling_s[1] > events(compiled, "step")[0]["step_time_s"] / 2
     assert losses(compiled) == pytest.approx(losses(eager), abs=1e-4)
     assert losses(eager)[-1] < losses(eager)[0] - 0.5 and compiled["result"]["timed_steps"] == 8
 
@@ -83,6 +85,7 @@ def test_mpi_gives_the_losses_of_gloo(install, cluster):
             f"{line} --set backend=mpi", env=COLD if starter == "srun" else {}
         )
         assert (job["result"]["backend"], len(job["result"]["nodes"])) == ("mpi", 2)
+        assert events(job, "start")[0]["launched_at"]
         assert losses(job) == pytest.approx(expected, abs=1e-5) and len(expected) == 4
 
 
@@ -138,7 +141,10 @@ def test_preemption_and_a_dead_node_requeue_the_job(install, uninterrupted, shor
         with held(ranks[1]["pid"]):
             cluster.control("stop", ranks[1]["host"])
         cluster.start_now(job["job_id"])
-        assert site.finished(job)["result"]["valid"]
+        result = site.finished(job)["result"]
+    assert result["valid"]
+    preempted, crashed = result["recoveries"]
+    assert preempted["lost_steps"] == 0 and crashed["lost_steps"] > 0
     firsts = [start["first_step"] for start in events(job, "start")]
     log = Path(job["run_dir"], f"slurm-{job['job_id']}.out").read_text()
     assert firsts[0] == 1 and 3 < firsts[1] < firsts[2] and len(firsts) == 3, log
@@ -210,5 +216,6 @@ def test_two_nodes_train_in_an_apptainer_sandbox(install, cluster, short_tmp):
         len(job["result"]["nodes"]) == 2
         and job["result"]["environment"]["LAYER"] == "$(config) two"
     )
+    assert events(job, "start")[0]["launched_at"]
     assert "apptainer exec" in Path(job["run_dir"], "job.sbatch").read_text()
     assert json.loads(site.call("jobs --json").out)[0]["result"]["valid"]

@@ -357,6 +357,17 @@ def test_a_value_by_hand_is_held_to_the_usual_threshold(install, value, outcome)
     assert gate(site, code=None)[0]["verdict"] == outcome
 
 
+def test_an_edited_value_loses_its_wide_margin(install):
+    site = install()
+    recorded(site)
+    baseline = json.loads(site.call("report --format json").out)
+    measurements = baseline["configurations"][0]["measurements"]
+    next(item for item in measurements if item["name"] == "checkpoint_save")["mean"] = 2.5
+    site.write("base.json", json.dumps(baseline))
+    recorded(site)
+    assert gate(site, 3)[0]["metric"] == "checkpoint_save"
+
+
 def test_history_dates_a_slower_save(install):
     site = install()
     for night in range(16):

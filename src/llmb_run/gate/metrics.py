@@ -106,7 +106,7 @@ class MetricJudge:
         return reference.name in OPTIONAL and not self._is_hand_written(reference)
 
     def _is_hand_written(self, reference: MeasurementReference) -> bool:
-        return self.reference.is_hand_written or reference.is_hand_written
+        return self.reference.is_hand_written or self.reference.is_edited(reference)
 
     def _judge(
         self, series: Series, reference: MeasurementReference, is_named: bool

@@ -17,7 +17,7 @@ from llmb_run.report.key import (
     setup_of,
     with_qualifiers,
 )
-from llmb_run.report.measurements import measurements_of
+from llmb_run.report.measurements import COARSE, measurements_of
 from llmb_run.report.metrics import METRICS, as_speed, metrics_of, throughput_among
 from llmb_run.report.model import (
     Configuration,
@@ -209,11 +209,15 @@ def _with_scaling(configurations: Sequence[Configuration]) -> list[Configuration
 
 
 def _with_checksums(configuration: Configuration) -> Configuration:
-    """Add checksums of the values that the gate judges only if they have been edited."""
+    """Add checksums of the values that the gate judges only, or strictly, if they are edited."""
     values = [(name, series.mean) for name, series in configuration.metrics.items()]
     if configuration.scaling_efficiency is not None:
         values.append(("scaling_efficiency", configuration.scaling_efficiency))
-    values += [(item.name, item.mean) for item in configuration.measurements if not item.judged]
+    values += [
+        (item.name, item.mean)
+        for item in configuration.measurements
+        if not item.judged or item.name in COARSE
+    ]
     return replace(configuration, checksums=sorted({checksum(*item) for item in values}))
 
 

@@ -11,9 +11,9 @@ class Subject(NamedTuple):
     """The part that a requirement is about."""
 
     kind: Literal["node", "pair", "switch", "cluster"]
-    # A pair's nodes are separated by a comma.
+    # A pair's nodes are separated by a comma. For the cluster, it may be a file system's path.
     name: str = ""
-    # A node's device, rail or fact.
+    # A node's device, rail, path or fact.
     unit: str = ""
 
     @classmethod
@@ -23,6 +23,10 @@ class Subject(NamedTuple):
     @property
     def nodes(self) -> list[str]:
         return self.name.split(",") if self.kind in ("node", "pair") else []
+
+    @property
+    def path(self) -> str | None:
+        return next((text for text in (self.name, self.unit) if text.startswith("/")), None)
 
     @property
     def label(self) -> str:
@@ -60,6 +64,8 @@ class AcceptFinding(Finding):
     limit: float | None = None
     limit_source: str | None = None
     partners: list[str] = field(default_factory=list)
+    # The file system that it is about.
+    path: str | None = None
     # The ids by which a vendor knows the part, such as a GPU's UUID.
     hardware: dict[str, str] = field(default_factory=dict)
     # For an unsteady part: its rate in equal intervals, over `course_s` seconds.
