@@ -27,6 +27,9 @@ class StoreWithEveryId(dist.Store):
     def check(self, keys):
         return self._known.check(keys)
 
+    def delete_key(self, key):
+        return self._known.delete_key(key)
+
     def clone(self):
         return self
 

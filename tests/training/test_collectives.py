@@ -42,7 +42,8 @@ def test_half_precision_and_checkpoints_over_mpi(tmp_path):
         "fp16": qwen(dtype="fp16"),
         "bf16": qwen(dtype="bf16", master_weights=False),
     }
-    runs = run_cases(tmp_path, 2, cases | {"cut": qwen(checkpoint_interval=9, stop_at=2)}, mpi=True)
+    cut = qwen(checkpoint_interval=1, checkpoint_background=True, stop_at=2)
+    runs = run_cases(tmp_path, 2, cases | {"cut": cut}, mpi=True)
     run_cases(tmp_path, 2, {"cut": qwen()}, mpi=True)
     assert_lag_is_communication(runs["fp32"])
     for name, within in (("fp16", 0.03), ("bf16", 0.03), ("cut", 1e-6)):

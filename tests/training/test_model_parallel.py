@@ -102,7 +102,7 @@ def runs(tmp_path_factory):
     saving = [name_of(model, layout) for model, layout, _ in RESUMED]
     on_four = {name_of(*entry): run_on(4, *entry) for entry in ON_FOUR}
     for name in saving:
-        on_four[name]["checkpoint_interval"] = 3
+        on_four[name] |= {"checkpoint_interval": 3, "checkpoint_background": True}
     found = {4: run_cases(folder / "4", 4, on_four)}
     on_two = {name_of(*entry): run_on(2, *entry, lagging=True) for entry in ON_TWO}
     on_two |= {f"bf16-{name_of(*entry)}": run_on(2, *entry, dtype="bf16") for entry in IN_BF16}

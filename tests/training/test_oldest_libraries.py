@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.train, pytest.mark.slow]
 
 ENV = {"PYTHONPATH": f"{ROOT}/src:{ROOT}/tests"}
 UNPADDED = {"batching": "unpadded", "batch_size": 2, "lora_dropout": 0, "checkpoint_interval": 3}
+UNPADDED |= {"checkpoint_background": True}
 PRETRAINING = {
     "tp": case("pretrain_llama3.1", tp=2, recompute_layers=1, checkpoint_interval=3),
     "fp8": case("pretrain_llama3.1", dtype="fp8", reshard_weights=False, grad_accum=2),

@@ -136,7 +136,9 @@ class Saver:
             return
         now = time.perf_counter()
         watchdog = self._session.watchdog
-        watchdog.expect(f"saving step {save.step}", self._limit_s, spent_s=now - save.began)
+        # A long evaluation may have passed since it ended.
+        spent_s = 0 if save.ended.done() else now - save.began
+        watchdog.expect(f"saving step {save.step}", self._limit_s, spent_s)
         save.written.result()
         watchdog.advance()  # so that the watchdog names only the ranks that are still writing
         self._running = None
