@@ -75,7 +75,8 @@ def test_a_drill_recovers_by_a_requeue_and_every_second_is_accounted_for(
 
     result = json.loads((folder / "result.json").read_text())
     parts, [recovery] = result["time_breakdown_s"], result["recoveries"]
-    assert result["valid"] and recovery["drill"] and recovery["lost_steps"] == 3
+    assert result["valid"] and recovery["drill"] and recovery["requeued"]
+    assert recovery["lost_steps"] == 3
     began, killed, restarted, ended = eventually(lambda: accounted(cluster, job))
     rows = [json.loads(line) for line in (folder / "stopwatch.jsonl").read_text().splitlines()]
     steps = [row[1:] for row in rows if row[0] == "run_step"]

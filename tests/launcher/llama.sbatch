@@ -24,7 +24,8 @@ now() {
     date +%s.%N | sed 's/\.[^0-9]*$//' # not every date knows %N
 }
 record_launch() {
-    echo "{\"began\": $LLMB_LAUNCHED_AT, \"ended\": $1}" >>launches.jsonl
+    printf '{"job_id": "%s", "began": %s, "ended": %s}\n' \
+        "$SLURM_JOB_ID" "$LLMB_LAUNCHED_AT" "$1" >>launches.jsonl
 }
 LLMB_LAUNCHED_AT=$(now)
 export LLMB_LAUNCHED_AT

@@ -33,6 +33,7 @@ class Job:
         self.skew = 0
         self.spent = Counter()
         self.began = None
+        self.id = "1"
 
     def spend(self, part, seconds):
         self.spent[part] += seconds
@@ -47,12 +48,12 @@ class Job:
 
     def launch(self):
         self.began = self.now
-        self.write("launches.jsonl", began=self.began, ended=None)
+        self.write("launches.jsonl", job_id=self.id, began=self.began, ended=None)
         self.spend("startup", 7)
 
     def exit(self, part="other"):
         self.spend(part, 4)
-        self.write("launches.jsonl", began=self.began, ended=self.now)
+        self.write("launches.jsonl", job_id=self.id, began=self.began, ended=self.now)
 
     def train(self, first, last, lost_from=99, compiles=True, **start):
         started_at = self.now + self.skew
@@ -91,8 +92,9 @@ class Job:
         self.exit()
         return self
 
-    def restarted(self, wait_s=120):
+    def restarted(self, wait_s=120, job_id="1"):
         self.attempt(1, 6, lost_from=5)
+        self.id = job_id
         self.spend("waiting", wait_s)
         return self.attempt(5, 10)
 
@@ -116,7 +118,7 @@ def test_a_drill_gives_each_phase_of_its_recovery(tmp_path):
     [recovery] = Job(tmp_path, drill=True).restarted().checked_result().recoveries
     phases = {"detection": 7, "waiting": 120, "startup": 27.5, "loading": 5, "compiling": 11}
     expected = {**phases, "repeated": 4, "total": 174.5, "lost_steps": 2, "drill": True}
-    assert vars(recovery) == pytest.approx(expected)
+    assert vars(recovery) == pytest.approx(expected | {"requeued": True})
 
 
 def test_a_drill_that_never_happened_is_not_a_valid_run(tmp_path):
@@ -182,7 +184,7 @@ def test_a_cut_off_script_that_ends_after_the_restart_is_ignored(tmp_path):
     first = job.began
     job.spend("waiting", 60)
     job.attempt(5, 10)
-    job.write("launches.jsonl", began=first, ended=job.now)
+    job.write("launches.jsonl", job_id="1", began=first, ended=job.now)
     job.checked_result()
 
 
@@ -315,7 +317,7 @@ def test_the_gate_fails_a_save_only_if_it_is_far_slower(install, before, after, 
         (250, {"import_s": 35}, []),
         (600, {}, ["recovery"]),
         (120, {"import_s": 80}, ["recovery_phase"]),
-        (120, {"load_s": 15}, ["checkpoint_load", "recovery_phase"]),
+        (120, {"load_s": 14}, ["checkpoint_load"]),
     ],
 )
 def test_the_gate_judges_a_drill_and_its_phases(install, wait_s, settings, failed):
@@ -325,6 +327,15 @@ def test_the_gate_judges_a_drill_and_its_phases(install, wait_s, settings, faile
     recorded(site, lambda job: job.restarted(wait_s), drill=True, **settings)
     verdict, _ = gate(site, 3 if failed else 0)
     assert [item["metric"] for item in verdict["metrics"] if item["verdict"] != "pass"] == failed
+
+
+def test_a_drill_that_someone_resumed_hours_later_neither_passes_nor_fails(install):
+    site = install()
+    recorded(site, Job.restarted, drill=True)
+    site.call("report --output base.json")
+    recorded(site, lambda job: job.restarted(5 * 3600, job_id="2"), drill=True)
+    verdict, _ = gate(site, 3)
+    assert verdict["verdict"] == "inconclusive" and "did not measure recovery" in verdict["reason"]
 
 
 def test_only_one_side_need_have_saved(install):

@@ -26,9 +26,8 @@ from llmb_run.report.statistics import (
 
 # A run agrees with the latest batch if it is within this share of the batch's mean.
 _AGREEMENT = 3 * ASSUMED_NOISE
-# A coarse time fails if its speed falls below this share of the baseline's, and it loses this much.
+# A coarse time fails only if its speed falls below this share of the baseline's.
 _COARSE_THRESHOLD = 0.5
-_COARSE_MARGIN_S = 1
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ class MetricJudge:
             reason = f"{series.better} is better, but the baseline says {reference.better}"
             verdict = MetricVerdict(verdict="inconclusive", reason=reason)
         elif series.name in COARSE and series.unit == "s" and not self._is_hand_written(reference):
-            verdict = _by_margin(series.mean, reference.mean, self.threshold)
+            verdict = _by_margin(series.mean, reference.mean, COARSE[series.name], self.threshold)
         elif series.mean <= 0 or reference.mean <= 0:
             verdict = _by_difference(series.mean, reference.mean, series.better)
         else:
@@ -265,9 +264,9 @@ def _not_measured(missing: MeasurementReference, reason: str) -> MetricVerdict:
     )
 
 
-def _by_margin(now_s: float, before_s: float, threshold: float) -> MetricVerdict:
+def _by_margin(now_s: float, before_s: float, margin_s: float, threshold: float) -> MetricVerdict:
     """Judge a time that is too noisy for an interval. It fails only if it is far longer."""
-    limit_s = max(before_s / min(threshold, _COARSE_THRESHOLD), before_s + _COARSE_MARGIN_S)
+    limit_s = max(before_s / min(threshold, _COARSE_THRESHOLD), before_s + margin_s)
     ratio = before_s / now_s if min(now_s, before_s) > 0 else None
     if now_s <= limit_s:
         return MetricVerdict(verdict="pass", ratio=ratio)

@@ -21,16 +21,18 @@ RECOVERY_PHASE = "recovery_phase"
 # Checkpoints are not part of a configuration, so one of its runs may lack these.
 OPTIONAL = frozenset({SAVE, STALL, LOAD})
 # A run has only a few samples of these, and other people's jobs move them. The gate gives them a
-# wide margin in place of a confidence interval.
-COARSE = OPTIONAL | {RECOVERY, RECOVERY_PHASE}
+# wide margin in place of a confidence interval: at least this many seconds. Which process notices a
+# dead rank first can by itself change a recovery by 5 s.
+COARSE = dict.fromkeys(OPTIONAL, 1) | dict.fromkeys((RECOVERY, RECOVERY_PHASE), 10)
 # The queue decides the first, and the steps' speed and the checkpoint interval the second.
 _UNJUDGED_PHASES = ("waiting", "repeated")
 
 
 def measurements_of(result: Result) -> list[Measurement]:
     """Return all of a result's measurements."""
-    drills = [recovery for recovery in result.recoveries if recovery.drill]
-    unplanned = [recovery for recovery in result.recoveries if not recovery.drill]
+    # A drill that someone had to resume says how long they took, and not the cluster.
+    drills = [recovery for recovery in result.recoveries if recovery.drill and recovery.requeued]
+    unplanned = [recovery for recovery in result.recoveries if recovery not in drills]
     measurements = list(result.measurements)
     if result.checkpoint:
         # The next run is unlikely to restart by chance as this one did.

@@ -7,7 +7,7 @@ clock, and only the wait between two attempts compares two.
 import math
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import fmean
 
@@ -66,6 +66,8 @@ class _Span:
     # From its last work to its end. None if nothing recorded that end.
     teardown_s: float | None = None
     lost_steps: int = 0
+    # None if no script has recorded the attempt.
+    job_id: str | None = None
 
 
 class JobTime:
@@ -150,19 +152,19 @@ class JobTime:
         seen = len(launches) if self._has_earlier_job else 0
         for number, attempt in enumerate(attempts):
             later = attempts[number + 1 :]
-            began, ended = attempt.launched_at, None
+            began, ended, job_id = attempt.launched_at, None, None
             if began is not None and began in places:
                 place = places[began]
                 yield from map(_failed_start, launches[seen:place])
                 seen = max(seen, place + 1)
-                ended = launches[place].ended
+                ended, job_id = launches[place].ended, launches[place].job_id
             # torchrun's --max-restarts makes several attempts in one launch.
             if number and attempts[number - 1].launched_at == began:
                 began = None
             if later and later[0].launched_at == attempt.launched_at:
                 ended = None
             lost_from = min((other.first_step for other in later), default=math.inf)
-            yield _span(attempt, began, ended, lost_from, usual_step_s)
+            yield replace(_span(attempt, began, ended, lost_from, usual_step_s), job_id=job_id)
 
 
 def _follow(attempt: _Attempt, event: Event) -> None:
@@ -225,7 +227,7 @@ def _failed_start(launch: Launch) -> _Span:
     """An attempt that never trained. If it was killed, its time counts as waiting."""
     ended = max(launch.began, launch.ended or launch.began)
     parts = dict.fromkeys(_PARTS, 0.0) | {"startup": ended - launch.began}
-    return _Span(launch.began, ended, parts)
+    return _Span(launch.began, ended, parts, job_id=launch.job_id)
 
 
 def _waiting_s(spans: Sequence[_Span]) -> float:
@@ -245,6 +247,7 @@ def _recovery(spans: Sequence[_Span]) -> Recovery:
     }
     return Recovery(
         drill=bool(lost.attempt and lost.attempt.was_drilled),
+        requeued=bool(lost.job_id) and lost.job_id == later[-1].job_id,
         lost_steps=lost.lost_steps,
         detection=lost.teardown_s,
         total=sum(phases.values()) + (lost.teardown_s or 0),

@@ -19,6 +19,7 @@ LAUNCHED_AT = "LLMB_LAUNCHED_AT"
 class Launch:
     """One run of the job script, by the clock of its node."""
 
+    job_id: str
     began: float
     # None while it runs, and if it was killed.
     ended: float | None = None

@@ -250,10 +250,12 @@ class Reporter(ABC):
         )
         self._keep(finding)
 
-    def note(self, topic: str, facts: Mapping[str, object], device: str | None = None) -> None:
-        """Record facts as text about this node or one of its devices, for `accept` to read."""
+    def note(
+        self, topic: str, facts: Mapping[str, object], device: str | None = None, node: str = ""
+    ) -> None:
+        """Record facts as text about a node, by default this one, for `accept` to read."""
         texts = {name: self.without_secrets(str(value)) for name, value in facts.items()}
-        self._keep(Note(topic, self.node, device, texts))
+        self._keep(Note(topic, node or self.node, device, texts))
 
     def _as_label(self, value: object) -> str:
         """A name or a label, masked. A plain word or number is kept."""

@@ -148,6 +148,8 @@ class Recovery:
 
     # Whether the job killed a rank on purpose.
     drill: bool
+    # Whether the scheduler started the same job again. Otherwise a person resumed it.
+    requeued: bool
     lost_steps: int
     # The rest is in seconds. The first phase lasts until the attempt has ended. It is None if
     # nothing recorded that, as after a node's crash, and `waiting` then includes it.

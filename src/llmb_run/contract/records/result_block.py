@@ -97,7 +97,7 @@ def _job_time_rows(result: Result) -> Iterator[_Row]:
         save = "background save" if figures.background else "save"
         stall_s = figures.stall_s if figures.background else None
         times = {save: figures.save_s, "stall": stall_s, "load": figures.load_s}
-        size = figures.bytes and f"{figures.bytes / 1e9:.3g} GB"
+        size = f"{figures.bytes / 1e9:,.4g} GB" if figures.bytes else ""
         yield "Checkpoint", ", ".join(filter(None, [size, _times_text(times, decimals=2)]))
     if (parts := result.time_breakdown_s) and result.goodput is not None:
         yield "Goodput", f"{result.goodput:.1%} of {parts.total:,.1f} s"

@@ -45,11 +45,11 @@ def mounts(cluster: Cluster, job: NativeJob, run_dir: Path, code_dir: Path) -> l
     container = cluster.container(job.recipe.key)
     if container is None:
         return []
-    writable = [hf_home(cluster).parent, run_dir]
+    writable = [hf_home(cluster).parent, run_dir, *map(Path, job.recipe.schema.folders(job.spec))]
     # A Megatron data set is named by a prefix and not by a file, so mount its folder.
     inputs = [path if path.exists() else path.parent for path in map(Path, input_paths(job))]
     return [
-        *(f"{path}:{path}" for path in writable),
+        *(f"{path}:{path}" for path in dict.fromkeys(writable)),
         *(f"{path}:{path}:ro" for path in dict.fromkeys([code_dir, *inputs])),
         *(mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts),
     ]

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.hardware import CPU
 from llmb_run.contract.records.measurement import Better
+from llmb_run.contract.records.storage import UNEVEN
 from llmb_run.report.metrics import as_speed
 from llmb_run.report.node_speeds import compare_nodes
 from llmb_run.topology.criteria import CRITERIA
@@ -118,7 +119,7 @@ def _speeds(sample: RunSample) -> Iterator[tuple[_Measure, dict[str, float]]]:
     for item in run.measured:
         criterion = CRITERIA.get(item.name)
         tolerance = criterion.min_tolerance(on_cpu) if criterion else None
-        if item.by_node:
+        if item.by_node and item.name not in UNEVEN:
             yield (
                 _Measure(item.title, max(tolerance or 0, usual)),
                 _as_speeds(item.by_node, item.better),
