@@ -25,7 +25,7 @@ def test_the_commands_are_grouped_by_task_with_the_deprecated_ones_last(install)
     assert list(sections.items())[1:] == [
         ("Set up and test a cluster", ["doctor", "accept", "health", "cluster"]),
         ("Run benchmarks", ["list", "submit", "exemplar", "tune", "jobs"]),
-        ("Analyse results", ["report", "compare", "history"]),
+        ("Analyse results", ["report", "compare", "history", "estimate"]),
         ("Manage storage", ["archive", "prune"]),
         ("Deprecated", ["single", "bulk", "submit-all"]),
     ]

@@ -10,7 +10,7 @@ from llmb_run.config.cluster.schedulers import SCHEDULERS
 from support import ROOT
 
 PACKAGE = ROOT / "src/llmb_run"
-FEATURES = ("accept", "gate", "jobs", "render", "report", "storage", "tune", "watch")
+FEATURES = ("accept", "estimate", "gate", "jobs", "render", "report", "storage", "tune", "watch")
 # An annotation that says nothing of what a dict holds.
 UNTYPED = re.compile(r"\b(Json|Any|Section)\b|\b(dict|Mapping)\b(?!\[)")
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -11,7 +12,7 @@ from typing_extensions import TypedDict
 
 from llmb_run.config.placement import Placement
 from llmb_run.contract.errors import LlmbError, SystemFailure, UserError
-from llmb_run.contract.paths import is_system_text
+from llmb_run.contract.paths import is_system_text, user_path
 from llmb_run.contract.secrets.masking import scrubbed
 from llmb_run.contract.text import as_list
 from llmb_run.planning.flags import (
@@ -45,6 +46,26 @@ class Filters(TypedDict, total=False):
 
 
 @with_config(ConfigDict(extra="forbid"))
+class JobOptions(TypedDict, total=False):
+    """The flags of `submit` that select and set up jobs."""
+
+    model_size: str | None
+    dtype: Names
+    scale: int | Sequence[int]
+    max_scale: PositiveInt | None
+    min_scale: bool
+    exact_scales: bool
+    file: str | Path | None
+    force: bool
+    skip_invalid: bool
+    params: Mapping[str, Value | Sequence[Value]] | None
+    env: Mapping[str, Value] | None
+    sweep_env: Mapping[str, Sequence[Value]] | None
+    slurm: SlurmOptions | None
+    mbridge_args: Sequence[str]
+
+
+@with_config(ConfigDict(extra="forbid"))
 class AcceptOptions(TypedDict, total=False):
     partition: str
     nodelist: str
@@ -53,6 +74,7 @@ class AcceptOptions(TypedDict, total=False):
     level: str
     duration: str
     queue_time: str
+    paths: Sequence[str | Path]
     peers_only: bool
     baseline: str | Path
     retest: bool
@@ -117,6 +139,24 @@ def several(value: object) -> list[object]:
     if isinstance(value, Sequence) and not isinstance(value, str):
         return list(value)
     return [value]
+
+
+def request_of(workload: Names, given: JobOptions) -> tuple[Selection, Flags]:
+    size, file = given.get("model_size"), given.get("file")
+    selection = replace(
+        selection_of(workload, size, given.get("dtype", ()), given.get("scale", ())),
+        max_scale=given.get("max_scale"),
+        min_scale=given.get("min_scale", False),
+        file=None if file is None else user_path(file),
+    )
+    settings = (given.get("params"), given.get("env"), given.get("sweep_env"), given.get("slurm"))
+    flags = replace(
+        flags_of(*settings, given.get("mbridge_args", ())),
+        exact_scales=given.get("exact_scales", False),
+        force=given.get("force", False),
+        skip_invalid=given.get("skip_invalid", False),
+    )
+    return selection, flags
 
 
 def selection_of(

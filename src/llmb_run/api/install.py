@@ -20,16 +20,18 @@ from llmb_run.accept.request import AcceptFlags
 from llmb_run.api.arguments import (
     AcceptOptions,
     Filters,
+    JobOptions,
     Names,
     SlurmOptions,
     Value,
     filter_of,
     flags_of,
     public,
+    request_of,
     selection_of,
     several,
 )
-from llmb_run.api.planning import plan, remember_source
+from llmb_run.api.planning import plan, remember_source, selected_jobs
 from llmb_run.api.reporting import FILE_FORMATS as REPORT_FORMATS
 from llmb_run.api.reporting import Reporting
 from llmb_run.config.cluster.model import CONFIG_FILE, Cluster, find_config, read_cluster
@@ -40,6 +42,9 @@ from llmb_run.contract.paths import output_path, user_path
 from llmb_run.contract.records.measurement import Finding, Measurement
 from llmb_run.contract.records.result import Result, StepBreakdown
 from llmb_run.contract.sharing import writing_in
+from llmb_run.estimate.build import estimates_of
+from llmb_run.estimate.model import TrainingEstimate
+from llmb_run.estimate.request import DEFAULT_FAILURE_RATE, Goal
 from llmb_run.gate.compare import DEFAULT_THRESHOLD, GateSettings
 from llmb_run.jobs import submitted as job_workflows
 from llmb_run.jobs import tracking
@@ -101,6 +106,7 @@ __all__ = [
     "SubmitError",
     "SubmittedJob",
     "SystemFailure",
+    "TrainingEstimate",
     "TunedCandidate",
     "Tuning",
     "UserError",
@@ -197,42 +203,16 @@ class Install:
         self,
         workload: Names = (),
         *,
-        model_size: str | None = None,
-        dtype: Names = (),
-        scale: int | Sequence[int] = (),
-        max_scale: PositiveInt | None = None,
-        min_scale: bool = False,
-        exact_scales: bool = False,
-        file: str | Path | None = None,
         baseline: str | Path | None = None,
         repeats: PositiveInt = 1,
         profile: bool = False,
         proxy: bool = False,
-        force: bool = False,
-        skip_invalid: bool = False,
-        params: Mapping[str, Value | Sequence[Value]] | None = None,
-        env: Mapping[str, Value] | None = None,
-        sweep_env: Mapping[str, Sequence[Value]] | None = None,
-        slurm: SlurmOptions | None = None,
-        mbridge_args: Sequence[str] = (),
+        **options: Unpack[JobOptions],
     ) -> Plan:
         """Select and check jobs, like `submit --dry-run`. A list in `params` is swept."""
-        selection = replace(
-            selection_of(workload, model_size, dtype, scale),
-            max_scale=max_scale,
-            min_scale=min_scale,
-            file=None if file is None else user_path(file),
-            baseline=None if baseline is None else user_path(baseline),
-        )
-        flags = replace(
-            flags_of(params, env, sweep_env, slurm, mbridge_args),
-            repeats=repeats,
-            profile=profile,
-            proxy=proxy,
-            exact_scales=exact_scales,
-            force=force,
-            skip_invalid=skip_invalid,
-        )
+        selection, flags = request_of(workload, options)
+        selection = replace(selection, baseline=None if baseline is None else user_path(baseline))
+        flags = replace(flags, repeats=repeats, profile=profile, proxy=proxy)
         jobs = plan(self._cluster, selection, flags, self._warn)
         return Plan([PlannedJob.of(job) for job in jobs], jobs, self._cluster, selection)
 
@@ -361,6 +341,7 @@ class Install:
         file = None if output is None else _file(output, ACCEPTANCE_FORMATS)
         overrides = {name: str(value) for name, value in options.pop("params", {}).items()}
         target = None if bundle is None else bundle_path(bundle)
+        options["paths"] = tuple(map(str, options.get("paths", ())))
         if "baseline" in options:
             options["baseline"] = str(options["baseline"])
         chosen = AcceptFlags(**options, overrides=overrides, is_packing=bool(target))  # type: ignore[misc, arg-type]
@@ -397,6 +378,23 @@ class Install:
         limits = Limits(budget, trial_time, steps)
         tuner = Tuner(self._cluster, selection, flags, limits, resume, self._warn)
         return tuner.plan() if dry_run else tuner.run(Listener())
+
+    @public
+    @_writes
+    def estimate(
+        self,
+        workload: Names = (),
+        *,
+        tokens: int | float | str,
+        price: float | None = None,
+        failure_rate: float = DEFAULT_FAILURE_RATE,
+        seq_len: PositiveInt | None = None,
+        **options: Unpack[JobOptions],
+    ) -> list[TrainingEstimate]:
+        """Return the time and cost of training each selected job on `tokens`, like `estimate`."""
+        goal = Goal.parse(tokens, price, failure_rate, seq_len)
+        jobs = selected_jobs(self._cluster, *request_of(workload, options), self._warn)
+        return estimates_of(self._cluster, jobs, goal, self._warn)
 
     def _reporting(self, filters: Filters, settings: GateSettings) -> Reporting:
         selection = RunSelection.of_install(self._cluster, filter_of(filters), self._warn)

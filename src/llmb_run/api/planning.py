@@ -12,18 +12,21 @@ from llmb_run.planning.selection import Selection, select
 
 def plan(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> list[Job]:
     """Return the jobs that a selection asks for, largest first."""
+    return in_turn(cluster, selected_jobs(cluster, selection, flags, warn), warn)
+
+
+def selected_jobs(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> list[Job]:
+    """Return the jobs as `plan` does, without arranging for them to run as one batch."""
     flags = flags.with_exports_as_env()
     warn_of_unused_flags(cluster, flags, warn)
     hint_at_sweeps(flags, warn)
     if selection.baseline:
         from llmb_run.gate.rerun import plan_baseline  # it would slow a dry run
 
-        jobs = plan_baseline(cluster, selection.baseline, selection, flags, warn)
-    else:
-        catalog = Catalog(cluster, warn)
-        requests, problems = select(selection, flags, catalog, warn)
-        jobs = Planner(cluster, catalog, flags, warn).plan(requests, problems)
-    return in_turn(cluster, jobs, warn)
+        return plan_baseline(cluster, selection.baseline, selection, flags, warn)
+    catalog = Catalog(cluster, warn)
+    requests, problems = select(selection, flags, catalog, warn)
+    return Planner(cluster, catalog, flags, warn).plan(requests, problems)
 
 
 def remember_source(cluster: Cluster, selection: Selection, warn: Warn) -> None:

@@ -32,6 +32,7 @@ _SECTIONS = {
         "report": "report.report",
         "compare": "compare.compare",
         "history": "history.history",
+        "estimate": "estimate.estimate",
     },
     "Manage storage": {"archive": "archive.archive", "prune": "prune.prune"},
     "Deprecated": {

@@ -57,6 +57,14 @@ MaxScale = Annotated[
 MinScale = Annotated[
     bool, Option("--min-scale", help="Run only the smallest scale of each configuration.")
 ]
+ExactScales = Annotated[
+    bool, Option("--exact-scales", help="Use only the scales that the workload lists.")
+]
+Force = Annotated[bool, Option("--force", help="Allow an unlisted dtype or scale, or a risky job.")]
+MbridgeArgs = Annotated[
+    list[str] | None,
+    Option("--mbridge-arg", metavar="ARG", help="Pass an extra argument to Megatron-Bridge."),
+]
 Repeats = Annotated[
     int, Option("-r", "--repeats", min=1, metavar="N", help="Run each job N times.")
 ]

@@ -29,9 +29,7 @@ def submit(
     scale: options.Scale = None,
     max_scale: options.MaxScale = None,
     min_scale: options.MinScale = False,
-    exact_scales: Annotated[
-        bool, Option("--exact-scales", help="Use only the scales that the workload lists.")
-    ] = False,
+    exact_scales: options.ExactScales = False,
     file: Annotated[
         Path | None,
         Option("-f", "--file", metavar="FILE", help="Submit the jobs in a YAML or text job file."),
@@ -43,9 +41,7 @@ def submit(
     repeats: options.Repeats = 1,
     profile: options.Profile = False,
     proxy: Annotated[bool, Option("--proxy", help="Use the recipes' proxy scales.")] = False,
-    force: Annotated[
-        bool, Option("--force", help="Allow an unlisted dtype or scale, or a risky job.")
-    ] = False,
+    force: options.Force = False,
     skip_invalid: Annotated[
         bool, Option("--skip-invalid", help="Skip invalid jobs, and submit the rest.")
     ] = False,
@@ -55,10 +51,7 @@ def submit(
     dump_env: Annotated[
         bool, Option("--dump-env", help="Make Megatron-Bridge recipes log their environment.")
     ] = False,
-    mbridge_args: Annotated[
-        list[str] | None,
-        Option("--mbridge-arg", metavar="ARG", help="Pass an extra argument to Megatron-Bridge."),
-    ] = None,
+    mbridge_args: options.MbridgeArgs = None,
     *,
     placement: options.PlacementOptions,
     tag: options.NewTag = None,

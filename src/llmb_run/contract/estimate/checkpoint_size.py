@@ -13,8 +13,13 @@ def checkpoint_bytes(spec: JobSpec, group: type[TrainParams]) -> int | None:
     if shape is None:
         return None
     params = group.of(spec.params)
-    count = shape.parameters
-    if isinstance(params, FinetuneParams) and not params.trains_base_weights:
-        count = adapter_count(shape, params)
-    is_fp32 = params.master_weights or params.compute_dtype(spec.dtype) == "fp32"
-    return count * (1 + MOMENTS) * (FP32_BYTES if is_fp32 else HALF_BYTES)
+    compute_bytes = FP32_BYTES if params.compute_dtype(spec.dtype) == "fp32" else HALF_BYTES
+    trained_bytes = FP32_BYTES if params.master_weights else compute_bytes
+    if not isinstance(params, FinetuneParams):
+        return shape.parameters * (1 + MOMENTS) * trained_bytes
+    count, head_bytes = shape.parameters, trained_bytes
+    if not params.trains_base_weights:
+        count, head_bytes = adapter_count(shape, params), compute_bytes
+    # transformers lists a tied matrix again as the head, and torch saves that even if it is frozen.
+    head = shape.vocabulary * shape.hidden if shape.tied else 0
+    return count * (1 + MOMENTS) * trained_bytes + head * head_bytes

@@ -1,0 +1,1 @@
+"""`llmb-run estimate`: how long a training run will take, and what it will cost."""
