@@ -117,7 +117,7 @@ def test_an_mpi_job_from_manifest_to_result(install, server, short_tmp):
     assert len(job_id) <= 44 and site.job(job_id)["state"] == "PENDING"
     (short_tmp / "hosts").write_text("localhost slots=1\n127.0.0.2 slots=1\n")
     command, env = pod_of(server, job_id, short_tmp / "launcher", "node-a")
-    env |= {"OMPI_MCA_orte_default_hostfile": str(short_tmp / "hosts")}
+    env |= COLD | {"OMPI_MCA_orte_default_hostfile": str(short_tmp / "hosts")}
     with worker(*pod_of(server, job_id, short_tmp / "worker", "node-b")) as reach:
         ran = subprocess.run(
             command,

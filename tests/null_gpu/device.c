@@ -32,7 +32,9 @@ static int setting(const char *name, int usual) {
 
 static FILE *log_file;
 
-__attribute__((constructor)) static void open_log(void) {
+/* A warm job calls it, since the process that it was forked from has no log. */
+__attribute__((constructor)) void null_cuda_open_log(void) {
+    if (log_file) return;
     log_file = getenv("NULL_CUDA_LOG") ? fopen(getenv("NULL_CUDA_LOG"), "ae") : NULL;
 }
 

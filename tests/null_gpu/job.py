@@ -136,6 +136,19 @@ def figures(steps, spec, memory):
     }
 
 
+def start_warm():
+    """In the tests, start again in a fork of a process that has torch loaded.
+
+    Not transformers too, since importing it starts CUDA, which does not survive a fork.
+    """
+    if "torch" in sys.modules:
+        ctypes.CDLL(None).null_cuda_open_log()
+    elif os.environ.get("WARM_ADDRESS"):
+        import warm_client
+
+        warm_client.hand_over("compiler")
+
+
 def main(run_dir, workload, size, dtype, scale, *words):
     del AFTER_IMPORT["llmb_run.train.world"]  # gloo would wait for the other ranks
     folder = WORKLOADS / workload
@@ -145,6 +158,7 @@ def main(run_dir, workload, size, dtype, scale, *words):
     metadata = read_metadata(folder / "metadata.yaml")
     # Before torch starts its allocator.
     os.environ.update(metadata["run"]["gpu_configs"].get(ANY_GPU, {}).get("environment", {}))
+    start_warm()
     schema = ParamSchema(metadata)
     if size not in schema.sizes:
         raise UserError(f"{workload} has no size {size}. It has {', '.join(schema.sizes)}.")

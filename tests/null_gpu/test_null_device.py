@@ -13,6 +13,7 @@ from support import ROOT, WORKLOADS
 from support.install import BIN, SHORT_NODES, events
 from support.kubernetes import free_port
 from support.null_gpu import RUN, run_job
+from support.warm import COLD
 
 pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.long]
 
@@ -44,7 +45,7 @@ def test_it_runs_out_of_memory_and_logs_waits_and_lookups(tmp_path, allocator):
 def test_a_fine_tune_that_asks_for_hub_kernels_is_seen_to_reach_for_them(tmp_path):
     line = f"finetune_qwen tiny bf16 1 run_dir={tmp_path}"
     with pytest.raises(AssertionError, match="kernels-community"):
-        run_job(line, USE_HUB_KERNELS="YES", HF_HOME=str(tmp_path / "empty"))
+        run_job(line, USE_HUB_KERNELS="YES", HF_HOME=str(tmp_path / "empty"), **COLD)
     assert "network lookup" in (tmp_path / "calls.log").read_text()
 
 

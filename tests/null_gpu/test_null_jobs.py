@@ -10,6 +10,7 @@ from llmb_run.contract.records.trace_summary import TORCH_FOLDER, TRACE_SUFFIX
 from support.install import events
 from support.null_gpu import default_jobs, line_of, one_for_each_mix, run_job
 from support.ranks import result
+from support.warm import COLD
 
 pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.long]
 
@@ -42,8 +43,8 @@ MIXTRAL = {"model_type": "mixtral", "num_hidden_layers": 2, "hidden_size": 64, "
 MIXTRAL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96}
 
 
-def ended_well(line, run_dir, gpu="h100", waits=1):
-    found = run_job(f"{line} run_dir={run_dir}", gpu)
+def ended_well(line, run_dir, gpu="h100", waits=1, **variables):
+    found = run_job(f"{line} run_dir={run_dir}", gpu, **variables)
     assert result(run_dir)["valid"] and result(run_dir)["ranks"][0]["device"] == "cuda:0"
     assert gpu.upper() in found["device"] and found["launches"] > 0
     assert not any(found["graphs_by_step"][1:])
@@ -104,8 +105,8 @@ def test_one_halfs_all_to_all_runs_beside_the_other_halfs_matmuls(tmp_path):
 
 
 def test_a_job_resumes_and_is_traced(tmp_path):
-    line = "pretrain_llama3.1 tiny bf16 1 checkpoint_interval=3"
-    ended_well(line, tmp_path)
+    line = "pretrain_llama3.1 tiny bf16 1 checkpoint_interval=3 checkpoint_background=true"
+    ended_well(line, tmp_path, **COLD)  # so that the log has torch's own imports too
     ended_well(f"{line} max_steps=9 profile=true", tmp_path)
     assert [start["first_step"] for start in events(tmp_path, "start")] == [1, 4]
     assert (tmp_path / TORCH_FOLDER / f"rank0{TRACE_SUFFIX}").stat().st_size > 0

@@ -11,6 +11,7 @@ signals or of start-up therefore adds `COLD` to its variables.
 import contextlib
 import json
 import os
+import re
 import socket
 import socketserver
 import subprocess
@@ -26,6 +27,12 @@ COLD = {ADDRESS: ""}
 # Ranks start warm unless they are told not to, and `llmb-run` itself only with this.
 WARM_COMMAND = {"WARM_COMMAND": "1"}
 _LIBRARIES = {"WARM_LIBRARIES": sysconfig.get_path("purelib")}
+
+
+def warm_variables():
+    """What a process with an environment of its own needs to start warm, from the usual servers."""
+    needed = "(WARM|G?OMP|TORCHINDUCTOR|TRITON|LC)_.*|LANG|PYTHONPATH|HF_HOME|HF_HUB_DISABLE_.*"
+    return {name: value for name, value in os.environ.items() if re.fullmatch(needed, name)}
 
 
 def cold_at_first(folder):

@@ -55,6 +55,11 @@ def load(kind):
         names = TORCH + TRANSFORMERS * (kind == "transformers")
     for name in names:
         importlib.import_module(name)
+    if kind == "compiler":
+        # Each hashes its library's files, once for the process.
+        importlib.import_module("torch._inductor.compile_fx")
+        importlib.import_module("torch._inductor.codecache").torch_key()
+        importlib.import_module("triton.runtime.cache").triton_key()
 
 
 def serve(listener):

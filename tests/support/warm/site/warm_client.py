@@ -10,17 +10,18 @@ _OF_TORCH = rf"{_OF_PYTHON}|(CUDA|GOMP|PYTORCH|TRITON|TORCH(?!_?ELASTIC|_NCCL)[A
 _READ_AT_IMPORT = {
     "command": _OF_PYTHON,
     "torch": _OF_TORCH,
+    "compiler": _OF_TORCH,
     "transformers": rf"{_OF_TORCH}|(HF|TRANSFORMERS|USE|XDG_CACHE)_(?!TOKEN).*",
 }
 
 
-def hand_over():
+def hand_over(kind=None):
     """Return if this Python must do its own work. Otherwise, exit as the fork does."""
     address = os.environ.get("WARM_ADDRESS")
     words = sys.orig_argv[1:]
     is_unbuffered = words[:1] == ["-u"]
     words = words[is_unbuffered:]
-    kind = _kind_of(words)
+    kind = kind or _kind_of(words)
     if kind and address and os.access(address, os.W_OK):
         _exit_as(_run_in_a_fork(_server_for(kind, address), words, is_unbuffered))
     # A quarter of the time to import torch would go into collecting no garbage.
