@@ -1,7 +1,6 @@
 """Fixtures, and the rule that in CI nothing may be skipped for want of a program."""
 
 import contextlib
-import copy
 import gc
 import importlib.util
 import os
@@ -13,13 +12,12 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
-from llmb_run.contract.kinds import pretrain as pretrain_kind
 from support import ROOT
 from support.install import HF_HOME, Install
+from support.remembering import remembering
 from support.slurm import Cluster, slurm_is_usable
 from support.warm import warm_starts
 
@@ -52,6 +50,13 @@ collect_ignore = [] if _NEEDS["train"][0]() else ["gpu", "machines", "null_gpu",
 
 def pytest_addoption(parser):
     parser.addoption("--cold", action="store_true", help="Start no process by a fork.")
+    parser.addoption(
+        "--one-case",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="In the file of this name, run only the first case of each parametrised test.",
+    )
 
 
 def pytest_configure(config):
@@ -62,8 +67,23 @@ def pytest_configure(config):
         config.add_cleanup(stack.close)
 
 
-def pytest_collection_modifyitems(items):
-    """Begin with the slow files, so that the quick ones even out the workers' ends."""
+def pytest_collection_modifyitems(config, items):
+    _keep_one_case(config, items)
+    _put_slow_files_first(items)
+
+
+def _keep_one_case(config, items):
+    names, first, others = config.getoption("--one-case"), {}, set()
+    for item in items:
+        is_chosen = item.path.name in names
+        if is_chosen and first.setdefault((item.path, item.originalname), item) is not item:
+            others.add(item)
+    config.hook.pytest_deselected(items=list(others))
+    items[:] = [item for item in items if item not in others]
+
+
+def _put_slow_files_first(items):
+    """The quick ones then even out the workers' ends."""
     weights = Counter()
     for item in items:
         marks = {mark.name for mark in item.iter_markers()}
@@ -98,17 +118,8 @@ def pytest_runtest_makereport(item, call):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def layouts_searched_once():
-    """The search is a pure function, and hundreds of tests plan the same few jobs."""
-    search, found = pretrain_kind.ranked_layouts, {}
-
-    def remembered(*arguments):
-        key = repr(arguments)
-        if key not in found:
-            found[key] = search(*arguments)
-        return copy.deepcopy(found[key])
-
-    with mock.patch.object(pretrain_kind, "ranked_layouts", remembered):
+def pure_functions_remembered():
+    with remembering():
         yield
 
 
