@@ -21,6 +21,7 @@ from llmb_run.train.checkpoint_files import (
     PROGRESS_FILE,
     CheckpointFolder,
     ParallelReader,
+    reading_ahead,
     size_of,
     syncing_writer,
 )
@@ -46,6 +47,19 @@ class Checkpoints:
         self.saver = Saver(session, self._folder)
         if parallel.params.saves_shards:
             _ = self._world.checkpoint_group  # if it cannot connect, fail before any training
+
+    def prepare(self, step: int) -> None:
+        """After the first step, allocate the host memory for saves in the background.
+
+        A lack of it then shows at once, and the first save stalls no longer than the others.
+        """
+        params = self._parallel.params
+        if not (params.checkpoint_background and params.checkpoint_interval):
+            return
+        self._session.expect_setup("allocating memory for saves")
+        # If fp16 skipped the step, asking for the optimizer's state would change it.
+        if any(self._world.all_gather_scalar(bool(self._optimizer.adamw.state))):
+            self.saver.prepare(self._state()[0], step)
 
     def save(self, step: int, must_wait: bool) -> None:
         """Save the trained weights and the optimizer's state after this step.
@@ -76,7 +90,8 @@ class Checkpoints:
                     f"{latest} was written with {name} {stored}, and this run has {value}. "
                     "Use the same value, or use another output directory."
                 )
-        state, groups = self._state()
+        with reading_ahead(latest, self._world.rank):
+            state, groups = self._state()
         reader = ParallelReader(latest, self._world.device)
         try:
             dcp.load(state, storage_reader=reader, process_group=self._world.checkpoint_group)

@@ -6,9 +6,10 @@ The files are in torch.distributed.checkpoint's own format, so its tools can rea
 import io
 import os
 import shutil
-from collections.abc import Generator, Iterable
+import threading
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -122,6 +123,28 @@ class _SyncingFile(io.BufferedWriter):
         self._unsent_bytes = 0
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def reading_ahead(folder: Path, rank: int) -> Iterator[None]:
+    """Keep the disk busy during the block, by reading the rank's own file into the page cache.
+
+    In the same layout as before, the rank needs all that it wrote.
+    """
+    has_ended = threading.Event()
+
+    def read() -> None:
+        piece = bytearray(2**20)
+        # If the load needs this file, it reports any error.
+        with suppress(OSError), (folder / f"__{rank}_0.distcp").open("rb", buffering=0) as file:
+            while not has_ended.is_set() and file.readinto(piece):
+                pass
+
+    threading.Thread(target=read, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
 
 
 class ParallelReader(dcp.FileSystemReader):

@@ -88,6 +88,12 @@ class Saver:
         """Whether a save was still running at the last call. All ranks agree on it."""
         return self._running is not None
 
+    def prepare(self, state: dict[str, Any], step: int) -> None:
+        """Do the work that only the first save in the background would have, and write nothing."""
+        planner = self._plan(state, step)
+        self._copy.take(self._share, planner, self._world.device)
+        self._world.barrier()
+
     def save(
         self, step: int, state: dict[str, Any], progress: Json, began: float, in_background: bool
     ) -> None:
@@ -95,9 +101,7 @@ class Saver:
         assert not self.is_running
         # Two checkpoints at most are on the disk at a time.
         self._await_deletion()
-        planner: dcp.SavePlanner = dcp.DefaultSavePlanner()
-        planner.set_up_planner(state, is_coordinator=self._world.rank == 0)
-        self._plan(planner, step)
+        planner = self._plan(state, step)
         if in_background:
             self._copy.take(self._share, planner, self._world.device)
             written = self._thread.submit(self._write, step, self._copy)
@@ -173,13 +177,15 @@ class Saver:
                 mean_s = self._steps_s[is_beside] / count
                 self._session.measure(name, mean_s, "s", "lower", judged=False, node=None)
 
-    def _plan(self, planner: dcp.SavePlanner, step: int) -> None:
+    def _plan(self, state: dict[str, Any], step: int) -> dcp.SavePlanner:
         """Divide the tensors among the ranks that hold them, unless they are those of last time."""
         world = self._world
+        planner = dcp.DefaultSavePlanner()
+        planner.set_up_planner(state, is_coordinator=world.rank == 0)
         held = planner.create_local_plan()
         # The optimizer has no state for a weight until it first gets a gradient.
         if not any(world.all_gather_scalar(held != self._held)):
-            return
+            return planner
         plans: Any = [None] * world.size if world.rank == 0 else None
         dist.gather_object(held, plans, dst=0, group=world.checkpoint_group)
         if world.rank == 0:
@@ -188,6 +194,7 @@ class Saver:
         received: list[Any] = [None]
         dist.scatter_object_list(received, plans, src=0, group=world.checkpoint_group)
         self._held, self._share, self._copy = held, received[0], _HostCopy()
+        return planner
 
     def _write(self, step: int, planner: dcp.SavePlanner) -> None:
         """Write this rank's share, and tell rank 0 where its tensors are, or what went wrong."""

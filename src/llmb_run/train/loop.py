@@ -164,6 +164,8 @@ def train(task: Task) -> int:
                 timer.record(number)
             # No save may outlast the timed steps: it would disturb the last probe and the trace.
             is_at_end = stopping or number >= traced.start - 1
+            if number == first and not is_at_end:
+                checkpoints.prepare(number)
             if saving:
                 checkpoints.save(number, must_wait=is_at_end)
             elif is_at_end:
