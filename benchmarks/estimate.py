@@ -75,6 +75,8 @@ def main():
             f"{inputs['between_steps_s']:.4f} s, save {inputs['save_s']:.2f} s, ending "
             f"{inputs['ending_s']:.1f} s"
         )
+        drift_s = LONG * (inputs["step_s"] - step_s)
+        print(f"  With equally fast steps in both runs: {errors[-1] - drift_s / actual_s:+.1%}")
     sys.exit(0 if max(map(abs, errors)) <= TARGET else 1)
 
 

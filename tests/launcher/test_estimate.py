@@ -8,6 +8,7 @@ import math
 import random
 import statistics
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 
@@ -307,6 +308,31 @@ def test_a_background_save_costs_its_stall_and_a_plain_one_its_time(site):
     [quick], [plain] = estimated(site, background), estimated(site, f"{LLAMA} --scale 8")
     assert [row["inputs"]["stall_s"]["value"] for row in (quick, plain)] == [1, 15]
     assert quick["goodput"] > plain["goodput"]
+
+
+def test_a_drill_gives_its_wait_and_its_load_and_not_its_speed(site):
+    job = f"{LLAMA} --scale 8"
+    usual, _ = play(site, job)
+    drill, _ = play(site, f"{job} {sets(restart_drill=True, checkpoint_interval=10)}", step_s=9)
+    path = Path(site.job(drill)["run_dir"], "result.json")
+    result = json.loads(path.read_text())
+    phases = {"detection": 20, "waiting": 130, "startup": 1, "loading": 1, "compiling": 1}
+    requeue = {"drill": True, "requeued": True, "lost_steps": 5, "repeated": 45, "total": 198}
+    by_hand = {"drill": False, "requeued": False, "waiting": DAY_S}
+    result["recoveries"] = [requeue | phases, requeue | phases | by_hand]
+    result["checkpoint"]["load_s"] = 17
+    path.write_text(json.dumps(result))
+    [row] = estimated(site, job)
+    assert row["restart_s"] == pytest.approx(150 + STARTUP_S + COMPILING_S + 17)
+    assert [row["inputs"][name]["job_ids"] for name in ("step_s", "load_s")] == [[usual], [drill]]
+
+
+def test_a_run_that_nobody_saw_end_counts_while_slurm_is_down(site, slurm):
+    play(site, f"{LLAMA} --scale 8")
+    [state] = site.dir.glob("workloads/*/experiments/*/*/state.json")
+    state.unlink()
+    slurm.is_down = True
+    assert estimated(site, f"{LLAMA} --scale 8")[0]["basis"] == "measured"
 
 
 def test_a_run_that_would_never_finish_gets_no_days(site):

@@ -91,12 +91,12 @@ def _validating_share(job: Job) -> float:
 
 
 def _waiting(job: Job, matches: Matches) -> SourcedFigure:
-    found = matches.nearest(lambda result: result.recoveries, with_drills=True)
+    def waits(result: Result) -> list[float]:
+        # A person may take days to resume a job, which says nothing about the cluster.
+        return [(each.detection or 0) + each.waiting for each in result.recoveries if each.requeued]
+
+    found = matches.nearest(waits, with_drills=True)
     if not found:
         return SourcedFigure.assumed(_WAITING_S)
-    seconds = [
-        (recovery.detection or 0) + recovery.waiting
-        for match in found
-        for recovery in match.result.recoveries
-    ]
+    seconds = [wait_s for match in found for wait_s in waits(match.result)]
     return SourcedFigure.of_runs(seconds, [match.run for match in found], job.scale)

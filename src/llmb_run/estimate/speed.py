@@ -74,7 +74,10 @@ def _modelled(job: Job, matches: Matches) -> Speed:
     if not params.compile:
         notes.append("The layout model is for compiled jobs, so an uncompiled one will be slower.")
     if job.recipe.metadata.general.workload_type == "finetune":
-        notes.append("The layout model takes every example to be seq_len tokens long.")
+        notes.append(
+            "A fine-tune may take far longer: the layout model takes every example to be seq_len "
+            "tokens long, and leaves out the cost of adapters and of quantised weights."
+        )
     return Speed(replace(step, value=_batch(job) * params.seq_len / step_s), step, notes)
 
 
