@@ -182,7 +182,6 @@ def train(task: Task) -> int:
                 must_probe = False
             task.after_step(number, parallel)
             if drill.is_due(number):
-                saver.wait()
                 saver.wait()  # the drill is to time a load
                 drill.kill(number)
             if number % _STEPS_PER_FULL_COLLECTION == 0:
