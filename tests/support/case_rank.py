@@ -1,6 +1,7 @@
 """One rank of `run_cases`. Usage: case_rank.py FOLDER WORKLOAD..."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -16,6 +17,7 @@ import torch
 
 from llmb_run.train import loop, probe
 from llmb_run.train.arguments import parse_arguments
+from llmb_run.train.models import random_init
 from llmb_run.train.monitoring.progress import RankProgress
 from llmb_run.train.session import Session
 from llmb_run.train.timing.step_timer import StepTimer
@@ -110,6 +112,8 @@ def _run_all(folder, keys):
     workloads = {key: load_workload(key) for key in keys}
     probe._WINDOW_S = probe._CONFIRMING_WINDOW_S = 0.005
     StepTimer._time_a_mark = lambda self: 1e-9  # so that every timed step is measured
+    # The cases draw the same weights, and a tile is up to 64 times as wide as a tiny matrix.
+    random_init._normal_tile = functools.lru_cache(1024)(random_init._normal_tile)
     _copying_as_cuda_does()
     world = None
     for name, flags in json.loads((folder / "cases.json").read_text()).items():

@@ -136,8 +136,7 @@ def normal_region(seed: int, offsets: Sequence[int], size: Sequence[int]) -> tor
 
     def fill(row: int, tile_rows: slice, region_rows: slice) -> None:
         for column, tile_columns, region_columns in columns:
-            generator = torch.Generator().manual_seed(derived_seed(seed, row, column))
-            tile = torch.randn(_TILE, generator=generator)
+            tile = _normal_tile(derived_seed(seed, row, column))
             region[region_rows, region_columns] = tile[tile_rows, tile_columns]
 
     # One core would take minutes over a large model's shard, while its GPU waits.
@@ -146,6 +145,10 @@ def normal_region(seed: int, offsets: Sequence[int], size: Sequence[int]) -> tor
         for future in futures:
             future.result()
     return region
+
+
+def _normal_tile(seed: int) -> torch.Tensor:
+    return torch.randn(_TILE, generator=torch.Generator().manual_seed(seed))
 
 
 def _shard_offsets(parameter: DTensor) -> list[int]:
