@@ -25,6 +25,7 @@ def test_lint():
 
 
 @pytest.mark.train
+@pytest.mark.long
 def test_the_install_steps_leave_the_images_torch_in_place(uv, tmp_path):
     import torch
 

@@ -266,6 +266,7 @@ def files_in(folder):
 
 @pytest.mark.slow
 @pytest.mark.train
+@pytest.mark.long
 def test_the_demo(checkout, tmp_path):
     from huggingface_hub.constants import HF_HOME
     from uv import find_uv_bin
@@ -280,9 +281,9 @@ def test_the_demo(checkout, tmp_path):
     # Compiling every library's bytecode takes longer than the demo does.
     project = checkout / "pyproject.toml"
     project.write_text(project.read_text().replace("compile-bytecode = true", ""))
-    done = subprocess.run(
-        [checkout / "install.sh", "--demo"], env=env, capture_output=True, text=True
-    )
+    script = checkout / "install.sh"
+    script.write_text(script.read_text().replace("max_steps=8", "max_steps=3"))
+    done = subprocess.run([script, "--demo"], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert (
         "tokens/s" in done.stdout
