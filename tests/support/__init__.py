@@ -15,6 +15,15 @@ def eventually(condition, seconds=120, pause=0.1):
     return value
 
 
+def folder_in_memory():
+    """/dev/shm, or None if it is missing or, as in many containers, small or closed to programs."""
+    if not os.access("/dev/shm", os.W_OK):
+        return None
+    found = os.statvfs("/dev/shm")
+    is_usable = found.f_bavail * found.f_frsize > 2**30 and not found.f_flag & os.ST_NOEXEC
+    return "/dev/shm" if is_usable else None
+
+
 def in_browser(page, scratch):
     """The page's document, as Chromium has built it."""
     flags = [

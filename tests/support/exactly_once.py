@@ -11,6 +11,7 @@ import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
@@ -23,6 +24,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from support import folder_in_memory
 from support.accepting import SETTINGS, AcceptingSlurm
 from support.clusters import Simulation
 from support.install import Install
@@ -380,7 +382,9 @@ def run_sequences(count, steps, random_seed, machine=ExactlyOnce):
     def new_machine():
         return machine(totals)
 
-    run_state_machine_as_test(new_machine, settings=chosen)
+    # On a disk, writing and deleting the installs' small files is much of the time.
+    with mock.patch("tempfile.tempdir", folder_in_memory()):
+        run_state_machine_as_test(new_machine, settings=chosen)
     return totals
 
 
