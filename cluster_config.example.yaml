@@ -34,5 +34,6 @@ workloads:
     - finetune_llama2
     - finetune_qwen
     - microbenchmark_nodes
+    - microbenchmark_storage
     - pretrain_gpt3
     - pretrain_llama3.1

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -11,7 +12,16 @@ import pytest
 
 from llmb_run import api
 from support import WORKLOADS, eventually
-from support.install import ANY_SPEED, BIN, SHORT_NODES, SHORT_STAGES, events, pid_on, sets
+from support.install import (
+    ANY_SPEED,
+    BIN,
+    SHORT_NODES,
+    SHORT_STAGES,
+    SHORT_STORAGE,
+    events,
+    pid_on,
+    sets,
+)
 from support.kubernetes import free_port
 from support.recipes import own_workload
 from support.slowing import held
@@ -37,7 +47,7 @@ torch.mm = mm
 
 def test_one_machine_through_every_stage(install):
     site = install(gpus_per_node=2, acceptance=ANY_SPEED)
-    training = sets(max_steps=6, slow_tolerance=0.99)
+    training = f"{sets(max_steps=6, slow_tolerance=0.99, cold_import=0)} {SHORT_STORAGE}"
     verdict = site.json(f"accept --duration 2s {SHORT_NODES} {training}", code=3)
     assert verdict["verdict"] == "inconclusive"
     assert "node_all_reduce has no peers" in verdict["reasons"][socket.gethostname()]
@@ -47,6 +57,10 @@ def test_one_machine_through_every_stage(install):
         ("node_all_reduce", 1),
         ("storage_write", 1),
         ("storage_read", 1),
+        ("storage_write_alone", 1),
+        ("storage_read_alone", 1),
+        ("storage_create_files", 1),
+        ("storage_read_files", 1),
         ("training", 1),
         ("burn_in", 2),
     ]
@@ -60,7 +74,7 @@ def test_one_machine_through_every_stage(install):
         )
         acceptance = api.open_install(site.dir).accept(resume=True, peers_only=True)
         assert (acceptance.verdict, bool(acceptance)) == (outcome, outcome == "pass")
-    assert len(site.json("jobs")) == 3
+    assert len(site.json("jobs")) == 4
 
 
 @pytest.mark.parametrize(
@@ -153,7 +167,8 @@ def test_a_smoke_test_in_an_allocation_with_a_sites_own_check(install, tmp_path)
             "--level=smoke",
             "--peers-only",
             "--json",
-            "--set=matmul_seconds=0.3",
+            f"--path={tmp_path}",
+            *shlex.split(f"--set matmul_seconds=0.3 --set cold_import=0 {SHORT_STORAGE}"),
         ]
         done = subprocess.run(
             ["salloc", "--exclusive", "--nodelist=n[2-4]", *accept],
@@ -168,6 +183,7 @@ def test_a_smoke_test_in_an_allocation_with_a_sites_own_check(install, tmp_path)
         {"n2": "pass", "n3": "fail", "n4": "pass"},
         "n[2,4]",
     )
+    assert "is shared" in verdict["storage"][0] and "on 3 at once" in verdict["storage"][0]
     [finding] = verdict["findings"]
     assert (finding["check"], finding["kind"], finding["stage"]) == (
         "mount",

@@ -355,6 +355,7 @@ def test_the_plan_for_one_machine(install, gpu_type, devices, model):
     plan = json.loads(site.call("accept --dry-run --json --duration 2h").out)
     assert [(stage["stage"], stage["workload"]) for stage in plan["stages"]] == [
         ("nodes", "accept_node_default"),
+        ("storage", "microbenchmark_storage_default"),
         ("training", f"pretrain_llama3.1_{model}"),
         ("burn-in", "accept_node_default"),
     ]

@@ -125,6 +125,9 @@ def _of_a_node(machine, rng):
         yield Planted("node down", f"{node.name}:down", (), (), own)
         fault = f"{node.name}:storage_read={_share(rng, 0.01, 0.08)}"
         yield Planted("node's storage", fault, ("storage",), ("storage",), own)
+        check = rng.choice(["storage_write_alone", "storage_read_alone"])
+        fault = f"{node.name}:{check}={_share(rng, 0.2, 0.7)}"
+        yield Planted("node's mount", fault, ("storage",), ("one node",), own, level="standard")
 
 
 def _of_all_nodes(machine, rng):

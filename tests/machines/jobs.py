@@ -25,6 +25,7 @@ from machines import file_tree, kernels
 from machines.vendor_libraries import gpu_libraries, logged, xid_line
 from support.fabrics import Network
 from support.reporting import Kept
+from support.storage import FileSystems
 
 _NCCL_ERROR = "NCCL error: remote process exited or there was a network error"
 
@@ -42,6 +43,7 @@ class MachineJobs:
         self.spec, self.environment = None, {}
         self._scratch, self._seed = scratch, seed
         self._speeds = kernels.Speeds(machine, seed)
+        self._storage = FileSystems(lambda check, name: machine.nodes[name].share(check), seed)
         self._ids = itertools.count(1)
 
     @property
@@ -57,6 +59,9 @@ class MachineJobs:
                 self._check_node(node, job)
         elif stage == "reach":
             job.probes = [_probes(name, together) for name in names]
+        elif stage == "storage":
+            if names[:1] == together[:1]:
+                self._storage.test(together, params, self.devices, job)
         elif len(nodes) > 1 and self._breaks(nodes):
             job.problem = _NCCL_ERROR
         elif stage == "fabric":

@@ -37,6 +37,7 @@ class AcceptingSlurm(SimulatedSlurm):
         self.before_job = self.before_sending = lambda: None
         # Each job that has run: its stage, its parameters, and what it reported.
         self.ran = []
+        self._met = {}
 
     @contextlib.contextmanager
     def installed(self):
@@ -90,21 +91,38 @@ class AcceptingSlurm(SimulatedSlurm):
         others = [node for node in self.cluster.nodes if node not in excluded]
         return nodes_in(job.script, "nodelist") or others
 
+    def _meeting(self, params, nodes):
+        """Return the nodes that a storage job leads: those of its batch that have not met yet."""
+        met = self._met.setdefault(params["meeting_dir"], set())
+        if met.issuperset(nodes):
+            return []
+        jobs = (
+            job
+            for job in self.live()
+            if _spec(job)["params"].get("meeting_dir") == params["meeting_dir"]
+        )
+        others = [node for job in jobs for node in self.nodes_of(job) if node not in met]
+        met.update(others)
+        return list(dict.fromkeys([*nodes, *others]))
+
     def _work(self, job):
         self.start(job)
         if job.state != "RUNNING":
             return
         self._slept_s += 1
-        spec = json.loads((job.run_dir / "spec.json").read_text())
+        spec = _spec(job)
         params = spec["params"]
         nodes = self.nodes_of(job)
         stage = stage_of(spec, nodes)
-        reported = self.cluster.job(stage, nodes, params, expand(params.get("nodes", "")))
+        together = (
+            self._meeting(params, nodes) if stage == "storage" else expand(params.get("nodes", ""))
+        )
+        reported = self.cluster.job(stage, nodes, params, together)
         self.ran.append((stage, params, reported))
         if reported.lost:
             job.state = "NODE_FAIL"
             return
-        if stage in ("nodes", "reach", "burn-in"):
+        if stage in ("nodes", "reach", "burn-in", "storage"):
             for number, node in enumerate(nodes):
                 _write_check(job.run_dir, reported, number, node)
         else:
@@ -114,7 +132,13 @@ class AcceptingSlurm(SimulatedSlurm):
         record_exit(job.run_dir, job.id, int(not reported.finished), elapsed_s=1)
 
 
+def _spec(job):
+    return json.loads((job.run_dir / "spec.json").read_text())
+
+
 def stage_of(spec, nodes):
+    if spec["workload"] == "microbenchmark_storage":
+        return "storage"
     if spec["workload"] == "accept_node":
         return "burn-in" if spec["params"]["burn_in_s"] else "nodes"
     if spec["workload"].startswith("accept_"):
@@ -126,9 +150,13 @@ def _write_check(folder, job, number, node):
     log = EventWriter(folder, node_rank=number)
     ranks = [{"rank": number, "host": node, "device": "host"}]
     log.append("start", ranks=ranks, first_step=1, max_steps=0, planned_world_size=len(job.nodes))
-    own = [item for item in job.measurements if item.labels["node"] == node]
-    own += [item for item in (*job.notes, *job.probes) if item.node == node]
-    own += [item for item in job.findings if node in item.nodes]
+    # The first node also reports for those of other jobs.
+    others = {None, *(item.node for item in job.notes)} if number == 0 else set()
+    others |= {item.labels.get("node") for item in job.measurements if number == 0}
+    speaks_for = {node} | others.difference(job.nodes)
+    own = [item for item in job.measurements if item.labels.get("node") in speaks_for]
+    own += [item for item in (*job.notes, *job.probes) if item.node in speaks_for]
+    own += [item for item in job.findings if speaks_for.intersection(item.nodes)]
     for item in (*own, Measurement("done", 1, "", "higher", {"node": node}, judged=False)):
         log.report(item)
     if job.finished:

@@ -11,6 +11,7 @@ from llmb_run.topology.criteria import CRITERIA, CROSS_RAIL, LATENCY, MID_SIZE
 from llmb_run.topology.probing import probe_offsets
 from llmb_run.topology.rounds import ring_rounds
 from llmb_run.topology.tree import Topology
+from support import storage
 from support.fabrics import Network, jitter, tree
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -20,6 +21,7 @@ PARAMS = {"matmul_size": 8192, "matmul_seconds": 30, "copy_mb": 1024, "copy_seco
 PARAMS |= {"all_reduce_mb": 1024, "storage_mb": 256, "collective_mb": 1024, "iterations": 20}
 PARAMS |= {"pair_message_mb": 256, "pair_seconds": 2, "soak_seconds": 16, "rails": 8}
 PARAMS |= {"burn_in_s": 3600, "max_steps": 50}
+PARAMS |= storage.PARAMS
 # What a healthy part reaches, as published.
 OF_DEVICE = {"matmul": 730, "memory_bandwidth": 2900, "host_to_device": 52, "device_to_host": 52}
 OF_STORAGE = {"storage_write": 1.2, "storage_read": 2.5}
@@ -53,6 +55,8 @@ class Simulation:
         # For each of the next jobs over several nodes: whether it crashes after it has reported.
         self.crashes = []
         self.has_topology = True
+        self.paths = []
+        self.storage = storage.FileSystems(lambda *part: self._share(part), seed)
         self.steps, self.runs = [], []
         self.nodes = [f"n{number + 1}" for number in range(leaves * each)]
         self._seed = seed
@@ -78,7 +82,9 @@ class Simulation:
         return Topology.parse(self.text if self.has_topology else "")
 
     def _judge(self, previous=None):
-        evidence = Evidence(self.level, self.nodes, self.topology(), self.runs, self.devices)
+        evidence = Evidence(
+            self.level, self.nodes, self.topology(), self.runs, self.devices, paths=self.paths
+        )
         return Judge(evidence, self.rules, previous)
 
     def _attempt(self, targets):
@@ -91,6 +97,8 @@ class Simulation:
                 earlier = judge.earlier(stage, nodes)
                 pair_s = max(earlier.pair_seconds, 2) if self.level == "quick" else 16
                 params = PARAMS | {"known_gb_per_s": earlier.rail_rate, "pair_seconds": pair_s}
+                if step.stage == "storage":
+                    params |= {"path": ":".join(self.paths), "meeting_size": len(together)}
                 jobs.append(self.job(step.stage, nodes, params, together))
             jobs.append(JobEvidence(None, skipped=step.skipped))
             self.steps.append(step)
@@ -120,6 +128,8 @@ class Simulation:
             self._test_fabric(nodes, params, job)
         elif stage == "collectives":
             self._test_collectives(nodes, params, job)
+        elif stage == "storage" and nodes[:1] == together[:1]:
+            self.storage.test(together, params, self.devices, job)
         elif stage == "scaling":
             rate = (
                 9600

@@ -185,4 +185,5 @@ ANY_RANK_SPEED = sets(slow_tolerance=0.99)
 # For `accept` beside other tests, where it must be brief and no speed may count.
 SHORT_NODES = sets(matmul_seconds=0.3, copy_seconds=0.1, iterations=2, all_reduce_mb=1)
 SHORT_STAGES = f"{SHORT_NODES} {sets(pair_seconds=0.1, soak_seconds=0.2, collective_mb=1)}"
+SHORT_STORAGE = sets(storage_seconds=0.1, storage_total_seconds=0.1, storage_block_mb=1)
 ANY_SPEED = {"tolerance": dict.fromkeys(CRITERIA, "any")}

@@ -71,6 +71,7 @@ def evidence_of(
         known_faults=known_faults,
         wrong_answers=wrong_answers,
         is_partial=request.is_partial,
+        paths=request.paths,
         weakened={
             name: value for name, value in request.overrides.items() if name not in request.harmless
         },

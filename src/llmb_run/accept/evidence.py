@@ -47,6 +47,8 @@ class Contract:
     mtu: int | None = None
     vendor: str | None = None
     order: str | None = None
+    # By path: the `read` and `write` rates of all nodes at once, in GB/s.
+    storage: dict[str, dict[str, float | None]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Rules:
     # What a leaf's nodes can send, divided by what its uplink can carry. None if unknown.
     oversubscription: float | None = None
     on_cpu: bool = False
-    contract: Contract = Contract()
+    contract: Contract = field(default_factory=Contract)
     baseline: EarlierPass | None = None
 
     def for_device(self, device_name: str) -> "Rules":
@@ -168,6 +170,8 @@ class Evidence:
     # Whether the nodes are only some of their partition, and the parameters that weaken the tests.
     is_partial: bool = False
     weakened: Mapping[str, str] = field(default_factory=dict)
+    # The file systems to test.
+    paths: Sequence[str] = ()
 
     def runs_of(self, stage: str) -> list[StageRun]:
         return [run for run in self.runs if run.stage == stage]

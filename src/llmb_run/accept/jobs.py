@@ -41,9 +41,11 @@ _OWN_PARAMS = (
     "nodes",
     "meeting_dir",
     "address",
+    "meeting_size",
+    "path",
 )
 # More of one of these makes a stronger test. Larger sizes would lose the published figures.
-_LENGTHS = ("_seconds", "iterations", "max_steps", "storage_mb")
+_LENGTHS = ("_seconds", "iterations", "max_steps", "storage_mb", "storage_turns", "storage_max_gb")
 
 
 class StageJobs:
@@ -117,6 +119,7 @@ class StageJobs:
             meeting_dir=self.meeting_dir(batch),
             topology=self._topology,
             earlier=earlier,
+            paths=request.paths,
         )
 
     def _level_params(self, stage: Stage, setting: JobSetting) -> Params:

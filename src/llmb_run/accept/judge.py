@@ -160,7 +160,7 @@ class Judge:
 
     def stages_to_repeat(self) -> list[str]:
         """Return the stages that a retest must run on all nodes at once."""
-        shared = {stage.name for stage in self.stages if not stage.is_solo}
+        shared = {stage.name for stage in self.stages if stage.has_total or not stage.is_solo}
         return [
             assessment.stage
             for assessment in self.assessments
@@ -232,6 +232,7 @@ class Judge:
             ),
             switches=self._switches(),
             rails=self.known.rail_summaries,
+            storage=[text for _, text in self.known.storage.values()],
             fabric_rounds=self.known.fabric_rounds,
             pairs=list(self.known.pairs.values()),
             inventory=self.known.inventory,

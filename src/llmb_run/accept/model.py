@@ -112,6 +112,8 @@ class Judgement:
     switches: list[Switch]
     # How many rails the nodes have and how NCCL uses them, in words.
     rails: list[str]
+    # What each file system is and how fast it is, in words.
+    storage: list[str] = field(default_factory=list)
     fabric_rounds: int
     pairs: list[PairRate]
     # The majority's hardware and software, and each GPU's UUID by node.

@@ -45,6 +45,7 @@ class AcceptancePlan:
     # The nodes that would not be tested, with the reason.
     untested: dict[str, str]
     switches: list[str]
+    paths: list[str]
     # What the topology keeps from being tested.
     remarks: list[str]
     stages: list[PlannedStage]
@@ -90,6 +91,7 @@ def plan_of(
     evidence = judge.evidence
     topology = evidence.topology.of(nodes)
     requirements = {item.stage: len(item.scopes) for item in judge.assessments}
+    paths = {"paths": len(request.paths)}
     stages = [
         PlannedStage(
             stage=stage.name,
@@ -97,7 +99,7 @@ def plan_of(
             jobs=sum(len(groups_of(stage, own, evidence)) for own in _domains(judge, stage, nodes)),
             nodes=sum(map(len, _domains(judge, stage, nodes))),
             requirements=requirements[stage.name],
-            expected_s=round(stage.expected_s(numbers_in(job.params), request.devices)),
+            expected_s=round(stage.expected_s(numbers_in(job.params) | paths, request.devices)),
             time_limit_s=job.allocation.time_limit_s,
             params=job.params,
         )
@@ -116,6 +118,7 @@ def plan_of(
             for leaf in dict.fromkeys(topology.leaf_of.values())
             for name in topology.switches_in(leaf)
         ],
+        paths=request.paths,
         remarks=list(topology_remarks(evidence.topology, evidence.nodes)),
         stages=stages,
         expected_s=sum(stage.expected_s for stage in stages),

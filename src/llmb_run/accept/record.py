@@ -60,6 +60,8 @@ class AcceptanceRequest:
     in_allocation: bool = False
     # The site's own checks, each with whether its nodes work alone.
     checks: dict[str, bool] = field(default_factory=dict)
+    # The file systems that the storage stage tests.
+    paths: list[str] = field(default_factory=list)
     # The overrides that weaken no test.
     harmless: list[str] = field(default_factory=list)
     # The settings at the start. None if they were not recorded.

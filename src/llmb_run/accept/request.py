@@ -11,8 +11,10 @@ from llmb_run.accept.node_sizes import of_another_size
 from llmb_run.accept.record import AcceptanceAttempt, AcceptanceRequest, now
 from llmb_run.accept.schedule import Targets, targets_of_retest
 from llmb_run.accept.stages.levels import LEVELS
+from llmb_run.config.cluster.model import ClusterConfig
 from llmb_run.config.durations import duration_flag
 from llmb_run.contract.errors import UserError, Warn, suggest
+from llmb_run.contract.paths import node_folder
 from llmb_run.report.standing import Standings, acceptance_folders
 from llmb_run.schedulers.base import NodePool, Scheduler, Unavailable
 from llmb_run.schedulers.commands import login_name
@@ -20,6 +22,7 @@ from llmb_run.topology.hostlist import MAX_NODES, compress, expand, in_order, so
 from llmb_run.topology.tree import Topology
 
 _DEFAULT_DURATION = "1h"
+_MAX_PATHS = 16
 _MAX_DURATION_S = 30 * 86400
 
 
@@ -35,6 +38,7 @@ class AcceptFlags:
     level: str | None = None
     duration: str | None = None
     queue_time: str | None = None
+    paths: Sequence[str] = ()
     peers_only: bool = False
     baseline: str | None = None
     retest: bool = False
@@ -106,6 +110,7 @@ def first_request(scheduler: Scheduler, options: AcceptFlags, warn: Warn) -> Acc
         other_gpu_types=_other_gpu_types(pool, config.gpu_type),
         is_partial=scheduler.is_allocation or (pool is not None and nodes != in_order(pool.nodes)),
         in_allocation=scheduler.is_allocation,
+        paths=_paths(options, level, config),
         checks={key: not recipe.schema.kind.process_group for key, recipe in checks.items()},
     )
     return with_queue_time(request, options)
@@ -184,6 +189,7 @@ def latest_attempt(
         "--level": options.level not in (None, request.level),
         "--duration": options.duration
         and _seconds("--duration", options.duration) != request.duration_s,
+        "--path": options.paths and not {*map(node_folder, options.paths)} <= {*request.paths},
         "--set": options.overrides and options.overrides != request.overrides,
         "--nodes": options.nodes and options.nodes != len(found.chain()[0].request.scope.nodes),
     }
@@ -251,6 +257,22 @@ def _level(options: AcceptFlags) -> Level:
     raise UserError(
         f"--level must be one of {', '.join(LEVELS)}, not '{name}'.{suggest(name, LEVELS)}"
     )
+
+
+def _paths(options: AcceptFlags, level: Level, config: ClusterConfig) -> list[str]:
+    """Return the file systems to test. From `standard` up, the contract's are always among them."""
+    if options.paths and not config.has_storage:
+        raise UserError("--path needs a volume through which the pods meet: kubeflow.volume_claim.")
+    paths = list(map(node_folder, options.paths))
+    if level in ("standard", "burn-in") and config.storage_root:
+        paths = [
+            *(paths or [node_folder(config.storage_root)]),
+            *config.acceptance.contract.storage,
+        ]
+    paths = list(dict.fromkeys(paths))
+    if len(paths) > _MAX_PATHS:
+        raise UserError(f"accept tests at most {_MAX_PATHS} paths at a time, not {len(paths)}.")
+    return paths
 
 
 def _refuse_unusable_flags(

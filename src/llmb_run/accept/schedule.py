@@ -160,6 +160,8 @@ class _StagePlanner:
                     for n in self._evidence.behind.get(name, ())
                 )
                 subjects = _among(usable, {*subjects, *(behind if stage.needs_fabric else ())})
+                if stage.name in self._targets.stages:
+                    subjects = usable
                 subjects = stage.subjects(self._evidence, self._targets.nodes, subjects)
             return self._solo("testing", subjects)
         reported = {node for run in runs for node in (*run.finished, *run.failed, *run.skipped)}
@@ -168,7 +170,9 @@ class _StagePlanner:
             return self._solo("retrying separately", cut_off, alone=True)
         if not stage.repeats or len(runs) >= _MAX_RUNS:
             return None
-        wanted = {subject.name for subject in self._to_repeat()}
+        wanted: set[str] = set()
+        for subject in self._to_repeat():
+            wanted.update(subject.nodes or self._usable())
         gone = {node for run in runs for node in (*run.failed, *run.skipped)}
         return self._solo("confirming", in_order(wanted - self._failed_here() - gone))
 

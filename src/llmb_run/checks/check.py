@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,6 +33,8 @@ class NodeSession(Reporter):
         self.run_dir = run_dir
         self.node_rank = node_rank
         self.node_count = node_count
+        # What must be done however the check ends, unless it is killed.
+        self.before_end: list[Callable[[], None]] = []
         self._events = EventWriter(run_dir, "LLMB_ECHO_EVENTS" in os.environ, node_rank)
 
     def start(self) -> None:
@@ -122,6 +125,8 @@ def _end(session: NodeSession, failure: str | None, kind: FailureKind | None = N
     _END_LOCK.acquire()  # never released, so only the first thread to get here records the end
     status = 1
     try:
+        for clean_up in session.before_end:
+            clean_up()
         if failure:
             session.fail(failure, kind)
         else:

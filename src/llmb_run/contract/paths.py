@@ -12,6 +12,7 @@ from typing import TypeVar
 from llmb_run.contract.errors import UserError
 
 _Format = TypeVar("_Format")
+FOLDER_SEPARATOR = ":"
 
 
 def user_path(path: str | Path) -> Path:
@@ -28,6 +29,17 @@ def user_path(path: str | Path) -> Path:
             f"{text} starts with {Path(text).parts[0]}, whose home directory is unknown here. "
             "Correct the name, or give the full path."
         ) from None
+
+
+def node_folder(path: str | Path) -> str:
+    """Return the absolute name of a folder that the nodes have. It is not looked up here."""
+    text = os.fspath(path)
+    if not text.strip() or FOLDER_SEPARATOR in text or not text.isprintable():
+        raise UserError(
+            f"{text!r} cannot be used as a folder. Give a name with no colon or control character."
+        )
+    # Here it may be missing, hung, or a link to somewhere else.
+    return "/" + os.path.abspath(user_path(text)).lstrip("/")  # noqa: PTH100
 
 
 def is_system_text(text: str) -> bool:

@@ -3,21 +3,17 @@
 import errno
 import os
 import queue
-import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmb_run.checks.readers import sysfs
+from llmb_run.checks.readers.mounts import is_network_type, listed_in_fstab, mount_point_of, mounted
 from llmb_run.contract.records.measurement import UNREAD, Reporter
 
 # Every job writes to these.
 SCRATCH = ("/tmp", "/dev/shm")
-_SHARED = re.compile(
-    r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|wekafs|panfs|virtiofs|9p|glusterfs|fuse(\..*)?"
-)
 _DISKS = ("ext3", "ext4", "xfs", "btrfs", "zfs")
 # A file system is full below both of these.
 _MIN_FREE_SHARE, _MIN_FREE_BYTES = 0.01, 2**30
@@ -49,24 +45,6 @@ class NeededMount:
 
 
 @dataclass(frozen=True)
-class _MountEntry:
-    """A line of the kernel's table of mounts, or of fstab."""
-
-    type: str
-    options: list[str]
-    # The file system's own, which all its mounts share.
-    shared_options: Sequence[str] = ()
-    device: str = ""
-
-    @property
-    def has_turned_read_only(self) -> bool:
-        """After an error, the kernel changes the file system and leaves its mounts as they are."""
-        return "emergency_ro" in self.shared_options or (
-            "ro" in self.shared_options and "rw" in self.options
-        )
-
-
-@dataclass(frozen=True)
 class _MountProblem:
     text: str
     action: str = _REMOUNT
@@ -79,7 +57,7 @@ _NOT_MOUNTED = _MountProblem("is not mounted", "Mount it.")
 
 def check_mounts(needed: Sequence[NeededMount], deadline: float, reporter: Reporter) -> None:
     """Fail the problems of the needed mounts and the scratch folders, and warn of others'."""
-    if _mounted():
+    if mounted():
         _MountCheck(needed, reporter).run(deadline)
     else:
         reporter.note(UNREAD, {"mounts": "/proc/self/mountinfo is unreadable"})
@@ -88,8 +66,8 @@ def check_mounts(needed: Sequence[NeededMount], deadline: float, reporter: Repor
 class _MountCheck:
     def __init__(self, needed: Sequence[NeededMount], reporter: Reporter) -> None:
         self._reporter = reporter
-        self._mounted = _mounted()
-        self._fstab = _listed_in_fstab()
+        self._mounted = mounted()
+        self._fstab = listed_in_fstab()
         self._vital = {item.path: item for item in (*map(NeededMount, SCRATCH), *needed)}
         # Looking at an automount would mount it, which only a needed one is worth.
         listed = (path for path in self._fstab if not self._is_automount(path))
@@ -101,7 +79,7 @@ class _MountCheck:
         others = {
             entry.device: path
             for path, entry in reversed(self._mounted.items())
-            if entry.type in _DISKS or _SHARED.fullmatch(entry.type)
+            if entry.type in _DISKS or is_network_type(entry.type)
         }
         waiting = dict.fromkeys([*self._vital, *self._mount_points, *others.values()])
         for path in waiting:
@@ -151,10 +129,10 @@ class _MountCheck:
     def _problem_of(self, path: str) -> _MountProblem | None:
         usage = os.statvfs(path)  # this sets off an automount, so the table is read after it
         real = Path(path).resolve(strict=True)
-        table = _mounted() if path in self._vital else self._mounted
+        table = mounted() if path in self._vital else self._mounted
         if path in self._mount_points and str(real) not in table:
             return _NOT_MOUNTED
-        entry = next((table[str(up)] for up in (real, *real.parents) if str(up) in table), None)
+        entry = table.get(mount_point_of(real, table))
         listed = self._fstab.get(path) or self._fstab.get(str(real))
         vital = self._vital.get(path)
         if (listed and "ro" in listed.options) or (vital and not vital.is_written):
@@ -164,7 +142,7 @@ class _MountCheck:
         if usage.f_flag & os.ST_RDONLY:
             return _MountProblem("is read-only") if vital or listed else None
         if lack := _lack_in(usage):
-            is_shared = bool(entry and _SHARED.fullmatch(entry.type))
+            is_shared = bool(entry and is_network_type(entry.type))
             return _MountProblem(lack, "Free some space.", is_shared)
         return None
 
@@ -174,32 +152,3 @@ def _lack_in(usage: os.statvfs_result) -> str | None:
     if usage.f_bavail < _MIN_FREE_SHARE * usage.f_blocks and free < _MIN_FREE_BYTES:
         return f"is full, with {free // 2**20} MiB free"
     return "has no free inodes" if usage.f_files and not usage.f_favail else None
-
-
-def _mounted() -> dict[str, _MountEntry]:
-    """Return the uppermost mount on each mount point."""
-    table = {}
-    for fields in _rows("proc/self/mountinfo"):
-        kind, *_, shared_options = fields[fields.index("-", 6) + 1 :]
-        table[fields[4]] = _MountEntry(
-            kind, fields[5].split(","), shared_options.split(","), device=fields[2]
-        )
-    return table
-
-
-def _listed_in_fstab() -> dict[str, _MountEntry]:
-    """Return the file systems that are mounted at boot."""
-    table = {}
-    for fields in _rows("etc/fstab"):
-        if len(fields) >= 3 and not fields[0].startswith("#") and fields[1].startswith("/"):
-            entry = _MountEntry(fields[2], "".join(fields[3:4]).split(","))
-            if entry.type != "swap" and "noauto" not in entry.options:
-                table[os.path.normpath(fields[1])] = entry
-    return table
-
-
-def _rows(name: str) -> Iterator[list[str]]:
-    """Yield each line's fields. A space in one is written as `\\040`."""
-    for line in sysfs.text(sysfs.path(name)).split("\n"):
-        if fields := re.findall(r"[^ \t]+", line):
-            yield [re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), word) for word in fields]

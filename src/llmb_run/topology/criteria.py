@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from llmb_run.contract.records import storage
 from llmb_run.contract.records.measurement import Better, Part
 from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.topology.fabric import PORT_TOLERANCE
@@ -21,6 +22,8 @@ SCALING = "weak_scaling"
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 # Appended to a collective's name for its test at a middle size.
 MID_SIZE = "_mid"
+# For a node that has a file system to itself.
+STORAGE_TOLERANCE = 0.15
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Criterion:
     # False if nothing says how fast it should be unless the site does.
     needs_limit: bool = True
     better: Better = "higher"
+    # The factor by which all parts may change from one job to the next, if it is more than usual.
+    drift: float | None = None
 
     def min_tolerance(self, on_cpu: bool) -> float | None:
         return self.cpu_tolerance if on_cpu and self.cpu_tolerance else self.tolerance
@@ -85,6 +90,47 @@ CRITERIA = {
         )
         for verb in ("write", "read")
     },
+    **{
+        check: Criterion(
+            title,
+            unit,
+            "storage",
+            _STORAGE,
+            ("storage_seconds",),
+            tolerance,
+            needs_limit=False,
+            drift=2,
+        )
+        for check, title, unit, tolerance in (
+            (storage.WRITE_ALONE, "Writing from one node", "GB/s", STORAGE_TOLERANCE),
+            (storage.READ_ALONE, "Reading from one node", "GB/s", STORAGE_TOLERANCE),
+            # All nodes do these at once.
+            (storage.CREATE_FILES, "Creating small files", "files/s", 0.8),
+            (storage.READ_FILES, "Reading small files", "files/s", 0.8),
+        )
+    },
+    **{
+        check: Criterion(
+            f"{title} from all nodes",
+            "GB/s",
+            "storage",
+            "Check the file servers, their network and the striping, and who else is using them.",
+            ("storage_total_seconds",),
+            needs_limit=False,
+            drift=2,
+        )
+        for check, title in ((storage.WRITE_TOTAL, "Writing"), (storage.READ_TOTAL, "Reading"))
+    },
+    storage.COLD_IMPORT: Criterion(
+        "A cold import of torch",
+        "s",
+        "storage",
+        _STORAGE,
+        (),
+        0.8,
+        needs_limit=False,
+        better="lower",
+    ),
     PAIR_BANDWIDTH: Criterion(
         "Link bandwidth", "GB/s", "link", _LINK, _PAIRS, PORT_TOLERANCE, None, True
     ),

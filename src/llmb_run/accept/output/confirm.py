@@ -23,7 +23,12 @@ _RVS = "{on} /opt/rocm/bin/rvs -c /opt/rocm/share/rocm-validation-suite/conf/"
 _IN_NODE = "{on} all_reduce_perf -b 1G -e 1G -g {devices}"
 _ACROSS = "{across} all_reduce_perf_mpi -b 1G -e 1G"
 _NCCL_LOG = "{in_pair} env NCCL_DEBUG=INFO all_reduce_perf_mpi -b 1G -e 1G | grep "
-_FIO = '{on} fio --name=confirm --directory="$PWD" --bs=4M --size=1G --direct=1 --unlink=1 --rw='
+_FIO = "{on} fio --name=confirm --directory={path} --bs=4M --size=1G --direct=1 --unlink=1 --rw="
+_FIO_FILES = (
+    "{on} fio --name=confirm --directory={path} --nrfiles=2000 --filesize=4k --openfiles=1 "
+    "--create_on_open=1 --fsync_on_close=1 --unlink=1 --rw=write"
+)
+_IOR = "ior -F -e --posix.odirect -t 16m -b 4g -o {shared_path}/confirm"
 _PING = "{on_peer} ping -c 20 -s 9000 {node}"
 _IPERF = "{in_background} iperf3 -s -1 & sleep 2; {on_peer} iperf3 -c {node} -P 8 --bidir"
 
@@ -92,9 +97,22 @@ _BY_CHECK: dict[str, _Row] = {
     "amdgpu": {_ANY: "{on} sudo dmesg -T | grep amdgpu"},
     **dict.fromkeys(("nvlink_domain", "nvlink_fabric"), _NVLINK_FABRIC),
     "nvlink_all_reduce": {_ANY: _ACROSS},
-    "storage_write": {_ANY: _FIO + "write"},
-    "storage_read": {_ANY: _FIO + "read"},
-    "storage_errors": {_ANY: _FIO + "write --verify=crc32c"},
+    **{
+        f"storage_{verb}{suffix}": {_ANY: _FIO + verb}
+        for verb in ("write", "read")
+        for suffix in ("", "_alone")
+    },
+    **{
+        f"storage_{verb}_total": {_ANY: f"{{across}} {_IOR} {flags}"}
+        for verb, flags in (("write", "-w"), ("read", "-w -r -C"))
+    },
+    **{
+        check: {_ANY: _FIO + "write --verify=crc32c"}
+        for check in ("storage_errors", "storage_answer")
+    },
+    **{f"storage_{verb}_files": {_ANY: _FIO_FILES} for verb in ("create", "read")},
+    "storage_mount": {_ANY: "{on} timeout 30 df -T {path}"},
+    "cold_import": {_ANY: "{on} python3 -X importtime -m torch.utils.collect_env"},
     **dict.fromkeys(("port_state", "rail_down"), _PORT_STATE),
     "port_errors": {_MELLANOX: "{on} sudo mlxlink -d {adapter} --show_counters", **_PORT_STATE},
     "carrier": {_ANY: "{on} ip -s -s link show"},
@@ -198,6 +216,8 @@ def confirm_command(finding: AcceptFinding, equipment: Equipment) -> str | None:
         across=_launcher(nodes if is_wide else nodes[:2], equipment.devices),
         in_pair=_launcher(nodes[:2], equipment.devices),
         node=_remote(node),
+        shared_path=shlex.quote(finding.path or "."),
+        path=_remote(finding.path) if finding.path else '"$PWD"',
         devices=equipment.devices,
         gpu=f" -i {_remote(uuid)}" if uuid else "",
         only_gpu=f"CUDA_VISIBLE_DEVICES={_remote(uuid)} " if uuid else "",

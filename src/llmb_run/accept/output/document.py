@@ -56,6 +56,8 @@ class AcceptanceDocument(HtmlDocument, JunitDocument):
         if acceptance.witnesses:
             blocks.append(witness_table(acceptance.witnesses))
         blocks += acceptance.rails
+        if acceptance.storage:
+            blocks.append(_listed("Storage:", acceptance.storage))
         if remarks := acceptance.not_judged[len(acceptance.obstacles) :]:
             blocks.append(_listed("Not judged:", remarks))
         if acceptance.narrowed and acceptance.verdict != "pass":
@@ -129,8 +131,11 @@ class AcceptanceDocument(HtmlDocument, JunitDocument):
     def _title_of(self, check: JudgedCheck) -> str:
         """Return a check's title, with what sets it apart if it was judged more than once."""
         same = [other for other in self._acceptance.checks if other.check == check.check]
-        if any(other.device != check.device for other in same):
-            return f"{check.title} ({check.device})"
+        details = [check.device] if any(other.device != check.device for other in same) else []
+        if "path" in check.labels:
+            details.insert(0, str(check.labels["path"]))
+        if details:
+            return f"{check.title} ({', '.join(details)})"
         if len(same) > 1 and "ranks" in check.labels:
             return f"{check.title} ({check.labels['ranks']} ranks)"
         return check.title if check is same[0] else f"{check.title} (burn-in)"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from llmb_run.accept.evidence import Evidence
 from llmb_run.accept.record import AcceptanceRequest
 from llmb_run.accept.stages.levels import lowest_level_with
+from llmb_run.accept.stages.storage import StorageStage
 from llmb_run.report.faults import AcceptFinding
 from llmb_run.topology.hostlist import compress
 
@@ -33,6 +34,9 @@ def command_for(
         words += ["--partition", request.partition]
         if nodelist := compress(_nodes_for(finding, evidence, healthy)) or request.nodelist:
             words += ["--nodelist", nodelist]
+    if finding.stage == StorageStage.name:
+        for path in [finding.path] if finding.path else request.paths[:1]:
+            words += ["--path", path]
     if peers_only:
         words.append("--peers-only")
     for setting in request.overrides.items() if level == request.level else ():

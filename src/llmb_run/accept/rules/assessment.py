@@ -56,6 +56,8 @@ class Known:
     link_facts: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # By attempt and node: the ports whose packets have had no answer.
     timed_out: dict[tuple[int, str], set[str]] = field(default_factory=dict)
+    # By path: what was found, in words, and on how many nodes.
+    storage: dict[str, tuple[int, str]] = field(default_factory=dict)
     efficiencies: dict[str, float] = field(default_factory=dict)
     fabric_rounds: int = 0
     pairs: dict[tuple[str, str], PairRate] = field(default_factory=dict)
@@ -220,4 +222,5 @@ def found(
         message=message,
         action=action,
         kind=kind,
+        path=subject.path,
     )

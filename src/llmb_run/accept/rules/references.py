@@ -208,6 +208,7 @@ def _earlier(check: str, device_name: str, labels: Labels, rules: Rules) -> Expe
     criterion = CRITERIA[check]
     own = criterion.min_tolerance(rules.on_cpu)
     tolerance = max(own, _EARLIER_TOLERANCE) if own else _EARLIER_CLUSTER_TOLERANCE
+    tolerance = max(tolerance, 1 - 1 / (criterion.drift or 1))
     for figure in rules.baseline.figures:
         if (figure.check, figure.device, figure.labels) != (check, device_name, labels):
             continue

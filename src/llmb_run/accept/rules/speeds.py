@@ -126,9 +126,12 @@ def conditions_text(conditions: Mapping[str, str]) -> str:
     return ", ".join(f"{name} {value}" for name, value in conditions.items())
 
 
-def needed_later(floor: float, speed: float, rules: Rules) -> float:
+def max_drift(criterion: Criterion, rules: Rules) -> float:
+    return criterion.drift or (_MAX_CPU_DRIFT if rules.on_cpu else _MAX_DRIFT)
+
+
+def needed_later(floor: float, speed: float, drift: float) -> float:
     """Return the speed that clears a failure against peers, who may be slower on another day."""
-    drift = _MAX_CPU_DRIFT if rules.on_cpu else _MAX_DRIFT
     return max(floor / drift, min(floor, speed * (1 + (drift - 1) / 3)))
 
 
@@ -280,7 +283,7 @@ class _PeerGroup:
             for reading in of_run
             if reading.subject.name in partners and first.get(reading.subject, 0) > floor
         ]
-        most = _MAX_CPU_DRIFT if self._rules.on_cpu else _MAX_DRIFT
+        most = max_drift(self._criterion, self._rules)
         return min(max(statistics.median(ratios or [1]), 1 / most), most)
 
     def _limit_among(self, speeds: Sequence[float]) -> Limit | None:
@@ -322,7 +325,7 @@ class _PeerGroup:
             finding = slow_finding(
                 self._check, reading.subject, value, expected, peers.floor * drift, PEERS
             )
-            needed = needed_later(peers.floor, speed / drift, self._rules)
+            needed = needed_later(peers.floor, speed / drift, max_drift(criterion, self._rules))
         elif broken:
             item = max(broken, key=lambda item: floor_of(item, criterion))
             needed = floor_of(item, criterion)
@@ -372,5 +375,6 @@ def _subject_of(labels: Labels) -> Subject:
     if "peer" in labels:
         return Subject.pair(str(labels["node"]), str(labels["peer"]))
     if "node" in labels:
-        return Subject("node", str(labels["node"]), str(labels.get("device", "")))
-    return CLUSTER
+        unit = labels.get("device") or labels.get("path", "")
+        return Subject("node", str(labels["node"]), str(unit))
+    return Subject("cluster", str(labels.get("path", "")))

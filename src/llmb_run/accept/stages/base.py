@@ -44,6 +44,7 @@ class JobSetting:
     meeting_dir: Path
     topology: Topology
     earlier: Earlier
+    paths: Sequence[str]
 
 
 class Stage(ABC):
@@ -61,6 +62,8 @@ class Stage(ABC):
     takes_slow_nodes = False
     # Whether a retest always needs all the healthy nodes as partners.
     needs_all_partners = False
+    # Whether a solo stage also measures a total, which only all its nodes at once can repeat.
+    has_total = False
     # The parameters that make it stronger as they grow.
     sizes: tuple[str, ...] = ()
     # The check by which a pass of this stage can clear a fault that an ordinary job has found.
@@ -92,7 +95,7 @@ class Stage(ABC):
 
     @abstractmethod
     def expected_s(self, params: Mapping[str, float], devices: int) -> float:
-        """Return about how long a job takes on healthy nodes."""
+        """Return about how long a job takes on healthy nodes. `params` also has `paths`."""
 
     def require(self, assessment: Assessment) -> None:
         """List what must be shown. This depends on no job of the stage."""

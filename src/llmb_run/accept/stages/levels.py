@@ -10,14 +10,17 @@ from llmb_run.accept.stages.nodes import BurnInStage, NodesStage
 from llmb_run.accept.stages.nvlink import NvlinkStage
 from llmb_run.accept.stages.reach import ReachStage
 from llmb_run.accept.stages.site import SiteStage
+from llmb_run.accept.stages.storage import StorageStage
 from llmb_run.accept.stages.training import ScalingStage, TrainingStage
 from llmb_run.accept.stages.witness import WitnessStage
 
-_SMOKE = (NodesStage(), ReachStage(), FabricStage())
-_QUICK = (*_SMOKE, NvlinkStage(), CollectivesStage())
+_FIRST = (NodesStage(), ReachStage(), FabricStage())
+# Below `standard`, it has paths to test only if the user names some.
+_STORAGE = StorageStage()
+_QUICK = (*_FIRST, NvlinkStage(), CollectivesStage(), _STORAGE)
 _STANDARD = (*_QUICK, TrainingStage(), ScalingStage(), WitnessStage())
 LEVELS: dict[Level, tuple[Stage, ...]] = {
-    "smoke": _SMOKE,
+    "smoke": (*_FIRST, _STORAGE),
     "quick": _QUICK,
     "standard": _STANDARD,
     "burn-in": (*_STANDARD, BurnInStage(), FabricBurnInStage()),

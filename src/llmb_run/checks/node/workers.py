@@ -23,6 +23,7 @@ class Workers(Generic[_S]):
         # Forking avoids importing torch in each process. It is safe: no GPU is in use yet.
         context = multiprocessing.get_context("fork")
         self.lost: dict[str, str] = {}
+        self.timed_out = False
         self._pipes = {}
         self._processes = {}
         for name, make in makers.items():
@@ -51,20 +52,27 @@ class Workers(Generic[_S]):
         on: Sequence[str] | None = None,
     ) -> dict[str, _R]:
         """Call a method in all processes at once, or in those in `on`, and return the results."""
+        return self.run_each(method, dict.fromkeys(on or self.names, arguments), within_s)
+
+    def run_each(
+        self, method: Callable[..., _R], arguments: Mapping[str, Sequence[object]], within_s: float
+    ) -> dict[str, _R]:
+        """Call a method in these processes at once, each with its own arguments."""
         activity = method.__name__.replace("_", " ")
-        for name in on or self.names:
+        for name, own in arguments.items():
             try:
-                self._pipes[name].send((method, arguments))
+                self._pipes[name].send((method, own))
             except OSError:
                 self.lost[name] = f"its process died before the {activity}"
         deadline = time.monotonic() + within_s
         results = {}
         for name in self.names:
-            if on and name not in on:
+            if name not in arguments:
                 continue
             try:
                 if not self._pipes[name].poll(max(deadline - time.monotonic(), 0)):
                     self.lost[name] = f"the {activity} timed out after {within_s:.0f} s"
+                    self.timed_out = True
                     self._processes[name].kill()
                     continue
                 result, error = self._pipes[name].recv()

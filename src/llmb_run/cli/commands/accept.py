@@ -64,6 +64,14 @@ def accept(
         str | None,
         Option("--queue-time", metavar="TIME", help="How long each stage waits for busy nodes."),
     ] = None,
+    paths: Annotated[
+        list[str] | None,
+        Option(
+            "--path",
+            metavar="DIR",
+            help="A file system to test. Repeatable. Default, from standard up: the install's.",
+        ),
+    ] = None,
     peers_only: Annotated[
         bool, Option("--peers-only", help="Allow a pass for checks that have no reference value.")
     ] = False,
@@ -123,6 +131,7 @@ def accept(
         level=level.lower() if level else None,
         duration=duration,
         queue_time=queue_time,
+        paths=tuple(paths or ()),
         peers_only=peers_only,
         baseline=baseline,
         retest=retest,
@@ -215,6 +224,8 @@ def _plan_text(plan: AcceptancePlan) -> str:
     if len(plan.nodes) > 1:
         lines.append(f"Leaf switches: {some_nodes(plan.switches) or 'none known'}")
     lines += plan.remarks
+    if plan.paths:
+        lines.append(f"File systems: {', '.join(plan.paths)}")
     if plan.baseline:
         lines.append(f"Earlier pass to compare with: {plan.baseline}")
     rows = [

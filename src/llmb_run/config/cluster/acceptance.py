@@ -23,6 +23,7 @@ from llmb_run.config.cluster import figures
 from llmb_run.config.cluster.schedulers import WITH_SETTINGS, settings_class
 from llmb_run.config.models import Listed, Model, matching
 from llmb_run.contract.errors import suggest
+from llmb_run.contract.paths import FOLDER_SEPARATOR, node_folder
 from llmb_run.contract.sections import Section
 
 if TYPE_CHECKING:
@@ -72,6 +73,27 @@ class Expectation(Model):
     tolerance: float = 0.1
 
 
+_StorageRate = Annotated[
+    float,
+    Field(gt=0, le=1e5),
+    BeforeValidator(partial(figures.quantity, unit="GB/s"), json_schema_input_type=float | str),
+]
+
+
+class StorageTerms(Model):
+    """What a file system must deliver to all nodes at once."""
+
+    strict_keys = True
+    read: _StorageRate | None = None
+    write: _StorageRate | None = None
+
+
+def _storage_path(path: str) -> str:
+    if not path.startswith("/") or FOLDER_SEPARATOR in path or not path.isprintable():
+        raise ValueError("must be a folder's absolute path with no colon, such as /lustre/bench")
+    return node_folder(path)
+
+
 class ContractSettings(Model):
     """The `acceptance.contract` section: what was bought."""
 
@@ -104,6 +126,7 @@ class ContractSettings(Model):
         | None
     ) = None
     mtu: Annotated[int, Field(ge=1280, le=65536)] | None = None
+    storage: dict[Annotated[str, AfterValidator(_storage_path)], StorageTerms] = {}
     vendor: str | None = None
     order: str | None = None
 

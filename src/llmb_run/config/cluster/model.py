@@ -163,6 +163,11 @@ class ClusterConfig(_SchedulerSections):
         return self.traits.shared_filesystem or self.section(self.scheduler).has_volume()
 
     @property
+    def storage_root(self) -> str | None:
+        """Where jobs find the file system that holds their runs, if they have one."""
+        return (self.traits.volume_path or str(self.llmb_install)) if self.has_storage else None
+
+    @property
     def unseen_root(self) -> str | None:
         """The folder that jobs can read but this machine cannot, if there is one."""
         volume = self.traits.volume_path

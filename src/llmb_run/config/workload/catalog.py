@@ -87,6 +87,14 @@ class Catalog:
             if not option.by_name_only and (option.scales or option.proxy_scales)
         ]
 
+    def when_named(self, recipe: Recipe) -> list[SupportedScales]:
+        """Return the sizes and dtypes that run if the workload is named, and no size is."""
+        if len(recipe.sizes()) == 1 and not recipe.own_model_size():
+            return [
+                item for item in self.supported_scales(recipe) if item.scales or item.proxy_scales
+            ]
+        return self.discoverable(recipe)
+
     def installed(self) -> list[Recipe]:
         """Return the installed recipes that can be read, and warn about each of the others."""
         for key in self.installed_keys:

@@ -15,6 +15,7 @@ from llmb_run.contract.kinds.registry import kind_class
 from llmb_run.contract.model.config_file import Hub
 from llmb_run.contract.params.base import AUTO, MANUAL, RANDOM, SYNTHETIC, Param, Problem, is_unseen
 from llmb_run.contract.params.extra import extra_param, with_types
+from llmb_run.contract.paths import FOLDER_SEPARATOR
 from llmb_run.contract.records.spec import JobSpec
 
 _PROCESS_GROUP = Param("run.process_group", bool, True, "whether the ranks work together")
@@ -187,6 +188,11 @@ class ParamSchema:
             for name, value in spec.params.items()
             if self.params[name].path and value not in (RANDOM, SYNTHETIC) and name != in_the_spec
         }
+
+    def folders(self, spec: JobSpec) -> list[str]:
+        """Return the folders that the job's parameters tell it to write to."""
+        values = (value for name, value in spec.params.items() if self.params[name].folders)
+        return [folder for value in values for folder in value.split(FOLDER_SEPARATOR)]
 
     def _size(self, name: str) -> Mapping[str, Any]:
         return self.sizes.get(name) or {}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from llmb_run.contract.errors import UserError, suggest
-from llmb_run.contract.paths import user_path
+from llmb_run.contract.paths import FOLDER_SEPARATOR, node_folder, user_path
 from llmb_run.contract.records.spec import JobSpec
 from llmb_run.contract.secrets.masking import masked_value
 from llmb_run.contract.text import parse_boolean
@@ -17,6 +17,8 @@ RANDOM = "random"
 SYNTHETIC = "synthetic"
 AUTO = "auto"
 MANUAL = "manual"
+# As the value of a parameter that names folders.
+INSTALL = "install"
 
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".pgn", ".csv", ".tsv", ".txt", ".gz")
 
@@ -36,6 +38,8 @@ class Param:
     maximum: float | None = None
     # May name a file. It is made absolute, since the job has another working directory.
     path: bool = False
+    # Names folders on the nodes that the job writes to, separated by colons. Containers mount them.
+    folders: bool = False
     # False if the value cannot affect speed, so that runs which differ only in it can be compared.
     changes_work: bool = True
     # Words that a numeric parameter also accepts, such as `auto`.
@@ -62,6 +66,9 @@ class Param:
             return number
         if self.choices:
             return self._choice(text)
+        if self.folders and text != INSTALL:
+            folders = map(node_folder, text.split(FOLDER_SEPARATOR))
+            return FOLDER_SEPARATOR.join(dict.fromkeys(folders))
         if self.path and not is_unseen(text, unseen_root):
             return self._located(text)
         return text

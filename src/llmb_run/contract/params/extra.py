@@ -17,6 +17,7 @@ _RULE_TYPES: dict[str, type] = {
     "minimum": float,
     "maximum": float,
     "path": bool,
+    "folders": bool,
     "changes_work": bool,
     "auto": bool,
 }

@@ -98,7 +98,7 @@ def _smallest_requests(
     if not targets:
         targets = [(recipe, None) for recipe in catalog.installed()]
     for recipe, size in targets:
-        listed = catalog.scales_of_size(recipe, size) if size else catalog.discoverable(recipe)
+        listed = catalog.scales_of_size(recipe, size) if size else catalog.when_named(recipe)
         seen = set()
         for supported in listed:
             if supported.scales and supported.size not in seen:

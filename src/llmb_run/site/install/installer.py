@@ -325,7 +325,7 @@ def _sizes(
     """Return the targets' sizes without duplicates, each in its first dtype."""
     sizes: dict[tuple[str, str], tuple[Recipe, SupportedScales]] = {}
     for recipe, size in targets:
-        listed = catalog.scales_of_size(recipe, size) if size else catalog.discoverable(recipe)
+        listed = catalog.scales_of_size(recipe, size) if size else catalog.when_named(recipe)
         for supported in listed:
             sizes.setdefault((recipe.key, supported.size), (recipe, supported))
     return list(sizes.values())

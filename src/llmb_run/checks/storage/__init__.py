@@ -1,0 +1,1 @@
+"""The storage test: rates, small files and faulty mounts, from all nodes."""
