@@ -152,7 +152,8 @@ def test_wrong_data_is_found(tmp_path, damage):
 
 
 def test_nodes_meet_again_if_their_leader_dies_or_they_are_late(tmp_path, monkeypatch):
-    monkeypatch.setattr(meeting, "_SILENCE_S", 3)
+    monkeypatch.setattr(meeting, "_SILENCE_S", 2)
+    monkeypatch.setattr(meeting, "_BEAT_S", 0.1)
     (tmp_path / "0/leader").mkdir(parents=True)
     answers = []
 

@@ -7,7 +7,9 @@ from dataclasses import replace
 import pytest
 
 from llmb_run.accept.evidence import Contract, JobEvidence
+from llmb_run.checks.storage.turns import take_turns
 from llmb_run.contract.errors import UserError
+from llmb_run.schedulers.base import Unavailable
 from llmb_run.topology.hostlist import compress
 from llmb_run.topology.storage_tiers import StorageRates, needed_for, tiers_reached
 from support.accepting import SETTINGS, AcceptingSlurm
@@ -61,6 +63,26 @@ def test_other_clients_traffic_gets_no_node_blamed(seed):
     cluster.storage = FileSystems(seed=seed)
     cluster.storage.noise = 0.4
     assert faults(cluster.accept()) == []
+
+
+def test_a_lucky_turn_blames_nobody_and_a_disturbed_one_excuses_nobody():
+    def slow_nodes(**turns):
+        def turn(nodes):
+            return {n: turns[n].pop(0) if len(turns[n]) > 1 else turns[n][0] for n in nodes}
+
+        return [node for node, own in take_turns(list(turns), 1, turn).items() if own.is_slow]
+
+    assert slow_nodes(n1=[0.86], n2=[1.27, 0.9], n3=[1.81, 0.9], n4=[2.58, 0.9]) == []
+    assert slow_nodes(n1=[0.53, 0.62, 0.51, 0.44, 0.6], n2=[0.41, 0.35, 0.4, 0.31, 0.38]) == []
+    assert slow_nodes(n1=[1, 0.3, 1], n2=[0.7]) == ["n2"]
+
+
+def test_many_slow_mounts_do_not_excuse_each_other():
+    cluster = cluster_with(32)
+    cluster.slow = {(WRITE, f"n{number}"): 0.6 for number in range(1, 15)}
+    assert compress(cluster.accept().nodes_with("fail")) == "n[1-14]"
+    cluster.unavailable = dict.fromkeys(cluster.nodes[14:], Unavailable("busy", ""))
+    assert compress(cluster.retest().nodes_with("fail")) == "n[1-14]"
 
 
 @pytest.mark.parametrize(
@@ -147,7 +169,7 @@ def test_it_is_bounded_in_time_and_space_at_any_size():
     storage.free_gb = 8000
     params = PARAMS | {"path": "/fs", "meeting_size": 1024}
     storage.test([f"n{n}" for n in range(1024)], params, 8, JobEvidence("1"))
-    assert storage.most_gb <= 2000 and storage.seconds < 330
+    assert storage.most_gb <= 2000 and storage.seconds < 720
 
 
 def test_by_itself_the_workload_flags_faults_and_refuses_to_skip_a_path():

@@ -369,7 +369,8 @@ class _StagePlanner:
         leaves = {leaf_of.get(node) for node in subjects}
         taken = set(subjects)
         others = [node for node in self._available(healthy) if node not in taken]
-        return sorted(others, key=lambda node: leaf_of.get(node) not in leaves)[:_PARTNERS]
+        count = max(_PARTNERS, self._stage.partners_for_each * len(subjects))
+        return sorted(others, key=lambda node: leaf_of.get(node) not in leaves)[:count]
 
 
 def _among(nodes: Sequence[str], allowed: Collection[str]) -> list[str]:

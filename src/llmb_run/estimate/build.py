@@ -7,6 +7,7 @@ from dataclasses import replace
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.grouping import grouped
+from llmb_run.contract.records import storage
 from llmb_run.estimate.failures import FailureModel
 from llmb_run.estimate.matching import load_runs, matches_of, partition_of
 from llmb_run.estimate.model import EstimateInputs, TrainingEstimate
@@ -14,7 +15,7 @@ from llmb_run.estimate.overheads import overheads_of
 from llmb_run.estimate.request import Goal
 from llmb_run.estimate.saving import checkpoint_costs
 from llmb_run.estimate.speed import speed_of, train_params
-from llmb_run.estimate.storage_rates import STORAGE_WORKLOADS, StorageTests
+from llmb_run.estimate.storage_rates import StorageTests
 from llmb_run.planning.job import Job
 from llmb_run.runs.run import Run
 
@@ -30,7 +31,7 @@ def estimates_of(
     """Return an estimate for each distinct job, by scale. Warn of those that can have none."""
     if goal.seq_len and all(job.recipe.native for job in jobs):
         raise UserError(f"--seq-len is for outside recipes. Use --set seq_len={goal.seq_len}.")
-    keys = {job.recipe.key for job in jobs}.union(STORAGE_WORKLOADS)
+    keys = {job.recipe.key for job in jobs} | {storage.WORKLOAD}
     runs = load_runs(cluster, lambda run: run.record.workload in keys, warn)
     distinct = {replace(job, profile=False).identity(): job for job in jobs}.values()
     estimates = []

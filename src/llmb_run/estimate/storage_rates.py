@@ -11,18 +11,14 @@ from llmb_run.contract.records import storage
 from llmb_run.estimate.matching import recorded_partition
 from llmb_run.estimate.model import SourcedFigure
 from llmb_run.runs.run import Run
+from llmb_run.topology.storage_tiers import needed_for
 
-# The workloads whose runs have the figures.
-STORAGE_WORKLOADS = ("microbenchmark_storage", "accept_storage")
 Direction = Literal["write", "read"]
 # The measurements of one node alone, of each node among all, and of all nodes.
 _NAMES = {
     "write": (storage.WRITE_ALONE, storage.WRITE, storage.WRITE_TOTAL),
     "read": (storage.READ_ALONE, storage.READ, storage.READ_TOTAL),
 }
-# In GB/s, for one node and for 128: the lowest tier in NVIDIA's DGX H100 SuperPOD reference design.
-_LOWEST_TIER = {"write": (2, 30), "read": (4, 60)}
-_TIER_NODES = 128
 # What one rank moves. In NVIDIA's sample log for Llama 3.1 8B, eight save 105 GB in 25 s.
 _RANK_GB_PER_S = 0.5
 
@@ -38,21 +34,23 @@ class StorageTests:
     def gb_per_s(self, direction: Direction, nodes: int, ranks: int) -> SourcedFigure:
         """Return the rate of a whole job, from the latest test with the nearest number of nodes."""
         tests = [
-            (min(len(run.result.nodes), nodes), figure)
+            test
             for run in reversed(self.runs)
-            if run.record.workload in STORAGE_WORKLOADS
+            if run.record.workload == storage.WORKLOAD
             and run.result
             and not run.fault
             and recorded_partition(run) == self.partition
-            and (figure := self._of_run(run, direction, nodes))
+            and (test := self._of_run(run, direction, nodes))
         ]
         if tests:
-            return max(tests, key=lambda test: test[0])[1]
-        one_node, many = _LOWEST_TIER[direction]
-        rate = min(max(one_node, many * nodes / _TIER_NODES), ranks * _RANK_GB_PER_S)
+            return max(tests, key=lambda test: min(test[0], nodes))[1]
+        rate = min(getattr(needed_for(0, nodes), direction), ranks * _RANK_GB_PER_S)
         return SourcedFigure.assumed(rate, f"storage that {direction}s {rate:.3g} GB/s")
 
-    def _of_run(self, run: Run, direction: Direction, nodes: int) -> SourcedFigure | None:
+    def _of_run(
+        self, run: Run, direction: Direction, nodes: int
+    ) -> tuple[int, SourcedFigure] | None:
+        """Return how many nodes a run has tested, and the rate that follows for `nodes`."""
         assert run.result
         measurements = run.result.measurements
         alone, together, total = (
@@ -65,7 +63,8 @@ class StorageTests:
             ]
             for name in _NAMES[direction]
         )
-        tested = len(run.result.nodes)
+        # One of an acceptance's jobs reports for the nodes of all.
+        tested = len(together or alone) or len(run.result.nodes)
         if total:
             # More nodes may get more from the file system, but no test has shown it.
             rate = max(total)
@@ -76,7 +75,7 @@ class StorageTests:
         else:
             return None
         source = f"storage that {direction}s {rate:.3g} GB/s, by a test on {tested} node(s)"
-        return SourcedFigure(rate, "scaled", source, [str(run.record.job_id)])
+        return tested, SourcedFigure(rate, "scaled", source, [str(run.record.job_id)])
 
     def _holds_runs(self, label: object) -> bool:
         """Whether a tested folder is on the file system that checkpoints are written to."""

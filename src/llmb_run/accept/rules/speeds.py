@@ -35,6 +35,8 @@ class Reading(NamedTuple):
     measurement: Measurement
     run: StageRun
     job: JobEvidence
+    # Its peers' value at that time, if its job has measured that.
+    usual: float | None = None
 
 
 # Gives the limits that follow from a reading's hardware, or from other measurements.
@@ -250,7 +252,7 @@ class _PeerGroup:
         measurements = [reading.measurement for reading in shown.values()]
         record_check(assessment, measurements, self._device, self._peers, applied)
         if excused:
-            loss = 1 - min(self._drifts[id(reading.run)] for reading in excused)
+            loss = 1 - min(map(self._drift_at, excused))
             nodes = some_nodes({node for reading in excused for node in reading.subject.nodes})
             assessment.remarks.append(
                 f"{self._criterion.title} on {nodes} is below the peers' limit, but passed because "
@@ -286,6 +288,12 @@ class _PeerGroup:
         most = max_drift(self._criterion, self._rules)
         return min(max(statistics.median(ratios or [1]), 1 / most), most)
 
+    def _drift_at(self, reading: Reading) -> float:
+        if reading.usual and self._peers:
+            # The job's figure may be that of another kind of node, which is faster.
+            return min(speed_of(reading.usual, self._criterion) / self._peers.typical, 1)
+        return self._drifts[id(reading.run)]
+
     def _limit_among(self, speeds: Sequence[float]) -> Limit | None:
         least = self._criterion.min_tolerance(self._rules.on_cpu)
         if not least or len(speeds) < 2:
@@ -316,7 +324,7 @@ class _PeerGroup:
             self._scopes[id(job)] = scope_of(job, self._criterion.sizes, together)
         scope = self._scopes[id(job)]
         speed = self._speed(reading)
-        drift = self._drifts[id(run)]
+        drift = self._drift_at(reading)
         value = reading.measurement.value
         criterion = self._criterion
         broken = [item for item in applied if speed < floor_of(item, criterion)]
@@ -325,7 +333,9 @@ class _PeerGroup:
             finding = slow_finding(
                 self._check, reading.subject, value, expected, peers.floor * drift, PEERS
             )
-            needed = needed_later(peers.floor, speed / drift, max_drift(criterion, self._rules))
+            scale = 1 if reading.usual else drift
+            most = max_drift(criterion, self._rules)
+            needed = needed_later(peers.floor * drift / scale, speed / scale, most)
         elif broken:
             item = max(broken, key=lambda item: floor_of(item, criterion))
             needed = floor_of(item, criterion)
@@ -333,8 +343,9 @@ class _PeerGroup:
                 self._check, reading.subject, value, item.value, needed, item.source
             )
         else:
-            # Of the two, whichever a limit may have been set on.
-            best = max(speed, speed / drift)
+            # Of the two, whichever a limit may have been set on. A job's own figure corrects
+            # nothing here, since it comes from nodes that may all be slow.
+            best = speed if reading.usual else max(speed, speed / drift)
             return Sample("good", run.attempt, job, scope, speed=best, is_agreed=self._is_agreed)
         finding = replace(
             finding,

@@ -64,6 +64,8 @@ class Stage(ABC):
     needs_all_partners = False
     # Whether a solo stage also measures a total, which only all its nodes at once can repeat.
     has_total = False
+    # A job that compares its nodes itself needs this many healthy partners for each suspect.
+    partners_for_each = 0
     # The parameters that make it stronger as they grow.
     sizes: tuple[str, ...] = ()
     # The check by which a pass of this stage can clear a fault that an ordinary job has found.

@@ -10,6 +10,7 @@ from llmb_run.accept.rules.assessment import ANY_SCOPE, COMPLETION, Assessment, 
 from llmb_run.accept.rules.requirements import Sample
 from llmb_run.accept.rules.speeds import Reading, add_speeds, judged, readings_of
 from llmb_run.accept.stages.base import START_UP_S, JobSetting, Params, Stage
+from llmb_run.checks.storage.turns import MORE_TURNS
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.paths import FOLDER_SEPARATOR
 from llmb_run.contract.records import storage as names
@@ -29,17 +30,18 @@ _MARGIN_S = 600
 
 class StorageStage(Stage):
     name = "storage"
-    workload = "microbenchmark_storage"
+    workload = names.WORKLOAD
     is_solo = True
     has_total = True
+    partners_for_each = 1
     sizes = ("storage_seconds",)
 
     def subjects(self, evidence: Evidence, wanted: Sequence[str], working: list[str]) -> list[str]:
         return working if evidence.paths else []
 
     def params(self, setting: JobSetting) -> Params:
-        # Each direction's turns may be taken twice.
-        longest_s = 4 * setting.usual["storage_turns"] * setting.usual["storage_seconds"]
+        turns = (2 + 3 * MORE_TURNS) * setting.usual["storage_turns"]
+        longest_s = turns * setting.usual["storage_seconds"]
         longest_s += 2 * setting.usual["storage_total_seconds"] + _MARGIN_S
         limit_s = round(max(len(setting.paths), 1) * longest_s)
         return {"hang_timeout_s": limit_s, "time_limit": f"{limit_s + _MARGIN_S}s"}
@@ -69,9 +71,22 @@ class StorageStage(Stage):
         super().add_samples(assessment)
         for run in assessment.runs:
             _add_mounts(assessment, run)
-        add_speeds(assessment, readings_of(assessment, _OF_NODES), lambda _: ())
+        add_speeds(assessment, _node_readings(assessment), lambda _: ())
         _add_totals(assessment)
         _explain_gaps(assessment)
+
+
+def _node_readings(assessment: Assessment) -> list[Reading]:
+    usual = {
+        (id(job), note.topic, note.node, note.device): float(note.facts[names.USUAL])
+        for _, job in assessment.jobs()
+        for note in job.notes
+        if note.topic in _ALONE
+    }
+    return [
+        item._replace(usual=usual.get((id(item.job), item.measurement.name, *item.subject[1:])))
+        for item in readings_of(assessment, _OF_NODES)
+    ]
 
 
 def _notes_of(run: StageRun) -> Iterator[tuple[JobEvidence, Note]]:

@@ -15,7 +15,6 @@ from llmb_run.contract.files import Json
 # Waits until the node's processes have all ended, even by SIGKILL, and removes their files. It
 # leaves the job's process group and tree, so that most ways of killing the job miss it.
 _REMOVER = 'trap "" HUP INT TERM; exec 3<&0; (read -r _ <&3; rm -rf -- "$0"*"$1") &'
-_REMOVAL_S = 20
 
 
 class StorageClient:
@@ -39,7 +38,7 @@ class StorageClient:
             start_new_session=True,
         )
         remover.wait()
-        self._open.callback(_wait_for, remover)
+        self._open.callback(self._wait_for, remover)
         makers = {
             str(number): partial(IoStream, path, token, self._node, number, block_bytes)
             for number in range(streams)
@@ -65,10 +64,9 @@ class StorageClient:
                 return {"errno": result.number, "text": result.text}
         return {"results": [results[name] for name in names]}
 
-
-def _wait_for(remover: "subprocess.Popen[bytes]") -> None:
-    assert remover.stdin and remover.stdout
-    remover.stdin.close()
-    # On a hung mount it goes on waiting by itself.
-    select.select([remover.stdout], [], [], _REMOVAL_S)
-    remover.stdout.close()
+    def _wait_for(self, remover: "subprocess.Popen[bytes]") -> None:
+        assert remover.stdin and remover.stdout
+        remover.stdin.close()
+        # On a hung mount it goes on waiting by itself.
+        select.select([remover.stdout], [], [], 0 if self._workers.timed_out else self._timeout_s)
+        remover.stdout.close()

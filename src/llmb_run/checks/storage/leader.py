@@ -72,10 +72,10 @@ class StorageLeader:
             self._untested.append(message)
 
     def _flag_slow_nodes(self, path: str, rates: PathRates) -> None:
-        for check in (names.WRITE_ALONE, names.READ_ALONE):
+        for check, results in rates.alone.items():
             criterion = CRITERIA[check]
-            typical, slow = rates.slow_nodes(check)
-            for node, rate in slow.items():
+            slow = {node: result for node, result in results.items() if result.is_slow}
+            for node, (rate, typical) in slow.items():
                 self._session.flag(
                     check,
                     f"{node} {path}: {criterion.title} is at {rate / typical:.0%} of its peers.",

@@ -1,25 +1,21 @@
 """Measures one path: each node alone, all nodes at once, and then small files."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llmb_run.checks.storage.group import PathGroup
 from llmb_run.checks.storage.stream import Done
+from llmb_run.checks.storage.turns import TurnResult, take_turns
 from llmb_run.contract.records import storage as names
 from llmb_run.contract.records.measurement import Labels, Reporter
-from llmb_run.topology.criteria import STORAGE_TOLERANCE
-from llmb_run.topology.peers import limit_of, typical_of
 from llmb_run.topology.storage_tiers import StorageRates, tier_text, tiers_reached
 
 _Test = Callable[[Sequence[str], float], Mapping[str, Sequence[Done]]]
 # The most of the free space that the test fills, and the least that a stream needs.
 _FREE_SHARE = 0.25
 _MIN_BLOCKS = 4
-# Other clients can slow one turn. So a node below this share of the typical rate gets more turns,
-# and its best counts.
-_SUSPECT_SHARE = 0.9
-_MORE_TURNS = 4
 # Deleting small files may take this many times as long as making them.
 _DELETION_FACTOR = 10
 
@@ -32,8 +28,9 @@ class PathRates:
         self._block_bytes = params["storage_block_mb"] * 2**20
         self._blocks = 0
         self._at_once = 1
+        self._have_read: set[str] = set()
         # By check: each node's rate while the others waited.
-        self.alone: dict[str, dict[str, float]] = {}
+        self.alone: dict[str, dict[str, TurnResult]] = {}
 
     def measure(self) -> str | None:
         """Report all rates. Return a summary, or None if no node could finish."""
@@ -54,12 +51,12 @@ class PathRates:
         turns = self._params["storage_turns"] if group.is_shared else 1
         self._at_once = max(math.ceil(len(group.nodes) / turns), 1)
         self._measure_alone(names.WRITE_ALONE, self._write)
-        self._measure_alone(names.READ_ALONE, group.read)
+        self._measure_alone(names.READ_ALONE, self._read)
         if not group.nodes:
             return None
         typical = StorageRates(
             *(
-                typical_of(list(self.alone[check].values()), STORAGE_TOLERANCE)
+                statistics.median(item.usual for item in self.alone[check].values())
                 for check in (names.READ_ALONE, names.WRITE_ALONE)
             )
         )
@@ -70,14 +67,6 @@ class PathRates:
         if has_names:
             summary += " Its test files kept their names, since it cannot share unlinked ones."
         return summary if group.nodes else None
-
-    def slow_nodes(self, check: str) -> tuple[float, dict[str, float]]:
-        """Return the typical rate, and those of the nodes that are below their peers' limit."""
-        rates = self.alone.get(check)
-        if not rates:
-            return 0, {}
-        limit = limit_of(list(rates.values()), STORAGE_TOLERANCE)
-        return limit.typical, {node: rate for node, rate in rates.items() if rate < limit.floor}
 
     def _blocks_that_fit(self) -> int:
         """Return the most blocks that a stream may write. Drop the nodes with too little space."""
@@ -94,26 +83,26 @@ class PathRates:
     def _write(self, nodes: Sequence[str], seconds: float) -> Mapping[str, Sequence[Done]]:
         return self._group.write(nodes, seconds, self._blocks)
 
-    def _measure_alone(self, check: str, test: _Test) -> None:
+    def _read(self, nodes: Sequence[str], seconds: float) -> Mapping[str, Sequence[Done]]:
+        """A repeat reads new files, since the speed also depends on where a file is stored."""
         group = self._group
-        best = self.alone[check] = {}
+        self._write([group.writer_for(node) for node in nodes if node in self._have_read], seconds)
+        self._have_read.update(nodes)
+        return group.read(nodes, seconds)
 
-        def take_turns(nodes: Sequence[str]) -> None:
-            for start in range(0, len(nodes), self._at_once):
-                done = test(nodes[start : start + self._at_once], self._params["storage_seconds"])
-                for node, own in done.items():
-                    best[node] = max(best.get(node, 0), _rate(own) / 1e9)
+    def _measure_alone(self, check: str, test: _Test) -> None:
+        def turn(nodes: Sequence[str]) -> dict[str, float]:
+            done = test(nodes, self._params["storage_seconds"])
+            rates = {node: _rate(own) / 1e9 for node, own in done.items()}
+            shown = ", ".join(f"{node} {rate:.3g}" for node, rate in rates.items())
+            print(f"{check} of {self._group.path}, in GB/s: {shown}", flush=True)
+            return rates
 
-        take_turns(group.nodes)
-        spare_turns = max(self._params["storage_turns"], _MORE_TURNS)
-        for _ in range(_MORE_TURNS if best else 0):
-            low = _SUSPECT_SHARE * typical_of(list(best.values()), STORAGE_TOLERANCE)
-            suspects = sorted((n for n in group.nodes if best[n] < low), key=best.__getitem__)
-            suspects = suspects[: spare_turns * self._at_once]
-            spare_turns -= math.ceil(len(suspects) / self._at_once)
-            take_turns(suspects)
-        for node, rate in best.items():
-            self._report(check, rate, node)
+        self.alone[check] = take_turns(self._group.nodes, self._at_once, turn)
+        for node, result in self.alone[check].items():
+            self._report(check, result.rate, node)
+            usual = {names.USUAL: f"{result.usual:.4g}"}
+            self._reporter.note(check, usual, self._group.path, node=node)
 
     def _measure_together(self, alone: StorageRates) -> str:
         group = self._group

@@ -1,8 +1,11 @@
 """The names of the storage test's measurements and notes. All but the import have a `path`."""
 
+WORKLOAD = "microbenchmark_storage"
 # In GB/s. A node's rates while the others wait.
 WRITE_ALONE = "storage_write_alone"
 READ_ALONE = "storage_read_alone"
+# A note on each of those has this fact: the rate that the node is compared with.
+USUAL = "its peers' GB/s"
 # In GB/s. A node's rates while all nodes work, and the whole job's, which have no `node` label.
 WRITE = "storage_write_together"
 READ = "storage_read_together"

@@ -166,7 +166,7 @@ def _parts(name: str, value: str, listed: tuple[str, ...]) -> frozenset[str]:
     """A variable's secrets, and the pieces of them that a program may print on their own."""
     inner = [value[start:end] for start, end in _spans_in_value(name, value, listed)]
     whole = [value.strip()] if _is_wholly_secret(name, value, listed) else []
-    # A name such as SSL_KEY often says where the secret is kept. Other paths may be on a hung mount.
+    # A name such as SSL_KEY often says where the secret is kept. Another path may hang.
     if whole and value.startswith("/") and os.path.exists(value):  # noqa: PTH110
         whole = []
     parts = {*whole, *inner, *map(unquote, inner)}
