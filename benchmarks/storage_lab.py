@@ -2,8 +2,9 @@
 
 python benchmarks/storage_lab.py [--seed N] [--faulty RUNS] [--healthy RUNS] [--standard]
 
-It needs root and fio, and takes about three minutes a run. The storage stage has its defaults. The
-others are short and allow any speed, unless --standard asks for the whole default acceptance.
+It needs root and fio, and takes about four minutes a run. The storage stage has its defaults, but
+times no import. The others are short and allow any speed. --standard runs the default acceptance,
+and --unlimited leaves the healthy disks without a limit, which makes them noisy.
 """
 
 import argparse
@@ -69,6 +70,7 @@ def main():
     parser.add_argument("--faulty", type=int, default=10)
     parser.add_argument("--healthy", type=int, default=2)
     parser.add_argument("--standard", action="store_true")
+    parser.add_argument("--unlimited", action="store_true")
     flags = parser.parse_args()
     rng = random.Random(flags.seed)
     faults = [(rng.choice(NODES), PERCENTAGES[n % len(PERCENTAGES)]) for n in range(flags.faulty)]
@@ -79,14 +81,16 @@ def main():
         folder.mkdir()
         fio(lab, NODES, folder, "read")  # this writes the files, while the disks are quick
         for number, (slow, percent) in enumerate([*faults, *[(None, 100)] * flags.healthy]):
+            lab.control("repair")
             for node in NODES:
-                lab.degrade(node, "disk", percent if node == slow else 100)
+                if node == slow or not flags.unlimited:
+                    lab.degrade(node, "disk", percent if node == slow else 100)
             place = Path(scratch, str(number))
             if flags.standard:
                 site, words = Install(place, cluster=lab), ""
             else:
                 site = Install(place, cluster=lab, acceptance=ONLY_STORAGE)
-                words = f"--level quick --path {place} {SHORT_STAGES}"
+                words = f"--level smoke --path {place} --set cold_import=0 {SHORT_STAGES}"
             began = time.time()
             verdict = site.json(f"accept --peers-only {words}", code=None)
             seconds = time.time() - began
@@ -107,7 +111,8 @@ def main():
         f"{left} file(s). {len(ratios)} rates were {min(ratios):.3f} to {max(ratios):.3f} of fio's."
     )
     is_right = named == len(faults) and not (blamed or left)
-    sys.exit(0 if is_right and all(0.9 <= ratio <= 1.1 for ratio in ratios) else 1)
+    is_close = flags.unlimited or all(0.9 <= ratio <= 1.1 for ratio in ratios)
+    sys.exit(0 if is_right and is_close else 1)
 
 
 if __name__ == "__main__":

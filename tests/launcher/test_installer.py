@@ -46,7 +46,7 @@ def test_a_second_run_adds_workloads_and_keeps_edits(install, listed):
     express(site, "")
     assert path.read_text().startswith(head) and "# mine" in path.read_text()
     installed = yaml.safe_load(path.read_text())["workloads"]["installed"]
-    assert installed[0] == "pretrain_gpt3" and len(installed) == len(set(installed)) == 9
+    assert installed[0] == "pretrain_gpt3" and len(installed) == len(set(installed)) == 10
 
 
 @pytest.fixture

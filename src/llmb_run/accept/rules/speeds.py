@@ -298,7 +298,8 @@ class _PeerGroup:
         least = self._criterion.min_tolerance(self._rules.on_cpu)
         if not least or len(speeds) < 2:
             return None
-        if self._assessment.evidence.level == "smoke":
+        # The storage stage's checks, which drift, are not shortened.
+        if self._assessment.evidence.level == "smoke" and not self._criterion.drift:
             least = max(least, min(_SMOKE_WIDENING * least, 0.5))
         return limit_of(speeds, least, self._rules.tolerance.get(self._check))
 

@@ -38,31 +38,31 @@ def take_turns(nodes: Sequence[str], at_once: int, turn: Turn) -> dict[str, Turn
     if not first:
         return {}
     typical = typical_of(list(first.values()), STORAGE_TOLERANCE)
-    results = {node: TurnResult(rate, typical) for node, rate in first.items()}
+
+    turns = {node: [rate] for node, rate in first.items()}
 
     def is_suspect(node: str) -> bool:
-        return results[node].rate < _SUSPECT_SHARE * results[node].usual
+        return max(turns[node]) < _SUSPECT_SHARE * typical
 
     suspects = list(filter(is_suspect, first))
     others = (node for node in first if not is_suspect(node))
     controls = sorted(others, key=lambda node: abs(first[node] - typical))[:at_once]
     of_controls = [typical]
-    turns = {node: [first[node]] for node in suspects}
     for number in range(MORE_TURNS):
         if not suspects:
             break
         # The order changes, since a turn may use up what a rate limit allows the next one.
         order = (suspects, controls) if number % 2 else (controls, suspects)
         rates = rates_of(order[0]) | rates_of(order[1])
+        for node in rates.keys() - controls:
+            turns[node].append(rates[node])
         if of_wave := [rates[node] for node in controls if node in rates]:
             of_controls.append(statistics.median(of_wave))
-        # The second lowest, so that one disturbed turn of the control excuses nobody.
-        usual = min(sorted(of_controls)[:2][-1], typical)
-        for node in rates.keys() & turns.keys():
-            turns[node].append(rates[node])
-            noise = _noise(turns[node], of_controls) if number == MORE_TURNS - 1 else 0
-            results[node] = TurnResult(max(turns[node]), usual * (1 - noise))
         suspects = [node for node in suspects if node in rates and is_suspect(node)]
+    results = {node: TurnResult(max(own), typical) for node, own in turns.items()}
+    usual = min(statistics.median(of_controls), typical)
+    for node in suspects:
+        results[node] = TurnResult(max(turns[node]), usual * (1 - _noise(turns[node], of_controls)))
     return results
 
 
