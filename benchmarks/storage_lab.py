@@ -19,7 +19,7 @@ from pathlib import Path
 import measure  # noqa: F401  (makes the tests' support importable)
 
 from llmb_run.topology.criteria import CRITERIA
-from support.install import SHORT_STAGES, Install
+from support.install import SHORT_NODES, Install
 from support.slurm import SCRIPT, Cluster
 
 NODES = ["n1", "n2", "n3", "n4"]
@@ -90,7 +90,7 @@ def main():
                 site, words = Install(place, cluster=lab), ""
             else:
                 site = Install(place, cluster=lab, acceptance=ONLY_STORAGE)
-                words = f"--level smoke --path {place} --set cold_import=0 {SHORT_STAGES}"
+                words = f"--level smoke --path {place} --set cold_import=0 {SHORT_NODES}"
             began = time.time()
             verdict = site.json(f"accept --peers-only {words}", code=None)
             seconds = time.time() - began

@@ -167,3 +167,4 @@ def test_nodes_meet_again_if_their_leader_dies_or_they_are_late(tmp_path, monkey
         list(pool.map(attend, ["n1", "n2"]))
     attend("n3")
     assert answers == [{"n1": "n1", "n2": "n2"}, {"n3": "n3"}]
+    assert not list(tmp_path.glob("*/answers"))

@@ -6,6 +6,7 @@ that dies is left behind. If the leader dies, the others meet again, as do nodes
 
 import itertools
 import json
+import shutil
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ Serve = Callable[[str, list[Any]], Any]
 _BEAT_S = 2
 # A saturated file system can delay the leader's signs of life, and the others' answers.
 _SILENCE_S = 60
+_LEAVING_S = 5
 _END = "end"
 
 
@@ -81,6 +83,7 @@ class Meeting:
             outcome = Future[None]()
             threading.Thread(target=self._lead, args=[folder, lead, outcome], daemon=True).start()
             self._follow(folder, serve)
+            self._tidy(folder)
             outcome.result()
             break
 
@@ -97,6 +100,17 @@ class Meeting:
             outcome.set_exception(error)
         else:
             outcome.set_result(None)
+
+    def _tidy(self, folder: Path) -> None:
+        """Remove the orders and answers, unless a node may still need them."""
+        deadline = time.monotonic() + _LEAVING_S
+        while _names_in(folder / "present"):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(self._poll_s)
+        shutil.rmtree(folder / "answers", ignore_errors=True)
+        for order in (folder / "orders").glob("[0-9]*"):
+            order.unlink()
 
     def _gather(self, folder: Path) -> list[str]:
         present: set[str] = set()
@@ -123,6 +137,7 @@ class Meeting:
                     heard_at = time.monotonic()
             nodes, task, arguments = _read(orders / number)
             if task == _END:
+                (folder / "present" / self._node).unlink()
                 return self._node in nodes
             if self._node in nodes:
                 _write(folder / "answers" / number / self._node, serve(task, arguments))

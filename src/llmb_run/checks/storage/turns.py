@@ -38,7 +38,6 @@ def take_turns(nodes: Sequence[str], at_once: int, turn: Turn) -> dict[str, Turn
     if not first:
         return {}
     typical = typical_of(list(first.values()), STORAGE_TOLERANCE)
-
     turns = {node: [rate] for node, rate in first.items()}
 
     def is_suspect(node: str) -> bool:

@@ -97,8 +97,9 @@ def _smallest_requests(
     targets = [catalog.resolve(name) for name in names]
     if not targets:
         targets = [(recipe, None) for recipe in catalog.installed()]
+    usual = catalog.when_named if names else catalog.discoverable
     for recipe, size in targets:
-        listed = catalog.scales_of_size(recipe, size) if size else catalog.when_named(recipe)
+        listed = catalog.scales_of_size(recipe, size) if size else usual(recipe)
         seen = set()
         for supported in listed:
             if supported.scales and supported.size not in seen:
