@@ -5,7 +5,7 @@ WORKLOAD = "microbenchmark_storage"
 WRITE_ALONE = "storage_write_alone"
 READ_ALONE = "storage_read_alone"
 # A note on each of those has this fact: the rate that the node is compared with.
-USUAL = "its peers' GB/s"
+USUAL = "a peer's rate in GB/s was"
 # In GB/s. A node's rates while all nodes work, and the whole job's, which have no `node` label.
 WRITE = "storage_write_together"
 READ = "storage_read_together"
