@@ -278,10 +278,16 @@ def test_every_view_has_the_figures(install):
     text = " ".join(site.call("report").out.split())
     assert "8.0% 55.0 s 22.0 s 20.0 s 6.0 s 5.0 s 4.0 s 120.0 s 17.0 s" in text
     assert "recovery s lower 174.5" in text and "job_time" not in text
-    assert "120.0 s" in site.call("report --format html").out
     shown = " ".join(site.call("jobs show 1").out.split())
     assert "Checkpoint: 2 GB, save 3.00 s, load 5.00 s Goodput: 8.0% of 249.0 s" in shown
     assert "Drill recovery: 174.5 s, 2 step(s) lost (detection 7.0 s, waiting 120.0 s" in shown
+
+
+@pytest.mark.train  # for matplotlib
+def test_the_page_has_the_breakdown(install):
+    site = install()
+    recorded(site, Job.restarted, drill=True)
+    assert "120.0 s" in site.call("report --format html").out
 
 
 def gate(site, code):
