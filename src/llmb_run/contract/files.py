@@ -147,6 +147,12 @@ def write_atomically(
             draft.unlink()
 
 
+def forget_cached(descriptor: int) -> None:
+    """On Linux, drop a file's clean pages from the cache, and start writing its dirty ones."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty draft folder to fill, and then rename it to `folder` atomically.

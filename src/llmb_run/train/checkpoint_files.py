@@ -18,7 +18,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
 
-from llmb_run.contract.files import Json, write_json
+from llmb_run.contract.files import Json, forget_cached, write_json
 
 PROGRESS_FILE = "progress.json"
 _WHOLE = "step-"
@@ -121,8 +121,7 @@ class _SyncingFile(io.BufferedWriter):
     def _leave_page_cache(self) -> None:
         """Start writing the dirty pages, and free the others, which would evict the data set."""
         self._unsent_bytes = 0
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        forget_cached(self.fileno())
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from llmb_run.contract.files import forget_cached
 from llmb_run.contract.records.measurement import UNREAD, Reporter
 
 _SUBJECT = "the shared file system's speed"
@@ -46,7 +47,7 @@ def _write_and_read(folder: Path, blocks: int, reporter: Reporter) -> None:
             os.fsync(file.fileno())
             write_s.append(time.perf_counter() - began)
             if sys.platform == "linux":
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                forget_cached(file.fileno())
                 file.seek(0)
                 began = time.perf_counter()
                 wrong += sum(file.read(_BLOCK_BYTES) != block for _ in range(blocks))

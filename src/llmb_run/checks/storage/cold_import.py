@@ -8,8 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from llmb_run.checks.storage.stream import forget_cached
-from llmb_run.contract.files import Json
+from llmb_run.contract.files import Json, forget_cached
 
 # Prints the modules and the libraries that the import has loaded.
 _LIST_FILES = """

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmb_run.checks.readers.mounts import is_network_type, mount_point_of, mounted
+from llmb_run.contract.files import forget_cached
 
 # A file is named PREFIX + TOKEN + "-" + STREAM + "@" + NODE.
 PREFIX = ".llmb-storage-"
@@ -255,12 +256,6 @@ class IoStream:
                 found = path.lstat()
                 if found.st_uid == os.getuid() and found.st_mtime < time.time() - _LEFTOVER_AFTER_S:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def forget_cached(descriptor: int) -> None:
-    """Drop a file's clean pages from this node's cache, which needs no root."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class _Clock:

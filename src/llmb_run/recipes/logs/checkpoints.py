@@ -71,7 +71,7 @@ class TitanCheckpoints:
         for action, seconds in _TITAN_TIME.findall(line):
             (self._loads if action == "loading" else self._saves).append(float(seconds))
         self._last_saves += map(float, _TITAN_LAST_SAVE.findall(line))
-        # By default the last step saves only the weights, which is no checkpoint to resume from.
+        # By default the last step saves only the weights, and a job cannot resume from those.
         self._is_last_whole |= "Saving a full checkpoint at last step" in line
         self._in_background |= bool(_TITAN_BACKGROUND.search(line))
 
