@@ -7,8 +7,6 @@ from typer import Option
 from llmb_run.cli import options
 from llmb_run.report.filters import Filter
 
-_TIMES = "Give a time such as 2026-03-01T14:00, or an age such as 24h."
-
 
 def _parse(
     workload: options.Workload = None,
@@ -16,17 +14,21 @@ def _parse(
     dtype: options.Dtype = None,
     scale: options.Scale = None,
     tag: Annotated[
-        str | None, Option("--tag", metavar="TAGS", help="Only runs with one of these tags.")
+        str | None, Option("--tag", metavar="TAGS", help="Select runs with one of these tags.")
     ] = None,
     batch: Annotated[
-        str | None, Option("--batch", metavar="IDS", help="Only runs from these batches.")
+        str | None, Option("--batch", metavar="IDS", help="Select runs from these batches.")
     ] = None,
     since: Annotated[
         str | None,
-        Option("--since", metavar="TIME", help=f"Only runs submitted since TIME. {_TIMES}"),
+        Option(
+            "--since",
+            metavar="TIME",
+            help="Select runs submitted since TIME, such as 2026-03-01T14:00 or 24h.",
+        ),
     ] = None,
     until: Annotated[
-        str | None, Option("--until", metavar="TIME", help="Only runs submitted until TIME.")
+        str | None, Option("--until", metavar="TIME", help="Select runs submitted until TIME.")
     ] = None,
 ) -> Filter:
     return Filter.parse(workload, model_size, dtype, scale, tag, batch, since, until)

@@ -24,7 +24,7 @@ from llmb_run.site.install import installer as install
 
 app = new_app("Set up an install directory for llmb-run. With no command, it asks questions.")
 
-Folder = Annotated[Path | None, Option("--dir", metavar="DIR", help="The install directory.")]
+Folder = Annotated[Path | None, Option("--dir", metavar="DIR", help="Install into DIR.")]
 Repo = Annotated[
     Path | None,
     Option(
@@ -32,7 +32,7 @@ Repo = Annotated[
         metavar="DIR",
         exists=True,
         file_okay=False,
-        help="A directory of additional recipes.",
+        help="Also use the recipes in DIR.",
     ),
 ]
 ImportInJob = Annotated[
@@ -87,21 +87,24 @@ def express(
     path: Annotated[Path | None, Argument(metavar="DIR", help="The same as --dir.")] = None,
     folder: Folder = None,
     scheduler: Annotated[
-        str | None, Option("--scheduler", metavar="NAME", help=f"One of {scheduler_choices()}.")
+        str | None,
+        Option("--scheduler", metavar="NAME", help=f"Use this scheduler: {scheduler_choices()}."),
     ] = None,
     gpu_type: Annotated[
-        str | None, Option("--gpu-type", metavar="TYPE", help="GPU type, such as h100, or cpu.")
+        str | None,
+        Option("--gpu-type", metavar="TYPE", help="Set the GPU type, such as h100, or cpu."),
     ] = None,
     gpus_per_node: Annotated[
-        int | None, Option("--gpus-per-node", min=1, metavar="N", help="Devices per node.")
+        int | None,
+        Option("--gpus-per-node", min=1, metavar="N", help="Set the number of devices per node."),
     ] = None,
     account: Annotated[
-        str | None, Option("--account", metavar="NAME", help="The Slurm account.")
+        str | None, Option("--account", metavar="NAME", help="Use this Slurm account.")
     ] = None,
     partition: Annotated[
         str | None,
         Option(
-            "--partition", metavar="NAME", help="The Slurm GPU partition, or several with commas."
+            "--partition", metavar="NAME", help="Use this Slurm partition, or several with commas."
         ),
     ] = None,
     repo: Repo = None,
@@ -111,8 +114,8 @@ def express(
             "-w",
             "--workloads",
             metavar="KEYS",
-            help="Comma-separated workloads, or `all`, to install and download files for. "
-            "Default: install all, and download nothing.",
+            help="Fetch the libraries, models and data of these comma-separated workloads, or of "
+            "`all`. Default: fetch nothing.",
         ),
     ] = None,
     import_in_job: ImportInJob = False,

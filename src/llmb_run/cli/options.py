@@ -23,7 +23,7 @@ Workload = Annotated[
         "-w",
         "--workload",
         metavar="KEYS",
-        help="Comma-separated workloads, each as KEY or KEY_SIZE.",
+        help="Select these workloads, each as KEY or KEY_SIZE, separated by commas.",
         autocompletion=complete_workload,
     ),
 ]
@@ -34,7 +34,7 @@ ModelSize = Annotated[
         "--model-size",
         "--model_size",
         metavar="SIZE",
-        help="Model size, such as 8b.",
+        help="Select a model size, such as 8b.",
         autocompletion=complete_size,
     ),
 ]
@@ -44,18 +44,19 @@ Dtype = Annotated[
         "-d",
         "--dtype",
         metavar="DTYPES",
-        help="Comma-separated data types, such as bf16,fp8.",
+        help="Select data types, such as bf16,fp8.",
         autocompletion=complete_dtype,
     ),
 ]
 Scale = Annotated[
-    str | None, Option("--scale", metavar="N,...", help="Comma-separated device counts.")
+    str | None, Option("--scale", metavar="N,...", help="Select device counts, such as 8,16.")
 ]
 MaxScale = Annotated[
-    int | None, Option("--max-scale", min=1, metavar="N", help="Run every scale up to N devices.")
+    int | None,
+    Option("--max-scale", min=1, metavar="N", help="Select every scale up to N devices."),
 ]
 MinScale = Annotated[
-    bool, Option("--min-scale", help="Run only the smallest scale of each configuration.")
+    bool, Option("--min-scale", help="Select each configuration's smallest scale.")
 ]
 ExactScales = Annotated[
     bool, Option("--exact-scales", help="Use only the scales that the workload lists.")
@@ -98,7 +99,7 @@ Archive = Annotated[
     Path | None, Argument(metavar="ARCHIVE", help="Read this .tar.zst instead of the install.")
 ]
 Threshold = Annotated[
-    float, Option("--threshold", metavar="RATIO", help="Fraction of the baseline needed to pass.")
+    float, Option("--threshold", metavar="RATIO", help="Pass at this fraction of the baseline.")
 ]
 AllRuns = Annotated[
     bool,
@@ -120,7 +121,9 @@ Junit = Annotated[
     Path | None, Option("--junit", metavar="FILE", help="Also write JUnit XML, for CI.")
 ]
 FORMAT = Option(
-    "--format", case_sensitive=False, help="Default: from the extension of --output, or table."
+    "--format",
+    case_sensitive=False,
+    help="Use this format. Default: from --output's extension, or table.",
 )
 
 
@@ -133,12 +136,17 @@ def _parse_placement(
     ] = None,
     reservation: Reservation = None,
     segment: Annotated[
-        int | None, Option("--segment", min=1, metavar="N", help="Slurm: nodes per segment.")
+        int | None,
+        Option("--segment", min=1, metavar="N", help="Slurm: allocate nodes in segments of N."),
     ] = None,
     nice: Nice = None,
     slurm_args: Annotated[
         list[str] | None,
-        Option("--slurm-arg", metavar="NAME[=VALUE]", help="Any other sbatch option, no dashes."),
+        Option(
+            "--slurm-arg",
+            metavar="NAME[=VALUE]",
+            help="Pass any other option to sbatch, without its dashes.",
+        ),
     ] = None,
 ) -> Placement:
     values = (nodelist, exclude, reservation, segment, nice)

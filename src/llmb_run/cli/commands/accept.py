@@ -39,13 +39,13 @@ _SECONDS_BETWEEN_LINES = 15
 def accept(
     partition: Annotated[
         str | None,
-        Option("--partition", metavar="NAME", help="Partition to test. Default: from the config."),
+        Option("--partition", metavar="NAME", help="Test this partition. Default: the config's."),
     ] = None,
     nodelist: Annotated[
         str | None, Option("--nodelist", metavar="NODES", help="Test only these nodes.")
     ] = None,
     nodes: Annotated[
-        int | None, Option("--nodes", min=1, metavar="N", help="Kubeflow: how many nodes to test.")
+        int | None, Option("--nodes", min=1, metavar="N", help="Kubeflow: test N nodes.")
     ] = None,
     reservation: options.Reservation = None,
     level: Annotated[
@@ -53,23 +53,27 @@ def accept(
         Option(
             "--level",
             metavar="LEVEL",
-            help="smoke (under a minute), quick (about 3 minutes), standard (the default, which "
-            "also trains) or burn-in.",
+            help="Choose smoke, quick, standard (the default) or burn-in.",
         ),
     ] = None,
     duration: Annotated[
-        str | None, Option("--duration", metavar="TIME", help="Length of the burn-in. Default: 1h.")
+        str | None,
+        Option("--duration", metavar="TIME", help="Run the burn-in for this long. Default: 1h."),
     ] = None,
     queue_time: Annotated[
         str | None,
-        Option("--queue-time", metavar="TIME", help="How long each stage waits for busy nodes."),
+        Option(
+            "--queue-time",
+            metavar="TIME",
+            help="Wait this long for busy nodes in each stage, instead of skipping them.",
+        ),
     ] = None,
     paths: Annotated[
         list[str] | None,
         Option(
             "--path",
             metavar="DIR",
-            help="A file system to test. Repeatable. Default, from standard up: the install's.",
+            help="Test this file system. Repeatable. Default, from standard up: the install's.",
         ),
     ] = None,
     peers_only: Annotated[
@@ -80,7 +84,7 @@ def accept(
         Option(
             "--baseline",
             metavar="ID|FILE",
-            help="An earlier pass to use as a reference, or none. Default: the partition's last.",
+            help="Compare with this earlier pass, or with none. Default: the partition's last.",
         ),
     ] = None,
     retest: Annotated[
@@ -94,7 +98,7 @@ def accept(
         Option("--set", metavar="NAME=VALUE", help="Set a parameter in every stage that has it."),
     ] = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Show the plan without submitting jobs.")
+        bool, Option("--dry-run", help="Show the plan and its duration, and submit nothing.")
     ] = False,
     output: Annotated[
         Path | None,
@@ -119,7 +123,14 @@ def accept(
 ) -> None:
     """Test every node and the fabric, and name the faulty parts.
 
-    Exits with 3 unless everything passes.
+    Exits with 3 unless everything passes. The times below are estimates for a few healthy GPU
+    nodes, without time in the queue. --dry-run gives the estimate for your cluster.
+
+    \b
+    smoke     1 minute    Briefly tests each node, and the paths between nodes.
+    quick     3 minutes   Tests those for longer, and adds the collectives.
+    standard  11 minutes  Adds storage, training and scaling.
+    burn-in   90 minutes  Adds a long load on the nodes, then on the fabric.
     """
     output, junit = (output_path(path) if path else None for path in (output, junit))
     form = format_of(output, FILE_FORMATS) if output else None

@@ -18,35 +18,51 @@ app = new_app("Generate the files to deploy a cluster in a cloud.")
 
 @app.command()
 def gcp(
-    project: Annotated[str, Option("--project", metavar="ID", help="The Google Cloud project.")],
-    bucket: Annotated[
-        str, Option("--bucket", metavar="PREFIX", help="Prefix of the data bucket's name.")
+    project: Annotated[
+        str, Option("--project", metavar="ID", help="Use this Google Cloud project.")
     ],
-    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Output directory.")],
-    name: Annotated[str, Option("--name", metavar="NAME", help="The deployment's name.")] = "llmb",
+    bucket: Annotated[
+        str, Option("--bucket", metavar="PREFIX", help="Start the data bucket's name with this.")
+    ],
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="DIR", help="Write the files into DIR.")
+    ],
+    name: Annotated[str, Option("--name", metavar="NAME", help="Name the deployment.")] = "llmb",
     region: Annotated[
         str | None,
-        Option("--region", metavar="REGION", help="Default: from --zones, or us-central1."),
+        Option(
+            "--region",
+            metavar="REGION",
+            help="Use this region. Default: from --zones, or us-central1.",
+        ),
     ] = None,
     zones: Annotated[
         str | None,
-        Option("--zones", metavar="ZONES", help="Comma-separated. Default: three in the region."),
+        Option(
+            "--zones",
+            metavar="ZONES",
+            help="Use these comma-separated zones. Default: three in the region.",
+        ),
     ] = None,
     gpus: Annotated[
         str,
-        Option("--gpus", metavar="KINDS", help="One partition each: t4, l4, a100, h100, h200."),
+        Option(
+            "--gpus", metavar="KINDS", help="Make a partition for each: t4, l4, a100, h100 or h200."
+        ),
     ] = "t4,l4",
     machine_types: Annotated[
         list[str] | None,
         Option(
             "--machine-type",
             metavar="TYPE",
-            help="Machine type, such as a2-highgpu-4g. Sets or adds its GPU's partition.",
+            help="Use this machine type, such as a2-highgpu-4g, for its GPU's partition.",
         ),
     ] = None,
     nodes: Annotated[
         list[str] | None,
-        Option("--nodes", metavar="[KIND=]N", help="Maximum nodes per partition. Default: 2."),
+        Option(
+            "--nodes", metavar="[KIND=]N", help="Allow up to N nodes in a partition. Default: 2."
+        ),
     ] = None,
     spot: Annotated[
         bool, Option("--spot", help="Use Spot VMs for GPUs: cheaper, but preemptible.")
@@ -56,18 +72,24 @@ def gcp(
     ] = False,
     reservations: Annotated[
         list[str] | None,
-        Option("--reservation", metavar="[KIND=]NAME", help="Reservation for a partition."),
+        Option(
+            "--reservation",
+            metavar="[KIND=]NAME",
+            help="Take a partition's nodes from this reservation.",
+        ),
     ] = None,
     home_gb: Annotated[
         int | None,
-        Option("--home-gb", metavar="GB", help=f"The size of /home. Default: {HomeDisk.size_gb}."),
+        Option(
+            "--home-gb", metavar="GB", help=f"Set the size of /home. Default: {HomeDisk.size_gb}."
+        ),
     ] = None,
     home_disk_type: Annotated[
         str | None,
         Option(
             "--home-disk-type",
             metavar="TYPE",
-            help=f"pd-standard, pd-balanced or pd-ssd. Default: {HomeDisk.type}.",
+            help=f"Put /home on pd-standard, pd-balanced or pd-ssd. Default: {HomeDisk.type}.",
         ),
     ] = None,
     force: Annotated[bool, Option("--force", help="Overwrite existing files that differ.")] = False,

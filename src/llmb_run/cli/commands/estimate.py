@@ -23,13 +23,17 @@ from llmb_run.planning.selection import Selection
 @with_option_groups
 def estimate(
     tokens: Annotated[
-        str, Option("--tokens", metavar="COUNT", help="Tokens to train on, such as 1T or 300B.")
+        str,
+        Option("--tokens", metavar="COUNT", help="Train on this many tokens, such as 1T or 300B."),
     ],
     price: Annotated[
-        float | None, Option("--price", metavar="PRICE", help="Price of one device-hour.")
+        float | None, Option("--price", metavar="PRICE", help="Use this price for one device-hour.")
     ] = None,
     failure_rate: Annotated[
-        float, Option("--failure-rate", metavar="RATE", help="Failures for each node and day.")
+        float,
+        Option(
+            "--failure-rate", metavar="RATE", help="Assume this many failures per node and day."
+        ),
     ] = DEFAULT_FAILURE_RATE,
     workload: options.Workload = None,
     model_size: options.ModelSize = None,
@@ -52,7 +56,7 @@ def estimate(
     mbridge_args: options.MbridgeArgs = None,
     seq_len: Annotated[
         int | None,
-        Option("--seq-len", min=1, metavar="N", help="Tokens in an outside recipe's sequence."),
+        Option("--seq-len", min=1, metavar="N", help="Give an outside recipe's sequence length."),
     ] = None,
     *,
     placement: options.PlacementOptions,
@@ -60,7 +64,7 @@ def estimate(
 ) -> None:
     """Estimate the time and cost of a training run.
 
-    Uses this install's runs where it has them, and else a model. Submits nothing.
+    Uses this install's runs where it has them, and a model otherwise. Submits nothing.
     """
     goal = Goal.parse(tokens, price, failure_rate, seq_len)
     cluster = load_cluster()

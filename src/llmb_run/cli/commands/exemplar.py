@@ -15,7 +15,11 @@ def exemplar(
     repeats: Annotated[
         int | None,
         Option(
-            "-r", "--repeats", min=1, metavar="N", help="Runs per job. Default: from the suite."
+            "-r",
+            "--repeats",
+            min=1,
+            metavar="N",
+            help="Run each job N times. Default: the suite's.",
         ),
     ] = None,
     tag: options.NewTag = None,

@@ -29,15 +29,15 @@ def health(
         list[str] | None,
         Option(
             metavar="DIR[:ro]",
-            help="A mount point that jobs need, so that its faults fail the node. Repeatable.",
+            help="Fail the node if this mount point has a fault. Repeatable.",
         ),
     ] = None,
     warn_only: Annotated[
         list[str] | None,
-        Option(metavar="CHECK", help="Only warn of this check's faults. Repeatable."),
+        Option(metavar="CHECK", help="Turn this check's faults into warnings. Repeatable."),
     ] = None,
     timeout: Annotated[
-        float, Option(metavar="SECONDS", help="Give up on what has not answered by then.")
+        float, Option(metavar="SECONDS", help="Give up on checks that take longer than this.")
     ] = DEFAULT_LIMIT_S,
     as_json: options.AsJson = False,
 ) -> None:

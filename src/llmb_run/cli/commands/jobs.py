@@ -42,10 +42,10 @@ def list_jobs(
     chosen: RunFilter,
     state: Annotated[
         str | None,
-        Option("--state", metavar="STATES", help="Only these states, such as RUNNING,FAILED."),
+        Option("--state", metavar="STATES", help="Select these states, such as RUNNING,FAILED."),
     ] = None,
     last: Annotated[
-        int | None, Option("--last", min=1, metavar="N", help="Only the newest N jobs.")
+        int | None, Option("--last", min=1, metavar="N", help="Show only the newest N jobs.")
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -72,9 +72,7 @@ def show(job_id: JobId, as_json: options.AsJson = False) -> None:
 @app.command()
 def log(
     job_id: JobId,
-    tail: Annotated[
-        int, Option("--tail", min=0, metavar="N", help="Number of lines to show.")
-    ] = 200,
+    tail: Annotated[int, Option("--tail", min=0, metavar="N", help="Show the last N lines.")] = 200,
     follow: Annotated[
         bool, Option("-f", "--follow", help="Keep printing until the job ends.")
     ] = False,
@@ -100,7 +98,8 @@ def log(
 @app.command()
 def wait(
     job_ids: Annotated[
-        list[str] | None, Argument(metavar="ID", help="Default: all unfinished jobs.")
+        list[str] | None,
+        Argument(metavar="ID", help="The jobs' ids. Default: all unfinished jobs."),
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:

@@ -31,10 +31,13 @@ _DAY_S = 86_400
 @with_option_groups
 def prune(
     older_than: Annotated[
-        str, Option("--older-than", metavar="DURATION", help="Minimum age, such as 12h.")
+        str,
+        Option(
+            "--older-than", metavar="DURATION", help="Select files older than this, such as 12h."
+        ),
     ] = DEFAULT_AGE,
     kinds: Annotated[
-        str | None, Option("--kind", metavar="KINDS", help=f"Any of {', '.join(KINDS)}.")
+        str | None, Option("--kind", metavar="KINDS", help=f"Select any of {', '.join(KINDS)}.")
     ] = None,
     *,
     chosen: RunFilter,

@@ -30,21 +30,27 @@ def tune(
     workload: options.Workload = None,
     model_size: options.ModelSize = None,
     dtype: options.Dtype = None,
-    scale: Annotated[str | None, Option("--scale", metavar="N", help="Number of devices.")] = None,
+    scale: Annotated[str | None, Option("--scale", metavar="N", help="Use N devices.")] = None,
     params: options.Params = None,
     env: options.Env = None,
     sweep_env: options.SweepEnv = None,
     budget: Annotated[
         float | None,
-        Option("--budget", metavar="HOURS", help="Maximum device-hours for all trials."),
+        Option("--budget", metavar="HOURS", help="Spend at most this many device-hours."),
     ] = None,
     steps: Annotated[
         int | None,
-        Option("--steps", min=1, metavar="N", help="Timed steps per trial. Default: up to 10."),
+        Option(
+            "--steps", min=1, metavar="N", help="Time N steps in each trial. Default: up to 10."
+        ),
     ] = None,
     trial_time: Annotated[
         str | None,
-        Option("--trial-time", metavar="TIME", help="Time limit per trial. Default: up to 30m."),
+        Option(
+            "--trial-time",
+            metavar="TIME",
+            help="Limit each trial to this long. Default: up to 30m.",
+        ),
     ] = None,
     *,
     placement: options.PlacementOptions,
