@@ -1,30 +1,13 @@
-"""The docs are whole: every link, flag and key. tests/release runs their examples."""
+"""The docs are whole, current and short. tests/release runs their examples."""
 
 import re
 
 import pytest
-import typer.main
 
-from llmb_run.cli import install as installer
-from llmb_run.cli.main import build_app
-from llmb_run.config.cluster.acceptance import AcceptanceSettings
-from llmb_run.config.cluster.model import (
-    ClusterConfig,
-    Container,
-    InstallSection,
-    Workloads,
-    WorkloadSettings,
-)
-from llmb_run.config.resources import Resources
-from llmb_run.schedulers.kubeflow.settings import KubeflowSettings
-from support import ROOT, WORKLOADS
+from support import ROOT, WORKLOADS, docs_tables
 
 PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *WORKLOADS.glob("*/README.md")])
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
-
-
-def text_of(*names):
-    return "".join((ROOT / "docs" / name).read_text() for name in names)
 
 
 def name_of(page):
@@ -55,45 +38,26 @@ def test_the_readme_lists_every_page():
     assert sorted(listed) == sorted(map(name_of, (ROOT / "docs").rglob("*.md")))
 
 
-def test_every_command_and_flag_is_described():
-    def names(command):
-        yield from (
-            flag for param in command.params for flag in param.opts if flag.startswith("--")
-        )
-        for name, child in getattr(command, "commands", {}).items():
-            if name not in ("single", "bulk", "submit-all"):
-                yield from (name, *names(child))
-
-    known = {
-        name for app in (build_app(), installer.app) for name in names(typer.main.get_command(app))
-    }
-    words = set(re.findall(r"[\w-]+", text_of("commands.md", "google-cloud.md")))
-    assert known - words == set()
+def test_the_generated_tables_are_current():
+    stale = list(map(name_of, docs_tables.stale_pages()))
+    assert stale == [], "A help text or a config key has changed. Run scripts/docs-tables."
 
 
-def keys_in(section):
-    """Those that stand as code in the first cell of a table's row, or as a key in a sample."""
-    cells = re.findall(r"^\| (.*?) \|", section, re.M)
-    samples = re.findall(r"^```yaml\n(.*?)^```", section, re.S | re.M)
-    return {
-        *(key for cell in cells for key in re.findall(r"`([\w.]+)`", cell)),
-        *(key for sample in samples for key in re.findall(r"^ *(\w+):", sample, re.M)),
-    }
+def test_every_generated_table_is_on_a_page():
+    text = "".join(page.read_text() for page in PAGES)
+    assert {name for _, name, _ in docs_tables.BLOCK.findall(text)} == docs_tables.tables().keys()
 
 
-@pytest.mark.parametrize(
-    ("model", "page", "heading"),
-    [
-        (ClusterConfig, "configuration.md", "Top level"),
-        (AcceptanceSettings, "configuration.md", "acceptance"),
-        (InstallSection, "configuration.md", "install"),
-        (Resources, "configuration.md", "resources"),
-        (Workloads, "configuration.md", "workloads"),
-        (WorkloadSettings, "configuration.md", "workloads"),
-        (Container, "platforms.md", "Containers"),
-        (KubeflowSettings, "kubeflow.md", "Settings"),
-    ],
-)
-def test_every_config_key_is_described_in_its_section(model, page, heading):
-    [section] = [part for part in text_of(page).split("\n## ") if part.startswith(heading)]
-    assert model.model_fields.keys() - keys_in(section) == set()
+def test_a_stale_table_is_replaced_and_the_prose_is_kept():
+    page = "Before\n<!-- generated: config.container -->\n`old` | Gone\n<!-- end -->\nAfter\n"
+    filled = docs_tables.filled(page)
+    assert "`runtime` | `pyxis` or `apptainer`. Default: `pyxis`.\n" in filled
+    assert "`old`" not in filled and filled.startswith("Before\n") and filled.endswith("After\n")
+    with pytest.raises(ValueError, match="There is no table"):
+        docs_tables.filled(page.replace("container", "containers"))
+
+
+def test_the_manual_stays_under_30000_words():
+    """Counted as by `wc -w`. To add to a full manual, take something else out."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    assert sum(len(page.read_text().split()) for page in pages) < 30_000

@@ -128,7 +128,8 @@ def test_the_hand_written_baseline(install, page):
 def test_the_config(install, page):
     site = install(**H100)
     head = "schema_version: 2\nllmb_install: .\ngpu_type: h100\n"
-    site.config.write_text(head + "".join(blocks(page, "yaml")))
+    samples = "".join(blocks(page, "yaml"))
+    site.config.write_text(samples if "schema_version" in samples else head + samples)
     assert site.call("list").err == ""
 
 

@@ -1,3 +1,15 @@
+"""What the tests share.
+
+Tests run side by side, so give the jobs of one that is not `alone` the setting `ANY_RANK_SPEED`.
+Give any new way to send or end a job a rule in `exactly_once.py`. Some tests skip unless a variable
+names what they need, which `.ci/run` sets up:
+
+    LLMB_TEST_DATA           a folder with `data` and `compat`, the third-party files
+    LLMB_TEST_XLA_PYTHON     a Python that has torch-xla
+    LLMB_TEST_OLDEST_PYTHON  a Python with the oldest supported libraries
+    LLMB_TEST_SLURM_ROOT     the Slurm 24.11 that `.ci/unpack-slurm` unpacks
+"""
+
 import os
 import subprocess
 import time

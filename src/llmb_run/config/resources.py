@@ -54,12 +54,34 @@ def _memory(text: str) -> str:
 class Resources(Model):
     """One layer of resource settings. A field that is None comes from another layer."""
 
-    time_limit: Annotated[str, AfterValidator(positive_duration)] | None = None
-    cpus_per_node: Count | None = None
-    memory: Annotated[str, AfterValidator(_memory)] | None = None
-    exclusive: bool | None = None
-    max_requeues: Annotated[int, Field(ge=0)] | None = None
-    stop_grace_s: Count | None = None
+    time_limit: Annotated[str, AfterValidator(positive_duration)] | None = Field(
+        default=None,
+        description="The time limit, in any of sbatch's forms or as in `1h30m`. Default: the "
+        "workload's.",
+    )
+    cpus_per_node: Count | None = Field(
+        default=None,
+        description="The cores on each node. Default: all if exclusive, else 4 per GPU or 1 per "
+        "CPU rank.",
+    )
+    memory: Annotated[str, AfterValidator(_memory)] | None = Field(
+        default=None,
+        description="The memory on each node, or `none` for Slurm's default. Default: all if "
+        "exclusive, else the workload's.",
+    )
+    exclusive: bool | None = Field(
+        default=None,
+        description="Whether a job has its nodes to itself. Default: true if it fills their GPUs.",
+    )
+    max_requeues: Annotated[int, Field(ge=0)] | None = Field(
+        default=None,
+        description="How often a job is requeued after preemption or a node's failure. Default: 2.",
+    )
+    stop_grace_s: Count | None = Field(
+        default=None,
+        description="The seconds to finish a step and save before the time limit. Default: 120, "
+        "and at most a quarter of the limit.",
+    )
 
     def given(self) -> dict[str, object]:
         """Return the fields that this layer sets."""

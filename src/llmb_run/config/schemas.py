@@ -40,7 +40,11 @@ def _cluster_config() -> Json:
     named = ("account", "gpu_partition", "gpu_gres", "cpu_partition", "cpu_gres")
     slurm = dict.fromkeys(named, _SCALAR) | {"gpu_request": {"enum": list(GPU_REQUESTS)}}
     omit = {"type": "array", "items": {"type": "string", "examples": list(LOSSES)}}
-    config["properties"]["slurm"] = {"type": "object", "properties": {**slurm, "omit": omit}}
+    config["properties"]["slurm"] = {
+        "description": ClusterConfig.model_fields["slurm"].description,
+        "type": "object",
+        "properties": {**slurm, "omit": omit},
+    }
     launcher = {name: config["properties"][name] for name in LAUNCHER_KEYS}
     config["properties"]["launcher"] = {
         "type": "object",

@@ -105,9 +105,15 @@ class ContractSettings(Model):
             BeforeValidator(_joined, json_schema_input_type=str | list[str]),
         ]
         | None
-    ) = None
-    gpus_per_node: Annotated[int, Field(ge=1, le=256)] | None = None
-    ports: Annotated[int, Field(ge=1, le=256)] | None = None
+    ) = Field(
+        default=None, description="The GPU that was bought, such as `H100`, or a list of them."
+    )
+    gpus_per_node: Annotated[int, Field(ge=1, le=256)] | None = Field(
+        default=None, description="The GPUs in each node."
+    )
+    ports: Annotated[int, Field(ge=1, le=256)] | None = Field(
+        default=None, description="The compute ports in each node."
+    )
     port_gbit: (
         Annotated[
             float,
@@ -117,18 +123,26 @@ class ContractSettings(Model):
             ),
         ]
         | None
-    ) = None
+    ) = Field(default=None, description="The rate of one port, such as `400G`.")
     driver: (
         Annotated[
             str,
             matching(r"(>= *)?\d+(\.\d+)*", "must be a version, such as 570.86 or >=570"),
         ]
         | None
-    ) = None
-    mtu: Annotated[int, Field(ge=1280, le=65536)] | None = None
-    storage: dict[Annotated[str, AfterValidator(_storage_path)], StorageTerms] = {}
-    vendor: str | None = None
-    order: str | None = None
+    ) = Field(
+        default=None,
+        description='The driver\'s version, the start of one, or a minimum such as `">=570"`.',
+    )
+    mtu: Annotated[int, Field(ge=1280, le=65536)] | None = Field(
+        default=None, description="The network's MTU."
+    )
+    storage: dict[Annotated[str, AfterValidator(_storage_path)], StorageTerms] = Field(
+        default={},
+        description="By path, the `read` and `write` rates that all nodes must reach together.",
+    )
+    vendor: str | None = Field(default=None, description="The vendor's name, for the report.")
+    order: str | None = Field(default=None, description="The order number, for the report.")
 
 
 def _by_check(read: Callable[[Any, "Criterion"], Any], written_as: Any) -> WrapValidator:
@@ -189,10 +203,19 @@ class AcceptanceSettings(Model):
         _by_check(
             _read_expectation, float | str | dict[Literal["value", "tolerance"], float | str]
         ),
-    ] = {}
+    ] = Field(
+        default={},
+        description="By check, the value that a healthy part reaches. It replaces every other "
+        "reference. A part may fall short by 10%, or by the entry's `tolerance`. A "
+        "key such as `matmul on L40S` applies to that GPU alone.",
+    )
     tolerance: Annotated[
         dict[CheckName, Annotated[float, _Read]], _by_check(_read_tolerance, float | str)
-    ] = {}
+    ] = Field(
+        default={},
+        description="By check, how far a part may fall short of its peers, as `5%` or `0.05`. "
+        "`any` allows any speed, and narrows the verdict's claim.",
+    )
     oversubscription: (
         Annotated[
             float,
@@ -200,9 +223,17 @@ class AcceptanceSettings(Model):
             BeforeValidator(figures.ratio, json_schema_input_type=float | str),
         ]
         | None
-    ) = None
-    contract: ContractSettings = Field(default_factory=ContractSettings)
-    checks: Annotated[list[str], Listed] = []
+    ) = Field(
+        default=None,
+        description="What a switch's nodes can send over what its uplink can carry: 1 for a "
+        "non-blocking fabric.",
+    )
+    contract: ContractSettings = Field(
+        default_factory=ContractSettings, description="What was bought."
+    )
+    checks: Annotated[list[str], Listed] = Field(
+        default=[], description="Your own checks, which then run as stages."
+    )
 
 
 def near_misses(section: Section, path: Path, parents: tuple[str, ...] = ()) -> Iterator[str]:

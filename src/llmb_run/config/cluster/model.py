@@ -1,4 +1,4 @@
-"""cluster_config.yaml. docs/configuration.md describes every key."""
+"""cluster_config.yaml. The manual's tables and the JSON schema show the keys' descriptions."""
 
 import contextlib
 import os
@@ -78,11 +78,20 @@ else:
 class Container(Model):
     """The image that native jobs run in, and how it is started."""
 
-    image: Annotated[str, AfterValidator(_image)]
-    runtime: Annotated[Literal["pyxis", "apptainer"], Lower] = "pyxis"
-    mounts: Annotated[list[str], Listed] = []
-    workdir: str | None = None
-    python: str = "python3"
+    image: Annotated[str, AfterValidator(_image)] = Field(
+        description="For Pyxis, `[USER@][REGISTRY#]IMAGE[:TAG]` or a squashfs file. For "
+        "Apptainer, a SIF file or a sandbox."
+    )
+    runtime: Annotated[Literal["pyxis", "apptainer"], Lower] = Field(
+        default="pyxis", description="`pyxis` or `apptainer`."
+    )
+    mounts: Annotated[list[str], Listed] = Field(
+        default=[], description="More mounts, each as `SRC[:DST[:ro]]`."
+    )
+    workdir: str | None = Field(
+        default=None, description="The working directory. Default: the run directory."
+    )
+    python: str = Field(default="python3", description="The image's Python.")
 
     @property
     def is_missing(self) -> bool:
@@ -93,53 +102,128 @@ class Container(Model):
 class WorkloadSettings(Model):
     """The config's settings for one workload."""
 
-    venv_path: Location | None = None
-    venv_type: Annotated[Literal["venv", "uv", "conda"], Lower] | None = None
-    environment: Environment = {}
-    resources: Resources = Field(default_factory=Resources)
-    container: Container | None = None
+    venv_path: Location | None = Field(
+        default=None, description="The Python environment of its jobs. Default: llmb-run's own."
+    )
+    venv_type: Annotated[Literal["venv", "uv", "conda"], Lower] | None = Field(
+        default=None,
+        description="`venv`, `uv` or `conda`. Recipes that submit their own jobs need it.",
+    )
+    environment: Environment = Field(default={}, description="Variables for this workload.")
+    resources: Resources = Field(
+        default_factory=Resources, description="Resources for this workload."
+    )
+    container: Container | None = Field(default=None, description="A container for this workload.")
 
 
 class Workloads(Model):
     """The `workloads` section: which are installed, and their settings."""
 
-    installed: Annotated[list[str], Listed] | None = None
-    config: dict[str, WorkloadSettings | None] = {}
+    installed: Annotated[list[str], Listed] | None = Field(
+        default=None,
+        description="The workloads that you can run. Without this key and `llmb_repo`, every "
+        "bundled one.",
+    )
+    config: dict[str, WorkloadSettings | None] = Field(
+        default={}, description="Settings for single workloads, by key."
+    )
 
 
 class InstallSection(Model):
     """The `install` section. Only the nodes' architecture is read from it."""
 
     open_ended = True
-    node_architecture: Name | None = None
+    node_architecture: Name | None = Field(
+        default=None,
+        description="The compute nodes' processor, such as `aarch64`. If the login node's "
+        "differs, jobs need a container or a `venv_path`.",
+    )
 
 
 class ClusterConfig(_SchedulerSections):
     """Schema version 2. A version 1 file is converted to this layout first."""
 
-    schema_version: Annotated[int, Field(ge=1, le=2)] = 1
-    llmb_install: Location
-    llmb_repo: Location | None = None
-    gpu_type: Name
-    cluster_name: str | None = None
-    scheduler: Annotated[_SchedulerName, Lower] = "slurm"
-    gpus_per_node: Count | None = None
-    nvl_domain: Count | None = None
-    nvl_block_sizes: Annotated[list[Count], Listed] | None = None
-    gpu_vendor: Annotated[Literal["nvidia", "amd"], Lower] | None = None
-    device_memory_gb: Positive | None = None
-    peak_tflops: dict[Name, Positive] = {}
-    master_addr: Annotated[str, Field(pattern=r"^([\w.:-]|\{host\})+$")] = "{host}"
-    mpi_launcher: Annotated[Literal["srun", "mpirun"], Lower] = "srun"
-    profiler: Annotated[Literal["torch", "nsys"], Lower] = "torch"
-    install: InstallSection = Field(default_factory=InstallSection)
-    environment: Environment = {}
-    secrets: Annotated[list[Annotated[str, _SECRET_NAME]], Listed] = []
-    slurm: dict[str, Any] = {}
-    resources: Resources = Field(default_factory=Resources)
-    container: Container | None = None
-    workloads: Workloads = Field(default_factory=Workloads)
-    acceptance: AcceptanceSettings = Field(default_factory=AcceptanceSettings)
+    schema_version: Annotated[int, Field(ge=1, le=2)] = Field(
+        default=1, description="Write `2`. Version 1 keeps the next four keys under `launcher:`."
+    )
+    llmb_install: Location = Field(
+        description="The folder for runs, code and caches. The compute nodes must see it."
+    )
+    llmb_repo: Location | None = Field(
+        default=None,
+        description="A folder with more recipes. One with a bundled workload's key replaces that "
+        "workload.",
+    )
+    gpu_type: Name = Field(
+        description="The GPU, such as `h100`, or `cpu` to run ranks on processors."
+    )
+    cluster_name: str | None = Field(
+        default=None, description="The cluster's name in records. Default: Slurm's name for it."
+    )
+    scheduler: Annotated[_SchedulerName, Lower] = Field(
+        default="slurm", description="`slurm`, `local` or `kubeflow`."
+    )
+    gpus_per_node: Count | None = Field(
+        default=None,
+        description="The GPUs in a node, or its ranks for `cpu`. Default: `$GPUS_PER_NODE`, then "
+        "`slurm.gpu_gres`, then the GPU's usual node.",
+    )
+    nvl_domain: Count | None = Field(
+        default=None,
+        description="For GB200 and GB300, the GPUs in one NVLink domain. Default: a rack of 18 "
+        "nodes.",
+    )
+    nvl_block_sizes: Annotated[list[Count], Listed] | None = Field(
+        default=None,
+        description="For GB200 and GB300, the sizes of Slurm's blocks in nodes, such as `[9, "
+        "144]`.",
+    )
+    gpu_vendor: Annotated[Literal["nvidia", "amd"], Lower] | None = Field(
+        default=None, description="`nvidia` or `amd`, for a GPU that llmb-run does not know."
+    )
+    device_memory_gb: Positive | None = Field(
+        default=None,
+        description="The memory of an unknown GPU or a variant, in 10⁹ bytes: 42 for the 40 GB "
+        "A100.",
+    )
+    peak_tflops: dict[Name, Positive] = Field(
+        default={},
+        description="An unknown GPU's dense peak by dtype, such as `{bf16: 70}`. It runs fp8 only"
+        " with an `fp8` peak.",
+    )
+    master_addr: Annotated[str, Field(pattern=r"^([\w.:-]|\{host\})+$")] = Field(
+        default="{host}",
+        description="The rendezvous address. `{host}` is the first node's name, as in "
+        '`"{host}-ib"`.',
+    )
+    mpi_launcher: Annotated[Literal["srun", "mpirun"], Lower] = Field(
+        default="srun", description="`srun` (with PMIx) or `mpirun`."
+    )
+    profiler: Annotated[Literal["torch", "nsys"], Lower] = Field(
+        default="torch", description="What `submit -p` uses: `torch` or `nsys`."
+    )
+    install: InstallSection = Field(
+        default_factory=InstallSection, description="Facts about the compute nodes."
+    )
+    environment: Environment = Field(default={}, description="Variables for every job.")
+    secrets: Annotated[list[Annotated[str, _SECRET_NAME]], Listed] = Field(
+        default=[],
+        description="More variables to treat as secret. Each user's shell may give their values.",
+    )
+    slurm: dict[str, Any] = Field(
+        default={}, description="The account, the partitions and other sbatch options."
+    )
+    resources: Resources = Field(
+        default_factory=Resources, description="What each job asks of the scheduler."
+    )
+    container: Container | None = Field(default=None, description="The image that jobs run in.")
+    workloads: Workloads = Field(
+        default_factory=Workloads, description="Which workloads are installed, and their settings."
+    )
+    acceptance: AcceptanceSettings = Field(
+        default_factory=AcceptanceSettings,
+        description="The contract and the limits that `accept` judges by.",
+    )
 
     @property
     def hardware(self) -> Hardware:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, cast
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.cluster.schedulers import SchedulerSettings
@@ -29,22 +29,44 @@ class KubeflowSettings(SchedulerSettings):
 
     free_form_keys = ("secret", "labels", "annotations", "pod_template")
 
-    image: str | None = None
-    namespace: str | None = None
-    client: str | None = None
-    kubeconfig: Location | None = None
-    context: str | None = None
-    cpu: _Cores = "8"
-    memory: _Size = "40Gi"
-    shared_memory: _Size = "16Gi"
-    gpu_resource: str | None = None
-    secret: str | None = None
-    volume_claim: str | None = None
-    python: str = "python3"
-    start_timeout: Annotated[str, AfterValidator(positive_duration)] = "24h"
-    labels: Labels = {}
-    annotations: Annotations = {}
-    pod_template: Annotated[dict[str, Any], BeforeValidator(_pod_template)] = {}
+    image: str | None = Field(
+        default=None, description="The image of every workload that names none."
+    )
+    namespace: str | None = Field(default=None, description="Default: the current namespace.")
+    client: str | None = Field(
+        default=None, description="Default: `kubectl`, or `oc` if only that is installed."
+    )
+    kubeconfig: Location | None = Field(default=None, description="Default: the client's own.")
+    context: str | None = Field(default=None, description="Default: the current context.")
+    cpu: _Cores = Field(default="8", description="Cores per pod.")
+    memory: _Size = Field(default="40Gi", description="Memory per pod.")
+    shared_memory: _Size = Field(default="16Gi", description="Shared memory per pod.")
+    gpu_resource: str | None = Field(
+        default=None, description="Default: `nvidia.com/gpu` or `amd.com/gpu`."
+    )
+    secret: str | None = Field(
+        default=None,
+        description="Your own Secret, with `HF_TOKEN` and all that `secrets` lists. Default: a "
+        "new one for each job.",
+    )
+    volume_claim: str | None = Field(
+        default=None,
+        description="A ReadWriteMany claim, mounted at `/llmb-volume`. Checkpoints, saved models "
+        "and traces need it.",
+    )
+    python: str = Field(default="python3", description="The image's Python.")
+    start_timeout: Annotated[str, AfterValidator(positive_duration)] = Field(
+        default="24h", description="How long a pod waits for the job's other pods."
+    )
+    labels: Labels = Field(
+        default={}, description="The TrainJob's labels, such as Kueue's queue name."
+    )
+    annotations: Annotations = Field(default={}, description="The TrainJob's annotations.")
+    pod_template: Annotated[dict[str, Any], BeforeValidator(_pod_template)] = Field(
+        default={},
+        description="A pod template that is merged into every pod, whose container is named "
+        "`node`.",
+    )
 
     @property
     def site_container(self) -> Json:
