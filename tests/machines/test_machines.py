@@ -6,11 +6,14 @@ import re
 import subprocess
 
 import pytest
+import yaml
 
+from llmb_run.accept.stages.levels import LEVELS
 from machines.campaign import faults_of, try_fault
 from machines.machine import NAMES, Machine
 from machines.machine_site import MachineSite
 from support import ROOT
+from support.docs import blocks
 
 pytestmark = pytest.mark.train
 GOVERNOR = "/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor"
@@ -415,12 +418,29 @@ def test_the_settings_of_grace(site):
     assert all(words in text for words in ("pages of 4 KiB", "no IMEX channel", "SMMU"))
 
 
-def test_the_docs_list_each_machine_and_each_assumed_figure():
+def test_the_docs_list_each_machine():
     page = (ROOT / "docs/machines.md").read_text()
-    for name in NAMES:
-        [row] = [line for line in page.splitlines() if line.startswith(f"| `{name}`")]
-        for kind in Machine(name).profile["kinds"]:
-            for check in ("matmul", "host_to_device", "node_all_reduce", "pair_bandwidth"):
-                value, source = kind["speeds"].get(check, (None, None))
-                shown = f"*{value}*" if source == "assumed" else f" {value} "
-                assert value is None or shown in row, (name, check)
+    assert sorted(re.findall(r"^\| `(.*?)`", page, re.M)) == sorted(NAMES)
+
+
+def test_the_docs_give_each_levels_planned_time(site):
+    page = (ROOT / "docs/acceptance.md").read_text()
+    shown = dict(re.findall(r"^\| `([\w-]+)` \|.*\| (\d+) \|$", page.partition("## The")[0], re.M))
+    machine = site("dgx-h100", nodes=16)
+    plans = {level: machine.call(f"--dry-run --json --level {level}").out for level in LEVELS}
+    assert shown == {
+        level: str(round(json.loads(plan)["expected_s"] / 60)) for level, plan in plans.items()
+    }
+
+
+def test_the_docs_sample_contract_passes_h100s_and_fails_other_gpus(site):
+    sample = yaml.safe_load(blocks((ROOT / "docs/limits.md").read_text(), "yaml")[0])
+    assert_clean_pass(site("dgx-h100", **sample).accept())
+    assert "mismatch" in {item["kind"] for item in faults_in(site("gcp-a4", **sample).accept())}
+
+
+def test_the_docs_sample_limits_are_applied(site):
+    sample = yaml.safe_load(blocks((ROOT / "docs/limits.md").read_text(), "yaml")[1])
+    checks = site("dgx-h100", **sample).accept()["checks"]
+    limits = {item["check"]: item["reference_limit"] for item in checks}
+    assert (limits["matmul"], limits["all_reduce"]) == pytest.approx((0.9 * 650, 0.95 * 350))

@@ -19,6 +19,7 @@ from llmb_run.config.cluster.schedulers import WITH_SETTINGS, settings_class
 from llmb_run.config.models import Model
 from llmb_run.config.resources import Resources
 from support import ROOT
+from support.docs_figures import peaks, reference_figures
 
 BLOCK = re.compile(r"^(<!-- generated: (\S+) -->\n).*?^(<!-- end -->)$", re.S | re.M)
 # A flag that this many commands have, with the same help text, is described once.
@@ -137,7 +138,8 @@ def keys_of(model, prefix=""):
 @cache
 def tables():
     keys = {name: table("Key", keys_of(model)) for name, model in SECTIONS.items()}
-    return {"commands": command_tables(), **keys}
+    figures = {"references": reference_figures(), "peaks": peaks()}
+    return {"commands": command_tables(), **keys, **figures}
 
 
 def filled(text):
