@@ -1,4 +1,7 @@
-"""Dense peak rates and memory of one rank's device. Sources are in docs/metrics.md."""
+"""Dense peak rates and memory of one rank's device. Sources are in docs/metrics.md.
+
+The L4's FP8 peak is half of a published figure with sparsity, and the H100 NVL's is twice its bf16.
+"""
 
 import math
 import re

@@ -1,7 +1,7 @@
 """Limits that follow from other measurements, for the speeds that have no published figure.
 
 Each is meant to catch a fault, and lies well below what healthy systems are known to reach.
-docs/limits.md says which constants are assumed.
+The margins are assumed, and so is any constant whose comment gives no source.
 """
 
 import math

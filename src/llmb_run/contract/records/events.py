@@ -1,4 +1,4 @@
-"""Events: what a job saw, as one JSON object a line. docs/metrics.md lists the fields."""
+"""Events: what a job saw, as one JSON object a line. event_types.py lists the fields."""
 
 import time
 from collections.abc import Iterator

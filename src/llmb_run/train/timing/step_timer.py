@@ -1,4 +1,8 @@
-"""Breaks the timed steps down into their parts. docs/metrics.md describes the method."""
+"""Breaks the timed steps down into their parts, from the marks of monitoring/timeline.py.
+
+A hidden transfer that takes cores or memory bandwidth counts as compute. On a GPU that waits for
+Python, the time to launch a collective counts as communication.
+"""
 
 import math
 import time
