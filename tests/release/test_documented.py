@@ -191,9 +191,9 @@ def test_the_apis_methods_take_the_documented_arguments(page):
 
 @pytest.mark.parametrize("page", versions_of("docs/python.md"))
 def test_the_apis_values_and_errors_exist(page):
-    rows = rows_under("Values", page) + rows_under("Errors", page)
-    names = {name for first, _ in rows for name in re.findall(r"`(\w+)`", first)}
-    assert len(names) >= 23 and names | {"LlmbError", "open_install"} <= set(api.__all__)
+    described = page.partition("\n## Functions\n")[2].partition("\n## What is public\n")[0]
+    names = set(re.findall(r"`((?:[A-Z][a-z]+)+)`", described)) - {"True", "KeyboardInterrupt"}
+    assert len(names) >= 23 and names | {"open_install"} <= set(api.__all__)
     assert all(hasattr(api, name) for name in api.__all__)
 
 

@@ -1,4 +1,4 @@
-"""The result of `estimate`. docs/estimating.md describes the fields."""
+"""The result of `estimate`. Its fields are those of the JSON."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

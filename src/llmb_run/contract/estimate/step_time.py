@@ -1,6 +1,6 @@
 """A rough model of a training step's time. It ranks layouts, and `estimate` predicts with it.
 
-docs/parallelism.md describes it, and benchmarks/layout_model.py compares it with published runs.
+benchmarks/layout_model.py compares it with published runs.
 """
 
 from dataclasses import dataclass

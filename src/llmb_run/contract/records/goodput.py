@@ -2,6 +2,10 @@
 
 Attempts may run on nodes whose clocks differ. So everything within an attempt is measured on one
 clock, and only the wait between two attempts compares two.
+
+On Kubeflow, and for ranks started by hand, an attempt ends with its last event. After Kueue has
+suspended a job, only the time since its pods came back counts. XLA and Neuron do not say when they
+compile, so their first step's extra time counts as start-up.
 """
 
 import math

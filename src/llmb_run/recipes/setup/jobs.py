@@ -1,7 +1,8 @@
 """Tracking and cancelling all the Slurm jobs of one step, including array tasks and components.
 
 A step's commands have a wrapper of sbatch on their PATH, which records each job's id in a folder.
-Jobs inherit that PATH, so the jobs that they submit are recorded too.
+Jobs inherit that PATH, so the jobs that they submit are recorded too. A job is missed if it is
+submitted by the full path of sbatch, or by a job with `--export=NONE`.
 """
 
 import re
