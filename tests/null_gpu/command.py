@@ -13,6 +13,14 @@ Beside the workload's parameters, the first form takes these:
     profile=true   trace the last steps
     run_dir=DIR    keep the run and its log of calls there, or resume the run that is there
 
+The JSON has the step's `launches` (kernels, matmuls and calls of cuDNN), `collectives`, `copies`,
+`host_waits` and `host_cpu_s`. `peak_gb` is the allocator's peak of live tensors, `estimate_gb` the
+estimate of that, and `reserved_gb` the peak with idle memory. `graphs_by_step` counts compilations.
+
+The host reads zeros from the device, so it cannot run async_tp, MPI, Transformer Engine or Nsight.
+A fine-tune gets random weights in place of its download, and learned routing gets an even load.
+
+It needs gcc and torch's CUDA 13 wheel.
 NULL_CUDA_SM=80 or 100 makes the device an A100 or a B200, and NULL_CUDA_GPUS sets their number.
 """
 

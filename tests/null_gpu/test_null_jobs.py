@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.long]
 
 UNPADDED = "batching=unpadded lora_dropout=0"
 # Each job with its GPU, the host's waits in a step beside those of `wrappers_waits`, and the
-# attention kernel. docs/performance.md lists the waits. The tiny Qwen3 has four blocks.
+# attention kernel. A step waits once, at its end. Learned routing adds a wait for each block (the
+# tiny Qwen3 has four) under ep or without a grouped matmul, and padding one for each micro-batch.
 TINY = [
     ("pretrain_llama3.1 tiny fp32 2 strategy=ddp", "h100", 1, "memory-efficient"),
     ("pretrain_llama3.1 tiny bf16 8 tp=2 cp=2 dp_replicate=2", "h100", 1, "cudnn"),

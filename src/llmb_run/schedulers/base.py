@@ -86,7 +86,7 @@ class Handle:
 
 
 class Scheduler(ABC):
-    """Runs native jobs and reports on them. docs/platforms.md says how to add a subclass."""
+    """Runs native jobs and reports on them. The package's docstring says how to add one."""
 
     # The name of the rendered script in a run directory.
     script_name: ClassVar[str]
@@ -182,6 +182,10 @@ class Scheduler(ABC):
     def node_pool(self, partition: str | None, reservation: str | None) -> NodePool | None:
         """Return the nodes that `accept` tests, or None if jobs cannot choose their nodes."""
         return None
+
+    def nodes_of(self, run: Run) -> list[str]:
+        """Return the nodes that a recent job was given, if the scheduler still knows them."""
+        return []
 
     def topology(self, partition: str | None) -> str:
         """Return a partition's switches as `scontrol show topology` prints them, if known."""
