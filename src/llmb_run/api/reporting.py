@@ -2,20 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.contract.errors import Warn
 from llmb_run.contract.files import write_output_file
+from llmb_run.contract.paths import user_path
 from llmb_run.gate.compare import GateSettings, compare
 from llmb_run.gate.document import JudgedReportDocument
+from llmb_run.gate.published import PUBLISHED, compare_with_published
 from llmb_run.render.document import PagePart
 from llmb_run.render.formats import Format, render
 from llmb_run.report.build import report_of
 from llmb_run.report.documents.document import ReportDocument
 from llmb_run.report.filters import Filter
 from llmb_run.report.model import Comparison, Report
+from llmb_run.report.published import with_published
 from llmb_run.report.selection import RunSelection
 from llmb_run.runs.archive import archived_records
 from llmb_run.storage.prune.referrers import remember
@@ -42,15 +46,27 @@ class Reporting:
         self._warn = warn
         self._comparison: Comparison | None = None
 
-    def compare(self, baseline: Path | Report) -> Comparison:
-        """Compare the runs with a baseline. Call this first, for the output to have verdicts."""
-        self._comparison = compare(self._selection, baseline, self._settings, self._warn)
-        self.remember_baseline(baseline)
+    def compare(self, baseline: Path | Report | str) -> Comparison:
+        """Compare the runs with a baseline. Call this first, for the output to have verdicts.
+
+        Text is a file's name, or else the word `published`.
+        """
+        selection = self._selection
+        if baseline == PUBLISHED:
+            comparison = compare_with_published(selection, self._settings, self._warn)
+        else:
+            against = baseline if isinstance(baseline, Report) else user_path(baseline)
+            comparison = compare(selection, against, self._settings, self._warn)
+            self.remember_baseline(against)
+        report = with_published(comparison.report, selection.runs)
+        self._comparison = replace(comparison, report=report)
         return self._comparison
 
     @cached_property
     def report(self) -> Report:
-        return report_of(self._selection) if self._comparison is None else self._comparison.report
+        if self._comparison is not None:
+            return self._comparison.report
+        return with_published(report_of(self._selection), self._selection.runs)
 
     def document(self) -> ReportDocument:
         parts = self.report, self._selection.runs, self._trends

@@ -319,6 +319,7 @@ class Baseline(_BaselineModel):
 
     descriptive = frozenset(
         {"llmb_run", "verdicts", "before", "earlier_job_ids", "earlier_findings", "node_speeds"}
+        | {"published"}
     )
     misplaced = {
         **dict.fromkeys((*METRICS, "measurements"), "Put it in one of the `configurations`."),

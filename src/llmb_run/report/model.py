@@ -8,6 +8,7 @@ from typing import Any, Literal
 from llmb_run.contract.records.measurement import Better, Finding, Labels
 from llmb_run.contract.records.result import Bound, Peak, StepBreakdown, StepSpikes
 from llmb_run.contract.records.slow_parts import is_about_speed
+from llmb_run.recipes.published.matching import PublishedFigure
 from llmb_run.report.metrics import METRICS, throughput_among
 
 SCHEMA_VERSION = 1
@@ -239,6 +240,7 @@ class Report:
     invalid: list[LeftOutRun]
     unfinished: list[LeftOutRun]
     node_speeds: list[NodeSpeed] = field(default_factory=list)
+    published: list[PublishedFigure] = field(default_factory=list)
     # The rest is filled in only against a baseline, where `configurations` has the judged runs.
     before: list[BaselineEntry] = field(default_factory=list)
     # The valid runs since the baseline that a later batch has replaced.

@@ -1,6 +1,5 @@
 """`llmb-run compare`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -20,8 +19,13 @@ from llmb_run.gate.document import ComparisonDocument
 @with_option_groups
 def compare(
     baseline: Annotated[
-        Path,
-        Option("--baseline", metavar="FILE", help="The baseline: a JSON report, or an archive."),
+        str,
+        Option(
+            "--baseline",
+            metavar="FILE",
+            help="Compare with this JSON report or archive. For NVIDIA's recipes, `published` "
+            "compares with NVIDIA's figures.",
+        ),
     ],
     archive: options.Archive = None,
     threshold: options.Threshold = DEFAULT_THRESHOLD,

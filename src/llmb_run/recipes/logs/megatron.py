@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from llmb_run.contract.records.result import Loss, Result
 from llmb_run.contract.records.summary import step_time_statistics
+from llmb_run.recipes.logs.bridge import BridgeSummary
 from llmb_run.recipes.logs.checkpoints import MegatronCheckpoints
 from llmb_run.recipes.logs.figures import (
     NUMBER,
@@ -122,15 +123,17 @@ def read_megatron(run: Run) -> Result | None:
     """Return the result in a run's log, or None if it has no iterations. May raise Invalid."""
     log = _MegatronLog()
     checkpoints = MegatronCheckpoints()
+    summary = BridgeSummary()
     for line in plain_lines(run.log):
         log.read(line)
         checkpoints.read(line)
+        summary.read(line)
     try:
         result = _result(log, run)
     except Invalid as error:
         error.checkpoint = checkpoints.figures()
         raise
-    return result and replace(result, checkpoint=checkpoints.figures())
+    return result and replace(result, checkpoint=checkpoints.figures(), data=summary.as_data(run))
 
 
 def _result(log: _MegatronLog, run: Run) -> Result | None:

@@ -15,6 +15,7 @@ from llmb_run.render.document import (
     Tone,
 )
 from llmb_run.report.documents.notes import attention_notes, minor_notes, retest_notes
+from llmb_run.report.documents.published import published_cells, published_tables
 from llmb_run.report.documents.sheet import report_sheet
 from llmb_run.report.documents.tables import detail_tables, main_tables
 from llmb_run.report.model import Configuration, Report
@@ -42,13 +43,21 @@ class ReportDocument(StandardPage, CsvDocument):
         return self.report
 
     def sheet(self) -> Sheet:
-        return report_sheet(self.report)
+        sheet = report_sheet(self.report)
+        rows = [
+            row | published_cells(self.report.published, row["configuration"])
+            if row["valid"]
+            else row
+            for row in sheet.rows
+        ]
+        return replace(sheet, rows=rows)
 
     def main_tables(self) -> list[Table]:
         return main_tables(self.report)
 
     def blocks(self) -> list[Table]:
-        return [*self.main_tables(), *detail_tables(self.report)]
+        report = self.report
+        return [*self.main_tables(), *published_tables(report.published), *detail_tables(report)]
 
     def notes(self) -> list[str]:
         report = self.report
@@ -93,6 +102,7 @@ class ReportDocument(StandardPage, CsvDocument):
         return [
             *first_tables,
             replace(configurations, caption=_COLUMN_HELP),
+            *published_tables(self.report.published),
             *self.trends(),
             *training_charts(self.report, self.charted_runs()),
             *measurement_charts(self.report),

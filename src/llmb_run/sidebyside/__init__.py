@@ -1,0 +1,1 @@
+"""`report A B C`: the figures of several clusters, side by side."""
