@@ -33,6 +33,7 @@ workloads:
     - finetune_granite
     - finetune_llama2
     - finetune_qwen
+    - inference_serving
     - microbenchmark_nodes
     - microbenchmark_storage
     - pretrain_gpt3

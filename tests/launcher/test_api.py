@@ -83,7 +83,7 @@ def test_workloads_are_those_of_list(install):
     site = install(**H100)
     opened = api.open_install(site.config)
     listed = json.loads(site.call("list --json").out)
-    assert len(listed) == 10 and plain(opened.workloads()) == listed
+    assert len(listed) == 11 and plain(opened.workloads()) == listed
     [llama] = json.loads(site.call("list -w pretrain_llama3.1_8b --json").out)
     assert plain(opened.workload("pretrain_llama3.1_8b")) == llama
     assert (llama["sizes"][0]["model_size"], llama["sizes"][0]["scales"][0]) == ("8b", 8)

@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -37,8 +37,8 @@ class NodeSession(Reporter):
         self.before_end: list[Callable[[], None]] = []
         self._events = EventWriter(run_dir, "LLMB_ECHO_EVENTS" in os.environ, node_rank)
 
-    def start(self) -> None:
-        """Record that this node has started."""
+    def start(self, versions: Mapping[str, str] | None = None) -> None:
+        """Record that this node has started, with the `versions` of the check's own tools."""
         self.run_dir.mkdir(parents=True, exist_ok=True)
         self._events.append(
             "start",
@@ -46,7 +46,7 @@ class NodeSession(Reporter):
             first_step=1,
             max_steps=0,
             planned_world_size=self.node_count,
-            versions=host.versions(),
+            versions={**host.versions(), **(versions or {})},
             environment=host.environment(self.spec),
             stand_ins=self.spec.stand_ins,
         )
@@ -76,6 +76,11 @@ class Check(ABC):
         self.session = session
         self.spec = session.spec
 
+    @classmethod
+    def versions(cls, spec: JobSpec) -> dict[str, str]:
+        """Return the versions of the tools that the check measures or uses."""
+        return {}
+
     @abstractmethod
     def run(self) -> None:
         """Run the check on this node, and report with `session.measure` and `session.flag`."""
@@ -96,7 +101,7 @@ def main(check: type[Check]) -> NoReturn:
     hide_secrets_in_output(spec)
     run_dir = (flags.output_dir or flags.spec.parent).absolute()
     session = NodeSession(spec, run_dir, flags.node_rank or 0, flags.nodes)
-    session.start()
+    session.start(check.versions(spec))
     threading.Thread(target=_watch, args=[session], daemon=True).start()
     try:
         check(session).run()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from llmb_run.config.cluster.model import Container
 from llmb_run.config.placement import Placement
 from llmb_run.config.workload.recipe import Recipe
 from llmb_run.contract.files import Json
@@ -120,6 +121,8 @@ class NativeJob(Job):
     allocation: Allocation
     # Every layer of variables, merged.
     environment: Mapping[str, str]
+    # None if it runs on the host.
+    container: Container | None = field(default=None, kw_only=True)
     # The memory estimate for one device. None if the model is unknown.
     memory: "Memory | None"
     # With layout=auto, the layout that was chosen and then the runners-up.
@@ -150,6 +153,12 @@ class NativeJob(Job):
     def is_check(self) -> bool:
         """Whether each node runs one independent process, instead of ranks in a process group."""
         return not self.recipe.schema.kind.process_group
+
+    @property
+    def is_serving(self) -> bool:
+        from llmb_run.contract.kinds.serving import ServingKind  # outside recipes need no kind
+
+        return isinstance(self.recipe.schema.kind, ServingKind)
 
     @property
     def uses_mpi(self) -> bool:

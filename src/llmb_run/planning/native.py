@@ -32,6 +32,7 @@ from llmb_run.contract.secrets.masking import (
     unmistakable,
 )
 from llmb_run.planning.allocation import allocate, ranks_per_node, with_sbatch_time
+from llmb_run.planning.containers import container_for
 from llmb_run.planning.flags import FORCE_HINT, Flags
 from llmb_run.planning.job import Job, NativeJob
 from llmb_run.planning.sizing import first_scale_that_fits, possible_scales
@@ -118,15 +119,22 @@ class NativePlanner:
             self._cluster, job.overrides, self._flags.placement, job.env, environment
         )
         job = replace(job, known_secrets=known, nodes=job.scale // ranks, ranks_per_node=ranks)
-        return NativeJob(
+        planned = NativeJob(
             **vars(job),
             spec=spec,
             allocation=allocate(self._cluster, recipe, job.model_size, ranks, resources),
             environment=environment,
+            container=container_for(self._cluster, recipe, spec, self._warn),
             memory=memory,
             layouts=resolved.layouts,
             data_files=inputs.files,
         )
+        if planned.is_serving and planned.nodes > 1 and not config.has_storage:
+            raise UserError(
+                f"its pods keep in step through a shared folder. Set kubeflow.volume_claim in "
+                f"{self._cluster.path}, or use one node."
+            )
+        return planned
 
     def params(
         self,

@@ -36,7 +36,7 @@ def describe(cluster: Cluster, job: Job, cluster_name: str | None) -> Json:
     general = job.recipe.metadata.general
     version: str | None
     if isinstance(job, NativeJob):
-        container = cluster.container(job.recipe.key)
+        container = job.container
         images = [container.image] if container else []
         version = __version__
         is_synthetic = job.params.get("dataset", SYNTHETIC) == SYNTHETIC

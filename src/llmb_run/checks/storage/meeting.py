@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from llmb_run.contract.errors import SystemFailure
 from llmb_run.contract.files import write_atomically
 
 # Carries out a task with its arguments. Both they and the answer must survive JSON.
@@ -62,7 +63,7 @@ class Meeting:
         self._patience_s = patience_s
         self._poll_s = max(0.05, count / 2000)
 
-    def attend(self, serve: Serve, lead: Callable[[Roster], None]) -> None:
+    def attend(self, serve: Serve, lead: Callable[[Roster], None], may_rejoin: bool = True) -> None:
         """Serve until a meeting with this node has ended. As its leader, also call `lead`."""
         for number in itertools.count():
             folder = self._root / str(number)
@@ -79,6 +80,8 @@ class Meeting:
             except FileExistsError:
                 if self._follow(folder, serve):
                     break
+                if not may_rejoin:
+                    raise SystemFailure("The leading node died, or left this one out.") from None
                 continue
             outcome = Future[None]()
             threading.Thread(target=self._lead, args=[folder, lead, outcome], daemon=True).start()

@@ -27,7 +27,9 @@ def hf_home(cluster: Cluster) -> Path:
     return cluster.config.llmb_install / "cache" / "huggingface"
 
 
-def hub_environment(cluster: Cluster, workload: str, job_env: Mapping[str, str]) -> dict[str, str]:
+def hub_environment(
+    cluster: Cluster, workload: str, job_env: Mapping[str, str], in_container: bool = False
+) -> dict[str, str]:
     """Return the variables that give a process on this machine the job's hub, token and cache.
 
     This mirrors what environment.sh.j2 sets in the job.
@@ -35,14 +37,16 @@ def hub_environment(cluster: Cluster, workload: str, job_env: Mapping[str, str])
     shell = dict(os.environ)
     users_home = user_path(shell.get("HF_HOME") or "~/.cache/huggingface")
     shell["HF_TOKEN_PATH"] = shell.get("HF_TOKEN_PATH") or str(users_home / "token")
-    if cluster.container(workload) or not shell.get("HF_HOME"):
+    if in_container or cluster.container(workload) or not shell.get("HF_HOME"):
         shell["HF_HOME"] = str(hf_home(cluster))
     return merged_environment(cluster, workload, job_env, base=shell) | NO_TELEMETRY
 
 
-def hub_settings(cluster: Cluster, workload: str, job_env: Mapping[str, str]) -> HubSettings:
+def hub_settings(
+    cluster: Cluster, workload: str, job_env: Mapping[str, str], in_container: bool = False
+) -> HubSettings:
     """Return only the hub's own variables from `hub_environment`."""
-    variables = hub_environment(cluster, workload, job_env)
+    variables = hub_environment(cluster, workload, job_env, in_container)
     return frozenset(item for item in variables.items() if _HUB_VARIABLE.fullmatch(item[0]))
 
 

@@ -93,6 +93,10 @@ class Catalog:
             return [
                 item for item in self.supported_scales(recipe) if item.scales or item.proxy_scales
             ]
+        own = {entry.model_size for entry in recipe.gpu_config(self.gpu_type).model_configs}
+        if recipe.native and len(own) == 1 and not recipe.own_model_size():
+            named = [item for item in self.supported_scales(recipe) if item.size in own]
+            return self.discoverable(recipe) or [item for item in named if item.scales]
         return self.discoverable(recipe)
 
     def installed(self) -> list[Recipe]:

@@ -13,13 +13,17 @@ KINDS = {
     "pretrain": "pretrain.PretrainKind",
     "finetune": "finetune.FinetuneKind",
 }
+# By the workload's key, for a kind that belongs to one workload. Its parameters are not core ones.
+_OF_ONE_WORKLOAD = {"inference_serving": "serving.ServingKind"}
 # For any other workload, by `run.process_group`.
 _GENERIC = {True: "ranks.RanksKind", False: "check.CheckKind"}
 
 
-def kind_class(workload_type: str, process_group: bool | None) -> "type[WorkloadKind]":
+def kind_class(
+    workload_type: str, process_group: bool | None, key: str = ""
+) -> "type[WorkloadKind]":
     """Return the kind of a workload. `process_group` is None if its metadata does not say."""
-    kind = _load(KINDS.get(workload_type, _GENERIC[True]))
+    kind = _load(_OF_ONE_WORKLOAD.get(key) or KINDS.get(workload_type, _GENERIC[True]))
     return kind if process_group in (None, kind.process_group) else _load(_GENERIC[process_group])
 
 

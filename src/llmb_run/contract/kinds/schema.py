@@ -36,7 +36,7 @@ class ParamSchema:
         self.key = f"{general['workload_type']}_{general['workload']}"
         written = (metadata.get("run") or {}).get("process_group")
         process_group = None if written is None else _PROCESS_GROUP.parse(written)
-        self.kind = kind_class(general["workload_type"], process_group)(metadata)
+        self.kind = kind_class(general["workload_type"], process_group, self.key)(metadata)
         self.sizes: Mapping[str, Any] = metadata.get("sizes") or {}
         self.environment_params: Mapping[str, str] = metadata.get("environment_params") or {}
         self._metadata = metadata

@@ -273,6 +273,16 @@ MPI = Cause(
     "srun's --mpi type (SLURM_MPI_TYPE) must be in `srun --mpi=list`, and suit the job's MPI "
     "library and its PMIx version. With mpirun, check its options and the number of slots.",
 )
+SERVER = Cause(
+    "a model server failed",
+    "`llmb-run jobs log` shows the end of its log. Check the model, the image and engine_args.",
+)
+SERVER_MEMORY = Cause(
+    "out of memory",
+    "The model server does not fit. Raise tp, lower concurrency, and check that no other process "
+    "holds the device's memory.",
+)
+INVALID_LOAD = Cause("the serving load was invalid", "Its message says what to do.")
 OUR_ERROR = Cause("the trainer stopped with an error", "Its message says what to do.")
 EXCEPTION = Cause("an exception", "`llmb-run jobs log` shows its traceback.")
 

@@ -22,6 +22,7 @@ _NO_ANSWER = (
 )
 # The Xids that a program's own bad access or exit raises.
 _XID_OF_PROGRAM = r"NVRM: Xid \S+ (13|31|43|45),"
+_SERVER_FAILED = r"^ERROR: \S+: The \S+ server on \S+ (did not start|died)"
 _TIMEOUT = r"Watchdog caught collective|watchdog got stuck"
 # Loopback, link-local and Docker's default bridge, none of which leads to another node.
 _LOCAL_ADDRESS = r"(127\.|169\.254\.|172\.17\.0\.1\b|::1\b|fe80:)"
@@ -72,6 +73,12 @@ _MISLEADING = [
         causes.LOCKED_MEMORY,
     ),
     (r"Failed to bind NVLink SHARP", causes.NVLS),
+    (
+        rf"{_SERVER_FAILED}.*(out of memory|OutOfMemory|Free memory on device|available KV cache|"
+        r"No available memory|Not enough memory|no GPU memory)",
+        causes.SERVER_MEMORY,
+    ),
+    (r"^ERROR: \S+: (The load on \S+ at concurrency|AIPerf on) ", causes.INVALID_LOAD),
 ]
 _OF_RESOURCES = [
     (
@@ -294,6 +301,7 @@ _PATTERNS = [
     for wording, cause in (
         *(*_OF_SCHEDULER, *_MISLEADING, *_OF_LAUNCH, *_OF_RESOURCES),
         *(*_OF_GPU, *_OF_SOFTWARE, *_OF_NETWORK),
+        (_SERVER_FAILED, causes.SERVER),  # last, since the line that it quotes may say more
     )
 ]
 

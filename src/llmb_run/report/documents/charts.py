@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from llmb_run.contract.errors import UserError
 from llmb_run.contract.grouping import grouped
+from llmb_run.contract.kinds.serving import CONCURRENCY, LEVEL_THROUGHPUT, MEDIAN_TPOT
 from llmb_run.contract.records.event_types import StepEvent
 from llmb_run.contract.records.events import stream_events
 from llmb_run.contract.records.measurement import size_text, title_of
@@ -180,7 +181,7 @@ def measurement_charts(report: Report) -> list[Chart]:
                 by_size.append((configuration.label, overview))
             elif "node" in overview.worst.labels:
                 by_node.append((configuration.label, overview))
-    found = []
+    found = [Chart("Serving: throughput against speed for each user", partial(_serving, report))]
     for group in grouped(by_node, lambda item: (item[1].title, _axis_title(item[1]))):
         found.append(Chart(group[0][1].title, partial(_by_node, group[-_MAX_LINES:])))
     for group in grouped(
@@ -188,6 +189,38 @@ def measurement_charts(report: Report) -> list[Chart]:
     ):
         found.append(Chart(_title_without_size(group[0][1]), partial(_by_size, group)))
     return found[:_MAX_CHARTS]
+
+
+def _serving(report: Report, figure: Figure) -> bool:
+    """Draw a line for each serving configuration, with a point for each concurrency."""
+    curves = [(item.label, _serving_points(item)) for item in report.configurations]
+    curves = [(label, points) for label, points in curves if points][-_MAX_LINES:]
+    if not curves:
+        return False
+    axes = figure.subplots()
+    for label, points in curves:
+        axes.plot(*zip(*points.values(), strict=True), "o-", label=short_label(label))
+        for users, point in points.items():
+            axes.annotate(str(users), point, xytext=(4, 4), textcoords="offset points")
+    axes.set(title="Output tokens/s for each device, with the concurrency", ylim=(0, None))
+    axes.set(xlabel="tokens/s for each user, from the median time per token", xlim=(0, None))
+    figure.legend(loc="outside lower center", ncols=3)
+    return True
+
+
+def _serving_points(configuration: Configuration) -> dict[int, tuple[float, float]]:
+    """Return a user's speed and a device's throughput at each concurrency."""
+    rates, times = (
+        {
+            users: series.mean
+            for series in configuration.measurements
+            if series.name == name and isinstance(users := series.labels.get(CONCURRENCY), int)
+        }
+        for name in (LEVEL_THROUGHPUT, MEDIAN_TPOT)
+    )
+    return {
+        users: (1000 / times[users], rates[users]) for users in sorted(rates) if times.get(users)
+    }
 
 
 def _by_size(items: Sequence[_Labelled], figure: Figure) -> bool:

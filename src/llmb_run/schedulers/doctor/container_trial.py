@@ -41,7 +41,7 @@ def jobs_in_containers(
     return [
         job
         for job in jobs
-        if (container := cluster.container(job.recipe.key)) and is_installed[container.runtime]
+        if (container := job.container) and is_installed[container.runtime]
     ]
 
 
@@ -51,7 +51,7 @@ def try_containers(
     """Start each of the jobs' containers once. `step` is the command that reaches a node."""
     groups: dict[str, tuple[Container, list[NativeJob]]] = {}
     for job in jobs:
-        container = cluster.container(job.recipe.key)
+        container = job.container
         # A missing image file is reported by the environment check.
         if container and not container.is_missing:
             settings = repr((container, cluster.workload(job.recipe.key).environment))

@@ -92,6 +92,8 @@ def _needs(cluster: Cluster, job: NativeJob) -> list[str]:
         needs.append(_COMPILER)
     if job.uses_mpi and job.nodes > 1:
         needs.append(_MPI)
+    if job.is_serving:
+        needs.append("AIPerf")
     if job.spec.uses_nsys:
         needs.append(_NSYS)
     if config.gpu_type in _GRACE_GPUS or config.install.node_architecture in ("aarch64", "arm64"):

@@ -90,7 +90,7 @@ class Local(Scheduler):
         if job.uses_mpi and not shutil.which("mpirun"):
             fix = "Install Open MPI, or --set backend=auto."
             problems.append(ProblemWithFix("backend=mpi needs mpirun", fix))
-        on_host = self.cluster.container(job.recipe.key) is None
+        on_host = job.container is None
         if on_host and job.spec.uses_nsys and not shutil.which("nsys"):
             fix = "Install it, or set profiler to torch."
             problems.append(ProblemWithFix("nsys is not on the PATH", fix))

@@ -14,10 +14,12 @@ from llmb_run.config.cluster.slurm import flags
 from llmb_run.config.placement import Options
 from llmb_run.contract.records.launches import LAUNCHED_AT
 from llmb_run.contract.records.spec import SPEC_FILE
+from llmb_run.contract.serving_tools import AIPERF_HOME
 from llmb_run.planning.job import NativeJob
 from llmb_run.runs.secrets.run_secrets import UNMASKED_FILE
 from llmb_run.schedulers.scripts import runtime
 from llmb_run.schedulers.scripts.quoting import quote
+from llmb_run.schedulers.serving import aiperf_home
 
 if TYPE_CHECKING:
     import jinja2
@@ -47,10 +49,12 @@ def render_script(
     """
     spec = job.spec
     defaults = runtime.default_variables(job)
+    if job.is_serving:
+        defaults[AIPERF_HOME] = str(aiperf_home(cluster))
     # Containers and mpirun pass a variable on only if they are given its name.
     passed = [*scheduler_variables, *runtime.NODE_VARIABLES, *defaults, *spec.environment]
     passed.append(LAUNCHED_AT)
-    container = cluster.container(job.recipe.key)
+    container = job.container
     image = None
     if container:
         image = f'"${IMAGE_VARIABLE}"' if IMAGE_VARIABLE in spec.secrets else quote(container.image)
@@ -75,7 +79,7 @@ def render_script(
         run_dir=run_dir,
         code_dir=code_dir,
         hf_home=hf_home(cluster),
-        python=runtime.job_python(cluster, job.recipe.key),
+        python=container.python if container else runtime.job_python(cluster, job.recipe.key),
         # The script itself runs outside any container, where a node may not see our Python.
         filter_pythons=[sys.executable, "python3"],
         secret_names=job.secret_names,

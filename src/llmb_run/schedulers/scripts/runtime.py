@@ -7,7 +7,9 @@ from pathlib import Path
 
 from llmb_run.config.cluster.hub import NO_TELEMETRY, hf_home
 from llmb_run.config.cluster.model import Cluster
+from llmb_run.contract.serving_tools import GET_LLAMA_CPP, LLAMA_SERVER
 from llmb_run.planning.job import NativeJob
+from llmb_run.schedulers.serving import uses_llama_cpp
 
 # Every job gets these too, but their values depend on the node, so each scheduler sets them.
 NODE_VARIABLES = ("OMP_NUM_THREADS", "HF_HOME")
@@ -42,7 +44,7 @@ def job_python(cluster: Cluster, workload: str) -> str:
 
 def mounts(cluster: Cluster, job: NativeJob, run_dir: Path, code_dir: Path) -> list[str]:
     """Return a container's mounts: the install's cache, the job's paths, then the config's."""
-    container = cluster.container(job.recipe.key)
+    container = job.container
     if container is None:
         return []
     writable = [hf_home(cluster).parent, run_dir, *map(Path, job.recipe.schema.folders(job.spec))]
@@ -57,7 +59,7 @@ def mounts(cluster: Cluster, job: NativeJob, run_dir: Path, code_dir: Path) -> l
 
 def configured_caches(cluster: Cluster, job: NativeJob) -> list[str]:
     """Return the job's variables that name a cache outside the container's configured mounts."""
-    container = cluster.container(job.recipe.key)
+    container = job.container
     if container is None:
         return []
     # A mount is SRC[:DST[:FLAGS]].
@@ -83,11 +85,13 @@ def input_paths(job: NativeJob) -> list[str]:
 def needed_programs(cluster: Cluster, jobs: Sequence[NativeJob]) -> dict[str, str]:
     """Return the programs that jobs outside containers need on their nodes, each with its fix."""
     config = cluster.config
-    on_host = [job for job in jobs if not cluster.container(job.recipe.key)]
+    on_host = [job for job in jobs if not job.container]
     programs = {}
     if config.hardware.is_gpu and any(job.params.get("compile") for job in on_host):
         compiler = config.environment.get("CC") or os.environ.get("CC") or "gcc"
         programs[compiler] = "Install it with Python's headers, set CC, or use --set compile=false."
+    if any(map(uses_llama_cpp, on_host)):
+        programs[LLAMA_SERVER] = GET_LLAMA_CPP
     if on_host and config.profiler == "nsys":
         programs["nsys"] = "Load Nsight Systems' module, or set profiler to torch."
     return programs

@@ -324,8 +324,11 @@ def _sizes(
 ) -> list[tuple[Recipe, SupportedScales]]:
     """Return the targets' sizes without duplicates, each in its first dtype."""
     sizes: dict[tuple[str, str], tuple[Recipe, SupportedScales]] = {}
+    # Asking for all workloads does not name those that run only by name, such as serving.
+    is_all = {each.key for each in installable(catalog)} <= {each.key for each, _ in targets}
+    usual = catalog.discoverable if is_all else catalog.when_named
     for recipe, size in targets:
-        listed = catalog.scales_of_size(recipe, size) if size else catalog.when_named(recipe)
+        listed = catalog.scales_of_size(recipe, size) if size else usual(recipe)
         for supported in listed:
             sizes.setdefault((recipe.key, supported.size), (recipe, supported))
     return list(sizes.values())

@@ -82,7 +82,7 @@ def node_checks(
 def _files(
     cluster: Cluster, jobs: Sequence[NativeJob], on_node: Runner, marker: str
 ) -> Iterator[DoctorCheck]:
-    on_host = {job.recipe.key for job in jobs if not cluster.container(job.recipe.key)}
+    on_host = {job.recipe.key for job in jobs if not job.container}
     pythons = {job_python(cluster, key) for key in on_host}
     programs = needed_programs(cluster, jobs)
     paths = [marker, *sorted(python for python in pythons if Path(python).exists())]

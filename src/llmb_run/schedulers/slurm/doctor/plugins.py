@@ -19,7 +19,7 @@ def native_checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[Docto
         yield program_check("mpi", "mpirun", "Load MPI's module, or set mpi_launcher to srun.")
     elif uses_mpi and not cluster.slurm.omits("mpi"):
         yield pmix_check("Set mpi_launcher to mpirun.")
-    containers = [cluster.container(job.recipe.key) for job in jobs]
+    containers = [job.container for job in jobs]
     if any(container and container.runtime == "pyxis" for container in containers):
         yield pyxis_check("Have Pyxis installed, or set container.runtime to apptainer.")
 
