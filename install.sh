@@ -39,4 +39,4 @@ cd "$demo"
 gpus=$(sed -n 's/^gpus_per_node: *\([0-9]*\).*/\1/p' cluster_config.yaml)
 "$bin/llmb-run" submit -w finetune_granite -s 135m --dtype fp32 --scale "$((${gpus:-2} > 1 ? 2 : 1))" \
     --set max_steps=8 --wait
-echo "Next: cd $(printf %q "$demo"), then llmb-run jobs, llmb-run report or llmb-run list"
+echo "Next: cd $(printf %q "$demo"), then llmb-run report, llmb-run doctor or llmb-run accept"

@@ -45,15 +45,18 @@ groups:
             {{ $labels.check }} found a fault ({{ $labels.part }}) on
             {{ or $labels.node $labels.switch "the cluster" }}, and no job has cleared it.
 
+      # It names the part that `accept` or the night's `triage` has found faulty.
       - alert: LlmbAcceptanceFailed
-        expr: >-
-          llmb_accept_node_verdict{verdict="fail"} == 1
-          or llmb_accept_switch_verdict{verdict="fail"} == 1
-        labels: {severity: warning}
+        expr: llmb_accept_fault_timestamp_seconds
+        labels: {severity: critical}
         annotations:
-          summary: "{{ or $labels.node $labels.switch }} failed its latest acceptance."
+          summary: >-
+            {{ $labels.part }} {{ or $labels.node $labels.switch "(all nodes)" }}
+            {{- with $labels.peer }} to {{ . }}{{ end }}{{ with $labels.unit }} {{ . }}{{ end }}
+            failed acceptance ({{ $labels.kind }}, {{ $labels.check }}).
+          description: After the repair, run `llmb-run accept --retest`.
 
-      # The whole cluster can fail with no node or switch to blame.
+      # A partition can also be inconclusive, with no part to blame.
       - alert: LlmbPartitionNotAccepted
         expr: llmb_accept_verdict{verdict!="pass"} == 1
         labels: {severity: warning}

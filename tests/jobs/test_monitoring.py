@@ -13,7 +13,7 @@ import yaml
 
 from llmb_run.runs.tags import new_acceptance_tag
 from support import ROOT, eventually
-from support.install import pid_on, program_of
+from support.install import SHORT_NODES, pid_on, program_of
 from support.prometheus import EXAMPLES, Metrics, scraping
 from support.recipes import own_workload, recorded_run
 from support.slowing import slowed
@@ -54,7 +54,8 @@ class Nightly:
         shutil.copy(EXAMPLES / "nightly.sh", self.site.dir)
         (folder / ".local/bin").mkdir(parents=True)
         program_of(ROOT, folder / ".local/bin")
-        self._env = {"HOME": str(folder), "PATH": os.defpath, "REPEATS": "1"}
+        self.env = {"HOME": str(folder), "PATH": os.defpath, "REPEATS": "1"}
+        self.env["TRIAGE"] = "no"
 
     def by_scrontab(self):
         *_, entry = self._example("scrontab").splitlines()
@@ -74,7 +75,7 @@ class Nightly:
         return subprocess.Popen(
             ["bash", "-c", command],
             cwd=self.site.dir,
-            env=self._env | variables,
+            env=self.env | variables,
             umask=0o077,
             start_new_session=True,
         )
@@ -130,8 +131,28 @@ def test_prometheus_alerts_on_a_slowed_night_and_not_on_a_healthy_one(nightly, t
         exported = len(nightly.metrics().samples) + len(Metrics(other_file.read_text()).samples)
         assert len(prometheus.query('{__name__=~"llmb_.*"}')) == exported
         queries = dict(dashboard_queries())
-        assert [title for title, query in queries.items() if not prometheus.query(query)] == []
+        assert [title for title, query in queries.items() if not prometheus.query(query)] == [
+            "Last night's triage"
+        ]
         assert prometheus.query(queries["Tokens per second"].replace("30 * 3600", "0")) == []
+
+
+@pytest.mark.long
+@pytest.mark.train
+@pytest.mark.program("prometheus")
+@pytest.mark.program("prometheus-node-exporter")
+def test_a_bad_night_is_triaged_and_an_alert_names_the_part(nightly, tmp_path):
+    (nightly.repo / "check_pace/train.py").write_text(PACE.replace("10 /", "0.1 /"))
+    with nightly.site.config.open("a") as config:
+        yaml.safe_dump({"acceptance": {"expect": {"matmul": 1000}}}, config)
+    nightly.env |= {"TRIAGE": "yes", "TRIAGE_FLAGS": SHORT_NODES, "LLMB_NODE_NAME": "n1"}
+    assert nightly.by_scrontab().wait() == 3
+    with scraping(nightly.file.parent, tmp_path) as prometheus:
+        prometheus.await_file(nightly.file)
+        summary = prometheus.firing()["LlmbAcceptanceFailed"]["annotations"]["summary"]
+        assert "n1" in summary and summary.endswith("failed acceptance (slow, matmul).")
+        [shown] = prometheus.query(dict(dashboard_queries())["Last night's triage"])
+        assert shown["metric"]["verdict"] == "fail"
 
 
 def test_the_nightly_exports_whatever_goes_wrong(nightly):
@@ -146,6 +167,8 @@ def test_the_nightly_exports_whatever_goes_wrong(nightly):
     began = time.time()
     night = nightly.by_scrontab()
     pid_on(nightly.site, "n1", "check_pace", began)
+    assert nightly.by_gitlab().wait() == 75  # it leaves the night that is running alone
+    assert nightly.metrics().by("state", "runs") == {"failed": 1}
     os.killpg(night.pid, signal.SIGTERM)  # as at the time limit of a cron or CI job
     eventually(lambda: nightly.metrics().by("state", "runs") == {"unfinished": 1}, 60)
     assert night.wait() != 0

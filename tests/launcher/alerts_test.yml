@@ -46,8 +46,8 @@ tests:
       - {series: 'llmb_verdict{workload="crashed",verdict="fail"}', values: 1}
       - {series: 'llmb_runs{workload="crashed",state="failed"}', values: 3}
       - {series: 'llmb_open_fault_timestamp_seconds{node="n2",check="device_speed",part="device"}', values: 0}
-      - {series: 'llmb_accept_node_verdict{node="n3",verdict="fail"}', values: 1}
-      - {series: 'llmb_accept_switch_verdict{switch="s1",verdict="fail"}', values: 1}
+      - {series: 'llmb_accept_fault_timestamp_seconds{node="n3",part="link"}', values: 0}
+      - {series: 'llmb_accept_fault_timestamp_seconds{switch="s1",part="switch"}', values: 0}
       - {series: 'llmb_accept_verdict{partition="gpu",verdict="fail"}', values: 1}
     promql_expr_test:
       - expr: count by (alertname, workload, node, switch, tag) (ALERTS{alertstate="firing"})
@@ -71,6 +71,30 @@ tests:
           - exp_labels: {severity: critical, node: n2, check: device_speed, part: device}
             exp_annotations:
               summary: device_speed found a fault (device) on n2, and no job has cleared it.
+
+  - name: a failed acceptance names each kind of part
+    input_series:
+      - {series: 'llmb_accept_fault_timestamp_seconds{part="link",node="n4",kind="slow",check="a"}', values: 0}
+      - {series: 'llmb_accept_fault_timestamp_seconds{part="link",node="n2",peer="n5",kind="unreachable",check="b"}', values: 0}
+      - {series: 'llmb_accept_fault_timestamp_seconds{part="device",node="n1",unit="cuda:3",kind="slow",check="c"}', values: 0}
+      - {series: 'llmb_accept_fault_timestamp_seconds{part="switch",switch="s2",kind="slow",check="d"}', values: 0}
+      - {series: 'llmb_accept_fault_timestamp_seconds{part="storage",unit="/data",kind="slow",check="e"}', values: 0}
+    alert_rule_test:
+      - alertname: LlmbAcceptanceFailed
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, part: link, node: n4, kind: slow, check: a}
+            exp_annotations:
+              summary: link n4 failed acceptance (slow, a).
+              description: &retest After the repair, run `llmb-run accept --retest`.
+          - exp_labels: {severity: critical, part: link, node: n2, peer: n5, kind: unreachable, check: b}
+            exp_annotations: {summary: "link n2 to n5 failed acceptance (unreachable, b).", description: *retest}
+          - exp_labels: {severity: critical, part: device, node: n1, unit: "cuda:3", kind: slow, check: c}
+            exp_annotations: {summary: "device n1 cuda:3 failed acceptance (slow, c).", description: *retest}
+          - exp_labels: {severity: critical, part: switch, switch: s2, kind: slow, check: d}
+            exp_annotations: {summary: "switch s2 failed acceptance (slow, d).", description: *retest}
+          - exp_labels: {severity: critical, part: storage, unit: /data, kind: slow, check: e}
+            exp_annotations: {summary: "storage (all nodes) /data failed acceptance (slow, e).", description: *retest}
 
   - name: nothing is scraped
     alert_rule_test:

@@ -1,6 +1,7 @@
 """The doctor's checks that need no cluster: how problems are reported, and the hub."""
 
 import json
+import re
 import socket
 
 import pytest
@@ -46,6 +47,25 @@ def model_check(install, tmp_path):
         return check["status"], check["detail"]
 
     return run
+
+
+@pytest.mark.slow
+@pytest.mark.train
+def test_a_new_install_passes_offline_until_a_workload_is_named(install, tmp_path):
+    site = install()
+    site.config.unlink()
+    out = site.run("express . --scheduler local --gpu-type cpu", program="llmb-install").out
+    assert re.findall(r"^  llmb-run (\w+)", out, re.M) == ["doctor", "accept"]
+    offline = {"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
+    assert "SmolLM" not in site.call("doctor", env=offline).out
+    assert "not in the cache" in site.call("doctor -w finetune_qwen", code=1, env=offline).out
+
+
+@pytest.mark.slow
+def test_offline_a_model_that_is_only_listed_is_a_warning(install, tmp_path):
+    site = install(gpu_type="h100", workloads={"installed": ["finetune_llama2"]})
+    env = {"PATH": "", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    assert [check["status"] for check in checks_named(site, "model", env)] == ["warn"]
 
 
 def cache_with(folder, file_name):

@@ -308,6 +308,8 @@ def test_a_background_save_costs_its_stall_and_a_plain_one_its_time(site):
     [quick], [plain] = estimated(site, background), estimated(site, f"{LLAMA} --scale 8")
     assert [row["inputs"]["stall_s"]["value"] for row in (quick, plain)] == [1, 15]
     assert quick["goodput"] > plain["goodput"]
+    assert "has no effect" not in site.call(f"estimate --tokens 1T {background}").err
+    assert "has no effect" in site.call(f"submit --dry-run {background}").err
 
 
 def test_a_drill_gives_its_wait_and_its_load_and_not_its_speed(site):

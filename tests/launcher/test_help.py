@@ -23,9 +23,9 @@ def test_the_commands_are_grouped_by_task_with_the_deprecated_ones_last(install)
         for heading, body in re.findall(r"^(\w[\w ]*):\n((?:  .*\n)+)", out, re.M)
     }
     assert list(sections.items())[1:] == [
-        ("Set up and test a cluster", ["doctor", "accept", "health", "cluster"]),
+        ("Set up and test a cluster", ["doctor", "accept", "health", "examples", "cluster"]),
         ("Run benchmarks", ["list", "submit", "exemplar", "tune", "jobs"]),
-        ("Analyse results", ["report", "compare", "history", "estimate"]),
+        ("Analyse results", ["report", "compare", "triage", "history", "estimate"]),
         ("Manage storage", ["archive", "prune"]),
         ("Deprecated", ["single", "bulk", "submit-all"]),
     ]

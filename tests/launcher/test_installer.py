@@ -1,5 +1,6 @@
 """llmb-install, and the ways of installing llmb-run itself."""
 
+import json
 import os
 import pty
 import select
@@ -46,7 +47,7 @@ def test_a_second_run_adds_workloads_and_keeps_edits(install, listed):
     express(site, "")
     assert path.read_text().startswith(head) and "# mine" in path.read_text()
     installed = yaml.safe_load(path.read_text())["workloads"]["installed"]
-    assert installed[0] == "pretrain_gpt3" and len(installed) == len(set(installed)) == 10
+    assert installed[0] == "pretrain_gpt3" and len(installed) == len(set(installed)) == 11
 
 
 @pytest.fixture
@@ -234,6 +235,7 @@ def test_installed_outside_the_checkout_it_accepts_a_machine(
     uv("pip", "install", "--no-compile-bytecode", "--python", env, requirement)
     [libraries] = env.glob("lib/*/site-packages")
     assert files_in(libraries / "llmb_run/workloads") == files_in(checkout / "workloads")
+    examples = files_in(checkout / "examples")
     shutil.rmtree(checkout)
 
     site = install()
@@ -241,7 +243,16 @@ def test_installed_outside_the_checkout_it_accepts_a_machine(
     site.env = {**site.env, "PYTHONPATH": "", "PATH": os.defpath, "UV": ""}
     site.program = env / "bin/llmb-run"
     installer = env / "bin/llmb-install"
-    site.run("express . --scheduler local --gpu-type cpu", program=installer)
+    out = site.run("express . --scheduler local --gpu-type cpu", program=installer).out
+    assert out.index("--workloads microbenchmark_nodes") < out.index("llmb-run doctor")
+    offline = {"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
+    assert "`accept` cannot run yet" in site.run("doctor", env=offline).out
+    # Its verdict depends on this machine.
+    health = site.run("health --json", code=None)
+    assert (json.loads(health.out)["verdict"], health.code) in {("pass", 0), ("fail", 3)}
+    site.run("examples copied")
+    assert files_in(site.dir / "copied") == examples
+    assert os.access(site.dir / "copied/monitoring/nightly.sh", os.X_OK)
     with site.config.open("a") as config:
         yaml.safe_dump({"acceptance": ANY_SPEED}, config)
     line = f"accept --level quick --peers-only {SHORT_NODES}"

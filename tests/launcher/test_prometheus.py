@@ -9,11 +9,16 @@ import time
 
 import pytest
 
+from llmb_run.accept.attempt import Acceptor
+from llmb_run.config.cluster.model import read_cluster
+from llmb_run.contract.errors import ignore
 from llmb_run.jobs import tracking
+from llmb_run.jobs.run_batch import Listener
 from llmb_run.runs.batch import Batch
 from llmb_run.runs.run import Status
 from llmb_run.runs.store import Store
 from llmb_run.schedulers.base import Unavailable
+from llmb_run.watch.triage import NodesToTest
 from support import ROOT
 from support.accepting import SETTINGS, AcceptingSlurm
 from support.clusters import faulty
@@ -262,6 +267,10 @@ def promtool(*words, text=None):
 def test_promtool_takes_every_documented_metric(install):
     site = install(**SETTINGS, acceptance={"tolerance": {"matmul": "20%"}})
     accept(site)
+    slurm = AcceptingSlurm(faulty(links={"n1": 0.4}))
+    with slurm.installed():
+        flags = NodesToTest(None, ["n1"], ["n2", "n3"]).flags("1m", {})
+        Acceptor(read_cluster(site.config, ignore), flags, ignore).run(Listener())
     checks = {"all_reduce": [{"bytes": 1024, "busbw_gb_per_s": 40}]}
     [run] = night(site, 1, 60_000, speeds=SLOW_NODE1, end={"node_checks": checks})
     result = json.loads((run.dir / "result.json").read_text())

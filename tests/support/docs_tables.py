@@ -35,6 +35,7 @@ TOPICS = {
     "jobs resume": "reliability.md",
     "report": "verdicts.md",
     "compare": "verdicts.md",
+    "triage": "monitoring.md",
     "history": "history.md",
     "estimate": "estimating.md",
     "prune": "pruning.md",

@@ -45,7 +45,9 @@ class Acceptor:
             warn("No test is run: this packs the last acceptance. For a new one, give --level.")
             options = replace(options, resume=True)
         self._options = options
-        self._cluster = configured_scheduler(cluster, warn).in_allocation() or cluster
+        self._cluster = cluster
+        if not options.is_triage:  # which may run in a job of its own, as under scrontab
+            self._cluster = configured_scheduler(cluster, warn).in_allocation() or cluster
         self._scheduler = configured_scheduler(self._cluster, warn)
         # The attempts that have ended, and the evidence of all steps so far.
         self._earlier: list[AcceptanceAttempt] = []
@@ -223,6 +225,8 @@ class Acceptor:
         return Judge(evidence_of(request, self._runs, known), self._rules(request), previous)
 
     def _known_faults(self, request: AcceptanceRequest, standings: Standings) -> list[Fault]:
+        if request.is_triage:  # it could not clear them
+            return []
         evidence = evidence_of(request, self._runs)
         return list(faults_within(standings, evidence, request.partition, self._own_ids))
 

@@ -154,7 +154,7 @@ class Dossier:
             if kind == "switch"
         }
         is_full_strength = judgement.narrowed.keys().isdisjoint(("level", "set", "tolerance"))
-        return VerdictStatus(
+        status = VerdictStatus(
             verdict=judgement.verdict,
             partition=self._request.partition,
             finished_at=datetime.fromisoformat(self.circumstances.finished_at),
@@ -186,6 +186,11 @@ class Dossier:
                 ),
             ],
             proofs=list(judge.proofs()) if is_full_strength else [],
+        )
+        if not self._request.is_triage:
+            return status
+        return replace(
+            status, tested_nodes={}, tested_switches={}, unreached=[], cleared=[], proofs=[]
         )
 
     def _own(self, faults: Sequence[Fault]) -> list[Fault]:

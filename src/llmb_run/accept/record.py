@@ -58,6 +58,8 @@ class AcceptanceRequest:
     # Whether the nodes are only some of their partition, and whether they are an allocation's.
     is_partial: bool = False
     in_allocation: bool = False
+    # Whether `triage` started it. It then passes no part for good, and clears no fault.
+    is_triage: bool = False
     # The site's own checks, each with whether its nodes work alone.
     checks: dict[str, bool] = field(default_factory=dict)
     # The file systems that the storage stage tests.

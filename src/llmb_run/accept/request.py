@@ -1,8 +1,9 @@
 """Turns the flags of `accept` into a new attempt's request, or finds the attempt to continue."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from llmb_run.accept.evidence import Level
 from llmb_run.accept.jobs import devices_to_test, site_checks
@@ -45,6 +46,7 @@ class AcceptFlags:
     resume: bool = False
     # Whether a bundle is wanted. If no flag describes a test, it is of the last acceptance.
     is_packing: bool = False
+    is_triage: bool = False
     overrides: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -108,7 +110,10 @@ def first_request(scheduler: Scheduler, options: AcceptFlags, warn: Warn) -> Acc
         devices=devices,
         listed_gpus=_listed_gpus(scheduler, pool, nodes, devices),
         other_gpu_types=_other_gpu_types(pool, config.gpu_type),
-        is_partial=scheduler.is_allocation or (pool is not None and nodes != in_order(pool.nodes)),
+        is_partial=options.is_triage
+        or scheduler.is_allocation
+        or (pool is not None and nodes != in_order(pool.nodes)),
+        is_triage=options.is_triage,
         in_allocation=scheduler.is_allocation,
         paths=_paths(options, level, config),
         checks={key: not recipe.schema.kind.process_group for key, recipe in checks.items()},
@@ -145,6 +150,7 @@ def retest_request(
         scope=targets_of_retest(before.scope.attempt + 1, judge, wanted),
         listed_gpus=_listed_gpus(scheduler, pool, nodes, before.devices),
         retest_of=earlier.id,
+        is_triage=False,
     )
 
 
@@ -166,15 +172,33 @@ def latest_attempt(
     """Return the attempt that --resume or --retest continues. Flags may not change its test."""
     config = scheduler.cluster.config
     flag = "--resume" if options.resume else "--retest"
-    attempts = (
-        item
-        for item in map(AcceptanceAttempt, reversed(acceptance_folders(config.llmb_install)))
-        if options.partition in (None, item.request.partition)
-        and item.request.in_allocation == scheduler.is_allocation
-    )
-    found = next(attempts, None)
+    folders = acceptance_folders(config.llmb_install)[::-1]
+
+    def attempts(among: Iterable[Path], triage: bool) -> Iterator[AcceptanceAttempt]:
+        for item in map(AcceptanceAttempt, among):
+            wanted = (triage, scheduler.is_allocation)
+            is_here = options.partition in (None, item.request.partition)
+            if is_here and (item.request.is_triage, item.request.in_allocation) == wanted:
+                yield item
+
+    # A triage may run every night, so it must not displace what the user has yet to finish.
+    own = attempts(folders, triage=False)
+    found = next(own, None)
+    if not found or found.finished_at or options.is_packing:
+        faulty = {fault.acceptance for _, fault in standings.open_faults()}
+        status = found and standings.statuses.get(found.id)
+        is_settled = bool(status and status.verdict == "pass") and not options.resume
+        triages = (
+            folder
+            for folder in folders
+            if (options.resume or folder.name in faulty)
+            and (not found or is_settled or folder.name > found.id)
+        )
+        if triage := next(attempts(triages, triage=True), None):
+            own = itertools.chain(filter(None, [found]), own)
+            found = triage
     if found and found.finished_at and not options.resume:
-        found = _widest_open(found, attempts, standings)
+        found = _widest_open(found, own, standings)
     if found is None:
         place = f" of partition {options.partition}" if options.partition else ""
         place += " in an allocation" if scheduler.is_allocation else ""

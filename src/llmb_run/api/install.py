@@ -31,7 +31,8 @@ from llmb_run.api.arguments import (
     selection_of,
     several,
 )
-from llmb_run.api.planning import plan, remember_source, selected_jobs
+from llmb_run.api.clusters import SideBySide, side_by_side
+from llmb_run.api.planning import jobs_to_estimate, plan, remember_source
 from llmb_run.api.reporting import FILE_FORMATS as REPORT_FORMATS
 from llmb_run.api.reporting import Reporting
 from llmb_run.config.cluster.model import CONFIG_FILE, Cluster, find_config, read_cluster
@@ -101,6 +102,7 @@ __all__ = [
     "Report",
     "Result",
     "Series",
+    "SideBySide",
     "Statistic",
     "StepBreakdown",
     "SubmitError",
@@ -114,6 +116,7 @@ __all__ = [
     "WaitTimeout",
     "WorkloadInfo",
     "open_install",
+    "side_by_side",
 ]
 
 _P = ParamSpec("_P")
@@ -289,14 +292,13 @@ class Install:
         output: str | Path | None = None,
         **filters: Unpack[Filters],
     ) -> Comparison:
-        """Compare the latest runs with a baseline: a `Report`, a JSON file or an archive.
+        """Compare the latest runs with a baseline: a `Report`, a file, or "published".
 
         If `output` is given, also write what `report --baseline` would.
         """
         settings = GateSettings.parse(threshold, all_runs, max_age)
         reporting = self._reporting(filters, settings)
-        against = baseline if isinstance(baseline, Report) else user_path(baseline)
-        comparison = reporting.compare(against)
+        comparison = reporting.compare(baseline)
         if output is not None:
             reporting.write(*_file(output, REPORT_FORMATS))
         return comparison
@@ -393,7 +395,7 @@ class Install:
     ) -> list[TrainingEstimate]:
         """Return the time and cost of training each selected job on `tokens`, like `estimate`."""
         goal = Goal.parse(tokens, price, failure_rate, seq_len)
-        jobs = selected_jobs(self._cluster, *request_of(workload, options), self._warn)
+        jobs = jobs_to_estimate(self._cluster, *request_of(workload, options), self._warn)
         return estimates_of(self._cluster, jobs, goal, self._warn)
 
     def _reporting(self, filters: Filters, settings: GateSettings) -> Reporting:

@@ -29,6 +29,17 @@ def selected_jobs(cluster: Cluster, selection: Selection, flags: Flags, warn: Wa
     return Planner(cluster, catalog, flags, warn).plan(requests, problems)
 
 
+def jobs_to_estimate(cluster: Cluster, selection: Selection, flags: Flags, warn: Warn) -> list[Job]:
+    """Return the jobs to estimate. An estimate has saves even if its job has no interval."""
+    from llmb_run.contract.params.training import NO_SAVES_IN_BACKGROUND
+
+    def warn_if_relevant(text: str) -> None:
+        if NO_SAVES_IN_BACKGROUND not in text:
+            warn(text)
+
+    return selected_jobs(cluster, selection, flags, warn_if_relevant)
+
+
 def remember_source(cluster: Cluster, selection: Selection, warn: Warn) -> None:
     """Record the job file or baseline being submitted, so that `prune` keeps what it refers to."""
     if selection.file or selection.baseline:

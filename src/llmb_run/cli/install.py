@@ -20,7 +20,9 @@ from llmb_run.recipes.setup.runner import SetupOptions
 from llmb_run.recipes.setup.session import Stopped
 from llmb_run.schedulers.base import scheduler_choices
 from llmb_run.schedulers.installer import InstallOptions
+from llmb_run.schedulers.preflight import WORKLOAD_FOR_ACCEPT
 from llmb_run.site.install import installer as install
+from llmb_run.site.install.prepare import lacks_accepts_libraries
 
 app = new_app("Set up an install directory for llmb-run. With no command, it asks questions.")
 
@@ -79,7 +81,7 @@ def _interactive(
             fetch = typer.confirm("Fetch their libraries, models and data now?", default=True)
         setup = SetupOptions(import_in_job, skip_tools)
         outcome = installer.add_workloads(names, fetch, _PROGRESS, setup)
-    _finish(outcome, fetch)
+    _finish(cluster, outcome, fetch)
 
 
 @app.command()
@@ -140,7 +142,7 @@ def express(
             names = as_list(workloads)
         setup = SetupOptions(import_in_job, skip_tools)
         outcome = installer.add_workloads(names, bool(workloads), _PROGRESS, setup)
-    _finish(outcome, bool(workloads))
+    _finish(cluster, outcome, bool(workloads))
 
 
 @contextmanager
@@ -154,7 +156,7 @@ def _installing(cluster: Cluster, repo: Path | None) -> Iterator[install.Install
         raise typer.Exit(stop.exit_code if isinstance(stop, Stopped) else 130) from None
 
 
-def _finish(outcome: install.InstallOutcome, fetch: bool) -> NoReturn:
+def _finish(cluster: Cluster, outcome: install.InstallOutcome, fetch: bool) -> NoReturn:
     print_out(f"The config is {outcome.config_path}.")
     if outcome.failures:
         failed = ", ".join(failure.target for failure in outcome.failures)
@@ -164,7 +166,14 @@ def _finish(outcome: install.InstallOutcome, fetch: bool) -> NoReturn:
             "For offline nodes, fetch models and data first: llmb-install express --workloads "
             "KEY,..."
         )
-    print_out(f"Next: cd {shlex.quote(str(outcome.config_path.parent))} && llmb-run list")
+    steps = {f"cd {shlex.quote(str(outcome.config_path.parent))}": ""}
+    if lacks_accepts_libraries(cluster):
+        steps[f"llmb-install express --workloads {WORKLOAD_FOR_ACCEPT}"] = "install torch"
+    steps["llmb-run doctor"] = "check the set-up"
+    steps["llmb-run accept"] = "test every node and the fabric"
+    print_out("Next:")
+    for command, purpose in steps.items():
+        print_out(f"  {command}  # {purpose}" if purpose else f"  {command}")
     raise typer.Exit(1 if outcome.failures else 0)
 
 

@@ -19,6 +19,7 @@ _SECTIONS = {
         "doctor": "doctor.doctor",
         "accept": "accept.accept",
         "health": "health.health",
+        "examples": "watch.examples",
         "cluster": "cluster.app",
     },
     "Run benchmarks": {
@@ -31,6 +32,7 @@ _SECTIONS = {
     "Analyse results": {
         "report": "report.report",
         "compare": "compare.compare",
+        "triage": "watch.triage",
         "history": "history.history",
         "estimate": "estimate.estimate",
     },
@@ -72,7 +74,7 @@ def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
     """Build the program. Loading only the requested command halves the start-up time."""
     asked = next((word for word in arguments if word not in ("-v", "--verbose")), None)
     app = new_app(
-        "Run LLM training benchmarks, and check a cluster's performance with them.",
+        "Test a GPU cluster with LLM benchmarks, and find the parts that are faulty or slow.",
         add_completion=asked not in _COMMANDS,
     )
     app.callback()(_global_options)

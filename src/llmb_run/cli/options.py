@@ -89,6 +89,10 @@ Params = Annotated[
     list[str] | None,
     Option("--set", metavar="NAME=VALUE", help="Set a parameter. NAME=[a,b] tries each value."),
 ]
+StageParams = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Set a parameter in every stage that has it."),
+]
 Reservation = Annotated[
     str | None, Option("--reservation", metavar="NAME", help="Slurm: use this reservation.")
 ]

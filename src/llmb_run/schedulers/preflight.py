@@ -14,6 +14,7 @@ from llmb_run.planning.job import NativeJob
 from llmb_run.schedulers import commands
 from llmb_run.schedulers.base import Scheduler
 from llmb_run.schedulers.scripts.runtime import job_python, mounts
+from llmb_run.schedulers.serving import serving_problems
 
 # The extra of llmb-run that installs each module.
 EXTRA_OF_MODULE = {
@@ -30,11 +31,15 @@ EXTRA_OF_MODULE = {
 }
 # llmb-install does not offer the stages of `accept`. This workload needs the same libraries, and
 # downloads nothing.
-_WORKLOAD_FOR_ACCEPT = "microbenchmark_nodes"
+WORKLOAD_FOR_ACCEPT = "microbenchmark_nodes"
 _PRINT_MISSING_MODULES = (
     "import importlib.util as u, sys; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))"
 )
 _ARCHITECTURE_ALIASES = {"arm64": "aarch64", "amd64": "x86_64"}
+
+
+class MissingLibrary(ProblemWithFix):
+    """A library that a workload needs has not been installed yet."""
 
 
 def problems(scheduler: Scheduler, jobs: Sequence[NativeJob]) -> list[str]:
@@ -47,7 +52,9 @@ def problems(scheduler: Scheduler, jobs: Sequence[NativeJob]) -> list[str]:
         modules: dict[str, set[str]] = {}
         for job in jobs:
             key = job.recipe.key
-            if container := cluster.container(key):
+            if job.is_serving:
+                found += serving_problems(cluster, job, job_python(cluster, key))
+            if container := job.container:
                 found += _container_problems(scheduler, job, container)
             else:
                 modules.setdefault(key, set()).update(job.recipe.schema.modules(job.spec))
@@ -83,12 +90,12 @@ def _python_problems(cluster: Cluster, key: str, modules: Sequence[str]) -> Iter
         for module in missing_modules(python, modules):
             fix = "Install it there."
             if extra := EXTRA_OF_MODULE.get(module):
-                workload = _WORKLOAD_FOR_ACCEPT if key.startswith("accept_") else key
+                workload = WORKLOAD_FOR_ACCEPT if key.startswith("accept_") else key
                 fix = (
                     f"Run `llmb-install express --workloads {workload}`, or install llmb-run's "
                     f"`{extra}` extra there."
                 )
-            yield ProblemWithFix(f"{key} needs {module}, which {python} lacks", fix)
+            yield MissingLibrary(f"{key} needs {module}, which {python} lacks", fix)
         yield from _outdated(python, modules)
 
 

@@ -45,7 +45,7 @@ class AcceptanceDocument(HtmlDocument, JunitDocument):
     def blocks(self) -> list[Table | str]:
         acceptance = self._acceptance
         blocks: list[Table | str] = list(
-            map(_finding_text, acceptance.findings[:_MAX_PRINTED_FINDINGS])
+            map(finding_text, acceptance.findings[:_MAX_PRINTED_FINDINGS])
         )
         if (more := len(acceptance.findings) - _MAX_PRINTED_FINDINGS) > 0:
             blocks.append(f"The report has {more} more findings.")
@@ -156,7 +156,7 @@ class AcceptanceDocument(HtmlDocument, JunitDocument):
         return Table("Criteria", header, rows, is_main=True)
 
 
-def _finding_text(finding: AcceptFinding) -> str:
+def finding_text(finding: AcceptFinding) -> str:
     details = ", ".join(filter(None, [_kind_and_check(finding), _values_of(finding)]))
     title = f"{finding.severity.upper()}  {_subject_of(finding)}  ({details})"
     seen = [f"Job {finding.job_id}" if finding.job_id else "", finding.time or ""]

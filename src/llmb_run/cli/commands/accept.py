@@ -93,10 +93,7 @@ def accept(
     resume: Annotated[
         bool, Option("--resume", help="Continue the last acceptance, or judge it again.")
     ] = False,
-    params: Annotated[
-        list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="Set a parameter in every stage that has it."),
-    ] = None,
+    params: options.StageParams = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show the plan and its duration, and submit nothing.")
     ] = False,
@@ -129,7 +126,7 @@ def accept(
     \b
     smoke     1 minute    Briefly tests each node, and the paths between nodes.
     quick     3 minutes   Tests those for longer, and adds the collectives.
-    standard  11 minutes  Adds storage, training and scaling.
+    standard  12 minutes  Adds storage, training and scaling.
     burn-in   90 minutes  Adds a long load on the nodes, then on the fabric.
     """
     output, junit = (output_path(path) if path else None for path in (output, junit))
@@ -167,7 +164,7 @@ def accept(
             else:
                 print_out(_plan_text(plan))
             return
-        acceptance = _run(acceptor, as_json)
+        acceptance = run_acceptance(acceptor, as_json)
         if target and acceptor.dossier:
             make_bundle(cluster, acceptor.dossier, acceptance, target, warn)
             print_err(f"Wrote {target}")
@@ -178,7 +175,8 @@ def accept(
     raise typer.Exit(0 if acceptance else 3)
 
 
-def _run(acceptor: Acceptor, as_json: bool) -> Acceptance:
+def run_acceptance(acceptor: Acceptor, as_json: bool) -> Acceptance:
+    """Run an acceptance, and show its progress and verdict."""
     progress = AcceptanceView()
     try:
         acceptance = acceptor.run(progress)

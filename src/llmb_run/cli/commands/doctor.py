@@ -16,7 +16,8 @@ _NAME_WIDTH = 13
 def doctor(workload: options.Workload = None, as_json: options.AsJson = False) -> None:
     """Check the config, scheduler, nodes and model access.
 
-    Run this first, to find problems before a job waits in the queue.
+    Run this first, to find problems before a job waits in the queue. It checks what `accept`
+    needs, and the workloads that the config singles out. With -w, it checks those workloads.
     """
     checks = []
     for check in examine(parse_names(workload)):

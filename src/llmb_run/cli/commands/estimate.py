@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from llmb_run.api.planning import selected_jobs
+from llmb_run.api.planning import jobs_to_estimate
 from llmb_run.cli import options
 from llmb_run.cli.app import load_cluster
 from llmb_run.cli.options import with_option_groups
@@ -83,5 +83,5 @@ def estimate(
         min_scale=min_scale,
         file=user_path(file) if file else None,
     )
-    estimates = estimates_of(cluster, selected_jobs(cluster, selection, flags, warn), goal, warn)
+    estimates = estimates_of(cluster, jobs_to_estimate(cluster, selection, flags, warn), goal, warn)
     show(EstimateDocument(estimates), "json" if as_json else "table")

@@ -14,6 +14,7 @@ from llmb_run.contract.records.spec import JobSpec
 
 # The output layer is computed in chunks of this many logits.
 LOGITS_PER_CHUNK = 2**27
+NO_SAVES_IN_BACKGROUND = "checkpoint_background has no effect, since checkpoint_interval is 0."
 
 
 # Half the gap between bf16 numbers near 0.02, a typical weight. Adam's updates are about as large
@@ -236,7 +237,7 @@ class TrainParams(RankParams):
     def warnings(self, spec: JobSpec) -> Iterator[str]:
         yield from super().warnings(spec)
         if self.checkpoint_background and not self.checkpoint_interval:
-            yield "checkpoint_background has no effect, since checkpoint_interval is 0."
+            yield NO_SAVES_IN_BACKGROUND
 
     def problems(self, spec: JobSpec) -> Iterator[Problem]:
         yield from super().problems(spec)

@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.cluster.slurm import gpus_by_type
 from llmb_run.contract.errors import SystemFailure, UserError, suggest
+from llmb_run.runs.run import Run
 from llmb_run.schedulers.base import NodePool, Unavailable, UnavailableKind
 from llmb_run.schedulers.slurm.client import ask_slurm
+from llmb_run.schedulers.slurm.controller import SlurmHandle
 from llmb_run.schedulers.slurm.detect import hinted_type
 from llmb_run.schedulers.slurm.gres import without_slices
-from llmb_run.topology.hostlist import in_order
+from llmb_run.topology.hostlist import expand, in_order
 
 _KIND_OF_STATE: dict[str, UnavailableKind] = {
     **dict.fromkeys(("allocated", "mixed"), "busy"),
@@ -55,6 +57,21 @@ def node_pool(cluster: Cluster, partition: str | None, reservation: str | None) 
         gpus={node: own.total() for node, own in listed.items()},
         gpu_types={node: key for node, kind in kinds.items() if (key := types[kind])},
     )
+
+
+def nodes_of(run: Run) -> list[str]:
+    """Return the nodes that a job was given, from the controller or else from accounting."""
+    job = [*SlurmHandle.of(run).cluster_flags, "--noheader", f"--jobs={run.record.job_id}"]
+    for query in (
+        ("squeue", *job, "--states=all", "--format=%N"),
+        ("sacct", *job, "--allocations", "--parsable2", "--format=NodeList"),
+    ):
+        answer = ask_slurm(*query)
+        # Other lines have a space: `None assigned`, and `CLUSTER: NAME`.
+        lists = re.findall(r"^\S+$", answer.out, re.MULTILINE) if answer.ok else []
+        if lists:
+            return expand(lists[-1])
+    return []
 
 
 def must_boot(cluster: Cluster) -> bool:

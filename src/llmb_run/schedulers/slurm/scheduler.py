@@ -25,7 +25,7 @@ from llmb_run.schedulers.slurm.client import SlurmFailure, ask_slurm, classify
 from llmb_run.schedulers.slurm.controller import Controller, SlurmHandle
 from llmb_run.schedulers.slurm.doctor import cluster as doctor
 from llmb_run.schedulers.slurm.installer import SlurmInstaller
-from llmb_run.schedulers.slurm.nodes import node_pool, topology
+from llmb_run.schedulers.slurm.nodes import node_pool, nodes_of, topology
 from llmb_run.schedulers.slurm.options import (
     default_segment,
     directives,
@@ -151,6 +151,9 @@ class Slurm(Scheduler):
 
     def node_pool(self, partition: str | None, reservation: str | None) -> NodePool:
         return node_pool(self.cluster, partition, reservation)
+
+    def nodes_of(self, run: Run) -> list[str]:
+        return nodes_of(run)
 
     def topology(self, partition: str | None) -> str:
         return topology(self.cluster, partition)

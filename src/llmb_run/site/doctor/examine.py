@@ -23,6 +23,7 @@ from llmb_run.planning.planner import Planner
 from llmb_run.recipes.launch.checks import plugin_checks, problems_of
 from llmb_run.schedulers.base import Scheduler, configured_scheduler
 from llmb_run.schedulers.doctor.checks import FAIL, OK, WARN, DoctorCheck, check, problem_check
+from llmb_run.schedulers.preflight import WORKLOAD_FOR_ACCEPT, MissingLibrary
 from llmb_run.site.doctor.hub import hub_checks
 from llmb_run.site.doctor.sharing import sharing_checks
 from llmb_run.site.link import foreign_link
@@ -39,10 +40,13 @@ class _TrialPlan:
     jobs: list[Job] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
+    # The keys of the workloads that the user has asked for, and of the other installed ones.
+    chosen: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
 
 
 def examine(workloads: Sequence[str]) -> Iterator[DoctorCheck]:
-    """Check the install for the named workloads, or for all that are installed."""
+    """Check the install for the named workloads, or for `accept` and those in the config."""
     trial = _TrialPlan()
     try:
         cluster = read_cluster(find_config(), trial.warnings.append)
@@ -57,7 +61,7 @@ def examine(workloads: Sequence[str]) -> Iterator[DoctorCheck]:
     yield from _settings(cluster)
     for failure in dict.fromkeys(trial.failures):
         yield problem_check("workloads", failure, _CONFIG_FIX)
-    yield _workloads(cluster, trial.jobs)
+    yield _workloads(cluster, trial)
     yield from _disk(cluster.config.llmb_install)
     yield from sharing_checks(cluster)
     if link := foreign_link(cluster.config.llmb_install):
@@ -68,15 +72,23 @@ def examine(workloads: Sequence[str]) -> Iterator[DoctorCheck]:
     native = native_jobs(trial.jobs)
     yield from scheduler.doctor_checks(native)
     yield from plugin_checks(cluster, outside_jobs(trial.jobs))
-    yield from _environments(scheduler, trial.jobs)
+    yield from _environments(scheduler, trial)
     yield from _containers(cluster, native)
-    yield from hub_checks(cluster, native)
+    yield from hub_checks(cluster, native, are_named=bool(workloads))
 
 
 def _plan_smallest_jobs(cluster: Cluster, names: Sequence[str], trial: _TrialPlan) -> None:
     catalog = Catalog(cluster, trial.warnings.append)
     planner = Planner(cluster, catalog, Flags(), trial.warnings.append)
-    for recipe, request in _smallest_requests(catalog, names):
+    targets = [catalog.resolve(name) for name in names]
+    trial.chosen = [recipe.key for recipe, _ in targets]
+    if not names:
+        installed = catalog.installed()
+        trial.chosen = _chosen_in_config(cluster, catalog, installed)
+        checked = {*trial.chosen, WORKLOAD_FOR_ACCEPT}
+        targets = [(recipe, None) for recipe in installed if recipe.key in checked]
+        trial.unchecked = [recipe.key for recipe in installed if recipe.key not in checked]
+    for recipe, request in _smallest_requests(catalog, targets, bool(names)):
         try:
             if recipe.native:
                 # The planner would report this too, but as a problem of one job.
@@ -90,14 +102,29 @@ def _plan_smallest_jobs(cluster: Cluster, names: Sequence[str], trial: _TrialPla
     trial.jobs.sort(key=_demand)
 
 
+def _chosen_in_config(cluster: Cluster, catalog: Catalog, installed: Sequence[Recipe]) -> list[str]:
+    """Return the workloads that the config singles out.
+
+    A new install lists every bundled workload, which says nothing of what its user wants.
+    """
+    left_out = [
+        recipe
+        for key, recipe in catalog.recipes.items()
+        if recipe.bundled and key not in catalog.installed_keys
+    ]
+    is_a_choice = any(map(catalog.supported_scales, left_out))
+    return [
+        recipe.key
+        for recipe in installed
+        if is_a_choice or not recipe.bundled or recipe.key in cluster.config.workloads.config
+    ]
+
+
 def _smallest_requests(
-    catalog: Catalog, names: Sequence[str]
+    catalog: Catalog, targets: Sequence[tuple[Recipe, str | None]], are_named: bool
 ) -> Iterator[tuple[Recipe, JobRequest]]:
     """Yield a request for each size, in its first dtype and at its first scale."""
-    targets = [catalog.resolve(name) for name in names]
-    if not targets:
-        targets = [(recipe, None) for recipe in catalog.installed()]
-    usual = catalog.when_named if names else catalog.discoverable
+    usual = catalog.when_named if are_named else catalog.discoverable
     for recipe, size in targets:
         listed = catalog.scales_of_size(recipe, size) if size else usual(recipe)
         seen = set()
@@ -136,16 +163,22 @@ def _secret_in_config(path: Path) -> DoctorCheck:
     return _private_file("config mode", path)
 
 
-def _workloads(cluster: Cluster, jobs: Sequence[Job]) -> DoctorCheck:
+def _workloads(cluster: Cluster, trial: _TrialPlan) -> DoctorCheck:
     config = cluster.config
+    good = f"{len(trial.jobs)} size(s) are listed for {config.gpu_type}"
+    if trial.unchecked:
+        good = (
+            f"checking {', '.join(['accept', *trial.chosen])}; `doctor -w KEY` checks any of the "
+            f"other {len(trial.unchecked)}"
+        )
     if config.hardware.is_described or config.gpu_type == CPU:
         fix = "Correct gpu_type, or add workloads with `llmb-install`."
     else:
         fix = "Correct gpu_type, or describe the GPU with peak_tflops and device_memory_gb."
     return check(
         "workloads",
-        bool(jobs),
-        good=f"{len(jobs)} size(s) are listed for {config.gpu_type}",
+        bool(trial.jobs),
+        good=good,
         bad=f"no installed workload runs on {config.gpu_type}",
         fix=fix,
     )
@@ -192,10 +225,19 @@ def _disk(install: Path) -> Iterator[DoctorCheck]:
     )
 
 
-def _environments(scheduler: Scheduler, jobs: Sequence[Job]) -> Iterator[DoctorCheck]:
-    problems = problems_of(scheduler, jobs)
+def _environments(scheduler: Scheduler, trial: _TrialPlan) -> Iterator[DoctorCheck]:
+    problems = problems_of(scheduler, trial.jobs)
+    of_chosen = problems
+    if any(job.recipe.key not in trial.chosen for job in trial.jobs):
+        chosen = [job for job in trial.jobs if job.recipe.key in trial.chosen]
+        of_chosen = problems_of(scheduler, chosen)
     for problem in problems:
-        yield problem_check("environment", problem, "Correct it in the workload's environment.")
+        if isinstance(problem, MissingLibrary) and problem not in of_chosen:
+            # An install with no libraries is sound: it can run outside recipes, and read results.
+            detail = f"`accept` cannot run yet: {problem.detail}"
+            yield DoctorCheck("environment", WARN, detail, problem.fix)
+        else:
+            yield problem_check("environment", problem, "Correct it in the workload's environment.")
     # Without a shared file system, the nodes' environments could not be checked.
     if not problems and scheduler.cluster.config.traits.shared_filesystem:
         yield DoctorCheck(
@@ -204,7 +246,7 @@ def _environments(scheduler: Scheduler, jobs: Sequence[Job]) -> Iterator[DoctorC
 
 
 def _containers(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
-    containers = [cluster.container(job.recipe.key) for job in jobs]
+    containers = [job.container for job in jobs]
     runtimes = {container.runtime for container in containers if container}
     if "apptainer" in runtimes:
         apptainer = shutil.which("apptainer")

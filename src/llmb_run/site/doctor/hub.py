@@ -24,6 +24,8 @@ class _NeededRepo:
     name: str
     # The first workload and size that needs it.
     target: str
+    # Whether the user has named or configured that workload, and not only installed it.
+    is_wanted: bool
 
     @property
     def repo_type(self) -> str:
@@ -35,13 +37,17 @@ class _NeededRepo:
         return FAIL if self.repo_type == "model" else WARN
 
 
-def hub_checks(cluster: Cluster, jobs: Sequence[NativeJob]) -> Iterator[DoctorCheck]:
+def hub_checks(
+    cluster: Cluster, jobs: Sequence[NativeJob], are_named: bool
+) -> Iterator[DoctorCheck]:
     """Check each model and data set once for each set of hub settings that needs it."""
+    configured = cluster.config.workloads.config
     groups: dict[HubSettings, dict[str, _NeededRepo]] = {}
-    for job in jobs:
+    for job in sorted(jobs, key=lambda job: job.recipe.key not in configured):
+        is_wanted = are_named or job.recipe.key in configured
         settings = hub_settings(cluster, job.recipe.key, job.environment)
         for param, name in job.recipe.schema.downloads(job.spec).items():
-            download = _NeededRepo(param, name, f"{job.recipe.key}_{job.model_size}")
+            download = _NeededRepo(param, name, f"{job.recipe.key}_{job.model_size}", is_wanted)
             groups.setdefault(settings, {}).setdefault(name, download)
     for settings, downloads in groups.items():
         yield from _probe(list(downloads.values()), dict(settings))
@@ -78,6 +84,8 @@ def _report(download: _NeededRepo, lookup: Lookup) -> DoctorCheck:
     if lookup.outcome == "unreachable":
         detail = f"{name} is not in the cache, and the hub cannot be reached"
         fix = f"Use a machine that can reach the hub. {fetch}"
+        if not download.is_wanted:  # the user may have fetched only another size
+            return DoctorCheck(param, WARN, detail, fix)
     elif lookup.outcome == "invalid_name":
         detail = f"{name} is neither a path nor a valid name on the hub"
         fix = f"Set `{param}` of {download.target} to OWNER/NAME or an absolute path."

@@ -15,6 +15,7 @@ from llmb_run.config.cluster.model import CONFIG_FILE
 from llmb_run.config.workload.recipe import BUNDLED
 from llmb_run.contract.errors import UserError
 from llmb_run.schedulers.scripts.quoting import yaml_text
+from llmb_run.site.examples import EXAMPLES
 from llmb_run.site.gcp.blueprint import (
     BLUEPRINT_FILE,
     BOOT_DISK_GB,
@@ -98,9 +99,13 @@ class _UndatedWheel(WheelFile):  # type: ignore[misc]
 
 
 def write_wheel(folder: Path) -> None:
-    """Write the package and the bundled workloads into `folder`, as WHEEL_NAME."""
-    roots = {"llmb_run": Path(llmb_run.__file__).parent, "llmb_run/workloads": BUNDLED}
-    # Keyed by name to avoid duplicates: an installed package already contains the workloads.
+    """Write the package, with its workloads and examples, into `folder`, as WHEEL_NAME."""
+    roots = {
+        "llmb_run": Path(llmb_run.__file__).parent,
+        "llmb_run/workloads": BUNDLED,
+        "llmb_run/examples": EXAMPLES,
+    }
+    # Keyed by name to avoid duplicates: an installed package already contains the other two.
     sources = {
         f"{prefix}/{path.relative_to(root)}": path
         for prefix, root in roots.items()

@@ -14,11 +14,13 @@ from llmb_run.config.cluster.hub import hub_environment
 from llmb_run.config.cluster.model import Cluster
 from llmb_run.config.workload.recipe import Recipe, SupportedScales
 from llmb_run.contract.errors import UserError
+from llmb_run.contract.kinds.serving import ServingKind
 from llmb_run.contract.sharing import writing_in
 from llmb_run.runs.snapshot import Snapshot
 from llmb_run.runs.store import Store
-from llmb_run.schedulers.preflight import EXTRA_OF_MODULE, missing_modules
+from llmb_run.schedulers.preflight import EXTRA_OF_MODULE, WORKLOAD_FOR_ACCEPT, missing_modules
 from llmb_run.schedulers.scripts.runtime import job_python
+from llmb_run.site.install.serving import prepare_serving
 
 # The modules that the download needs on this machine, when the workload itself runs in an image.
 _DOWNLOAD_MODULES = ("torch", "transformers")
@@ -31,6 +33,9 @@ def prepare(cluster: Cluster, recipe: Recipe, supported: SupportedScales) -> Non
     """
     config = cluster.config
     spec = recipe.smallest_spec(supported, config.gpu_type, config.hardware)
+    if isinstance(recipe.schema.kind, ServingKind):
+        prepare_serving(cluster, recipe, spec)
+        return
     if cluster.container(recipe.key):
         python = sys.executable
         missing = missing_modules(python, _DOWNLOAD_MODULES)
@@ -43,6 +48,13 @@ def prepare(cluster: Cluster, recipe: Recipe, supported: SupportedScales) -> Non
     if recipe.schema.downloads(spec):
         with writing_in(config.llmb_install):
             _download(cluster, recipe, supported.size, python)
+
+
+def lacks_accepts_libraries(cluster: Cluster) -> bool:
+    """Whether `accept` would run in a Python of this machine that has no torch."""
+    if not cluster.config.traits.shared_filesystem or cluster.container(WORKLOAD_FOR_ACCEPT):
+        return False
+    return bool(missing_modules(job_python(cluster, WORKLOAD_FOR_ACCEPT), ["torch"]))
 
 
 def requirements_of(extras: Collection[str]) -> list[str]:

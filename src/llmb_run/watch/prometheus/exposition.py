@@ -5,6 +5,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import get_args
@@ -14,15 +15,17 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from llmb_run.accept.memory import standings_of
-from llmb_run.contract.errors import Warn
+from llmb_run.accept.record import AcceptanceAttempt
+from llmb_run.contract.errors import UserError, Warn
 from llmb_run.contract.files import write_atomically, write_output_file
 from llmb_run.contract.records.measurement import PLACE_LABELS, Finding, title_of
 from llmb_run.contract.records.result import DEVICE_SPEED
+from llmb_run.report.faults import Fault
 from llmb_run.report.metrics import METRICS
 from llmb_run.report.model import Outcome, Verdict
 from llmb_run.report.node_speeds import single_node_speeds
 from llmb_run.report.selection import RunSelection
-from llmb_run.report.standing import Standing, Standings
+from llmb_run.report.standing import ROOT, Standing, Standings
 from llmb_run.watch.prometheus.watched import RunState, Watch, Watched
 
 _HELP = {
@@ -43,6 +46,9 @@ _HELP = {
     "measurement": "A measurement's mean over the latest batch, in the unit of its label.",
     "findings": "The number of findings with these labels in the latest batch.",
     "open_fault_timestamp_seconds": "When a fault that no retest has cleared was last found.",
+    "accept_fault_timestamp_seconds": "When accept found a fault that no retest has cleared.",
+    "triage_verdict": "1 for the verdict of the partition's latest triage.",
+    "triage_timestamp_seconds": "When the partition's latest triage ended.",
     "accept_verdict": "1 for the partition's latest verdict, or for fail while a fault is open.",
     "accept_narrowed": "1 for each cause that narrows the claim of the partition's acceptance.",
     "accept_timestamp_seconds": "When the partition's latest acceptance ended.",
@@ -65,14 +71,29 @@ def prometheus_text(
     Values that are older than `max_age_s` are left out.
     """
     now = time.time()
-    watch = Watch(selection, verdicts, now - (max_age_s or math.inf))
+    oldest = now - (max_age_s or math.inf)
+    watch = Watch(selection, verdicts, oldest)
     if not watch.configurations:
         warn("There is no run to export.")
     install = selection.store.install if selection.store else None
     standings = standings_of(install, warn) if install else Standings()
     # One node-exporter may serve the files of several installs, or of several tags.
     common = {"install": install, "tag": ",".join(sorted(selection.chosen.tags or []))}
-    return _as_prometheus(watch, standings, common, now)
+    triages = _triages(install, standings, oldest) if install else {}
+    return _as_prometheus(watch, standings, triages, common, now)
+
+
+def _triages(install: Path, standings: Standings, oldest: float) -> dict[str, Standing]:
+    """Return each partition's latest triage, unless it is older than `oldest`."""
+    latest = {}
+    for name, status in standings.statuses.items():
+        # A triage tests no node for good, so other acceptances' requests need not be read.
+        if status and not status.tested_nodes and status.finished_at.timestamp() >= oldest:
+            with suppress(UserError, OSError):  # its faults are exported all the same
+                if AcceptanceAttempt(install / ROOT / name).request.is_triage:
+                    ended = status.finished_at.timestamp()
+                    latest[status.partition or ""] = Standing(status.verdict, ended)
+    return latest
 
 
 def write_textfile(path: Path, text: str) -> None:
@@ -118,7 +139,9 @@ class _Gauges(Collector):
             yield family
 
 
-def _as_prometheus(watch: Watch, standings: Standings, common: _Labels, now: float) -> str:
+def _as_prometheus(
+    watch: Watch, standings: Standings, triages: Mapping[str, Standing], common: _Labels, now: float
+) -> str:
     """Return the text of the file. Every series has the `common` labels."""
     gauges = _Gauges(common)
     gauges.add("export_timestamp_seconds", {}, now)
@@ -138,6 +161,10 @@ def _as_prometheus(watch: Watch, standings: Standings, common: _Labels, now: flo
     for run, fault in watch.open_faults():
         for place in _places(fault):
             gauges.add("open_fault_timestamp_seconds", place, run.record.submitted_at)
+    for _, found in standings.open_faults():
+        if not found.is_doubt:
+            gauges.add("accept_fault_timestamp_seconds", _part_of(found), found.time)
+    _add_standings(gauges, "triage", "partition", triages, get_args(Outcome))
     _add_standings(gauges, "accept", "partition", standings.partitions, get_args(Outcome))
     for partition, standing in standings.partitions.items():
         for cause in standing.narrowed:
@@ -211,6 +238,19 @@ def _places(finding: Finding) -> list[_Labels]:
     if finding.part == "link" and len(finding.nodes) == 2:
         return [{**kind, "node": min(finding.nodes), "peer": max(finding.nodes)}]
     return [{**kind, "node": node} for node in finding.nodes] or [kind]
+
+
+def _part_of(fault: Fault) -> _Labels:
+    """Return labels for the part that an acceptance blames. The whole cluster has no name."""
+    finding, subject = fault.finding, fault.subject
+    return {
+        "check": finding.check,
+        "kind": finding.kind,
+        "part": finding.part,
+        **dict(zip(("node", "peer"), subject.nodes, strict=False)),
+        "switch": subject.name if subject.kind == "switch" else None,
+        "unit": subject.path or (subject.unit if subject.nodes else None),
+    }
 
 
 def _add_standings(
