@@ -80,6 +80,7 @@ def test_either_source_of_the_settings_gives_a_match(site, how):
         ({"scale": 16}, "scale 16, not 8"),
         # Here the job's name still has the published layout.
         ({"summary": {"tensor_model_parallel_size": 2}}, "tp 2, not 1"),
+        ({"summary": {"context_parallel_size": 2}}, "cp 2, not 1"),
         ({"summary": {"virtual_pipeline_model_parallel_size": 4}}, "vp 4, not 1"),
         ({"summary": {"expert_model_parallel_size": None}}, "ep 1, not 8"),
         ({"summary": {"use_megatron_fsdp": True}}, "fsdp 1, not 0"),
@@ -163,6 +164,7 @@ def test_every_way_in_and_out(site):
     assert "PASS" in text and "1,029" in text and "0.990" in text and "xemplar" not in text
     [row] = csv.DictReader(io.StringIO(site.call("report --format csv").out))
     assert row["published_tflops_per_device"] == "1029"
+    assert "pretrain_qwen3" in site.call("report --baseline published --format prometheus").out
     # Such a report is still a baseline, and a file can have that name.
     site.call("report --json -o published")
     assert "no run since" in site.call("compare --baseline ./published", code=3).out

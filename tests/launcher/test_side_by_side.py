@@ -208,6 +208,20 @@ def test_bundles_and_an_archive_together(install, archive, laptop):
 
 
 @pytest.mark.slow
+def test_an_acceptances_training_is_priced_and_its_burn_in_needs_the_same_length(install, laptop):
+    for file, duration in (("a", "1h"), ("b", "2h")):
+        flags = f"--duration {duration} --bundle {laptop.dir / file}.tar.zst"
+        AcceptingSlurm(Simulation(leaves=1, each=3)).accept(install(file, **SETTINGS), flags)
+    report = compared(laptop, "ab", "--price 1,2")
+    rate = values(report, "Training on one node")[0]["value"]
+    first, second = values(report, COST)
+    assert (first["value"], second["ratio"]) == pytest.approx((1e6 / 3600 / rate, 2))
+    unlike = [item for item in report["figures"] if not item["values"][1]["ratio"]]
+    assert unlike and all("urn-in" in item["name"] for item in unlike)
+    assert "burn_in_s 7200" in unlike[0]["values"][1]["why_no_ratio"]
+
+
+@pytest.mark.slow
 def test_the_archives_of_earlier_releases(laptop):
     for release in RELEASES:
         members = members_of(release, "runs")

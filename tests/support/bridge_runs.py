@@ -29,7 +29,7 @@ def _summary(changes):
     lines += [f"  {k}: {v}  (Mcore default: None)" for k, v in settings.items() if k not in _OTHERS]
     lines += ["", "-" * 70, "Other Configuration Values:", "-" * 70, "", "[train]:"]
     lines += [f"  {k}: {v}" for k, v in settings.items() if k in _OTHERS]
-    return "\n".join([*lines, "  eval_global_batch_size: 7", "", "=" * 70, ""])
+    return "\n".join([*lines, "", "[dataset]:", "  context_parallel_size: 1", "", "=" * 70, ""])
 
 
 def bridge_run(

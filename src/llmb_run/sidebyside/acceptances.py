@@ -6,13 +6,15 @@ from llmb_run.accept.model import Acceptance, JudgedCheck
 from llmb_run.contract.grouping import grouped
 from llmb_run.contract.records.measurement import size_text
 from llmb_run.report.model import Params, Statistic
+from llmb_run.runs.run import Run
 from llmb_run.sidebyside.benchmarks import PATH
 from llmb_run.sidebyside.model import AcceptanceSummary
 from llmb_run.sidebyside.work import DoneWork, MeasuredFigure
-from llmb_run.topology.criteria import CRITERIA, NODE_ALL_REDUCE, TRAINING
+from llmb_run.topology.criteria import BURN_IN, CRITERIA, NODE_ALL_REDUCE, TRAINING
 
 LABEL = "acceptance"
 _RANKS = "ranks"
+_BURN_IN_S = "burn_in_s"
 # These run on all of one node's devices, so their number of ranks is the node's design.
 _WITHIN_A_NODE = (NODE_ALL_REDUCE, TRAINING)
 
@@ -30,17 +32,21 @@ def summary_of(acceptance: Acceptance) -> AcceptanceSummary:
     )
 
 
-def work_of_checks(cluster: int, acceptance: Acceptance) -> Iterator[DoneWork]:
+def work_of_checks(cluster: int, acceptance: Acceptance, runs: Sequence[Run]) -> Iterator[DoneWork]:
     # Above `smoke`, a higher level only adds stages and time, which leave a typical rate as it is.
     strength: Params = {"level": "smoke" if acceptance.level == "smoke" else "above smoke"}
     if "set" in acceptance.narrowed:
         strength |= acceptance.overrides
+    # A burn-in gives its slowest interval, which falls as it gets longer.
+    lengths = sorted({str(run.record.params.get(_BURN_IN_S) or "") for run in runs} - {""})
+    of_burn_in = strength | {_BURN_IN_S: " or ".join(lengths)}
     for same_check in grouped(acceptance.checks, lambda check: check.check):
         for repeated in grouped(same_check, lambda check: repr((check.device, check.labels))):
             # Only the burn-in measures the same thing in a second stage.
             for is_burn_in, check in enumerate(repeated):
                 name = _name(check, same_check, bool(is_burn_in))
-                yield _work(cluster, check, name, strength, bool(is_burn_in))
+                task = of_burn_in if is_burn_in or check.check == BURN_IN else strength
+                yield _work(cluster, check, name, task, bool(is_burn_in))
 
 
 def _work(

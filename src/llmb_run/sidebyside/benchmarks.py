@@ -59,12 +59,14 @@ def work_of_runs(cluster: int, configuration: Configuration, runs: Sequence[Vali
     layout, batch = _own_layout(params, configuration.scale) if is_native else _recipe_layout(runs)
     if is_native:
         params = {name: value for name, value in params.items() if name not in layout}
+    figures = _figures(configuration, [result for _, result in runs])
+    main_metric = runs[-1][0].record.main_metric
     return DoneWork(
         cluster=cluster,
         label=configuration.label,
         family=configuration.workload,
         title=configuration.identity,
-        figures=list(_figures(configuration, [result for _, result in runs])),
+        figures=sorted(figures, key=lambda figure: figure.name != main_metric),
         task={"model_size": configuration.model_size} | task | params | batch,
         layout={name: value for name, value in layout.items() if name not in params},
         asked_for=frozenset(asked_for),
@@ -147,7 +149,7 @@ def _typical_and_worst(of_run: Sequence[Measurement]) -> tuple[float, float | No
         return statistics.median(whole), None
     values = [item.value for item in of_run]
     worst = min(values) if of_run[0].better == "higher" else max(values)
-    return statistics.median(values), worst
+    return statistics.median(values), worst if len({item.key for item in of_run}) > 1 else None
 
 
 def _token_rate(runs: Sequence[ValidRun]) -> Statistic | None:

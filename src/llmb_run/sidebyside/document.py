@@ -50,7 +50,8 @@ class SideBySideDocument(StandardPage, CsvDocument):
         if "fail" in verdicts:
             return Headline("fail", f"{text}, and an acceptance has failed", detail)
         is_plain = not any(item.left_out or item.warnings for item in clusters)
-        is_complete = is_plain and figures and shared == len(figures) and verdicts <= {"pass"}
+        has_gaps = any(value.why_no_ratio for item in figures for value in item.values)
+        is_complete = is_plain and shared and not has_gaps and verdicts <= {"pass"}
         return Headline("pass" if is_complete else "inconclusive", text, detail)
 
     def sections(self) -> list[Table]:

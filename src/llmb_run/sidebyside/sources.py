@@ -66,7 +66,7 @@ def read_file(
         left_out = list(_left_out(selection, report, has_acceptance=acceptance is not None))
     names = list(_recorded(selection.runs or records.runs, "cluster_name"))
     if acceptance is not None:
-        work += work_of_checks(number, acceptance)
+        work += work_of_checks(number, acceptance, records.runs)
         names = [acceptance.cluster] if acceptance.cluster else names
     if len(names) > 1:
         warnings.append(f"Its runs come from several clusters: {first_few(names)}.")

@@ -37,6 +37,7 @@ class DoneWork:
     # Work of one family can be described by its differences, and work of one title shares a row.
     family: Hashable
     title: Hashable
+    # The main one first.
     figures: list[MeasuredFigure]
     # What was computed. Any difference withholds the ratio.
     task: Params

@@ -40,7 +40,7 @@ _IN_SUMMARY = {
     "sequence_length": SEQ_LEN,
     "seq_length": SEQ_LEN,
 }
-_SUMMARY_LINE = re.compile(r"  (\w{1,60}): '?(\w{1,20})'?(?:  \(Mcore default|\s*$)")
+_SUMMARY_LINE = re.compile(r"  (\w{1,60}): '?(\w{1,20})'?(?:(  \(Mcore default)|\s*$)")
 _JOB_NAME = re.compile(
     r"_(?P<precision>bf16|nvfp4|fp8_[a-z]{2})_gpus\d+_tp(?P<tp>\d+)_pp(?P<pp>\d+)_cp(?P<cp>\d+)"
     r"_vp(?P<vp>\d+|None)_ep(?P<ep>\d+|None)(?:_etp(?:\d+|None))?"
@@ -76,7 +76,10 @@ class BridgeSummary:
         elif self._is_in_last_part and _SUMMARY_RULE in line:
             self._is_open = False
         elif found := _SUMMARY_LINE.search(line):
-            self._values[found[1]] = found[2]
+            name, value, is_of_core = found.groups()
+            # The data set's part repeats some of the model's names, with its own values.
+            if is_of_core or _IN_SUMMARY.get(name) not in DEGREES:
+                self._values[name] = value
 
     def as_data(self, run: Run) -> dict[str, BridgeSettings] | None:
         """Return the `data` of the run's result. None if its files show no setting."""
