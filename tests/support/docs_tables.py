@@ -7,7 +7,7 @@ key of `tables()`.
 import re
 from collections import Counter
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args, get_origin
 
 import typer.main
 
@@ -87,12 +87,20 @@ def commands_in(group, prefix=""):
             yield prefix + name, command
 
 
+def flag_row(param):
+    text = param.help
+    annotation = param.type_descriptor.annotation
+    if get_origin(annotation) is Literal:
+        text += f" Choices: {', '.join(get_args(annotation))}."
+    return row(param.opts, text, param.default, param.required)
+
+
+def is_flag(param):
+    return param.opts[0].startswith("-")
+
+
 def flags_of(command):
-    return [
-        row(param.opts, param.help, param.default, param.required)
-        for param in command.params
-        if param.opts[0].startswith("-") and not param.hidden
-    ]
+    return [flag_row(param) for param in command.params if is_flag(param) and not param.hidden]
 
 
 def command_tables():
@@ -109,11 +117,13 @@ def command_tables():
     shared = [flag for flag in uses if uses[flag] >= SHARED_FROM and commonest[flag.names] == flag]
     parts = ["## Shared flags", table("Flag", shared)]
     for name, command in commands.items():
-        arguments = [each.name.upper() for each in command.params if each.opts[0][0] != "-"]
         sentences = command.help.partition("\n\n")[0].split()
         if name in TOPICS:
             sentences.append(f"See [{TOPICS[name]}]({TOPICS[name]}).")
-        taken = [*arguments, *(flag.names[0] for flag in flags[name] if flag in shared)]
+        for param in command.params:
+            if not is_flag(param):
+                sentences.append(f"`{param.metavar or param.name.upper()}`: {param.help}")
+        taken = [flag.names[0] for flag in flags[name] if flag in shared]
         own = [flag for flag in flags[name] if flag not in shared]
         if taken:
             listed = ", ".join(f"`{each}`" for each in taken)
