@@ -38,4 +38,6 @@ sizes:
       concurrency: 4
       levels: 2
       waves: 4
+    # On a GPU, a short reply would end sooner than AIPerf can send the next request.
+    params_by_gpu: {any_gpu: {output_tokens: 256}}
     host_memory_gb_per_rank: 4

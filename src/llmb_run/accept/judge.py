@@ -142,7 +142,10 @@ class Judge:
                     if name not in of_kind:
                         of_kind[name] = "untested", _why_unproven(assessment, (check, subject))
         for (kind, name), names in failed.items():
-            reasons[kind][name] = "fail", f"it failed {', '.join(names)}"
+            failures = [check for check in names if check != COMPLETION]
+            clauses = [f"it failed {', '.join(failures)}"] if failures else []
+            clauses += ["it did not finish a test"] if COMPLETION in names else []
+            reasons[kind][name] = "fail", ", and ".join(clauses)
         return reasons
 
     def nodes_to_drain(self) -> list[str]:

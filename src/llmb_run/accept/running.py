@@ -4,12 +4,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 
 from llmb_run.accept.reading import identity_of, runs_of
 from llmb_run.accept.record import AcceptanceAttempt, GivenUp, SentStep
-from llmb_run.contract.errors import SystemFailure
-from llmb_run.contract.records.events import EVENTS_FILE
+from llmb_run.contract.errors import SystemFailure, UserError
+from llmb_run.contract.records.events import EVENTS_FILE, EventReader
 from llmb_run.jobs import tracking
 from llmb_run.jobs.run_batch import BatchRunner, Slot, Submission, Work
 from llmb_run.planning.job import NativeJob
@@ -61,6 +62,8 @@ class StepRunner:
         # When one of the step's jobs was last seen running.
         self._last_active = time.monotonic()
         self._nodes_polled_at = time.monotonic()
+        self._readers: dict[Run, EventReader] = {}
+        self._rounds: set[int] = set()
 
     def run(self) -> dict[int, Run]:
         """Submit the missing jobs, wait until all have ended or been given up, and return them."""
@@ -91,8 +94,24 @@ class StepRunner:
             if run.status.state == CANCELLED and job not in self._given_up:
                 raise SystemFailure(f"Job {run.record.job_id} was cancelled.")
         if self._open_jobs():
-            self._runner.listener.step_progress(_progress_line(self._step, self._runs.values()))
+            line = _progress_line(self._step, self._runs.values())
+            rounds = self._count_rounds()
+            self._runner.listener.step_progress(f"{line}; {rounds} round(s) done" if rounds else line)
         return len(self._given_up) > given_up_before or self._can_send()
+
+    def _count_rounds(self) -> int:
+        """Return how many rounds of pairs the jobs over several nodes have reported so far."""
+        if self._attempt.request.stage(self._step.stage).is_solo:
+            return 0
+        for run in self._live().values():
+            reader = self._readers.setdefault(run, EventReader(run.dir))
+            with suppress(UserError, OSError):  # it is reported when the evidence is read
+                self._rounds.update(
+                    event["pair_transfer"]["round"]
+                    for event in reader.skim_new()
+                    if "pair_transfer" in event
+                )
+        return len(self._rounds)
 
     def _cancel_leftovers(self) -> None:
         """Cancel the jobs that a launcher gave up on, but was killed before it could cancel."""

@@ -16,6 +16,7 @@ from llmb_run.topology.hostlist import some_nodes
 FILE_FORMATS: tuple[Format, ...] = ("html", "json")
 _MAX_INDENTED_MEASUREMENTS = 5000
 _MAX_PRINTED_FINDINGS = 50
+_PLURALS = {"switch": "switches", "storage": "storage"}
 
 
 class AcceptanceDocument(HtmlDocument, JunitDocument):
@@ -117,8 +118,11 @@ class AcceptanceDocument(HtmlDocument, JunitDocument):
         """Return the verdict and its main reason."""
         acceptance, faults = self._acceptance, self._faults
         if acceptance.verdict == "fail":
-            parts = Counter(finding.part for finding in faults)
-            listed = ", ".join(f"{count} {part}" for part, count in parts.items())
+            places = dict.fromkeys((finding.part, _subject_of(finding)) for finding in faults)
+            listed = ", ".join(
+                f"{count} {part if count == 1 else _PLURALS.get(part, f'{part}s')}"
+                for part, count in Counter(part for part, _ in places).items()
+            )
             return f"FAIL: {len(faults)} {'fault' if len(faults) == 1 else 'faults'} ({listed})"
         if acceptance.verdict == "inconclusive":
             return "INCONCLUSIVE: no fault was found, but some parts could not be judged"

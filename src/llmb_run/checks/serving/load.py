@@ -108,6 +108,8 @@ class LoadRun:
             # looks this often for a user whose reply has ended.
             "request-rate": 100 + 8 * users,
             "arrival-pattern": "constant",
+            # A server may close an idle connection just as it is reused, which fails the request.
+            "connection-reuse-strategy": "never",
             "warmup-request-count": warmups,
             "request-count": timed,
             "input-file": folder / "prompts.jsonl",

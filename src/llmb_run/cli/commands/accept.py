@@ -33,7 +33,9 @@ from llmb_run.render.formats import format_of
 from llmb_run.storage.bundle import bundle_path, make_bundle
 from llmb_run.topology.hostlist import some_nodes
 
+# In a log: how soon a change is printed, and how soon the same line is repeated.
 _SECONDS_BETWEEN_LINES = 15
+_SECONDS_BETWEEN_REPEATS = 60
 
 
 def accept(
@@ -207,10 +209,11 @@ class AcceptanceView(Listener[AcceptanceAttempt]):
 
     def step_progress(self, summary: str) -> None:
         last_summary, printed_at = self._printed
+        pause_s = _SECONDS_BETWEEN_REPEATS if summary == last_summary else _SECONDS_BETWEEN_LINES
         if self._status:
             self._status.update(Text(self._timed(summary)))
             self._status.start()
-        elif summary != last_summary and time.monotonic() > printed_at + _SECONDS_BETWEEN_LINES:
+        elif time.monotonic() > printed_at + pause_s:
             print_err(self._timed(summary))
             self._printed = (summary, time.monotonic())
 

@@ -9,6 +9,8 @@ from llmb_run.config.resources import RESOURCE_NAMES
 from llmb_run.config.workload.catalog import Catalog
 from llmb_run.planning.listing import SizeInfo, WorkloadInfo, installed_workloads, named_workload
 
+_FAMILIES = ("pretrain", "inference", "microbenchmark", "finetune")
+
 
 def list_workloads(workload: options.Workload = None, as_json: options.AsJson = False) -> None:
     """List the installed workloads.
@@ -27,7 +29,15 @@ def list_workloads(workload: options.Workload = None, as_json: options.AsJson = 
             print_out(_parameters(info))
     else:
         heading = f"Installed workloads on {catalog.gpu_type}:"
+        found.sort(key=_place_in_list)
         print_out("\n\n".join([heading, *map(_summary, found)]))
+
+
+def _place_in_list(info: WorkloadInfo) -> tuple[int, bool]:
+    """What measures a cluster comes first, and in each family what runs as it is."""
+    family = info.workload.partition("_")[0]
+    rank = _FAMILIES.index(family) if family in _FAMILIES else len(_FAMILIES)
+    return rank, bool(info.unsupported)
 
 
 def _summary(info: WorkloadInfo) -> str:

@@ -20,6 +20,7 @@ from llmb_run.planning.sweeps import differing, in_words
 from llmb_run.render.text import formatted
 from llmb_run.runs.run import COMPLETED, Run
 from llmb_run.runs.tags import is_acceptance_tag
+from llmb_run.topology.hostlist import some_nodes
 
 
 def jobs_table(runs: Sequence[Run], every_run: Sequence[Run]) -> str:
@@ -36,7 +37,7 @@ def jobs_table(runs: Sequence[Run], every_run: Sequence[Run]) -> str:
     for row, run in zip(rows, runs, strict=True):
         if has_sweep:
             row["SWEPT"] = swept.get(run) or "-"
-        row["NOTE"] = _note(run)
+        row["NOTE"] = "; ".join(filter(None, [_tested_nodes(run), _note(run)]))
     return table([name.upper() for name in rows[0]], [list(row.values()) for row in rows])
 
 
@@ -120,6 +121,12 @@ def _main_metric(run: Run, metric: str) -> str:
     applies = run.record.main_metric == metric and run.fault is None
     found = main_figure(run.result, metric) if applies else None
     return f"{found.value:.4g} {found.unit}" if found else "-"
+
+
+def _tested_nodes(run: Run) -> str:
+    """An acceptance's jobs differ only in their nodes."""
+    nodes = run.result.nodes if run.result and is_acceptance_tag(run.record.tag) else []
+    return f"on {some_nodes(nodes)}" if nodes else ""
 
 
 def _note(run: Run) -> str:
