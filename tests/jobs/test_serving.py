@@ -32,7 +32,7 @@ def site(tmp_path_factory):
     assert len(list(site.dir.glob("hf/llmb-gguf/*/model.gguf"))) == 1
     # With a smaller model, AIPerf would be the bottleneck.
     model = write_model(site.dir / "model", width=512, blocks=8)
-    short = sets(model=model, input_tokens=8, output_tokens=24, waves=2)
+    short = sets(model=model, input_tokens=8, output_tokens=24)
     site.flags = f"-w inference_serving {short} {ANY_RANK_SPEED}"
     yield site
     site.end_local_jobs()
@@ -49,7 +49,7 @@ def titled(site, title):
 
 def test_two_servers_reach_the_report_the_gate_and_the_history(site):
     line = (
-        f"{site.flags} --scale 2 --set max_ttft_ms=60000 --set max_tpot_ms=1 --env HF_TOKEN={TOKEN}"
+        f"{site.flags} --scale 2 --set waves=2 --set max_ttft_ms=60000 --set max_tpot_ms=1 --env HF_TOKEN={TOKEN}"
     )
     job = site.submit(line)
     site.finished(job, code=None)
@@ -81,9 +81,11 @@ def test_two_servers_reach_the_report_the_gate_and_the_history(site):
 
 
 def test_tune_ranks_by_throughput(site):
-    sweep = "--set 'concurrency=[1,8]' --set levels=1"
+    sweep = "--set 'concurrency=[1,8]' --set levels=1 --set waves=2"
     tuning = site.json(f"tune {site.flags} --scale 1 {sweep}")
-    assert tuning == {}
+    assert tuning["metric"] == "output_throughput"
+    best = tuning["candidates"][0]
+    assert best["settings"] == {"concurrency": "8"} and best["place"] != "slower"
 
 
 def test_a_server_that_does_not_start_is_diagnosed(site):

@@ -24,7 +24,7 @@ def anchors_of(page):
     return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", [*PAGES, *GUIDES], ids=name_of)
+@pytest.mark.parametrize("page", [*PAGES, *GUIDES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_links_lead_somewhere(page):
     for link in re.findall(r'(?:\]\(|<img src=")([^)":]+)[)"]', prose_of(page)):
         name, _, anchor = link.partition("#")

@@ -96,7 +96,9 @@ class StepRunner:
         if self._open_jobs():
             line = _progress_line(self._step, self._runs.values())
             rounds = self._count_rounds()
-            self._runner.listener.step_progress(f"{line}; {rounds} round(s) done" if rounds else line)
+            self._runner.listener.step_progress(
+                f"{line}; {rounds} round(s) done" if rounds else line
+            )
         return len(self._given_up) > given_up_before or self._can_send()
 
     def _count_rounds(self) -> int:
@@ -109,7 +111,7 @@ class StepRunner:
                 self._rounds.update(
                     event["pair_transfer"]["round"]
                     for event in reader.skim_new()
-                    if "pair_transfer" in event
+                    if event["event"] == "pair_transfer" and "pair_transfer" in event
                 )
         return len(self._rounds)
 

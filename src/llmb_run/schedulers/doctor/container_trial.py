@@ -38,11 +38,7 @@ def jobs_in_containers(
 ) -> list[NativeJob]:
     """Return the jobs whose container runtime is installed. Other checks report a missing one."""
     is_installed = {"pyxis": has_pyxis, "apptainer": shutil.which("apptainer")}
-    return [
-        job
-        for job in jobs
-        if (container := job.container) and is_installed[container.runtime]
-    ]
+    return [job for job in jobs if (container := job.container) and is_installed[container.runtime]]
 
 
 def try_containers(

@@ -27,8 +27,8 @@ def prepare_serving(cluster: Cluster, recipe: Recipe, spec: JobSpec) -> None:
         if not (folder := installed_aiperf(cluster, in_container)).exists():
             with atomic_folder(folder) as draft:
                 _install_aiperf(draft, node_machine(cluster) if in_container else None)
-        spec.save(Path(scratch, SPEC_FILE))
-        command = [sys.executable, "-m", "llmb_run.checks.serving.model", Path(scratch, SPEC_FILE)]
+        spec.save(spec_file := Path(scratch, SPEC_FILE))
+        command = [sys.executable, "-m", "llmb_run.checks.serving.model", str(spec_file)]
         env = hub_environment(cluster, recipe.key, {}, in_container)
         if subprocess.run(command, env=env, check=False).returncode != 0:
             raise UserError(
