@@ -90,6 +90,7 @@ def test_a_planted_wrong_answer_is_caught(install, tmp_path, fault, check):
 
 
 @pytest.mark.slurm
+@pytest.mark.long
 def test_over_days_on_slurm(install):
     """Interrupted, cancelled, with a node drained, one busy and one dead, and then repaired."""
     with Cluster(nodes=5) as cluster:
@@ -150,6 +151,7 @@ main(Mount)
 
 
 @pytest.mark.slurm
+@pytest.mark.long
 def test_a_smoke_test_in_an_allocation_with_a_sites_own_check(install, tmp_path):
     settings = own_workload(tmp_path / "repo", "check_mount", SITE_CHECK, process_group=False)
     metadata = tmp_path / "repo/check_mount/metadata.yaml"

@@ -57,6 +57,7 @@ def accounted(cluster, job):
     return text.endswith("COMPLETED") and [datetime.fromisoformat(m).timestamp() for m in moments]
 
 
+@pytest.mark.long
 def test_a_drill_recovers_by_a_requeue_and_every_second_is_accounted_for(
     install, cluster, short_tmp
 ):

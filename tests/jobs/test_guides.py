@@ -117,6 +117,7 @@ probe.matmul_rate = lambda *arguments: 1.0
 
 @pytest.mark.slow
 @pytest.mark.train
+@pytest.mark.long
 def test_tune(install, tmp_path):
     heading = "See where the step goes"
     follow("tune.md", install("gpus/llmb", **H100), stop=heading)

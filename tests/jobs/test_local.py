@@ -81,7 +81,7 @@ def test_jobs_outlive_their_command_run_in_turn_and_keep_their_code(install, tmp
     )
     assert first["ended_at"] <= third["started_at"] and second["started_at"] is None
     assert [job["state"] for job in site.json("jobs")] == ["COMPLETED", "CANCELLED", "COMPLETED"]
-    assert "training never started" in site.run("jobs wait 3", code=2).err
+    assert "the workload never started" in site.run("jobs wait 3", code=2).err
 
 
 def test_after_a_reboot_a_running_job_is_not_running(install, tmp_path):
@@ -173,6 +173,7 @@ main(Stuck)
     "hook",
     ["attention.register_forward_hook(hang)", "mlp.experts.activation_backward = hang"],
 )
+@pytest.mark.long
 def test_a_rank_that_hangs_within_a_pipelines_stage_is_named(tmp_path, hook):
     shutil.copy(WORKLOADS / "pretrain_qwen3/metadata.yaml", tmp_path)
     (tmp_path / "train.py").write_text(_STUCK_IN_A_BLOCK.replace("HOOK", hook))
@@ -196,6 +197,7 @@ def test_an_evaluation_gives_way_to_the_checkpoint_of_a_job_that_must_stop(insta
     assert not events(job, "evaluation")
 
 
+@pytest.mark.long
 def test_the_time_limit(install):
     site = install()
     endless = sets(max_steps=10**6, time_limit="30s", checkpoint_interval=10**6)

@@ -48,9 +48,7 @@ def titled(site, title):
 
 
 def test_two_servers_reach_the_report_the_gate_and_the_history(site):
-    line = (
-        f"{site.flags} --scale 2 --set waves=2 --set max_ttft_ms=60000 --set max_tpot_ms=1 --env HF_TOKEN={TOKEN}"
-    )
+    line = f"{site.flags} --scale 2 --set waves=2 --set max_ttft_ms=60000 --set max_tpot_ms=1 --env HF_TOKEN={TOKEN}"
     job = site.submit(line)
     site.finished(job, code=None)
     folder = Path(job["run_dir"])

@@ -209,6 +209,7 @@ def test_a_frozen_or_absent_controller_and_purged_or_reused_ids(install, tmp_pat
 
 
 @pytest.mark.train
+@pytest.mark.long
 def test_without_accounting_a_forgotten_job_keeps_its_true_state(install, tmp_path):
     with Cluster(nodes=1) as cluster:
         site = install(cluster=cluster, **echo_recipe(tmp_path / "repo"))

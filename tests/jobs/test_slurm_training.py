@@ -74,6 +74,7 @@ def test_the_main_job_compiled_on_two_nodes_has_eagers_losses(install, cluster, 
 
 
 @pytest.mark.mpi
+@pytest.mark.long
 def test_mpi_gives_the_losses_of_gloo(install, cluster):
     line = (
         "-w finetune_qwen_tiny -d fp32 --scale 2 --env BENCH_MAX_STEPS=4 --env BENCH_GRAD_ACCUM=2 "
@@ -120,6 +121,7 @@ if "SLURM_RESTART_COUNT" not in os.environ:
 """
 
 
+@pytest.mark.long
 def test_preemption_and_a_dead_node_requeue_the_job(install, uninterrupted, short_tmp):
     urgent = {
         "PreemptType": "preempt/partition_prio",
@@ -165,6 +167,7 @@ def test_a_dead_rank_ends_the_job_which_does_not_loop(install, cluster):
     assert len(events(job, "start")) == 1
 
 
+@pytest.mark.long
 def test_a_pipeline_of_experts_is_killed_and_resumes(install, cluster):
     site = install(cluster=cluster)
     work = sets(max_steps=20, global_batch_size=4, batch_size=1, routing="learned")

@@ -124,7 +124,9 @@ def test_the_command_fits_the_check_and_the_hardware(check, part, fields, expect
 
 def test_every_check_has_a_row():
     package = Path(llmb_run.__file__).parent
-    source = "".join(path.read_text() for path in (package / "checks").rglob("*.py"))
+    # The serving benchmark is not a stage of `accept`.
+    paths = (path for path in (package / "checks").rglob("*.py") if path.parent.name != "serving")
+    source = "".join(path.read_text() for path in paths)
     flagged = set(re.findall(r'(?:flag|GpuFault|LoggedError)\(\s*"(\w+)"', source))
     assert {"xid", "ecc", "carrier"} <= flagged
     assert {*flagged, *CRITERIA} - {*confirm._BY_CHECK, *confirm._BY_WORDS} == set()

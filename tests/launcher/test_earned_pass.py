@@ -7,6 +7,7 @@ from support.exactly_once import run_sequences
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_random_sequences_pass_no_measured_fault():
     """benchmarks/earned_pass.py runs a thousand."""
     totals = run_sequences(count=10, steps=4, random_seed=0, machine=EarnedPass)

@@ -44,11 +44,13 @@ def states(site):
     return {job["job_id"]: job["state"] for job in listed(site)}
 
 
+@pytest.mark.long
 def test_random_sequences_lose_hide_and_double_nothing():
     totals = run_sequences(count=25, steps=30, random_seed=0)
     assert totals["sequences"] >= 25 and totals["jobs in Slurm"] > 100
 
 
+@pytest.mark.long
 def test_random_acceptances_double_no_job():
     totals = run_sequences(count=12, steps=3, random_seed=0, machine=StagesOnce)
     assert totals["acceptances"] >= 12 and totals["second launchers"] >= 3

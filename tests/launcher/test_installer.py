@@ -222,7 +222,7 @@ def checkout(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.train
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_installed_outside_the_checkout_it_accepts_a_machine(
     install, uv, checkout, tmp_path, source
 ):

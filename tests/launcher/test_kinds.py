@@ -19,7 +19,7 @@ from support import ROOT, WORKLOADS
 from support.recipes import own_workload
 from support.warm import COLD
 
-ENTRY = '    "serving": "serving.kind.ServingKind",\n'
+ENTRY = '    "serving": "latency.kind.ServingKind",\n'
 # Each request waits for those in flight, so the latency rises with the concurrency.
 QUEUE = """
 from llmb_run.checks import Check, main
@@ -41,7 +41,7 @@ def with_serving(tmp_path_factory):
     package = checkout / "src/llmb_run"
     shutil.copytree(ROOT / "src/llmb_run", package)
     (checkout / "workloads").symlink_to(WORKLOADS)
-    shutil.copytree(ROOT / "tests/extensions/kind", package / "contract/kinds/serving")
+    shutil.copytree(ROOT / "tests/extensions/kind", package / "contract/kinds/latency")
     registry = package / "contract/kinds/registry.py"
     registry.write_text(re.sub(r"(?s)(KINDS = \{.*?)\}", rf"\1{ENTRY}}}", registry.read_text()))
     return {"PYTHONPATH": str(package.parent), **COLD}

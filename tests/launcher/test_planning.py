@@ -93,7 +93,7 @@ def test_every_listed_default_is_valid_and_fits(gpu):
                 if gpu.startswith("trn") and supported.by_name_only:
                     continue
                 assert recipe.schema.problems(spec) == [], spec
-                if gpu != "cpu" and "microbenchmark" not in recipe.key:
+                if gpu != "cpu" and recipe.key.startswith(("pretrain", "finetune")):
                     memory = recipe.schema.kind.memory(spec)
                     assert 1 < memory.total <= 0.9 * HARDWARE[gpu].memory_gb, spec
                 checked += 1

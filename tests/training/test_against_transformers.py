@@ -174,6 +174,7 @@ def test_the_chunked_head(monkeypatch, dtype, within):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_compiling_an_unpadded_fine_tune_changes_no_loss_and_happens_once(task):
     """With dropout, and with the first block recomputed, whose input needs no gradient."""
     from torch._dynamo.utils import counters

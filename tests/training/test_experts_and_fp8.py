@@ -52,6 +52,7 @@ def test_weights_cast_once_a_step_train_to_the_same_bits_as_torchaos():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_keeping_the_casts_changes_no_loss_in_any_layout(tmp_path):
     fp8 = case("pretrain_llama3.1", dtype="fp8", grad_accum=2, split="8,1,0", eval_interval=2)
     fp8 |= {"eval_iters": 1, "recompute_layers": 1}

@@ -9,7 +9,7 @@ from support.install import events, losses
 from support.ranks import assert_lag_is_communication, case, result, run_cases
 
 # The first test waits for every run.
-pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.train, pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(900)]
 
 # A tied head, biases, a stretched RoPE, one key-value head for each tp rank, and uneven stages.
 DENSE = {

@@ -40,6 +40,12 @@ class GateSettings:
     # A configuration fails unless it has a run since the baseline that is at most this old.
     max_age_s: int | None = None
 
+    def __post_init__(self) -> None:
+        if not 0.01 <= self.threshold <= 10:
+            raise UserError(
+                f"The threshold must be a ratio from 0.01 to 10, not {self.threshold:g}."
+            )
+
     @classmethod
     def parse(
         cls, threshold: float, all_runs: bool, max_age: timedelta | str | None
@@ -57,8 +63,6 @@ def compare(
     The selection's filter applies to the baseline's configurations too.
     """
     threshold = settings.threshold
-    if not 0.01 <= threshold <= 10:
-        raise UserError(f"The threshold must be a ratio from 0.01 to 10, not {threshold:g}.")
     chosen = selection.chosen
     baseline = load_baseline(against, warn, chosen)
     references = [item for item in baseline.configurations if chosen.admits(item.identity)]

@@ -51,10 +51,6 @@ def compare_with_published(
     selection: RunSelection, settings: GateSettings, warn: Warn
 ) -> Comparison:
     """Judge the latest runs of each training recipe. Other work gets a verdict only if it fails."""
-    if not 0.01 <= settings.threshold <= 10:
-        raise UserError(
-            f"The threshold must be a ratio from 0.01 to 10, not {settings.threshold:g}."
-        )
     recipes = [run for run in selection.runs if is_training_recipe(run)]
     if not recipes:
         raise UserError(

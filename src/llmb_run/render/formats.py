@@ -57,25 +57,19 @@ def render(document: Document, form: Format) -> str:
 
 def _as_markdown(document: Document) -> str:
     """Return the notes as a list, and then each table under its title."""
-    lines = [f"# {document.title}", "", *(f"- {_markdown_text(note)}" for note in document.notes())]
+    lines = [f"# {_markdown_text(document.title)}", ""]
+    lines += [f"- {_markdown_text(note)}" for note in document.notes()]
     for block in document.blocks():
         if isinstance(block, str):
             lines += ["", _markdown_text(block)]
         else:
-            header = block.header
-            lines += [
-                "",
-                f"## {block.title}",
-                "",
-                _markdown_row(header),
-                _markdown_row(["---"] * len(header)),
-            ]
-            lines += [_markdown_row([_markdown_text(cell) for cell in row]) for row in block.rows]
+            lines += ["", f"## {_markdown_text(block.title)}", ""]
+            lines += map(_markdown_row, [block.header, ["---"] * len(block.header), *block.rows])
     return "\n".join(lines) + "\n"
 
 
 def _markdown_row(cells: Sequence[str]) -> str:
-    return f"| {' | '.join(cells)} |"
+    return f"| {' | '.join(map(_markdown_text, cells))} |"
 
 
 def _markdown_text(text: str) -> str:

@@ -1,6 +1,5 @@
 """The output of `llmb-run report A B C`."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,8 +14,6 @@ from llmb_run.sidebyside.model import ComparedCluster, ComparedFigure, FigureVal
 from llmb_run.sidebyside.work import COST
 
 FILE_FORMATS: tuple[Format, ...] = ("json", "csv", "markdown", "html")
-# The writers do not escape a table's title or header, so only such text may stand there.
-_PLAIN_TEXT = re.compile(r"[^\W_](?:[^\W_]|(?<=[^\W_])_(?=[^\W_])|[ .,:()#+=/-])*")
 _NAMES = {name: metric.label for name, metric in METRICS.items()} | {
     "peak_memory_gb": "Memory (GB)",
     "busbw_gb_per_s": "Bus bandwidth (GB/s)",
@@ -123,12 +120,6 @@ class SideBySideDocument(StandardPage, CsvDocument):
             ]
         return Sheet(_COLUMNS, rows)
 
-    def _headings(self) -> list[str]:
-        return [
-            item.name if _PLAIN_TEXT.fullmatch(item.name) else f"cluster {place}"
-            for place, item in enumerate(self.report.clusters, 1)
-        ]
-
     def _clusters(self) -> Table:
         header = ["#", "CLUSTER", "FILE", "DEVICE", "PRICE", "RUNS", "ACCEPTANCE", "LEVEL", "NODES"]
         rows = []
@@ -146,7 +137,7 @@ class SideBySideDocument(StandardPage, CsvDocument):
 
     def _figures(self, figures: Sequence[ComparedFigure]) -> Table:
         """Show one piece of work, on the clusters that have any of its figures."""
-        headings = self._headings()
+        headings = [cluster.name for cluster in self.report.clusters]
         shown = [
             place
             for place in range(len(headings))
@@ -164,8 +155,6 @@ class SideBySideDocument(StandardPage, CsvDocument):
                 if place != shown[0]:
                     row.append(_ratio_text(figure.values[place], self.report.clusters[0].name))
             rows.append(row)
-        if not _PLAIN_TEXT.fullmatch(work):
-            return Table("Benchmark", ["WORK", *header], [[work, *row] for row in rows])
         return Table("Acceptance checks" if work == ACCEPTANCE else work, header, rows)
 
     def _remarks(
@@ -191,7 +180,8 @@ class SideBySideDocument(StandardPage, CsvDocument):
             [name, *(item.facts.get(name, "-") for item in self.report.clusters)]
             for name in self.report.differing_facts
         ]
-        return Table("Hardware and software that differ", ["FACT", *self._headings()], rows)
+        header = ["FACT", *(cluster.name for cluster in self.report.clusters)]
+        return Table("Hardware and software that differ", header, rows)
 
 
 def _notes(cluster: ComparedCluster) -> Iterator[str]:

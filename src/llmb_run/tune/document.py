@@ -42,7 +42,7 @@ class TuningPlanDocument(Document):
             budget += f", of which {_hours(plan.spent_device_hours)} are spent."
         else:
             first_round = len(rows) * plan.trial_device_hours
-            budget += f". One trial of each takes at most {_hours(first_round)}."
+            budget += f". One trial of each takes at most {_hours(first_round)} of them."
         title = f"Candidates for {plan.workload}_{plan.model_size} at scale {plan.scale}"
         caption = "\n".join([*_left_out(plan), trials, budget])
         return [Table(title, ["", "MEMORY/DEVICE", "SETTINGS"], rows, caption)]

@@ -1,1 +1,1 @@
-"""A kind of workload that measures request latency. A test copies it to `kinds/serving`."""
+"""A kind of workload that measures request latency. A test copies it to `kinds/latency`."""

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from llmb_run.accept.model import Acceptance, JudgedCheck
 from llmb_run.accept.output.page import page_values
 from llmb_run.accept.output.witnesses import witness_table
+from llmb_run.accept.rules.links.ports import UPLINK_BANDWIDTH
+from llmb_run.contract.records.slow_parts import PAIR_BANDWIDTH
 from llmb_run.render.document import Case, Headline, HtmlDocument, JunitDocument, Suite, Table
 from llmb_run.render.formats import Format
 from llmb_run.render.text import number
@@ -186,7 +188,10 @@ def _values_of(finding: AcceptFinding) -> str:
         return ""
     text = f"{number(finding.measured)} {finding.unit or ''}".strip()
     if finding.limit is not None:
-        return f"{text} against a limit of {number(finding.limit)}"
+        text += f" against a limit of {number(finding.limit)}"
+        if finding.check in (PAIR_BANDWIDTH, UPLINK_BANDWIDTH):  # ports are sold in bits
+            text += f", or {number(8 * finding.measured)} Gb/s against {number(8 * finding.limit)}"
+        return text
     return text if finding.expected is None else f"{text} against {number(finding.expected)}"
 
 

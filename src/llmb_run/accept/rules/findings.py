@@ -224,7 +224,9 @@ def _each_part_once(findings: Sequence[AcceptFinding]) -> list[AcceptFinding]:
         ranked = (item for item in own if not (has_slow_matmul and item.kind == "unsteady"))
         lead = min(ranked, key=lambda finding: _KINDS.index(finding.kind))
         symptoms = list(dict.fromkeys(finding.message for finding in (lead, *group)))
-        message = " ".join(symptoms[:_MAX_SYMPTOMS])
+        # Symptoms often share their conditions, which need saying only once.
+        sentences = re.split(r"(?<=\.) ", " ".join(symptoms[:_MAX_SYMPTOMS]))
+        message = " ".join(dict.fromkeys(sentences))
         if len(symptoms) > _MAX_SYMPTOMS:
             message += f" There are {len(symptoms) - _MAX_SYMPTOMS} more symptoms on this node."
         hardware = {name: value for finding in group for name, value in finding.hardware.items()}

@@ -69,7 +69,7 @@ def slow_device(rank: Rank) -> Finding:
         expected=None,
         unit=None,
         message=message,
-        action=None,
+        action="Check its cooling, power limit and clocks, and what else runs on the node.",
         kind="slow",
     )
 

@@ -332,7 +332,7 @@ def _invalid_reason(attempt: _LastAttempt) -> str | None:
     if end and end["status"] != "completed":
         return str(end["reason"])
     if not start:
-        return "training never started"
+        return "the workload never started"
     if len(start["ranks"]) != start["planned_world_size"]:
         return f"the world size is {len(start['ranks'])}, not {start['planned_world_size']}"
     if not end and not start["max_steps"]:

@@ -122,7 +122,7 @@ def _node_speeds(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
     figure.set_figheight(1.8 + 0.24 * len(jobs))
     axes = figure.subplots()
     cells = axes.pcolormesh(
-        grid, cmap="RdYlBu", vmin=0.5, vmax=1.05, edgecolors="white", linewidth=0.5
+        grid, cmap="RdYlBu", vmin=0.8, vmax=1.05, edgecolors="white", linewidth=0.5
     )
     axes.set_xticks(
         [column + 0.5 for column in range(len(nodes))],
@@ -133,7 +133,7 @@ def _node_speeds(report: Report, runs: Sequence[Run], figure: Figure) -> bool:
     for y, row in enumerate(grid):
         for x, speed in enumerate(row):
             if not math.isnan(speed):
-                colour = "black" if 0.6 < speed < 0.95 else "white"
+                colour = "black" if 0.85 < speed < 1.01 else "white"
                 axes.text(x + 0.5, y + 0.5, f"{speed:.0%}", ha="center", va="center", color=colour)
     axes.invert_yaxis()
     title = "Speed relative to peers"
