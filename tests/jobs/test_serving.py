@@ -4,10 +4,12 @@ import http.client
 import json
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
+from llmb_run.checks.serving import guard
 from llmb_run.checks.serving.engines import DeviceGroup
 from llmb_run.checks.serving.gguf import convert
 from llmb_run.checks.serving.server import ModelServer, free_port
@@ -42,14 +44,20 @@ def leftovers(site):
     return processes_with(f"LLMB_AIPERF_HOME={site.dir}")
 
 
-def titled(site, title):
-    pids = leftovers(site)
-    return [pid for pid in pids if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(title)]
+def titles(site):
+    """The job's processes by id. AIPerf's lose their environment as they set their titles."""
+    marked = leftovers(site)
+    found = {}
+    for pid, _, session in guard.processes():
+        if session in marked:
+            with suppress(OSError):
+                found[pid] = Path(f"/proc/{pid}/cmdline").read_bytes()
+    return found
 
 
 def test_two_servers_reach_the_report_the_gate_and_the_history(site):
-    line = f"{site.flags} --scale 2 --set waves=2 --set max_ttft_ms=60000 --set max_tpot_ms=1 --env HF_TOKEN={TOKEN}"
-    job = site.submit(line)
+    limits = sets(waves=2, max_ttft_ms=60000, max_tpot_ms=1)
+    job = site.submit(f"{site.flags} --scale 2 {limits} --env HF_TOKEN={TOKEN}")
     site.finished(job, code=None)
     folder = Path(job["run_dir"])
     result = json.loads((folder / "result.json").read_text())
@@ -95,15 +103,18 @@ def test_a_server_that_does_not_start_is_diagnosed(site):
 @pytest.mark.parametrize("victim", ["server", "rank", "job"])
 def test_nothing_outlives_the_job(site, victim):
     job = site.submit(f"{site.flags} --scale 1 --set waves=1000")
-    eventually(lambda: titled(site, b"aiperf worker_"), pause=0.2)
+    eventually(lambda: any(b"aiperf worker_" in t for t in titles(site).values()), pause=0.2)
+    started = titles(site)
     if victim == "server":
-        os.kill(*titled(site, b"llama-server"), signal.SIGKILL)
+        [server] = (pid for pid, title in started.items() if title.startswith(b"llama-server"))
+        os.kill(server, signal.SIGKILL)
     elif victim == "rank":
         os.kill(events(job, "start")[0]["ranks"][0]["pid"], signal.SIGKILL)
     else:
         site.run(f"jobs cancel {job['job_id']}")
     ending = site.run(f"jobs wait {job['job_id']}", code=None)
-    eventually(lambda: not leftovers(site), 10)
+    eventually(lambda: not started.keys() & {pid for pid, _, _ in guard.processes()}, 10)
+    assert not leftovers(site)
     assert ending.code and ("cpu:0 died (signal 9)" in ending.err) == (victim == "server")
 
 
