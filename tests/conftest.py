@@ -87,7 +87,7 @@ def _put_slow_files_first(items):
     weights = Counter()
     for item in items:
         marks = {mark.name for mark in item.iter_markers()}
-        weights[item.path] += 100 * ("long" in marks) + bool(marks & {"slow", "slurm", "mpi"})
+        weights[item.path] += 100 * ("long" in marks) + bool(marks & {"slow", *_NEEDS})
     items.sort(key=lambda item: -weights[item.path])
 
 

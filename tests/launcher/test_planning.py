@@ -78,7 +78,10 @@ def test_a_peak_is_never_guessed(name, peak):
     assert (hardware.peak_tflops["bf16"] if hardware else None) == peak
 
 
-@pytest.mark.parametrize("gpu", ["cpu", *HARDWARE])
+@pytest.mark.parametrize(
+    "gpu",
+    ["cpu", *(pytest.param(n, marks=() if n == "h100" else pytest.mark.long) for n in HARDWARE)],
+)
 @pytest.mark.slow
 def test_every_listed_default_is_valid_and_fits(gpu):
     checked = 0

@@ -59,7 +59,7 @@ def run_app(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
         code = 130
     except typer.TyperException as error:
         problem = scrubbed(error.format_message())  # it quotes what was typed
-        output.error(f"{problem} `{name} -h` lists the commands and options.")
+        output.error(f"{problem}\n`{name} -h` lists the commands and options.")
         code = 1
     except Exception as error:
         code = report_error(error)
