@@ -132,6 +132,8 @@ def test_an_interrupted_batch_is_resumed_without_doubles(site, cluster, interrup
     if interruption == signal.SIGINT:
         assert launcher.returncode == 130 and "of 60 jobs were submitted" in stderr
     site.run("submit --resume")
+    # A run that was recorded but never sent is listed as SUBMITTING until its time is up.
+    eventually(lambda: all(job["job_id"] for job in site.json("jobs")), pause=1)
     assert recorded(site) == sorted(cluster.queued()) and len(recorded(site)) == 60
 
 
