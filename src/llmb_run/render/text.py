@@ -17,7 +17,7 @@ def as_text(document: "Document", pad: Pad = str.ljust) -> str:
         if isinstance(block, str):
             parts.append(block)
         else:
-            title = "" if block.is_main else f"{_on_one_line(block.title)}:"
+            title = "" if block.is_main else f"{on_one_line(block.title)}:"
             lines = [title, columns(block.header, block.rows, pad=pad), block.caption]
             parts.append("\n".join(filter(None, lines)))
     parts.append("\n".join(filter(None, [document.legend, *document.notes()])))
@@ -28,12 +28,13 @@ def columns(
     header: Sequence[str], rows: Sequence[Sequence[str]], indent: str = "", pad: Pad = str.ljust
 ) -> str:
     """Lay out a table as plain columns, which awk can read and no terminal width cuts short."""
-    lines = [[_on_one_line(text) for text in row] for row in (header, *rows)]
+    lines = [[on_one_line(text) for text in row] for row in (header, *rows)]
     widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
     return "\n".join(indent + "  ".join(map(pad, line, widths)).rstrip() for line in lines)
 
 
-def _on_one_line(text: str) -> str:
+def on_one_line(text: str) -> str:
+    """Escape line breaks and control codes, so that a terminal shows them as text."""
     return text if text.isprintable() else repr(text)[1:-1]
 
 

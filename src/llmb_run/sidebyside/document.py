@@ -7,7 +7,7 @@ from llmb_run.contract.grouping import grouped
 from llmb_run.contract.text import first_few
 from llmb_run.render.document import Cell, CsvDocument, Headline, Sheet, StandardPage, Table
 from llmb_run.render.formats import Format
-from llmb_run.render.text import formatted, number
+from llmb_run.render.text import formatted, number, on_one_line
 from llmb_run.report.metrics import METRICS
 from llmb_run.sidebyside.acceptances import LABEL as ACCEPTANCE
 from llmb_run.sidebyside.model import ComparedCluster, ComparedFigure, FigureValue, SideBySide
@@ -100,7 +100,7 @@ class SideBySideDocument(StandardPage, CsvDocument):
         if not self.report.differing_facts:
             notes.append("The files show no difference in hardware or software.")
         # A file from elsewhere must not send control codes to the terminal.
-        return [note if note.isprintable() else repr(note)[1:-1] for note in notes]
+        return list(map(on_one_line, notes))
 
     def sheet(self) -> Sheet:
         """Return a row for each figure and cluster, and then the rest in the same columns."""
