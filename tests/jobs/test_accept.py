@@ -18,6 +18,7 @@ from support.install import (
     SHORT_NODES,
     SHORT_STAGES,
     SHORT_STORAGE,
+    any_speed_but,
     events,
     pid_on,
     sets,
@@ -198,7 +199,7 @@ def test_a_smoke_test_in_an_allocation_with_a_sites_own_check(install, tmp_path)
 @pytest.mark.alone
 @pytest.mark.timeout(600)
 def test_broken_and_unsteady_paths_in_the_fault_lab(install):
-    tolerance = {name: "any" for name in ANY_SPEED["tolerance"] if name != "pair_bandwidth"}
+    tolerance = any_speed_but("pair_bandwidth")
     with Cluster(nodes=8, switches=2) as lab:
         site = install(cluster=lab, acceptance={"tolerance": tolerance})
         for fault in (

@@ -13,7 +13,7 @@ import yaml
 
 from llmb_run.runs.tags import new_acceptance_tag
 from support import ROOT, eventually
-from support.install import SHORT_NODES, pid_on, program_of
+from support.install import SHORT_NODES, any_speed_but, pid_on, program_of
 from support.prometheus import EXAMPLES, Metrics, scraping
 from support.recipes import own_workload, recorded_run
 from support.slowing import slowed
@@ -116,7 +116,7 @@ def test_prometheus_alerts_on_a_slowed_night_and_not_on_a_healthy_one(nightly, t
         prometheus.await_file(nightly.file)
         alerts = prometheus.firing()
         assert alerts.keys() == {"LlmbSlowerThanBaseline", "LlmbGateNotPassed"}
-        summary = alerts["LlmbSlowerThanBaseline"]["annotations"]["summary"]
+        [summary] = alerts["LlmbSlowerThanBaseline"]
         assert summary.startswith("check_pace_1b at scale 1 ran at ")
 
         # A second file beside it, with what the other panels show, and with awkward text.
@@ -143,14 +143,17 @@ def test_prometheus_alerts_on_a_slowed_night_and_not_on_a_healthy_one(nightly, t
 @pytest.mark.program("prometheus-node-exporter")
 def test_a_bad_night_is_triaged_and_an_alert_names_the_part(nightly, tmp_path):
     (nightly.repo / "check_pace/train.py").write_text(PACE.replace("10 /", "0.1 /"))
+    acceptance = {"expect": {"matmul": 1000}, "tolerance": any_speed_but("matmul")}
     with nightly.site.config.open("a") as config:
-        yaml.safe_dump({"acceptance": {"expect": {"matmul": 1000}}}, config)
+        yaml.safe_dump({"acceptance": acceptance}, config)
     nightly.env |= {"TRIAGE": "yes", "TRIAGE_FLAGS": SHORT_NODES, "LLMB_NODE_NAME": "n1"}
     assert nightly.by_scrontab().wait() == 3
     with scraping(nightly.file.parent, tmp_path) as prometheus:
         prometheus.await_file(nightly.file)
-        summary = prometheus.firing()["LlmbAcceptanceFailed"]["annotations"]["summary"]
-        assert "n1" in summary and summary.endswith("failed acceptance (slow, matmul).")
+        assert prometheus.firing()["LlmbAcceptanceFailed"] == {
+            "device n1 cpu:0 failed acceptance (slow, matmul).",
+            "device n1 cpu:1 failed acceptance (slow, matmul).",
+        }
         [shown] = prometheus.query(dict(dashboard_queries())["Last night's triage"])
         assert shown["metric"]["verdict"] == "fail"
 

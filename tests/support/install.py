@@ -187,3 +187,8 @@ SHORT_NODES = sets(matmul_seconds=0.3, copy_seconds=0.1, iterations=2, all_reduc
 SHORT_STAGES = f"{SHORT_NODES} {sets(pair_seconds=0.1, soak_seconds=0.2, collective_mb=1)}"
 SHORT_STORAGE = sets(storage_seconds=0.1, storage_total_seconds=0.1, storage_block_mb=1)
 ANY_SPEED = {"tolerance": dict.fromkeys(CRITERIA, "any")}
+
+
+def any_speed_but(check):
+    """Tolerances that judge only one check, since other tests slow the rest at random."""
+    return {name: "any" for name in CRITERIA if name != check}

@@ -51,8 +51,13 @@ class Prometheus:
         return self._get("query", query=expression)["result"]
 
     def firing(self):
-        alerts = self._get("alerts")["alerts"]
-        return {item["labels"]["alertname"]: item for item in alerts if item["state"] == "firing"}
+        """The summaries of the firing alerts, by rule. A rule fires once for each series."""
+        summaries = {}
+        for alert in self._get("alerts")["alerts"]:
+            if alert["state"] == "firing":
+                of_rule = summaries.setdefault(alert["labels"]["alertname"], set())
+                of_rule.add(alert["annotations"]["summary"])
+        return summaries
 
     def await_file(self, path):
         """Wait until the rules have been evaluated on this very file."""
